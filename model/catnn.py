@@ -1,0 +1,36 @@
+"""CatNN: a factorisation machine plus a deep network, over the same embeddings."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from .settings import ModelSettings
+
+
+class CatNN(nn.Module):
+    """Its input is the looked-up rows [n, fields, outputs + embedding]: linear weights, then the embedding."""
+
+    def __init__(self, fields: int, outputs: int, settings: ModelSettings) -> None:
+        super().__init__()
+        self.split = [outputs, settings.embedding_size]
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        # Softmax cancels a term that all classes share, so each class weighs the inner product's terms.
+        self.class_weights = nn.Parameter(torch.randn(settings.embedding_size, outputs)) if outputs > 1 else None
+        sizes = [fields * settings.embedding_size, *settings.deep_layers]
+        hidden = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+        last = nn.Linear(sizes[-1], outputs, bias=False)
+        nn.init.zeros_(last.weight)  # the joint model then starts as the distilled teacher
+        self.deep = nn.Sequential(*hidden, last)
+
+    def fm(self, linear: Tensor, embeddings: Tensor) -> Tensor:
+        """w0 + sum_i w_i + sum_{i<j} <v_i, v_j>, the pairs in linear time as ((sum v)^2 - sum v^2) / 2."""
+        pairs = (embeddings.sum(1).square() - embeddings.square().sum(1)) / 2  # [n, embedding]
+        interaction = pairs.sum(1, keepdim=True) if self.class_weights is None else pairs @ self.class_weights
+        return self.bias + linear.sum(1) + interaction
+
+    def forward(self, looked_up: Tensor) -> Tensor:
+        """-> [n, outputs]"""
+        linear, embeddings = looked_up.split(self.split, dim=2)
+        embeddings = embeddings.contiguous()
+        return self.fm(linear, embeddings) + self.deep(embeddings.flatten(1))

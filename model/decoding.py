@@ -1,0 +1,91 @@
+"""Columns of raw values to `Rows`, for tables and events alike."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import values
+from .arrays import Array
+from .schema import Rows, Schema
+
+Column = Sequence[Any] | Array
+
+
+@dataclass
+class Faults:
+    """Why rows are unusable, by position. The first fault of a row is kept."""
+
+    features: dict[int, str] = field(default_factory=dict)  # cannot be predicted
+    labels: dict[int, str] = field(default_factory=dict)  # can be predicted, not learned
+
+
+class RowDecoder:
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._hashes = [values.CategoryHashes(column) for column in range(len(schema.category_names))]
+        self._label = values.LabelReader(schema.classes)
+
+    def decode(self, count: int, column: Callable[[str], Column]) -> tuple[Rows, Faults]:
+        """Decode `count` rows, whose values `column(name)` gives. A faulty value becomes a missing one."""
+        schema, faults = self._schema, Faults()
+
+        numbers = np.empty((count, len(schema.numeric)), np.float64)
+        for index, name in enumerate(schema.numeric):
+            numbers[:, index] = _numbers(column(name), name, faults.features)
+        numbers = numbers.clip(-values.LARGEST_NUMBER, values.LARGEST_NUMBER).astype(np.float32)
+
+        raw_categories = [column(name) for name in schema.categorical]
+        if schema.time:
+            raw_categories += _hour_and_weekday(self.times(column(schema.time), faults.features))
+        categories = np.empty((count, len(raw_categories)), np.uint64)
+        for index, (name, raw) in enumerate(zip(schema.category_names, raw_categories, strict=True)):
+            categories[:, index] = _categories(raw, self._hashes[index], name, faults.features)
+
+        labels = _each(self._label, column(schema.label), schema.label, faults.labels)
+        return Rows(numbers, categories, np.array(labels, np.float64)), faults
+
+    def times(self, raw: Column, faults: dict[int, str]) -> Array:
+        """The time column in seconds since 1970."""
+        time_format = self._schema.time_format
+        seconds = _each(lambda v: values.epoch_seconds(v, time_format), raw, self._schema.time or "", faults)
+        return np.array(seconds, np.float64)
+
+
+def _each(
+    read: Callable[[Any], float], raw: Column, name: str, faults: dict[int, str], missing: float = math.nan
+) -> list[float]:
+    results = []
+    for position, value in enumerate(raw):
+        try:
+            results.append(read(value))
+        except ValueError as error:
+            faults.setdefault(position, f"field {name!r} {error}")
+            results.append(missing)
+    return results
+
+
+def _numbers(raw: Column, name: str, faults: dict[int, str]) -> Column:
+    try:
+        converted = np.asarray(raw, np.float64)
+        if converted.ndim == 1:
+            return converted
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return _each(values.number, raw, name, faults)
+
+
+def _categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: dict[int, str]) -> Array:
+    try:
+        return np.fromiter(map(hashes.__getitem__, raw), np.uint64, len(raw))
+    except TypeError:  # a list or an object, which `spelling` names
+        hashed = _each(lambda value: hashes[values.spelling(value)], raw, name, faults, hashes[None])
+        return np.array(hashed, np.uint64)
+
+
+def _hour_and_weekday(seconds: Array) -> list[Column]:
+    hours = np.floor(seconds / 3600)
+    days_since_monday = np.floor(hours / 24) + 3  # 1970 began on a Thursday
+    return [(hours % 24).tolist(), (days_since_monday % 7).tolist()]

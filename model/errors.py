@@ -1,0 +1,13 @@
+"""Errors that a user can act on. Each message is one line and names the cause."""
+
+
+class DeepGBMError(Exception):
+    """Bad input, a bad setting, or a model or broker that is not there."""
+
+
+class DamagedVersionError(DeepGBMError):
+    """A version file is cut short or fails its checksum."""
+
+
+class VersionTakenError(DeepGBMError):
+    """Another writer has moved the model on."""

@@ -1,0 +1,77 @@
+"""GBDT2NN: one small network per tree group, all evaluated as one batched product."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from .settings import ModelSettings
+
+
+class InputEncoding(nn.Module):
+    """Each feature becomes clipped linear ramps and a flag for a missing value.
+
+    Ramps between quantiles are the piecewise-linear encoding; one wide ramp is standardisation.
+    """
+
+    centres: Tensor
+    slopes: Tensor
+
+    def __init__(self, features: int, pieces: int) -> None:
+        super().__init__()
+        self.limit = 1.0 if pieces else 5.0
+        self.register_buffer("centres", torch.zeros(features, max(pieces, 1)))
+        self.register_buffer("slopes", torch.zeros(features, max(pieces, 1)))
+        self.width = max(pieces, 1) + 1
+
+    def forward(self, dense: Tensor) -> Tensor:
+        """[n, features] -> [n, features, width]"""
+        dense = dense.unsqueeze(2)
+        ramps = (dense - self.centres).mul_(self.slopes).clamp_(-self.limit, self.limit).nan_to_num_(0.0)
+        return torch.cat([ramps, dense.isnan()], dim=2)
+
+
+class GroupedLinear(nn.Module):
+    """An independent linear layer for each group."""
+
+    def __init__(self, groups: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5
+        self.weight = nn.Parameter(torch.empty(groups, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(groups, 1, outputs))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[groups, n, inputs] -> [groups, n, outputs]"""
+        return torch.baddbmm(self.bias, inputs, self.weight)
+
+
+class GBDT2NN(nn.Module):
+    """y(x) = sum over groups j of w_j . N_j(x[features_j]) + w0_j"""
+
+    feature_index: Tensor  # [groups, features per group]
+    group_outputs: Tensor  # [groups, outputs], one-hot: the class that a group's trees belong to
+
+    def __init__(self, features: int, groups: int, outputs: int, settings: ModelSettings) -> None:
+        super().__init__()
+        chosen = min(features, settings.group_features)
+        self.encoding = InputEncoding(features, settings.input_pieces)
+        self.register_buffer("feature_index", torch.zeros(groups, chosen, dtype=torch.int64))
+        self.register_buffer("group_outputs", torch.zeros(groups, outputs))
+        sizes = [chosen * self.encoding.width, *settings.group_layers, settings.leaf_embedding_size]
+        self.layers = nn.ModuleList(GroupedLinear(groups, *pair) for pair in itertools.pairwise(sizes))
+        self.readout = GroupedLinear(groups, settings.leaf_embedding_size, 1)
+
+    def embed(self, dense: Tensor) -> Tensor:
+        """N(x): [n, features] -> [groups, n, leaf embedding]"""
+        chosen = self.encoding(dense).index_select(1, self.feature_index.flatten())
+        hidden = chosen.view(len(dense), len(self.feature_index), -1).transpose(0, 1)
+        for depth, layer in enumerate(self.layers):
+            hidden = layer(hidden.relu() if depth else hidden)
+        return hidden
+
+    def read_out(self, embedded: Tensor) -> Tensor:
+        """[groups, n, leaf embedding] -> [n, outputs]"""
+        return self.readout(embedded).squeeze(2).T @ self.group_outputs
+
+    def forward(self, dense: Tensor) -> Tensor:
+        return self.read_out(self.embed(dense))

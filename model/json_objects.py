@@ -1,0 +1,47 @@
+"""One JSON object, from an event or a line of a table, to a flat dictionary."""
+
+import json
+from typing import Any
+
+import msgspec
+
+MAX_NESTING = 32
+_TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
+_decode = msgspec.json.Decoder().decode
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
+    """Raises `ValueError` with the reason if `data` is not a JSON object."""
+    try:
+        try:
+            parsed = _decode(data)
+        except ValueError:
+            # Python's json.dumps writes NaN, which is not JSON and which only the slower parser takes.
+            parsed = json.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("the bytes are not UTF-8") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise ValueError(f"broken JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ValueError("the JSON is not an object")
+    return parsed
+
+
+def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict[str, Any]:
+    """Give nested fields their dotted names. An object named in `whole` is left as it is."""
+    flat: dict[str, Any] = {}
+
+    def visit(fields: dict[str, Any], prefix: str, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+        for key, value in fields.items():
+            name = prefix + key
+            if isinstance(value, dict) and name not in whole:
+                visit(value, name + ".", depth + 1)
+            else:
+                flat[name] = value
+
+    visit(nested, "", 1)
+    return flat

@@ -1,0 +1,124 @@
+"""Settings of the model. Each field is also a flag, a `DEEPGBM_*` variable and a TOML key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+
+from .errors import DeepGBMError
+
+OptimizerName = Literal["adamw", "sgd"]
+ScheduleName = Literal["constant", "inverse-time"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        """Validate `values`, naming the first bad one as a flag."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            flag = "".join(f"--{name}: ".replace("_", "-") for name in first["loc"][:1])
+            raise DeepGBMError(flag + first["msg"].removeprefix("Value error, ")) from None
+
+    @classmethod
+    def own(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The entries of `values` that are fields of this class."""
+        return {name: value for name, value in values.items() if name in cls.model_fields}
+
+
+class OnlineSettings(Settings):
+    """Online learning"""
+
+    online_batch_size: Annotated[int, Field(ge=1, le=65_536)] = 256
+    """Labelled events per mini-batch; 1 is stochastic descent."""
+    online_optimizer: OptimizerName = "adamw"
+    """Optimiser of the online updates."""
+    online_learning_rate: Annotated[float, Field(gt=0)] = 0.002
+    """The online rate, or a1 of its inverse-time schedule."""
+    online_schedule: ScheduleName = "constant"
+    """inverse-time is a1 / (step * a2 + a3)."""
+    online_schedule_a2: Annotated[float, Field(ge=0)] = 0.001
+    """a2 of the online schedule."""
+    online_schedule_a3: Annotated[float, Field(gt=0)] = 1.0
+    """a3 of the online schedule."""
+
+
+class ModelSettings(OnlineSettings):
+    """Model and training"""
+
+    preset: Literal["default", "paper"] = "default"
+    """A set of defaults: paper is the published model. Other settings override it."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Seeds every random choice."""
+    validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.1
+    """The latest share of the rows, which stops the teacher early and scores both models."""
+
+    trees: PositiveInt = 100
+    """Most boosting rounds of the teacher."""
+    leaves: Annotated[int, Field(ge=2, le=4096)] = 31
+    """Most leaves of a tree."""
+    teacher_learning_rate: Annotated[float, Field(gt=0)] = 0.1
+    """LightGBM's shrinkage."""
+    groups: PositiveInt = 4
+    """Tree groups, each distilled into one network; at least one per class."""
+    group_features: PositiveInt = 24
+    """Features that a group's network sees: its most important by gain."""
+    group_layers: tuple[PositiveInt, ...] = (48, 48)
+    """Hidden layers of a group's network."""
+    leaf_embedding_size: PositiveInt = 8
+    """Length of a group's leaf embedding."""
+    input_pieces: Annotated[int, Field(ge=0, le=64)] = 6
+    """Pieces of GBDT2NN's piecewise-linear input encoding; 0 standardises instead."""
+
+    embedding_size: PositiveInt = 4
+    """Length of CatNN's embeddings."""
+    deep_layers: tuple[PositiveInt, ...] = (32, 32)
+    """Hidden layers of CatNN's Deep part."""
+    buckets: Annotated[int, Field(ge=2, le=1024)] = 16
+    """Quantile buckets by which a number enters CatNN."""
+
+    batch_size: Annotated[int, Field(ge=0)] = 256
+    """Rows per offline update: 1 is stochastic descent, n is mini-batch, 0 is the whole table."""
+    shuffle: bool = True
+    """Shuffle the rows for every offline pass."""
+    optimizer: OptimizerName = "adamw"
+    """Optimiser of joint training."""
+    learning_rate: Annotated[float, Field(gt=0)] = 0.001
+    """The rate of joint training, or a1 of its inverse-time schedule."""
+    schedule: ScheduleName = "constant"
+    """inverse-time is a1 / (step * a2 + a3)."""
+    schedule_a2: Annotated[float, Field(ge=0)] = 0.001
+    """a2 of the offline schedule."""
+    schedule_a3: Annotated[float, Field(gt=0)] = 1.0
+    """a3 of the offline schedule."""
+    weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.001
+    """AdamW's decay of the dense weights. Embeddings never decay."""
+    distill_steps: PositiveInt = 2000
+    """Updates that fit GBDT2NN to the leaf embeddings."""
+    epochs: Annotated[int, Field(ge=0)] = 1
+    """Passes of joint training. More than one overfits rare ids."""
+    alpha: Annotated[float, Field(ge=0)] = 1.0
+    """Weight of the task loss in joint training."""
+    beta: Annotated[float, Field(ge=0)] = 1.0
+    """First weight of the embedding losses in joint training."""
+    beta_decay: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """What is left of beta after each pass."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return PAPER | values if values.get("preset") == "paper" else values
+
+
+PAPER: dict[str, Any] = {
+    "leaves": 64,
+    "groups": 5,
+    "group_features": 128,
+    "group_layers": (100, 100, 100, 50),
+    "leaf_embedding_size": 20,
+    "input_pieces": 0,
+    "online_learning_rate": 0.001,
+}

@@ -1,0 +1,137 @@
+"""What one raw value means. Tables and events both come through here, so that they cannot disagree.
+
+Each function raises `ValueError` with a phrase that follows the field's name.
+"""
+
+import math
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import xxhash
+
+MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "null", "nan", "?", "\\n"})
+BINARY_CLASSES = ("0", "1")
+LARGEST_NUMBER = 1e30  # leaves float32 room for the arithmetic that follows
+
+_BINARY_WORDS = {"0": 0.0, "-1": 0.0, "no": 0.0, "n": 0.0, "f": 0.0} | dict.fromkeys(
+    ("1", "+1", "yes", "y", "t"), 1.0
+)
+_TRUTH_WORDS = {"true": "1", "false": "0"}
+_DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+")
+_CACHED_CATEGORIES = 65_536
+_CACHED_LENGTH = 128
+
+
+def shown(value: Any) -> str:
+    """A value, short and printable enough for a message."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    text = repr(value[:60] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip().lower() in MISSING_WORDS
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def number(value: Any) -> float:
+    if is_missing(value):
+        return math.nan
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+    except (TypeError, ValueError):
+        raise ValueError(f"is not a number: {shown(value)}") from None
+
+
+def spelling(value: Any) -> str:
+    """A scalar as text, with one spelling for 7, 7.0 and "7.0". Missing is the empty text."""
+    if isinstance(value, list | dict):
+        raise ValueError(f"is not a single value: {shown(value)}")
+    if isinstance(value, float):
+        return "" if math.isnan(value) else str(int(value)) if value.is_integer() else repr(value)
+    text = "" if value is None else str(value).strip()
+    return text.rstrip("0").rstrip(".") if _DECIMAL.fullmatch(text) else text
+
+
+def category(value: Any) -> str:
+    """As `spelling`, and true and false in any letter case are 1 and 0."""
+    text = spelling(value)
+    return _TRUTH_WORDS.get(text.lower(), text)
+
+
+class CategoryHashes(dict[Any, int]):
+    """Maps a raw value of one column to its 64-bit id. A dictionary, because hits then cost no Python call."""
+
+    def __init__(self, column: int) -> None:
+        self._seed = column
+
+    def __missing__(self, value: Any) -> int:
+        text = category(value).encode(errors="surrogatepass")
+        hashed = xxhash.xxh3_64_intdigest(text, self._seed)
+        if len(str(value)) <= _CACHED_LENGTH:
+            if len(self) >= _CACHED_CATEGORIES:
+                self.clear()
+            self[value] = hashed
+        return hashed
+
+
+def binary_word(value: Any) -> float | None:
+    """0 or 1 for the usual spellings of a binary label, else None."""
+    return _BINARY_WORDS.get(category(value).lower())
+
+
+class LabelReader:
+    """Turns a raw label into the value or the index of its class; NaN means no label."""
+
+    def __init__(self, classes: tuple[str, ...]) -> None:
+        self._classes = classes
+        self._indices = {category(name).casefold(): float(index) for index, name in enumerate(classes)}
+
+    def __call__(self, value: Any) -> float:
+        if is_missing(value):
+            return math.nan
+        if not self._classes:
+            if abs(label := number(value)) > LARGEST_NUMBER:
+                raise ValueError(f"is too large: {shown(value)}")
+            return label
+        if self._classes == BINARY_CLASSES:
+            if (label := binary_word(value)) is None:
+                raise ValueError(f"is not 0/1, -1/1, true/false or yes/no: {shown(value)}")
+            return label
+        if (label := self._indices.get(category(value).casefold())) is None:
+            raise ValueError(f"is not one of the model's classes: {shown(value)}")
+        return label
+
+
+def epoch_seconds(value: Any, time_format: str | None = None) -> float:
+    """A moment from ISO 8601 text, text in `time_format` or a Unix time. Without a zone it is UTC."""
+    if is_missing(value):
+        return math.nan
+    try:
+        moment = value if isinstance(value, datetime) else _parse_time(spelling(value), time_format)
+    except ValueError:
+        expected = f"a time in the format {time_format!r}" if time_format else "an ISO 8601 or Unix time"
+        raise ValueError(f"is not {expected}: {shown(value)}") from None
+    if isinstance(moment, float):
+        return moment
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _parse_time(text: str, time_format: str | None) -> datetime | float:
+    try:
+        if time_format:
+            return datetime.strptime(text, time_format)
+        # ISO 8601's basic form would read the Unix time 1701011234 as the year 1701.
+        seconds = float(text)
+    except ValueError:
+        return datetime.fromisoformat(text)
+    if not abs(seconds) < 1e20:
+        raise ValueError(text)
+    while abs(seconds) >= 1e11:  # beyond the year 5000: milli-, micro- or nanoseconds
+        seconds /= 1000
+    return seconds

@@ -1,0 +1,79 @@
+"""The format of a version: one safetensors file, with a JSON header and a checksum in its metadata."""
+
+import hashlib
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from .arrays import State
+from .errors import DamagedVersionError, DeepGBMError
+
+FORMAT = 1
+_CHECKSUM_KEY = b'"sha256":"'
+_BLANK_CHECKSUM = "0" * 64
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    """How far the stream has been taken in. The pending mini-batch is among the version's arrays."""
+
+    offsets: dict[str, dict[int, int]] = {}  # topic -> partition -> next offset
+    outcomes: dict[str, int] = {}
+    unknown_keys: int = 0
+    updates: int = 0
+    learned_checksum: int = 0
+
+
+class Header(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    version: int
+    parent: int | None
+    model_id: str
+    reason: str  # why it was written: bootstrap, start, events, time or shutdown
+    time: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
+    scores: dict[str, float]
+    progress: Progress
+    model: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Version:
+    header: Header
+    arrays: State
+
+    def to_bytes(self) -> bytearray:
+        metadata = {"header": msgspec.json.encode(self.header).decode(), "sha256": _BLANK_CHECKSUM}
+        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
+        data = bytearray(safetensors.numpy.save(arrays, metadata))
+        place, checksum = _checksum(data)
+        data[place] = checksum
+        return data
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Version":
+        return cls(read_header(data), safetensors.numpy.load(data))
+
+
+def read_header(data: bytes) -> Header:
+    """Verify a whole version and return its header."""
+    place, checksum = _checksum(data)
+    if data[place] != checksum:
+        raise DamagedVersionError("its checksum does not match")
+    text = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["header"]
+    fields = msgspec.json.decode(text)
+    if fields["format"] > FORMAT:
+        raise DeepGBMError(f"the model has format {fields['format']}, which needs a newer deepgbm-stream")
+    return msgspec.json.decode(text, type=Header)
+
+
+def _checksum(data: bytes | bytearray) -> tuple[slice, bytes]:
+    """Where the checksum stands, and the SHA-256 of every other byte."""
+    # The header is a JSON string within JSON, so its quotes are escaped and it cannot contain the key.
+    start = data.find(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
+    end = start + len(_BLANK_CHECKSUM)
+    digest = hashlib.sha256(memoryview(data)[:start])
+    digest.update(memoryview(data)[end:])
+    return slice(start, end), digest.hexdigest().encode()
