@@ -39,18 +39,24 @@ class RowDecoder:
 
         raw_categories = [column(name) for name in schema.categorical]
         if schema.time:
-            raw_categories += _hour_and_weekday(self.times(column(schema.time), faults.features))
+            seconds = self.times(column(schema.time), schema.time, schema.time_format, faults.features)
+            raw_categories += _hour_and_weekday(seconds)
         categories = np.empty((count, len(raw_categories)), np.uint64)
         for index, (name, raw) in enumerate(zip(schema.category_names, raw_categories, strict=True)):
             categories[:, index] = _categories(raw, self._hashes[index], name, faults.features)
 
-        labels = _each(self._label, column(schema.label), schema.label, faults.labels)
-        return Rows(numbers, categories, np.array(labels, np.float64)), faults
+        return Rows(numbers, categories, self.labels(column(schema.label), faults.labels)), faults
 
-    def times(self, raw: Column, faults: dict[int, str]) -> Array:
-        """The time column in seconds since 1970."""
-        time_format = self._schema.time_format
-        seconds = _each(lambda v: values.epoch_seconds(v, time_format), raw, self._schema.time or "", faults)
+    def labels(self, raw: Column, faults: dict[int, str]) -> Array:
+        try:
+            return self._label.all(raw)
+        except (TypeError, ValueError, OverflowError):
+            return np.array(_each(self._label, raw, self._schema.label, faults), np.float64)
+
+    @staticmethod
+    def times(raw: Column, name: str, time_format: str | None, faults: dict[int, str]) -> Array:
+        """A time column in seconds since 1970."""
+        seconds = _each(lambda value: values.epoch_seconds(value, time_format), raw, name, faults)
         return np.array(seconds, np.float64)
 
 

@@ -42,6 +42,16 @@ def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict
                 visit(value, name + ".", depth + 1)
             else:
                 flat[name] = value
+                if isinstance(value, list | dict):
+                    _check_depth(value, depth + 1)
 
     visit(nested, "", 1)
     return flat
+
+
+def _check_depth(container: list[Any] | dict[str, Any], depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(_TOO_DEEP)
+    for value in container.values() if isinstance(container, dict) else container:
+        if isinstance(value, list | dict):
+            _check_depth(value, depth + 1)

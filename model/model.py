@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from .arrays import Array, State, nest, section
@@ -39,6 +40,11 @@ class Model:
         dense = self.features.dense(rows)
         scores = self.student.scores(dense, self.features.slots(rows))
         return Forecast(rows.numbers, rows.categories, rows.labels, dense, self.task.predictions(scores))
+
+    def predictions(self, rows: Rows) -> Array:
+        """The predictions alone, for any number of rows in bounded working memory."""
+        parts = [self.predict(rows[start : start + 1024]).predictions for start in range(0, len(rows), 1024)]
+        return np.concatenate(parts) if parts else np.zeros((0, self.task.outputs))
 
     def learn(self, batch: Forecast) -> None:
         """One update on labelled rows, by the task loss alone."""

@@ -35,6 +35,14 @@ class VersionStore:
             return numbers
         raise DeepGBMError(f"there is no model in {self.directory}; `deepgbm bootstrap` makes one")
 
+    def prepare_for_new_model(self) -> None:
+        """Fail now, rather than after training, if version 1 could not be written."""
+        if self.numbers():
+            raise DeepGBMError(f"{self.directory} already holds a model; give another --out")
+        nearest = next(path for path in (self.directory, *self.directory.absolute().parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise DeepGBMError(f"cannot write to {self.directory}: {nearest} is not a writable directory")
+
     def header(self, number: int) -> Header:
         return read_header(self.path(number).read_bytes())
 

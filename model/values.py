@@ -5,10 +5,14 @@ Each function raises `ValueError` with a phrase that follows the field's name.
 
 import math
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
 import xxhash
+
+from .arrays import Array
 
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "null", "nan", "?", "\\n"})
 BINARY_CLASSES = ("0", "1")
@@ -91,6 +95,17 @@ class LabelReader:
     def __init__(self, classes: tuple[str, ...]) -> None:
         self._classes = classes
         self._indices = {category(name).casefold(): float(index) for index, name in enumerate(classes)}
+
+    def all(self, raw: Sequence[Any] | Array) -> Array:
+        """The quick way for a column in which every label is good. It raises for any other."""
+        if self._classes:
+            raw = raw.tolist() if isinstance(raw, np.ndarray) else raw
+            labels = {value: self(value) for value in set(raw)}
+            return np.fromiter(map(labels.__getitem__, raw), np.float64, len(raw))
+        numbers = np.asarray(raw, np.float64)
+        if numbers.ndim != 1 or (np.abs(numbers) > LARGEST_NUMBER).any():
+            raise ValueError("a label is not a usable number")
+        return numbers
 
     def __call__(self, value: Any) -> float:
         if is_missing(value):

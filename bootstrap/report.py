@@ -1,0 +1,37 @@
+"""What bootstrap tells its caller."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ..model.schema import Schema
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Report:
+    """Scores are on the validation rows, which neither model had been trained on."""
+
+    rows: int
+    validation_rows: int
+    trees: int
+    groups: int
+    teacher_scores: dict[str, float]
+    student_scores: dict[str, float]
+    distillation_r2: float | None  # GBDT2NN against the teacher's raw score, before joint training
+
+
+class Observer:
+    """Hears how a long job goes. This one ignores it all."""
+
+    def schema(self, schema: Schema, notes: dict[str, str], unlabelled_rows: int) -> None:
+        """The schema is settled."""
+
+    def advance(self, step: str, done: int, total: int) -> None:
+        """`done` of the `total` units of `step` are finished."""
+
+    def track(self, step: str, items: Iterable[T], total: int) -> Iterator[T]:
+        for done, item in enumerate(items, 1):
+            yield item
+            self.advance(step, done, total)

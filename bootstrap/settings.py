@@ -1,0 +1,51 @@
+"""How a table is read, and what its columns are for."""
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from ..model.schema import TaskName
+from ..model.settings import Settings
+
+
+class TableSettings(Settings):
+    """Reading CSV and TSV"""
+
+    separator: str | None = None
+    """One character, or `tab`. By default a comma, and a tab in a .tsv file."""
+    decimal_comma: bool = False
+    """Numbers are written 1,5 for 1.5."""
+    skip_rows: Annotated[int, Field(ge=0)] = 0
+    """Lines above the header, such as a title."""
+
+    @field_validator("separator")
+    @classmethod
+    def _one_byte(cls, separator: str | None) -> str | None:
+        if separator in ("tab", r"\t"):
+            return "\t"
+        if separator is not None and (len(separator) != 1 or not separator.isascii()):
+            raise ValueError("give one ASCII character, or `tab`")
+        return separator
+
+
+class ColumnSettings(Settings):
+    """Columns"""
+
+    label: str
+    """The column to predict."""
+    task: TaskName | None = None
+    """By default inferred from the labels."""
+    positive: str | None = None
+    """The class whose probability is predicted, if binary labels are not 0/1, true/false or yes/no."""
+    id: str | None = None
+    """The column that names an event in its prediction. Not a feature."""
+    time: str | None = None
+    """Sort by this column, and add its hour and weekday as features."""
+    time_format: str | None = None
+    """A strptime format, if the times are neither ISO 8601 nor Unix times."""
+    ignore: tuple[str, ...] = ()
+    """A column that is not a feature. Repeatable."""
+    categorical: tuple[str, ...] = ()
+    """A column whose values are names, even if they look like numbers. Repeatable."""
+    numeric: tuple[str, ...] = ()
+    """A column whose values are numbers, even if they look like ids. Repeatable."""

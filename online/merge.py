@@ -1,0 +1,52 @@
+"""Puts the records of several partitions in time order, so that a backlog is met as it was sent."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ..model.arrays import Array
+from .records import Record
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Merger(Generic[Key]):
+    """A record's time is its timestamp, capped at the clock and never before its predecessor's."""
+
+    def __init__(self) -> None:
+        self._records: dict[Key, list[Any]] = {}
+        self._times: dict[Key, Array] = {}
+        self._latest: dict[Key, float] = {}
+
+    def add(self, partition: Key, records: Sequence[Record], now: float) -> None:
+        stamps = np.array([record.timestamp or 0 for record in records]) / 1000
+        times = np.maximum.accumulate(np.maximum(np.minimum(stamps, now), self.latest(partition)))
+        self._latest[partition] = times[-1]
+        self._records[partition] = [*self._records.get(partition, ()), *records]
+        self._times[partition] = np.concatenate([self._times.get(partition, ()), times])
+
+    def latest(self, partition: Key) -> float:
+        return self._latest.get(partition, -np.inf)
+
+    def held(self, partition: Key) -> Sequence[Record]:
+        return self._records.get(partition, ())
+
+    def release(self, unfinished: Collection[Key], limit: int) -> tuple[list[Any], Array]:
+        """Up to `limit` records, and their times, that no record still to come can precede.
+
+        `unfinished` are the partitions that have not been read to their end.
+        """
+        horizon = min(map(self.latest, unfinished), default=np.inf)
+        keys = [key for key, records in self._records.items() if records]
+        ready = [min(limit, int(self._times[key].searchsorted(horizon, side="right"))) for key in keys]
+        if not any(ready):
+            return [], np.zeros(0)
+        times = np.concatenate([self._times[key][:count] for key, count in zip(keys, ready, strict=True)])
+        records = [r for key, count in zip(keys, ready, strict=True) for r in self._records[key][:count]]
+        order = times.argsort(kind="stable")[:limit]
+        taken = np.bincount(np.repeat(np.arange(len(keys)), ready)[order], minlength=len(keys))
+        for key, count in zip(keys, taken, strict=True):
+            del self._records[key][:count]
+            self._times[key] = self._times[key][count:]
+        return [records[index] for index in order.tolist()], times[order]

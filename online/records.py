@@ -1,0 +1,35 @@
+"""What the learner needs to know of a record in a log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+
+from ..model.arrays import Aligned, Array
+
+
+class Record(Protocol):
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int  # milliseconds since 1970
+    key: bytes | None
+    value: bytes | None
+
+
+@dataclass(frozen=True)
+class Sources(Aligned):
+    """Where events stand in their topic."""
+
+    partitions: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, records: Sequence[Record]) -> Self:
+        partitions = np.array([record.partition for record in records], np.int64)
+        return cls(partitions, np.array([record.offset for record in records], np.int64))
+
+    def checksum(self) -> int:
+        """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""
+        return int(((self.partitions + 1).astype(np.uint64) * (self.offsets + 1).astype(np.uint64) ** 2).sum())
