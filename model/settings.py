@@ -11,7 +11,9 @@ ScheduleName = Literal["constant", "inverse-time"]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -21,7 +23,14 @@ class Settings(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             flag = "".join(f"--{name}: ".replace("_", "-") for name in first["loc"][:1])
+            if first["type"] == "missing":
+                raise DeepGBMError(f"{flag.removesuffix(': ')} is required") from None
             raise DeepGBMError(flag + first["msg"].removeprefix("Value error, ")) from None
+
+    @classmethod
+    def among(cls, values: dict[str, Any]) -> Self:
+        """As `parse`, for `values` that also hold the settings of other classes."""
+        return cls.parse(cls.own(values))
 
     @classmethod
     def own(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Progress(msgspec.Struct, kw_only=True):
     """How far the stream has been taken in. The pending mini-batch is among the version's arrays."""
 
     offsets: dict[str, dict[int, int]] = {}  # topic -> partition -> next offset
+    topic_ids: dict[str, str] = {}
     outcomes: dict[str, int] = {}
     unknown_keys: int = 0
     updates: int = 0

@@ -1,0 +1,77 @@
+"""Progress on standard error, and tables on standard output."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from ..bootstrap.report import Observer
+from ..model.schema import Schema
+from ..model.values import BINARY_CLASSES
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_scores(title: str, by_model: Mapping[str, Mapping[str, float]]) -> None:
+    """Models side by side, with a row for each score."""
+    names = dict.fromkeys(name for scores in by_model.values() for name in scores)
+    rows = [[name, *(f"{s[name]:.4f}" if name in s else "" for s in by_model.values())] for name in names]
+    print_table([[title, *by_model], *rows])
+
+
+class Display(Observer):
+    """A bar for each step on a terminal; elsewhere a line at each quarter of it."""
+
+    def __init__(self) -> None:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+        self._bars = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False)
+        self._tasks: dict[str, TaskID] = {}
+        self._quarters: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._tasks:
+            self._bars.stop()
+
+    def advance(self, step: str, done: int, total: int, note: str = "") -> None:
+        if sys.stderr.isatty():
+            if step not in self._tasks:
+                self._bars.start()
+                self._tasks[step] = self._bars.add_task(step)
+            self._bars.update(self._tasks[step], completed=done, total=total, description=f"{step} {note}")
+        elif (quarter := 4 * done // max(total, 1)) > self._quarters.get(step, 0):
+            self._quarters[step] = quarter
+            click.echo(f"{step}: {done:,}/{total:,} {note}".rstrip(), err=True)
+
+    def schema(self, schema: Schema, notes: dict[str, str], unlabelled_rows: int) -> None:
+        task = schema.task
+        if task == "binary" and schema.classes != BINARY_CLASSES:
+            task = f"binary; the positive class is {schema.classes[1]!r}, and --positive overrides"
+        elif task == "multiclass":
+            task = f"{len(schema.classes)} classes; --task overrides"
+        rows = [("column", "role", ""), (schema.label, "label", task)]
+        rows += [(schema.id, "id", "")] if schema.id else []
+        rows += [(schema.time, "time", "its hour and weekday are features")] if schema.time else []
+        for role in ("numeric", "categorical", "ignored"):
+            rows += [(name, role, notes.get(name, "")) for name in getattr(schema, role)]
+        print_table(rows)
+        click.echo("--categorical, --numeric and --ignore change a column's role.")
+        if unlabelled_rows:
+            click.echo(f"Rows left out for having no label: {unlabelled_rows:,}")
+        click.echo()

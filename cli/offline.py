@@ -1,0 +1,53 @@
+"""The commands that work on tables."""
+
+import sys
+from typing import IO, Any
+
+import click
+import polars as pl
+
+from ..bootstrap.report import Report
+from ..bootstrap.settings import TableSettings
+from ..model.store import VersionStore
+from ..online.predictor import Predictor
+from .display import Display, print_scores
+from .settings import OutputSettings, PredictSettings
+
+
+def bootstrap(table: str, settings: dict[str, Any]) -> None:
+    out = OutputSettings.among(settings).out
+    from ..bootstrap.api import bootstrap_observed
+
+    with Display() as display:
+        rest = {name: value for name, value in settings.items() if name not in OutputSettings.model_fields}
+        report = bootstrap_observed(table, VersionStore(out), rest, display)
+    click.echo(f"Saved version 1 in {out}")
+    print_report(report)
+
+
+def print_report(report: Report) -> None:
+    fit = "" if report.distillation_r2 is None else f", with R² {report.distillation_r2:.3f} after distillation"
+    click.echo(f"{report.rows:,} rows; {report.trees} trees in {report.groups} groups{fit}")
+    by_model = {"LightGBM teacher": report.teacher_scores, "DeepGBM student": report.student_scores}
+    print_scores(f"on the latest {report.validation_rows:,} rows", by_model)
+
+
+def predict(directory: str, table: str, settings: dict[str, Any]) -> None:
+    predictor = Predictor(directory, PredictSettings.among(settings).version)
+    write_csv(predictor.predict(table, **TableSettings.own(settings)), sys.stdout.buffer)
+
+
+def write_csv(frame: pl.DataFrame, file: IO[bytes]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def as_text(column: pl.Series) -> pl.Series:
+        if column.dtype.is_numeric():
+            return column
+        text = column.cast(pl.String)
+        formula = text.str.contains(r"^[=+\-@\t\r]") & text.cast(pl.Float64, strict=False).is_null()
+        return ("'" + text).zip_with(formula, text).alias(column.name)
+
+    safe = pl.DataFrame([as_text(column) for column in frame.get_columns()])
+    safe.columns = as_text(pl.Series(safe.columns)).to_list()
+    for start in range(0, max(safe.height, 1), 100_000):
+        file.write(safe.slice(start, 100_000).write_csv(include_header=not start).encode())

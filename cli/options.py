@@ -1,0 +1,103 @@
+"""Makes flags of settings classes. A flag beats its `DEEPGBM_*` variable, which beats the TOML file."""
+
+import tomllib
+import types
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import click
+from click.core import ParameterSource
+from pydantic.fields import FieldInfo
+
+from ..model.errors import DeepGBMError
+from ..model.settings import Settings
+
+_ALL_NAMES: set[str] = set()
+
+
+class _Setting(click.Option):
+    section = "Options"
+
+
+class SettingsCommand(click.Command):
+    """Shows its flags in sections, and hands on only the settings that were given."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "section", "General"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        settings = [str(parameter.name) for parameter in self.params if isinstance(parameter, _Setting)]
+        given = {name: ctx.params.pop(name) for name in settings}
+        given = {n: value for n, value in given.items() if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
+        from_file = {n: value for n, value in _read_config(ctx.params.pop("config")).items() if n in settings}
+        ctx.params["settings"] = from_file | given
+        return super().invoke(ctx)
+
+
+def _read_config(path: Path | None) -> dict[str, Any]:
+    """One file serves every command, so each takes the keys that it knows."""
+    if path is None:
+        return {}
+    try:
+        values = {key.replace("-", "_"): value for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+    except (OSError, ValueError) as error:
+        raise DeepGBMError(f"cannot read the settings in {path}: {error}") from None
+    if unknown := values.keys() - _ALL_NAMES:
+        raise DeepGBMError(f"{path} has {min(unknown)!r}, which is no setting")
+    return values
+
+
+def with_settings(*classes: type[Settings], without: Iterable[str] = ()) -> Callable[[Any], Any]:
+    """Give a `SettingsCommand` a flag for each field of `classes`."""
+
+    def decorate(command: click.Command) -> click.Command:
+        for settings in classes:
+            for name, field in settings.model_fields.items():
+                _ALL_NAMES.add(name)
+                if name not in without:
+                    command.params.append(option := _option(name, field))
+                    option.section = settings.__doc__ or option.section
+        about = "A TOML file of settings, named as the flags are."
+        path = click.Path(path_type=Path)
+        command.params.append(click.Option(["--config"], type=path, envvar="DEEPGBM_CONFIG", help=about))
+        return command
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> _Setting:
+    flag, kind = name.replace("_", "-"), _bare(field.annotation)
+    about = field.description or ""
+    if field.is_required():
+        about += "  [required]"
+    elif field.default not in (None, (), False):
+        default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        about += f"  [default: {default}]"
+    common: dict[str, Any] = {"envvar": f"DEEPGBM_{name.upper()}", "help": about}
+    if kind is bool:
+        return _Setting([f"--{flag}/--no-{flag}"], **common)
+    if kind == tuple[str, ...]:
+        return _Setting([f"--{flag}"], multiple=True, metavar="COLUMN", type=_CommaSeparatedInVariable(), **common)
+    if get_origin(kind) is tuple:
+        return _Setting([f"--{flag}"], type=lambda text: tuple(filter(None, text.split(","))), metavar="N,N", **common)
+    if get_origin(kind) is Literal:
+        return _Setting([f"--{flag}"], metavar="|".join(get_args(kind)), **common)
+    return _Setting([f"--{flag}"], metavar={int: "N", float: "X", Path: "FILE"}.get(kind, "TEXT"), **common)
+
+
+class _CommaSeparatedInVariable(click.types.StringParamType):
+    envvar_list_splitter = ","
+
+
+def _bare(annotation: Any) -> Any:
+    """The type without `| None` and `Annotated`."""
+    while get_origin(annotation) in (Union, types.UnionType, Annotated):
+        annotation = get_args(annotation)[0]
+    return annotation

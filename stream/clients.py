@@ -1,0 +1,186 @@
+"""A producer of events and a subscriber to predictions, on kafka-python."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition
+
+from ..model.errors import DeepGBMError
+from ..model.values import epoch_seconds
+from .cluster import BrokerError, Cluster, connect, one_line_errors
+from .settings import KafkaSettings, check_topic_name
+
+_MOST_UNACKNOWLEDGED = 20_000
+_LOOK_FOR_PARTITIONS_SECONDS = 5.0
+
+
+def _checked(broker: str, topic: str, settings: dict[str, Any]) -> KafkaSettings:
+    try:
+        check_topic_name(topic)
+    except ValueError as error:
+        raise DeepGBMError(f"--topic: {error}") from None
+    return KafkaSettings.parse(settings | {"broker": broker})
+
+
+class Producer:
+    """Sends events to `topic`, which it creates if need be. `settings` are `tls`, `sasl_mechanism` and so on.
+
+    Use it in a `with` block, whose end waits until the broker has acknowledged every event.
+    """
+
+    def __init__(self, broker: str, topic: str, **settings: Any) -> None:
+        self._settings = _checked(broker, topic, settings)
+        self._topic = topic
+        with Cluster(self._settings) as cluster:
+            cluster.ensure(topic)
+        patience = max(int(self._settings.broker_timeout * 1000), 2000)
+        self._producer = connect(
+            KafkaProducer,
+            self._settings,
+            acks="all",
+            enable_idempotence=True,
+            linger_ms=2,
+            batch_size=256 * 1024,
+            request_timeout_ms=min(patience // 2, 30_000),
+            delivery_timeout_ms=patience,
+            max_block_ms=patience,
+        )
+        self._unacknowledged = 0
+        self._failures: list[Exception] = []
+
+    def send(self, event: Mapping[str, Any] | bytes, key: str | bytes | None = None, time: float | None = None) -> None:
+        """Queue one event: a mapping, or bytes to send as they are. `time` is its record's Unix time."""
+        value = event if isinstance(event, bytes) else msgspec.json.encode(event, enc_hook=_plain)
+        key = key.encode() if isinstance(key, str) else key
+        stamp = None if time is None else round(time * 1000)
+        with one_line_errors(self._settings, f"send to {self._topic!r}"):
+            sent = self._producer.send(self._topic, value, key, timestamp_ms=stamp)
+        sent.add_errback(self._failures.append)
+        self._unacknowledged += 1
+        # kafka-python's buffer has no limit of its own.
+        if self._failures or self._unacknowledged >= _MOST_UNACKNOWLEDGED:
+            self.flush()
+
+    def flush(self) -> None:
+        """Wait for the broker's acknowledgements, and raise if any event was refused."""
+        with one_line_errors(self._settings, f"send to {self._topic!r}"):
+            self._producer.flush()
+        self._unacknowledged = 0
+        if failures := self._failures.copy():
+            self._failures.clear()
+            raise BrokerError(f"{len(failures):,} events did not reach {self._topic!r}: {failures[0]}")
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self._producer.close(timeout=1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays
+        return value.tolist()
+    raise DeepGBMError(f"an event cannot hold a value of type {type(value).__name__}")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    partition: int
+    offset: int
+    time: float  # the record's Unix time
+    key: bytes | None
+    value: bytes | None
+    headers: dict[str, bytes]
+
+    def json(self) -> Any:
+        return json.loads(self.value or "null")
+
+
+class Subscriber:
+    """Reads the committed records of `topic` from `start`: earliest, latest or a time. It joins no group.
+
+    Iterating yields each `Message`, and ends once none has come for `idle_seconds`, or never if that is None.
+    """
+
+    def __init__(
+        self, broker: str, topic: str, start: str = "earliest", idle_seconds: float | None = None, **settings: Any
+    ) -> None:
+        self._settings = _checked(broker, topic, settings)
+        self._topic, self._idle_seconds = topic, idle_seconds
+        try:
+            where = start if start in ("earliest", "latest") else epoch_seconds(start)
+        except ValueError as error:
+            raise DeepGBMError(f"--start {error}") from None
+        with Cluster(self._settings) as cluster:
+            self._partitions = cluster.require([topic])[topic].partitions
+            offsets = cluster.offsets([(topic, index) for index in range(self._partitions)], where)
+        self._consumer = connect(
+            KafkaConsumer,
+            self._settings,
+            isolation_level="read_committed",
+            auto_offset_reset="earliest",
+            allow_auto_create_topics=False,
+            enable_auto_commit=False,
+            fetch_max_wait_ms=100,
+            max_poll_records=5000,
+        )
+        self._consumer.assign([TopicPartition(*partition) for partition in offsets])
+        for partition, offset in offsets.items():
+            self._consumer.seek(TopicPartition(*partition), offset)
+        self._looked = self._reached = time.monotonic()
+
+    def poll(self, seconds: float = 0.5) -> list[Message]:
+        """The messages that are there, or that come first within `seconds`."""
+        if time.monotonic() - self._looked > _LOOK_FOR_PARTITIONS_SECONDS:
+            self._look_at_topic()
+        with one_line_errors(self._settings, f"read {self._topic!r}"):
+            fetched = self._consumer.poll(timeout_ms=seconds * 1000)
+        return [
+            Message(r.partition, r.offset, r.timestamp / 1000, r.key, r.value, dict(r.headers))
+            for records in fetched.values()
+            for r in records
+        ]
+
+    def _look_at_topic(self) -> None:
+        try:
+            with Cluster(self._settings) as cluster:
+                partitions = cluster.require([self._topic])[self._topic].partitions
+            self._reached = time.monotonic()
+            if partitions > self._partitions:
+                self._partitions = partitions
+                positions = {tp: self._consumer.position(tp) for tp in self._consumer.assignment()}
+                self._consumer.assign([TopicPartition(self._topic, index) for index in range(partitions)])
+                for tp, offset in positions.items():
+                    self._consumer.seek(tp, offset)
+        except BrokerError:
+            if time.monotonic() - self._reached > self._settings.broker_timeout:
+                raise
+        self._looked = time.monotonic()
+
+    def __iter__(self) -> Iterator[Message]:
+        last = time.monotonic()
+        while True:
+            if messages := self.poll(0.2):
+                yield from messages
+                last = time.monotonic()
+            elif self._idle_seconds is not None and time.monotonic() - last > self._idle_seconds:
+                return
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

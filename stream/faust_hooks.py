@@ -1,0 +1,106 @@
+"""Every use of Faust's non-public parts. They make one Faust event of each fetched batch.
+
+Faust's own path costs some 200 µs a record, reads aborted transactions, commits what the agent has not
+finished, and seeks to the group's offsets, where a learner must seek to its version's.
+"""
+
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import faust
+from aiokafka import AIOKafkaConsumer
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+from faust.types.tuples import ConsumerMessage
+
+from .reader import Batch
+
+T = TypeVar("T")
+_FAUST_LOG = logging.getLogger("faust")  # else a subclass would log as this module
+
+
+class Reader(Protocol):
+    def assign(self, consumer: AIOKafkaConsumer) -> None: ...
+    async def poll(self, consumer: AIOKafkaConsumer) -> Batch: ...
+
+
+class BatchSchema(faust.Schema):
+    """Leaves the batch as it is."""
+
+    def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
+        return message.value
+
+
+class BatchApp(faust.App):
+    logger = _FAUST_LOG
+    reader: Reader
+    consumer_options: dict[str, Any]
+    on_read_error: Callable[[Exception], None]
+
+    class BootStrategy(faust.App.BootStrategy):  # pyright: ignore[reportIncompatibleVariableOverride]
+        enable_kafka_producer = False  # the publisher has its own, which sends whole batches
+
+    def _new_transport(self) -> Any:
+        return _Transport(self.conf.broker_consumer, self, loop=self.loop)
+
+    def _create_directories(self) -> None:
+        """Faust would leave a folder for its tables, and there are none."""
+
+    async def with_consumer(self, action: Callable[[AIOKafkaConsumer], Awaitable[T]]) -> T:
+        """Run `action` on the consumer's thread. Faust's own commit would crash the app on any error."""
+        thread = self.consumer._thread  # pyright: ignore[reportAttributeAccessIssue]
+        return await thread.call_thread(action, thread._ensure_consumer())
+
+
+class _Thread(driver.AIOKafkaConsumerThread):
+    logger = _FAUST_LOG
+    app: BatchApp  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        return AIOKafkaConsumer(**self.app.consumer_options)
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust's warnings of slow commits are about acknowledgements, which are not used."""
+
+
+class _Consumer(driver.Consumer):
+    logger = _FAUST_LOG
+    app: BatchApp  # pyright: ignore[reportIncompatibleVariableOverride]
+    _serials = itertools.count()
+
+    def _new_consumer_thread(self) -> _Thread:
+        return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    async def subscribe(self, topics: Iterable[str]) -> None:
+        async def assign(consumer: AIOKafkaConsumer) -> None:
+            self.app.reader.assign(consumer)
+
+        await self.app.with_consumer(assign)
+        # Faust starts to fetch only after a rebalance, and none comes without a subscription.
+        self.app.on_rebalance_start()
+        self.add_future(self.on_partitions_assigned(self.assignment()))
+
+    async def seek_to_committed(self) -> Mapping[TP, int]:
+        return {}
+
+    def on_buffer_full(self, tp: TP) -> None:
+        """A full queue holds the fetcher back by itself. Faust would also pause for a second."""
+
+    async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Any]]:
+        try:
+            batch: Any = await self.app.with_consumer(self.app.reader.poll)
+        except Exception as error:
+            self.app.on_read_error(error)
+            await self.sleep(timeout)
+            return
+        # Any partition that Faust routes to the agent will do. It drops an event whose offset is not new.
+        tp = next(iter(self.app.topics._tp_to_callback))  # pyright: ignore[reportAttributeAccessIssue]
+        message = ConsumerMessage(*tp, next(self._serials), 0.0, 0, None, None, batch, None, 0, 0, tp)
+        message.generation_id = self.app.consumer_generation_id
+        yield tp, message
+
+
+class _Transport(driver.Transport):
+    Consumer = _Consumer

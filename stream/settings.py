@@ -1,0 +1,140 @@
+"""Settings of the commands that talk to Kafka."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
+
+from ..model.errors import DeepGBMError
+from ..model.settings import Settings
+
+
+def check_topic_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) or name in (".", ".."):
+        raise ValueError("a topic's name is 1 to 249 letters, digits, dots, hyphens and underscores")
+    return name
+
+
+def _check_start(start: str) -> str:
+    from ..model.values import epoch_seconds  # NumPy is too slow an import for --help
+
+    if start not in ("earliest", "latest") and not epoch_seconds(start) >= 0:
+        raise ValueError("give earliest, latest or a time since 1970")
+    return start
+
+
+Topic = Annotated[str, AfterValidator(check_topic_name)]
+Start = Annotated[str, AfterValidator(_check_start)]
+
+
+class KafkaSettings(Settings):
+    """Kafka"""
+
+    broker: str
+    """HOST:PORT, or several separated by commas."""
+    broker_timeout: Annotated[float, Field(gt=0)] = 300.0
+    """Seconds for which a broker that was reached may be away before the command gives up."""
+    tls: bool = False
+    """Connect with TLS. Any of the next three settings implies it."""
+    tls_ca: Path | None = None
+    """PEM file of the authorities to trust, instead of the system's."""
+    tls_certificate: Path | None = None
+    """PEM file of this client's certificate."""
+    tls_key: Path | None = None
+    """PEM file of this client's key, if it is not in the certificate's file."""
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
+    """Log in with SASL."""
+    sasl_username: str | None = None
+    """The SASL user."""
+    sasl_password: SecretStr | None = None
+    """Better given as DEEPGBM_SASL_PASSWORD: other users can see a command line."""
+
+    @field_validator("broker")
+    @classmethod
+    def _hosts_and_ports(cls, broker: str) -> str:
+        addresses = [address.strip().removeprefix("kafka://") for address in broker.split(",")]
+        for address in addresses:
+            match = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", address)
+            if not match or int(match[2]) > 65535:
+                raise ValueError("give HOST:PORT, or several separated by commas")
+        return ",".join(addresses)
+
+    @model_validator(mode="after")
+    def _whole_login(self) -> Self:
+        login = (self.sasl_mechanism, self.sasl_username, self.sasl_password)
+        if any(login) and not all(login):
+            raise ValueError("--sasl-mechanism, --sasl-username and --sasl-password go together")
+        if self.tls_key and not self.tls_certificate:
+            raise ValueError("--tls-key needs --tls-certificate")
+        return self
+
+    def client_options(self) -> dict[str, Any]:
+        """The options that kafka-python and aiokafka share."""
+        tls = self.tls or self.tls_ca or self.tls_certificate
+        options: dict[str, Any] = {
+            "bootstrap_servers": self.broker.split(","),
+            "client_id": "deepgbm",
+            "security_protocol": ("SASL_" if self.sasl_password else "") + ("SSL" if tls else "PLAINTEXT"),
+        }
+        if tls:
+            options["ssl_context"] = self._tls_context()
+        if self.sasl_password:
+            options["sasl_mechanism"] = self.sasl_mechanism
+            options["sasl_plain_username"] = self.sasl_username
+            options["sasl_plain_password"] = self.sasl_password.get_secret_value()
+        return options
+
+    def _tls_context(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            if self.tls_certificate:
+                context.load_cert_chain(self.tls_certificate, self.tls_key, password=lambda: b"")
+        except OSError as error:
+            given = ", ".join(str(path) for path in (self.tls_ca, self.tls_certificate, self.tls_key) if path)
+            raise DeepGBMError(f"cannot load the TLS files {given}: {error.strerror}") from None
+        return context
+
+
+class ServiceSettings(Settings):
+    """Topics and monitoring"""
+
+    events: Topic
+    """The topic of events."""
+    dead_letters: Topic | None = None
+    """The topic for records that cannot be used. By default EVENTS.dead-letters."""
+    start: Start = "earliest"
+    """Where a first run begins: earliest, latest, or an ISO 8601 or Unix time."""
+    group: str | None = None
+    """The consumer group that records what has been published. By default it comes from the model's id."""
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """Serve Prometheus metrics on this port."""
+    metrics_host: str = "127.0.0.1"
+    """The address that the metrics listen on."""
+
+    @property
+    def dead_letter_topic(self) -> str:
+        return self.dead_letters or f"{self.events[:236]}.dead-letters"
+
+
+class RunSettings(ServiceSettings):
+    """Topics, monitoring and versions"""
+
+    predictions: Topic
+    """The topic for predictions."""
+    accept_gap: bool = False
+    """Go on from the earliest record if retention has deleted unread ones or a topic was made anew."""
+    version_every_events: PositiveInt = 100_000
+    """Write a version after this many records."""
+    version_every_seconds: Annotated[float, Field(gt=0)] = 60.0
+    """Write a version after this long, if anything has happened."""
+    keep_versions: Annotated[int, Field(ge=2)] = 10
+    """How many of the latest versions pruning leaves, beside the first."""
+
+    @model_validator(mode="after")
+    def _distinct_topics(self) -> Self:
+        topics = [self.events, self.predictions, self.dead_letter_topic]
+        if len(set(topics)) < len(topics):
+            raise ValueError("events, predictions and dead letters each need a topic of their own")
+        return self
