@@ -40,6 +40,8 @@ def one_line_errors(settings: KafkaSettings, action: str) -> Iterator[None]:
 
 def connect(client: Any, settings: KafkaSettings, **options: Any) -> Any:
     """A kafka-python client, or the reason why there is none."""
+    if settings.broker_version:
+        options["api_version"] = tuple(map(int, settings.broker_version.split(".")))
     with _last_logged_failure() as failures:
         try:
             timeout = 1000 * min(CONNECT_SECONDS, settings.broker_timeout)
@@ -58,7 +60,8 @@ def _last_logged_failure() -> Iterator[list[object]]:
 
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            failures.extend(argument for argument in record.args or () if isinstance(argument, Exception))
+            raised = (argument for argument in record.args or () if isinstance(argument, Exception))
+            failures.extend(error for error in raised if not isinstance(error, errors.KafkaTimeoutError))
 
     listener = Listener()
     logging.getLogger("kafka").addHandler(listener)

@@ -13,7 +13,7 @@ from ..online.events import MAX_KEY_BYTES, MAX_RECORD_BYTES, Events
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
 _MAX_HEADER_BYTES = 8 * 1024
 _encode = msgspec.json.Encoder().encode
-Headers = Sequence[tuple[str, bytes | None]]
+Headers = list[tuple[str, bytes | None]]
 
 
 class Outgoing(NamedTuple):
@@ -61,7 +61,7 @@ def predictions(schema: Schema, events: Events, predicted: Array, version: int) 
         values: list[bytes | None] = list(map(_encode, messages))
     except UnicodeEncodeError:  # JSON lets an id hold half a surrogate pair, and UTF-8 does not
         values = [_encode(_with_escaped_id(message)) for message in messages]
-    headers = [_trace_headers(record.headers) if record.headers else () for record in records]
+    headers = [_trace_headers(record.headers) if record.headers else [] for record in records]
     return Outgoing([record.partition for record in records], keys, values, headers)
 
 

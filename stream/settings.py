@@ -36,6 +36,8 @@ class KafkaSettings(Settings):
     """HOST:PORT, or several separated by commas."""
     broker_timeout: Annotated[float, Field(gt=0)] = 300.0
     """Seconds for which a broker that was reached may be away before the command gives up."""
+    broker_version: Annotated[str, Field(pattern=r"^\d+\.\d+$")] | None = None
+    """Such as 2.3: speak that version's protocol, to a broker that cannot negotiate one."""
     tls: bool = False
     """Connect with TLS. Any of the next three settings implies it."""
     tls_ca: Path | None = None
