@@ -4,21 +4,24 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..model.arrays import Array
-from ..model.descent import DenseOptimizer, Descent
+from ..model.descent import Descent
 from ..model.features import quantiles
 from ..model.gbdt2nn import GBDT2NN, InputEncoding
 from ..model.network import embedding_loss
 from .groups import TreeGroups
 from .leaf_embedding import LeafEmbedding
+from .workers import Optimizer, Workers
 
 _FIRST_RATE = 0.005
+_SWAPPED_SHARE = 0.3
 
 
 def fit_encoding(encoding: InputEncoding, dense: Array, pieces: int) -> None:
     """Each ramp runs from -1 to 1 between two quantiles. With no pieces, features are standardised."""
-    for index, column in enumerate(dense.T):
+    for index, column in enumerate(dense[:: max(1, len(dense) // 100_000)].T):
         present = column[~np.isnan(column)].astype(np.float64)
         if pieces:
             edges = quantiles(present, pieces)
@@ -31,15 +34,28 @@ def fit_encoding(encoding: InputEncoding, dense: Array, pieces: int) -> None:
         encoding.slopes[index, : len(centres)] = torch.from_numpy(1 / np.maximum(half_widths, 1e-30))
 
 
+def scrambled(dense: Array, count: int, random: np.random.Generator) -> Array:
+    """Random rows, with some features taken from other rows.
+
+    The teacher can label any row. Without these, the network would lean on features that only happen to move
+    together in the table, and part from the teacher as soon as they no longer do.
+    """
+    rows = dense[random.integers(len(dense), size=count)]
+    others = dense[random.integers(len(dense), size=count)]
+    return np.where(random.random(rows.shape, np.float32) < _SWAPPED_SHARE, others, rows)
+
+
 def distil(
-    network: GBDT2NN, groups: TreeGroups, embedding: LeafEmbedding, dense: Array, batches: Iterable[Array], steps: int
+    network: GBDT2NN, groups: TreeGroups, embedding: LeafEmbedding, batches: Iterable[Array], steps: int, workers: Workers
 ) -> None:
-    """Fit N(x) to G. The readout, w and w0, is the leaf embedding's own."""
+    """Fit N(x) to G on `batches` of dense rows. The readout, w and w0, is the leaf embedding's own."""
     network.feature_index.copy_(torch.from_numpy(groups.features.copy()))
     network.group_outputs[np.arange(len(groups)), groups.outputs] = 1
     network.readout.load_state_dict(embedding.readout.state_dict())
-    optimizer = DenseOptimizer(network.layers.parameters())
+
+    def loss(rows: Array) -> Tensor:
+        return embedding_loss(network.embed(workers.tensor(rows)), embedding.targets(rows))
+
+    optimizer = Optimizer(network.layers.parameters(), Descent("adamw", _FIRST_RATE), workers)
     for step, batch in enumerate(batches):
-        rows = dense[batch]
-        loss = embedding_loss(network.embed(torch.from_numpy(rows)), embedding.targets(rows))
-        optimizer.minimise(loss, Descent("adamw", _FIRST_RATE * (1 - step / steps)))
+        optimizer.step(batch, loss, scale=1 - step / steps)

@@ -30,12 +30,14 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     roles: dict[Role, list[str]] = {"numeric": [], "categorical": [], "ignored": []}
     notes = {}
     for name in table.frame.columns:
-        if name not in (options.label, options.id, options.time):
+        if name not in (options.label, options.id, options.time, options.weight, options.baseline_column):
             role, notes[name] = (given[name], "") if name in given else _infer_role(table, name)
             roles[role].append(name)
     if not (roles["numeric"] or roles["categorical"] or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
     task, classes = _infer_task(table, options)
+    if options.baseline_column and task == "multiclass":
+        raise DeepGBMError("--baseline-column is for a binary or a regression task, and this one is multiclass")
     schema = Schema(
         task=task,
         label=options.label,
@@ -46,14 +48,16 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         id=options.id,
         time=options.time,
         time_format=options.time_format,
+        weight=options.weight,
+        baseline=options.baseline_column,
     )
     return schema, {name: note for name, note in notes.items() if note}
 
 
 def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     flags: dict[str, str] = {}
-    for flag in ("label", "id", "time", "ignore", "categorical", "numeric"):
-        given = getattr(options, flag)
+    for flag in ("label", "id", "time", "weight", "baseline-column", "ignore", "categorical", "numeric"):
+        given = getattr(options, flag.replace("-", "_"))
         for name in (given,) if isinstance(given, str) else given or ():
             table.column(name, f"--{flag}")
             if flags.setdefault(name, flag) != flag:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..model.arrays import Array
-from ..model.descent import DenseOptimizer, Descent
+from ..model.descent import Descent
 from ..model.forest import Forest
 from ..model.gbdt2nn import GroupedLinear
 from .groups import TreeGroups
+from .workers import Optimizer, Workers
 
 _DESCENT = Descent("adamw", 0.01, "inverse-time", a2=0.03, a3=1.0)
 
@@ -34,29 +35,28 @@ class LeafEmbedding(nn.Module):
     def group_values(self, leaves: Array) -> Tensor:
         """[groups, n, 1]: the sum of each group's leaf values."""
         sums = np.add.reduceat(self._teacher.values[leaves], self._group_starts, axis=1)
-        return torch.from_numpy(sums.T[:, :, None].astype(np.float32))
+        return torch.from_numpy(sums.T[:, :, None]).to(self.rows)
 
     def forward(self, leaves: Array) -> Tensor:
         """G: [groups, n, size]"""
         count, trees = leaves.shape
         starts = (np.arange(count)[:, None] * trees + self._group_starts).ravel()
-        bags = nn.functional.embedding_bag(
-            torch.from_numpy(leaves.ravel()), self.rows, torch.from_numpy(starts), mode="sum"
-        )
+        indices, offsets = (torch.from_numpy(array).to(self.rows.device) for array in (leaves.ravel(), starts))
+        bags = nn.functional.embedding_bag(indices, self.rows, offsets, mode="sum")
         return bags.view(count, len(self._group_starts), -1).transpose(0, 1)
 
     def loss(self, leaves: Array) -> Tensor:
-        """The squared error of w . G + w0 against the group's leaf values, summed over groups."""
-        return (self.readout(self(leaves)) - self.group_values(leaves)).square().mean(dim=(1, 2)).sum()
+        """The squared error of w . G + w0 against the group's leaf values, summed over groups and rows."""
+        return (self.readout(self(leaves)) - self.group_values(leaves)).square().sum()
 
-    def fit(self, dense: Array, batches: Iterable[Array]) -> None:
-        """Train on the rows that `batches` pick, then freeze."""
+    def fit(self, dense: Array, batches: Iterable[Array], workers: Workers) -> None:
+        """Train on `batches` of rows like `dense`, then freeze."""
         sample = dense[:: max(1, len(dense) // 4096)]
         with torch.no_grad():
             self.readout.bias.copy_(self.group_values(self.leaves(sample)).mean(1, keepdim=True))
-        optimizer = DenseOptimizer(self.parameters())
+        optimizer = Optimizer(self.parameters(), _DESCENT, workers)
         for batch in batches:
-            optimizer.minimise(self.loss(self.leaves(dense[batch])), _DESCENT)
+            optimizer.step(batch, lambda rows: self.loss(self.leaves(rows)))
         self.requires_grad_(False)
 
     def targets(self, dense: Array) -> Tensor:

@@ -20,6 +20,7 @@ class Report:
     teacher_scores: dict[str, float]
     student_scores: dict[str, float]
     distillation_r2: float | None  # GBDT2NN against the teacher's raw score, before joint training
+    version: int | None = None  # the version written; None on every worker but the first
 
 
 class Observer:

@@ -28,6 +28,13 @@ class TableSettings(Settings):
         return separator
 
 
+class DeviceSettings(Settings):
+    """Hardware"""
+
+    device: str = "cpu"
+    """Where the networks are trained, such as cuda. The version loads on any machine."""
+
+
 class ColumnSettings(Settings):
     """Columns"""
 
@@ -43,6 +50,10 @@ class ColumnSettings(Settings):
     """Sort by this column, and add its hour and weekday as features."""
     time_format: str | None = None
     """A strptime format, if the times are neither ISO 8601 nor Unix times."""
+    weight: str | None = None
+    """The column that says how much a row counts, in learning and in scores. Missing is 1."""
+    baseline_column: str | None = None
+    """The column with your present model's predictions. They are scored, and are not a feature."""
     ignore: tuple[str, ...] = ()
     """A column that is not a feature. Repeatable."""
     categorical: tuple[str, ...] = ()

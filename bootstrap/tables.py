@@ -92,12 +92,13 @@ class Table:
         """Decode every row. A value that does not fit the schema is an error that names its row."""
         self.require(*schema.numeric, *schema.categorical, *filter(None, [schema.time]))
         decoder, parts = RowDecoder(schema), []
-        numeric = {*schema.numeric, *([schema.label] if schema.task == "regression" else [])}
+        numeric = {*schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label}
+        unread = () if labelled else (schema.label, schema.weight, schema.baseline)
         for start in range(0, max(len(self), 1), _ROWS_PER_CHUNK):
             chunk = self.take(slice(start, start + _ROWS_PER_CHUNK))
 
             def raw(name: str, chunk: Table = chunk) -> Column:
-                if name not in chunk.frame.columns or (name == schema.label and not labelled):
+                if name not in chunk.frame.columns or name in unread:
                     return [None] * len(chunk)
                 return chunk.numbers(name) if name in numeric else chunk.column(name).to_list()
 
@@ -106,9 +107,9 @@ class Table:
             parts.append(rows)
         return Rows.join(parts)
 
-    def times(self, name: str, time_format: str | None = None) -> np.ndarray:
+    def times(self, name: str, time_format: str | None = None, flag: str = "--time") -> np.ndarray:
         """A column in seconds since 1970; NaN where it is missing."""
-        column, faults = self.column(name, "--time"), {}
+        column, faults = self.column(name, flag), {}
         if column.dtype in (pl.Datetime, pl.Date):
             return column.dt.epoch("us").to_numpy() / 1e6
         seconds = RowDecoder.times(column.to_list(), name, time_format, faults)

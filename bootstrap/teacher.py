@@ -1,4 +1,4 @@
-"""The LightGBM teacher."""
+"""Fits the LightGBM teacher: at bootstrap, and again as the stream goes on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,43 +6,61 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from ..model.arrays import Array
 from ..model.forest import Forest
 from ..model.settings import ModelSettings
 from ..model.task import Task
+from ..model.teacher import Examples
 
 _PATIENCE = 20
+EXTRA: dict[str, Any] = {}
+REFIT: dict[str, Any] = {}
 
 
 def objective(task: Task) -> dict[str, Any]:
     return {"objective": task.name} | ({"num_class": task.outputs} if task.name == "multiclass" else {})
 
 
-def lightgbm_labels(targets: Array) -> Array:
-    return targets[:, 0] if targets.shape[1] == 1 else targets.argmax(axis=1)
-
-
 def train_teacher(
-    dense: Array, targets: Array, split: int, task: Task, settings: ModelSettings, on_round: Callable[[int], None]
+    training: Examples, validation: Examples, task: Task, settings: ModelSettings, on_round: Callable[[int], None]
 ) -> Forest:
-    """Boost on the rows before `split`, and stop when the rows after it no longer improve."""
-    parameters = objective(task) | {
+    """Boost until `validation` no longer improves."""
+    data = _dataset(training)
+    booster = lightgbm.train(
+        _parameters(len(training), task, settings),
+        data,
+        settings.trees,
+        valid_sets=[_dataset(validation, data)],
+        callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False), lambda env: on_round(env.iteration + 1)],
+    )
+    return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
+
+
+def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
+    """No rows are held out, as the latest matter most. The mix decides how far to trust the late trees."""
+    parameters = _parameters(len(examples), task, settings)
+    parameters |= {"learning_rate": settings.refit_learning_rate, "num_threads": 1, "metric": "none"} | REFIT
+    booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
+    return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
+
+
+def _dataset(examples: Examples, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
+    targets, weights = examples.targets, examples.weights
+    labels = targets[:, 0] if targets.shape[1] == 1 else targets.argmax(axis=1)
+    # LightGBM cannot fit rows whose weights are all zero.
+    return lightgbm.Dataset(examples.dense, labels, like, None if (weights == 1).all() else weights + 1e-9)
+
+
+def _parameters(rows: int, task: Task, settings: ModelSettings) -> dict[str, Any]:
+    return objective(task) | {
         "num_leaves": settings.leaves,
         "learning_rate": settings.teacher_learning_rate,
-        "min_data_in_leaf": int(np.clip(split // 20, 2, 20)),
+        "min_data_in_leaf": int(np.clip(rows // 20, 2, 5)),
+        "lambda_l2": 5.0,
+        "max_bin": 63,
+        "bin_construct_sample_cnt": 10_000,
         "feature_pre_filter": False,  # else a table with nothing to split on is an error
         "seed": settings.seed,
         "deterministic": True,
         "force_col_wise": True,
         "verbosity": -1,
-    }
-    labels = lightgbm_labels(targets)
-    training = lightgbm.Dataset(dense[:split], labels[:split])
-    booster = lightgbm.train(
-        parameters,
-        training,
-        settings.trees,
-        valid_sets=[training.create_valid(dense[split:], labels[split:])],
-        callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False), lambda env: on_round(env.iteration + 1)],
-    )
-    return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
+    } | EXTRA

@@ -1,28 +1,41 @@
 """Offline training, step by step: features, teacher, leaf embedding, distillation, joint training."""
 
+import copy
+import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from ..model import linear as linear_module
 from ..model import scores
-from ..model.arrays import Aligned, Array
-from ..model.descent import Descent, Embeddings
+from ..model.arrays import Array, Ring, nest
+from ..model.catnn import CatNN
 from ..model.errors import DeepGBMError
 from ..model.features import Features
-from ..model.model import Model
-from ..model.network import DeepGBM, NetworkShape, embedding_loss, offline_loss, task_loss
+from ..model.forest import Forest
+from ..model.gbdt2nn import GBDT2NN
+from ..model.linear import Linear
+from ..model.mix import Mix
+from ..model.model import Model, first_weights
+from ..model.network import DeepGBM
+from ..model.sampling import sample_negatives
 from ..model.schema import Rows, Schema
 from ..model.settings import ModelSettings
-from ..model.student import Student, one_thread
+from ..model.student import Student, embedding_table
 from ..model.task import Task
-from .distillation import distil, fit_encoding
+from ..model.teacher import Examples, Teacher
+from ..model.threads import one_blas_thread
+from ..model.version import Header, Progress, Version
+from .distillation import distil, fit_encoding, scrambled
 from .groups import group_trees
+from .joint import JointTraining, offline_batches
 from .leaf_embedding import LeafEmbedding
 from .report import Observer, Report
 from .teacher import train_teacher
+from .workers import Workers
 
 MIN_ROWS = 20
 _DISTILL_BATCH = 256
@@ -30,122 +43,174 @@ _EMBEDDING_SCALE = 0.02
 
 
 @dataclass(frozen=True)
-class Examples(Aligned):
-    """Rows as the model would have seen them live: every feature comes from earlier rows only."""
+class Trained:
+    model: Model
+    history: Ring[Examples]  # the latest rows, for the teacher's refits
+    report: Report
 
-    dense: Array
-    slots: Array
-    targets: Array
+    def first_version(self) -> Version:
+        header = Header(
+            version=1,
+            parent=None,
+            model_id=str(uuid.uuid4()),
+            reason="bootstrap",
+            snapshot=1,
+            last_promoted=1,
+            scores=self.report.student_scores,
+            progress=Progress(),
+            model=self.model.describe(),
+        )
+        return Version(header, nest(model=self.model.state(), history=self.history.state()))
 
 
-def train(rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer) -> tuple[Model, Report]:
+def train(rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers) -> Trained:
     """Train on labelled rows in time order."""
+    settings.check_task(schema.task)
+    if settings.negative_rate < 1:
+        rows, _ = sample_negatives(rows, settings.negative_rate, 0)
     if len(rows) < MIN_ROWS:
         raise DeepGBMError(f"there are {len(rows)} labelled rows to train on, and a model needs {MIN_ROWS}")
-    with torch.random.fork_rng(devices=[]), one_thread():
+    with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
         torch.manual_seed(settings.seed)
-        return _Training(rows, schema, settings, observer).run()
+        return _Training(rows, schema, settings, observer, workers).run()
 
 
-def offline_batches(count: int, settings: ModelSettings, random: np.random.Generator) -> list[Array]:
-    """The rows of each update in one pass."""
-    order = random.permutation(count) if settings.shuffle else np.arange(count)
-    size = settings.batch_size or count
-    return [order[start : start + size] for start in range(0, count, size)]
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Products this small gain nothing from threads, and one thread gives the same bits on any core count."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class _Training:
-    def __init__(self, rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer) -> None:
-        self.rows, self.schema, self.settings, self.observer = rows, schema, settings, observer
+    def __init__(self, rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers) -> None:
+        self.schema, self.settings, self.observer, self.workers = schema, settings, observer, workers
         self.random = np.random.default_rng(settings.seed)
-        self.task = Task.fit(schema, rows.labels)
-        self.split = len(rows) - max(1, round(len(rows) * settings.validation_share))
+        self.task = Task.fit(schema, rows)
+        split = len(rows) - max(1, round(len(rows) * settings.validation_share))
+        self.rows, self.latest_rows = rows[:split], rows[split:]
+        self.block = max(1, min(max(settings.online_batch_size, len(rows) // 4096), len(rows) // 32))
 
-    def run(self) -> tuple[Model, Report]:
-        settings, task = self.settings, self.task
-        features = Features.fit(self.rows, task.outputs, settings.buckets)
-        examples, embeddings = self._replay(features)
-        training, validation = examples[: self.split], examples[self.split :]
+    def run(self) -> Trained:
+        settings, task, count = self.settings, self.task, len(self.rows)
+        features = Features.fit(self.rows, task.outputs, settings)
+        training, earned = self._replay("Features", features, self.rows, 0)
+        validation, _ = self._replay("Validation features", copy.deepcopy(features), self.latest_rows, count)
 
         def on_round(done: int) -> None:
             self.observer.advance("LightGBM teacher", done, settings.trees)
 
-        teacher = train_teacher(examples.dense, examples.targets, self.split, task, settings, on_round)
+        forest = train_teacher(training, validation, task, settings, on_round)
         on_round(settings.trees)
+        taught = _in_chunks(lambda part: forest.scores(validation.dense[part]), len(validation))
 
-        groups = group_trees(teacher, settings.groups, examples.dense.shape[1], settings.group_features)
-        leaf_embedding = LeafEmbedding(teacher, groups, settings.leaf_embedding_size)
-        leaf_embedding.fit(training.dense, self._samples("Leaf embedding", max(200, settings.distill_steps // 6)))
+        gbdt2nn = leaf_embedding = r_squared = None
+        if "gbdt2nn" not in settings.without:
+            gbdt2nn, leaf_embedding = self._distil(forest, training.dense)
+            with torch.no_grad():
+                inputs = self.workers.tensor(validation.dense)
+                distilled = _in_chunks(lambda part: gbdt2nn(inputs[part]).numpy(force=True), len(validation))
+            r_squared = scores.r_squared(distilled, taught)
 
-        shape = NetworkShape(examples.dense.shape[1], examples.slots.shape[1], len(groups), task.outputs)
-        network = DeepGBM(shape, settings)
-        fit_encoding(network.gbdt2nn.encoding, training.dense, settings.input_pieces)
-        batches = self._samples("Distillation", settings.distill_steps)
-        distil(network.gbdt2nn, groups, leaf_embedding, training.dense, batches, settings.distill_steps)
-        taught = _in_chunks(lambda part: teacher.scores(part.dense), validation)
-        with torch.no_grad():
-            distilled = _in_chunks(lambda part: network.gbdt2nn(torch.from_numpy(part.dense)).numpy(), validation)
+        student = self._train_jointly(gbdt2nn, leaf_embedding, features, training, earned)
+        embeddings, slots = features.tables["embeddings"], features.embedding_slots(features.slots(self.latest_rows))
+        learned = _in_chunks(lambda part: student.forward(validation.dense[part], embeddings, slots[part]).scores, len(slots))
+        if not np.isfinite(learned).all():
+            raise DeepGBMError("joint training diverged; lower --learning-rate")
 
-        student = Student(network, embeddings)
-        self._train_jointly(student, leaf_embedding, training)
-        learned = _in_chunks(lambda part: student.scores(part.dense, part.slots), validation)
+        mix = Mix.start(task, np.array(list(first_weights(settings).values())))
+        linear = self._train_linear(features, forest, training)
+        model = Model(self.schema, settings, task, features, Teacher(forest, task), student, linear, mix, count, count, count)
+        history: Ring[Examples] = Ring(settings.history_rows)
+        history.add(training)
+        # Once scored, the latest rows are learned as the stream's will be, so that none is wasted.
+        for part in self._blocks("Latest rows", len(self.latest_rows)):
+            history.add(model.learn(model.predict(self.latest_rows[part]))[0])
 
-        model = Model(self.schema, settings, task, features, teacher, student)
-        self._catch_up(model, validation)
-        labels = self.rows.labels[self.split :]
-        return model, Report(
-            rows=len(self.rows),
+        truth = self.latest_rows.labels, self.latest_rows.weights
+        report = Report(
+            rows=count + len(validation),
             validation_rows=len(validation),
-            trees=len(teacher.roots),
-            groups=len(groups),
-            teacher_scores=scores.score(task.name, task.predictions(taught), labels),
-            student_scores=scores.score(task.name, task.predictions(learned), labels),
-            distillation_r2=scores.r_squared(distilled, taught),
+            trees=len(forest.roots),
+            groups=len(gbdt2nn.feature_index) if gbdt2nn else 0,
+            teacher_scores=scores.score(task.name, task.predictions(taught), *truth),
+            student_scores=scores.score(task.name, task.predictions(learned), *truth),
+            distillation_r2=r_squared,
         )
+        return Trained(model.for_serving(), history, report)  # the stream starts an unknown while later
 
-    def _replay(self, features: Features) -> tuple[Examples, Embeddings]:
-        """Run the feature state over the rows in blocks, so that it is as stale as it will be live."""
-        outputs, size = self.task.outputs, self.settings.embedding_size
-        weights = np.zeros((features.slot_count, outputs + size), np.float32)
-        weights[:, outputs:] = self.random.normal(0, _EMBEDDING_SCALE, (len(weights), size))
-        embeddings, parts = Embeddings.start(weights), []
-        block = max(1, min(self.settings.online_batch_size, len(self.rows) // 32))
-        starts = range(0, len(self.rows), block)
-        for start in self.observer.track("Features", starts, len(starts)):
-            rows = self.rows[start : start + block]
-            parts.append(Examples(features.dense(rows), features.slots(rows), self.task.targets(rows.labels)))
-            embeddings.branch(*features.observe(rows, parts[-1].targets), features.slot_count)
-        return Examples.join(parts), embeddings
+    def _blocks(self, step: str, count: int) -> Iterator[slice]:
+        starts = range(0, count, self.block)
+        blocks = (slice(start, min(start + self.block, count)) for start in starts)
+        return self.observer.track(step, blocks, len(starts))
 
-    def _samples(self, step: str, count: int) -> Iterator[Array]:
-        draws = (self.random.integers(self.split, size=_DISTILL_BATCH) for _ in range(count))
-        return self.observer.track(step, draws, count)
+    def _replay(self, step: str, features: Features, rows: Rows, clock: int) -> tuple[Examples, Array]:
+        """Run the feature state over `rows` in blocks, so that it is as stale as it will be live.
 
-    def _train_jointly(self, student: Student, leaf_embedding: LeafEmbedding, training: Examples) -> None:
-        settings = self.settings
-        for epoch in range(settings.epochs):
+        Also returns which of each row's fields had earned an embedding by then.
+        """
+        dense = np.empty((len(rows), len(features.owners())), np.float32)
+        examples = Examples(dense, self.task.targets(rows.labels), self.task.weights(rows.weights))
+        earned = np.empty((len(rows), len(self.schema.field_names)), bool)
+        for part in self._blocks(step, len(rows)):
+            slots = features.slots(rows[part])
+            dense[part] = np.hstack([rows.numbers[part], features.read(slots, clock + part.start)])
+            earned[part] = features.embedding_slots(slots) != features.fallback_slots(slots)
+            features.observe(rows[part], slots, examples.targets[part], examples.weights[part], clock + part.stop)
+            features.evict()
+        return examples, earned
+
+    def _distil(self, forest: Forest, dense: Array) -> tuple[GBDT2NN, LeafEmbedding]:
+        settings, workers = self.settings, self.workers
+        # A small table has little to teach, and must not take long.
+        steps = min(settings.distill_steps, max(200, len(dense) // 4))
+
+        def batches(step: str, count: int) -> Iterator[Array]:
+            return self.observer.track(step, (scrambled(dense, _DISTILL_BATCH, self.random) for _ in range(count)), count)
+
+        groups = group_trees(forest, settings.groups, dense.shape[1], settings.group_features)
+        leaf_embedding = LeafEmbedding(forest, groups, settings.leaf_embedding_size).to(workers.device)
+        leaf_embedding.fit(dense, batches("Leaf embedding", max(200, steps // 6)), workers)
+        network = GBDT2NN(dense.shape[1], len(groups), self.task.outputs, settings)
+        fit_encoding(network.encoding, dense, settings.input_pieces)
+        distil(network.to(workers.device), groups, leaf_embedding, batches("Distillation", steps), steps, workers)
+        return network, leaf_embedding
+
+    def _train_jointly(
+        self, gbdt2nn: GBDT2NN | None, leaf_embedding: LeafEmbedding | None, features: Features, training: Examples, earned: Array
+    ) -> Student:
+        settings, outputs, workers = self.settings, self.task.outputs, self.workers
+        catnn = None if "catnn" in settings.without else CatNN(earned.shape[1], outputs, settings)
+        network = DeepGBM(gbdt2nn, catnn).to(workers.device)
+        rows = np.zeros((features.slot_count, outputs + settings.embedding_size), np.float32)
+        rows[:, outputs:] = self.random.normal(0, _EMBEDDING_SCALE, (len(rows), settings.embedding_size))
+        embeddings = workers.tensor(rows)
+        joint = JointTraining(network, embeddings, leaf_embedding, self.task.name, settings, workers)
+        for epoch in range(settings.epochs if gbdt2nn or catnn else 0):
             batches = offline_batches(len(training), settings, self.random)
             for index, batch in enumerate(batches):
-                part = training[batch]
-                beta = settings.beta * settings.beta_decay ** (epoch + index / len(batches))
+                slots = features.slots(self.rows[batch])
+                slots = np.where(earned[batch], slots, features.fallback_slots(slots))
+                joint.step(training[batch], slots, epoch + index / len(batches))
+                self.observer.advance("Joint training", epoch * len(batches) + index + 1, settings.epochs * len(batches))
+        features.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))
+        return Student(self.task, network.export())
 
-                def loss(predicted: Tensor, embedded: Tensor, part: Examples = part, beta: float = beta) -> Tensor:
-                    task = task_loss(self.task.name, predicted, torch.from_numpy(part.targets))
-                    embedding = embedding_loss(embedded, leaf_embedding.targets(part.dense))
-                    return offline_loss(task, embedding, settings.alpha, beta)
-
-                student.step(part.dense, part.slots, loss, Descent.offline(settings))
-                done = epoch * len(batches) + index + 1
-                self.observer.advance("Joint training", done, settings.epochs * len(batches))
-
-    def _catch_up(self, model: Model, validation: Examples) -> None:
-        """Once scored, the latest rows are learned as the stream's will be, so that none is wasted."""
-        model.student.restart_optimizer()
-        starts = range(0, len(validation), self.settings.online_batch_size)
-        for start in self.observer.track("Latest rows", starts, len(starts)):
-            part = validation[start : start + self.settings.online_batch_size]
-            model.descend(part.dense, part.slots, part.targets)
+    def _train_linear(self, features: Features, forest: Forest, training: Examples) -> Linear:
+        owners = features.owners()
+        gains = np.bincount(owners + 1, forest.gain_by_feature(np.arange(len(forest.roots)), len(owners)))[1:]
+        linear = Linear.start(self.task, np.argsort(-gains, kind="stable")[: linear_module.PAIRED_FIELDS])
+        if "linear" not in self.settings.without:
+            table = features.tables["linear"] = np.zeros((features.slot_count, Linear.width(self.task)))
+            for part in self._blocks("Linear part", len(training)):
+                rows = self.rows[part]
+                linear.learn(table, rows, features.slots(rows), training.targets[part], training.weights[part], part.start)
+        return linear
 
 
-def _in_chunks(function: Callable[[Examples], Array], examples: Examples) -> Array:
-    return np.concatenate([function(examples[start : start + 4096]) for start in range(0, len(examples), 4096)])
+def _in_chunks(function: Callable[[slice], Array], count: int) -> Array:
+    return np.concatenate([function(slice(start, start + 4096)) for start in range(0, count, 4096)])

@@ -1,8 +1,8 @@
 """Helpers for state that is made of NumPy arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,14 @@ def section(state: State, prefix: str) -> State:
     return {name.removeprefix(start): array for name, array in state.items() if name.startswith(start)}
 
 
+def copied(state: State) -> State:
+    return {name: array.copy() for name, array in state.items()}
+
+
+def without(state: State, *prefixes: str) -> State:
+    return {name: array for name, array in state.items() if name.partition(".")[0] not in prefixes}
+
+
 def with_room(array: Array, rows: int) -> Array:
     """`array` with at least `rows` rows, the new ones zero. Growing by a share keeps appends cheap."""
     if rows <= len(array):
@@ -31,21 +39,71 @@ def with_room(array: Array, rows: int) -> Array:
     return larger
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Aligned:
     """Base of dataclasses whose fields are arrays with one row per event."""
 
     def state(self) -> State:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return dict(vars(self))
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(next(iter(vars(self).values())))
 
     def __getitem__(self, index: slice | Array) -> Self:
-        return type(self)(**{name: array[index] for name, array in self.state().items()})
+        if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
+            return self
+        return type(self)(**{name: array[index] for name, array in vars(self).items()})
+
+    def __setitem__(self, index: slice | Array, rows: Self) -> None:
+        for name, array in vars(self).items():
+            array[index] = getattr(rows, name)
+
+    def with_room(self, rows: int) -> Self:
+        return type(self)(**{name: with_room(array, rows) for name, array in vars(self).items()})
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        return cls(**{f.name: np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)})
+        return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])})
+
+
+A = TypeVar("A", bound=Aligned)
+
+
+class Ring(Generic[A]):
+    """The latest `capacity` rows that were added."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._rows: A | None = None
+        self._end = self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, rows: A) -> None:
+        if self._rows is None:
+            self._rows = rows[np.arange(0)].with_room(self._capacity)
+        rows = rows[-self._capacity :]
+        fitting = min(len(rows), self._capacity - self._end)
+        self._rows[self._end : self._end + fitting] = rows[:fitting]
+        if fitting < len(rows):
+            self._rows[: len(rows) - fitting] = rows[fitting:]
+        self._end = (self._end + len(rows)) % self._capacity
+        self._count = min(self._count + len(rows), self._capacity)
+
+    def latest(self, count: int | None = None) -> A | None:
+        """A copy of the latest `count` rows, by default all, oldest first. None if there are none."""
+        count = self._count if count is None else min(count, self._count)
+        if self._rows is None or not count:
+            return None
+        return self._rows[np.arange(self._end - count, self._end) % self._capacity]
+
+    def state(self) -> State:
+        rows = self.latest()
+        return {} if rows is None else rows.state()
+
+    def drop_latest(self, count: int) -> None:
+        count = min(count, self._count)
+        self._end, self._count = (self._end - count) % self._capacity, self._count - count

@@ -1,10 +1,9 @@
 """CatNN: a factorisation machine plus a deep network, over the same embeddings."""
 
-import itertools
-
 import torch
 from torch import Tensor, nn
 
+from .gbdt2nn import GroupedLayers
 from .settings import ModelSettings
 
 
@@ -17,11 +16,9 @@ class CatNN(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
         # Softmax cancels a term that all classes share, so each class weighs the inner product's terms.
         self.class_weights = nn.Parameter(torch.randn(settings.embedding_size, outputs)) if outputs > 1 else None
-        sizes = [fields * settings.embedding_size, *settings.deep_layers]
-        hidden = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-        last = nn.Linear(sizes[-1], outputs, bias=False)
-        nn.init.zeros_(last.weight)  # the joint model then starts as the distilled teacher
-        self.deep = nn.Sequential(*hidden, last)
+        self.deep = GroupedLayers(1, [fields * settings.embedding_size, *settings.deep_layers, outputs])
+        for parameter in self.deep[-1].parameters():
+            nn.init.zeros_(parameter)  # the joint model then starts as the distilled teacher
 
     def fm(self, linear: Tensor, embeddings: Tensor) -> Tensor:
         """w0 + sum_i w_i + sum_{i<j} <v_i, v_j>, the pairs in linear time as ((sum v)^2 - sum v^2) / 2."""
@@ -33,4 +30,4 @@ class CatNN(nn.Module):
         """-> [n, outputs]"""
         linear, embeddings = looked_up.split(self.split, dim=2)
         embeddings = embeddings.contiguous()
-        return self.fm(linear, embeddings) + self.deep(embeddings.flatten(1))
+        return self.fm(linear, embeddings) + self.deep(embeddings.flatten(1)[None])[0]

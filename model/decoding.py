@@ -25,7 +25,7 @@ class Faults:
 class RowDecoder:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._hashes = [values.CategoryHashes(column) for column in range(len(schema.category_names))]
+        self._hashes = [values.CategoryHashes(name) for name in schema.category_names]
         self._label = values.LabelReader(schema.classes)
 
     def decode(self, count: int, column: Callable[[str], Column]) -> tuple[Rows, Faults]:
@@ -45,7 +45,19 @@ class RowDecoder:
         for index, (name, raw) in enumerate(zip(schema.category_names, raw_categories, strict=True)):
             categories[:, index] = _categories(raw, self._hashes[index], name, faults.features)
 
-        return Rows(numbers, categories, self.labels(column(schema.label), faults.labels)), faults
+        labels = self.labels(column(schema.label), faults.labels)
+        weights, baselines = np.ones(count), np.full(count, np.nan)
+        if schema.weight:
+            given = np.array(_numbers(column(schema.weight), schema.weight, faults.labels), np.float64)
+            for position in np.flatnonzero((given < 0) | (given > values.LARGEST_NUMBER)).tolist():
+                faults.labels.setdefault(position, f"field {schema.weight!r} is not a weight: {given[position]}")
+            labels = np.where(np.isin(np.arange(count), list(faults.labels)), np.nan, labels)
+            weights = np.nan_to_num(given, nan=1.0).clip(0, values.LARGEST_NUMBER)
+        if schema.baseline:  # it is only compared with, so a bad one spoils nothing
+            given = np.array(_numbers(column(schema.baseline), schema.baseline, {}), np.float64)
+            usable = np.abs(given - 0.5) <= (0.5 if schema.classes else values.LARGEST_NUMBER)
+            baselines[usable] = given[usable]
+        return Rows(numbers, categories, labels, weights, baselines), faults
 
     def labels(self, raw: Column, faults: dict[int, str]) -> Array:
         try:

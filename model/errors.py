@@ -11,3 +11,11 @@ class DamagedVersionError(DeepGBMError):
 
 class VersionTakenError(DeepGBMError):
     """Another writer has moved the model on."""
+
+
+class MissingVersionError(DeepGBMError):
+    """A version was never written, or has been pruned."""
+
+
+class StorageError(DeepGBMError):
+    """The model directory is full, out of reach or not allowed."""

@@ -1,12 +1,15 @@
-"""The feature state: turns `Rows` into dense features for the trees and slots for the embeddings."""
+"""The feature state: turns `Rows` into statistics for the trees and slots for the per-id weights."""
 
 import numpy as np
 from numba import njit
 
-from .arrays import Array, State, nest, section
+from .arrays import Array, State, nest, section, with_room
 from .schema import Rows
-from .statistics import LabelStatistics
+from .settings import ModelSettings
+from .statistics import LAST, SIGHTINGS, LabelStatistics
 from .vocabulary import UNKNOWN, Vocabulary
+
+_KEPT_SHARE = 7 / 8  # of the cap, so that evictions are rare
 
 
 def quantiles(column: Array, count: int) -> Array:
@@ -21,65 +24,121 @@ def quantiles(column: Array, count: int) -> Array:
 
 
 class Features:
-    """A slot is a row of the embedding table. In order, the slots are:
+    """A slot is a row number in each of `tables`. In order, the slots are:
 
     - for each number, its quantile buckets and one for a missing value;
     - for each category column, a fallback for ids that have no slot of their own;
     - the vocabulary's ids.
+
+    Whatever the model keeps for each id is in `tables`, so that the cap bounds all of it.
     """
 
-    def __init__(self, edges: Array, columns: int, vocabulary: Vocabulary, statistics: LabelStatistics) -> None:
-        self._edges = edges  # [numbers, buckets - 1], padded with infinity
-        self._vocabulary = vocabulary
-        self._statistics = statistics
-        bucket_slots = len(edges) * (edges.shape[1] + 2)
-        self._fallbacks = bucket_slots + np.arange(columns)
-        self._first_id = bucket_slots + columns
+    def __init__(self, state: State, outputs: int, settings: ModelSettings) -> None:
+        self._settings = settings
+        self._edges = state["edges"]  # [numbers, buckets - 1], padded with infinity
+        self._fallbacks = state["fallbacks"]
+        self._first_id = len(self._edges) * (settings.buckets + 1) + len(self._fallbacks)
+        self._vocabulary = Vocabulary(state["keys"])
+        self.table_shares = state["table_shares"]  # `shares` of the table that the model was made from
+        self.statistics = LabelStatistics(outputs, settings, state.get("overall"))
+        self.tables = section(state, "tables")
 
     @classmethod
-    def fit(cls, rows: Rows, outputs: int, buckets: int) -> "Features":
+    def fit(cls, rows: Rows, outputs: int, settings: ModelSettings) -> "Features":
         """Take the buckets from `rows`. Ids and statistics start empty."""
-        edges = np.full((rows.numbers.shape[1], buckets - 1), np.inf, np.float32)
-        for index, column in enumerate(rows.numbers.T):
-            inner = quantiles(column, buckets)[1:buckets]
+        sample = rows[:: max(1, len(rows) // 100_000)]
+        edges = np.full((rows.numbers.shape[1], settings.buckets - 1), np.inf, np.float32)
+        for index, column in enumerate(sample.numbers.T):
+            inner = quantiles(column, settings.buckets)[1 : settings.buckets]
             edges[index, : len(inner)] = inner
-        return cls(edges, rows.categories.shape[1], Vocabulary.empty(), LabelStatistics.empty(outputs))
+        fallbacks = len(edges) * (settings.buckets + 1) + np.arange(rows.categories.shape[1])
+        state = {"edges": edges, "fallbacks": fallbacks, "keys": np.zeros(0, np.uint64), "table_shares": edges}
+        features = cls(state, outputs, settings)
+        features.table_shares = features.shares(sample)
+        features.tables["statistics"] = np.zeros((features.slot_count, features.statistics.width))
+        return features
 
     def state(self) -> State:
-        return {"edges": self._edges, "fallbacks": self._fallbacks} | nest(
-            vocabulary=self._vocabulary.state(), statistics=self._statistics.state(self._vocabulary.size)
-        )
+        return {
+            "edges": self._edges,
+            "fallbacks": self._fallbacks,
+            "keys": self._vocabulary.keys,
+            "table_shares": self.table_shares,
+            "overall": self.statistics.overall,
+        } | nest(tables={name: table[: self.slot_count] for name, table in self.tables.items()})
 
-    @classmethod
-    def restore(cls, state: State) -> "Features":
-        vocabulary = Vocabulary(**section(state, "vocabulary"))
-        statistics = LabelStatistics(**section(state, "statistics"))
-        return cls(state["edges"], len(state["fallbacks"]), vocabulary, statistics)
+    @property
+    def id_count(self) -> int:
+        return self._vocabulary.size
 
     @property
     def slot_count(self) -> int:
-        return self._first_id + self._vocabulary.size
+        return self._first_id + self.id_count
 
-    def dense(self, rows: Rows) -> Array:
-        """float32 [n, features]: the numbers, then the categories' statistics."""
-        return np.hstack([rows.numbers, self._statistics.read(self._vocabulary.find(rows.categories))])
+    def owners(self) -> Array:
+        """For each dense feature, the field that it comes from, or -1 for the stream's level."""
+        numbers, columns = len(self._edges), self.statistics.owners(len(self._fallbacks))
+        return np.append(np.arange(numbers), np.where(columns < 0, -1, numbers + columns))
 
     def slots(self, rows: Rows) -> Array:
-        """int64 [n, numbers + categories]."""
+        """int64 [n, fields]: the numbers' buckets, then the categories."""
         ids = self._vocabulary.find(rows.categories)
-        category_slots = np.where(ids == UNKNOWN, self._fallbacks, self._first_id + ids)
-        return np.hstack([_bucket_slots(np.ascontiguousarray(rows.numbers), self._edges), category_slots])
+        return np.hstack([self._buckets(rows), np.where(ids == UNKNOWN, self._fallbacks, self._first_id + ids)])
 
-    def observe(self, rows: Rows, targets: Array) -> tuple[Array, Array]:
-        """Take in labelled rows. Returns the slots that are new, and the fallback that each replaces."""
-        known = self._vocabulary.size
-        ids = self._vocabulary.add(rows.categories)
-        self._statistics.add(ids, targets)
-        new = ids >= known
-        return self._first_id + ids[new], np.broadcast_to(self._fallbacks, ids.shape)[new]
+    def fallback_slots(self, slots: Array) -> Array:
+        """`slots`, with the fallback for every id."""
+        shared = slots.copy()
+        shared[:, len(self._edges) :] = self._fallbacks
+        return shared
+
+    def embedding_slots(self, slots: Array) -> Array:
+        """`slots`, with the fallback for every id that has not yet earned an embedding."""
+        shared, own = self.fallback_slots(slots), slots[:, len(self._edges) :]
+        earned = self.tables["statistics"][own, SIGHTINGS] >= self._settings.min_sightings
+        np.copyto(shared[:, len(self._edges) :], own, where=earned)
+        return shared
+
+    def read(self, slots: Array, clock: int) -> Array:
+        """The label statistics of the rows that have `slots`. They follow the numbers as dense features."""
+        return self.statistics.read(self.tables["statistics"], slots[:, len(self._edges) :].copy(), clock)
+
+    def observe(self, rows: Rows, slots: Array, targets: Array, weights: Array, clock: int) -> Array:
+        """Take in labelled rows, which had `slots`. Returns their slots now that every id has one."""
+        own = self._first_id + self._vocabulary.add(rows.categories)
+        self.tables = {name: with_room(table, self.slot_count) for name, table in self.tables.items()}
+        statistics = self.tables["statistics"]
+        if (embeddings := self.tables.get("embeddings")) is not None:
+            # An id starts from its fallback, so that its predictions do not jump when it earns a row.
+            event, column = np.nonzero(statistics[own, SIGHTINGS] < self._settings.min_sightings)
+            embeddings[own[event, column]] = embeddings[self._fallbacks[column]]
+        self.statistics.add(statistics, own, targets, weights, clock)
+        return np.hstack([slots[:, : len(self._edges)], own])
+
+    def evict(self) -> None:
+        """Over the cap, forget the idlest ids. Each doubling of its sightings lets an id idle for longer."""
+        cap = self._settings.max_ids
+        if not cap or self.id_count <= cap:
+            return
+        rows = self.tables["statistics"][self._first_id : self.slot_count]
+        worth = rows[:, LAST] + cap * np.log2(rows[:, SIGHTINGS])
+        kept = np.sort(np.argsort(-worth, kind="stable")[: int(cap * _KEPT_SHARE)])
+        for table in self.tables.values():
+            table[self._first_id : self._first_id + len(kept)] = table[self._first_id + kept]
+            table[self._first_id + len(kept) :] = 0
+        self._vocabulary = Vocabulary(self._vocabulary.keys[kept])
+
+    def shares(self, rows: Rows) -> Array:
+        """[fields, buckets + 1]: how `rows` spread over each number's buckets and each category's hashes."""
+        width = self._settings.buckets + 1
+        fields = len(self._edges) + np.arange(len(self._fallbacks))
+        cells = np.hstack([self._buckets(rows), fields * width + (rows.categories % width).astype(np.int64)])
+        return np.bincount(cells.ravel(), minlength=cells.shape[1] * width).reshape(-1, width) / len(rows)
+
+    def _buckets(self, rows: Rows) -> Array:
+        return _bucket_slots(np.ascontiguousarray(rows.numbers), self._edges)
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _bucket_slots(numbers: Array, edges: Array) -> Array:
     buckets = edges.shape[1] + 1
     slots = np.empty(numbers.shape, np.int64)

@@ -79,7 +79,7 @@ def _parse_tree(block: str) -> State:
     }
 
 
-@njit(cache=True)
+@njit(cache=True, nogil=True)
 def _descend(
     dense: Array, roots: Array, depths: Array, features: Array, thresholds: Array, children: Array
 ) -> Array:

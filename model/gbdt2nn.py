@@ -16,19 +16,22 @@ class InputEncoding(nn.Module):
 
     centres: Tensor
     slopes: Tensor
+    limit: Tensor
 
     def __init__(self, features: int, pieces: int) -> None:
         super().__init__()
-        self.limit = 1.0 if pieces else 5.0
+        self.register_buffer("limit", torch.tensor([1.0 if pieces else 5.0]))
         self.register_buffer("centres", torch.zeros(features, max(pieces, 1)))
         self.register_buffer("slopes", torch.zeros(features, max(pieces, 1)))
         self.width = max(pieces, 1) + 1
 
-    def forward(self, dense: Tensor) -> Tensor:
-        """[n, features] -> [n, features, width]"""
-        dense = dense.unsqueeze(2)
-        ramps = (dense - self.centres).mul_(self.slopes).clamp_(-self.limit, self.limit).nan_to_num_(0.0)
-        return torch.cat([ramps, dense.isnan()], dim=2)
+    def forward(self, dense: Tensor, chosen: Tensor) -> Tensor:
+        """[n, features] and feature numbers [groups, chosen] -> [groups, n, width * chosen]"""
+        values = dense[:, chosen].transpose(0, 1).unsqueeze(2).contiguous()  # [groups, n, 1, chosen]
+        centres, slopes = (table[chosen].mT.unsqueeze(1).contiguous() for table in (self.centres, self.slopes))
+        limit = float(self.limit)
+        ramps = (values - centres).mul_(slopes).clamp_(-limit, limit).nan_to_num_(0.0)
+        return torch.cat([ramps, values.isnan().float()], dim=2).flatten(2)
 
 
 class GroupedLinear(nn.Module):
@@ -45,6 +48,18 @@ class GroupedLinear(nn.Module):
         return torch.baddbmm(self.bias, inputs, self.weight)
 
 
+class GroupedLayers(nn.ModuleList):
+    """Grouped linear layers with ReLU between them."""
+
+    def __init__(self, groups: int, sizes: list[int]) -> None:
+        super().__init__(GroupedLinear(groups, *pair) for pair in itertools.pairwise(sizes))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        for depth, layer in enumerate(self):
+            hidden = layer(hidden.relu() if depth else hidden)
+        return hidden
+
+
 class GBDT2NN(nn.Module):
     """y(x) = sum over groups j of w_j . N_j(x[features_j]) + w0_j"""
 
@@ -58,16 +73,12 @@ class GBDT2NN(nn.Module):
         self.register_buffer("feature_index", torch.zeros(groups, chosen, dtype=torch.int64))
         self.register_buffer("group_outputs", torch.zeros(groups, outputs))
         sizes = [chosen * self.encoding.width, *settings.group_layers, settings.leaf_embedding_size]
-        self.layers = nn.ModuleList(GroupedLinear(groups, *pair) for pair in itertools.pairwise(sizes))
+        self.layers = GroupedLayers(groups, sizes)
         self.readout = GroupedLinear(groups, settings.leaf_embedding_size, 1)
 
     def embed(self, dense: Tensor) -> Tensor:
         """N(x): [n, features] -> [groups, n, leaf embedding]"""
-        chosen = self.encoding(dense).index_select(1, self.feature_index.flatten())
-        hidden = chosen.view(len(dense), len(self.feature_index), -1).transpose(0, 1)
-        for depth, layer in enumerate(self.layers):
-            hidden = layer(hidden.relu() if depth else hidden)
-        return hidden
+        return self.layers(self.encoding(dense, self.feature_index))
 
     def read_out(self, embedded: Tensor) -> Tensor:
         """[groups, n, leaf embedding] -> [n, outputs]"""

@@ -1,29 +1,54 @@
 """The whole model, with its two verbs: `predict` and `learn`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 
-from .arrays import Array, State, nest, section
+from . import linear, teacher
+from .arrays import Array, State, copied, nest, section
 from .descent import Descent
 from .features import Features
-from .forest import Forest
-from .network import NetworkShape, task_loss
+from .linear import Linear
+from .mix import Mix
 from .schema import Rows, Schema
 from .settings import ModelSettings
-from .student import Student
+from .student import Activations, Student
 from .task import Task
+from .teacher import Examples, Teacher
+from .version import Version
+
+_LARGEST_SCORE = {True: 30.0, False: 1e6}  # by whether the task classifies
+SERVING_AGE = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Forecast(Rows):
     """Rows with what the model saw and said on their arrival, before their labels touched anything."""
 
-    dense: Array  # float32 [n, features]
+    statistics: Array  # float32 [n, statistics]
+    parts: Array  # float32 [n, parts, outputs]
     predictions: Array  # float64 [n, outputs]
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What predicting and learning both need of the same rows."""
+
+    dense: Array
+    slots: Array
+    embedding_slots: Array
+    leaves: Array | None
+    network: Activations
+
+
+def first_weights(settings: ModelSettings) -> dict[str, float]:
+    """The parts of the mix, in order, with the weights that they start from."""
+    experts = [("DeepGBM",)] if {"gbdt2nn", "catnn"} - set(settings.without) else []
+    experts += [teacher.PARTS] if "teacher" not in settings.without else []
+    experts += [linear.PARTS] if "linear" not in settings.without else []
+    return {part: 1 / len(experts) for expert in experts for part in expert} | {"constant": 0.0}
 
 
 @dataclass
@@ -32,33 +57,89 @@ class Model:
     settings: ModelSettings
     task: Task
     features: Features
-    teacher: Forest
+    teacher: Teacher
     student: Student
+    linear: Linear
+    mix: Mix
+    learned: int  # rows and events that these weights have learned
+    refitted_at: int  # what `learned` was when the trees were fitted
+    clock: int  # as `learned`, but it also moves when the model ages without learning
+    _latest: tuple[Forecast, _Work] | None = field(default=None, init=False)
 
     def predict(self, rows: Rows) -> Forecast:
-        """Changes nothing, and does not read the labels."""
-        dense = self.features.dense(rows)
-        scores = self.student.scores(dense, self.features.slots(rows))
-        return Forecast(rows.numbers, rows.categories, rows.labels, dense, self.task.predictions(scores))
+        """Changes no weight, and does not read the labels."""
+        slots, without = self.features.slots(rows), self.settings.without
+        statistics = self.features.read(slots, self.clock)
+        work = self._work(rows, statistics, slots)
+        parts = [work.network.scores[:, None]] if work.network.gbdt2nn or work.network.catnn else []
+        if work.leaves is not None:
+            parts.append(self.teacher.scores(work.leaves))
+        if "linear" not in without:
+            parts.append(self.linear.scores(self.features.tables["linear"], rows, slots, self.clock))
+        parts.append(np.ones((len(rows), 1, self.task.outputs)))
+        limit = _LARGEST_SCORE[self.task.classifies]
+        scores = np.concatenate(parts, axis=1, dtype=np.float32).clip(-limit, limit)
+        scores[np.isnan(scores)] = 0
+        forecast = Forecast(
+            *(rows.numbers, rows.categories, rows.labels, rows.weights, rows.baselines),
+            *(statistics, scores, self.task.predictions(self.mix.scores(scores))),
+        )
+        self._latest = forecast, work
+        return forecast
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
-        parts = [self.predict(rows[start : start + 1024]).predictions for start in range(0, len(rows), 1024)]
+        parts = [self.predict(rows[start : start + 256]).predictions for start in range(0, len(rows), 256)]
         return np.concatenate(parts) if parts else np.zeros((0, self.task.outputs))
 
-    def learn(self, batch: Forecast) -> None:
-        """One update on labelled rows, by the task loss alone."""
-        targets = self.task.targets(batch.labels)
-        self.student.embeddings.branch(*self.features.observe(batch, targets), self.features.slot_count)
-        self.descend(batch.dense, self.features.slots(batch), targets)
+    def learn(self, batch: Forecast) -> tuple[Examples, bool]:
+        """One update of every part. Returns what was learned, and False if the network's step was discarded."""
+        features, settings = self.features, self.settings
+        if self._latest and self._latest[0] is batch:
+            work = self._latest[1]
+        else:
+            work = self._work(batch, batch.statistics, features.slots(batch))
+        self._latest = None
+        targets = self.task.tempered_targets(batch.labels, batch.predictions)
+        weights = self.task.weights(batch.weights)
 
-    def descend(self, dense: Array, slots: Array, targets: Array) -> None:
-        self.student.step(
-            dense,
-            slots,
-            lambda scores, _: task_loss(self.task.name, scores, torch.from_numpy(targets)),
-            Descent.online(self.settings),
-        )
+        with np.errstate(all="ignore"):
+            by_row = self.student.backward(work.network, targets, weights)
+        # A mini-batch that closed early has a noisier gradient, and takes a shorter step.
+        scale = min(1.0, len(batch) / settings.online_batch_size) ** 0.5
+        embeddings = features.tables["embeddings"]
+        finite = self.student.step(by_row, embeddings, work.embedding_slots, Descent.online(settings), scale)
+        slots = features.observe(batch, work.slots, targets, weights, self.clock + len(batch))
+        if work.leaves is not None:
+            self.teacher.learn(work.leaves, targets, weights)
+        if "linear" not in settings.without:
+            self.linear.learn(features.tables["linear"], batch, slots, targets, weights, self.clock)
+        if batch.parts.shape[1] > 2:  # the network alone has w1 and w2
+            self.mix.learn(np.ascontiguousarray(batch.parts), targets, weights)
+        features.evict()
+        self.clock += len(batch)
+        self.learned += len(batch)
+        return Examples(work.dense, targets, weights), finite
+
+    def _work(self, rows: Rows, statistics: Array, slots: Array) -> _Work:
+        dense, embedding_slots = np.hstack([rows.numbers, statistics]), self.features.embedding_slots(slots)
+        leaves = None if "teacher" in self.settings.without else self.teacher.forest.leaves(dense)
+        network = self.student.forward(dense, self.features.tables["embeddings"], embedding_slots)
+        return _Work(dense, slots, embedding_slots, leaves, network)
+
+    def install(self, teacher: Teacher, fitted_at: int) -> None:
+        self.teacher, self.refitted_at, self._latest = teacher, fitted_at, None
+
+    def for_serving(self) -> "Model":
+        """This model as it should predict without learning: what was true only of the latest events fades."""
+        return replace(self, clock=max(self.clock, int(self.features.statistics.overall[0, 0]) + SERVING_AGE))
+
+    def importance(self) -> dict[str, float]:
+        """Each column's share of the teacher's gain, greatest first."""
+        owners, forest = self.features.owners(), self.teacher.forest
+        gains = np.bincount(owners + 1, forest.gain_by_feature(np.arange(len(forest.roots)), len(owners)))
+        names = ("(recent labels)", *self.schema.field_names)
+        return {names[i]: float(gains[i] / gains.sum()) for i in np.argsort(-gains) if gains[i] > 0}
 
     def describe(self) -> dict[str, Any]:
         """The JSON part of the model in a version."""
@@ -66,7 +147,7 @@ class Model:
             "schema": msgspec.to_builtins(self.schema),
             "settings": self.settings.model_dump(),
             "task": asdict(self.task),
-            "shape": asdict(self.student.network.shape),
+            "counts": {"learned": self.learned, "refitted_at": self.refitted_at, "clock": self.clock},
         }
 
     def state(self) -> State:
@@ -74,17 +155,31 @@ class Model:
         return nest(
             features=self.features.state(),
             teacher=self.teacher.state(),
-            student=self.student.state(self.features.slot_count),
+            student=self.student.state(),
+            linear=self.linear.state(),
+            mix=self.mix.state(),
         )
 
     @classmethod
     def restore(cls, description: dict[str, Any], state: State) -> "Model":
-        settings = ModelSettings.parse(description["settings"])
+        """The model works on a copy of `state`."""
+        settings, task = ModelSettings.parse(description["settings"]), Task(**description["task"])
+        state = copied(state)
         return cls(
             msgspec.convert(description["schema"], Schema),
             settings,
-            Task(**description["task"]),
-            Features.restore(section(state, "features")),
-            Forest(**section(state, "teacher")),
-            Student.restore(section(state, "student"), NetworkShape(**description["shape"]), settings),
+            task,
+            Features(section(state, "features"), task.outputs, settings),
+            Teacher.restore(section(state, "teacher"), task),
+            Student(task, section(state, "student")),
+            Linear(task, section(state, "linear")),
+            Mix(task, section(state, "mix")),
+            **description["counts"],
         )
+
+    @classmethod
+    def of(cls, version: Version) -> "Model":
+        return cls.restore(version.header.model, section(version.arrays, "model"))
+
+    def copy(self) -> "Model":
+        return Model.restore(self.describe(), self.state())

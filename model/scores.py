@@ -23,28 +23,37 @@ def event_losses(task: TaskName, predictions: Array, labels: Array) -> Array:
     return -np.log(np.maximum(likelihood, _SMALLEST_PROBABILITY))
 
 
-def loss(task: TaskName, predictions: Array, labels: Array) -> float:
+def loss(task: TaskName, predictions: Array, labels: Array, weights: Array | None = None) -> float:
     """RMSE or log loss."""
-    mean = float(event_losses(task, predictions, labels).mean())
+    mean = float(np.average(event_losses(task, predictions, labels), weights=weights))
     return mean**0.5 if task == "regression" else mean
 
 
-def score(task: TaskName, predictions: Array, labels: Array) -> dict[str, float]:
+def score(task: TaskName, predictions: Array, labels: Array, weights: Array | None = None) -> dict[str, float]:
+    """Rows without a label, a prediction or any weight do not count."""
+    weights = np.ones(len(labels)) if weights is None else weights
+    counted = (weights > 0) & ~np.isnan(labels) & ~np.isnan(predictions[:, 0])
+    predictions, labels, weights = predictions[counted], labels[counted], weights[counted]
     if not len(labels):
         return {}
-    scores = {loss_name(task): loss(task, predictions, labels)}
+    scores = {loss_name(task): loss(task, predictions, labels, weights)}
     if task == "multiclass":
-        scores["accuracy"] = float((predictions.argmax(axis=1) == labels).mean())
+        scores["accuracy"] = float(np.average(predictions.argmax(axis=1) == labels, weights=weights))
     if task == "binary" and labels.min() < labels.max():
-        scores["auc"] = _auc(predictions[:, 0], labels)
+        scores |= _ranking(predictions[:, 0], labels, weights)
     return scores
 
 
-def _auc(probabilities: Array, labels: Array) -> float:
-    _, level = np.unique(probabilities, return_inverse=True)
-    positives, negatives = np.bincount(level, labels), np.bincount(level, 1 - labels)
-    beaten = negatives.cumsum() - negatives / 2  # a tie counts half
-    return float(positives @ beaten / (positives.sum() * negatives.sum()))
+def _ranking(probabilities: Array, labels: Array, weights: Array) -> dict[str, float]:
+    """The area under the ROC curve, and that under the precision-recall curve as average precision."""
+    _, level = np.unique(-probabilities, return_inverse=True)
+    positives, negatives = np.bincount(level, weights * labels), np.bincount(level, weights * (1 - labels))
+    above = positives.cumsum() - positives / 2  # a tie counts half
+    precision = positives.cumsum() / (positives + negatives).cumsum()
+    return {
+        "auc": float(negatives @ above / (positives.sum() * negatives.sum())),
+        "pr_auc": float(positives @ precision / positives.sum()),
+    }
 
 
 def r_squared(estimate: Array, truth: Array) -> float | None:

@@ -1,6 +1,6 @@
 """Settings of the model. Each field is also a flag, a `DEEPGBM_*` variable and a TOML key."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
@@ -8,6 +8,7 @@ from .errors import DeepGBMError
 
 OptimizerName = Literal["adamw", "sgd"]
 ScheduleName = Literal["constant", "inverse-time"]
+PartName = Literal["gbdt2nn", "catnn", "teacher", "linear"]
 
 
 class Settings(BaseModel):
@@ -32,6 +33,11 @@ class Settings(BaseModel):
         """As `parse`, for `values` that also hold the settings of other classes."""
         return cls.parse(cls.own(values))
 
+    @staticmethod
+    def refuse_unknown(values: dict[str, Any], *classes: "type[Settings]") -> None:
+        if unknown := set(values).difference(*(settings.model_fields for settings in classes)):
+            raise DeepGBMError(f"there is no setting {min(unknown)!r}")
+
     @classmethod
     def own(cls, values: dict[str, Any]) -> dict[str, Any]:
         """The entries of `values` that are fields of this class."""
@@ -53,6 +59,18 @@ class OnlineSettings(Settings):
     """a2 of the online schedule."""
     online_schedule_a3: Annotated[float, Field(gt=0)] = 1.0
     """a3 of the online schedule."""
+    negative_rate: Annotated[float, Field(ge=0.001, le=1)] = 1.0
+    """The share of a binary task's negatives that is learned. The probabilities stay true."""
+    refit_every: Annotated[int, Field(ge=0)] = 65_536
+    """Most events between two refits of the teacher; a young model refits sooner. 0 never refits."""
+    guard: bool = True
+    """Roll back when the model turns clearly worse than its last good state."""
+    guard_patience: PositiveInt = 10_000
+    """Labelled events after which a sudden change in the labels is taken to be real."""
+
+    def check_task(self, task: str) -> None:
+        if self.negative_rate < 1 and task != "binary":
+            raise DeepGBMError(f"--negative-rate is for a binary task, and this one is {task}")
 
 
 class ModelSettings(OnlineSettings):
@@ -65,12 +83,30 @@ class ModelSettings(OnlineSettings):
     validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.1
     """The latest share of the rows, which stops the teacher early and scores both models."""
 
+    without: tuple[PartName, ...] = ()
+    """Parts to leave out of the predictions: gbdt2nn, catnn, teacher, linear."""
+
+    half_lives: tuple[PositiveInt, ...] = (4096, 512)
+    """Half-lives, in events, of the recent label statistics."""
+    settle_after: Annotated[int, Field(ge=0)] = 256
+    """Sightings after which a category's long-run mean and frequency stop moving; 0 is never."""
+    min_sightings: PositiveInt = 3
+    """Sightings by which an id earns its own embedding."""
+    max_ids: Annotated[int, Field(ge=0)] = 200_000
+    """The cap on ids over all columns, beyond which the idlest are evicted; 0 is none."""
+
     trees: PositiveInt = 100
     """Most boosting rounds of the teacher."""
     leaves: Annotated[int, Field(ge=2, le=4096)] = 31
     """Most leaves of a tree."""
     teacher_learning_rate: Annotated[float, Field(gt=0)] = 0.1
     """LightGBM's shrinkage."""
+    refit_rows: Annotated[int, Field(ge=20, le=10_000_000)] = 32_768
+    """The latest events, which a version keeps for refitting the teacher."""
+    refit_trees: PositiveInt = 60
+    """Boosting rounds of a refit."""
+    refit_learning_rate: Annotated[float, Field(gt=0)] = 0.2
+    """LightGBM's shrinkage in a refit."""
     groups: PositiveInt = 4
     """Tree groups, each distilled into one network; at least one per class."""
     group_features: PositiveInt = 24
@@ -106,7 +142,7 @@ class ModelSettings(OnlineSettings):
     weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.001
     """AdamW's decay of the dense weights. Embeddings never decay."""
     distill_steps: PositiveInt = 2000
-    """Updates that fit GBDT2NN to the leaf embeddings."""
+    """Most updates that fit GBDT2NN to the leaf embeddings."""
     epochs: Annotated[int, Field(ge=0)] = 1
     """Passes of joint training. More than one overfits rare ids."""
     alpha: Annotated[float, Field(ge=0)] = 1.0
@@ -116,13 +152,30 @@ class ModelSettings(OnlineSettings):
     beta_decay: Annotated[float, Field(ge=0, le=1)] = 0.5
     """What is left of beta after each pass."""
 
+    @property
+    def history_rows(self) -> int:
+        return 1 if "teacher" in self.without else self.refit_rows
+
     @model_validator(mode="before")
     @classmethod
     def _fill_from_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
         return PAPER | values if values.get("preset") == "paper" else values
 
+    @model_validator(mode="after")
+    def _some_part(self) -> Self:
+        if set(self.without) == set(get_args(PartName)):
+            raise ValueError("--without leaves no part to predict with")
+        return self
+
 
 PAPER: dict[str, Any] = {
+    "without": ("teacher", "linear"),
+    "half_lives": (),
+    "settle_after": 0,
+    "min_sightings": 1,
+    "max_ids": 0,
+    "refit_every": 0,
+    "guard": False,
     "leaves": 64,
     "groups": 5,
     "group_features": 128,

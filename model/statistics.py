@@ -1,39 +1,98 @@
-"""Each category's label mean and frequency, from the events learned so far."""
+"""Label statistics of every category and of the whole stream, over several spans of time.
+
+Time counts learned events. A row of the table is LAST, SIGHTINGS and SETTLED, and then for each span a
+weight and the weighted sums of the outputs. The first span is the long run; the others decay.
+"""
 
 import numpy as np
+from numba import njit
 
-from .arrays import Array, State, with_room
-from .vocabulary import UNKNOWN
+from .arrays import Array
+from .settings import ModelSettings
 
-# A category's mean starts at the overall mean, which counts as this many events.
-PRIOR_EVENTS = 5.0
+LAST, SIGHTINGS, SETTLED, _SPANS = range(4)
+PRIOR_EVENTS = 10.0  # a span's mean starts at the next longer span's, which counts as this many events
 
 
 class LabelStatistics:
-    """A row of sums is the count of events, then the sum of their targets."""
+    """A category's sums are of its labels' distance from the stream's level, so that they do not tell the time.
 
-    def __init__(self, overall: Array, sums: Array) -> None:
-        self._overall = overall  # [1 + outputs]
-        self._sums = sums  # [ids, 1 + outputs]
+    Its long-run mean and frequency stop moving after `settle_after` sightings: trees need a steady code to
+    tell a category by.
+    """
 
-    @classmethod
-    def empty(cls, outputs: int) -> "LabelStatistics":
-        return cls(np.zeros(1 + outputs), np.zeros((0, 1 + outputs)))
+    def __init__(self, outputs: int, settings: ModelSettings, overall: Array | None = None) -> None:
+        self._outputs = outputs
+        self._rates = np.log(2) / np.array([np.inf, *sorted(settings.half_lives, reverse=True)])
+        self._settle_after = float(settings.settle_after or np.inf)
+        self.width = _SPANS + len(self._rates) * (1 + outputs)
+        self.overall = np.zeros((1, self.width)) if overall is None else overall
 
-    def state(self, ids: int) -> State:
-        return {"overall": self._overall, "sums": self._sums[:ids]}
+    def owners(self, columns: int) -> Array:
+        """For each feature that `read` gives, its category column, or -1 for the stream's level."""
+        own = np.repeat(np.arange(columns), 1 + len(self._rates) * self._outputs)
+        return np.append(own, np.full((len(self._rates) - 1) * self._outputs, -1))
 
-    def read(self, ids: Array) -> Array:
-        """For ids [n, columns], float32 [n, columns * (1 + outputs)]: each one's frequency, then its means."""
-        sums = np.zeros((*ids.shape, len(self._overall)))
-        sums[ids != UNKNOWN] = self._sums[ids[ids != UNKNOWN]]
-        total = max(self._overall[0], 1.0)
-        counts = sums[..., :1]
-        means = (sums[..., 1:] + PRIOR_EVENTS * self._overall[1:] / total) / (counts + PRIOR_EVENTS)
-        return np.concatenate([counts / total, means], axis=2).reshape(len(ids), -1).astype(np.float32)
+    def read(self, table: Array, slots: Array, clock: int) -> Array:
+        """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""
+        return _read(table, self.overall, slots, self._rates, self._outputs, clock)
 
-    def add(self, ids: Array, targets: Array) -> None:
-        terms = np.column_stack([np.ones(len(targets)), targets])
-        self._overall = self._overall + terms.sum(axis=0)
-        self._sums = with_room(self._sums, ids.max(initial=-1) + 1)
-        np.add.at(self._sums, ids, terms[:, None])
+    def add(self, table: Array, slots: Array, targets: Array, weights: Array, clock: int) -> None:
+        """Take in labelled events, the last of which makes the time `clock`."""
+        everything = np.zeros((len(targets), 1), np.int64)
+        _add(self.overall, everything, targets, weights, self._rates, np.inf, clock)
+        level = _read(table, self.overall, slots[:1, :0].copy(), self._rates, self._outputs, clock)
+        if not level.size:
+            level = (self.overall[:, _SPANS + 1 :] / max(self.overall[0, _SPANS], 1e-9)).astype(np.float32)
+        _add(table, slots, targets - level[:, -self._outputs :], weights, self._rates, self._settle_after, clock)
+
+
+@njit(cache=True, inline="always")
+def _means(row: Array, rates: Array, outputs: int, clock: int, means: Array) -> None:
+    for span in range(len(rates)):
+        start = _SPANS + span * (1 + outputs)
+        left = np.exp((row[LAST] - clock) * rates[span]) if span else 1.0
+        share = 1 / (left * row[start] + PRIOR_EVENTS)
+        for output in range(outputs):
+            prior = means[(span - 1) * outputs + output] if span else 0.0
+            means[span * outputs + output] = (left * row[start + 1 + output] + PRIOR_EVENTS * prior) * share
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _read(table: Array, overall: Array, slots: Array, rates: Array, outputs: int, clock: int) -> Array:
+    count, columns = slots.shape
+    means, levels = np.empty(len(rates) * outputs), np.empty(len(rates) * outputs)
+    _means(overall[0], rates, outputs, clock, levels)
+    each = 1 + len(means)
+    features = np.empty((count, columns * each + len(levels) - outputs), np.float32)
+    for event in range(count):
+        for column in range(columns):
+            row = table[slots[event, column]]
+            _means(row, rates, outputs, clock, means)
+            features[event, column * each] = row[SETTLED] or row[SIGHTINGS] / max(overall[0, SIGHTINGS], 1)
+            for index in range(len(means)):
+                features[event, column * each + 1 + index] = means[index]
+        for index in range(outputs, len(levels)):
+            features[event, columns * each + index - outputs] = levels[index]
+    return features
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _add(
+    table: Array, slots: Array, values: Array, weights: Array, rates: Array, settle_after: float, clock: int
+) -> None:
+    outputs = values.shape[1]
+    for event in range(len(slots)):
+        for column in range(slots.shape[1]):
+            row = table[slots[event, column]]
+            for span in range(1 if row[SETTLED] else 0, len(rates)):
+                start = _SPANS + span * (1 + outputs)
+                left = np.exp((row[LAST] - clock) * rates[span]) if span and row[LAST] < clock else 1.0
+                row[start] = left * row[start] + weights[event]
+                for output in range(outputs):
+                    place = start + 1 + output
+                    row[place] = left * row[place] + weights[event] * values[event, output]
+            row[LAST] = clock
+            row[SIGHTINGS] += 1
+            if row[SIGHTINGS] == settle_after:
+                row[SETTLED] = settle_after / clock  # its frequency from now on

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numba import njit
 
 from .arrays import Array
-from .schema import Schema, TaskName
+from .schema import Rows, Schema, TaskName
 
-# In standard deviations. One absurd label must not overflow the optimiser's squared gradients.
-_LARGEST_TARGET = 1000.0
+_LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
+_LARGEST_WEIGHT = 1e4  # in mean weights
+_LARGEST_SURPRISE = 10.0
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,18 @@ class Task:
     outputs: int = 1
     label_mean: float = 0.0
     label_scale: float = 1.0
+    mean_weight: float = 1.0
 
     @classmethod
-    def fit(cls, schema: Schema, labels: Array) -> "Task":
+    def fit(cls, schema: Schema, rows: Rows) -> "Task":
+        weight = float(rows.weights.mean()) or 1.0
         if schema.task == "regression":
-            return cls("regression", 1, float(labels.mean()), float(labels.std()) or 1.0)
-        return cls(schema.task, len(schema.classes) if schema.task == "multiclass" else 1)
+            return cls("regression", 1, float(rows.labels.mean()), float(rows.labels.std()) or 1.0, weight)
+        return cls(schema.task, len(schema.classes) if schema.task == "multiclass" else 1, mean_weight=weight)
+
+    @property
+    def classifies(self) -> bool:
+        return self.name != "regression"
 
     def targets(self, labels: Array) -> Array:
         if self.name == "multiclass":
@@ -32,16 +40,45 @@ class Task:
         standardised = (labels[:, None] - self.label_mean) / self.label_scale
         return standardised.clip(-_LARGEST_TARGET, _LARGEST_TARGET).astype(np.float32)
 
+    def tempered_targets(self, labels: Array, predictions: Array) -> Array:
+        """As `targets`, with a lone absurd value pulled towards its prediction. A shift of many passes."""
+        targets = self.targets(labels)
+        if self.classifies:
+            return targets
+        expected = self.targets(predictions[:, 0])
+        surprises = np.sort(np.abs(targets - expected), axis=0)
+        usual = surprises[len(targets) * 9 // 10, 0] if len(targets) > 10 else 0.0
+        limit = np.float32(_LARGEST_SURPRISE * max(1.0, usual))
+        return targets.clip(expected - limit, expected + limit)
+
+    def weights(self, weights: Array) -> Array:
+        return np.minimum(weights / self.mean_weight, _LARGEST_WEIGHT)
+
     def link(self, scores: Array) -> Array:
         """The expected target: sigmoid, softmax or identity."""
-        scores = scores.astype(np.float64)
-        if self.name == "binary":
-            return np.exp(-np.logaddexp(0, -scores))
-        if self.name == "multiclass":
-            odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-            return odds / odds.sum(axis=1, keepdims=True)
-        return scores
+        return _link_rows(np.array(scores, np.float64, order="C"), self.classifies)
 
     def predictions(self, scores: Array) -> Array:
         """Probabilities, or the value in the label's own units."""
         return self.link(scores) * self.label_scale + self.label_mean
+
+
+@njit(cache=True, inline="always")
+def link_in_place(scores: Array, classifies: bool) -> None:
+    """`Task.link` for one event's scores, for the loops that step event by event."""
+    if classifies and len(scores) == 1:
+        scores[0] = 1 / (1 + np.exp(-scores[0]))
+    elif classifies:
+        top, total = scores.max(), 0.0
+        for output in range(len(scores)):
+            scores[output] = np.exp(scores[output] - top)
+            total += scores[output]
+        for output in range(len(scores)):
+            scores[output] /= total
+
+
+@njit(cache=True, error_model="numpy")
+def _link_rows(scores: Array, classifies: bool) -> Array:
+    for row in scores:
+        link_in_place(row, classifies)
+    return scores

@@ -71,8 +71,8 @@ def category(value: Any) -> str:
 class CategoryHashes(dict[Any, int]):
     """Maps a raw value of one column to its 64-bit id. A dictionary, because hits then cost no Python call."""
 
-    def __init__(self, column: int) -> None:
-        self._seed = column
+    def __init__(self, column: str) -> None:
+        self._seed = xxhash.xxh3_64_intdigest(column.encode(errors="surrogatepass"))
 
     def __missing__(self, value: Any) -> int:
         text = category(value).encode(errors="surrogatepass")

@@ -18,14 +18,24 @@ _BLANK_CHECKSUM = "0" * 64
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    """How far the stream has been taken in. The pending mini-batch is among the version's arrays."""
+    """How far the stream has been taken in. Events that are not yet learned are among the version's arrays."""
 
     offsets: dict[str, dict[int, int]] = {}  # topic -> partition -> next offset
     topic_ids: dict[str, str] = {}
     outcomes: dict[str, int] = {}
+    label_outcomes: dict[str, int] = {}
+    pending: int = 0  # events in the open mini-batch
+    waiting: int = 0  # events that wait for their labels
+    learned_checksum: int = 0
     unknown_keys: int = 0
     updates: int = 0
-    learned_checksum: int = 0
+    discarded_updates: int = 0
+    refits: int = 0
+    rollbacks: int = 0
+    undone: int = 0  # learned events that a rollback took back
+    paused: bool = False
+    pinned: int | None = None
+    last_request: str = ""
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -33,11 +43,23 @@ class Header(msgspec.Struct, kw_only=True):
     version: int
     parent: int | None
     model_id: str
-    reason: str  # why it was written: bootstrap, start, events, time or shutdown
+    reason: str  # why it was written: start, events, time, shutdown, or a request's action
     time: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
+    snapshot: int  # the version, made by bootstrap, that this model has learned on from
+    last_promoted: int  # the latest version that passed the guard's check; it may be this one
     scores: dict[str, float]
     progress: Progress
     model: dict[str, Any]
+    guard: dict[str, Any] = {}
+
+    @property
+    def serving(self) -> int:
+        """The version that scorers load."""
+        return self.progress.pinned or self.last_promoted
+
+    def successor(self, number: int, reason: str, **changes: Any) -> "Header":
+        succession = {"format": FORMAT, "version": number, "parent": self.version, "time": datetime.now(UTC)}
+        return msgspec.structs.replace(self, reason=reason, **succession, **changes)
 
 
 @dataclass(frozen=True)

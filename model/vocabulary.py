@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from .arrays import Array, State, with_room
+from .arrays import Array, with_room
 
 UNKNOWN = -1
 
@@ -16,12 +16,9 @@ class Vocabulary:
         self.size = len(keys)
         self._rebuild_index(self.size)
 
-    @classmethod
-    def empty(cls) -> "Vocabulary":
-        return cls(np.zeros(0, np.uint64))
-
-    def state(self) -> State:
-        return {"keys": self._keys[: self.size]}
+    @property
+    def keys(self) -> Array:
+        return self._keys[: self.size]
 
     def find(self, keys: Array) -> Array:
         """The rows of `keys`, in their shape; UNKNOWN for those never added."""

@@ -1,93 +1,157 @@
 """The learner: predicts on arrival, and learns in mini-batches. Time is passed in."""
 
 import copy
+import math
+from concurrent.futures import Executor
 
 import numpy as np
 
-from ..model.arrays import Array, nest, section
+from ..model.arrays import Array, copied, nest, section
+from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
+from ..model.sampling import sample_negatives
 from ..model.schema import Rows
-from ..model.version import Header, Progress, Version
-from .events import Events
+from ..model.settings import OnlineSettings
+from ..model.values import LabelReader
+from ..model.version import Header, Version
+from .guard import Guard
+from .join import LabelJoin, Stamps
 from .records import Sources
-from .settings import LearnerSettings
+from .refresh import Refresher
+from .settings import JoinSettings, LearnerSettings
 from .window import RecentEvents
 
-OUTCOMES = ("learned", "unlabelled", "bad_label", "unusable", "tombstone")
+OUTCOMES = (
+    *("learned", "unlabelled", "bad_label", "unusable", "tombstone"),
+    *("sampled_out", "paused", "duplicate", "expired", "evicted"),
+)
+LABEL_OUTCOMES = ("joined", "defaulted", "duplicate", "unmatched", "unusable", "tombstone")
 
 
 class Learner:
-    """Every record taken in is either counted under one outcome or in the pending mini-batch."""
+    """Every event taken in is counted under one outcome, waits for its label, or is in the open mini-batch."""
 
-    def __init__(self, model: Model, progress: Progress, settings: LearnerSettings) -> None:
-        self.model = model
-        self.progress = progress
-        self.settings = settings
-        self.recent = RecentEvents(settings.score_window)
-        self.pending_count = 0
-        self._pending: list[tuple[Forecast, Sources]] = []
-        self._pending_since = 0.0
+    def __init__(
+        self,
+        version: Version,
+        settings: LearnerSettings | None = None,
+        joining: JoinSettings | None = None,
+        changes: OnlineSettings | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        """`changes` override the version's online settings. Refits run on `executor`, or else in line."""
+        header, arrays = version.header, version.arrays
+        self.settings = settings or LearnerSettings()
+        self.model = model = Model.of(version)
+        if changes:
+            changes.check_task(model.task.name)
+            model.settings = model.settings.model_copy(update=changes.model_dump(exclude_unset=True))
+        self.progress = progress = copy.deepcopy(header.progress)
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
+        progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
+        self.pinned: Model | None = None
+        self.recent = RecentEvents(self.settings.score_window)
+        self.guard = Guard(model, header.guard, section(arrays, "guard"))
+        self._refresher = Refresher(model.settings.history_rows, section(arrays, "history"), executor)
+        joining = joining or JoinSettings()
+        self.join = LabelJoin(joining, _default_label(model, joining), progress, section(arrays, "join"))
+        self._pending: list[tuple[Forecast, Sources]] = []
+        self._pending_since: float | None = None
+        if pending := section(arrays, "pending"):
+            self._pending.append((Forecast(**section(pending, "events")), Sources(**section(pending, "sources"))))
 
-    def take(self, events: Events, now: float) -> Array:
-        """Predict the events, learn from those that have labels, and return the predictions."""
-        outcomes = self.progress.outcomes
-        outcomes["tombstone"] += events.tombstones
-        outcomes["unusable"] += len(events.unusable)
-        outcomes["bad_label"] += len(events.bad_labels)
-        outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
-        self.progress.unknown_keys += events.unknown_keys
-        return self.process(events.rows, Sources.of(events.records), now)
+    def predict(self, rows: Rows) -> tuple[Forecast, Array]:
+        """The live model's forecast, and the predictions to publish."""
+        forecast, stand_in = self.model.predict(rows), self.pinned or self.guard.stand_in
+        return forecast, stand_in.predictions(rows) if stand_in else forecast.predictions
 
-    def process(self, rows: Rows, sources: Sources, now: float) -> Array:
-        """Stops to learn wherever a mini-batch fills, so the result does not depend on how rows arrive."""
+    def process(self, rows: Rows, sources: Sources) -> Array:
+        """Predict events that bring their labels. It stops to learn wherever a mini-batch fills, so the
+        result does not depend on how the rows arrive."""
         predictions = np.empty((len(rows), self.model.task.outputs))
         labelled = np.flatnonzero(~np.isnan(rows.labels))
         start = 0
         while start < len(rows):
             last = labelled.searchsorted(start) + self._room - 1
             stop = labelled[last] + 1 if last < len(labelled) else len(rows)
-            forecast = self.model.predict(rows[start:stop])
-            predictions[start:stop] = forecast.predictions
-            self.absorb(forecast, sources[start:stop], now)
+            forecast, predictions[start:stop] = self.predict(rows[start:stop])
+            self.absorb(forecast, sources[start:stop])
             start = stop
         return predictions
 
-    def absorb(self, forecast: Forecast, sources: Sources, now: float) -> None:
+    def absorb(self, forecast: Forecast, sources: Sources) -> None:
         """Add the labelled ones of predicted events to the mini-batch, and learn each time that it fills."""
         if (unlabelled := np.isnan(forecast.labels)).any():
             forecast, sources = forecast[~unlabelled], sources[~unlabelled]
         start = 0
         while start < len(forecast):
             part = slice(start, start := min(start + self._room, len(forecast)))
-            if not self._pending:
-                self._pending_since = now
             self._pending.append((forecast[part], sources[part]))
-            self.pending_count += part.stop - part.start
-            if self.pending_count >= self.model.settings.online_batch_size:
+            self.progress.pending += part.stop - part.start
+            if self.progress.pending >= self.model.settings.online_batch_size:
                 self.flush()
 
+    def take_labels(self, stamps: Stamps, labels: Array) -> None:
+        self.join.add_labels(stamps, labels)
+        self.expire(-math.inf)
+
+    def expire(self, watermark: float) -> None:
+        """End the waits that `watermark` has passed, and take in every event that now has its label."""
+        self.join.expire(watermark)
+        self.progress.waiting = len(self.join)
+        if labelled := self.join.drain():
+            self.absorb(*labelled)
+
     def tick(self, now: float) -> None:
-        """Learn a mini-batch that has waited long enough."""
-        if self._pending and now - self._pending_since >= self.settings.batch_wait:
-            self.flush()
+        """Learn a mini-batch that has waited long enough, and install trees that are ready."""
+        if self._pending:
+            self._pending_since = now if self._pending_since is None else self._pending_since
+            if now - self._pending_since >= self.settings.batch_wait:
+                self.flush()
+        self.progress.refits += self._refresher.advance(self.model)
 
     def flush(self) -> None:
-        """Learn the pending mini-batch, full or not."""
+        """Learn the open mini-batch, full or not."""
         if not self._pending:
             return
+        progress, outcomes = self.progress, self.progress.outcomes
         batch, sources = self._joined_pending()
-        self._pending, self.pending_count = [], 0
+        self._pending, self._pending_since, progress.pending = [], None, 0
         self.recent.add(batch)
-        self.model.learn(batch)
+        if progress.paused:
+            outcomes["paused"] += len(batch)
+            return
+        if restored := self.guard.review(self.model, batch):
+            batch = self._roll_back(restored, batch)
+        if (rate := self.model.settings.negative_rate) < 1:
+            batch, kept = sample_negatives(batch, rate, outcomes["learned"] + outcomes["sampled_out"])
+            outcomes["sampled_out"] += len(kept) - len(batch)
+            sources = sources[kept]
+        if len(batch):
+            self._learn(batch, sources)
+
+    def _learn(self, batch: Forecast, sources: Sources) -> None:
         progress = self.progress
+        examples, finite = self.model.learn(batch)
         progress.updates += 1
+        progress.discarded_updates += not finite
         progress.outcomes["learned"] += len(batch)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
+        self._refresher.history.add(examples)
+        progress.refits += self._refresher.advance(self.model)
+
+    def _roll_back(self, restored: Model, batch: Forecast) -> Forecast:
+        """Returns `batch` as the restored model sees it."""
+        undone = self.model.learned - restored.learned
+        self.progress.rollbacks += 1
+        self.progress.undone += undone
+        self._refresher.forget(undone)
+        self.model = restored
+        return restored.predict(batch)
 
     @property
     def _room(self) -> int:
-        return max(1, self.model.settings.online_batch_size - self.pending_count)
+        return max(1, self.model.settings.online_batch_size - self.progress.pending)
 
     def _joined_pending(self) -> tuple[Forecast, Sources]:
         forecasts, sources = zip(*self._pending, strict=True)
@@ -95,26 +159,32 @@ class Learner:
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
-        arrays = self.model.state()
+        arrays = nest(
+            model=copied(self.model.state()),
+            history=self._refresher.history.state(),
+            guard=self.guard.state(),
+            join=self.join.state(),
+        )
         if self._pending:
             forecast, sources = self._joined_pending()
-            arrays |= nest(pending=forecast.state(), pending_sources=sources.state())
-        header = Header(
-            version=number,
-            parent=parent.version,
-            model_id=parent.model_id,
-            reason=reason,
-            scores=self.recent.scores(self.model.task.name),
+            arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))
+        header = parent.successor(
+            number,
+            reason,
+            last_promoted=number if self.guard.passing else parent.last_promoted,
+            scores=self.recent.scores(self.model.task.name) or parent.scores,
             progress=copy.deepcopy(self.progress),
             model=self.model.describe(),
+            guard=self.guard.describe(),
         )
-        return Version(header, {name: array.copy() for name, array in arrays.items()})
+        return Version(header, arrays)
 
-    @classmethod
-    def restore(cls, version: Version, settings: LearnerSettings, now: float) -> "Learner":
-        model = Model.restore(version.header.model, version.arrays)
-        learner = cls(model, copy.deepcopy(version.header.progress), settings)
-        if pending := section(version.arrays, "pending"):
-            learner._pending = [(Forecast(**pending), Sources(**section(version.arrays, "pending_sources")))]
-            learner.pending_count, learner._pending_since = len(pending["labels"]), now
-        return learner
+
+def _default_label(model: Model, settings: JoinSettings) -> float | None:
+    if settings.default_label is None:
+        return None
+    try:
+        label = LabelReader(model.schema.classes)(settings.default_label)
+    except ValueError as error:
+        raise DeepGBMError(f"--default-label {error}") from None
+    return None if math.isnan(label) else label

@@ -18,7 +18,12 @@ class Record(Protocol):
     value: bytes | None
 
 
-@dataclass(frozen=True)
+def record_times(records: Sequence[Record], clock: float) -> Array:
+    """In seconds since 1970. A time in the future is taken to be now."""
+    return np.minimum(np.array([record.timestamp or 0 for record in records]) / 1000, clock)
+
+
+@dataclass(frozen=True, eq=False)
 class Sources(Aligned):
     """Where events stand in their topic."""
 

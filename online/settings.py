@@ -1,8 +1,8 @@
 """Settings of a running learner. Unlike the model's, they are not saved in a version."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from ..model.settings import Settings
 
@@ -14,3 +14,29 @@ class LearnerSettings(Settings):
     """Seconds after which a mini-batch is learned even if it is not full."""
     score_window: Annotated[int, Field(ge=1, le=1_000_000)] = 5000
     """The rolling scores cover this many of the latest labelled events."""
+
+
+class JoinSettings(Settings):
+    """Late labels"""
+
+    label_wait: Annotated[float, Field(ge=0)] = 3600.0
+    """Seconds of record time for which an event waits for its label."""
+    default_label: str | None = None
+    """The label of an event whose wait ends. By default the event is counted and dropped."""
+    max_waiting: PositiveInt = 1_000_000
+    """Most events that wait. Beyond it the oldest are counted and dropped."""
+
+
+class BacktestSettings(Settings):
+    """Backtest"""
+
+    warmup: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The first share of the rows, which is the offline data."""
+    block: PositiveInt = 256
+    """Rows that are predicted together before their labels are learned."""
+    peers: Literal["lightgbm", "none"] = "lightgbm"
+    """What to compare with: LightGBM retrained 20 times, or nothing."""
+    label_time: str | None = None
+    """The column that says when a row's label became known. Labels then come late, with no limit by default."""
+    event_time: str | None = None
+    """The column that says when a row happened, if --label-time is given without --time."""

@@ -1,0 +1,176 @@
+"""GBDT2NN and CatNN in NumPy, with their gradients written out.
+
+The torch modules define the model and train it offline. These do the same sums for a live model at a
+fraction of the cost, and the tests hold them to torch's results and to autograd.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+
+from .arrays import Array, State, section
+
+
+class Layers:
+    """Grouped linear layers, [groups, n, inputs] -> [groups, n, outputs], with ReLU between them."""
+
+    def __init__(self, weights: State, gradients: State) -> None:
+        names = [(f"{depth}.weight", f"{depth}.bias") for depth in range(len(weights) // 2)]
+        self._weights = [(weights[weight], weights[bias]) for weight, bias in names]
+        self._gradients = [(gradients[weight], gradients[bias]) for weight, bias in names]
+
+    def forward(self, inputs: Array) -> list[Array]:
+        """Each layer's input, and last the output."""
+        values = [inputs]
+        for depth, (weight, bias) in enumerate(self._weights, 1):
+            values.append(values[-1] @ weight)
+            _activate(values[-1], bias, depth < len(self._weights))
+        return values
+
+    def backward(self, values: list[Array], upstream: Array) -> Array:
+        """Fill in the gradients. Returns the gradient at the first layer's output."""
+        for depth in reversed(range(len(self._weights))):
+            by_weight, by_bias = self._gradients[depth]
+            _gate(upstream, values[depth + 1], by_bias, depth + 1 < len(self._weights))
+            np.matmul(values[depth].mT, upstream, out=by_weight)
+            if depth:
+                upstream = upstream @ self._weights[depth][0].mT
+        return upstream
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A branch's scores [n, outputs], and what its backward pass needs."""
+
+    scores: Array
+    values: list[Array]
+
+
+class Gbdt2nnBranch:
+    def __init__(self, weights: State, gradients: State, constants: State) -> None:
+        self._weights, self._gradients, self._constants = weights, gradients, constants
+        self._layers = Layers(section(weights, "layers"), section(gradients, "layers"))
+
+    def forward(self, dense: Array) -> Pass:
+        fixed, weights = self._constants, self._weights
+        encoding = fixed["encoding.centres"], fixed["encoding.slopes"], fixed["encoding.limit"][0]
+        values = self._layers.forward(_encode(dense, fixed["feature_index"], *encoding))
+        by_group = values[-1] @ weights["readout.weight"] + weights["readout.bias"]
+        return Pass(by_group[:, :, 0].T @ fixed["group_outputs"], values)
+
+    def backward(self, forward: Pass, upstream: Array) -> None:
+        by_group = (self._constants["group_outputs"] @ upstream.T)[:, :, None]
+        self._gradients["readout.weight"][:] = forward.values[-1].mT @ by_group
+        self._gradients["readout.bias"][:] = by_group.sum(axis=1, keepdims=True)
+        self._layers.backward(forward.values, by_group * self._weights["readout.weight"].mT)
+
+
+class CatnnBranch:
+    def __init__(self, weights: State, gradients: State) -> None:
+        self._weights, self._gradients = weights, gradients
+        self._deep = Layers(section(weights, "deep"), section(gradients, "deep"))
+        self._outputs = len(weights["bias"])
+
+    def forward(self, table: Array, slots: Array) -> Pass:
+        embeddings, linear, sums, pairs = _look_up(table, slots, self._outputs)
+        deep = self._deep.forward(embeddings.reshape(1, len(slots), -1))
+        scores = self._weights["bias"] + linear + pairs @ self._pair_weights(pairs) + deep[-1][0]
+        return Pass(scores, [embeddings, sums, pairs, *deep])
+
+    def backward(self, forward: Pass, upstream: Array) -> Array:
+        """Returns the gradient of each looked-up row: [n * fields, outputs + embedding]."""
+        embeddings, sums, pairs, *deep = forward.values
+        self._gradients["bias"][:] = upstream.sum(axis=0)
+        if "class_weights" in self._gradients:
+            self._gradients["class_weights"][:] = pairs.T @ upstream
+        by_deep = self._deep.backward(deep, upstream[None].copy()) @ self._weights["deep.0.weight"].mT
+        by_pairs = upstream @ self._pair_weights(pairs).T
+        return _row_gradients(embeddings, sums, upstream, by_pairs, by_deep.reshape(embeddings.shape))
+
+    def _pair_weights(self, pairs: Array) -> Array:
+        return self._weights.get("class_weights", np.ones((pairs.shape[1], 1), np.float32))
+
+
+def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
+    """Named arrays that share the memory of `flat`, so that an optimiser's step is one loop."""
+    ends = itertools.accumulate((int(np.prod(shape)) for shape in shapes.values()), initial=0)
+    spans = itertools.pairwise(ends)
+    return {name: flat[slice(*span)].reshape(shape) for (name, shape), span in zip(shapes.items(), spans, strict=True)}
+
+
+@njit(cache=True, nogil=True)
+def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, limit: float) -> Array:
+    (groups, chosen), pieces = feature_index.shape, centres.shape[1]
+    encoded = np.empty((groups, len(dense), (pieces + 1) * chosen), np.float32)
+    values = np.empty(chosen, np.float32)
+    for group in range(groups):
+        own_centres = np.ascontiguousarray(centres[feature_index[group]].T)
+        own_slopes = np.ascontiguousarray(slopes[feature_index[group]].T)
+        for event in range(len(dense)):
+            for i in range(chosen):
+                values[i] = dense[event, feature_index[group, i]]
+                encoded[group, event, pieces * chosen + i] = np.isnan(values[i])
+            for piece in range(pieces):
+                start = np.uint64(piece * chosen)
+                for i in range(chosen):
+                    ramp = (values[i] - own_centres[piece, i]) * own_slopes[piece, i]
+                    ramp = limit if ramp > limit else -limit if ramp < -limit else ramp
+                    encoded[group, event, start + np.uint64(i)] = ramp if ramp == ramp else np.float32(0)
+    return encoded
+
+
+@njit(cache=True, nogil=True)
+def _activate(values: Array, bias: Array, rectify: bool) -> None:
+    floor = np.float32(0 if rectify else -np.inf)
+    for group in range(values.shape[0]):
+        for event in range(values.shape[1]):
+            for unit in range(values.shape[2]):
+                value = values[group, event, unit] + bias[group, 0, unit]
+                values[group, event, unit] = floor if value < floor else value
+
+
+@njit(cache=True, nogil=True)
+def _gate(upstream: Array, outputs: Array, by_bias: Array, rectified: bool) -> None:
+    floor = np.float32(0 if rectified else -np.inf)
+    by_bias[:] = 0
+    for group in range(upstream.shape[0]):
+        for event in range(upstream.shape[1]):
+            for unit in range(upstream.shape[2]):
+                passed = upstream[group, event, unit] * np.float32(outputs[group, event, unit] > floor)
+                upstream[group, event, unit] = passed
+                by_bias[group, 0, unit] += passed
+
+
+@njit(cache=True, nogil=True)
+def _look_up(table: Array, slots: Array, outputs: int) -> tuple[Array, Array, Array, Array]:
+    """The embeddings, the linear terms' sum, the embeddings' sum, and FM's pairs in each dimension."""
+    (count, fields), size = slots.shape, table.shape[1] // 3 - outputs
+    embeddings, linear = np.empty((count, fields, size), np.float32), np.zeros((count, outputs), np.float32)
+    sums, pairs = np.zeros((count, size), np.float32), np.zeros((count, size), np.float32)
+    for event in range(count):
+        for field in range(fields):
+            slot = slots[event, field]
+            for output in range(outputs):
+                linear[event, output] += table[slot, output]
+            for i in range(size):
+                embeddings[event, field, i] = value = table[slot, outputs + i]
+                pairs[event, i] += value * sums[event, i]
+                sums[event, i] += value
+    return embeddings, linear, sums, pairs
+
+
+@njit(cache=True, nogil=True)
+def _row_gradients(embeddings: Array, sums: Array, by_linear: Array, by_pairs: Array, by_deep: Array) -> Array:
+    (count, fields, size), outputs = embeddings.shape, by_linear.shape[1]
+    gradients = np.empty((count * fields, outputs + size), np.float32)
+    for event in range(count):
+        for field in range(fields):
+            use = event * fields + field
+            for output in range(outputs):
+                gradients[use, output] = by_linear[event, output]
+            for i in range(size):
+                others = sums[event, i] - embeddings[event, field, i]
+                gradients[use, outputs + i] = by_pairs[event, i] * others + by_deep[event, field, i]
+    return gradients

@@ -1,0 +1,69 @@
+"""Tells a standby when to take over. Safety does not rest on it: only a new version claims a model."""
+
+import os
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from .store import VersionStore
+
+_NAME = "lease"
+
+
+class _Holder(msgspec.Struct):
+    token: str
+    processes: str  # names the space in which `pid` means something; empty if unknown
+    pid: int
+    seconds: float
+    renewals: int = 0
+
+
+def _process_space() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
+    return ""
+
+
+class Lease:
+    """A lease has expired when it has stood unchanged for its length, by the clock of whoever watches it."""
+
+    def __init__(self, store: VersionStore, seconds: float) -> None:
+        self._store = store
+        self.seconds = seconds
+        self._own = _Holder(uuid.uuid4().hex, _process_space(), os.getpid(), seconds)
+        self._seen: tuple[_Holder, float] | None = None
+
+    def is_free(self) -> bool:
+        holder = self._read()
+        if holder is None or self._has_died(holder):
+            return True
+        if self._seen is None or self._seen[0] != holder:
+            self._seen = holder, time.monotonic()
+        return time.monotonic() - self._seen[1] > holder.seconds
+
+    def renew(self) -> None:
+        self._own.renewals += 1
+        with self._store.doing("renew the lease in"):
+            self._store.folder.replace(_NAME, msgspec.json.encode(self._own))
+
+    def release(self) -> None:
+        if (holder := self._read()) and holder.token == self._own.token:
+            with self._store.doing("release the lease in"):
+                self._store.folder.delete(_NAME)
+
+    def _read(self) -> _Holder | None:
+        with self._store.doing("read the lease in"), suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode(self._store.folder.read(_NAME), type=_Holder)
+        return None
+
+    def _has_died(self, holder: _Holder) -> bool:
+        neighbour = bool(holder.processes) and holder.processes == self._own.processes
+        try:
+            if neighbour:
+                os.kill(holder.pid, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+        return False

@@ -1,0 +1,68 @@
+"""Weighs the parts' scores. The weights follow a discounted, regularised Newton step after each mini-batch."""
+
+import numpy as np
+from numba import njit
+
+from .arrays import Array, State
+from .task import Task, link_in_place
+
+_HALF_LIFE = 4096.0
+_PULL = 20.0  # towards the first weights, in events
+_LONGEST_STEP = 0.25
+
+
+class Mix:
+    """The loss so far is kept as a quadratic in the weights: its curvature, and its slope at `weights`."""
+
+    def __init__(self, task: Task, state: State) -> None:
+        self._task = task
+        self._first, self.weights = state["first"], state["weights"]
+        self._curvature, self._slope = state["curvature"], state["slope"]
+
+    @classmethod
+    def start(cls, task: Task, weights: Array) -> "Mix":
+        curvature, slope = np.zeros((len(weights), len(weights))), np.zeros(len(weights))
+        return cls(task, {"first": weights, "weights": weights, "curvature": curvature, "slope": slope})
+
+    def state(self) -> State:
+        return {"first": self._first, "weights": self.weights, "curvature": self._curvature, "slope": self._slope}
+
+    def scores(self, parts: Array) -> Array:
+        """[n, parts, outputs] -> [n, outputs]"""
+        return np.einsum("npk,p->nk", parts, self.weights)
+
+    def learn(self, parts: Array, targets: Array, weights: Array) -> None:
+        """`parts` are the scores from before these events were learned."""
+        left = 0.5 ** (len(targets) / _HALF_LIFE)
+        slope, curvature = _derivatives(parts, self.scores(parts), targets, weights, self._task.classifies)
+        slope += left * self._slope
+        self._curvature = left * self._curvature + curvature
+        # The second term keeps the system solvable when huge scores swamp the first.
+        pull = _PULL + 1e-9 * self._curvature.trace()
+        step = -np.linalg.solve(self._curvature + pull * np.eye(len(slope)), slope + pull * (self.weights - self._first))
+        step /= max(1.0, np.abs(step).max() / _LONGEST_STEP)
+        self.weights = self.weights + step
+        self._slope = slope + self._curvature @ step
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, classifies: bool) -> tuple[Array, Array]:
+    count, size, outputs = parts.shape
+    slope, curvature, centres = np.zeros(size), np.zeros((size, size)), np.zeros(size)
+    for event in range(count):
+        expected = scores[event]
+        link_in_place(expected, classifies)
+        if outputs > 1:  # softmax sees only the differences between the classes' scores
+            for part in range(size):
+                centres[part] = (parts[event, part] * expected).sum()
+        for output in range(outputs):
+            error = expected[output] - targets[event, output]
+            spread = expected[output] if outputs > 1 else expected[0] * (1 - expected[0])
+            # A confident mistake has almost no curvature, and alone would send the step far off.
+            bend = weights[event] * (max(spread, 0.25 * error * error) if classifies else 1.0)
+            for part in range(size):
+                value = parts[event, part, output] - centres[part]
+                slope[part] += weights[event] * error * value
+                for other in range(size):
+                    curvature[part, other] += bend * value * (parts[event, other, output] - centres[other])
+    return slope, curvature

@@ -1,0 +1,139 @@
+"""Replays a table through the stream's learner: predict a whole block, then learn from it."""
+
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..bootstrap.inference import infer_schema
+from ..bootstrap.report import Observer, Report
+from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
+from ..bootstrap.tables import Table, TableSource
+from ..bootstrap.training import train
+from ..bootstrap.workers import join_workers
+from ..model import scores
+from ..model.arrays import Array
+from ..model.errors import DeepGBMError
+from ..model.model import Model, first_weights
+from ..model.schema import Rows, Schema
+from ..model.settings import ModelSettings
+from ..model.threads import one_blas_thread
+from ..model.version import Progress, Version
+from .join import Stamps
+from .learner import Learner
+from .records import Sources
+from .settings import BacktestSettings, JoinSettings
+
+LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A table in time order, cut into the offline rows and the blocks of the stream."""
+
+    table: Table
+    schema: Schema
+    rows: Rows
+    warmup: int
+    block: int
+    event_times: Array | None  # in seconds, if labels come late
+    label_times: Array  # when each label is known: in seconds, or else in rows. Infinite for none
+
+    @classmethod
+    def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
+        settings, columns = BacktestSettings.among(values), ColumnSettings.among(values)
+        table = Table.read(source, TableSettings.among(values))
+        clock = settings.event_time or columns.time
+        if settings.label_time and not clock:
+            raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
+        times = table.times(clock, columns.time_format, "--event-time" if settings.event_time else "--time") if clock else None
+        label_times = np.arange(len(table)) + 0.5
+        if settings.label_time:
+            label_times = table.times(settings.label_time, columns.time_format, "--label-time")
+        unused = {settings.label_time, settings.event_time} - {None, columns.time, *columns.ignore}
+        schema, notes = infer_schema(table, columns.model_copy(update={"ignore": (*columns.ignore, *unused)}))
+        rows = table.rows(schema)
+        if times is not None:
+            order = np.argsort(times, kind="stable")
+            table, rows, times = table.take(order), rows[order], np.fmax.accumulate(times[order])
+            label_times = np.maximum(label_times[order], times) if settings.label_time else label_times
+        label_times[np.isnan(label_times) | np.isnan(rows.labels)] = np.inf
+        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
+        warmup = int(len(rows) * settings.warmup)
+        return cls(table, schema, rows, warmup, settings.block, times if settings.label_time else None, label_times)
+
+    @property
+    def stream(self) -> Rows:
+        return self.rows[self.warmup :]
+
+    def now(self, row: int) -> float:
+        return row if self.event_times is None else self.event_times[row]
+
+    def known_before(self, row: int) -> Array:
+        """The rows whose labels are known when `row` arrives."""
+        return np.flatnonzero(self.label_times[:row] < self.now(row))
+
+    def blocks(self) -> Iterator[tuple[slice, Array]]:
+        """Each block, and the streamed rows whose labels have come since the block before it."""
+        arrivals = self.warmup + np.argsort(self.label_times[self.warmup :], kind="stable")
+        times, delivered = self.label_times[arrivals], 0
+        for start in range(self.warmup, len(self.rows), self.block):
+            known = int(times.searchsorted(self.now(start)))
+            yield slice(start, min(start + self.block, len(self.rows))), arrivals[delivered:known]
+            delivered = known
+
+    def score(self, predictions: Array) -> dict[str, float]:
+        return scores.score(self.schema.task, predictions, self.stream.labels, self.stream.weights)
+
+
+@dataclass(frozen=True)
+class Backtest:
+    replay: Replay
+    report: Report
+    predictions: dict[str, Array]  # by model, for the streamed rows
+    mix: dict[str, Array]  # each part's weight at each block
+    importance: dict[str, float]
+    progress: Progress
+    seconds: float  # of CPU, for predicting and learning
+
+
+def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
+    settings = ModelSettings.among(values)
+    with join_workers(DeviceSettings.among(values).device) as workers:
+        trained = train(replay.rows[replay.known_before(replay.warmup)], replay.schema, settings, observer, workers)
+    snapshot = trained.first_version()
+    with one_blas_thread():
+        started = time.process_time()
+        learner, predicted, weights = stream(replay, snapshot, JoinSettings.own(values), observer)
+        seconds = time.process_time() - started
+        predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).predictions(replay.stream)}
+    if replay.schema.baseline:
+        predictions[BASELINE] = replay.stream.baselines[:, None]
+    mix = dict(zip(first_weights(settings), weights.T, strict=True))
+    return Backtest(replay, trained.report, predictions, mix, learner.model.importance(), learner.progress, seconds)
+
+
+def stream(replay: Replay, snapshot: Version, joining: dict[str, Any], observer: Observer) -> tuple[Learner, Array, Array]:
+    """The learner at the end, its predictions, and its mix's weights at each block."""
+    learner = Learner(snapshot, joining=JoinSettings.parse({"label_wait": sys.float_info.max} | joining))
+    rows, times = replay.rows, replay.event_times
+    predictions, weights = [], []
+    for block, labelled in observer.track("Stream", replay.blocks(), -(-len(replay.stream) // replay.block)):
+        numbers = np.arange(block.start, block.stop)
+        if times is not None:
+            learner.take_labels(Stamps(labelled + 1, replay.label_times[labelled]), rows.labels[labelled])
+            learner.expire(times[block.start])
+        learner.flush()
+        forecast, predicted = learner.predict(rows[block])
+        predictions.append(predicted)
+        weights.append(learner.model.mix.weights)
+        if times is None:
+            learner.absorb(forecast, Sources(0 * numbers, numbers))
+        else:
+            hidden = forecast[numbers - block.start]
+            hidden.labels[:] = np.nan
+            learner.join.add_events(hidden, Sources(0 * numbers, numbers), Stamps(numbers + 1, times[block]))
+    return learner, np.concatenate(predictions), np.array(weights)

@@ -1,0 +1,68 @@
+"""Refits the teacher on the latest events, so that its trees do not go stale."""
+
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..bootstrap.teacher import refit_teacher
+from ..model.arrays import Ring, State
+from ..model.forest import Forest
+from ..model.model import Model
+from ..model.teacher import Examples, Teacher
+
+_SHORTEST_INTERVAL = 256
+_MATURE = 200_000  # a model that has learned this many events would wait for as many again
+
+
+def refit_interval(learned: int, longest: int) -> int:
+    """Trees fitted on few events go stale sooner, and cost less to refit."""
+    return min(max(learned**2 // _MATURE, _SHORTEST_INTERVAL), longest)
+
+
+@dataclass(frozen=True)
+class _Refit:
+    forest: Future[Forest]
+    learned: int  # the model's count when it began
+
+
+class Refresher:
+    """With an executor, a refit runs beside the learner. Until it is installed it changes nothing, so a
+    restarted learner simply finds it due again."""
+
+    def __init__(self, capacity: int, history: State, executor: Executor | None) -> None:
+        self.history: Ring[Examples] = Ring(capacity)
+        if history:
+            self.history.add(Examples(**history))
+        self._executor = executor
+        self._running: _Refit | None = None
+
+    def advance(self, model: Model) -> bool:
+        """Start a refit that is due, and install one that is done. True if `model` has new trees."""
+        if not self._running and self._due(model) and (examples := self.history.latest()):
+            if self._executor:
+                forest = self._executor.submit(refit_teacher, examples, model.task, model.settings)
+            else:
+                (forest := Future()).set_result(refit_teacher(examples, model.task, model.settings))
+            self._running = _Refit(forest, model.learned)
+        if not (self._running and self._running.forest.done()):
+            return False
+        refit, self._running = self._running, None
+        teacher = Teacher(refit.forest.result(), model.task)
+        if since := self.history.latest(model.learned - refit.learned):
+            teacher.learn(teacher.forest.leaves(np.ascontiguousarray(since.dense)), since.targets, since.weights)
+        model.install(teacher, refit.learned)
+        return True
+
+    def forget(self, count: int) -> None:
+        """Take back the latest events, and any refit that has seen them."""
+        self.history.drop_latest(count)
+        self._running = None
+
+    def _due(self, model: Model) -> bool:
+        settings = model.settings
+        if not settings.refit_every or "teacher" in settings.without:
+            return False
+        # After a rollback the history may be nearly empty, and trees fitted on it would know little.
+        enough = len(self.history) >= min(model.learned, settings.refit_rows) // 2
+        return enough and model.learned - model.refitted_at >= refit_interval(model.refitted_at, settings.refit_every)

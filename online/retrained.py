@@ -1,0 +1,45 @@
+"""What most users run today: LightGBM with native categoricals, trained again from scratch now and then."""
+
+import itertools
+
+import lightgbm
+import numpy as np
+
+from ..bootstrap.report import Observer
+from ..bootstrap.teacher import objective
+from ..model.arrays import Array
+from ..model.task import Task
+from .backtest import Replay
+
+RETRAININGS = 20
+_PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "deterministic": True, "force_col_wise": True}
+
+
+def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS) -> Array:
+    """Predictions for the streamed rows. Each model has all history, and stops early on its latest tenth."""
+    rows, task = replay.rows, Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)])
+    features = np.column_stack([rows.numbers, *map(_codes, rows.categories.T)])
+    categorical = list(range(rows.numbers.shape[1], features.shape[1]))
+    labels = rows.labels if task.classifies else task.targets(rows.labels)[:, 0]
+    parameters = objective(task) | _PARAMETERS | {"seed": seed, "feature_pre_filter": False}
+
+    def dataset(chosen: Array, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
+        weights = rows.weights[chosen] + 1e-9 if replay.schema.weight else None
+        return lightgbm.Dataset(features[chosen], labels[chosen], like, weights, categorical_feature=categorical)
+
+    edges = np.unique(np.linspace(replay.warmup, len(rows), times + 1).astype(int)).tolist()
+    predictions = []
+    for start, stop in observer.track("Retrained LightGBM", itertools.pairwise(edges), len(edges) - 1):
+        known = replay.known_before(start)
+        training = dataset(known[: len(known) * 9 // 10])
+        latest = dataset(known[len(known) * 9 // 10 :], training)
+        booster = lightgbm.train(parameters, training, 1000, [latest], callbacks=[lightgbm.early_stopping(30, verbose=False)])
+        raw = np.asarray(booster.predict(features[start:stop], raw_score=True))
+        predictions.append(task.predictions(raw.reshape(stop - start, -1)))
+    return np.concatenate(predictions)
+
+
+def _codes(hashes: Array) -> Array:
+    """Numbers in order of first sight, so that later rows do not change them."""
+    _, first, places = np.unique(hashes, return_index=True, return_inverse=True)
+    return first.argsort().argsort()[places].astype(np.float32)
