@@ -46,7 +46,12 @@ def scrambled(dense: Array, count: int, random: np.random.Generator) -> Array:
 
 
 def distil(
-    network: GBDT2NN, groups: TreeGroups, embedding: LeafEmbedding, batches: Iterable[Array], steps: int, workers: Workers
+    network: GBDT2NN,
+    groups: TreeGroups,
+    embedding: LeafEmbedding,
+    batches: Iterable[Array],
+    steps: int,
+    workers: Workers,
 ) -> None:
     """Fit N(x) to G on `batches` of dense rows. The readout, w and w0, is the leaf embedding's own."""
     network.feature_index.copy_(torch.from_numpy(groups.features.copy()))

@@ -74,9 +74,7 @@ def read_file(path: Path, settings: TableSettings) -> pl.DataFrame:
 
 def _read_delimited(path: Path, separator: str, skip_rows: int) -> pl.DataFrame:
     def read(**options: Any) -> pl.DataFrame:
-        return pl.read_csv(
-            path, separator=separator, skip_lines=skip_rows, infer_schema=False, glob=False, **options
-        )
+        return pl.read_csv(path, separator=separator, skip_lines=skip_rows, infer_schema=False, glob=False, **options)
 
     try:
         frame = read()

@@ -38,7 +38,12 @@ def train_teacher(
 def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
     """No rows are held out, as the latest matter most. The mix decides how far to trust the late trees."""
     parameters = _parameters(len(examples), task, settings)
-    parameters |= {"learning_rate": settings.refit_learning_rate, "num_threads": 1, "metric": "none"} | REFIT
+    parameters |= {
+        "learning_rate": settings.refit_learning_rate,
+        "num_threads": 1,
+        "metric": "none",
+        "feature_fraction": 0.6,
+    } | REFIT
     booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
@@ -51,16 +56,20 @@ def _dataset(examples: Examples, like: lightgbm.Dataset | None = None) -> lightg
 
 
 def _parameters(rows: int, task: Task, settings: ModelSettings) -> dict[str, Any]:
-    return objective(task) | {
-        "num_leaves": settings.leaves,
-        "learning_rate": settings.teacher_learning_rate,
-        "min_data_in_leaf": int(np.clip(rows // 20, 2, 5)),
-        "lambda_l2": 5.0,
-        "max_bin": 63,
-        "bin_construct_sample_cnt": 10_000,
-        "feature_pre_filter": False,  # else a table with nothing to split on is an error
-        "seed": settings.seed,
-        "deterministic": True,
-        "force_col_wise": True,
-        "verbosity": -1,
-    } | EXTRA
+    return (
+        objective(task)
+        | {
+            "num_leaves": settings.leaves,
+            "learning_rate": settings.teacher_learning_rate,
+            "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
+            "lambda_l2": 5.0,
+            "max_bin": 63,
+            "bin_construct_sample_cnt": 10_000,
+            "feature_pre_filter": False,  # else a table with nothing to split on is an error
+            "seed": settings.seed,
+            "deterministic": True,
+            "force_col_wise": True,
+            "verbosity": -1,
+        }
+        | EXTRA
+    )

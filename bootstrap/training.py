@@ -87,7 +87,9 @@ def _one_torch_thread() -> Iterator[None]:
 
 
 class _Training:
-    def __init__(self, rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers) -> None:
+    def __init__(
+        self, rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers
+    ) -> None:
         self.schema, self.settings, self.observer, self.workers = schema, settings, observer, workers
         self.random = np.random.default_rng(settings.seed)
         self.task = Task.fit(schema, rows)
@@ -118,13 +120,17 @@ class _Training:
 
         student = self._train_jointly(gbdt2nn, leaf_embedding, features, training, earned)
         embeddings, slots = features.tables["embeddings"], features.embedding_slots(features.slots(self.latest_rows))
-        learned = _in_chunks(lambda part: student.forward(validation.dense[part], embeddings, slots[part]).scores, len(slots))
+        learned = _in_chunks(
+            lambda part: student.forward(validation.dense[part], embeddings, slots[part]).scores, len(slots)
+        )
         if not np.isfinite(learned).all():
             raise DeepGBMError("joint training diverged; lower --learning-rate")
 
         mix = Mix.start(task, np.array(list(first_weights(settings).values())))
         linear = self._train_linear(features, forest, training)
-        model = Model(self.schema, settings, task, features, Teacher(forest, task), student, linear, mix, count, count, count)
+        model = Model(
+            self.schema, settings, task, features, Teacher(forest, task), student, linear, mix, count, count, count
+        )
         history: Ring[Examples] = Ring(settings.history_rows)
         history.add(training)
         # Once scored, the latest rows are learned as the stream's will be, so that none is wasted.
@@ -170,7 +176,9 @@ class _Training:
         steps = min(settings.distill_steps, max(200, len(dense) // 4))
 
         def batches(step: str, count: int) -> Iterator[Array]:
-            return self.observer.track(step, (scrambled(dense, _DISTILL_BATCH, self.random) for _ in range(count)), count)
+            return self.observer.track(
+                step, (scrambled(dense, _DISTILL_BATCH, self.random) for _ in range(count)), count
+            )
 
         groups = group_trees(forest, settings.groups, dense.shape[1], settings.group_features)
         leaf_embedding = LeafEmbedding(forest, groups, settings.leaf_embedding_size).to(workers.device)
@@ -181,7 +189,12 @@ class _Training:
         return network, leaf_embedding
 
     def _train_jointly(
-        self, gbdt2nn: GBDT2NN | None, leaf_embedding: LeafEmbedding | None, features: Features, training: Examples, earned: Array
+        self,
+        gbdt2nn: GBDT2NN | None,
+        leaf_embedding: LeafEmbedding | None,
+        features: Features,
+        training: Examples,
+        earned: Array,
     ) -> Student:
         settings, outputs, workers = self.settings, self.task.outputs, self.workers
         catnn = None if "catnn" in settings.without else CatNN(earned.shape[1], outputs, settings)
@@ -196,7 +209,9 @@ class _Training:
                 slots = features.slots(self.rows[batch])
                 slots = np.where(earned[batch], slots, features.fallback_slots(slots))
                 joint.step(training[batch], slots, epoch + index / len(batches))
-                self.observer.advance("Joint training", epoch * len(batches) + index + 1, settings.epochs * len(batches))
+                self.observer.advance(
+                    "Joint training", epoch * len(batches) + index + 1, settings.epochs * len(batches)
+                )
         features.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))
         return Student(self.task, network.export())
 
@@ -208,7 +223,9 @@ class _Training:
             table = features.tables["linear"] = np.zeros((features.slot_count, Linear.width(self.task)))
             for part in self._blocks("Linear part", len(training)):
                 rows = self.rows[part]
-                linear.learn(table, rows, features.slots(rows), training.targets[part], training.weights[part], part.start)
+                linear.learn(
+                    table, rows, features.slots(rows), training.targets[part], training.weights[part], part.start
+                )
         return linear
 
 

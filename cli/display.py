@@ -68,6 +68,7 @@ class Display(Observer):
         rows = [("column", "role", ""), (schema.label, "label", task)]
         rows += [(schema.id, "id", "")] if schema.id else []
         rows += [(schema.time, "time", "its hour and weekday are features")] if schema.time else []
+        rows += [(name, role, "") for role in ("weight", "baseline") if (name := getattr(schema, role))]
         for role in ("numeric", "categorical", "ignored"):
             rows += [(name, role, notes.get(name, "")) for name in getattr(schema, role)]
         print_table(rows)

@@ -3,18 +3,21 @@
 import logging
 import os
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from ..bootstrap.settings import ColumnSettings, TableSettings
+from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, OnlineSettings
-from ..online.settings import LearnerSettings
-from ..stream.settings import KafkaSettings, RunSettings
+from ..online.settings import BacktestSettings, JoinSettings, LearnerSettings
+from ..stream.settings import KafkaSettings, RunSettings, ScoreSettings
 from . import logs
 from .options import SettingsCommand, with_settings
-from .settings import FeedSettings, OutputSettings, PredictSettings, TailSettings
+from .settings import BacktestOutputSettings, FeedSettings, OutputSettings, PredictSettings, TailSettings
+
+if TYPE_CHECKING:
+    from ..model.requests import Action
 
 Values = dict[str, Any]
 
@@ -28,7 +31,7 @@ def deepgbm() -> None:
     """
 
 
-@with_settings(OutputSettings, ColumnSettings, TableSettings, ModelSettings)
+@with_settings(OutputSettings, ColumnSettings, TableSettings, DeviceSettings, ModelSettings)
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("table")
 def bootstrap(table: str, settings: Values) -> None:
@@ -49,7 +52,29 @@ def predict(directory: str, table: str, settings: Values) -> None:
     predict(directory, table, settings)
 
 
-@with_settings(RunSettings, KafkaSettings, LearnerSettings, OnlineSettings)
+@with_settings(
+    *(
+        BacktestSettings,
+        BacktestOutputSettings,
+        ColumnSettings,
+        TableSettings,
+        JoinSettings,
+        DeviceSettings,
+        ModelSettings,
+    ),
+    without=["lateness"],
+    flag_only=["predictions"],
+)
+@deepgbm.command(cls=SettingsCommand)
+@click.argument("table")
+def backtest(table: str, settings: Values) -> None:
+    """Replay TABLE through the learner, and compare it with a frozen model and retrained LightGBM."""
+    from .backtest import run_backtest
+
+    run_backtest(table, settings)
+
+
+@with_settings(RunSettings, KafkaSettings, JoinSettings, LearnerSettings, OnlineSettings)
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("directory")
 def run(directory: str, settings: Values) -> None:
@@ -59,7 +84,17 @@ def run(directory: str, settings: Values) -> None:
     run(directory, settings)
 
 
-@with_settings(FeedSettings, KafkaSettings, TableSettings)
+@with_settings(ScoreSettings, KafkaSettings)
+@deepgbm.command(cls=SettingsCommand)
+@click.argument("directory")
+def score(directory: str, settings: Values) -> None:
+    """Predict a share of a topic's events with the promoted version in DIRECTORY. Run as many as you need."""
+    from .services import score
+
+    score(directory, settings)
+
+
+@with_settings(FeedSettings, KafkaSettings, TableSettings, flag_only=["labels", "label_time"])
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("table")
 def feed(table: str, settings: Values) -> None:
@@ -86,6 +121,23 @@ def versions(directory: str, as_json: bool) -> None:
     from .versions import list_versions
 
     list_versions(directory, as_json)
+
+
+def _add_operation(action: "Action", about: str, takes_version: bool = False) -> None:
+    def operate(directory: str, version: int = 0) -> None:
+        from .operate import operate
+
+        operate(directory, action, version)
+
+    version = [click.Argument(["version"], type=click.IntRange(min=1))] if takes_version else []
+    deepgbm.add_command(click.Command(action, None, operate, [click.Argument(["directory"]), *version], about))
+
+
+_add_operation("rollback", "Go back to the model of VERSION. The stream keeps its position.", takes_version=True)
+_add_operation("pin", "Have VERSION make the predictions, while learning goes on behind it.", takes_version=True)
+_add_operation("unpin", "Have the learning model make the predictions again.")
+_add_operation("pause", "Stop learning. Events are still predicted.")
+_add_operation("resume", "Learn again after a pause.")
 
 
 @deepgbm.command()

@@ -11,18 +11,27 @@ from ..bootstrap.settings import TableSettings
 from ..model.store import VersionStore
 from ..online.predictor import Predictor
 from .display import Display, print_scores
+from .operate import operate
 from .settings import OutputSettings, PredictSettings
 
 
 def bootstrap(table: str, settings: dict[str, Any]) -> None:
-    out = OutputSettings.among(settings).out
-    from ..bootstrap.api import bootstrap_observed
+    output = OutputSettings.among(settings)
+    from ..bootstrap.api import bootstrap_observed, train_on_table
 
+    store = VersionStore(output.out)
+    if output.replace and store.stamps():
+        with Display() as display:
+            trained, leads = train_on_table(table, settings, display)
+        if leads:
+            operate(output.out, "bootstrap", model=trained.first_version())
+            print_report(trained.report)
+        return
     with Display() as display:
-        rest = {name: value for name, value in settings.items() if name not in OutputSettings.model_fields}
-        report = bootstrap_observed(table, VersionStore(out), rest, display)
-    click.echo(f"Saved version 1 in {out}")
-    print_report(report)
+        report = bootstrap_observed(table, store, settings, display)
+    if report.version:
+        click.echo(f"Saved version {report.version} in {output.out}")
+        print_report(report)
 
 
 def print_report(report: Report) -> None:

@@ -36,7 +36,8 @@ class SettingsCommand(click.Command):
         settings = [str(parameter.name) for parameter in self.params if isinstance(parameter, _Setting)]
         given = {name: ctx.params.pop(name) for name in settings}
         given = {n: value for n, value in given.items() if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
-        from_file = {n: value for n, value in _read_config(ctx.params.pop("config")).items() if n in settings}
+        taken = [parameter.name for parameter in self.params if isinstance(parameter, _Setting) and parameter.envvar]
+        from_file = {n: value for n, value in _read_config(ctx.params.pop("config")).items() if n in taken}
         ctx.params["settings"] = from_file | given
         return super().invoke(ctx)
 
@@ -54,8 +55,13 @@ def _read_config(path: Path | None) -> dict[str, Any]:
     return values
 
 
-def with_settings(*classes: type[Settings], without: Iterable[str] = ()) -> Callable[[Any], Any]:
-    """Give a `SettingsCommand` a flag for each field of `classes`."""
+def with_settings(
+    *classes: type[Settings], without: Iterable[str] = (), flag_only: Iterable[str] = ()
+) -> Callable[[Any], Any]:
+    """Give a `SettingsCommand` a flag for each field of `classes`.
+
+    The `flag_only` ones mean something else to other commands, so variables and the file do not set them.
+    """
 
     def decorate(command: click.Command) -> click.Command:
         for settings in classes:
@@ -64,6 +70,7 @@ def with_settings(*classes: type[Settings], without: Iterable[str] = ()) -> Call
                 if name not in without:
                     command.params.append(option := _option(name, field))
                     option.section = settings.__doc__ or option.section
+                    option.envvar = None if name in flag_only else option.envvar
         about = "A TOML file of settings, named as the flags are."
         path = click.Path(path_type=Path)
         command.params.append(click.Option(["--config"], type=path, envvar="DEEPGBM_CONFIG", help=about))
@@ -86,7 +93,10 @@ def _option(name: str, field: FieldInfo) -> _Setting:
     if kind == tuple[str, ...]:
         return _Setting([f"--{flag}"], multiple=True, metavar="COLUMN", type=_CommaSeparatedInVariable(), **common)
     if get_origin(kind) is tuple:
-        return _Setting([f"--{flag}"], type=lambda text: tuple(filter(None, text.split(","))), metavar="N,N", **common)
+        metavar = "N,N" if _bare(get_args(kind)[0]) is int else "NAME,NAME"
+        return _Setting(
+            [f"--{flag}"], type=lambda text: tuple(filter(None, text.split(","))), metavar=metavar, **common
+        )
     if get_origin(kind) is Literal:
         return _Setting([f"--{flag}"], metavar="|".join(get_args(kind)), **common)
     return _Setting([f"--{flag}"], metavar={int: "N", float: "X", Path: "FILE"}.get(kind, "TEXT"), **common)

@@ -1,27 +1,49 @@
 """The commands that run until they are stopped."""
 
 import asyncio
-import time
+import gc
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from ..model.settings import OnlineSettings
 from ..model.store import VersionStore
+from ..model.threads import one_blas_thread
 from ..online.learner import Learner
-from ..online.settings import LearnerSettings
+from ..online.settings import JoinSettings, LearnerSettings
+from ..stream.agent import Agent
 from ..stream.learning import LearningAgent
-from ..stream.settings import KafkaSettings, RunSettings
+from ..stream.scoring import ScoringAgent
+from ..stream.settings import KafkaSettings, RunSettings, ScoreSettings, ServiceSettings
+from . import logs
 
 
 def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
-    own, changes = LearnerSettings.among(settings), OnlineSettings.among(settings).model_dump(exclude_unset=True)
-    store = VersionStore(directory)
+    restore = partial(
+        Learner,
+        settings=LearnerSettings.among(settings),
+        joining=JoinSettings.among(settings),
+        changes=OnlineSettings.among(settings),
+        executor=ThreadPoolExecutor(1, "refit"),
+    )
+    _serve(service, lambda: LearningAgent(VersionStore(directory), kafka, service, restore))
 
-    async def learn() -> None:
-        start = store.latest()
-        learner = Learner.restore(start, own, time.monotonic())
-        learner.model.settings = learner.model.settings.model_copy(update=changes)
-        await LearningAgent(store, start, learner, kafka, service).run()
 
-    with store.sole_writer():
-        asyncio.new_event_loop().run_until_complete(learn())
+def score(directory: str, settings: dict[str, Any]) -> None:
+    kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
+    _serve(service, lambda: ScoringAgent(VersionStore(directory), kafka, service))
+
+
+def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:
+    async def serve() -> None:
+        await make_agent().run()
+
+    if settings.log_format == "json":
+        logs.use_json()
+    sys.setswitchinterval(0.001)  # an event crosses threads, and may wait this long at each crossing
+    gc.set_threshold(50_000)  # a batch makes many objects and no cycles
+    with one_blas_thread():
+        asyncio.new_event_loop().run_until_complete(serve())

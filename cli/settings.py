@@ -1,8 +1,9 @@
 """Settings that belong to one command alone."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from ..model.settings import Settings
 from ..stream.settings import Start, Topic
@@ -12,7 +13,18 @@ class OutputSettings(Settings):
     """Output"""
 
     out: str
-    """The directory for the model."""
+    """The directory for the model: a path, or s3://BUCKET/PREFIX."""
+    replace: bool = False
+    """If it holds a model, make this one its next version. The stream keeps its position."""
+
+
+class BacktestOutputSettings(Settings):
+    """Output"""
+
+    predictions: Path | None = None
+    """Write the learning model's prediction for each streamed row to this CSV file."""
+    report: Path | None = None
+    """Write an HTML page of charts to this file."""
 
 
 class PredictSettings(Settings):
@@ -35,6 +47,18 @@ class FeedSettings(Settings):
     """Send in the order of this column."""
     time_format: str | None = None
     """A strptime format, if the times are neither ISO 8601 nor Unix times."""
+    labels: Topic | None = None
+    """Send the labels late, to this topic. Records then carry the table's own times."""
+    label: str | None = None
+    """With --labels: the label's column."""
+    label_time: str | None = None
+    """With --labels: the column that says when each label became known."""
+
+    @model_validator(mode="after")
+    def _whole_replay(self) -> Self:
+        if (self.labels or self.label_time) and not all((self.labels, self.label_time, self.label, self.id, self.time)):
+            raise ValueError("late labels need all of --labels, --label, --label-time, --id and --time")
+        return self
 
 
 class TailSettings(Settings):

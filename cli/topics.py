@@ -3,12 +3,15 @@
 import json
 import re
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from ..bootstrap.settings import TableSettings
+from ..model.errors import DeepGBMError
 from ..stream.clients import Message, Producer, Subscriber
+from ..stream.cluster import Cluster
 from ..stream.settings import KafkaSettings
 from .display import Display
 from .settings import FeedSettings, TailSettings
@@ -18,17 +21,32 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 def feed(source: str, settings: dict[str, Any]) -> None:
     from ..bootstrap.tables import Table
-    from ..stream.feed import feed
+    from ..stream.feed import feed, labels_apart, whole_rows
 
-    own = FeedSettings.among(settings)
-    KafkaSettings.among(settings)
+    own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)
     table = Table.read(source, TableSettings.among(settings))
     if own.id:
         table.column(own.id, "--id")
     if own.time:
         table = table.take(table.time_order(own.time, own.time_format))
-    with Producer(topic=own.topic, **KafkaSettings.own(settings)) as producer, Display() as display:
-        for sent in feed(table, producer, own.id, own.rate):
+    with ExitStack() as stack, Display() as display:
+
+        def producer(topic: str) -> Producer:
+            if own.labels:
+                with Cluster(kafka) as cluster:
+                    cluster.ensure(topic, configs={"retention.ms": "-1"})  # else old records are deleted at once
+            return stack.enter_context(Producer(topic=topic, **KafkaSettings.own(settings)))
+
+        if own.labels and own.id and own.time and own.label and own.label_time:
+            table.column(own.label, "--label")
+            times = table.times(own.time, own.time_format), table.times(own.label_time, own.time_format, "--label-time")
+            if not (times[0] >= 0).all():
+                raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
+            events = producer(own.topic)
+            sends = labels_apart(table, (events, producer(own.labels)), own.id, (own.label, own.label_time), times)
+        else:
+            sends = whole_rows(table, events := producer(own.topic), own.id)
+        for sent in feed(sends, events, own.rate):
             display.advance("Events", sent, len(table))
     click.echo(f"Sent {len(table):,} events to {own.topic}")
 

@@ -80,9 +80,7 @@ def _parse_tree(block: str) -> State:
 
 
 @njit(cache=True, nogil=True)
-def _descend(
-    dense: Array, roots: Array, depths: Array, features: Array, thresholds: Array, children: Array
-) -> Array:
+def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresholds: Array, children: Array) -> Array:
     nodes = np.empty((len(roots), len(dense)), np.uint32)
     for start in range(0, len(dense), 256):
         block = dense[start : start + 256]

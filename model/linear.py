@@ -44,7 +44,11 @@ class Linear:
 
     def _priors(self, fields: int) -> Array:
         pairs = max(1, len(self._paired) * (len(self._paired) - 1) // 2)
-        kinds = [[(_SLOW[0] / fields, _SLOW[1]), (_FAST[0] / fields, _FAST[1])], [_SLOW, _LEVEL], [(_PAIRS[0] / pairs, _PAIRS[1]), (0, 1e3)]]
+        kinds = [
+            [(_SLOW[0] / fields, _SLOW[1]), (_FAST[0] / fields, _FAST[1])],
+            [_SLOW, _LEVEL],
+            [(_PAIRS[0] / pairs, _PAIRS[1]), (0, 1e3)],
+        ]
         return np.array(kinds)
 
     def scores(self, table: Array, rows: Rows, slots: Array, clock: int) -> Array:
@@ -52,7 +56,17 @@ class Linear:
         return _scores(table, slots, self._shared, self._shared_slots(rows, slots), self._priors(slots.shape[1]), clock)
 
     def learn(self, table: Array, rows: Rows, slots: Array, targets: Array, weights: Array, clock: int) -> None:
-        _learn(table, slots, self._shared, self._shared_slots(rows, slots), self._priors(slots.shape[1]), clock, targets, weights, self._task.classifies)
+        _learn(
+            table,
+            slots,
+            self._shared,
+            self._shared_slots(rows, slots),
+            self._priors(slots.shape[1]),
+            clock,
+            targets,
+            weights,
+            self._task.classifies,
+        )
 
 
 @njit(cache=True, nogil=True)
@@ -63,7 +77,9 @@ def _pair_slots(keys: Array, rows: int) -> Array:
         place = 1
         for first in range(fields):
             for second in range(first):
-                mixed = (keys[event, first] * np.uint64(0x9E3779B97F4A7C15) + keys[event, second]) * np.uint64(0xBF58476D1CE4E5B9)
+                mixed = (keys[event, first] * np.uint64(0x9E3779B97F4A7C15) + keys[event, second]) * np.uint64(
+                    0xBF58476D1CE4E5B9
+                )
                 slots[event, place] = 1 + np.int64(((mixed >> np.uint64(32)) * np.uint64(rows)) >> np.uint64(32))
                 place += 1
     return slots
@@ -92,7 +108,17 @@ def _scores(table: Array, slots: Array, shared: Array, shared_slots: Array, prio
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def _learn(table: Array, slots: Array, shared: Array, shared_slots: Array, priors: Array, clock: int, targets: Array, weights: Array, classifies: bool) -> None:
+def _learn(
+    table: Array,
+    slots: Array,
+    shared: Array,
+    shared_slots: Array,
+    priors: Array,
+    clock: int,
+    targets: Array,
+    weights: Array,
+    classifies: bool,
+) -> None:
     outputs, fields = table.shape[1] // 4, slots.shape[1]
     expected, variance = np.empty(outputs), np.empty(outputs)
     for event in range(len(slots)):

@@ -39,7 +39,9 @@ class Mix:
         self._curvature = left * self._curvature + curvature
         # The second term keeps the system solvable when huge scores swamp the first.
         pull = _PULL + 1e-9 * self._curvature.trace()
-        step = -np.linalg.solve(self._curvature + pull * np.eye(len(slope)), slope + pull * (self.weights - self._first))
+        step = -np.linalg.solve(
+            self._curvature + pull * np.eye(len(slope)), slope + pull * (self.weights - self._first)
+        )
         step /= max(1.0, np.abs(step).max() / _LONGEST_STEP)
         self.weights = self.weights + step
         self._slope = slope + self._curvature @ step

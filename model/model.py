@@ -134,6 +134,15 @@ class Model:
         """This model as it should predict without learning: what was true only of the latest events fades."""
         return replace(self, clock=max(self.clock, int(self.features.statistics.overall[0, 0]) + SERVING_AGE))
 
+    def warm_up(self) -> None:
+        """Compile the inner loops now, on a copy, rather than while an event waits."""
+        model, schema = self.copy(), self.schema
+        numbers, categories = (
+            np.zeros((2, len(schema.numeric)), np.float32),
+            np.zeros((2, len(schema.category_names)), np.uint64),
+        )
+        model.learn(model.predict(Rows(numbers, categories, np.zeros(2), np.ones(2), np.zeros(2))))
+
     def importance(self) -> dict[str, float]:
         """Each column's share of the teacher's gain, greatest first."""
         owners, forest = self.features.owners(), self.teacher.forest

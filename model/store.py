@@ -25,7 +25,7 @@ class VersionStore:
         self.directory = os.fspath(directory)
         with self.doing("open"):
             self.folder = open_folder(self.directory)
-        self.claimed = 0  # the highest number that this writer has tried to make
+        self.claimed = 0  # the highest number that this writer has made or is making
         self._readable: dict[int, str] = {}
 
     @contextmanager
@@ -76,12 +76,13 @@ class VersionStore:
         number, data = version.header.version, version.to_bytes()
         # Pruning frees old numbers, so a free name alone does not prove that this writer is current.
         self._refuse_from(number)
-        self.claimed = number
+        self.claimed, before = number, self.claimed
         with self.doing(f"write version {number} in"):
             try:
                 self.folder.create(file_name(number), data)
-            except FileExistsError:
-                raise self._taken(number) from None
+            except OSError as error:
+                self.claimed = before
+                raise self._taken(number) if isinstance(error, FileExistsError) else error from None
         self.check_claim()
 
     def check_claim(self) -> None:

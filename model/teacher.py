@@ -29,7 +29,9 @@ class Teacher:
         self.forest = forest
         self._task = task
         # [nodes, 3]: the fitted value, what has been added to it, and AdaGrad's sum of squares
-        self._leaves = np.column_stack([forest.values, np.zeros((len(forest.values), 2)) if updates is None else updates])
+        self._leaves = np.column_stack(
+            [forest.values, np.zeros((len(forest.values), 2)) if updates is None else updates]
+        )
 
     def state(self) -> State:
         return nest(forest=self.forest.state()) | {"updates": self._leaves[:, 1:]}

@@ -18,9 +18,7 @@ MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "null", "nan", "?", "\\n"})
 BINARY_CLASSES = ("0", "1")
 LARGEST_NUMBER = 1e30  # leaves float32 room for the arithmetic that follows
 
-_BINARY_WORDS = {"0": 0.0, "-1": 0.0, "no": 0.0, "n": 0.0, "f": 0.0} | dict.fromkeys(
-    ("1", "+1", "yes", "y", "t"), 1.0
-)
+_BINARY_WORDS = {"0": 0.0, "-1": 0.0, "no": 0.0, "n": 0.0, "f": 0.0} | dict.fromkeys(("1", "+1", "yes", "y", "t"), 1.0)
 _TRUTH_WORDS = {"true": "1", "false": "0"}
 _DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+")
 _CACHED_CATEGORIES = 65_536

@@ -49,7 +49,11 @@ class Replay:
         clock = settings.event_time or columns.time
         if settings.label_time and not clock:
             raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
-        times = table.times(clock, columns.time_format, "--event-time" if settings.event_time else "--time") if clock else None
+        times = (
+            table.times(clock, columns.time_format, "--event-time" if settings.event_time else "--time")
+            if clock
+            else None
+        )
         label_times = np.arange(len(table)) + 0.5
         if settings.label_time:
             label_times = table.times(settings.label_time, columns.time_format, "--label-time")
@@ -116,7 +120,9 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     return Backtest(replay, trained.report, predictions, mix, learner.model.importance(), learner.progress, seconds)
 
 
-def stream(replay: Replay, snapshot: Version, joining: dict[str, Any], observer: Observer) -> tuple[Learner, Array, Array]:
+def stream(
+    replay: Replay, snapshot: Version, joining: dict[str, Any], observer: Observer
+) -> tuple[Learner, Array, Array]:
     """The learner at the end, its predictions, and its mix's weights at each block."""
     learner = Learner(snapshot, joining=JoinSettings.parse({"label_wait": sys.float_info.max} | joining))
     rows, times = replay.rows, replay.event_times

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 TRIAL_EVENTS = 256
 KEEP_EVERY = 4096  # events between two good states
 _JUMP = 1.5  # a loss this many times another is of a different kind
-_MARGIN = 0.1  # clearly worse is by this share and by `_SURE` standard errors
+_ABSURD = 25.0  # as when the labels' unit changes
+_MARGIN = 0.2  # clearly worse is by this share and by `_SURE` standard errors
 _SURE = 3.0
 _PERSISTENT = 1024
 _USUAL_SPAN = 8192
@@ -25,8 +26,12 @@ class Watchfulness(msgspec.Struct):
     usual_loss: float = 0.0
     seen: int = 0
     unsettled_for: int = 0  # events since a trial first failed
+    # Events in a row for which the live model was worse, the labels were suspect, and they were opposite.
     worse_for: int = 0
-    distrusted: bool = False  # the labels contradict the good state, which predicts until that is settled
+    suspect_for: int = 0
+    contradicted_for: int = 0
+    flooded: bool = False  # the labels have been suspect for long
+    distrusted: bool = False  # they contradict the good state, which predicts until that is settled
 
 
 class Guard:
@@ -76,11 +81,16 @@ class Guard:
 
     def _judge(self, live: Model, good: Model, trial: Array, due: bool) -> Model | None:
         watch, count = self.watch, len(trial)
-        (ours, theirs), gaps = trial[:, :2].mean(axis=0), trial[:, 0] - trial[:, 1]
+        (ours, theirs), gaps = trial[:, :2].mean(axis=0).tolist(), trial[:, 0] - trial[:, 1]
         worse = ours - theirs > max(_MARGIN * theirs, _SURE * gaps.std() / count**0.5)
+        # A stale state is often surprised by honest drift, but it still ranks the labels rightly.
+        agreement, surprised = _agreement(*np.hsplit(trial[:, 2:], 2)), theirs > _JUMP * watch.usual_loss
+        suspect = (agreement < _SURE and (surprised or theirs > _JUMP * ours)) or theirs > _ABSURD * watch.usual_loss
         watch.worse_for = watch.worse_for + count if worse else 0
-        flood_is_over = watch.distrusted or (watch.unsettled_for >= _PERSISTENT and ours > _JUMP * theirs)
-        if worse and (flood_is_over or watch.worse_for >= _PERSISTENT):
+        watch.suspect_for = watch.suspect_for + count if suspect else 0
+        watch.contradicted_for = watch.contradicted_for + count if suspect and agreement < -_SURE else 0
+        flood_is_over = watch.flooded and not (suspect or surprised) and ours > theirs
+        if flood_is_over or watch.worse_for >= _PERSISTENT:
             log.warning(
                 "rolling back %s events: the live model's mean loss is %.4g, and its last good state's is %.4g",
                 *(f"{live.learned - good.learned:,}", ours, theirs),
@@ -90,23 +100,23 @@ class Guard:
             restored.settings, restored.clock = live.settings, max(good.clock, live.clock)
             return restored
 
-        surprised = theirs > _JUMP * watch.usual_loss
-        if surprised and not watch.distrusted and _agreement(*np.hsplit(trial[:, 2:], 2)) < -_SURE:
+        if watch.contradicted_for > count and not watch.distrusted:
             log.warning("the labels contradict the last good state, which makes the predictions for now")
             watch.distrusted = True
-        if not (worse or surprised or theirs > _JUMP * ours):
+        watch.flooded |= watch.distrusted or watch.suspect_for >= _PERSISTENT
+        if not (worse or suspect):
             self._settle()
             self._good = live.copy() if due else good
         elif not worse and watch.unsettled_for + count >= live.settings.guard_patience:
             log.info("the change in the labels has lasted, and is taken to be real")
-            self._settle()
             self._good, watch.usual_loss = live.copy(), watch.recent_loss
+            self._settle()
         else:
             watch.unsettled_for += count
         return None
 
     def _settle(self) -> None:
-        self.watch.unsettled_for, self.watch.worse_for, self.watch.distrusted = 0, 0, False
+        self.watch = Watchfulness(self.watch.recent_loss, self.watch.usual_loss, self.watch.seen)
 
     @property
     def _jumped(self) -> bool:

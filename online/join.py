@@ -4,6 +4,7 @@ A pair joins if its two record times are within the wait of each other. The wate
 waiting, so the pairs do not depend on how fast, or in which batches, the records come.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,7 @@ class LabelJoin:
     """Each method takes records in; `drain` hands over the events that have got their labels."""
 
     def __init__(self, settings: JoinSettings, default: float | None, progress: Progress, state: State) -> None:
+        self.settings = settings
         self._wait, self._cap, self._default = settings.label_wait, settings.max_waiting, default
         self._outcomes, self._label_outcomes = progress.outcomes, progress.label_outcomes
         self._shelf = _Shelf()
@@ -75,6 +77,11 @@ class LabelJoin:
     @property
     def full(self) -> bool:
         return len(self._waiting) >= self._cap
+
+    @property
+    def newest(self) -> float:
+        """The time of the last event that began to wait."""
+        return next(reversed(self._waiting.values()))[0] if self._waiting else -math.inf
 
     def add_events(self, forecast: Forecast, sources: Sources, stamps: Stamps) -> None:
         """Every event has an id or a label of its own."""

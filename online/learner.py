@@ -11,6 +11,7 @@ from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
 from ..model.sampling import sample_negatives
 from ..model.schema import Rows
+from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..model.values import LabelReader
 from ..model.version import Header, Version
@@ -19,7 +20,7 @@ from .join import LabelJoin, Stamps
 from .records import Sources
 from .refresh import Refresher
 from .settings import JoinSettings, LearnerSettings
-from .window import RecentEvents
+from .window import Recent
 
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone"),
@@ -50,7 +51,7 @@ class Learner:
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
         progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
         self.pinned: Model | None = None
-        self.recent = RecentEvents(self.settings.score_window)
+        self.recent: Recent[Forecast] = Recent(self.settings.score_window)
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(model.settings.history_rows, section(arrays, "history"), executor)
         joining = joining or JoinSettings()
@@ -168,11 +169,12 @@ class Learner:
         if self._pending:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))
+        seen = self.recent.latest()
         header = parent.successor(
             number,
             reason,
             last_promoted=number if self.guard.passing else parent.last_promoted,
-            scores=self.recent.scores(self.model.task.name) or parent.scores,
+            scores=score(self.model.task.name, seen.predictions, seen.labels, seen.weights) if seen else parent.scores,
             progress=copy.deepcopy(self.progress),
             model=self.model.describe(),
             guard=self.guard.describe(),

@@ -1,12 +1,13 @@
 """Puts the records of several partitions in time order, so that a backlog is met as it was sent."""
 
+import bisect
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ..model.arrays import Array
-from .records import Record
+from .records import Record, record_times
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -20,8 +21,7 @@ class Merger(Generic[Key]):
         self._latest: dict[Key, float] = {}
 
     def add(self, partition: Key, records: Sequence[Record], now: float) -> None:
-        stamps = np.array([record.timestamp or 0 for record in records]) / 1000
-        times = np.maximum.accumulate(np.maximum(np.minimum(stamps, now), self.latest(partition)))
+        times = np.maximum.accumulate(np.maximum(record_times(records, now), self.latest(partition)))
         self._latest[partition] = times[-1]
         self._records[partition] = [*self._records.get(partition, ()), *records]
         self._times[partition] = np.concatenate([self._times.get(partition, ()), times])
@@ -32,8 +32,12 @@ class Merger(Generic[Key]):
     def held(self, partition: Key) -> Sequence[Record]:
         return self._records.get(partition, ())
 
-    def release(self, unfinished: Collection[Key], limit: int) -> tuple[list[Any], Array]:
-        """Up to `limit` records, and their times, that no record still to come can precede.
+    def next_time(self, partition: Key) -> float:
+        """No record of `partition` that is still to be released is before this."""
+        return self._times[partition][0] if self.held(partition) else self.latest(partition)
+
+    def release(self, unfinished: Collection[Key], limit: int) -> list[Any]:
+        """Up to `limit` records that no record still to come can precede.
 
         `unfinished` are the partitions that have not been read to their end.
         """
@@ -41,7 +45,7 @@ class Merger(Generic[Key]):
         keys = [key for key, records in self._records.items() if records]
         ready = [min(limit, int(self._times[key].searchsorted(horizon, side="right"))) for key in keys]
         if not any(ready):
-            return [], np.zeros(0)
+            return []
         times = np.concatenate([self._times[key][:count] for key, count in zip(keys, ready, strict=True)])
         records = [r for key, count in zip(keys, ready, strict=True) for r in self._records[key][:count]]
         order = times.argsort(kind="stable")[:limit]
@@ -49,4 +53,24 @@ class Merger(Generic[Key]):
         for key, count in zip(keys, taken, strict=True):
             del self._records[key][:count]
             self._times[key] = self._times[key][count:]
-        return [records[index] for index in order.tolist()], times[order]
+        return [records[index] for index in order.tolist()]
+
+
+class StreamClock:
+    """The time that a stream has reached: its newest record's, plus the seconds for which none newer has come.
+
+    Live, that is the time of day. In a replay of old records it is their time, and so no wait ends early.
+    """
+
+    def __init__(self, newest: float, now: float) -> None:
+        self._marks = [(now, newest)]  # when each newest record was seen
+
+    def note(self, newest: float, now: float) -> None:
+        if newest > self._marks[-1][1]:
+            self._marks.append((now, newest))
+
+    def at(self, moment: float) -> float:
+        """The stream's time at `moment`. What came before it is forgotten."""
+        del self._marks[: max(0, bisect.bisect(self._marks, (moment, np.inf)) - 1)]
+        seen, newest = self._marks[0]
+        return min(moment, newest + moment - seen) if seen <= moment else -np.inf

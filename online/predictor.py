@@ -21,7 +21,7 @@ class Predictor:
         store = VersionStore(directory)
         saved = store.latest() if version is None else store.read(version)
         self.version = saved.header.version
-        self._model = Model.restore(saved.header.model, saved.arrays)
+        self._model = Model.of(saved).for_serving()
 
     def predict(self, table: TableSource, **settings: Any) -> pl.DataFrame:
         """One row for each of `table`'s, in its order. `settings` are `separator` and the like.

@@ -33,7 +33,9 @@ def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times:
         known = replay.known_before(start)
         training = dataset(known[: len(known) * 9 // 10])
         latest = dataset(known[len(known) * 9 // 10 :], training)
-        booster = lightgbm.train(parameters, training, 1000, [latest], callbacks=[lightgbm.early_stopping(30, verbose=False)])
+        booster = lightgbm.train(
+            parameters, training, 1000, [latest], callbacks=[lightgbm.early_stopping(30, verbose=False)]
+        )
         raw = np.asarray(booster.predict(features[start:stop], raw_score=True))
         predictions.append(task.predictions(raw.reshape(stop - start, -1)))
     return np.concatenate(predictions)

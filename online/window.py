@@ -1,28 +1,22 @@
-"""The latest labelled events, with the predictions made before they were learned."""
+"""The latest events, for the scores and the drift that are worked out on another thread."""
 
 import threading
+from typing import Generic
 
-from ..model import scores
-from ..model.arrays import Ring
-from ..model.model import Forecast
-from ..model.schema import TaskName
+from ..model.arrays import A, Ring
 
 
-class RecentEvents:
+class Recent(Generic[A]):
     """One thread adds; any thread may read."""
 
     def __init__(self, size: int) -> None:
-        self._ring: Ring[Forecast] = Ring(size)
+        self._ring: Ring[A] = Ring(size)
         self._lock = threading.Lock()
 
-    def add(self, batch: Forecast) -> None:
+    def add(self, rows: A) -> None:
         with self._lock:
-            self._ring.add(batch)
+            self._ring.add(rows)
 
-    def events(self) -> Forecast | None:
+    def latest(self) -> A | None:
         with self._lock:
             return self._ring.latest()
-
-    def scores(self, task: TaskName) -> dict[str, float]:
-        events = self.events()
-        return scores.score(task, events.predictions, events.labels, events.weights) if events else {}

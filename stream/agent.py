@@ -2,17 +2,24 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
-from collections.abc import AsyncIterable, Coroutine, Sequence
+import time
+from collections.abc import AsyncIterable, Coroutine, Mapping
 from typing import Any
 
-from aiokafka.errors import KafkaError
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import KafkaError, ProducerFenced
 
 from ..model.errors import DeepGBMError
+from .cluster import Cluster, Partition, TopicShape
 from .faust_hooks import BatchApp, BatchSchema, Reader
+from .metrics import Traffic
+from .monitor import Monitor
 from .reader import Batch
-from .settings import KafkaSettings
+from .settings import KafkaSettings, ServiceSettings
+from .watch import Watch
 
 log = logging.getLogger(__name__)
 _FINISH_SECONDS = 8.0
@@ -20,15 +27,24 @@ _FETCH_BYTES = 8 * 1024 * 1024
 
 
 class Agent:
-    """Subclasses say what to do with a batch, and how to finish."""
+    """Subclasses say how to begin, what to do with a batch, and how to finish."""
 
-    def __init__(self, kafka: KafkaSettings, group: str, topics: Sequence[str], reader: Reader) -> None:
-        self.kafka = kafka
+    def __init__(self, kafka: KafkaSettings, settings: ServiceSettings, group: str) -> None:
+        self.kafka, self.group = kafka, group
+        with Cluster(kafka) as cluster:
+            self.inputs = cluster.require(settings.input_topics)
+            like_events = self.inputs[settings.events].partitions
+            self.outputs = {topic: cluster.ensure(topic, like_events).partitions for topic in settings.output_topics}
+        self._watch: Watch | None = None
+        self._reading = False
+        self.traffic, self.monitor = Traffic(bool(settings.metrics_port)), Monitor(self._obstacle)
+        self.monitor.add(self.traffic)
+        if settings.metrics_port:
+            self.monitor.serve(settings.metrics_host, settings.metrics_port)
         self._loop = asyncio.get_running_loop()
         self._failure: asyncio.Future[None] = self._loop.create_future()
         self._stopping = asyncio.Event()
         self._handling = asyncio.Lock()
-        self.reading = False
         self._tasks: set[asyncio.Task[None]] = set()
         self.app = BatchApp(
             group,
@@ -41,7 +57,7 @@ class Agent:
             stream_wait_empty=False,
             stream_recovery_delay=0,
         )
-        self.app.reader, self.app.on_read_error = reader, self.fail
+        self.app.on_read_error = self.fail
         self.app.consumer_options = kafka.client_options() | {
             "group_id": group,
             "enable_auto_commit": False,
@@ -51,21 +67,37 @@ class Agent:
             "fetch_max_bytes": _FETCH_BYTES,
             "metadata_max_age_ms": 5000,
         }
-        source = self.app.topic(*topics, schema=BatchSchema(key_serializer="raw"), acks=False)
+        source = self.app.topic(settings.events, schema=BatchSchema(key_serializer="raw"), acks=False)
         self.app.agent(source, name="deepgbm")(self._consume)
 
-    async def begin(self) -> None:
+    async def begin(self) -> Reader:
         """Get ready. The consumer has not started yet."""
+        raise NotImplementedError
 
     async def handle(self, batch: Batch) -> None:
         raise NotImplementedError
 
     async def finish(self) -> None:
-        """Leave in good order, after a signal. It is not called after an error."""
+        """Leave in good order, after a signal. It is not called after an error, nor before the first batch."""
+
+    def note_growth(self, shapes: dict[str, TopicShape]) -> None:
+        """An input topic has more partitions. It is called from another thread."""
+
+    async def commit(self, offsets: Mapping[Partition, int]) -> None:
+        async def commit(consumer: AIOKafkaConsumer) -> None:
+            await consumer.commit({TopicPartition(*partition): offset for partition, offset in offsets.items()})
+
+        await self.app.with_consumer(commit)
+
+    def _obstacle(self) -> str | None:
+        if not (self._reading and self._watch):
+            return "waiting as a standby" if self.monitor.standby else "starting"
+        return None if self._watch.reachable else "Kafka cannot be reached"
 
     async def _consume(self, batches: AsyncIterable[Batch]) -> None:
         async for batch in batches:
-            self.reading = True
+            self._reading = True
+            self.traffic.note_lag(batch)
             async with self._handling:
                 if not (self._stopping.is_set() or self._failure.done()):
                     # Faust would restart the agent after an error, and the batch would be lost.
@@ -85,7 +117,9 @@ class Agent:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        if isinstance(error, KafkaError):
+        if isinstance(error, ProducerFenced):
+            error = DeepGBMError("another learner has taken over this model's transactions, or one has timed out")
+        elif isinstance(error, KafkaError):
             error = DeepGBMError(f"Kafka at {self.kafka.broker} refused a request: {error}")
         if not self._failure.done():
             self._failure.set_exception(error)
@@ -102,10 +136,19 @@ class Agent:
             self._loop.add_signal_handler(number, self._stopping.set)
         self.spawn(self._start())
         self.spawn(self._finish_when_told())
+        self.spawn(self._beat())
         await self._failure
 
+    async def _beat(self) -> None:
+        while True:
+            self.monitor.heartbeat = time.monotonic()
+            await asyncio.sleep(1)
+
     async def _start(self) -> None:
-        await self.begin()
+        self.app.reader = await self.begin()
+        self._watch = Watch(self.kafka, self.inputs, self.note_growth, self.fail_from_thread)
+        self._watch.start()
+        gc.freeze()  # a collection would walk every module's objects again and again
         await self.app.start()
         await self.app.wait_until_stopped()
         raise DeepGBMError(f"Faust stopped: {self.app.crash_reason}")
@@ -114,7 +157,8 @@ class Agent:
         await self._stopping.wait()
         try:
             async with asyncio.timeout(_FINISH_SECONDS), self._handling:
-                await self.finish()
+                if self._reading:
+                    await self.finish()
         except TimeoutError:
             raise DeepGBMError(
                 f"stopped without finishing, as Kafka at {self.kafka.broker} or the model directory did not "

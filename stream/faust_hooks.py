@@ -78,9 +78,9 @@ class _Consumer(driver.Consumer):
             self.app.reader.assign(consumer)
 
         await self.app.with_consumer(assign)
-        # Faust starts to fetch only after a rebalance, and none comes without a subscription.
+        # Faust starts to fetch only after a rebalance. The reader, not Faust, knows the real partitions.
         self.app.on_rebalance_start()
-        self.add_future(self.on_partitions_assigned(self.assignment()))
+        self.add_future(self.on_partitions_assigned({TP(topic, 0) for topic in topics}))
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
         return {}

@@ -1,12 +1,17 @@
 """Sends a table's rows as events."""
 
+import heapq
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ..bootstrap.tables import Table
+from ..model.arrays import Array
+from ..model.values import is_missing
 from .clients import Producer
 
 _CODE = r"^[+-]?0\d|^\+|^-?\d{16,}$|^\d+[eE]\d+$"  # as a JSON number it would be spelt differently
@@ -32,15 +37,42 @@ def _for_json(table: Table, column: pl.Series) -> pl.Series:
     return column
 
 
-def feed(table: Table, producer: Producer, key: str | None, rate: float | None) -> Iterator[int]:
-    """Send every row, at most `rate` a second, and yield the count so far now and then."""
+Send = tuple[Producer, dict[str, Any], Any, float | None]  # to where, the event, its key and its record's time
+
+
+def whole_rows(table: Table, producer: Producer, key: str | None) -> Iterator[Send]:
+    return ((producer, event, event[key] if key else None, None) for event in events_of(table))
+
+
+def labels_apart(
+    table: Table, producers: tuple[Producer, Producer], key: str, columns: tuple[str, str], times: tuple[Array, Array]
+) -> Iterator[Send]:
+    """Events and labels as they happened. `columns` are the label and its time, which no event may carry."""
+    label, (event_times, label_times) = columns[0], times
+    label_times = np.maximum(label_times, event_times)
+    known = np.flatnonzero(~np.isnan(label_times))
+    known = known[label_times[known].argsort(kind="stable")]
+    events = events_of(replace(table, frame=table.frame.drop(columns)))
+    labels = events_of(replace(table, frame=table.frame.select(key, label)[known]))
+    return heapq.merge(
+        ((producers[0], event, event[key], at) for event, at in zip(events, event_times.tolist(), strict=True)),
+        (
+            (producers[1], fields, fields[key], at)
+            for fields, at in zip(labels, label_times[known].tolist(), strict=True)
+            if not is_missing(fields[label])
+        ),
+        key=lambda send: send[3],
+    )
+
+
+def feed(sends: Iterator[Send], events: Producer, rate: float | None) -> Iterator[int]:
+    """Send at most `rate` events a second, and yield their count so far now and then."""
     started, sent = time.monotonic(), 0
-    for sent, event in enumerate(events_of(table), 1):
-        if rate and (early := started + (sent - 1) / rate - time.monotonic()) > 0:
+    for producer, event, key, at in sends:
+        if rate and (early := started + sent / rate - time.monotonic()) > 0:
             time.sleep(early)
-        name = event[key] if key else None
-        producer.send(event, None if name is None else str(name))
+        producer.send(event, None if key is None else str(key), at)
+        sent += producer is events
         if rate or sent % 1000 == 0:
             yield sent
-    producer.flush()
     yield sent

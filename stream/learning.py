@@ -3,160 +3,192 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
-
+from ..model.errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError
+from ..model.lease import Lease
+from ..model.model import Model
+from ..model.requests import Request
 from ..model.store import VersionStore
 from ..model.version import Version
-from ..online.events import EventDecoder
+from ..online import custody
+from ..online.intake import Intake
 from ..online.learner import Learner
-from . import messages, positions
+from . import positions
 from .agent import Agent
 from .cluster import Cluster, Partition, TopicShape
-from .metrics import Metrics
+from .delivery import Delivery, ExactDelivery
+from .learner_metrics import LearnerMetrics
 from .publisher import Publisher
-from .reader import Batch, OrderedReader
+from .reader import BATCH_RECORDS, Batch, OrderedReader
 from .settings import KafkaSettings, RunSettings
-from .watch import Watch
 
 log = logging.getLogger(__name__)
-_BATCH_RECORDS = 4096
 _COMMIT_SECONDS = 1.0
+_STANDBY_SECONDS = 0.25
 
 
 class LearningAgent(Agent):
     def __init__(
-        self, store: VersionStore, start: Version, learner: Learner, kafka: KafkaSettings, settings: RunSettings
+        self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, restore: Callable[[Version], Learner]
     ) -> None:
-        self._store, self._saved, self._learner, self._settings = store, start.header, learner, settings
-        self._next_number = store.numbers()[-1] + 1
-        self._decoder = EventDecoder(learner.model.schema)
-        self._group = settings.group or f"deepgbm-{start.header.model_id}-learner"
-        with Cluster(kafka) as cluster:
-            self._inputs = cluster.require([settings.events])
-            like_events = self._inputs[settings.events].partitions
-            outputs = (settings.predictions, settings.dead_letter_topic)
-            partitions = {topic: cluster.ensure(topic, like_events).partitions for topic in outputs}
-            offsets = positions.place(learner.progress, cluster, self._inputs, settings.start, settings.accept_gap)
-            self._published = cluster.committed(self._group, offsets)
-        self._note_offsets(offsets)
-        learner.progress.topic_ids |= {topic: shape.id for topic, shape in self._inputs.items() if shape.id}
-        self._reader = OrderedReader(offsets, min(_BATCH_RECORDS, settings.version_every_events))
-        super().__init__(kafka, self._group, list(self._inputs), self._reader)
-        self._publisher = Publisher(kafka, partitions)
-        self._metrics = Metrics(learner, store, lambda: self._saved)
+        self._store, self._settings, self._restore = store, settings, restore
+        latest = store.latest()
+        self._take_up(latest)  # a bad setting is refused now, and not when a standby takes over
+        self._identity = f"deepgbm-{latest.header.model_id}-learner"
+        super().__init__(kafka, settings, settings.group or self._identity)
         self._writing: asyncio.Task[None] | None = None
         self._versioned = self._committed = time.monotonic()
         self._records_since_version = 0
-        self._updates_at_version = learner.progress.updates
 
-    async def begin(self) -> None:
-        self._metrics.serve(self._settings.metrics_host, self._settings.metrics_port)
-        await self._publisher.start()
-        await self._write(self._snapshot("start"))  # pins --start, so that a crash cannot move it
-        Watch(self.kafka, self._inputs, self._read_new_partitions, self.fail_from_thread).start()
-        if again := sum(max(0, mark - self._offsets()[p]) for p, mark in self._published.items()):
-            log.info("the next %s offsets were published before: learning them without publishing", f"{again:,}")
-        log.info("learning from %r as the group %r", self._settings.events, self._group)
+    async def begin(self) -> OrderedReader:
+        store, settings = self._store, self._settings
+        await asyncio.to_thread(self._intake.learner.model.warm_up)
+        # 1. Claim the model by writing its next version.
+        self._custody = await self._claim()
+        self._custody.start(self.fail_from_thread)
+        # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
+        publisher = Publisher(self.kafka, self.outputs, self._identity if settings.exactly_once else None)
+        await publisher.start()
+        await asyncio.to_thread(store.check_claim)
+        # 3. Only now do the group's offsets say for good what has been published.
+        published = await asyncio.to_thread(self._published)
+        if settings.exactly_once:
+            self._delivery = ExactDelivery(
+                publisher, settings, self.traffic, published, lambda offsets: publisher.add_offsets(offsets, self.group)
+            )
+        else:
+            self._delivery = Delivery(publisher, settings, self.traffic, published, self.commit)
+        self.monitor.add(LearnerMetrics(lambda: self._intake, self._custody, store))
+        log.info("learning from %r as the group %r", settings.events, self.group)
+        limit, join = min(BATCH_RECORDS, settings.version_every_events), self._intake.learner.join
+        self._reader = OrderedReader(self._offsets(), limit, join.settings.lateness, join.newest)
+        return self._reader
 
     async def handle(self, batch: Batch) -> None:
         """The way of an event."""
-        learner, settings, now = self._learner, self._settings, time.monotonic()
+        learner, settings, saved, now = self._intake.learner, self._settings, self._custody.saved, time.monotonic()
         if batch.records:
-            events = self._decoder.decode(batch.records)
-            predicted = learner.take(events, now)
-            predictions = messages.predictions(learner.model.schema, events, predicted, self._saved.version)
-            await self._publish(settings.predictions, predictions, events.records)
-            if rejected := events.unusable + events.bad_labels:
-                await self._publish(
-                    settings.dead_letter_topic, messages.dead_letters(rejected), [r for r, _ in rejected]
-                )
+            answers = self._intake.take(batch.records, time.time())
+            version = learner.progress.pinned or saved.version
+            await self._delivery.publish(answers, learner.model.schema, version, batch.offsets)
+        if settings.labels:
+            learner.expire(batch.watermark)
+            self._reader.patient = learner.join.full  # events then wait for the labels that would make room
         learner.tick(now)
         self._note_offsets(batch.offsets)
         self._records_since_version += len(batch.records)
-        self._metrics.note_lag(batch)
 
-        if self._records_since_version >= settings.version_every_events:
+        if (request := self._custody.request) and request.name != learner.progress.last_request:
+            await self._carry_out(request)
+        elif self._records_since_version >= settings.version_every_events:
             await self._checkpoint("events")
-        elif self._changed and now - self._versioned >= settings.version_every_seconds:
+        elif now - self._versioned >= settings.version_every_seconds and learner.progress != saved.progress:
             await self._checkpoint("time")
-        elif now - self._committed >= _COMMIT_SECONDS and not self._busy_writing:
+        elif now - self._committed >= _COMMIT_SECONDS and not (self._writing and not self._writing.done()):
             await self._checkpoint(None)
 
     async def finish(self) -> None:
-        self._learner.flush()
-        await self._checkpoint("shutdown" if self._changed else None)
-        if self._writing:
-            await self._writing
+        self._intake.learner.flush()
+        await self._written()
+        await self._delivery.settle(self._offsets())
+        if self._intake.learner.progress != self._custody.saved.progress:
+            await asyncio.to_thread(self._custody.write, self._snapshot("shutdown"))
+        self._custody.release()
 
-    async def _publish(self, topic: str, outgoing: messages.Outgoing, sources: list[Any]) -> None:
-        marks = self._published
-        if any(marks.get(partition, 0) > offset for partition, offset in self._offsets().items()):
-            outgoing = outgoing.only([r.offset >= marks.get((r.topic, r.partition), 0) for r in sources])
-        elif topic == self._settings.predictions:
-            return self._metrics.note_latency(sources, await self._publisher.send(topic, outgoing))
-        await self._publisher.send(topic, outgoing)
+    def note_growth(self, shapes: dict[str, TopicShape]) -> None:
+        self._reader.wanted = frozenset(positions.partitions_of(shapes))
 
     async def _checkpoint(self, reason: str | None) -> None:
         """Start to record what has been published and, given a reason, what has been learned."""
-        if self._writing:
-            await self._writing
-        version = self._snapshot(reason) if reason else None
+        await self._written()
+        self._start_commit(self._snapshot(reason) if reason else None)
+
+    def _start_commit(self, version: Version | None) -> None:
         self._committed = time.monotonic()
-        self._writing = self.spawn(self._commit(self._publisher.acknowledged(), self._offsets(), version))
+        self._writing = self.spawn(self._commit(self._delivery.settle(self._offsets()), version))
 
-    async def _commit(self, sent: Awaitable[Any], offsets: dict[Partition, int], version: Version | None) -> None:
-        """The order is what keeps the promises: a crash between two steps only repeats work."""
-        # 1. The broker has every prediction and dead letter up to `offsets`.
-        await sent
-        # 2. The group's offsets say so. They never move back.
-        if moved := {p: offset for p, offset in offsets.items() if offset > self._published.get(p, 0)}:
-            await self._commit_offsets(moved)
-            self._published |= moved
-        # 3. Only now may a version say that these events are done.
-        if version and not self.failed:
-            await self._write(version)
+    async def _commit(self, settled: Awaitable[None], version: Version | None) -> None:
+        """The order is what keeps the promises: a crash between the steps only repeats work."""
+        # 1. The broker has every prediction and dead letter, and the group's offsets say so.
+        await settled
+        # 2. Only now may a version say that these events are done.
+        if version:
+            try:
+                await asyncio.to_thread(self._custody.write, version)
+            except StorageError as error:
+                log.error("%s; going on, and trying again with the next version", error)
 
-    async def _commit_offsets(self, offsets: dict[Partition, int]) -> None:
-        async def commit(consumer: AIOKafkaConsumer) -> None:
-            await consumer.commit({TopicPartition(*partition): offset for partition, offset in offsets.items()})
-
-        if self.reading:
-            await self.app.with_consumer(commit)
+    async def _written(self) -> None:
+        if self._writing:
+            await asyncio.shield(self._writing)
+        if self.failed:  # answers may be unacknowledged, so no later version may pass over them
+            raise DeepGBMError("stopping after an earlier error")
 
     def _snapshot(self, reason: str) -> Version:
-        version = self._learner.save(self._saved, self._next_number, reason)
-        self._next_number += 1
         self._versioned, self._records_since_version = time.monotonic(), 0
-        self._updates_at_version = self._learner.progress.updates
-        return version
+        return self._intake.learner.save(self._custody.saved, self._custody.saved.version + 1, reason)
 
-    async def _write(self, version: Version) -> None:
-        header = version.header
-        await asyncio.to_thread(lambda: self._store.write(header.version, version.to_bytes()))
-        self._saved = header
-        scores = "".join(f", {name} {value:.4g}" for name, value in header.scores.items())
-        learned = header.progress.outcomes["learned"]
-        log.info("version %d (%s): %s events learned%s", header.version, header.reason, f"{learned:,}", scores)
-        await asyncio.to_thread(self._store.prune, self._settings.keep_versions)
+    async def _carry_out(self, request: Request) -> None:
+        """It takes effect once its version is written, so that a crash cannot undo it."""
+        await self._written()
+        current, before = self._snapshot("request"), self._intake
+        await self._delivery.settle(self._offsets())
+        try:
+            version = await asyncio.to_thread(custody.answer, self._store, request, current)
+            try:
+                self._take_up(version)
+            except DeepGBMError as error:
+                self._take_up(version := custody.refusal(request, current, error))
+            await asyncio.to_thread(self._custody.write, version)
+        except StorageError as error:
+            log.error("%s; the request to %s waits", error, request.action)
+            self._intake, self._custody.request = before, None
 
-    @property
-    def _busy_writing(self) -> bool:
-        return bool(self._writing and not self._writing.done())
+    def _take_up(self, version: Version) -> None:
+        learner = self._restore(version)
+        if pinned := learner.progress.pinned:
+            try:
+                learner.pinned = Model.of(self._store.read(pinned)).for_serving()
+            except (DamagedVersionError, MissingVersionError) as error:
+                raise DeepGBMError(f"{error}, and it is pinned; `deepgbm unpin` goes on without it") from None
+        self._intake = Intake(learner, self._settings.labels)
 
-    @property
-    def _changed(self) -> bool:
-        return bool(self._records_since_version) or self._learner.progress.updates != self._updates_at_version
+    async def _claim(self) -> custody.Custody:
+        lease = Lease(self._store, self._settings.lease_seconds)
+        while not (claimed := await asyncio.to_thread(custody.claim, self._store, lease, self._starting_version)):
+            if not self.monitor.standby:
+                log.info("another learner is writing %s; waiting as a standby", self._store.directory)
+            self.monitor.standby = True
+            await asyncio.sleep(_STANDBY_SECONDS)
+        self.monitor.standby = False
+        log.info("version %d (start): this learner writes the model", claimed.header.version)
+        return custody.Custody(self._store, lease, claimed.header, self._settings.keep_versions)
+
+    def _starting_version(self, latest: Version, number: int) -> Version:
+        """It holds the offsets to start from, so that a crash cannot move --start."""
+        self._take_up(latest)
+        progress, settings = self._intake.learner.progress, self._settings
+        with Cluster(self.kafka) as cluster:
+            self.inputs = cluster.require(settings.input_topics)
+            offsets = positions.place(progress, cluster, self.inputs, settings.start, settings.accept_gap)
+        progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
+        self._note_offsets(offsets)
+        progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
+        return self._intake.learner.save(latest.header, number, "start")
+
+    def _published(self) -> dict[Partition, int]:
+        offsets = self._offsets()
+        with Cluster(self.kafka) as cluster:
+            published = cluster.committed(self.group, offsets)
+        if again := sum(max(0, mark - offsets[partition]) for partition, mark in published.items()):
+            log.info("the next %s offsets were published before: learning them without publishing", f"{again:,}")
+        return published
 
     def _offsets(self) -> dict[Partition, int]:
-        saved = self._learner.progress.offsets
-        return {(topic, index): offset for topic in self._inputs for index, offset in saved[topic].items()}
+        saved = self._intake.learner.progress.offsets
+        return {(topic, index): offset for topic in self.inputs for index, offset in saved[topic].items()}
 
     def _note_offsets(self, offsets: Mapping[Partition, int]) -> None:
         for (topic, index), offset in offsets.items():
-            self._learner.progress.offsets.setdefault(topic, {})[index] = offset
-
-    def _read_new_partitions(self, shapes: dict[str, TopicShape]) -> None:
-        self._reader.wanted = frozenset(positions.partitions_of(shapes))
+            self._intake.learner.progress.offsets.setdefault(topic, {})[index] = offset

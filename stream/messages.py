@@ -1,14 +1,13 @@
 """The formats of predictions and dead letters."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ..model.arrays import Array
 from ..model.schema import Schema
-from ..online.events import MAX_KEY_BYTES, MAX_RECORD_BYTES, Events
+from ..online.events import MAX_KEY_BYTES, MAX_RECORD_BYTES
+from ..online.intake import Answers
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
 _MAX_HEADER_BYTES = 8 * 1024
@@ -23,9 +22,6 @@ class Outgoing(NamedTuple):
     keys: list[bytes | None]
     values: list[bytes | None]
     headers: list[Headers]
-
-    def only(self, chosen: list[bool]) -> "Outgoing":
-        return Outgoing._make(list(itertools.compress(column, chosen)) for column in self)
 
 
 class Source(msgspec.Struct, gc=False):
@@ -42,13 +38,9 @@ class Prediction(msgspec.Struct, omit_defaults=True, gc=False):
     probabilities: dict[str, float] | None = None
 
 
-def predictions(schema: Schema, events: Events, predicted: Array, version: int) -> Outgoing:
-    records = events.records
+def predictions(schema: Schema, answered: Answers, version: int) -> Outgoing:
+    records, ids, predicted = answered.records, answered.ids, answered.predictions
     keys = [record.key for record in records]
-    if schema.id:
-        ids = [fields.get(schema.id) for fields in events.fields]
-    else:
-        ids = [None] * len(keys)
     ids = [key.decode(errors="backslashreplace") if i is None and key else i for i, key in zip(ids, keys, strict=True)]
     if schema.task == "multiclass":
         answers = [schema.classes[index] for index in predicted.argmax(axis=1).tolist()]

@@ -20,13 +20,17 @@ def made_anew(topic: str) -> GapError:
     return GapError(f"the topic {topic!r} was deleted or made anew, so the model's offsets mean nothing. {_ACCEPT}")
 
 
+def first_offsets(cluster: Cluster, shapes: Mapping[str, TopicShape], start: str) -> dict[Partition, int]:
+    return cluster.offsets(partitions_of(shapes), start if start in ("earliest", "latest") else epoch_seconds(start))
+
+
 def place(
     progress: Progress, cluster: Cluster, shapes: Mapping[str, TopicShape], start: str, accept_gap: bool
 ) -> dict[Partition, int]:
     """The next offset of every partition. Nothing is reset unless `accept_gap` says so."""
     partitions = partitions_of(shapes)
     earliest, latest = cluster.offsets(partitions, "earliest"), cluster.offsets(partitions, "latest")
-    first = cluster.offsets(partitions, start if start in ("earliest", "latest") else epoch_seconds(start))
+    first = first_offsets(cluster, shapes, start)
 
     def gap(error: GapError) -> None:
         if not accept_gap:

@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaTimeoutError
 
+from .cluster import Partition
 from .messages import Outgoing
 from .settings import KafkaSettings
 
@@ -16,19 +18,28 @@ _BATCH_BYTES = 512 * 1024
 
 
 class Publisher:
-    def __init__(self, kafka: KafkaSettings, partitions: Mapping[str, int]) -> None:
+    def __init__(
+        self, kafka: KafkaSettings, partitions: Mapping[str, int], transactional_id: str | None = None
+    ) -> None:
         """`partitions` is the partition count of each topic that it sends to."""
         self._partitions = partitions
         self._producer = AIOKafkaProducer(
-            **kafka.client_options(), enable_idempotence=True, max_batch_size=_BATCH_BYTES
+            **kafka.client_options(),
+            enable_idempotence=True,
+            transactional_id=transactional_id,
+            max_batch_size=_BATCH_BYTES,
         )
         self._unacknowledged: list[asyncio.Future[Any]] = []
 
     async def start(self) -> None:
         await self._producer.start()
 
-    async def stop(self) -> None:
-        await self._producer.stop()
+    def transaction(self) -> AbstractAsyncContextManager[Any]:
+        return self._producer.transaction()
+
+    async def add_offsets(self, offsets: Mapping[Partition, int], group: str) -> None:
+        """Commit `offsets` with the open transaction."""
+        await self._producer.send_offsets_to_transaction({TopicPartition(*p): o for p, o in offsets.items()}, group)
 
     async def send(self, topic: str, messages: Outgoing) -> list[asyncio.Future[Any]]:
         """Queue `messages`, waiting if the broker is slow. Returns their acknowledgements."""

@@ -3,7 +3,7 @@
 import re
 import ssl
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
 
@@ -100,43 +100,87 @@ class KafkaSettings(Settings):
 
 
 class ServiceSettings(Settings):
-    """Topics and monitoring"""
+    """What a learner and a scorer share."""
 
     events: Topic
     """The topic of events."""
+    predictions: Topic | None = None
+    """The topic for predictions. It is created if it is missing."""
     dead_letters: Topic | None = None
-    """The topic for records that cannot be used. By default EVENTS.dead-letters."""
+    """The topic for unusable records. By default EVENTS.dead-letters, or EVENTS.scorer-dead-letters for a scorer."""
     start: Start = "earliest"
     """Where a first run begins: earliest, latest, or an ISO 8601 or Unix time."""
     group: str | None = None
     """The consumer group that records what has been published. By default it comes from the model's id."""
+    accept_gap: bool = False
+    """Go on from the earliest record if retention has deleted unread ones or a topic was made anew."""
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """Serve Prometheus metrics on this port."""
+    """Serve /metrics, /healthz and /readyz on this port."""
     metrics_host: str = "127.0.0.1"
-    """The address that the metrics listen on."""
+    """The address that those routes listen on."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object on each line."""
+
+    _DEAD_LETTER_SUFFIX: ClassVar[str] = "dead-letters"
 
     @property
     def dead_letter_topic(self) -> str:
-        return self.dead_letters or f"{self.events[:236]}.dead-letters"
+        return self.dead_letters or f"{self.events[:229]}.{self._DEAD_LETTER_SUFFIX}"
+
+    @property
+    def input_topics(self) -> list[str]:
+        return [self.events]
+
+    @property
+    def output_topics(self) -> list[str]:
+        return [*filter(None, [self.predictions]), self.dead_letter_topic]
+
+    @model_validator(mode="after")
+    def _distinct_topics(self) -> Self:
+        topics = self.input_topics + self.output_topics
+        if len(set(topics)) < len(topics):
+            raise ValueError("events, labels, predictions and dead letters each need a topic of their own")
+        return self
 
 
 class RunSettings(ServiceSettings):
     """Topics, monitoring and versions"""
 
-    predictions: Topic
-    """The topic for predictions."""
-    accept_gap: bool = False
-    """Go on from the earliest record if retention has deleted unread ones or a topic was made anew."""
-    version_every_events: PositiveInt = 100_000
+    labels: Topic | None = None
+    """The topic of late labels, which are joined to events by the model's id column."""
+    publish: bool = True
+    """--no-publish only learns, and leaves the predictions to scorers."""
+    exactly_once: bool = False
+    """Publish predictions, dead letters and offsets in Kafka transactions."""
+    version_every_events: PositiveInt = 50_000
     """Write a version after this many records."""
     version_every_seconds: Annotated[float, Field(gt=0)] = 60.0
     """Write a version after this long, if anything has happened."""
     keep_versions: Annotated[int, Field(ge=2)] = 10
-    """How many of the latest versions pruning leaves, beside the first."""
+    """How many of the latest versions pruning leaves, beside the first, the pinned and the promoted one."""
+    lease_seconds: Annotated[float, Field(ge=1)] = 10.0
+    """How long this learner may be silent before a standby takes over."""
 
-    @model_validator(mode="after")
-    def _distinct_topics(self) -> Self:
-        topics = [self.events, self.predictions, self.dead_letter_topic]
-        if len(set(topics)) < len(topics):
-            raise ValueError("events, predictions and dead letters each need a topic of their own")
-        return self
+    @property
+    def input_topics(self) -> list[str]:
+        return [self.events, *filter(None, [self.labels])]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _somewhere_to_publish(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("publish") is False:
+            return values | {"predictions": None}  # one settings file may also serve the scorers
+        if "events" in values and not values.get("predictions"):
+            raise ValueError("--predictions is required, unless --no-publish is given")
+        return values
+
+
+class ScoreSettings(ServiceSettings):
+    """Topics and monitoring"""
+
+    predictions: Topic  # pyright: ignore[reportIncompatibleVariableOverride, reportGeneralTypeIssues]
+    """The topic for predictions. It is created if it is missing."""
+    reload_seconds: Annotated[float, Field(gt=0)] = 1.0
+    """How often to look for a newly promoted version."""
+
+    _DEAD_LETTER_SUFFIX: ClassVar[str] = "scorer-dead-letters"

@@ -1,0 +1,25 @@
+"""The commands that change a model, through its learner if one is running."""
+
+import click
+
+from ..model.errors import DeepGBMError
+from ..model.requests import Action, new_request
+from ..model.store import VersionStore
+from ..model.version import Version
+from ..online.custody import submit
+
+_RESULTS: dict[Action, str] = {
+    "rollback": "it has the model of version {}",
+    "pin": "version {} makes the predictions, and learning goes on behind it",
+    "unpin": "the learning model makes the predictions",
+    "pause": "events are predicted and not learned",
+    "resume": "events are learned",
+    "bootstrap": "it has the new model, and the stream keeps its position",
+}
+
+
+def operate(directory: str, action: Action, version: int = 0, model: Version | None = None) -> None:
+    header = submit(VersionStore(directory), new_request(action, version), model)
+    if header.reason == "refused":
+        raise DeepGBMError(f"the learner refused the request to {action}; its log says why")
+    click.echo(f"Saved version {header.version} in {directory}: {_RESULTS[action].format(version)}")

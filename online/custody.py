@@ -1,0 +1,142 @@
+"""The right to write a model: how it is claimed, kept and used, by a learner or by an operator's command."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..model import requests
+from ..model.errors import DeepGBMError, StorageError, VersionTakenError
+from ..model.lease import Lease
+from ..model.requests import Request
+from ..model.store import VersionStore
+from ..model.version import Header, Version
+from .operations import carry_out
+
+log = logging.getLogger(__name__)
+_LOOK_SECONDS = 0.5
+_ANSWER_SECONDS = 120.0
+_COMMAND_LEASE_SECONDS = 10.0
+
+
+def claim(store: VersionStore, lease: Lease, make: Callable[[Version, int], Version]) -> Version | None:
+    """Write `make(latest, number)` if the lease is free. None if the model is, or has just become, another's."""
+    number = store.numbers()[-1] + 1  # before the lease is read, so that a live writer's version wins
+    if not lease.is_free():
+        return None
+    version = make(store.latest(), number)
+    try:
+        lease.renew()
+        store.write(version)
+    except VersionTakenError:
+        return None
+    return version
+
+
+class Custody:
+    """Held by a learner that has claimed the model. A thread renews the lease and looks for requests."""
+
+    def __init__(self, store: VersionStore, lease: Lease, claimed: Header, keep: int) -> None:
+        self._store, self._lease, self._keep = store, lease, keep
+        self.saved = claimed
+        self.request: Request | None = None  # the oldest that no saved version answers
+        self.failed_writes = 0
+        self._released = threading.Event()
+        self._renewing = threading.Lock()
+
+    def start(self, on_error: Callable[[Exception], None]) -> None:
+        self._store.delete_leftovers()
+        threading.Thread(target=self._watch, args=[on_error], name="custody", daemon=True).start()
+
+    def _watch(self, on_error: Callable[[Exception], None]) -> None:
+        renewed = time.monotonic()
+        while not self._released.wait(min(_LOOK_SECONDS, self._lease.seconds / 4)):
+            try:
+                self._store.check_claim()
+                self.request = _next_request(self._store, self.saved)
+                with self._renewing:
+                    if time.monotonic() - renewed >= self._lease.seconds / 4 and not self._released.is_set():
+                        self._lease.renew()
+                        renewed = time.monotonic()
+            except StorageError as error:
+                log.debug("%s", error)  # the next version's write reports it
+            except Exception as error:
+                return on_error(error)
+
+    def write(self, version: Version) -> None:
+        """Raises `StorageError` if the version was not written."""
+        header = version.header
+        try:
+            self._store.write(version)
+        except StorageError:
+            self.failed_writes += 1
+            raise
+        self.saved = header
+        scores = "".join(f", {name} {value:.4g}" for name, value in header.scores.items())
+        learned = header.progress.outcomes["learned"]
+        log.info("version %d (%s): %s events learned%s", header.version, header.reason, f"{learned:,}", scores)
+        wanted = self.request and self.request.version
+        with suppress(StorageError):  # the next version prunes again
+            self._store.prune(self._keep, {header.snapshot, header.last_promoted, header.progress.pinned, wanted})
+
+    def release(self) -> None:
+        with self._renewing:
+            self._released.set()
+            self._lease.release()
+
+
+def _next_request(store: VersionStore, saved: Header) -> Request | None:
+    for request in requests.waiting(store):
+        if request.name != saved.progress.last_request:
+            return request
+        requests.remove(store, request)
+    return None
+
+
+def answer(store: VersionStore, request: Request, current: Version) -> Version:
+    """As `carry_out`, but a request that cannot be carried out gives a version that says so."""
+    try:
+        return carry_out(request, current, requests.subject(store, request))
+    except StorageError:
+        raise
+    except DeepGBMError as error:
+        return refusal(request, current, error)
+
+
+def refusal(request: Request, current: Version, error: DeepGBMError) -> Version:
+    log.warning("refusing the request to %s: %s", request.action, error)
+    current.header.reason, current.header.progress.last_request = "refused", request.name
+    return current
+
+
+def submit(store: VersionStore, request: Request, model: Version | None = None) -> Header:
+    """Have the learner carry out `request`, or do it here if none runs. Returns the version that results."""
+
+    def next_version(latest: Version, number: int) -> Version:
+        return Version(latest.header.successor(number, "request"), latest.arrays)
+
+    def answer_oldest(latest: Version, number: int) -> Version:
+        oldest, current = _next_request(store, latest.header), next_version(latest, number)
+        return answer(store, oldest, current) if oldest else current
+
+    before = store.latest()
+    subject = store.read(request.version) if request.version else model
+    carry_out(request, next_version(before, before.header.version + 1), subject)  # a refusal is best given here
+    requests.leave(store, request, model)
+    lease, deadline = Lease(store, _COMMAND_LEASE_SECONDS), time.monotonic() + _ANSWER_SECONDS
+    while request in requests.waiting(store):
+        if written := claim(store, lease, answer_oldest):
+            _next_request(store, written.header)
+            lease.release()
+        elif time.monotonic() > deadline:
+            raise DeepGBMError(f"the learner has not answered yet; the request stays in {store.directory} for it")
+        time.sleep(0.1)
+    for number in store.numbers():
+        with suppress(DeepGBMError):
+            if (
+                number > before.header.version
+                and (header := store.header(number)).progress.last_request == request.name
+            ):
+                return header
+    return store.latest().header

@@ -1,0 +1,88 @@
+"""What an operator's request does to a version. History only grows: the result is the next version."""
+
+import copy
+import math
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..model.arrays import Array, State, nest, section, without
+from ..model.errors import DeepGBMError
+from ..model.model import Forecast, Model
+from ..model.requests import Request
+from ..model.schema import Rows, Schema
+from ..model.values import CategoryHashes
+from ..model.version import Progress, Version
+
+
+def carry_out(request: Request, current: Version, subject: Version | None) -> Version:
+    """`current` is today's state under the next version's number. `subject` is what the request names."""
+    progress = copy.deepcopy(current.header.progress)
+    progress.last_request = request.name
+    header = replace(current.header, progress=progress, reason=request.action)
+    if request.action in ("pause", "resume"):
+        progress.paused = request.action == "pause"
+    elif subject is None:
+        progress.pinned = None
+    elif request.action == "pin":
+        if subject.header.snapshot != header.snapshot:
+            raise DeepGBMError(f"version {request.version} is from another bootstrap; roll back to it instead")
+        progress.pinned = request.version
+    else:
+        if request.action == "rollback":
+            progress.rollbacks += 1
+            progress.undone += max(0, _kept(progress) - _kept(subject.header.progress))
+        snapshot = subject.header.snapshot if request.action == "rollback" else header.version
+        return _with_model(Version(header, current.arrays), subject, snapshot)
+    return Version(header, current.arrays)
+
+
+def _kept(progress: Progress) -> int:
+    return progress.outcomes.get("learned", 0) - progress.undone
+
+
+def _with_model(current: Version, source: Version, snapshot: int) -> Version:
+    """The model of `source` with the progress of `current`."""
+    header, held = current.header, without(current.arrays, "model", "history", "guard")
+    if snapshot != header.snapshot:
+        header.progress.pinned = None
+        held = _converted(held, Model.of(current).schema, Model.of(source))
+    model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
+    changes = {"model": source.header.model, "scores": source.header.scores, "guard": {}}
+    return Version(replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model)
+
+
+def _converted(held: State, old: Schema, model: Model) -> State:
+    """The events that wait, as another bootstrap's model sees them. A column that is new to them is missing."""
+    new, held = model.schema, dict(held)
+    for prefix in ("join.events", "pending.events"):
+        if not (saved := section(held, prefix)):
+            continue
+        events = Forecast(**saved)
+        numbers = np.full((len(events), len(new.numeric)), np.nan, np.float32)
+        _copy_columns(events.numbers, old.numeric, numbers, new.numeric)
+        missing = np.array([CategoryHashes(name)[None] for name in new.category_names], np.uint64)
+        categories = np.tile(missing, (len(events), 1))
+        _copy_columns(events.categories, old.category_names, categories, new.category_names)
+        rows = Rows(numbers, categories, _labels(events.labels, old, new), events.weights, events.baselines)
+        parts = [model.predict(rows[start : start + 4096]) for start in range(0, len(rows), 4096)]
+        held |= nest(**{prefix: Forecast.join(parts).state()})
+    if len(early := held.get("join.early.values", np.zeros(0))):
+        held["join.early.values"] = _labels(early, old, new)
+    return held
+
+
+def _copy_columns(source: Array, source_names: tuple[str, ...], target: Array, names: tuple[str, ...]) -> None:
+    places = {name: index for index, name in enumerate(source_names)}
+    for index, name in enumerate(names):
+        if name in places:
+            target[:, index] = source[:, places[name]]
+
+
+def _labels(labels: Array, old: Schema, new: Schema) -> Array:
+    if bool(old.classes) != bool(new.classes) or not set(old.classes) <= set(new.classes):
+        raise DeepGBMError("events are waiting to be learned, and the other model lacks their task or classes")
+    if not old.classes:
+        return labels
+    places = np.array([*map(new.classes.index, old.classes), math.nan])
+    return places[np.nan_to_num(labels, nan=-1).astype(int)]

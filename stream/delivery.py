@@ -1,0 +1,76 @@
+"""Publishes answers, and keeps the consumer group's offsets at what has been published."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from ..model.schema import Schema
+from ..online.intake import Answers
+from . import messages
+from .cluster import Partition
+from .metrics import Traffic
+from .publisher import Publisher
+from .settings import ServiceSettings
+
+Offsets = Mapping[Partition, int]
+
+
+class Delivery:
+    """At least once: offsets are committed some time after the broker has acknowledged what precedes them."""
+
+    def __init__(
+        self,
+        publisher: Publisher,
+        settings: ServiceSettings,
+        traffic: Traffic,
+        published: Offsets,
+        commit: Callable[[Offsets], Awaitable[None]],
+    ) -> None:
+        """Records below the `published` offsets were answered by an earlier run, and are not answered again."""
+        self._publisher, self._settings, self._traffic, self._commit = publisher, settings, traffic, commit
+        self._committed, self._replaying = dict(published), dict(published)
+
+    async def publish(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
+        """`offsets` are those that follow the records of `answers`."""
+        if marks := self._replaying:
+            answers = answers.only(lambda record: record.offset >= marks.get((record.topic, record.partition), 0))
+            self._replaying = {p: mark for p, mark in marks.items() if mark > offsets.get(p, 0)}
+        await self._send(answers, schema, version, offsets)
+
+    async def _send(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
+        if (topic := self._settings.predictions) and answers.records:
+            sent = await self._publisher.send(topic, messages.predictions(schema, answers, version))
+            self._traffic.note_latency(answers.records, sent)
+        if answers.rejected:
+            await self._publisher.send(self._settings.dead_letter_topic, messages.dead_letters(answers.rejected))
+
+    def settle(self, offsets: Offsets) -> Awaitable[None]:
+        """Done when everything up to `offsets`, all of which has been given to `publish`, is safe."""
+        return self._settle(self._publisher.acknowledged(), offsets)
+
+    async def _settle(self, acknowledged: Awaitable[Any], offsets: Offsets) -> None:
+        await acknowledged
+        if moved := self._ahead(offsets):
+            await self._commit(moved)
+            self._committed |= moved
+
+    def _ahead(self, offsets: Offsets) -> dict[Partition, int]:
+        """The group's offsets never move back."""
+        return {
+            partition: offset for partition, offset in offsets.items() if offset > self._committed.get(partition, -1)
+        }
+
+
+class ExactDelivery(Delivery):
+    """Exactly once: each batch's answers and offsets are one transaction, and `commit` adds to it."""
+
+    async def _send(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
+        if moved := self._ahead(offsets):
+            async with self._publisher.transaction():
+                await super()._send(answers, schema, version, offsets)
+                await self._commit(moved)
+                await self._publisher.acknowledged()
+            self._committed |= moved
+
+    def settle(self, offsets: Offsets) -> Awaitable[None]:
+        return asyncio.sleep(0)

@@ -1,0 +1,88 @@
+"""A learner's Prometheus metrics. Scores and drift are worked out when they are scraped."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..model import scores
+from ..model.errors import DeepGBMError
+from ..model.model import Model
+from ..model.store import VersionStore
+from ..online.custody import Custody
+from ..online.drift import feature_drift
+from ..online.intake import Intake
+from ..online.learner import Learner
+from .metrics import by_label, version_metrics
+
+log = logging.getLogger(__name__)
+
+
+class LearnerMetrics:
+    def __init__(self, intake: Callable[[], Intake], custody: Custody, store: VersionStore) -> None:
+        self._intake, self._custody, self._store = intake, custody, store
+        self._frozen = functools.lru_cache(1)(self._load_frozen)
+
+    def collect(self) -> Iterator[Metric]:
+        intake, saved = self._intake(), self._custody.saved
+        learner, progress, watch = intake.learner, intake.learner.progress, intake.learner.guard.watch
+        yield from version_metrics(saved)
+        yield by_label(
+            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
+        )
+        yield by_label(
+            CounterMetricFamily, "deepgbm_labels", "Late labels, by outcome.", "outcome", progress.label_outcomes
+        )
+        for name, about, count in (
+            ("updates", "Mini-batches learned.", progress.updates),
+            ("discarded_updates", "Steps of the network that were not finite.", progress.discarded_updates),
+            ("unknown_keys", "Keys of events that are no column.", progress.unknown_keys),
+            ("refits", "Refits of the teacher.", progress.refits),
+            ("rollbacks", "Rollbacks, by the guard or by an operator.", progress.rollbacks),
+            ("undone_events", "Learned events that rollbacks took back.", progress.undone),
+            ("version_write_failures", "Versions that could not be written.", self._custody.failed_writes),
+        ):
+            yield CounterMetricFamily(f"deepgbm_{name}", about, count)
+        for name, about, value in (
+            ("pending_events", "Events in the open mini-batch.", progress.pending),
+            ("waiting_events", "Events that wait for their labels.", progress.waiting),
+            ("ids", "Ids that have weights of their own.", learner.model.features.id_count),
+            ("promoted_version", "The latest version that passed the guard's check.", saved.last_promoted),
+            ("pinned_version", "The version that makes the predictions, or 0 for none.", progress.pinned or 0),
+            ("paused", "1 while learning is paused.", progress.paused),
+            ("guard_unsettled", "1 while the guard withholds promotion.", not learner.guard.passing),
+        ):
+            yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
+        if watch.usual_loss:
+            ratio = watch.recent_loss / watch.usual_loss
+            yield GaugeMetricFamily("deepgbm_loss_drift_ratio", "The recent loss over the usual loss.", ratio)
+        if arrivals := intake.arrivals.latest():
+            about = "Population stability index of the latest events against the bootstrap table."
+            yield by_label(
+                GaugeMetricFamily, "deepgbm_feature_drift", about, "feature", feature_drift(learner.model, arrivals)
+            )
+        yield from self._rolling_scores(learner, self._frozen(saved.snapshot))
+
+    @staticmethod
+    def _rolling_scores(learner: Learner, frozen: Model | None) -> Iterator[Metric]:
+        if not (events := learner.recent.latest()):
+            return
+        predictions = {"live": events.predictions, "baseline": events.baselines[:, None]}
+        for name, model in (("frozen", frozen), ("pinned", learner.pinned)):
+            if model and model.schema == learner.model.schema:
+                predictions[name] = model.predictions(events)
+        by_score: dict[str, dict[str, float]] = {}
+        for model, predicted in predictions.items():
+            for name, value in scores.score(learner.model.task.name, predicted, events.labels, events.weights).items():
+                by_score.setdefault(name, {})[model] = value
+        for name, values in by_score.items():
+            about = f"{name} on the latest labelled events, measured before learning them."
+            yield by_label(GaugeMetricFamily, f"deepgbm_rolling_{name}", about, "model", values)
+
+    def _load_frozen(self, number: int) -> Model | None:
+        try:
+            return Model.of(self._store.read(number))
+        except DeepGBMError as error:
+            log.warning("no scores for the frozen snapshot: %s", error)
+            return None

@@ -1,0 +1,73 @@
+"""The HTTP routes of an agent: /metrics, /healthz and /readyz."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+from wsgiref.simple_server import WSGIRequestHandler, make_server
+
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from ..model.errors import DeepGBMError
+
+_WEDGED_SECONDS = 120.0
+
+
+class Source(Protocol):
+    def collect(self) -> Iterable[Metric]: ...
+
+
+class _QuietHandler(WSGIRequestHandler):
+    timeout = 30
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A line for every probe would drown the log."""
+
+
+class Monitor:
+    def __init__(self, obstacle: Callable[[], str | None]) -> None:
+        """`obstacle` says why the agent is not ready, if it is not."""
+        self._obstacle = obstacle
+        self._sources: list[Source] = [ProcessCollector(registry=None)]
+        self.standby = False
+        self.heartbeat = time.monotonic()
+
+    def add(self, source: Source) -> None:
+        self._sources.append(source)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("deepgbm_ready", "1 while events are being handled.", not self._obstacle())
+        yield GaugeMetricFamily("deepgbm_standby", "1 while another learner writes the model.", self.standby)
+        for source in self._sources:
+            yield from source.collect()
+
+    def serve(self, host: str, port: int) -> None:
+        registry = CollectorRegistry()
+        registry.register(self)  # pyright: ignore[reportArgumentType]
+        self._metrics = make_wsgi_app(registry)
+
+        class Server(ThreadingWSGIServer):
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        try:
+            server = make_server(host, port, self._answer, Server, _QuietHandler)
+        except OSError as error:
+            raise DeepGBMError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
+        threading.Thread(target=server.serve_forever, name="monitor", daemon=True).start()
+
+    def _answer(self, request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
+        match request["PATH_INFO"]:
+            case "/metrics":
+                return self._metrics(request, respond)
+            case "/healthz":
+                trouble = "the agent has stalled" if time.monotonic() - self.heartbeat > _WEDGED_SECONDS else None
+            case "/readyz":
+                trouble = self._obstacle()
+            case _:
+                respond("404 Not Found", [("Content-Type", "text/plain")])
+                return [b"the routes are /metrics, /healthz and /readyz\n"]
+        respond("503 Service Unavailable" if trouble else "200 OK", [("Content-Type", "text/plain")])
+        return [f"{trouble or 'ok'}\n".encode()]

@@ -1,0 +1,103 @@
+"""`deepgbm score`: an agent that shares a topic with others, and predicts with the promoted version."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from aiokafka import AIOKafkaConsumer
+from aiokafka.errors import CommitFailedError, IllegalStateError
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from ..model.errors import DamagedVersionError, StorageError
+from ..model.store import VersionStore
+from ..online.intake import Answers
+from ..online.serving import Follower
+from . import positions
+from .agent import Agent
+from .cluster import Cluster, Partition
+from .delivery import Delivery, Offsets
+from .metrics import by_label, version_metrics
+from .publisher import Publisher
+from .reader import Batch, GroupReader
+from .settings import KafkaSettings, ScoreSettings
+
+log = logging.getLogger(__name__)
+_COMMIT_SECONDS = 1.0
+
+
+class ScoringAgent(Agent):
+    def __init__(self, store: VersionStore, kafka: KafkaSettings, settings: ScoreSettings) -> None:
+        self._settings, self._follower = settings, Follower(store)
+        super().__init__(kafka, settings, settings.group or f"deepgbm-{self._follower.current.header.model_id}-scorer")
+        self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
+        self._outcomes = dict.fromkeys(("predicted", "unusable", "tombstone"), 0)
+        self._offsets: dict[Partition, int] = {}
+        self._committing: asyncio.Task[None] | None = None
+        self._committed = time.monotonic()
+
+    async def begin(self) -> GroupReader:
+        await asyncio.to_thread(self._follower.current.model.warm_up)
+        publisher = Publisher(self.kafka, self.outputs)
+        await publisher.start()
+        self._delivery = Delivery(publisher, self._settings, self.traffic, {}, self._commit_own)
+        self.spawn(self._follow())
+        self.monitor.add(self)
+        with Cluster(self.kafka) as cluster:
+            first = positions.first_offsets(cluster, self.inputs, self._settings.start)
+        log.info("scoring %r in the group %r", self._settings.events, self.group)
+        return GroupReader(list(self.inputs), first, self._settings.accept_gap)
+
+    async def handle(self, batch: Batch) -> None:
+        if batch.records:
+            served = self._follower.current
+            events = served.decoder.decode(batch.records)
+            answers = Answers(events.records, events.ids, served.model.predictions(events.rows), events.unusable)
+            await self._delivery.publish(answers, served.model.schema, served.header.version, batch.offsets)
+            self._outcomes["predicted"] += len(events.records)
+            self._outcomes["unusable"] += len(events.unusable)
+            self._outcomes["tombstone"] += events.tombstones
+        self._offsets |= batch.offsets
+        if time.monotonic() - self._committed >= _COMMIT_SECONDS and not (
+            self._committing and not self._committing.done()
+        ):
+            self._committing, self._committed = self.spawn(self._settle()), time.monotonic()
+
+    async def _settle(self) -> None:
+        offsets, self._offsets = self._offsets, {}
+        await self._delivery.settle(offsets)
+
+    async def _commit_own(self, offsets: Offsets) -> None:
+        async def commit(consumer: AIOKafkaConsumer) -> None:
+            if own := {partition: offsets[partition] for partition in consumer.assignment() if partition in offsets}:
+                await consumer.commit(own)
+
+        with suppress(CommitFailedError, IllegalStateError):  # a rebalance: the next owner repeats some work
+            await self.app.with_consumer(commit)
+
+    async def finish(self) -> None:
+        if self._committing:
+            await self._committing
+        await self._settle()
+        await self.app.with_consumer(AIOKafkaConsumer.stop)  # leaving the group spares the others its timeout
+
+    async def _follow(self) -> None:
+        complaint = ""
+        while True:
+            await asyncio.sleep(self._settings.reload_seconds)
+            try:
+                await asyncio.to_thread(self._follower.refresh)
+                complaint = ""
+            except (StorageError, DamagedVersionError) as error:
+                if str(error) != complaint:
+                    log.warning("%s; going on with version %d", error, self._follower.current.header.version)
+                complaint = str(error)
+
+    def collect(self) -> Iterator[Metric]:
+        yield by_label(
+            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", self._outcomes
+        )
+        yield from version_metrics(self._follower.current.header)
+        refused = len(self._follower.refused)
+        yield CounterMetricFamily("deepgbm_refused_versions", "Damaged versions that were not loaded.", refused)
