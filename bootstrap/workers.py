@@ -94,9 +94,10 @@ class Optimizer:
         own = self._workers.share(batch)
         for start in range(0, len(own), 4096):  # batch descent must not hold every row's activations
             loss = loss_sum(own[start : start + 4096])
-            torch._foreach_add_(sums, torch.autograd.grad(loss, inputs, materialize_grads=True))
+            for total, gradient in zip(sums, torch.autograd.grad(loss, inputs, materialize_grads=True), strict=True):
+                total.add_(gradient)
         self._workers.add_up(sums)
-        torch._foreach_div_(sums, len(batch))
+        sums = [total.div_(len(batch)) for total in sums]
         for parameter, gradient in zip(self._parameters, sums, strict=False):
             parameter.grad = gradient
         if rows and self._table is not None:

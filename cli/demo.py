@@ -59,8 +59,8 @@ def demo() -> None:
 
 
 @contextlib.contextmanager
-def _agent(model: Path, broker: str, log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", "deepgbm.cli", "run", str(model), "--broker", broker]
+def _agent(model: str, broker: str, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-m", "deepgbm.cli", "run", model, "--broker", broker]
     command += ["--events", "flights", "--predictions", "predictions", "--version-every-events", "20000"]
     command += ["--broker-version", BROKER_VERSION]
     own_settings = {name: value for name, value in os.environ.items() if not name.startswith("DEEPGBM_")}

@@ -130,7 +130,7 @@ def epoch_seconds(value: Any, time_format: str | None = None) -> float:
     except ValueError:
         expected = f"a time in the format {time_format!r}" if time_format else "an ISO 8601 or Unix time"
         raise ValueError(f"is not {expected}: {shown(value)}") from None
-    if isinstance(moment, float):
+    if not isinstance(moment, datetime):
         return moment
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 

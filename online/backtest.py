@@ -131,7 +131,7 @@ def stream(
         numbers = np.arange(block.start, block.stop)
         if times is not None:
             learner.take_labels(Stamps(labelled + 1, replay.label_times[labelled]), rows.labels[labelled])
-            learner.expire(times[block.start])
+            learner.expire(replay.now(block.start))
         learner.flush()
         forecast, predicted = learner.predict(rows[block])
         predictions.append(predicted)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
-from kafka import KafkaConsumer, KafkaProducer, TopicPartition
+from kafka import KafkaConsumer, KafkaProducer
+from kafka.structs import TopicPartition
 
 from ..model.errors import DeepGBMError
 from ..model.values import epoch_seconds

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from kafka import KafkaAdminClient, TopicPartition, errors
-from kafka.admin import OffsetSpec
+from kafka import KafkaAdminClient, errors
+from kafka.structs import TopicPartition
+from kafka.protocol.consumer.offsets import OffsetSpec
 
 from ..model.errors import DeepGBMError
 from .settings import KafkaSettings

@@ -32,7 +32,7 @@ class ScoringAgent(Agent):
         self._settings, self._follower = settings, Follower(store)
         super().__init__(kafka, settings, settings.group or f"deepgbm-{self._follower.current.header.model_id}-scorer")
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
-        self._outcomes = dict.fromkeys(("predicted", "unusable", "tombstone"), 0)
+        self._outcomes: dict[str, int] = dict.fromkeys(("predicted", "unusable", "tombstone"), 0)
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
         self._committed = time.monotonic()

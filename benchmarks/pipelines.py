@@ -1,0 +1,99 @@
+"""The peers of the speed benchmark. Each reads JSON events from Kafka and publishes a JSON prediction for each.
+
+python -m benchmarks.pipelines floor|vw|faust BROKER EVENTS PREDICTIONS MODEL TABLE
+"""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from confluent_kafka import Consumer, Producer, TopicPartition
+
+
+class Source(msgspec.Struct, gc=False):
+    topic: str
+    partition: int
+    offset: int
+
+
+class Prediction(msgspec.Struct, gc=False):
+    id: str | None
+    prediction: float
+    model_version: int
+    source: Source
+
+
+def confluent_loop(broker: str, events: str, predictions: str, predict: Callable[[bytes], float]) -> None:
+    consumer = Consumer({"bootstrap.servers": broker, "group.id": predictions, "fetch.queue.backoff.ms": 10})
+    consumer.assign([TopicPartition(events, 0, 0)])
+    producer = Producer({"bootstrap.servers": broker, "enable.idempotence": True, "linger.ms": 1, "queue.buffering.max.messages": 0})
+    encode, produce = msgspec.json.Encoder().encode, producer.produce
+    while True:
+        if (first := consumer.poll(0.1)) is not None:
+            records: list[Any] = [first, *consumer.consume(4096, 0)]
+            for record in records:
+                source = Source(events, 0, record.offset())
+                produce(predictions, encode(Prediction(None, predict(record.value()), 1, source)), record.key())
+            producer.poll(0)
+
+
+def floor(broker: str, events: str, predictions: str, model: str, table: str) -> None:
+    decode = msgspec.json.Decoder().decode
+    confluent_loop(broker, events, predictions, lambda value: 0.25 if decode(value) else 0.5)
+
+
+def vw(broker: str, events: str, predictions: str, model: str, table: str) -> None:
+    """A struct for each event, each value's text cached, and one call that both predicts and learns."""
+    import polars as pl
+
+    from .vowpal import Vowpal
+
+    frame = pl.read_parquet(table)
+    learner = Vowpal(frame, "label", True, "--sgd --power_t 0 -l 0.005")
+    for row in frame.select(*learner.columns, "label").iter_rows():
+        learner.learn(learner.features(row), row[-1])
+    fields: Any = [(name, Any, None) for name in (*learner.columns, "label")]
+    decode, as_tuple = msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode, msgspec.structs.astuple
+
+    def predict(value: bytes) -> float:
+        row = as_tuple(decode(value))
+        return learner.learn(learner.features(row), row[-1])
+
+    confluent_loop(broker, events, predictions, predict)
+
+
+def faust(broker: str, events: str, predictions: str, model: str, table: str) -> None:
+    """The usual recipe around this product's learner: `take`, the JSON codec and a send for each event."""
+    import faust
+    import numpy as np
+    from deepgbm.model.decoding import RowDecoder
+    from deepgbm.model.store import VersionStore
+    from deepgbm.model.threads import one_blas_thread
+    from deepgbm.online.learner import Learner
+    from deepgbm.online.records import Sources
+
+    learner = Learner(VersionStore(model).latest())
+    learner.model.warm_up()
+    decoder = RowDecoder(learner.model.schema)
+    with tempfile.TemporaryDirectory() as directory, one_blas_thread():
+        app: Any = faust.App(predictions, broker=f"kafka://{broker}", web_enabled=False, datadir=directory, topic_disable_leader=True)
+        answers = app.topic(predictions)
+
+        @app.agent(app.topic(events))
+        async def learn(stream: Any) -> None:
+            offset = 0
+            async for batch in stream.take(256, within=0.01):
+                rows, _ = decoder.decode(len(batch), lambda name, batch=batch: [event.get(name) for event in batch])
+                predicted = learner.process(rows, Sources(np.zeros(len(rows), int), offset + np.arange(len(rows))))
+                for value in predicted[:, 0].tolist():
+                    source = {"topic": events, "partition": 0, "offset": offset}
+                    await answers.send(value={"id": None, "prediction": value, "model_version": 1, "source": source})
+                    offset += 1
+
+        faust.Worker(app, loglevel="error", quiet=True).execute_from_commandline()
+
+
+if __name__ == "__main__":
+    {"floor": floor, "vw": vw, "faust": faust}[sys.argv[1]](*sys.argv[2:])

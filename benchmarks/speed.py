@@ -1,0 +1,192 @@
+"""The whole path on Apache Kafka, JSON in and JSON out, beside its peers.
+
+python -m benchmarks.speed flights.parquet
+"""
+
+import argparse
+import shutil
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+import psutil
+from confluent_kafka import TopicPartition
+
+from deepgbm.bootstrap import bootstrap
+from deepgbm.model.scores import loss
+from deepgbm.model.store import VersionStore
+from scripts.harness import DEEPGBM, Broker, Process
+from scripts.local_kafka import LocalKafka
+
+from .tables import print_markdown
+
+PIPELINES = {
+    "deepgbm": "deepgbm-stream",
+    "no-refresh": "the same, `--refit-every 0`",
+    "vw": "Vowpal Wabbit, confluent-kafka",
+    "faust": "textbook Faust, same model",
+    "floor": "floor: no model",
+}
+COLUMNS = {
+    "events/s": ",.0f",
+    "CPU µs/event": ".1f",
+    "peak MB": ".0f",
+    "log loss": ".4f",
+    "p50 ms at 100/s": ".1f",
+    "p99 ms at 100/s": ".1f",
+    "p50 ms at half": ".1f",
+    "p99 ms at half": ".1f",
+}
+
+
+@dataclass(frozen=True)
+class Running:
+    process: Process
+    events: str
+    predictions: str
+
+    def cpu_seconds(self) -> float:
+        root = psutil.Process(self.process.popen.pid)
+        return sum(sum(member.cpu_times()[:4]) for member in [root, *root.children(recursive=True)])
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.process.popen.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+class Bench:
+    def __init__(self, broker: Broker, table: pl.DataFrame, directory: Path) -> None:
+        self._broker, self._directory = broker, directory
+        offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+        offline.write_parquet(directory / "offline.parquet")
+        bootstrap(offline, label="label", out=directory / "snapshot")
+        self.values = [msgspec.json.encode(row) for row in stream.iter_rows(named=True)]
+        self._labels = stream["label"].to_numpy()
+
+    @contextmanager
+    def running(self, name: str, *flags: object) -> Iterator[Running]:
+        """A pipeline that has answered its first event, so that starting up is not measured."""
+        broker, model = self._broker, self._directory / "model"
+        events, predictions = broker.topic(), broker.topic()
+        shutil.rmtree(model, ignore_errors=True)
+        shutil.copytree(self._directory / "snapshot", model)
+        if name in ("deepgbm", "no-refresh"):
+            command = (*DEEPGBM, "run", model, "--broker", broker.address, "--events", events, "--predictions", predictions)
+            command += (*flags, *(("--refit-every", 0) if name == "no-refresh" else ()))
+        else:
+            command = (sys.executable, "-m", "benchmarks.pipelines", name, broker.address, events, predictions)
+            command += (model, self._directory / "offline.parquet")
+        broker.send(events, self.values[:1])
+        with Process(*command) as process:
+            process.wait_for(lambda: sum(broker.ends(predictions)), "its first prediction")
+            yield Running(process, events, predictions)
+        for deletion in broker.admin.delete_topics([events, predictions]).values():
+            deletion.result(60)
+
+    def throughput(self, name: str, count: int) -> dict[str, float]:
+        """From a backlog of `count` events, sent while the pipeline is frozen."""
+        values = self.values * -(-count // len(self.values))
+        with self.running(name) as running:
+            running.process.signal(signal.SIGSTOP)
+            self._broker.send(running.events, values[1:count])
+            cpu, started = running.cpu_seconds(), time.monotonic()
+            running.process.signal(signal.SIGCONT)
+            running.process.wait_for(lambda: sum(self._broker.ends(running.predictions)) >= count, "the end", 3600)
+            seconds, spent = time.monotonic() - started, -1.0
+            while running.cpu_seconds() - spent > 0.1:  # a refit or a version may still be under way
+                spent = running.cpu_seconds()
+                time.sleep(0.25)
+            predicted = np.empty((count, 1))
+            for record in self._broker.read(running.predictions):
+                answer = msgspec.json.decode(record.value())
+                predicted[answer["source"]["offset"]] = answer["prediction"]
+            return {
+                "events/s": count / seconds,
+                "CPU µs/event": (running.cpu_seconds() - cpu) / count * 1e6,
+                "peak MB": running.peak_megabytes(),
+                "log loss": loss("binary", predicted, np.resize(self._labels, count)),
+            }
+
+    def delays(self, name: str, rate: float, seconds: float) -> np.ndarray:
+        """Milliseconds from when each event was due to be sent to when its prediction was read."""
+        count = min(int(rate * seconds), len(self.values) - 1)
+        counts = VersionStore(self._directory / "snapshot").header(1).model["counts"]
+        refit = counts["learned"] - counts["refitted_at"] + count // 2
+        forced = ("--version-every-events", min(count // 2 + 1, 50_000), "--refit-every", refit)
+        with self.running(name, *forced) as running:
+            consumer = self._broker.consumer(**{"fetch.queue.backoff.ms": 1})
+            consumer.assign([TopicPartition(running.predictions, 0, 0)])
+            consumer.poll(30)
+            due = time.monotonic() + 0.5 + np.arange(count) / rate
+            sender = threading.Thread(target=self._send_on_time, args=[running.events, due], daemon=True)
+            sender.start()
+            arrived: list[float] = []  # one partition, so predictions come in the events' order
+            while len(arrived) < count:
+                if consumer.poll(60) is None:
+                    raise TimeoutError(running.process.log)
+                arrived += [time.monotonic()] * (1 + len(consumer.consume(10_000, 0)))
+            sender.join()
+            consumer.close()
+        return (np.array(arrived[:count]) - due) * 1000
+
+    def _send_on_time(self, topic: str, due: np.ndarray) -> None:
+        producer, sent = self._broker.producer(**{"linger.ms": 0}), 0
+        producer.list_topics(topic, 10)
+        while sent < len(due):
+            time.sleep(max(due[sent] - time.monotonic(), 0.0005))
+            for value in self.values[1 + sent : 1 + (sent := int(due.searchsorted(time.monotonic())))]:
+                producer.produce(topic, value, partition=0)
+        producer.flush(60)
+
+
+def measure(bench: Bench, name: str, options: argparse.Namespace) -> dict[str, float]:
+    count = min(len(bench.values), options.faust_events) if name == "faust" else len(bench.values)
+    figures = bench.throughput(name, count)
+    for load, rate in (("100/s", 100), ("half", figures["events/s"] / 2)) if options.seconds else ():
+        p50, p99 = np.percentile(bench.delays(name, rate, options.seconds), [50, 99]).tolist()
+        figures |= {f"p50 ms at {load}": p50, f"p99 ms at {load}": p99}
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=15, help="of each delay measurement; 0 skips them")
+    parser.add_argument("--faust-events", type=int, default=40_000, help="the textbook agent stops after these")
+    parser.add_argument("--only", nargs="+", choices=PIPELINES, default=list(PIPELINES))
+    options = parser.parse_args()
+    results: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
+    with LocalKafka() as kafka, tempfile.TemporaryDirectory() as directory:
+        bench = Bench(Broker(kafka.address), pl.read_parquet(options.table), Path(directory))
+        bench.throughput("floor", len(bench.values))  # warms the broker's JVM
+        for _ in range(options.rounds):
+            for name in options.only:
+                for column, value in (figures := measure(bench, name, options)).items():
+                    results[name][column].append(value)
+                print(name, {column: round(value, 4) for column, value in figures.items()}, file=sys.stderr)
+
+    def cell(values: list[Any], form: str) -> str:
+        return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})" if values else ""
+
+    rows = [[column, *(cell(results[name][column], form) for name in results)] for column, form in COLUMNS.items()]
+    cpu = {name: statistics.median(results[name]["CPU µs/event"]) for name in results}
+    for peer in cpu.keys() & {"vw", "faust"}:
+        rows.append([f"events per CPU second, over {peer}'s", *(f"{cpu[peer] / own:.2f}" for own in cpu.values())])
+    print_markdown(["median (range)", *map(PIPELINES.__getitem__, results)], rows)
+
+
+if __name__ == "__main__":
+    main()
