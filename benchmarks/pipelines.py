@@ -28,7 +28,9 @@ class Prediction(msgspec.Struct, gc=False):
 def confluent_loop(broker: str, events: str, predictions: str, predict: Callable[[bytes], float]) -> None:
     consumer = Consumer({"bootstrap.servers": broker, "group.id": predictions, "fetch.queue.backoff.ms": 10})
     consumer.assign([TopicPartition(events, 0, 0)])
-    producer = Producer({"bootstrap.servers": broker, "enable.idempotence": True, "linger.ms": 1, "queue.buffering.max.messages": 0})
+    producer = Producer(
+        {"bootstrap.servers": broker, "enable.idempotence": True, "linger.ms": 1, "queue.buffering.max.messages": 0}
+    )
     encode, produce = msgspec.json.Encoder().encode, producer.produce
     while True:
         if (first := consumer.poll(0.1)) is not None:
@@ -55,7 +57,10 @@ def vw(broker: str, events: str, predictions: str, model: str, table: str) -> No
     for row in frame.select(*learner.columns, "label").iter_rows():
         learner.learn(learner.features(row), row[-1])
     fields: Any = [(name, Any, None) for name in (*learner.columns, "label")]
-    decode, as_tuple = msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode, msgspec.structs.astuple
+    decode, as_tuple = (
+        msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode,
+        msgspec.structs.astuple,
+    )
 
     def predict(value: bytes) -> float:
         row = as_tuple(decode(value))
@@ -78,7 +83,9 @@ def faust(broker: str, events: str, predictions: str, model: str, table: str) ->
     learner.model.warm_up()
     decoder = RowDecoder(learner.model.schema)
     with tempfile.TemporaryDirectory() as directory, one_blas_thread():
-        app: Any = faust.App(predictions, broker=f"kafka://{broker}", web_enabled=False, datadir=directory, topic_disable_leader=True)
+        app: Any = faust.App(
+            predictions, broker=f"kafka://{broker}", web_enabled=False, datadir=directory, topic_disable_leader=True
+        )
         answers = app.topic(predictions)
 
         @app.agent(app.topic(events))

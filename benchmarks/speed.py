@@ -83,7 +83,17 @@ class Bench:
         shutil.rmtree(model, ignore_errors=True)
         shutil.copytree(self._directory / "snapshot", model)
         if name in ("deepgbm", "no-refresh"):
-            command = (*DEEPGBM, "run", model, "--broker", broker.address, "--events", events, "--predictions", predictions)
+            command = (
+                *DEEPGBM,
+                "run",
+                model,
+                "--broker",
+                broker.address,
+                "--events",
+                events,
+                "--predictions",
+                predictions,
+            )
             command += (*flags, *(("--refit-every", 0) if name == "no-refresh" else ()))
         else:
             command = (sys.executable, "-m", "benchmarks.pipelines", name, broker.address, events, predictions)

@@ -12,8 +12,6 @@ from ..model.task import Task
 from ..model.teacher import Examples
 
 _PATIENCE = 20
-EXTRA: dict[str, Any] = {}
-REFIT: dict[str, Any] = {}
 
 
 def objective(task: Task) -> dict[str, Any]:
@@ -43,7 +41,7 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Fo
         "num_threads": 1,
         "metric": "none",
         "feature_fraction": 0.6,
-    } | REFIT
+    }
     booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
@@ -56,20 +54,17 @@ def _dataset(examples: Examples, like: lightgbm.Dataset | None = None) -> lightg
 
 
 def _parameters(rows: int, task: Task, settings: ModelSettings) -> dict[str, Any]:
-    return (
-        objective(task)
-        | {
-            "num_leaves": settings.leaves,
-            "learning_rate": settings.teacher_learning_rate,
-            "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
-            "lambda_l2": 5.0,
-            "max_bin": 63,
-            "bin_construct_sample_cnt": 10_000,
-            "feature_pre_filter": False,  # else a table with nothing to split on is an error
-            "seed": settings.seed,
-            "deterministic": True,
-            "force_col_wise": True,
-            "verbosity": -1,
-        }
-        | EXTRA
-    )
+    return objective(task) | {
+        "num_leaves": settings.leaves,
+        "learning_rate": settings.teacher_learning_rate,
+        "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
+        "lambda_l2": 5.0,
+        "max_delta_step": 2.0 if task.classifies else 0.0,  # a pure leaf would else be sure of itself
+        "max_bin": 63,
+        "bin_construct_sample_cnt": 10_000,
+        "feature_pre_filter": False,  # else a table with nothing to split on is an error
+        "seed": settings.seed,
+        "deterministic": True,
+        "force_col_wise": True,
+        "verbosity": -1,
+    }

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..model import linear as linear_module
 from ..model import scores
 from ..model.arrays import Array, Ring, nest
 from ..model.catnn import CatNN
@@ -17,7 +16,7 @@ from ..model.errors import DeepGBMError
 from ..model.features import Features
 from ..model.forest import Forest
 from ..model.gbdt2nn import GBDT2NN
-from ..model.linear import Linear
+from ..model.linear import PAIRED_FIELDS, Linear
 from ..model.mix import Mix
 from ..model.model import Model, first_weights
 from ..model.network import DeepGBM
@@ -218,9 +217,9 @@ class _Training:
     def _train_linear(self, features: Features, forest: Forest, training: Examples) -> Linear:
         owners = features.owners()
         gains = np.bincount(owners + 1, forest.gain_by_feature(np.arange(len(forest.roots)), len(owners)))[1:]
-        linear = Linear.start(self.task, np.argsort(-gains, kind="stable")[: linear_module.PAIRED_FIELDS])
+        linear = Linear.start(self.task, np.argsort(-gains, kind="stable")[:PAIRED_FIELDS])
         if "linear" not in self.settings.without:
-            table = features.tables["linear"] = np.zeros((features.slot_count, Linear.width(self.task)))
+            table = features.tables["linear"] = Linear.table(self.task, features.slot_count)
             for part in self._blocks("Linear part", len(training)):
                 rows = self.rows[part]
                 linear.learn(

@@ -1,4 +1,4 @@
-"""The linear part: a slow and a fast weight for every slot, stepped event by event.
+"""The linear part: weights for every slot and for pairs of important fields, stepped event by event.
 
 It is a Kalman filter with a diagonal covariance. Every weight drifts back to zero, and its variance back to
 the prior, with its own time constant; a step moves each weight in proportion to its variance.
@@ -12,98 +12,89 @@ from .schema import Rows
 from .task import Task, link_in_place
 
 PARTS = ("slow linear", "fast linear", "level")
-# Prior variance, shared among the weights that an event uses, and time constant in events.
-_SLOW, _FAST, _LEVEL, _PAIRS = (2.0, 1e6), (0.3, 1e3), (0.2, 500.0), (0.5, 1e5)
-_PAIR_ROWS = 2**16
 PAIRED_FIELDS = 8
+_PAIR_ROWS = 2**16
+# A prior variance, shared among the weights of that kind that an event uses, and a time constant in events.
+_SLOW, _FAST, _LEVEL, _PAIRS = (2.0, 1e6), (0.3, 1e3), (0.2, 500.0), (0.5, 1e5)
 
 
 class Linear:
-    """A row of weights is the time of its last step, then [output, speed, (mean, share of variance lost)]."""
+    """A row is the time of its last step, then [speed, output, (mean, share of the prior variance lost)].
+
+    A slot's row and the bias have a slow and a fast speed. A pair, which is hashed to its row, has one.
+    """
 
     def __init__(self, task: Task, state: State) -> None:
         self._task = task
-        self._shared = state["shared"]  # row 0 is the bias; the others are hashed pairs of fields
-        self._paired = state["paired"]
+        self._bias, self._pairs, self._paired = state["bias"], state["pairs"], state["paired"]
 
     @classmethod
     def start(cls, task: Task, paired: Array) -> "Linear":
-        rows = 1 + (_PAIR_ROWS // task.outputs if len(paired) > 1 else 0)
-        return cls(task, {"shared": np.zeros((rows, cls.width(task))), "paired": paired})
+        pairs = np.zeros((_PAIR_ROWS // task.outputs if len(paired) > 1 else 0, 1 + 2 * task.outputs))
+        return cls(task, {"bias": cls.table(task, 1), "pairs": pairs, "paired": paired})
 
     @staticmethod
-    def width(task: Task) -> int:
-        return 1 + 4 * task.outputs
+    def table(task: Task, slots: int) -> Array:
+        return np.zeros((slots, 1 + 4 * task.outputs))
 
     def state(self) -> State:
-        return {"shared": self._shared, "paired": self._paired}
-
-    def _shared_slots(self, rows: Rows, slots: Array) -> Array:
-        keys = np.hstack([slots[:, : rows.numbers.shape[1]].astype(np.uint64), rows.categories])
-        return _pair_slots(np.ascontiguousarray(keys[:, self._paired]), len(self._shared) - 1)
-
-    def _priors(self, fields: int) -> Array:
-        pairs = max(1, len(self._paired) * (len(self._paired) - 1) // 2)
-        kinds = [
-            [(_SLOW[0] / fields, _SLOW[1]), (_FAST[0] / fields, _FAST[1])],
-            [_SLOW, _LEVEL],
-            [(_PAIRS[0] / pairs, _PAIRS[1]), (0, 1e3)],
-        ]
-        return np.array(kinds)
+        return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired}
 
     def scores(self, table: Array, rows: Rows, slots: Array, clock: int) -> Array:
         """[n, parts, outputs]"""
-        return _scores(table, slots, self._shared, self._shared_slots(rows, slots), self._priors(slots.shape[1]), clock)
+        pairs = self._pair_slots(rows, slots)
+        return _scores(table, slots, self._bias, self._pairs, pairs, float(clock), self._task.outputs)
 
     def learn(self, table: Array, rows: Rows, slots: Array, targets: Array, weights: Array, clock: int) -> None:
-        _learn(
-            table,
-            slots,
-            self._shared,
-            self._shared_slots(rows, slots),
-            self._priors(slots.shape[1]),
-            clock,
-            targets,
-            weights,
-            self._task.classifies,
-        )
+        pairs = self._pair_slots(rows, slots)
+        _learn(table, slots, self._bias, self._pairs, pairs, float(clock), targets, weights, self._task.classifies)
+
+    def _pair_slots(self, rows: Rows, slots: Array) -> Array:
+        return _hash_pairs(slots, np.ascontiguousarray(rows.categories), self._paired, len(self._pairs))
 
 
 @njit(cache=True, nogil=True)
-def _pair_slots(keys: Array, rows: int) -> Array:
-    count, fields = keys.shape
-    slots = np.zeros((count, 1 + fields * (fields - 1) // 2), np.int64)
-    for event in range(count):
-        place = 1
-        for first in range(fields):
+def _hash_pairs(slots: Array, categories: Array, paired: Array, rows: int) -> Array:
+    """A number enters by its bucket, and a category by its hash, since an id's slot can change."""
+    numbers, u = slots.shape[1] - categories.shape[1], np.uint64
+    hashed = np.empty((len(slots), len(paired) * (len(paired) - 1) // 2), np.int64)
+    keys = np.empty(len(paired), np.uint64)
+    for event in range(len(slots)):
+        place = 0
+        for first, field in enumerate(paired):
+            keys[first] = u(slots[event, field]) if field < numbers else categories[event, field - numbers]
             for second in range(first):
-                mixed = (keys[event, first] * np.uint64(0x9E3779B97F4A7C15) + keys[event, second]) * np.uint64(
-                    0xBF58476D1CE4E5B9
-                )
-                slots[event, place] = 1 + np.int64(((mixed >> np.uint64(32)) * np.uint64(rows)) >> np.uint64(32))
+                mixed = (keys[first] * u(0x9E3779B97F4A7C15) + keys[second]) * u(0xBF58476D1CE4E5B9)
+                hashed[event, place] = ((mixed >> u(32)) * u(rows)) >> u(32)
                 place += 1
-    return slots
+    return hashed
 
 
 @njit(cache=True, inline="always")
-def _left(elapsed: float, constant: float) -> float:
-    """Close to exp(-elapsed / constant), and much cheaper."""
-    x = elapsed / constant
-    return 1 / (1 + x * (1 + x * (0.5 + x / 6)))
+def _left(elapsed: float, time_constant: float) -> float:
+    """Close to exp(-elapsed / time_constant), and much cheaper."""
+    x = elapsed * (1 / time_constant)
+    return 1 / (1 + x * (1 + x * (0.5 + x * (1 / 6))))
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def _scores(table: Array, slots: Array, shared: Array, shared_slots: Array, priors: Array, clock: int) -> Array:
-    outputs, fields = table.shape[1] // 4, slots.shape[1]
-    scores = np.zeros((len(slots), 3, outputs))
+def _scores(
+    table: Array, slots: Array, bias: Array, pairs: Array, pair_slots: Array, now: float, outputs: int
+) -> Array:
+    scores = np.empty((len(slots), 3, outputs))
     for event in range(len(slots)):
-        for field in range(fields + shared_slots.shape[1]):
-            row = table[slots[event, field]] if field < fields else shared[shared_slots[event, field - fields]]
-            kind = 0 if field < fields else 1 if field == fields else 2
-            for speed in range(2):
-                left = _left(clock - row[0], priors[kind, speed, 1])
-                for output in range(outputs):
-                    scores[event, speed + (speed and kind == 1), output] += left * row[1 + 4 * output + 2 * speed]
+        for output in range(outputs):
+            first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
+            slow, fast = _left(now - bias[0, 0], _SLOW[1]) * bias[0, first], 0.0
+            for field in range(slots.shape[1]):
+                slot = slots[event, field]
+                slow += _left(now - table[slot, 0], _SLOW[1]) * table[slot, first]
+                fast += _left(now - table[slot, 0], _FAST[1]) * table[slot, second]
+            for pair in range(pair_slots.shape[1]):
+                slot = pair_slots[event, pair]
+                slow += _left(now - pairs[slot, 0], _PAIRS[1]) * pairs[slot, first]
+            scores[event, 0, output], scores[event, 1, output] = slow, fast
+            scores[event, 2, output] = _left(now - bias[0, 0], _LEVEL[1]) * bias[0, second]
     return scores
 
 
@@ -111,41 +102,58 @@ def _scores(table: Array, slots: Array, shared: Array, shared_slots: Array, prio
 def _learn(
     table: Array,
     slots: Array,
-    shared: Array,
-    shared_slots: Array,
-    priors: Array,
-    clock: int,
+    bias: Array,
+    pairs: Array,
+    pair_slots: Array,
+    clock: float,
     targets: Array,
     weights: Array,
     classifies: bool,
 ) -> None:
-    outputs, fields = table.shape[1] // 4, slots.shape[1]
-    expected, variance = np.empty(outputs), np.empty(outputs)
+    outputs, fields, pair_count = targets.shape[1], slots.shape[1], pair_slots.shape[1]
+    slow, fast, paired = _SLOW[0] / fields, _FAST[0] / fields, _PAIRS[0] / max(pair_count, 1)
+    expected, variances = np.empty(outputs), np.empty(outputs)
+
+    def age(rows: Array, slot: int, place: int, now: float, time_constant: float, prior: float) -> tuple[float, float]:
+        """Let a weight drift until `now`. Returns its mean and its variance."""
+        left = _left(now - rows[slot, 0], time_constant)
+        rows[slot, place] *= left
+        rows[slot, place + 1] *= left * left
+        return rows[slot, place], prior * (1 - rows[slot, place + 1])
+
+    def move(rows: Array, slot: int, place: int, now: float, prior: float, step: float, certainty: float) -> None:
+        kept = 1 - rows[slot, place + 1]
+        rows[slot, 0] = now
+        rows[slot, place] += prior * kept * step
+        rows[slot, place + 1] += prior * kept * kept * certainty
+
     for event in range(len(slots)):
-        expected[:] = 0
-        variance[:] = 0
-        for field in range(fields + shared_slots.shape[1]):
-            row = table[slots[event, field]] if field < fields else shared[shared_slots[event, field - fields]]
-            kind = 0 if field < fields else 1 if field == fields else 2
-            for speed in range(2):
-                left = _left(clock + event - row[0], priors[kind, speed, 1])
-                for output in range(outputs):
-                    place = 1 + 4 * output + 2 * speed
-                    row[place] *= left
-                    row[place + 1] *= left * left
-                    expected[output] += row[place]
-                    variance[output] += priors[kind, speed, 0] * (1 - row[place + 1])
-            row[0] = clock + event
+        now = clock + event
+        for output in range(outputs):
+            first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
+            a, b = age(bias, 0, first, now, _SLOW[1], _SLOW[0]), age(bias, 0, second, now, _LEVEL[1], _LEVEL[0])
+            mean, variance = a[0] + b[0], a[1] + b[1]
+            for field in range(fields):
+                slot = slots[event, field]
+                a, b = age(table, slot, first, now, _SLOW[1], slow), age(table, slot, second, now, _FAST[1], fast)
+                mean, variance = mean + (a[0] + b[0]), variance + (a[1] + b[1])
+            for pair in range(pair_count):
+                a = age(pairs, pair_slots[event, pair], first, now, _PAIRS[1], paired)
+                mean, variance = mean + a[0], variance + a[1]
+            expected[output], variances[output] = mean, variance
         link_in_place(expected, classifies)
         for output in range(outputs):
+            first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
             curvature = weights[event] * (expected[output] * (1 - expected[output]) if classifies else 1.0)
-            damping = 1 / (1 + curvature * variance[output])
-            step = weights[event] * (targets[event, output] - expected[output]) * damping
-            for field in range(fields + shared_slots.shape[1]):
-                row = table[slots[event, field]] if field < fields else shared[shared_slots[event, field - fields]]
-                kind = 0 if field < fields else 1 if field == fields else 2
-                for speed in range(2):
-                    place = 1 + 4 * output + 2 * speed
-                    own = priors[kind, speed, 0] * (1 - row[place + 1])
-                    row[place] += own * step
-                    row[place + 1] += (1 - row[place + 1]) * own * curvature * damping
+            damping = 1 / (1 + curvature * variances[output])
+            step, certainty = (
+                weights[event] * (targets[event, output] - expected[output]) * damping,
+                curvature * damping,
+            )
+            move(bias, 0, first, now, _SLOW[0], step, certainty)
+            move(bias, 0, second, now, _LEVEL[0], step, certainty)
+            for field in range(fields):
+                move(table, slots[event, field], first, now, slow, step, certainty)
+                move(table, slots[event, field], second, now, fast, step, certainty)
+            for pair in range(pair_count):
+                move(pairs, pair_slots[event, pair], first, now, paired, step, certainty)

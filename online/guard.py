@@ -85,11 +85,13 @@ class Guard:
         worse = ours - theirs > max(_MARGIN * theirs, _SURE * gaps.std() / count**0.5)
         # A stale state is often surprised by honest drift, but it still ranks the labels rightly.
         agreement, surprised = _agreement(*np.hsplit(trial[:, 2:], 2)), theirs > _JUMP * watch.usual_loss
-        suspect = (agreement < _SURE and (surprised or theirs > _JUMP * ours)) or theirs > _ABSURD * watch.usual_loss
+        contradicted = agreement < -_SURE
+        doubtful = surprised or theirs > _JUMP * ours or (watch.flooded and not worse)
+        suspect = contradicted or (doubtful and agreement < _SURE) or theirs > _ABSURD * watch.usual_loss
         watch.worse_for = watch.worse_for + count if worse else 0
         watch.suspect_for = watch.suspect_for + count if suspect else 0
-        watch.contradicted_for = watch.contradicted_for + count if suspect and agreement < -_SURE else 0
-        flood_is_over = watch.flooded and not (suspect or surprised) and ours > theirs
+        watch.contradicted_for = watch.contradicted_for + count if contradicted else 0
+        flood_is_over = watch.flooded and worse and not suspect and (watch.distrusted or not surprised)
         if flood_is_over or watch.worse_for >= _PERSISTENT:
             log.warning(
                 "rolling back %s events: the live model's mean loss is %.4g, and its last good state's is %.4g",

@@ -52,7 +52,11 @@ class Process:
     def __init__(self, *command: object, env: Mapping[str, str] | None = None) -> None:
         self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
         self.popen = subprocess.Popen(
-            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, env=clean_environment(env)
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            env=clean_environment(env),
         )
 
     def __enter__(self) -> Self:
@@ -149,7 +153,9 @@ class Broker:
     def read(self, topic: str) -> Iterator[Any]:
         """Every committed record that is in `topic` now."""
         open_partitions = set(range(len(wait_until(lambda: self.ends(topic), "the topic"))))
-        consumer = self.consumer(**{"enable.partition.eof": True, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10})
+        consumer = self.consumer(
+            **{"enable.partition.eof": True, "fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10}
+        )
         consumer.assign([TopicPartition(topic, index, -2) for index in open_partitions])
         deadline = time.monotonic() + 600
         try:

@@ -97,7 +97,9 @@ class _Consumer(driver.Consumer):
             return
         # Any partition that Faust routes to the agent will do. It drops an event whose offset is not new.
         tp = next(iter(self.app.topics._tp_to_callback))  # pyright: ignore[reportAttributeAccessIssue]
-        message = ConsumerMessage(tp.topic, tp.partition, next(self._serials), 0.0, 0, None, None, batch, None, 0, 0, tp)
+        message = ConsumerMessage(
+            tp.topic, tp.partition, next(self._serials), 0.0, 0, None, None, batch, None, 0, 0, tp
+        )
         message.generation_id = self.app.consumer_generation_id
         yield tp, message
 

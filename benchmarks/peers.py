@@ -1,0 +1,86 @@
+"""The peers of the quality benchmark. Each predicts a replay's blocks, and learns labels only once they are due."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from deepgbm.bootstrap.report import Observer
+from deepgbm.model.arrays import Array
+from deepgbm.online.backtest import Replay
+from deepgbm.online.retrained import retrained_lightgbm
+
+from . import vowpal
+
+_MOST_RIVER_CATEGORIES = 200
+
+
+def replay_loss(replay: Replay, predictions: Array) -> float:
+    return next(iter(replay.score(predictions).values()))
+
+
+def _prequential(replay: Replay, predict: Callable[[int], Any], learn: Callable[[int], object]) -> float:
+    for row in replay.known_before(replay.warmup).tolist():
+        learn(row)
+    predictions = []
+    for block, labelled in replay.blocks():
+        for row in labelled.tolist():
+            learn(row)
+        predictions += map(predict, range(block.start, block.stop))
+    return replay_loss(replay, np.array(predictions).reshape(len(predictions), -1))
+
+
+def lightgbm_frozen(replay: Replay) -> float:
+    return replay_loss(replay, retrained_lightgbm(replay, Observer(), times=1))
+
+
+def lightgbm_retrained(replay: Replay) -> float:
+    return replay_loss(replay, retrained_lightgbm(replay, Observer()))
+
+
+def vowpal_wabbit(replay: Replay) -> float:
+    """The best of six settings, in hindsight."""
+    schema = replay.schema
+    if schema.task == "multiclass":
+        return math.nan
+    frame = replay.table.frame.select(*schema.numeric, *schema.categorical, schema.label)
+    labels = replay.rows.labels.tolist()
+
+    def attempt(setting: str) -> float:
+        learner = vowpal.Vowpal(frame[: replay.warmup], schema.label, schema.task == "binary", setting)
+        lines = list(map(learner.features, frame.select(learner.columns).iter_rows()))
+        return _prequential(
+            replay, lambda row: learner.predict(lines[row]), lambda row: learner.learn(lines[row], labels[row])
+        )
+
+    return min(map(attempt, vowpal.SETTINGS))
+
+
+def river_forest(replay: Replay) -> float:
+    """An adaptive random forest of 10 trees."""
+    from river import forest
+
+    schema, frame, labels = replay.schema, replay.table.frame, replay.rows.labels.tolist()
+    named = [name for name in schema.categorical if frame[name].n_unique() <= _MOST_RIVER_CATEGORIES]
+    rows = frame.select(*schema.numeric, *named).to_dicts()
+    events = [{name: value for name, value in row.items() if value is not None} for row in rows]
+    kind = forest.ARFClassifier if schema.classes else forest.ARFRegressor
+    model: Any = kind(n_models=10, nominal_attributes=named, seed=0)
+
+    def predict(row: int) -> Any:
+        if not schema.classes:
+            return model.predict_one(events[row])
+        votes = model.predict_proba_one(events[row])
+        shares = np.array([votes.get(float(index), 0.0) for index in range(len(schema.classes))]) + 1e-3
+        return (shares / shares.sum())[schema.task == "binary" :]
+
+    return _prequential(replay, predict, lambda row: model.learn_one(events[row], labels[row]))
+
+
+PEERS = {
+    "LightGBM frozen": lightgbm_frozen,
+    "LightGBM retrained": lightgbm_retrained,
+    "Vowpal Wabbit": vowpal_wabbit,
+    "River ARF": river_forest,
+}
