@@ -28,23 +28,25 @@ def late_labels(table: Path) -> None:
 
 
 def floods(table: Path) -> None:
+    """Floods at 20 even places, five to a run, so that one's aftermath is over before the next begins."""
     clean = Replay.read(table, {"label": "label"}, Observer())
-    starts = (len(clean.stream) * np.array([0.2, 0.5, 0.8])).astype(int).tolist()
-    labels = clean.rows.labels.copy()
-    for start in starts:
-        flood = slice(clean.warmup + start, clean.warmup + start + FLOOD)
-        labels[flood] = 1 - labels[flood]
-    flooded = replace(clean, rows=replace(clean.rows, labels=labels))
-    rows = []
-    for name, replay, guard in (
-        ("clean", clean, True),
-        ("flooded", flooded, True),
-        ("flooded, `--no-guard`", flooded, False),
-    ):
+    starts = np.linspace(FLOOD, len(clean.stream) - FLOOD - AFTERMATH, 20).astype(int).tolist()
+
+    def aftermaths(flooded: list[int], measured: list[int], guard: bool) -> list[float]:
+        labels = clean.rows.labels.copy()
+        for start in flooded:
+            flood = slice(clean.warmup + start, clean.warmup + start + FLOOD)
+            labels[flood] = 1 - labels[flood]
+        replay = replace(clean, rows=replace(clean.rows, labels=labels))
         predicted = backtest(replay, {"guard": guard}, Observer()).predictions[LEARNER]
-        spans = [slice(start + FLOOD, start + FLOOD + AFTERMATH) for start in starts]
-        rows.append([name, *(f"{loss('binary', predicted[span], clean.stream.labels[span]):.4f}" for span in spans)])
-    print_markdown([f"log loss of the next {AFTERMATH:,}", *(f"flood at event {start:,}" for start in starts)], rows)
+        spans = [slice(start + FLOOD, start + FLOOD + AFTERMATH) for start in measured]
+        return [loss("binary", predicted[span], clean.stream.labels[span]) for span in spans]
+
+    usual, rows = np.array(aftermaths([], starts, True)), []
+    for name, guard in (("default", True), ("`--no-guard`", False)):
+        excess = np.concatenate([aftermaths(starts[i::4], starts[i::4], guard) / usual[i::4] - 1 for i in range(4)])
+        rows.append([name, f"{np.median(excess):.1%}", f"{excess.max():.1%}", f"{(excess <= 0.02).sum()} of 20"])
+    print_markdown(["loss above a clean run's", "median", "worst", "within 2%"], rows)
 
 
 def main() -> None:

@@ -26,10 +26,9 @@ class Watchfulness(msgspec.Struct):
     usual_loss: float = 0.0
     seen: int = 0
     unsettled_for: int = 0  # events since a trial first failed
-    # Events in a row for which the live model was worse, the labels were suspect, and they were opposite.
-    worse_for: int = 0
-    suspect_for: int = 0
-    contradicted_for: int = 0
+    worse_for: int = 0  # events in a row for which the live model was worse
+    suspect_for: int = 0  # and for which the labels were suspect
+    agreement: float = 0.0  # the sum, over the suspect events, of their correlation with the good state
     flooded: bool = False  # the labels have been suspect for long
     distrusted: bool = False  # they contradict the good state, which predicts until that is settled
 
@@ -85,13 +84,15 @@ class Guard:
         worse = ours - theirs > max(_MARGIN * theirs, _SURE * gaps.std() / count**0.5)
         # A stale state is often surprised by honest drift, but it still ranks the labels rightly.
         agreement, surprised = _agreement(*np.hsplit(trial[:, 2:], 2)), theirs > _JUMP * watch.usual_loss
-        contradicted = agreement < -_SURE
-        doubtful = surprised or theirs > _JUMP * ours or (watch.flooded and not worse)
-        suspect = contradicted or (doubtful and agreement < _SURE) or theirs > _ABSURD * watch.usual_loss
+        vouched = agreement >= (2 * _SURE if surprised else 0)  # these labels are of the kind that it knows
+        contradicted, absurd = agreement < -_SURE, theirs > _ABSURD * watch.usual_loss
+        doubtful = (surprised or theirs > _JUMP * ours) and agreement < _SURE
+        suspect = contradicted or absurd or doubtful or (watch.flooded and not vouched)
         watch.worse_for = watch.worse_for + count if worse else 0
         watch.suspect_for = watch.suspect_for + count if suspect else 0
-        watch.contradicted_for = watch.contradicted_for + count if contradicted else 0
-        flood_is_over = watch.flooded and worse and not suspect and (watch.distrusted or not surprised)
+        watch.agreement = watch.agreement + agreement * count**0.5 if suspect else 0.0
+        # After opposite labels the live model may seem well, while its trees' history is still spoilt.
+        flood_is_over = watch.flooded and not suspect and (worse or watch.distrusted)
         if flood_is_over or watch.worse_for >= _PERSISTENT:
             log.warning(
                 "rolling back %s events: the live model's mean loss is %.4g, and its last good state's is %.4g",
@@ -102,13 +103,14 @@ class Guard:
             restored.settings, restored.clock = live.settings, max(good.clock, live.clock)
             return restored
 
-        if watch.contradicted_for > count and not watch.distrusted:
+        opposite = watch.suspect_for > count and watch.agreement < -_SURE * watch.suspect_for**0.5
+        if opposite and not watch.distrusted:
             log.warning("the labels contradict the last good state, which makes the predictions for now")
             watch.distrusted = True
         watch.flooded |= watch.distrusted or watch.suspect_for >= _PERSISTENT
         if not (worse or suspect):
             self._settle()
-            self._good = live.copy() if due else good
+            self._good = live.copy() if due and vouched else good
         elif not worse and watch.unsettled_for + count >= live.settings.guard_patience:
             log.info("the change in the labels has lasted, and is taken to be real")
             self._good, watch.usual_loss = live.copy(), watch.recent_loss
