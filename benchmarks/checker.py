@@ -1,0 +1,60 @@
+"""Judges a run from the outside. It reads Kafka through librdkafka and imports nothing of the product."""
+
+import json
+import subprocess
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from scripts.harness import DEEPGBM, Broker
+
+
+@dataclass(frozen=True)
+class Verdict:
+    events: int
+    lost: int  # labelled events that were not learned
+    learned_twice: int
+    checksum_matches: bool  # so a loss cannot hide behind a duplicate
+    unpredicted: int
+    duplicate_predictions: int
+    missing_dead_letters: int
+
+    def holds(self, exactly_once: bool) -> bool:
+        faults = self.lost + self.learned_twice + self.unpredicted + self.missing_dead_letters
+        return self.checksum_matches and not faults and not (exactly_once and self.duplicate_predictions)
+
+
+def versions(model: str) -> list[dict[str, Any]]:
+    return json.loads(subprocess.run([*DEEPGBM, "versions", model, "--json"], capture_output=True, check=True).stdout)
+
+
+def check(broker: Broker, model: str, events: str, predictions: str, labels: str | None = None) -> Verdict:
+    """Events and labels are objects with `id` and `label`. Anything else should be a dead letter."""
+    labelled = {json.loads(record.value())["id"] for record in broker.read(labels)} if labels else set()
+    good, bad, expected, checksum = set(), set(), 0, 0
+    for record in broker.read(events):
+        partition, offset = place = record.partition(), record.offset()
+        try:
+            event = json.loads(record.value())
+        except ValueError:
+            bad.add(place)
+            continue
+        good.add(place)
+        if "label" in event or event["id"] in labelled:
+            expected += 1
+            checksum += (partition + 1) * (offset + 1) ** 2
+
+    sources = (json.loads(record.value())["source"] for record in broker.read(predictions))
+    predicted = Counter((source["partition"], source["offset"]) for source in sources)
+    notes = (dict(record.headers()) for record in broker.read(f"{events}.dead-letters"))
+    lettered = {(int(note["deepgbm-partition"]), int(note["deepgbm-offset"])) for note in notes}
+    last = versions(model)[-1]
+    return Verdict(
+        events=len(good),
+        lost=max(0, expected - last["events_learned"]),
+        learned_twice=max(0, last["events_learned"] - expected),
+        checksum_matches=last["learned_checksum"] == checksum % 2**64,
+        unpredicted=len(good - predicted.keys()),
+        duplicate_predictions=predicted.total() - len(predicted),
+        missing_dead_letters=len(bad - lettered),
+    )
