@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
@@ -58,7 +59,9 @@ def _java(main_class: str, *arguments: str) -> list[str]:
 class LocalKafka:
     """A broker that lives for a `with` block. `stop` and `start` restart it with its data."""
 
-    def __init__(self, port: int | None = None) -> None:
+    def __init__(self, port: int | None = None, secured: Mapping[str, int] | None = None, **settings: object) -> None:
+        """`secured` are the ports of further listeners, such as SASL_SSL. `settings` are the broker's."""
+        self._secured, self._extra = secured or {}, settings
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.process: subprocess.Popen[bytes] | None = None
@@ -86,7 +89,8 @@ class LocalKafka:
             "node.id": 1,
             "controller.quorum.voters": f"1@{controller}",
             "controller.listener.names": "CONTROLLER",
-            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}"
+            + "".join(f",{protocol}://127.0.0.1:{port}" for protocol, port in self._secured.items()),
             "log.dirs": self._home / "data",
             "offsets.topic.num.partitions": 1,
             "offsets.topic.replication.factor": 1,
@@ -94,7 +98,7 @@ class LocalKafka:
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
             "group.initial.rebalance.delay.ms": 0,
-        }
+        } | self._extra
 
     def start(self) -> None:
         log = self._home / "server.log"

@@ -1,0 +1,22 @@
+PYTHON ?= python3
+PORT ?= 9092
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test kafka
+
+demo: .venv/demo.installed
+	.venv/bin/deepgbm demo
+
+test: .venv/dev.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/pyright
+	.venv/bin/pytest --numprocesses 2 --dist worksteal
+
+kafka:
+	@exec $(PYTHON) scripts/local_kafka.py $(PORT)
+
+.venv/%.installed: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@

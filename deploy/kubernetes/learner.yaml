@@ -1,0 +1,29 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: deepgbm-learner }
+spec:
+  replicas: 1
+  strategy: { type: Recreate } # a second learner is a standby, which is never ready
+  selector: { matchLabels: { app: deepgbm-learner } }
+  template:
+    metadata:
+      labels: { app: deepgbm-learner }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
+    spec:
+      securityContext: { runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
+      enableServiceLinks: false # a service named deepgbm-* would set DEEPGBM_* variables
+      containers:
+        - name: learner
+          image: deepgbm-stream
+          command: [deepgbm, run, $(MODEL), --no-publish]
+          envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
+          resources:
+            requests: { cpu: "2", memory: 1Gi }
+            limits: { memory: 4Gi }
+          securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
+          ports: [{ name: metrics, containerPort: 8000 }]
+          startupProbe: { httpGet: { path: /healthz, port: metrics }, periodSeconds: 5, failureThreshold: 60 }
+          livenessProbe: { httpGet: { path: /healthz, port: metrics }, timeoutSeconds: 5 }
+          readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
+          volumeMounts: [{ name: tmp, mountPath: /tmp }]
+      volumes: [{ name: tmp, emptyDir: {} }]

@@ -1,0 +1,88 @@
+groups:
+  - name: deepgbm
+    rules:
+      - alert: DeepGBMDown
+        expr: >-
+          up{job=~"deepgbm-.+"} == 0
+        for: 2m
+        labels: { severity: page }
+        annotations:
+          summary: "A learner or scorer does not answer."
+          runbook: docs/runbook.md#deepgbmdown
+      - alert: DeepGBMNotReady
+        expr: >-
+          deepgbm_ready == 0 unless deepgbm_standby == 1
+        for: 5m
+        labels: { severity: page }
+        annotations:
+          summary: "It runs, but handles no events."
+          runbook: docs/runbook.md#deepgbmnotready
+      - alert: DeepGBMFallingBehind
+        expr: >-
+          deepgbm_lag_records > 100000 and deriv(deepgbm_lag_records[10m]) > 0
+        for: 10m
+        labels: { severity: page }
+        annotations:
+          summary: "The lag is large and growing."
+          runbook: docs/runbook.md#deepgbmfallingbehind
+      - alert: DeepGBMVersionsNotWritten
+        expr: >-
+          increase(deepgbm_version_write_failures_total[10m]) > 0
+        labels: { severity: page }
+        annotations:
+          summary: "The model directory refuses new versions."
+          runbook: docs/runbook.md#deepgbmversionsnotwritten
+      - alert: DeepGBMWorseThanFrozen
+        expr: >-
+          {__name__=~"deepgbm_rolling_(log_loss|rmse)", model="live"} > ignoring (model) 1.05 * {__name__=~"deepgbm_rolling_(log_loss|rmse)", model="frozen"}
+        for: 30m
+        labels: { severity: warn }
+        annotations:
+          summary: "Learning does worse than the frozen snapshot."
+          runbook: docs/runbook.md#deepgbmworsethanfrozen
+      - alert: DeepGBMLossDrift
+        expr: >-
+          deepgbm_loss_drift_ratio > 1.5
+        for: 15m
+        labels: { severity: warn }
+        annotations:
+          summary: "The loss is far above its usual level."
+          runbook: docs/runbook.md#deepgbmlossdrift
+      - alert: DeepGBMFeatureDrift
+        expr: >-
+          deepgbm_feature_drift > 0.25 and deepgbm_feature_drift > 2 * avg_over_time(deepgbm_feature_drift[1d])
+        for: 15m
+        labels: { severity: warn }
+        annotations:
+          summary: "{{ $labels.feature }} has newly moved away from the bootstrap table."
+          runbook: docs/runbook.md#deepgbmfeaturedrift
+      - alert: DeepGBMRolledBack
+        expr: >-
+          increase(deepgbm_rollbacks_total[30m]) > 0
+        labels: { severity: warn }
+        annotations:
+          summary: "The model was rolled back."
+          runbook: docs/runbook.md#deepgbmrolledback
+      - alert: DeepGBMDeadLetters
+        expr: >-
+          sum without (outcome) (rate(deepgbm_events_total{outcome=~"unusable|bad_label"}[5m])) > 0.01 * sum without (outcome) (rate(deepgbm_events_total[5m]))
+        for: 10m
+        labels: { severity: warn }
+        annotations:
+          summary: "More than 1% of the events are dead letters."
+          runbook: docs/runbook.md#deepgbmdeadletters
+      - alert: DeepGBMEventsEvicted
+        expr: >-
+          increase(deepgbm_events_total{outcome="evicted"}[10m]) > 0
+        labels: { severity: warn }
+        annotations:
+          summary: "Events are dropped before their labels come."
+          runbook: docs/runbook.md#deepgbmeventsevicted
+      - alert: DeepGBMScorerStale
+        expr: >-
+          deepgbm_model_version_age_seconds{job="deepgbm-scorer"} > 3600 and rate(deepgbm_prediction_latency_seconds_count[10m]) > 0
+        for: 10m
+        labels: { severity: warn }
+        annotations:
+          summary: "A busy scorer's version is over an hour old."
+          runbook: docs/runbook.md#deepgbmscorerstale
