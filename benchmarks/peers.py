@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
@@ -63,7 +64,8 @@ def river_forest(replay: Replay) -> float:
 
     schema, frame, labels = replay.schema, replay.table.frame, replay.rows.labels.tolist()
     named = [name for name in schema.categorical if frame[name].n_unique() <= _MOST_RIVER_CATEGORIES]
-    rows = frame.select(*schema.numeric, *named).to_dicts()
+    codes = [frame[name].cast(pl.Categorical).to_physical() for name in named]  # its linear leaves need numbers
+    rows = frame.select(*schema.numeric, *codes).to_dicts()
     events = [{name: value for name, value in row.items() if value is not None} for row in rows]
     kind = forest.ARFClassifier if schema.classes else forest.ARFRegressor
     model: Any = kind(n_models=10, nominal_attributes=named, seed=0)

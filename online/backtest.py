@@ -124,6 +124,8 @@ def stream(
     replay: Replay, snapshot: Version, joining: dict[str, Any], observer: Observer
 ) -> tuple[Learner, Array, Array]:
     """The learner at the end, its predictions, and its mix's weights at each block."""
+    if "default_label" in joining and "label_wait" not in joining:
+        raise DeepGBMError("--default-label needs --label-wait in a backtest")
     learner = Learner(snapshot, joining=JoinSettings.parse({"label_wait": sys.float_info.max} | joining))
     rows, times = replay.rows, replay.event_times
     predictions, weights = [], []

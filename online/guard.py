@@ -104,7 +104,7 @@ class Guard:
             return restored
 
         opposite = watch.suspect_for > count and watch.agreement < -_SURE * watch.suspect_for**0.5
-        if opposite and not watch.distrusted:
+        if opposite and theirs > 2 * ours and not watch.distrusted:
             log.warning("the labels contradict the last good state, which makes the predictions for now")
             watch.distrusted = True
         watch.flooded |= watch.distrusted or watch.suspect_for >= _PERSISTENT

@@ -2,6 +2,9 @@
 
 A pair joins if its two record times are within the wait of each other. The watermark only says when to stop
 waiting, so the pairs do not depend on how fast, or in which batches, the records come.
+
+With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
+the impressions that got none, and a model would see nothing but clicks at its start.
 """
 
 import math
@@ -51,6 +54,11 @@ class _Shelf:
         index = np.array(places, np.int64)
         return self._rows[0][index], self._rows[1][index]
 
+    @property
+    def labels(self) -> Array:
+        assert self._rows
+        return self._rows[0].labels
+
     def free(self, place: int) -> None:
         self._free.append(place)
 
@@ -95,13 +103,14 @@ class LabelJoin:
                 self._drop(place, "duplicate")
                 continue
             if key in self._waiting:
-                self._give_up(self._waiting.pop(key)[1])
+                self._end_wait(self._waiting.pop(key)[1])
             if own_label == own_label:
-                self._join(key, time, place, own_label)
+                self._ready.append((place, own_label))
+                self._remember(key, time, own_label)
             elif (early := self._early.get(key)) and abs(time - early[0]) <= wait:
                 del self._early[key]
-                self._label_outcomes["joined"] += 1
-                self._join(key, time, place, early[1])
+                self._waiting[key] = time, place
+                self._join(key, early[1])
             else:
                 self._waiting[key] = time, place
 
@@ -109,9 +118,10 @@ class LabelJoin:
         wait, outcomes = self._wait, self._label_outcomes
         for key, time, label in zip(stamps.ids.tolist(), stamps.times.tolist(), labels.tolist(), strict=True):
             if (event := self._waiting.get(key)) and abs(time - event[0]) <= wait:
-                del self._waiting[key]
-                outcomes["joined"] += 1
-                self._join(key, *event, label)
+                if math.isnan(self._shelf.labels[event[1]]):
+                    self._join(key, label)
+                else:
+                    outcomes["duplicate"] += 1
             elif (twin := self._early.get(key) or self._joined.get(key)) and abs(time - twin[0]) <= wait:
                 outcomes["duplicate"] += 1
             else:
@@ -122,7 +132,7 @@ class LabelJoin:
         """No record before `watermark` is still to come. Beyond the cap, the oldest entries go too."""
         limit = watermark - self._wait
         while self._waiting and next(iter(self._waiting.values()))[0] < limit:
-            self._give_up(self._waiting.popitem(last=False)[1][1])
+            self._end_wait(self._waiting.popitem(last=False)[1][1])
         while len(self._waiting) > self._cap:
             self._drop(self._waiting.popitem(last=False)[1][1], "evicted")  # its label may still come
         for entries in (self._early, self._joined):
@@ -140,13 +150,23 @@ class LabelJoin:
             self._shelf.free(place)
         return forecast, sources
 
-    def _join(self, key: int, time: float, place: int, label: float) -> None:
-        self._ready.append((place, label))
+    def _join(self, key: int, label: float) -> None:
+        self._label_outcomes["joined"] += 1
+        if self._default is None:
+            time, place = self._waiting.pop(key)
+            self._ready.append((place, label))
+            self._remember(key, time, label)
+        else:
+            self._shelf.labels[self._waiting[key][1]] = label
+
+    def _remember(self, key: int, time: float, label: float) -> None:
         self._joined.pop(key, None)
         self._joined[key] = time, label
 
-    def _give_up(self, place: int) -> None:
-        if self._default is None:
+    def _end_wait(self, place: int) -> None:
+        if not math.isnan(label := self._shelf.labels[place]):
+            self._ready.append((place, label))
+        elif self._default is None:
             self._drop(place, "expired")
         else:
             self._ready.append((place, self._default))

@@ -16,7 +16,7 @@ _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "determ
 
 
 def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS) -> Array:
-    """Predictions for the streamed rows. Each model has all history, and stops early on its latest tenth."""
+    """Predictions for the streamed rows. Each model has all history, whose latest tenth chose its tree count."""
     rows, task = replay.rows, Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)])
     features = np.column_stack([rows.numbers, *map(_codes, rows.categories.T)])
     categorical = list(range(rows.numbers.shape[1], features.shape[1]))
@@ -33,9 +33,9 @@ def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times:
         known = replay.known_before(start)
         training = dataset(known[: len(known) * 9 // 10])
         latest = dataset(known[len(known) * 9 // 10 :], training)
-        booster = lightgbm.train(
-            parameters, training, 1000, [latest], callbacks=[lightgbm.early_stopping(30, verbose=False)]
-        )
+        stopping = lightgbm.early_stopping(30, verbose=False)
+        rounds = lightgbm.train(parameters, training, 1000, [latest], callbacks=[stopping]).best_iteration
+        booster = lightgbm.train(parameters, dataset(known), max(rounds, 1))
         raw = np.asarray(booster.predict(features[start:stop], raw_score=True))
         predictions.append(task.predictions(raw.reshape(stop - start, -1)))
     return np.concatenate(predictions)

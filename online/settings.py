@@ -22,7 +22,7 @@ class JoinSettings(Settings):
     label_wait: Annotated[float, Field(ge=0)] = 3600.0
     """Seconds of record time for which an event waits for its label."""
     default_label: str | None = None
-    """The label of an event whose wait ends. By default the event is counted and dropped."""
+    """The label of an event whose wait ends. Every event is then learned when its wait ends."""
     lateness: Annotated[float, Field(ge=0)] = 5.0
     """Seconds by which a record may be out of order, or slow to arrive, and still be joined as if it were not."""
     max_waiting: PositiveInt = 1_000_000
