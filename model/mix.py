@@ -6,8 +6,8 @@ from numba import njit
 from .arrays import Array, State
 from .task import Task, link_in_place
 
-_HALF_LIFE = 4096.0
-_PULL = 20.0  # towards the first weights, in events
+_HALF_LIFE = 32_768.0
+_PULL = 40.0  # towards the first weights, in events
 _LONGEST_STEP = 0.25
 
 

@@ -12,7 +12,7 @@ from .task import Task, link_in_place
 # Late trees overfit noisy streams and are needed on clean ones, so the mix weighs them apart.
 PARTS = ("early trees", "late trees", "leaf updates")
 _EARLY_ROUNDS = 15
-_RATE = 0.005
+_RATE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
