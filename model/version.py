@@ -1,7 +1,7 @@
 """The format of a version: one safetensors file, with a JSON header and a checksum in its metadata."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -65,7 +65,7 @@ class Header(msgspec.Struct, kw_only=True):
 @dataclass(frozen=True)
 class Version:
     header: Header
-    arrays: State
+    arrays: State = field(repr=False)
 
     def to_bytes(self) -> bytearray:
         metadata = {"header": msgspec.json.encode(self.header).decode(), "sha256": _BLANK_CHECKSUM}

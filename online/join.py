@@ -124,6 +124,8 @@ class LabelJoin:
                     outcomes["duplicate"] += 1
             elif (twin := self._early.get(key) or self._joined.get(key)) and abs(time - twin[0]) <= wait:
                 outcomes["duplicate"] += 1
+                if self._early.pop(key, None):  # the repeat may be in time for an event that the first is not
+                    self._early[key] = max(time, twin[0]), twin[1]
             else:
                 outcomes["unmatched"] += self._early.pop(key, None) is not None
                 self._early[key] = time, label

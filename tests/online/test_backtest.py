@@ -1,0 +1,57 @@
+import numpy as np
+import polars as pl
+import pytest
+
+from deepgbm.bootstrap.report import Observer
+from deepgbm.online.backtest import BASELINE, FROZEN, LEARNER, Replay, backtest
+from deepgbm.online.report import html_report
+from deepgbm.online.retrained import retrained_lightgbm
+from support import QUICK, table
+
+
+def run(frame, **settings):
+    settings = {"label": "label", "id": "id"} | QUICK | settings
+    return backtest(Replay.read(frame, settings, Observer()), settings, Observer())
+
+
+@pytest.mark.parametrize("task", ["binary", "regression", "multiclass"])
+def test_no_label_of_a_block_and_nothing_after_it_reaches_its_predictions(task):
+    frame, other = (
+        table(2500, task),
+        table(2500, task, seed=1).with_columns(pl.col("x") * 50, city=pl.col("city") + "!"),
+    )
+    start, stop = 500 + 4 * 256, 500 + 5 * 256
+    changed = pl.concat([frame[:start], frame[start:stop].with_columns(other["label"][start:stop]), other[stop:]])
+    before, after = run(frame), run(changed)
+    np.testing.assert_array_equal(before.predictions[LEARNER][: stop - 500], after.predictions[LEARNER][: stop - 500])
+    assert before.progress.refits
+
+
+def test_a_late_label_reaches_nothing_before_its_time():
+    frame = table(2500).with_columns(at=pl.int_range(2500), known=pl.int_range(2500) + 300)
+    changed = frame.with_columns(label=pl.when(pl.col("at") >= 1000).then(1 - pl.col("label")).otherwise("label"))
+    before, after = (run(f, event_time="at", label_time="known") for f in (frame, changed))
+    assert "known" in before.replay.schema.ignored
+    differs = (before.predictions[LEARNER] != after.predictions[LEARNER]).any(axis=1)
+    assert 500 + differs.argmax() == 500 + 4 * 256  # the first block that starts after 1300
+
+
+def test_after_a_change_the_learner_beats_the_frozen_snapshot_and_retrained_lightgbm():
+    frame = table(8000).with_columns(
+        city=pl.when(pl.int_range(8000) < 3000).then("city").otherwise(pl.col("city") + "!")
+    )
+    result = run(frame.with_columns(old=pl.lit(0.5)), baseline_column="old")
+    losses = {name: result.replay.score(predicted)["log_loss"] for name, predicted in result.predictions.items()}
+    assert losses[BASELINE] == pytest.approx(np.log(2))
+    assert (
+        losses[LEARNER]
+        < result.replay.score(retrained_lightgbm(result.replay, Observer(), times=3))["log_loss"]
+        < losses[FROZEN]
+    )
+
+
+@pytest.mark.parametrize("task", ["regression", "multiclass"])
+def test_the_report_keeps_column_names_as_text(task):
+    page = html_report(run(table(600, task).rename({"x": "<script>x"})), "<b>.csv")
+    assert "&lt;script&gt;x" in page and "<script" not in page and "<b>.csv" not in page
+    assert page.count("<svg") == 3 and "nan" not in page

@@ -1,0 +1,100 @@
+"""Small simulated tables, and short ways to drive the product."""
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pytest
+
+from deepgbm.bootstrap.api import train_on_table
+from deepgbm.bootstrap.report import Observer
+from deepgbm.bootstrap.settings import TableSettings
+from deepgbm.bootstrap.tables import Table
+from deepgbm.online.records import Sources
+from scripts.harness import DEEPGBM, clean_environment
+
+QUICK = {"trees": 12, "refit_trees": 8, "distill_steps": 30}
+
+
+def table(count, task="binary", seed=0, first=0):
+    random = np.random.default_rng(seed)
+    x, y, city = random.normal(size=count), random.normal(size=count), random.integers(8, size=count)
+    score = 2 * x + (city - 3.5) / 2 + random.normal(0, 0.7, count)
+    labels = {
+        "binary": (score > 0).astype(int),
+        "regression": 100 + 10 * score,
+        "multiclass": np.array(["low", "mid", "high"])[np.digitize(score, [-1, 1])],
+    }
+    ids = [f"e{first + n}" for n in range(count)]
+    return pl.DataFrame({"id": ids, "x": x, "y": y, "city": [f"c{n}" for n in city], "label": labels[task]})
+
+
+def trained(source, **settings):
+    return train_on_table(source, {"label": "label", "id": "id"} | QUICK | settings, Observer())[0]
+
+
+def rows_of(frame, schema):
+    return Table.read(frame, TableSettings()).rows(schema)
+
+
+def process(learner, frame, first=0):
+    sources = Sources(np.zeros(len(frame), int), first + np.arange(len(frame)))
+    return learner.process(rows_of(frame, learner.model.schema), sources)
+
+
+def encoded(frame):
+    return [json.dumps(row).encode() for row in frame.iter_rows(named=True)]
+
+
+def checksum(places):
+    return sum((partition + 1) * (offset + 1) ** 2 for partition, offset in places) % 2**64
+
+
+def assert_same_arrays(left, right):
+    assert left.keys() == right.keys()
+    for name in left:
+        np.testing.assert_array_equal(left[name], right[name], name)
+
+
+@dataclass
+class Record:
+    value: bytes | None
+    offset: int = 0
+    topic: str = "events"
+    timestamp: int = 0
+    partition: int = 0
+    key: bytes | None = None
+    headers: tuple = ()
+
+
+def records(*values):
+    return [Record(json.dumps(v).encode() if isinstance(v, dict) else v, offset) for offset, v in enumerate(values)]
+
+
+def deepgbm(*arguments, status=0, env=None):
+    command = [*DEEPGBM, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(env), timeout=300)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def refusal(*arguments, env=None):
+    """The one line with which a command gives up."""
+    line = deepgbm(*arguments, status=1, env=env).stderr.splitlines()[-1]
+    assert line.startswith("error: ")
+    return line
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            unavailable(f"`{program}` is not on the PATH; .ci/run installs it")
