@@ -35,10 +35,14 @@ from .tables import print_markdown
 PIPELINES = {
     "deepgbm": "deepgbm-stream",
     "no-refresh": "the same, `--refit-every 0`",
-    "vw": "Vowpal Wabbit, confluent-kafka",
+    "small-batches": "the same, `--online-batch-size 32`",
+    "vw": "Vowpal Wabbit, learning event by event",
+    "vw-batches": "Vowpal Wabbit, learning every 256",
     "faust": "textbook Faust, same model",
     "floor": "floor: no model",
 }
+FLAGS = {"deepgbm": (), "no-refresh": ("--refit-every", 0), "small-batches": ("--online-batch-size", 32)}
+DELAYS_OF = ("deepgbm", "vw", "faust", "floor")
 COLUMNS = {
     "events/s": ",.0f",
     "CPU µs/event": ".1f",
@@ -61,9 +65,9 @@ class Running:
         root = psutil.Process(self.process.popen.pid)
         return sum(sum(member.cpu_times()[:4]) for member in [root, *root.children(recursive=True)])
 
-    def peak_megabytes(self) -> float:
-        status = Path(f"/proc/{self.process.popen.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+def peak_megabytes(pid: int | str) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 class Bench:
@@ -82,7 +86,7 @@ class Bench:
         events, predictions = broker.topic(), broker.topic()
         shutil.rmtree(model, ignore_errors=True)
         shutil.copytree(self._directory / "snapshot", model)
-        if name in ("deepgbm", "no-refresh"):
+        if name in FLAGS:
             command = (
                 *DEEPGBM,
                 "run",
@@ -94,7 +98,7 @@ class Bench:
                 "--predictions",
                 predictions,
             )
-            command += (*flags, *(("--refit-every", 0) if name == "no-refresh" else ()))
+            command += (*flags, *FLAGS[name])
         else:
             command = (sys.executable, "-m", "benchmarks.pipelines", name, broker.address, events, predictions)
             command += (model, self._directory / "offline.parquet")
@@ -125,7 +129,7 @@ class Bench:
             return {
                 "events/s": count / seconds,
                 "CPU µs/event": (running.cpu_seconds() - cpu) / count * 1e6,
-                "peak MB": running.peak_megabytes(),
+                "peak MB": peak_megabytes(running.process.popen.pid),
                 "log loss": loss("binary", predicted, np.resize(self._labels, count)),
             }
 
@@ -164,7 +168,9 @@ class Bench:
 def measure(bench: Bench, name: str, options: argparse.Namespace) -> dict[str, float]:
     count = min(len(bench.values), options.faust_events) if name == "faust" else len(bench.values)
     figures = bench.throughput(name, count)
-    for load, rate in (("100/s", 100), ("half", figures["events/s"] / 2)) if options.seconds else ():
+    for load, rate in (
+        (("100/s", 100), ("half", figures["events/s"] / 2)) if options.seconds and name in DELAYS_OF else ()
+    ):
         p50, p99 = np.percentile(bench.delays(name, rate, options.seconds), [50, 99]).tolist()
         figures |= {f"p50 ms at {load}": p50, f"p99 ms at {load}": p99}
     return figures
@@ -193,7 +199,7 @@ def main() -> None:
 
     rows = [[column, *(cell(results[name][column], form) for name in results)] for column, form in COLUMNS.items()]
     cpu = {name: statistics.median(results[name]["CPU µs/event"]) for name in results}
-    for peer in cpu.keys() & {"vw", "faust"}:
+    for peer in filter(cpu.__contains__, ("vw", "vw-batches", "faust")):
         rows.append([f"events per CPU second, over {peer}'s", *(f"{cpu[peer] / own:.2f}" for own in cpu.values())])
     print_markdown(["median (range)", *map(PIPELINES.__getitem__, results)], rows)
 

@@ -91,6 +91,9 @@ class LocalKafka:
             "controller.listener.names": "CONTROLLER",
             "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}"
             + "".join(f",{protocol}://127.0.0.1:{port}" for protocol, port in self._secured.items()),
+            "listener.security.protocol.map": ",".join(
+                ["CONTROLLER:PLAINTEXT", *(f"{protocol}:{protocol}" for protocol in ("PLAINTEXT", *self._secured))]
+            ),
             "log.dirs": self._home / "data",
             "offsets.topic.num.partitions": 1,
             "offsets.topic.replication.factor": 1,

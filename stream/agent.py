@@ -57,7 +57,7 @@ class Agent:
             stream_wait_empty=False,
             stream_recovery_delay=0,
         )
-        self.app.on_read_error = self.fail
+        self.app.on_read_error = lambda error: None if self._stopping.is_set() else self.fail(error)
         self.app.consumer_options = kafka.client_options() | {
             "group_id": group,
             "enable_auto_commit": False,

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from kafka import KafkaAdminClient, errors
-from kafka.structs import TopicPartition
 from kafka.protocol.consumer.offsets import OffsetSpec
+from kafka.structs import OffsetAndMetadata, TopicPartition
 
 from ..model.errors import DeepGBMError
 from .settings import KafkaSettings
 
 log = logging.getLogger(__name__)
 CONNECT_SECONDS = 8.0
+_TIMEOUTS = errors.KafkaTimeoutError, errors.RequestTimedOutError
 Partition = tuple[str, int]
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ def _last_logged_failure() -> Iterator[list[object]]:
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             raised = (argument for argument in record.args or () if isinstance(argument, Exception))
-            failures.extend(error for error in raised if not isinstance(error, errors.KafkaTimeoutError))
+            failures.extend(error for error in raised if not isinstance(error, _TIMEOUTS))
 
     listener = Listener()
     logging.getLogger("kafka").addHandler(listener)
@@ -133,6 +134,15 @@ class Cluster:
             asked = {group: [TopicPartition(*partition) for partition in partitions]}
             found = _patiently(lambda: self._admin.list_group_offsets(asked))[group]
         return {(p.topic, p.partition): answer.offset for p, answer in found.items() if answer.offset >= 0}
+
+    def rewind(self, group: str, offsets: Mapping[Partition, int]) -> None:
+        with one_line_errors(self._settings, f"reset the offsets of the group {group!r}"):
+            wanted = {
+                TopicPartition(*partition): OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()
+            }
+            for error in _patiently(lambda: self._admin.alter_group_offsets(group, wanted)).values():
+                if error is not errors.NoError:
+                    raise error
 
 
 def _patiently(request: Callable[[], T]) -> T:

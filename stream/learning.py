@@ -171,7 +171,7 @@ class LearningAgent(Agent):
         progress, settings = self._intake.learner.progress, self._settings
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
-            offsets = positions.place(progress, cluster, self.inputs, settings.start, settings.accept_gap)
+            offsets = positions.place(progress, cluster, self.inputs, settings, self.group)
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}

@@ -7,6 +7,7 @@ from ..model.values import epoch_seconds
 from ..model.version import Progress
 from .cluster import Cluster, Partition, TopicShape
 from .reader import GapError
+from .settings import ServiceSettings
 
 log = logging.getLogger(__name__)
 _ACCEPT = "--accept-gap goes on from the earliest record"
@@ -25,15 +26,15 @@ def first_offsets(cluster: Cluster, shapes: Mapping[str, TopicShape], start: str
 
 
 def place(
-    progress: Progress, cluster: Cluster, shapes: Mapping[str, TopicShape], start: str, accept_gap: bool
+    progress: Progress, cluster: Cluster, shapes: Mapping[str, TopicShape], settings: ServiceSettings, group: str
 ) -> dict[Partition, int]:
-    """The next offset of every partition. Nothing is reset unless `accept_gap` says so."""
+    """The next offset of every partition. Nothing is reset unless --accept-gap says so."""
     partitions = partitions_of(shapes)
     earliest, latest = cluster.offsets(partitions, "earliest"), cluster.offsets(partitions, "latest")
-    first = first_offsets(cluster, shapes, start)
+    first = first_offsets(cluster, shapes, settings.start)
 
     def gap(error: GapError) -> None:
-        if not accept_gap:
+        if not settings.accept_gap:
             raise error
         log.warning("accepting a gap: %s", str(error).removesuffix(f". {_ACCEPT}"))
 
@@ -47,7 +48,8 @@ def place(
         past_the_end = any(offset > latest.get((topic, index), -1) for index, offset in saved.items())
         if past_the_end or (shape.id and progress.topic_ids.get(topic, shape.id) != shape.id):
             gap(made_anew(topic))
-            offsets |= {partition: earliest[partition] for partition in own}
+            offsets |= (fresh := {partition: earliest[partition] for partition in own})
+            cluster.rewind(group, fresh)  # the last run may have read into the new topic before it noticed
             continue
         for partition in own:
             offset = saved.get(partition[1], 0)  # a partition added since is read whole

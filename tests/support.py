@@ -9,13 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables import Table
+from deepgbm.model.store import VersionStore
 from deepgbm.online.records import Sources
-from scripts.harness import DEEPGBM, clean_environment
+from scripts.harness import DEEPGBM, clean_environment, get
 
 QUICK = {"trees": 12, "refit_trees": 8, "distill_steps": 30}
 
@@ -98,3 +100,25 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program):
             unavailable(f"`{program}` is not on the PATH; .ci/run installs it")
+
+
+def answers(broker, topic):
+    return [json.loads(record.value()) for record in broker.read(topic)]
+
+
+def places(broker, topic):
+    return [(record.partition(), record.offset()) for record in broker.read(topic)]
+
+
+def sources(predictions):
+    return [(prediction["source"]["partition"], prediction["source"]["offset"]) for prediction in predictions]
+
+
+def progress(directory):
+    return VersionStore(directory).latest().header.progress
+
+
+def metrics(port):
+    """Each sample's value, by its name and its label's value, as in `deepgbm_events_total learned`."""
+    families = text_string_to_metric_families(get(port, "/metrics")[1])
+    return {" ".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}

@@ -1,5 +1,6 @@
 """What holds for every task and preset, and then the learner's parts."""
 
+import itertools
 from concurrent.futures import Future
 
 import numpy as np
@@ -35,7 +36,7 @@ class TestEveryModel:
         snapshot, stream = snapshots(task, preset=preset), table(1200, task, seed=1)
         steady, stopping = Learner(snapshot), Learner(snapshot)
         edges = [0, *sorted(stops), len(stream)]
-        for start, stop in zip(edges, edges[1:], strict=False):
+        for start, stop in itertools.pairwise(edges):
             expected = process(steady, stream[start:stop], start)
             np.testing.assert_array_equal(process(stopping, stream[start:stop], start), expected)
             stopping = restarted(stopping, snapshot)

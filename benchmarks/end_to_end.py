@@ -1,0 +1,83 @@
+"""The main job with the real commands and default settings: a learner alone, and a learner with two scorers.
+
+python -m benchmarks.end_to_end flights.parquet
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from deepgbm.model.scores import loss
+from deepgbm.online import Predictor
+from scripts.harness import DEEPGBM, Broker, Process, wait_until
+from scripts.local_kafka import LocalKafka
+
+from .tables import print_markdown
+
+
+def through_kafka(broker: Broker, folder: Path, count: int, partitions: int, scorers: int) -> tuple[np.ndarray, float]:
+    """Each row's prediction, and the events per second from the start of `feed` to the last of them."""
+    events, predictions = broker.topic(partitions), broker.topic(partitions)
+    model = shutil.copytree(folder / "snapshot", folder / events)
+    flags = model, "--broker", broker.address, "--events", events, "--predictions", predictions
+    with ExitStack() as stack:
+        learner = stack.enter_context(Process(*DEEPGBM, "run", *flags, *["--no-publish"] * bool(scorers)))
+        learner.wait_for_log("learning from")
+        for _ in range(scorers):
+            stack.enter_context(Process(*DEEPGBM, "score", *flags)).wait_for_log("scoring partitions")
+        started = time.monotonic()
+        feed = "feed", folder / "stream.parquet", "--broker", broker.address, "--topic", events, "--id", "row"
+        subprocess.run([*DEEPGBM, *feed], check=True, capture_output=True)
+        wait_until(lambda: sum(broker.ends(predictions)) >= count, "every prediction", 600)
+        seconds = time.monotonic() - started
+    predicted = np.full((count, 1), np.nan)
+    for answer in (json.loads(record.value()) for record in broker.read(predictions)):
+        predicted[int(answer["id"])] = answer["prediction"]
+    return predicted, count / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
+    table = pl.read_parquet(parser.parse_args().table)
+    offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+    labels = stream["label"].to_numpy()
+    with LocalKafka() as kafka, tempfile.TemporaryDirectory() as directory:
+        folder = Path(directory)
+        offline.with_row_index("row").write_parquet(folder / "offline.parquet")
+        stream.with_row_index("row").write_parquet(folder / "stream.parquet")
+        bootstrap = (
+            "bootstrap",
+            folder / "offline.parquet",
+            "--label",
+            "label",
+            "--id",
+            "row",
+            "--out",
+            folder / "snapshot",
+        )
+        print(
+            subprocess.run([*DEEPGBM, *bootstrap], check=True, capture_output=True, text=True).stdout.splitlines()[-5]
+        )
+        frozen = Predictor(folder / "snapshot").predict(stream)["prediction"].to_numpy()[:, None]
+        rows = [["frozen snapshot", f"{loss('binary', frozen, labels):.4f}", ""]]
+        for name, partitions, scorers in (
+            ("`run`, 1 partition", 1, 0),
+            ("`run`, 4 partitions", 4, 0),
+            ("two scorers, 4 partitions", 4, 2),
+        ):
+            predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers)
+            rows.append([name, f"{loss('binary', predicted, labels):.4f}", f"{rate:,.0f}"])
+    print_markdown(["", "log loss", "events/s, with `feed`"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from deepgbm.cli.main import deepgbm as command_line
+from support import deepgbm, refusal, table
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_bootstrap_predict_and_versions(tmp_path):
+    frame = table(400, "multiclass").with_columns(id="=" + pl.col("id"))
+    frame.with_columns(label=pl.when(pl.int_range(400) >= 3).then("label")).write_csv(data := tmp_path / "t.csv")
+    (tmp_path / "settings.toml").write_text(
+        'label = "label"\ntrees = 50\ngroups = 9\ndistill-steps = 20\nbroker = "unused:1"\n'
+    )
+    flags = "--config", tmp_path / "settings.toml", "--groups", 3, "--id", "id", "--out", tmp_path / "model"
+    printed = deepgbm("bootstrap", data, *flags, env={"DEEPGBM_TREES": "2", "DEEPGBM_GROUPS": "6"}).stdout
+    assert re.search(r"city +categorical", printed) and "no label: 3" in printed
+    assert "6 trees in 3 groups" in printed  # a flag beats a variable, which beats the file
+    assert re.search(r"LightGBM teacher +DeepGBM student\nlog_loss", printed)
+
+    predicted = pl.read_csv(io.StringIO(deepgbm("predict", tmp_path / "model", data).stdout))
+    assert predicted.columns == ["id", "prediction", "probability_high", "probability_low", "probability_mid"]
+    assert predicted["id"][0] == "'=e0" and (predicted["prediction"] == frame["label"]).mean() > 0.6
+    [version] = json.loads(deepgbm("versions", tmp_path / "model", "--json").stdout)
+    assert (version["version"], version["events_learned"], version["learned_checksum"]) == (1, 0, 0)
+
+
+def test_backtest_writes_a_row_for_each_predicted_row_and_a_report(tmp_path):
+    table(600).write_parquet(data := tmp_path / "t.parquet")
+    outputs = "--predictions", tmp_path / "p.csv", "--report", tmp_path / "r.html"
+    printed = deepgbm("backtest", data, "--label", "label", "--id", "id", "--distill-steps", 20, *outputs).stdout
+    assert re.search(r"learning model +frozen snapshot +retrained LightGBM\nlog_loss", printed) and "pr_auc" in printed
+    assert pl.read_csv(tmp_path / "p.csv")["id"].to_list() == [f"e{n}" for n in range(120, 600)]
+    assert "Calibration" in (tmp_path / "r.html").read_text()
+    assert "overwrite the table" in refusal("backtest", data, "--label", "label", "--predictions", data)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("bootstrap absent.csv --label y", "--out is required"),
+        ("run model --broker nowhere --events a --predictions b", "HOST:PORT"),
+        ("run model --broker 127.0.0.1:1 --events a", "--predictions is required"),
+        ("run model --broker 127.0.0.1:1 --events a --predictions a", "a topic of their own"),
+    ],
+)
+def test_a_bad_setting_is_named(arguments, cause):
+    assert cause in refusal(*arguments.split())
+
+
+def test_light_commands_do_not_import_torch(model):
+    for arguments in (["--help"], ["versions", model]):
+        imports = deepgbm(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        assert "click" in imports and not re.search(r"\| +(torch|lightgbm|faust)$", imports, re.MULTILINE)
+
+
+def test_the_manual_names_only_flags_that_exist():
+    flags = {flag for c in command_line.commands.values() for p in c.params for flag in (*p.opts, *p.secondary_opts)}
+    pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "benchmarks")]
+    named = {flag for page in pages for flag in re.findall(r"(?<![\w-])--[a-z][a-z\d-]+", page.read_text())}
+    assert named - flags <= {"--help", "--build", "--nproc-per-node", "--standalone"}
+    assert len(named) > 40
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    parts = "pyproject.toml", "README.md", "model", "bootstrap", "online", "stream", "cli"
+    subprocess.run(["cp", "-r", *(ROOT / part for part in parts), source], check=True)
+    install = "install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", source
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    assert (tmp_path / "site/deepgbm/cli/flights_sample.parquet").stat().st_size <= 2_000_000
+    # Without the .pth files that site reads, the editable install is out of sight.
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}:{Path(pl.__file__).parents[1]}", "TMPDIR": str(tmp_path)}
+    demo = subprocess.run(
+        [sys.executable, "-S", "-m", "deepgbm.cli", "demo"],
+        capture_output=True,
+        text=True,
+        env=env,
+        cwd=tmp_path,
+        timeout=400,
+    )
+    assert demo.returncode == 0, demo.stderr
+    live, frozen = map(float, re.findall(r"log_loss +(\S+) +(\S+)", demo.stdout)[-1])
+    assert "has learned 60,000 events" in demo.stdout and live < 0.95 * frozen
+    assert not list(tmp_path.glob("deepgbm-demo-*"))

@@ -1,0 +1,138 @@
+"""The deployment files, with their commands run outside containers, and the worked examples."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import urllib.parse
+from pathlib import Path
+
+import pytest
+import yaml
+
+from scripts.harness import clean_environment, get
+from scripts.local_kafka import free_port
+from support import answers, require
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
+def succeeds(*command, text=None):
+    result = subprocess.run(
+        command, input=text, capture_output=True, text=True, cwd=ROOT, env=clean_environment(ON_PATH), timeout=400
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "docker-compose -f deploy/compose.yaml config",
+        "actionlint .github/workflows/test.yml",
+        "promtool check config deploy/prometheus/prometheus.yml",
+        "promtool test rules deploy/prometheus/alerts_test.yml",
+    ],
+)
+def test_the_files_pass_their_own_tools(command):
+    require(command.split()[0])
+    succeeds(*command.split())
+
+
+def test_every_alert_has_a_rule_test_and_a_runbook_entry():
+    alerts = re.findall(r"alert: (\w+)", (DEPLOY / "prometheus/alerts.yml").read_text())
+    assert alerts == re.findall(r'alertname="(\w+)"', (DEPLOY / "prometheus/alerts_test.yml").read_text())
+    assert alerts == re.findall(r"^## (\w+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+
+
+@pytest.fixture
+def outside(spawn, broker, tmp_path):
+    """Starts a container's command here, with this test's paths, broker, topic and port."""
+    topic = broker.topic(2)
+    swaps = {
+        "/data": str(tmp_path),
+        "/app": str(ROOT),
+        "kafka:9092": broker.address,
+        "offers": topic,
+        "0.0.0.0": "127.0.0.1",
+    }
+
+    def start(command, variables, port=None):
+        def local(text):
+            text = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], text)
+            return re.sub("|".join(map(re.escape, swaps)), lambda old: swaps[old[0]], text)
+
+        env = {name: local(value) for name, value in variables.items()} | ON_PATH
+        return spawn(*map(local, command), env=env | {"DEEPGBM_METRICS_PORT": str(port or free_port())})
+
+    start.topic = topic
+    return start
+
+
+def test_the_compose_services_run_and_prometheus_answers_every_query(outside, spawn, tmp_path):
+    require("prometheus", "promtool")
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    ports = {name: free_port() for name in ("learner", "scorer", "prometheus")}
+
+    def start(name):
+        return outside(services[name]["command"], services[name]["environment"], ports.get(name))
+
+    assert (job := start("bootstrap")).popen.wait(200) == 0, job.log
+    running = {name: start(name) for name in ("feeder", "learner", "scorer")}
+    config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
+    jobs = [job["job_name"] for job in config["scrape_configs"]]
+    targets = [
+        {"job_name": j, "static_configs": [{"targets": [f"127.0.0.1:{ports[j.removeprefix('deepgbm-')]}"]}]}
+        for j in jobs
+    ]
+    (tmp_path / "prometheus.yml").write_text(
+        yaml.safe_dump({"global": {"scrape_interval": "1s"}, "scrape_configs": targets})
+    )
+    flags = f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/tsdb"
+    prometheus = spawn("prometheus", *flags, f"--web.listen-address=127.0.0.1:{ports['prometheus']}")
+
+    def has_data(query):
+        status, body = get(ports["prometheus"], "/api/v1/query?" + urllib.parse.urlencode({"query": query}))
+        return status == 200 and any(series["value"][1] != "NaN" for series in json.loads(body)["data"]["result"])
+
+    panels = json.loads((DEPLOY / "grafana/deepgbm.json").read_text())["panels"]
+    in_alerts = set(re.findall(r"deepgbm_\w+(?![\w(])", (DEPLOY / "prometheus/alerts.yml").read_text()))
+    for query in ["sum(up) == 2", *(target["expr"] for panel in panels for target in panel["targets"]), *in_alerts]:
+        prometheus.wait_for(lambda query=query: has_data(query), query)
+    for name in ("learner", "scorer"):
+        succeeds("promtool", "check", "metrics", text=get(ports[name], "/metrics")[1])
+        succeeds(*(part.replace("8000", str(ports[name])) for part in services[name]["healthcheck"]["test"][1:]))
+        assert running[name].stop() == 0, running[name].log
+
+
+def test_the_kubernetes_commands_run_on_s3_and_pass_their_probes(outside, broker, s3, tmp_path):
+    manifests = {path.stem: yaml.safe_load(path.read_text()) for path in (DEPLOY / "kubernetes").glob("*.yaml")}
+    variables = manifests.pop("settings")["data"] | {"MODEL": s3}
+    containers = {name: manifest["spec"]["template"]["spec"]["containers"][0] for name, manifest in manifests.items()}
+    succeeds("python", "examples/simulate.py", "prices", tmp_path, "10")
+    assert (job := outside(containers.pop("bootstrap")["command"], variables)).popen.wait(200) == 0, job.log
+    broker.send(outside.topic, [b'{"offer": 1, "segment": "family", "price": 12}'])
+    for container in containers.values():
+        pod = outside(container["command"], variables, port := free_port())
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            route = container[probe]["httpGet"]["path"]
+            pod.wait_for(lambda port=port, route=route: get(port, route)[0] == 200, probe)
+    [answer] = pod.wait_for(lambda: answers(broker, f"{outside.topic}.predictions"), "a prediction")
+    assert answer["prediction"] > 0.9
+
+
+def test_the_price_example_follows_the_change(broker):
+    chances = re.findall(r"at \d+,(.+)", succeeds("bash", "examples/prices.sh", broker.address))
+    assert list(map(float, chances)) == pytest.approx([0.92, 0.5, 0.5, 0.08], abs=0.15)  # the simulation's true chances
+
+
+def test_the_click_example_joins_clicks_and_defaults_the_rest(broker):
+    counts = {
+        name: int(count)
+        for name, count in re.findall(r'"(\w+)": (\d+)', succeeds("bash", "examples/clicks.sh", broker.address))
+    }
+    assert counts["events_learned"] + counts["events_waiting"] == 30_000
+    assert counts["joined"] > 4000 and counts["defaulted"] > 20_000

@@ -1,0 +1,104 @@
+"""The producer and the subscriber, and every command on a secured cluster."""
+
+import json
+import subprocess
+
+import polars as pl
+import pytest
+from confluent_kafka.admin import ScramCredentialInfo, ScramMechanism, UserScramCredentialUpsertion
+
+from deepgbm.stream import Producer, Subscriber
+from scripts.harness import DEEPGBM, Broker
+from scripts.local_kafka import free_port
+from support import deepgbm, refusal, require, table
+
+PASSWORD = "open-sesame"
+
+
+def test_what_a_producer_sends_a_subscriber_reads(broker):
+    topic = broker.topic(2)
+    with Producer(broker.address, topic) as producer:
+        producer.send({"city": "São Paulo"}, key="a", time=1_700_000_000)
+        producer.send(b"raw", key="a", time=1_700_000_100)
+    with Subscriber(broker.address, topic) as subscriber:
+        first = next(iter(subscriber))
+    assert (first.key, first.json(), first.time) == (b"a", {"city": "São Paulo"}, 1_700_000_000)
+    with Subscriber(broker.address, topic, start="1700000050") as subscriber:
+        assert next(iter(subscriber)).value == b"raw"
+
+
+def test_feed_replays_labels_at_their_own_times(broker, tmp_path):
+    events, labels = broker.topic(), broker.topic()
+    frame = pl.DataFrame({"id": ["007", "b", "c"], "at": [20, 10, 30], "known": [25, 90, None], "label": [1, 0, 1]})
+    frame.write_csv(tmp_path / "t.csv")
+    late = "--labels", labels, "--label", "label", "--label-time", "known", "--id", "id", "--time", "at"
+    deepgbm("feed", tmp_path / "t.csv", "--broker", broker.address, "--topic", events, *late)
+
+    def sent(topic):
+        return [(record.timestamp()[1] // 1000, json.loads(record.value())) for record in broker.read(topic)]
+
+    assert sent(events) == [(10, {"id": "b", "at": 10}), (20, {"id": "007", "at": 20}), (30, {"id": "c", "at": 30})]
+    assert sent(labels) == [(25, {"id": "007", "label": 1}), (90, {"id": "b", "label": 0})]
+
+
+@pytest.fixture(scope="module")
+def secured(local_kafka, tmp_path_factory):
+    require("openssl")
+    folder = tmp_path_factory.mktemp("tls")
+    certificate, key, both = folder / "certificate.pem", folder / "key.pem", folder / "both.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    both.write_text(key.read_text() + certificate.read_text())
+    ports = {protocol: free_port() for protocol in ("SSL", "SASL_SSL", "SASL_PLAINTEXT")}
+    settings = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": both,
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": certificate,
+        "listener.name.ssl.ssl.client.auth": "required",
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+    }
+    modules = "org.apache.kafka.common.security"
+    for listener in ("listener.name.sasl_ssl", "listener.name.sasl_plaintext"):
+        settings[f"{listener}.plain.sasl.jaas.config"] = (
+            f'{modules}.plain.PlainLoginModule required user_tester="{PASSWORD}";'
+        )
+        for bits in (256, 512):
+            settings[f"{listener}.scram-sha-{bits}.sasl.jaas.config"] = f"{modules}.scram.ScramLoginModule required;"
+    with local_kafka(secured=ports, **settings) as kafka:
+        broker = Broker(kafka.address)
+        for mechanism in (ScramMechanism.SCRAM_SHA_256, ScramMechanism.SCRAM_SHA_512):
+            user = UserScramCredentialUpsertion("tester", ScramCredentialInfo(mechanism, 4096), PASSWORD.encode())
+            broker.admin.alter_user_scram_credentials([user])["tester"].result()
+
+        def variables(protocol, mechanism):
+            given = {"BROKER": f"127.0.0.1:{ports[protocol]}"}
+            given |= {"TLS_CA": certificate} if "SSL" in protocol else {}
+            login = {"SASL_MECHANISM": mechanism, "SASL_USERNAME": "tester", "SASL_PASSWORD": PASSWORD}
+            given |= login if mechanism else {"TLS_CERTIFICATE": certificate, "TLS_KEY": key}
+            return {f"DEEPGBM_{name}": str(value) for name, value in given.items()}
+
+        yield variables
+
+
+@pytest.mark.parametrize(
+    ("protocol", "mechanism"),
+    [("SSL", None), ("SASL_SSL", "PLAIN"), ("SASL_SSL", "SCRAM-SHA-512"), ("SASL_PLAINTEXT", "SCRAM-SHA-256")],
+)
+def test_every_command_works_on_a_secured_cluster(secured, spawn, model, tmp_path, protocol, mechanism):
+    env, topic = secured(protocol, mechanism), f"{protocol}-{mechanism}"
+    table(5).write_csv(tmp_path / "t.csv")
+    deepgbm("feed", tmp_path / "t.csv", "--topic", topic, env=env)
+    flags = model, "--events", topic, "--predictions", f"{topic}-out"
+    agents = spawn(*DEEPGBM, "run", *flags, "--exactly-once", env=env), spawn(*DEEPGBM, "score", *flags, env=env)
+    agents[0].wait_for_log("learning from")
+    lines = deepgbm("tail", "--topic", f"{topic}-out", "--count", 10, "--idle-seconds", 60, env=env).stdout.splitlines()
+    assert sorted(json.loads(line)["id"] for line in lines) == sorted([f"e{n}" for n in range(5)] * 2)
+    assert all(agent.stop() == 0 and PASSWORD not in agent.log for agent in agents)
+    assert not any(PASSWORD.encode() in path.read_bytes() for path in (tmp_path / "model").iterdir())
+
+
+def test_a_wrong_password_is_named_and_not_shown(secured):
+    env = secured("SASL_SSL", "PLAIN") | {"DEEPGBM_SASL_PASSWORD": "not-sesame"}
+    line = refusal("tail", "--topic", "any", env=env)
+    assert "uthentication" in line and "sesame" not in line

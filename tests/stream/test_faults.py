@@ -1,0 +1,57 @@
+import random
+import signal
+import time
+
+import pytest
+
+from benchmarks.chaos import chaos
+from support import answers, checksum, encoded, places, progress, sources, table
+
+
+def test_sigkill_loses_nothing_and_learns_nothing_twice(pipeline, broker, store):
+    topics, pauses = pipeline(4), random.Random(0)
+    flags = "--version-every-events", 2500
+    for part in range(3):
+        learner = topics.start("run", store.directory, *flags)
+        before = sum(broker.ends(topics.predictions))
+        broker.send(topics.events, encoded(table(12_000, seed=part)), partitions=4)
+        learner.wait_for(lambda goal=before + 4000: sum(broker.ends(topics.predictions)) > goal, "predictions")
+        time.sleep(pauses.uniform(0, 0.2))
+        learner.kill()
+    topics.finish(topics.start("run", store.directory, *flags))
+    sent, saved = places(broker, topics.events), progress(store.directory)
+    assert (saved.outcomes["learned"], saved.learned_checksum) == (36_000, checksum(sent))
+    assert set(sources(answers(broker, topics.predictions))) == set(sent)
+
+
+def test_a_standby_takes_over_and_the_woken_learner_can_do_nothing(pipeline, broker, store):
+    topics, flags = pipeline(2), ("--exactly-once", "--lease-seconds", 4)
+    first = topics.start("run", store.directory, *flags)
+    second = topics.start("run", store.directory, *flags, wait=False)
+    second.wait_for_log("standby")
+    broker.send(topics.events, encoded(table(5000)), partitions=2)
+    first.signal(signal.SIGSTOP)
+    second.wait_for_log("learning from")
+    broker.send(topics.events, encoded(table(5000)), partitions=2)
+    first.signal(signal.SIGCONT)
+    assert first.popen.wait(60) == 1 and "Traceback" not in first.log
+    topics.finish(second)
+    sent = places(broker, topics.events)
+    assert progress(store.directory).learned_checksum == checksum(sent)
+    assert sorted(sources(answers(broker, topics.predictions))) == sorted(sent)
+
+
+@pytest.fixture(scope="module")
+def own_kafka(local_kafka):
+    with local_kafka() as kafka:
+        yield kafka
+
+
+def test_chaos_with_every_kind_of_fault(own_kafka):
+    verdict, kept = chaos(own_kafka, "--events=30000", "--faults=7")
+    assert kept and verdict.events == 30_000, verdict
+
+
+def test_the_checker_catches_a_broken_learner(own_kafka):
+    verdict, kept = chaos(own_kafka, "--events=20000", "--faults=2", "--kinds=kill_in_write", "--broken")
+    assert not kept and verdict.lost and not verdict.checksum_matches

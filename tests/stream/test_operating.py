@@ -1,0 +1,64 @@
+"""Operators' commands on a running learner, and scorers beside it."""
+
+import numpy as np
+import polars as pl
+
+from deepgbm.model.store import VersionStore
+from deepgbm.online import Predictor
+from scripts.local_kafka import free_port
+from support import answers, deepgbm, encoded, metrics, places, progress, sources, table
+
+
+def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, broker, model, tmp_path):
+    topics, stream = pipeline(), table(512, seed=1).with_columns(z=pl.col("x") + pl.col("y"))
+    learner = topics.start("run", model)
+
+    def published():
+        broker.send(topics.events, encoded(stream))
+        topics.catch_up(learner)
+        latest = answers(broker, topics.predictions)[-512:]
+        return np.array([answer["prediction"] for answer in latest]), latest[0]["model_version"]
+
+    snapshot = Predictor(model, 1).predict(stream)["prediction"].to_numpy()
+    deepgbm("pin", model, 1)
+    predictions, version = published()
+    assert version == 1 and np.allclose(predictions, snapshot, atol=1e-5)
+    deepgbm("unpin", model)
+    deepgbm("pause", model)
+    assert not np.allclose(published()[0], snapshot, atol=1e-3)  # it had learned behind the pin
+    deepgbm("rollback", model, 1)
+    assert np.allclose(published()[0], snapshot, atol=1e-5)
+    deepgbm("resume", model)
+    stream.write_parquet(tmp_path / "wider.parquet")
+    flags = "--label", "label", "--id", "id", "--distill-steps", 20, "--out", model, "--replace"
+    assert "Saved version 8" in deepgbm("bootstrap", tmp_path / "wider.parquet", *flags).stdout
+    assert published()[1] == 8
+    topics.finish(learner)
+    saved = progress(model)
+    assert (saved.outcomes["learned"], saved.outcomes["paused"], saved.undone) == (1024, 1024, 512)
+    assert saved.unknown_keys == 3 * 512  # z became a column
+
+
+def test_two_scorers_share_a_topic_while_one_is_killed_and_versions_change(pipeline, broker, model):
+    topics, port, stream = pipeline(4), free_port(), table(6000, seed=1)
+    learner = topics.start("run", model, "--no-publish", "--version-every-events", 1000, "--keep-versions", 99)
+    doomed = topics.start("score", model)
+    survivor = topics.start("score", model, "--metrics-port", port, "--reload-seconds", 0.1)
+    for part in range(3):
+        broker.send(topics.events, encoded(stream[part * 2000 :][:2000]), partitions=4)
+        if part == 1:
+            doomed.kill()
+        topics.catch_up(learner)
+        serving = VersionStore(model).latest().header.serving
+        survivor.wait_for(lambda serving=serving: metrics(port)["deepgbm_model_version"] >= serving, "the new version")
+    group, ends = f"{topics.group}-scorers", broker.ends(topics.events)
+    survivor.wait_for(lambda: broker.committed(group, topics.events) == ends, "the end of the topic")
+    assert survivor.stop() == 0 and learner.stop() == 0
+
+    published = answers(broker, topics.predictions)
+    assert set(sources(published)) == set(places(broker, topics.events))
+    by_version = pl.DataFrame(published).join(stream, "id").partition_by("model_version")
+    assert len(by_version) >= 3
+    for part in by_version:
+        expected = Predictor(model, part["model_version"][0]).predict(part.select("x", "y", "city"))
+        np.testing.assert_allclose(part["prediction"], expected["prediction"], atol=1e-5)
