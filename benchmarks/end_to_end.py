@@ -23,7 +23,9 @@ from scripts.local_kafka import LocalKafka
 from .tables import print_markdown
 
 
-def through_kafka(broker: Broker, folder: Path, count: int, partitions: int, scorers: int) -> tuple[np.ndarray, float]:
+def through_kafka(
+    broker: Broker, folder: Path, count: int, partitions: int, scorers: int, *pace: str
+) -> tuple[np.ndarray, float]:
     """Each row's prediction, and the events per second from the start of `feed` to the last of them."""
     events, predictions = broker.topic(partitions), broker.topic(partitions)
     model = shutil.copytree(folder / "snapshot", folder / events)
@@ -35,7 +37,7 @@ def through_kafka(broker: Broker, folder: Path, count: int, partitions: int, sco
             stack.enter_context(Process(*DEEPGBM, "score", *flags)).wait_for_log("scoring partitions")
         started = time.monotonic()
         feed = "feed", folder / "stream.parquet", "--broker", broker.address, "--topic", events, "--id", "row"
-        subprocess.run([*DEEPGBM, *feed], check=True, capture_output=True)
+        subprocess.run([*DEEPGBM, *feed, *pace], check=True, capture_output=True)
         wait_until(lambda: sum(broker.ends(predictions)) >= count, "every prediction", 600)
         seconds = time.monotonic() - started
     predicted = np.full((count, 1), np.nan)
@@ -54,27 +56,18 @@ def main() -> None:
         folder = Path(directory)
         offline.with_row_index("row").write_parquet(folder / "offline.parquet")
         stream.with_row_index("row").write_parquet(folder / "stream.parquet")
-        bootstrap = (
-            "bootstrap",
-            folder / "offline.parquet",
-            "--label",
-            "label",
-            "--id",
-            "row",
-            "--out",
-            folder / "snapshot",
-        )
-        print(
-            subprocess.run([*DEEPGBM, *bootstrap], check=True, capture_output=True, text=True).stdout.splitlines()[-5]
-        )
+        columns = "--label", "label", "--id", "row"
+        bootstrap = *DEEPGBM, "bootstrap", folder / "offline.parquet", *columns, "--out", folder / "snapshot"
+        print(subprocess.run(bootstrap, check=True, capture_output=True, text=True).stdout)
         frozen = Predictor(folder / "snapshot").predict(stream)["prediction"].to_numpy()[:, None]
         rows = [["frozen snapshot", f"{loss('binary', frozen, labels):.4f}", ""]]
-        for name, partitions, scorers in (
+        for name, *setup in (
             ("`run`, 1 partition", 1, 0),
             ("`run`, 4 partitions", 4, 0),
             ("two scorers, 4 partitions", 4, 2),
+            ("the same, `feed --rate 2000`", 4, 2, "--rate", "2000"),
         ):
-            predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers)
+            predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), *setup)
             rows.append([name, f"{loss('binary', predicted, labels):.4f}", f"{rate:,.0f}"])
     print_markdown(["", "log loss", "events/s, with `feed`"], rows)
 

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from ..model import scores
-from ..model.arrays import Array, Ring, nest
+from ..model.arrays import Array, nest
 from ..model.catnn import CatNN
 from ..model.errors import DeepGBMError
 from ..model.features import Features
 from ..model.forest import Forest
 from ..model.gbdt2nn import GBDT2NN
+from ..model.history import History
 from ..model.linear import PAIRED_FIELDS, Linear
 from ..model.mix import Mix
 from ..model.model import Model, first_weights
@@ -44,7 +45,7 @@ _EMBEDDING_SCALE = 0.02
 @dataclass(frozen=True)
 class Trained:
     model: Model
-    history: Ring[Examples]  # the latest rows, for the teacher's refits
+    history: History
     report: Report
 
     def first_version(self) -> Version:
@@ -130,11 +131,11 @@ class _Training:
         model = Model(
             self.schema, settings, task, features, Teacher(forest, task), student, linear, mix, count, count, count
         )
-        history: Ring[Examples] = Ring(settings.history_rows)
-        history.add(training)
+        history = History(settings.history_rows)
+        history.add(training, count)
         # Once scored, the latest rows are learned as the stream's will be, so that none is wasted.
         for part in self._blocks("Latest rows", len(self.latest_rows)):
-            history.add(model.learn(model.predict(self.latest_rows[part]))[0])
+            history.add(model.learn(model.predict(self.latest_rows[part]))[0], model.learned)
 
         truth = self.latest_rows.labels, self.latest_rows.weights
         report = Report(
@@ -146,7 +147,7 @@ class _Training:
             student_scores=scores.score(task.name, task.predictions(learned), *truth),
             distillation_r2=r_squared,
         )
-        return Trained(model.for_serving(), history, report)  # the stream starts an unknown while later
+        return Trained(model.aged(), history, report)  # the stream starts an unknown while later
 
     def _blocks(self, step: str, count: int) -> Iterator[slice]:
         starts = range(0, count, self.block)

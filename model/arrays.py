@@ -100,6 +100,12 @@ class Ring(Generic[A]):
             return None
         return self._rows[np.arange(self._end - count, self._end) % self._capacity]
 
+    def oldest(self, count: int) -> A | None:
+        """A copy of the oldest `count` rows. None if there are none."""
+        if self._rows is None or (count := min(count, self._count)) <= 0:
+            return None
+        return self._rows[(self._end - self._count + np.arange(count)) % self._capacity]
+
     def state(self) -> State:
         rows = self.latest()
         return {} if rows is None else rows.state()

@@ -80,6 +80,10 @@ class Features:
         numbers, columns = len(self._edges), self.statistics.owners(len(self._fallbacks))
         return np.append(np.arange(numbers), np.where(columns < 0, -1, numbers + columns))
 
+    def recency(self) -> Array:
+        """For each dense feature, whether it tells of the latest labels."""
+        return np.append(np.zeros(len(self._edges), bool), self.statistics.recency(len(self._fallbacks)))
+
     def slots(self, rows: Rows) -> Array:
         """int64 [n, fields]: the numbers' buckets, then the categories."""
         ids = self._vocabulary.find(rows.categories)

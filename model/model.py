@@ -20,7 +20,7 @@ from .teacher import Examples, Teacher
 from .version import Version
 
 _LARGEST_SCORE = {True: 30.0, False: 1e6}  # by whether the task classifies
-SERVING_AGE = 4096
+_SERVING_AGE = 32_768
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,7 @@ class Model:
     learned: int  # rows and events that these weights have learned
     refitted_at: int  # what `learned` was when the trees were fitted
     clock: int  # as `learned`, but it also moves when the model ages without learning
+    serving: bool = False  # it predicts long after it last learned
     _latest: tuple[Forecast, _Work] | None = field(default=None, init=False)
 
     def predict(self, rows: Rows) -> Forecast:
@@ -80,9 +81,13 @@ class Model:
         limit = _LARGEST_SCORE[self.task.classifies]
         scores = np.concatenate(parts, axis=1, dtype=np.float32).clip(-limit, limit)
         scores[np.isnan(scores)] = 0
+        mixed = self.mix.scores(scores)
+        if self.serving and self.teacher.timeless:
+            # The mix trusts the parts as they are when fresh, so half of the say goes to what does not go stale.
+            mixed = (mixed + self.teacher.forest.scores(np.where(self.features.recency(), np.nan, work.dense))) / 2
         forecast = Forecast(
             *(rows.numbers, rows.categories, rows.labels, rows.weights, rows.baselines),
-            *(statistics, scores, self.task.predictions(self.mix.scores(scores))),
+            *(statistics, scores, self.task.predictions(mixed)),
         )
         self._latest = forecast, work
         return forecast
@@ -130,9 +135,13 @@ class Model:
     def install(self, teacher: Teacher, fitted_at: int) -> None:
         self.teacher, self.refitted_at, self._latest = teacher, fitted_at, None
 
+    def aged(self, events: int = 4096) -> "Model":
+        """This model `events` after it last learned: what was true only of the latest events has faded."""
+        return replace(self, clock=max(self.clock, int(self.features.statistics.overall[0, 0]) + events))
+
     def for_serving(self) -> "Model":
-        """This model as it should predict without learning: what was true only of the latest events fades."""
-        return replace(self, clock=max(self.clock, int(self.features.statistics.overall[0, 0]) + SERVING_AGE))
+        """This model as it should predict for an unknown time without learning."""
+        return replace(self.aged(_SERVING_AGE), serving=True)
 
     def warm_up(self) -> None:
         """Compile the inner loops now, on a copy, rather than while an event waits."""

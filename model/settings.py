@@ -102,7 +102,7 @@ class ModelSettings(OnlineSettings):
     teacher_learning_rate: Annotated[float, Field(gt=0)] = 0.1
     """LightGBM's shrinkage."""
     refit_rows: Annotated[int, Field(ge=20, le=10_000_000)] = 32_768
-    """The latest events, which a version keeps for refitting the teacher."""
+    """Events that a version keeps for refitting the teacher: half the latest, half a sample of older ones."""
     refit_trees: PositiveInt = 60
     """Boosting rounds of a refit."""
     refit_learning_rate: Annotated[float, Field(gt=0)] = 0.2

@@ -33,6 +33,11 @@ class LabelStatistics:
         own = np.repeat(np.arange(columns), 1 + len(self._rates) * self._outputs)
         return np.append(own, np.full((len(self._rates) - 1) * self._outputs, -1))
 
+    def recency(self, columns: int) -> Array:
+        """For each feature that `read` gives, whether it decays."""
+        own = np.arange(1 + len(self._rates) * self._outputs) > self._outputs
+        return np.append(np.tile(own, columns), np.ones((len(self._rates) - 1) * self._outputs, bool))
+
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""
         return _read(table, self.overall, slots, self._rates, self._outputs, clock)

@@ -25,8 +25,9 @@ class Examples(Aligned):
 
 
 class Teacher:
-    def __init__(self, forest: Forest, task: Task, updates: Array | None = None) -> None:
+    def __init__(self, forest: Forest, task: Task, timeless: bool = False, updates: Array | None = None) -> None:
         self.forest = forest
+        self.timeless = timeless  # the trees were also fitted on events whose recency features were missing
         self._task = task
         # [nodes, 3]: the fitted value, what has been added to it, and AdaGrad's sum of squares
         self._leaves = np.column_stack(
@@ -34,11 +35,14 @@ class Teacher:
         )
 
     def state(self) -> State:
-        return nest(forest=self.forest.state()) | {"updates": self._leaves[:, 1:]}
+        return nest(forest=self.forest.state()) | {
+            "timeless": np.array([self.timeless]),
+            "updates": self._leaves[:, 1:],
+        }
 
     @classmethod
     def restore(cls, state: State, task: Task) -> "Teacher":
-        return cls(Forest(**section(state, "forest")), task, state["updates"])
+        return cls(Forest(**section(state, "forest")), task, bool(state["timeless"][0]), state["updates"])
 
     def scores(self, leaves: Array) -> Array:
         """[n, parts, outputs] for `forest.leaves(dense)`."""

@@ -113,7 +113,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
         started = time.process_time()
         learner, predicted, weights = stream(replay, snapshot, JoinSettings.own(values), observer)
         seconds = time.process_time() - started
-        predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).predictions(replay.stream)}
+        predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).for_serving().predictions(replay.stream)}
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
     mix = dict(zip(first_weights(settings), weights.T, strict=True))

@@ -60,7 +60,7 @@ class Guard:
 
     @property
     def stand_in(self) -> Model | None:
-        return self._good.for_serving() if self._good and self.watch.distrusted else None
+        return self._good.aged() if self._good and self.watch.distrusted else None
 
     def review(self, live: Model, batch: Forecast) -> Model | None:
         """Look at a mini-batch before it is learned. Returns the model to roll back to, if it is time."""
@@ -70,7 +70,7 @@ class Guard:
         good = self._good = self._good or live.copy()
         due = live.learned + TRIAL_EVENTS - good.learned >= KEEP_EVERY
         if due or self._jumped or self.watch.unsettled_for or len(self._trial):
-            ours, theirs = live.predictions(batch), good.for_serving().predictions(batch)
+            ours, theirs = live.predictions(batch), good.aged().predictions(batch)
             losses = [event_losses(live.task.name, predicted, batch.labels) for predicted in (ours, theirs)]
             self._trial = np.vstack([self._trial, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])])
         if len(self._trial) < TRIAL_EVENTS:

@@ -138,7 +138,7 @@ class Learner:
         progress.discarded_updates += not finite
         progress.outcomes["learned"] += len(batch)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
-        self._refresher.history.add(examples)
+        self._refresher.history.add(examples, self.model.learned)
         progress.refits += self._refresher.advance(self.model)
 
     def _roll_back(self, restored: Model, batch: Forecast) -> Forecast:

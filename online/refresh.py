@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..bootstrap.teacher import refit_teacher
-from ..model.arrays import Ring, State
+from ..model.arrays import State
 from ..model.forest import Forest
+from ..model.history import History
 from ..model.model import Model
-from ..model.teacher import Examples, Teacher
+from ..model.teacher import Teacher
 
 _SHORTEST_INTERVAL = 256
 _MATURE = 200_000  # a model that has learned this many events would wait for as many again
@@ -23,6 +24,7 @@ def refit_interval(learned: int, longest: int) -> int:
 @dataclass(frozen=True)
 class _Refit:
     forest: Future[Forest]
+    timeless: bool
     learned: int  # the model's count when it began
 
 
@@ -31,32 +33,31 @@ class Refresher:
     restarted learner simply finds it due again."""
 
     def __init__(self, capacity: int, history: State, executor: Executor | None) -> None:
-        self.history: Ring[Examples] = Ring(capacity)
-        if history:
-            self.history.add(Examples(**history))
+        self.history = History(capacity, history)
         self._executor = executor
         self._running: _Refit | None = None
 
     def advance(self, model: Model) -> bool:
         """Start a refit that is due, and install one that is done. True if `model` has new trees."""
-        if not self._running and self._due(model) and (examples := self.history.latest()):
+        if not self._running and self._due(model) and (kept := self.history.for_refit(model.features.recency())):
+            examples, timeless = kept
             if self._executor:
                 forest = self._executor.submit(refit_teacher, examples, model.task, model.settings)
             else:
                 (forest := Future()).set_result(refit_teacher(examples, model.task, model.settings))
-            self._running = _Refit(forest, model.learned)
+            self._running = _Refit(forest, timeless, model.learned)
         if not (self._running and self._running.forest.done()):
             return False
         refit, self._running = self._running, None
-        teacher = Teacher(refit.forest.result(), model.task)
-        if since := self.history.latest(model.learned - refit.learned):
+        teacher = Teacher(refit.forest.result(), model.task, refit.timeless)
+        if since := self.history.latest.latest(model.learned - refit.learned):
             teacher.learn(teacher.forest.leaves(np.ascontiguousarray(since.dense)), since.targets, since.weights)
         model.install(teacher, refit.learned)
         return True
 
     def forget(self, count: int) -> None:
         """Take back the latest events, and any refit that has seen them."""
-        self.history.drop_latest(count)
+        self.history.forget(count)
         self._running = None
 
     def _due(self, model: Model) -> bool:

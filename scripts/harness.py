@@ -164,9 +164,9 @@ class Broker:
                     raise TimeoutError(f"could not read {topic} to its end")
                 records: Sequence[Any] = consumer.consume(10_000, 0.05)
                 for record in records:
-                    if not record.error():
+                    if not (error := record.error()):
                         yield record
-                    elif record.error().name() == "_PARTITION_EOF":
+                    elif error.name() == "_PARTITION_EOF":
                         open_partitions.discard(record.partition())
         finally:
             consumer.close()

@@ -82,7 +82,7 @@ class LearnerMetrics:
 
     def _load_frozen(self, number: int) -> Model | None:
         try:
-            return Model.of(self._store.read(number))
+            return Model.of(self._store.read(number)).for_serving()
         except DeepGBMError as error:
             log.warning("no scores for the frozen snapshot: %s", error)
             return None

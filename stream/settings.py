@@ -153,7 +153,7 @@ class RunSettings(ServiceSettings):
     exactly_once: bool = False
     """Publish predictions, dead letters and offsets in Kafka transactions."""
     version_every_events: PositiveInt = 50_000
-    """Write a version after this many records."""
+    """Write a version after this many records. With --no-publish the default is 5000, to keep scorers fresh."""
     version_every_seconds: Annotated[float, Field(gt=0)] = 60.0
     """Write a version after this long, if anything has happened."""
     keep_versions: Annotated[int, Field(ge=2)] = 10
@@ -169,7 +169,8 @@ class RunSettings(ServiceSettings):
     @classmethod
     def _somewhere_to_publish(cls, values: dict[str, Any]) -> dict[str, Any]:
         if values.get("publish") is False:
-            return values | {"predictions": None}  # one settings file may also serve the scorers
+            # One settings file may also serve the scorers, and name their topic.
+            return {"version_every_events": 5000} | values | {"predictions": None}
         if "events" in values and not values.get("predictions"):
             raise ValueError("--predictions is required, unless --no-publish is given")
         return values

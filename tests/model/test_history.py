@@ -1,0 +1,59 @@
+import numpy as np
+import polars as pl
+
+from deepgbm.model import scores
+from deepgbm.model.history import History
+from deepgbm.model.model import Model
+from deepgbm.model.teacher import Examples
+from deepgbm.online.learner import Learner
+from support import assert_same_arrays, process, rows_of, table
+
+RECENCY = np.array([False, True])
+
+
+def filled(count, step, capacity=200):
+    """Both features of an event are its number."""
+    history = History(capacity)
+    for start in range(0, count, step):
+        numbers = np.arange(start, stop := min(start + step, count), dtype=np.float32)[:, None]
+        history.add(Examples(numbers.repeat(2, axis=1), numbers, np.ones(len(numbers))), stop)
+    return history
+
+
+def test_a_young_model_keeps_every_event_as_it_was():
+    examples, timeless = filled(190, 7).for_refit(RECENCY)
+    np.testing.assert_array_equal(examples.dense.T, [np.arange(190)] * 2)
+    assert not timeless
+
+
+def test_an_old_model_keeps_the_latest_events_and_a_sample_that_moves_on():
+    examples, timeless = filled(10_000, 64).for_refit(RECENCY)
+    older, latest = examples.dense[:100], examples.dense[100:]
+    np.testing.assert_array_equal(latest.T, [np.arange(9900, 10_000)] * 2)
+    assert timeless and np.isnan(older[:, 1]).all()
+    assert 9900 - 17 * 100 < older[0, 0] < 9900 - 15 * 100
+    assert set(older[:, 0] % 4) == {0, 1, 2, 3}
+
+
+def test_the_sample_does_not_depend_on_the_batches():
+    assert_same_arrays(filled(3000, 1).state(), filled(3000, 3000).state())
+
+
+def test_a_long_rollback_reaches_into_the_sample():
+    history = filled(1000, 10)
+    history.forget(130)
+    assert history.for_refit(RECENCY)[0].dense[:, 0].max() < 870
+
+
+def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapshots):
+    snapshot, usual = snapshots(refit_rows=4000, refit_every=2048, guard=False), table(2000, seed=3)
+    learner = Learner(snapshot)
+    process(learner, table(8192, seed=1))
+    process(learner, table(1024, seed=2).with_columns(label=pl.col("label") * (pl.col("y") > 0)))
+    model = Model.of(learner.save(snapshot.header, 2, "time"))
+    rows = rows_of(usual, model.schema)
+    live, aged, served = (
+        scores.loss("binary", each.predictions(rows), rows.labels)
+        for each in (model, model.aged(32_768), model.for_serving())
+    )
+    assert served < aged < live
