@@ -26,6 +26,8 @@ Role = Literal["numeric", "categorical", "ignored"]
 
 def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[str, str]]:
     """The schema, and a note on every column whose role a user might not expect."""
+    if not len(table):
+        raise DeepGBMError("the table has no rows")
     given = _given_roles(table, options)
     roles: dict[Role, list[str]] = {"numeric": [], "categorical": [], "ignored": []}
     notes = {}

@@ -66,6 +66,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
         (CSV.decode().encode("cp1252"), {}, "UTF-8"),
         (CSV.decode().encode("utf-16"), {}, "UTF-8"),
         (b"", {}, "empty"),
+        (CSV.splitlines()[0], {}, "no rows"),
         (CSV.replace(b"x,y", b"x,x"), {}, "two columns"),
         (CSV, {"label": "lable"}, "the nearest is 'label'"),
         (CSV.replace(b",0\n", b",1\n"), {}, "at least two"),
