@@ -32,7 +32,8 @@ def bootstrap(table: TableSource, *, label: str, out: str | os.PathLike[str], **
 def bootstrap_observed(source: TableSource, store: VersionStore, values: dict[str, Any], observer: Observer) -> Report:
     if store.stamps():
         raise DeepGBMError(
-            f"{store.directory} already holds a model; give another --out, or --replace to make its next version"
+            f"{store.directory} already holds a model; give another --out, "
+            "or make its next version with `deepgbm bootstrap --replace`"
         )
     with store.doing("write to"):
         store.folder.check_writable()  # now, rather than after training

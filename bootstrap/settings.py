@@ -60,3 +60,8 @@ class ColumnSettings(Settings):
     """A column whose values are names, even if they look like numbers. Repeatable."""
     numeric: tuple[str, ...] = ()
     """A column whose values are numbers, even if they look like ids. Repeatable."""
+
+    @field_validator("ignore", "categorical", "numeric", mode="before")
+    @classmethod
+    def _one_or_many(cls, names: object) -> object:
+        return (names,) if isinstance(names, str) else names

@@ -1,6 +1,7 @@
 """A table, from files or from memory, and its way to `Rows`."""
 
 import difflib
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +17,10 @@ from ..model.schema import Rows, Schema
 from . import files
 from .settings import TableSettings
 
+log = logging.getLogger(__name__)
 TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any]
 _ROWS_PER_CHUNK = 65_536
+_ROWS_TO_MISS_A_KEY = 20
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,14 @@ class Table:
     @classmethod
     def read(cls, source: TableSource, settings: TableSettings) -> "Table":
         if isinstance(source, list):
+            if not source or not all(isinstance(row, dict) for row in source):
+                raise DeepGBMError("a table that is a list needs a dictionary for each row, and at least one")
             return cls(files.frame_of_objects(source), typed=False, sparse=True)
         if not isinstance(source, str | os.PathLike):
-            return cls(files.unnest(pl.DataFrame(source)), typed=True)
+            try:
+                return cls(files.unnest(pl.DataFrame(source, strict=False)), typed=True)
+            except (TypeError, pl.exceptions.PolarsError) as error:
+                raise DeepGBMError(f"cannot make a table of this {type(source).__name__}: {error}") from None
         paths = files.find_files(Path(source))
         frames = [files.read_file(path, settings) for path in paths]
         for path, frame in zip(paths, frames, strict=True):
@@ -70,6 +78,8 @@ class Table:
         if not (self.sparse and set(names) & set(self.frame.columns)):
             for name in names:
                 self.column(name)
+        elif len(self) >= _ROWS_TO_MISS_A_KEY and (absent := [n for n in names if n not in self.frame.columns]):
+            log.warning("no row has the keys %s, so they are taken to be missing", values.shown(", ".join(absent)))
 
     def number_text(self, column: pl.Series) -> pl.Series:
         """A text column ready to be read as numbers: trimmed, with points, and null where missing."""

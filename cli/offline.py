@@ -4,10 +4,12 @@ import sys
 from typing import IO, Any
 
 import click
+import msgspec
 import polars as pl
 
 from ..bootstrap.report import Report
 from ..bootstrap.settings import TableSettings
+from ..model.schema import Schema
 from ..model.store import VersionStore
 from ..online.predictor import Predictor
 from .display import Display, print_scores
@@ -22,7 +24,7 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
     store = VersionStore(output.out)
     if output.replace and store.stamps():
         with Display() as display:
-            trained, leads = train_on_table(table, settings, display)
+            trained, leads = train_on_table(table, _same_meaning(store, settings) | settings, display)
         if leads:
             operate(output.out, "bootstrap", model=trained.first_version())
             print_report(trained.report)
@@ -32,6 +34,14 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
     if report.version:
         click.echo(f"Saved version {report.version} in {output.out}")
         print_report(report)
+
+
+def _same_meaning(store: VersionStore, settings: dict[str, Any]) -> dict[str, Any]:
+    """What subscribers rely on is not inferred anew: another table may have another rarer class."""
+    old = msgspec.convert(store.latest().header.model["schema"], Schema)
+    if settings.get("task", old.task) != old.task:
+        return {"id": old.id}
+    return {"id": old.id, "task": old.task, "positive": old.classes[1] if old.task == "binary" else None}
 
 
 def print_report(report: Report) -> None:

@@ -14,7 +14,7 @@ _RESULTS: dict[Action, str] = {
     "unpin": "the learning model makes the predictions",
     "pause": "events are predicted and not learned",
     "resume": "events are learned",
-    "bootstrap": "it has the new model, and the stream keeps its position",
+    "bootstrap": "it has the new model, nothing is pinned, and the stream keeps its position",
 }
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from ..model.errors import DeepGBMError
 from ..model.settings import OnlineSettings
 from ..model.store import VersionStore
 from ..model.threads import one_blas_thread
@@ -22,6 +23,8 @@ from . import logs
 
 def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
+    if "default_label" in settings and not service.labels:
+        raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
     restore = partial(
         Learner,
         settings=LearnerSettings.among(settings),

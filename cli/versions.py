@@ -30,11 +30,12 @@ def list_versions(directory: str, as_json: bool) -> None:
         [
             *(entry[column] for column in columns),
             _state(entry),
+            entry["scored_events"] or "table",
             "  ".join(f"{n} {v:.4f}" for n, v in entry["scores"].items()),
         ]
         for entry in entries
     ]
-    print_table([[*columns, "state", "recent scores"], *rows])
+    print_table([[*columns, "state", "scored on", "recent scores"], *rows])
 
 
 def _state(entry: dict[str, Any]) -> str:
@@ -64,6 +65,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "outcomes": progress.outcomes,
         "offsets": progress.offsets,
         "scores": header.scores,
+        "scored_events": header.scored_events,
         "model_id": header.model_id,
         "format": header.format,
     }

@@ -48,6 +48,7 @@ class Header(msgspec.Struct, kw_only=True):
     snapshot: int  # the version, made by bootstrap, that this model has learned on from
     last_promoted: int  # the latest version that passed the guard's check; it may be this one
     scores: dict[str, float]
+    scored_events: int = 0  # how many events `scores` cover; 0 while they are bootstrap's
     progress: Progress
     model: dict[str, Any]
     guard: dict[str, Any] = {}

@@ -22,7 +22,7 @@ from ..model.schema import Rows, Schema
 from ..model.settings import ModelSettings
 from ..model.threads import one_blas_thread
 from ..model.version import Progress, Version
-from .join import Stamps
+from .join import Stamps, default_label
 from .learner import Learner
 from .records import Sources
 from .settings import BacktestSettings, JoinSettings
@@ -40,7 +40,8 @@ class Replay:
     warmup: int
     block: int
     event_times: Array | None  # in seconds, if labels come late
-    label_times: Array  # when each label is known: in seconds, or else in rows. Infinite for none
+    label_times: Array  # when each label comes: in seconds, or else in rows. Infinite for none
+    settled_times: Array  # when each row may be learned, which a default label puts at the end of its wait
 
     @classmethod
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
@@ -49,6 +50,11 @@ class Replay:
         clock = settings.event_time or columns.time
         if settings.label_time and not clock:
             raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
+        joining = JoinSettings.parse({"label_wait": sys.float_info.max} | JoinSettings.own(values))
+        if JoinSettings.own(values).keys() & {"label_wait", "default_label"} and not settings.label_time:
+            raise DeepGBMError("--label-wait and --default-label need --label-time in a backtest")
+        if "default_label" in values and "label_wait" not in values:
+            raise DeepGBMError("--default-label needs --label-wait in a backtest")
         times = (
             table.times(clock, columns.time_format, "--event-time" if settings.event_time else "--time")
             if clock
@@ -65,9 +71,14 @@ class Replay:
             table, rows, times = table.take(order), rows[order], np.fmax.accumulate(times[order])
             label_times = np.maximum(label_times[order], times) if settings.label_time else label_times
         label_times[np.isnan(label_times) | np.isnan(rows.labels)] = np.inf
+        event_times, settled_times = times if settings.label_time else None, label_times
+        if event_times is not None:
+            label_times[label_times - event_times > joining.label_wait] = np.inf
+            if (default := default_label(schema, joining)) is not None:
+                rows.labels[np.isinf(label_times)], settled_times = default, event_times + joining.label_wait
         observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
         warmup = int(len(rows) * settings.warmup)
-        return cls(table, schema, rows, warmup, settings.block, times if settings.label_time else None, label_times)
+        return cls(table, schema, rows, warmup, settings.block, event_times, label_times, settled_times)
 
     @property
     def stream(self) -> Rows:
@@ -78,7 +89,7 @@ class Replay:
 
     def known_before(self, row: int) -> Array:
         """The rows whose labels are known when `row` arrives."""
-        return np.flatnonzero(self.label_times[:row] < self.now(row))
+        return np.flatnonzero(self.settled_times[:row] < self.now(row))
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         """Each block, and the streamed rows whose labels have come since the block before it."""
@@ -106,8 +117,14 @@ class Backtest:
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
     settings = ModelSettings.among(values)
+    offline = replay.rows[replay.known_before(replay.warmup)]
+    if len(np.unique(offline.labels)) == 1:
+        late = ", or give --label-wait and --default-label if only one class has label times"
+        raise DeepGBMError(
+            f"every label known in the warm-up is the same; raise --warmup{late * (replay.event_times is not None)}"
+        )
     with join_workers(DeviceSettings.among(values).device) as workers:
-        trained = train(replay.rows[replay.known_before(replay.warmup)], replay.schema, settings, observer, workers)
+        trained = train(offline, replay.schema, settings, observer, workers)
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()
@@ -124,8 +141,6 @@ def stream(
     replay: Replay, snapshot: Version, joining: dict[str, Any], observer: Observer
 ) -> tuple[Learner, Array, Array]:
     """The learner at the end, its predictions, and its mix's weights at each block."""
-    if "default_label" in joining and "label_wait" not in joining:
-        raise DeepGBMError("--default-label needs --label-wait in a backtest")
     learner = Learner(snapshot, joining=JoinSettings.parse({"label_wait": sys.float_info.max} | joining))
     rows, times = replay.rows, replay.event_times
     predictions, weights = [], []

@@ -73,9 +73,7 @@ class Custody:
             self.failed_writes += 1
             raise
         self.saved = header
-        scores = "".join(f", {name} {value:.4g}" for name, value in header.scores.items())
-        learned = header.progress.outcomes["learned"]
-        log.info("version %d (%s): %s events learned%s", header.version, header.reason, f"{learned:,}", scores)
+        log.info("version %d (%s): %s", header.version, header.reason, _summary(header))
         wanted = self.request and self.request.version
         with suppress(StorageError):  # the next version prunes again
             self._store.prune(self._keep, {header.snapshot, header.last_promoted, header.progress.pinned, wanted})
@@ -84,6 +82,16 @@ class Custody:
         with self._renewing:
             self._released.set()
             self._lease.release()
+
+
+def _summary(header: Header) -> str:
+    counts = header.progress.outcomes | {"waiting": header.progress.waiting}
+    text = f"{counts.pop('learned'):,} events learned"
+    text += "".join(f", {count:,} {outcome}" for outcome, count in counts.items() if count)
+    if header.scored_events:
+        scores = ", ".join(f"{name} {value:.4g}" for name, value in header.scores.items())
+        text += f"; on the latest {header.scored_events:,}, {scores}"
+    return text
 
 
 def _next_request(store: VersionStore, saved: Header) -> Request | None:

@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 
 from ..model.arrays import Aligned, Array, State, nest, section
+from ..model.errors import DeepGBMError
 from ..model.model import Forecast
+from ..model.schema import Schema
+from ..model.values import LabelReader
 from ..model.version import Progress
 from .records import Sources
 from .settings import JoinSettings
@@ -28,6 +31,14 @@ NO_ID = 0
 class Stamps(Aligned):
     ids: Array  # uint64 hashes, or NO_ID
     times: Array  # seconds
+
+
+def default_label(schema: Schema, settings: JoinSettings) -> float | None:
+    try:
+        label = LabelReader(schema.classes)(settings.default_label)
+    except ValueError as error:
+        raise DeepGBMError(f"--default-label {error}") from None
+    return None if math.isnan(label) else label
 
 
 class _Shelf:

@@ -1,27 +1,27 @@
 """The learner: predicts on arrival, and learns in mini-batches. Time is passed in."""
 
 import copy
+import logging
 import math
 from concurrent.futures import Executor
 
 import numpy as np
 
 from ..model.arrays import Array, copied, nest, section
-from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
 from ..model.sampling import sample_negatives
 from ..model.schema import Rows
 from ..model.scores import score
 from ..model.settings import OnlineSettings
-from ..model.values import LabelReader
 from ..model.version import Header, Version
 from .guard import Guard
-from .join import LabelJoin, Stamps
+from .join import LabelJoin, Stamps, default_label
 from .records import Sources
 from .refresh import Refresher
 from .settings import JoinSettings, LearnerSettings
 from .window import Recent
 
+log = logging.getLogger(__name__)
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone"),
     *("sampled_out", "paused", "duplicate", "expired", "evicted"),
@@ -55,7 +55,7 @@ class Learner:
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(model.settings.history_rows, section(arrays, "history"), executor)
         joining = joining or JoinSettings()
-        self.join = LabelJoin(joining, _default_label(model, joining), progress, section(arrays, "join"))
+        self.join = LabelJoin(joining, default_label(model.schema, joining), progress, section(arrays, "join"))
         self._pending: list[tuple[Forecast, Sources]] = []
         self._pending_since: float | None = None
         if pending := section(arrays, "pending"):
@@ -170,23 +170,19 @@ class Learner:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))
         seen = self.recent.latest()
+        if seen and self.model.task.name == "binary" and len(seen) >= 256 and seen.labels.all():
+            log.warning(
+                "the latest %s labels are all positive; if negatives get no label, give --default-label",
+                f"{len(seen):,}",
+            )
         header = parent.successor(
             number,
             reason,
             last_promoted=number if self.guard.passing else parent.last_promoted,
             scores=score(self.model.task.name, seen.predictions, seen.labels, seen.weights) if seen else parent.scores,
+            scored_events=len(seen) if seen else parent.scored_events,
             progress=copy.deepcopy(self.progress),
             model=self.model.describe(),
             guard=self.guard.describe(),
         )
         return Version(header, arrays)
-
-
-def _default_label(model: Model, settings: JoinSettings) -> float | None:
-    if settings.default_label is None:
-        return None
-    try:
-        label = LabelReader(model.schema.classes)(settings.default_label)
-    except ValueError as error:
-        raise DeepGBMError(f"--default-label {error}") from None
-    return None if math.isnan(label) else label

@@ -48,7 +48,7 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         header.progress.pinned = None
         held = _converted(held, Model.of(current).schema, Model.of(source))
     model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
-    changes = {"model": source.header.model, "scores": source.header.scores, "guard": {}}
+    changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")} | {"guard": {}}
     return Version(replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model)
 
 

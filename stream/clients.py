@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Self
 
 import msgspec
@@ -53,11 +54,17 @@ class Producer:
         self._unacknowledged = 0
         self._failures: list[Exception] = []
 
-    def send(self, event: Mapping[str, Any] | bytes, key: str | bytes | None = None, time: float | None = None) -> None:
-        """Queue one event: a mapping, or bytes to send as they are. `time` is its record's Unix time."""
+    def send(
+        self,
+        event: Mapping[str, Any] | str | bytes,
+        key: str | bytes | int | None = None,
+        time: float | datetime | None = None,
+    ) -> None:
+        """Queue one event: a mapping, or JSON to send as it is. `time` is its record's, by default now."""
+        event = event.encode() if isinstance(event, str) else event
         value = event if isinstance(event, bytes) else msgspec.json.encode(event, enc_hook=_plain)
-        key = key.encode() if isinstance(key, str) else key
-        stamp = None if time is None else round(time * 1000)
+        key = key if key is None or isinstance(key, bytes) else str(key).encode()
+        stamp = None if time is None else round((time.timestamp() if isinstance(time, datetime) else time) * 1000)
         with one_line_errors(self._settings, f"send to {self._topic!r}"):
             sent = self._producer.send(self._topic, value, key, timestamp_ms=stamp)
         sent.add_errback(self._failures.append)

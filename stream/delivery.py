@@ -1,6 +1,7 @@
 """Publishes answers, and keeps the consumer group's offsets at what has been published."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from .metrics import Traffic
 from .publisher import Publisher
 from .settings import ServiceSettings
 
+log = logging.getLogger(__name__)
 Offsets = Mapping[Partition, int]
 
 
@@ -29,6 +31,7 @@ class Delivery:
         """Records below the `published` offsets were answered by an earlier run, and are not answered again."""
         self._publisher, self._settings, self._traffic, self._commit = publisher, settings, traffic, commit
         self._committed, self._replaying = dict(published), dict(published)
+        self._told_of_dead_letters = False
 
     async def publish(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
         """`offsets` are those that follow the records of `answers`."""
@@ -42,6 +45,11 @@ class Delivery:
             sent = await self._publisher.send(topic, messages.predictions(schema, answers, version))
             self._traffic.note_latency(answers.records, sent)
         if answers.rejected:
+            if not self._told_of_dead_letters:
+                record, reason = answers.rejected[0]
+                where = f"{record.topic}[{record.partition}] offset {record.offset}"
+                log.warning("%s goes to %r, as will others: %s", where, self._settings.dead_letter_topic, reason)
+                self._told_of_dead_letters = True
             await self._publisher.send(self._settings.dead_letter_topic, messages.dead_letters(answers.rejected))
 
     def settle(self, offsets: Offsets) -> Awaitable[None]:

@@ -61,6 +61,8 @@ class LearningAgent(Agent):
             self._delivery = Delivery(publisher, settings, self.traffic, published, self.commit)
         self.monitor.add(LearnerMetrics(lambda: self._intake, self._custody, store))
         log.info("learning from %r as the group %r", settings.events, self.group)
+        if not settings.labels and (waiting := self._intake.learner.progress.waiting):
+            log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
         limit, join = min(BATCH_RECORDS, settings.version_every_events), self._intake.learner.join
         self._reader = OrderedReader(self._offsets(), limit, join.settings.lateness, join.newest)
         return self._reader
@@ -140,6 +142,8 @@ class LearningAgent(Agent):
                 self._take_up(version)
             except DeepGBMError as error:
                 self._take_up(version := custody.refusal(request, current, error))
+            if request.action not in ("rollback", "bootstrap"):  # the same model, so its recent scores still hold
+                self._intake.learner.recent = before.learner.recent
             await asyncio.to_thread(self._custody.write, version)
         except StorageError as error:
             log.error("%s; the request to %s waits", error, request.action)
@@ -182,7 +186,11 @@ class LearningAgent(Agent):
         with Cluster(self.kafka) as cluster:
             published = cluster.committed(self.group, offsets)
         if again := sum(max(0, mark - offsets[partition]) for partition, mark in published.items()):
-            log.info("the next %s offsets were published before: learning them without publishing", f"{again:,}")
+            log.info(
+                "the next %s offsets were published before: learning them without publishing. "
+                "A copy of a model needs a --group of its own",
+                f"{again:,}",
+            )
         return published
 
     def _offsets(self) -> dict[Partition, int]:

@@ -20,6 +20,8 @@ def check_topic_name(name: str) -> str:
 def _check_start(start: str) -> str:
     from ..model.values import epoch_seconds  # NumPy is too slow an import for --help
 
+    if re.fullmatch(r"\d{8}", start):
+        raise ValueError("write a date as 2027-01-31")
     if start not in ("earliest", "latest") and not epoch_seconds(start) >= 0:
         raise ValueError("give earliest, latest or a time since 1970")
     return start

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 
 from deepgbm.cli.main import deepgbm as command_line
+from deepgbm.online import Predictor
 from support import deepgbm, refusal, table
 
 ROOT = Path(__file__).parents[2]
@@ -33,6 +34,16 @@ def test_bootstrap_predict_and_versions(tmp_path):
     assert (version["version"], version["events_learned"], version["learned_checksum"]) == (1, 0, 0)
 
 
+def test_a_replacement_keeps_the_positive_class_and_the_id(tmp_path):
+    flags = "--label", "label", "--out", tmp_path / "model", "--distill-steps", 20
+    for edge, more in ((0.5, ("--id", "id")), (-0.5, ("--replace",))):  # first `won` is the rarer, and then `lost`
+        labels = pl.when(pl.col("x") > edge).then(pl.lit("won")).otherwise(pl.lit("lost"))
+        table(400).with_columns(label=labels).write_csv(tmp_path / "t.csv")
+        deepgbm("bootstrap", tmp_path / "t.csv", *flags, *more)
+    predicted = Predictor(tmp_path / "model", 2).predict([{"id": "a", "x": 2}])
+    assert predicted["id"][0] == "a" and predicted["prediction"][0] > 0.8
+
+
 def test_backtest_writes_a_row_for_each_predicted_row_and_a_report(tmp_path):
     table(600).write_parquet(data := tmp_path / "t.parquet")
     outputs = "--predictions", tmp_path / "p.csv", "--report", tmp_path / "r.html"
@@ -50,6 +61,8 @@ def test_backtest_writes_a_row_for_each_predicted_row_and_a_report(tmp_path):
         ("run model --broker nowhere --events a --predictions b", "HOST:PORT"),
         ("run model --broker 127.0.0.1:1 --events a", "--predictions is required"),
         ("run model --broker 127.0.0.1:1 --events a --predictions a", "a topic of their own"),
+        ("run model --broker 127.0.0.1:1 --events a --predictions b --default-label 0", "needs --labels"),
+        ("run model --broker 127.0.0.1:1 --events a --predictions b --start 20270101", "write a date as"),
     ],
 )
 def test_a_bad_setting_is_named(arguments, cause):

@@ -3,6 +3,7 @@ import polars as pl
 import pytest
 
 from deepgbm.bootstrap.report import Observer
+from deepgbm.model import DeepGBMError
 from deepgbm.online.backtest import BASELINE, FROZEN, LEARNER, Replay, backtest
 from deepgbm.online.report import html_report
 from deepgbm.online.retrained import retrained_lightgbm
@@ -34,6 +35,16 @@ def test_a_late_label_reaches_nothing_before_its_time():
     assert "known" in before.replay.schema.ignored
     differs = (before.predictions[LEARNER] != after.predictions[LEARNER]).any(axis=1)
     assert 500 + differs.argmax() == 500 + 4 * 256  # the first block that starts after 1300
+
+
+def test_where_only_clicks_have_a_time_every_model_gets_the_default_label():
+    frame = table(2500).with_columns(at=pl.int_range(2500), known=pl.when(label=1).then(pl.int_range(2500) + 30))
+    with pytest.raises(DeepGBMError, match="--default-label"):
+        run(frame, event_time="at", label_time="known")
+    result = run(frame, event_time="at", label_time="known", label_wait=100, default_label=0)
+    assert len(result.replay.known_before(500)) == 400
+    for predicted in (*result.predictions.values(), retrained_lightgbm(result.replay, Observer(), times=2)):
+        assert result.replay.score(predicted)["log_loss"] < 0.5
 
 
 def test_after_a_change_the_learner_beats_the_frozen_snapshot_and_retrained_lightgbm():

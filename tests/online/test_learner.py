@@ -155,6 +155,14 @@ def test_predictions_go_on_during_a_refit_and_a_crash_in_it_loses_nothing(snapsh
     assert (revived.progress.refits, revived.model.refitted_at) == (1, 1500 + 1024)
 
 
+def test_a_version_says_what_its_scores_cover_and_warns_of_positives_alone(snapshot, caplog):
+    learner = Learner(snapshot)
+    assert learner.save(snapshot.header, 2, "start").header.scored_events == 0
+    process(learner, table(256).with_columns(label=1))
+    assert learner.save(snapshot.header, 2, "time").header.scored_events == 256
+    assert "--default-label" in caplog.text
+
+
 def test_drift_names_the_feature_that_moved(snapshot):
     model = Model.of(snapshot)
     drift = feature_drift(model, rows_of(table(2000, seed=1).with_columns(pl.col("y") + 1), model.schema))

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from datetime import UTC, datetime
 
 import polars as pl
 import pytest
@@ -19,9 +20,9 @@ def test_what_a_producer_sends_a_subscriber_reads(broker):
     topic = broker.topic(2)
     with Producer(broker.address, topic) as producer:
         producer.send({"city": "São Paulo"}, key="a", time=1_700_000_000)
-        producer.send(b"raw", key="a", time=1_700_000_100)
+        producer.send("raw", key=17, time=datetime.fromtimestamp(1_700_000_100, UTC))
     with Subscriber(broker.address, topic) as subscriber:
-        first = next(iter(subscriber))
+        first = next(message for message in subscriber if message.key != b"17")
     assert (first.key, first.json(), first.time) == (b"a", {"city": "São Paulo"}, 1_700_000_000)
     with Subscriber(broker.address, topic, start="1700000050") as subscriber:
         assert next(iter(subscriber)).value == b"raw"
