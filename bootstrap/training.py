@@ -16,6 +16,7 @@ from ..model.errors import DeepGBMError
 from ..model.features import Features
 from ..model.forest import Forest
 from ..model.gbdt2nn import GBDT2NN
+from ..model.hedge import Hedge
 from ..model.history import History
 from ..model.linear import PAIRED_FIELDS, Linear
 from ..model.mix import Mix
@@ -129,7 +130,18 @@ class _Training:
         mix = Mix.start(task, np.array(list(first_weights(settings).values())))
         linear = self._train_linear(features, forest, training)
         model = Model(
-            self.schema, settings, task, features, Teacher(forest, task), student, linear, mix, count, count, count
+            self.schema,
+            settings,
+            task,
+            features,
+            Teacher(forest, task),
+            student,
+            linear,
+            mix,
+            Hedge.start(),
+            count,
+            count,
+            count,
         )
         history = History(settings.history_rows)
         history.add(training, count)

@@ -10,6 +10,7 @@ from . import linear, teacher
 from .arrays import Array, State, copied, nest, section
 from .descent import Descent
 from .features import Features
+from .hedge import Hedge
 from .linear import Linear
 from .mix import Mix
 from .schema import Rows, Schema
@@ -61,6 +62,7 @@ class Model:
     student: Student
     linear: Linear
     mix: Mix
+    hedge: Hedge
     learned: int  # rows and events that these weights have learned
     refitted_at: int  # what `learned` was when the trees were fitted
     clock: int  # as `learned`, but it also moves when the model ages without learning
@@ -83,8 +85,7 @@ class Model:
         scores[np.isnan(scores)] = 0
         mixed = self.mix.scores(scores)
         if self.serving and self.teacher.timeless:
-            # The mix trusts the parts as they are when fresh, so half of the say goes to what does not go stale.
-            mixed = (mixed + self.teacher.forest.scores(np.where(self.features.recency(), np.nan, work.dense))) / 2
+            mixed = self.hedge.scores(mixed, self._timeless_scores(work.dense))
         forecast = Forecast(
             *(rows.numbers, rows.categories, rows.labels, rows.weights, rows.baselines),
             *(statistics, scores, self.task.predictions(mixed)),
@@ -132,6 +133,18 @@ class Model:
         network = self.student.forward(dense, self.features.tables["embeddings"], embedding_slots)
         return _Work(dense, slots, embedding_slots, leaves, network)
 
+    def _timeless_scores(self, dense: Array) -> Array:
+        """What the trees say when nothing recent is known."""
+        return self.teacher.forest.scores(np.where(self.features.recency(), np.nan, dense))
+
+    def learn_to_hedge(self, earlier: "Model", rows: Rows) -> None:
+        """`earlier` is a past state of this model, which meets `rows` as a scorer would."""
+        if earlier.teacher.timeless:
+            seen = earlier.aged(_SERVING_AGE).predict(rows)
+            views = earlier.mix.scores(seen.parts), earlier._timeless_scores(np.hstack([seen.numbers, seen.statistics]))
+            targets = self.task.tempered_targets(rows.labels, seen.predictions)
+            self.hedge.learn(self.task, *views, targets, self.task.weights(rows.weights))
+
     def install(self, teacher: Teacher, fitted_at: int) -> None:
         self.teacher, self.refitted_at, self._latest = teacher, fitted_at, None
 
@@ -176,6 +189,7 @@ class Model:
             student=self.student.state(),
             linear=self.linear.state(),
             mix=self.mix.state(),
+            hedge={"sums": self.hedge.sums},
         )
 
     @classmethod
@@ -192,6 +206,7 @@ class Model:
             Student(task, section(state, "student")),
             Linear(task, section(state, "linear")),
             Mix(task, section(state, "mix")),
+            Hedge(state["hedge.sums"]),
             **description["counts"],
         )
 

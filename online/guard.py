@@ -73,6 +73,8 @@ class Guard:
             ours, theirs = live.predictions(batch), good.aged().predictions(batch)
             losses = [event_losses(live.task.name, predicted, batch.labels) for predicted in (ours, theirs)]
             self._trial = np.vstack([self._trial, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])])
+            if due and not self.watch.unsettled_for:
+                live.learn_to_hedge(good, batch)
         if len(self._trial) < TRIAL_EVENTS:
             return None
         trial, self._trial = self._trial, self._trial[:0]

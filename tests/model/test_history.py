@@ -1,9 +1,12 @@
 import numpy as np
 import polars as pl
+import pytest
 
 from deepgbm.model import scores
+from deepgbm.model.hedge import Hedge
 from deepgbm.model.history import History
 from deepgbm.model.model import Model
+from deepgbm.model.task import Task
 from deepgbm.model.teacher import Examples
 from deepgbm.online.learner import Learner
 from support import assert_same_arrays, process, rows_of, table
@@ -46,7 +49,7 @@ def test_a_long_rollback_reaches_into_the_sample():
 
 
 def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapshots):
-    snapshot, usual = snapshots(refit_rows=4000, refit_every=2048, guard=False), table(2000, seed=3)
+    snapshot, usual = snapshots(refit_rows=4000, refit_every=2048), table(2000, seed=3)
     learner = Learner(snapshot)
     process(learner, table(8192, seed=1))
     process(learner, table(1024, seed=2).with_columns(label=pl.col("label") * (pl.col("y") > 0)))
@@ -57,3 +60,14 @@ def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapsh
         for each in (model, model.aged(32_768), model.for_serving())
     )
     assert served < aged < live
+
+
+def test_the_hedge_falls_when_the_long_history_no_longer_holds():
+    task, random = Task("regression"), np.random.default_rng(0)
+    latest, timeless = random.normal(size=(2, 256, 1))
+    hedge = Hedge.start()
+    assert hedge.share == 0
+    for truth, share in ((timeless, 0.5), (latest, 0.0)):
+        for _ in range(100):
+            hedge.learn(task, latest, timeless, truth, np.ones(256))
+        assert hedge.share == pytest.approx(share, abs=0.02)

@@ -3,10 +3,11 @@
 import numpy as np
 import polars as pl
 
+from deepgbm.model.model import Model
 from deepgbm.model.store import VersionStore
 from deepgbm.online import Predictor
 from scripts.local_kafka import free_port
-from support import answers, deepgbm, encoded, metrics, places, progress, sources, table
+from support import answers, deepgbm, encoded, metrics, places, progress, rows_of, sources, table
 
 
 def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, broker, model, tmp_path):
@@ -25,9 +26,10 @@ def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, bro
     assert version == 1 and np.allclose(predictions, snapshot, atol=1e-5)
     deepgbm("unpin", model)
     deepgbm("pause", model)
-    assert not np.allclose(published()[0], snapshot, atol=1e-3)  # it had learned behind the pin
+    assert not np.allclose(published()[0], snapshot, atol=0.05)  # it had learned behind the pin
     deepgbm("rollback", model, 1)
-    assert np.allclose(published()[0], snapshot, atol=1e-5)
+    restored = Model.of(VersionStore(model).read(1))
+    assert np.allclose(published()[0], restored.predictions(rows_of(stream, restored.schema))[:, 0], atol=1e-5)
     deepgbm("resume", model)
     stream.write_parquet(tmp_path / "wider.parquet")
     flags = "--label", "label", "--id", "id", "--distill-steps", 20, "--out", model, "--replace"

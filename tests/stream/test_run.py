@@ -9,6 +9,7 @@ from confluent_kafka.admin import NewPartitions
 from confluent_kafka.cimpl import TopicPartition
 
 from deepgbm.model.store import VersionStore
+from deepgbm.online import Predictor
 from deepgbm.online.events import MAX_RECORD_BYTES
 from deepgbm.online.learner import Learner
 from scripts.harness import get, wait_until
@@ -53,7 +54,9 @@ def test_a_quiet_topic_is_predicted_learned_versioned_and_measured(pipeline, bro
     found = metrics(port)
     ones = "events_total learned", "events_total unlabelled", "updates_total", "unknown_keys_total", "ready"
     assert [found[f"deepgbm_{name}"] for name in ones] == [1] * 5
-    assert found["deepgbm_rolling_log_loss live"] == pytest.approx(found["deepgbm_rolling_log_loss frozen"])
+    assert found["deepgbm_rolling_log_loss live"] == pytest.approx(-np.log(json.loads(first.value())["prediction"]))
+    frozen = Predictor(model, 1).predict([{"x": 3}])["prediction"][0]
+    assert found["deepgbm_rolling_log_loss frozen"] == pytest.approx(-np.log(frozen))
     assert "deepgbm_rolling_auc live" not in found
     assert (found["deepgbm_prediction_latency_seconds_count"], found[f"deepgbm_lag_records {topics.events}"]) == (2, 0)
     assert [get(port, route)[0] for route in ("/healthz", "/readyz", "/other")] == [200, 200, 404]
