@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -44,19 +44,26 @@ def connect(client: Any, settings: KafkaSettings, **options: Any) -> Any:
     """A kafka-python client, or the reason why there is none."""
     if settings.broker_version:
         options["api_version"] = tuple(map(int, settings.broker_version.split(".")))
-    with _last_logged_failure() as failures:
+    with _logged_failures() as failures:
         try:
             timeout = 1000 * min(CONNECT_SECONDS, settings.broker_timeout)
             return client(**settings.client_options(), bootstrap_timeout_ms=timeout, **options)
         except errors.KafkaError as error:
-            cause = failures[-1] if failures else error
+            cause = _telling(failures or [error], settings)
             raise BrokerError(
                 f"cannot reach Kafka at {settings.broker} ({cause}); check --broker and the TLS and SASL settings"
             ) from None
 
 
+def _telling(failures: Sequence[object], settings: KafkaSettings) -> object:
+    """A broker hangs up after it refuses a login, and kafka-python drops a refusal that it reads with the hang-up."""
+    if reasons := [failure for failure in failures if "socket disconnected" not in str(failure)]:
+        return reasons[-1]
+    return "it hung up" + (", as it does when authentication fails" if settings.sasl_mechanism else "")
+
+
 @contextmanager
-def _last_logged_failure() -> Iterator[list[object]]:
+def _logged_failures() -> Iterator[list[object]]:
     """kafka-python raises only a timeout. Why each attempt failed is in its log."""
     failures: list[object] = []
 
