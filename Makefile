@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test kafka
 
-demo: .venv/demo.installed
+demo: .venv/product.installed
 	.venv/bin/deepgbm demo
 
 test: .venv/dev.installed
@@ -16,7 +16,8 @@ test: .venv/dev.installed
 kafka:
 	@exec $(PYTHON) scripts/local_kafka.py $(PORT)
 
+.venv/dev.installed: EXTRAS = [dev]
 .venv/%.installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch $@

@@ -6,7 +6,7 @@ It keeps about 5 MB of each partition and silently drops older records, and has 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..model.errors import DeepGBMError
+from confluent_kafka import Producer
 
 BROKER_VERSION = "2.3"  # kafka-python cannot negotiate a version with it
 
@@ -14,10 +14,6 @@ BROKER_VERSION = "2.3"  # kafka-python cannot negotiate a version with it
 @contextmanager
 def embedded_broker(*topics: str) -> Iterator[str]:
     """The address of a broker on loopback that has `topics`."""
-    try:
-        from confluent_kafka import Producer
-    except ImportError:
-        raise DeepGBMError("the demo's broker needs the `demo` extra: pip install confluent-kafka") from None
     host = Producer({"test.mock.num.brokers": 1, "log_level": 0})
     for topic in topics:
         host.list_topics(topic, timeout=10)  # it has no CreateTopics, and makes a topic when asked about it
