@@ -13,7 +13,7 @@ class History:
     """Half of the room holds the latest events, and half a sample of the ones before them."""
 
     def __init__(self, capacity: int, state: State | None = None) -> None:
-        self._half = max(1, capacity // 2)
+        self._half = capacity // 2
         self.latest: Ring[Examples] = Ring(self._half)
         self._older: Ring[Examples] = Ring(self._half)
         for name, ring in (("latest", self.latest), ("older", self._older)):
@@ -28,6 +28,8 @@ class History:
 
     def add(self, examples: Examples, learned: int) -> None:
         """`learned` counts the model's events up to the last of these."""
+        if not self._half:
+            return
         for start in range(0, len(examples), self._half):
             part = examples[start : start + self._half]
             if leaving := self.latest.oldest(len(self.latest) + len(part) - self._half):
@@ -38,8 +40,9 @@ class History:
 
     def forget(self, count: int) -> None:
         """Take back the latest `count` events."""
-        self._older.drop_latest(max(0, count - len(self.latest)))
-        self.latest.drop_latest(count)
+        if self._half:
+            self._older.drop_latest(max(0, count - len(self.latest)))
+            self.latest.drop_latest(count)
 
     def for_refit(self, recency: Array) -> tuple[Examples, bool] | None:
         """Once the sample is whole, its `recency` features are hidden, and the second value says so.

@@ -154,7 +154,7 @@ class ModelSettings(OnlineSettings):
 
     @property
     def history_rows(self) -> int:
-        return 1 if "teacher" in self.without else self.refit_rows
+        return 0 if "teacher" in self.without else self.refit_rows
 
     @model_validator(mode="before")
     @classmethod

@@ -42,6 +42,12 @@ def test_the_sample_does_not_depend_on_the_batches():
     assert_same_arrays(filled(3000, 1).state(), filled(3000, 3000).state())
 
 
+def test_a_model_without_a_teacher_keeps_no_events():
+    history = filled(500, 256, capacity=0)
+    history.forget(100)
+    assert history.state() == {} and history.for_refit(RECENCY) is None
+
+
 def test_a_long_rollback_reaches_into_the_sample():
     history = filled(1000, 10)
     history.forget(130)
