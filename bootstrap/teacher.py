@@ -41,6 +41,8 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Fo
         "num_threads": 1,
         "metric": "none",
         "feature_fraction": 0.6,
+        "force_col_wise": False,
+        "force_row_wise": True,  # faster on one thread
     }
     booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)

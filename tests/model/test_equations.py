@@ -184,6 +184,14 @@ def test_label_statistics_halve_with_their_half_life():
     assert statistics.read(counts, slots[:1], 120)[0, 2] == pytest.approx((5 + 5) / 15)
 
 
+@pytest.mark.parametrize(("outputs", "owners"), [(1, [0, 0, 0, -1]), (3, [0] * 7)])
+def test_the_streams_level_is_a_feature_only_with_one_output(outputs, owners):
+    statistics = LabelStatistics(outputs, ModelSettings(half_lives=(100,)))
+    features = statistics.read(np.zeros((1, statistics.width)), np.zeros((5, 1), np.int64), 0)
+    assert statistics.owners(1).tolist() == owners
+    assert features.shape == (5, len(owners)) == (5, len(statistics.recency(1)))
+
+
 def test_the_linear_parts_first_step_is_a_kalman_update():
     task, slots = Task("regression"), np.array([[0]])
     rows = Rows(np.zeros((1, 1), np.float32), np.zeros((1, 0), np.uint64), *np.ones((3, 1)))
