@@ -111,5 +111,5 @@ class Ring(Generic[A]):
         return {} if rows is None else rows.state()
 
     def drop_latest(self, count: int) -> None:
-        count = min(count, self._count)
-        self._end, self._count = (self._end - count) % self._capacity, self._count - count
+        if count := min(count, self._count):
+            self._end, self._count = (self._end - count) % self._capacity, self._count - count

@@ -40,9 +40,8 @@ class History:
 
     def forget(self, count: int) -> None:
         """Take back the latest `count` events."""
-        if self._half:
-            self._older.drop_latest(max(0, count - len(self.latest)))
-            self.latest.drop_latest(count)
+        self._older.drop_latest(max(0, count - len(self.latest)))
+        self.latest.drop_latest(count)
 
     def for_refit(self, recency: Array) -> tuple[Examples, bool] | None:
         """Once the sample is whole, its `recency` features are hidden, and the second value says so.

@@ -28,23 +28,24 @@ class LabelStatistics:
         self._outputs = outputs
         self._rates = np.log(2) / np.array([np.inf, *sorted(settings.half_lives, reverse=True)])
         self._settle_after = float(settings.settle_after or np.inf)
+        self._per_column = 1 + len(self._rates) * outputs
         self._levels = len(self._rates) - 1 if outputs == 1 else 0
         self.width = _SPANS + len(self._rates) * (1 + outputs)
         self.overall = np.zeros((1, self.width)) if overall is None else overall
 
     def owners(self, columns: int) -> Array:
         """For each feature that `read` gives, its category column, or -1 for the stream's level."""
-        own = np.repeat(np.arange(columns), 1 + len(self._rates) * self._outputs)
+        own = np.repeat(np.arange(columns), self._per_column)
         return np.append(own, np.full(self._levels, -1))
 
     def recency(self, columns: int) -> Array:
         """For each feature that `read` gives, whether it decays."""
-        own = np.arange(1 + len(self._rates) * self._outputs) > self._outputs
+        own = np.arange(self._per_column) > self._outputs
         return np.append(np.tile(own, columns), np.ones(self._levels, bool))
 
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""
-        width = slots.shape[1] * (1 + len(self._rates) * self._outputs) + self._levels
+        width = slots.shape[1] * self._per_column + self._levels
         return np.ascontiguousarray(_read(table, self.overall, slots, self._rates, self._outputs, clock)[:, :width])
 
     def add(self, table: Array, slots: Array, targets: Array, weights: Array, clock: int) -> None:

@@ -30,6 +30,11 @@ from .settings import BacktestSettings, JoinSettings
 LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
 
 
+def _join_settings(values: dict[str, Any]) -> JoinSettings:
+    """In a backtest an event waits for ever, unless a wait is given."""
+    return JoinSettings.among({"label_wait": sys.float_info.max} | values)
+
+
 @dataclass(frozen=True)
 class Replay:
     """A table in time order, cut into the offline rows and the blocks of the stream."""
@@ -50,8 +55,8 @@ class Replay:
         clock = settings.event_time or columns.time
         if settings.label_time and not clock:
             raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
-        joining = JoinSettings.parse({"label_wait": sys.float_info.max} | JoinSettings.own(values))
-        if JoinSettings.own(values).keys() & {"label_wait", "default_label"} and not settings.label_time:
+        joining = _join_settings(values)
+        if values.keys() & {"label_wait", "default_label"} and not settings.label_time:
             raise DeepGBMError("--label-wait and --default-label need --label-time in a backtest")
         if "default_label" in values and "label_wait" not in values:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
@@ -128,7 +133,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()
-        learner, predicted, weights = stream(replay, snapshot, JoinSettings.own(values), observer)
+        learner, predicted, weights = stream(replay, snapshot, _join_settings(values), observer)
         seconds = time.process_time() - started
         predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).for_serving().predictions(replay.stream)}
     if replay.schema.baseline:
@@ -138,10 +143,10 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
 
 
 def stream(
-    replay: Replay, snapshot: Version, joining: dict[str, Any], observer: Observer
+    replay: Replay, snapshot: Version, joining: JoinSettings, observer: Observer
 ) -> tuple[Learner, Array, Array]:
     """The learner at the end, its predictions, and its mix's weights at each block."""
-    learner = Learner(snapshot, joining=JoinSettings.parse({"label_wait": sys.float_info.max} | joining))
+    learner = Learner(snapshot, joining=joining)
     rows, times = replay.rows, replay.event_times
     predictions, weights = [], []
     for block, labelled in observer.track("Stream", replay.blocks(), -(-len(replay.stream) // replay.block)):
