@@ -61,13 +61,13 @@ def main() -> None:
         print(subprocess.run(bootstrap, check=True, capture_output=True, text=True).stdout)
         frozen = Predictor(folder / "snapshot").predict(stream)["prediction"].to_numpy()[:, None]
         rows = [["frozen snapshot", f"{loss('binary', frozen, labels):.4f}", ""]]
-        for name, *setup in (
-            ("`run`, 1 partition", 1, 0),
-            ("`run`, 4 partitions", 4, 0),
-            ("two scorers, 4 partitions", 4, 2),
-            ("the same, `feed --rate 2000`", 4, 2, "--rate", "2000"),
+        for name, partitions, scorers, pace in (
+            ("`run`, 1 partition", 1, 0, ()),
+            ("`run`, 4 partitions", 4, 0, ()),
+            ("two scorers, 4 partitions", 4, 2, ()),
+            ("the same, `feed --rate 2000`", 4, 2, ("--rate", "2000")),
         ):
-            predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), *setup)
+            predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers, *pace)
             rows.append([name, f"{loss('binary', predicted, labels):.4f}", f"{rate:,.0f}"])
     print_markdown(["", "log loss", "events/s, with `feed`"], rows)
 
