@@ -98,8 +98,8 @@ def test_a_scorer_follows_promotions_and_refuses_damage(store, snapshot):
 
 
 def test_format_1_opens_predicts_and_learns_on(tmp_path):
-    shutil.unpack_archive(FIXTURES / "format-1.zip", directory := tmp_path)
-    expected = pl.read_csv(FIXTURES / "format-1.csv")
+    shutil.unpack_archive(FIXTURES / "format-1/mini-batch.zip", directory := tmp_path)
+    expected = pl.read_csv(FIXTURES / "format-1/mini-batch.csv")
     predicted = Predictor(directory).predict(expected)["prediction"]
     assert predicted.to_list() == pytest.approx(expected["prediction"].to_list(), abs=1e-5)
     learner = Learner(VersionStore(directory).latest())
