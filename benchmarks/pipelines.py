@@ -90,8 +90,8 @@ def faust(broker: str, events: str, predictions: str, model: str, table: str) ->
     import faust
     import numpy as np
 
-    from deepgbm.model.decoding import RowDecoder
-    from deepgbm.model.store import VersionStore
+    from deepgbm.model.data.decoding import RowDecoder
+    from deepgbm.model.store.directory import VersionStore
     from deepgbm.model.threads import one_blas_thread
     from deepgbm.online.learner import Learner
     from deepgbm.online.records import Sources

@@ -26,7 +26,7 @@ from confluent_kafka import TopicPartition
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.model.scores import loss
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 

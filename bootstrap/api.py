@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, Settings
-from ..model.store import VersionStore
+from ..model.store.directory import VersionStore
 from .inference import infer_schema
 from .report import Observer, Report
 from .settings import ColumnSettings, DeviceSettings, TableSettings

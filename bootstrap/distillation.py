@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..model.arrays import Array
-from ..model.descent import Descent
-from ..model.features import quantiles
-from ..model.gbdt2nn import GBDT2NN, InputEncoding
-from ..model.network import embedding_loss
+from ..model.features.layout import quantiles
+from ..model.network.deepgbm import embedding_loss
+from ..model.network.descent import Descent
+from ..model.network.gbdt2nn import GBDT2NN, InputEncoding
 from .groups import TreeGroups
 from .leaf_embedding import LeafEmbedding
 from .workers import Optimizer, Workers

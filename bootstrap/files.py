@@ -11,8 +11,8 @@ from typing import Any
 
 import polars as pl
 
+from ..model.data.json_objects import flatten, parse_object
 from ..model.errors import DeepGBMError
-from ..model.json_objects import flatten, parse_object
 from .settings import TableSettings
 
 FORMATS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..model.arrays import Array
-from ..model.forest import Forest
+from ..model.parts.forest import Forest
 
 
 @dataclass(frozen=True)

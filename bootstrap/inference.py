@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import polars as pl
 
-from ..model import values
+from ..model.data import values
+from ..model.data.schema import Schema, TaskName
 from ..model.errors import DeepGBMError
-from ..model.schema import Schema, TaskName
 from .settings import ColumnSettings
 from .tables import Table
 

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from ..model.arrays import Array
-from ..model.descent import Descent
-from ..model.network import DeepGBM, embedding_loss, offline_loss, task_loss
-from ..model.schema import TaskName
+from ..model.data.schema import TaskName
+from ..model.network.deepgbm import DeepGBM, embedding_loss, offline_loss, task_loss
+from ..model.network.descent import Descent
+from ..model.parts.trees import Examples
 from ..model.settings import ModelSettings
-from ..model.teacher import Examples
 from .leaf_embedding import LeafEmbedding
 from .workers import Optimizer, Workers
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..model.arrays import Array
-from ..model.descent import Descent
-from ..model.forest import Forest
-from ..model.gbdt2nn import GroupedLinear
+from ..model.network.descent import Descent
+from ..model.network.gbdt2nn import GroupedLinear
+from ..model.parts.forest import Forest
 from .groups import TreeGroups
 from .workers import Optimizer, Workers
 

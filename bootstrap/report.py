@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..model.schema import Schema
+from ..model.data.schema import Schema
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from ..model.schema import TaskName
+from ..model.data.schema import TaskName
 from ..model.settings import Settings
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ..model import values
-from ..model.decoding import Column, RowDecoder
+from ..model.data import values
+from ..model.data.decoding import Column, RowDecoder
+from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.schema import Rows, Schema
 from . import files
 from .settings import TableSettings
 

@@ -6,10 +6,10 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from ..model.forest import Forest
+from ..model.parts.forest import Forest
+from ..model.parts.trees import Examples
 from ..model.settings import ModelSettings
 from ..model.task import Task
-from ..model.teacher import Examples
 
 _PATIENCE = 20
 

@@ -11,25 +11,25 @@ import torch
 
 from ..model import scores
 from ..model.arrays import Array, nest
-from ..model.catnn import CatNN
+from ..model.data.sampling import sample_negatives
+from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.features import Features
-from ..model.forest import Forest
-from ..model.gbdt2nn import GBDT2NN
+from ..model.features.layout import Features
 from ..model.hedge import Hedge
 from ..model.history import History
-from ..model.linear import PAIRED_FIELDS, Linear
 from ..model.mix import Mix
 from ..model.model import Model, first_weights
-from ..model.network import DeepGBM
-from ..model.sampling import sample_negatives
-from ..model.schema import Rows, Schema
+from ..model.network.catnn import CatNN
+from ..model.network.deepgbm import DeepGBM
+from ..model.network.gbdt2nn import GBDT2NN
+from ..model.network.student import Student, embedding_table
+from ..model.parts.forest import Forest
+from ..model.parts.linear import PAIRED_FIELDS, Linear
+from ..model.parts.trees import Examples, Teacher
 from ..model.settings import ModelSettings
-from ..model.student import Student, embedding_table
+from ..model.store.version import Header, Progress, Version
 from ..model.task import Task
-from ..model.teacher import Examples, Teacher
 from ..model.threads import one_blas_thread
-from ..model.version import Header, Progress, Version
 from .distillation import distil, fit_encoding, scrambled
 from .groups import group_trees
 from .joint import JointTraining, offline_batches

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..model.arrays import Array
-from ..model.descent import Descent
 from ..model.errors import DeepGBMError
+from ..model.network.descent import Descent
 
 _PATIENCE = timedelta(minutes=30)  # a worker may reach a step long after the others, behind its own LightGBM
 

@@ -19,7 +19,7 @@ from ..bootstrap.api import bootstrap_observed
 from ..model import scores
 from ..model.arrays import Array
 from ..model.errors import DeepGBMError
-from ..model.store import VersionStore
+from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor
 from ..stream.clients import Producer, Subscriber
 from ..stream.embedded import BROKER_VERSION, embedded_broker

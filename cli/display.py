@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ..bootstrap.report import Observer
-from ..model.schema import Schema
-from ..model.values import BINARY_CLASSES
+from ..model.data.schema import Schema
+from ..model.data.values import BINARY_CLASSES
 
 
 def printable(text: str) -> str:

@@ -17,7 +17,7 @@ from .options import SettingsCommand, with_settings
 from .settings import BacktestOutputSettings, FeedSettings, OutputSettings, PredictSettings, TailSettings
 
 if TYPE_CHECKING:
-    from ..model.requests import Action
+    from ..model.store.requests import Action
 
 Values = dict[str, Any]
 

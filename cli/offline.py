@@ -9,8 +9,8 @@ import polars as pl
 
 from ..bootstrap.report import Report
 from ..bootstrap.settings import TableSettings
-from ..model.schema import Schema
-from ..model.store import VersionStore
+from ..model.data.schema import Schema
+from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor
 from .display import Display, print_scores
 from .operate import operate

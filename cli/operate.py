@@ -3,9 +3,9 @@
 import click
 
 from ..model.errors import DeepGBMError
-from ..model.requests import Action, new_request
-from ..model.store import VersionStore
-from ..model.version import Version
+from ..model.store.directory import VersionStore
+from ..model.store.requests import Action, new_request
+from ..model.store.version import Version
 from ..online.custody import submit
 
 _RESULTS: dict[Action, str] = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..model.errors import DeepGBMError
 from ..model.settings import OnlineSettings
-from ..model.store import VersionStore
+from ..model.store.directory import VersionStore
 from ..model.threads import one_blas_thread
 from ..online.learner import Learner
 from ..online.settings import JoinSettings, LearnerSettings

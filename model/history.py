@@ -3,7 +3,7 @@
 import numpy as np
 
 from .arrays import Array, Ring, State, nest, section
-from .teacher import Examples
+from .parts.trees import Examples
 
 _SPARSEST = 16  # so that the sample, too, moves on
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and follow no cycle in the stream

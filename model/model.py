@@ -6,19 +6,20 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from . import linear, teacher
 from .arrays import Array, State, copied, nest, section
-from .descent import Descent
-from .features import Features
+from .data.schema import Rows, Schema
+from .features.layout import Features
 from .hedge import Hedge
-from .linear import Linear
 from .mix import Mix
-from .schema import Rows, Schema
+from .network.descent import Descent
+from .network.student import Activations, Student
+from .parts import linear
+from .parts import trees as teacher
+from .parts.linear import Linear
+from .parts.trees import Examples, Teacher
 from .settings import ModelSettings
-from .student import Activations, Student
+from .store.version import Version
 from .task import Task
-from .teacher import Examples, Teacher
-from .version import Version
 
 _LARGEST_SCORE = {True: 30.0, False: 1e6}  # by whether the task classifies
 _SERVING_AGE = 32_768

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .arrays import Array
-from .schema import TaskName
+from .data.schema import TaskName
 
 _SMALLEST_PROBABILITY = 1e-15
 

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from .arrays import Array
-from .schema import Rows, Schema, TaskName
+from .data.schema import Rows, Schema, TaskName
 
 _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _LARGEST_WEIGHT = 1e4  # in mean weights

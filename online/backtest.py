@@ -16,12 +16,12 @@ from ..bootstrap.training import train
 from ..bootstrap.workers import join_workers
 from ..model import scores
 from ..model.arrays import Array
+from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
 from ..model.model import Model, first_weights
-from ..model.schema import Rows, Schema
 from ..model.settings import ModelSettings
+from ..model.store.version import Progress, Version
 from ..model.threads import one_blas_thread
-from ..model.version import Progress, Version
 from .join import Stamps, default_label
 from .learner import Learner
 from .records import Sources

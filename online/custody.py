@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..model import requests
 from ..model.errors import DeepGBMError, StorageError, VersionTakenError
-from ..model.lease import Lease
-from ..model.requests import Request
-from ..model.store import VersionStore
-from ..model.version import Header, Version
+from ..model.store import requests
+from ..model.store.directory import VersionStore
+from ..model.store.lease import Lease
+from ..model.store.requests import Request
+from ..model.store.version import Header, Version
 from .operations import carry_out
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..model.data.schema import Rows
 from ..model.model import Model
-from ..model.schema import Rows
 
 _FEWEST_ROWS = 500  # with fewer, chance alone would look like drift
 _FLOOR = 1e-3

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..model import values
 from ..model.arrays import Array
+from ..model.data import values
+from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.schema import Rows, Schema
 from .events import EventDecoder, Events, Rejected
 from .join import NO_ID, Stamps
 from .learner import Learner

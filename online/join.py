@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from ..model.arrays import Aligned, Array, State, nest, section
+from ..model.data.schema import Schema
+from ..model.data.values import LabelReader
 from ..model.errors import DeepGBMError
 from ..model.model import Forecast
-from ..model.schema import Schema
-from ..model.values import LabelReader
-from ..model.version import Progress
+from ..model.store.version import Progress
 from .records import Sources
 from .settings import JoinSettings
 

@@ -8,12 +8,12 @@ from concurrent.futures import Executor
 import numpy as np
 
 from ..model.arrays import Array, copied, nest, section
+from ..model.data.sampling import sample_negatives
+from ..model.data.schema import Rows
 from ..model.model import Forecast, Model
-from ..model.sampling import sample_negatives
-from ..model.schema import Rows
 from ..model.scores import score
 from ..model.settings import OnlineSettings
-from ..model.version import Header, Version
+from ..model.store.version import Header, Version
 from .guard import Guard
 from .join import LabelJoin, Stamps, default_label
 from .records import Sources

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..model.arrays import Array, State, nest, section, without
+from ..model.data.schema import Rows, Schema
+from ..model.data.values import CategoryHashes
 from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
-from ..model.requests import Request
-from ..model.schema import Rows, Schema
-from ..model.values import CategoryHashes
-from ..model.version import Progress, Version
+from ..model.store.requests import Request
+from ..model.store.version import Progress, Version
 
 
 def carry_out(request: Request, current: Version, subject: Version | None) -> Version:

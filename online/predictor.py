@@ -9,9 +9,9 @@ import polars as pl
 from ..bootstrap.settings import TableSettings
 from ..bootstrap.tables import Table, TableSource
 from ..model.arrays import Array
+from ..model.data.schema import Schema
 from ..model.model import Model
-from ..model.schema import Schema
-from ..model.store import VersionStore
+from ..model.store.directory import VersionStore
 
 
 class Predictor:

@@ -7,10 +7,10 @@ import numpy as np
 
 from ..bootstrap.teacher import refit_teacher
 from ..model.arrays import State
-from ..model.forest import Forest
 from ..model.history import History
 from ..model.model import Model
-from ..model.teacher import Teacher
+from ..model.parts.forest import Forest
+from ..model.parts.trees import Teacher
 
 _SHORTEST_INTERVAL = 256
 _MATURE = 200_000  # a model that has learned this many events would wait for as many again

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..model.errors import DamagedVersionError, MissingVersionError
 from ..model.model import Model
-from ..model.store import VersionStore
-from ..model.version import Header, Version
+from ..model.store.directory import VersionStore
+from ..model.store.version import Header, Version
 from .events import EventDecoder
 
 log = logging.getLogger(__name__)

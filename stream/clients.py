@@ -11,8 +11,8 @@ import msgspec
 from kafka import KafkaConsumer, KafkaProducer
 from kafka.structs import TopicPartition
 
+from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
-from ..model.values import epoch_seconds
 from .cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ..model.schema import Schema
+from ..model.data.schema import Schema
 from ..online.intake import Answers
 from . import messages
 from .cluster import Partition

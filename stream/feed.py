@@ -11,7 +11,7 @@ import polars as pl
 
 from ..bootstrap.tables import Table
 from ..model.arrays import Array
-from ..model.values import is_missing
+from ..model.data.values import is_missing
 from .clients import Producer
 
 _CODE = r"^[+-]?0\d|^\+|^-?\d{16,}$|^\d+[eE]\d+$"  # as a JSON number it would be spelt differently

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ..model import scores
 from ..model.errors import DeepGBMError
 from ..model.model import Model
-from ..model.store import VersionStore
+from ..model.store.directory import VersionStore
 from ..online.custody import Custody
 from ..online.drift import feature_drift
 from ..online.intake import Intake

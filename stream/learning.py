@@ -6,11 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from ..model.errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError
-from ..model.lease import Lease
 from ..model.model import Model
-from ..model.requests import Request
-from ..model.store import VersionStore
-from ..model.version import Version
+from ..model.store.directory import VersionStore
+from ..model.store.lease import Lease
+from ..model.store.requests import Request
+from ..model.store.version import Version
 from ..online import custody
 from ..online.intake import Intake
 from ..online.learner import Learner

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..model.schema import Schema
+from ..model.data.schema import Schema
 from ..online.events import MAX_KEY_BYTES, MAX_RECORD_BYTES
 from ..online.intake import Answers
 

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Mapping
 
-from ..model.values import epoch_seconds
-from ..model.version import Progress
+from ..model.data.values import epoch_seconds
+from ..model.store.version import Progress
 from .cluster import Cluster, Partition, TopicShape
 from .reader import GapError
 from .settings import ServiceSettings

@@ -11,7 +11,7 @@ from aiokafka.errors import CommitFailedError, IllegalStateError
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from ..model.errors import DamagedVersionError, StorageError
-from ..model.store import VersionStore
+from ..model.store.directory import VersionStore
 from ..online.intake import Answers
 from ..online.serving import Follower
 from . import positions

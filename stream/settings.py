@@ -18,7 +18,7 @@ def check_topic_name(name: str) -> str:
 
 
 def _check_start(start: str) -> str:
-    from ..model.values import epoch_seconds  # NumPy is too slow an import for --help
+    from ..model.data.values import epoch_seconds  # NumPy is too slow an import for --help
 
     if re.fullmatch(r"\d{8}", start):
         raise ValueError("write a date as 2027-01-31")

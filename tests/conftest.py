@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # parallel tests already fill the
 import hypothesis
 import pytest
 
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import KafkaUnavailableError, LocalKafka
 from scripts.local_s3 import BUCKET, local_s3

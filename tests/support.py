@@ -15,7 +15,7 @@ from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables import Table
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
 from deepgbm.online.records import Sources
 from scripts.harness import DEEPGBM, clean_environment, get
 

@@ -13,7 +13,7 @@ from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.joint import offline_batches
 from deepgbm.model import DeepGBMError
 from deepgbm.model.settings import ModelSettings
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
 from scripts.local_kafka import free_port
 from support import QUICK, table, trained

@@ -13,19 +13,19 @@ from deepgbm.bootstrap.groups import group_trees
 from deepgbm.bootstrap.leaf_embedding import LeafEmbedding
 from deepgbm.bootstrap.workers import Workers
 from deepgbm.model import scores
-from deepgbm.model.catnn import CatNN
-from deepgbm.model.descent import Descent, adamw, step_rows
-from deepgbm.model.forest import Forest
-from deepgbm.model.gbdt2nn import GBDT2NN, InputEncoding
-from deepgbm.model.linear import Linear
+from deepgbm.model.data.schema import Rows
+from deepgbm.model.features.statistics import LabelStatistics
 from deepgbm.model.mix import Mix
-from deepgbm.model.network import DeepGBM, embedding_loss, offline_loss, task_loss
-from deepgbm.model.schema import Rows
+from deepgbm.model.network.catnn import CatNN
+from deepgbm.model.network.deepgbm import DeepGBM, embedding_loss, offline_loss, task_loss
+from deepgbm.model.network.descent import Descent, adamw, step_rows
+from deepgbm.model.network.gbdt2nn import GBDT2NN, InputEncoding
+from deepgbm.model.network.student import Student, embedding_table
+from deepgbm.model.parts.forest import Forest
+from deepgbm.model.parts.linear import Linear
+from deepgbm.model.parts.trees import Teacher
 from deepgbm.model.settings import ModelSettings
-from deepgbm.model.statistics import LabelStatistics
-from deepgbm.model.student import Student, embedding_table
 from deepgbm.model.task import Task
-from deepgbm.model.teacher import Teacher
 
 SETTINGS = ModelSettings(group_features=3, group_layers=(5, 4), leaf_embedding_size=2, input_pieces=3, deep_layers=(6,))
 TASKS = [Task("binary"), Task("regression"), Task("multiclass", 3)]

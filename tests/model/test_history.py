@@ -6,8 +6,8 @@ from deepgbm.model import scores
 from deepgbm.model.hedge import Hedge
 from deepgbm.model.history import History
 from deepgbm.model.model import Model
+from deepgbm.model.parts.trees import Examples
 from deepgbm.model.task import Task
-from deepgbm.model.teacher import Examples
 from deepgbm.online.learner import Learner
 from support import assert_same_arrays, process, rows_of, table
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepgbm.model.errors import DamagedVersionError, DeepGBMError, VersionTakenError
-from deepgbm.model.lease import Lease
-from deepgbm.model.store import VersionStore, file_name
-from deepgbm.model.version import Version
+from deepgbm.model.store.directory import VersionStore, file_name
+from deepgbm.model.store.lease import Lease
+from deepgbm.model.store.version import Version
 from deepgbm.online import Predictor
 from deepgbm.online.learner import Learner
 from deepgbm.online.serving import Follower

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deepgbm.model import DeepGBMError
-from deepgbm.model.schema import Schema
-from deepgbm.model.version import Version
+from deepgbm.model.data.schema import Schema
+from deepgbm.model.store.version import Version
 from deepgbm.online.events import MAX_RECORD_BYTES, EventDecoder
 from deepgbm.online.intake import Intake
 from deepgbm.online.learner import Learner

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from deepgbm.model import scores
 from deepgbm.model.model import Model
 from deepgbm.model.settings import OnlineSettings
-from deepgbm.model.version import Version
+from deepgbm.model.store.version import Version
 from deepgbm.online.drift import feature_drift
 from deepgbm.online.learner import Learner
 from support import assert_same_arrays, checksum, process, rows_of, table, trained

@@ -4,8 +4,8 @@ import pytest
 
 from deepgbm.model import DeepGBMError
 from deepgbm.model.arrays import section
-from deepgbm.model.requests import new_request, waiting
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.store.requests import new_request, waiting
 from deepgbm.online.custody import submit
 from deepgbm.online.intake import Intake
 from deepgbm.online.learner import Learner

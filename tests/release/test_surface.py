@@ -98,7 +98,7 @@ def test_a_program_of_the_first_release_gets_the_same_messages_metrics_and_route
     scorer = topics.start("score", model, "--metrics-port", ports[1])
     learner.wait_for(lambda: sum(broker.ends(topics.predictions)) == 1200, "both agents' predictions")
 
-    assert SHARED_METRICS | LEARNER_METRICS <= metric_names(ports[0])
+    assert metric_names(ports[0]) >= SHARED_METRICS | LEARNER_METRICS
     assert SHARED_METRICS | {"refused_versions_total"} <= metric_names(ports[1])
     assert {get(port, route) for port in ports for route in ("/healthz", "/readyz")} == {(200, "ok\n")}
     assert (scorer.stop(), learner.stop()) == (0, 0)

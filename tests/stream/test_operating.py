@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from deepgbm.model.model import Model
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
 from scripts.local_kafka import free_port
 from support import answers, deepgbm, encoded, metrics, places, progress, rows_of, sources, table

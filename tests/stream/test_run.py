@@ -8,7 +8,7 @@ import pytest
 from confluent_kafka.admin import NewPartitions
 from confluent_kafka.cimpl import TopicPartition
 
-from deepgbm.model.store import VersionStore
+from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
 from deepgbm.online.events import MAX_RECORD_BYTES
 from deepgbm.online.learner import Learner

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from .arrays import Array, with_room
+from ..arrays import Array, with_room
 
 UNKNOWN = -1
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..settings import ModelSettings
 from .gbdt2nn import GroupedLayers
-from .settings import ModelSettings
 
 
 class CatNN(nn.Module):

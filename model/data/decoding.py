@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import Array
 from . import values
-from .arrays import Array
 from .schema import Rows, Schema
 
 Column = Sequence[Any] | Array

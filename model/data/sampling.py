@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .arrays import Array
+from ..arrays import Array
 from .schema import Rows
 
 R = TypeVar("R", bound=Rows)

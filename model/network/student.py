@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .arrays import Array, State, nest, section
+from ..arrays import Array, State, nest, section
+from ..task import Task
 from .backprop import CatnnBranch, Gbdt2nnBranch, Pass, flat_views
 from .descent import Descent, adamw, step_rows
-from .task import Task
 
 
 @dataclass(frozen=True)

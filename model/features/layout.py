@@ -3,9 +3,9 @@
 import numpy as np
 from numba import njit
 
-from .arrays import Array, State, nest, section, with_room
-from .schema import Rows
-from .settings import ModelSettings
+from ..arrays import Array, State, nest, section, with_room
+from ..data.schema import Rows
+from ..settings import ModelSettings
 from .statistics import LAST, SIGHTINGS, LabelStatistics
 from .vocabulary import UNKNOWN, Vocabulary
 

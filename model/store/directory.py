@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from .errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError, VersionTakenError
+from ..errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError, VersionTakenError
 from .folders import PARTIAL, open_folder
 from .version import Header, Version, read_header
 

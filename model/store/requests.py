@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from .store import VersionStore
+from .directory import VersionStore
 from .version import Version
 
 Action = Literal["rollback", "pin", "unpin", "pause", "resume", "bootstrap"]

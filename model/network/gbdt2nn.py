@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from .settings import ModelSettings
+from ..settings import ModelSettings
 
 
 class InputEncoding(nn.Module):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from .arrays import Aligned, Array, State, nest, section
+from ..arrays import Aligned, Array, State, nest, section
+from ..task import Task, link_in_place
 from .forest import Forest
-from .task import Task, link_in_place
 
 # Late trees overfit noisy streams and are needed on clean ones, so the mix weighs them apart.
 PARTS = ("early trees", "late trees", "leaf updates")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from .arrays import Array
+from ..arrays import Array
 
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "null", "nan", "?", "\\n"})
 BINARY_CLASSES = ("0", "1")

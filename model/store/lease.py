@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from .store import VersionStore
+from .directory import VersionStore
 
 _NAME = "lease"
 

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from .arrays import State
-from .errors import DamagedVersionError, DeepGBMError
+from ..arrays import State
+from ..errors import DamagedVersionError, DeepGBMError
 
 FORMAT = 1
 _CHECKSUM_KEY = b'"sha256":"'

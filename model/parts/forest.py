@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from .arrays import Array, State
+from ..arrays import Array, State
 
 # Bits of LightGBM's `decision_type` (include/LightGBM/tree.h).
 _DEFAULT_LEFT = 2

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .errors import DeepGBMError
+from ..errors import DeepGBMError
 from .folders import PARTIAL
 
 try:

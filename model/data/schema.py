@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from .arrays import Aligned, Array
+from ..arrays import Aligned, Array
 
 TaskName = Literal["binary", "regression", "multiclass"]
 

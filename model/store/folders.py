@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from .errors import DeepGBMError
+from ..errors import DeepGBMError
 
 PARTIAL = ".partial-"
 

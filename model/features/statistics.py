@@ -7,8 +7,8 @@ weight and the weighted sums of the outputs. The first span is the long run; the
 import numpy as np
 from numba import njit
 
-from .arrays import Array
-from .settings import ModelSettings
+from ..arrays import Array
+from ..settings import ModelSettings
 
 LAST, SIGHTINGS, SETTLED, _SPANS = range(4)
 PRIOR_EVENTS = 10.0  # a span's mean starts at the next longer span's, which counts as this many events

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from .arrays import Array
-from .settings import ModelSettings, OptimizerName, ScheduleName
+from ..arrays import Array
+from ..settings import ModelSettings, OptimizerName, ScheduleName
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 _NEGLIGIBLE = 1e-30  # below it lie the subnormal floats, which are many times slower

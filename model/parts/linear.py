@@ -7,9 +7,9 @@ the prior, with its own time constant; a step moves each weight in proportion to
 import numpy as np
 from numba import njit
 
-from .arrays import Array, State
-from .schema import Rows
-from .task import Task, link_in_place
+from ..arrays import Array, State
+from ..data.schema import Rows
+from ..task import Task, link_in_place
 
 PARTS = ("slow linear", "fast linear", "level")
 PAIRED_FIELDS = 8

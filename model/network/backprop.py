@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from .arrays import Array, State, section
+from ..arrays import Array, State, section
 
 
 class Layers:

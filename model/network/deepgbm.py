@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .arrays import State, nest
+from ..arrays import State, nest
+from ..data.schema import TaskName
 from .catnn import CatNN
 from .gbdt2nn import GBDT2NN
-from .schema import TaskName
 
 
 class DeepGBM(nn.Module):

@@ -1,0 +1,1 @@
+"""The schema, what a raw value means, and the arrays that rows become."""

@@ -1,0 +1,1 @@
+"""GBDT2NN, CatNN and DeepGBM in torch, beside their twins in NumPy."""

@@ -1,0 +1,1 @@
+"""A model directory: versions, where their files live, and who may write them."""
