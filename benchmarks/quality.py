@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.online.backtest import LEARNER, Replay, backtest
+from deepgbm.online.backtest.run import LEARNER, Replay, backtest
 
 from .peers import PEERS, replay_loss
 from .tables import print_markdown

@@ -19,7 +19,7 @@ import polars as pl
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.settings import TableSettings
-from deepgbm.bootstrap.tables import Table
+from deepgbm.bootstrap.tables.table import Table
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.threads import one_blas_thread
 from deepgbm.online.learner import Learner

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from deepgbm.cli.main import main
-from deepgbm.stream import positions
-from deepgbm.stream.publisher import Publisher
+from deepgbm.stream.kafka import positions
+from deepgbm.stream.kafka.publisher import Publisher
 
 TRAPS = Path(os.environ["TRAPS"])
 _link, _add_offsets, _place = os.link, Publisher.add_offsets, positions.place

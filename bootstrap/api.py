@@ -9,10 +9,10 @@ import numpy as np
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, Settings
 from ..model.store.directory import VersionStore
-from .inference import infer_schema
 from .report import Observer, Report
 from .settings import ColumnSettings, DeviceSettings, TableSettings
-from .tables import Table, TableSource
+from .tables.inference import infer_schema
+from .tables.table import Table, TableSource
 from .training import Trained, train
 from .workers import join_workers
 

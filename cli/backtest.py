@@ -9,10 +9,10 @@ import click
 
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings
-from ..online.backtest import LEARNER, RETRAINED, Replay, backtest
+from ..online.backtest.report import html_report
+from ..online.backtest.retrained import retrained_lightgbm
+from ..online.backtest.run import LEARNER, RETRAINED, Replay, backtest
 from ..online.predictor import prediction_frame
-from ..online.report import html_report
-from ..online.retrained import retrained_lightgbm
 from ..online.settings import BacktestSettings
 from .display import Display, print_scores
 from .offline import write_csv

@@ -22,7 +22,7 @@ from ..model.errors import DeepGBMError
 from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor
 from ..stream.clients import Producer, Subscriber
-from ..stream.embedded import BROKER_VERSION, embedded_broker
+from ..stream.kafka.embedded import BROKER_VERSION, embedded_broker
 from .display import Display, print_scores
 from .offline import print_report
 

@@ -6,7 +6,7 @@ from ..model.errors import DeepGBMError
 from ..model.store.directory import VersionStore
 from ..model.store.requests import Action, new_request
 from ..model.store.version import Version
-from ..online.custody import submit
+from ..online.claim import submit
 
 _RESULTS: dict[Action, str] = {
     "rollback": "it has the model of version {}",

@@ -11,7 +11,7 @@ import click
 from ..bootstrap.settings import TableSettings
 from ..model.errors import DeepGBMError
 from ..stream.clients import Message, Producer, Subscriber
-from ..stream.cluster import Cluster
+from ..stream.kafka.cluster import Cluster
 from ..stream.settings import KafkaSettings
 from .display import Display
 from .settings import FeedSettings, TailSettings
@@ -20,7 +20,7 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 def feed(source: str, settings: dict[str, Any]) -> None:
-    from ..bootstrap.tables import Table
+    from ..bootstrap.tables.table import Table
     from ..stream.feed import feed, labels_apart, whole_rows
 
     own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)

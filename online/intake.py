@@ -12,8 +12,8 @@ from ..model.arrays import Array
 from ..model.data import values
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from .events import EventDecoder, Events, Rejected
-from .join import NO_ID, Stamps
+from .codecs.json import EventDecoder, Events, Rejected
+from .join.join import NO_ID, Stamps
 from .learner import Learner
 from .records import Record, Sources, record_times
 from .window import Recent

@@ -15,7 +15,7 @@ from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..model.store.version import Header, Version
 from .guard import Guard
-from .join import LabelJoin, Stamps, default_label
+from .join.join import LabelJoin, Stamps, default_label
 from .records import Sources
 from .refresh import Refresher
 from .settings import JoinSettings, LearnerSettings

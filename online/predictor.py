@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from ..bootstrap.settings import TableSettings
-from ..bootstrap.tables import Table, TableSource
+from ..bootstrap.tables.table import Table, TableSource
 from ..model.arrays import Array
 from ..model.data.schema import Schema
 from ..model.model import Model

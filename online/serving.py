@@ -7,7 +7,7 @@ from ..model.errors import DamagedVersionError, MissingVersionError
 from ..model.model import Model
 from ..model.store.directory import VersionStore
 from ..model.store.version import Header, Version
-from .events import EventDecoder
+from .codecs.json import EventDecoder
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
 
 from ..model.errors import DeepGBMError
-from .cluster import Cluster, Partition, TopicShape
-from .faust_hooks import BatchApp, BatchSchema, Reader
-from .metrics import Traffic
-from .monitor import Monitor
-from .reader import Batch
+from .kafka.cluster import Cluster, Partition, TopicShape
+from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
+from .kafka.reader import Batch
+from .kafka.watch import Watch
+from .monitoring.metrics import Traffic
+from .monitoring.monitor import Monitor
 from .settings import KafkaSettings, ServiceSettings
-from .watch import Watch
 
 log = logging.getLogger(__name__)
 _FINISH_SECONDS = 8.0

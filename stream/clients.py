@@ -13,7 +13,7 @@ from kafka.structs import TopicPartition
 
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
-from .cluster import BrokerError, Cluster, connect, one_line_errors
+from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
 
 _MOST_UNACKNOWLEDGED = 20_000

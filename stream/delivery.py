@@ -8,9 +8,9 @@ from typing import Any
 from ..model.data.schema import Schema
 from ..online.intake import Answers
 from . import messages
-from .cluster import Partition
-from .metrics import Traffic
-from .publisher import Publisher
+from .kafka.cluster import Partition
+from .kafka.publisher import Publisher
+from .monitoring.metrics import Traffic
 from .settings import ServiceSettings
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ..bootstrap.tables import Table
+from ..bootstrap.tables.table import Table
 from ..model.arrays import Array
 from ..model.data.values import is_missing
 from .clients import Producer

@@ -11,16 +11,16 @@ from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
 from ..model.store.requests import Request
 from ..model.store.version import Version
-from ..online import custody
+from ..online import claim as custody
 from ..online.intake import Intake
 from ..online.learner import Learner
-from . import positions
 from .agent import Agent
-from .cluster import Cluster, Partition, TopicShape
 from .delivery import Delivery, ExactDelivery
-from .learner_metrics import LearnerMetrics
-from .publisher import Publisher
-from .reader import BATCH_RECORDS, Batch, OrderedReader
+from .kafka import positions
+from .kafka.cluster import Cluster, Partition, TopicShape
+from .kafka.publisher import Publisher
+from .kafka.reader import BATCH_RECORDS, Batch, OrderedReader
+from .monitoring.learner_metrics import LearnerMetrics
 from .settings import KafkaSettings, RunSettings
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..model.data.schema import Schema
-from ..online.events import MAX_KEY_BYTES, MAX_RECORD_BYTES
+from ..online.codecs.json import MAX_KEY_BYTES, MAX_RECORD_BYTES
 from ..online.intake import Answers
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})

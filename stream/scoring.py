@@ -14,13 +14,13 @@ from ..model.errors import DamagedVersionError, StorageError
 from ..model.store.directory import VersionStore
 from ..online.intake import Answers
 from ..online.serving import Follower
-from . import positions
 from .agent import Agent
-from .cluster import Cluster, Partition
 from .delivery import Delivery, Offsets
-from .metrics import by_label, version_metrics
-from .publisher import Publisher
-from .reader import Batch, GroupReader
+from .kafka import positions
+from .kafka.cluster import Cluster, Partition
+from .kafka.publisher import Publisher
+from .kafka.reader import Batch, GroupReader
+from .monitoring.metrics import by_label, version_metrics
 from .settings import KafkaSettings, ScoreSettings
 
 log = logging.getLogger(__name__)

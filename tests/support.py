@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
-from deepgbm.bootstrap.tables import Table
+from deepgbm.bootstrap.tables.table import Table
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.online.records import Sources
 from scripts.harness import DEEPGBM, clean_environment, get

@@ -5,9 +5,9 @@ import gzip
 import polars as pl
 import pytest
 
-from deepgbm.bootstrap.inference import infer_schema
 from deepgbm.bootstrap.settings import ColumnSettings, TableSettings
-from deepgbm.bootstrap.tables import Table
+from deepgbm.bootstrap.tables.inference import infer_schema
+from deepgbm.bootstrap.tables.table import Table
 from deepgbm.model import DeepGBMError
 from support import assert_same_arrays, table
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
 from deepgbm.model.store.version import Version
-from deepgbm.online.events import MAX_RECORD_BYTES, EventDecoder
+from deepgbm.online.codecs.json import MAX_RECORD_BYTES, EventDecoder
 from deepgbm.online.intake import Intake
 from deepgbm.online.learner import Learner
 from deepgbm.online.merge import Merger, StreamClock

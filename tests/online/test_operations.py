@@ -6,7 +6,7 @@ from deepgbm.model import DeepGBMError
 from deepgbm.model.arrays import section
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.requests import new_request, waiting
-from deepgbm.online.custody import submit
+from deepgbm.online.claim import submit
 from deepgbm.online.intake import Intake
 from deepgbm.online.learner import Learner
 from support import Record, assert_same_arrays, encoded, process, records, table, trained

@@ -10,7 +10,7 @@ from confluent_kafka.cimpl import TopicPartition
 
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
-from deepgbm.online.events import MAX_RECORD_BYTES
+from deepgbm.online.codecs.json import MAX_RECORD_BYTES
 from deepgbm.online.learner import Learner
 from scripts.harness import get, wait_until
 from scripts.local_kafka import free_port

@@ -5,11 +5,11 @@ import itertools
 import lightgbm
 import numpy as np
 
-from ..bootstrap.report import Observer
-from ..bootstrap.teacher import objective
-from ..model.arrays import Array
-from ..model.task import Task
-from .backtest import Replay
+from ...bootstrap.report import Observer
+from ...bootstrap.teacher import objective
+from ...model.arrays import Array
+from ...model.task import Task
+from .run import Replay
 
 RETRAININGS = 20
 _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "deterministic": True, "force_col_wise": True}

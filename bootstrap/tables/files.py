@@ -11,9 +11,9 @@ from typing import Any
 
 import polars as pl
 
-from ..model.data.json_objects import flatten, parse_object
-from ..model.errors import DeepGBMError
-from .settings import TableSettings
+from ...model.data.json_objects import flatten, parse_object
+from ...model.errors import DeepGBMError
+from ..settings import TableSettings
 
 FORMATS = {
     ".csv": "csv",

@@ -10,8 +10,8 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
 
-from ..model.errors import DeepGBMError
-from ..online.merge import Merger, StreamClock
+from ...model.errors import DeepGBMError
+from ...online.merge import Merger, StreamClock
 from .cluster import Partition
 
 log = logging.getLogger(__name__)

@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from ..model.arrays import Aligned, Array, State, nest, section
-from ..model.data.schema import Schema
-from ..model.data.values import LabelReader
-from ..model.errors import DeepGBMError
-from ..model.model import Forecast
-from ..model.store.version import Progress
-from .records import Sources
-from .settings import JoinSettings
+from ...model.arrays import Aligned, Array, State, nest, section
+from ...model.data.schema import Schema
+from ...model.data.values import LabelReader
+from ...model.errors import DeepGBMError
+from ...model.model import Forecast
+from ...model.store.version import Progress
+from ..records import Sources
+from ..settings import JoinSettings
 
 Labelled = tuple[Forecast, Sources]
 NO_ID = 0

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from ..model.errors import DeepGBMError
+from ...model.errors import DeepGBMError
 
 _WEDGED_SECONDS = 120.0
 

@@ -12,8 +12,8 @@ from kafka import KafkaAdminClient, errors
 from kafka.protocol.consumer.offsets import OffsetSpec
 from kafka.structs import OffsetAndMetadata, TopicPartition
 
-from ..model.errors import DeepGBMError
-from .settings import KafkaSettings
+from ...model.errors import DeepGBMError
+from ..settings import KafkaSettings
 
 log = logging.getLogger(__name__)
 CONNECT_SECONDS = 8.0

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping
 
-from ..model.data.values import epoch_seconds
-from ..model.store.version import Progress
+from ...model.data.values import epoch_seconds
+from ...model.store.version import Progress
+from ..settings import ServiceSettings
 from .cluster import Cluster, Partition, TopicShape
 from .reader import GapError
-from .settings import ServiceSettings
 
 log = logging.getLogger(__name__)
 _ACCEPT = "--accept-gap goes on from the earliest record"

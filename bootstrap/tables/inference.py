@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import polars as pl
 
-from ..model.data import values
-from ..model.data.schema import Schema, TaskName
-from ..model.errors import DeepGBMError
-from .settings import ColumnSettings
-from .tables import Table
+from ...model.data import values
+from ...model.data.schema import Schema, TaskName
+from ...model.errors import DeepGBMError
+from ..settings import ColumnSettings
+from .table import Table
 
 MAX_CLASSES = 100
 _MOST_NUMBERED_CLASSES = 10

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..model import scores
-from ..model.errors import DeepGBMError
-from ..model.model import Model
-from ..model.store.directory import VersionStore
-from ..online.custody import Custody
-from ..online.drift import feature_drift
-from ..online.intake import Intake
-from ..online.learner import Learner
+from ...model import scores
+from ...model.errors import DeepGBMError
+from ...model.model import Model
+from ...model.store.directory import VersionStore
+from ...online.claim import Custody
+from ...online.drift import feature_drift
+from ...online.intake import Intake
+from ...online.learner import Learner
 from .metrics import by_label, version_metrics
 
 log = logging.getLogger(__name__)

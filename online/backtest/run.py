@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ..bootstrap.inference import infer_schema
-from ..bootstrap.report import Observer, Report
-from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
-from ..bootstrap.tables import Table, TableSource
-from ..bootstrap.training import train
-from ..bootstrap.workers import join_workers
-from ..model import scores
-from ..model.arrays import Array
-from ..model.data.schema import Rows, Schema
-from ..model.errors import DeepGBMError
-from ..model.model import Model, first_weights
-from ..model.settings import ModelSettings
-from ..model.store.version import Progress, Version
-from ..model.threads import one_blas_thread
-from .join import Stamps, default_label
-from .learner import Learner
-from .records import Sources
-from .settings import BacktestSettings, JoinSettings
+from ...bootstrap.report import Observer, Report
+from ...bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
+from ...bootstrap.tables.inference import infer_schema
+from ...bootstrap.tables.table import Table, TableSource
+from ...bootstrap.training import train
+from ...bootstrap.workers import join_workers
+from ...model import scores
+from ...model.arrays import Array
+from ...model.data.schema import Rows, Schema
+from ...model.errors import DeepGBMError
+from ...model.model import Model, first_weights
+from ...model.settings import ModelSettings
+from ...model.store.version import Progress, Version
+from ...model.threads import one_blas_thread
+from ..join.join import Stamps, default_label
+from ..learner import Learner
+from ..records import Sources
+from ..settings import BacktestSettings, JoinSettings
 
 LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
 

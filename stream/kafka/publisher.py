@@ -9,9 +9,9 @@ from typing import Any
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaTimeoutError
 
+from ..messages import Outgoing
+from ..settings import KafkaSettings
 from .cluster import Partition
-from .messages import Outgoing
-from .settings import KafkaSettings
 
 # A full batch stays below a broker's default limit of 1 MiB. A larger record travels alone.
 _BATCH_BYTES = 512 * 1024

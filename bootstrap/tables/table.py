@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ..model.data import values
-from ..model.data.decoding import Column, RowDecoder
-from ..model.data.schema import Rows, Schema
-from ..model.errors import DeepGBMError
+from ...model.data import values
+from ...model.data.decoding import Column, RowDecoder
+from ...model.data.schema import Rows, Schema
+from ...model.errors import DeepGBMError
+from ..settings import TableSettings
 from . import files
-from .settings import TableSettings
 
 log = logging.getLogger(__name__)
 TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any]

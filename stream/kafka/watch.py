@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+from ..settings import KafkaSettings
 from .cluster import BrokerError, Cluster, TopicShape
 from .positions import made_anew
-from .settings import KafkaSettings
 
 log = logging.getLogger(__name__)
 _EVERY_SECONDS = 2.0

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from ..model.store.version import Header
-from .reader import Batch
+from ...model.store.version import Header
+from ..kafka.reader import Batch
 
 _LATENCY_BOUNDS = np.array([0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, np.inf])
 

@@ -6,9 +6,9 @@ from html import escape
 
 import numpy as np
 
-from ..model import scores
-from ..model.arrays import Array
-from .backtest import LEARNER, Backtest
+from ...model import scores
+from ...model.arrays import Array
+from .run import LEARNER, Backtest
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#777777")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 320, 70, 30, 10, 48

@@ -1,0 +1,1 @@
+"""Reading files, and inferring the schema."""

@@ -1,0 +1,1 @@
+"""Replays a table through the learner, beside its peers."""

@@ -1,0 +1,1 @@
+"""Late labels, and the events that wait for them."""

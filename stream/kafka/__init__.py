@@ -1,0 +1,1 @@
+"""The cluster, and reading from and publishing to it."""
