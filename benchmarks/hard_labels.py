@@ -37,7 +37,7 @@ def floods(table: Path) -> None:
         for start in flooded:
             flood = slice(clean.warmup + start, clean.warmup + start + FLOOD)
             labels[flood] = 1 - labels[flood]
-        replay = replace(clean, rows=replace(clean.rows, labels=labels))
+        replay = replace(clean, rows=clean.rows.replace(labels=labels))
         predicted = backtest(replay, {"guard": guard}, Observer()).predictions[LEARNER]
         spans = [slice(start + FLOOD, start + FLOOD + AFTERMATH) for start in measured]
         return [loss("binary", predicted[span], clean.stream.labels[span]) for span in spans]

@@ -90,7 +90,7 @@ def faust(broker: str, events: str, predictions: str, model: str, table: str) ->
     import faust
     import numpy as np
 
-    from deepgbm.model.data.decoding import RowDecoder
+    from deepgbm.model.decoding import RowDecoder
     from deepgbm.model.store.directory import VersionStore
     from deepgbm.model.threads import one_blas_thread
     from deepgbm.online.learner import Learner

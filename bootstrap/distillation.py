@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..model.arrays import Array
-from ..model.features.layout import quantiles
+from ..model.features.numbers import quantiles
 from ..model.network.deepgbm import embedding_loss
 from ..model.network.descent import Descent
 from ..model.network.gbdt2nn import GBDT2NN, InputEncoding

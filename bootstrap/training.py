@@ -5,27 +5,32 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..model import scores
 from ..model.arrays import Array, nest
+from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.features.layout import Features
-from ..model.hedge import Hedge
+from ..model.features.encoder import Lesson
+from ..model.features.layout import Layout
 from ..model.history import History
+from ..model.long_run import LongRunBlend
 from ..model.mix import Mix
-from ..model.model import Model, first_weights
+from ..model.model import Counts, Model, first_weights
 from ..model.network.catnn import CatNN
 from ..model.network.deepgbm import DeepGBM
 from ..model.network.gbdt2nn import GBDT2NN
 from ..model.network.student import Student, embedding_table
+from ..model.parts import PARTS
 from ..model.parts.forest import Forest
-from ..model.parts.linear import PAIRED_FIELDS, Linear
-from ..model.parts.trees import Examples, Teacher
+from ..model.parts.network import Network
+from ..model.parts.part import Encoded, Part
+from ..model.parts.trees import Examples, Teacher, Trees
 from ..model.settings import ModelSettings
 from ..model.store.version import Header, Progress, Version
 from ..model.task import Task
@@ -91,63 +96,56 @@ class _Training:
     def __init__(
         self, rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers
     ) -> None:
-        self.schema, self.settings, self.observer, self.workers = schema, settings, observer, workers
+        self.settings, self.observer, self.workers = settings, observer, workers
         self.random = np.random.default_rng(settings.seed)
         self.task = Task.fit(schema, rows)
+        self.blueprint = Blueprint(schema, settings, self.task)
+        self.kinds = [kind for kind in PARTS if kind.used_by(self.blueprint)]
+        if not self.kinds:
+            raise DeepGBMError("--without leaves no part to predict with")
         split = len(rows) - max(1, round(len(rows) * settings.validation_share))
         self.rows, self.latest_rows = rows[:split], rows[split:]
         self.block = max(1, min(max(settings.online_batch_size, len(rows) // 4096), len(rows) // 32))
 
     def run(self) -> Trained:
-        settings, task, count = self.settings, self.task, len(self.rows)
-        features = Features.fit(self.rows, task.outputs, settings)
-        training, earned = self._replay("Features", features, self.rows, 0)
-        validation, _ = self._replay("Validation features", copy.deepcopy(features), self.latest_rows, count)
+        blueprint, settings, task, count = self.blueprint, self.settings, self.task, len(self.rows)
+        layout = Layout.fit(blueprint, self.rows)
+        training, earned = self._replay("Features", layout, self.rows, 0)
+        validation, _ = self._replay("Validation features", copy.deepcopy(layout), self.latest_rows, count)
 
         def on_round(done: int) -> None:
             self.observer.advance("LightGBM teacher", done, settings.trees)
 
         forest = train_teacher(training, validation, task, settings, on_round)
         on_round(settings.trees)
-        taught = _in_chunks(lambda part: forest.scores(validation.dense[part]), len(validation))
+        taught = _in_chunks(lambda span: forest.scores(validation.dense[span]), len(validation))
 
         gbdt2nn = leaf_embedding = r_squared = None
         if "gbdt2nn" not in settings.without:
             gbdt2nn, leaf_embedding = self._distil(forest, training.dense)
             with torch.no_grad():
                 inputs = self.workers.tensor(validation.dense)
-                distilled = _in_chunks(lambda part: gbdt2nn(inputs[part]).numpy(force=True), len(validation))
+                distilled = _in_chunks(lambda span: gbdt2nn(inputs[span]).numpy(force=True), len(validation))
             r_squared = scores.r_squared(distilled, taught)
 
-        student = self._train_jointly(gbdt2nn, leaf_embedding, features, training, earned)
-        embeddings, slots = features.tables["embeddings"], features.embedding_slots(features.slots(self.latest_rows))
+        student = self._train_jointly(gbdt2nn, leaf_embedding, layout, training, earned)
+        embeddings, slots = layout.tables["embeddings"], layout.embedding_slots(layout.slots(self.latest_rows))
         learned = _in_chunks(
-            lambda part: student.forward(validation.dense[part], embeddings, slots[part]).scores, len(slots)
+            lambda span: student.forward(validation.dense[span], embeddings, slots[span]).scores, len(slots)
         )
         if not np.isfinite(learned).all():
             raise DeepGBMError("joint training diverged; lower --learning-rate")
 
-        mix = Mix.start(task, np.array(list(first_weights(settings).values())))
-        linear = self._train_linear(features, forest, training)
-        model = Model(
-            self.schema,
-            settings,
-            task,
-            features,
-            Teacher(forest, task),
-            student,
-            linear,
-            mix,
-            Hedge.start(),
-            count,
-            count,
-            count,
-        )
+        trees = Trees(blueprint, layout, Teacher(forest, task).state())
+        ready = {Trees: trees, Network: Network(blueprint, layout, student.state())}
+        parts = [ready.get(kind) or self._train_part(kind, layout, trees, training) for kind in self.kinds]
+        mix = Mix.start(task, np.array(list(first_weights(parts).values())))
+        model = Model(blueprint, layout, trees, parts, mix, LongRunBlend.start(), Counts(count, count, count, count))
         history = History(settings.history_rows)
         history.add(training, count)
         # Once scored, the latest rows are learned as the stream's will be, so that none is wasted.
-        for part in self._blocks("Latest rows", len(self.latest_rows)):
-            history.add(model.learn(model.predict(self.latest_rows[part]))[0], model.learned)
+        for span in self._blocks("Latest rows", len(self.latest_rows)):
+            history.add(model.learn(model.predict(self.latest_rows[span]))[0], model.counts.learned)
 
         truth = self.latest_rows.labels, self.latest_rows.weights
         report = Report(
@@ -166,20 +164,20 @@ class _Training:
         blocks = (slice(start, min(start + self.block, count)) for start in starts)
         return self.observer.track(step, blocks, len(starts))
 
-    def _replay(self, step: str, features: Features, rows: Rows, clock: int) -> tuple[Examples, Array]:
-        """Run the feature state over `rows` in blocks, so that it is as stale as it will be live.
+    def _replay(self, step: str, layout: Layout, rows: Rows, clock: int) -> tuple[Examples, Array]:
+        """Run the encoders over `rows` in blocks, so that their features are as stale as they will be live.
 
         Also returns which of each row's fields had earned an embedding by then.
         """
-        dense = np.empty((len(rows), len(features.owners())), np.float32)
+        dense = np.empty((len(rows), len(layout.features)), np.float32)
         examples = Examples(dense, self.task.targets(rows.labels), self.task.weights(rows.weights))
-        earned = np.empty((len(rows), len(self.schema.field_names)), bool)
-        for part in self._blocks(step, len(rows)):
-            slots = features.slots(rows[part])
-            dense[part] = np.hstack([rows.numbers[part], features.read(slots, clock + part.start)])
-            earned[part] = features.embedding_slots(slots) != features.fallback_slots(slots)
-            features.observe(rows[part], slots, examples.targets[part], examples.weights[part], clock + part.stop)
-            features.evict()
+        earned = np.empty((len(rows), len(layout.fields)), bool)
+        for span in self._blocks(step, len(rows)):
+            block, now = rows[span], clock + span.start
+            slots = layout.slots(block)
+            dense[span] = layout.dense(block, layout.derive(block, slots, now))
+            earned[span] = layout.embedding_slots(slots) != layout.fallback_slots(slots)
+            layout.learn(Lesson(block, layout.admit(block, slots), examples.targets[span], examples.weights[span], now))
         return examples, earned
 
     def _distil(self, forest: Forest, dense: Array) -> tuple[GBDT2NN, LeafEmbedding]:
@@ -204,41 +202,38 @@ class _Training:
         self,
         gbdt2nn: GBDT2NN | None,
         leaf_embedding: LeafEmbedding | None,
-        features: Features,
+        layout: Layout,
         training: Examples,
         earned: Array,
     ) -> Student:
         settings, outputs, workers = self.settings, self.task.outputs, self.workers
         catnn = None if "catnn" in settings.without else CatNN(earned.shape[1], outputs, settings)
         network = DeepGBM(gbdt2nn, catnn).to(workers.device)
-        rows = np.zeros((features.slot_count, outputs + settings.embedding_size), np.float32)
+        rows = np.zeros((len(layout.tables), outputs + settings.embedding_size), np.float32)
         rows[:, outputs:] = self.random.normal(0, _EMBEDDING_SCALE, (len(rows), settings.embedding_size))
         embeddings = workers.tensor(rows)
         joint = JointTraining(network, embeddings, leaf_embedding, self.task.name, settings, workers)
         for epoch in range(settings.epochs if gbdt2nn or catnn else 0):
             batches = offline_batches(len(training), settings, self.random)
             for index, batch in enumerate(batches):
-                slots = features.slots(self.rows[batch])
-                slots = np.where(earned[batch], slots, features.fallback_slots(slots))
+                slots = layout.slots(self.rows[batch])
+                slots = np.where(earned[batch], slots, layout.fallback_slots(slots))
                 joint.step(training[batch], slots, epoch + index / len(batches))
                 self.observer.advance(
                     "Joint training", epoch * len(batches) + index + 1, settings.epochs * len(batches)
                 )
-        features.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))
+        layout.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))
         return Student(self.task, network.export())
 
-    def _train_linear(self, features: Features, forest: Forest, training: Examples) -> Linear:
-        owners = features.owners()
-        gains = np.bincount(owners + 1, forest.gain_by_feature(np.arange(len(forest.roots)), len(owners)))[1:]
-        linear = Linear.start(self.task, np.argsort(-gains, kind="stable")[:PAIRED_FIELDS])
-        if "linear" not in self.settings.without:
-            table = features.tables["linear"] = Linear.table(self.task, features.slot_count)
-            for part in self._blocks("Linear part", len(training)):
-                rows = self.rows[part]
-                linear.learn(
-                    table, rows, features.slots(rows), training.targets[part], training.weights[part], part.start
-                )
-        return linear
+    def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, training: Examples) -> Part[Any]:
+        """A part that needs no training of its own learns the table as it will learn the stream."""
+        part = kind.start(self.blueprint, layout, trees.gains())
+        for span in self._blocks(f"{kind.name.capitalize()} part", len(training)):
+            rows, examples = self.rows[span], training[span]
+            slots = layout.slots(rows)
+            work = part.prepare(Encoded(rows, examples.dense, slots, span.start))
+            part.learn(Lesson(rows, slots, examples.targets, examples.weights, span.start), work)
+        return part
 
 
 def _in_chunks(function: Callable[[slice], Array], count: int) -> Array:

@@ -69,8 +69,8 @@ class Display(Observer):
         rows += [(schema.id, "id", "")] if schema.id else []
         rows += [(schema.time, "time", "its hour and weekday are features")] if schema.time else []
         rows += [(name, role, "") for role in ("weight", "baseline") if (name := getattr(schema, role))]
-        for role in ("numeric", "categorical", "ignored"):
-            rows += [(name, role, notes.get(name, "")) for name in getattr(schema, role)]
+        for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
+            rows += [(name, role, notes.get(name, "")) for name in names]
         print_table(rows)
         click.echo("--categorical, --numeric and --ignore change a column's role.")
         if unlabelled_rows:

@@ -1,7 +1,6 @@
 """Helpers for state that is made of NumPy arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -9,15 +8,16 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 State = dict[str, Array]
+T = TypeVar("T")
 
 
-def nest(**parts: State) -> State:
+def nest(**sections: dict[str, T]) -> dict[str, T]:
     """One flat state from several, each under its keyword as a prefix."""
-    return {f"{prefix}.{name}": array for prefix, part in parts.items() for name, array in part.items()}
+    return {f"{prefix}.{name}": array for prefix, state in sections.items() for name, array in state.items()}
 
 
-def section(state: State, prefix: str) -> State:
-    """The part that `nest` put under `prefix`."""
+def section(state: dict[str, T], prefix: str) -> dict[str, T]:
+    """The state that `nest` put under `prefix`."""
     start = prefix + "."
     return {name.removeprefix(start): array for name, array in state.items() if name.startswith(start)}
 
@@ -26,7 +26,7 @@ def copied(state: State) -> State:
     return {name: array.copy() for name, array in state.items()}
 
 
-def without(state: State, *prefixes: str) -> State:
+def without(state: dict[str, T], *prefixes: str) -> dict[str, T]:
     return {name: array for name, array in state.items() if name.partition(".")[0] not in prefixes}
 
 
@@ -39,9 +39,8 @@ def with_room(array: Array, rows: int) -> Array:
     return larger
 
 
-@dataclass(frozen=True, eq=False)
 class Aligned:
-    """Base of dataclasses whose fields are arrays with one row per event."""
+    """Base of classes whose attributes are arrays with one row per event."""
 
     def state(self) -> State:
         return dict(vars(self))
@@ -58,14 +57,17 @@ class Aligned:
         for name, array in vars(self).items():
             array[index] = getattr(rows, name)
 
+    def replace(self, **arrays: Array) -> Self:
+        return type(self)(**vars(self) | arrays)
+
     def with_room(self, rows: int) -> Self:
         return type(self)(**{name: with_room(array, rows) for name, array in vars(self).items()})
 
     @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])})
+    def join(cls, pieces: Sequence[Self]) -> Self:
+        if len(pieces) == 1:
+            return pieces[0]
+        return cls(**{name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in vars(pieces[0])})
 
 
 A = TypeVar("A", bound=Aligned)

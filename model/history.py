@@ -31,26 +31,26 @@ class History:
         if not self._half:
             return
         for start in range(0, len(examples), self._half):
-            part = examples[start : start + self._half]
-            if leaving := self.latest.oldest(len(self.latest) + len(part) - self._half):
+            span = examples[start : start + self._half]
+            if leaving := self.latest.oldest(len(self.latest) + len(span) - self._half):
                 numbers = learned - len(examples) + start - len(self.latest) + np.arange(len(leaving))
                 shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
                 self._older.add(leaving[(numbers * _GOLDEN) % 1 < shares])
-            self.latest.add(part)
+            self.latest.add(span)
 
     def forget(self, count: int) -> None:
         """Take back the latest `count` events."""
         self._older.drop_latest(max(0, count - len(self.latest)))
         self.latest.drop_latest(count)
 
-    def for_refit(self, recency: Array) -> tuple[Examples, bool] | None:
-        """Once the sample is whole, its `recency` features are hidden, and the second value says so.
+    def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
+        """Once the sample is whole, its `recent` features are hidden, and the second value says so.
 
         The trees then also learn what to say when nothing recent is known, which is a scorer's lot.
         """
         older, latest = self._older.latest(), self.latest.latest()
-        hidden = len(self._older) == self._half and bool(recency.any())
+        hidden = len(self._older) == self._half and bool(recent.any())
         if older and hidden:
-            older.dense[:, recency] = np.nan
-        parts = [part for part in (older, latest) if part]
-        return (Examples.join(parts), hidden) if parts else None
+            older.dense[:, recent] = np.nan
+        halves = [half for half in (older, latest) if half]
+        return (Examples.join(halves), hidden) if halves else None

@@ -28,7 +28,7 @@ class Mix:
         return {"first": self._first, "weights": self.weights, "curvature": self._curvature, "slope": self._slope}
 
     def scores(self, parts: Array) -> Array:
-        """[n, parts, outputs] -> [n, outputs]"""
+        """[n, weights, outputs] -> [n, outputs]"""
         return np.einsum("npk,p->nk", parts, self.weights)
 
     def learn(self, parts: Array, targets: Array, weights: Array) -> None:

@@ -1,219 +1,198 @@
 """The whole model, with its two verbs: `predict` and `learn`."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from .arrays import Array, State, copied, nest, section
-from .data.schema import Rows, Schema
-from .features.layout import Features
-from .hedge import Hedge
+from .blueprint import Blueprint
+from .changes import Touched
+from .data.schema import Rows
+from .decoding import RowDecoder
+from .features.encoder import Lesson
+from .features.layout import Layout
+from .long_run import LongRunBlend
 from .mix import Mix
-from .network.descent import Descent
-from .network.student import Activations, Student
-from .parts import linear
-from .parts import trees as teacher
-from .parts.linear import Linear
-from .parts.trees import Examples, Teacher
+from .parts import PARTS
+from .parts.part import Encoded, Part
+from .parts.trees import Examples, Teacher, Trees
 from .settings import ModelSettings
 from .store.version import Version
-from .task import Task
 
 _LARGEST_SCORE = {True: 30.0, False: 1e6}  # by whether the task classifies
 _SERVING_AGE = 32_768
 
 
-@dataclass(frozen=True, eq=False)
+class _Prepared(NamedTuple):
+    revision: object  # the model's, which every update replaces
+    encoded: Encoded
+    work: list[Any]  # each part's
+
+
 class Forecast(Rows):
     """Rows with what the model saw and said on their arrival, before their labels touched anything."""
 
-    statistics: Array  # float32 [n, statistics]
-    parts: Array  # float32 [n, parts, outputs]
+    __slots__ = ("prepared",)  # a slot, so that it is left behind when rows are taken or joined
+
+    derived: Array  # float32 [n, derived features]
+    scores: Array  # float32 [n, the mix's weights, outputs]
     predictions: Array  # float64 [n, outputs]
 
-
-@dataclass(frozen=True)
-class _Work:
-    """What predicting and learning both need of the same rows."""
-
-    dense: Array
-    slots: Array
-    embedding_slots: Array
-    leaves: Array | None
-    network: Activations
-
-
-def first_weights(settings: ModelSettings) -> dict[str, float]:
-    """The parts of the mix, in order, with the weights that they start from."""
-    experts = [("DeepGBM",)] if {"gbdt2nn", "catnn"} - set(settings.without) else []
-    experts += [teacher.PARTS] if "teacher" not in settings.without else []
-    experts += [linear.PARTS] if "linear" not in settings.without else []
-    return {part: 1 / len(experts) for expert in experts for part in expert} | {"constant": 0.0}
+    def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
+        super().__init__(**arrays)
+        self.prepared = prepared
 
 
 @dataclass
-class Model:
-    schema: Schema
-    settings: ModelSettings
-    task: Task
-    features: Features
-    teacher: Teacher
-    student: Student
-    linear: Linear
-    mix: Mix
-    hedge: Hedge
+class Counts:
     learned: int  # rows and events that these weights have learned
     refitted_at: int  # what `learned` was when the trees were fitted
     clock: int  # as `learned`, but it also moves when the model ages without learning
-    serving: bool = False  # it predicts long after it last learned
-    _latest: tuple[Forecast, _Work] | None = field(default=None, init=False)
+    taught_at: int  # the clock after the last update
+
+
+def first_weights(parts: list[Part[Any]]) -> dict[str, float]:
+    """The scores that the mix weighs, in order, with the weights that they start from."""
+    return {name: 1 / len(parts) for part in parts for name in part.score_names} | {"constant": 0.0}
+
+
+class Model:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        layout: Layout,
+        trees: Trees,
+        parts: list[Part[Any]],
+        mix: Mix,
+        blend: LongRunBlend,
+        counts: Counts,
+    ) -> None:
+        """`trees` also tell which columns matter, so a model has them even if they are not among its `parts`."""
+        self._blueprint, self.schema, self.task = blueprint, blueprint.schema, blueprint.task
+        self.layout, self._trees, self._parts, self._mix, self._blend = layout, trees, parts, mix, blend
+        self.counts = counts
+        self._serving = False  # it predicts long after it last learned
+        self._revision = object()
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self._blueprint.settings
+
+    @settings.setter
+    def settings(self, settings: ModelSettings) -> None:
+        self._blueprint.settings = settings
 
     def predict(self, rows: Rows) -> Forecast:
         """Changes no weight, and does not read the labels."""
-        slots, without = self.features.slots(rows), self.settings.without
-        statistics = self.features.read(slots, self.clock)
-        work = self._work(rows, statistics, slots)
-        parts = [work.network.scores[:, None]] if work.network.gbdt2nn or work.network.catnn else []
-        if work.leaves is not None:
-            parts.append(self.teacher.scores(work.leaves))
-        if "linear" not in without:
-            parts.append(self.linear.scores(self.features.tables["linear"], rows, slots, self.clock))
-        parts.append(np.ones((len(rows), 1, self.task.outputs)))
-        limit = _LARGEST_SCORE[self.task.classifies]
-        scores = np.concatenate(parts, axis=1, dtype=np.float32).clip(-limit, limit)
+        slots = self.layout.slots(rows)
+        derived = self.layout.derive(rows, slots, self.counts.clock)
+        _, encoded, work = prepared = self._prepare(rows, derived, slots)
+        by_part = [part.scores(encoded, own) for part, own in zip(self._parts, work, strict=True)]
+        constant, limit = np.ones((len(rows), 1, self.task.outputs)), _LARGEST_SCORE[self.task.classifies]
+        scores = np.concatenate([*by_part, constant], axis=1, dtype=np.float32).clip(-limit, limit)
         scores[np.isnan(scores)] = 0
-        mixed = self.mix.scores(scores)
-        if self.serving and self.teacher.timeless:
-            mixed = self.hedge.scores(mixed, self._timeless_scores(work.dense))
-        forecast = Forecast(
-            *(rows.numbers, rows.categories, rows.labels, rows.weights, rows.baselines),
-            *(statistics, scores, self.task.predictions(mixed)),
-        )
-        self._latest = forecast, work
-        return forecast
+        mixed = self._mix.scores(scores)
+        if self._serving and self._trees.knows_long_run:
+            mixed = self._blend.scores(mixed, self._trees.long_run_scores(encoded.dense))
+        said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed)}
+        return Forecast(prepared, **rows.state() | said)
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
-        parts = [self.predict(rows[start : start + 256]).predictions for start in range(0, len(rows), 256)]
-        return np.concatenate(parts) if parts else np.zeros((0, self.task.outputs))
+        spans = [self.predict(rows[start : start + 256]).predictions for start in range(0, len(rows), 256)]
+        return np.concatenate(spans) if spans else np.zeros((0, self.task.outputs))
 
     def learn(self, batch: Forecast) -> tuple[Examples, bool]:
-        """One update of every part. Returns what was learned, and False if the network's step was discarded."""
-        features, settings = self.features, self.settings
-        if self._latest and self._latest[0] is batch:
-            work = self._latest[1]
-        else:
-            work = self._work(batch, batch.statistics, features.slots(batch))
-        self._latest = None
-        targets = self.task.tempered_targets(batch.labels, batch.predictions)
-        weights = self.task.weights(batch.weights)
+        """One update of every part. Returns what was learned, and False if a part's step was discarded."""
+        prepared, counts = batch.prepared, self.counts
+        if not (prepared and prepared.revision is self._revision):
+            prepared = self._prepare(batch, batch.derived, self.layout.slots(batch))
+        self._revision = object()
+        targets, weights = self.task.tempered_targets(batch.labels, batch.predictions), self.task.weights(batch.weights)
+        lesson = Lesson(batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock)
+        finite = [part.learn(lesson, work) for part, work in zip(self._parts, prepared.work, strict=True)]
+        self.layout.learn(lesson)
+        if batch.scores.shape[1] > 2:  # one score and the constant leave nothing to weigh
+            self._mix.learn(np.ascontiguousarray(batch.scores), targets, weights)
+        counts.learned += len(batch)
+        counts.clock = counts.taught_at = counts.clock + len(batch)
+        return Examples(prepared.encoded.dense, targets, weights), all(finite)
 
-        with np.errstate(all="ignore"):
-            by_row = self.student.backward(work.network, targets, weights)
-        # A mini-batch that closed early has a noisier gradient, and takes a shorter step.
-        scale = min(1.0, len(batch) / settings.online_batch_size) ** 0.5
-        embeddings = features.tables["embeddings"]
-        finite = self.student.step(by_row, embeddings, work.embedding_slots, Descent.online(settings), scale)
-        slots = features.observe(batch, work.slots, targets, weights, self.clock + len(batch))
-        if work.leaves is not None:
-            self.teacher.learn(work.leaves, targets, weights)
-        if "linear" not in settings.without:
-            self.linear.learn(features.tables["linear"], batch, slots, targets, weights, self.clock)
-        if batch.parts.shape[1] > 2:  # the network alone has w1 and w2
-            self.mix.learn(np.ascontiguousarray(batch.parts), targets, weights)
-        features.evict()
-        self.clock += len(batch)
-        self.learned += len(batch)
-        return Examples(work.dense, targets, weights), finite
+    def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
+        encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)
+        return _Prepared(self._revision, encoded, [part.prepare(encoded) for part in self._parts])
 
-    def _work(self, rows: Rows, statistics: Array, slots: Array) -> _Work:
-        dense, embedding_slots = np.hstack([rows.numbers, statistics]), self.features.embedding_slots(slots)
-        leaves = None if "teacher" in self.settings.without else self.teacher.forest.leaves(dense)
-        network = self.student.forward(dense, self.features.tables["embeddings"], embedding_slots)
-        return _Work(dense, slots, embedding_slots, leaves, network)
-
-    def _timeless_scores(self, dense: Array) -> Array:
-        """What the trees say when nothing recent is known."""
-        return self.teacher.forest.scores(np.where(self.features.recency(), np.nan, dense))
-
-    def learn_to_hedge(self, earlier: "Model", rows: Rows) -> None:
-        """`earlier` is a past state of this model, which meets `rows` as a scorer would."""
-        if earlier.teacher.timeless:
+    def learn_to_blend(self, earlier: "Model", rows: Rows) -> None:
+        """`earlier` is a past state of this model, which meets `rows` as a model that has stopped learning would."""
+        if earlier._trees.knows_long_run:
             seen = earlier.aged(_SERVING_AGE).predict(rows)
-            views = earlier.mix.scores(seen.parts), earlier._timeless_scores(np.hstack([seen.numbers, seen.statistics]))
-            targets = self.task.tempered_targets(rows.labels, seen.predictions)
-            self.hedge.learn(self.task, *views, targets, self.task.weights(rows.weights))
+            long_run = earlier._trees.long_run_scores(self.layout.dense(seen, seen.derived))
+            targets, weights = (
+                self.task.tempered_targets(rows.labels, seen.predictions),
+                self.task.weights(rows.weights),
+            )
+            self._blend.learn(self.task, earlier._mix.scores(seen.scores), long_run, targets, weights)
 
     def install(self, teacher: Teacher, fitted_at: int) -> None:
-        self.teacher, self.refitted_at, self._latest = teacher, fitted_at, None
+        self._trees.teacher, self.counts.refitted_at, self._revision = teacher, fitted_at, object()
 
     def aged(self, events: int = 4096) -> "Model":
         """This model `events` after it last learned: what was true only of the latest events has faded."""
-        return replace(self, clock=max(self.clock, int(self.features.statistics.overall[0, 0]) + events))
+        model = copy.copy(self)
+        model.counts = copy.copy(self.counts)
+        model.counts.clock = max(self.counts.clock, self.counts.taught_at + events)
+        return model
 
     def for_serving(self) -> "Model":
         """This model as it should predict for an unknown time without learning."""
-        return replace(self.aged(_SERVING_AGE), serving=True)
+        model = self.aged(_SERVING_AGE)
+        model._serving = True
+        return model
 
     def warm_up(self) -> None:
         """Compile the inner loops now, on a copy, rather than while an event waits."""
-        model, schema = self.copy(), self.schema
-        numbers, categories = (
-            np.zeros((2, len(schema.numeric)), np.float32),
-            np.zeros((2, len(schema.category_names)), np.uint64),
-        )
-        model.learn(model.predict(Rows(numbers, categories, np.zeros(2), np.ones(2), np.zeros(2))))
+        model = self.copy()
+        model.learn(model.predict(RowDecoder(self.schema).blank(2).replace(labels=np.zeros(2))))
+
+    def mix_weights(self) -> dict[str, float]:
+        return dict(zip(first_weights(self._parts), self._mix.weights.tolist(), strict=True))
 
     def importance(self) -> dict[str, float]:
         """Each column's share of the teacher's gain, greatest first."""
-        owners, forest = self.features.owners(), self.teacher.forest
-        gains = np.bincount(owners + 1, forest.gain_by_feature(np.arange(len(forest.roots)), len(owners)))
-        names = ("(recent labels)", *self.schema.field_names)
-        return {names[i]: float(gains[i] / gains.sum()) for i in np.argsort(-gains) if gains[i] > 0}
+        gains = self._trees.gains()
+        ranked, total = sorted(gains.items(), key=lambda pair: -pair[1]), sum(gains.values())
+        return {"(recent labels)" if name is None else name: gain / total for name, gain in ranked if gain > 0}
 
     def describe(self) -> dict[str, Any]:
-        """The JSON part of the model in a version."""
-        return {
-            "schema": msgspec.to_builtins(self.schema),
-            "settings": self.settings.model_dump(),
-            "task": asdict(self.task),
-            "counts": {"learned": self.learned, "refitted_at": self.refitted_at, "clock": self.clock},
-        }
+        """What a version's manifest says of the model."""
+        return self._blueprint.describe() | {"parts": [p.name for p in self._parts], "counts": dict(vars(self.counts))}
 
     def state(self) -> State:
         """The arrays of the model in a version. They are views, valid until the next update."""
-        return nest(
-            features=self.features.state(),
-            teacher=self.teacher.state(),
-            student=self.student.state(),
-            linear=self.linear.state(),
-            mix=self.mix.state(),
-            hedge={"sums": self.hedge.sums},
-        )
+        parts = {part.name: part.state() for part in (self._trees, *self._parts)}
+        return nest(layout=self.layout.state(), **parts, mix=self._mix.state(), blend={"sums": self._blend.sums})
+
+    def touched(self) -> dict[str, Touched]:
+        return nest(layout=self.layout.touched(), **{part.name: part.touched() for part in self._parts})
 
     @classmethod
     def restore(cls, description: dict[str, Any], state: State) -> "Model":
-        """The model works on a copy of `state`."""
-        settings, task = ModelSettings.parse(description["settings"]), Task(**description["task"])
-        state = copied(state)
-        return cls(
-            msgspec.convert(description["schema"], Schema),
-            settings,
-            task,
-            Features(section(state, "features"), task.outputs, settings),
-            Teacher.restore(section(state, "teacher"), task),
-            Student(task, section(state, "student")),
-            Linear(task, section(state, "linear")),
-            Mix(task, section(state, "mix")),
-            Hedge(state["hedge.sums"]),
-            **description["counts"],
-        )
+        """The model works on `state` itself, and changes it if it learns."""
+        blueprint, kinds = Blueprint.restore(description), {kind.name: kind for kind in PARTS}
+        layout = Layout(blueprint, section(state, "layout"))
+        trees = Trees(blueprint, layout, section(state, Trees.name))
+        parts = [
+            trees if name == Trees.name else kinds[name](blueprint, layout, section(state, name))
+            for name in description["parts"]
+        ]
+        mix, blend = Mix(blueprint.task, section(state, "mix")), LongRunBlend(state["blend.sums"])
+        return cls(blueprint, layout, trees, parts, mix, blend, Counts(**description["counts"]))
 
     @classmethod
     def of(cls, version: Version) -> "Model":
-        return cls.restore(version.header.model, section(version.arrays, "model"))
+        return cls.restore(version.header.model, copied(section(version.arrays, "model")))
 
     def copy(self) -> "Model":
-        return Model.restore(self.describe(), self.state())
+        return Model.restore(self.describe(), copied(self.state()))

@@ -1,6 +1,6 @@
 """Settings of the model. Each field is also a flag, a `DEEPGBM_*` variable and a TOML key."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
@@ -8,7 +8,7 @@ from .errors import DeepGBMError
 
 OptimizerName = Literal["adamw", "sgd"]
 ScheduleName = Literal["constant", "inverse-time"]
-PartName = Literal["gbdt2nn", "catnn", "teacher", "linear"]
+PartName = Annotated[str, "a switch of a part"]
 
 
 class Settings(BaseModel):
@@ -163,8 +163,12 @@ class ModelSettings(OnlineSettings):
 
     @model_validator(mode="after")
     def _some_part(self) -> Self:
-        if set(self.without) == set(get_args(PartName)):
-            raise ValueError("--without leaves no part to predict with")
+        if self.without:
+            from .parts import PARTS  # too slow an import for --help
+
+            switches = [switch for part in PARTS for switch in part.switches]
+            if unknown := set(self.without).difference(switches):
+                raise ValueError(f"--without: {min(unknown)!r} is not one of {', '.join(switches)}")
         return self
 
 

@@ -13,7 +13,7 @@ def feature_drift(model: Model, rows: Rows) -> dict[str, float]:
     """Each column's population stability index. Above 0.25 is usually called a large shift."""
     if len(rows) < _FEWEST_ROWS:
         return {}
-    now, then = model.features.shares(rows) + _FLOOR, model.features.table_shares + _FLOOR
-    indices = ((now - then) * np.log(now / then)).sum(axis=1).tolist()
-    # The hour and the weekday come last and are left out: a short window never covers them evenly.
-    return dict(zip(model.schema.numeric + model.schema.categorical, indices, strict=False))
+    indices = {}
+    for (column, now), then in zip(model.layout.shares(rows).items(), model.layout.table_shares, strict=False):
+        indices[column] = float((now - then) @ np.log((now + _FLOOR) / (then + _FLOOR)))
+    return indices

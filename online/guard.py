@@ -68,13 +68,13 @@ class Guard:
         if not live.settings.guard:
             return None
         good = self._good = self._good or live.copy()
-        due = live.learned + TRIAL_EVENTS - good.learned >= KEEP_EVERY
+        due = live.counts.learned + TRIAL_EVENTS - good.counts.learned >= KEEP_EVERY
         if due or self._jumped or self.watch.unsettled_for or len(self._trial):
             ours, theirs = live.predictions(batch), good.aged().predictions(batch)
             losses = [event_losses(live.task.name, predicted, batch.labels) for predicted in (ours, theirs)]
             self._trial = np.vstack([self._trial, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])])
             if due and not self.watch.unsettled_for:
-                live.learn_to_hedge(good, batch)
+                live.learn_to_blend(good, batch)
         if len(self._trial) < TRIAL_EVENTS:
             return None
         trial, self._trial = self._trial, self._trial[:0]
@@ -98,11 +98,11 @@ class Guard:
         if flood_is_over or watch.worse_for >= _PERSISTENT:
             log.warning(
                 "rolling back %s events: the live model's mean loss is %.4g, and its last good state's is %.4g",
-                *(f"{live.learned - good.learned:,}", ours, theirs),
+                *(f"{live.counts.learned - good.counts.learned:,}", ours, theirs),
             )
             self._settle()
             restored = good.copy()
-            restored.settings, restored.clock = live.settings, max(good.clock, live.clock)
+            restored.settings, restored.counts.clock = live.settings, max(good.counts.clock, live.counts.clock)
             return restored
 
         opposite = watch.suspect_for > count and watch.agreement < -_SURE * watch.suspect_for**0.5

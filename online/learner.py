@@ -138,12 +138,12 @@ class Learner:
         progress.discarded_updates += not finite
         progress.outcomes["learned"] += len(batch)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
-        self._refresher.history.add(examples, self.model.learned)
+        self._refresher.history.add(examples, self.model.counts.learned)
         progress.refits += self._refresher.advance(self.model)
 
     def _roll_back(self, restored: Model, batch: Forecast) -> Forecast:
         """Returns `batch` as the restored model sees it."""
-        undone = self.model.learned - restored.learned
+        undone = self.model.counts.learned - restored.counts.learned
         self.progress.rollbacks += 1
         self.progress.undone += undone
         self._refresher.forget(undone)

@@ -1,14 +1,13 @@
 """What an operator's request does to a version. History only grows: the result is the next version."""
 
 import copy
-import math
 
 import numpy as np
 from msgspec.structs import replace
 
-from ..model.arrays import Array, State, nest, section, without
+from ..model.arrays import State, nest, section, without
+from ..model.carry_over import carried_labels, carried_over
 from ..model.data.schema import Rows, Schema
-from ..model.data.values import CategoryHashes
 from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
 from ..model.store.requests import Request
@@ -58,31 +57,10 @@ def _converted(held: State, old: Schema, model: Model) -> State:
     for prefix in ("join.events", "pending.events"):
         if not (saved := section(held, prefix)):
             continue
-        events = Forecast(**saved)
-        numbers = np.full((len(events), len(new.numeric)), np.nan, np.float32)
-        _copy_columns(events.numbers, old.numeric, numbers, new.numeric)
-        missing = np.array([CategoryHashes(name)[None] for name in new.category_names], np.uint64)
-        categories = np.tile(missing, (len(events), 1))
-        _copy_columns(events.categories, old.category_names, categories, new.category_names)
-        rows = Rows(numbers, categories, _labels(events.labels, old, new), events.weights, events.baselines)
-        parts = [model.predict(rows[start : start + 4096]) for start in range(0, len(rows), 4096)]
-        held |= nest(**{prefix: Forecast.join(parts).state()})
+        rows = carried_over(Rows(**saved), old, new)
+        spans = [model.predict(rows[start : start + 4096]) for start in range(0, len(rows), 4096)]
+        held = {name: array for name, array in held.items() if not name.startswith(prefix + ".")}
+        held |= nest(**{prefix: Forecast.join(spans).state()})
     if len(early := held.get("join.early.values", np.zeros(0))):
-        held["join.early.values"] = _labels(early, old, new)
+        held["join.early.values"] = carried_labels(early, old, new)
     return held
-
-
-def _copy_columns(source: Array, source_names: tuple[str, ...], target: Array, names: tuple[str, ...]) -> None:
-    places = {name: index for index, name in enumerate(source_names)}
-    for index, name in enumerate(names):
-        if name in places:
-            target[:, index] = source[:, places[name]]
-
-
-def _labels(labels: Array, old: Schema, new: Schema) -> Array:
-    if bool(old.classes) != bool(new.classes) or not set(old.classes) <= set(new.classes):
-        raise DeepGBMError("events are waiting to be learned, and the other model lacks their task or classes")
-    if not old.classes:
-        return labels
-    places = np.array([*map(new.classes.index, old.classes), math.nan])
-    return places[np.nan_to_num(labels, nan=-1).astype(int)]

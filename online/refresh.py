@@ -24,7 +24,7 @@ def refit_interval(learned: int, longest: int) -> int:
 @dataclass(frozen=True)
 class _Refit:
     forest: Future[Forest]
-    timeless: bool
+    knows_long_run: bool
     learned: int  # the model's count when it began
 
 
@@ -39,18 +39,18 @@ class Refresher:
 
     def advance(self, model: Model) -> bool:
         """Start a refit that is due, and install one that is done. True if `model` has new trees."""
-        if not self._running and self._due(model) and (kept := self.history.for_refit(model.features.recency())):
-            examples, timeless = kept
+        if not self._running and self._due(model) and (kept := self.history.for_refit(model.layout.recent)):
+            examples, knows_long_run = kept
             if self._executor:
                 forest = self._executor.submit(refit_teacher, examples, model.task, model.settings)
             else:
                 (forest := Future()).set_result(refit_teacher(examples, model.task, model.settings))
-            self._running = _Refit(forest, timeless, model.learned)
+            self._running = _Refit(forest, knows_long_run, model.counts.learned)
         if not (self._running and self._running.forest.done()):
             return False
         refit, self._running = self._running, None
-        teacher = Teacher(refit.forest.result(), model.task, refit.timeless)
-        if since := self.history.latest.latest(model.learned - refit.learned):
+        teacher = Teacher(refit.forest.result(), model.task, refit.knows_long_run)
+        if since := self.history.latest.latest(model.counts.learned - refit.learned):
             teacher.learn(teacher.forest.leaves(np.ascontiguousarray(since.dense)), since.targets, since.weights)
         model.install(teacher, refit.learned)
         return True
@@ -65,5 +65,7 @@ class Refresher:
         if not settings.refit_every or "teacher" in settings.without:
             return False
         # After a rollback the history may be nearly empty, and trees fitted on it would know little.
-        enough = len(self.history) >= min(model.learned, settings.refit_rows) // 2
-        return enough and model.learned - model.refitted_at >= refit_interval(model.refitted_at, settings.refit_every)
+        enough = len(self.history) >= min(model.counts.learned, settings.refit_rows) // 2
+        return enough and model.counts.learned - model.counts.refitted_at >= refit_interval(
+            model.counts.refitted_at, settings.refit_every
+        )

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from typing import Any, Literal
+from typing import Any
 
 import polars as pl
 
 from ...model.data import values
 from ...model.data.schema import Schema, TaskName
 from ...model.errors import DeepGBMError
+from ...model.features import ENCODERS
 from ..settings import ColumnSettings
 from .table import Table
 
@@ -21,7 +22,7 @@ _CODE = r"^0\d+$|^[+-]?\d{17,}$"  # leading zeros, or more digits than a float h
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"
 _DRESSED_NUMBER = r"^[(+\-−]?[$€£]? ?[+\-−]?(\d{1,3}([,.' \u00a0\u202f]\d{3})+|\d+)([,.]\d+)? ?[%$€£)]?$"  # noqa: RUF001
 
-Role = Literal["numeric", "categorical", "ignored"]
+Role = str  # an encoder's kind, or "ignored"
 
 
 def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[str, str]]:
@@ -34,8 +35,9 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     for name in table.frame.columns:
         if name not in (options.label, options.id, options.time, options.weight, options.baseline_column):
             role, notes[name] = (given[name], "") if name in given else _infer_role(table, name)
-            roles[role].append(name)
-    if not (roles["numeric"] or roles["categorical"] or options.time):
+            roles.setdefault(role, []).append(name)
+    ignored = roles.pop("ignored")
+    if not (any(roles.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
     task, classes = _infer_task(table, options)
     if options.baseline_column and task == "multiclass":
@@ -44,9 +46,10 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         task=task,
         label=options.label,
         classes=classes,
-        numeric=tuple(roles["numeric"]),
-        categorical=tuple(roles["categorical"]),
-        ignored=tuple(roles["ignored"]),
+        numeric=tuple(roles.pop("numeric")),
+        categorical=tuple(roles.pop("categorical")),
+        other={kind: tuple(names) for kind, names in roles.items()},
+        ignored=tuple(ignored),
         id=options.id,
         time=options.time,
         time_format=options.time_format,
@@ -58,18 +61,21 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
 
 def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     flags: dict[str, str] = {}
-    for flag in ("label", "id", "time", "weight", "baseline-column", "ignore", "categorical", "numeric"):
-        given = getattr(options, flag.replace("-", "_"))
+    roles = {"ignore": "ignored"} | {encoder.kind: encoder.kind for encoder in ENCODERS}
+    for flag in ("label", "id", "time", "weight", "baseline-column", *roles):
+        given = getattr(options, flag.replace("-", "_"), None)  # a kind of column need not have a flag
         for name in (given,) if isinstance(given, str) else given or ():
             table.column(name, f"--{flag}")
             if flags.setdefault(name, flag) != flag:
                 raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
-    roles: dict[str, Role] = {"ignore": "ignored", "categorical": "categorical", "numeric": "numeric"}
     return {name: roles[flag] for name, flag in flags.items() if flag in roles}
 
 
 def _infer_role(table: Table, name: str) -> tuple[Role, str]:
     column = table.column(name)
+    for encoder in ENCODERS:
+        if reason := encoder.recognise(column):
+            return encoder.kind, reason
     if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
         return "ignored", "lists and bytes are not features"
     if column.dtype.is_temporal():

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...model.data import values
-from ...model.data.decoding import Column, RowDecoder
+from ...model.data import columns, values
+from ...model.data.columns import Column
 from ...model.data.schema import Rows, Schema
+from ...model.decoding import RowDecoder
 from ...model.errors import DeepGBMError
 from ..settings import TableSettings
 from . import files
@@ -100,8 +101,8 @@ class Table:
 
     def rows(self, schema: Schema, *, labelled: bool = True) -> Rows:
         """Decode every row. A value that does not fit the schema is an error that names its row."""
-        self.require(*schema.numeric, *schema.categorical, *filter(None, [schema.time]))
-        decoder, parts = RowDecoder(schema), []
+        self.require(*schema.feature_columns, *filter(None, [schema.time]))
+        decoder, chunks = RowDecoder(schema), []
         numeric = {*schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label}
         unread = () if labelled else (schema.label, schema.weight, schema.baseline)
         for start in range(0, max(len(self), 1), _ROWS_PER_CHUNK):
@@ -114,15 +115,15 @@ class Table:
 
             rows, faults = decoder.decode(len(chunk), raw)
             self._refuse(faults.features | faults.labels, start)
-            parts.append(rows)
-        return Rows.join(parts)
+            chunks.append(rows)
+        return Rows.join(chunks)
 
     def times(self, name: str, time_format: str | None = None, flag: str = "--time") -> np.ndarray:
         """A column in seconds since 1970; NaN where it is missing."""
         column, faults = self.column(name, flag), {}
         if column.dtype in (pl.Datetime, pl.Date):
             return column.dt.epoch("us").to_numpy() / 1e6
-        seconds = RowDecoder.times(column.to_list(), name, time_format, faults)
+        seconds = columns.times(column.to_list(), name, time_format, faults)
         self._refuse({row: f"{fault}; --time-format describes others" for row, fault in faults.items()})
         return seconds
 

@@ -1,6 +1,5 @@
 """Down-sampling of negatives."""
 
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -21,4 +20,4 @@ def sample_negatives(rows: R, rate: float, seen: int) -> tuple[R, Array]:
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
     kept = (rows.labels == 1) | (mixed / 2.0**64 < rate)
     rows = rows[kept]
-    return replace(rows, weights=np.where(rows.labels == 1, rows.weights, rows.weights / rate)), kept
+    return rows.replace(weights=np.where(rows.labels == 1, rows.weights, rows.weights / rate)), kept

@@ -1,6 +1,5 @@
 """Which columns a model reads, and the arrays that they become."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -16,6 +15,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     classes: tuple[str, ...] = ()  # for a binary task: negative, positive
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    other: dict[str, tuple[str, ...]] = {}  # the columns of every further kind, by its encoder's `kind`
     ignored: tuple[str, ...] = ()
     id: str | None = None
     time: str | None = None
@@ -30,23 +30,29 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
         return self.categorical + calendar
 
     @property
-    def field_names(self) -> tuple[str, ...]:
-        return self.numeric + self.category_names
+    def by_kind(self) -> dict[str, tuple[str, ...]]:
+        return {"numeric": self.numeric, "categorical": self.categorical} | self.other
+
+    @property
+    def feature_columns(self) -> tuple[str, ...]:
+        return tuple(name for names in self.by_kind.values() for name in names)
 
     @property
     def columns(self) -> frozenset[str]:
         """Every column of the table that the model was made from."""
         named = (self.label, self.id, self.time, self.weight, self.baseline)
-        named += self.numeric + self.categorical + self.ignored
+        named += self.feature_columns + self.ignored
         return frozenset(name for name in named if name is not None)
 
 
-@dataclass(frozen=True, eq=False)
 class Rows(Aligned):
-    """Table rows or events, decoded."""
+    """Table rows or events, decoded. Every further kind of column adds an array under its encoder's name."""
 
     numbers: Array  # float32 [n, numeric columns]; NaN is missing
     categories: Array  # uint64 [n, category columns]: hashes, so that no id passes through a float
     labels: Array  # float64 [n]: the value or the class's index; NaN is no label
     weights: Array  # float64 [n]
     baselines: Array  # float64 [n]: what the user's present model predicted, or NaN
+
+    def __init__(self, **arrays: Array) -> None:
+        vars(self).update(arrays)

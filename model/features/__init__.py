@@ -1,1 +1,16 @@
 """One encoder for each kind of column, and the layout that places their outputs."""
+
+from ..data.schema import Schema
+from .categories import Categories
+from .encoder import Encoder
+from .numbers import Numbers
+
+# A new kind goes last: saved models rely on this order.
+ENCODERS: list[type[Encoder]] = [
+    Numbers,
+    Categories,
+]
+
+
+def encoders_of(schema: Schema) -> list[type[Encoder]]:
+    return [encoder for encoder in ENCODERS if encoder.columns(schema) is not None]

@@ -1,1 +1,14 @@
 """What the mix weighs."""
+
+from typing import Any
+
+from .linear import Linear
+from .network import Network
+from .part import Part
+from .trees import Trees
+
+PARTS: list[type[Part[Any]]] = [
+    Network,
+    Trees,
+    Linear,
+]

@@ -4,67 +4,75 @@ It is a Kalman filter with a diagonal covariance. Every weight drifts back to ze
 the prior, with its own time constant; a step moves each weight in proportion to its variance.
 """
 
+from typing import NamedTuple, Self
+
 import numpy as np
 from numba import njit
 
 from ..arrays import Array, State
-from ..data.schema import Rows
-from ..task import Task, link_in_place
+from ..blueprint import Blueprint
+from ..features.encoder import Lesson
+from ..features.layout import Layout
+from ..task import link_in_place
+from .part import Encoded, Part
 
-PARTS = ("slow linear", "fast linear", "level")
-PAIRED_FIELDS = 8
+
+class _Drift(NamedTuple):
+    prior: float  # a variance, shared among the weights of that kind that an event uses
+    events: float  # the time constant
+
+
+_PAIRED_FIELDS = 8
 _PAIR_ROWS = 2**16
-# A prior variance, shared among the weights of that kind that an event uses, and a time constant in events.
-_SLOW, _FAST, _LEVEL, _PAIRS = (2.0, 1e6), (0.3, 1e3), (0.2, 500.0), (0.5, 1e5)
+_SLOW, _FAST, _LEVEL, _PAIRS = _Drift(2.0, 1e6), _Drift(0.3, 1e3), _Drift(0.2, 500.0), _Drift(0.5, 1e5)
 
 
-class Linear:
+class Linear(Part[Array]):
     """A row is the time of its last step, then [speed, output, (mean, share of the prior variance lost)].
 
-    A slot's row and the bias have a slow and a fast speed. A pair, which is hashed to its row, has one.
+    A slot's row and the bias have a slow and a fast speed. A pair, which is hashed to its row, has one. The
+    part's work is the row of each pair.
     """
 
-    def __init__(self, task: Task, state: State) -> None:
-        self._task = task
+    name, switches, score_names = "linear", ("linear",), ("slow linear", "fast linear", "level")
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
+        self._task, self._layout, self._tables = blueprint.task, layout, layout.tables
         self._bias, self._pairs, self._paired = state["bias"], state["pairs"], state["paired"]
 
     @classmethod
-    def start(cls, task: Task, paired: Array) -> "Linear":
-        pairs = np.zeros((_PAIR_ROWS // task.outputs if len(paired) > 1 else 0, 1 + 2 * task.outputs))
-        return cls(task, {"bias": cls.table(task, 1), "pairs": pairs, "paired": paired})
-
-    @staticmethod
-    def table(task: Task, slots: int) -> Array:
-        return np.zeros((slots, 1 + 4 * task.outputs))
+    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float]) -> Self:
+        outputs = blueprint.task.outputs
+        paired = np.argsort([-gains[column] for column in layout.fields], kind="stable")[:_PAIRED_FIELDS]
+        pairs = np.zeros((_PAIR_ROWS // outputs if len(paired) > 1 else 0, 1 + 2 * outputs))
+        layout.tables.add("linear", 1 + 4 * outputs)
+        return cls(blueprint, layout, {"bias": np.zeros((1, 1 + 4 * outputs)), "pairs": pairs, "paired": paired})
 
     def state(self) -> State:
         return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired}
 
-    def scores(self, table: Array, rows: Rows, slots: Array, clock: int) -> Array:
-        """[n, parts, outputs]"""
-        pairs = self._pair_slots(rows, slots)
-        return _scores(table, slots, self._bias, self._pairs, pairs, float(clock), self._task.outputs)
+    def prepare(self, encoded: Encoded) -> Array:
+        return _hash_pairs(self._layout.keys(encoded.rows, encoded.slots), self._paired, len(self._pairs))
 
-    def learn(self, table: Array, rows: Rows, slots: Array, targets: Array, weights: Array, clock: int) -> None:
-        pairs = self._pair_slots(rows, slots)
-        _learn(table, slots, self._bias, self._pairs, pairs, float(clock), targets, weights, self._task.classifies)
+    def scores(self, encoded: Encoded, work: Array) -> Array:
+        weights = self._tables["linear"], encoded.slots, self._bias, self._pairs, work
+        return _scores(*weights, float(encoded.clock), self._task.outputs)
 
-    def _pair_slots(self, rows: Rows, slots: Array) -> Array:
-        return _hash_pairs(slots, np.ascontiguousarray(rows.categories), self._paired, len(self._pairs))
+    def learn(self, lesson: Lesson, work: Array) -> bool:
+        weights = self._tables["linear"], lesson.slots, self._bias, self._pairs, work
+        _learn(*weights, float(lesson.clock), lesson.targets, lesson.weights, self._task.classifies)
+        return True
 
 
 @njit(cache=True, nogil=True)
-def _hash_pairs(slots: Array, categories: Array, paired: Array, rows: int) -> Array:
-    """A number enters by its bucket, and a category by its hash, since an id's slot can change."""
-    numbers, u = slots.shape[1] - categories.shape[1], np.uint64
-    hashed = np.empty((len(slots), len(paired) * (len(paired) - 1) // 2), np.int64)
-    keys = np.empty(len(paired), np.uint64)
-    for event in range(len(slots)):
+def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
+    u = np.uint64
+    hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.int64)
+    for event in range(len(keys)):
         place = 0
-        for first, field in enumerate(paired):
-            keys[first] = u(slots[event, field]) if field < numbers else categories[event, field - numbers]
-            for second in range(first):
-                mixed = (keys[first] * u(0x9E3779B97F4A7C15) + keys[second]) * u(0xBF58476D1CE4E5B9)
+        for index, first in enumerate(paired):
+            for second in paired[:index]:
+                mixed = (keys[event, first] * u(0x9E3779B97F4A7C15) + keys[event, second]) * u(0xBF58476D1CE4E5B9)
                 hashed[event, place] = ((mixed >> u(32)) * u(rows)) >> u(32)
                 place += 1
     return hashed
@@ -85,16 +93,16 @@ def _scores(
     for event in range(len(slots)):
         for output in range(outputs):
             first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            slow, fast = _left(now - bias[0, 0], _SLOW[1]) * bias[0, first], 0.0
+            slow, fast = _left(now - bias[0, 0], _SLOW.events) * bias[0, first], 0.0
             for field in range(slots.shape[1]):
                 slot = slots[event, field]
-                slow += _left(now - table[slot, 0], _SLOW[1]) * table[slot, first]
-                fast += _left(now - table[slot, 0], _FAST[1]) * table[slot, second]
+                slow += _left(now - table[slot, 0], _SLOW.events) * table[slot, first]
+                fast += _left(now - table[slot, 0], _FAST.events) * table[slot, second]
             for pair in range(pair_slots.shape[1]):
                 slot = pair_slots[event, pair]
-                slow += _left(now - pairs[slot, 0], _PAIRS[1]) * pairs[slot, first]
+                slow += _left(now - pairs[slot, 0], _PAIRS.events) * pairs[slot, first]
             scores[event, 0, output], scores[event, 1, output] = slow, fast
-            scores[event, 2, output] = _left(now - bias[0, 0], _LEVEL[1]) * bias[0, second]
+            scores[event, 2, output] = _left(now - bias[0, 0], _LEVEL.events) * bias[0, second]
     return scores
 
 
@@ -111,7 +119,7 @@ def _learn(
     classifies: bool,
 ) -> None:
     outputs, fields, pair_count = targets.shape[1], slots.shape[1], pair_slots.shape[1]
-    slow, fast, paired = _SLOW[0] / fields, _FAST[0] / fields, _PAIRS[0] / max(pair_count, 1)
+    slow, fast, paired = _SLOW.prior / fields, _FAST.prior / fields, _PAIRS.prior / max(pair_count, 1)
     expected, variances = np.empty(outputs), np.empty(outputs)
 
     def age(rows: Array, slot: int, place: int, now: float, time_constant: float, prior: float) -> tuple[float, float]:
@@ -131,14 +139,20 @@ def _learn(
         now = clock + event
         for output in range(outputs):
             first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            a, b = age(bias, 0, first, now, _SLOW[1], _SLOW[0]), age(bias, 0, second, now, _LEVEL[1], _LEVEL[0])
+            a, b = (
+                age(bias, 0, first, now, _SLOW.events, _SLOW.prior),
+                age(bias, 0, second, now, _LEVEL.events, _LEVEL.prior),
+            )
             mean, variance = a[0] + b[0], a[1] + b[1]
             for field in range(fields):
                 slot = slots[event, field]
-                a, b = age(table, slot, first, now, _SLOW[1], slow), age(table, slot, second, now, _FAST[1], fast)
+                a, b = (
+                    age(table, slot, first, now, _SLOW.events, slow),
+                    age(table, slot, second, now, _FAST.events, fast),
+                )
                 mean, variance = mean + (a[0] + b[0]), variance + (a[1] + b[1])
             for pair in range(pair_count):
-                a = age(pairs, pair_slots[event, pair], first, now, _PAIRS[1], paired)
+                a = age(pairs, pair_slots[event, pair], first, now, _PAIRS.events, paired)
                 mean, variance = mean + a[0], variance + a[1]
             expected[output], variances[output] = mean, variance
         link_in_place(expected, classifies)
@@ -150,8 +164,8 @@ def _learn(
                 weights[event] * (targets[event, output] - expected[output]) * damping,
                 curvature * damping,
             )
-            move(bias, 0, first, now, _SLOW[0], step, certainty)
-            move(bias, 0, second, now, _LEVEL[0], step, certainty)
+            move(bias, 0, first, now, _SLOW.prior, step, certainty)
+            move(bias, 0, second, now, _LEVEL.prior, step, certainty)
             for field in range(fields):
                 move(table, slots[event, field], first, now, slow, step, certainty)
                 move(table, slots[event, field], second, now, fast, step, certainty)

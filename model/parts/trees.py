@@ -6,11 +6,13 @@ import numpy as np
 from numba import njit
 
 from ..arrays import Aligned, Array, State, nest, section
+from ..blueprint import Blueprint
+from ..features.encoder import Lesson
+from ..features.layout import Layout
 from ..task import Task, link_in_place
 from .forest import Forest
+from .part import Encoded, Part
 
-# Late trees overfit noisy streams and are needed on clean ones, so the mix weighs them apart.
-PARTS = ("early trees", "late trees", "leaf updates")
 _EARLY_ROUNDS = 15
 _RATE = 0.01
 
@@ -19,15 +21,15 @@ _RATE = 0.01
 class Examples(Aligned):
     """Labelled events as the trees see them: every feature comes from earlier events only."""
 
-    dense: Array  # float32 [n, features]: the numbers, then the label statistics
+    dense: Array  # float32 [n, features]: as the layout places them
     targets: Array
     weights: Array
 
 
 class Teacher:
-    def __init__(self, forest: Forest, task: Task, timeless: bool = False, updates: Array | None = None) -> None:
+    def __init__(self, forest: Forest, task: Task, knows_long_run: bool = False, updates: Array | None = None) -> None:
         self.forest = forest
-        self.timeless = timeless  # the trees were also fitted on events whose recency features were missing
+        self.knows_long_run = knows_long_run  # it was also fitted on events whose recent features were hidden
         self._task = task
         # [nodes, 3]: the fitted value, what has been added to it, and AdaGrad's sum of squares
         self._leaves = np.column_stack(
@@ -36,29 +38,67 @@ class Teacher:
 
     def state(self) -> State:
         return nest(forest=self.forest.state()) | {
-            "timeless": np.array([self.timeless]),
+            "knows_long_run": np.array([self.knows_long_run]),
             "updates": self._leaves[:, 1:],
         }
 
     @classmethod
     def restore(cls, state: State, task: Task) -> "Teacher":
-        return cls(Forest(**section(state, "forest")), task, bool(state["timeless"][0]), state["updates"])
+        return cls(Forest(**section(state, "forest")), task, bool(state["knows_long_run"][0]), state["updates"])
 
     def scores(self, leaves: Array) -> Array:
-        """[n, parts, outputs] for `forest.leaves(dense)`."""
+        """[n, score names, outputs] for `forest.leaves(dense)`."""
         return _scores(leaves, self._leaves, self._task.outputs, _EARLY_ROUNDS)
 
     def learn(self, leaves: Array, targets: Array, weights: Array) -> None:
         _learn(leaves, self._leaves, targets, weights, self._task.classifies, _RATE)
 
 
+class Trees(Part[Array]):
+    """Its work is the leaf at which each row ends in each tree. A refit replaces `teacher`."""
+
+    name, switches = "trees", ("teacher",)
+    # Late trees overfit noisy streams and are needed on clean ones, so the mix weighs them apart.
+    score_names = "early trees", "late trees", "leaf updates"
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
+        self._layout = layout
+        self.teacher = Teacher.restore(state, blueprint.task)
+
+    def state(self) -> State:
+        return self.teacher.state()
+
+    def prepare(self, encoded: Encoded) -> Array:
+        return self.teacher.forest.leaves(encoded.dense)
+
+    def scores(self, encoded: Encoded, work: Array) -> Array:
+        return self.teacher.scores(work)
+
+    def learn(self, lesson: Lesson, work: Array) -> bool:
+        self.teacher.learn(work, lesson.targets, lesson.weights)
+        return True
+
+    @property
+    def knows_long_run(self) -> bool:
+        return self.teacher.knows_long_run
+
+    def long_run_scores(self, dense: Array) -> Array:
+        """What the trees say when nothing recent is known."""
+        return self.teacher.forest.scores(np.where(self._layout.recent, np.nan, dense))
+
+    def gains(self) -> dict[str | None, float]:
+        """The gain of the splits on each column."""
+        forest, layout = self.teacher.forest, self._layout
+        return layout.by_column(forest.gain_by_feature(np.arange(len(forest.roots)), len(layout.features)))
+
+
 @njit(cache=True, nogil=True)
 def _scores(leaves: Array, table: Array, outputs: int, early_rounds: int) -> Array:
     scores = np.zeros((leaves.shape[1], 3, outputs))
     for tree in range(len(leaves)):
-        part, output = int(tree // outputs >= early_rounds), tree % outputs
+        score, output = int(tree // outputs >= early_rounds), tree % outputs
         for event in range(leaves.shape[1]):
-            scores[event, part, output] += table[leaves[tree, event], 0]
+            scores[event, score, output] += table[leaves[tree, event], 0]
             scores[event, 2, output] += table[leaves[tree, event], 1]
     return scores
 

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from ..arrays import State
 from ..errors import DamagedVersionError, DeepGBMError
+from . import format1
 
 FORMAT = 1
 _CHECKSUM_KEY = b'"sha256":"'
@@ -78,7 +79,8 @@ class Version:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Version":
-        return cls(read_header(data), safetensors.numpy.load(data))
+        header, arrays = read_header(data), safetensors.numpy.load(data)
+        return cls(header, arrays if "parts" in header.model else format1.upgrade(header.model, header.guard, arrays))
 
 
 def read_header(data: bytes) -> Header:

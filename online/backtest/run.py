@@ -18,7 +18,7 @@ from ...model import scores
 from ...model.arrays import Array
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
-from ...model.model import Model, first_weights
+from ...model.model import Model
 from ...model.settings import ModelSettings
 from ...model.store.version import Progress, Version
 from ...model.threads import one_blas_thread
@@ -138,7 +138,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
         predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).for_serving().predictions(replay.stream)}
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
-    mix = dict(zip(first_weights(settings), weights.T, strict=True))
+    mix = dict(zip(learner.model.mix_weights(), weights.T, strict=True))
     return Backtest(replay, trained.report, predictions, mix, learner.model.importance(), learner.progress, seconds)
 
 
@@ -157,7 +157,7 @@ def stream(
         learner.flush()
         forecast, predicted = learner.predict(rows[block])
         predictions.append(predicted)
-        weights.append(learner.model.mix.weights)
+        weights.append(list(learner.model.mix_weights().values()))
         if times is None:
             learner.absorb(forecast, Sources(0 * numbers, numbers))
         else:

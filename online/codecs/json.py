@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from ...model.data.decoding import RowDecoder
 from ...model.data.json_objects import flatten, parse_object
 from ...model.data.schema import Rows, Schema
+from ...model.decoding import RowDecoder
 from ..records import Record
 
 MAX_RECORD_BYTES = 512 * 1024

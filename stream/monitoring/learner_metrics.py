@@ -47,7 +47,7 @@ class LearnerMetrics:
         for name, about, value in (
             ("pending_events", "Events in the open mini-batch.", progress.pending),
             ("waiting_events", "Events that wait for their labels.", progress.waiting),
-            ("ids", "Ids that have weights of their own.", learner.model.features.id_count),
+            ("ids", "Ids that have weights of their own.", learner.model.layout.tables.ids),
             ("promoted_version", "The latest version that passed the guard's check.", saved.last_promoted),
             ("pinned_version", "The version that makes the predictions, or 0 for none.", progress.pinned or 0),
             ("paused", "1 while learning is paused.", progress.paused),

@@ -13,7 +13,11 @@ from deepgbm.bootstrap.groups import group_trees
 from deepgbm.bootstrap.leaf_embedding import LeafEmbedding
 from deepgbm.bootstrap.workers import Workers
 from deepgbm.model import scores
-from deepgbm.model.data.schema import Rows
+from deepgbm.model.blueprint import Blueprint
+from deepgbm.model.data.schema import Schema
+from deepgbm.model.decoding import RowDecoder
+from deepgbm.model.features.encoder import Lesson
+from deepgbm.model.features.layout import Layout
 from deepgbm.model.features.statistics import LabelStatistics
 from deepgbm.model.mix import Mix
 from deepgbm.model.network.catnn import CatNN
@@ -23,6 +27,7 @@ from deepgbm.model.network.gbdt2nn import GBDT2NN, InputEncoding
 from deepgbm.model.network.student import Student, embedding_table
 from deepgbm.model.parts.forest import Forest
 from deepgbm.model.parts.linear import Linear
+from deepgbm.model.parts.part import Encoded
 from deepgbm.model.parts.trees import Teacher
 from deepgbm.model.settings import ModelSettings
 from deepgbm.model.task import Task
@@ -193,12 +198,14 @@ def test_the_streams_level_is_a_feature_only_with_one_output(outputs, owners):
 
 
 def test_the_linear_parts_first_step_is_a_kalman_update():
-    task, slots = Task("regression"), np.array([[0]])
-    rows = Rows(np.zeros((1, 1), np.float32), np.zeros((1, 0), np.uint64), *np.ones((3, 1)))
-    linear, weights = Linear.start(task, np.array([0])), Linear.table(task, 1)
-    linear.learn(weights, rows, slots, np.ones((1, 1), np.float32), np.ones(1), 0)
+    blueprint = Blueprint(Schema(task="regression", label="y", numeric=("x",)), SETTINGS, Task("regression"))
+    rows = RowDecoder(blueprint.schema).blank(1)
+    layout = Layout.fit(blueprint, rows)
+    linear, encoded = Linear.start(blueprint, layout, {"x": 1}), Encoded(rows, rows.numbers, layout.slots(rows), 0)
+    linear.learn(Lesson(rows, encoded.slots, np.ones((1, 1), np.float32), np.ones(1), 0), linear.prepare(encoded))
     # The prior variances are 2 and 0.3 for the slot, and 2 and 0.2 for the bias. The noise's is 1.
-    np.testing.assert_allclose(linear.scores(weights, rows, slots, 0)[0, :, 0], np.array([4, 0.3, 0.2]) / 5.5)
+    learned = linear.scores(encoded, linear.prepare(encoded))
+    np.testing.assert_allclose(learned[0, :, 0], np.array([4, 0.3, 0.2]) / 5.5)
 
 
 def test_leaves_move_by_an_adagrad_step(random):

@@ -3,8 +3,8 @@ import polars as pl
 import pytest
 
 from deepgbm.model import scores
-from deepgbm.model.hedge import Hedge
 from deepgbm.model.history import History
+from deepgbm.model.long_run import LongRunBlend
 from deepgbm.model.model import Model
 from deepgbm.model.parts.trees import Examples
 from deepgbm.model.task import Task
@@ -24,16 +24,16 @@ def filled(count, step, capacity=200):
 
 
 def test_a_young_model_keeps_every_event_as_it_was():
-    examples, timeless = filled(190, 7).for_refit(RECENCY)
+    examples, long_run = filled(190, 7).for_refit(RECENCY)
     np.testing.assert_array_equal(examples.dense.T, [np.arange(190)] * 2)
-    assert not timeless
+    assert not long_run
 
 
 def test_an_old_model_keeps_the_latest_events_and_a_sample_that_moves_on():
-    examples, timeless = filled(10_000, 64).for_refit(RECENCY)
+    examples, long_run = filled(10_000, 64).for_refit(RECENCY)
     older, latest = examples.dense[:100], examples.dense[100:]
     np.testing.assert_array_equal(latest.T, [np.arange(9900, 10_000)] * 2)
-    assert timeless and np.isnan(older[:, 1]).all()
+    assert long_run and np.isnan(older[:, 1]).all()
     assert 9900 - 17 * 100 < older[0, 0] < 9900 - 15 * 100
     assert set(older[:, 0] % 4) == {0, 1, 2, 3}
 
@@ -68,12 +68,12 @@ def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapsh
     assert served < aged < live
 
 
-def test_the_hedge_falls_when_the_long_history_no_longer_holds():
+def test_the_blend_falls_when_the_long_history_no_longer_holds():
     task, random = Task("regression"), np.random.default_rng(0)
-    latest, timeless = random.normal(size=(2, 256, 1))
-    hedge = Hedge.start()
-    assert hedge.share == 0
-    for truth, share in ((timeless, 0.5), (latest, 0.0)):
+    latest, long_run = random.normal(size=(2, 256, 1))
+    blend = LongRunBlend.start()
+    assert blend.share == 0
+    for truth, share in ((long_run, 0.5), (latest, 0.0)):
         for _ in range(100):
-            hedge.learn(task, latest, timeless, truth, np.ones(256))
-        assert hedge.share == pytest.approx(share, abs=0.02)
+            blend.learn(task, latest, long_run, truth, np.ones(256))
+        assert blend.share == pytest.approx(share, abs=0.02)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepgbm.model import scores
+from deepgbm.model.arrays import section
 from deepgbm.model.model import Model
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.model.store.version import Version
@@ -96,7 +97,7 @@ def test_an_update_that_is_not_finite_is_discarded(snapshot):
     learner = Learner(snapshot, changes=OnlineSettings(online_optimizer="sgd", online_learning_rate=1e30))
     process(learner, table(256, seed=1))
     assert learner.progress.discarded_updates == 1
-    assert_same_arrays(learner.model.student.weights, Model.of(snapshot).student.weights)
+    assert_same_arrays(*(section(model.state(), "network") for model in (learner.model, Model.of(snapshot))))
 
 
 def test_ids_level_off_at_the_cap_and_busy_ones_stay(snapshots):
@@ -106,9 +107,9 @@ def test_ids_level_off_at_the_cap_and_busy_ones_stay(snapshots):
         stream = table(5120, seed=part, first=part * 5120)
         process(learner, stream.with_columns(city=pl.when(pl.col("y") > 0).then("id").otherwise("city")))
         sizes.append(len(learner.save(snapshot.header, 2, "time").to_bytes()))
-        assert learner.model.features.id_count <= 500
+        assert learner.model.layout.tables.ids <= 500
     assert sizes[-1] < 1.02 * sizes[0]
-    features = learner.model.features
+    features = learner.model.layout
     slots = features.slots(rows_of(table(100), learner.model.schema))
     assert (features.embedding_slots(slots) != features.fallback_slots(slots))[:, -1].all()
 
@@ -118,8 +119,8 @@ def test_an_id_earns_its_embedding_at_the_third_sighting(snapshot):
     for _ in range(3):
         process(learner, event)
         learner.flush()
-        slots = learner.model.features.slots(rows_of(event, learner.model.schema))
-        earned.append((learner.model.features.embedding_slots(slots) == slots).all())
+        slots = learner.model.layout.slots(rows_of(event, learner.model.schema))
+        earned.append((learner.model.layout.embedding_slots(slots) == slots).all())
     assert earned == [False, False, True]
 
 
@@ -152,7 +153,7 @@ def test_predictions_go_on_during_a_refit_and_a_crash_in_it_loses_nothing(snapsh
     assert (learner.progress.refits, learner.progress.outcomes["learned"]) == (0, 1024)
     revived = restarted(learner, snapshot)
     revived.tick(0)
-    assert (revived.progress.refits, revived.model.refitted_at) == (1, 1500 + 1024)
+    assert (revived.progress.refits, revived.model.counts.refitted_at) == (1, 1500 + 1024)
 
 
 def test_a_version_says_what_its_scores_cover_and_warns_of_positives_alone(snapshot, caplog):

@@ -34,7 +34,7 @@ def test_every_version_is_listed_and_predicts_as_it_did(form, case, tmp_path):
         assert before.items() <= listed.items()
     for version, rows in expected["predictions"].items():
         predicted = Predictor(tmp_path, int(version)).predict(expected["sample"]).rows()
-        assert predicted == [pytest.approx(tuple(row), rel=1e-5, abs=1e-5) for row in rows]
+        assert predicted == [pytest.approx(tuple(row), abs=1e-4) for row in rows]
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -1,0 +1,31 @@
+"""Rows that were decoded for one bootstrap's model, as another's sees them."""
+
+import math
+
+import numpy as np
+
+from .arrays import Array
+from .data.schema import Rows, Schema
+from .decoding import RowDecoder
+from .errors import DeepGBMError
+from .features import encoders_of
+
+
+def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
+    """A column that is new to the rows is missing."""
+    carried = RowDecoder(new).blank(len(rows))
+    for encoder in encoders_of(new):
+        places = {name: index for index, name in enumerate(encoder.columns(old) or ())}
+        for index, name in enumerate(encoder.columns(new) or ()):
+            if name in places:
+                getattr(carried, encoder.array)[:, index] = getattr(rows, encoder.array)[:, places[name]]
+    return carried.replace(labels=carried_labels(rows.labels, old, new), weights=rows.weights, baselines=rows.baselines)
+
+
+def carried_labels(labels: Array, old: Schema, new: Schema) -> Array:
+    if bool(old.classes) != bool(new.classes) or not set(old.classes) <= set(new.classes):
+        raise DeepGBMError("events are waiting to be learned, and the other model lacks their task or classes")
+    if not old.classes:
+        return labels
+    places = np.array([*map(new.classes.index, old.classes), math.nan])
+    return places[np.nan_to_num(labels, nan=-1).astype(int)]

@@ -1,0 +1,48 @@
+"""A column of raw values to an array, with the reason for each value that cannot be read."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from . import values
+
+Column = Sequence[Any] | Array
+Reasons = dict[int, str]  # why rows are unusable, by position; a row's first reason is kept
+
+
+def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, missing: Any = math.nan) -> list[Any]:
+    """A value that `read` refuses with a `ValueError` becomes `missing`, and a fault."""
+    results = []
+    for position, value in enumerate(raw):
+        try:
+            results.append(read(value))
+        except ValueError as error:
+            faults.setdefault(position, f"field {name!r} {error}")
+            results.append(missing)
+    return results
+
+
+def numbers(raw: Column, name: str, faults: Reasons) -> Column:
+    try:
+        converted = np.asarray(raw, np.float64)
+        if converted.ndim == 1:
+            return converted
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return each(values.number, raw, name, faults)
+
+
+def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Array:
+    try:
+        return np.fromiter(map(hashes.__getitem__, raw), np.uint64, len(raw))
+    except TypeError:  # a list or an object, which `spelling` names
+        hashed = each(lambda value: hashes[values.spelling(value)], raw, name, faults, hashes[None])
+        return np.array(hashed, np.uint64)
+
+
+def times(raw: Column, name: str, time_format: str | None, faults: Reasons) -> Array:
+    """In seconds since 1970."""
+    return np.array(each(lambda value: values.epoch_seconds(value, time_format), raw, name, faults), np.float64)

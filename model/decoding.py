@@ -1,0 +1,53 @@
+"""Columns of raw values to `Rows`, for tables and events alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .arrays import Array
+from .data import columns, values
+from .data.columns import Column, Reasons
+from .data.schema import Rows, Schema
+from .features import encoders_of
+
+
+@dataclass
+class Faults:
+    features: Reasons = field(default_factory=dict)  # cannot be predicted
+    labels: Reasons = field(default_factory=dict)  # can be predicted, not learned
+
+
+class RowDecoder:
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._readers = {encoder.array: encoder.reader(schema) for encoder in encoders_of(schema)}
+        self._label = values.LabelReader(schema.classes)
+
+    def decode(self, count: int, column: Callable[[str], Column]) -> tuple[Rows, Faults]:
+        """Decode `count` rows, whose values `column(name)` gives. A faulty value becomes a missing one."""
+        schema, faults = self._schema, Faults()
+        features = {array: read(count, column, faults.features) for array, read in self._readers.items()}
+        labels = self._labels(column(schema.label), faults.labels)
+        weights, baselines = np.ones(count), np.full(count, np.nan)
+        if schema.weight:
+            given = np.array(columns.numbers(column(schema.weight), schema.weight, faults.labels), np.float64)
+            for position in np.flatnonzero((given < 0) | (given > values.LARGEST_NUMBER)).tolist():
+                faults.labels.setdefault(position, f"field {schema.weight!r} is not a weight: {given[position]}")
+            labels = np.where(np.isin(np.arange(count), list(faults.labels)), np.nan, labels)
+            weights = np.nan_to_num(given, nan=1.0).clip(0, values.LARGEST_NUMBER)
+        if schema.baseline:  # it is only compared with, so a bad one spoils nothing
+            given = np.array(columns.numbers(column(schema.baseline), schema.baseline, {}), np.float64)
+            usable = np.abs(given - 0.5) <= (0.5 if schema.classes else values.LARGEST_NUMBER)
+            baselines[usable] = given[usable]
+        return Rows(**features, labels=labels, weights=weights, baselines=baselines), faults
+
+    def blank(self, count: int) -> Rows:
+        """Rows in which every value is missing."""
+        return self.decode(count, lambda name: [None] * count)[0]
+
+    def _labels(self, raw: Column, faults: Reasons) -> Array:
+        try:
+            return self._label.all(raw)
+        except (TypeError, ValueError, OverflowError):
+            return np.array(columns.each(self._label, raw, self._schema.label, faults), np.float64)

@@ -1,0 +1,112 @@
+"""Categorical columns. A category is a field by its id, and dense features by the labels that it has had."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..arrays import Array, State
+from ..blueprint import Blueprint
+from ..data import columns
+from ..data.schema import Rows, Schema
+from ..data.values import CategoryHashes
+from .encoder import Encoder, Feature, Lesson, Reader
+from .slots import SlotTables
+from .statistics import LAST, SIGHTINGS, LabelStatistics
+from .vocabulary import UNKNOWN, Vocabulary
+
+_KEPT_SHARE = 7 / 8  # of the cap, so that evictions are rare
+
+
+class Categories(Encoder):
+    """Each column reserves one slot, the fallback for its ids that have none of their own."""
+
+    kind, array = "categorical", "categories"
+
+    def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
+        self._settings, self._tables = blueprint.settings, tables
+        self._given = blueprint.schema.categorical
+        self.fields = blueprint.schema.category_names
+        self._fallbacks = tables.reserve(len(self.fields)) + np.arange(len(self.fields))
+        self._vocabulary = Vocabulary(state["keys"])
+        tables.ids = self._vocabulary.size
+        self._statistics = LabelStatistics(blueprint.task.outputs, self._settings, state.get("overall"))
+        owners, recent = self._statistics.owners(len(self.fields)), self._statistics.recency(len(self.fields))
+        self.features = tuple(map(Feature, (self.fields[i] if i >= 0 else None for i in owners), recent.tolist()))
+
+    @classmethod
+    def columns(cls, schema: Schema) -> tuple[str, ...]:
+        return schema.category_names
+
+    @classmethod
+    def reader(cls, schema: Schema) -> Reader:
+        hashes = [CategoryHashes(name) for name in schema.category_names]
+
+        def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
+            raw = [column(name) for name in schema.categorical]
+            if schema.time:
+                raw += _hour_and_weekday(columns.times(column(schema.time), schema.time, schema.time_format, faults))
+            categories = np.empty((count, len(raw)), np.uint64)
+            for index, name in enumerate(schema.category_names):
+                categories[:, index] = columns.categories(raw[index], hashes[index], name, faults)
+            return categories
+
+        return read
+
+    @classmethod
+    def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
+        return {"keys": np.zeros(0, np.uint64)}
+
+    def add_tables(self) -> None:
+        self._tables.add("statistics", self._statistics.width)
+
+    def state(self) -> State:
+        return {"keys": self._vocabulary.keys, "overall": self._statistics.overall}
+
+    def slots(self, rows: Rows) -> Array:
+        ids = self._vocabulary.find(rows.categories)
+        return np.where(ids == UNKNOWN, self._fallbacks, self._tables.reserved + ids)
+
+    def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
+        return self._statistics.read(self._tables["statistics"], slots.copy(), clock)
+
+    def keys(self, rows: Rows, slots: Array) -> Array:
+        return rows.categories
+
+    def fallback_slots(self, slots: Array) -> Array:
+        return np.tile(self._fallbacks, (len(slots), 1))
+
+    def embedding_slots(self, slots: Array) -> Array:
+        earned = self._tables["statistics"][slots, SIGHTINGS] >= self._settings.min_sightings
+        return np.where(earned, slots, self._fallbacks)
+
+    def admit(self, rows: Rows, slots: Array) -> Array:
+        ids = self._vocabulary.add(rows.categories)
+        self._tables.make_room(self._vocabulary.size)
+        return self._tables.reserved + ids
+
+    def learn(self, lesson: Lesson, slots: Array) -> None:
+        now = lesson.clock + len(slots)
+        self._statistics.add(self._tables["statistics"], slots.copy(), lesson.targets, lesson.weights, now)
+        self._tables.touched.add(self._fallbacks)
+        self._evict()
+
+    def _evict(self) -> None:
+        """Over the cap, forget the idlest ids. Each doubling of its sightings lets an id idle for longer."""
+        cap, tables = self._settings.max_ids, self._tables
+        if not cap or tables.ids <= cap:
+            return
+        rows = tables["statistics"][tables.reserved : len(tables)]
+        worth = rows[:, LAST] + cap * np.log2(rows[:, SIGHTINGS])
+        kept = np.sort(np.argsort(-worth, kind="stable")[: int(cap * _KEPT_SHARE)])
+        tables.keep_ids(kept)
+        self._vocabulary = Vocabulary(self._vocabulary.keys[kept])
+
+    def cells(self, rows: Rows, width: int) -> dict[str, Array]:
+        # The hour and the weekday come last and are left out: a short window never covers them evenly.
+        return dict(zip(self._given, (rows.categories % width).astype(np.int64).T, strict=False))
+
+
+def _hour_and_weekday(seconds: Array) -> list[columns.Column]:
+    hours = np.floor(seconds / 3600)
+    days_since_monday = np.floor(hours / 24) + 3  # 1970 began on a Thursday
+    return [(hours % 24).tolist(), (days_since_monday % 7).tolist()]

@@ -1,0 +1,78 @@
+"""Numeric columns. A number is a dense feature as it is, and a field by its quantile bucket."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numba import njit
+
+from ..arrays import Array, State
+from ..blueprint import Blueprint
+from ..data import columns
+from ..data.schema import Rows, Schema
+from ..data.values import LARGEST_NUMBER
+from .encoder import Encoder, Reader
+from .slots import SlotTables
+
+
+def quantiles(column: Array, count: int) -> Array:
+    """Up to `count` + 1 distinct values of `column`, evenly spaced by rank, from its least to its greatest."""
+    present = column[~np.isnan(column)]
+    if not len(present):
+        return present
+    distinct = np.unique(present)
+    if len(distinct) <= count + 1:
+        return distinct
+    return np.unique(np.quantile(present, np.linspace(0, 1, count + 1), method="nearest"))
+
+
+class Numbers(Encoder):
+    """Each column has a slot for each bucket, and one for a missing value."""
+
+    kind, array = "numeric", "numbers"
+
+    def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
+        self.fields = blueprint.schema.numeric
+        self._edges = state["edges"]  # [columns, buckets - 1], padded with infinity
+        self._first = tables.reserve(len(self._edges) * (blueprint.settings.buckets + 1))
+
+    @classmethod
+    def reader(cls, schema: Schema) -> Reader:
+        def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
+            numbers = np.empty((count, len(schema.numeric)), np.float64)
+            for index, name in enumerate(schema.numeric):
+                numbers[:, index] = columns.numbers(column(name), name, faults)
+            return numbers.clip(-LARGEST_NUMBER, LARGEST_NUMBER).astype(np.float32)
+
+        return read
+
+    @classmethod
+    def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
+        buckets = blueprint.settings.buckets
+        edges = np.full((sample.numbers.shape[1], buckets - 1), np.inf, np.float32)
+        for index, column in enumerate(sample.numbers.T):
+            inner = quantiles(column, buckets)[1:buckets]
+            edges[index, : len(inner)] = inner
+        return {"edges": edges}
+
+    def state(self) -> State:
+        return {"edges": self._edges}
+
+    def slots(self, rows: Rows) -> Array:
+        return _bucket_slots(np.ascontiguousarray(rows.numbers), self._edges, self._first)
+
+    def cells(self, rows: Rows, width: int) -> dict[str, Array]:
+        return dict(zip(self.fields, ((self.slots(rows) - self._first) % width).T, strict=True))
+
+
+@njit(cache=True, nogil=True)
+def _bucket_slots(numbers: Array, edges: Array, first: int) -> Array:
+    buckets = edges.shape[1] + 1
+    slots = np.empty(numbers.shape, np.int64)
+    for row in range(numbers.shape[0]):
+        for column in range(numbers.shape[1]):
+            value = numbers[row, column]
+            bucket = 0
+            for edge in range(buckets - 1):
+                bucket += value >= edges[column, edge]
+            slots[row, column] = first + column * (buckets + 1) + (buckets if np.isnan(value) else bucket)
+    return slots

@@ -1,0 +1,48 @@
+"""DeepGBM as a part. Bootstrap trains it; here it predicts and follows the online loss."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Array, State
+from ..blueprint import Blueprint
+from ..features.encoder import Lesson
+from ..features.layout import Layout
+from ..network.descent import Descent
+from ..network.student import Activations, Student
+from .part import Encoded, Part
+
+
+class _Forward(NamedTuple):
+    slots: Array  # whose embeddings were looked up
+    activations: Activations
+
+
+class Network(Part[_Forward]):
+    name, switches, score_names = "network", ("gbdt2nn", "catnn"), ("DeepGBM",)
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
+        self._blueprint, self._layout, self._tables = blueprint, layout, layout.tables
+        self._student = Student(blueprint.task, state)
+
+    def state(self) -> State:
+        return self._student.state()
+
+    def prepare(self, encoded: Encoded) -> _Forward:
+        slots = self._layout.embedding_slots(encoded.slots)
+        return _Forward(slots, self._student.forward(encoded.dense, self._tables["embeddings"], slots))
+
+    def scores(self, encoded: Encoded, work: _Forward) -> Array:
+        return work.activations.scores[:, None]
+
+    def learn(self, lesson: Lesson, work: _Forward) -> bool:
+        settings, embeddings = self._blueprint.settings, self._tables["embeddings"]
+        with np.errstate(all="ignore"):
+            by_row = self._student.backward(work.activations, lesson.targets, lesson.weights)
+        # A mini-batch that closed early has a noisier gradient, and takes a shorter step.
+        scale = min(1.0, len(lesson.targets) / settings.online_batch_size) ** 0.5
+        finite = self._student.step(by_row, embeddings, work.slots, Descent.online(settings), scale)
+        # An id starts from its fallback, so that its predictions do not jump when it earns an embedding.
+        young = work.slots != lesson.slots
+        embeddings[lesson.slots[young]] = embeddings[work.slots[young]]
+        return finite

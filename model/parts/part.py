@@ -1,0 +1,62 @@
+"""What a part of the model must do: give scores for encoded rows, learn, and name its state."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Self, TypeVar
+
+from ..arrays import Array, State
+from ..blueprint import Blueprint
+from ..changes import Touched
+from ..data.schema import Rows
+from ..features.encoder import Lesson
+from ..features.layout import Layout
+
+Work = TypeVar("Work")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows as the layout gives them to the parts."""
+
+    rows: Rows
+    dense: Array  # float32 [n, features]
+    slots: Array  # int64 [n, fields]
+    clock: int
+
+
+class Part(Generic[Work]):
+    """`Work` is whatever predicting and learning both need of the same rows, so that it is computed once."""
+
+    name: ClassVar[str]  # of its state in a version
+    switches: ClassVar[tuple[str, ...]]  # the names in --without that together leave it out
+    score_names: ClassVar[tuple[str, ...]]  # the mix has a weight for each
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
+        """What it keeps for each slot belongs in `layout.tables`, and the rest in `state`."""
+
+    @classmethod
+    def used_by(cls, blueprint: Blueprint) -> bool:
+        """Whether a new model with this blueprint predicts with it."""
+        return not set(cls.switches) <= set(blueprint.settings.without)
+
+    @classmethod
+    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float]) -> Self:
+        """A part that knows nothing yet; bootstrap then has it learn the table. `gains` are the teacher's by column."""
+        return cls(blueprint, layout, {})
+
+    def state(self) -> State:
+        return {}
+
+    def touched(self) -> dict[str, Touched]:
+        """For each array of `state` that is too large to copy at every version, its changed rows."""
+        return {}
+
+    def prepare(self, encoded: Encoded) -> Work:
+        raise NotImplementedError
+
+    def scores(self, encoded: Encoded, work: Work) -> Array:
+        """[n, score names, outputs], before the link. It changes nothing, and reads no label."""
+        raise NotImplementedError
+
+    def learn(self, lesson: Lesson, work: Work) -> bool:
+        """One update. False if it was discarded for not being finite."""
+        raise NotImplementedError
