@@ -11,7 +11,8 @@ import numpy as np
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.scores import loss
-from deepgbm.online.backtest.run import LEARNER, Replay, backtest
+from deepgbm.online.backtest.replay import Replay
+from deepgbm.online.backtest.run import LEARNER, backtest
 
 from .peers import lightgbm_retrained, replay_loss, vowpal_wabbit
 from .tables import print_markdown

@@ -9,8 +9,8 @@ import polars as pl
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
+from deepgbm.online.backtest.replay import Replay
 from deepgbm.online.backtest.retrained import retrained_lightgbm
-from deepgbm.online.backtest.run import Replay
 
 from . import vowpal
 

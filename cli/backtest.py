@@ -9,9 +9,10 @@ import click
 
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings
+from ..online.backtest.replay import Replay
 from ..online.backtest.report import html_report
 from ..online.backtest.retrained import retrained_lightgbm
-from ..online.backtest.run import LEARNER, RETRAINED, Replay, backtest
+from ..online.backtest.run import LEARNER, RETRAINED, backtest
 from ..online.predictor import prediction_frame
 from ..online.settings import BacktestSettings
 from .display import Display, print_scores

@@ -5,14 +5,13 @@ import gc
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from ..model.errors import DeepGBMError
 from ..model.settings import OnlineSettings
 from ..model.store.directory import VersionStore
 from ..model.threads import one_blas_thread
-from ..online.learner import Learner
+from ..online.learning_session import LearningOptions
 from ..online.settings import JoinSettings, LearnerSettings
 from ..stream.agent import Agent
 from ..stream.learning import LearningAgent
@@ -25,14 +24,14 @@ def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
     if "default_label" in settings and not service.labels:
         raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
-    restore = partial(
-        Learner,
-        settings=LearnerSettings.among(settings),
-        joining=JoinSettings.among(settings),
-        changes=OnlineSettings.among(settings),
-        executor=ThreadPoolExecutor(1, "refit"),
+    options = LearningOptions(
+        LearnerSettings.among(settings),
+        JoinSettings.among(settings),
+        OnlineSettings.among(settings),
+        service.labels,
+        ThreadPoolExecutor(1, "refit"),
     )
-    _serve(service, lambda: LearningAgent(VersionStore(directory), kafka, service, restore))
+    _serve(service, lambda: LearningAgent(VersionStore(directory), kafka, service, options))
 
 
 def score(directory: str, settings: dict[str, Any]) -> None:

@@ -84,6 +84,10 @@ class Model:
     def settings(self, settings: ModelSettings) -> None:
         self._blueprint.settings = settings
 
+    @property
+    def id_count(self) -> int:
+        return self.layout.id_count
+
     def predict(self, rows: Rows) -> Forecast:
         """Changes no weight, and does not read the labels."""
         slots = self.layout.slots(rows)

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-import math
 from concurrent.futures import Executor
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,10 +15,9 @@ from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..model.store.version import Header, Version
 from .guard import Guard
-from .join.join import LabelJoin, Stamps, default_label
 from .records import Sources
 from .refresh import Refresher
-from .settings import JoinSettings, LearnerSettings
+from .settings import LearnerSettings
 from .window import Recent
 
 log = logging.getLogger(__name__)
@@ -29,16 +28,25 @@ OUTCOMES = (
 LABEL_OUTCOMES = ("joined", "defaulted", "duplicate", "unmatched", "unusable", "tombstone")
 
 
-class Learner:
-    """Every event taken in is counted under one outcome, waits for its label, or is in the open mini-batch."""
+@dataclass(frozen=True)
+class Vitals:
+    """What monitoring reads, from another thread."""
 
+    model: Model
+    pinned: Model | None
+    recent: Forecast | None  # the latest labelled events
+    passing: bool  # whether the guard lets the model be promoted
+    loss_ratio: float | None  # the recent loss over the usual loss
+
+
+class Learner:
     def __init__(
         self,
         version: Version,
         settings: LearnerSettings | None = None,
-        joining: JoinSettings | None = None,
         changes: OnlineSettings | None = None,
         executor: Executor | None = None,
+        pinned: Model | None = None,
     ) -> None:
         """`changes` override the version's online settings. Refits run on `executor`, or else in line."""
         header, arrays = version.header, version.arrays
@@ -50,12 +58,10 @@ class Learner:
         self.progress = progress = copy.deepcopy(header.progress)
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
         progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
-        self.pinned: Model | None = None
+        self._pinned = pinned
         self.recent: Recent[Forecast] = Recent(self.settings.score_window)
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(model.settings.history_rows, section(arrays, "history"), executor)
-        joining = joining or JoinSettings()
-        self.join = LabelJoin(joining, default_label(model.schema, joining), progress, section(arrays, "join"))
         self._pending: list[tuple[Forecast, Sources]] = []
         self._pending_since: float | None = None
         if pending := section(arrays, "pending"):
@@ -63,7 +69,7 @@ class Learner:
 
     def predict(self, rows: Rows) -> tuple[Forecast, Array]:
         """The live model's forecast, and the predictions to publish."""
-        forecast, stand_in = self.model.predict(rows), self.pinned or self.guard.stand_in
+        forecast, stand_in = self.model.predict(rows), self._pinned or self.guard.stand_in
         return forecast, stand_in.predictions(rows) if stand_in else forecast.predictions
 
     def process(self, rows: Rows, sources: Sources) -> Array:
@@ -86,22 +92,11 @@ class Learner:
             forecast, sources = forecast[~unlabelled], sources[~unlabelled]
         start = 0
         while start < len(forecast):
-            part = slice(start, start := min(start + self._room, len(forecast)))
-            self._pending.append((forecast[part], sources[part]))
-            self.progress.pending += part.stop - part.start
+            span = slice(start, start := min(start + self._room, len(forecast)))
+            self._pending.append((forecast[span], sources[span]))
+            self.progress.pending += span.stop - span.start
             if self.progress.pending >= self.model.settings.online_batch_size:
                 self.flush()
-
-    def take_labels(self, stamps: Stamps, labels: Array) -> None:
-        self.join.add_labels(stamps, labels)
-        self.expire(-math.inf)
-
-    def expire(self, watermark: float) -> None:
-        """End the waits that `watermark` has passed, and take in every event that now has its label."""
-        self.join.expire(watermark)
-        self.progress.waiting = len(self.join)
-        if labelled := self.join.drain():
-            self.absorb(*labelled)
 
     def tick(self, now: float) -> None:
         """Learn a mini-batch that has waited long enough, and install trees that are ready."""
@@ -158,13 +153,15 @@ class Learner:
         forecasts, sources = zip(*self._pending, strict=True)
         return Forecast.join(forecasts), Sources.join(sources)
 
+    def vitals(self) -> Vitals:
+        return Vitals(self.model, self._pinned, self.recent.latest(), self.guard.passing, self.guard.loss_ratio)
+
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
         arrays = nest(
             model=copied(self.model.state()),
             history=self._refresher.history.state(),
             guard=self.guard.state(),
-            join=self.join.state(),
         )
         if self._pending:
             forecast, sources = self._joined_pending()

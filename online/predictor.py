@@ -12,6 +12,7 @@ from ..model.arrays import Array
 from ..model.data.schema import Schema
 from ..model.model import Model
 from ..model.store.directory import VersionStore
+from .session import Session
 
 
 class Predictor:
@@ -21,7 +22,7 @@ class Predictor:
         store = VersionStore(directory)
         saved = store.latest() if version is None else store.read(version)
         self.version = saved.header.version
-        self._model = Model.of(saved).for_serving()
+        self._session = Session(Model.of(saved).for_serving(), self.version)
 
     def predict(self, table: TableSource, **settings: Any) -> pl.DataFrame:
         """One row for each of `table`'s, in its order. `settings` are `separator` and the like.
@@ -29,8 +30,8 @@ class Predictor:
         The column `prediction` is the positive class's probability, the value, or the class's name. A
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
         """
-        read, schema = Table.read(table, TableSettings.parse(settings)), self._model.schema
-        return prediction_frame(schema, read, self._model.predictions(read.rows(schema, labelled=False)))
+        read, schema = Table.read(table, TableSettings.parse(settings)), self._session.schema
+        return prediction_frame(schema, read, self._session.predict(read.rows(schema, labelled=False)))
 
 
 def prediction_frame(schema: Schema, table: Table, predictions: Array) -> pl.DataFrame:

@@ -8,6 +8,9 @@ import numpy as np
 
 from ..model.arrays import Aligned, Array
 
+MAX_RECORD_BYTES = 512 * 1024
+MAX_KEY_BYTES = 16 * 1024
+
 
 class Record(Protocol):
     topic: str

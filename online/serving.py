@@ -7,7 +7,6 @@ from ..model.errors import DamagedVersionError, MissingVersionError
 from ..model.model import Model
 from ..model.store.directory import VersionStore
 from ..model.store.version import Header, Version
-from .codecs.json import EventDecoder
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +15,6 @@ log = logging.getLogger(__name__)
 class Served:
     header: Header
     model: Model
-    decoder: EventDecoder
 
 
 class Follower:
@@ -52,4 +50,4 @@ class Follower:
     def _load(version: Version) -> Served:
         model = Model.of(version).for_serving()
         log.info("scoring with version %d", version.header.version)
-        return Served(version.header, model, EventDecoder(model.schema))
+        return Served(version.header, model)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-import msgspec
 from kafka import KafkaConsumer, KafkaProducer
 from kafka.structs import TopicPartition
 
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
+from ..online.codecs.json import Json
 from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
 
@@ -62,7 +62,7 @@ class Producer:
     ) -> None:
         """Queue one event: a mapping, or JSON to send as it is. `time` is its record's, by default now."""
         event = event.encode() if isinstance(event, str) else event
-        value = event if isinstance(event, bytes) else msgspec.json.encode(event, enc_hook=_plain)
+        value = event if isinstance(event, bytes) else Json.encode_event(event)
         key = key if key is None or isinstance(key, bytes) else str(key).encode()
         stamp = None if time is None else round((time.timestamp() if isinstance(time, datetime) else time) * 1000)
         with one_line_errors(self._settings, f"send to {self._topic!r}"):
@@ -93,12 +93,6 @@ class Producer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's scalars and arrays
-        return value.tolist()
-    raise DeepGBMError(f"an event cannot hold a value of type {type(value).__name__}")
 
 
 @dataclass(frozen=True, slots=True)

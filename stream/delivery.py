@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from ..model.data.schema import Schema
-from ..online.intake import Answers
+from ..online.answers import Answers
+from ..online.codecs import codec_named
 from . import messages
 from .kafka.cluster import Partition
 from .kafka.publisher import Publisher
@@ -31,18 +31,19 @@ class Delivery:
         """Records below the `published` offsets were answered by an earlier run, and are not answered again."""
         self._publisher, self._settings, self._traffic, self._commit = publisher, settings, traffic, commit
         self._committed, self._replaying = dict(published), dict(published)
+        self._codec = codec_named(settings.predictions_format)
         self._told_of_dead_letters = False
 
-    async def publish(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
+    async def publish(self, answers: Answers, offsets: Offsets) -> None:
         """`offsets` are those that follow the records of `answers`."""
         if marks := self._replaying:
             answers = answers.only(lambda record: record.offset >= marks.get((record.topic, record.partition), 0))
             self._replaying = {p: mark for p, mark in marks.items() if mark > offsets.get(p, 0)}
-        await self._send(answers, schema, version, offsets)
+        await self._send(answers, offsets)
 
-    async def _send(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
+    async def _send(self, answers: Answers, offsets: Offsets) -> None:
         if (topic := self._settings.predictions) and answers.records:
-            sent = await self._publisher.send(topic, messages.predictions(schema, answers, version))
+            sent = await self._publisher.send(topic, messages.predictions(answers, self._codec))
             self._traffic.note_latency(answers.records, sent)
         if answers.rejected:
             if not self._told_of_dead_letters:
@@ -72,10 +73,10 @@ class Delivery:
 class ExactDelivery(Delivery):
     """Exactly once: each batch's answers and offsets are one transaction, and `commit` adds to it."""
 
-    async def _send(self, answers: Answers, schema: Schema, version: int, offsets: Offsets) -> None:
+    async def _send(self, answers: Answers, offsets: Offsets) -> None:
         if moved := self._ahead(offsets):
             async with self._publisher.transaction():
-                await super()._send(answers, schema, version, offsets)
+                await super()._send(answers, offsets)
                 await self._commit(moved)
                 await self._publisher.acknowledged()
             self._committed |= moved

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 
 from ..model.errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError
 from ..model.model import Model
@@ -12,8 +12,7 @@ from ..model.store.lease import Lease
 from ..model.store.requests import Request
 from ..model.store.version import Version
 from ..online import claim as custody
-from ..online.intake import Intake
-from ..online.learner import Learner
+from ..online.learning_session import LearningOptions, LearningSession
 from .agent import Agent
 from .delivery import Delivery, ExactDelivery
 from .kafka import positions
@@ -30,9 +29,9 @@ _STANDBY_SECONDS = 0.25
 
 class LearningAgent(Agent):
     def __init__(
-        self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, restore: Callable[[Version], Learner]
+        self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, options: LearningOptions
     ) -> None:
-        self._store, self._settings, self._restore = store, settings, restore
+        self._store, self._settings, self._options = store, settings, options
         latest = store.latest()
         self._take_up(latest)  # a bad setting is refused now, and not when a standby takes over
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
@@ -43,7 +42,7 @@ class LearningAgent(Agent):
 
     async def begin(self) -> OrderedReader:
         store, settings = self._store, self._settings
-        await asyncio.to_thread(self._intake.learner.model.warm_up)
+        await asyncio.to_thread(self._session.warm_up)
         # 1. Claim the model by writing its next version.
         self._custody = await self._claim()
         self._custody.start(self.fail_from_thread)
@@ -59,42 +58,42 @@ class LearningAgent(Agent):
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, published, self.commit)
-        self.monitor.add(LearnerMetrics(lambda: self._intake, self._custody, store))
+        self.monitor.add(LearnerMetrics(lambda: self._session, self._custody, store))
         log.info("learning from %r as the group %r", settings.events, self.group)
-        if not settings.labels and (waiting := self._intake.learner.progress.waiting):
+        if not settings.labels and (waiting := self._session.progress.waiting):
             log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
-        limit, join = min(BATCH_RECORDS, settings.version_every_events), self._intake.learner.join
-        self._reader = OrderedReader(self._offsets(), limit, join.settings.lateness, join.newest)
+        limit, joining = min(BATCH_RECORDS, settings.version_every_events), self._options.join
+        self._reader = OrderedReader(self._offsets(), limit, joining.lateness, self._session.newest_waiting)
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
         """The way of an event."""
-        learner, settings, saved, now = self._intake.learner, self._settings, self._custody.saved, time.monotonic()
+        session, settings, saved, now = self._session, self._settings, self._custody.saved, time.monotonic()
         if batch.records:
-            answers = self._intake.take(batch.records, time.time())
-            version = learner.progress.pinned or saved.version
-            await self._delivery.publish(answers, learner.model.schema, version, batch.offsets)
+            session.version = session.progress.pinned or saved.version
+            await self._delivery.publish(session.take(batch.records, time.time()), batch.offsets)
         if settings.labels:
-            learner.expire(batch.watermark)
-            self._reader.patient = learner.join.full  # events then wait for the labels that would make room
-        learner.tick(now)
+            session.advance(batch.watermark)
+            # Events then wait for the labels that would make room.
+            self._reader.waits_for_stalled = session.join_is_full
+        session.tick(now)
         self._note_offsets(batch.offsets)
         self._records_since_version += len(batch.records)
 
-        if (request := self._custody.request) and request.name != learner.progress.last_request:
+        if (request := self._custody.request) and request.name != session.progress.last_request:
             await self._carry_out(request)
         elif self._records_since_version >= settings.version_every_events:
             await self._checkpoint("events")
-        elif now - self._versioned >= settings.version_every_seconds and learner.progress != saved.progress:
+        elif now - self._versioned >= settings.version_every_seconds and session.progress != saved.progress:
             await self._checkpoint("time")
         elif now - self._committed >= _COMMIT_SECONDS and not (self._writing and not self._writing.done()):
             await self._checkpoint(None)
 
     async def finish(self) -> None:
-        self._intake.learner.flush()
+        self._session.flush()
         await self._written()
         await self._delivery.settle(self._offsets())
-        if self._intake.learner.progress != self._custody.saved.progress:
+        if self._session.progress != self._custody.saved.progress:
             await asyncio.to_thread(self._custody.write, self._snapshot("shutdown"))
         self._custody.release()
 
@@ -129,12 +128,12 @@ class LearningAgent(Agent):
 
     def _snapshot(self, reason: str) -> Version:
         self._versioned, self._records_since_version = time.monotonic(), 0
-        return self._intake.learner.save(self._custody.saved, self._custody.saved.version + 1, reason)
+        return self._session.save(self._custody.saved, self._custody.saved.version + 1, reason)
 
     async def _carry_out(self, request: Request) -> None:
         """It takes effect once its version is written, so that a crash cannot undo it."""
         await self._written()
-        current, before = self._snapshot("request"), self._intake
+        current, before = self._snapshot("request"), self._session
         await self._delivery.settle(self._offsets())
         try:
             version = await asyncio.to_thread(custody.answer, self._store, request, current)
@@ -143,20 +142,20 @@ class LearningAgent(Agent):
             except DeepGBMError as error:
                 self._take_up(version := custody.refusal(request, current, error))
             if request.action not in ("rollback", "bootstrap"):  # the same model, so its recent scores still hold
-                self._intake.learner.recent = before.learner.recent
+                self._session.keep_scores_of(before)
             await asyncio.to_thread(self._custody.write, version)
         except StorageError as error:
             log.error("%s; the request to %s waits", error, request.action)
-            self._intake, self._custody.request = before, None
+            self._session, self._custody.request = before, None
 
     def _take_up(self, version: Version) -> None:
-        learner = self._restore(version)
-        if pinned := learner.progress.pinned:
+        pinned = None
+        if number := version.header.progress.pinned:
             try:
-                learner.pinned = Model.of(self._store.read(pinned)).for_serving()
+                pinned = Model.of(self._store.read(number)).for_serving()
             except (DamagedVersionError, MissingVersionError) as error:
                 raise DeepGBMError(f"{error}, and it is pinned; `deepgbm unpin` goes on without it") from None
-        self._intake = Intake(learner, self._settings.labels)
+        self._session = LearningSession(version, self._options, pinned)
 
     async def _claim(self) -> custody.Custody:
         lease = Lease(self._store, self._settings.lease_seconds)
@@ -172,14 +171,14 @@ class LearningAgent(Agent):
     def _starting_version(self, latest: Version, number: int) -> Version:
         """It holds the offsets to start from, so that a crash cannot move --start."""
         self._take_up(latest)
-        progress, settings = self._intake.learner.progress, self._settings
+        progress, settings = self._session.progress, self._settings
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
             offsets = positions.place(progress, cluster, self.inputs, settings, self.group)
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
-        return self._intake.learner.save(latest.header, number, "start")
+        return self._session.save(latest.header, number, "start")
 
     def _published(self) -> dict[Partition, int]:
         offsets = self._offsets()
@@ -194,9 +193,9 @@ class LearningAgent(Agent):
         return published
 
     def _offsets(self) -> dict[Partition, int]:
-        saved = self._intake.learner.progress.offsets
+        saved = self._session.progress.offsets
         return {(topic, index): offset for topic in self.inputs for index, offset in saved[topic].items()}
 
     def _note_offsets(self, offsets: Mapping[Partition, int]) -> None:
         for (topic, index), offset in offsets.items():
-            self._intake.learner.progress.offsets.setdefault(topic, {})[index] = offset
+            self._session.progress.offsets.setdefault(topic, {})[index] = offset

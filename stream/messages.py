@@ -1,17 +1,14 @@
-"""The formats of predictions and dead letters."""
+"""Predictions and dead letters as Kafka records."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
-from ..model.data.schema import Schema
-from ..online.codecs.json import MAX_KEY_BYTES, MAX_RECORD_BYTES
-from ..online.intake import Answers
+from ..online.answers import Answers
+from ..online.codecs.codec import Codec
+from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
 _MAX_HEADER_BYTES = 8 * 1024
-_encode = msgspec.json.Encoder().encode
 Headers = list[tuple[str, bytes | None]]
 
 
@@ -24,43 +21,10 @@ class Outgoing(NamedTuple):
     headers: list[Headers]
 
 
-class Source(msgspec.Struct, gc=False):
-    topic: str
-    partition: int
-    offset: int
-
-
-class Prediction(msgspec.Struct, omit_defaults=True, gc=False):
-    id: Any
-    prediction: float | str
-    model_version: int
-    source: Source
-    probabilities: dict[str, float] | None = None
-
-
-def predictions(schema: Schema, answered: Answers, version: int) -> Outgoing:
-    records, ids, predicted = answered.records, answered.ids, answered.predictions
-    keys = [record.key for record in records]
-    ids = [key.decode(errors="backslashreplace") if i is None and key else i for i, key in zip(ids, keys, strict=True)]
-    if schema.task == "multiclass":
-        answers = [schema.classes[index] for index in predicted.argmax(axis=1).tolist()]
-        shares = [dict(zip(schema.classes, row, strict=True)) for row in predicted.tolist()]
-    else:
-        answers, shares = predicted[:, 0].tolist(), [None] * len(keys)
-    sources = [Source(record.topic, record.partition, record.offset) for record in records]
-    messages = list(map(Prediction, ids, answers, [version] * len(keys), sources, shares))
-    try:
-        values: list[bytes | None] = list(map(_encode, messages))
-    except UnicodeEncodeError:  # JSON lets an id hold half a surrogate pair, and UTF-8 does not
-        values = [_encode(_with_escaped_id(message)) for message in messages]
+def predictions(answers: Answers, codec: type[Codec]) -> Outgoing:
+    records, values = answers.records, codec.encode_predictions(answers.messages())
     headers = [_trace_headers(record.headers) if record.headers else [] for record in records]
-    return Outgoing([record.partition for record in records], keys, values, headers)
-
-
-def _with_escaped_id(message: Prediction) -> Prediction:
-    if isinstance(message.id, str):
-        message.id = message.id.encode(errors="backslashreplace").decode()
-    return message
+    return Outgoing([record.partition for record in records], [record.key for record in records], [*values], headers)
 
 
 def _trace_headers(headers: Headers) -> Headers:

@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily, Metric
 
 from ..model.errors import DamagedVersionError, StorageError
 from ..model.store.directory import VersionStore
-from ..online.intake import Answers
 from ..online.serving import Follower
+from ..online.session import Session
 from .agent import Agent
 from .delivery import Delivery, Offsets
 from .kafka import positions
@@ -30,15 +30,16 @@ _COMMIT_SECONDS = 1.0
 class ScoringAgent(Agent):
     def __init__(self, store: VersionStore, kafka: KafkaSettings, settings: ScoreSettings) -> None:
         self._settings, self._follower = settings, Follower(store)
-        super().__init__(kafka, settings, settings.group or f"deepgbm-{self._follower.current.header.model_id}-scorer")
+        served = self._follower.current
+        super().__init__(kafka, settings, settings.group or f"deepgbm-{served.header.model_id}-scorer")
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
-        self._outcomes: dict[str, int] = dict.fromkeys(("predicted", "unusable", "tombstone"), 0)
+        self._session = Session(served.model, served.header.version)
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
         self._committed = time.monotonic()
 
     async def begin(self) -> GroupReader:
-        await asyncio.to_thread(self._follower.current.model.warm_up)
+        await asyncio.to_thread(self._session.warm_up)
         publisher = Publisher(self.kafka, self.outputs)
         await publisher.start()
         self._delivery = Delivery(publisher, self._settings, self.traffic, {}, self._commit_own)
@@ -52,12 +53,8 @@ class ScoringAgent(Agent):
     async def handle(self, batch: Batch) -> None:
         if batch.records:
             served = self._follower.current
-            events = served.decoder.decode(batch.records)
-            answers = Answers(events.records, events.ids, served.model.predictions(events.rows), events.unusable)
-            await self._delivery.publish(answers, served.model.schema, served.header.version, batch.offsets)
-            self._outcomes["predicted"] += len(events.records)
-            self._outcomes["unusable"] += len(events.unusable)
-            self._outcomes["tombstone"] += events.tombstones
+            self._session.use(served.model, served.header.version)
+            await self._delivery.publish(self._session.take(batch.records, time.time()), batch.offsets)
         self._offsets |= batch.offsets
         if time.monotonic() - self._committed >= _COMMIT_SECONDS and not (
             self._committing and not self._committing.done()
@@ -96,7 +93,7 @@ class ScoringAgent(Agent):
 
     def collect(self) -> Iterator[Metric]:
         yield by_label(
-            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", self._outcomes
+            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", self._session.outcomes
         )
         yield from version_metrics(self._follower.current.header)
         refused = len(self._follower.refused)

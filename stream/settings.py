@@ -27,6 +27,12 @@ def _check_start(start: str) -> str:
     return start
 
 
+def _check_format(name: str) -> str:
+    from ..online.codecs import codec_named  # too slow an import for --help
+
+    return codec_named(name).name
+
+
 Topic = Annotated[str, AfterValidator(check_topic_name)]
 Start = Annotated[str, AfterValidator(_check_start)]
 
@@ -108,6 +114,8 @@ class ServiceSettings(Settings):
     """The topic of events."""
     predictions: Topic | None = None
     """The topic for predictions. It is created if it is missing."""
+    predictions_format: Annotated[str, AfterValidator(_check_format)] = "json"
+    """The format of the predictions."""
     dead_letters: Topic | None = None
     """The topic for unusable records. By default EVENTS.dead-letters, or EVENTS.scorer-dead-letters for a scorer."""
     start: Start = "earliest"

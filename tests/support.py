@@ -16,7 +16,9 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.table import Table
 from deepgbm.model.store.directory import VersionStore
+from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records import Sources
+from deepgbm.online.settings import JoinSettings
 from scripts.harness import DEEPGBM, clean_environment, get
 
 QUICK = {"trees": 12, "refit_trees": 8, "distill_steps": 30}
@@ -46,6 +48,10 @@ def rows_of(frame, schema):
 def process(learner, frame, first=0):
     sources = Sources(np.zeros(len(frame), int), first + np.arange(len(frame)))
     return learner.process(rows_of(frame, learner.model.schema), sources)
+
+
+def joining(version, label_topic="labels", **settings):
+    return LearningSession(version, LearningOptions(join=JoinSettings(**settings), label_topic=label_topic))
 
 
 def encoded(frame):

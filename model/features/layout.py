@@ -41,6 +41,10 @@ class Layout:
         layout.table_shares = np.array(list(layout.shares(sample).values()))
         return layout
 
+    @property
+    def id_count(self) -> int:
+        return self.tables.ids
+
     def state(self) -> State:
         own = {encoder.kind: encoder.state() for encoder in self._encoders}
         return nest(tables=self.tables.state(), **own) | {"table_shares": self.table_shares}

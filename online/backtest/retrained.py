@@ -9,7 +9,7 @@ from ...bootstrap.report import Observer
 from ...bootstrap.teacher import objective
 from ...model.arrays import Array
 from ...model.task import Task
-from .run import Replay
+from .replay import Replay
 
 RETRAININGS = 20
 _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "deterministic": True, "force_col_wise": True}

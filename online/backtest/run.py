@@ -1,112 +1,27 @@
 """Replays a table through the stream's learner: predict a whole block, then learn from it."""
 
-import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...bootstrap.report import Observer, Report
-from ...bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
-from ...bootstrap.tables.inference import infer_schema
-from ...bootstrap.tables.table import Table, TableSource
+from ...bootstrap.settings import DeviceSettings
 from ...bootstrap.training import train
 from ...bootstrap.workers import join_workers
-from ...model import scores
 from ...model.arrays import Array
-from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
 from ...model.model import Model
 from ...model.settings import ModelSettings
-from ...model.store.version import Progress, Version
+from ...model.store.version import Progress
 from ...model.threads import one_blas_thread
-from ..join.join import Stamps, default_label
-from ..learner import Learner
+from ..join.stamps import Stamps
+from ..learning_session import LearningOptions, LearningSession
 from ..records import Sources
-from ..settings import BacktestSettings, JoinSettings
+from .replay import Replay, join_settings
 
 LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
-
-
-def _join_settings(values: dict[str, Any]) -> JoinSettings:
-    """In a backtest an event waits for ever, unless a wait is given."""
-    return JoinSettings.among({"label_wait": sys.float_info.max} | values)
-
-
-@dataclass(frozen=True)
-class Replay:
-    """A table in time order, cut into the offline rows and the blocks of the stream."""
-
-    table: Table
-    schema: Schema
-    rows: Rows
-    warmup: int
-    block: int
-    event_times: Array | None  # in seconds, if labels come late
-    label_times: Array  # when each label comes: in seconds, or else in rows. Infinite for none
-    settled_times: Array  # when each row may be learned, which a default label puts at the end of its wait
-
-    @classmethod
-    def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
-        settings, columns = BacktestSettings.among(values), ColumnSettings.among(values)
-        table = Table.read(source, TableSettings.among(values))
-        clock = settings.event_time or columns.time
-        if settings.label_time and not clock:
-            raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
-        joining = _join_settings(values)
-        if values.keys() & {"label_wait", "default_label"} and not settings.label_time:
-            raise DeepGBMError("--label-wait and --default-label need --label-time in a backtest")
-        if "default_label" in values and "label_wait" not in values:
-            raise DeepGBMError("--default-label needs --label-wait in a backtest")
-        times = (
-            table.times(clock, columns.time_format, "--event-time" if settings.event_time else "--time")
-            if clock
-            else None
-        )
-        label_times = np.arange(len(table)) + 0.5
-        if settings.label_time:
-            label_times = table.times(settings.label_time, columns.time_format, "--label-time")
-        unused = {settings.label_time, settings.event_time} - {None, columns.time, *columns.ignore}
-        schema, notes = infer_schema(table, columns.model_copy(update={"ignore": (*columns.ignore, *unused)}))
-        rows = table.rows(schema)
-        if times is not None:
-            order = np.argsort(times, kind="stable")
-            table, rows, times = table.take(order), rows[order], np.fmax.accumulate(times[order])
-            label_times = np.maximum(label_times[order], times) if settings.label_time else label_times
-        label_times[np.isnan(label_times) | np.isnan(rows.labels)] = np.inf
-        event_times, settled_times = times if settings.label_time else None, label_times
-        if event_times is not None:
-            label_times[label_times - event_times > joining.label_wait] = np.inf
-            if (default := default_label(schema, joining)) is not None:
-                rows.labels[np.isinf(label_times)], settled_times = default, event_times + joining.label_wait
-        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
-        warmup = int(len(rows) * settings.warmup)
-        return cls(table, schema, rows, warmup, settings.block, event_times, label_times, settled_times)
-
-    @property
-    def stream(self) -> Rows:
-        return self.rows[self.warmup :]
-
-    def now(self, row: int) -> float:
-        return row if self.event_times is None else self.event_times[row]
-
-    def known_before(self, row: int) -> Array:
-        """The rows whose labels are known when `row` arrives."""
-        return np.flatnonzero(self.settled_times[:row] < self.now(row))
-
-    def blocks(self) -> Iterator[tuple[slice, Array]]:
-        """Each block, and the streamed rows whose labels have come since the block before it."""
-        arrivals = self.warmup + np.argsort(self.label_times[self.warmup :], kind="stable")
-        times, delivered = self.label_times[arrivals], 0
-        for start in range(self.warmup, len(self.rows), self.block):
-            known = int(times.searchsorted(self.now(start)))
-            yield slice(start, min(start + self.block, len(self.rows))), arrivals[delivered:known]
-            delivered = known
-
-    def score(self, predictions: Array) -> dict[str, float]:
-        return scores.score(self.schema.task, predictions, self.stream.labels, self.stream.weights)
 
 
 @dataclass(frozen=True)
@@ -133,35 +48,29 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()
-        learner, predicted, weights = stream(replay, snapshot, _join_settings(values), observer)
+        session = LearningSession(snapshot, LearningOptions(join=join_settings(values)))
+        predicted, weights = stream(replay, session, observer)
         seconds = time.process_time() - started
         predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).for_serving().predictions(replay.stream)}
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
-    mix = dict(zip(learner.model.mix_weights(), weights.T, strict=True))
-    return Backtest(replay, trained.report, predictions, mix, learner.model.importance(), learner.progress, seconds)
+    mix = dict(zip(session.model.mix_weights(), weights.T, strict=True))
+    return Backtest(replay, trained.report, predictions, mix, session.model.importance(), session.progress, seconds)
 
 
-def stream(
-    replay: Replay, snapshot: Version, joining: JoinSettings, observer: Observer
-) -> tuple[Learner, Array, Array]:
-    """The learner at the end, its predictions, and its mix's weights at each block."""
-    learner = Learner(snapshot, joining=joining)
+def stream(replay: Replay, session: LearningSession, observer: Observer) -> tuple[Array, Array]:
+    """The predictions, and the mix's weights at each block."""
     rows, times = replay.rows, replay.event_times
     predictions, weights = [], []
     for block, labelled in observer.track("Stream", replay.blocks(), -(-len(replay.stream) // replay.block)):
         numbers = np.arange(block.start, block.stop)
         if times is not None:
-            learner.take_labels(Stamps(labelled + 1, replay.label_times[labelled]), rows.labels[labelled])
-            learner.expire(replay.now(block.start))
-        learner.flush()
-        forecast, predicted = learner.predict(rows[block])
-        predictions.append(predicted)
-        weights.append(list(learner.model.mix_weights().values()))
-        if times is None:
-            learner.absorb(forecast, Sources(0 * numbers, numbers))
-        else:
-            hidden = forecast[numbers - block.start]
-            hidden.labels[:] = np.nan
-            learner.join.add_events(hidden, Sources(0 * numbers, numbers), Stamps(numbers + 1, times[block]))
-    return learner, np.concatenate(predictions), np.array(weights)
+            session.take_labels(Stamps.numbered(labelled, replay.label_times[labelled]), rows.labels[labelled])
+            session.advance(replay.now(block.start))
+        session.flush()
+        weights.append(list(session.model.mix_weights().values()))
+        events, stamps = rows[block], None
+        if times is not None:
+            events, stamps = events.replace(labels=np.full(len(events), np.nan)), Stamps.numbered(numbers, times[block])
+        predictions.append(session.take_block(events, Sources(0 * numbers, numbers), stamps))
+    return np.concatenate(predictions), np.array(weights)

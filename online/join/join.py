@@ -9,12 +9,11 @@ the impressions that got none, and a model would see nothing but clicks at its s
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...model.arrays import Aligned, Array, State, nest, section
+from ...model.arrays import Array, State, nest, section
 from ...model.data.schema import Schema
 from ...model.data.values import LabelReader
 from ...model.errors import DeepGBMError
@@ -22,15 +21,9 @@ from ...model.model import Forecast
 from ...model.store.version import Progress
 from ..records import Sources
 from ..settings import JoinSettings
+from .stamps import NO_ID, Stamps
 
 Labelled = tuple[Forecast, Sources]
-NO_ID = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Stamps(Aligned):
-    ids: Array  # uint64 hashes, or NO_ID
-    times: Array  # seconds
 
 
 def default_label(schema: Schema, settings: JoinSettings) -> float | None:

@@ -66,7 +66,7 @@ class OrderedReader:
         self._busy = False
         # Other threads set these two.
         self.wanted: frozenset[Partition] = frozenset(offsets)
-        self.patient = False  # wait for a partition that has stalled, however long
+        self.waits_for_stalled = False  # for a partition that has stalled, however long
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         for partition in self.wanted:
@@ -96,7 +96,7 @@ class OrderedReader:
             self._positions[partition] = position
             if finished:
                 idle[partition] = (consumer.last_poll_timestamp(partition) or 0) / 1000
-            elif self.patient or now - self._moved[partition] < _STALL_SECONDS:
+            elif self.waits_for_stalled or now - self._moved[partition] < _STALL_SECONDS:
                 awaited.append(partition)  # but one without a leader must not hold up the others
         records = merger.release(awaited, self._limit)
         self._busy = len(records) == self._limit

@@ -12,21 +12,21 @@ from ...model.model import Model
 from ...model.store.directory import VersionStore
 from ...online.claim import Custody
 from ...online.drift import feature_drift
-from ...online.intake import Intake
-from ...online.learner import Learner
+from ...online.learner import Vitals
+from ...online.learning_session import LearningSession
 from .metrics import by_label, version_metrics
 
 log = logging.getLogger(__name__)
 
 
 class LearnerMetrics:
-    def __init__(self, intake: Callable[[], Intake], custody: Custody, store: VersionStore) -> None:
-        self._intake, self._custody, self._store = intake, custody, store
+    def __init__(self, session: Callable[[], LearningSession], custody: Custody, store: VersionStore) -> None:
+        self._session, self._custody, self._store = session, custody, store
         self._frozen = functools.lru_cache(1)(self._load_frozen)
 
     def collect(self) -> Iterator[Metric]:
-        intake, saved = self._intake(), self._custody.saved
-        learner, progress, watch = intake.learner, intake.learner.progress, intake.learner.guard.watch
+        session, saved = self._session(), self._custody.saved
+        vitals, progress = session.vitals(), session.progress
         yield from version_metrics(saved)
         yield by_label(
             CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
@@ -47,34 +47,33 @@ class LearnerMetrics:
         for name, about, value in (
             ("pending_events", "Events in the open mini-batch.", progress.pending),
             ("waiting_events", "Events that wait for their labels.", progress.waiting),
-            ("ids", "Ids that have weights of their own.", learner.model.layout.tables.ids),
+            ("ids", "Ids that have weights of their own.", vitals.model.id_count),
             ("promoted_version", "The latest version that passed the guard's check.", saved.last_promoted),
             ("pinned_version", "The version that makes the predictions, or 0 for none.", progress.pinned or 0),
             ("paused", "1 while learning is paused.", progress.paused),
-            ("guard_unsettled", "1 while the guard withholds promotion.", not learner.guard.passing),
+            ("guard_unsettled", "1 while the guard withholds promotion.", not vitals.passing),
         ):
             yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
-        if watch.usual_loss:
-            ratio = watch.recent_loss / watch.usual_loss
+        if (ratio := vitals.loss_ratio) is not None:
             yield GaugeMetricFamily("deepgbm_loss_drift_ratio", "The recent loss over the usual loss.", ratio)
-        if arrivals := intake.arrivals.latest():
+        if arrivals := session.arrivals.latest():
             about = "Population stability index of the latest events against the bootstrap table."
             yield by_label(
-                GaugeMetricFamily, "deepgbm_feature_drift", about, "feature", feature_drift(learner.model, arrivals)
+                GaugeMetricFamily, "deepgbm_feature_drift", about, "feature", feature_drift(vitals.model, arrivals)
             )
-        yield from self._rolling_scores(learner, self._frozen(saved.snapshot))
+        yield from self._rolling_scores(vitals, self._frozen(saved.snapshot))
 
     @staticmethod
-    def _rolling_scores(learner: Learner, frozen: Model | None) -> Iterator[Metric]:
-        if not (events := learner.recent.latest()):
+    def _rolling_scores(vitals: Vitals, frozen: Model | None) -> Iterator[Metric]:
+        if not (events := vitals.recent):
             return
         predictions = {"live": events.predictions, "baseline": events.baselines[:, None]}
-        for name, model in (("frozen", frozen), ("pinned", learner.pinned)):
-            if model and model.schema == learner.model.schema:
+        for name, model in (("frozen", frozen), ("pinned", vitals.pinned)):
+            if model and model.schema == vitals.model.schema:
                 predictions[name] = model.predictions(events)
         by_score: dict[str, dict[str, float]] = {}
         for model, predicted in predictions.items():
-            for name, value in scores.score(learner.model.task.name, predicted, events.labels, events.weights).items():
+            for name, value in scores.score(vitals.model.task.name, predicted, events.labels, events.weights).items():
                 by_score.setdefault(name, {})[model] = value
         for name, values in by_score.items():
             about = f"{name} on the latest labelled events, measured before learning them."

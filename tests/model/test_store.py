@@ -11,10 +11,9 @@ from deepgbm.model.store.directory import VersionStore, file_name
 from deepgbm.model.store.lease import Lease
 from deepgbm.model.store.version import Version
 from deepgbm.online import Predictor
-from deepgbm.online.learner import Learner
 from deepgbm.online.serving import Follower
 from scripts.harness import wait_until
-from support import assert_same_arrays, process, table
+from support import assert_same_arrays, encoded, joining, records, table
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -102,8 +101,12 @@ def test_format_1_opens_predicts_and_learns_on(tmp_path):
     expected = pl.read_csv(FIXTURES / "format-1/mini-batch.csv")
     predicted = Predictor(directory).predict(expected)["prediction"]
     assert predicted.to_list() == pytest.approx(expected["prediction"].to_list(), abs=1e-5)
-    learner = Learner(VersionStore(directory).latest())
-    assert (learner.progress.offsets, learner.progress.pending, len(learner.join)) == ({"events": {0: 350}}, 44, 50)
-    process(learner, table(300))
+    learner = joining(VersionStore(directory).latest())
+    assert (learner.progress.offsets, learner.progress.pending, learner.progress.waiting) == (
+        {"events": {0: 350}},
+        44,
+        50,
+    )
+    learner.take(records(*encoded(table(300, first=1000))), 0)
     learner.flush()
     assert learner.progress.outcomes["learned"] == 600

@@ -7,17 +7,16 @@ from deepgbm.model.arrays import section
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.requests import new_request, waiting
 from deepgbm.online.claim import submit
-from deepgbm.online.intake import Intake
 from deepgbm.online.learner import Learner
-from support import Record, assert_same_arrays, encoded, process, records, table, trained
+from support import Record, assert_same_arrays, encoded, joining, process, records, table, trained
 
 
 @pytest.fixture
 def used(model, snapshot):
     """A model whose version 2 has learned 512 events, has 88 in its mini-batch, and 10 that wait."""
-    store, learner = VersionStore(model), Learner(snapshot)
-    process(learner, table(600, seed=1))
-    Intake(learner, "labels").take(records(*encoded(table(10).drop("label"))), 0)
+    store, learner = VersionStore(model), joining(snapshot)
+    learner.take(records(*encoded(table(600, seed=1, first=10))), 0)
+    learner.take(records(*encoded(table(10).drop("label"))), 0)
     learner.progress.offsets = {"events": {0: 610}}
     store.write(learner.save(snapshot.header, 2, "time"))
     return store
@@ -62,11 +61,11 @@ def test_a_new_bootstrap_keeps_the_position_and_the_events_that_wait(used):
         used.header(1).model_id,
         {"events": {0: 610}},
     )
-    learner = Learner(used.latest())
-    Intake(learner, "labels").take([Record(b'{"id": "e3", "label": 1}', topic="labels")], 0)
+    learner = joining(used.latest())
+    learner.take([Record(b'{"id": "e3", "label": 1}', topic="labels")], 0)
     learner.flush()
     assert learner.progress.outcomes["learned"] == 601
-    np.testing.assert_allclose(learner.recent.latest().numbers[-1], [table(10)["x"][3], np.nan], 1e-6)
+    np.testing.assert_allclose(learner.vitals().recent.numbers[-1], [table(10)["x"][3], np.nan], 1e-6)
     with pytest.raises(DeepGBMError, match="another bootstrap"):
         submit(used, new_request("pin", 2))
     submit(used, new_request("rollback", 2))

@@ -10,8 +10,8 @@ from confluent_kafka.cimpl import TopicPartition
 
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
-from deepgbm.online.codecs.json import MAX_RECORD_BYTES
 from deepgbm.online.learner import Learner
+from deepgbm.online.records import MAX_RECORD_BYTES
 from scripts.harness import get, wait_until
 from scripts.local_kafka import free_port
 from support import answers, checksum, encoded, metrics, places, process, progress, refusal, sources, table

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
 from deepgbm.model.store.version import Version
-from deepgbm.online.codecs.json import MAX_RECORD_BYTES, EventDecoder
-from deepgbm.online.intake import Intake
-from deepgbm.online.learner import Learner
+from deepgbm.online.codecs.json import Json
+from deepgbm.online.events import EventDecoder
 from deepgbm.online.merge import Merger, StreamClock
-from deepgbm.online.settings import JoinSettings
+from deepgbm.online.records import MAX_RECORD_BYTES
 from deepgbm.stream import messages
-from support import Record, assert_same_arrays, checksum, records, rows_of
+from support import Record, assert_same_arrays, checksum, joining, records, rows_of
 
 GOOD = {"id": "a", "x": 3.5, "y": 1, "city": 7, "label": 1}
 SCHEMA = Schema(task="binary", label="label", classes=("0", "1"), numeric=("x", "y"), categorical=("city",), id="id")
@@ -99,14 +98,14 @@ def test_an_unusable_record_is_named_and_the_rest_go_on(value, reason):
     st.lists(st.none() | st.binary(max_size=9) | st.dictionaries(st.sampled_from([*GOOD, "z"]), ANY_JSON), max_size=6)
 )
 def test_whatever_comes_is_answered_and_counted_once(snapshots, task, label_topic, values):
-    learner = Learner(snapshots(task))
-    answers = Intake(learner, label_topic).take(records(*values), 0)
-    learner.flush()
-    assert sum(learner.progress.outcomes.values()) + learner.progress.waiting == len(values)
+    session = joining(snapshots(task), label_topic)
+    answers = session.take(records(*values), 0)
+    session.flush()
+    assert sum(session.progress.outcomes.values()) + session.progress.waiting == len(values)
     answered = {record.offset for record in answers.records} | {record.offset for record, _ in answers.rejected}
     assert answered == {offset for offset, value in enumerate(values) if value is not None}
     assert np.isfinite(answers.predictions).all()
-    assert all(json.loads(value) for value in messages.predictions(learner.model.schema, answers, 1).values)
+    assert all(json.loads(value) for value in messages.predictions(answers, Json).values)
     assert len(messages.dead_letters(answers.rejected).values) == len(answers.rejected)
 
 
@@ -120,18 +119,18 @@ def label(name, seconds, value=1):
 
 def joined(snapshot, *steps, **settings):
     """A step is a list of records, a watermark, or `restart`."""
-    joining = JoinSettings(**{"label_wait": 10} | settings)
-    learner = Learner(snapshot, joining=joining)
+    settings = {"label_wait": 10} | settings
+    session = joining(snapshot, **settings)
     for step in steps:
         if step == "restart":
-            saved = bytes(learner.save(snapshot.header, 2, "time").to_bytes())
-            learner = Learner(Version.from_bytes(saved), joining=joining)
+            saved = bytes(session.save(snapshot.header, 2, "time").to_bytes())
+            session = joining(Version.from_bytes(saved), **settings)
         elif isinstance(step, list):
-            Intake(learner, "labels").take(step, 1e9)
+            session.take(step, 1e9)
         else:
-            learner.expire(step)
-    learner.flush()
-    return learner
+            session.advance(step)
+    session.flush()
+    return session
 
 
 def counts(outcomes):
@@ -149,9 +148,9 @@ def test_labels_may_come_late_early_twice_or_never(snapshot):
 def test_with_a_default_label_events_are_learned_in_order_as_their_waits_end(snapshot):
     steps = [event("a", 0), event("b", 1), event("c", 2), label("b", 3), label("b", 4, 0)], "restart"
     assert joined(snapshot, *steps, 10, default_label="no").progress.waiting == 3
-    learner = joined(snapshot, *steps, 13, default_label="no")
-    assert learner.recent.latest().labels.tolist() == [0, 1, 0]
-    assert counts(learner.progress.label_outcomes) == {"joined": 1, "defaulted": 2, "duplicate": 1}
+    session = joined(snapshot, *steps, 13, default_label="no")
+    assert session.vitals().recent.labels.tolist() == [0, 1, 0]
+    assert counts(session.progress.label_outcomes) == {"joined": 1, "defaulted": 2, "duplicate": 1}
 
 
 def test_beyond_the_cap_the_oldest_are_evicted_without_a_default_label(snapshot):
@@ -160,22 +159,21 @@ def test_beyond_the_cap_the_oldest_are_evicted_without_a_default_label(snapshot)
 
 
 def test_scores_use_the_prediction_made_on_arrival(snapshot):
-    learner = Learner(snapshot)
-    intake = Intake(learner, "labels")
-    on_arrival = intake.take([event("a", 0)], 1e9).predictions
-    intake.take([record for n in range(600) for record in (event(n, 1), label(n, 1, 0))] + [label("a", 2)], 1e9)
-    learner.flush()
-    assert learner.recent.latest().predictions[-1] == on_arrival[0] != intake.take([event("b", 3)], 1e9).predictions[0]
+    session = joining(snapshot)
+    on_arrival = session.take([event("a", 0)], 1e9).predictions
+    session.take([record for n in range(600) for record in (event(n, 1), label(n, 1, 0))] + [label("a", 2)], 1e9)
+    session.flush()
+    assert session.vitals().recent.predictions[-1] == on_arrival[0] != session.take([event("b", 3)], 1e9).predictions[0]
 
 
 def test_a_bad_late_label_is_rejected_by_field(snapshot):
-    answers = Intake(Learner(snapshot), "labels").take([label("a", 0, "maybe"), label(None, 0), label("a", 0, None)], 0)
+    answers = joining(snapshot).take([label("a", 0, "maybe"), label(None, 0), label("a", 0, None)], 0)
     assert [why.split()[1] for _, why in answers.rejected] == ["'label'", "'id'", "'label'"]
 
 
 def test_late_labels_need_an_id_column(snapshots):
     with pytest.raises(DeepGBMError, match="--id"):
-        Intake(Learner(snapshots(id=None)), "labels")
+        joining(snapshots(id=None))
 
 
 @given(

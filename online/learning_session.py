@@ -1,0 +1,155 @@
+"""A session that learns: it joins late labels, feeds the learner, and counts what becomes of each record."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..model.arrays import Array, nest, section
+from ..model.data.schema import Rows, Schema
+from ..model.errors import DeepGBMError
+from ..model.model import Model
+from ..model.settings import OnlineSettings
+from ..model.store.version import Header, Version
+from .answers import Answers, Rejected
+from .events import EventDecoder, Events
+from .join.join import LabelJoin, default_label
+from .join.stamps import NO_ID, Stamps
+from .learner import Learner, Vitals
+from .records import Record, Sources
+from .session import Session
+from .settings import JoinSettings, LearnerSettings
+from .window import Recent
+
+_SLICE = 512  # records; within a slice, labels are learned after all its events are predicted
+
+
+@dataclass(frozen=True)
+class LearningOptions:
+    learner: LearnerSettings = field(default_factory=LearnerSettings)
+    join: JoinSettings = field(default_factory=JoinSettings)
+    changes: OnlineSettings | None = None  # they override the version's online settings
+    label_topic: str | None = None
+    executor: Executor | None = None  # refits run on it, or else in line
+
+
+class LearningSession(Session):
+    """Every event taken in is counted under one outcome, waits for its label, or is in the open mini-batch."""
+
+    def __init__(self, version: Version, options: LearningOptions | None = None, pinned: Model | None = None) -> None:
+        options = options or LearningOptions()
+        self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned)
+        self.progress = progress = learner.progress
+        super().__init__(learner.model, progress.pinned or version.header.version)
+        self.outcomes, self._label_topic, schema = progress.outcomes, options.label_topic, self.schema
+        if options.label_topic and not schema.id:
+            raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
+        self._labels = EventDecoder(Schema(task=schema.task, label=schema.label, classes=schema.classes, id=schema.id))
+        self._join = LabelJoin(
+            options.join, default_label(schema, options.join), progress, section(version.arrays, "join")
+        )
+        self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
+
+    @property
+    def model(self) -> Model:
+        return self._learner.model
+
+    def take(self, records: Sequence[Record], clock: float) -> Answers:
+        if not self._label_topic:
+            events = self._decode(records)
+            return self._answers(events, self._learner.process(events.rows, Sources.of(events.records)))
+        pieces = []
+        for start in range(0, max(len(records), 1), _SLICE):
+            mixed = records[start : start + _SLICE]
+            answers = self._take_events([record for record in mixed if record.topic != self._label_topic], clock)
+            answers.rejected.extend(self._take_labels([r for r in mixed if r.topic == self._label_topic], clock))
+            pieces.append(answers)
+        return Answers.join(pieces)
+
+    def take_block(self, rows: Rows, sources: Sources, stamps: Stamps | None = None) -> Array:
+        """Predict all of `rows` before any is learned. With `stamps`, those without a label wait for it."""
+        forecast, predictions = self._learner.predict(rows)
+        if stamps is None:
+            self._learner.absorb(forecast, sources)
+        else:
+            learnable = (stamps.ids != NO_ID) | ~np.isnan(rows.labels)
+            self._join.add_events(forecast[learnable], sources[learnable], stamps[learnable])
+        return predictions
+
+    def take_labels(self, stamps: Stamps, labels: Array) -> None:
+        self._join.add_labels(stamps, labels)
+        self.advance(-math.inf)
+
+    def advance(self, watermark: float) -> None:
+        """No record before `watermark` is still to come. End those waits, and take in what now has its label."""
+        self._join.expire(watermark)
+        self.progress.waiting = len(self._join)
+        if labelled := self._join.drain():
+            self._learner.absorb(*labelled)
+
+    def tick(self, now: float) -> None:
+        """`now` is from a clock that never goes back."""
+        self._learner.tick(now)
+
+    def flush(self) -> None:
+        """Learn the open mini-batch, full or not."""
+        self._learner.flush()
+
+    @property
+    def join_is_full(self) -> bool:
+        return self._join.full
+
+    @property
+    def newest_waiting(self) -> float:
+        """The record time of the last event that began to wait."""
+        return self._join.newest
+
+    def vitals(self) -> Vitals:
+        return self._learner.vitals()
+
+    def keep_scores_of(self, earlier: "LearningSession") -> None:
+        """`earlier` had the same model, so its recent scores still hold."""
+        self._learner.recent = earlier._learner.recent
+
+    def save(self, parent: Header, number: int, reason: str) -> Version:
+        """A copy of everything, which later learning does not change."""
+        version = self._learner.save(parent, number, reason)
+        return Version(version.header, version.arrays | nest(join=self._join.state()))
+
+    def _decode(self, records: Sequence[Record]) -> Events:
+        events = super()._decode(records)
+        self.outcomes["bad_label"] += len(events.bad_labels)
+        self.progress.unknown_keys += events.unknown_keys
+        if not self._label_topic:
+            self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
+        self.arrivals.add(events.rows)
+        return events
+
+    def _answers(self, events: Events, predictions: Array) -> Answers:
+        rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
+        return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected)
+
+    def _take_events(self, records: Sequence[Record], clock: float) -> Answers:
+        events = self._decode(records)
+        if not events.records:
+            return self._answers(events, np.zeros((0, self.model.task.outputs)))
+        stamps = Stamps.of(events, clock)
+        stamps.ids[list(events.bad_labels)] = NO_ID  # such an event is not learned, so it need not wait
+        unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
+        self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
+        return self._answers(events, self.take_block(events.rows, Sources.of(events.records), stamps))
+
+    def _take_labels(self, records: Sequence[Record], clock: float) -> Rejected:
+        decoded, schema = self._labels.decode(records), self.schema
+        stamps, labels = Stamps.of(decoded, clock), decoded.rows.labels
+        usable, rejected = (stamps.ids != NO_ID) & ~np.isnan(labels), decoded.unusable
+        for position in np.flatnonzero(~usable).tolist():
+            missing = schema.id if stamps.ids[position] == NO_ID else schema.label
+            why = decoded.bad_labels.get(position, f"field {missing!r} is missing")
+            rejected.append((decoded.records[position], why))
+        self.progress.label_outcomes["tombstone"] += decoded.tombstones
+        self.progress.label_outcomes["unusable"] += len(rejected)
+        self.take_labels(stamps[usable], labels[usable])
+        return rejected
