@@ -58,7 +58,8 @@ def learn(model: Path, events: int, columns: int, fresh_ids: bool) -> list[float
             rows = Table.read(frame, TableSettings()).rows(learner.model.schema)
             learner.process(rows, Sources(np.zeros(_CHUNK, int), start + np.arange(_CHUNK)))
             seconds += time.process_time() - started
-    return [seconds, peak_megabytes("self"), len(learner.save(snapshot.header, 2, "time").to_bytes()) / 2**20]
+    peak, arrays = peak_megabytes("self"), learner.save(snapshot.header, 2, "time").arrays.values()
+    return [seconds, peak, sum(array.nbytes for array in arrays) / 2**20]
 
 
 def train(table: Path, alone: bool) -> list[float]:

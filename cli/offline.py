@@ -4,12 +4,10 @@ import sys
 from typing import IO, Any
 
 import click
-import msgspec
 import polars as pl
 
 from ..bootstrap.report import Report
 from ..bootstrap.settings import TableSettings
-from ..model.data.schema import Schema
 from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor
 from .display import Display, print_scores
@@ -38,7 +36,7 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
 
 def _same_meaning(store: VersionStore, settings: dict[str, Any]) -> dict[str, Any]:
     """What subscribers rely on is not inferred anew: another table may have another rarer class."""
-    old = msgspec.convert(store.latest().header.model["schema"], Schema)
+    old = store.latest_model().header.origin.schema
     if settings.get("task", old.task) != old.task:
         return {"id": old.id}
     return {"id": old.id, "task": old.task, "positive": old.classes[1] if old.task == "binary" else None}

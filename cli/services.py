@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ..model.errors import DeepGBMError
@@ -24,6 +26,10 @@ def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
     if "default_label" in settings and not service.labels:
         raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
+    if service.labels:  # each segment of waiting events is an open file
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS reports a limit that it does not allow
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     options = LearningOptions(
         LearnerSettings.among(settings),
         JoinSettings.among(settings),

@@ -1,7 +1,7 @@
 """Helpers for state that is made of NumPy arrays."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,47 +71,3 @@ class Aligned:
 
 
 A = TypeVar("A", bound=Aligned)
-
-
-class Ring(Generic[A]):
-    """The latest `capacity` rows that were added."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._rows: A | None = None
-        self._end = self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def add(self, rows: A) -> None:
-        if self._rows is None:
-            self._rows = rows[np.arange(0)].with_room(self._capacity)
-        rows = rows[-self._capacity :]
-        fitting = min(len(rows), self._capacity - self._end)
-        self._rows[self._end : self._end + fitting] = rows[:fitting]
-        if fitting < len(rows):
-            self._rows[: len(rows) - fitting] = rows[fitting:]
-        self._end = (self._end + len(rows)) % self._capacity
-        self._count = min(self._count + len(rows), self._capacity)
-
-    def latest(self, count: int | None = None) -> A | None:
-        """A copy of the latest `count` rows, by default all, oldest first. None if there are none."""
-        count = self._count if count is None else min(count, self._count)
-        if self._rows is None or not count:
-            return None
-        return self._rows[np.arange(self._end - count, self._end) % self._capacity]
-
-    def oldest(self, count: int) -> A | None:
-        """A copy of the oldest `count` rows. None if there are none."""
-        if self._rows is None or (count := min(count, self._count)) <= 0:
-            return None
-        return self._rows[(self._end - self._count + np.arange(count)) % self._capacity]
-
-    def state(self) -> State:
-        rows = self.latest()
-        return {} if rows is None else rows.state()
-
-    def drop_latest(self, count: int) -> None:
-        if count := min(count, self._count):
-            self._end, self._count = (self._end - count) % self._capacity, self._count - count

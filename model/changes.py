@@ -1,5 +1,6 @@
 """Which rows of a model's large tables have changed, so that saving it need not copy them whole."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,11 @@ class ChangedRows(NamedTuple):
     length: int
 
 
-Changes = dict[str, Array | ChangedRows]
+Changes = Mapping[str, Array | ChangedRows]  # an array that stands as it is has changed as a whole
+
+# Arrays of floats that a scorer needs to a few digits only, each with the columns that it does not need at all.
+Coarse = dict[str, slice]
+NO_COLUMNS, ALL_COLUMNS = slice(0), slice(None)
 
 
 class Touched:
@@ -38,10 +43,10 @@ class Touched:
         return None if marks is None else np.flatnonzero(marks)
 
 
-def collect_changes(state: State, touched: dict[str, Touched]) -> Changes:
+def collect_changes(state: State, touched: dict[str, Touched]) -> dict[str, Array | ChangedRows]:
     """A copy of `state` that has only the changed rows of the arrays named in `touched`."""
     collected = {marks: marks.collect() for marks in set(touched.values())}
-    changes: Changes = {}
+    changes: dict[str, Array | ChangedRows] = {}
     for name, array in state.items():
         rows = collected[touched[name]] if name in touched else None
         changes[name] = array.copy() if rows is None else ChangedRows(rows, array.take(rows, axis=0), len(array))

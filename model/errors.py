@@ -6,7 +6,11 @@ class DeepGBMError(Exception):
 
 
 class DamagedVersionError(DeepGBMError):
-    """A version file is cut short or fails its checksum."""
+    """A file of a version is missing, is cut short or fails its checksum."""
+
+
+class NewerFormatError(DeepGBMError):
+    """A later release has written the version."""
 
 
 class VersionTakenError(DeepGBMError):

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from .arrays import Array, Ring, State, nest, section
+from .arrays import Array, State, nest, section
+from .changes import Touched
 from .parts.trees import Examples
+from .ring import Ring
 
 _SPARSEST = 16  # so that the sample, too, moves on
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and follow no cycle in the stream
@@ -16,15 +18,20 @@ class History:
         self._half = capacity // 2
         self.latest: Ring[Examples] = Ring(self._half)
         self._older: Ring[Examples] = Ring(self._half)
-        for name, ring in (("latest", self.latest), ("older", self._older)):
-            if saved := section(state or {}, name):
-                ring.add(Examples(**saved))
+        self._rings = {"latest": self.latest, "older": self._older}
+        for name, ring in self._rings.items():
+            ring.restore(Examples, section(state or {}, name))
 
     def __len__(self) -> int:
         return len(self.latest) + len(self._older)
 
     def state(self) -> State:
-        return nest(latest=self.latest.state(), older=self._older.state())
+        """Views, valid until the next change."""
+        return nest(**{name: ring.state() for name, ring in self._rings.items()})
+
+    def touched(self) -> dict[str, Touched]:
+        rings = self._rings.items()
+        return {f"{name}.{array}": ring.touched for name, ring in rings for array in ring.state() if array != "cursor"}
 
     def add(self, examples: Examples, learned: int) -> None:
         """`learned` counts the model's events up to the last of these."""
@@ -33,15 +40,21 @@ class History:
         for start in range(0, len(examples), self._half):
             span = examples[start : start + self._half]
             if leaving := self.latest.oldest(len(self.latest) + len(span) - self._half):
-                numbers = learned - len(examples) + start - len(self.latest) + np.arange(len(leaving))
-                shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
-                self._older.add(leaving[(numbers * _GOLDEN) % 1 < shares])
+                first = learned - len(examples) + start - len(self.latest)
+                self._older.add(leaving[self._sampled(first, first + len(leaving))])
             self.latest.add(span)
 
-    def forget(self, count: int) -> None:
-        """Take back the latest `count` events."""
-        self._older.drop_latest(max(0, count - len(self.latest)))
-        self.latest.drop_latest(count)
+    def forget(self, count: int, learned: int) -> None:
+        """Take back the latest `count` of the model's `learned` events."""
+        if self._half:
+            self._older.drop_latest(int(self._sampled(learned - count, learned - len(self.latest)).sum()))
+            self.latest.drop_latest(count)
+
+    def _sampled(self, start: int, stop: int) -> Array:
+        """Which of the events with these numbers go into the sample."""
+        numbers = np.arange(start, stop)
+        shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
+        return (numbers * _GOLDEN) % 1 < shares
 
     def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
         """Once the sample is whole, its `recent` features are hidden, and the second value says so.

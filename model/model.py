@@ -8,7 +8,7 @@ import numpy as np
 
 from .arrays import Array, State, copied, nest, section
 from .blueprint import Blueprint
-from .changes import Touched
+from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows
 from .decoding import RowDecoder
 from .features.encoder import Lesson
@@ -180,6 +180,10 @@ class Model:
 
     def touched(self) -> dict[str, Touched]:
         return nest(layout=self.layout.touched(), **{part.name: part.touched() for part in self._parts})
+
+    def coarse(self) -> Coarse:
+        tables = dict.fromkeys(nest(layout=nest(tables=self.layout.tables.state())), NO_COLUMNS)
+        return tables | {name: columns for part in self._parts for name, columns in part.coarse().items()}
 
     @classmethod
     def restore(cls, description: dict[str, Any], state: State) -> "Model":

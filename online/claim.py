@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from ..model.errors import DeepGBMError, StorageError, VersionTakenError
 from ..model.store import requests
@@ -15,39 +16,41 @@ from ..model.store.version import Header, Version
 from .operations import carry_out
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 _LOOK_SECONDS = 0.5
 _ANSWER_SECONDS = 120.0
 _COMMAND_LEASE_SECONDS = 10.0
 
 
-def claim(store: VersionStore, lease: Lease, make: Callable[[Version, int], Version]) -> Version | None:
-    """Write `make(latest, number)` if the lease is free. None if the model is, or has just become, another's."""
+def try_to_claim(
+    store: VersionStore, lease: Lease, prepare: Callable[[int], T], write: Callable[[T], object]
+) -> T | None:
+    """If the lease is free, prepare and write the next version. None if the model is, or has just become, another's."""
     number = store.numbers()[-1] + 1  # before the lease is read, so that a live writer's version wins
     if not lease.is_free():
         return None
-    version = make(store.latest(), number)
+    prepared = prepare(number)
     try:
         lease.renew()
-        store.write(version)
+        write(prepared)
     except VersionTakenError:
         return None
-    return version
+    return prepared
 
 
-class Custody:
-    """Held by a learner that has claimed the model. A thread renews the lease and looks for requests."""
+class Claim:
+    """Held by the learner that writes the model. A thread renews the lease and looks for requests."""
 
     def __init__(self, store: VersionStore, lease: Lease, claimed: Header, keep: int) -> None:
         self._store, self._lease, self._keep = store, lease, keep
         self.saved = claimed
         self.request: Request | None = None  # the oldest that no saved version answers
-        self.failed_writes = 0
         self._released = threading.Event()
         self._renewing = threading.Lock()
 
     def start(self, on_error: Callable[[Exception], None]) -> None:
         self._store.delete_leftovers()
-        threading.Thread(target=self._watch, args=[on_error], name="custody", daemon=True).start()
+        threading.Thread(target=self._watch, args=[on_error], name="claim", daemon=True).start()
 
     def _watch(self, on_error: Callable[[Exception], None]) -> None:
         renewed = time.monotonic()
@@ -64,19 +67,13 @@ class Custody:
             except Exception as error:
                 return on_error(error)
 
-    def write(self, version: Version) -> None:
-        """Raises `StorageError` if the version was not written."""
-        header = version.header
-        try:
-            self._store.write(version)
-        except StorageError:
-            self.failed_writes += 1
-            raise
+    def note_written(self, header: Header) -> None:
         self.saved = header
         log.info("version %d (%s): %s", header.version, header.reason, _summary(header))
-        wanted = self.request and self.request.version
-        with suppress(StorageError):  # the next version prunes again
-            self._store.prune(self._keep, {header.snapshot, header.last_promoted, header.progress.pinned, wanted})
+
+    def prune(self) -> None:
+        saved, wanted = self.saved, self.request and self.request.version
+        self._store.prune(self._keep, {saved.snapshot, saved.last_promoted, saved.progress.pinned, wanted})
 
     def release(self) -> None:
         with self._renewing:
@@ -122,9 +119,10 @@ def submit(store: VersionStore, request: Request, model: Version | None = None) 
     """Have the learner carry out `request`, or do it here if none runs. Returns the version that results."""
 
     def next_version(latest: Version, number: int) -> Version:
-        return Version(latest.header.successor(number, "request"), latest.arrays)
+        return Version(latest.header.successor(number, "request"), latest.arrays, latest.logs)
 
-    def answer_oldest(latest: Version, number: int) -> Version:
+    def answer_oldest(number: int) -> Version:
+        latest = store.latest()
         oldest, current = _next_request(store, latest.header), next_version(latest, number)
         return answer(store, oldest, current) if oldest else current
 
@@ -134,7 +132,7 @@ def submit(store: VersionStore, request: Request, model: Version | None = None) 
     requests.leave(store, request, model)
     lease, deadline = Lease(store, _COMMAND_LEASE_SECONDS), time.monotonic() + _ANSWER_SECONDS
     while request in requests.waiting(store):
-        if written := claim(store, lease, answer_oldest):
+        if written := try_to_claim(store, lease, answer_oldest, store.write):
             _next_request(store, written.header)
             lease.release()
         elif time.monotonic() > deadline:
@@ -147,4 +145,4 @@ def submit(store: VersionStore, request: Request, model: Version | None = None) 
                 and (header := store.header(number)).progress.last_request == request.name
             ):
                 return header
-    return store.latest().header
+    return store.latest_model().header

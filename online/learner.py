@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..model.arrays import Array, copied, nest, section
+from ..model.arrays import Array, State, copied, nest, section
+from ..model.changes import Changes, collect_changes
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows
 from ..model.model import Forecast, Model
@@ -23,9 +24,9 @@ from .window import Recent
 log = logging.getLogger(__name__)
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone"),
-    *("sampled_out", "paused", "duplicate", "expired", "evicted"),
+    *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost"),
 )
-LABEL_OUTCOMES = ("joined", "defaulted", "duplicate", "unmatched", "unusable", "tombstone")
+LABEL_OUTCOMES = ("joined", "defaulted", "duplicate", "unmatched", "unusable", "tombstone", "lost")
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,11 @@ class Learner:
                 self.flush()
         self.progress.refits += self._refresher.advance(self.model)
 
+    def hurry(self) -> None:
+        """Scorers are about to be updated, so learn the open mini-batch, unless the user has said how long it waits."""
+        if "batch_wait" not in self.settings.model_fields_set:
+            self.flush()
+
     def flush(self) -> None:
         """Learn the open mini-batch, full or not."""
         if not self._pending:
@@ -141,7 +147,7 @@ class Learner:
         undone = self.model.counts.learned - restored.counts.learned
         self.progress.rollbacks += 1
         self.progress.undone += undone
-        self._refresher.forget(undone)
+        self._refresher.forget(undone, self.model.counts.learned)
         self.model = restored
         return restored.predict(batch)
 
@@ -153,26 +159,46 @@ class Learner:
         forecasts, sources = zip(*self._pending, strict=True)
         return Forecast.join(forecasts), Sources.join(sources)
 
+    @property
+    def promotable(self) -> bool:
+        """Whether scorers may predict with the live model."""
+        return self.guard.passing and not self.progress.pinned
+
     def vitals(self) -> Vitals:
         return Vitals(self.model, self._pinned, self.recent.latest(), self.guard.passing, self.guard.loss_ratio)
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
-        arrays = nest(
-            model=copied(self.model.state()),
-            history=self._refresher.history.state(),
-            guard=self.guard.state(),
-        )
+        return Version(self.header(parent, number, reason), copied(self._changing()) | self._settled())
+
+    def changes(self) -> Changes:
+        """As the arrays of `save`, but of a large table only the rows touched since the last call."""
+        touched = nest(model=self.model.touched(), history=self._refresher.history.touched())
+        return collect_changes(self._changing(), touched) | self._settled()
+
+    def model_changes(self) -> Changes:
+        """The part of `changes` that predicts."""
+        return collect_changes(nest(model=self.model.state()), nest(model=self.model.touched()))
+
+    def _changing(self) -> State:
+        return nest(model=self.model.state(), history=self._refresher.history.state())
+
+    def _settled(self) -> State:
+        """Arrays that are never changed in place."""
+        arrays = nest(guard=self.guard.state())
         if self._pending:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))
+        return arrays
+
+    def header(self, parent: Header, number: int, reason: str) -> Header:
         seen = self.recent.latest()
         if seen and self.model.task.name == "binary" and len(seen) >= 256 and seen.labels.all():
             log.warning(
                 "the latest %s labels are all positive; if negatives get no label, give --default-label",
                 f"{len(seen):,}",
             )
-        header = parent.successor(
+        return parent.successor(
             number,
             reason,
             last_promoted=number if self.guard.passing else parent.last_promoted,
@@ -182,4 +208,3 @@ class Learner:
             model=self.model.describe(),
             guard=self.guard.describe(),
         )
-        return Version(header, arrays)

@@ -1,21 +1,25 @@
 """A session that learns: it joins late labels, feeds the learner, and counts what becomes of each record."""
 
 import math
+import sys
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from ..model.arrays import Array, nest, section
+from ..model.arrays import Array, nest
+from ..model.changes import Changes, Coarse
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
 from ..model.model import Model
 from ..model.settings import OnlineSettings
-from ..model.store.version import Header, Version
+from ..model.store.version import Capture, Header, Logs, Version
 from .answers import Answers, Rejected
 from .events import EventDecoder, Events
-from .join.join import LabelJoin, default_label
+from .join.join import Joined, LabelJoin, compile_rules
 from .join.stamps import NO_ID, Stamps
 from .learner import Learner, Vitals
 from .records import Record, Sources
@@ -34,23 +38,41 @@ class LearningOptions:
     label_topic: str | None = None
     executor: Executor | None = None  # refits run on it, or else in line
 
+    @property
+    def lateness(self) -> float:
+        return self.join.lateness
+
 
 class LearningSession(Session):
     """Every event taken in is counted under one outcome, waits for its label, or is in the open mini-batch."""
 
-    def __init__(self, version: Version, options: LearningOptions | None = None, pinned: Model | None = None) -> None:
-        options = options or LearningOptions()
+    def __init__(
+        self,
+        version: Version,
+        options: LearningOptions | None = None,
+        pinned: Model | None = None,
+        earlier: "LearningSession | None" = None,
+    ) -> None:
+        """`earlier` is the session that `version` was made from. It hands over its index of waiting events."""
+        options, header = options or LearningOptions(), version.header
         self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned)
         self.progress = progress = learner.progress
-        super().__init__(learner.model, progress.pinned or version.header.version)
+        super().__init__(learner.model, progress.pinned or header.version)
         self.outcomes, self._label_topic, schema = progress.outcomes, options.label_topic, self.schema
         if options.label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
         self._labels = EventDecoder(Schema(task=schema.task, label=schema.label, classes=schema.classes, id=schema.id))
-        self._join = LabelJoin(
-            options.join, default_label(schema, options.join), progress, section(version.arrays, "join")
-        )
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
+        self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
+        if earlier and header.reason not in ("rollback", "bootstrap"):  # the same model, so its scores still hold
+            learner.recent = earlier._learner.recent
+        if earlier and earlier._join.origin == header.origin:
+            self._join = earlier._join
+            return
+        self._join = LabelJoin(options.join, header.origin, version.logs)
+        events, labels = self._join.lost.values()
+        self.damaged = events | labels
+        self._absorb(Joined(None, Counter(lost=sum(events.values())), Counter(lost=sum(labels.values()))))
 
     @property
     def model(self) -> Model:
@@ -75,19 +97,35 @@ class LearningSession(Session):
             self._learner.absorb(forecast, sources)
         else:
             learnable = (stamps.ids != NO_ID) | ~np.isnan(rows.labels)
-            self._join.add_events(forecast[learnable], sources[learnable], stamps[learnable])
+            waiting = forecast[learnable], sources[learnable], stamps[learnable]
+            self._absorb(self._join.add_events(*waiting, self.model.predict))
         return predictions
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
-        self._join.add_labels(stamps, labels)
-        self.advance(-math.inf)
+        self._absorb(self._join.add_labels(stamps, labels, self.model.predict))
+        if self._join.over_cap:
+            self.advance(-math.inf)
 
-    def advance(self, watermark: float) -> None:
-        """No record before `watermark` is still to come. End those waits, and take in what now has its label."""
-        self._join.expire(watermark)
-        self.progress.waiting = len(self._join)
-        if labelled := self._join.drain():
-            self._learner.absorb(*labelled)
+    def advance(self, watermark: float, steps: int = sys.maxsize) -> None:
+        """No record before `watermark` is still to come. End those waits, some thousands in each of `steps`."""
+        for _ in range(steps):
+            self._absorb(joined := self._join.expire(watermark, self.model.predict))
+            if not joined.more:
+                break
+
+    def _absorb(self, joined: Joined) -> None:
+        progress = self.progress
+        for counts, more in ((progress.outcomes, joined.outcomes), (progress.label_outcomes, joined.label_outcomes)):
+            for name, count in more.items():
+                counts[name] += count
+        progress.waiting = len(self._join)
+        if joined.labelled:
+            self._learner.absorb(*joined.labelled)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self._label_topic:
+            compile_rules()
 
     def tick(self, now: float) -> None:
         """`now` is from a clock that never goes back."""
@@ -96,6 +134,13 @@ class LearningSession(Session):
     def flush(self) -> None:
         """Learn the open mini-batch, full or not."""
         self._learner.flush()
+
+    def hurry(self) -> None:
+        self._learner.hurry()
+
+    @property
+    def promotable(self) -> bool:
+        return self._learner.promotable
 
     @property
     def join_is_full(self) -> bool:
@@ -109,14 +154,26 @@ class LearningSession(Session):
     def vitals(self) -> Vitals:
         return self._learner.vitals()
 
-    def keep_scores_of(self, earlier: "LearningSession") -> None:
-        """`earlier` had the same model, so its recent scores still hold."""
-        self._learner.recent = earlier._learner.recent
-
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
-        version = self._learner.save(parent, number, reason)
-        return Version(version.header, version.arrays | nest(join=self._join.state()))
+        return replace(self._learner.save(parent, number, reason), logs=self._join.save())
+
+    def capture(self, parent: Header, number: int, reason: str) -> Capture:
+        """As `save`, for a writer that has noted every earlier capture. It copies only what they lack."""
+        return Capture(self._learner.header(parent, number, reason), self._learner.changes(), self._join.save())
+
+    def capture_model(self) -> Changes:
+        """The part of `capture` that predicts. The same writer must note it."""
+        return self._learner.model_changes()
+
+    def describe_model(self) -> tuple[dict[str, Any], Coarse]:
+        """What a delta needs beside the arrays."""
+        return self.model.describe(), nest(model=self.model.coarse())
+
+    def note_written(self, version: Version | Capture, logs: Logs) -> None:
+        """`version` is safe, and its waiting events are in the segments of `logs`, so memory can let them go."""
+        self.version = self.progress.pinned or version.header.version
+        self._join.note_written(version.logs, logs)
 
     def _decode(self, records: Sequence[Record]) -> Events:
         events = super()._decode(records)

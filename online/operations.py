@@ -9,9 +9,9 @@ from ..model.arrays import State, nest, section, without
 from ..model.carry_over import carried_labels, carried_over
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.model import Forecast, Model
+from ..model.model import Model
 from ..model.store.requests import Request
-from ..model.store.version import Progress, Version
+from ..model.store.version import Logs, Origin, Progress, Version
 
 
 def carry_out(request: Request, current: Version, subject: Version | None) -> Version:
@@ -32,8 +32,8 @@ def carry_out(request: Request, current: Version, subject: Version | None) -> Ve
             progress.rollbacks += 1
             progress.undone += max(0, _kept(progress) - _kept(subject.header.progress))
         snapshot = subject.header.snapshot if request.action == "rollback" else header.version
-        return _with_model(Version(header, current.arrays), subject, snapshot)
-    return Version(header, current.arrays)
+        return _with_model(Version(header, current.arrays, current.logs), subject, snapshot)
+    return Version(header, current.arrays, current.logs)
 
 
 def _kept(progress: Progress) -> int:
@@ -45,22 +45,26 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     header, held = current.header, without(current.arrays, "model", "history", "guard")
     if snapshot != header.snapshot:
         header.progress.pinned = None
-        held = _converted(held, Model.of(current).schema, Model.of(source))
+        held = _converted(held, header.origin.schema, Model.of(source))
+        _check_waiting(current.logs, source.header.origin.schema)
     model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
     changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")} | {"guard": {}}
-    return Version(replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model)
+    return Version(
+        replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model, current.logs
+    )
 
 
 def _converted(held: State, old: Schema, model: Model) -> State:
-    """The events that wait, as another bootstrap's model sees them. A column that is new to them is missing."""
-    new, held = model.schema, dict(held)
-    for prefix in ("join.events", "pending.events"):
-        if not (saved := section(held, prefix)):
-            continue
-        rows = carried_over(Rows(**saved), old, new)
-        spans = [model.predict(rows[start : start + 4096]) for start in range(0, len(rows), 4096)]
-        held = {name: array for name, array in held.items() if not name.startswith(prefix + ".")}
-        held |= nest(**{prefix: Forecast.join(spans).state()})
-    if len(early := held.get("join.early.values", np.zeros(0))):
-        held["join.early.values"] = carried_labels(early, old, new)
-    return held
+    """The open mini-batch as another bootstrap's model sees it."""
+    if not (saved := section(held, "pending.events")):
+        return held
+    forecast = model.predict(carried_over(Rows(**saved), old, model.schema))
+    others = {name: array for name, array in held.items() if not name.startswith("pending.events.")}
+    return others | nest(pending=nest(events=forecast.state()))
+
+
+def _check_waiting(logs: Logs, new: Schema) -> None:
+    """Waiting events are carried over one by one, when their labels come. That must be possible."""
+    live = (chunk for log in logs.values() for chunk in log.chunks if len(log.alive.within(chunk.first, chunk.last)))
+    for origin in {chunk.form.origin for chunk in live}:
+        carried_labels(np.zeros(0), Origin.from_text(origin).schema, new)

@@ -20,7 +20,7 @@ class Predictor:
 
     def __init__(self, directory: str | os.PathLike[str], version: int | None = None) -> None:
         store = VersionStore(directory)
-        saved = store.latest() if version is None else store.read(version)
+        saved = store.latest_model() if version is None else store.read_model(version).version
         self.version = saved.header.version
         self._session = Session(Model.of(saved).for_serving(), self.version)
 

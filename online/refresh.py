@@ -55,9 +55,9 @@ class Refresher:
         model.install(teacher, refit.learned)
         return True
 
-    def forget(self, count: int) -> None:
-        """Take back the latest events, and any refit that has seen them."""
-        self.history.forget(count)
+    def forget(self, count: int, learned: int) -> None:
+        """Take back the latest `count` of `learned` events, and any refit that has seen them."""
+        self.history.forget(count, learned)
         self._running = None
 
     def _due(self, model: Model) -> bool:

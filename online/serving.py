@@ -1,53 +1,142 @@
-"""Follows the version that scorers should use: the pinned one, or else the latest that was promoted."""
+"""Follows the state that scorers should use.
+
+While a learner's deltas keep coming, that is its live model. Otherwise it is the pinned version, or else the
+latest that was promoted, aged as `Predictor` ages it.
+"""
 
 import logging
+import math
 from dataclasses import dataclass
+from typing import Any
 
-from ..model.errors import DamagedVersionError, MissingVersionError
+from msgspec.structs import replace
+
+from ..model.arrays import State, section
+from ..model.errors import DamagedVersionError, MissingVersionError, NewerFormatError
 from ..model.model import Model
-from ..model.store.directory import VersionStore
+from ..model.store import deltas
+from ..model.store.directory import Loaded, VersionStore
+from ..model.store.manifest import Manifest
+from ..model.store.segments import applied
 from ..model.store.version import Header, Version
 
 log = logging.getLogger(__name__)
+_MISSED_BEATS = 5  # after which the live model counts as stale
+_SHORTEST_PATIENCE = 5.0
 
 
 @dataclass(frozen=True)
 class Served:
-    header: Header
+    header: Header  # of the promoted version, which a live model is ahead of
     model: Model
 
 
 class Follower:
-    """`refresh` may run on another thread than the one that reads `current`."""
+    """Its methods may run on another thread than the one that reads `current`."""
+
+    current: Served
+    _newest: Manifest
 
     def __init__(self, store: VersionStore) -> None:
         self._store = store
-        self._stamps = store.stamps()
         self.refused: set[int] = set()
-        self.current = self._load(self._find())
+        self._stamps: dict[int, str] = {}
+        self._loaded: Loaded | None = None  # the version that was last read
+        self._served_number = 0  # or 0 while `current` is not a version as it was saved
+        self._live: Loaded | None = None  # it stands at the step from which its next delta leads on
+        self._dead_end = 0  # the version from which the deltas could not be followed
+        self._head: deltas.Head | None = None
+        self._fresh_until = -math.inf
+        self.refresh()
+
+    @property
+    def live(self) -> bool:
+        return self._live is not None
+
+    @property
+    def expects_deltas(self) -> bool:
+        return _leads_to_deltas(self._newest)
 
     def refresh(self) -> None:
-        if (stamps := self._store.stamps()) != self._stamps:
-            if (version := self._find()).header.version != self.current.header.version:
-                self.current = self._load(version)
+        """Look for new versions."""
+        if not (stamps := self._store.stamps()) or stamps != self._stamps:
+            self._find()
             self._stamps = stamps
 
-    def _find(self) -> Version:
+    def follow(self, now: float) -> None:
+        """Look for new deltas. `now` is from a clock that never goes back."""
+        try:
+            if self.expects_deltas and (head := deltas.read_head(self._store)) and head != self._head:
+                # The first head may be a dead learner's last, so only a change shows that one is running.
+                self._head, beating = head, self._head is not None
+                if beating and head.writer == self._newest.contents.writer and self._catch_up(head):
+                    self._fresh_until = now + max(_MISSED_BEATS * head.seconds, _SHORTEST_PATIENCE)
+        except DamagedVersionError:
+            self._dead_end, self._fresh_until = self._newest.header.version, -math.inf
+            raise
+        finally:
+            if self._live and now > self._fresh_until:
+                # Aged at once, since the version to go back to may be out of reach.
+                self.current = Served(self.current.header, self.current.model.for_serving())
+                self._live, self._stamps = None, {}
+
+    def _find(self) -> None:
         for number in reversed(self._store.numbers()):
             try:
-                version = self._store.read(number)
-                number = version.header.serving
-                return version if number == version.header.version else self._store.read(number)
+                newest = self._store.manifest(number)
+                number = newest.header.serving
+                if self._live and self._live.writer == newest.contents.writer and _leads_to_deltas(newest):
+                    self.current = Served(self._store.header(number), self.current.model)
+                else:
+                    self._serve_version(number)
+                self._newest = newest
+                return
             except MissingVersionError:
                 continue  # pruned since it was listed
+            except NewerFormatError:
+                self.refused.add(number)
+                raise
             except DamagedVersionError as error:
                 if number not in self.refused:
                     log.warning("refusing to load: %s", error)
                 self.refused.add(number)
         raise DamagedVersionError(f"every promoted version in {self._store.directory} is damaged")
 
-    @staticmethod
-    def _load(version: Version) -> Served:
-        model = Model.of(version).for_serving()
-        log.info("scoring with version %d", version.header.version)
-        return Served(version.header, model)
+    def _serve_version(self, number: int) -> None:
+        if number != self._served_number:
+            self._loaded = loaded = self._store.read_model(number, self._loaded)
+            model = _model(loaded.version.header.model, loaded.version.arrays).for_serving()
+            self.current, self._served_number, self._live = Served(loaded.version.header, model), number, None
+            log.info("scoring with version %d", number)
+
+    def _catch_up(self, head: deltas.Head) -> bool:
+        """False if the deltas cannot be followed yet."""
+        if not (start := self._live or self._starting_point(head)):
+            return False
+        header, arrays, step = start.version.header, start.version.arrays, start.step
+        while step < head.step:
+            delta = deltas.read_delta(self._store, head.writer, step)
+            header, arrays, step = replace(header, model=delta.model), applied(arrays, delta.changes), delta.step
+        if not self._live:
+            log.info("following the learner's deltas")
+        if not self._live or step > start.step:
+            self.current, self._served_number = Served(self.current.header, _model(header.model, arrays)), 0
+        self._live = Loaded(Version(header, arrays), head.writer, step)
+        return True
+
+    def _starting_point(self, head: deltas.Head) -> Loaded | None:
+        """The newest version. If that was not promoted, only once there is a delta that leads on from it."""
+        header, since = self._newest.header, self._newest.contents.deltas_from or 0
+        if header.version == self._dead_end or (header.serving != header.version and head.step <= since):
+            return None
+        self._loaded = loaded = self._store.read_model(header.version, self._loaded)
+        return Loaded(loaded.version, loaded.writer, since)
+
+
+def _leads_to_deltas(manifest: Manifest) -> bool:
+    return manifest.contents.deltas_from is not None and not manifest.header.progress.pinned
+
+
+def _model(description: dict[str, Any], arrays: State) -> Model:
+    """It never learns, so it can share its arrays with the state before it."""
+    return Model.restore(description, section(arrays, "model"))

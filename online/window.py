@@ -3,7 +3,8 @@
 import threading
 from typing import Generic
 
-from ..model.arrays import A, Ring
+from ..model.arrays import A
+from ..model.ring import Ring
 
 
 class Recent(Generic[A]):

@@ -127,10 +127,6 @@ class Agent:
     def fail_from_thread(self, error: Exception) -> None:
         self._loop.call_soon_threadsafe(self.fail, error)
 
-    @property
-    def failed(self) -> bool:
-        return self._failure.done()
-
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stopping.set)

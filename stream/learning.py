@@ -5,15 +5,19 @@ import logging
 import time
 from collections.abc import Awaitable, Mapping
 
-from ..model.errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError
-from ..model.model import Model
+from msgspec.structs import replace
+
+from ..model.errors import DeepGBMError, StorageError
 from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
 from ..model.store.requests import Request
-from ..model.store.version import Version
-from ..online import claim as custody
+from ..model.store.version import Capture, Version
+from ..online.claim import Claim, answer, refusal, try_to_claim
 from ..online.learning_session import LearningOptions, LearningSession
+from ..online.recorder import Recorder
+from ..online.resume import open_session, resume
 from .agent import Agent
+from .checkpointer import Checkpointer
 from .delivery import Delivery, ExactDelivery
 from .kafka import positions
 from .kafka.cluster import Cluster, Partition, TopicShape
@@ -23,8 +27,8 @@ from .monitoring.learner_metrics import LearnerMetrics
 from .settings import KafkaSettings, RunSettings
 
 log = logging.getLogger(__name__)
-_COMMIT_SECONDS = 1.0
 _STANDBY_SECONDS = 0.25
+_EXPIRY_STEPS = 2  # for each batch, so that a flood of ending waits does not hold up the predictions
 
 
 class LearningAgent(Agent):
@@ -33,19 +37,17 @@ class LearningAgent(Agent):
     ) -> None:
         self._store, self._settings, self._options = store, settings, options
         latest = store.latest()
-        self._take_up(latest)  # a bad setting is refused now, and not when a standby takes over
+        # A bad setting is refused now, and not when a standby takes over.
+        self._session = open_session(store, Version(latest.header, latest.arrays), options)
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
         super().__init__(kafka, settings, settings.group or self._identity)
-        self._writing: asyncio.Task[None] | None = None
-        self._versioned = self._committed = time.monotonic()
-        self._records_since_version = 0
 
     async def begin(self) -> OrderedReader:
         store, settings = self._store, self._settings
         await asyncio.to_thread(self._session.warm_up)
         # 1. Claim the model by writing its next version.
-        self._custody = await self._claim()
-        self._custody.start(self.fail_from_thread)
+        self._claim, recorder = await self._wait_to_claim()
+        self._claim.start(self.fail_from_thread)
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
         publisher = Publisher(self.kafka, self.outputs, self._identity if settings.exactly_once else None)
         await publisher.start()
@@ -58,119 +60,89 @@ class LearningAgent(Agent):
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, published, self.commit)
-        self.monitor.add(LearnerMetrics(lambda: self._session, self._custody, store))
+        self._checkpointer = Checkpointer(self._session, recorder, self._claim, settings, self._settle, self.spawn)
+        self.monitor.add(LearnerMetrics(lambda: self._session, self._claim, self._checkpointer, store))
         log.info("learning from %r as the group %r", settings.events, self.group)
         if not settings.labels and (waiting := self._session.progress.waiting):
             log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
-        limit, joining = min(BATCH_RECORDS, settings.version_every_events), self._options.join
-        self._reader = OrderedReader(self._offsets(), limit, joining.lateness, self._session.newest_waiting)
+        limit = min(BATCH_RECORDS, settings.version_every_events)
+        self._reader = OrderedReader(self._offsets(), limit, self._options.lateness, self._session.newest_waiting)
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
         """The way of an event."""
-        session, settings, saved, now = self._session, self._settings, self._custody.saved, time.monotonic()
+        session, now = self._session, time.monotonic()
         if batch.records:
-            session.version = session.progress.pinned or saved.version
             await self._delivery.publish(session.take(batch.records, time.time()), batch.offsets)
-        if settings.labels:
-            session.advance(batch.watermark)
+        if self._settings.labels:
+            session.advance(batch.watermark, _EXPIRY_STEPS)
             # Events then wait for the labels that would make room.
             self._reader.waits_for_stalled = session.join_is_full
         session.tick(now)
         self._note_offsets(batch.offsets)
-        self._records_since_version += len(batch.records)
-
-        if (request := self._custody.request) and request.name != session.progress.last_request:
+        if (request := self._claim.request) and request.name != session.progress.last_request:
             await self._carry_out(request)
-        elif self._records_since_version >= settings.version_every_events:
-            await self._checkpoint("events")
-        elif now - self._versioned >= settings.version_every_seconds and session.progress != saved.progress:
-            await self._checkpoint("time")
-        elif now - self._committed >= _COMMIT_SECONDS and not (self._writing and not self._writing.done()):
-            await self._checkpoint(None)
+        else:
+            await self._checkpointer.after_batch(len(batch.records), now)
 
     async def finish(self) -> None:
         self._session.flush()
-        await self._written()
-        await self._delivery.settle(self._offsets())
-        if self._session.progress != self._custody.saved.progress:
-            await asyncio.to_thread(self._custody.write, self._snapshot("shutdown"))
-        self._custody.release()
+        await self._checkpointer.finish()
+        self._claim.release()
 
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         self._reader.wanted = frozenset(positions.partitions_of(shapes))
 
-    async def _checkpoint(self, reason: str | None) -> None:
-        """Start to record what has been published and, given a reason, what has been learned."""
-        await self._written()
-        self._start_commit(self._snapshot(reason) if reason else None)
-
-    def _start_commit(self, version: Version | None) -> None:
-        self._committed = time.monotonic()
-        self._writing = self.spawn(self._commit(self._delivery.settle(self._offsets()), version))
-
-    async def _commit(self, settled: Awaitable[None], version: Version | None) -> None:
-        """The order is what keeps the promises: a crash between the steps only repeats work."""
-        # 1. The broker has every prediction and dead letter, and the group's offsets say so.
-        await settled
-        # 2. Only now may a version say that these events are done.
-        if version:
-            try:
-                await asyncio.to_thread(self._custody.write, version)
-            except StorageError as error:
-                log.error("%s; going on, and trying again with the next version", error)
-
-    async def _written(self) -> None:
-        if self._writing:
-            await asyncio.shield(self._writing)
-        if self.failed:  # answers may be unacknowledged, so no later version may pass over them
-            raise DeepGBMError("stopping after an earlier error")
-
-    def _snapshot(self, reason: str) -> Version:
-        self._versioned, self._records_since_version = time.monotonic(), 0
-        return self._session.save(self._custody.saved, self._custody.saved.version + 1, reason)
+    def _settle(self) -> Awaitable[None]:
+        return self._delivery.settle(self._offsets())
 
     async def _carry_out(self, request: Request) -> None:
         """It takes effect once its version is written, so that a crash cannot undo it."""
-        await self._written()
-        current, before = self._snapshot("request"), self._session
-        await self._delivery.settle(self._offsets())
+        await self._checkpointer.wait()
+        await self._settle()
         try:
-            version = await asyncio.to_thread(custody.answer, self._store, request, current)
-            try:
-                self._take_up(version)
-            except DeepGBMError as error:
-                self._take_up(version := custody.refusal(request, current, error))
-            if request.action not in ("rollback", "bootstrap"):  # the same model, so its recent scores still hold
-                self._session.keep_scores_of(before)
-            await asyncio.to_thread(self._custody.write, version)
+            self._session, recorder = await asyncio.to_thread(self._write_answer, request)
+            self._checkpointer.go_on_with(self._session, recorder)
         except StorageError as error:
             log.error("%s; the request to %s waits", error, request.action)
-            self._session, self._custody.request = before, None
+            self._checkpointer.failed_writes += 1
+            self._claim.request = None
 
-    def _take_up(self, version: Version) -> None:
-        pinned = None
-        if number := version.header.progress.pinned:
-            try:
-                pinned = Model.of(self._store.read(number)).for_serving()
-            except (DamagedVersionError, MissingVersionError) as error:
-                raise DeepGBMError(f"{error}, and it is pinned; `deepgbm unpin` goes on without it") from None
-        self._session = LearningSession(version, self._options, pinned)
+    def _write_answer(self, request: Request) -> tuple[LearningSession, Recorder]:
+        store, saved = self._store, self._claim.saved
+        current = self._session.save(saved, saved.version + 1, "request")
+        try:
+            session = open_session(store, version := answer(store, request, current), self._options, self._session)
+        except StorageError:
+            raise
+        except DeepGBMError as error:
+            session = open_session(store, version := refusal(request, current, error), self._options, self._session)
+        first = session.capture(saved, version.header.version, "request")
+        first = Capture(replace(version.header, progress=first.header.progress), first.arrays, first.logs)
+        recorder = Recorder(store, first, self._settings.delta_seconds)
+        session.note_written(first, recorder.write_first())
+        self._claim.note_written(first.header)
+        return session, recorder
 
-    async def _claim(self) -> custody.Custody:
-        lease = Lease(self._store, self._settings.lease_seconds)
-        while not (claimed := await asyncio.to_thread(custody.claim, self._store, lease, self._starting_version)):
+    async def _wait_to_claim(self) -> tuple[Claim, Recorder]:
+        store, lease = self._store, Lease(self._store, self._settings.lease_seconds)
+
+        def write(start: tuple[Capture, Recorder]) -> None:
+            self._session.note_written(start[0], start[1].write_first())
+
+        while not (start := await asyncio.to_thread(try_to_claim, store, lease, self._prepare_start, write)):
             if not self.monitor.standby:
-                log.info("another learner is writing %s; waiting as a standby", self._store.directory)
+                log.info("another learner is writing %s; waiting as a standby", store.directory)
             self.monitor.standby = True
             await asyncio.sleep(_STANDBY_SECONDS)
         self.monitor.standby = False
-        log.info("version %d (start): this learner writes the model", claimed.header.version)
-        return custody.Custody(self._store, lease, claimed.header, self._settings.keep_versions)
+        first, recorder = start
+        log.info("version %d (start): this learner writes the model", first.header.version)
+        return Claim(store, lease, first.header, self._settings.keep_versions), recorder
 
-    def _starting_version(self, latest: Version, number: int) -> Version:
-        """It holds the offsets to start from, so that a crash cannot move --start."""
-        self._take_up(latest)
+    def _prepare_start(self, number: int) -> tuple[Capture, Recorder]:
+        """The version holds the offsets to start from, so that a crash cannot move --start."""
+        parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
         progress, settings = self._session.progress, self._settings
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
@@ -178,7 +150,8 @@ class LearningAgent(Agent):
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
-        return self._session.save(latest.header, number, "start")
+        first = self._session.capture(parent, number, "start")
+        return first, Recorder(self._store, first, settings.delta_seconds)
 
     def _published(self) -> dict[Partition, int]:
         offsets = self._offsets()

@@ -1,16 +1,16 @@
-"""`deepgbm score`: an agent that shares a topic with others, and predicts with the promoted version."""
+"""`deepgbm score`: an agent that shares a topic with others, and predicts with the promoted model."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import CommitFailedError, IllegalStateError
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..model.errors import DamagedVersionError, StorageError
+from ..model.errors import DeepGBMError
 from ..model.store.directory import VersionStore
 from ..online.serving import Follower
 from ..online.session import Session
@@ -25,6 +25,7 @@ from .settings import KafkaSettings, ScoreSettings
 
 log = logging.getLogger(__name__)
 _COMMIT_SECONDS = 1.0
+_DELTA_POLL_SECONDS = 0.2
 
 
 class ScoringAgent(Agent):
@@ -37,6 +38,7 @@ class ScoringAgent(Agent):
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
         self._committed = time.monotonic()
+        self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
 
     async def begin(self) -> GroupReader:
         await asyncio.to_thread(self._session.warm_up)
@@ -80,16 +82,23 @@ class ScoringAgent(Agent):
         await self.app.with_consumer(AIOKafkaConsumer.stop)  # leaving the group spares the others its timeout
 
     async def _follow(self) -> None:
-        complaint = ""
+        follower, period, refreshed = self._follower, self._settings.reload_seconds, time.monotonic()
         while True:
-            await asyncio.sleep(self._settings.reload_seconds)
-            try:
-                await asyncio.to_thread(self._follower.refresh)
-                complaint = ""
-            except (StorageError, DamagedVersionError) as error:
-                if str(error) != complaint:
-                    log.warning("%s; going on with version %d", error, self._follower.current.header.version)
-                complaint = str(error)
+            await asyncio.sleep(min(period, _DELTA_POLL_SECONDS) if follower.expects_deltas else period)
+            if time.monotonic() - refreshed >= period:
+                refreshed = time.monotonic()
+                await self._look("versions", follower.refresh)
+            if follower.expects_deltas:
+                await self._look("deltas", lambda: follower.follow(time.monotonic()))
+
+    async def _look(self, subject: str, look: Callable[[], None]) -> None:
+        try:
+            await asyncio.to_thread(look)
+            self._complaints.pop(subject, None)
+        except DeepGBMError as error:
+            if str(error) != self._complaints.get(subject):
+                log.warning("%s; going on with version %d", error, self._follower.current.header.version)
+            self._complaints[subject] = str(error)
 
     def collect(self) -> Iterator[Metric]:
         yield by_label(
@@ -97,4 +106,5 @@ class ScoringAgent(Agent):
         )
         yield from version_metrics(self._follower.current.header)
         refused = len(self._follower.refused)
-        yield CounterMetricFamily("deepgbm_refused_versions", "Damaged versions that were not loaded.", refused)
+        yield CounterMetricFamily("deepgbm_refused_versions", "Versions that were damaged or too new to load.", refused)
+        yield GaugeMetricFamily("deepgbm_live", "1 while it follows a learner's deltas.", self._follower.live)

@@ -123,7 +123,7 @@ class ServiceSettings(Settings):
     group: str | None = None
     """The consumer group that records what has been published. By default it comes from the model's id."""
     accept_gap: bool = False
-    """Go on from the earliest record if retention has deleted unread ones or a topic was made anew."""
+    """Go on if retention has deleted unread records, a topic was made anew, or waiting events are damaged on disk."""
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     """Serve /metrics, /healthz and /readyz on this port."""
     metrics_host: str = "127.0.0.1"
@@ -163,9 +163,11 @@ class RunSettings(ServiceSettings):
     exactly_once: bool = False
     """Publish predictions, dead letters and offsets in Kafka transactions."""
     version_every_events: PositiveInt = 50_000
-    """Write a version after this many records. With --no-publish the default is 5000, to keep scorers fresh."""
+    """Write a version after this many records. With --no-publish the default is 5000."""
     version_every_seconds: Annotated[float, Field(gt=0)] = 60.0
     """Write a version after this long, if anything has happened."""
+    delta_seconds: Annotated[float, Field(ge=0)] = 0.0
+    """Pass what was learned on to scorers this often, between versions. 0 is never; with --no-publish it is 1."""
     keep_versions: Annotated[int, Field(ge=2)] = 10
     """How many of the latest versions pruning leaves, beside the first, the pinned and the promoted one."""
     lease_seconds: Annotated[float, Field(ge=1)] = 10.0
@@ -180,7 +182,7 @@ class RunSettings(ServiceSettings):
     def _somewhere_to_publish(cls, values: dict[str, Any]) -> dict[str, Any]:
         if values.get("publish") is False:
             # One settings file may also serve the scorers, and name their topic.
-            return {"version_every_events": 5000} | values | {"predictions": None}
+            return {"version_every_events": 5000, "delta_seconds": 1.0} | values | {"predictions": None}
         if "events" in values and not values.get("predictions"):
             raise ValueError("--predictions is required, unless --no-publish is given")
         return values

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,7 @@ from deepgbm.online.settings import JoinSettings
 from scripts.harness import DEEPGBM, clean_environment, get
 
 QUICK = {"trees": 12, "refit_trees": 8, "distill_steps": 30}
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
 def table(count, task="binary", seed=0, first=0):
@@ -60,6 +62,13 @@ def encoded(frame):
 
 def checksum(places):
     return sum((partition + 1) * (offset + 1) ** 2 for partition, offset in places) % 2**64
+
+
+def stored(version):
+    """`version` as it reads back from a model directory."""
+    store = VersionStore(tempfile.mkdtemp(dir=_SCRATCH.name))
+    store.write(version)
+    return store.latest()
 
 
 def assert_same_arrays(left, right):

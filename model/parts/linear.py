@@ -11,6 +11,7 @@ from numba import njit
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
+from ..changes import Coarse
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..task import link_in_place
@@ -50,6 +51,9 @@ class Linear(Part[Array]):
 
     def state(self) -> State:
         return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired}
+
+    def coarse(self) -> Coarse:
+        return dict.fromkeys(("layout.tables.linear", "linear.pairs"), slice(2, None, 2))  # the variances
 
     def prepare(self, encoded: Encoded) -> Array:
         return _hash_pairs(self._layout.keys(encoded.rows, encoded.slots), self._paired, len(self._pairs))

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, State
+from ..arrays import Array, State, nest
 from ..blueprint import Blueprint
+from ..changes import ALL_COLUMNS, NO_COLUMNS, Coarse
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..network.descent import Descent
@@ -27,6 +28,11 @@ class Network(Part[_Forward]):
 
     def state(self) -> State:
         return self._student.state()
+
+    def coarse(self) -> Coarse:
+        weights = dict.fromkeys(nest(network=nest(weights=self._student.weights)), NO_COLUMNS)
+        optimiser = slice(self._tables["embeddings"].shape[1] // 3, None)
+        return weights | {"network.moments": ALL_COLUMNS, "layout.tables.embeddings": optimiser}
 
     def prepare(self, encoded: Encoded) -> _Forward:
         slots = self._layout.embedding_slots(encoded.slots)

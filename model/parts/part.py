@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
-from ..changes import Touched
+from ..changes import Coarse, Touched
 from ..data.schema import Rows
 from ..features.encoder import Lesson
 from ..features.layout import Layout
@@ -48,6 +48,10 @@ class Part(Generic[Work]):
 
     def touched(self) -> dict[str, Touched]:
         """For each array of `state` that is too large to copy at every version, its changed rows."""
+        return {}
+
+    def coarse(self) -> Coarse:
+        """What may be thinned in the deltas for scorers, by the names in `Model.state`."""
         return {}
 
     def prepare(self, encoded: Encoded) -> Work:

@@ -7,6 +7,7 @@ from numba import njit
 
 from ..arrays import Aligned, Array, State, nest, section
 from ..blueprint import Blueprint
+from ..changes import Coarse
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..task import Task, link_in_place
@@ -67,6 +68,9 @@ class Trees(Part[Array]):
 
     def state(self) -> State:
         return self.teacher.state()
+
+    def coarse(self) -> Coarse:
+        return {"trees.updates": slice(1, None)}
 
     def prepare(self, encoded: Encoded) -> Array:
         return self.teacher.forest.leaves(encoded.dense)

@@ -3,17 +3,39 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
-from ..errors import DamagedVersionError, DeepGBMError, MissingVersionError, StorageError, VersionTakenError
+from ..arrays import State, section, without
+from ..errors import (
+    DamagedVersionError,
+    DeepGBMError,
+    MissingVersionError,
+    NewerFormatError,
+    StorageError,
+    VersionTakenError,
+)
+from . import segments
 from .folders import PARTIAL, open_folder
-from .version import Header, Version, read_header
+from .log import Alive
+from .log_files import open_log
+from .manifest import ArraySegment, Contents, Manifest, unpack
+from .version import Header, Logs, Version
+from .writer import MODEL, SegmentWriter, Written
 
 log = logging.getLogger(__name__)
 _NAME = re.compile(r"v(\d{8,})\.safetensors")
-T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The part of a version that predicts, and which writer's step it stands at."""
+
+    version: Version
+    writer: str
+    step: int
 
 
 def file_name(number: int) -> str:
@@ -26,7 +48,7 @@ class VersionStore:
         with self.doing("open"):
             self.folder = open_folder(self.directory)
         self.claimed = 0  # the highest number that this writer has made or is making
-        self._readable: dict[int, str] = {}
+        self._named: dict[tuple[int, str], set[str] | None] = {}  # each kept version's files, by its number and stamp
 
     @contextmanager
     def doing(self, action: str) -> Iterator[None]:
@@ -47,33 +69,83 @@ class VersionStore:
         raise DeepGBMError(f"there is no model in {self.directory}; `deepgbm bootstrap` makes one")
 
     def header(self, number: int) -> Header:
-        return self._load(number, read_header)
+        return self.manifest(number).header
+
+    def manifest(self, number: int) -> Manifest:
+        with self._reading(number):
+            return Manifest.from_bytes(self.folder.read(file_name(number)))
 
     def read(self, number: int) -> Version:
-        return self._load(number, Version.from_bytes)
+        """The whole version. Its logs are read only when they are scanned."""
+        with self._reading(number):
+            manifest = Manifest.from_bytes(data := self.folder.read(file_name(number)))
+            if not (contents := manifest.contents).chains:
+                return unpack(data)
+            arrays = {n: array for chain in contents.chains.values() for n, array in self._follow(chain, {}).items()}
+        alive = {name: Alive(section(arrays, f"alive.{name}")) for name in contents.logs}
+        logs = {name: open_log(named, alive[name], self.folder) for name, named in contents.logs.items()}
+        return Version(manifest.header, without(arrays, "alive"), logs)
 
-    def _load(self, number: int, parse: Callable[[bytes], T]) -> T:
+    def read_model(self, number: int, earlier: Loaded | None = None) -> Loaded:
+        """Only what predicts, and of that only what has changed since `earlier`."""
+        with self._reading(number):
+            manifest = Manifest.from_bytes(data := self.folder.read(file_name(number)))
+            if not (contents := manifest.contents).chains:
+                return Loaded(unpack(data), "", 0)
+            chain, arrays = contents.chains[MODEL], {}
+            if earlier and earlier.writer == contents.writer and chain[0].step <= earlier.step <= contents.step:
+                chain, arrays = [link for link in chain if link.step > earlier.step], earlier.version.arrays
+            return Loaded(Version(manifest.header, self._follow(chain, arrays)), contents.writer, contents.step)
+
+    def _follow(self, chain: list[ArraySegment], arrays: State) -> State:
+        for link in chain:
+            arrays = segments.applied(arrays, segments.read(self.folder, link))
+        return arrays
+
+    @contextmanager
+    def _reading(self, number: int) -> Iterator[None]:
         with self.doing(f"read version {number} in"):
             try:
-                return parse(self.folder.read(file_name(number)))
+                yield
             except (FileNotFoundError, NotADirectoryError):
-                self.numbers()
-                raise MissingVersionError(f"{self.directory} has no version {number}") from None
+                if number not in self.numbers():
+                    raise MissingVersionError(f"{self.directory} has no version {number}") from None
+                raise DamagedVersionError(f"version {number} in {self.directory} lacks one of its segments") from None
             except DamagedVersionError as error:
                 raise DamagedVersionError(f"version {number} in {self.directory} is damaged: {error}") from None
 
     def latest(self) -> Version:
         """The newest readable version. Damaged ones after it are reported."""
+        return self._newest(self.read)
+
+    def latest_model(self) -> Version:
+        """As `latest`, with only what predicts."""
+        return self._newest(lambda number: self.read_model(number).version)
+
+    def _newest(self, read: Callable[[int], Version]) -> Version:
         for number in reversed(self.numbers()):
             try:
-                return self.read(number)
+                return read(number)
             except DamagedVersionError as error:
                 log.warning("%s; trying the version before it", error)
         raise DamagedVersionError(f"every version in {self.directory} is damaged")
 
-    def write(self, version: Version) -> None:
+    def write(self, version: Version) -> Logs:
+        """A version that shares no arrays with another. Returns its logs as they are stored."""
+        writer = SegmentWriter(self.folder)
+        writer.note_version(version.arrays, version.logs)
+        written = self.write_segments(version.header.version, writer)
+        self.write_manifest(version.header, written.contents)
+        return written.logs
+
+    def write_segments(self, number: int, writer: SegmentWriter) -> Written:
+        """A crash after this leaves only orphans."""
+        with self.doing(f"write version {number} in"):
+            return writer.write(number)
+
+    def write_manifest(self, header: Header, contents: Contents) -> None:
         """After a crash at any point the version is either whole or absent."""
-        number, data = version.header.version, version.to_bytes()
+        number, data = header.version, Manifest(header, contents).to_bytes()
         # Pruning frees old numbers, so a free name alone does not prove that this writer is current.
         self._refuse_from(number)
         self.claimed, before = number, self.claimed
@@ -99,27 +171,38 @@ class VersionStore:
         return VersionTakenError(f"another writer has made version {number} in {self.directory}")
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
-        """Delete what is older than the newest `keep` readable versions, but for the first and `spared`."""
-        readable: dict[int, str] = {}
-        for number, stamp in reversed(list(self.stamps().items())[1:]):
-            if len(readable) < keep:
-                if self._readable.get(number) == stamp or self._verify(number):
-                    readable[number] = stamp
-            elif number not in spared:
-                with self.doing("prune"):
-                    self.folder.delete(file_name(number))
-        self._readable = readable
+        """Delete what is older than the newest `keep` readable versions, but for the first and `spared`.
 
-    def _verify(self, number: int) -> bool:
+        It reads manifests only, and each of them once.
+        """
+        stamps, kept, readable = self.stamps(), {}, 0
+        first = min(stamps, default=None)
+        with self.doing("prune"), suppress(MissingVersionError, NewerFormatError):  # a later writer is at work
+            for number, stamp in reversed(stamps.items()):
+                if readable < keep or number == first or number in spared:
+                    kept[number, stamp] = names = self._named.get((number, stamp)) or self._segments_of(number)
+                    readable += names is not None
+                else:
+                    self.folder.delete(file_name(number))
+            self._named = kept
+            self._sweep({name for names in kept.values() for name in names or ()})
+
+    def _segments_of(self, number: int) -> set[str] | None:
+        """The version's files. None if its manifest is damaged."""
         try:
-            self.header(number)
-        except (DamagedVersionError, MissingVersionError):
-            return False
-        return True
+            return {file_name(number), *map(sys.intern, self.manifest(number).contents.names())}
+        except DamagedVersionError:
+            return None
+
+    def _sweep(self, named: set[str]) -> None:
+        """A segment for a later version than this writer's may belong to a rival that is about to name it."""
+        for name in self.folder.listing(segments.FOLDER).keys() - named:
+            if (number := segments.version_of(name)) is not None and number <= self.claimed:
+                self.folder.delete(name)
 
     def delete_leftovers(self) -> None:
-        """Delete the parts of versions that writers left when they died. Only the writer may call it."""
+        """Delete the unfinished files that writers left when they died. Only the writer may call it."""
         with self.doing("tidy"):
-            for name in self.folder.listing():
-                if name.startswith(PARTIAL + "v"):
+            for name in self.folder.listing() | self.folder.listing(segments.FOLDER):
+                if name.rpartition("/")[2].startswith(PARTIAL + "v"):
                     self.folder.delete(name)

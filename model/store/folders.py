@@ -1,6 +1,7 @@
 """Where a model's files live. Every failure is an `OSError`."""
 
 import os
+import stat
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,11 +14,15 @@ PARTIAL = ".partial-"
 
 
 class Folder(Protocol):
-    def listing(self) -> dict[str, str]:
-        """Each file's name, with a stamp that changes when the file does."""
+    def listing(self, subfolder: str = "") -> dict[str, str]:
+        """Each file's name, with a stamp that changes when the file does. A subfolder's name ends in a slash."""
         ...
 
     def read(self, name: str) -> bytes: ...
+
+    def open(self, name: str, content: bytes | None = None) -> int:
+        """A descriptor for quick reads at any place. `content`, if the caller has it, spares a download."""
+        ...
 
     def create(self, name: str, data: bytes | bytearray) -> None:
         """The file appears whole or not at all. Raises `FileExistsError` rather than overwrite."""
@@ -44,20 +49,23 @@ class DiskFolder:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 
-    def listing(self) -> dict[str, str]:
-        stamps = {}
-        for path in self._directory.iterdir() if self._directory.is_dir() else ():
+    def listing(self, subfolder: str = "") -> dict[str, str]:
+        stamps, directory = {}, self._directory / subfolder
+        for path in directory.iterdir() if directory.is_dir() else ():
             with suppress(FileNotFoundError):
-                status = path.stat()
-                stamps[path.name] = f"{status.st_size} {status.st_mtime_ns}"
+                if not stat.S_ISDIR((status := path.stat()).st_mode):
+                    stamps[subfolder + path.name] = f"{status.st_size} {status.st_mtime_ns}"
         return stamps
 
     def read(self, name: str) -> bytes:
         return (self._directory / name).read_bytes()
 
+    def open(self, name: str, content: bytes | None = None) -> int:
+        return os.open(self._directory / name, os.O_RDONLY)
+
     def create(self, name: str, data: bytes | bytearray) -> None:
         self._put(name, data, os.link)  # unlike a rename, a link never overwrites
-        directory = os.open(self._directory, os.O_RDONLY)
+        directory = os.open((self._directory / name).parent, os.O_RDONLY)
         try:
             os.fsync(directory)
         finally:
@@ -67,14 +75,15 @@ class DiskFolder:
         self._put(name, data, os.replace)
 
     def _put(self, name: str, data: bytes | bytearray, place: Callable[[Path, Path], None]) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
-        partial = self._directory / f"{PARTIAL}{name}-{uuid.uuid4().hex}"
+        path = self._directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex}")
         try:
             with partial.open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            place(partial, self._directory / name)
+            place(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -1,8 +1,12 @@
 """Format 1, in which a version is one safetensors file that holds everything. It is converted as it is read."""
 
-from typing import Any
+import copy
 
-from ..arrays import State
+import numpy as np
+
+from ..arrays import State, nest, section, without
+from .log import Log
+from .version import Logs, Version
 
 _MODELS = "model.", "guard.good."
 _IN_A_MODEL = {
@@ -20,18 +24,40 @@ _RENAMED = {model + old: model + new for model in _MODELS for old, new in _IN_A_
     for events in ("join.events", "pending.events")
     for old, new in (("statistics", "derived"), ("parts", "scores"))
 }
+_EARLY, _JOINED, _HELD = 1, 2, 3  # the kinds of record in the log of labels
 _PARTS = {"network": {"gbdt2nn", "catnn"}, "trees": {"teacher"}, "linear": {"linear"}}
 
 
-def upgrade(model: dict[str, Any], guard: dict[str, Any], saved: State) -> State:
-    """The arrays under today's names. The descriptions of the model and of the guard are changed in place."""
-    arrays = {_name_today(name): array for name, array in saved.items() if not name.endswith("features.fallbacks")}
-    for prefix, description in zip(_MODELS, (model, guard.get("good")), strict=True):
+def upgraded(version: Version) -> Version:
+    header = copy.deepcopy(version.header)
+    arrays = {_name_today(name): array for name, array in version.arrays.items() if ".features.fallbacks" not in name}
+    for prefix, description in zip(_MODELS, (header.model, header.guard.get("good")), strict=True):
         if description:
             left_out = set(description["settings"]["without"])
             description["parts"] = [part for part, switches in _PARTS.items() if switches - left_out]
             description["counts"]["taught_at"] = int(arrays[prefix + "layout.categorical.overall"][0, 0])
-    return arrays
+    return Version(header, without(arrays, "join"), _logs(section(arrays, "join"), header.origin.to_text()))
+
+
+def _logs(join: State, origin: str) -> Logs:
+    """The join's arrays as the records of its two logs."""
+    events, labels = Log(origin), Log(origin)
+    kinds = {_EARLY: section(join, "early"), _JOINED: section(join, "joined")}
+    if stamps := section(join, "stamps"):
+        forecast, sources = section(join, "events"), section(join, "sources")
+        held = forecast.pop("labels")
+        kinds[_HELD] = {name: array[~np.isnan(held)] for name, array in (stamps | {"values": held}).items()}
+        events.append({"id": stamps["ids"], "time": stamps["times"]} | nest(events=forecast, sources=sources))
+    for kind, saved in kinds.items():
+        if len(ids := saved.get("ids", ())):
+            columns = {
+                "id": ids,
+                "time": saved["times"],
+                "label": saved["values"],
+                "kind": np.full(len(ids), kind, "u1"),
+            }
+            labels.append(columns)
+    return {"events": events.save(), "labels": labels.save()}
 
 
 def _name_today(name: str) -> str:

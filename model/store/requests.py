@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from .directory import VersionStore
+from .manifest import Manifest, unpack
 from .version import Version
 
 Action = Literal["rollback", "pin", "unpin", "pause", "resume", "bootstrap"]
@@ -27,7 +28,7 @@ def new_request(action: Action, version: int = 0) -> Request:
 def leave(store: VersionStore, request: Request, model: Version | None = None) -> None:
     """`model` is the new model of a bootstrap."""
     with store.doing("leave a request in"):
-        store.folder.create(request.name, model.to_bytes() if model else b"\n")
+        store.folder.create(request.name, Manifest(model.header).to_bytes(model.arrays) if model else b"\n")
 
 
 def waiting(store: VersionStore) -> list[Request]:
@@ -41,7 +42,7 @@ def subject(store: VersionStore, request: Request) -> Version | None:
     """The version that a request is about."""
     if request.action == "bootstrap":
         with store.doing("read a request in"):
-            return Version.from_bytes(store.folder.read(request.name))
+            return unpack(store.folder.read(request.name))
     return store.read(request.version) if request.version else None
 
 

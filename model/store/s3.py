@@ -1,5 +1,7 @@
 """A model directory on S3. The endpoint and the credentials are boto3's own settings."""
 
+import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,15 +43,21 @@ class S3Folder:
             self._client: Any = boto3.Session().client("s3", config=config)
 
     @_as_os_errors()
-    def listing(self) -> dict[str, str]:
+    def listing(self, subfolder: str = "") -> dict[str, str]:
         pages = self._client.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"
+            Bucket=self._bucket, Prefix=self._prefix + subfolder, Delimiter="/"
         )
         return {o["Key"].removeprefix(self._prefix): o["ETag"] for page in pages for o in page.get("Contents", ())}
 
     @_as_os_errors()
     def read(self, name: str) -> bytes:
         return self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"].read()
+
+    def open(self, name: str, content: bytes | None = None) -> int:
+        """A local copy without a name, so that it goes when the process does."""
+        with tempfile.TemporaryFile() as copy:
+            copy.write(self.read(name) if content is None else content)
+            return os.dup(copy.fileno())
 
     @_as_os_errors()
     def create(self, name: str, data: bytes | bytearray) -> None:

@@ -1,25 +1,23 @@
-"""The format of a version: one safetensors file, with a JSON header and a checksum in its metadata."""
+"""A version in memory: its header, its arrays and its logs."""
 
-import hashlib
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-import numpy as np
-import safetensors.numpy
 
 from ..arrays import State
-from ..errors import DamagedVersionError, DeepGBMError
-from . import format1
+from ..changes import Changes
+from ..data.schema import Schema
+from .log import SavedLog
 
-FORMAT = 1
-_CHECKSUM_KEY = b'"sha256":"'
-_BLANK_CHECKSUM = "0" * 64
+FORMAT = 2
+PREDICTING = ("model", "memory")  # the sections of a version's arrays that a scorer needs
+Logs = dict[str, SavedLog]
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    """How far the stream has been taken in. Events that are not yet learned are among the version's arrays."""
+    """How far the stream has been taken in. The version also holds the events that are not yet learned."""
 
     offsets: dict[str, dict[int, int]] = {}  # topic -> partition -> next offset
     topic_ids: dict[str, str] = {}
@@ -37,6 +35,20 @@ class Progress(msgspec.Struct, kw_only=True):
     paused: bool = False
     pinned: int | None = None
     last_request: str = ""
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The bootstrap under whose model something was logged, so that a later one's can still read it."""
+
+    snapshot: int
+    schema: Schema
+
+    @classmethod
+    def from_text(cls, text: str) -> "Origin":
+        return msgspec.json.decode(text, type=cls)
+
+    def to_text(self) -> str:
+        return msgspec.json.encode(self).decode()
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -59,6 +71,10 @@ class Header(msgspec.Struct, kw_only=True):
         """The version that scorers load."""
         return self.progress.pinned or self.last_promoted
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.snapshot, msgspec.convert(self.model["schema"], Schema))
+
     def successor(self, number: int, reason: str, **changes: Any) -> "Header":
         succession = {"format": FORMAT, "version": number, "parent": self.version, "time": datetime.now(UTC)}
         return msgspec.structs.replace(self, reason=reason, **succession, **changes)
@@ -68,38 +84,13 @@ class Header(msgspec.Struct, kw_only=True):
 class Version:
     header: Header
     arrays: State = field(repr=False)
-
-    def to_bytes(self) -> bytearray:
-        metadata = {"header": msgspec.json.encode(self.header).decode(), "sha256": _BLANK_CHECKSUM}
-        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
-        data = bytearray(safetensors.numpy.save(arrays, metadata))
-        place, checksum = _checksum(data)
-        data[place] = checksum
-        return data
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Version":
-        header, arrays = read_header(data), safetensors.numpy.load(data)
-        return cls(header, arrays if "parts" in header.model else format1.upgrade(header.model, header.guard, arrays))
+    logs: Logs = field(default_factory=dict, repr=False)
 
 
-def read_header(data: bytes) -> Header:
-    """Verify a whole version and return its header."""
-    place, checksum = _checksum(data)
-    if data[place] != checksum:
-        raise DamagedVersionError("its checksum does not match")
-    text = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["header"]
-    fields = msgspec.json.decode(text)
-    if fields["format"] > FORMAT:
-        raise DeepGBMError(f"the model has format {fields['format']}, which needs a newer deepgbm-stream")
-    return msgspec.json.decode(text, type=Header)
+@dataclass(frozen=True)
+class Capture:
+    """A learner's next version, with only the changed rows of its large tables."""
 
-
-def _checksum(data: bytes | bytearray) -> tuple[slice, bytes]:
-    """Where the checksum stands, and the SHA-256 of every other byte."""
-    # The header is a JSON string within JSON, so its quotes are escaped and it cannot contain the key.
-    start = data.find(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
-    end = start + len(_BLANK_CHECKSUM)
-    digest = hashlib.sha256(memoryview(data)[:start])
-    digest.update(memoryview(data)[end:])
-    return slice(start, end), digest.hexdigest().encode()
+    header: Header
+    arrays: Changes = field(repr=False)
+    logs: Logs = field(repr=False)

@@ -1,29 +1,38 @@
-"""Joins events with their late labels, by id.
+"""Joins events with their late labels, by id. An index is in memory, and the events themselves are in a log."""
 
-A pair joins if its two record times are within the wait of each other. The watermark only says when to stop
-waiting, so the pairs do not depend on how fast, or in which batches, the records come.
-
-With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
-the impressions that got none, and a model would see nothing but clicks at its start.
-"""
-
+import logging
 import math
-from collections import OrderedDict
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...model.arrays import Array, State, nest, section
-from ...model.data.schema import Schema
+from ...model.arrays import Array, nest, section
+from ...model.carry_over import carried_labels, carried_over
+from ...model.data.schema import Rows, Schema
 from ...model.data.values import LabelReader
 from ...model.errors import DeepGBMError
 from ...model.model import Forecast
-from ...model.store.version import Progress
+from ...model.store.log import Log, Records
+from ...model.store.version import Logs, Origin
 from ..records import Sources
 from ..settings import JoinSettings
-from .stamps import NO_ID, Stamps
+from . import rules
+from .index import WAITING, Index, add_all
+from .stamps import Stamps
 
+log = logging.getLogger(__name__)
 Labelled = tuple[Forecast, Sources]
+Predict = Callable[[Rows], Forecast]  # for events that began to wait under another bootstrap's model
+_EXPIRY_STEP = 4096
+_EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
+_LABEL_OUTCOMES = {
+    rules.JOINS: "joined",
+    rules.DEFAULTED: "defaulted",
+    rules.REPEATED: "duplicate",
+    rules.UNMATCHED: "unmatched",
+}
 
 
 def default_label(schema: Schema, settings: JoinSettings) -> float | None:
@@ -34,171 +43,137 @@ def default_label(schema: Schema, settings: JoinSettings) -> float | None:
     return None if math.isnan(label) else label
 
 
-class _Shelf:
-    """Waiting events, each in a row of arrays that is used again when the event leaves."""
+def compile_rules() -> None:
+    """Now, rather than while an event waits."""
+    index, step = Index.empty(), rules.Step(0.0, math.nan, np.empty(0, rules.NOTE), np.zeros(2, np.int64))
+    ids, numbers = np.zeros(0, np.uint64), np.zeros(0)
+    rules.add_events(index, step, ids, numbers, numbers, 0)
+    rules.add_labels(index, step, ids, numbers, numbers)
+    rules.expire(index, step, 0.0, 0, 0)
 
-    def __init__(self) -> None:
-        self._rows: Labelled | None = None
-        self._free: list[int] = []
 
-    def put(self, forecast: Forecast, sources: Sources) -> list[int]:
-        self._rows = self._rows or (forecast[np.arange(0)], sources[np.arange(0)])
-        if (missing := len(forecast) - len(self._free)) > 0:
-            size = len(self._rows[0])
-            self._rows = self._rows[0].with_room(size + missing), self._rows[1].with_room(size + missing)
-            self._free += range(size, len(self._rows[0]))
-        places = self._free[len(self._free) - len(forecast) :]
-        del self._free[len(self._free) - len(forecast) :]
-        index = np.array(places, np.int64)
-        self._rows[0][index], self._rows[1][index] = forecast, sources
-        return places
+@dataclass
+class Joined:
+    """What one call on the join has settled."""
 
-    def look(self, places: list[int]) -> Labelled:
-        assert self._rows
-        index = np.array(places, np.int64)
-        return self._rows[0][index], self._rows[1][index]
-
-    @property
-    def labels(self) -> Array:
-        assert self._rows
-        return self._rows[0].labels
-
-    def free(self, place: int) -> None:
-        self._free.append(place)
+    labelled: Labelled | None = None  # ready to be learned, in order
+    outcomes: Counter[str] = field(default_factory=Counter)
+    label_outcomes: Counter[str] = field(default_factory=Counter)
+    more: bool = False  # further waits are due to end
 
 
 class LabelJoin:
-    """Each method takes records in; `drain` hands over the events that have got their labels."""
+    def __init__(self, settings: JoinSettings, origin: Origin, saved: Logs) -> None:
+        self._settings, self.origin, self._origin_text = settings, origin, origin.to_text()
+        default = default_label(origin.schema, settings)
+        self._default = math.nan if default is None else default
+        self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels")}
+        self._events, self._labels = self._logs.values()
+        self._index = Index.empty()
+        for records in self._events.scan():
+            count = len(records.serials)
+            self._load(records, np.full(count, WAITING, np.uint8), np.full(count, np.nan))
+        for records in self._labels.scan():
+            if len(records.serials):
+                labels = carried_labels(
+                    records.columns["label"], Origin.from_text(records.origin).schema, origin.schema
+                )
+                self._load(records, records.columns["kind"], labels)
 
-    def __init__(self, settings: JoinSettings, default: float | None, progress: Progress, state: State) -> None:
-        self.settings = settings
-        self._wait, self._cap, self._default = settings.label_wait, settings.max_waiting, default
-        self._outcomes, self._label_outcomes = progress.outcomes, progress.label_outcomes
-        self._shelf = _Shelf()
-        self._waiting: OrderedDict[int, tuple[float, int]] = OrderedDict()  # id -> time, place on the shelf
-        self._early = _entries(section(state, "early"))  # id -> time, label
-        self._joined = _entries(section(state, "joined"))  # id -> the event's time, its label
-        self._ready: list[tuple[int, float]] = []
-        if stamps := section(state, "stamps"):
-            places = self._shelf.put(Forecast(**section(state, "events")), Sources(**section(state, "sources")))
-            self._waiting = _entries(stamps | {"values": np.array(places)})
+    def _load(self, records: Records, kinds: Array, labels: Array) -> None:
+        self._index.make_room(len(kinds))
+        add_all(self._index, kinds, records.columns["id"], records.columns["time"], labels, records.serials)
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return self._index.size(WAITING)
 
     @property
     def full(self) -> bool:
-        return len(self._waiting) >= self._cap
+        return len(self) >= self._settings.max_waiting
+
+    @property
+    def over_cap(self) -> bool:
+        return self._index.orders["size"].max() > self._settings.max_waiting
 
     @property
     def newest(self) -> float:
         """The time of the last event that began to wait."""
-        return next(reversed(self._waiting.values()))[0] if self._waiting else -math.inf
+        return float(self._index.entries["time"][self._index.orders["newest"][WAITING]]) if len(self) else -math.inf
 
-    def add_events(self, forecast: Forecast, sources: Sources, stamps: Stamps) -> None:
+    @property
+    def lost(self) -> dict[str, dict[str, int]]:
+        """How many saved `events` and `labels` could not be read, by segment."""
+        return {name: own.lost for name, own in self._logs.items()}
+
+    def add_events(self, forecast: Forecast, sources: Sources, stamps: Stamps, predict: Predict) -> Joined:
         """Every event has an id or a label of its own."""
-        places, wait = self._shelf.put(forecast, sources), self._wait
-        columns = stamps.ids.tolist(), stamps.times.tolist(), forecast.labels.tolist(), places
-        for key, time, own_label, place in zip(*columns, strict=True):
-            if key == NO_ID:
-                self._ready.append((place, own_label))
-                continue
-            if (twin := self._waiting.get(key) or self._joined.get(key)) and abs(time - twin[0]) <= wait:
-                self._drop(place, "duplicate")
-                continue
-            if key in self._waiting:
-                self._end_wait(self._waiting.pop(key)[1])
-            if own_label == own_label:
-                self._ready.append((place, own_label))
-                self._remember(key, time, own_label)
-            elif (early := self._early.get(key)) and abs(time - early[0]) <= wait:
-                del self._early[key]
-                self._waiting[key] = time, place
-                self._join(key, early[1])
-            else:
-                self._waiting[key] = time, place
+        arrays, first = forecast.state(), self._events.next_serial
+        own_labels = arrays.pop("labels")
+        self._events.append({"id": stamps.ids, "time": stamps.times} | nest(events=arrays, sources=sources.state()))
+        step = self._start(len(stamps))
+        rules.add_events(self._index, step, stamps.ids, stamps.times, own_labels, first)
+        return self._settle(step, predict)
 
-    def add_labels(self, stamps: Stamps, labels: Array) -> None:
-        wait, outcomes = self._wait, self._label_outcomes
-        for key, time, label in zip(stamps.ids.tolist(), stamps.times.tolist(), labels.tolist(), strict=True):
-            if (event := self._waiting.get(key)) and abs(time - event[0]) <= wait:
-                if math.isnan(self._shelf.labels[event[1]]):
-                    self._join(key, label)
-                else:
-                    outcomes["duplicate"] += 1
-            elif (twin := self._early.get(key) or self._joined.get(key)) and abs(time - twin[0]) <= wait:
-                outcomes["duplicate"] += 1
-                if self._early.pop(key, None):  # the repeat may be in time for an event that the first is not
-                    self._early[key] = max(time, twin[0]), twin[1]
-            else:
-                outcomes["unmatched"] += self._early.pop(key, None) is not None
-                self._early[key] = time, label
+    def add_labels(self, stamps: Stamps, labels: Array, predict: Predict) -> Joined:
+        step = self._start(len(stamps))
+        rules.add_labels(self._index, step, stamps.ids, stamps.times, labels)
+        return self._settle(step, predict)
 
-    def expire(self, watermark: float) -> None:
+    def expire(self, watermark: float, predict: Predict) -> Joined:
         """No record before `watermark` is still to come. Beyond the cap, the oldest entries go too."""
-        limit = watermark - self._wait
-        while self._waiting and next(iter(self._waiting.values()))[0] < limit:
-            self._end_wait(self._waiting.popitem(last=False)[1][1])
-        while len(self._waiting) > self._cap:
-            self._drop(self._waiting.popitem(last=False)[1][1], "evicted")  # its label may still come
-        for entries in (self._early, self._joined):
-            while entries and (len(entries) > self._cap or next(iter(entries.values()))[0] < limit):
-                entries.popitem(last=False)
-                self._label_outcomes["unmatched"] += entries is self._early
+        step, settings = self._start(_EXPIRY_STEP), self._settings
+        more = rules.expire(self._index, step, watermark - step.wait, settings.max_waiting, _EXPIRY_STEP)
+        joined = self._settle(step, predict)
+        joined.more = more
+        return joined
 
-    def drain(self) -> Labelled | None:
-        if not self._ready:
+    def _start(self, records: int) -> rules.Step:
+        self._index.make_room(2 * records)
+        notes, counts = np.empty(rules.NOTES_PER_RECORD * records, rules.NOTE), np.array([0, self._labels.next_serial])
+        return rules.Step(self._settings.label_wait, self._default, notes, counts)
+
+    def _settle(self, step: rules.Step, predict: Predict) -> Joined:
+        """Carry the step's journal out on the logs."""
+        notes, joined = step.notes[: step.counts[0]], Joined()
+        if not len(notes):
+            return joined
+        what, serials = notes["what"], notes["serial"]
+        counts = np.bincount(what, minlength=rules.FORGOTTEN + 1).tolist()
+        joined.outcomes.update({name: counts[code] for code, name in _EVENT_OUTCOMES.items()})
+        joined.label_outcomes.update({name: counts[code] for code, name in _LABEL_OUTCOMES.items()})
+        if counts[rules.REMEMBERED]:
+            new = np.flatnonzero(what == rules.REMEMBERED)
+            self._labels.append({name: notes[name][new] for name in ("id", "time", "label", "kind")})
+        if counts[rules.FORGOTTEN]:
+            self._labels.drop(serials[what == rules.FORGOTTEN])
+        if len(ready := np.flatnonzero(what <= rules.DEFAULTED)):
+            joined.labelled = self._fetch(serials[ready], notes["label"][ready], predict)
+            if lost := len(ready) - (len(joined.labelled[0]) if joined.labelled else 0):
+                log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
+                joined.outcomes["lost"] = lost
+        self._events.drop(serials[what <= rules.EVICTED])
+        return joined
+
+    def _fetch(self, serials: Array, labels: Array, predict: Predict) -> Labelled | None:
+        pieces = [records for records in self._events.read(serials) if len(records.serials)]
+        if not pieces:
             return None
-        (places, labels), self._ready = zip(*self._ready, strict=True), []
-        forecast, sources = self._shelf.look(list(places))
-        forecast.labels[:] = labels
-        for place in places:
-            self._shelf.free(place)
-        return forecast, sources
+        forecast = Forecast.join([self._forecast(records, predict) for records in pieces])
+        sources = Sources.join([Sources(**section(records.columns, "sources")) for records in pieces])
+        by_serial = serials.argsort()
+        places = by_serial[serials[by_serial].searchsorted(np.concatenate([records.serials for records in pieces]))]
+        order = places.argsort()
+        return forecast[order].replace(labels=labels[places[order]]), sources[order]
 
-    def _join(self, key: int, label: float) -> None:
-        self._label_outcomes["joined"] += 1
-        if self._default is None:
-            time, place = self._waiting.pop(key)
-            self._ready.append((place, label))
-            self._remember(key, time, label)
-        else:
-            self._shelf.labels[self._waiting[key][1]] = label
+    def _forecast(self, records: Records, predict: Predict) -> Forecast:
+        saved = Forecast(**section(records.columns, "events"), labels=np.full(len(records.serials), np.nan))
+        if records.origin == self._origin_text or (origin := Origin.from_text(records.origin)) == self.origin:
+            return saved
+        return predict(carried_over(saved, origin.schema, self.origin.schema))
 
-    def _remember(self, key: int, time: float, label: float) -> None:
-        self._joined.pop(key, None)
-        self._joined[key] = time, label
+    def save(self) -> Logs:
+        return {name: own.save() for name, own in self._logs.items()}
 
-    def _end_wait(self, place: int) -> None:
-        if not math.isnan(label := self._shelf.labels[place]):
-            self._ready.append((place, label))
-        elif self._default is None:
-            self._drop(place, "expired")
-        else:
-            self._ready.append((place, self._default))
-            self._label_outcomes["defaulted"] += 1
-
-    def _drop(self, place: int, outcome: str) -> None:
-        self._shelf.free(place)
-        self._outcomes[outcome] += 1
-
-    def state(self) -> State:
-        """New arrays. Call it after `drain`."""
-        state = nest(early=_arrays(self._early), joined=_arrays(self._joined))
-        if self._waiting:
-            stamps = _arrays(self._waiting)
-            forecast, sources = self._shelf.look(stamps.pop("values").astype(np.int64).tolist())
-            state |= nest(stamps=stamps, events=forecast.state(), sources=sources.state())
-        return state
-
-
-def _arrays(entries: OrderedDict[int, Any]) -> State:
-    pairs = np.fromiter(entries.values(), np.dtype((np.float64, 2)), len(entries))
-    return {"ids": np.fromiter(entries, np.uint64, len(entries)), "times": pairs[:, 0], "values": pairs[:, 1]}
-
-
-def _entries(state: State) -> OrderedDict[int, Any]:
-    if not state:
-        return OrderedDict()
-    pairs = zip(state["times"].tolist(), state["values"].tolist(), strict=True)
-    return OrderedDict(zip(state["ids"].tolist(), pairs, strict=True))
+    def note_written(self, saved: Logs, written: Logs) -> None:
+        for name, own in self._logs.items():
+            own.note_written(saved[name], written[name])

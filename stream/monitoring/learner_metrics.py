@@ -10,22 +10,25 @@ from ...model import scores
 from ...model.errors import DeepGBMError
 from ...model.model import Model
 from ...model.store.directory import VersionStore
-from ...online.claim import Custody
+from ...online.claim import Claim
 from ...online.drift import feature_drift
 from ...online.learner import Vitals
 from ...online.learning_session import LearningSession
+from ..checkpointer import Checkpointer
 from .metrics import by_label, version_metrics
 
 log = logging.getLogger(__name__)
 
 
 class LearnerMetrics:
-    def __init__(self, session: Callable[[], LearningSession], custody: Custody, store: VersionStore) -> None:
-        self._session, self._custody, self._store = session, custody, store
+    def __init__(
+        self, session: Callable[[], LearningSession], claim: Claim, checkpointer: Checkpointer, store: VersionStore
+    ) -> None:
+        self._session, self._claim, self._checkpointer, self._store = session, claim, checkpointer, store
         self._frozen = functools.lru_cache(1)(self._load_frozen)
 
     def collect(self) -> Iterator[Metric]:
-        session, saved = self._session(), self._custody.saved
+        session, saved = self._session(), self._claim.saved
         vitals, progress = session.vitals(), session.progress
         yield from version_metrics(saved)
         yield by_label(
@@ -41,7 +44,7 @@ class LearnerMetrics:
             ("refits", "Refits of the teacher.", progress.refits),
             ("rollbacks", "Rollbacks, by the guard or by an operator.", progress.rollbacks),
             ("undone_events", "Learned events that rollbacks took back.", progress.undone),
-            ("version_write_failures", "Versions that could not be written.", self._custody.failed_writes),
+            ("version_write_failures", "Versions that could not be written.", self._checkpointer.failed_writes),
         ):
             yield CounterMetricFamily(f"deepgbm_{name}", about, count)
         for name, about, value in (
@@ -81,7 +84,7 @@ class LearnerMetrics:
 
     def _load_frozen(self, number: int) -> Model | None:
         try:
-            return Model.of(self._store.read(number)).for_serving()
+            return Model.of(self._store.read_model(number).version).for_serving()
         except DeepGBMError as error:
             log.warning("no scores for the frozen snapshot: %s", error)
             return None

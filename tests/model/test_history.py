@@ -39,19 +39,21 @@ def test_an_old_model_keeps_the_latest_events_and_a_sample_that_moves_on():
 
 
 def test_the_sample_does_not_depend_on_the_batches():
-    assert_same_arrays(filled(3000, 1).state(), filled(3000, 3000).state())
+    assert_same_arrays(*(filled(3000, step).for_refit(RECENCY)[0].state() for step in (1, 3000)))
 
 
 def test_a_model_without_a_teacher_keeps_no_events():
     history = filled(500, 256, capacity=0)
-    history.forget(100)
+    history.forget(100, 500)
     assert history.state() == {} and history.for_refit(RECENCY) is None
 
 
-def test_a_long_rollback_reaches_into_the_sample():
+@pytest.mark.parametrize("count", [30, 100, 130, 400])
+def test_a_long_rollback_reaches_into_the_sample(count):
     history = filled(1000, 10)
-    history.forget(130)
-    assert history.for_refit(RECENCY)[0].dense[:, 0].max() < 870
+    before = history.for_refit(RECENCY)[0].dense[:, 0]
+    history.forget(count, 1000)
+    np.testing.assert_array_equal(history.for_refit(RECENCY)[0].dense[:, 0], before[before < 1000 - count])
 
 
 def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapshots):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from deepgbm.model.errors import DamagedVersionError, DeepGBMError, VersionTakenError
 from deepgbm.model.store.directory import VersionStore, file_name
 from deepgbm.model.store.lease import Lease
+from deepgbm.model.store.manifest import Manifest, unpack
 from deepgbm.model.store.version import Version
 from deepgbm.online import Predictor
 from deepgbm.online.serving import Follower
@@ -29,11 +30,11 @@ def test_a_version_reads_back_whole(store, snapshot):
 
 @given(share=st.floats(0, 1, exclude_max=True), cut=st.booleans(), near_start=st.booleans())
 def test_any_damage_is_noticed(snapshot, share, cut, near_start):
-    data = snapshot.to_bytes()
+    data = Manifest(snapshot.header).to_bytes(snapshot.arrays)
     place = int(share * (8000 if near_start else len(data)))
     data[place] ^= 1
     with pytest.raises(DamagedVersionError):
-        Version.from_bytes(bytes(data[:place] if cut else data))
+        unpack(bytes(data[:place] if cut else data))
 
 
 def test_a_damaged_latest_version_is_reported_and_passed_over(store, snapshot, caplog):
@@ -71,7 +72,7 @@ def test_a_newer_format_is_refused_by_name(snapshot):
     newer = numbered(snapshot, 2)
     newer.header.format += 1
     with pytest.raises(DeepGBMError, match="needs a newer"):
-        Version.from_bytes(bytes(newer.to_bytes()))
+        unpack(bytes(Manifest(newer.header).to_bytes()))
 
 
 def test_a_lease_is_free_once_released_or_no_longer_renewed(store):

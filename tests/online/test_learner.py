@@ -13,16 +13,15 @@ from deepgbm.model import scores
 from deepgbm.model.arrays import section
 from deepgbm.model.model import Model
 from deepgbm.model.settings import OnlineSettings
-from deepgbm.model.store.version import Version
 from deepgbm.online.drift import feature_drift
 from deepgbm.online.learner import Learner
-from support import assert_same_arrays, checksum, process, rows_of, table, trained
+from support import assert_same_arrays, checksum, process, rows_of, stored, table, trained
 
 EVERY = [(task, preset) for task in ("binary", "regression", "multiclass") for preset in ("default", "paper")]
 
 
 def restarted(learner, snapshot):
-    return Learner(Version.from_bytes(bytes(learner.save(snapshot.header, 2, "time").to_bytes())))
+    return Learner(stored(learner.save(snapshot.header, 2, "time")))
 
 
 def loss(learner, predictions, frame):
@@ -106,7 +105,7 @@ def test_ids_level_off_at_the_cap_and_busy_ones_stay(snapshots):
     for part in range(4):
         stream = table(5120, seed=part, first=part * 5120)
         process(learner, stream.with_columns(city=pl.when(pl.col("y") > 0).then("id").otherwise("city")))
-        sizes.append(len(learner.save(snapshot.header, 2, "time").to_bytes()))
+        sizes.append(sum(array.nbytes for array in learner.save(snapshot.header, 2, "time").arrays.values()))
         assert learner.model.layout.tables.ids <= 500
     assert sizes[-1] < 1.02 * sizes[0]
     features = learner.model.layout

@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
-from deepgbm.model.store.version import Version
 from deepgbm.online.codecs.json import Json
 from deepgbm.online.events import EventDecoder
 from deepgbm.online.merge import Merger, StreamClock
 from deepgbm.online.records import MAX_RECORD_BYTES
 from deepgbm.stream import messages
-from support import Record, assert_same_arrays, checksum, joining, records, rows_of
+from support import Record, assert_same_arrays, checksum, joining, records, rows_of, stored
 
 GOOD = {"id": "a", "x": 3.5, "y": 1, "city": 7, "label": 1}
 SCHEMA = Schema(task="binary", label="label", classes=("0", "1"), numeric=("x", "y"), categorical=("city",), id="id")
@@ -123,8 +122,7 @@ def joined(snapshot, *steps, **settings):
     session = joining(snapshot, **settings)
     for step in steps:
         if step == "restart":
-            saved = bytes(session.save(snapshot.header, 2, "time").to_bytes())
-            session = joining(Version.from_bytes(saved), **settings)
+            session = joining(stored(session.save(snapshot.header, 2, "time")), **settings)
         elif isinstance(step, list):
             session.take(step, 1e9)
         else:

@@ -1,0 +1,64 @@
+"""A fixed room for the latest rows."""
+
+from typing import Generic
+
+import numpy as np
+
+from .arrays import A, State
+from .changes import Touched
+
+
+class Ring(Generic[A]):
+    """The latest `capacity` rows that were added."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._rows: A | None = None
+        self._end = self._count = 0
+        self._used = 0  # how many of its places have ever held a row
+        self.touched = Touched()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, rows: A) -> None:
+        if self._rows is None:
+            self._rows = rows[np.arange(0)].with_room(self._capacity)
+        rows = rows[-self._capacity :]
+        fitting = min(len(rows), self._capacity - self._end)
+        self._rows[self._end : self._end + fitting] = rows[:fitting]
+        if fitting < len(rows):
+            self._rows[: len(rows) - fitting] = rows[fitting:]
+        self.touched.add((self._end + np.arange(len(rows))) % self._capacity)
+        self._used = max(self._used, min(self._end + len(rows), self._capacity))
+        self._end = (self._end + len(rows)) % self._capacity
+        self._count = min(self._count + len(rows), self._capacity)
+
+    def latest(self, count: int | None = None) -> A | None:
+        """A copy of the latest `count` rows, by default all, oldest first. None if there are none."""
+        count = self._count if count is None else min(count, self._count)
+        if self._rows is None or not count:
+            return None
+        return self._rows[np.arange(self._end - count, self._end) % self._capacity]
+
+    def oldest(self, count: int) -> A | None:
+        """A copy of the oldest `count` rows. None if there are none."""
+        if self._rows is None or (count := min(count, self._count)) <= 0:
+            return None
+        return self._rows[(self._end - self._count + np.arange(count)) % self._capacity]
+
+    def state(self) -> State:
+        """Views of the rows where they lie, so that a row that stays is not saved again."""
+        if self._rows is None:
+            return {}
+        return self._rows[: self._used].state() | {"cursor": np.array([self._end, self._count])}
+
+    def restore(self, kind: type[A], state: State) -> None:
+        """Without a cursor, the rows are in order."""
+        if state:
+            self.add(kind(**{name: array for name, array in state.items() if name != "cursor"}))
+            self._end, self._count = map(int, state.get("cursor", (self._end, self._count)))
+
+    def drop_latest(self, count: int) -> None:
+        if count := min(count, self._count):
+            self._end, self._count = (self._end - count) % self._capacity, self._count - count

@@ -1,0 +1,148 @@
+"""What each event, each label and the passing of time do to the index. The loops are compiled.
+
+A pair joins if its two record times are within the wait of each other. The watermark only says when to stop
+waiting, so the pairs do not depend on how fast, or in which batches, the records come.
+
+With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
+the impressions that got none, and a model would see nothing but clicks at its start.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+
+from ...model.arrays import Array
+from .index import EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
+from .stamps import NO_ID
+
+# What a step can do. Each is a note in the journal.
+READY, DEFAULTED, DUPLICATE, EXPIRED, EVICTED = range(5)  # the event with this serial number leaves
+JOINS, REPEATED, UNMATCHED = range(5, 8)  # a label is counted
+REMEMBERED, FORGOTTEN = range(8, 10)  # the entry with this serial number, of a kind other than WAITING, comes or goes
+NOTES_PER_RECORD = 8
+NOTE = np.dtype([("what", "i8"), ("serial", "i8"), ("id", "u8"), ("time", "f8"), ("label", "f8"), ("kind", "u1")], True)
+
+
+class Step(NamedTuple):
+    """One call's rules, and its journal."""
+
+    wait: float
+    default: float  # NaN for none
+    notes: Array
+    counts: Array  # how many notes there are, and the next serial number in the log of labels
+
+
+@njit(cache=True)
+def _note(step: Step, what: int, serial: int, label: float) -> Any:
+    note = step.notes[step.counts[0]]
+    note["what"], note["serial"], note["label"] = what, serial, label
+    step.counts[0] += 1
+    return note
+
+
+@njit(cache=True)
+def _near(index: Index, place: int, time: float, step: Step) -> bool:
+    return place != NONE and abs(time - index.entries[place]["time"]) <= step.wait
+
+
+@njit(cache=True)
+def _forget(index: Index, step: Step, place: int) -> None:
+    if place != NONE:
+        _note(step, FORGOTTEN, index.entries[place]["serial"], np.nan)
+        remove(index, place)
+
+
+@njit(cache=True)
+def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label: float) -> None:
+    _forget(index, step, find(index, kind, key))
+    add(index, kind, key, time, label, step.counts[1])
+    note = _note(step, REMEMBERED, step.counts[1], label)
+    note["id"], note["time"], note["kind"] = key, time, kind
+    step.counts[1] += 1
+
+
+@njit(cache=True)
+def _join(index: Index, step: Step, place: int, label: float) -> None:
+    event = index.entries[place]
+    key, time = event["id"], event["time"]
+    _note(step, JOINS, event["serial"], label)
+    if np.isnan(step.default):
+        _note(step, READY, event["serial"], label)
+        remove(index, place)
+    _remember(index, step, JOINED if np.isnan(step.default) else HELD, key, time, label)
+
+
+@njit(cache=True)
+def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
+    serial, held = index.entries[place]["serial"], find(index, HELD, index.entries[place]["id"])
+    if evicted:
+        _note(step, EVICTED, serial, np.nan)  # not defaulted, since its label may still come
+    elif held != NONE:
+        _note(step, READY, serial, index.entries[held]["label"])
+    else:
+        _note(step, EXPIRED if np.isnan(step.default) else DEFAULTED, serial, step.default)
+    _forget(index, step, held)
+    remove(index, place)
+
+
+@njit(cache=True, nogil=True)
+def add_events(index: Index, step: Step, keys: Array, times: Array, own_labels: Array, first_serial: int) -> None:
+    for i in range(len(keys)):
+        key, time, own_label, serial = keys[i], times[i], own_labels[i], first_serial + i
+        if key == NO_ID:
+            _note(step, READY, serial, own_label)
+            continue
+        twin = find(index, WAITING, key)
+        if _near(index, twin or find(index, JOINED, key), time, step):
+            _note(step, DUPLICATE, serial, np.nan)
+            continue
+        if twin != NONE:
+            _end_wait(index, step, twin, False)
+        if not np.isnan(own_label):
+            _note(step, READY, serial, own_label)
+            _remember(index, step, JOINED, key, time, own_label)
+            continue
+        place, early = add(index, WAITING, key, time, np.nan, serial), find(index, EARLY, key)
+        if _near(index, early, time, step):
+            _forget(index, step, early)
+            _join(index, step, place, index.entries[early]["label"])
+
+
+@njit(cache=True, nogil=True)
+def add_labels(index: Index, step: Step, keys: Array, times: Array, labels: Array) -> None:
+    for i in range(len(keys)):
+        key, time = keys[i], times[i]
+        event, early = find(index, WAITING, key), find(index, EARLY, key)
+        if _near(index, event, time, step):
+            if find(index, HELD, key) == NONE:
+                _join(index, step, event, labels[i])
+            else:
+                _note(step, REPEATED, 0, np.nan)
+        elif _near(index, early or find(index, JOINED, key), time, step):
+            _note(step, REPEATED, 0, np.nan)
+            if early != NONE:  # the repeat may be in time for an event that the first is not
+                first = index.entries[early]
+                _remember(index, step, EARLY, key, max(time, first["time"]), first["label"])
+        else:
+            if early != NONE:
+                _note(step, UNMATCHED, 0, np.nan)
+            _remember(index, step, EARLY, key, time, labels[i])
+
+
+@njit(cache=True, nogil=True)
+def expire(index: Index, step: Step, limit: float, cap: int, most: int) -> bool:
+    """Drop what is older than `limit`, and the oldest beyond `cap`. True if `most` entries were not enough."""
+    for kind in (WAITING, EARLY, JOINED):
+        order = index.orders[kind]
+        while order["size"] > cap or (order["size"] and index.entries[order["oldest"]]["time"] < limit):
+            if not most:
+                return True
+            most -= 1
+            if kind == WAITING:
+                _end_wait(index, step, order["oldest"], bool(index.entries[order["oldest"]]["time"] >= limit))
+                continue
+            _forget(index, step, order["oldest"])
+            if kind == EARLY:
+                _note(step, UNMATCHED, 0, np.nan)
+    return False

@@ -1,0 +1,52 @@
+"""Turns the captures of one session into versions, and into deltas for scorers."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ..model.changes import Changes, Coarse
+from ..model.store.deltas import DeltaWriter, delete_deltas
+from ..model.store.directory import VersionStore
+from ..model.store.version import Capture, Header, Logs
+from ..model.store.writer import SegmentWriter, Written
+
+
+class Recorder:
+    """Its methods are slow, so they run off the event loop, one at a time. It must note every capture."""
+
+    def __init__(self, store: VersionStore, first: Capture, delta_seconds: float) -> None:
+        self._store, self._writer, self._first = store, SegmentWriter(store.folder), first.header
+        self.note_version(first)
+        self._deltas = DeltaWriter(store, self._writer, delta_seconds) if delta_seconds else None
+
+    def note_version(self, capture: Capture) -> None:
+        self._writer.note_version(capture.arrays, capture.logs)
+
+    def note_model(self, arrays: Changes) -> None:
+        self._writer.note_model(arrays)
+
+    def write_delta(self, model: dict[str, Any], coarse: Coarse) -> None:
+        if self._deltas:
+            self._deltas.write(model, coarse)
+
+    def write_segments(self, header: Header) -> Written:
+        """For the version that was last noted."""
+        return self._store.write_segments(header.version, self._writer)
+
+    def write_manifest(self, header: Header, written: Written) -> None:
+        if header.reason == "shutdown":  # no delta will follow, so scorers need not wait to find that out
+            written = replace(written, contents=msgspec.structs.replace(written.contents, deltas_from=None))
+        self._store.write_manifest(header, written.contents)
+        self._writer.note_named(written)
+
+    def write_first(self) -> Logs:
+        """Returns the version's logs as they are stored."""
+        self.write_manifest(self._first, written := self.write_segments(self._first))
+        return written.logs
+
+    def prune_deltas(self, all_of_them: bool = False) -> None:
+        if self._deltas and not all_of_them:
+            self._deltas.prune()
+        else:
+            delete_deltas(self._store)
