@@ -28,6 +28,7 @@ def deepgbm() -> None:
     """Keep a tabular model learning from a Kafka topic.
 
     Every setting can also be a variable (--label is DEEPGBM_LABEL) or a key of the TOML file in --config.
+    A duration is seconds, or has a unit: 90s, 15m, 2h, 30d.
     """
 
 
@@ -62,7 +63,7 @@ def predict(directory: str, table: str, settings: Values) -> None:
         DeviceSettings,
         ModelSettings,
     ),
-    without=["lateness"],
+    without=["lateness", "corrections"],
     flag_only=["predictions"],
 )
 @deepgbm.command(cls=SettingsCommand)

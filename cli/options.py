@@ -10,6 +10,7 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
+from ..model.durations import READS_UNITS
 from ..model.errors import DeepGBMError
 from ..model.settings import Settings
 
@@ -88,6 +89,8 @@ def _option(name: str, field: FieldInfo) -> _Setting:
         default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         about += f"  [default: {default}]"
     common: dict[str, Any] = {"envvar": f"DEEPGBM_{name.upper()}", "help": about}
+    if READS_UNITS in field.metadata:
+        return _Setting([f"--{flag}"], metavar="DURATION", **common)
     if kind is bool:
         return _Setting([f"--{flag}/--no-{flag}"], **common)
     if kind == tuple[str, ...]:

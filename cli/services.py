@@ -26,18 +26,22 @@ def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
     if "default_label" in settings and not service.labels:
         raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
+    if settings.get("corrections") and not service.labels:
+        raise DeepGBMError("--corrections needs --labels, the topic on which they come")
     if service.labels:  # each segment of waiting events is an open file
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # macOS reports a limit that it does not allow
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    store = VersionStore(directory)
     options = LearningOptions(
         LearnerSettings.among(settings),
         JoinSettings.among(settings),
         OnlineSettings.among(settings),
         service.labels,
         ThreadPoolExecutor(1, "refit"),
+        store.folder.free_bytes,
     )
-    _serve(service, lambda: LearningAgent(VersionStore(directory), kafka, service, options))
+    _serve(service, lambda: LearningAgent(store, kafka, service, options))
 
 
 def score(directory: str, settings: dict[str, Any]) -> None:

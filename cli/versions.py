@@ -40,7 +40,7 @@ def list_versions(directory: str, as_json: bool) -> None:
 
 def _state(entry: dict[str, Any]) -> str:
     pin = [f"pins {entry['pinned']}"] if entry["pinned"] else []
-    return ", ".join([name for name in ("promoted", "paused") if entry[name]] + pin)
+    return ", ".join([name for name in ("promoted", "paused", "join_failing") if entry[name]] + pin)
 
 
 def _entry(header: Header) -> dict[str, Any]:
@@ -55,6 +55,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "promoted": header.last_promoted == header.version,
         "pinned": progress.pinned,
         "paused": progress.paused,
+        "join_failing": progress.join.failing,
         "events_pending": progress.pending,
         "events_waiting": progress.waiting,
         "events_undone": progress.undone,

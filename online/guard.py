@@ -40,7 +40,7 @@ class Guard:
     @property
     def passing(self) -> bool:
         """Whether the live model may be promoted."""
-        return not (self._status.unsettled_for or (len(self._trial) and self._jumped))
+        return not (self._status.unsettled_for or self._status.quarantined or (len(self._trial) and self._jumped))
 
     @property
     def stand_in(self) -> Model | None:
@@ -52,8 +52,18 @@ class Guard:
         status = self._status
         return status.recent_loss / status.usual_loss if status.usual_loss else None
 
+    def quarantine(self, live: Model) -> None:
+        """In place of `review`, for labels that are known to be wrong. The next review takes them back."""
+        if live.settings.guard:
+            self._good, self._trial = self._good or live.copy(), self._trial[:0]
+            self._status = replace(self._status, quarantined=True, distrusted=True)
+
     def review(self, live: Model, batch: Forecast) -> Model | None:
         """Look at a mini-batch before it is learned. Returns the model to roll back to, if it is time."""
+        if self._status.quarantined and self._good:
+            log.warning("rolling back the events that were learned while the join failed")
+            self._status = self._status.settled()
+            return _restored(self._good, live)
         self._follow(float(event_losses(live.task.name, batch.predictions, batch.labels).mean()), len(batch))
         if not live.settings.guard:
             return None
@@ -89,9 +99,7 @@ class Guard:
                     f"{live.counts.learned - good.counts.learned:,}",
                     *(trial.live_losses.mean(), trial.good_losses.mean()),
                 )
-                restored = good.copy()
-                restored.settings, restored.counts.clock = live.settings, max(good.counts.clock, live.counts.clock)
-                return restored
+                return _restored(good, live)
         return None
 
     @property
@@ -107,3 +115,9 @@ class Guard:
             bounded = min(loss, 10 * usual) if seen > TRIAL_EVENTS and usual else loss
             usual += min(1.0, count / min(seen, _USUAL_SPAN)) * (bounded - usual)
         self._status = replace(status, seen=seen, recent_loss=recent, usual_loss=usual)
+
+
+def _restored(good: Model, live: Model) -> Model:
+    restored = good.copy()
+    restored.settings, restored.counts.clock = live.settings, max(good.counts.clock, live.counts.clock)
+    return restored

@@ -26,7 +26,10 @@ OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone"),
     *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost"),
 )
-LABEL_OUTCOMES = ("joined", "defaulted", "duplicate", "unmatched", "unusable", "tombstone", "lost")
+LABEL_OUTCOMES = (
+    *("joined", "defaulted", "duplicate", "corrected", "corrected_too_late"),
+    *("unmatched", "unusable", "tombstone", "lost"),
+)
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,9 @@ class Learner:
         if progress.paused:
             outcomes["paused"] += len(batch)
             return
-        if restored := self.guard.review(self.model, batch):
+        if progress.join.mislabelling:
+            self.guard.quarantine(self.model)
+        elif restored := self.guard.review(self.model, batch):
             batch = self._roll_back(restored, batch)
         if (rate := self.model.settings.negative_rate) < 1:
             batch, kept = sample_negatives(batch, rate, outcomes["learned"] + outcomes["sampled_out"])
@@ -162,7 +167,11 @@ class Learner:
     @property
     def promotable(self) -> bool:
         """Whether scorers may predict with the live model."""
-        return self.guard.passing and not self.progress.pinned
+        return self._passing and not self.progress.pinned
+
+    @property
+    def _passing(self) -> bool:
+        return self.guard.passing and not self.progress.join.failing
 
     def vitals(self) -> Vitals:
         return Vitals(self.model, self._pinned, self.recent.latest(), self.guard.passing, self.guard.loss_ratio)
@@ -201,7 +210,7 @@ class Learner:
         return parent.successor(
             number,
             reason,
-            last_promoted=number if self.guard.passing else parent.last_promoted,
+            last_promoted=number if self._passing else parent.last_promoted,
             scores=score(self.model.task.name, seen.predictions, seen.labels, seen.weights) if seen else parent.scores,
             scored_events=len(seen) if seen else parent.scored_events,
             progress=copy.deepcopy(self.progress),

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +16,7 @@ from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
 from ..model.model import Model
 from ..model.settings import OnlineSettings
-from ..model.store.version import Capture, Header, Logs, Version
+from ..model.store.version import Capture, Header, JoinCounts, Logs, Version
 from .answers import Answers, Rejected
 from .events import EventDecoder, Events
 from .join.join import Joined, LabelJoin, compile_rules
@@ -37,6 +37,7 @@ class LearningOptions:
     changes: OnlineSettings | None = None  # they override the version's online settings
     label_topic: str | None = None
     executor: Executor | None = None  # refits run on it, or else in line
+    free_bytes: Callable[[], int] | None = None  # the room for waiting events, if they go to a disk
 
     @property
     def lateness(self) -> float:
@@ -66,10 +67,13 @@ class LearningSession(Session):
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap"):  # the same model, so its scores still hold
             learner.recent = earlier._learner.recent
+        if not options.label_topic:
+            progress.join = JoinCounts()
         if earlier and earlier._join.origin == header.origin:
-            self._join = earlier._join
+            self._join, progress.join = earlier._join, earlier.progress.join
             return
-        self._join = LabelJoin(options.join, header.origin, version.logs)
+        self._join = LabelJoin(options.join, header.origin, version.logs, options.free_bytes)
+        self._join.counts = progress.join
         events, labels = self._join.lost.values()
         self.damaged = events | labels
         self._absorb(Joined(None, Counter(lost=sum(events.values())), Counter(lost=sum(labels.values()))))

@@ -4,14 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from ..model.durations import Duration
 from ..model.settings import Settings
 
 
 class LearnerSettings(Settings):
     """Learner"""
 
-    batch_wait: Annotated[float, Field(ge=0)] = 2.0
-    """Seconds after which a mini-batch is learned even if it is not full."""
+    batch_wait: Annotated[Duration, Field(ge=0)] = 2.0
+    """How long a mini-batch may stay open before it is learned, full or not."""
     score_window: Annotated[int, Field(ge=1, le=1_000_000)] = 5000
     """The rolling scores cover this many of the latest labelled events."""
 
@@ -19,14 +20,18 @@ class LearnerSettings(Settings):
 class JoinSettings(Settings):
     """Late labels"""
 
-    label_wait: Annotated[float, Field(ge=0)] = 3600.0
-    """Seconds of record time for which an event waits for its label."""
+    label_wait: Annotated[Duration, Field(ge=0)] = 3600.0
+    """How long an event waits for its label, by the records' times."""
     default_label: str | None = None
     """The label of an event whose wait ends. Every event is then learned when its wait ends."""
-    lateness: Annotated[float, Field(ge=0)] = 5.0
-    """Seconds by which a record may be out of order, or slow to arrive, and still be joined as if it were not."""
-    max_waiting: PositiveInt = 1_000_000
-    """Most events that wait. Beyond it the oldest are counted and dropped."""
+    corrections: bool = False
+    """Labels may be corrected, so learn every event only when its wait ends, with its latest label."""
+    join_check: bool = True
+    """Promote nothing while the labels miss their events. --no-join-check only warns."""
+    lateness: Annotated[Duration, Field(ge=0)] = 5.0
+    """How far a record may be out of order, or slow to arrive, and still be joined as if it were not."""
+    max_waiting: PositiveInt | None = None
+    """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
 
 
 class BacktestSettings(Settings):

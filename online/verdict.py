@@ -30,6 +30,7 @@ class GuardState(msgspec.Struct, frozen=True):
     agreement: float = 0.0  # the sum, over the suspect events, of their correlation with the good state
     flooded: bool = False  # the labels have been suspect for long
     distrusted: bool = False  # they contradict the good state, which predicts until that is settled
+    quarantined: bool = False  # the live model has learned labels that are known to be wrong
 
     def settled(self) -> "GuardState":
         return GuardState(self.recent_loss, self.usual_loss, self.seen)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
 
+from ..model.durations import Duration
 from ..model.errors import DeepGBMError
 from ..model.settings import Settings
 
@@ -42,8 +43,8 @@ class KafkaSettings(Settings):
 
     broker: str
     """HOST:PORT, or several separated by commas."""
-    broker_timeout: Annotated[float, Field(gt=0)] = 300.0
-    """Seconds for which a broker that was reached may be away before the command gives up."""
+    broker_timeout: Annotated[Duration, Field(gt=0)] = 300.0
+    """How long a broker that was reached may be away before the command gives up."""
     broker_version: Annotated[str, Field(pattern=r"^\d+\.\d+$")] | None = None
     """Such as 2.3: speak that version's protocol, to a broker that cannot negotiate one."""
     tls: bool = False
@@ -164,13 +165,13 @@ class RunSettings(ServiceSettings):
     """Publish predictions, dead letters and offsets in Kafka transactions."""
     version_every_events: PositiveInt = 50_000
     """Write a version after this many records. With --no-publish the default is 5000."""
-    version_every_seconds: Annotated[float, Field(gt=0)] = 60.0
+    version_every_seconds: Annotated[Duration, Field(gt=0)] = 60.0
     """Write a version after this long, if anything has happened."""
-    delta_seconds: Annotated[float, Field(ge=0)] = 0.0
+    delta_seconds: Annotated[Duration, Field(ge=0)] = 0.0
     """Pass what was learned on to scorers this often, between versions. 0 is never; with --no-publish it is 1."""
     keep_versions: Annotated[int, Field(ge=2)] = 10
     """How many of the latest versions pruning leaves, beside the first, the pinned and the promoted one."""
-    lease_seconds: Annotated[float, Field(ge=1)] = 10.0
+    lease_seconds: Annotated[Duration, Field(ge=1)] = 10.0
     """How long this learner may be silent before a standby takes over."""
 
     @property
@@ -193,7 +194,7 @@ class ScoreSettings(ServiceSettings):
 
     predictions: Topic  # pyright: ignore[reportIncompatibleVariableOverride, reportGeneralTypeIssues]
     """The topic for predictions. It is created if it is missing."""
-    reload_seconds: Annotated[float, Field(gt=0)] = 1.0
+    reload_seconds: Annotated[Duration, Field(gt=0)] = 1.0
     """How often to look for a newly promoted version."""
 
     _DEAD_LETTER_SUFFIX: ClassVar[str] = "scorer-dead-letters"

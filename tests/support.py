@@ -92,6 +92,33 @@ def records(*values):
     return [Record(json.dumps(v).encode() if isinstance(v, dict) else v, offset) for offset, v in enumerate(values)]
 
 
+def event(name, seconds, offset=0):
+    return Record(json.dumps({"id": name, "x": 1}).encode(), offset, "events", seconds * 1000)
+
+
+def label(name, seconds, value=1):
+    return Record(json.dumps({"id": name, "label": value}).encode(), 0, "labels", seconds * 1000)
+
+
+def joined(snapshot, *steps, **settings):
+    """A step is a list of records, a watermark, or `restart`."""
+    settings = {"label_wait": 10} | settings
+    session = joining(snapshot, **settings)
+    for step in steps:
+        if step == "restart":
+            session = joining(stored(session.save(snapshot.header, 2, "time")), **settings)
+        elif isinstance(step, list):
+            session.take(step, 1e9)
+        else:
+            session.advance(step)
+    session.flush()
+    return session
+
+
+def counts(outcomes):
+    return {name: count for name, count in outcomes.items() if count}
+
+
 def deepgbm(*arguments, status=0, env=None):
     command = [*DEEPGBM, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(env), timeout=300)

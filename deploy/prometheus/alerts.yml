@@ -78,6 +78,14 @@ groups:
         annotations:
           summary: "Events are dropped before their labels come."
           runbook: docs/runbook.md#deepgbmeventsevicted
+      - alert: DeepGBMJoinFailing
+        expr: >-
+          deepgbm_join_failing == 1
+        for: 5m
+        labels: { severity: page }
+        annotations:
+          summary: "Labels miss their events, so nothing is promoted."
+          runbook: docs/runbook.md#deepgbmjoinfailing
       - alert: DeepGBMScorerStale
         expr: >-
           deepgbm_model_version_age_seconds{job="deepgbm-scorer"} > 3600 and rate(deepgbm_prediction_latency_seconds_count[10m]) > 0

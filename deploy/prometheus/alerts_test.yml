@@ -17,6 +17,7 @@ tests:
       - { series: 'deepgbm_events_total{outcome="learned"}', values: 0+1000x120 }
       - { series: 'deepgbm_events_total{outcome="unusable"}', values: 0+1x120 }
       - { series: 'deepgbm_events_total{outcome="evicted"}', values: 0x120 }
+      - { series: 'deepgbm_join_failing', values: 0x120 }
       - { series: 'deepgbm_model_version_age_seconds{job="deepgbm-scorer"}', values: 30x120 }
       - { series: 'deepgbm_prediction_latency_seconds_count{job="deepgbm-scorer"}', values: 0+1000x120 }
     promql_expr_test:
@@ -39,12 +40,14 @@ tests:
       - { series: 'deepgbm_events_total{outcome="learned"}', values: 0+1000x120 }
       - { series: 'deepgbm_events_total{outcome="unusable"}', values: 0+50x120 }
       - { series: 'deepgbm_events_total{outcome="evicted"}', values: 0+5x120 }
+      - { series: 'deepgbm_join_failing', values: 1x120 }
       - { series: 'deepgbm_model_version_age_seconds{job="deepgbm-scorer"}', values: 0+60x120 }
       - { series: 'deepgbm_prediction_latency_seconds_count{job="deepgbm-scorer"}', values: 0+1000x120 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 2h
         exp_samples:
+          - { labels: '{alertname="DeepGBMJoinFailing"}', value: 1 }
           - { labels: '{alertname="DeepGBMDown"}', value: 1 }
           - { labels: '{alertname="DeepGBMNotReady"}', value: 1 }
           - { labels: '{alertname="DeepGBMFallingBehind"}', value: 1 }

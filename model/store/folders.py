@@ -1,6 +1,7 @@
 """Where a model's files live. Every failure is an `OSError`."""
 
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Callable
@@ -33,6 +34,10 @@ class Folder(Protocol):
         """A file that is not there is no error."""
 
     def check_writable(self) -> None: ...
+
+    def free_bytes(self) -> int:
+        """On the disk that holds the files which are open."""
+        ...
 
 
 def open_folder(location: str) -> Folder:
@@ -89,6 +94,9 @@ class DiskFolder:
 
     def delete(self, name: str) -> None:
         (self._directory / name).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._directory).free
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self._directory, *self._directory.absolute().parents) if path.exists())

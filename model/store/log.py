@@ -92,6 +92,11 @@ class Log:
     def next_serial(self) -> int:
         return self._alive.end
 
+    @property
+    def record_bytes(self) -> int:
+        """Of the records that are being appended; 0 before the first."""
+        return 8 * self._form.width if self._form else 0
+
     def scan(self) -> Iterator[Records]:
         """The live records of a saved log, oldest first. Those that are lost are dropped."""
         for chunk in self._chunks:

@@ -1,6 +1,7 @@
 """A model directory on S3. The endpoint and the credentials are boto3's own settings."""
 
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -70,6 +71,9 @@ class S3Folder:
     @_as_os_errors()
     def delete(self, name: str) -> None:
         self._client.delete_object(Bucket=self._bucket, Key=self._prefix + name)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(tempfile.gettempdir()).free
 
     def check_writable(self) -> None:
         """A server that ignores If-None-Match would let two learners overwrite each other."""

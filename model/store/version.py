@@ -16,6 +16,19 @@ PREDICTING = ("model", "memory")  # the sections of a version's arrays that a sc
 Logs = dict[str, SavedLog]
 
 
+class JoinCounts(msgspec.Struct, kw_only=True):
+    """The evidence on whether labels find their events. The first four fade as further labels come."""
+
+    matched: float = 0.0
+    stray: float = 0.0  # labels that found no event
+    in_time: float = 0.0  # these two are of a sample of the events
+    late: float = 0.0
+    silent_for: int = 0  # events in a row that got the default label
+    expected: float = 0.0  # how many other labels the first of those were predicted to get
+    failing: bool = False  # nothing is promoted
+    mislabelling: bool = False  # and events get a default label that is not theirs
+
+
 class Progress(msgspec.Struct, kw_only=True):
     """How far the stream has been taken in. The version also holds the events that are not yet learned."""
 
@@ -35,6 +48,7 @@ class Progress(msgspec.Struct, kw_only=True):
     paused: bool = False
     pinned: int | None = None
     last_request: str = ""
+    join: JoinCounts = msgspec.field(default_factory=JoinCounts)
 
 
 class Origin(msgspec.Struct, frozen=True):

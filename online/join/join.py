@@ -15,10 +15,12 @@ from ...model.data.values import LabelReader
 from ...model.errors import DeepGBMError
 from ...model.model import Forecast
 from ...model.store.log import Log, Records
-from ...model.store.version import Logs, Origin
+from ...model.store.version import JoinCounts, Logs, Origin
 from ..records import Sources
 from ..settings import JoinSettings
 from . import rules
+from .capacity import Capacity
+from .health import JoinHealth
 from .index import WAITING, Index, add_all
 from .stamps import Stamps
 
@@ -31,6 +33,8 @@ _LABEL_OUTCOMES = {
     rules.JOINS: "joined",
     rules.DEFAULTED: "defaulted",
     rules.REPEATED: "duplicate",
+    rules.CORRECTS: "corrected",
+    rules.CORRECTS_TOO_LATE: "corrected_too_late",
     rules.UNMATCHED: "unmatched",
 }
 
@@ -45,7 +49,7 @@ def default_label(schema: Schema, settings: JoinSettings) -> float | None:
 
 def compile_rules() -> None:
     """Now, rather than while an event waits."""
-    index, step = Index.empty(), rules.Step(0.0, math.nan, np.empty(0, rules.NOTE), np.zeros(2, np.int64))
+    index, step = Index.empty(), rules.Step(0.0, math.nan, False, np.empty(0, rules.NOTE), np.zeros(2, np.int64))
     ids, numbers = np.zeros(0, np.uint64), np.zeros(0)
     rules.add_events(index, step, ids, numbers, numbers, 0)
     rules.add_labels(index, step, ids, numbers, numbers)
@@ -63,7 +67,10 @@ class Joined:
 
 
 class LabelJoin:
-    def __init__(self, settings: JoinSettings, origin: Origin, saved: Logs) -> None:
+    def __init__(
+        self, settings: JoinSettings, origin: Origin, saved: Logs, free_bytes: Callable[[], int] | None
+    ) -> None:
+        """`free_bytes` tells the room on the disk that the logs are written to, if they are."""
         self._settings, self.origin, self._origin_text = settings, origin, origin.to_text()
         default = default_label(origin.schema, settings)
         self._default = math.nan if default is None else default
@@ -79,6 +86,10 @@ class LabelJoin:
                     records.columns["label"], Origin.from_text(records.origin).schema, origin.schema
                 )
                 self._load(records, records.columns["kind"], labels)
+        self._capacity = Capacity(settings.max_waiting, free_bytes, self._most_of_a_kind)
+        self._health = JoinHealth(settings, origin.schema, self._default)
+        self.counts = JoinCounts()  # its owner replaces them with those that it saves
+        self._told_of_corrections = False
 
     def _load(self, records: Records, kinds: Array, labels: Array) -> None:
         self._index.make_room(len(kinds))
@@ -89,11 +100,15 @@ class LabelJoin:
 
     @property
     def full(self) -> bool:
-        return len(self) >= self._settings.max_waiting
+        return len(self) >= self._capacity.events
 
     @property
     def over_cap(self) -> bool:
-        return self._index.orders["size"].max() > self._settings.max_waiting
+        return self._most_of_a_kind > self._capacity.events
+
+    @property
+    def _most_of_a_kind(self) -> int:
+        return int(self._index.orders["size"].max())
 
     @property
     def newest(self) -> float:
@@ -110,6 +125,8 @@ class LabelJoin:
         arrays, first = forecast.state(), self._events.next_serial
         own_labels = arrays.pop("labels")
         self._events.append({"id": stamps.ids, "time": stamps.times} | nest(events=arrays, sources=sources.state()))
+        unlabelled = np.isnan(own_labels)
+        self._health.sample.add(stamps.ids[unlabelled], stamps.times[unlabelled])
         step = self._start(len(stamps))
         rules.add_events(self._index, step, stamps.ids, stamps.times, own_labels, first)
         return self._settle(step, predict)
@@ -121,8 +138,9 @@ class LabelJoin:
 
     def expire(self, watermark: float, predict: Predict) -> Joined:
         """No record before `watermark` is still to come. Beyond the cap, the oldest entries go too."""
-        step, settings = self._start(_EXPIRY_STEP), self._settings
-        more = rules.expire(self._index, step, watermark - step.wait, settings.max_waiting, _EXPIRY_STEP)
+        self._capacity.grow(self._most_of_a_kind, self._events.record_bytes)
+        step = self._start(_EXPIRY_STEP)
+        more = rules.expire(self._index, step, watermark - step.wait, self._capacity.events, _EXPIRY_STEP)
         joined = self._settle(step, predict)
         joined.more = more
         return joined
@@ -130,7 +148,7 @@ class LabelJoin:
     def _start(self, records: int) -> rules.Step:
         self._index.make_room(2 * records)
         notes, counts = np.empty(rules.NOTES_PER_RECORD * records, rules.NOTE), np.array([0, self._labels.next_serial])
-        return rules.Step(self._settings.label_wait, self._default, notes, counts)
+        return rules.Step(self._settings.label_wait, self._default, self._settings.corrections, notes, counts)
 
     def _settle(self, step: rules.Step, predict: Predict) -> Joined:
         """Carry the step's journal out on the logs."""
@@ -151,7 +169,15 @@ class LabelJoin:
             if lost := len(ready) - (len(joined.labelled[0]) if joined.labelled else 0):
                 log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
                 joined.outcomes["lost"] = lost
+            elif joined.labelled:
+                self._health.note_ready(self.counts, what[ready] == rules.DEFAULTED, joined.labelled[0].predictions)
         self._events.drop(serials[what <= rules.EVICTED])
+        if counts[rules.JOINS] or counts[rules.STRAY]:
+            self._health.note_labels(self.counts, notes[what == rules.JOINS], notes[what == rules.STRAY])
+        self._health.judge(self.counts)
+        if counts[rules.CORRECTS_TOO_LATE] and not self._told_of_corrections:
+            log.warning("a label corrects an event that is already learned; --corrections waits for such labels")
+            self._told_of_corrections = True
         return joined
 
     def _fetch(self, serials: Array, labels: Array, predict: Predict) -> Labelled | None:

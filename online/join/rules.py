@@ -4,7 +4,8 @@ A pair joins if its two record times are within the wait of each other. The wate
 waiting, so the pairs do not depend on how fast, or in which batches, the records come.
 
 With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
-the impressions that got none, and a model would see nothing but clicks at its start.
+the impressions that got none, and a model would see nothing but clicks at its start. For as long as an event
+waits, a later label replaces an earlier one.
 """
 
 from typing import Any, NamedTuple
@@ -18,8 +19,9 @@ from .stamps import NO_ID
 
 # What a step can do. Each is a note in the journal.
 READY, DEFAULTED, DUPLICATE, EXPIRED, EVICTED = range(5)  # the event with this serial number leaves
-JOINS, REPEATED, UNMATCHED = range(5, 8)  # a label is counted
-REMEMBERED, FORGOTTEN = range(8, 10)  # the entry with this serial number, of a kind other than WAITING, comes or goes
+JOINS, REPEATED, CORRECTS, CORRECTS_TOO_LATE, UNMATCHED = range(5, 10)  # a label is counted
+STRAY = 10  # a label finds no event, so far
+REMEMBERED, FORGOTTEN = range(11, 13)  # the entry with this serial number, of a kind other than WAITING, comes or goes
 NOTES_PER_RECORD = 8
 NOTE = np.dtype([("what", "i8"), ("serial", "i8"), ("id", "u8"), ("time", "f8"), ("label", "f8"), ("kind", "u1")], True)
 
@@ -29,6 +31,7 @@ class Step(NamedTuple):
 
     wait: float
     default: float  # NaN for none
+    corrections: bool  # even an event that brings its own label waits for a later one
     notes: Array
     counts: Array  # how many notes there are, and the next serial number in the log of labels
 
@@ -63,14 +66,34 @@ def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label:
 
 
 @njit(cache=True)
-def _join(index: Index, step: Step, place: int, label: float) -> None:
+def _note_label(step: Step, what: int, key: Any, time: float) -> None:
+    note = _note(step, what, 0, np.nan)
+    note["id"], note["time"] = key, time
+
+
+@njit(cache=True)
+def _repeat(index: Index, step: Step, place: int, time: float, label: float) -> None:
+    """Another label for an event that is not learned yet. The latest counts."""
+    first = index.entries[place]
+    later = time >= first["time"]
+    _note(step, CORRECTS if later and label != first["label"] else REPEATED, 0, np.nan)
+    if later:
+        _remember(index, step, int(first["kind"]), first["id"], time, label)
+
+
+@njit(cache=True)
+def _join(index: Index, step: Step, place: int, time: float, label: float) -> None:
+    """A label with this time for the waiting event at `place`."""
     event = index.entries[place]
-    key, time = event["id"], event["time"]
-    _note(step, JOINS, event["serial"], label)
-    if np.isnan(step.default):
-        _note(step, READY, event["serial"], label)
-        remove(index, place)
-    _remember(index, step, JOINED if np.isnan(step.default) else HELD, key, time, label)
+    key, held = event["id"], find(index, HELD, event["id"])
+    if held != NONE:
+        return _repeat(index, step, held, time, label)
+    _note_label(step, JOINS, key, time)
+    if step.corrections or not np.isnan(step.default):
+        return _remember(index, step, HELD, key, time, label)
+    _note(step, READY, event["serial"], label)
+    remove(index, place)
+    _remember(index, step, JOINED, key, event["time"], label)
 
 
 @njit(cache=True)
@@ -99,35 +122,34 @@ def add_events(index: Index, step: Step, keys: Array, times: Array, own_labels: 
             continue
         if twin != NONE:
             _end_wait(index, step, twin, False)
-        if not np.isnan(own_label):
+        if not (np.isnan(own_label) or step.corrections):
             _note(step, READY, serial, own_label)
             _remember(index, step, JOINED, key, time, own_label)
             continue
         place, early = add(index, WAITING, key, time, np.nan, serial), find(index, EARLY, key)
         if _near(index, early, time, step):
             _forget(index, step, early)
-            _join(index, step, place, index.entries[early]["label"])
+            _join(index, step, place, index.entries[early]["time"], index.entries[early]["label"])
+        elif not np.isnan(own_label):
+            _remember(index, step, HELD, key, -np.inf, own_label)
 
 
 @njit(cache=True, nogil=True)
 def add_labels(index: Index, step: Step, keys: Array, times: Array, labels: Array) -> None:
     for i in range(len(keys)):
-        key, time = keys[i], times[i]
-        event, early = find(index, WAITING, key), find(index, EARLY, key)
+        key, time, label = keys[i], times[i], labels[i]
+        event, early, joined = find(index, WAITING, key), find(index, EARLY, key), find(index, JOINED, key)
         if _near(index, event, time, step):
-            if find(index, HELD, key) == NONE:
-                _join(index, step, event, labels[i])
-            else:
-                _note(step, REPEATED, 0, np.nan)
-        elif _near(index, early or find(index, JOINED, key), time, step):
-            _note(step, REPEATED, 0, np.nan)
-            if early != NONE:  # the repeat may be in time for an event that the first is not
-                first = index.entries[early]
-                _remember(index, step, EARLY, key, max(time, first["time"]), first["label"])
+            _join(index, step, event, time, label)
+        elif _near(index, early, time, step):
+            _repeat(index, step, early, time, label)
+        elif early == NONE and _near(index, joined, time, step):
+            _note(step, REPEATED if label == index.entries[joined]["label"] else CORRECTS_TOO_LATE, 0, np.nan)
         else:
             if early != NONE:
                 _note(step, UNMATCHED, 0, np.nan)
-            _remember(index, step, EARLY, key, time, labels[i])
+            _note_label(step, STRAY, key, time)
+            _remember(index, step, EARLY, key, time, label)
 
 
 @njit(cache=True, nogil=True)

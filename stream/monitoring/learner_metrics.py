@@ -55,6 +55,7 @@ class LearnerMetrics:
             ("pinned_version", "The version that makes the predictions, or 0 for none.", progress.pinned or 0),
             ("paused", "1 while learning is paused.", progress.paused),
             ("guard_unsettled", "1 while the guard withholds promotion.", not vitals.passing),
+            ("join_failing", "1 while promotion is withheld because labels miss their events.", progress.join.failing),
         ):
             yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
         if (ratio := vitals.loss_ratio) is not None:

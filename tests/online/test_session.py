@@ -15,7 +15,17 @@ from deepgbm.online.events import EventDecoder
 from deepgbm.online.merge import Merger, StreamClock
 from deepgbm.online.records import MAX_RECORD_BYTES
 from deepgbm.stream import messages
-from support import Record, assert_same_arrays, checksum, joining, records, rows_of, stored
+from support import (
+    assert_same_arrays,
+    checksum,
+    counts,
+    event,
+    joined,
+    joining,
+    label,
+    records,
+    rows_of,
+)
 
 GOOD = {"id": "a", "x": 3.5, "y": 1, "city": 7, "label": 1}
 SCHEMA = Schema(task="binary", label="label", classes=("0", "1"), numeric=("x", "y"), categorical=("city",), id="id")
@@ -108,33 +118,6 @@ def test_whatever_comes_is_answered_and_counted_once(snapshots, task, label_topi
     assert len(messages.dead_letters(answers.rejected).values) == len(answers.rejected)
 
 
-def event(name, seconds, offset=0):
-    return Record(json.dumps({"id": name, "x": 1}).encode(), offset, "events", seconds * 1000)
-
-
-def label(name, seconds, value=1):
-    return Record(json.dumps({"id": name, "label": value}).encode(), 0, "labels", seconds * 1000)
-
-
-def joined(snapshot, *steps, **settings):
-    """A step is a list of records, a watermark, or `restart`."""
-    settings = {"label_wait": 10} | settings
-    session = joining(snapshot, **settings)
-    for step in steps:
-        if step == "restart":
-            session = joining(stored(session.save(snapshot.header, 2, "time")), **settings)
-        elif isinstance(step, list):
-            session.take(step, 1e9)
-        else:
-            session.advance(step)
-    session.flush()
-    return session
-
-
-def counts(outcomes):
-    return {name: count for name, count in outcomes.items() if count}
-
-
 def test_labels_may_come_late_early_twice_or_never(snapshot):
     first = [label("early", 0), event("early", 1), event("late", 1), event("never", 1), event(7, 1), event(7, 2)]
     second = [label("late", 9), label("late", 10), label("7", 9), label("never", 12), label("stranger", 12)]
@@ -144,7 +127,7 @@ def test_labels_may_come_late_early_twice_or_never(snapshot):
 
 
 def test_with_a_default_label_events_are_learned_in_order_as_their_waits_end(snapshot):
-    steps = [event("a", 0), event("b", 1), event("c", 2), label("b", 3), label("b", 4, 0)], "restart"
+    steps = [event("a", 0), event("b", 1), event("c", 2), label("b", 3), label("b", 4)], "restart"
     assert joined(snapshot, *steps, 10, default_label="no").progress.waiting == 3
     session = joined(snapshot, *steps, 13, default_label="no")
     assert session.vitals().recent.labels.tolist() == [0, 1, 0]
