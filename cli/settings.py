@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ..model.durations import Duration
 from ..model.settings import Settings
 from ..stream.settings import Start, Topic
 
@@ -70,7 +71,7 @@ class TailSettings(Settings):
     """earliest, latest, or an ISO 8601 or Unix time."""
     count: PositiveInt | None = None
     """Stop after this many messages."""
-    idle_seconds: Annotated[float, Field(gt=0)] | None = None
+    idle_seconds: Annotated[Duration, Field(gt=0)] | None = None
     """Stop when no message has come for this long."""
     headers: bool = False
     """Print each record as an object with its key and headers. Dead letters are always printed so."""

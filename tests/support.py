@@ -16,7 +16,7 @@ from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.table import Table
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.store.directory import VersionStore, file_name
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records import Sources
 from deepgbm.online.settings import JoinSettings
@@ -66,9 +66,11 @@ def checksum(places):
 
 def stored(version):
     """`version` as it reads back from a model directory."""
-    store = VersionStore(tempfile.mkdtemp(dir=_SCRATCH.name))
+    store = VersionStore(_SCRATCH.name)  # always the same, since a later version may name this one's segments
     store.write(version)
-    return store.latest()
+    version = store.latest()
+    store.folder.delete(file_name(version.header.version))
+    return version
 
 
 def assert_same_arrays(left, right):

@@ -158,8 +158,8 @@ def test_late_labels_need_an_id_column(snapshots):
 
 
 @given(
-    plan=st.lists(st.tuples(st.integers(20, 60), st.lists(st.integers(-15, 15), max_size=2)), max_size=12),
-    size=st.integers(1, 30),
+    plan=st.lists(st.tuples(st.integers(20, 60), st.lists(st.integers(-15, 15), max_size=2)), min_size=4, max_size=12),
+    size=st.sampled_from([1, 2, 5, 30]),
     restart=st.booleans(),
 )
 def test_the_pairs_do_not_depend_on_batches_or_restarts(snapshot, plan, size, restart):

@@ -96,7 +96,7 @@ def test_every_command_works_on_a_secured_cluster(secured, spawn, model, tmp_pat
     lines = deepgbm("tail", "--topic", f"{topic}-out", "--count", 10, "--idle-seconds", 60, env=env).stdout.splitlines()
     assert sorted(json.loads(line)["id"] for line in lines) == sorted([f"e{n}" for n in range(5)] * 2)
     assert all(agent.stop() == 0 and PASSWORD not in agent.log for agent in agents)
-    assert not any(PASSWORD.encode() in path.read_bytes() for path in (tmp_path / "model").iterdir())
+    assert not any(PASSWORD.encode() in path.read_bytes() for path in (tmp_path / "model").rglob("*") if path.is_file())
 
 
 def test_a_wrong_password_is_named_and_not_shown(secured):

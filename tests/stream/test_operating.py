@@ -2,6 +2,7 @@
 
 import numpy as np
 import polars as pl
+import pytest
 
 from deepgbm.model.model import Model
 from deepgbm.model.store.directory import VersionStore
@@ -43,7 +44,8 @@ def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, bro
 
 def test_two_scorers_share_a_topic_while_one_is_killed_and_versions_change(pipeline, broker, model):
     topics, port, stream = pipeline(4), free_port(), table(6000, seed=1)
-    learner = topics.start("run", model, "--no-publish", "--version-every-events", 1000, "--keep-versions", 99)
+    flags = "--no-publish", "--delta-seconds", 0, "--version-every-events", 1000, "--keep-versions", 99
+    learner = topics.start("run", model, *flags)
     doomed = topics.start("score", model)
     survivor = topics.start("score", model, "--metrics-port", port, "--reload-seconds", 0.1)
     for part in range(3):
@@ -64,3 +66,28 @@ def test_two_scorers_share_a_topic_while_one_is_killed_and_versions_change(pipel
     for part in by_version:
         expected = Predictor(model, part["model_version"][0]).predict(part.select("x", "y", "city"))
         np.testing.assert_allclose(part["prediction"], expected["prediction"], atol=1e-5)
+
+
+def test_a_scorer_follows_the_learner_between_versions_and_equals_predict_once_it_has_gone(pipeline, broker, model):
+    topics, port, probe = (
+        pipeline(),
+        free_port(),
+        table(1, seed=5).with_columns(x=0.0, city=pl.lit("new")).drop("label"),
+    )
+    learner = topics.start("run", model, "--no-publish", "--version-every-seconds", "1h")
+    scorer = topics.start("score", model, "--metrics-port", port)
+
+    def scored():
+        broker.send(topics.events, encoded(probe))
+        scorer.wait_for(lambda: broker.ends(topics.predictions) == broker.ends(topics.events), "the prediction")
+        return answers(broker, topics.predictions)[-1]["prediction"]
+
+    scorer.wait_for(lambda: metrics(port)["deepgbm_live"], "the first delta")
+    before = scored()
+    broker.send(topics.events, encoded(table(200, seed=1).with_columns(city=pl.lit("new"), label=1)))
+    scorer.wait_for(lambda: scored() > before + 0.1, "the labels to show")
+    assert VersionStore(model).numbers() == [1, 2]
+    learner.kill()
+    expected = Predictor(model).predict(probe)["prediction"][0]
+    scorer.wait_for(lambda: scored() == pytest.approx(expected, abs=1e-6), "the promoted version")
+    assert not metrics(port)["deepgbm_live"]

@@ -1,0 +1,176 @@
+"""Each step of a checkpoint fails in turn. No broker is needed for that."""
+
+import asyncio
+import errno
+
+import pytest
+
+from deepgbm.model.errors import DeepGBMError, StorageError
+from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.store.lease import Lease
+from deepgbm.online.claim import Claim
+from deepgbm.online.learning_session import LearningOptions
+from deepgbm.online.recorder import Recorder
+from deepgbm.online.resume import resume
+from deepgbm.stream.checkpointer import Checkpointer
+from deepgbm.stream.settings import RunSettings
+from support import assert_same_arrays, checksum, encoded, label, records, table
+
+OPTIONS = LearningOptions(label_topic="labels")
+EVENTS = records(*encoded(table(900, seed=1).drop("label")))
+STEPS = "delta", "settle", "model segment", "events segment", "manifest", "prune"
+
+
+class Crash(Exception):
+    """Stands for the end of the process."""
+
+
+class Run:
+    """A learner without Kafka, whose `fault` is raised at the step in `failing`."""
+
+    def __init__(self, directory, **settings):
+        self.store, self.failing, self.fault, self.steps = VersionStore(directory), None, None, []
+        parent, self.session = resume(self.store, OPTIONS, False)
+        first = self.session.capture(parent, self.store.numbers()[-1] + 1, "start")
+        settings = RunSettings(events="events", publish=False, keep_versions=2, **settings)
+        recorder = Recorder(self.store, first, settings.delta_seconds)
+        self.session.note_written(first, recorder.write_first())
+        claim = Claim(self.store, Lease(self.store, 10), first.header, settings.keep_versions)
+        self.checkpointer = Checkpointer(self.session, recorder, claim, settings, self.settle, asyncio.create_task)
+        self.clock = 1e12
+        for action in ("create", "replace", "delete"):
+            setattr(self.store.folder, action, self.watched(action, getattr(self.store.folder, action)))
+
+    def watched(self, action, function):
+        def call(name, *data):
+            step = "delta" if action == "replace" else "prune" if action == "delete" else "manifest"
+            self.reach(f"{name.rpartition('-')[2]} segment" if step == "manifest" and "/" in name else step)
+            function(name, *data)
+
+        return call
+
+    def reach(self, step):
+        self.steps.append(step)
+        if step == self.failing:
+            raise self.fault
+
+    async def settle(self):
+        self.reach("settle")
+
+    def take(self, stop):
+        """Events up to `stop`, and the labels of the even ones among those 100 before."""
+        start = self.session.progress.offsets.get("events", {0: 0})[0]
+        for first in range(start, stop, 100):
+            self.session.take(EVENTS[first : first + 100], 0)
+            self.session.take([label(f"e{n}", 0, n % 3 == 0) for n in range(first - 100, first, 2) if n >= 0], 0)
+            self.session.flush()
+        self.session.progress.offsets = {"events": {0: stop}}
+
+    async def checkpoint(self, stop):
+        self.take(stop)
+        self.clock += 10
+        await self.checkpointer.start("events", self.clock)
+        await self.checkpointer.wait()
+
+
+def assert_nothing_lost_or_repeated(directory):
+    last = Run(directory)
+    last.take(900)
+    last.session.take([label(f"e{n}", 0) for n in range(900)], 0)
+    last.session.flush()
+    assert last.session.progress.learned_checksum == checksum((0, n) for n in range(900))
+
+
+def test_the_steps_come_in_order(model):
+    run = Run(model)
+    asyncio.run(run.checkpoint(300))
+    run.steps.clear()
+    asyncio.run(run.checkpoint(600))
+    assert [step for step in dict.fromkeys(run.steps) if step in STEPS] == list(STEPS)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("step", STEPS)
+def test_a_crash_at_any_step_only_repeats_work(model, step):
+    async def crash():
+        run = Run(model)
+        await run.checkpoint(300)
+        run.failing, run.fault = step, Crash()
+        with pytest.raises(Crash):
+            await run.checkpoint(600)
+        run.failing = None
+        with pytest.raises((Crash, DeepGBMError)):  # answers may be missing, so no version may pass over them
+            await run.checkpoint(700)
+
+    asyncio.run(crash())
+    assert VersionStore(model).latest().header.progress.offsets == {"events": {0: 600 if step == "prune" else 300}}
+    assert_nothing_lost_or_repeated(model)
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "settle"])
+def test_after_a_full_disk_the_next_version_is_whole(model, step):
+    async def go_on(run):
+        await run.checkpoint(300)
+        run.failing, run.fault = step, OSError(errno.ENOSPC, "No space left on device")
+        await run.checkpoint(500)
+        run.failing = None
+        await run.checkpoint(700)
+
+    asyncio.run(go_on(run := Run(model)))
+    assert run.checkpointer.failed_writes == (step not in ("delta", "prune"))
+    latest = run.store.latest()
+    assert_same_arrays(latest.arrays, run.session.save(latest.header, 0, "time").arrays)
+    named = {name for number in run.store.numbers() for name in run.store.manifest(number).contents.names()}
+    assert run.store.folder.listing("segments/").keys() == named
+    assert_nothing_lost_or_repeated(model)
+
+
+def test_a_last_version_that_cannot_be_written_is_an_error(model):
+    run = Run(model)
+    run.take(100)
+    run.failing, run.fault = "manifest", OSError(errno.ENOSPC, "No space left on device")
+    with pytest.raises(StorageError, match="No space"):
+        asyncio.run(run.checkpointer.finish())
+
+
+def test_a_version_is_due_by_events_or_by_time_if_anything_has_happened(model):
+    async def reasons(run):
+        for count, seconds in ((0, 100), (100, 0), (100, 10), (100, 10), (100, 10), (0, 100), (0, 100)):
+            run.take(run.session.progress.offsets.get("events", {0: 0})[0] + count) if count else None
+            run.clock += seconds
+            await run.checkpointer.after_batch(count, run.clock)
+            await run.checkpointer.wait()
+            yield (latest := run.store.latest_model().header).version, latest.reason
+
+    async def collect():
+        return [pair async for pair in reasons(Run(model, version_every_events=200))]
+
+    start, by_time, by_events = (2, "start"), (3, "time"), (4, "events")
+    assert asyncio.run(collect()) == [start, by_time, by_time, by_events, by_events, (5, "time"), (5, "time")]
+
+
+def damage(directory, version):
+    [path] = VersionStore(directory).folder._directory.glob(f"segments/v{version:08d}-*-events")
+    data = bytearray(path.read_bytes())
+    data[-20] ^= 1
+    path.write_bytes(data)
+
+
+def test_damaged_waiting_events_are_read_again_from_the_stream(model, caplog):
+    run = Run(model)
+    asyncio.run(run.checkpoint(300))
+    asyncio.run(run.checkpoint(600))
+    damage(model, 4)
+    assert_nothing_lost_or_repeated(model)
+    assert "going back to version 3" in caplog.text
+
+
+def test_when_every_version_shares_the_damage_it_is_a_gap_that_must_be_accepted(model):
+    run = Run(model)
+    for stop in (300, 300, 300):
+        asyncio.run(run.checkpoint(stop))
+    damage(model, 3)
+    with pytest.raises(DeepGBMError, match=r"1 waiting events or labels are damaged .* --accept-gap"):
+        resume(run.store, OPTIONS, False)
+    progress = resume(run.store, OPTIONS, True)[1].progress
+    assert (progress.outcomes["lost"], progress.waiting, progress.outcomes["learned"]) == (1, 199, 100)
