@@ -185,8 +185,11 @@ class Chaos:
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
 
     def damage_version(self) -> None:
+        """The latest version's manifest, or one of the segments that were written for it."""
         self._learner.kill()
-        latest = max(self._model.glob("v*.safetensors"))
+        manifest = max(self._model.glob("v*.safetensors"))
+        latest = self._random.choice([manifest, *sorted(self._model.glob(f"segments/{manifest.stem}-*"))])
+        print(f"  in {latest.name}", file=sys.stderr)
         data = bytearray(latest.read_bytes())
         place = self._random.randrange(len(data))
         data[place] ^= 0xFF

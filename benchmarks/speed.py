@@ -9,7 +9,6 @@ import signal
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,7 +21,6 @@ import msgspec
 import numpy as np
 import polars as pl
 import psutil
-from confluent_kafka import TopicPartition
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.model.scores import loss
@@ -30,6 +28,7 @@ from deepgbm.model.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 
+from .load import play
 from .tables import print_markdown
 
 PIPELINES = {
@@ -140,29 +139,9 @@ class Bench:
         refit = counts["learned"] - counts["refitted_at"] + count // 2
         forced = ("--version-every-events", min(count // 2 + 1, 50_000), "--refit-every", refit)
         with self.running(name, *forced) as running:
-            consumer = self._broker.consumer(**{"fetch.queue.backoff.ms": 1})
-            consumer.assign([TopicPartition(running.predictions, 0, 0)])
-            consumer.poll(30)
-            due = time.monotonic() + 0.5 + np.arange(count) / rate
-            sender = threading.Thread(target=self._send_on_time, args=[running.events, due], daemon=True)
-            sender.start()
-            arrived: list[float] = []  # one partition, so predictions come in the events' order
-            while len(arrived) < count:
-                if consumer.poll(60) is None:
-                    raise TimeoutError(running.process.log)
-                arrived += [time.monotonic()] * (1 + len(consumer.consume(10_000, 0)))
-            sender.join()
-            consumer.close()
-        return (np.array(arrived[:count]) - due) * 1000
-
-    def _send_on_time(self, topic: str, due: np.ndarray) -> None:
-        producer, sent = self._broker.producer(**{"linger.ms": 0}), 0
-        producer.list_topics(topic, 10)
-        while sent < len(due):
-            time.sleep(max(due[sent] - time.monotonic(), 0.0005))
-            for value in self.values[1 + sent : 1 + (sent := int(due.searchsorted(time.monotonic())))]:
-                producer.produce(topic, value, partition=0)
-        producer.flush(60)
+            plan = [(n / rate, running.events, value) for n, value in enumerate(self.values[1 : 1 + count])]
+            arrived, _ = play(self._broker, plan, running.predictions, count)
+        return (arrived - np.arange(count) / rate) * 1000
 
 
 def measure(bench: Bench, name: str, options: argparse.Namespace) -> dict[str, float]:

@@ -7,6 +7,7 @@ consumer group's offsets, as the usual recipe does.
 
 import os
 import signal
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def spring(trap: str) -> None:
 
 
 def link(partial: Any, version: Any) -> None:
-    spring("write")
+    if version.suffix or zlib.crc32(version.name.encode()) % 4 == 0:  # at the manifest, unless at a segment before it
+        spring("write")
     _link(partial, version)
 
 

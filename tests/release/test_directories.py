@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from deepgbm.model.store.version import FORMAT
 from deepgbm.online import Predictor
 from support import answers, deepgbm, encoded, table
 
@@ -65,3 +66,17 @@ def test_waiting_events_and_their_labels_are_still_joined(form, pipeline, broker
     last = versions(model)[-1]
     assert (last["events_learned"], last["outcomes"]["duplicate"]) == (300 + 105, 5)
     assert [last["label_outcomes"][name] for name in ("joined", "defaulted", "duplicate")] == [55, 50, 10]
+
+
+def test_a_directory_of_both_formats_lists_pins_rolls_back_and_prunes(pipeline, broker, tmp_path):
+    expected, topics = opened("format-1", "binary", tmp_path), pipeline()
+    deepgbm("pin", tmp_path, 3)
+    assert [version["format"] for version in versions(tmp_path)] == [1, 1, 1, FORMAT]
+    broker.send(topics.events, encoded(table(600, seed=4)))
+    topics.finish(topics.start("run", tmp_path, "--version-every-events", 200, "--keep-versions", 2))
+    assert [version["format"] for version in versions(tmp_path)] == [1, 1, FORMAT, FORMAT]
+    deepgbm("unpin", tmp_path)
+    deepgbm("rollback", tmp_path, 3)
+    assert (versions(tmp_path)[-1]["events_learned"], versions(tmp_path)[-1]["events_undone"]) == (900, 600)
+    predicted = Predictor(tmp_path).predict(expected["sample"]).rows()
+    assert predicted == [pytest.approx(tuple(row), abs=1e-4) for row in expected["predictions"]["3"]]

@@ -1,0 +1,113 @@
+"""What a scorer predicts with, as a learner writes deltas and versions."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from deepgbm.model.errors import DamagedVersionError, NewerFormatError
+from deepgbm.model.model import Model
+from deepgbm.model.store.directory import VersionStore, file_name
+from deepgbm.model.store.manifest import Manifest
+from deepgbm.online.learning_session import LearningSession
+from deepgbm.online.recorder import Recorder
+from deepgbm.online.serving import Follower
+from support import encoded, records, rows_of, table
+
+
+class Pair:
+    """A learner and a scorer on one directory, with a clock that the test moves."""
+
+    def __init__(self, store):
+        self.store, self.session, self.now, self.probe = store, LearningSession(store.latest()), 0.0, table(50, seed=9)
+        first = self.session.capture(store.latest().header, 2, "start")
+        self.recorder, self.header = Recorder(store, first, 1.0), first.header
+        self.recorder.write_first()
+        self.follower = Follower(VersionStore(store.directory))
+        self.second()
+
+    def second(self, frame=None, version=False, look=True):
+        self.now += 1
+        if frame is not None:
+            self.session.take(records(*encoded(frame)), 0)
+            self.session.flush()
+        if version:
+            self.recorder.note_version(capture := self.session.capture(self.header, self.header.version + 1, "time"))
+            self.header = capture.header
+        else:
+            self.recorder.note_model(self.session.capture_model())
+        if self.session.promotable:
+            self.recorder.write_delta(*self.session.describe_model())
+        if version:
+            self.recorder.write_manifest(self.header, self.recorder.write_segments(self.header))
+            self.recorder.prune_deltas()
+        if look:
+            self.look()
+
+    def look(self):
+        self.follower.refresh()
+        self.follower.follow(self.now)
+
+    def serves(self, model):
+        rows = rows_of(self.probe, model.schema)
+        return np.allclose(self.follower.current.model.predictions(rows), model.predictions(rows), atol=1e-4)
+
+    def serves_version(self, number):
+        return not self.follower.live and self.serves(Model.of(self.store.read(number)).for_serving())
+
+
+def new_cities(seed):
+    return table(300, seed=seed).with_columns(city=pl.col("city") + str(seed % 3))
+
+
+def test_a_scorer_equals_the_live_model_through_refits_and_versions_and_reads_no_version(store, monkeypatch):
+    pair = Pair(store)
+    assert pair.serves_version(2)  # one beat may be a dead learner's last
+    pair.second()
+    monkeypatch.setattr(VersionStore, "read_model", None)
+    for seed in range(9):
+        pair.second(new_cities(seed), version=seed % 3 == 2)
+        assert pair.follower.live and pair.serves(pair.session.model)
+    assert pair.session.progress.refits and pair.follower.current.header.version == 5
+    monkeypatch.undo()
+    pair.now += 6
+    pair.look()
+    pair.look()
+    assert pair.serves_version(5)
+
+
+def test_what_the_guard_withholds_reaches_no_scorer(model):
+    pair = Pair(VersionStore(model))
+    pair.second(table(1024, seed=1), version=True)
+    pair.second()
+    for seed in range(8):
+        pair.second(table(300, seed=seed).with_columns(label=1 - pl.col("label")), version=seed == 4)
+    assert pair.serves_version(3)
+    for seed in range(6):
+        pair.second(table(300, seed=seed))
+    assert pair.session.progress.rollbacks and pair.follower.live and pair.serves(pair.session.model)
+
+
+@pytest.mark.parametrize("fault", ["damaged", "pruned"])
+def test_a_scorer_that_misses_a_delta_starts_again_from_a_version(model, fault):
+    pair = Pair(store := VersionStore(model))
+    pair.second(new_cities(0))
+    for seed in (1, 2, 3) if fault == "pruned" else (1,):
+        pair.second(new_cities(seed), version=fault == "pruned", look=False)
+    if fault == "damaged":
+        store.folder.replace(max(store.folder.listing("deltas/").keys() - {"deltas/head"}), b"rubbish")
+    with pytest.raises(DamagedVersionError):
+        pair.look()
+    pair.look()
+    assert pair.serves_version(pair.header.version)
+    pair.second(new_cities(4), version=True)
+    pair.second(new_cities(5))
+    assert pair.follower.live and pair.serves(pair.session.model)
+
+
+def test_a_scorer_that_meets_a_newer_format_says_so_and_keeps_serving(store, snapshot):
+    follower, header = Follower(store), snapshot.header.successor(2, "time", last_promoted=2)
+    header.format += 1
+    store.folder.create(file_name(2), Manifest(header).to_bytes())
+    with pytest.raises(NewerFormatError, match="needs a newer"):
+        follower.refresh()
+    assert (follower.current.header.version, follower.refused) == (1, {2})

@@ -1,0 +1,150 @@
+"""Imports point one way, and a part, a kind of column or a format is one class and one line."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+from deepgbm.model import scores
+from deepgbm.model.features import ENCODERS
+from deepgbm.model.features.encoder import Encoder, Feature
+from deepgbm.model.parts import PARTS
+from deepgbm.model.parts.part import Part
+from deepgbm.online.codecs import CODECS
+from deepgbm.online.codecs.codec import Codec
+from support import encoded, joining, label, records, stored, table, trained
+
+ROOT = Path(__file__).parents[1]
+LAYERS = "model", "bootstrap", "online", "stream", "cli"
+
+
+def imports(path):
+    package = ".".join(["deepgbm", *path.relative_to(ROOT).parts[:-1]])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{name.name}".split(".") for name in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (name.name.split(".") for name in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    allowed, found = LAYERS[: LAYERS.index(layer) + 1], set()
+    for path in (ROOT / layer).rglob("*.py"):
+        for names in imports(path):
+            found.add(names[0])
+            assert names[0] != "deepgbm" or names[1] in allowed, f"{path} imports {'.'.join(names)}"
+    assert "deepgbm" in found
+    assert layer in ("stream", "cli") or not found & {"faust", "aiokafka", "kafka", "confluent_kafka"}
+
+
+def test_the_agents_load_no_training_library():
+    code = "import sys, deepgbm.cli.services; print(*{'torch', 'polars'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
+
+
+@pytest.fixture
+def register():
+    registered = []
+    yield lambda registry, kind: (registry.append(kind), registered.append(registry))
+    for registry in registered:
+        registry.pop()
+
+
+class BaseRate(Part[None]):
+    name, switches, score_names = "base_rate", ("base_rate",), ("base rate",)
+
+    def __init__(self, blueprint, layout, state):
+        self.counts = state.get("counts", np.ones(2))
+
+    def state(self):
+        return {"counts": self.counts}
+
+    def prepare(self, encoded):
+        return None
+
+    def scores(self, encoded, work):
+        return np.full((len(encoded.rows), 1, 1), np.log(self.counts[1] / self.counts[0]))
+
+    def learn(self, lesson, work):
+        self.counts += np.bincount(lesson.rows.labels.astype(int), minlength=2)
+        return True
+
+
+def test_a_new_part_is_trained_weighed_saved_and_restored(register):
+    register(PARTS, BaseRate)
+    session = joining(snapshot := trained(table(400)).first_version())
+    session.take(records(*encoded(table(256, seed=1))), 0)
+    session = joining(stored(session.save(snapshot.header, 2, "time")))
+    assert session.model.state()["base_rate.counts"].sum() == 2 + 400 + 256
+    assert "base rate" in session.model.mix_weights()
+
+
+class Addresses(Encoder):
+    """IPv4 addresses, by their first byte."""
+
+    kind, array = "address", "addresses"
+
+    def __init__(self, blueprint, tables, state):
+        self.features = tuple(map(Feature, self.columns(blueprint.schema)))
+
+    @classmethod
+    def recognise(cls, column):
+        return "IPv4" if column.dtype == pl.String and column.str.contains(r"^(\d+\.){3}\d+$").all() else None
+
+    @classmethod
+    def reader(cls, schema):
+        def read(count, column, faults):
+            networks = [[(value or "nan").split(".")[0] for value in column(name)] for name in cls.columns(schema)]
+            return np.array(networks, np.float32).T
+
+        return read
+
+    def derive(self, rows, slots, clock):
+        return rows.addresses
+
+
+def test_a_new_kind_of_column_is_recognised_learned_and_kept_by_waiting_events(register):
+    def visits(count, seed):
+        networks = np.random.default_rng(seed).integers(256, size=count)
+        addresses = [f"{network}.0.{seed}.{n}" for n, network in enumerate(networks)]
+        return table(count, seed=seed).with_columns(ip=pl.Series(addresses), label=1 * (networks > 99))
+
+    register(ENCODERS, Addresses)
+    session, stream = joining(snapshot := trained(visits(1000, 0)).first_version()), visits(200, 1)
+    predictions = session.take(records(*encoded(stream.drop("label"))), 0).predictions
+    assert scores.loss("binary", predictions, stream["label"].to_numpy()) < 0.3
+    session = joining(stored(session.save(snapshot.header, 2, "time")))
+    session.take([label("e7", 0)], 0)
+    session.flush()
+    assert session.vitals().recent.addresses.tolist() == [[int(stream["ip"][7].split(".")[0])]]
+
+
+class Pairs(Codec):
+    """`?x=1&city=c2`"""
+
+    name = "pairs"
+
+    @staticmethod
+    def recognises(value):
+        return value.startswith(b"?")
+
+    def parse(self, records, parsed):
+        for record in records:
+            fields = dict(pair.split("=") for pair in record.value[1:].decode().split("&"))
+            parsed.records.append(record)
+            parsed.values.append(tuple(map(fields.get, self.columns)))
+
+
+def test_a_new_format_may_share_a_topic_with_json(register, snapshot):
+    register(CODECS, Pairs)
+    events = records(b"?x=1.5&city=c2", {"x": 1.5, "city": "c2"}, b"?x=-1", b"?x=cheap")
+    answers = joining(snapshot).take(events, 0)
+    assert answers.predictions[0] == pytest.approx(answers.predictions[1]) and answers.predictions[2] < 0.5
+    assert "'x' is not a number" in answers.rejected[0][1]
