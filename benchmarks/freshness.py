@@ -2,9 +2,9 @@
 
 python -m benchmarks.freshness flights.parquet
 
-While the table streams, a labelled event with a category of its own is slipped in now and then. Its unlabelled
-twins follow every 50 ms, each between two events whose category is never labelled. The label has arrived with the
-first twin that is predicted otherwise than both of them.
+The table gets a column `probe`, the same in every row. While it streams, a labelled event with a probe of its own is
+slipped in now and then. Unlabelled twins of it are sent every 50 ms, each between two events whose probe is never
+labelled. The label has arrived with the first twin that is predicted otherwise than both of them.
 """
 
 import argparse
@@ -28,17 +28,17 @@ _TRIAL_EVERY, _TWIN_EVERY, _TWINS = 0.53, 0.05, 60
 _EVENTS_PER_RELOAD = 5000  # how often `run --no-publish` writes a version
 
 
-def planned(stream: pl.DataFrame, column: str, rate: float) -> list[tuple[float, int | None, bytes]]:
+def planned(stream: pl.DataFrame, rate: float) -> list[tuple[float, int | None, bytes]]:
     """When each event is due, the trial that it is a twin of, and its value."""
     encode, example = msgspec.json.encode, stream.drop("label").row(0, named=True)
     plan: list[tuple[float, int | None, bytes]] = [
         (n / rate, None, encode(event)) for n, event in enumerate(stream.iter_rows(named=True))
     ]
-    control = encode(example | {column: "never labelled"})
-    for trial in range(int((len(stream) / rate - _TWINS * _TWIN_EVERY) / _TRIAL_EVERY)):
-        twin, start = example | {column: f"trial {trial}"}, trial * _TRIAL_EVERY
+    control = encode(example | {"probe": "never labelled"})
+    for trial in range(int((len(stream) / rate - _TWINS * _TWIN_EVERY) / _TRIAL_EVERY) - 1):
+        twin, start = example | {"probe": f"trial {trial}"}, (trial + 1) * _TRIAL_EVERY
         plan.append((start, None, encode(twin | {"label": 1})))
-        for due in (start + _TWIN_EVERY * np.arange(1, _TWINS + 1)).tolist():
+        for due in (start + _TWIN_EVERY * np.arange(-3.5, _TWINS)).tolist():
             plan += [(due, None, control), (due, trial, encode(twin)), (due, None, control)]
     return sorted(plan, key=lambda step: step[0])
 
@@ -50,22 +50,24 @@ def delays(trials: list[int | None], arrived: np.ndarray, predictions: list[floa
         if trial is not None:
             before, own, after = predictions[place - 1 : place + 2]
             if abs(before - after) < 1e-6 and abs(own - before) > 1e-4:
-                found[trial] = min(found[trial], arrived[place] - trial * _TRIAL_EVERY)
+                found[trial] = min(found[trial], arrived[place] - (trial + 1) * _TRIAL_EVERY)
+    if min(found.values()) < 0:
+        raise ValueError("a twin differed before its label was sent; use a table of eight columns or more")
     return np.array(list(found.values()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`, and a category")
+    parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("--rate", type=float, default=2000, help="events a second")
     options = parser.parse_args()
-    table = pl.read_parquet(options.table)
+    table = pl.read_parquet(options.table).with_columns(probe=pl.lit("none"))
     offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as model:
         bootstrap(offline, label="label", out=model)
         broker, store = Broker(kafka.address), VersionStore(model)
         events, predictions = broker.topic(), broker.topic()
-        plan = planned(stream, store.header(1).origin.schema.categorical[0], options.rate)
+        plan = planned(stream, options.rate)
         flags = model, "--broker", broker.address, "--events", events, "--predictions", predictions
         with Process(*DEEPGBM, "run", *flags, "--no-publish"), Process(*DEEPGBM, "score", *flags) as scorer:
             scorer.wait_for_log("scoring partitions")
