@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from ..model.lazy import lazy_exports
+import lazy_loader
 
 if TYPE_CHECKING:
     from .api import bootstrap
     from .report import Report
 
 __all__ = ["Report", "bootstrap"]
-__getattr__ = lazy_exports(__name__, bootstrap="api", Report="report")
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs={"api": ["bootstrap"], "report": ["Report"]})

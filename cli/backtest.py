@@ -10,7 +10,6 @@ import click
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings
 from ..online.backtest.replay import Replay
-from ..online.backtest.report import html_report
 from ..online.backtest.retrained import retrained_lightgbm
 from ..online.backtest.run import LEARNER, RETRAINED, backtest
 from ..online.predictor import prediction_frame
@@ -39,6 +38,8 @@ def run_backtest(table: str, settings: dict[str, Any]) -> None:
         with _writing(outputs.predictions) as file:
             write_csv(prediction_frame(replay.schema, streamed, result.predictions[LEARNER]), file)
     if outputs.report:
+        from ..online.backtest.report import html_report  # matplotlib is a slow import
+
         with _writing(outputs.report) as file:
             file.write(html_report(result, Path(table).name).encode(errors="xmlcharrefreplace"))
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from ..model.lazy import lazy_exports
+import lazy_loader
 
 if TYPE_CHECKING:
     from .predictor import Predictor
 
 __all__ = ["Predictor"]
-__getattr__ = lazy_exports(__name__, Predictor="predictor")
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs={"predictor": ["Predictor"]})

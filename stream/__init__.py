@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from ..model.lazy import lazy_exports
+import lazy_loader
 
 if TYPE_CHECKING:
     from .clients import Message, Producer, Subscriber
 
 __all__ = ["Message", "Producer", "Subscriber"]
-__getattr__ = lazy_exports(__name__, Message="clients", Producer="clients", Subscriber="clients")
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs={"clients": ["Message", "Producer", "Subscriber"]})

@@ -1,11 +1,8 @@
-import os
-import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import psutil
 import pytest
 
 import deepgbm.cli
@@ -15,6 +12,7 @@ from deepgbm.model import DeepGBMError
 from deepgbm.model.settings import ModelSettings
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
+from scripts.harness import DEEPGBM
 from scripts.local_kafka import free_port
 from support import QUICK, table, trained
 
@@ -111,11 +109,14 @@ def test_two_workers_with_unequal_shares_step_as_one(torchrun, tmp_path):
     assert job.log.count("Saved version 1") == 1
 
 
-def test_a_killed_worker_ends_the_job_and_leaves_no_version(torchrun, tmp_path):
-    job = torchrun("--epochs=100000")
-    job.wait_for_log("Distillation")
-    [worker] = [child for child in psutil.Process(job.popen.pid).children() if child.environ()["RANK"] == "1"]
-    os.kill(worker.pid, signal.SIGKILL)
-    assert job.popen.wait(100) != 0
-    assert "another worker has stopped" in job.log or "SIGKILL" in job.log
-    assert not VersionStore(tmp_path / "two").folder.listing()
+def test_a_killed_worker_ends_the_job_and_leaves_no_version(spawn, tmp_path):
+    """Without torchrun, which would end the other worker whatever that made of the loss."""
+    table(500).write_parquet(tmp_path / "table.parquet")
+    command = *DEEPGBM, "bootstrap", tmp_path / "table.parquet", "--label=label", "--out", tmp_path / "two"
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    job |= {"TORCHELASTIC_RUN_ID": "test", "GLOO_SOCKET_IFNAME": "lo"}
+    leader, other = (spawn(*command, "--epochs=300", env=job | {"RANK": rank}) for rank in "01")
+    leader.wait_for_log("Distillation")
+    other.kill()
+    assert leader.popen.wait(200) == 1 and "another worker has stopped" in leader.log
+    assert not (tmp_path / "two").exists()

@@ -74,6 +74,22 @@ class TestEveryModel:
         assert loss(hit, predictions[512:], stream[512:]) < 1.1 * loss(clean, usual[512:], stream[512:])
 
 
+def test_restarts_change_nothing_through_evictions_refits_trials_and_a_rollback(snapshots):
+    snapshot = snapshots(max_ids=500, refit_rows=1000, refit_every=1024)
+    flipped = pl.int_range(pl.len()).is_between(5000, 6600)
+    stream = table(9000, seed=1).with_columns(
+        city=pl.when(pl.col("y") > 1).then("id").otherwise("city"),
+        label=pl.when(flipped).then(1 - pl.col("label")).otherwise("label"),
+    )
+    changes = OnlineSettings(online_batch_size=100)  # so that a trial spans restarts
+    steady, stopping = Learner(snapshot, changes=changes), Learner(snapshot, changes=changes)
+    for start in range(0, len(stream), 170):
+        expected = process(steady, stream[start : start + 170], start)
+        np.testing.assert_array_equal(process(stopping, stream[start : start + 170], start), expected)
+        stopping = restarted(stopping, snapshot)
+    assert stopping.progress == steady.progress and steady.progress.rollbacks == 1
+
+
 def test_batches_close_by_size_or_by_time_and_unlabelled_events_are_only_predicted(snapshot):
     learner, stream = Learner(snapshot), table(300, seed=1)
     assert len(process(learner, stream.drop("label"))) == 300
