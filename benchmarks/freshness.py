@@ -2,7 +2,7 @@
 
 python -m benchmarks.freshness flights.parquet
 
-The table gets a column `probe`, the same in every row. While it streams, a labelled event with a probe of its own is
+The table gets a column `probe` of random categories. While it streams, a labelled event with a probe of its own is
 slipped in now and then. Unlabelled twins of it are sent every 50 ms, each between two events whose probe is never
 labelled. The label has arrived with the first twin that is predicted otherwise than both of them.
 """
@@ -61,7 +61,8 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("--rate", type=float, default=2000, help="events a second")
     options = parser.parse_args()
-    table = pl.read_parquet(options.table).with_columns(probe=pl.lit("none"))
+    table = pl.read_parquet(options.table)
+    table = table.with_columns(probe=pl.Series(np.random.default_rng(0).integers(200, size=len(table))).cast(str))
     offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as model:
         bootstrap(offline, label="label", out=model)

@@ -42,7 +42,7 @@ def fill(store: VersionStore, stream: pl.DataFrame, count: int) -> None:
     rows = Table.read(stream.drop("label"), TableSettings()).rows(session.schema, labelled=False)
     for first in range(0, count, _BLOCK):
         numbers = np.arange(first, stop := min(first + _BLOCK, count))
-        ids = np.array([xxhash.xxh3_64_intdigest(str(number)) for number in numbers.tolist()], np.uint64)
+        ids = np.array([xxhash.xxh3_64_intdigest(str(number).encode()) for number in numbers.tolist()], np.uint64)
         stamps = Stamps(ids, np.full(len(ids), time.time()))
         session.take_block(rows[numbers % len(rows)], Sources(0 * numbers, numbers), stamps)
         if stop % _PER_VERSION == 0 or stop == count:
