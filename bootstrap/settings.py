@@ -60,8 +60,14 @@ class ColumnSettings(Settings):
     """A column whose values are names, even if they look like numbers. Repeatable."""
     numeric: tuple[str, ...] = ()
     """A column whose values are numbers, even if they look like ids. Repeatable."""
+    text: tuple[str, ...] = ()
+    """A column of free text, whose words are features. By default recognised from the data. Repeatable."""
+    list: tuple[str, ...] = ()
+    """A column of lists, also written ["a", "b"] or a|b. By default recognised from the data. Repeatable."""
+    max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """The words of a text, or items of a list, that are read. By default 32 to 512, as the table needs."""
 
-    @field_validator("ignore", "categorical", "numeric", mode="before")
+    @field_validator("ignore", "categorical", "numeric", "text", "list", mode="before")
     @classmethod
     def _one_or_many(cls, names: object) -> object:
         return (names,) if isinstance(names, str) else names

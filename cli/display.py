@@ -72,7 +72,9 @@ class Display(Observer):
         for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
             rows += [(name, role, notes.get(name, "")) for name in names]
         print_table(rows)
-        click.echo("--categorical, --numeric and --ignore change a column's role.")
+        click.echo("--categorical, --numeric, --text, --list and --ignore change a column's role.")
+        if schema.token_columns:
+            click.echo(f"A text or list is read up to {schema.max_tokens} words or items; --max-tokens changes that.")
         if unlabelled_rows:
             click.echo(f"Rows left out for having no label: {unlabelled_rows:,}")
         click.echo()

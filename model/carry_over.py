@@ -18,7 +18,9 @@ def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
         places = {name: index for index, name in enumerate(encoder.columns(old) or ())}
         for index, name in enumerate(encoder.columns(new) or ()):
             if name in places:
-                getattr(carried, encoder.array)[:, index] = getattr(rows, encoder.array)[:, places[name]]
+                given, wanted = getattr(rows, encoder.array)[:, places[name]], getattr(carried, encoder.array)[:, index]
+                shared = tuple(map(slice, np.minimum(given.shape, wanted.shape)))  # the room for tokens may differ
+                wanted[shared] = given[shared]
     return carried.replace(labels=carried_labels(rows.labels, old, new), weights=rows.weights, baselines=rows.baselines)
 
 

@@ -94,6 +94,8 @@ class ModelSettings(OnlineSettings):
     """Sightings by which an id earns its own embedding."""
     max_ids: Annotated[int, Field(ge=0)] = 200_000
     """The cap on ids over all columns, beyond which the idlest are evicted; 0 is none."""
+    token_megabytes: Annotated[int, Field(ge=1, le=4096)] = 16
+    """The size of the table of weights for all texts and lists. Once it is full, rare and idle words give way."""
 
     trees: PositiveInt = 100
     """Most boosting rounds of the teacher."""
@@ -166,7 +168,7 @@ class ModelSettings(OnlineSettings):
         if self.without:
             from .parts import PARTS  # too slow an import for --help
 
-            switches = [switch for part in PARTS for switch in part.switches]
+            switches = dict.fromkeys(switch for part in PARTS for switch in part.switches)
             if unknown := set(self.without).difference(switches):
                 raise ValueError(f"--without: {min(unknown)!r} is not one of {', '.join(switches)}")
         return self

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ..bootstrap.tables import files
 from ..bootstrap.tables.table import Table
 from ..model.arrays import Array
 from ..model.data.values import is_missing
@@ -24,6 +25,8 @@ def events_of(table: Table) -> Iterator[dict[str, Any]]:
 
 
 def _for_json(table: Table, column: pl.Series) -> pl.Series:
+    if column.dtype == files.JSON:
+        return pl.Series(column.name, files.raw_values(column), pl.Object)
     if column.dtype.is_decimal():
         return column.cast(pl.Float64)
     if table.typed or column.dtype != pl.String:

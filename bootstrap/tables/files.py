@@ -3,12 +3,14 @@
 import glob
 import gzip
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ...model.data.json_objects import flatten, parse_object
@@ -26,6 +28,7 @@ FORMATS = {
     ".json": "json",
 }
 MAX_COLUMNS = 10_000
+JSON = pl.Struct({"json": pl.String})  # no other struct is left in a frame, as `unnest` spreads them out
 _OBJECTS_PER_CHUNK = 20_000
 _NOT_UTF8 = "the text is not UTF-8; save it as UTF-8"
 _UNEVEN_ROWS = (
@@ -109,17 +112,40 @@ def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def frame_of_objects(objects: Iterable[dict[str, Any]]) -> pl.DataFrame:
-    """A column that holds a list anywhere comes out as an empty list column, which is never a feature."""
-    flat, chunks, lists = map(flatten, objects), [], set()
+    """A column that holds a list anywhere keeps its values as JSON, which `raw_values` gives back."""
+    flat, chunks = map(flatten, objects), []
     while chunk := list(itertools.islice(flat, _OBJECTS_PER_CHUNK)):
         names = dict.fromkeys(itertools.chain.from_iterable(chunk))
         check_width(len(names))
-        columns = {name: [fields.get(name) for fields in chunk] for name in names}
-        lists |= {name for name, column in columns.items() if list in map(type, column)}
-        text = {name: [None if v is None else str(v) for v in column] for name, column in columns.items()}
-        chunks.append(pl.DataFrame(text, schema=dict.fromkeys(text, pl.String)))
-    frame = pl.concat(chunks, how="diagonal") if chunks else pl.DataFrame()
-    return frame.with_columns(pl.lit(None, pl.List(pl.String)).alias(name) for name in lists)
+        chunks.append(pl.DataFrame([_column(name, [fields.get(name) for fields in chunk]) for name in names]))
+    return pl.concat(with_lists_alike(chunks), how="diagonal") if chunks else pl.DataFrame()
+
+
+def _column(name: str, raw: list[Any]) -> pl.Series:
+    if not {list, tuple, np.ndarray}.isdisjoint(map(type, raw)):
+        return _as_json(name, raw)
+    return pl.Series(name, [None if value is None else str(value) for value in raw], pl.String)
+
+
+def _as_json(name: str, raw: list[Any]) -> pl.Series:
+    encode = json.JSONEncoder(default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)).encode
+    return pl.DataFrame({"json": list(map(encode, raw))}).to_struct(name)
+
+
+def with_lists_alike(frames: list[pl.DataFrame]) -> list[pl.DataFrame]:
+    """A column that is JSON in one of the frames becomes that in all."""
+    names = {name for frame in frames for name, dtype in frame.schema.items() if dtype == JSON}
+    return [
+        frame.with_columns(_as_json(c.name, c.to_list()) for c in frame if c.name in names and c.dtype != JSON)
+        for frame in frames
+    ]
+
+
+def raw_values(column: pl.Series) -> list[Any]:
+    """A column's values as an event would carry them."""
+    if column.dtype != JSON:
+        return column.to_list()
+    return [text and json.loads(text) for text in column.struct.field("json").to_list()]
 
 
 def check_width(columns: int) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 import polars as pl
 
 from ...model.data import values
-from ...model.data.schema import Schema, TaskName
+from ...model.data.schema import LIST, TEXT, Schema, TaskName
 from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
+from . import token_columns
 from .table import Table
 
 MAX_CLASSES = 100
@@ -36,6 +37,8 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         if name not in (options.label, options.id, options.time, options.weight, options.baseline_column):
             role, notes[name] = (given[name], "") if name in given else _infer_role(table, name)
             roles.setdefault(role, []).append(name)
+            if role == TEXT and name not in given and token_columns.often_repeats(table.column(name)):
+                roles["categorical"].append(name)
     ignored = roles.pop("ignored")
     if not (any(roles.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
@@ -49,6 +52,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         numeric=tuple(roles.pop("numeric")),
         categorical=tuple(roles.pop("categorical")),
         other={kind: tuple(names) for kind, names in roles.items()},
+        max_tokens=_max_tokens(table, roles, options),
         ignored=tuple(ignored),
         id=options.id,
         time=options.time,
@@ -61,14 +65,20 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
 
 def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     flags: dict[str, str] = {}
-    roles = {"ignore": "ignored"} | {encoder.kind: encoder.kind for encoder in ENCODERS}
+    roles = {"ignore": "ignored", "list": LIST} | {encoder.kind: encoder.kind for encoder in ENCODERS}
     for flag in ("label", "id", "time", "weight", "baseline-column", *roles):
         given = getattr(options, flag.replace("-", "_"), None)  # a kind of column need not have a flag
         for name in (given,) if isinstance(given, str) else given or ():
             table.column(name, f"--{flag}")
             if flags.setdefault(name, flag) != flag:
                 raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
-    return {name: roles[flag] for name, flag in flags.items() if flag in roles}
+    arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
+    return {name: roles[flag] for name, flag in flags.items() if flag in roles} | arrays
+
+
+def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSettings) -> int:
+    texts, lists = ([table.column(name) for name in roles.get(kind, ())] for kind in (TEXT, LIST))
+    return (options.max_tokens or token_columns.tokens_needed(texts, lists)) if texts or lists else 0
 
 
 def _infer_role(table: Table, name: str) -> tuple[Role, str]:
@@ -76,8 +86,10 @@ def _infer_role(table: Table, name: str) -> tuple[Role, str]:
     for encoder in ENCODERS:
         if reason := encoder.recognise(column):
             return encoder.kind, reason
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
-        return "ignored", "lists and bytes are not features"
+    if column.dtype in (pl.Binary, pl.Object):
+        return "ignored", "bytes are not features"
+    if as_arrays := token_columns.role_of_arrays(column):
+        return as_arrays
     if column.dtype.is_temporal():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
     if column.dtype.is_numeric():
@@ -90,7 +102,8 @@ def _infer_role(table: Table, name: str) -> tuple[Role, str]:
         return "ignored", "it has no values"
     if text.str.contains(_DATE).all():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
-    return _as_names(text, "") if table.typed else _role_of_text(table, name, text)
+    role, note = _as_names(text, "") if table.typed else _role_of_text(table, name, text)
+    return (role != "numeric" and token_columns.role_of_phrases(column)) or (role, note)
 
 
 def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:
@@ -118,7 +131,7 @@ def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:
 
 def _as_names(present: pl.Series, note: str) -> tuple[Role, str]:
     if present.n_unique() == len(present) >= _ROWS_TO_JUDGE_UNIQUENESS:
-        return "ignored", "no value occurs twice; --id or --categorical overrides"
+        return "ignored", "no value occurs twice; --id, --categorical or --text overrides"
     return "categorical", note
 
 

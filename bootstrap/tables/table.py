@@ -48,7 +48,7 @@ class Table:
             if files.file_format(path) != "json" and (odd := set(frame.columns) ^ set(frames[0].columns)):
                 raise DeepGBMError(f"{path} and {paths[0]} have different columns, such as {min(odd)!r}")
         try:
-            frame = pl.concat(frames, how="diagonal_relaxed")
+            frame = pl.concat(files.with_lists_alike(frames), how="diagonal_relaxed")
         except pl.exceptions.PolarsError as error:
             raise DeepGBMError(f"the files of {source} do not fit together: {error}") from None
         files.check_width(frame.width)
@@ -94,7 +94,7 @@ class Table:
         if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
             return column.cast(pl.Float64).to_numpy()
         if column.dtype.is_nested():
-            return column.to_list()
+            return files.raw_values(column)
         text = self.number_text(column)
         parsed = text.cast(pl.Float64, strict=False)
         return parsed.to_numpy() if parsed.null_count() == text.null_count() else text.to_list()
@@ -111,7 +111,7 @@ class Table:
             def raw(name: str, chunk: Table = chunk) -> Column:
                 if name not in chunk.frame.columns or name in unread:
                     return [None] * len(chunk)
-                return chunk.numbers(name) if name in numeric else chunk.column(name).to_list()
+                return chunk.numbers(name) if name in numeric else files.raw_values(chunk.column(name))
 
             rows, faults = decoder.decode(len(chunk), raw)
             self._refuse(faults.features | faults.labels, start)

@@ -7,6 +7,7 @@ import msgspec
 from ..arrays import Aligned, Array
 
 TaskName = Literal["binary", "regression", "multiclass"]
+TEXT, LIST = "text", "list"  # the kinds of column that are read as tokens
 
 
 class Schema(msgspec.Struct, frozen=True, kw_only=True):
@@ -16,6 +17,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     other: dict[str, tuple[str, ...]] = {}  # the columns of every further kind, by its encoder's `kind`
+    max_tokens: int = 0  # the words of a text, or items of a list, that are read
     ignored: tuple[str, ...] = ()
     id: str | None = None
     time: str | None = None
@@ -28,6 +30,11 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
         """The names of the columns of `Rows.categories`."""
         calendar = (f"{self.time} (hour)", f"{self.time} (weekday)") if self.time else ()
         return self.categorical + calendar
+
+    @property
+    def token_columns(self) -> tuple[str, ...]:
+        """The names of the columns of `Rows.tokens`."""
+        return self.other.get(TEXT, ()) + self.other.get(LIST, ())
 
     @property
     def by_kind(self) -> dict[str, tuple[str, ...]]:
@@ -50,6 +57,7 @@ class Rows(Aligned):
 
     numbers: Array  # float32 [n, numeric columns]; NaN is missing
     categories: Array  # uint64 [n, category columns]: hashes, so that no id passes through a float
+    tokens: Array  # uint32 [n, token columns, max_tokens], if there are such columns
     labels: Array  # float64 [n]: the value or the class's index; NaN is no label
     weights: Array  # float64 [n]
     baselines: Array  # float64 [n]: what the user's present model predicted, or NaN

@@ -4,11 +4,13 @@ from ..data.schema import Schema
 from .categories import Categories
 from .encoder import Encoder
 from .numbers import Numbers
+from .tokens import Tokens
 
 # A new kind goes last: saved models rely on this order.
 ENCODERS: list[type[Encoder]] = [
     Numbers,
     Categories,
+    Tokens,
 ]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .encoder import Encoder, Feature, Lesson
 from .slots import SlotTables
 
 _MOST_SAMPLED = 100_000
+E = TypeVar("E", bound=Encoder)
 
 
 class Layout:
@@ -86,6 +88,15 @@ class Layout:
 
     def _each(self, slots: Array, output: Callable[[Encoder, Array], Array]) -> Array:
         return np.concatenate([output(encoder, slots[:, span]) for encoder, span in self._spans], axis=1)
+
+    def locate(self, kind: type[E]) -> tuple[E, slice]:
+        """The encoder of that class, and where its features are among the dense ones."""
+        start = len(self.features) - sum(len(encoder.features) for encoder in self._encoders)
+        for encoder in self._encoders:
+            if isinstance(encoder, kind):
+                return encoder, slice(start, start + len(encoder.features))
+            start += len(encoder.features)
+        raise LookupError(kind)
 
     def by_column(self, amounts: Array) -> dict[str | None, float]:
         """An amount for each dense feature, such as its gain, summed by the column that it comes from."""

@@ -5,10 +5,12 @@ from typing import Any
 from .linear import Linear
 from .network import Network
 from .part import Part
+from .token_scores import TokenScores
 from .trees import Trees
 
 PARTS: list[type[Part[Any]]] = [
     Network,
     Trees,
     Linear,
+    TokenScores,
 ]

@@ -12,6 +12,7 @@ from ...model.task import Task
 from .replay import Replay
 
 RETRAININGS = 20
+_COUNTED_TOKENS = 250
 _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "deterministic": True, "force_col_wise": True}
 
 
@@ -20,6 +21,10 @@ def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times:
     rows, task = replay.rows, Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)])
     features = np.column_stack([rows.numbers, *map(_codes, rows.categories.T)])
     categorical = list(range(rows.numbers.shape[1], features.shape[1]))
+    if replay.schema.token_columns:
+        features = np.column_stack(
+            [features, *(_token_counts(own, replay.warmup) for own in rows.tokens.swapaxes(0, 1))]
+        )
     labels = rows.labels if task.classifies else task.targets(rows.labels)[:, 0]
     parameters = objective(task) | _PARAMETERS | {"seed": seed, "feature_pre_filter": False}
 
@@ -45,3 +50,14 @@ def _codes(hashes: Array) -> Array:
     """Numbers in order of first sight, so that later rows do not change them."""
     _, first, places = np.unique(hashes, return_index=True, return_inverse=True)
     return first.argsort().argsort()[places].astype(np.float32)
+
+
+def _token_counts(tokens: Array, warmup: int) -> Array:
+    """Each value's length, and how often it holds each of the warm-up's commonest words or items."""
+    known, counts = np.unique(tokens[:warmup][tokens[:warmup] > 0], return_counts=True)
+    common = np.sort(known[np.argsort(-counts, kind="stable")[:_COUNTED_TOKENS]])
+    rows, places = np.nonzero(np.isin(tokens, common))
+    features = np.zeros((len(tokens), len(common) + 1), np.float32)
+    np.add.at(features, (rows, common.searchsorted(tokens[rows, places])), 1)
+    features[:, -1] = np.count_nonzero(tokens, axis=1)
+    return features

@@ -8,13 +8,14 @@ import msgspec
 from msgspec.structs import astuple
 
 from ...model.data.json_objects import flatten, parse_object
-from ...model.data.schema import Schema
+from ...model.data.schema import LIST, Schema
 from ...model.errors import DeepGBMError
 from ..answers import Prediction
 from ..records import Record
 from .codec import Codec, Parsed
 
 _NO_FIELD_NAME = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # msgspec takes no name that JSON must escape
+_Scalar = str | int | float | bool | None
 _encode = msgspec.json.Encoder().encode
 
 
@@ -26,7 +27,8 @@ class Json(Codec):
         self._known = schema.columns
         # The usual event is flat and has only known keys. As a struct it needs no dictionary.
         names = {f"f{i}": f"\x7f{i}" if _NO_FIELD_NAME.search(name) else name for i, name in enumerate(self.columns)}
-        fields: Any = [(field, str | int | float | bool | None, None) for field in names]
+        lists = {field for field, name in names.items() if name in schema.other.get(LIST, ())}
+        fields: Any = [(field, _Scalar | list[_Scalar] if field in lists else _Scalar, None) for field in names]
         usual = msgspec.defstruct("Event", fields, rename=names, forbid_unknown_fields=True, gc=False)
         self._decode_usual = msgspec.json.Decoder(usual).decode
 

@@ -1,0 +1,69 @@
+"""Vowpal Wabbit on a table with texts and lists, tuned in hindsight."""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+import polars as pl
+from vowpalwabbit import pyvw
+
+from deepgbm.model import scores
+from deepgbm.model.arrays import Array
+from deepgbm.model.data.schema import Schema
+
+from .vowpal import Vowpal
+
+_OPTIMISERS = "-l 0.1", "-l 0.25", "-l 0.5", "-l 1", "-l 3", "--ftrl --ftrl_alpha 0.1 --ftrl_beta 1", "--coin"
+_CONSTANT_RATES = "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.1"
+_WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?]")  # Han and kana by the character
+_TRIED_IN_BLOCKS = 3
+
+
+def tuned_losses(frame: pl.DataFrame, schema: Schema, labels: Array, warmup: int, block: int) -> tuple[float, float]:
+    """The least loss event by event, and the least in blocks among the settings that did best there."""
+    lines = _lines(frame, schema, warmup)
+    together = ["", *["--ngram t2"] * ("text" in schema.other), *["-q ll"] * ("list" in schema.other)]
+    settings = map(" ".join, itertools.product(_OPTIMISERS + _CONSTANT_RATES, together))
+    losses = {setting: _loss(lines, schema, labels, setting, warmup, 1) for setting in settings}
+    best = sorted(losses, key=losses.__getitem__)[:_TRIED_IN_BLOCKS]
+    return losses[best[0]], min(_loss(lines, schema, labels, setting, warmup, block) for setting in best)
+
+
+def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:
+    plain = frame.select(*schema.numeric, *schema.categorical, label=pl.int_range(len(frame)))
+    writer = Vowpal(plain[:warmup], "label", True, "")
+    columns = [[writer.features(row[:-1]) for row in plain.iter_rows()]]
+    for index, name in enumerate(schema.other.get("text", ())):
+        columns.append([f" |t{index} " + " ".join(_WORD.findall((text or "").lower())) for text in frame[name]])
+    for index, name in enumerate(schema.other.get("list", ())):
+        lists = frame[name].to_list()
+        columns.append([f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in own or ()) for own in lists])
+    return list(map("".join, zip(*columns, strict=True)))
+
+
+def _loss(lines: list[str], schema: Schema, labels: Array, setting: str, warmup: int, block: int) -> float:
+    mean, scale = (0.0, 1.0) if schema.classes else (labels[:warmup].mean(), labels[:warmup].std())
+    loss, written = {
+        "binary": ("--loss_function logistic --link logistic", (2 * labels - 1).astype(int)),
+        "multiclass": (f"--loss_function logistic --oaa {len(schema.classes)} --probabilities", labels.astype(int) + 1),
+        "regression": ("", (labels - mean) / scale),
+    }[schema.task]
+    vw: Any = pyvw.Workspace(f"--quiet -b 22 {loss} {setting}")
+    calls: Any = pyvw.pylibvw.vw
+
+    def run(call: Any, line: str) -> list[float]:
+        [example] = vw._parse(line)
+        call(vw, example)
+        said = example.get_scalars() if schema.task == "multiclass" else [example.get_simplelabel_prediction()]
+        vw._finish_example(example)
+        return said
+
+    labelled = [f"{label}{line}" for label, line in zip(written.tolist(), lines, strict=True)]
+    predictions = [run(calls.learn, line) for line in labelled[: None if block == 1 else warmup]][warmup:]
+    for start in range(warmup + len(predictions), len(lines), block):
+        predictions += [run(calls.predict, line) for line in lines[start : start + block]]
+        for line in labelled[start : start + block]:
+            run(calls.learn, line)
+    vw.finish()
+    return scores.loss(schema.task, np.array(predictions) * scale + mean, labels[warmup:])

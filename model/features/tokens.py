@@ -1,0 +1,98 @@
+"""Texts and lists. A value is a row of tokens: the hashes of its words or its items, and then zeros."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..arrays import Array, State, nest, section
+from ..blueprint import Blueprint
+from ..changes import Touched
+from ..data import columns, values
+from ..data.lists import hashed_items
+from ..data.schema import LIST, TEXT, Rows, Schema
+from ..data.words import hashed_words
+from ..tokens.filter import TokenFilter
+from .encoder import Encoder, Feature, Lesson, Reader
+from .numbers import Numbers
+from .slots import SlotTables
+
+_LENGTH_EDGES = np.array([1, 2, 3, 5, 8, 16, 32, 64, 128])
+
+
+class Tokens(Encoder):
+    """A column's features are what it adds to each output's score, the variance of that, and its length.
+
+    It is a field by the bucket of its length. One filter serves every text and list, so that they share the credit.
+    """
+
+    kind, array = TEXT, "tokens"
+
+    def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
+        schema, self._outputs = blueprint.schema, blueprint.task.outputs
+        self.fields = schema.token_columns
+        self.features = tuple(Feature(name) for name in self.fields for _ in range(self._outputs + 2))
+        buckets = len(_LENGTH_EDGES) + 1
+        self._first_slots = tables.reserve(buckets * len(self.fields)) + buckets * np.arange(len(self.fields))
+        self._numbers = Numbers(blueprint, SlotTables({}), section(state, "numbers"))
+        is_text = np.array([name in schema.other.get(TEXT, ()) for name in self.fields])
+        self._filter = TokenFilter(blueprint.task, is_text, section(state, "filter"))
+
+    @classmethod
+    def columns(cls, schema: Schema) -> tuple[str, ...] | None:
+        return schema.token_columns or None
+
+    @classmethod
+    def reader(cls, schema: Schema) -> Reader:
+        item_hashes = {name: values.CategoryHashes(name) for name in schema.other.get(LIST, ())}
+        most = schema.max_tokens
+
+        def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
+            tokens = np.empty((count, len(schema.token_columns), most), np.uint32)
+            for index, name in enumerate(schema.token_columns):
+                if name in item_hashes:
+                    tokens[:, index] = hashed_items(column(name), most, item_hashes[name], name, faults)
+                else:
+                    tokens[:, index] = hashed_words(columns.each(_text, column(name), name, faults, ""), most)
+            return tokens
+
+        return read
+
+    @classmethod
+    def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
+        context = sample.numbers.shape[1] + sample.categories.shape[1]
+        first = TokenFilter.first_state(blueprint.task, sample.tokens, context, blueprint.settings.token_megabytes)
+        return nest(numbers=Numbers.fit(blueprint, sample), filter=first)
+
+    def state(self) -> State:
+        return nest(numbers=self._numbers.state(), filter=self._filter.state())
+
+    def touched(self) -> dict[str, Touched]:
+        return nest(filter={"table": self._filter.touched})
+
+    def slots(self, rows: Rows) -> Array:
+        return self._first_slots + _LENGTH_EDGES.searchsorted(np.count_nonzero(rows.tokens, axis=2), side="right")
+
+    def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
+        lengths = np.count_nonzero(rows.tokens, axis=2, keepdims=True)
+        by_column = np.concatenate([self._filter.scores(rows.tokens, clock), lengths], axis=2, dtype=np.float32)
+        return by_column.reshape(len(rows), len(self.features))
+
+    def learn(self, lesson: Lesson, slots: Array) -> None:
+        rows = lesson.rows
+        self._filter.learn(rows.tokens, self._context(rows), lesson.targets, lesson.weights, lesson.clock)
+
+    def linear_scores(self, rows: Rows, derived: Array, clock: int) -> Array:
+        """[n, 2, outputs]: the filter's own prediction, as the share of the tokens and that of the other columns."""
+        by_column = derived.reshape(len(rows), len(self.fields), self._outputs + 2)
+        return self._filter.with_context(by_column[:, :, :-1], self._context(rows), clock)
+
+    def _context(self, rows: Rows) -> Array:
+        return np.concatenate([self._numbers.slots(rows).view(np.uint64), rows.categories], axis=1)
+
+    def cells(self, rows: Rows, width: int) -> dict[str, Array]:
+        return dict(zip(self.fields, (rows.tokens[:, :, 0] % width).T, strict=True))
+
+
+def _text(value: object) -> str:
+    # A CSV cannot tell NULL from no text.
+    return "" if values.is_missing(value) else values.spelling(value)

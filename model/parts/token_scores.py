@@ -1,0 +1,30 @@
+"""The linear model of texts and lists as a part, so that the mix has its score as it is, and not only through trees."""
+
+from ..arrays import Array, State
+from ..blueprint import Blueprint
+from ..features.encoder import Lesson
+from ..features.layout import Layout
+from ..features.tokens import Tokens
+from .part import Encoded, Part
+
+
+class TokenScores(Part[None]):
+    """The weights are the encoder's, which must learn them before the trees are fitted."""
+
+    name, switches, score_names = "tokens", ("linear",), ("texts and lists", "columns beside them")
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
+        self._encoder, self._features = layout.locate(Tokens)
+
+    @classmethod
+    def used_by(cls, blueprint: Blueprint) -> bool:
+        return bool(blueprint.schema.token_columns) and super().used_by(blueprint)
+
+    def prepare(self, encoded: Encoded) -> None:
+        pass
+
+    def scores(self, encoded: Encoded, work: None) -> Array:
+        return self._encoder.linear_scores(encoded.rows, encoded.dense[:, self._features], encoded.clock)
+
+    def learn(self, lesson: Lesson, work: None) -> bool:
+        return True
