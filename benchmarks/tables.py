@@ -1,8 +1,9 @@
 """Results as Markdown, ready for the manual."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 
 def print_markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in itertools.chain((header, ["---"] * len(header)), rows):
         print("| " + " | ".join(cells) + " |", flush=True)

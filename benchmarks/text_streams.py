@@ -1,4 +1,4 @@
-"""Simulated streams of texts and lists. Each has a column `label`, and its true score in `truth`."""
+"""Simulated streams of texts and lists. Each has a column `label`."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def _sums(effects: Array, ranks: list[Array]) -> Array:
 
 def _binary(random: Generator, scores: Array, **columns: Any) -> pl.DataFrame:
     chances = 1 / (1 + np.exp(-scores))
-    return pl.DataFrame(columns | {"label": (random.random(len(scores)) < chances).astype(int), "truth": chances})
+    return pl.DataFrame(columns | {"label": (random.random(len(scores)) < chances).astype(int)})
 
 
 def short_texts(random: Generator, count: int) -> pl.DataFrame:
@@ -122,7 +122,7 @@ def listings(random: Generator, count: int, words_matter: bool = True) -> pl.Dat
         truth += _sums(_effects(random, 10_000, 0.3, 0.5), words) + _sums(random.normal(0, 0.3, 200), labels)
     columns = {"title": _texts(random, words, 10_000), "tags": [[f"t{tag}" for tag in own] for own in labels]}
     columns |= {"seller": [f"s{n}" for n in seller], "city": [f"City {n}" for n in city], "size": size, "age": age}
-    return pl.DataFrame(columns | {"label": truth + random.normal(0, 0.5, count), "truth": truth})
+    return pl.DataFrame(columns | {"label": truth + random.normal(0, 0.5, count)})
 
 
 STREAMS: dict[str, Callable[[Generator, int], pl.DataFrame]] = {

@@ -10,7 +10,9 @@ from vowpalwabbit import pyvw
 
 from deepgbm.model import scores
 from deepgbm.model.arrays import Array
+from deepgbm.model.data.lists import items
 from deepgbm.model.data.schema import Schema
+from deepgbm.online.backtest.replay import Replay
 
 from .vowpal import Vowpal
 
@@ -20,14 +22,15 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?]")  # Han and kana by the character
 _TRIED_IN_BLOCKS = 3
 
 
-def tuned_losses(frame: pl.DataFrame, schema: Schema, labels: Array, warmup: int, block: int) -> tuple[float, float]:
-    """The least loss event by event, and the least in blocks among the settings that did best there."""
-    lines = _lines(frame, schema, warmup)
+def tuned_losses(replay: Replay) -> tuple[float, float]:
+    """The least loss in blocks, among the settings that do best event by event, and the least event by event."""
+    schema, labels, warmup = replay.schema, replay.rows.labels, replay.warmup
+    lines = _lines(replay.table.frame, schema, warmup)
     together = ["", *["--ngram t2"] * ("text" in schema.other), *["-q ll"] * ("list" in schema.other)]
     settings = map(" ".join, itertools.product(_OPTIMISERS + _CONSTANT_RATES, together))
     losses = {setting: _loss(lines, schema, labels, setting, warmup, 1) for setting in settings}
     best = sorted(losses, key=losses.__getitem__)[:_TRIED_IN_BLOCKS]
-    return losses[best[0]], min(_loss(lines, schema, labels, setting, warmup, block) for setting in best)
+    return min(_loss(lines, schema, labels, setting, warmup, replay.block) for setting in best), losses[best[0]]
 
 
 def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:
@@ -37,8 +40,8 @@ def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:
     for index, name in enumerate(schema.other.get("text", ())):
         columns.append([f" |t{index} " + " ".join(_WORD.findall((text or "").lower())) for text in frame[name]])
     for index, name in enumerate(schema.other.get("list", ())):
-        lists = frame[name].to_list()
-        columns.append([f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in own or ()) for own in lists])
+        lists = map(items, frame[name].to_list())
+        columns.append([f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in own) for own in lists])
     return list(map("".join, zip(*columns, strict=True)))
 
 
