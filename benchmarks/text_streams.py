@@ -93,11 +93,11 @@ def topics(random: Generator, count: int) -> pl.DataFrame:
     return pl.DataFrame({"text": _texts(random, ranks, 10_000), "label": [f"topic {label}" for label in labels]})
 
 
-def tags(random: Generator, count: int) -> pl.DataFrame:
-    """Up to 7 of 2,000 tags; some lists are empty."""
-    ranks = [np.unique(own) for own in _draws(random, random.integers(0, 8, count), 2000, 10)]
+def tags(random: Generator, count: int, size: int = 2000) -> pl.DataFrame:
+    """Up to 7 of `size` tags; some lists are empty."""
+    ranks = [np.unique(own) for own in _draws(random, random.integers(0, 8, count), size, 10)]
     lists = [[f"tag-{rank}" for rank in random.permutation(own)] for own in ranks]
-    return _binary(random, _sums(random.normal(0, 0.8, 2000), ranks), tags=lists)
+    return _binary(random, _sums(random.normal(0, 0.8, size), ranks), tags=lists)
 
 
 def baskets(random: Generator, count: int) -> pl.DataFrame:
@@ -133,6 +133,7 @@ STREAMS: dict[str, Callable[[Generator, int], pl.DataFrame]] = {
     "long texts": long_texts,
     "topics": topics,
     "tags": tags,
+    "few tags": functools.partial(tags, size=100),
     "baskets": baskets,
     "listings": listings,
     "useless text": functools.partial(listings, words_matter=False),

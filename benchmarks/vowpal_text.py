@@ -10,8 +10,8 @@ from vowpalwabbit import pyvw
 
 from deepgbm.model import scores
 from deepgbm.model.arrays import Array
-from deepgbm.model.data.lists import items
 from deepgbm.model.data.schema import Schema
+from deepgbm.model.tokens.lists import items
 from deepgbm.online.backtest.replay import Replay
 
 from .vowpal import Vowpal
@@ -40,7 +40,7 @@ def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:
     for index, name in enumerate(schema.other.get("text", ())):
         columns.append([f" |t{index} " + " ".join(_WORD.findall((text or "").lower())) for text in frame[name]])
     for index, name in enumerate(schema.other.get("list", ())):
-        lists = map(items, frame[name].to_list())
+        lists = (items(value, schema.max_tokens) for value in frame[name].to_list())
         columns.append([f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in own) for own in lists])
     return list(map("".join, zip(*columns, strict=True)))
 

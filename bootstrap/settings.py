@@ -1,6 +1,6 @@
 """How a table is read, and what its columns are for."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
@@ -64,6 +64,8 @@ class ColumnSettings(Settings):
     """A column of free text, whose words are features. By default recognised from the data. Repeatable."""
     list: tuple[str, ...] = ()
     """A column of lists, also written ["a", "b"] or a|b. By default recognised from the data. Repeatable."""
+    recognise_text: bool = True
+    """Find texts and lists in the data. Off with --preset paper, since the paper reads neither."""
     max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The words of a text, or items of a list, that are read. By default 32 to 512, as the table needs."""
 
@@ -71,3 +73,7 @@ class ColumnSettings(Settings):
     @classmethod
     def _one_or_many(cls, names: object) -> object:
         return (names,) if isinstance(names, str) else names
+
+    @classmethod
+    def among(cls, values: dict[str, Any]) -> Self:
+        return super().among({"recognise_text": values.get("preset") != "paper"} | values)

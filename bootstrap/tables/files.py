@@ -122,14 +122,19 @@ def frame_of_objects(objects: Iterable[dict[str, Any]]) -> pl.DataFrame:
 
 
 def _column(name: str, raw: list[Any]) -> pl.Series:
-    if not {list, tuple, np.ndarray}.isdisjoint(map(type, raw)):
+    if not {list, tuple, set, frozenset, np.ndarray}.isdisjoint(map(type, raw)):
         return _as_json(name, raw)
     return pl.Series(name, [None if value is None else str(value) for value in raw], pl.String)
 
 
 def _as_json(name: str, raw: list[Any]) -> pl.Series:
-    encode = json.JSONEncoder(default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)).encode
-    return pl.DataFrame({"json": list(map(encode, raw))}).to_struct(name)
+    return pl.DataFrame({"json": list(map(json.JSONEncoder(default=_plain).encode, raw))}).to_struct(name)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's scalars and arrays have it
 
 
 def with_lists_alike(frames: list[pl.DataFrame]) -> list[pl.DataFrame]:

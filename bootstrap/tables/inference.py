@@ -35,7 +35,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     notes = {}
     for name in table.frame.columns:
         if name not in (options.label, options.id, options.time, options.weight, options.baseline_column):
-            role, notes[name] = (given[name], "") if name in given else _infer_role(table, name)
+            role, notes[name] = (given[name], "") if name in given else _infer_role(table, name, options)
             roles.setdefault(role, []).append(name)
             if role == TEXT and name not in given and token_columns.often_repeats(table.column(name)):
                 roles["categorical"].append(name)
@@ -81,15 +81,12 @@ def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSetti
     return (options.max_tokens or token_columns.tokens_needed(texts, lists)) if texts or lists else 0
 
 
-def _infer_role(table: Table, name: str) -> tuple[Role, str]:
+def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role, str]:
     column = table.column(name)
-    for encoder in ENCODERS:
-        if reason := encoder.recognise(column):
-            return encoder.kind, reason
     if column.dtype in (pl.Binary, pl.Object):
         return "ignored", "bytes are not features"
-    if as_arrays := token_columns.role_of_arrays(column):
-        return as_arrays
+    if column.dtype.is_nested():
+        return token_columns.role_of_arrays(column) if options.recognise_text else ("ignored", "--list reads its items")
     if column.dtype.is_temporal():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
     if column.dtype.is_numeric():
@@ -103,7 +100,9 @@ def _infer_role(table: Table, name: str) -> tuple[Role, str]:
     if text.str.contains(_DATE).all():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
     role, note = _as_names(text, "") if table.typed else _role_of_text(table, name, text)
-    return (role != "numeric" and token_columns.role_of_phrases(column)) or (role, note)
+    if options.recognise_text and role != "numeric" and not text.str.contains(_DRESSED_NUMBER).all():
+        return token_columns.role_of_strings(column) or (role, note)
+    return role, note
 
 
 def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:

@@ -7,30 +7,69 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ...model.data import lists, values
+from ...model.data import values
 from ...model.data.schema import LIST, TEXT
-from ...model.data.words import hashed_words
 from .files import raw_values
 
 _SAMPLED = 5000
 _TOKEN_STEP, _MOST_TOKENS = 32, 512
-_SPACED = r"[\w.!?:)][\s,;]+[^\s,;]"
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{2}"
-# Shares of the rows whose value occurs only once. Below the first, a name for each value says all that its words do.
-_NOVEL_AS_TEXT, _NOVEL_AS_CATEGORY = 0.05, 0.8
-_FEWEST_COMBINATIONS = 50
+_BRACKETED = r"(?s)^\s*(\[.*\]|\{.*\})\s*$"
+_SEPARATED = r"[|;,]"
+_SPACED = r"\S[\s|;,]+[^\s|;,]"
+_UNSPACED = r"(?:[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}].*){4}"
+# Shares of the rows whose value occurs only once. Below the first, a name for each value says all that its parts do.
+_NOVEL_AS_PARTS, _NOVEL_AS_CATEGORY = 0.05, 0.8
+
+Finding = tuple[str, str]  # a role, and the reason that the printed schema gives
 
 
-def role_of_arrays(column: pl.Series) -> tuple[str, str] | None:
-    """The role of a column of lists, be they written as text, with the reason. None for any other column."""
-    if not (column.dtype.is_nested() or column.dtype == pl.String):
+def role_of_arrays(column: pl.Series) -> Finding:
+    """For a column whose type says that it holds lists."""
+    return _role_of_items(_as_lists(_sample(column)))
+
+
+def role_of_strings(column: pl.Series) -> Finding | None:
+    """None for a column of mere names."""
+    if not (sample := _sample(column := column.cast(pl.String))):
         return None
-    sample = _sample(column)
-    if column.dtype == pl.String:
-        written = [text for text in sample if text.lstrip().startswith("[")]
-        if len(_as_lists(written)) <= 0.9 * len(sample):
-            return None
-    items = [item for own in _as_lists(sample) for item in own if not values.is_missing(item)]
+
+    def share(pattern: str) -> float:
+        return pl.Series(sample).str.contains(pattern).sum() / len(sample)
+
+    if share(_BRACKETED) >= 0.9:  # so are such names as [0, 10], but they have one length, and repeat
+        lengths = set(map(len, rows := _as_lists(sample)))
+        is_list = len(lengths) > 1 or (max(lengths, default=0) > 1 and _novel_share(column) >= _NOVEL_AS_PARTS)
+        return _role_of_items(rows) if is_list else None
+    separated = share(_SEPARATED) >= 0.1 and _items_recur(_as_lists(list(set(sample))))
+    if not (separated or share(_SPACED) >= 0.5 or share(_UNSPACED) >= 0.5):
+        return None
+    if _novel_share(column) < _NOVEL_AS_PARTS:
+        return "categorical", "its values repeat; " + (
+            "--list splits them" if separated else "--text reads their words"
+        )
+    if separated:
+        return LIST, "items between | ; or , are features; --categorical or --text overrides"
+    return TEXT, "its words are features; --categorical, --list or --ignore overrides"
+
+
+def often_repeats(column: pl.Series) -> bool:
+    """Whether a text is worth remembering whole, too."""
+    return _novel_share(column.cast(pl.String)) < _NOVEL_AS_CATEGORY
+
+
+def tokens_needed(texts: list[pl.Series], lists: list[pl.Series]) -> int:
+    """Room for all but the longest values, and for somewhat longer ones to come."""
+    from ...model.tokens.words import hashed_words
+
+    words = (hashed_words(list(map(str, _sample(column))), _MOST_TOKENS) for column in texts)
+    lengths = [np.count_nonzero(own, axis=1) for own in words]
+    lengths += [list(map(len, _as_lists(_sample(column)))) for column in lists]
+    longest = max((np.quantile(own, 0.99) for own in lengths if len(own)), default=1)
+    return min(math.ceil(1.25 * max(longest, 1) / _TOKEN_STEP) * _TOKEN_STEP, _MOST_TOKENS)
+
+
+def _role_of_items(rows: list[list[Any]]) -> Finding:
+    items = [item for row in rows for item in row if not values.is_missing(item)]
     if not items:
         return "ignored", "its lists are empty; --list overrides"
     if np.mean([isinstance(item, list | dict | bytes) for item in items]) > 0.5:
@@ -40,37 +79,10 @@ def role_of_arrays(column: pl.Series) -> tuple[str, str] | None:
     return LIST, "its items are features; --ignore overrides"
 
 
-def role_of_phrases(column: pl.Series) -> tuple[str, str] | None:
-    """The role of a column of strings that are more than names, with the reason. None for any other column."""
-    if not (sample := _sample(column := column.cast(pl.String))):
-        return None
-    texts = pl.Series(sample)
-    if np.mean(texts.str.contains(lists.SEPARATOR, literal=True).to_numpy()) >= 0.1:
-        items = texts.str.split(lists.SEPARATOR).explode()
-        short = _lengths(items[:_SAMPLED].to_list()).mean() <= 3
-        if short and texts.n_unique() >= _FEWEST_COMBINATIONS and items.n_unique() <= len(items) / 2:
-            return LIST, f"items separated by {lists.SEPARATOR}; --categorical or --text overrides"
-    words = _lengths(sample).mean()
-    spaced = words >= 2 and np.mean(texts.str.contains(_SPACED).to_numpy()) >= 0.5
-    unspaced = words >= 5 and np.mean(texts.str.contains(_UNSPACED).to_numpy()) >= 0.5
-    if not (spaced or unspaced):
-        return None
-    if _novel_share(column) < _NOVEL_AS_TEXT:
-        return "categorical", "phrases that repeat; --text reads their words"
-    return TEXT, f"about {words:.0f} words a row; --categorical or --ignore overrides"
-
-
-def often_repeats(column: pl.Series) -> bool:
-    """Whether a text is worth remembering whole, too."""
-    return _novel_share(column.cast(pl.String)) < _NOVEL_AS_CATEGORY
-
-
-def tokens_needed(texts: list[pl.Series], list_columns: list[pl.Series]) -> int:
-    """Room for all but the longest values, and for somewhat longer ones to come."""
-    lengths = [_lengths([str(value) for value in _sample(column)]) for column in texts]
-    lengths += [np.array([len(own) for own in _as_lists(_sample(column))]) for column in list_columns]
-    longest = max((np.quantile(own, 0.99) for own in lengths if len(own)), default=1)
-    return min(math.ceil(1.25 * max(longest, 1) / _TOKEN_STEP) * _TOKEN_STEP, _MOST_TOKENS)
+def _items_recur(rows: list[list[str]]) -> bool:
+    """Whether distinct strings that were split are lists of names, rather than sentences or pairs like "Leeds, UK"."""
+    items = pl.Series([item.strip() for row in rows for item in row], dtype=pl.String)
+    return set(map(len, rows)) != {2} and items.is_unique().sum() < len(items) / 2
 
 
 def _sample(column: pl.Series) -> list[Any]:
@@ -81,18 +93,16 @@ def _sample(column: pl.Series) -> list[Any]:
 
 def _as_lists(raw: list[Any]) -> list[list[Any]]:
     """Those of the values that can be read as lists."""
-    read = []
+    from ...model.tokens.lists import items
+
+    rows = []
     for value in raw:
         with contextlib.suppress(ValueError):
-            read.append(lists.items(value))
-    return read
-
-
-def _lengths(texts: list[str]) -> np.ndarray:
-    return np.count_nonzero(hashed_words(texts, _MOST_TOKENS), axis=1)
+            rows.append(items(value, _MOST_TOKENS))
+    return rows
 
 
 def _novel_share(column: pl.Series) -> float:
     """About the chance that the next value is one never seen."""
     present = column.filter(column.str.len_bytes() > 0)
-    return float(present.is_unique().sum()) / max(len(present), 1)
+    return present.is_unique().sum() / max(len(present), 1)

@@ -1,17 +1,14 @@
-"""Texts and lists. A value is a row of tokens: the hashes of its words or its items, and then zeros."""
+"""Texts and lists. A value is a row of tokens: the hashes of its words or its items, and then zeros.
 
-from collections.abc import Callable
+The package `tokens` is imported on first use, so that other models do not load its compiled loops.
+"""
 
 import numpy as np
 
 from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Touched
-from ..data import columns, values
-from ..data.lists import hashed_items
-from ..data.schema import LIST, TEXT, Rows, Schema
-from ..data.words import hashed_words
-from ..tokens.filter import TokenFilter
+from ..data.schema import TEXT, Rows, Schema
 from .encoder import Encoder, Feature, Lesson, Reader
 from .numbers import Numbers
 from .slots import SlotTables
@@ -28,6 +25,8 @@ class Tokens(Encoder):
     kind, array = TEXT, "tokens"
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
+        from ..tokens.filter import TokenFilter
+
         schema, self._outputs = blueprint.schema, blueprint.task.outputs
         self.fields = schema.token_columns
         self.features = tuple(Feature(name) for name in self.fields for _ in range(self._outputs + 2))
@@ -43,22 +42,14 @@ class Tokens(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
-        item_hashes = {name: values.CategoryHashes(name) for name in schema.other.get(LIST, ())}
-        most = schema.max_tokens
+        from ..tokens.reading import TokenReader
 
-        def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
-            tokens = np.empty((count, len(schema.token_columns), most), np.uint32)
-            for index, name in enumerate(schema.token_columns):
-                if name in item_hashes:
-                    tokens[:, index] = hashed_items(column(name), most, item_hashes[name], name, faults)
-                else:
-                    tokens[:, index] = hashed_words(columns.each(_text, column(name), name, faults, ""), most)
-            return tokens
-
-        return read
+        return TokenReader(schema)
 
     @classmethod
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
+        from ..tokens.filter import TokenFilter
+
         context = sample.numbers.shape[1] + sample.categories.shape[1]
         first = TokenFilter.first_state(blueprint.task, sample.tokens, context, blueprint.settings.token_megabytes)
         return nest(numbers=Numbers.fit(blueprint, sample), filter=first)
@@ -91,8 +82,3 @@ class Tokens(Encoder):
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
         return dict(zip(self.fields, (rows.tokens[:, :, 0] % width).T, strict=True))
-
-
-def _text(value: object) -> str:
-    # A CSV cannot tell NULL from no text.
-    return "" if values.is_missing(value) else values.spelling(value)

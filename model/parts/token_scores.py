@@ -2,6 +2,7 @@
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
+from ..changes import NO_COLUMNS, Coarse
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..features.tokens import Tokens
@@ -19,6 +20,9 @@ class TokenScores(Part[None]):
     @classmethod
     def used_by(cls, blueprint: Blueprint) -> bool:
         return bool(blueprint.schema.token_columns) and super().used_by(blueprint)
+
+    def coarse(self) -> Coarse:
+        return {f"layout.{Tokens.kind}.filter.table": NO_COLUMNS}
 
     def prepare(self, encoded: Encoded) -> None:
         pass

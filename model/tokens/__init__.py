@@ -1,1 +1,4 @@
-"""What the model learns of words and list items: the terms that they make, and a bounded table of their weights."""
+"""Texts and lists: their tokens, the terms that those make, and the weights of the terms.
+
+Only a model that has such columns imports this package.
+"""

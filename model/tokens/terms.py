@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from ..arrays import Array
-from ..data.words import STEM_SHIFT
+from .words import STEM_SHIFT
 
 # The families of terms. A token has two weights: a lasting one, and one that follows its recent labels.
 TOKEN, RECENT_TOKEN, PAIR, STEM, FAMILIES = range(5)
@@ -65,9 +65,9 @@ def add_terms(terms: Terms, count: int, tokens: Array, is_text: bool, first_grou
             count = add(count, STEM, 0, tokens[at] >> STEM_SHIFT)
             if at:
                 count = add(count, PAIR, tokens[at - 1], tokens[at])
-    elif len(tokens) > 1:
-        paired = np.unique(tokens)[:_PAIRED_ITEMS]  # by hash, so that the list's order does not matter
-        for at in range(len(paired)):
+    else:  # a list's tokens are sorted, so the repeats of an item stand together
+        for at in range(1, min(len(tokens), _PAIRED_ITEMS)):
             for earlier in range(at):
-                count = add(count, PAIR, paired[earlier], paired[at])
+                if tokens[at] != tokens[at - 1] and tokens[earlier] != tokens[earlier + 1]:
+                    count = add(count, PAIR, tokens[earlier], tokens[at])
     return count
