@@ -18,7 +18,7 @@ from .vowpal import Vowpal
 
 _OPTIMISERS = "-l 0.1", "-l 0.25", "-l 0.5", "-l 1", "-l 3", "--ftrl --ftrl_alpha 0.1 --ftrl_beta 1", "--coin"
 _CONSTANT_RATES = "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.1"
-_WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?]")  # Han and kana by the character
+_WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?%@#$]")  # Han and kana by the character
 _TRIED_IN_BLOCKS = 3
 
 

@@ -31,7 +31,7 @@ def _character_kinds() -> Array:
     kinds = np.array([by_category.get(unicodedata.category(chr(code))[0], _GAP) for code in range(2**16)], np.uint8)
     for first, last in _UNSPACED:
         kinds[first : last + 1] = _ALONE
-    kinds[[ord("!"), ord("?"), ord("%"), -1]] = _ALONE
+    kinds[[*map(ord, "!?%@#"), -1]] = _ALONE
     kinds[ord("_")] = _DIGIT
     kinds[[ord("|"), 0xFE0F]] = _GAP  # the second only asks for an emoji in colour
     return kinds
