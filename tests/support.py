@@ -39,6 +39,26 @@ def table(count, task="binary", seed=0, first=0):
     return pl.DataFrame({"id": ids, "x": x, "y": y, "city": [f"c{n}" for n in city], "label": labels[task]})
 
 
+def posts(count, task="binary", seed=0, dialect="old"):
+    """Titles and tags that decide the label. Another dialect has other words for the same effects."""
+    random, effects = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(2, 60))
+    words = [random.integers(60, size=random.integers(4, 8)) for _ in range(count)]
+    tags = [random.permutation(60)[: random.integers(7)] for _ in range(count)]
+    score = np.array([effects[0, w].sum() + effects[1, t].sum() for w, t in zip(words, tags, strict=True)])
+    labels = {
+        "binary": (score > 0).astype(int),
+        "regression": score + random.normal(0, 0.3, count),
+        "multiclass": np.array(["low", "mid", "high"])[np.digitize(score, [-1.5, 1.5])],
+    }
+    return table(count, seed=seed).select(
+        "id",
+        "x",
+        title=pl.Series([" ".join(f"{dialect}{word}" for word in own) for own in words]),
+        tags=pl.Series([[f"{dialect} tag {tag}" for tag in own] for own in tags], dtype=pl.List(pl.String)),
+        label=pl.Series(labels[task]),
+    )
+
+
 def trained(source, **settings):
     return train_on_table(source, {"label": "label", "id": "id"} | QUICK | settings, Observer())[0]
 

@@ -124,7 +124,11 @@ def frame_of_objects(objects: Iterable[dict[str, Any]]) -> pl.DataFrame:
 def _column(name: str, raw: list[Any]) -> pl.Series:
     if not {list, tuple, set, frozenset, np.ndarray}.isdisjoint(map(type, raw)):
         return _as_json(name, raw)
-    return pl.Series(name, [None if value is None else str(value) for value in raw], pl.String)
+    texts = [None if value is None else str(value) for value in raw]
+    try:
+        return pl.Series(name, texts, pl.String)
+    except UnicodeEncodeError:  # a message that was cut within an emoji ends in half a surrogate pair
+        return pl.Series(name, [text and re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts], pl.String)
 
 
 def _as_json(name: str, raw: list[Any]) -> pl.Series:

@@ -24,7 +24,7 @@ _REGRESSION_SHARE = 0.3  # a standardised label varies less than log odds do
 
 
 class TokenFilter:
-    """Its groups are each column's families, then one for each value of the context, the bias, the level and the burst."""
+    """Its groups are each column's families, each value of the context, the bias, the level and the burst."""
 
     def __init__(self, task: Task, is_text: Array, state: State) -> None:
         self._state, self.touched = state, Touched()

@@ -33,7 +33,7 @@ def _character_kinds() -> Array:
         kinds[first : last + 1] = _ALONE
     kinds[[*map(ord, "!?%@#"), -1]] = _ALONE
     kinds[ord("_")] = _DIGIT
-    kinds[[ord("|"), 0xFE0F]] = _GAP  # the second only asks for an emoji in colour
+    kinds[[ord("|"), 0xFE0F, 0xFFFD]] = _GAP  # the second asks for an emoji in colour, and the third marks damage
     return kinds
 
 
