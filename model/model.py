@@ -55,7 +55,8 @@ class Counts:
 
 def first_weights(parts: list[Part[Any]]) -> dict[str, float]:
     """The scores that the mix weighs, in order, with the weights that they start from."""
-    return {name: 1 / len(parts) for part in parts for name in part.score_names} | {"constant": 0.0}
+    total = sum(part.first_say for part in parts)
+    return {name: part.first_say / total for part in parts for name in part.score_names} | {"constant": 0.0}
 
 
 class Model:

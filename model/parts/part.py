@@ -29,6 +29,7 @@ class Part(Generic[Work]):
     name: ClassVar[str]  # of its state in a version
     switches: ClassVar[tuple[str, ...]]  # the names in --without that together leave it out
     score_names: ClassVar[tuple[str, ...]]  # the mix has a weight for each
+    first_say: ClassVar[int] = 1  # its share of the mix before any label, beside the other parts' shares
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         """What it keeps for each slot belongs in `layout.tables`, and the rest in `state`."""

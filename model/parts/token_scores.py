@@ -13,6 +13,7 @@ class TokenScores(Part[None]):
     """The weights are the encoder's, which must learn them before the trees are fitted."""
 
     name, switches, score_names = "tokens", ("linear",), ("texts and lists", "columns beside them")
+    first_say = 9  # it alone sees the words, and it sees the other columns too
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._encoder, self._features = layout.locate(Tokens)

@@ -13,6 +13,7 @@ from .terms import FAMILIES, MOST_PER_TOKEN, Terms, add_terms, room_for_terms, t
 
 _OWN_SAY = 0.75  # of a weight's own size in its prior: most words mean nothing, and a few mean much
 _CAUTION = 0.2  # half of the usual pi / 8, since a sum of variances overstates that of terms which overlap
+_SURPRISE = 4.0  # standard deviations; a label farther from its prediction counts as this far
 _LOG_VARIANCES, _POWERS = (-11.0, 4.0), (0.0, 1.0)  # the least and the greatest
 _VARIANCE_RATE, _POWER_RATE = 0.3, 0.05
 _SLOPES_KEPT = 1 - 1 / 2000  # at each event, of AdaGrad's sums, so that the priors never stop moving
@@ -173,7 +174,8 @@ def _surprise(
             slope[output], bend[output] = trust * caution * error, min(trust * curvature, 0.999 / variance[output])
         else:
             bend[output] = 1 / (np.exp(model.noise[0, _VALUE]) / weight + variance[output])
-            slope[output] = error * bend[output]
+            farthest = _SURPRISE / np.sqrt(bend[output])
+            slope[output] = min(max(error, -farthest), farthest) * bend[output]
 
 
 @njit(cache=True, nogil=True, error_model="numpy")

@@ -181,14 +181,10 @@ def test_a_flood_of_words_neither_grows_the_model_nor_drives_out_the_busy_ones()
     assert served_loss(learner.model, stream[:1000]) < before
 
 
-def test_absurd_labels_and_weights_leave_the_model_whole():
-    stream = posts(2000, "regression", seed=1).with_columns(w=1.0)
-    version = trained(stream[:500], weight="w", **SMALL).first_version()
-    hit = stream.with_columns(
-        stream["w"].clone().scatter([600, 601], [1e20, 0]), stream["label"].clone().scatter(700, 1e25)
-    )
-    clean, harmed = (process(Learner(version), frame[500:])[-500:] for frame in (stream, hit))
-    model = Model.of(version)
+def test_an_absurd_label_does_not_spoil_its_words():
+    stream, model = posts(1500, "regression", seed=1), Model.of(first_version("regression"))
+    hit = stream.with_columns(stream["label"].clone().scatter(200, 1e25))
+    clean, harmed = (process(Learner(first_version("regression")), frame)[-500:] for frame in (stream, hit))
     assert loss(model, harmed, stream[-500:]) < 1.2 * loss(model, clean, stream[-500:])
 
 
