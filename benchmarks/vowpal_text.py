@@ -17,20 +17,22 @@ from deepgbm.online.backtest.replay import Replay
 from .vowpal import Vowpal
 
 _OPTIMISERS = "-l 0.1", "-l 0.25", "-l 0.5", "-l 1", "-l 3", "--ftrl --ftrl_alpha 0.1 --ftrl_beta 1", "--coin"
-_CONSTANT_RATES = "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.1"
+_CONSTANT_RATES = "--sgd --power_t 0 -l 0.005", "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.1"
+_INTERACTIONS = {"text": "--ngram t2", "list": "-q ll"}
 _WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?%@#$]")  # Han and kana by the character
-_TRIED_IN_BLOCKS = 3
 
 
 def tuned_losses(replay: Replay) -> tuple[float, float]:
-    """The least loss in blocks, among the settings that do best event by event, and the least event by event."""
+    """The least loss in blocks and the least event by event, each over all settings."""
     schema, labels, warmup = replay.schema, replay.rows.labels, replay.warmup
     lines = _lines(replay.table.frame, schema, warmup)
-    together = ["", *["--ngram t2"] * ("text" in schema.other), *["-q ll"] * ("list" in schema.other)]
-    settings = map(" ".join, itertools.product(_OPTIMISERS + _CONSTANT_RATES, together))
-    losses = {setting: _loss(lines, schema, labels, setting, warmup, 1) for setting in settings}
-    best = sorted(losses, key=losses.__getitem__)[:_TRIED_IN_BLOCKS]
-    return min(_loss(lines, schema, labels, setting, warmup, replay.block) for setting in best), losses[best[0]]
+    together = ["", *(option for kind, option in _INTERACTIONS.items() if kind in schema.other)]
+    settings = list(map(" ".join, itertools.product(_OPTIMISERS + _CONSTANT_RATES, together)))
+
+    def least(block: int) -> float:
+        return min(_loss(lines, schema, labels, setting, warmup, block) for setting in settings)
+
+    return least(replay.block), least(1)
 
 
 def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:

@@ -83,6 +83,9 @@ def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSetti
 
 def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role, str]:
     column = table.column(name)
+    for encoder in ENCODERS:
+        if reason := encoder.recognise(column):
+            return encoder.kind, reason
     if column.dtype in (pl.Binary, pl.Object):
         return "ignored", "bytes are not features"
     if column.dtype.is_nested():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from ..changes import Touched
 from ..data.columns import Column, Reasons
 from ..data.schema import Rows, Schema
 from .slots import SlotTables
+
+if TYPE_CHECKING:
+    import polars as pl
 
 # From a count of rows and their raw columns by name, to an array [n, columns, ...]. It notes the rows' faults.
 Reader = Callable[[int, Callable[[str], Column], Reasons], Array]
@@ -49,6 +52,11 @@ class Encoder:
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         """`state` is from `fit` or from `state`."""
+
+    @classmethod
+    def recognise(cls, column: "pl.Series") -> str | None:
+        """Why a table's column is of this kind, if it is. The printed schema shows it."""
+        return None
 
     @classmethod
     def columns(cls, schema: Schema) -> tuple[str, ...] | None:
