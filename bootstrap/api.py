@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from ..model.data.schema import Rows, Schema
+from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, Settings
 from ..model.store.directory import VersionStore
+from .arrivals import Arrivals
+from .keys import with_keys
 from .report import Observer, Report
 from .settings import ColumnSettings, DeviceSettings, TableSettings
-from .tables.inference import infer_schema
+from .tables.inference import infer_schema, named_keys
 from .tables.table import Table, TableSource
 from .training import Trained, train
 from .workers import join_workers
@@ -51,9 +55,23 @@ def train_on_table(source: TableSource, values: dict[str, Any], observer: Observ
         observer = Observer() if workers.rank else observer
         table = Table.read(source, TableSettings.among(values))
         schema, notes = infer_schema(table, columns)
-        order, rows = table.time_order(schema.time, schema.time_format), table.rows(schema)
-        unlabelled = np.isnan(rows.labels[order])
+        rows, arrivals = _in_time_order(table, schema, columns)
+        schema = with_keys(schema, rows, arrivals, named_keys(table, columns), settings)
         del table
-        rows = rows[order[~unlabelled]]
-        observer.schema(schema, notes, int(unlabelled.sum()))
-        return train(rows, schema, settings, observer, workers), not workers.rank
+        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
+        return train(rows, schema, settings, observer, workers, arrivals), not workers.rank
+
+
+def _in_time_order(table: Table, schema: Schema, columns: ColumnSettings) -> tuple[Rows, Arrivals | None]:
+    if not (clock := columns.clock):
+        return table.rows(schema), None
+    times, rows = table.times(clock[0], schema.time_format, clock[1]), table.rows(schema)
+    if schema.time:
+        rows = rows.replace(times=times if clock[0] == schema.time else table.times(schema.time, schema.time_format))
+    order = np.argsort(times, kind="stable")
+    if not columns.label_time:
+        return rows[order], None
+    label_times = table.times(columns.label_time, schema.time_format, "--label-time")[order]
+    ids = id_hashes(table.column(schema.id).to_list())[order] if schema.id else None
+    arrivals, labels = Arrivals.late(rows.labels[order], times[order], label_times, ids)
+    return rows[order].replace(labels=labels), arrivals

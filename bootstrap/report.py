@@ -1,7 +1,7 @@
 """What bootstrap tells its caller."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ..model.data.schema import Schema
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Report:
-    """Scores are on the validation rows, which neither model had been trained on."""
+    """Scores are on the validation rows, each of which was predicted before it was learned."""
 
     rows: int
     validation_rows: int
@@ -21,6 +21,10 @@ class Report:
     student_scores: dict[str, float]
     distillation_r2: float | None  # GBDT2NN against the teacher's raw score, before joint training
     version: int | None = None  # the version written; None on every worker but the first
+    model_scores: dict[str, float] = field(default_factory=dict)  # of the whole model, with labels as late as live
+    validation_positives: int | None = None  # for a binary task
+    assumes_prompt_labels: bool = False  # keys remember labels, and the table did not say when each was known
+    awaited_rows: int = 0  # those whose labels are still to come
 
 
 class Observer:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator
 
 from ..model.data.schema import TaskName
+from ..model.errors import DeepGBMError
 from ..model.settings import Settings
 
 
@@ -47,9 +48,15 @@ class ColumnSettings(Settings):
     id: str | None = None
     """The column that names an event in its prediction. Not a feature."""
     time: str | None = None
-    """Sort by this column, and add its hour and weekday as features."""
+    """Sort by this column, add its hour and weekday as features, and remember the past of each key."""
     time_format: str | None = None
     """A strptime format, if the times are neither ISO 8601 nor Unix times."""
+    label_time: str | None = None
+    """The column that says when a row's label became known. The model then learns what it will know live."""
+    event_time: str | None = None
+    """The column that says when a row happened, if --label-time is given without --time."""
+    entity: tuple[str, ...] = ()
+    """A key whose past is remembered, such as a customer, or a pair as A+B. Needs --time. Repeatable."""
     weight: str | None = None
     """The column that says how much a row counts, in learning and in scores. Missing is 1."""
     baseline_column: str | None = None
@@ -69,7 +76,14 @@ class ColumnSettings(Settings):
     max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The words of a text, or items of a list, that are read. By default 32 to 512, as the table needs."""
 
-    @field_validator("ignore", "categorical", "numeric", "text", "list", mode="before")
+    @property
+    def clock(self) -> tuple[str, str] | None:
+        """The column that orders the rows, and its flag."""
+        if self.label_time and not (self.event_time or self.time):
+            raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
+        return (self.event_time, "--event-time") if self.event_time else (self.time, "--time") if self.time else None
+
+    @field_validator("ignore", "categorical", "numeric", "text", "list", "entity", mode="before")
     @classmethod
     def _one_or_many(cls, names: object) -> object:
         return (names,) if isinstance(names, str) else names

@@ -12,6 +12,9 @@ from ..model.settings import ModelSettings
 from ..model.task import Task
 
 _PATIENCE = 20
+_RARE_TO_STOP_ON = 20
+_ROUNDS_WITHOUT_STOPPING = 40
+_TRIAL_ROUNDS = 25
 
 
 def objective(task: Task) -> dict[str, Any]:
@@ -21,14 +24,19 @@ def objective(task: Task) -> dict[str, Any]:
 def train_teacher(
     training: Examples, validation: Examples, task: Task, settings: ModelSettings, on_round: Callable[[int], None]
 ) -> Forest:
-    """Boost until `validation` no longer improves."""
-    data = _dataset(training)
+    """Boost until `validation` no longer improves. With too few rare rows it would stop by chance, so it does not."""
+    data, rounds = _dataset(training), settings.trees
+    callbacks: list[Callable[..., Any]] = [lambda env: on_round(env.iteration + 1)]
+    if task.rare_share and (task.of_common_class(validation.targets) == 0).sum() < _RARE_TO_STOP_ON:
+        rounds = min(rounds, _ROUNDS_WITHOUT_STOPPING)
+    else:
+        callbacks.append(lightgbm.early_stopping(_PATIENCE, verbose=False))
     booster = lightgbm.train(
         _parameters(len(training), task, settings),
         data,
-        settings.trees,
+        rounds,
         valid_sets=[_dataset(validation, data)],
-        callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False), lambda env: on_round(env.iteration + 1)],
+        callbacks=callbacks,
     )
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
@@ -48,6 +56,13 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Fo
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
 
+def trial_trees(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
+    """A few small trees, to tell which features help. The seed is fixed so that it does not change the schema."""
+    parameters = _parameters(len(examples), task, settings) | {"learning_rate": 0.2, "num_leaves": 15, "seed": 0}
+    booster = lightgbm.train(parameters, _dataset(examples), _TRIAL_ROUNDS)
+    return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
+
+
 def _dataset(examples: Examples, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
     targets, weights = examples.targets, examples.weights
     labels = targets[:, 0] if targets.shape[1] == 1 else targets.argmax(axis=1)
@@ -62,7 +77,7 @@ def _parameters(rows: int, task: Task, settings: ModelSettings) -> dict[str, Any
         "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
         "lambda_l2": 5.0,
         "max_delta_step": 2.0 if task.classifies else 0.0,  # a pure leaf would else be sure of itself
-        "max_bin": 63,
+        "max_bin": 255 if task.rare_share else 63,  # a rare class lives in the tails, which few bins would blur
         "bin_construct_sample_cnt": 10_000,
         "feature_pre_filter": False,  # else a table with nothing to split on is an error
         "seed": settings.seed,

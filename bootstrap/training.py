@@ -5,13 +5,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..model import scores
-from ..model.arrays import Array, nest
+from ..model.arrays import Array, State, nest, without
 from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
@@ -20,6 +20,7 @@ from ..model.features.encoder import Lesson
 from ..model.features.layout import Layout
 from ..model.history import History
 from ..model.long_run import LongRunBlend
+from ..model.memory import memory_of
 from ..model.mix import Mix
 from ..model.model import Counts, Model, first_weights
 from ..model.network.catnn import CatNN
@@ -31,28 +32,39 @@ from ..model.parts.forest import Forest
 from ..model.parts.network import Network
 from ..model.parts.part import Encoded, Part
 from ..model.parts.trees import Examples, Teacher, Trees
+from ..model.rare_history import history_for
 from ..model.settings import ModelSettings
 from ..model.store.version import Header, Progress, Version
 from ..model.task import Task
 from ..model.threads import one_blas_thread
+from .arrivals import Arrivals
 from .distillation import distil, fit_encoding, scrambled
 from .groups import group_trees
 from .joint import JointTraining, offline_batches
 from .leaf_embedding import LeafEmbedding
+from .remembering import blocks, encode, remember
 from .report import Observer, Report
 from .teacher import train_teacher
 from .workers import Workers
 
+if TYPE_CHECKING:
+    from ..model.memory.memory import Memory
+
 MIN_ROWS = 20
 _DISTILL_BATCH = 256
 _EMBEDDING_SCALE = 0.02
+_CHUNK = 4096
+_RARE_TO_VALIDATE_ON = 100
+_LARGEST_VALIDATION_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Trained:
     model: Model
+    memory: "Memory | None"
     history: History
     report: Report
+    awaited: State  # the rows whose labels are still to come
 
     def first_version(self) -> Version:
         header = Header(
@@ -62,23 +74,49 @@ class Trained:
             reason="bootstrap",
             snapshot=1,
             last_promoted=1,
-            scores=self.report.student_scores,
+            scores=self.report.model_scores,
             progress=Progress(),
             model=self.model.describe(),
         )
-        return Version(header, nest(model=self.model.state(), history=self.history.state()))
+        arrays = nest(model=self.model.state(), history=self.history.state(), awaited=self.awaited)
+        return Version(header, arrays | nest(memory=self.memory.state() if self.memory else {}))
 
 
-def train(rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers) -> Trained:
-    """Train on labelled rows in time order."""
+def train(
+    rows: Rows,
+    schema: Schema,
+    settings: ModelSettings,
+    observer: Observer,
+    workers: Workers,
+    arrivals: Arrivals | None = None,
+) -> Trained:
+    """Train on rows in time order. Without `arrivals`, each label is known before the next row.
+
+    Rows without a label only move the memory. Those that `arrivals` says are to get one are saved to wait for it.
+    """
     settings.check_task(schema.task)
+    if not schema.keys:
+        rows = Rows(**without(rows.state(), "times"))
+    arrivals, labelled = arrivals or Arrivals.prompt(rows.labels), ~np.isnan(rows.labels)
+    used, weights, sample = np.isfinite(arrivals.labels), rows.weights.copy(), rows[labelled]
     if settings.negative_rate < 1:
-        rows, _ = sample_negatives(rows, settings.negative_rate, 0)
-    if len(rows) < MIN_ROWS:
-        raise DeepGBMError(f"there are {len(rows)} labelled rows to train on, and a model needs {MIN_ROWS}")
+        sample, used[labelled] = sample_negatives(sample, settings.negative_rate, 0)
+        weights[used & labelled] = sample.weights
+    if len(sample) < MIN_ROWS:
+        raise DeepGBMError(f"there are {len(sample)} labelled rows to train on, and a model needs {MIN_ROWS}")
+    task, arrivals = Task.fit(schema, sample), arrivals.only(labelled)
+    del sample
+    if settings.preset != "paper":
+        task = task.with_rarity(rows.labels[labelled])
+    if memory := memory_of(schema, {}):
+        spans = blocks(len(rows), max(1, min(settings.online_batch_size, len(rows) // 32)))
+        rows = remember(memory, rows, arrivals, task, observer.track("Memory of keys", spans, len(spans)))
+    rows = rows.replace(weights=weights)
+    if not used.all():
+        rows, arrivals = rows[used], arrivals[used]
     with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
         torch.manual_seed(settings.seed)
-        return _Training(rows, schema, settings, observer, workers).run()
+        return _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(memory)
 
 
 @contextmanager
@@ -92,26 +130,44 @@ def _one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def _validation_size(labels: Array, task: Task, share: float) -> int:
+    """Where a class is rare, the latest share grows until it holds enough of that class to judge by."""
+    size = max(1, round(len(labels) * share))
+    if task.rare_share:
+        enough = int(task.is_rare(labels)[::-1].cumsum().searchsorted(_RARE_TO_VALIDATE_ON)) + 1
+        size = max(size, min(enough, round(len(labels) * _LARGEST_VALIDATION_SHARE)))
+    return size
+
+
 class _Training:
+    """The rows from `split` on are held out. Whatever can tell one id from another is first trained only on the
+    labels that were known by then, so that its score on those rows is one that it could have had live."""
+
     def __init__(
-        self, rows: Rows, schema: Schema, settings: ModelSettings, observer: Observer, workers: Workers
+        self, rows: Rows, arrivals: Arrivals, blueprint: Blueprint, observer: Observer, workers: Workers
     ) -> None:
-        self.settings, self.observer, self.workers = settings, observer, workers
-        self.random = np.random.default_rng(settings.seed)
-        self.task = Task.fit(schema, rows)
-        self.blueprint = Blueprint(schema, settings, self.task)
-        self.kinds = [kind for kind in PARTS if kind.used_by(self.blueprint)]
+        self.rows, self.arrivals, self.observer, self.workers = rows, arrivals, observer, workers
+        self.blueprint, self.settings, self.task = blueprint, blueprint.settings, blueprint.task
+        self.random = np.random.default_rng(self.settings.seed)
+        self.kinds = [kind for kind in PARTS if kind.used_by(blueprint)]
         if not self.kinds:
             raise DeepGBMError("--without leaves no part to predict with")
-        split = len(rows) - max(1, round(len(rows) * settings.validation_share))
-        self.rows, self.latest_rows = rows[:split], rows[split:]
-        self.block = max(1, min(max(settings.online_batch_size, len(rows) // 4096), len(rows) // 32))
+        labelled = np.flatnonzero(~np.isnan(rows.labels))
+        held_out = _validation_size(rows.labels[labelled], self.task, self.settings.validation_share)
+        self.earlier, self.latest = labelled[:-held_out], labelled[-held_out:]
+        self.split = int(self.latest[0])
+        self.known = arrivals.known_before(self.split)
+        self.block = max(1, min(max(self.settings.online_batch_size, len(labelled) // 4096), len(labelled) // 32))
 
-    def run(self) -> Trained:
-        blueprint, settings, task, count = self.blueprint, self.settings, self.task, len(self.rows)
-        layout = Layout.fit(blueprint, self.rows)
-        training, earned = self._replay("Features", layout, self.rows, 0)
-        validation, _ = self._replay("Validation features", copy.deepcopy(layout), self.latest_rows, count)
+    def run(self, memory: "Memory | None") -> Trained:
+        blueprint, settings, task, rows = self.blueprint, self.settings, self.task, self.rows
+        layout = Layout.fit(blueprint, rows[: self.split])
+        dense = np.empty((len(rows), len(layout.features)), np.float32)
+        examples = Examples(dense, task.targets(rows.labels), task.weights(rows.weights))
+        earned = encode(layout, rows, self.arrivals, examples, self._blocks("Features", 0, self.split))
+        spans = self._blocks("Validation features", self.split, len(rows))
+        encode(copy.deepcopy(layout), rows, self.arrivals, examples, spans)
+        training, validation = examples[_as_span(self.earlier)], examples[self.latest]
 
         def on_round(done: int) -> None:
             self.observer.advance("LightGBM teacher", done, settings.trees)
@@ -128,8 +184,9 @@ class _Training:
                 distilled = _in_chunks(lambda span: gbdt2nn(inputs[span]).numpy(force=True), len(validation))
             r_squared = scores.r_squared(distilled, taught)
 
-        student = self._train_jointly(gbdt2nn, leaf_embedding, layout, training, earned)
-        embeddings, slots = layout.tables["embeddings"], layout.embedding_slots(layout.slots(self.latest_rows))
+        student = self._train_jointly(gbdt2nn, leaf_embedding, layout, examples, earned)
+        latest_rows = rows[self.latest]
+        embeddings, slots = layout.tables["embeddings"], layout.embedding_slots(layout.slots(latest_rows))
         learned = _in_chunks(
             lambda span: student.forward(validation.dense[span], embeddings, slots[span]).scores, len(slots)
         )
@@ -138,47 +195,57 @@ class _Training:
 
         trees = Trees(blueprint, layout, Teacher(forest, task).state())
         ready = {Trees: trees, Network: Network(blueprint, layout, student.state())}
-        parts = [ready.get(kind) or self._train_part(kind, layout, trees, training) for kind in self.kinds]
-        mix = Mix.start(task, np.array(list(first_weights(parts).values())))
-        model = Model(blueprint, layout, trees, parts, mix, LongRunBlend.start(), Counts(count, count, count, count))
-        history = History(settings.history_rows)
-        history.add(training, count)
-        # Once scored, the latest rows are learned as the stream's will be, so that none is wasted.
-        for span in self._blocks("Latest rows", len(self.latest_rows)):
-            history.add(model.learn(model.predict(self.latest_rows[span]))[0], model.counts.learned)
+        parts = [ready.get(kind) or self._train_part(kind, layout, trees, examples) for kind in self.kinds]
+        mix, known = Mix.start(task, np.array(list(first_weights(parts).values()))), len(self.known)
+        counts = Counts(learned=known, refitted_at=len(training), clock=known, taught_at=known)
+        model = Model(blueprint, layout, trees, parts, mix, LongRunBlend.start(), counts)
+        history = history_for(task, settings)
+        for span in blocks(len(training), _CHUNK if task.rare_share else len(training)):
+            chances = task.predictions(forest.scores(training.dense[span])) if task.rare_share else None
+            history.add(training[span], span.stop, chances)
+        predicted, awaited = self._go_live(model, history, dense)
 
-        truth = self.latest_rows.labels, self.latest_rows.weights
+        truth = latest_rows.labels, latest_rows.weights
         report = Report(
-            rows=count + len(validation),
+            rows=len(training) + len(validation),
             validation_rows=len(validation),
             trees=len(forest.roots),
             groups=len(gbdt2nn.feature_index) if gbdt2nn else 0,
             teacher_scores=scores.score(task.name, task.predictions(taught), *truth),
             student_scores=scores.score(task.name, task.predictions(learned), *truth),
             distillation_r2=r_squared,
+            model_scores=scores.score(task.name, predicted, *truth),
+            validation_positives=int(latest_rows.labels.sum()) if task.name == "binary" else None,
+            assumes_prompt_labels=bool(memory) and not self.arrivals.timed,
+            awaited_rows=len(awaited.get("ids", ())),
         )
-        return Trained(model.aged(), history, report)  # the stream starts an unknown while later
+        return Trained(model.aged(), memory, history, report, awaited)  # the stream starts an unknown while later
 
-    def _blocks(self, step: str, count: int) -> Iterator[slice]:
-        starts = range(0, count, self.block)
-        blocks = (slice(start, min(start + self.block, count)) for start in starts)
-        return self.observer.track(step, blocks, len(starts))
+    def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:
+        spans = blocks(stop, self.block, start)
+        return self.observer.track(step, spans, len(spans))
 
-    def _replay(self, step: str, layout: Layout, rows: Rows, clock: int) -> tuple[Examples, Array]:
-        """Run the encoders over `rows` in blocks, so that their features are as stale as they will be live.
-
-        Also returns which of each row's fields had earned an embedding by then.
-        """
-        dense = np.empty((len(rows), len(layout.features)), np.float32)
-        examples = Examples(dense, self.task.targets(rows.labels), self.task.weights(rows.weights))
-        earned = np.empty((len(rows), len(layout.fields)), bool)
-        for span in self._blocks(step, len(rows)):
-            block, now = rows[span], clock + span.start
-            slots = layout.slots(block)
-            dense[span] = layout.dense(block, layout.derive(block, slots, now))
-            earned[span] = layout.embedding_slots(slots) != layout.fallback_slots(slots)
-            layout.learn(Lesson(block, layout.admit(block, slots), examples.targets[span], examples.weights[span], now))
-        return examples, earned
+    def _go_live(self, model: Model, history: History, dense: Array) -> tuple[Array, State]:
+        """Run the latest rows as the stream will run, so that none is wasted. Returns the predictions of those
+        that have labels, and what a learner needs of the rows that are still to get theirs."""
+        rows, split = self.rows, self.split
+        unlearned = np.setdiff1d(np.arange(len(rows)), self.known)
+        forecasts = model.predict(rows[:1])[np.arange(0)].with_room(len(unlearned))
+        for span in blocks(len(unlearned) - (len(rows) - split), _CHUNK):  # they were waiting when `split` came
+            late = unlearned[span]
+            forecasts[span] = model.predict(rows[late], dense[late, rows.numbers.shape[1] :])
+        kept = len(self.earlier)
+        for span, labelled in self.arrivals.after_each(self._blocks("Latest rows", split, len(rows))):
+            forecasts[unlearned.searchsorted(np.arange(span.start, span.stop))] = model.predict(rows[span])
+            for came in (labelled[piece] for piece in blocks(len(labelled), self.block)):
+                batch, new = forecasts[unlearned.searchsorted(came)], came >= split
+                examples, kept = model.learn(batch)[0], kept + int(new.sum())
+                history.add(examples[new], kept, batch.predictions[new])
+        predicted, arrivals = forecasts.predictions[unlearned.searchsorted(self.latest)], self.arrivals
+        if arrivals.ids is None or not (waiting := np.isnan(forecasts.labels)).any():
+            return predicted, {}
+        stamps = {"ids": arrivals.ids[unlearned[waiting]], "times": arrivals.events[unlearned[waiting]]}
+        return predicted, nest(events=forecasts[waiting].state()) | stamps
 
     def _distil(self, forest: Forest, dense: Array) -> tuple[GBDT2NN, LeafEmbedding]:
         settings, workers = self.settings, self.workers
@@ -203,7 +270,7 @@ class _Training:
         gbdt2nn: GBDT2NN | None,
         leaf_embedding: LeafEmbedding | None,
         layout: Layout,
-        training: Examples,
+        examples: Examples,
         earned: Array,
     ) -> Student:
         settings, outputs, workers = self.settings, self.task.outputs, self.workers
@@ -213,28 +280,33 @@ class _Training:
         rows[:, outputs:] = self.random.normal(0, _EMBEDDING_SCALE, (len(rows), settings.embedding_size))
         embeddings = workers.tensor(rows)
         joint = JointTraining(network, embeddings, leaf_embedding, self.task.name, settings, workers)
-        for epoch in range(settings.epochs if gbdt2nn or catnn else 0):
-            batches = offline_batches(len(training), settings, self.random)
+        for epoch in range(settings.epochs if (gbdt2nn or catnn) and len(self.known) else 0):
+            batches = [self.known[batch] for batch in offline_batches(len(self.known), settings, self.random)]
             for index, batch in enumerate(batches):
                 slots = layout.slots(self.rows[batch])
                 slots = np.where(earned[batch], slots, layout.fallback_slots(slots))
-                joint.step(training[batch], slots, epoch + index / len(batches))
+                joint.step(examples[batch], slots, epoch + index / len(batches))
                 self.observer.advance(
                     "Joint training", epoch * len(batches) + index + 1, settings.epochs * len(batches)
                 )
         layout.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))
         return Student(self.task, network.export())
 
-    def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, training: Examples) -> Part[Any]:
+    def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, examples: Examples) -> Part[Any]:
         """A part that needs no training of its own learns the table as it will learn the stream."""
         part = kind.start(self.blueprint, layout, trees.gains())
-        for span in self._blocks(f"{kind.name.capitalize()} part", len(training)):
-            rows, examples = self.rows[span], training[span]
+        for span in self._blocks(f"{kind.name.capitalize()} part", 0, len(self.known)):
+            rows, own = self.rows[self.known[span]], examples[self.known[span]]
             slots = layout.slots(rows)
-            work = part.prepare(Encoded(rows, examples.dense, slots, span.start))
-            part.learn(Lesson(rows, slots, examples.targets, examples.weights, span.start), work)
+            work = part.prepare(Encoded(rows, own.dense, slots, span.start))
+            part.learn(Lesson(rows, slots, own.targets, own.weights, span.start), work)
         return part
 
 
+def _as_span(numbers: Array) -> slice | Array:
+    """A slice where one will do, since that copies nothing."""
+    return slice(0, len(numbers)) if numbers[-1] == len(numbers) - 1 else numbers
+
+
 def _in_chunks(function: Callable[[slice], Array], count: int) -> Array:
-    return np.concatenate([function(slice(start, start + 4096)) for start in range(0, count, 4096)])
+    return np.concatenate([function(span) for span in blocks(count, _CHUNK)])

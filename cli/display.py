@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ..bootstrap.report import Observer
-from ..model.data.schema import Schema
+from ..model.data.schema import Key, Schema
 from ..model.data.values import BINARY_CLASSES
+from ..model.memory.names import span_name
 
 
 def printable(text: str) -> str:
@@ -31,6 +32,10 @@ def print_scores(title: str, by_model: Mapping[str, Mapping[str, float]]) -> Non
     names = dict.fromkeys(name for scores in by_model.values() for name in scores)
     rows = [[name, *(f"{s[name]:.4f}" if name in s else "" for s in by_model.values())] for name in names]
     print_table([[title, *by_model], *rows])
+
+
+def _key_row(key: Key) -> tuple[str, str, str]:
+    return key.name, ", ".join(map(span_name, key.half_lives)), ", ".join(key.numbers)
 
 
 class Display(Observer):
@@ -75,6 +80,12 @@ class Display(Observer):
         click.echo("--categorical, --numeric, --text, --list and --ignore change a column's role.")
         if schema.token_columns:
             click.echo(f"A text or list is read up to {schema.max_tokens} words or items; --max-tokens changes that.")
-        if unlabelled_rows:
+        if schema.keys:
+            click.echo()
+            print_table([("remembered key", "half-lives", "compared with its usual"), *map(_key_row, schema.keys)])
+            click.echo("--entity names the keys, and --no-memory remembers none.")
+        if unlabelled_rows and schema.keys:
+            click.echo(f"Rows that are counted but have no label: {unlabelled_rows:,}")
+        elif unlabelled_rows:
             click.echo(f"Rows left out for having no label: {unlabelled_rows:,}")
         click.echo()

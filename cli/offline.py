@@ -14,6 +14,8 @@ from .display import Display, print_scores
 from .operate import operate
 from .settings import OutputSettings, PredictSettings
 
+_POSITIVES_TO_RELY_ON = 100
+
 
 def bootstrap(table: str, settings: dict[str, Any]) -> None:
     output = OutputSettings.among(settings)
@@ -46,7 +48,14 @@ def print_report(report: Report) -> None:
     fit = "" if report.distillation_r2 is None else f", with R² {report.distillation_r2:.3f} after distillation"
     click.echo(f"{report.rows:,} rows; {report.trees} trees in {report.groups} groups{fit}")
     by_model = {"LightGBM teacher": report.teacher_scores, "DeepGBM student": report.student_scores}
-    print_scores(f"on the latest {report.validation_rows:,} rows", by_model)
+    print_scores(f"on the latest {report.validation_rows:,} rows", by_model | {"whole model": report.model_scores})
+    if (positives := report.validation_positives) is not None:
+        rough = ", which is too few to rely on them" if positives < _POSITIVES_TO_RELY_ON else ""
+        click.echo(f"These scores rest on {positives:,} positive{'s' * (positives != 1)}{rough}.")
+    if report.assumes_prompt_labels:
+        click.echo("They assume that each label is known at once. If not, they are too good: give --label-time.")
+    if report.awaited_rows:
+        click.echo(f"{report.awaited_rows:,} rows wait for their labels, which `run --labels` will join.")
 
 
 def predict(directory: str, table: str, settings: dict[str, Any]) -> None:

@@ -21,6 +21,8 @@ def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
                 given, wanted = getattr(rows, encoder.array)[:, places[name]], getattr(carried, encoder.array)[:, index]
                 shared = tuple(map(slice, np.minimum(given.shape, wanted.shape)))  # the room for tokens may differ
                 wanted[shared] = given[shared]
+    if old.keys and new.keys and old.time == new.time:
+        carried.times = rows.times
     return carried.replace(labels=carried_labels(rows.labels, old, new), weights=rows.weights, baselines=rows.baselines)
 
 

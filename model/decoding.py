@@ -27,7 +27,7 @@ class RowDecoder:
     def decode(self, count: int, column: Callable[[str], Column]) -> tuple[Rows, Faults]:
         """Decode `count` rows, whose values `column(name)` gives. A faulty value becomes a missing one."""
         schema, faults = self._schema, Faults()
-        features = {array: read(count, column, faults.features) for array, read in self._readers.items()}
+        features = self._features(count, column, faults.features)
         labels = self._labels(column(schema.label), faults.labels)
         weights, baselines = np.ones(count), np.full(count, np.nan)
         if schema.weight:
@@ -45,6 +45,17 @@ class RowDecoder:
     def blank(self, count: int) -> Rows:
         """Rows in which every value is missing."""
         return self.decode(count, lambda name: [None] * count)[0]
+
+    def _features(self, count: int, column: Callable[[str], Column], faults: Reasons) -> dict[str, Array]:
+        schema = self._schema
+        if not (schema.keys and schema.time):
+            return {array: read(count, column, faults) for array, read in self._readers.items()}
+        times = columns.times(column(schema.time), schema.time, schema.time_format, faults)
+
+        def read_once(name: str) -> Column:
+            return times.view(columns.Seconds) if name == schema.time else column(name)
+
+        return {array: read(count, read_once, faults) for array, read in self._readers.items()} | {"times": times}
 
     def _labels(self, raw: Column, faults: Reasons) -> Array:
         try:

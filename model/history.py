@@ -11,16 +11,23 @@ _SPARSEST = 16  # so that the sample, too, moves on
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and follow no cycle in the stream
 
 
+def draws(numbers: Array) -> Array:
+    """A number from 0 to 1 for each event, by which it is sampled."""
+    return (numbers * _GOLDEN) % 1
+
+
 class History:
     """Half of the room holds the latest events, and half a sample of the ones before them."""
+
+    _older_kind: type[Examples] = Examples
 
     def __init__(self, capacity: int, state: State | None = None) -> None:
         self._half = capacity // 2
         self.latest: Ring[Examples] = Ring(self._half)
         self._older: Ring[Examples] = Ring(self._half)
         self._rings = {"latest": self.latest, "older": self._older}
-        for name, ring in self._rings.items():
-            ring.restore(Examples, section(state or {}, name))
+        self.latest.restore(Examples, section(state or {}, "latest"))
+        self._older.restore(self._older_kind, section(state or {}, "older"))
 
     def __len__(self) -> int:
         return len(self.latest) + len(self._older)
@@ -33,8 +40,8 @@ class History:
         rings = self._rings.items()
         return {f"{name}.{array}": ring.touched for name, ring in rings for array in ring.state() if array != "cursor"}
 
-    def add(self, examples: Examples, learned: int) -> None:
-        """`learned` counts the model's events up to the last of these."""
+    def add(self, examples: Examples, learned: int, predictions: Array | None = None) -> None:
+        """`learned` counts the model's events up to the last of these, for which it made `predictions`."""
         if not self._half:
             return
         for start in range(0, len(examples), self._half):
@@ -54,7 +61,7 @@ class History:
         """Which of the events with these numbers go into the sample."""
         numbers = np.arange(start, stop)
         shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
-        return (numbers * _GOLDEN) % 1 < shares
+        return draws(numbers) < shares
 
     def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
         """Once the sample is whole, its `recent` features are hidden, and the second value says so.

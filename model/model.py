@@ -89,10 +89,10 @@ class Model:
     def id_count(self) -> int:
         return self.layout.id_count
 
-    def predict(self, rows: Rows) -> Forecast:
-        """Changes no weight, and does not read the labels."""
+    def predict(self, rows: Rows, derived: Array | None = None) -> Forecast:
+        """Changes no weight, and does not read the labels. `derived` is for rows that arrived earlier."""
         slots = self.layout.slots(rows)
-        derived = self.layout.derive(rows, slots, self.counts.clock)
+        derived = self.layout.derive(rows, slots, self.counts.clock) if derived is None else derived
         _, encoded, work = prepared = self._prepare(rows, derived, slots)
         by_part = [part.scores(encoded, own) for part, own in zip(self._parts, work, strict=True)]
         constant, limit = np.ones((len(rows), 1, self.task.outputs)), _LARGEST_SCORE[self.task.classifies]

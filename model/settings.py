@@ -97,6 +97,11 @@ class ModelSettings(OnlineSettings):
     token_megabytes: Annotated[int, Field(ge=1, le=4096)] = 16
     """The size of the table of weights for all texts and lists. Once it is full, rare and idle words give way."""
 
+    memory: bool = True
+    """With --time, remember the past of keys that are chosen from the data. --entity names them instead."""
+    max_keys: Annotated[int, Field(ge=1, le=1_000_000_000)] = 1_000_000
+    """Most values that are remembered of each key, beyond which the least active make way."""
+
     trees: PositiveInt = 100
     """Most boosting rounds of the teacher."""
     leaves: Annotated[int, Field(ge=2, le=4096)] = 31
@@ -180,6 +185,7 @@ PAPER: dict[str, Any] = {
     "settle_after": 0,
     "min_sightings": 1,
     "max_ids": 0,
+    "memory": False,
     "refit_every": 0,
     "guard": False,
     "leaves": 64,

@@ -1,6 +1,6 @@
 """The three tasks: what the model's raw scores are fitted to, and how they become predictions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numba import njit
@@ -11,6 +11,7 @@ from .data.schema import Rows, Schema, TaskName
 _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _LARGEST_WEIGHT = 1e4  # in mean weights
 _LARGEST_SURPRISE = 10.0
+_RARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Task:
     label_mean: float = 0.0
     label_scale: float = 1.0
     mean_weight: float = 1.0
+    common_class: int = 0
+    rare_share: float = 0.0  # of the table's rows that were of any other class, if those were rare; else 0
 
     @classmethod
     def fit(cls, schema: Schema, rows: Rows) -> "Task":
@@ -30,9 +33,26 @@ class Task:
             return cls("regression", 1, float(rows.labels.mean()), float(rows.labels.std()) or 1.0, weight)
         return cls(schema.task, len(schema.classes) if schema.task == "multiclass" else 1, mean_weight=weight)
 
+    def with_rarity(self, labels: Array) -> "Task":
+        """This task, with a note of it if one class has nearly all of `labels`."""
+        if not self.classifies:
+            return self
+        counts = np.bincount(labels.astype(int))
+        others = 1 - float(counts.max()) / len(labels)
+        return replace(self, common_class=int(counts.argmax()), rare_share=others) if 0 < others < _RARE else self
+
     @property
     def classifies(self) -> bool:
         return self.name != "regression"
+
+    def is_rare(self, labels: Array) -> Array:
+        return (labels != self.common_class) & bool(self.rare_share)
+
+    def of_common_class(self, chances: Array) -> Array:
+        """[n], from targets or from predictions."""
+        if self.name == "multiclass":
+            return chances[:, self.common_class]
+        return chances[:, 0] if self.common_class else 1 - chances[:, 0]
 
     def targets(self, labels: Array) -> Array:
         if self.name == "multiclass":

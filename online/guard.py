@@ -10,18 +10,25 @@ from msgspec.structs import replace
 from ..model.arrays import State, nest, section
 from ..model.model import Forecast, Model
 from ..model.scores import event_losses
-from .verdict import JUMP, GuardState, Outcome, Trial, judge
+from .verdict import JUMP, TRIAL_EVENTS, GuardState, Outcome, Trial, judge
 
 log = logging.getLogger(__name__)
-TRIAL_EVENTS = 256
 KEEP_EVERY = 4096  # events between two good states
 _USUAL_SPAN = 8192
+_RARE_PER_TRIAL = 32  # with fewer, a trial's loss is a matter of how many rare events happened to fall in it
+_LONGEST_STRETCH = 256
+_TRIALS_BETWEEN_GOOD_STATES = 8  # at least
 
 
 class Guard:
     def __init__(self, live: Model, description: dict[str, Any], state: State) -> None:
         self._status = msgspec.convert(description.get("watch", {}), GuardState)
         self._good: Model | None = None
+        # Where a class is rare, every span of events is this many times as long.
+        rare_share = live.task.rare_share
+        self._stretch = min(_RARE_PER_TRIAL / (TRIAL_EVENTS * rare_share), _LONGEST_STRETCH) if rare_share else 1.0
+        self._trial_events = round(TRIAL_EVENTS * self._stretch)
+        self._keep_every = max(KEEP_EVERY, _TRIALS_BETWEEN_GOOD_STATES * self._trial_events)
         if "good" in description:
             self._good = Model.restore(description["good"], section(state, "good"))
         # A row: the live loss, the good state's loss, what that state expected, and the target.
@@ -41,6 +48,15 @@ class Guard:
     def passing(self) -> bool:
         """Whether the live model may be promoted."""
         return not (self._status.unsettled_for or self._status.quarantined or (len(self._trial) and self._jumped))
+
+    @property
+    def good(self) -> Model | None:
+        """The last good state. It is another object once it has been renewed."""
+        return self._good
+
+    @property
+    def distrusts_labels(self) -> bool:
+        return self._status.distrusted
 
     @property
     def stand_in(self) -> Model | None:
@@ -68,19 +84,33 @@ class Guard:
         if not live.settings.guard:
             return None
         good = self._good = self._good or live.copy()
-        due = live.counts.learned + TRIAL_EVENTS - good.counts.learned >= KEEP_EVERY
+        due = self._renewal_due(live, good)
         if due or self._jumped or self._status.unsettled_for or len(self._trial):
             ours, theirs = live.predictions(batch), good.aged().predictions(batch)
             losses = [event_losses(live.task.name, predicted, batch.labels) for predicted in (ours, theirs)]
             self._trial = np.vstack([self._trial, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])])
             if due and not self._status.unsettled_for:
                 live.learn_to_blend(good, batch)
-        if len(self._trial) < TRIAL_EVENTS:
+        if not self._trial_is_over:
             return None
         rows, self._trial = self._trial, self._trial[:0]
         expected, targets = np.hsplit(rows[:, 2:], 2)
-        trial = Trial(rows[:, 0], rows[:, 1], expected, targets, self._status, due, live.settings.guard_patience)
+        if rare := self._stretch > 1:  # the running mean would take long to show what a short trial has shown
+            self._status = replace(self._status, recent_loss=float(rows[:, 0].mean()))
+        trial = Trial(rows[:, 0], rows[:, 1], expected, targets, self._status, due, live.settings.guard_patience, rare)
         return self._act(trial, live, good)
+
+    def _renewal_due(self, live: Model, good: Model) -> bool:
+        learned_share = live.settings.negative_rate if self._stretch > 1 else 1
+        return (live.counts.learned - good.counts.learned) / learned_share + self._trial_events >= self._keep_every
+
+    @property
+    def _trial_is_over(self) -> bool:
+        """A stretched trial ends early once either model has lost twice what a whole one usually does."""
+        count, usual_total = len(self._trial), self._status.usual_loss * self._trial_events
+        return count >= self._trial_events or (
+            count >= TRIAL_EVENTS and self._trial[:, :2].sum(axis=0).max() > 2 * usual_total
+        )
 
     def _act(self, trial: Trial, live: Model, good: Model) -> Model | None:
         verdict = judge(trial)
@@ -99,6 +129,8 @@ class Guard:
                     f"{live.counts.learned - good.counts.learned:,}",
                     *(trial.live_losses.mean(), trial.good_losses.mean()),
                 )
+                if trial.rare:
+                    self._status = replace(self._status, recent_loss=float(trial.good_losses.mean()))
                 return _restored(good, live)
         return None
 
@@ -109,11 +141,11 @@ class Guard:
     def _follow(self, loss: float, count: int) -> None:
         status, seen = self._status, self._status.seen + count
         recent, usual = status.recent_loss, status.usual_loss
-        recent += min(1.0, count / min(seen, TRIAL_EVENTS)) * (loss - recent)
+        recent += min(1.0, count / min(seen, self._trial_events)) * (loss - recent)
         if not status.unsettled_for:
             # One absurd label must not set the scale for the next million events.
-            bounded = min(loss, 10 * usual) if seen > TRIAL_EVENTS and usual else loss
-            usual += min(1.0, count / min(seen, _USUAL_SPAN)) * (bounded - usual)
+            bounded = min(loss, 10 * self._stretch * usual) if seen > self._trial_events and usual else loss
+            usual += min(1.0, count / min(seen, _USUAL_SPAN * self._stretch)) * (bounded - usual)
         self._status = replace(status, seen=seen, recent_loss=recent, usual_loss=usual)
 
 

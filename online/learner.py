@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..model.arrays import Array, State, copied, nest, section
-from ..model.changes import Changes, collect_changes
+from ..model.changes import Changes, Touched, collect_changes
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows
+from ..model.memory import memory_of
 from ..model.model import Forecast, Model
+from ..model.rare_history import history_for
 from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..model.store.version import Header, Version
@@ -65,14 +67,17 @@ class Learner:
         self._pinned = pinned
         self.recent: Recent[Forecast] = Recent(self.settings.score_window)
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
-        self._refresher = Refresher(model.settings.history_rows, section(arrays, "history"), executor)
+        self._refresher = Refresher(history_for(model.task, model.settings, section(arrays, "history")), executor)
+        self.memory = memory_of(model.schema, copied(section(arrays, "memory")))
         self._pending: list[tuple[Forecast, Sources]] = []
         self._pending_since: float | None = None
         if pending := section(arrays, "pending"):
             self._pending.append((Forecast(**section(pending, "events")), Sources(**section(pending, "sources"))))
 
     def predict(self, rows: Rows) -> tuple[Forecast, Array]:
-        """The live model's forecast, and the predictions to publish."""
+        """The live model's forecast, and the predictions to publish. The memory counts each event that comes here."""
+        if self.memory:
+            rows = self.memory.observe(rows, doubt_labels=self.guard.distrusts_labels)
         forecast, stand_in = self.model.predict(rows), self._pinned or self.guard.stand_in
         return forecast, stand_in.predictions(rows) if stand_in else forecast.predictions
 
@@ -126,10 +131,15 @@ class Learner:
         if progress.paused:
             outcomes["paused"] += len(batch)
             return
+        good = self.guard.good
         if progress.join.mislabelling:
             self.guard.quarantine(self.model)
         elif restored := self.guard.review(self.model, batch):
             batch = self._roll_back(restored, batch)
+        if self.memory:
+            if self.guard.good is not good:
+                self.memory.keep_labels()
+            self.memory.learn(batch, self.model.task.tempered_targets(batch.labels, batch.predictions))
         if (rate := self.model.settings.negative_rate) < 1:
             batch, kept = sample_negatives(batch, rate, outcomes["learned"] + outcomes["sampled_out"])
             outcomes["sampled_out"] += len(kept) - len(batch)
@@ -144,7 +154,7 @@ class Learner:
         progress.discarded_updates += not finite
         progress.outcomes["learned"] += len(batch)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
-        self._refresher.history.add(examples, self.model.counts.learned)
+        self._refresher.history.add(examples, self.model.counts.learned, batch.predictions)
         progress.refits += self._refresher.advance(self.model)
 
     def _roll_back(self, restored: Model, batch: Forecast) -> Forecast:
@@ -153,6 +163,8 @@ class Learner:
         self.progress.rollbacks += 1
         self.progress.undone += undone
         self._refresher.forget(undone, self.model.counts.learned)
+        if self.memory:
+            self.memory.take_back_labels()
         self.model = restored
         return restored.predict(batch)
 
@@ -182,15 +194,21 @@ class Learner:
 
     def changes(self) -> Changes:
         """As the arrays of `save`, but of a large table only the rows touched since the last call."""
-        touched = nest(model=self.model.touched(), history=self._refresher.history.touched())
+        touched = self._predicting_touched() | nest(history=self._refresher.history.touched())
         return collect_changes(self._changing(), touched) | self._settled()
 
     def model_changes(self) -> Changes:
         """The part of `changes` that predicts."""
-        return collect_changes(nest(model=self.model.state()), nest(model=self.model.touched()))
+        return collect_changes(self._predicting(), self._predicting_touched())
+
+    def _predicting(self) -> State:
+        return nest(model=self.model.state(), memory=self.memory.state() if self.memory else {})
+
+    def _predicting_touched(self) -> dict[str, Touched]:
+        return nest(model=self.model.touched(), memory=self.memory.touched() if self.memory else {})
 
     def _changing(self) -> State:
-        return nest(model=self.model.state(), history=self._refresher.history.state())
+        return self._predicting() | nest(history=self._refresher.history.state())
 
     def _settled(self) -> State:
         """Arrays that are never changed in place."""

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -10,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..model.arrays import Array, nest
+from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.model import Model
+from ..model.model import Forecast, Model
 from ..model.settings import OnlineSettings
 from ..model.store.version import Capture, Header, JoinCounts, Logs, Version
 from .answers import Answers, Rejected
@@ -58,7 +59,7 @@ class LearningSession(Session):
         options, header = options or LearningOptions(), version.header
         self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned)
         self.progress = progress = learner.progress
-        super().__init__(learner.model, progress.pinned or header.version)
+        super().__init__(learner.model, progress.pinned or header.version, learner.memory)
         self.outcomes, self._label_topic, schema = progress.outcomes, options.label_topic, self.schema
         if options.label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
@@ -77,6 +78,15 @@ class LearningSession(Session):
         events, labels = self._join.lost.values()
         self.damaged = events | labels
         self._absorb(Joined(None, Counter(lost=sum(events.values())), Counter(lost=sum(labels.values()))))
+        if options.label_topic:
+            self.await_table_rows(version, time.time())
+
+    def await_table_rows(self, version: Version, clock: float) -> None:
+        """A bootstrap's version may hold rows whose labels were still to come. They wait as any event does."""
+        if awaited := section(version.arrays, "awaited"):
+            stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
+            forecast, nowhere = Forecast(**section(awaited, "events")), np.full(len(stamps), -1)
+            self._absorb(self._join.add_events(forecast, Sources(nowhere, nowhere), stamps, self.model.predict))
 
     @property
     def model(self) -> Model:

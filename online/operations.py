@@ -9,6 +9,7 @@ from ..model.arrays import State, nest, section, without
 from ..model.carry_over import carried_labels, carried_over
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
+from ..model.memory import memory_of
 from ..model.model import Model
 from ..model.store.requests import Request
 from ..model.store.version import Logs, Origin, Progress, Version
@@ -42,16 +43,28 @@ def _kept(progress: Progress) -> int:
 
 def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     """The model of `source` with the progress of `current`."""
-    header, held = current.header, without(current.arrays, "model", "history", "guard")
+    header, held = current.header, without(current.arrays, "model", "memory", "history", "guard", "awaited")
     if snapshot != header.snapshot:
         header.progress.pinned = None
         held = _converted(held, header.origin.schema, Model.of(source))
         _check_waiting(current.logs, source.header.origin.schema)
     model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
+    model |= nest(memory=_memory(current, source))
+    if not header.progress.offsets:  # else the stream's own events are waiting already
+        model |= nest(awaited=section(source.arrays, "awaited"))
     changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")} | {"guard": {}}
     return Version(
         replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model, current.logs
     )
+
+
+def _memory(current: Version, source: Version) -> State:
+    """Labels go with the model that learned them. Events did happen, so the later count of them stays."""
+    if not (memory := memory_of(source.header.origin.schema, section(source.arrays, "memory"))):
+        return {}
+    if running := memory_of(current.header.origin.schema, section(current.arrays, "memory")):
+        memory.take_events_of(running)
+    return memory.state()
 
 
 def _converted(held: State, old: Schema, model: Model) -> State:

@@ -8,8 +8,9 @@ import polars as pl
 
 from ..bootstrap.settings import TableSettings
 from ..bootstrap.tables.table import Table, TableSource
-from ..model.arrays import Array
+from ..model.arrays import Array, section
 from ..model.data.schema import Schema
+from ..model.memory import memory_of
 from ..model.model import Model
 from ..model.store.directory import VersionStore
 from .session import Session
@@ -22,13 +23,15 @@ class Predictor:
         store = VersionStore(directory)
         saved = store.latest_model() if version is None else store.read_model(version).version
         self.version = saved.header.version
-        self._session = Session(Model.of(saved).for_serving(), self.version)
+        model = Model.of(saved).for_serving()
+        self._session = Session(model, self.version, memory_of(model.schema, section(saved.arrays, "memory")))
 
     def predict(self, table: TableSource, **settings: Any) -> pl.DataFrame:
         """One row for each of `table`'s, in its order. `settings` are `separator` and the like.
 
         The column `prediction` is the positive class's probability, the value, or the class's name. A
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
+        A model with keys counts the rows in time order, as if they came after the version's events.
         """
         read, schema = Table.read(table, TableSettings.parse(settings)), self._session.schema
         return prediction_frame(schema, read, self._session.predict(read.rows(schema, labelled=False)))

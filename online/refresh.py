@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..bootstrap.teacher import refit_teacher
-from ..model.arrays import State
 from ..model.history import History
 from ..model.model import Model
 from ..model.parts.forest import Forest
@@ -32,8 +31,8 @@ class Refresher:
     """With an executor, a refit runs beside the learner. Until it is installed it changes nothing, so a
     restarted learner simply finds it due again."""
 
-    def __init__(self, capacity: int, history: State, executor: Executor | None) -> None:
-        self.history = History(capacity, history)
+    def __init__(self, history: History, executor: Executor | None) -> None:
+        self.history = history
         self._executor = executor
         self._running: _Refit | None = None
 

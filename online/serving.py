@@ -7,18 +7,22 @@ latest that was promoted, aged as `Predictor` ages it.
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from ..model.arrays import State, section
 from ..model.errors import DamagedVersionError, MissingVersionError, NewerFormatError
+from ..model.memory import memory_of
 from ..model.model import Model
 from ..model.store import deltas
 from ..model.store.directory import Loaded, VersionStore
 from ..model.store.manifest import Manifest
 from ..model.store.segments import applied
 from ..model.store.version import Header, Version
+
+if TYPE_CHECKING:
+    from ..model.memory.memory import Memory
 
 log = logging.getLogger(__name__)
 _MISSED_BEATS = 5  # after which the live model counts as stale
@@ -29,6 +33,7 @@ _SHORTEST_PATIENCE = 5.0
 class Served:
     header: Header  # of the promoted version, which a live model is ahead of
     model: Model
+    memory: "Memory | None" = None
 
 
 class Follower:
@@ -77,7 +82,7 @@ class Follower:
         finally:
             if self._live and now > self._fresh_until:
                 # Aged at once, since the version to go back to may be out of reach.
-                self.current = Served(self.current.header, self.current.model.for_serving())
+                self.current = Served(self.current.header, self.current.model.for_serving(), self.current.memory)
                 self._live, self._stamps = None, {}
 
     def _find(self) -> None:
@@ -86,9 +91,11 @@ class Follower:
                 newest = self._store.manifest(number)
                 number = newest.header.serving
                 if self._live and self._live.writer == newest.contents.writer and _leads_to_deltas(newest):
-                    self.current = Served(self._store.header(number), self.current.model)
+                    self.current = Served(self._store.header(number), self.current.model, self.current.memory)
                 else:
                     self._serve_version(number)
+                    if newest.header.progress.pinned and self.current.memory:
+                        self._remember_as(newest.header.last_promoted)
                 self._newest = newest
                 return
             except MissingVersionError:
@@ -105,9 +112,16 @@ class Follower:
     def _serve_version(self, number: int) -> None:
         if number != self._served_number:
             self._loaded = loaded = self._store.read_model(number, self._loaded)
-            model = _model(loaded.version.header.model, loaded.version.arrays).for_serving()
-            self.current, self._served_number, self._live = Served(loaded.version.header, model), number, None
+            model, memory = _restored(loaded.version.header.model, loaded.version.arrays)
+            self.current = Served(loaded.version.header, model.for_serving(), memory)
+            self._served_number, self._live = number, None
             log.info("scoring with version %d", number)
+
+    def _remember_as(self, number: int) -> None:
+        """A pin holds the model still, and not what is known of the keys."""
+        self._loaded = loaded = self._store.read_model(number, self._loaded)
+        memory = memory_of(self.current.model.schema, section(loaded.version.arrays, "memory"))
+        self.current = Served(self.current.header, self.current.model, memory)
 
     def _catch_up(self, head: deltas.Head) -> bool:
         """False if the deltas cannot be followed yet."""
@@ -120,7 +134,7 @@ class Follower:
         if not self._live:
             log.info("following the learner's deltas")
         if not self._live or step > start.step:
-            self.current, self._served_number = Served(self.current.header, _model(header.model, arrays)), 0
+            self.current, self._served_number = Served(self.current.header, *_restored(header.model, arrays)), 0
         self._live = Loaded(Version(header, arrays), head.writer, step)
         return True
 
@@ -137,6 +151,7 @@ def _leads_to_deltas(manifest: Manifest) -> bool:
     return manifest.contents.deltas_from is not None and not manifest.header.progress.pinned
 
 
-def _model(description: dict[str, Any], arrays: State) -> Model:
-    """It never learns, so it can share its arrays with the state before it."""
-    return Model.restore(description, section(arrays, "model"))
+def _restored(description: dict[str, Any], arrays: State) -> "tuple[Model, Memory | None]":
+    """They never learn, so they can share their arrays with the state before them."""
+    model = Model.restore(description, section(arrays, "model"))
+    return model, memory_of(model.schema, section(arrays, "memory"))

@@ -1,6 +1,7 @@
 """Records in, answers out, with no Kafka. This session only predicts; `LearningSession` also learns."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..model.arrays import Array
 from ..model.data.schema import Rows, Schema
@@ -9,10 +10,15 @@ from .answers import Answers
 from .events import EventDecoder, Events
 from .records import Record
 
+if TYPE_CHECKING:
+    from ..model.memory.memory import Memory, OwnEvents
+
 
 class Session:
-    def __init__(self, model: Model, version: int) -> None:
-        self._served, self._decoder = model, EventDecoder(model.schema)
+    def __init__(self, model: Model, version: int, memory: "Memory | None" = None) -> None:
+        """A model with keys needs its `memory`, which this session only reads."""
+        self._served, self._memory, self._decoder = model, memory, EventDecoder(model.schema)
+        self._own_events: OwnEvents | None = None
         self.version = version  # the number that answers carry
         self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0}
 
@@ -24,25 +30,31 @@ class Session:
     def schema(self) -> Schema:
         return self.model.schema
 
-    def use(self, model: Model, version: int) -> None:
+    def use(self, model: Model, version: int, memory: "Memory | None" = None) -> None:
         """Predict with another state from now on."""
         if model is not self.model and model.schema != self.schema:
-            self._decoder = EventDecoder(model.schema)
-        self._served, self.version = model, version
+            self._decoder, self._own_events = EventDecoder(model.schema), None
+        self._served, self.version, self._memory = model, version, memory
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""
         self.model.warm_up()
+        if self._memory:
+            self._memory.warm_up()
 
     def predict(self, rows: Rows) -> Array:
-        """[n, outputs]. It changes nothing."""
-        return self.model.predictions(rows)
+        """[n, outputs], for rows that are taken to come next, in time order. It changes nothing."""
+        return self.model.predictions(self._memory.recall_table(rows) if self._memory else rows)
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         """`records` are in time order, and `clock` is the time of day."""
         events = self._decode(records)
         self.outcomes["predicted"] += len(events.records)
-        predictions = self.predict(events.rows)
+        rows = events.rows
+        if self._memory:
+            self._own_events = self._own_events or self._memory.no_own_events()
+            rows = self._memory.recall(rows, self._own_events)
+        predictions = self.model.predictions(rows)
         return Answers(self.schema, self.version, events.records, events.ids, predictions, events.unusable)
 
     def _decode(self, records: Sequence[Record]) -> Events:

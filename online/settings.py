@@ -43,7 +43,3 @@ class BacktestSettings(Settings):
     """Rows that are predicted together before their labels are learned."""
     peers: Literal["lightgbm", "none"] = "lightgbm"
     """What to compare with: LightGBM retrained 20 times, or nothing."""
-    label_time: str | None = None
-    """The column that says when a row's label became known. Labels then come late, with no limit by default."""
-    event_time: str | None = None
-    """The column that says when a row happened, if --label-time is given without --time."""

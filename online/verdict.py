@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ..model.arrays import Array
 
+TRIAL_EVENTS = 256
 JUMP = 1.5  # a loss this many times another is of a different kind
 _ABSURD = 25.0  # as when the labels' unit changes
 _MARGIN = 0.2  # clearly worse is by this share and by `_SURE` standard errors
@@ -45,6 +46,7 @@ class Trial:
     before: GuardState
     renewal_due: bool  # the good state is old enough to be replaced
     patience: int  # events after which a change is taken to be real
+    rare: bool = False  # a class is so rare that the trial, however long, says only as much as `TRIAL_EVENTS` would
 
 
 class Outcome(Enum):
@@ -72,12 +74,13 @@ def judge(trial: Trial) -> Verdict:
     contradicted, absurd = agreement < -_SURE, good > _ABSURD * before.usual_loss
     doubtful = (surprised or good > JUMP * live) and agreement < _SURE
     suspect = contradicted or absurd or doubtful or (before.flooded and not familiar)
+    worth = TRIAL_EVENTS if trial.rare else count
     after = replace(
         before,
         unsettled_for=before.unsettled_for + count,
-        worse_for=before.worse_for + count if worse else 0,
-        suspect_for=before.suspect_for + count if suspect else 0,
-        agreement=before.agreement + agreement * count**0.5 if suspect else 0.0,
+        worse_for=before.worse_for + worth if worse else 0,
+        suspect_for=before.suspect_for + worth if suspect else 0,
+        agreement=before.agreement + agreement * worth**0.5 if suspect else 0.0,
     )
 
     # After opposite labels the live model may seem well, while its trees' history is still spoilt.
@@ -86,10 +89,10 @@ def judge(trial: Trial) -> Verdict:
         return Verdict(Outcome.ROLL_BACK, before.settled())
     if not (worse or suspect):
         return Verdict(Outcome.RENEW if trial.renewal_due and familiar else Outcome.PASS, before.settled())
-    if not worse and after.unsettled_for >= trial.patience:
+    if not worse and after.unsettled_for >= trial.patience and (not trial.rare or after.suspect_for >= _PERSISTENT):
         return Verdict(Outcome.ACCEPT, replace(before.settled(), usual_loss=before.recent_loss))
 
-    opposite = after.suspect_for > count and after.agreement < -_SURE * after.suspect_for**0.5
+    opposite = after.suspect_for > worth and after.agreement < -_SURE * after.suspect_for**0.5
     distrusted = before.distrusted or bool(opposite and good > 2 * live)
     flooded = before.flooded or distrusted or after.suspect_for >= _PERSISTENT
     outcome = Outcome.STAND_IN if distrusted and not before.distrusted else Outcome.WAIT

@@ -34,7 +34,7 @@ class ScoringAgent(Agent):
         served = self._follower.current
         super().__init__(kafka, settings, settings.group or f"deepgbm-{served.header.model_id}-scorer")
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
-        self._session = Session(served.model, served.header.version)
+        self._session = Session(served.model, served.header.version, served.memory)
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
         self._committed = time.monotonic()
@@ -55,7 +55,7 @@ class ScoringAgent(Agent):
     async def handle(self, batch: Batch) -> None:
         if batch.records:
             served = self._follower.current
-            self._session.use(served.model, served.header.version)
+            self._session.use(served.model, served.header.version, served.memory)
             await self._delivery.publish(self._session.take(batch.records, time.time()), batch.offsets)
         self._offsets |= batch.offsets
         if time.monotonic() - self._committed >= _COMMIT_SECONDS and not (

@@ -1,5 +1,6 @@
 """Infers a table's schema: the task, and each column's role with the reason for it."""
 
+import itertools
 import re
 from collections import Counter
 from typing import Any
@@ -72,6 +73,14 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
             table.column(name, f"--{flag}")
             if flags.setdefault(name, flag) != flag:
                 raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
+    for flag, name in (("label-time", options.label_time), ("event-time", options.event_time)):
+        if name and name != options.time:
+            table.column(name, f"--{flag}")
+            if flags.setdefault(name, "ignore") != "ignore":
+                raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
+    for name in itertools.chain.from_iterable(named_keys(table, options)):
+        if flags.setdefault(name, "categorical") != "categorical":
+            raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --entity")
     arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
     return {name: roles[flag] for name, flag in flags.items() if flag in roles} | arrays
 
@@ -79,6 +88,17 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
 def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSettings) -> int:
     texts, lists = ([table.column(name) for name in roles.get(kind, ())] for kind in (TEXT, LIST))
     return (options.max_tokens or token_columns.tokens_needed(texts, lists)) if texts or lists else 0
+
+
+def named_keys(table: Table, options: ColumnSettings) -> list[tuple[str, ...]]:
+    """The columns of each --entity."""
+    if options.entity and not options.time:
+        raise DeepGBMError("--entity needs --time, to say when each row happened")
+    keys = [(name,) if name in table.frame.columns else tuple(name.split("+")) for name in options.entity]
+    for name in itertools.chain.from_iterable(keys):
+        if table.column(name, "--entity").dtype.is_nested():
+            raise DeepGBMError(f"--entity names the column {name!r}, which holds lists, not single values")
+    return list(dict.fromkeys(keys))
 
 
 def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role, str]:

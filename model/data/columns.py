@@ -43,6 +43,12 @@ def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Re
         return np.array(hashed, np.uint64)
 
 
+class Seconds(np.ndarray):
+    """A column of times that has been read already."""
+
+
 def times(raw: Column, name: str, time_format: str | None, faults: Reasons) -> Array:
     """In seconds since 1970."""
+    if isinstance(raw, Seconds):
+        return np.asarray(raw)
     return np.array(each(lambda value: values.epoch_seconds(value, time_format), raw, name, faults), np.float64)

@@ -10,6 +10,19 @@ TaskName = Literal["binary", "regression", "multiclass"]
 TEXT, LIST = "text", "list"  # the kinds of column that are read as tokens
 
 
+class Key(msgspec.Struct, frozen=True, kw_only=True):
+    """An entity whose past is remembered."""
+
+    columns: tuple[str, ...]  # categorical; several make one key together
+    half_lives: tuple[int, int, int]  # in seconds, shortest first
+    cap: int  # on its values
+    numbers: dict[str, float] = {}  # those to compare with their usual, each with the largest size that is believed
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.columns)
+
+
 class Schema(msgspec.Struct, frozen=True, kw_only=True):
     task: TaskName
     label: str
@@ -24,6 +37,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     time_format: str | None = None
     weight: str | None = None
     baseline: str | None = None
+    keys: tuple[Key, ...] = ()
 
     @property
     def category_names(self) -> tuple[str, ...]:
@@ -61,6 +75,8 @@ class Rows(Aligned):
     labels: Array  # float64 [n]: the value or the class's index; NaN is no label
     weights: Array  # float64 [n]
     baselines: Array  # float64 [n]: what the user's present model predicted, or NaN
+    times: Array  # float64 [n]: seconds since 1970, or NaN. Only where the schema has keys
+    remembered: Array  # float32 [n, values]: what the memory knew on the row's arrival. Likewise
 
     def __init__(self, **arrays: Array) -> None:
         vars(self).update(arrays)

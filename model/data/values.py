@@ -82,6 +82,12 @@ class CategoryHashes(dict[Any, int]):
         return hashed
 
 
+def id_hashes(ids: Sequence[Any]) -> Array:
+    """What events and labels are joined by. A missing id is 0."""
+    names = map(spelling, ids)
+    return np.array([xxhash.xxh3_64_intdigest(n.encode(errors="surrogatepass")) if n else 0 for n in names], np.uint64)
+
+
 def binary_word(value: Any) -> float | None:
     """0 or 1 for the usual spellings of a binary label, else None."""
     return _BINARY_WORDS.get(category(value).lower())

@@ -4,6 +4,7 @@ from ..data.schema import Schema
 from .categories import Categories
 from .encoder import Encoder
 from .numbers import Numbers
+from .remembered import Remembered
 from .tokens import Tokens
 
 # A new kind goes last: saved models rely on this order.
@@ -11,6 +12,7 @@ ENCODERS: list[type[Encoder]] = [
     Numbers,
     Categories,
     Tokens,
+    Remembered,
 ]
 
 

@@ -2,20 +2,24 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ...bootstrap.arrivals import Arrivals
+from ...bootstrap.keys import with_keys
 from ...bootstrap.report import Observer
 from ...bootstrap.settings import ColumnSettings, TableSettings
-from ...bootstrap.tables.inference import infer_schema
+from ...bootstrap.tables.inference import infer_schema, named_keys
 from ...bootstrap.tables.table import Table, TableSource
 from ...model import scores
-from ...model.arrays import Array
+from ...model.arrays import Array, without
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
+from ...model.settings import ModelSettings
 from ..join.join import default_label
+from ..join.stamps import Stamps
 from ..settings import BacktestSettings, JoinSettings
 
 
@@ -41,38 +45,55 @@ class Replay:
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
         settings, columns = BacktestSettings.among(values), ColumnSettings.among(values)
         table = Table.read(source, TableSettings.among(values))
-        clock = settings.event_time or columns.time
-        if settings.label_time and not clock:
-            raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
+        clock = columns.clock
         joining = join_settings(values)
-        if values.keys() & {"label_wait", "default_label"} and not settings.label_time:
+        if values.keys() & {"label_wait", "default_label"} and not columns.label_time:
             raise DeepGBMError("--label-wait and --default-label need --label-time in a backtest")
         if "default_label" in values and "label_wait" not in values:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
-        times = (
-            table.times(clock, columns.time_format, "--event-time" if settings.event_time else "--time")
-            if clock
-            else None
-        )
+        times = table.times(clock[0], columns.time_format, clock[1]) if clock else None
         label_times = np.arange(len(table)) + 0.5
-        if settings.label_time:
-            label_times = table.times(settings.label_time, columns.time_format, "--label-time")
-        unused = {settings.label_time, settings.event_time} - {None, columns.time, *columns.ignore}
-        schema, notes = infer_schema(table, columns.model_copy(update={"ignore": (*columns.ignore, *unused)}))
+        if columns.label_time:
+            label_times = table.times(columns.label_time, columns.time_format, "--label-time")
+        schema, notes = infer_schema(table, columns)
         rows = table.rows(schema)
+        if schema.time:
+            rows = rows.replace(times=table.times(schema.time, schema.time_format))
         if times is not None:
             order = np.argsort(times, kind="stable")
             table, rows, times = table.take(order), rows[order], np.fmax.accumulate(times[order])
-            label_times = np.maximum(label_times[order], times) if settings.label_time else label_times
+            label_times = np.maximum(label_times[order], times) if columns.label_time else label_times
         label_times[np.isnan(label_times) | np.isnan(rows.labels)] = np.inf
-        event_times, settled_times = times if settings.label_time else None, label_times
+        event_times, settled_times = times if columns.label_time else None, label_times
         if event_times is not None:
             label_times[label_times - event_times > joining.label_wait] = np.inf
             if (default := default_label(schema, joining)) is not None:
                 rows.labels[np.isinf(label_times)], settled_times = default, event_times + joining.label_wait
-        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
         warmup = int(len(rows) * settings.warmup)
-        return cls(table, schema, rows, warmup, settings.block, event_times, label_times, settled_times)
+        replay = cls(table, schema, rows, warmup, settings.block, event_times, label_times, settled_times)
+        if schema.time:
+            schema = with_keys(schema, *replay.offline(), named_keys(table, columns), ModelSettings.among(values))
+            rows = rows if schema.keys else Rows(**without(rows.state(), "times"))
+        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
+        return replace(replay, schema=schema, rows=rows)
+
+    def offline(self) -> tuple[Rows, Arrivals | None]:
+        """The warm-up's rows with only the labels that are known at its end, and when each label comes."""
+        known = self.known_before(self.warmup)
+        labels = np.full(self.warmup, np.nan)
+        labels[known] = self.rows.labels[known]
+        rows = self.rows[: self.warmup].replace(labels=labels)
+        if self.event_times is None:
+            return rows, None
+        times = self.event_times[: self.warmup]
+        ids = Stamps.numbered(np.arange(self.warmup), times).ids
+        return rows, Arrivals(times, self.settled_times[: self.warmup], ids)
+
+    @property
+    def waiting(self) -> Array:
+        """The warm-up's rows that are to be learned during the stream."""
+        rows, arrivals = self.offline()
+        return np.flatnonzero(np.isnan(rows.labels) & np.isfinite(arrivals.labels)) if arrivals else np.arange(0)
 
     @property
     def stream(self) -> Rows:
@@ -86,8 +107,9 @@ class Replay:
         return np.flatnonzero(self.settled_times[:row] < self.now(row))
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
-        """Each block, and the streamed rows whose labels have come since the block before it."""
-        arrivals = self.warmup + np.argsort(self.label_times[self.warmup :], kind="stable")
+        """Each block, and the rows whose labels have come since the block before it."""
+        arrivals = np.append(self.waiting, np.arange(self.warmup, len(self.rows)))
+        arrivals = arrivals[np.argsort(self.label_times[arrivals], kind="stable")]
         times, delivered = self.label_times[arrivals], 0
         for start in range(self.warmup, len(self.rows), self.block):
             known = int(times.searchsorted(self.now(start)))

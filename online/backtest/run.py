@@ -1,5 +1,6 @@
 """Replays a table through the stream's learner: predict a whole block, then learn from it."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from ...model.threads import one_blas_thread
 from ..join.stamps import Stamps
 from ..learning_session import LearningOptions, LearningSession
 from ..records import Sources
+from ..session import Session
 from .replay import Replay, join_settings
 
 LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
@@ -37,21 +39,23 @@ class Backtest:
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
     settings = ModelSettings.among(values)
-    offline = replay.rows[replay.known_before(replay.warmup)]
-    if len(np.unique(offline.labels)) == 1:
+    offline, arrivals = replay.offline()
+    if len(np.unique(offline.labels[~np.isnan(offline.labels)])) == 1:
         late = ", or give --label-wait and --default-label if only one class has label times"
         raise DeepGBMError(
             f"every label known in the warm-up is the same; raise --warmup{late * (replay.event_times is not None)}"
         )
     with join_workers(DeviceSettings.among(values).device) as workers:
-        trained = train(offline, replay.schema, settings, observer, workers)
+        trained = train(offline, replay.schema, settings, observer, workers, arrivals)
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()
         session = LearningSession(snapshot, LearningOptions(join=join_settings(values)))
+        session.await_table_rows(snapshot, math.inf)
         predicted, weights = stream(replay, session, observer)
         seconds = time.process_time() - started
-        predictions = {LEARNER: predicted, FROZEN: Model.of(snapshot).for_serving().predictions(replay.stream)}
+        frozen = Session(Model.of(snapshot).for_serving(), 1, trained.memory).predict(replay.stream)
+        predictions = {LEARNER: predicted, FROZEN: frozen}
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
     mix = dict(zip(session.model.mix_weights(), weights.T, strict=True))

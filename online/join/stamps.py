@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import xxhash
 
 from ...model.arrays import Aligned, Array
-from ...model.data.values import spelling
+from ...model.data.values import id_hashes
 from ..events import Events
 from ..records import record_times
 
@@ -26,6 +25,4 @@ class Stamps(Aligned):
 
     @classmethod
     def of(cls, events: Events, clock: float) -> Self:
-        names = map(spelling, events.ids)
-        ids = [xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) if name else NO_ID for name in names]
-        return cls(np.array(ids, np.uint64), record_times(events.records, clock))
+        return cls(id_hashes(events.ids), record_times(events.records, clock))

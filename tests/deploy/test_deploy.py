@@ -129,6 +129,14 @@ def test_the_price_example_follows_the_change(broker):
     assert list(map(float, chances)) == pytest.approx([0.92, 0.5, 0.5, 0.08], abs=0.15)  # the simulation's true chances
 
 
+def test_the_fraud_example_is_as_good_live_as_its_bootstrap_said(broker):
+    printed = succeeds("bash", "examples/fraud.sh", broker.address)
+    live = {name: float(value) for name, value in re.findall(r'"(\w+)": ([\d.]+)', printed)}
+    assert re.search(r"^terminal +1d, 7d, 30d +amount$", printed, re.MULTILINE)
+    assert live["joined"] > 30_000 and live["pr_auc"] > 0.5
+    assert float(re.findall(r"^pr_auc .* (\S+)$", printed, re.MULTILINE)[0]) == pytest.approx(live["pr_auc"], abs=0.15)
+
+
 def test_the_click_example_joins_clicks_and_defaults_the_rest(broker):
     counts = {
         name: int(count)

@@ -1,0 +1,195 @@
+"""What a key's events say without their labels: how often they come, and what their numbers usually are.
+
+Counts and means are kept as of the key's latest event, with one half-life for each of `SPANS`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from ..arrays import Array, State, with_room
+from .clock import NO_TIME
+from .index import ABSENT, build_index, find, link, unlink
+
+NO_KEY = 0
+SPANS = 3
+LATEST, _FINGERPRINT = range(2)  # the columns of `Activity.stamps`
+_GAP, _COUNTS = 0, 1  # of `Activity.values`. Then, for each number, its means and its mean size
+_MEANS, _PER_NUMBER = _COUNTS + SPANS, SPANS + 1
+_LONG_COUNT = _MEANS - 1
+_CANDIDATES = 8  # rows that are compared to choose the one to evict
+_TRACE = 1e-3  # of a count: too little to work out a mean from
+
+
+class Activity(NamedTuple):
+    """A row for each value of a key. The arrays have spare room."""
+
+    keys: Array  # uint64
+    stamps: Array  # int64 [rows, 2]: the time and the fingerprint of the key's latest event
+    values: Array  # float32 [rows, width]
+    fill: Array  # the number of rows in use, and the row at which the next search for an idle key starts
+    heads: Array  # the index
+    links: Array
+
+
+class Sightings(NamedTuple):
+    """Events, as one key sees them."""
+
+    keys: Array  # uint64, or NO_KEY
+    times: Array
+    clocks: Array  # the stream's clock at each
+    fingerprints: Array
+    numbers: Array  # float32 [n, numbers]
+
+
+def width(numbers: int) -> int:
+    """Of a row of `values`, and also of an event's features."""
+    return _MEANS + _PER_NUMBER * numbers
+
+
+def empty(numbers: int) -> Activity:
+    stamps, values = np.zeros((0, 2), np.int64), np.zeros((0, width(numbers)), np.float32)
+    return restored({"keys": np.zeros(0, np.uint64), "stamps": stamps, "values": values, "fill": np.zeros(2, np.int64)})
+
+
+def restored(state: State) -> Activity:
+    index = build_index(state["keys"], int(state["fill"][0]))
+    return Activity(state["keys"], state["stamps"], state["values"], state["fill"], *index)
+
+
+def rows_of(table: Activity) -> State:
+    return {name: getattr(table, name)[: table.fill[0]] for name in ("keys", "stamps", "values")}
+
+
+def with_room_for(table: Activity, events: int, cap: int) -> Activity:
+    if (rows := min(int(table.fill[0]) + events, cap)) <= len(table.keys):
+        return table
+    return restored({name: with_room(getattr(table, name), rows) for name in rows_of(table)} | {"fill": table.fill})
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def observe(
+    table: Activity, saved: Activity, half_lives: Array, cap: int, events: Sightings, features: Array
+) -> tuple[Array, Array, Array]:
+    """Fill in each event's `features`, and then count it in `table`.
+
+    `saved` is empty for a learner. For a scorer it is the learner's table, which is only read: a key's row is
+    taken from it whenever it has counted more. Returns each event's row in `table`, which events began their
+    rows, and which were not counted because `saved` had got past them.
+    """
+    keys, stamps, values, _, heads, links = table
+    saved_keys, saved_stamps, saved_values, saved_fill, saved_heads, saved_links = saved
+    event_keys, times, clocks, fingerprints, numbers = events
+    short, long, count = half_lives[0], half_lives[-1], len(event_keys)
+    rows, began, passed = np.full(count, ABSENT, np.int64), np.zeros(count, np.bool_), np.zeros(count, np.bool_)
+    left = np.empty(SPANS)
+    for event in range(count):
+        key, time, clock = event_keys[event], times[event], clocks[event]
+        if key == NO_KEY:
+            continue
+        theirs = find(saved_keys, saved_heads, saved_links, key) if saved_fill[0] else ABSENT
+        if theirs != ABSENT and time != NO_TIME:
+            same = time == saved_stamps[theirs, LATEST] and fingerprints[event] == saved_stamps[theirs, _FINGERPRINT]
+            if same or time < saved_stamps[theirs, LATEST]:
+                _read_passed(saved_values[theirs].copy(), same, numbers[event], features[event])
+                passed[event] = True
+                continue
+        if time == NO_TIME or time - clock > long:
+            time = clock
+        row = find(keys, heads, links, key)
+        if row == ABSENT:
+            row, began[event] = _new_row(table, key, time, long, cap), True
+        if theirs != ABSENT:
+            their_lead = (saved_stamps[theirs, LATEST] - stamps[row, LATEST]) / long
+            if began[event] or saved_values[theirs, _LONG_COUNT] * np.exp2(their_lead) >= values[row, _LONG_COUNT]:
+                stamps[row], values[row] = saved_stamps[theirs], saved_values[theirs]
+        if stamps[row, LATEST] - max(time, clock) > short:
+            stamps[row, LATEST] = max(time, clock)  # the stream never got there, so that time was wrong
+        elapsed = time - stamps[row, LATEST]
+        for span in range(SPANS):
+            left[span] = np.exp2(-abs(elapsed) / half_lives[span])
+        if elapsed >= 0:
+            _age(values, row, elapsed, left)
+            stamps[row, LATEST], stamps[row, _FINGERPRINT] = time, fingerprints[event]
+        _read(values[row], numbers[event], features[event])
+        _count(values, row, numbers, event, left)
+        rows[event] = row
+    return rows, began, passed
+
+
+@njit(cache=True, inline="always")
+def _age(values: Array, row: int, elapsed: int, left: Array) -> None:
+    """Bring a row up to a later event, which then weighs 1. An earlier one weighs what is `left` of it by now."""
+    if values[row, _LONG_COUNT]:
+        values[row, _GAP] = elapsed / 1000
+    for span in range(SPANS):
+        values[row, _COUNTS + span] *= left[span]
+        left[span] = 1
+
+
+@njit(cache=True, inline="always", error_model="numpy")
+def _read(values: Array, numbers: Array, features: Array) -> None:
+    for place in range(_MEANS):
+        features[place] = values[place]
+    for number in range(len(numbers)):
+        at, value = _MEANS + _PER_NUMBER * number, numbers[number]
+        short, middle, long, size = values[at], values[at + 1], values[at + 2], values[at + SPANS] + np.float32(1e-6)
+        features[at], features[at + 1] = (value - middle) / size, (value - long) / size
+        features[at + 2], features[at + 3] = (short - long) / size, (middle - long) / size
+
+
+@njit(cache=True, error_model="numpy")
+def _read_passed(values: Array, is_latest: bool, numbers: Array, features: Array) -> None:
+    """If the event is the latest that `values` have counted, it is first taken out of them."""
+    if is_latest:
+        for number, value in enumerate(numbers):
+            at, longer = _MEANS + _PER_NUMBER * number, np.nan
+            if value == value:
+                others = values[_LONG_COUNT] - 1
+                values[at + SPANS] += (values[at + SPANS] - abs(value)) / max(others, _TRACE)
+                for span in range(SPANS - 1, -1, -1):
+                    mean, others = values[at + span], values[_COUNTS + span] - 1
+                    values[at + span] = longer = mean + (mean - value) / others if others > _TRACE else longer
+        values[_COUNTS:_MEANS] -= 1
+    _read(values, numbers, features)
+
+
+@njit(cache=True, inline="always", error_model="numpy")
+def _count(values: Array, row: int, numbers: Array, event: int, weights: Array) -> None:
+    for span in range(SPANS):
+        values[row, _COUNTS + span] += weights[span]
+        share = weights[span] / values[row, _COUNTS + span]
+        for number in range(numbers.shape[1]):
+            at, value = _MEANS + _PER_NUMBER * number, numbers[event, number]
+            if value == value:
+                values[row, at + span] = _moved(values[row, at + span], value, share)
+                if span == SPANS - 1:
+                    values[row, at + SPANS] = _moved(values[row, at + SPANS], abs(value), share)
+
+
+@njit(cache=True, inline="always")
+def _moved(mean: float, value: float, share: float) -> float:
+    return mean + share * (value - mean) if mean == mean else value
+
+
+@njit(cache=True, error_model="numpy")
+def _new_row(table: Activity, key: np.uint64, now: int, half_life: float, cap: int) -> int:
+    """At the cap, the least active of the next few keys makes way, so that no event waits for a sweep."""
+    keys, stamps, values, fill, heads, links = table
+    row = size = fill[0]
+    if size < cap:
+        fill[0] += 1
+    else:
+        row, least = fill[1], np.inf
+        for step in range(_CANDIDATES):
+            other = (fill[1] + step) % size
+            worth = np.log2(values[other, _LONG_COUNT]) - abs(now - stamps[other, LATEST]) / half_life
+            if worth < least:
+                row, least = other, worth
+        fill[1] = (fill[1] + _CANDIDATES) % size
+        unlink(keys, heads, links, row)
+    keys[row], stamps[row, LATEST], values[row] = key, now, np.nan
+    values[row, _COUNTS:_MEANS] = 0
+    link(keys, heads, links, row)
+    return row

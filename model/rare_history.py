@@ -1,0 +1,60 @@
+"""The events that a version keeps for refitting the teacher, where one class is rare."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Array, State
+from .history import History, draws
+from .parts.trees import Examples
+from .settings import ModelSettings
+from .task import Task
+
+_COMMON_PER_RARE = 4.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Sampled(Examples):
+    numbers: Array  # the model's count of events before each
+
+
+class RareHistory(History):
+    """The latest events hold too few rare ones to fit trees on, so a refit gets a sample that reaches further back.
+
+    It has every rare event. A common one is kept with a chance that grows with how much it looked like a rare
+    one, since those draw the boundary, and weighs one over that chance, so that the probabilities stay true.
+    """
+
+    _older_kind = _Sampled
+
+    def __init__(self, capacity: int, task: Task, negative_rate: float, state: State | None = None) -> None:
+        super().__init__(capacity, state)
+        self._task, self._keenness = task, _COMMON_PER_RARE / negative_rate  # those that reach it are a sample already
+
+    def add(self, examples: Examples, learned: int, predictions: Array | None = None) -> None:
+        if not self._half:
+            return
+        task, numbers = self._task, np.arange(learned - len(examples), learned)
+        rare_chances = 0.0 if predictions is None else 1 - task.of_common_class(predictions)
+        young = self._half / (4 * (numbers + 1))  # a young model has room for more
+        chances = np.maximum(self._keenness * np.maximum(rare_chances, task.rare_share), young).clip(max=1)
+        chances[task.of_common_class(examples.targets) == 0] = 1
+        kept = draws(numbers) < chances
+        weights = examples.weights[kept] / chances[kept]
+        self._older.add(_Sampled(examples.dense[kept], examples.targets[kept], weights, numbers[kept]))
+        self.latest.add(examples)
+
+    def forget(self, count: int, learned: int) -> None:
+        if isinstance(sample := self._older.latest(), _Sampled):
+            self._older.drop_latest(int((sample.numbers >= learned - count).sum()))
+        self.latest.drop_latest(count)
+
+    def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
+        sample = self._older.latest()
+        return (sample, False) if sample else None
+
+
+def history_for(task: Task, settings: ModelSettings, state: State | None = None) -> History:
+    if task.rare_share:
+        return RareHistory(settings.history_rows, task, settings.negative_rate, state)
+    return History(settings.history_rows, state)
