@@ -52,6 +52,8 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Fo
         "force_col_wise": False,
         "force_row_wise": True,  # faster on one thread
     }
+    if task.rare_share:  # else a leaf that holds one or two rare events takes them for a rule
+        parameters["lambda_l2"] = 20.0
     booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 

@@ -85,7 +85,7 @@ def judge(trial: Trial) -> Verdict:
 
     # After opposite labels the live model may seem well, while its trees' history is still spoilt.
     flood_is_over = before.flooded and not suspect and (worse or before.distrusted)
-    if flood_is_over or after.worse_for >= _PERSISTENT:
+    if flood_is_over or (worse and before.flooded and live > _ABSURD * good) or after.worse_for >= _PERSISTENT:
         return Verdict(Outcome.ROLL_BACK, before.settled())
     if not (worse or suspect):
         return Verdict(Outcome.RENEW if trial.renewal_due and familiar else Outcome.PASS, before.settled())

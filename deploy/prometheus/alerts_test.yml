@@ -47,7 +47,6 @@ tests:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 2h
         exp_samples:
-          - { labels: '{alertname="DeepGBMJoinFailing"}', value: 1 }
           - { labels: '{alertname="DeepGBMDown"}', value: 1 }
           - { labels: '{alertname="DeepGBMNotReady"}', value: 1 }
           - { labels: '{alertname="DeepGBMFallingBehind"}', value: 1 }
@@ -58,4 +57,5 @@ tests:
           - { labels: '{alertname="DeepGBMRolledBack"}', value: 1 }
           - { labels: '{alertname="DeepGBMDeadLetters"}', value: 1 }
           - { labels: '{alertname="DeepGBMEventsEvicted"}', value: 1 }
+          - { labels: '{alertname="DeepGBMJoinFailing"}', value: 1 }
           - { labels: '{alertname="DeepGBMScorerStale"}', value: 1 }

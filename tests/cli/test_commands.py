@@ -25,7 +25,7 @@ def test_bootstrap_predict_and_versions(tmp_path):
     printed = deepgbm("bootstrap", data, *flags, env={"DEEPGBM_TREES": "2", "DEEPGBM_GROUPS": "6"}).stdout
     assert re.search(r"city +categorical", printed) and "no label: 3" in printed
     assert "6 trees in 3 groups" in printed  # a flag beats a variable, which beats the file
-    assert re.search(r"LightGBM teacher +DeepGBM student\nlog_loss", printed)
+    assert re.search(r"LightGBM teacher +DeepGBM student +whole model\nlog_loss", printed)
 
     predicted = pl.read_csv(io.StringIO(deepgbm("predict", tmp_path / "model", data).stdout))
     assert predicted.columns == ["id", "prediction", "probability_high", "probability_low", "probability_mid"]

@@ -40,16 +40,16 @@ def bootstrapped():
 
 
 def test_a_refit_keeps_the_rare_class_and_stays_calibrated():
-    settings, (test, chances) = ModelSettings(refit_rows=8192), rare(200_000, 2)
+    settings, test = ModelSettings(refit_rows=8192), rare(200_000, 2)[0]
     predicted, positives = [], []
     for history in (history_for(TASK, settings), History(8192)):
-        examples = filled(history)[0].for_refit(np.zeros(2, bool))[0]
+        seen, examples = filled(history)[1], history.for_refit(np.zeros(2, bool))[0]
         positives.append(examples.targets.sum())
         forest = refit_teacher(examples, TASK, settings)
         predicted.append(TASK.predictions(forest.scores(test.select("x", "y").to_numpy(order="c").astype("f4"))))
     sampled, plain = (loss("binary", own, test["label"].to_numpy()) for own in predicted)
     assert positives[0] > 10 * positives[1] and sampled < plain
-    assert predicted[0].mean() == pytest.approx(chances.mean(), rel=0.15)
+    assert predicted[0].mean() == pytest.approx(seen["label"].mean(), rel=0.15)
 
 
 def test_a_rollback_takes_the_same_events_out_of_the_sample_after_a_restart():

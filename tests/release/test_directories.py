@@ -13,7 +13,7 @@ from support import answers, deepgbm, encoded, table
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FORMATS = sorted(path.name for path in FIXTURES.glob("format-*/"))
-CASES = "binary", "regression", "multiclass", "paper", "waiting", "pinned"
+CASES = sorted((path.parent.name, path.stem) for path in FIXTURES.glob("format-*/*.json"))
 START = 1_700_000_000_000
 
 
@@ -27,8 +27,7 @@ def versions(directory):
     return json.loads(deepgbm("versions", directory, "--json").stdout)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("form", "case"), CASES)
 def test_every_version_is_listed_and_predicts_as_it_did(form, case, tmp_path):
     expected = opened(form, case, tmp_path)
     for listed, before in zip(versions(tmp_path), expected["versions"], strict=True):
