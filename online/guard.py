@@ -129,8 +129,8 @@ class Guard:
                     f"{live.counts.learned - good.counts.learned:,}",
                     *(trial.live_losses.mean(), trial.good_losses.mean()),
                 )
-                if trial.rare:
-                    self._status = replace(self._status, recent_loss=float(trial.good_losses.mean()))
+                if trial.rare:  # the running mean would take long to forget the model that is gone
+                    self._status = replace(self._status, recent_loss=self._status.usual_loss)
                 return _restored(good, live)
         return None
 
