@@ -50,8 +50,12 @@ class Checkpointer:
         busy = self._running is not None and not self._running.done()
         if reason := self._version_due(now):
             await self.start(reason, now)
-        elif not busy and (now >= self._delta_due or now - self._committed >= _COMMIT_SECONDS):
+        elif not busy and (self._offers_delta(now) or now - self._committed >= _COMMIT_SECONDS):
             await self.start(None, now)
+
+    def _offers_delta(self, now: float) -> bool:
+        """One that the guard holds back stays due, and goes as soon as it may."""
+        return now >= self._delta_due and self._session.promotable
 
     def _version_due(self, now: float) -> str | None:
         if self._records >= self._settings.version_every_events:
@@ -63,13 +67,14 @@ class Checkpointer:
         """Start to record what has been published and, given a reason, what has been learned."""
         await self.wait()
         session, saved, capture = self._session, self._claim.saved, None
-        if delta := now >= self._delta_due:
+        if self._offers_delta(now):
             session.hurry()
+        if delta := self._offers_delta(now):  # the guard may object to what was just learned
             self._delta_due = now + self._settings.delta_seconds
         if reason:
             capture, self._versioned, self._records = session.capture(saved, saved.version + 1, reason), now, 0
         self._committed = now
-        offer = self._offer(capture, delta and session.promotable)
+        offer = self._offer(capture, delta)
         self._running = self._spawn(self._unless_broken(self._commit(offer, self._settle(), capture)))
 
     async def _commit(
