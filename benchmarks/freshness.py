@@ -81,7 +81,9 @@ def main() -> None:
         whole = sum(array.nbytes for array in store.latest().arrays.values())
     seconds = delays([step[1] for step in plan], arrived, [msgspec.json.decode(a)["prediction"] for a in answers])
     figures = [f"{np.quantile(seconds, share, method='higher'):.2f}" for share in (0.5, 0.99, 1)]
-    print("Later than 2 s:", {int(n): round(float(seconds[n]), 2) for n in np.flatnonzero(seconds > 2)}, file=sys.stderr)
+    print(
+        "Later than 2 s:", {int(n): round(float(seconds[n]), 2) for n in np.flatnonzero(seconds > 2)}, file=sys.stderr
+    )
     reloads = len(stream) / _EVENTS_PER_RELOAD, float(arrived[-1])
     shares = [f"{read / (count * whole):.3f}" for count in reloads]
     print_markdown(

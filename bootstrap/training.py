@@ -4,7 +4,7 @@ import copy
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -98,6 +98,10 @@ def train(
     if not schema.keys:
         rows = Rows(**without(rows.state(), "times"))
     arrivals, labelled = arrivals or Arrivals.prompt(rows.labels), ~np.isnan(rows.labels)
+    bound = Task(schema.task)
+    if schema.weight and settings.preset != "paper" and labelled.any():
+        bound = bound.with_weight_bound(rows.weights[labelled])
+        rows = rows.replace(weights=np.minimum(rows.weights, bound.heaviest_weight or np.inf))
     used, weights, sample = np.isfinite(arrivals.labels), rows.weights.copy(), rows[labelled]
     if settings.negative_rate < 1:
         sample, used[labelled] = sample_negatives(sample, settings.negative_rate, 0)
@@ -105,6 +109,7 @@ def train(
     if len(sample) < MIN_ROWS:
         raise DeepGBMError(f"there are {len(sample)} labelled rows to train on, and a model needs {MIN_ROWS}")
     task, arrivals = Task.fit(schema, sample), arrivals.only(labelled)
+    task = replace(task, usual_weight=bound.usual_weight, heaviest_weight=bound.heaviest_weight)
     del sample
     if settings.preset != "paper":
         task = task.with_rarity(rows.labels[labelled])

@@ -1,12 +1,13 @@
 """The whole model, with its two verbs: `predict` and `learn`."""
 
 import copy
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .arrays import Array, State, copied, nest, section
+from .arrays import Array, State, copied, nest, section, without
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows
@@ -39,10 +40,30 @@ class Forecast(Rows):
     derived: Array  # float32 [n, derived features]
     scores: Array  # float32 [n, the mix's weights, outputs]
     predictions: Array  # float64 [n, outputs]
+    signals: Array  # float32 [n, signals, outputs]: what the correction knew, if there was one
+    corrected: Array  # and the predictions with it
 
     def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
         super().__init__(**arrays)
         self.prepared = prepared
+
+    @classmethod
+    def join(cls, pieces: Sequence[Self]) -> Self:
+        """Where only some were corrected, the others get NaN."""
+        fullest = max(map(vars, pieces), key=len)
+
+        def filled(piece: Self) -> Self:
+            lacking = {name: array for name, array in fullest.items() if name not in vars(piece)}
+            blanks = {name: np.full((len(piece), *a.shape[1:]), np.nan, a.dtype) for name, a in lacking.items()}
+            return piece.replace(**blanks) if blanks else piece
+
+        return super().join(list(map(filled, pieces)))
+
+    def as_answered(self) -> "Forecast":
+        """With the corrected predictions in place of the slow ones."""
+        corrected = vars(self).get("corrected", self.predictions)
+        predictions = np.where(np.isnan(corrected), self.predictions, corrected)
+        return Forecast(**without(self.state(), "signals", "corrected") | {"predictions": predictions})
 
 
 @dataclass
@@ -108,6 +129,28 @@ class Model:
         """The predictions alone, for any number of rows in bounded working memory."""
         spans = [self.predict(rows[start : start + 256]).predictions for start in range(0, len(rows), 256)]
         return np.concatenate(spans) if spans else np.zeros((0, self.task.outputs))
+
+    def slow_scores(self, forecast: Forecast) -> Array:
+        """[n, outputs]: the mix of the scores that the parts gave, before the link and in no unit."""
+        return self._mix.scores(forecast.scores)
+
+    def keys(self, forecast: Forecast) -> Array:
+        slots = forecast.prepared.encoded.slots if forecast.prepared else self.layout.slots(forecast)
+        return self.layout.keys(forecast, slots)
+
+    @property
+    def embedding_size(self) -> int:
+        return sum(part.embedding_size for part in self._parts)
+
+    def embeddings(self, forecast: Forecast) -> Array:
+        """float32 [n, `embedding_size`], or [n, 0] for a forecast that has been stored or cut."""
+        works = zip(self._parts, forecast.prepared.work, strict=True) if forecast.prepared else ()
+        found = [part.embeddings(work) for part, work in works if part.embedding_size]
+        return np.concatenate([np.empty((len(forecast), 0), np.float32), *found], axis=1)
+
+    def rescale(self, mean: float, scale: float) -> None:
+        """The parts learn a regression's standardised label, so all that they know holds in its new unit."""
+        self.task = self._blueprint.task = replace(self.task, label_mean=mean, label_scale=scale)
 
     def learn(self, batch: Forecast) -> tuple[Examples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""

@@ -59,6 +59,8 @@ class OnlineSettings(Settings):
     """a2 of the online schedule."""
     online_schedule_a3: Annotated[float, Field(gt=0)] = 1.0
     """a3 of the online schedule."""
+    correction: bool = True
+    """Correct each prediction by the very latest labels, without waiting for their mini-batch."""
     negative_rate: Annotated[float, Field(ge=0.001, le=1)] = 1.0
     """The share of a binary task's negatives that is learned. The probabilities stay true."""
     refit_every: Annotated[int, Field(ge=0)] = 65_536
@@ -188,6 +190,7 @@ PAPER: dict[str, Any] = {
     "memory": False,
     "refit_every": 0,
     "guard": False,
+    "correction": False,
     "leaves": 64,
     "groups": 5,
     "group_features": 128,

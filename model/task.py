@@ -12,6 +12,7 @@ _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _LARGEST_WEIGHT = 1e4  # in mean weights
 _LARGEST_SURPRISE = 10.0
 _RARE = 0.02
+_FEW_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Task:
     mean_weight: float = 1.0
     common_class: int = 0
     rare_share: float = 0.0  # of the table's rows that were of any other class, if those were rare; else 0
+    usual_weight: float = 0.0  # in a table that had weights, before any negatives were sampled out
+    heaviest_weight: float = 0.0  # that is believed
 
     @classmethod
     def fit(cls, schema: Schema, rows: Rows) -> "Task":
@@ -40,6 +43,13 @@ class Task:
         counts = np.bincount(labels.astype(int))
         others = 1 - float(counts.max()) / len(labels)
         return replace(self, common_class=int(counts.argmax()), rare_share=others) if 0 < others < _RARE else self
+
+    def with_weight_bound(self, weights: Array) -> "Task":
+        """This task, with a bound that all but a few of the table's `weights` keep well within."""
+        few = min(_FEW_ROWS, len(weights) // 100)
+        heavy = float(np.partition(weights, -1 - few)[-1 - few])
+        usual = float(np.minimum(weights, 4 * heavy).mean())
+        return replace(self, usual_weight=usual, heaviest_weight=max(10 * usual, 4 * heavy))
 
     @property
     def classifies(self) -> bool:
@@ -67,7 +77,7 @@ class Task:
             return targets
         expected = self.targets(predictions[:, 0])
         surprises = np.sort(np.abs(targets - expected), axis=0)
-        usual = surprises[len(targets) * 9 // 10, 0] if len(targets) > 10 else 0.0
+        usual = surprises[len(targets) * 3 // 4, 0] if len(targets) > 10 else 0.0
         limit = np.float32(_LARGEST_SURPRISE * max(1.0, usual))
         return targets.clip(expected - limit, expected + limit)
 

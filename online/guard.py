@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from ..model.arrays import State, nest, section
+from ..model.arrays import Array, State, nest, section
+from ..model.data.schema import Rows
 from ..model.model import Forecast, Model
 from ..model.scores import event_losses
 from .verdict import JUMP, TRIAL_EVENTS, GuardState, Outcome, Trial, judge
@@ -55,12 +56,38 @@ class Guard:
         return self._good
 
     @property
-    def distrusts_labels(self) -> bool:
-        return self._status.distrusted
+    def quarantined(self) -> bool:
+        return self._status.quarantined
 
-    @property
-    def stand_in(self) -> Model | None:
-        return self._good.aged() if self._good and self._status.distrusted else None
+    def choose(self, rows: Rows, live: Array, prompt: bool) -> Array:
+        """The predictions to publish: `live`, or while that is in doubt the good state's, if it does better.
+
+        With `prompt`, each of the rows' labels counts for the choice from the next row on.
+        """
+        status = self._status
+        if not (self._good and (status.unsettled_for or status.quarantined)):
+            return live
+        if not (prompt or status.quarantined) and status.contest.lead >= 0:
+            return live
+        good = self._good.aged().predictions(rows)
+        if status.quarantined or not prompt:
+            return good
+        return np.where(self._compare(self._good, rows, live, good)[:, None], live, good)
+
+    def note_labels(self, forecast: Forecast) -> None:
+        """Labels that have come some time after `choose`."""
+        if self._good and self._status.unsettled_for:
+            live, good = forecast.as_answered().predictions, self._good.aged().predictions(forecast)
+            self._compare(self._good, forecast, live, good)
+
+    def _compare(self, model: Model, rows: Rows, live: Array, good: Array) -> Array:
+        unlabelled, labels = np.isnan(rows.labels), np.nan_to_num(rows.labels)
+        ours, theirs = (
+            np.where(unlabelled, np.nan, event_losses(model.task.name, own, labels)) for own in (live, good)
+        )
+        contest, led = self._status.contest.after(ours, theirs, model.task.classifies)
+        self._status = replace(self._status, contest=contest)
+        return led
 
     @property
     def loss_ratio(self) -> float | None:
@@ -72,7 +99,7 @@ class Guard:
         """In place of `review`, for labels that are known to be wrong. The next review takes them back."""
         if live.settings.guard:
             self._good, self._trial = self._good or live.copy(), self._trial[:0]
-            self._status = replace(self._status, quarantined=True, distrusted=True)
+            self._status = replace(self._status, quarantined=True)
 
     def review(self, live: Model, batch: Forecast) -> Model | None:
         """Look at a mini-batch before it is learned. Returns the model to roll back to, if it is time."""
@@ -121,8 +148,8 @@ class Guard:
             case Outcome.ACCEPT:
                 log.info("the change in the labels has lasted, and is taken to be real")
                 self._good = live.copy()
-            case Outcome.STAND_IN:
-                log.warning("the labels contradict the last good state, which makes the predictions for now")
+            case Outcome.WAIT if verdict.after.distrusted and not trial.before.distrusted:
+                log.warning("the labels contradict the last good state; nothing is promoted until they end or last")
             case Outcome.ROLL_BACK:
                 log.warning(
                     "rolling back %s events: the live model's mean loss is %.4g, and its last good state's is %.4g",

@@ -9,18 +9,23 @@ import numpy as np
 
 from ..model.arrays import Array, State, copied, nest, section
 from ..model.changes import Changes, Touched, collect_changes
+from ..model.correction.correction import Correction
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows
+from ..model.decoding import RowDecoder
 from ..model.memory import memory_of
 from ..model.model import Forecast, Model
 from ..model.rare_history import history_for
 from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..model.store.version import Header, Version
+from .contest import Contest
 from .guard import Guard
 from .records import Sources
 from .refresh import Refresher
 from .settings import LearnerSettings
+from .units import Units
+from .weights import WeightBound
 from .window import Recent
 
 log = logging.getLogger(__name__)
@@ -69,17 +74,38 @@ class Learner:
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(history_for(model.task, model.settings, section(arrays, "history")), executor)
         self.memory = memory_of(model.schema, copied(section(arrays, "memory")))
+        corrects, rescales = model.settings.correction, not model.task.classifies and model.settings.preset != "paper"
+        self._correction = Correction(model, copied(section(arrays, "correction"))) if corrects else None
+        self._units = Units(section(arrays, "units")) if rescales else None
+        self._weights = WeightBound(model.task, section(arrays, "weights"))
         self._pending: list[tuple[Forecast, Sources]] = []
         self._pending_since: float | None = None
         if pending := section(arrays, "pending"):
             self._pending.append((Forecast(**section(pending, "events")), Sources(**section(pending, "sources"))))
 
-    def predict(self, rows: Rows) -> tuple[Forecast, Array]:
-        """The live model's forecast, and the predictions to publish. The memory counts each event that comes here."""
+    def predict(self, rows: Rows, prompt: bool = False) -> tuple[Forecast, Array]:
+        """The live model's forecast, and the predictions to publish. The memory counts each event that comes here.
+
+        With `prompt`, each row's label is known once that row is predicted. Otherwise labels wait for `absorb`.
+        """
         if self.memory:
-            rows = self.memory.observe(rows, doubt_labels=self.guard.distrusts_labels)
-        forecast, stand_in = self.model.predict(rows), self._pinned or self.guard.stand_in
-        return forecast, stand_in.predictions(rows) if stand_in else forecast.predictions
+            rows = self.memory.observe(rows, doubt_labels=self.guard.quarantined)
+        forecast = self.model.predict(rows)
+        predictions = forecast.predictions
+        if self._correction and not self.progress.paused:
+            self._correction.correct(self.model, forecast, self._weights.bounded(rows.weights) if prompt else None)
+            predictions = forecast.corrected
+        return forecast, self._pinned.predictions(rows) if self._pinned else self.guard.choose(
+            rows, predictions, prompt
+        )
+
+    def warm_up(self) -> None:
+        """Compile the inner loops that the model's own warm-up does not reach."""
+        forecast = self.model.predict(RowDecoder(self.model.schema).blank(2))
+        if self._correction:
+            Correction(self.model, {}).correct(self.model, forecast)
+        if self.model.settings.guard:
+            Contest().after(np.zeros(0), np.zeros(0), True)
 
     def process(self, rows: Rows, sources: Sources) -> Array:
         """Predict events that bring their labels. It stops to learn wherever a mini-batch fills, so the
@@ -90,12 +116,19 @@ class Learner:
         while start < len(rows):
             last = labelled.searchsorted(start) + self._room - 1
             stop = labelled[last] + 1 if last < len(labelled) else len(rows)
-            forecast, predictions[start:stop] = self.predict(rows[start:stop])
-            self.absorb(forecast, sources[start:stop])
+            forecast, predictions[start:stop] = self.predict(rows[start:stop], prompt=True)
+            self._hold(forecast, sources[start:stop])
             start = stop
         return predictions
 
     def absorb(self, forecast: Forecast, sources: Sources) -> None:
+        """Take in the labels of events that were predicted without `prompt`."""
+        if self._correction and not self.progress.paused:
+            self._correction.learn(self.model, forecast, self._weights.bounded(forecast.weights))
+        self.guard.note_labels(forecast)
+        self._hold(forecast, sources)
+
+    def _hold(self, forecast: Forecast, sources: Sources) -> None:
         """Add the labelled ones of predicted events to the mini-batch, and learn each time that it fills."""
         if (unlabelled := np.isnan(forecast.labels)).any():
             forecast, sources = forecast[~unlabelled], sources[~unlabelled]
@@ -127,7 +160,7 @@ class Learner:
         progress, outcomes = self.progress, self.progress.outcomes
         batch, sources = self._joined_pending()
         self._pending, self._pending_since, progress.pending = [], None, 0
-        self.recent.add(batch)
+        self.recent.add(batch.as_answered())
         if progress.paused:
             outcomes["paused"] += len(batch)
             return
@@ -136,9 +169,10 @@ class Learner:
             self.guard.quarantine(self.model)
         elif restored := self.guard.review(self.model, batch):
             batch = self._roll_back(restored, batch)
+        if self.guard.good is not good:
+            self._keep_labels()
+        batch = self._in_the_models_units(batch)
         if self.memory:
-            if self.guard.good is not good:
-                self.memory.keep_labels()
             self.memory.learn(batch, self.model.task.tempered_targets(batch.labels, batch.predictions))
         if (rate := self.model.settings.negative_rate) < 1:
             batch, kept = sample_negatives(batch, rate, outcomes["learned"] + outcomes["sampled_out"])
@@ -146,6 +180,22 @@ class Learner:
             sources = sources[kept]
         if len(batch):
             self._learn(batch, sources)
+
+    def _keep_labels(self) -> None:
+        if self.memory:
+            self.memory.keep_labels()
+        if self._correction:
+            self._correction.keep()
+
+    def _in_the_models_units(self, batch: Forecast) -> Forecast:
+        weights, task = batch.weights, self.model.task
+        batch.weights = self._weights.bounded(weights)  # in place, to keep what the forecast has prepared
+        self._weights.follow(weights)
+        if self._units:
+            batch = self._units.review(self.model, batch)
+        if self._correction and self.model.task is not task:
+            self._correction.take_back()
+        return batch
 
     def _learn(self, batch: Forecast, sources: Sources) -> None:
         progress = self.progress
@@ -165,6 +215,10 @@ class Learner:
         self._refresher.forget(undone, self.model.counts.learned)
         if self.memory:
             self.memory.take_back_labels()
+        if self._correction:
+            self._correction.take_back()
+        if self._units:
+            self._units.forget()
         self.model = restored
         return restored.predict(batch)
 
@@ -208,11 +262,13 @@ class Learner:
         return nest(model=self.model.touched(), memory=self.memory.touched() if self.memory else {})
 
     def _changing(self) -> State:
-        return self._predicting() | nest(history=self._refresher.history.state())
+        correction = self._correction.state() if self._correction else {}
+        return self._predicting() | nest(history=self._refresher.history.state(), correction=correction)
 
     def _settled(self) -> State:
         """Arrays that are never changed in place."""
-        arrays = nest(guard=self.guard.state())
+        arrays = nest(guard=self.guard.state(), weights=self._weights.state())
+        arrays |= nest(units=self._units.state() if self._units else {})
         if self._pending:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))

@@ -95,7 +95,7 @@ class LearningSession(Session):
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         if not self._label_topic:
             events = self._decode(records)
-            return self._answers(events, self._learner.process(events.rows, Sources.of(events.records)))
+            return self._answers(events, self.take_rows(events.rows, Sources.of(events.records)))
         pieces = []
         for start in range(0, max(len(records), 1), _SLICE):
             mixed = records[start : start + _SLICE]
@@ -103,6 +103,10 @@ class LearningSession(Session):
             answers.rejected.extend(self._take_labels([r for r in mixed if r.topic == self._label_topic], clock))
             pieces.append(answers)
         return Answers.join(pieces)
+
+    def take_rows(self, rows: Rows, sources: Sources) -> Array:
+        """Each row's label is known before the next row is predicted."""
+        return self._learner.process(rows, sources)
 
     def take_block(self, rows: Rows, sources: Sources, stamps: Stamps | None = None) -> Array:
         """Predict all of `rows` before any is learned. With `stamps`, those without a label wait for it."""
@@ -138,6 +142,7 @@ class LearningSession(Session):
 
     def warm_up(self) -> None:
         super().warm_up()
+        self._learner.warm_up()
         if self._label_topic:
             compile_rules()
 

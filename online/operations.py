@@ -5,7 +5,7 @@ import copy
 import numpy as np
 from msgspec.structs import replace
 
-from ..model.arrays import State, nest, section, without
+from ..model.arrays import State, nest, section
 from ..model.carry_over import carried_labels, carried_over
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
@@ -43,7 +43,7 @@ def _kept(progress: Progress) -> int:
 
 def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     """The model of `source` with the progress of `current`."""
-    header, held = current.header, without(current.arrays, "model", "memory", "history", "guard", "awaited")
+    header, held = current.header, nest(pending=section(current.arrays, "pending"))
     if snapshot != header.snapshot:
         header.progress.pinned = None
         held = _converted(held, header.origin.schema, Model.of(source))

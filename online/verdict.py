@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..model.arrays import Array
+from .contest import Contest
 
 TRIAL_EVENTS = 256
 JUMP = 1.5  # a loss this many times another is of a different kind
@@ -30,8 +31,9 @@ class GuardState(msgspec.Struct, frozen=True):
     suspect_for: int = 0  # and for which the labels were suspect
     agreement: float = 0.0  # the sum, over the suspect events, of their correlation with the good state
     flooded: bool = False  # the labels have been suspect for long
-    distrusted: bool = False  # they contradict the good state, which predicts until that is settled
+    distrusted: bool = False  # they were the opposite of what the good state expects, or far off its scale
     quarantined: bool = False  # the live model has learned labels that are known to be wrong
+    contest: Contest = Contest()
 
     def settled(self) -> "GuardState":
         return GuardState(self.recent_loss, self.usual_loss, self.seen)
@@ -53,7 +55,6 @@ class Outcome(Enum):
     PASS = auto()  # all is well, and the good state stays
     RENEW = auto()  # all is well, and the live model becomes the good state
     WAIT = auto()  # promote nothing, and try again
-    STAND_IN = auto()  # as WAIT, and from now on the good state makes the published predictions
     ACCEPT = auto()  # the change has lasted, so the live model becomes the good state
     ROLL_BACK = auto()
 
@@ -84,8 +85,8 @@ def judge(trial: Trial) -> Verdict:
     )
 
     # After opposite labels the live model may seem well, while its trees' history is still spoilt.
-    flood_is_over = before.flooded and not suspect and (worse or before.distrusted)
-    if flood_is_over or (worse and before.flooded and live > _ABSURD * good) or after.worse_for >= _PERSISTENT:
+    flood_is_over = not suspect and (worse or (before.distrusted and good <= live))
+    if (before.flooded and (flood_is_over or (worse and live > _ABSURD * good))) or after.worse_for >= _PERSISTENT:
         return Verdict(Outcome.ROLL_BACK, before.settled())
     if not (worse or suspect):
         return Verdict(Outcome.RENEW if trial.renewal_due and familiar else Outcome.PASS, before.settled())
@@ -93,10 +94,9 @@ def judge(trial: Trial) -> Verdict:
         return Verdict(Outcome.ACCEPT, replace(before.settled(), usual_loss=before.recent_loss))
 
     opposite = after.suspect_for > worth and after.agreement < -_SURE * after.suspect_for**0.5
-    distrusted = before.distrusted or bool(opposite and good > 2 * live)
+    distrusted = before.distrusted or bool((opposite or (absurd and after.suspect_for > worth)) and good > 2 * live)
     flooded = before.flooded or distrusted or after.suspect_for >= _PERSISTENT
-    outcome = Outcome.STAND_IN if distrusted and not before.distrusted else Outcome.WAIT
-    return Verdict(outcome, replace(after, distrusted=distrusted, flooded=flooded))
+    return Verdict(Outcome.WAIT, replace(after, distrusted=distrusted, flooded=flooded))
 
 
 def _agreement(expected: Array, targets: Array) -> float:

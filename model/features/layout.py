@@ -32,6 +32,7 @@ class Layout:
         self.features = [*map(Feature, blueprint.schema.numeric), *(f for e in self._encoders for f in e.features)]
         self.recent = np.array([feature.recent for feature in self.features], bool)
         self.table_shares = state.get("table_shares", np.zeros(0))  # of the table that the model was made from
+        self.table_variety = state.get("table_variety", np.zeros(0))  # how many values recurred there in each field
 
     @classmethod
     def fit(cls, blueprint: Blueprint, rows: Rows) -> "Layout":
@@ -41,6 +42,8 @@ class Layout:
         for encoder in layout._encoders:
             encoder.add_tables()
         layout.table_shares = np.array(list(layout.shares(sample).values()))
+        keys = layout.keys(sample, layout.slots(sample))
+        layout.table_variety = np.array([(np.unique(own, return_counts=True)[1] > 2).sum() for own in keys.T])
         return layout
 
     @property
@@ -49,7 +52,8 @@ class Layout:
 
     def state(self) -> State:
         own = {encoder.kind: encoder.state() for encoder in self._encoders}
-        return nest(tables=self.tables.state(), **own) | {"table_shares": self.table_shares}
+        of_table = {"table_shares": self.table_shares, "table_variety": self.table_variety}
+        return nest(tables=self.tables.state(), **own) | of_table
 
     def touched(self) -> dict[str, Touched]:
         own = {encoder.kind: encoder.touched() for encoder in self._encoders}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .factors import Factors
 from .linear import Linear
 from .network import Network
 from .part import Part
@@ -13,4 +14,5 @@ PARTS: list[type[Part[Any]]] = [
     Trees,
     Linear,
     TokenScores,
+    Factors,
 ]

@@ -12,6 +12,7 @@ from numba import njit
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..fading import left_after
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..task import link_in_place
@@ -82,13 +83,6 @@ def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
     return hashed
 
 
-@njit(cache=True, inline="always")
-def _left(elapsed: float, time_constant: float) -> float:
-    """Close to exp(-elapsed / time_constant), and much cheaper."""
-    x = elapsed * (1 / time_constant)
-    return 1 / (1 + x * (1 + x * (0.5 + x * (1 / 6))))
-
-
 @njit(cache=True, nogil=True, error_model="numpy")
 def _scores(
     table: Array, slots: Array, bias: Array, pairs: Array, pair_slots: Array, now: float, outputs: int
@@ -97,16 +91,16 @@ def _scores(
     for event in range(len(slots)):
         for output in range(outputs):
             first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            slow, fast = _left(now - bias[0, 0], _SLOW.events) * bias[0, first], 0.0
+            slow, fast = left_after(now - bias[0, 0], _SLOW.events) * bias[0, first], 0.0
             for field in range(slots.shape[1]):
                 slot = slots[event, field]
-                slow += _left(now - table[slot, 0], _SLOW.events) * table[slot, first]
-                fast += _left(now - table[slot, 0], _FAST.events) * table[slot, second]
+                slow += left_after(now - table[slot, 0], _SLOW.events) * table[slot, first]
+                fast += left_after(now - table[slot, 0], _FAST.events) * table[slot, second]
             for pair in range(pair_slots.shape[1]):
                 slot = pair_slots[event, pair]
-                slow += _left(now - pairs[slot, 0], _PAIRS.events) * pairs[slot, first]
+                slow += left_after(now - pairs[slot, 0], _PAIRS.events) * pairs[slot, first]
             scores[event, 0, output], scores[event, 1, output] = slow, fast
-            scores[event, 2, output] = _left(now - bias[0, 0], _LEVEL.events) * bias[0, second]
+            scores[event, 2, output] = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
     return scores
 
 
@@ -128,7 +122,7 @@ def _learn(
 
     def age(rows: Array, slot: int, place: int, now: float, time_constant: float, prior: float) -> tuple[float, float]:
         """Let a weight drift until `now`. Returns its mean and its variance."""
-        left = _left(now - rows[slot, 0], time_constant)
+        left = left_after(now - rows[slot, 0], time_constant)
         rows[slot, place] *= left
         rows[slot, place + 1] *= left * left
         return rows[slot, place], prior * (1 - rows[slot, place + 1])

@@ -25,6 +25,8 @@ class Network(Part[_Forward]):
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._blueprint, self._layout, self._tables = blueprint, layout, layout.tables
         self._student = Student(blueprint.task, state)
+        readout = self._student.weights.get("gbdt2nn.readout.weight")
+        self.embedding_size = 0 if readout is None else readout.size
 
     def state(self) -> State:
         return self._student.state()
@@ -40,6 +42,10 @@ class Network(Part[_Forward]):
 
     def scores(self, encoded: Encoded, work: _Forward) -> Array:
         return work.activations.scores[:, None]
+
+    def embeddings(self, work: _Forward) -> Array:
+        assert work.activations.gbdt2nn
+        return np.concatenate(work.activations.gbdt2nn.values[-1], axis=1)
 
     def learn(self, lesson: Lesson, work: _Forward) -> bool:
         settings, embeddings = self._blueprint.settings, self._tables["embeddings"]

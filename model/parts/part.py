@@ -30,6 +30,7 @@ class Part(Generic[Work]):
     switches: ClassVar[tuple[str, ...]]  # the names in --without that together leave it out
     score_names: ClassVar[tuple[str, ...]]  # the mix has a weight for each
     first_say: ClassVar[int] = 1  # its share of the mix before any label, beside the other parts' shares
+    embedding_size = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         """What it keeps for each slot belongs in `layout.tables`, and the rest in `state`."""
@@ -60,6 +61,10 @@ class Part(Generic[Work]):
 
     def scores(self, encoded: Encoded, work: Work) -> Array:
         """[n, score names, outputs], before the link. It changes nothing, and reads no label."""
+        raise NotImplementedError
+
+    def embeddings(self, work: Work) -> Array:
+        """float32 [n, `embedding_size`]: places at which events that this part treats alike lie close together."""
         raise NotImplementedError
 
     def learn(self, lesson: Lesson, work: Work) -> bool:

@@ -1,5 +1,6 @@
 """A table as a stream: which rows are offline, and when each event and each label comes."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -110,11 +111,17 @@ class Replay:
         """Each block, and the rows whose labels have come since the block before it."""
         arrivals = np.append(self.waiting, np.arange(self.warmup, len(self.rows)))
         arrivals = arrivals[np.argsort(self.label_times[arrivals], kind="stable")]
-        times, delivered = self.label_times[arrivals], 0
-        for start in range(self.warmup, len(self.rows), self.block):
-            known = int(times.searchsorted(self.now(start)))
-            yield slice(start, min(start + self.block, len(self.rows))), arrivals[delivered:known]
-            delivered = known
+        starts = np.arange(self.warmup, len(self.rows), self.block)
+        known = self.label_times[arrivals].searchsorted(
+            starts if self.event_times is None else self.event_times[starts]
+        )
+        if self.block == 1 and self.event_times is not None:  # events between which nothing is learned go together
+            settled = np.sort(self.settled_times).searchsorted(self.event_times[starts])
+            news = (np.diff(known + settled, prepend=-1) > 0) | (starts % 256 == 0)
+            starts, known = starts[news], known[news]
+        edges, delivered = [*starts.tolist(), len(self.rows)], [0, *known.tolist()]
+        for span, came in zip(itertools.pairwise(edges), itertools.pairwise(delivered), strict=True):
+            yield slice(*span), arrivals[slice(*came)]
 
     def score(self, predictions: Array) -> dict[str, float]:
         return scores.score(self.schema.task, predictions, self.stream.labels, self.stream.weights)

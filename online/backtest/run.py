@@ -1,4 +1,4 @@
-"""Replays a table through the stream's learner: predict a whole block, then learn from it."""
+"""Replays a table through the stream's learner, event by event or in blocks that are predicted whole."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...bootstrap.remembering import blocks
 from ...bootstrap.report import Observer, Report
 from ...bootstrap.settings import DeviceSettings
 from ...bootstrap.training import train
@@ -24,6 +25,7 @@ from ..session import Session
 from .replay import Replay, join_settings
 
 LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
+_STRETCH = 256  # rows between two looks at the mix, event by event
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,21 @@ def stream(replay: Replay, session: LearningSession, observer: Observer) -> tupl
     """The predictions, and the mix's weights at each block."""
     rows, times = replay.rows, replay.event_times
     predictions, weights = [], []
-    for block, labelled in observer.track("Stream", replay.blocks(), -(-len(replay.stream) // replay.block)):
+    if replay.block == 1 and times is None:
+        spans = blocks(len(rows), _STRETCH, replay.warmup)
+        for span in observer.track("Stream", spans, len(spans)):
+            numbers = np.arange(span.start, span.stop)
+            weights.append(list(session.model.mix_weights().values()))
+            predictions.append(session.take_rows(rows[span], Sources(0 * numbers, numbers)))
+        return np.concatenate(predictions), np.array(weights)
+    steps = list(replay.blocks())
+    for block, labelled in observer.track("Stream", steps, len(steps)):
         numbers = np.arange(block.start, block.stop)
         if times is not None:
             session.take_labels(Stamps.numbered(labelled, replay.label_times[labelled]), rows.labels[labelled])
             session.advance(replay.now(block.start))
-        session.flush()
+        if replay.block > 1:
+            session.flush()
         weights.append(list(session.model.mix_weights().values()))
         events, stamps = rows[block], None
         if times is not None:

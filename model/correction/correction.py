@@ -1,0 +1,105 @@
+"""corrected score = slow score + trust * (weights . signals), event by event."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from ..arrays import Array, State, copied, nest, section
+from ..model import Forecast, Model
+from ..task import link_in_place
+from . import signals as news
+from . import weighing
+from .signals import IDLE, SIGNALS, SLOW, Signals
+from .weighing import PROPOSAL, Weighing
+
+_LARGEST_CHANGE = {True: 15.0, False: 1e6}  # by whether the task classifies
+
+
+class _Events(NamedTuple):
+    rows: Array  # int64 [n, fields]: in the filters' table
+    embeddings: Array  # float32 [n, embedding], or [n, 0] if they are not at hand
+    signals: Array  # float32 [n, signals and the proposal, outputs]; the slow score is there from the start
+    targets: Array  # NaN for an event that is not to be learned
+    weights: Array
+
+
+class Correction:
+    """It belongs to the learner: a model that is not told each label at once has no use for it."""
+
+    def __init__(self, model: Model, state: State) -> None:
+        """The correction works on `state` itself."""
+        self._sizes = model.task.outputs, model.embedding_size
+        self._signals = Signals(**section(state, "signals")) if state else Signals.start(*self._sizes)
+        self._weighing, self._kept = (
+            Weighing(**section(state, name)) if state else Weighing.start() for name in ("weighing", "kept")
+        )
+
+    def state(self) -> State:
+        return nest(signals=self._signals._asdict(), weighing=self._weighing._asdict(), kept=self._kept._asdict())
+
+    def keep(self) -> None:
+        """The labels so far are good."""
+        self._kept = Weighing(**copied(self._weighing._asdict()))
+
+    def take_back(self) -> None:
+        """Forget the labels since the last `keep`."""
+        self._signals, self._weighing = Signals.start(*self._sizes), Weighing(**copied(self._kept._asdict()))
+
+    def correct(self, model: Model, forecast: Forecast, weights: Array | None = None) -> None:
+        """Add `signals` and `corrected` to a new forecast. With `weights`, each label counts from the next event on."""
+        forecast.signals = np.zeros((len(forecast), SIGNALS + 1, model.task.outputs), np.float32)
+        forecast.signals[:, SLOW] = model.slow_scores(forecast)
+        forecast.corrected = model.task.predictions(self._run(model, forecast, weights, arriving=True))
+
+    def learn(self, model: Model, forecast: Forecast, weights: Array) -> None:
+        """Labels that have come some time after their events were corrected."""
+        if "signals" in vars(forecast):
+            self._run(model, forecast, weights, arriving=False)
+
+    def _run(self, model: Model, forecast: Forecast, weights: Array | None, arriving: bool) -> Array:
+        targets = model.task.targets(forecast.labels).astype(np.float64)
+        targets[np.isnan(forecast.labels) | (True if weights is None else weights <= 0)] = np.nan
+        events = _Events(
+            news.filter_rows(model.keys(forecast), len(self._signals.filters)),
+            model.embeddings(forecast),
+            np.ascontiguousarray(forecast.signals),
+            targets,
+            np.zeros(len(forecast)) if weights is None else model.task.weights(weights),
+        )
+        classifies = model.task.classifies
+        return _steps(self._signals, self._weighing, events, arriving, classifies, _LARGEST_CHANGE[classifies])
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _steps(state: Signals, weighed: Weighing, events: _Events, arriving: bool, classifies: bool, limit: float) -> Array:
+    """The corrected scores, if the events are `arriving`."""
+    count, outputs = events.targets.shape
+    scores, slow, expected = np.zeros((count, outputs)), np.empty(outputs), np.empty(outputs)
+    embedded = events.embeddings.shape[1] > 0
+    inputs, room = np.empty(len(state.centre) + 1 if embedded else 0), np.empty((5, SIGNALS + outputs))
+    filter_room = np.empty((2, outputs))
+    for event in range(count):
+        signals, rows, target = events.signals[event], events.rows[event], events.targets[event]
+        for output in range(outputs):
+            slow[output] = expected[output] = signals[SLOW, output]
+        link_in_place(expected, classifies)
+        if embedded:
+            news.place(state, events.embeddings[event], inputs)
+        if arriving:
+            news.read(state, rows, inputs, slow, expected, signals)
+            for output in range(outputs):
+                signals[PROPOSAL, output] = min(max(weighing.propose(weighed, signals, output), -limit), limit)
+                scores[event, output] = slow[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
+            state.counts[IDLE] += 1
+        if np.isnan(target[0] + slow[0]):
+            continue
+        if not classifies:
+            target[0] = weighing.tempered(weighed, slow[0], target[0])
+        weight = events.weights[event]
+        weighing.learn(weighed, signals, target, weight, classifies, room)
+        news.learn_filters(state, rows, slow, target, weight, classifies, filter_room)
+        if embedded:
+            news.learn_readout(state, events.embeddings[event], inputs, slow, target, weight, classifies)
+        news.learn_means(state, slow, expected, target, weight)
+    return scores

@@ -1,0 +1,177 @@
+"""What the latest labels say about the next event, beside its slow score: the mix's, which learns in mini-batches.
+
+Time counts labels. Events that have come since the last label fade every signal, so that none outlives its news.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from numba import njit
+
+from ..arrays import Array
+from ..fading import left_after
+from ..task import link_in_place
+
+_HALF_LIVES = 0.25, 2.0, 16.0
+_RATES = tuple(1 - 0.5 ** (1 / half_life) for half_life in _HALF_LIVES)
+_FILTER_EVENTS, _FILTER_PRIORS = (20.0, 300.0), (3.0, 1.0)  # time constants, and variances that the fields share
+_READOUT_EVENTS, _READOUT_PRIOR = 300.0, 10.0
+_READOUT_LEVEL = 3.0  # the input that stands for a constant
+_WIDEST_READOUT = 64
+_CENTRE_EVENTS = 4096
+_ROWS = 2**14
+
+SLOW, _CONSTANT, _MEANS = range(3)
+_FILTERS = _MEANS + 3 * len(_HALF_LIVES)
+_READOUT = _FILTERS + len(_FILTER_EVENTS)
+SIGNALS = _READOUT + 1
+_LABELS, IDLE, _EMBEDDED, _SPREAD = range(4)
+
+
+class Signals(NamedTuple):
+    counts: Array
+    means: Array  # [half-lives, (residual, target, slow score), outputs]
+    # Two diagonal Kalman filters of the residual by each field's hashed value, with rows as the linear part's.
+    filters: Array
+    # A full Kalman filter of the residual by GBDT2NN's leaf embedding: events that the trees treat alike move together.
+    centre: Array
+    readout: Array  # [outputs, embedding and a constant]
+    covariance: Array
+
+    @classmethod
+    def start(cls, outputs: int, embedding_size: int) -> Self:
+        width = min(embedding_size, _WIDEST_READOUT)
+        means = np.zeros((len(_HALF_LIVES), 3, outputs))
+        filters = np.zeros((max(_ROWS // outputs, 1024), 1 + 2 * len(_FILTER_EVENTS) * outputs))
+        covariance = np.eye(width + 1) * _READOUT_PRIOR / max(width, 1)
+        return cls(np.zeros(4), means, filters, np.zeros(width), np.zeros((outputs, width + 1)), covariance)
+
+
+@njit(cache=True, nogil=True)
+def filter_rows(keys: Array, rows: int) -> Array:
+    u = np.uint64
+    hashed = np.empty(keys.shape, np.int64)
+    for event in range(keys.shape[0]):
+        for field in range(keys.shape[1]):
+            mixed = (keys[event, field] + u(field)) * u(0x9E3779B97F4A7C15)
+            hashed[event, field] = ((mixed >> u(32)) * u(rows)) >> u(32)
+    return hashed
+
+
+@njit(cache=True, error_model="numpy", inline="always")
+def place(state: Signals, embedding: Array, inputs: Array) -> None:
+    """Fill in the readout's `inputs`: the embedding, centred and scaled, and the constant."""
+    scale = 1 / np.sqrt(state.counts[_SPREAD]) if state.counts[_SPREAD] > 0 else 0.0
+    for i in range(len(state.centre)):
+        value = (embedding[i] - state.centre[i]) * scale
+        inputs[i] = min(max(value, -10.0), 10.0) if value == value else 0.0
+    inputs[-1] = _READOUT_LEVEL
+
+
+@njit(cache=True, error_model="numpy", inline="always")
+def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Array, signals: Array) -> None:
+    """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its slow score through the link."""
+    outputs, idle, table = len(slow), state.counts[IDLE], state.filters
+    now, means = state.counts[_LABELS] + idle, state.means
+    for output in range(outputs):
+        signals[SLOW, output], signals[_CONSTANT, output] = slow[output], 1.0
+        for span in range(len(_RATES)):
+            left = (1 - _RATES[span]) ** min(idle, 1000.0) if idle else 1.0
+            left = left if left > 1e-6 and state.counts[_LABELS] else 0.0
+            signals[_MEANS + 3 * span, output] = left * means[span, 0, output]
+            signals[_MEANS + 3 * span + 1, output] = left * (means[span, 1, output] - expected[output])
+            signals[_MEANS + 3 * span + 2, output] = left * (means[span, 2, output] - slow[output])
+        for speed in range(len(_FILTER_EVENTS)):
+            total, column = 0.0, 1 + 2 * (speed * outputs + output)
+            for row in rows:
+                total += left_after(now - table[row, 0], _FILTER_EVENTS[speed]) * table[row, column]
+            signals[_FILTERS + speed, output] = total
+        total = 0.0
+        for i in range(len(inputs)):
+            total += state.readout[output, i] * inputs[i]
+        signals[_READOUT, output] = total * left_after(idle, _READOUT_EVENTS)
+
+
+@njit(cache=True, error_model="numpy", inline="always")
+def learn_means(state: Signals, slow: Array, expected: Array, target: Array, weight: float) -> None:
+    """Call it last for each label, as it moves the time on."""
+    means, seen = state.means, state.counts[_LABELS]
+    for span in range(len(_RATES)):
+        rate = max(_RATES[span] * min(weight, 1.0), 1 / (seen + 1))
+        for output in range(len(slow)):
+            means[span, 0, output] += rate * (target[output] - expected[output] - means[span, 0, output])
+            means[span, 1, output] += rate * (target[output] - means[span, 1, output])
+            means[span, 2, output] += rate * (slow[output] - means[span, 2, output])
+    state.counts[_LABELS], state.counts[IDLE] = seen + 1, 0
+
+
+@njit(cache=True, error_model="numpy", inline="always")
+def learn_filters(
+    state: Signals, rows: Array, slow: Array, target: Array, weight: float, classifies: bool, room: Array
+) -> None:
+    """`room` is [2, outputs], to work in."""
+    outputs, table, now = len(slow), state.filters, state.counts[_LABELS]
+    expected, variances = room[0], room[1]
+    for speed in range(len(_FILTER_EVENTS)):
+        prior = _FILTER_PRIORS[speed] / len(rows)
+        for output in range(outputs):
+            expected[output], variances[output] = slow[output], 0.0
+        for row in rows:
+            left = left_after(now - table[row, 0], _FILTER_EVENTS[speed])
+            for output in range(outputs):
+                column = 1 + 2 * (speed * outputs + output)
+                table[row, column] *= left
+                table[row, column + 1] *= left * left
+                expected[output] += table[row, column]
+                variances[output] += prior * (1 - table[row, column + 1])
+        link_in_place(expected, classifies)
+        for output in range(outputs):
+            column = 1 + 2 * (speed * outputs + output)
+            curvature = weight * (expected[output] * (1 - expected[output]) if classifies else 1.0)
+            damping = prior / (1 + curvature * variances[output])
+            step, certainty = weight * (target[output] - expected[output]) * damping, curvature * damping
+            for row in rows:
+                kept = 1 - table[row, column + 1]
+                table[row, column] += kept * step
+                table[row, column + 1] += kept * kept * certainty
+    for row in rows:
+        table[row, 0] = now
+
+
+@njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+def learn_readout(
+    state: Signals, embedding: Array, inputs: Array, slow: Array, target: Array, weight: float, classifies: bool
+) -> None:
+    """The outputs share one covariance."""
+    readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), len(slow)
+    expected, gain, variance = slow.copy(), np.empty(width), 0.0
+    for i in range(width):
+        total = 0.0
+        for j in range(width):
+            total += covariance[i, j] * inputs[j]
+        gain[i], variance = total, variance + total * inputs[i]
+    for output in range(outputs):
+        for i in range(width):
+            expected[output] += readout[output, i] * inputs[i]
+    link_in_place(expected, classifies)
+    curvature = 0.0
+    for output in range(outputs):
+        curvature = max(curvature, weight * (expected[output] * (1 - expected[output]) if classifies else 1.0))
+    damping, left = 1 / (1 + curvature * variance), 1 - 1 / _READOUT_EVENTS
+    for output in range(outputs):
+        step = weight * (target[output] - expected[output]) * damping
+        for i in range(width):
+            readout[output, i] = left * (readout[output, i] + gain[i] * step)
+    for i in range(width):
+        lost = gain[i] * curvature * damping
+        for j in range(width):
+            covariance[i, j] = (covariance[i, j] - lost * gain[j]) * (left * left)
+        covariance[i, i] += _READOUT_PRIOR / (width - 1) * (1 - left * left)
+
+    rate, spread = 1 / min(state.counts[_EMBEDDED] + 1, _CENTRE_EVENTS), 0.0
+    for i in range(width - 1):
+        if np.isfinite(embedding[i]):
+            state.centre[i] += rate * (embedding[i] - state.centre[i])
+            spread += (embedding[i] - state.centre[i]) ** 2 / (width - 1)
+    state.counts[_SPREAD] += rate * (spread - state.counts[_SPREAD])
+    state.counts[_EMBEDDED] += 1

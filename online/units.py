@@ -1,0 +1,66 @@
+"""Notices when a regression's label changes its unit, as from euros to cents, and has the model change with it.
+
+Learning such a change weight by weight would take longer than learning the task did.
+"""
+
+import logging
+
+import numpy as np
+
+from ..model.arrays import Array, State
+from ..model.model import Forecast, Model
+
+log = logging.getLogger(__name__)
+_LASTING, _DOUBTFUL = 64, 8  # events in a run of labels that are mostly far off
+_OFF = 3.0  # in usual errors
+_FAR = 3.0  # a new unit differs by this factor, or by this many standard deviations; the model learns lesser changes
+_USUAL_EVENTS = 4096
+
+
+class Units:
+    def __init__(self, state: State) -> None:
+        self._latest = state.get("latest", np.zeros((0, 2)))  # standardised: the slow score and the label
+        # The events seen, their mean error and its mean square. They start as those of a model that knows nothing.
+        self._usual = state.get("usual", np.array([16, 0.8, 1.0]))
+
+    def state(self) -> State:
+        """They are never changed in place."""
+        return {"latest": self._latest, "usual": self._usual}
+
+    def forget(self) -> None:
+        self._latest = self._latest[:0]
+
+    def review(self, model: Model, batch: Forecast) -> Forecast:
+        """Rescale `model` if it is time. Returns `batch` as the model should learn it."""
+        task, slow = model.task, model.slow_scores(batch)[:, 0]
+        targets = ((batch.labels - task.label_mean) / task.label_scale).clip(-1e30, 1e30)
+        events = np.vstack([self._latest, np.column_stack([slow, targets])])
+        self._latest, (seen, error, square) = events[-_LASTING:], self._usual.tolist()
+        off = np.abs(events[:, 1] - events[:, 0]) > _OFF * error
+        length = int(np.append(0, (off[::-1] - 0.5).cumsum()).argmax())  # of the run that reaches the latest event
+        in_run = np.arange(len(batch)) >= len(batch) - length
+        if length >= _LASTING and off[-_LASTING // 2 :].mean() > 0.5 and (unit := _new_unit(events[-length:], square)):
+            shift, factor = unit
+            log.warning("the label's spread is now %.3g times what it was, and the model changes its unit too", factor)
+            model.rescale(task.label_mean + shift * task.label_scale, factor * task.label_scale)
+            self.forget()
+            labels = np.where(in_run, batch.labels, model.task.predictions(targets[:, None])[:, 0])
+            return batch.replace(labels=labels, predictions=model.task.predictions(slow[:, None]))
+        errors, share = np.minimum(np.abs(targets - slow), 10 * error + 1e-6), len(batch) / (seen + len(batch))
+        means = np.array([error, square]) + share * (np.array([errors.mean(), (errors**2).mean()]) - [error, square])
+        self._usual = np.append(min(seen + len(batch), _USUAL_EVENTS), means)
+        if _DOUBTFUL <= length < _LASTING and off[-length:].mean() > 0.75:  # a new unit may be about to show
+            near = task.predictions(targets.clip(slow - _FAR, slow + _FAR)[:, None])[:, 0]
+            return batch.replace(labels=np.where(in_run, near, batch.labels))
+        return batch
+
+
+def _new_unit(events: Array, noise: float) -> tuple[float, float] | None:
+    """The shift and the factor that take the slow scores to the labels' mean and spread, if they are far off."""
+    slow, targets = events.clip(*np.quantile(events, [0.02, 0.98], axis=0)).T
+    if targets.min() == targets.max():  # a stuck value has no unit
+        return None
+    factor = float(targets.std() / np.sqrt(slow.var() + noise))
+    if 1 / _FAR < factor < _FAR and abs(targets.mean() - slow.mean()) < _FAR:
+        return None
+    return float(targets.mean() - factor * slow.mean()), factor
