@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,27 @@ def lightgbm_retrained(replay: Replay) -> float:
     return replay_loss(replay, retrained_lightgbm(replay, Observer()))
 
 
+def lightgbm_with_latest_labels(replay: Replay) -> float:
+    """Retrained, with the last three labels and their recent means: the stream's, and each category's."""
+    rows, numbers = replay.rows, np.arange(len(replay.rows))
+    known = numbers - (numbers - replay.warmup) % replay.block - 1  # the last row whose label each row may see
+    labels = rows.labels[:, None]
+    if replay.schema.task == "multiclass":
+        labels = 1.0 * (labels == np.arange(len(replay.schema.classes)))
+    label, features = pl.exclude("row", "key"), [rows.numbers]
+    for keys in (np.zeros(len(rows), np.uint64), *rows.categories.T):
+        spans = (2, 8, 64, 512) if len(features) == 1 else (2, 16)
+        seen = [label.shift(lag).name.suffix(f" {lag} back") for lag in range(3 if len(features) == 1 else 1)]
+        seen += [label.ewm_mean(half_life=span).name.suffix(f" over {span}") for span in spans]
+        past = pl.DataFrame(labels).with_columns(row=numbers, key=keys)
+        past = past.select("row", "key", *(own.over("key") for own in seen))
+        asked = pl.DataFrame({"row": known, "key": keys}).join_asof(past, on="row", by="key", check_sortedness=False)
+        features.append(asked.drop("row", "key").to_numpy().astype(np.float32))
+    return lightgbm_retrained(replace(replay, rows=rows.replace(numbers=np.hstack(features))))
+
+
 def vowpal_wabbit(replay: Replay) -> float:
-    """The best of six settings, in hindsight."""
+    """The best of nine settings, in hindsight."""
     schema = replay.schema
     if schema.task == "multiclass":
         return math.nan
@@ -84,5 +104,6 @@ PEERS = {
     "LightGBM frozen": lightgbm_frozen,
     "LightGBM retrained": lightgbm_retrained,
     "Vowpal Wabbit": vowpal_wabbit,
+    "LightGBM with latest labels": lightgbm_with_latest_labels,
     "River ARF": river_forest,
 }

@@ -22,6 +22,8 @@ from .tables import print_markdown
 
 ABLATIONS: dict[str, dict[str, Any]] = {
     "default": {},
+    "without the correction": {"correction": False},
+    "without the network": {"without": ["gbdt2nn", "catnn"]},
     "without GBDT2NN": {"without": ["gbdt2nn"]},
     "without CatNN": {"without": ["catnn"]},
     "without the live teacher": {"without": ["teacher"]},
@@ -29,7 +31,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "without the linear part": {"without": ["linear"]},
     "without decaying statistics": {"half_lives": []},
     "without the guard": {"guard": False},
-    "the default's network alone": {"without": ["teacher", "linear"]},
+    "the default's network alone": {"without": ["teacher", "linear"], "correction": False},
     "`--preset paper`": {"preset": "paper"},
 }
 
@@ -54,12 +56,12 @@ def compare(replays: dict[str, Replay], seeds: int, peers: list[str]) -> None:
     print_markdown(["stream", "deepgbm-stream", *peers, "ours / best peer"], rows)
 
 
-def ablate(replays: dict[str, Replay], seeds: int) -> None:
+def ablate(replays: dict[str, Replay], seeds: int, variants: list[str]) -> None:
     """Losses are ratios to the default's. Time is on the longest stream."""
     longest = max(replays, key=lambda name: len(replays[name].rows))
     rows, default = [], {}
-    for variant, settings in ABLATIONS.items():
-        figures = {name: product(replay, settings, seeds) for name, replay in replays.items()}
+    for variant in dict.fromkeys(["default", *variants]):
+        figures = {name: product(replay, ABLATIONS[variant], seeds) for name, replay in replays.items()}
         default = default or figures
         ratios = [figures[name][0] / default[name][0] for name in replays]
         rows.append([variant, *(f"{ratio:.3f}" for ratio in ratios), f"{figures[longest][1]:.1f}"])
@@ -72,13 +74,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="River takes 2 ms an event")
-    parser.add_argument("--ablation", action="store_true")
+    parser.add_argument("--block", type=int, default=1, help="rows that are predicted before any of them is learned")
+    parser.add_argument("--ablation", nargs="*", choices=ABLATIONS, metavar="VARIANT", help="by default all")
     options = parser.parse_args()
     if not (paths := sorted(options.folder.glob("*.parquet"))):
         parser.error(f"{options.folder} has no Parquet table")
-    replays = {path.stem: Replay.read(path, {"label": "label"}, Observer()) for path in paths}
-    if options.ablation:
-        ablate(replays, options.seeds)
+    replays = {path.stem: Replay.read(path, {"label": "label", "block": options.block}, Observer()) for path in paths}
+    if options.ablation is not None:
+        ablate(replays, options.seeds, options.ablation or list(ABLATIONS))
     else:
         compare(replays, options.seeds, options.peers)
 

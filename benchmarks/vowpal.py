@@ -11,8 +11,8 @@ import polars as pl
 from vowpalwabbit import pyvw
 
 SETTINGS = (
-    *("-l 0.1", "-l 0.5", "-l 2", "-l 0.1 -q cc -q cb -q bb"),
-    *("--sgd --power_t 0 -l 0.005", "--sgd --power_t 0 -l 0.02"),
+    *("-l 0.1", "-l 0.5", "-l 2", "-l 8", "-l 0.1 -q cc -q cb -q bb"),
+    *(f"--sgd --power_t 0 -l {rate}" for rate in (0.005, 0.02, 0.06, 0.2)),
 )
 
 

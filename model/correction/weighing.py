@@ -15,10 +15,11 @@ from .signals import SIGNALS, SLOW
 
 PROPOSAL = SIGNALS  # its place after the signals
 _PRIOR, _DRIFT_EVENTS = 0.3, 1e5  # of the weights: a variance, and the events in which as much is added
-_TRUST_EVENTS, _TRUST_PULL = 8192, 4.0
+_TRUST_EVENTS, _TRUST_PULL = 16_384, 4.0
+_DOUBT = 2.0  # standard errors, which are taken off the trust
 _NOISE_EVENTS, _LEAST_NOISE = 512, 1e-6
 _LARGEST_SURPRISE = 6.0  # in standard deviations
-_SEEN, _SLOW_NOISE, _NOISE, _CURVATURE, _WEIGHTED = range(5)
+_SEEN, _SLOW_NOISE, _NOISE, _CURVATURE, _WEIGHTED, _BURST, _SCATTER = range(7)
 
 
 class Weighing(NamedTuple):
@@ -28,12 +29,16 @@ class Weighing(NamedTuple):
 
     @classmethod
     def start(cls) -> Self:
-        return cls(np.zeros(SIGNALS), np.eye(SIGNALS) * _PRIOR, np.array([0.0, 1.0, 1.0, 0.0, 0.0]))
+        return cls(np.zeros(SIGNALS), np.eye(SIGNALS) * _PRIOR, np.array([0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]))
 
 
 @njit(cache=True, error_model="numpy", inline="always")
 def trust(state: Weighing) -> float:
-    return min(max(state.sums[_WEIGHTED] / (state.sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
+    """Call it on an event's arrival. Labels that came between two arrivals tend to err together, and count as one."""
+    sums = state.sums
+    sums[_SCATTER], sums[_BURST] = sums[_SCATTER] + sums[_BURST] ** 2, 0.0
+    sure = sums[_WEIGHTED] - _DOUBT * np.sqrt(sums[_SCATTER])
+    return min(max(sure / (sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
 
 
 @njit(cache=True, inline="always")
@@ -94,18 +99,21 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, classif
 
 @njit(cache=True, error_model="numpy", inline="always")
 def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
-    share, sums, expected = trust(state), state.sums, room
+    sums, expected, left = state.sums, room, 1 - 1 / _TRUST_EVENTS
+    share = min(max(sums[_WEIGHTED] / (sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
     for output in range(len(target)):
         expected[output] = signals[SLOW, output] + share * signals[PROPOSAL, output]
     link_in_place(expected, classifies)
     centre = _centre(signals, PROPOSAL, expected)
-    sums[_CURVATURE] *= 1 - 1 / _TRUST_EVENTS
-    sums[_WEIGHTED] *= 1 - 1 / _TRUST_EVENTS
+    sums[_CURVATURE] *= left
+    sums[_WEIGHTED] *= left
+    sums[_SCATTER] *= left * left
     for output in range(len(target)):
         error, value = target[output] - expected[output], signals[PROPOSAL, output] - centre
         curvature = weight * _bend(expected, output, error, classifies) * value * value
         sums[_CURVATURE] += curvature
         sums[_WEIGHTED] += curvature * share + weight * error * value
+        sums[_BURST] += curvature * share + weight * error * value
 
 
 @njit(cache=True, inline="always")
