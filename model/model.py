@@ -48,7 +48,7 @@ class Forecast(Rows):
         self.prepared = prepared
 
     @classmethod
-    def join(cls, pieces: Sequence[Self]) -> Self:
+    def join(cls, pieces: Sequence[Any]) -> Self:
         """Where only some were corrected, the others get NaN."""
         fullest = max(map(vars, pieces), key=len)
 

@@ -47,9 +47,8 @@ class Task:
     def with_weight_bound(self, weights: Array) -> "Task":
         """This task, with a bound that all but a few of the table's `weights` keep well within."""
         few = min(_FEW_ROWS, len(weights) // 100)
-        heavy = float(np.partition(weights, -1 - few)[-1 - few])
-        usual = float(np.minimum(weights, 4 * heavy).mean())
-        return replace(self, usual_weight=usual, heaviest_weight=max(10 * usual, 4 * heavy))
+        heaviest = 4 * float(np.partition(weights, -1 - few)[-1 - few])
+        return replace(self, usual_weight=float(np.minimum(weights, heaviest).mean()), heaviest_weight=heaviest)
 
     @property
     def classifies(self) -> bool:

@@ -6,7 +6,7 @@ from numba import njit
 
 from ..model.arrays import Array
 
-_LARGEST_LEAD = 6.0  # so that a few labels overturn it, however long it has held
+_LARGEST_LEAD = 9.0  # so that a few labels overturn it, however long it has held
 _NOISE_EVENTS = 64
 
 

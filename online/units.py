@@ -50,14 +50,15 @@ class Units:
         means = np.array([error, square]) + share * (np.array([errors.mean(), (errors**2).mean()]) - [error, square])
         self._usual = np.append(min(seen + len(batch), _USUAL_EVENTS), means)
         if _DOUBTFUL <= length < _LASTING and off[-length:].mean() > 0.75:  # a new unit may be about to show
-            near = task.predictions(targets.clip(slow - _FAR, slow + _FAR)[:, None])[:, 0]
+            near = task.predictions(targets.clip(slow - error, slow + error)[:, None])[:, 0]
             return batch.replace(labels=np.where(in_run, near, batch.labels))
         return batch
 
 
 def _new_unit(events: Array, noise: float) -> tuple[float, float] | None:
     """The shift and the factor that take the slow scores to the labels' mean and spread, if they are far off."""
-    slow, targets = events.clip(*np.quantile(events, [0.02, 0.98], axis=0)).T
+    events = events[len(events) // 4 :]  # the run may have begun by chance, a little before the change
+    slow, targets = events.clip(*np.quantile(events, [0.05, 0.95], axis=0)).T
     if targets.min() == targets.max():  # a stuck value has no unit
         return None
     factor = float(targets.std() / np.sqrt(slow.var() + noise))

@@ -34,7 +34,7 @@ def role_of_strings(column: pl.Series) -> Finding | None:
         return None
 
     def share(pattern: str) -> float:
-        return pl.Series(sample).str.contains(pattern).sum() / len(sample)
+        return int(pl.Series(sample).str.contains(pattern).sum()) / len(sample)
 
     if share(_BRACKETED) >= 0.9:  # so are such names as [0, 10], but they have one length, and repeat
         lengths = set(map(len, rows := _as_lists(sample)))
@@ -105,4 +105,4 @@ def _as_lists(raw: list[Any]) -> list[list[Any]]:
 def _novel_share(column: pl.Series) -> float:
     """About the chance that the next value is one never seen."""
     present = column.filter(column.str.len_bytes() > 0)
-    return present.is_unique().sum() / max(len(present), 1)
+    return int(present.is_unique().sum()) / max(len(present), 1)

@@ -120,6 +120,9 @@ class Log:
         if not count:
             return
         self._alive.add(serials)
+        if self._form and columns.keys() != {name for name, _, _ in self._form.columns}:
+            self._close_chunk()
+            self._form = None
         form = self._form = self._form or Form.of(self._origin, columns)
         if self._count + count > len(self._serials):
             self._make_room(count, form.width)
@@ -163,10 +166,13 @@ class Log:
             return []
         return [MemoryChunk(self._form, self._tail[: self._count], self._serials[: self._count])]
 
-    def save(self) -> SavedLog:
-        """No record is copied: the latest ones are handed over, and later ones go elsewhere."""
+    def _close_chunk(self) -> None:
         self._chunks += self._open_chunk()
         self._serials, self._count = self._serials[:0], 0
+
+    def save(self) -> SavedLog:
+        """No record is copied: the latest ones are handed over, and later ones go elsewhere."""
+        self._close_chunk()
         self._alive.trim()
         return SavedLog(list(self._chunks), Alive(self._alive.state()))
 

@@ -20,7 +20,7 @@ def empty_table(megabytes: int, outputs: int) -> Array:
 
 
 @njit(cache=True, inline="always")
-def _home(table: Array, key: np.uint64) -> tuple[int, np.float32]:
+def _home(table: Array, key: np.uint64) -> tuple[np.int64, np.float32]:
     """The key's first row, and its check: 24 bits, which a float32 holds exactly, and never 0."""
     u = np.uint64
     first = np.int64((key >> u(32)) * u(len(table) // _WAYS) >> u(32)) * _WAYS

@@ -20,7 +20,7 @@ class Terms(NamedTuple):
     keys: Array  # uint64
     groups: Array  # the terms of one column and family share a prior
     repeats: Array  # how often the value holds the term
-    index: Array  # by key, a term's place + 1, to find repeats
+    places: Array  # by key, a term's place + 1, to find repeats
 
 
 @njit(cache=True)

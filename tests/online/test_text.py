@@ -101,12 +101,13 @@ def test_a_restart_changes_nothing_and_no_label_reaches_its_own_prediction(task)
     np.testing.assert_array_equal(process(stopping, stream[300:], 300), expected[300:])
     assert_same_arrays(stopping.model.state(), steady.model.state())
     altered = pl.concat([stream[:256], stream[256:].with_columns(pl.col("label").reverse())])
+    first = int((altered["label"] != stream["label"]).arg_max())
     change = np.abs(process(Learner(version), altered) - expected)
-    assert change[:512].max() < 1e-5 < 0.1 < change[512:].max()
+    assert change[: first + 1].max() < 1e-5 < 0.1 < change[512:].max()
 
 
 def test_a_file_an_event_and_the_backtest_give_one_prediction(tmp_path, capsys):
-    frame, settings = posts(1500), {"label": "label", "id": "id"} | QUICK | SMALL
+    frame, settings = posts(1500), {"label": "label", "id": "id", "block": 1} | QUICK | SMALL
     replay = Replay.read(frame, settings, Display())
     printed = " ".join(capsys.readouterr().out.split())
     assert "title text its words" in printed and "tags list its items" in printed and "up to 32 words" in printed

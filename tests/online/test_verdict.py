@@ -9,6 +9,7 @@ CHANCES = RANDOM.choice([0.1, 0.9], (256, 1))
 LABELS = {"true": 1.0 * (RANDOM.random(256) < CHANCES[:, 0]), "zero": np.zeros(256)}
 LABELS["flipped"] = 1 - LABELS["true"]
 LIVE = {"same": CHANCES, "flipped": 1 - CHANCES, "zero": 0.01 + 0 * CHANCES, "clueless": 0.5 + 0 * CHANCES}
+LIVE["better"] = 0.9 * CHANCES + 0.1 * LABELS["true"][:, None]
 
 
 def outcomes(*trials, due=False):
@@ -32,9 +33,9 @@ def test_a_model_that_stays_worse_is_rolled_back_and_one_that_recovers_is_not():
     assert outcomes(*[("true", "clueless")] * 3, ("true", "same"))[-1] == Outcome.PASS
 
 
-def test_opposite_labels_bring_in_the_good_state_and_their_end_a_rollback():
-    found = outcomes(*[("flipped", "flipped")] * 3, ("true", "same"))
-    assert found == [Outcome.WAIT, Outcome.STAND_IN, Outcome.WAIT, Outcome.ROLL_BACK]
+@pytest.mark.parametrize(("live", "outcome"), [("same", Outcome.ROLL_BACK), ("better", Outcome.PASS)])
+def test_the_end_of_opposite_labels_brings_a_rollback_but_never_to_a_worse_state(live, outcome):
+    assert outcomes(*[("flipped", "flipped")] * 3, ("true", live)) == [Outcome.WAIT] * 3 + [outcome]
 
 
 def test_a_change_that_outlasts_the_patience_is_accepted():
