@@ -18,9 +18,11 @@ class Verdict:
     unpredicted: int
     duplicate_predictions: int
     missing_dead_letters: int
+    unscored: int = 0  # by the scorers, which publish at least once
+    scored_again: int = 0
 
     def holds(self, exactly_once: bool) -> bool:
-        faults = self.lost + self.learned_twice + self.unpredicted + self.missing_dead_letters
+        faults = self.lost + self.learned_twice + self.unpredicted + self.missing_dead_letters + self.unscored
         return self.checksum_matches and not faults and not (exactly_once and self.duplicate_predictions)
 
 
@@ -28,7 +30,14 @@ def versions(model: str) -> list[dict[str, Any]]:
     return json.loads(subprocess.run([*DEEPGBM, "versions", model, "--json"], capture_output=True, check=True).stdout)
 
 
-def check(broker: Broker, model: str, events: str, predictions: str, labels: str | None = None) -> Verdict:
+def _answered(broker: Broker, topic: str) -> Counter[tuple[int, int]]:
+    sources = (json.loads(record.value())["source"] for record in broker.read(topic))
+    return Counter((source["partition"], source["offset"]) for source in sources)
+
+
+def check(
+    broker: Broker, model: str, events: str, predictions: str, labels: str | None = None, scores: str | None = None
+) -> Verdict:
     """Events and labels are objects with `id` and `label`. Anything else should be a dead letter."""
     labelled = {json.loads(record.value())["id"] for record in broker.read(labels)} if labels else set()
     good, bad, expected, checksum = set(), set(), 0, 0
@@ -44,8 +53,7 @@ def check(broker: Broker, model: str, events: str, predictions: str, labels: str
             expected += 1
             checksum += (partition + 1) * (offset + 1) ** 2
 
-    sources = (json.loads(record.value())["source"] for record in broker.read(predictions))
-    predicted = Counter((source["partition"], source["offset"]) for source in sources)
+    predicted, scored = _answered(broker, predictions), _answered(broker, scores) if scores else Counter(good)
     notes = (dict(record.headers()) for record in broker.read(f"{events}.dead-letters"))
     lettered = {(int(note["deepgbm-partition"]), int(note["deepgbm-offset"])) for note in notes}
     last = versions(model)[-1]
@@ -57,4 +65,6 @@ def check(broker: Broker, model: str, events: str, predictions: str, labels: str
         unpredicted=len(good - predicted.keys()),
         duplicate_predictions=predicted.total() - len(predicted),
         missing_dead_letters=len(bad - lettered),
+        unscored=len(good - scored.keys()),
+        scored_again=scored.total() - len(scored),
     )

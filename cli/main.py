@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
 from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
 from ..model.errors import DeepGBMError
@@ -92,7 +93,8 @@ def score(directory: str, settings: Values) -> None:
     """Predict a share of a topic's events with the promoted version in DIRECTORY. Run as many as you need."""
     from .services import score
 
-    score(directory, settings)
+    by_flag = click.get_current_context().get_parameter_source("group") == ParameterSource.COMMANDLINE
+    score(directory, settings, shared_group=not by_flag)
 
 
 @with_settings(FeedSettings, KafkaSettings, TableSettings, flag_only=["labels", "label_time"])

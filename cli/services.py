@@ -44,9 +44,9 @@ def run(directory: str, settings: dict[str, Any]) -> None:
     _serve(service, lambda: LearningAgent(store, kafka, service, options))
 
 
-def score(directory: str, settings: dict[str, Any]) -> None:
+def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:
     kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
-    _serve(service, lambda: ScoringAgent(VersionStore(directory), kafka, service))
+    _serve(service, lambda: ScoringAgent(VersionStore(directory), kafka, service, shared_group))
 
 
 def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t deepgbm-stream .
+# From the repository's root: docker build -f deploy/Dockerfile -t deepgbm-stream:0.1.0 .
 FROM python:3.11-slim AS build
 RUN pip install --no-cache-dir uv && uv venv /opt/venv
 COPY . /source

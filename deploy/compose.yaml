@@ -15,6 +15,7 @@ x-deepgbm: &deepgbm
 x-service: &service
   <<: *deepgbm
   restart: on-failure # also until the feeder has made the topic
+  stop_grace_period: 30s # above --stop-seconds
   depends_on: [feeder]
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]

@@ -23,3 +23,7 @@ class MissingVersionError(DeepGBMError):
 
 class StorageError(DeepGBMError):
     """The model directory is full, out of reach or not allowed."""
+
+
+class DiskFullError(StorageError):
+    """Deleting old versions may help."""

@@ -1,9 +1,9 @@
 """How a weight drifts back to zero."""
 
-from numba import njit
+from .compiled import compiled
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def left_after(elapsed: float, time_constant: float) -> float:
     """Close to exp(-elapsed / time_constant), and much cheaper."""
     x = elapsed * (1 / time_constant)

@@ -1,9 +1,9 @@
 """Weighs the parts' scores. The weights follow a discounted, regularised Newton step after each mini-batch."""
 
 import numpy as np
-from numba import njit
 
 from .arrays import Array, State
+from .compiled import compiled
 from .task import Task, link_in_place
 
 _HALF_LIFE = 32_768.0
@@ -47,7 +47,7 @@ class Mix:
         self._slope = slope + self._curvature @ step
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, classifies: bool) -> tuple[Array, Array]:
     count, size, outputs = parts.shape
     slope, curvature, centres = np.zeros(size), np.zeros((size, size)), np.zeros(size)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numba import njit
 
 from .arrays import Array
+from .compiled import compiled
 from .data.schema import Rows, Schema, TaskName
 
 _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
@@ -92,7 +92,7 @@ class Task:
         return self.link(scores) * self.label_scale + self.label_mean
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def link_in_place(scores: Array, classifies: bool) -> None:
     """`Task.link` for one event's scores, for the loops that step event by event."""
     if classifies and len(scores) == 1:
@@ -106,7 +106,7 @@ def link_in_place(scores: Array, classifies: bool) -> None:
             scores[output] /= total
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _link_rows(scores: Array, classifies: bool) -> Array:
     for row in scores:
         link_in_place(row, classifies)

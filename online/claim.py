@@ -4,11 +4,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
 from ..model.errors import DeepGBMError, StorageError, VersionTakenError
 from ..model.store import requests
+from ..model.store.deltas import delete_deltas
 from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
 from ..model.store.requests import Request
@@ -17,6 +18,7 @@ from .operations import carry_out
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Attempt = Callable[[], AbstractContextManager[object]]
 _LOOK_SECONDS = 0.5
 _ANSWER_SECONDS = 120.0
 _COMMAND_LEASE_SECONDS = 10.0
@@ -38,45 +40,65 @@ def try_to_claim(
     return prepared
 
 
+def make_room(store: VersionStore, saved: Header, keep: int) -> None:
+    """For a claim on a full disk. `saved` is the version to go on from."""
+    log.warning("the disk is full; deleting all but the latest %d of the versions that nothing needs", keep)
+    store.delete_leftovers()
+    delete_deltas(store)
+    store.prune(keep, _needed(saved))
+
+
+def _needed(saved: Header) -> set[int | None]:
+    return {saved.version, saved.snapshot, saved.last_promoted, saved.progress.pinned}
+
+
 class Claim:
     """Held by the learner that writes the model. A thread renews the lease and looks for requests."""
 
     def __init__(self, store: VersionStore, lease: Lease, claimed: Header, keep: int) -> None:
         self._store, self._lease, self._keep = store, lease, keep
         self.saved = claimed
+        self._previous = claimed.version  # the next version builds on its segments
         self.request: Request | None = None  # the oldest that no saved version answers
         self._released = threading.Event()
         self._renewing = threading.Lock()
 
-    def start(self, on_error: Callable[[Exception], None]) -> None:
-        self._store.delete_leftovers()
-        threading.Thread(target=self._watch, args=[on_error], name="claim", daemon=True).start()
+    @property
+    def next_number(self) -> int:
+        return self._store.next_number(self.saved.version)
 
-    def _watch(self, on_error: Callable[[Exception], None]) -> None:
+    def start(self, on_error: Callable[[Exception], None], attempt: Attempt = nullcontext) -> None:
+        """Each look at the store runs within `attempt()`, which so learns of one that fails or hangs."""
+        with suppress(StorageError):
+            self._store.delete_leftovers()
+        threading.Thread(target=self._watch, args=[on_error, attempt], name="claim", daemon=True).start()
+
+    def _watch(self, on_error: Callable[[Exception], None], attempt: Attempt) -> None:
         renewed = time.monotonic()
         while not self._released.wait(min(_LOOK_SECONDS, self._lease.seconds / 4)):
             try:
-                self._store.check_claim()
-                self.request = _next_request(self._store, self.saved)
-                with self._renewing:
-                    if time.monotonic() - renewed >= self._lease.seconds / 4 and not self._released.is_set():
-                        self._lease.renew()
-                        renewed = time.monotonic()
+                with attempt():
+                    self._store.check_claim()
+                    with self._renewing:
+                        if time.monotonic() - renewed >= self._lease.seconds / 4 and not self._released.is_set():
+                            self._lease.renew()
+                            renewed = time.monotonic()
+                    self.request = _next_request(self._store, self.saved)
             except StorageError as error:
                 log.debug("%s", error)  # the next version's write reports it
             except Exception as error:
                 return on_error(error)
 
     def note_written(self, header: Header) -> None:
-        self.saved = header
+        self._previous, self.saved = self.saved.version, header
         log.info("version %d (%s): %s", header.version, header.reason, _summary(header))
 
-    def prune(self) -> None:
-        saved, wanted = self.saved, self.request and self.request.version
-        self._store.prune(self._keep, {saved.snapshot, saved.last_promoted, saved.progress.pinned, wanted})
+    def prune(self, keep: int | None = None) -> None:
+        wanted = self.request and self.request.version
+        self._store.prune(keep or self._keep, {*_needed(self.saved), self._previous, wanted})
 
     def release(self) -> None:
-        with self._renewing:
+        with self._renewing, suppress(StorageError):  # the lease then runs out
             self._released.set()
             self._lease.release()
 

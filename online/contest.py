@@ -2,9 +2,9 @@
 
 import msgspec
 import numpy as np
-from numba import njit
 
 from ..model.arrays import Array
+from ..model.compiled import compiled
 
 _LARGEST_LEAD = 9.0  # so that a few labels overturn it, however long it has held
 _NOISE_EVENTS = 64
@@ -20,7 +20,7 @@ class Contest(msgspec.Struct, frozen=True):
         return Contest(lead, noise), led
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _follow(lead: float, noise: float, live: Array, good: Array, classifies: bool) -> tuple[float, float, Array]:
     led = np.empty(len(live), np.bool_)
     for event in range(len(live)):

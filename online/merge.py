@@ -69,6 +69,10 @@ class StreamClock:
         if newest > self._marks[-1][1]:
             self._marks.append((now, newest))
 
+    def reached(self, now: float) -> float:
+        seen, newest = self._marks[-1]
+        return min(now, newest + now - seen)
+
     def at(self, moment: float) -> float:
         """The stream's time at `moment`. What came before it is forgotten."""
         del self._marks[: max(0, bisect.bisect(self._marks, (moment, np.inf)) - 1)]

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from ..model.changes import Changes, Coarse
+from ..model.errors import DiskFullError
 from ..model.store.deltas import DeltaWriter, delete_deltas
 from ..model.store.directory import VersionStore
 from ..model.store.version import Capture, Header, Logs
@@ -37,7 +38,11 @@ class Recorder:
     def write_manifest(self, header: Header, written: Written) -> None:
         if header.reason == "shutdown":  # no delta will follow, so scorers need not wait to find that out
             written = replace(written, contents=msgspec.structs.replace(written.contents, deltas_from=None))
-        self._store.write_manifest(header, written.contents)
+        try:
+            self._store.write_manifest(header, written.contents)
+        except DiskFullError:
+            self._writer.discard(written.created)
+            raise
         self._writer.note_named(written)
 
     def write_first(self) -> Logs:

@@ -95,7 +95,7 @@ class Process:
 
     def stop(self) -> int:
         self.popen.terminate()
-        return self.popen.wait(15)
+        return self.popen.wait(40)
 
     def kill(self) -> None:
         self.popen.kill()
@@ -114,7 +114,7 @@ class Broker:
     def topic(self, partitions: int = 1, name: str | None = None, **config: str) -> str:
         name = name or f"topic-{uuid.uuid4().hex[:12]}"
         settings = {"retention.ms": "-1"} | {key.replace("_", "."): value for key, value in config.items()}
-        self.admin.create_topics([NewTopic(name, partitions, 1, config=settings)])[name].result(60)
+        self.admin.create_topics([NewTopic(name, partitions, -1, config=settings)])[name].result(60)
         wait_until(lambda: len(self.ends(name)) == partitions, "the topic")
         return name
 
@@ -137,6 +137,13 @@ class Broker:
         try:
             partitions = sorted(self._asker.list_topics(timeout=5).topics[topic].partitions)
             return [self._asker.get_watermark_offsets(TopicPartition(topic, p), timeout=5)[1] for p in partitions]
+        except (KafkaException, KeyError):
+            return []
+
+    def replicas(self, topic: str) -> list[Any]:
+        """Each partition's `leader`, `replicas` and `isrs`. Empty while the cluster cannot say."""
+        try:
+            return [p for _, p in sorted(self.admin.list_topics(timeout=5).topics[topic].partitions.items())]
         except (KafkaException, KeyError):
             return []
 

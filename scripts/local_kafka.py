@@ -13,13 +13,14 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 POM = Path(__file__).parent / "kafka" / "pom.xml"
 JARS = POM.parent / "libs"
-START_SECONDS = 90
+START_SECONDS = 180
 
 
 class KafkaUnavailableError(Exception):
@@ -56,12 +57,18 @@ def _java(main_class: str, *arguments: str) -> list[str]:
     return ["java", "-Xmx1g", "-XX:+UseSerialGC", "-cp", f"{JARS}/*", main_class, *arguments]
 
 
+def _new_cluster_id() -> str:
+    return base64.b64encode(uuid.uuid4().bytes, b"AB").decode().rstrip("=")
+
+
 class LocalKafka:
     """A broker that lives for a `with` block. `stop` and `start` restart it with its data."""
 
-    def __init__(self, port: int | None = None, secured: Mapping[str, int] | None = None, **settings: object) -> None:
+    def __init__(
+        self, port: int | None = None, secured: Mapping[str, int] | None = None, cluster: str = "", **settings: object
+    ) -> None:
         """`secured` are the ports of further listeners, such as SASL_SSL. `settings` are the broker's."""
-        self._secured, self._extra = secured or {}, settings
+        self._secured, self._cluster, self._extra = secured or {}, cluster or _new_cluster_id(), settings
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.process: subprocess.Popen[bytes] | None = None
@@ -72,8 +79,7 @@ class LocalKafka:
             self._home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kafka-")))
             self._config = self._home / "server.properties"
             self._config.write_text("".join(f"{key}={value}\n" for key, value in self._settings().items()))
-            cluster = base64.b64encode(uuid.uuid4().bytes, b"AB").decode().rstrip("=")
-            _run(*_java("kafka.tools.StorageTool", "format", "-t", cluster, "-c", str(self._config)))
+            _run(*_java("kafka.tools.StorageTool", "format", "-t", self._cluster, "-c", str(self._config)))
             cleanup.callback(self.stop)
             self.start()
             self._cleanup = cleanup.pop_all()
@@ -115,6 +121,11 @@ class LocalKafka:
                 raise KafkaUnavailableError(f"Kafka did not start on {self.address}: {errors[0]}")
             time.sleep(0.1)
 
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
     def stop(self) -> None:
         if self.process:
             self.process.terminate()
@@ -123,6 +134,36 @@ class LocalKafka:
             except subprocess.TimeoutExpired:
                 self.process.kill()
                 self.process.wait()
+
+
+@contextlib.contextmanager
+def local_cluster() -> Iterator[dict[int, LocalKafka]]:
+    """Three brokers by their ids, with three replicas and two in sync. The controller is a process of its own."""
+    cluster, voter, ports = _new_cluster_id(), f"127.0.0.1:{free_port()}", {number: free_port() for number in (1, 2, 3)}
+    common: dict[str, Any] = {
+        "controller.quorum.voters": f"0@{voter}",
+        "broker.heartbeat.interval.ms": 1000,
+        "broker.session.timeout.ms": 5000,
+        "min.insync.replicas": 2,
+        "default.replication.factor": 3,
+        "offsets.topic.replication.factor": 3,
+        "transaction.state.log.replication.factor": 3,
+        "transaction.state.log.min.isr": 2,
+    }
+
+    def node(number: int, role: str, listener: str) -> LocalKafka:
+        own = {"node.id": number, "process.roles": role, "listeners": listener}
+        return LocalKafka(ports.get(number), cluster=cluster, **common | own)
+
+    controller = node(0, "controller", f"CONTROLLER://{voter}")
+    brokers = {number: node(number, "broker", f"PLAINTEXT://127.0.0.1:{port}") for number, port in ports.items()}
+    resolve_jars()
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(stack.enter_context, (controller, *brokers.values())))
+        for each in (controller, *brokers.values()):
+            stack.callback(each.kill)  # a broker that stops in good order waits for the others
+        yield brokers
 
 
 def main() -> None:

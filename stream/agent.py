@@ -6,38 +6,48 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import AsyncIterable, Coroutine, Mapping
-from typing import Any
+from collections.abc import AsyncIterable, Coroutine, Mapping, Sequence
+from typing import Any, ClassVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
 
 from ..model.errors import DeepGBMError
-from .kafka.cluster import Cluster, Partition, TopicShape
+from .kafka.cluster import BrokerError, Cluster, Partition, TopicShape
 from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
 from .kafka.reader import Batch
 from .kafka.watch import Watch
+from .monitoring.health import Health
 from .monitoring.metrics import Traffic
 from .monitoring.monitor import Monitor
 from .settings import KafkaSettings, ServiceSettings
 
 log = logging.getLogger(__name__)
-_FINISH_SECONDS = 8.0
 _FETCH_BYTES = 8 * 1024 * 1024
 
 
 class Agent:
     """Subclasses say how to begin, what to do with a batch, and how to finish."""
 
+    role: ClassVar[str]
+
     def __init__(self, kafka: KafkaSettings, settings: ServiceSettings, group: str) -> None:
-        self.kafka, self.group = kafka, group
+        self.kafka, self.group, self._stop_seconds = kafka, group, settings.stop_seconds
+        self.health = Health(settings.stall_seconds)
         with Cluster(kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
-            like_events = self.inputs[settings.events].partitions
-            self.outputs = {topic: cluster.ensure(topic, like_events).partitions for topic in settings.output_topics}
+            events = self.inputs[settings.events]
+            self._outputs = {topic: cluster.ensure(topic, events) for topic in settings.output_topics}
+            self.rules = {topic: cluster.rules(topic) for topic in settings.output_topics}
+        if settings.predictions and (count := self._outputs[settings.predictions].partitions) != events.partitions:
+            about = "%r has %d partitions and %r has %d, so the two cannot be joined partition by partition"
+            log.warning(about, settings.predictions, count, settings.events, events.partitions)
         self._watch: Watch | None = None
         self._reading = False
-        self.traffic, self.monitor = Traffic(bool(settings.metrics_port)), Monitor(self._obstacle)
+        self.traffic, self.monitor = (
+            Traffic(bool(settings.metrics_port)),
+            Monitor(self.role, self.health, self._obstacle),
+        )
         self.monitor.add(self.traffic)
         if settings.metrics_port:
             self.monitor.serve(settings.metrics_host, settings.metrics_port)
@@ -87,7 +97,11 @@ class Agent:
         async def commit(consumer: AIOKafkaConsumer) -> None:
             await consumer.commit({TopicPartition(*partition): offset for partition, offset in offsets.items()})
 
-        await self.app.with_consumer(commit)
+        self.health.note("commit", f"the offsets of the group {self.group!r} are not yet committed")
+        try:
+            await self.app.with_consumer(commit)
+        finally:
+            self.health.note("commit", None)
 
     def _obstacle(self) -> str | None:
         if not (self._reading and self._watch):
@@ -98,10 +112,18 @@ class Agent:
         async for batch in batches:
             self._reading = True
             self.traffic.note_lag(batch)
+            self.health.note("fetch", None, "reader")
+            self._note_silent(batch.silent)
             async with self._handling:
                 if not (self._stopping.is_set() or self._failure.done()):
-                    # Faust would restart the agent after an error, and the batch would be lost.
-                    await self._guarded(self.handle(batch))
+                    with self.health.attempt("agent", "a batch of events is not yet handled"):
+                        # Faust would restart the agent after an error, and the batch would be lost.
+                        await self._guarded(self.handle(batch))
+            self.health.note("fetch", "the consumer gives nothing, not even an empty batch", "reader")
+
+    def _note_silent(self, silent: Sequence[Partition]) -> None:
+        names = ", ".join("{}[{}]".format(*partition) for partition in silent[:8])
+        self.health.note("fetch", f"the brokers answer no fetch of {names}" if silent else None)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` beside the agent. An error in it stops the agent."""
@@ -136,14 +158,26 @@ class Agent:
         await self._failure
 
     async def _beat(self) -> None:
+        stalls = {}
         while True:
             self.monitor.heartbeat = time.monotonic()
+            stalls, told = self.health.stalls(), stalls
+            for cause in stalls.keys() - told.keys():
+                log.warning("stalled (%s): %s", cause, stalls[cause])
+            if told and not stalls:
+                log.info("no longer stalled")
+            lasting = self.health.stalls(self.kafka.broker_timeout)
+            if stuck := lasting.get("publish") or lasting.get("commit"):
+                raise BrokerError(f"gave up after --broker-timeout: {next(iter(stalls.values()), stuck)}")
             await asyncio.sleep(1)
 
     async def _start(self) -> None:
         self.app.reader = await self.begin()
-        self._watch = Watch(self.kafka, self.inputs, self.note_growth, self.fail_from_thread)
+        self._watch = Watch(
+            self.kafka, self.health, self.inputs, self._outputs, self.note_growth, self.fail_from_thread
+        )
         self._watch.start()
+        self.health.note("fetch", "the consumer has not started", "reader")
         gc.freeze()  # a collection would walk every module's objects again and again
         await self.app.start()
         await self.app.wait_until_stopped()
@@ -152,13 +186,13 @@ class Agent:
     async def _finish_when_told(self) -> None:
         await self._stopping.wait()
         try:
-            async with asyncio.timeout(_FINISH_SECONDS), self._handling:
+            async with asyncio.timeout(self._stop_seconds), self._handling:
                 if self._reading:
                     await self.finish()
         except TimeoutError:
+            cause = next(iter(self.health.stalls(0).values()), "the last version was not yet written")
             raise DeepGBMError(
-                f"stopped without finishing, as Kafka at {self.kafka.broker} or the model directory did not "
-                "answer; the next run repeats the unfinished work"
+                f"stopped without finishing after --stop-seconds ({cause}); the next run repeats the unfinished work"
             ) from None
         with contextlib.suppress(asyncio.InvalidStateError):
             self._failure.set_result(None)

@@ -8,15 +8,19 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from ..model.errors import DeepGBMError, StorageError
+from ..model.errors import DeepGBMError, DiskFullError, StorageError
 from ..model.store.version import Capture
 from ..online.claim import Claim
 from ..online.learning_session import LearningSession
 from ..online.recorder import Recorder
+from .monitoring.health import Health
 from .settings import RunSettings
 
 log = logging.getLogger(__name__)
 _COMMIT_SECONDS = 1.0
+_RETRY_SECONDS = 5.0
+_WRITING = "a version is not yet written"
+_KEPT_ON_A_FULL_DISK = 2
 
 
 class Checkpointer:
@@ -28,12 +32,13 @@ class Checkpointer:
         recorder: Recorder,
         claim: Claim,
         settings: RunSettings,
+        health: Health,
         settle: Callable[[], Awaitable[None]],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         """`settle()` is done once all that was published before the call is safe with the broker."""
         self._claim, self._settings, self._settle, self._spawn = claim, settings, settle, spawn
-        self.failed_writes = 0
+        self._health, self.failed_writes = health, 0
         self._running: asyncio.Task[None] | None = None
         self._broken = self._deltas_fail = False
         self.go_on_with(session, recorder)
@@ -41,6 +46,8 @@ class Checkpointer:
     def go_on_with(self, session: LearningSession, recorder: Recorder) -> None:
         """`recorder` has just written the first version of `session`."""
         self._session, self._recorder, self._records = session, recorder, 0
+        self._health.note("store", None, _WRITING)
+        self._failure: StorageError | None = None  # of the last version
         self._versioned = self._committed = time.monotonic()
         self._delta_due = self._versioned if self._settings.delta_seconds else math.inf
 
@@ -60,6 +67,8 @@ class Checkpointer:
     def _version_due(self, now: float) -> str | None:
         if self._records >= self._settings.version_every_events:
             return "events"
+        if self._failure and now - self._versioned >= _RETRY_SECONDS:
+            return "time"
         old = now - self._versioned >= self._settings.version_every_seconds
         return "time" if old and self._session.progress != self._claim.saved.progress else None
 
@@ -72,7 +81,8 @@ class Checkpointer:
         if delta := self._offers_delta(now):  # the guard may object to what was just learned
             self._delta_due = now + self._settings.delta_seconds
         if reason:
-            capture, self._versioned, self._records = session.capture(saved, saved.version + 1, reason), now, 0
+            capture, self._versioned, self._records = session.capture(saved, self._claim.next_number, reason), now, 0
+            self._failure = None
         self._committed = now
         offer = self._offer(capture, delta)
         self._running = self._spawn(self._unless_broken(self._commit(offer, self._settle(), capture)))
@@ -83,20 +93,23 @@ class Checkpointer:
         """The order is what keeps the promises: a crash between any two steps only repeats work."""
         # 1. Scorers get their delta first. It is no part of a version, so it promises nothing.
         if offer:
-            await asyncio.to_thread(offer)
+            with self._health.attempt("store", "a delta is not yet written"):
+                await asyncio.to_thread(offer)
         # 2. The broker has every prediction and dead letter, and the group's offsets say so.
         await settled
         if not capture:
             return
         try:
-            # 3. The segments are written. They are orphans until a manifest names them.
-            written = await asyncio.to_thread(self._recorder.write_segments, capture.header)
-            # 4. The manifest makes the version exist, and says that these events are done.
-            await asyncio.to_thread(self._recorder.write_manifest, capture.header, written)
+            with self._health.attempt("store", _WRITING):
+                # 3. The segments are written. They are orphans until a manifest names them.
+                written = await asyncio.to_thread(self._recorder.write_segments, capture.header)
+                # 4. The manifest makes the version exist, and says that these events are done.
+                await asyncio.to_thread(self._recorder.write_manifest, capture.header, written)
         except StorageError as error:
-            self.failed_writes += 1
-            if capture.header.reason == "shutdown":
-                raise
+            self.failed_writes, self._failure = self.failed_writes + 1, error
+            if isinstance(error, DiskFullError):
+                with suppress(StorageError):
+                    await asyncio.to_thread(self._claim.prune, _KEPT_ON_A_FULL_DISK)
             return log.error("%s; going on, and trying again with the next version", error)
         self._claim.note_written(capture.header)
         self._session.note_written(capture, written.logs)
@@ -141,5 +154,9 @@ class Checkpointer:
         """Record everything, for a clean stop."""
         await self.wait()
         changed = self._session.progress != self._claim.saved.progress
-        await self.start("shutdown" if changed else None, time.monotonic())
-        await self.wait()
+        for _ in range(2):  # the first failure may have made room
+            await self.start("shutdown" if changed else None, time.monotonic())
+            await self.wait()
+            if not (changed and self._failure):
+                return
+        raise self._failure

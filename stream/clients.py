@@ -39,6 +39,7 @@ class Producer:
         self._topic = topic
         with Cluster(self._settings) as cluster:
             cluster.ensure(topic)
+            rules = cluster.rules(topic)
         patience = max(int(self._settings.broker_timeout * 1000), 2000)
         self._producer = connect(
             KafkaProducer,
@@ -46,7 +47,8 @@ class Producer:
             acks="all",
             enable_idempotence=True,
             linger_ms=2,
-            batch_size=256 * 1024,
+            batch_size=min(256 * 1024, rules.largest_batch),
+            max_request_size=rules.message_bytes,
             request_timeout_ms=min(patience // 2, 30_000),
             delivery_timeout_ms=patience,
             max_block_ms=patience,
@@ -155,7 +157,7 @@ class Subscriber:
 
     def _look_at_topic(self) -> None:
         try:
-            with Cluster(self._settings) as cluster:
+            with Cluster(self._settings, patience=0) as cluster:
                 partitions = cluster.require([self._topic])[self._topic].partitions
             self._reached = time.monotonic()
             if partitions > self._partitions:

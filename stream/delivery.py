@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from ..online.answers import Answers
 from ..online.codecs import codec_named
 from . import messages
 from .kafka.cluster import Partition
-from .kafka.publisher import Publisher
+from .kafka.publisher import Publisher, Sent
 from .monitoring.metrics import Traffic
 from .settings import ServiceSettings
 
@@ -42,16 +42,25 @@ class Delivery:
         await self._send(answers, offsets)
 
     async def _send(self, answers: Answers, offsets: Offsets) -> None:
+        rejected = answers.rejected
         if (topic := self._settings.predictions) and answers.records:
-            sent = await self._publisher.send(topic, messages.predictions(answers, self._codec))
-            self._traffic.note_latency(answers.records, sent)
-        if answers.rejected:
+            sent = await self._send_to(topic, messages.predictions(answers, self._codec), answers.records)
+            self._traffic.note_latency(answers.records, sent.acknowledgements)
+            reason = f"its prediction, with its key, id and headers, is larger than {topic!r} takes"
+            rejected = [*rejected, *((answers.records[place], reason) for place in sent.too_large)]
+        if rejected:
+            topic = self._settings.dead_letter_topic
             if not self._told_of_dead_letters:
-                record, reason = answers.rejected[0]
+                record, reason = rejected[0]
                 where = f"{record.topic}[{record.partition}] offset {record.offset}"
-                log.warning("%s goes to %r, as will others: %s", where, self._settings.dead_letter_topic, reason)
+                log.warning("%s goes to %r, as will others: %s", where, topic, reason)
                 self._told_of_dead_letters = True
-            await self._publisher.send(self._settings.dead_letter_topic, messages.dead_letters(answers.rejected))
+            letters = messages.dead_letters(rejected, self._publisher.rules[topic].largest_record)
+            await self._send_to(topic, letters, [record for record, _ in rejected])
+
+    async def _send_to(self, topic: str, outgoing: messages.Outgoing, sources: Sequence[Any]) -> Sent:
+        compacted = self._publisher.rules[topic].compacted
+        return await self._publisher.send(topic, messages.keyed(outgoing, sources) if compacted else outgoing)
 
     def settle(self, offsets: Offsets) -> Awaitable[None]:
         """Done when everything up to `offsets`, all of which has been given to `publish`, is safe."""

@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
+from aiokafka.errors import CommitFailedError
 from msgspec.structs import replace
 
-from ..model.errors import DeepGBMError, StorageError
+from ..model.errors import DeepGBMError, DiskFullError, StorageError
 from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
 from ..model.store.requests import Request
-from ..model.store.version import Capture, Version
-from ..online.claim import Claim, answer, refusal, try_to_claim
+from ..model.store.version import Capture, Header, Version
+from ..online.claim import Claim, answer, make_room, refusal, try_to_claim
 from ..online.learning_session import LearningOptions, LearningSession
 from ..online.recorder import Recorder
 from ..online.resume import open_session, resume
@@ -27,11 +30,15 @@ from .monitoring.learner_metrics import LearnerMetrics
 from .settings import KafkaSettings, RunSettings
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 _STANDBY_SECONDS = 0.25
 _EXPIRY_STEPS = 2  # for each batch, so that a flood of ending waits does not hold up the predictions
 
 
 class LearningAgent(Agent):
+    role = "learner"
+    _parent: Header  # of the version that this run goes on from
+
     def __init__(
         self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, options: LearningOptions
     ) -> None:
@@ -47,11 +54,12 @@ class LearningAgent(Agent):
         await asyncio.to_thread(self._session.warm_up)
         # 1. Claim the model by writing its next version.
         self._claim, recorder = await self._wait_to_claim()
-        self._claim.start(self.fail_from_thread)
+        self._claim.start(self.fail_from_thread, self._looking_at_store)
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
-        publisher = Publisher(self.kafka, self.outputs, self._identity if settings.exactly_once else None)
+        transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
+        publisher = Publisher(self.kafka, self.rules, self.health, transactions if settings.exactly_once else None)
         await publisher.start()
-        await asyncio.to_thread(store.check_claim)
+        await self._until_the_store_answers(store.check_claim)
         # 3. Only now do the group's offsets say for good what has been published.
         published = await asyncio.to_thread(self._published)
         if settings.exactly_once:
@@ -60,13 +68,17 @@ class LearningAgent(Agent):
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, published, self.commit)
-        self._checkpointer = Checkpointer(self._session, recorder, self._claim, settings, self._settle, self.spawn)
+        self._checkpointer = Checkpointer(
+            self._session, recorder, self._claim, settings, self.health, self._settle, self.spawn
+        )
         self.monitor.add(LearnerMetrics(lambda: self._session, self._claim, self._checkpointer, store))
         log.info("learning from %r as the group %r", settings.events, self.group)
         if not settings.labels and (waiting := self._session.progress.waiting):
             log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
         limit = min(BATCH_RECORDS, settings.version_every_events)
-        self._reader = OrderedReader(self._offsets(), limit, self._options.lateness, self._session.newest_waiting)
+        self._reader = OrderedReader(
+            self._offsets(), limit, self._options.lateness, self._session.newest_waiting, settings.accept_gap
+        )
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
@@ -93,6 +105,29 @@ class LearningAgent(Agent):
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         self._reader.wanted = frozenset(positions.partitions_of(shapes))
 
+    async def commit(self, offsets: Mapping[Partition, int]) -> None:
+        try:
+            await super().commit(offsets)
+        except CommitFailedError:
+            raise DeepGBMError(
+                f"others read as the group {self.group!r}; a learner needs a --group of its own"
+            ) from None
+
+    def _looking_at_store(self) -> AbstractContextManager[None]:
+        return self.health.attempt("store", f"{self._store.directory} does not answer")
+
+    async def _until_the_store_answers(self, work: Callable[[], T]) -> T:
+        """It has answered before, so it is worth waiting for as a broker is. A full disk stays full."""
+        deadline = time.monotonic() + self.kafka.broker_timeout
+        while True:
+            try:
+                with self._looking_at_store():
+                    return await asyncio.to_thread(work)
+            except StorageError as error:
+                if isinstance(error, DiskFullError) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(1)
+
     def _settle(self) -> Awaitable[None]:
         return self._delivery.settle(self._offsets())
 
@@ -110,7 +145,7 @@ class LearningAgent(Agent):
 
     def _write_answer(self, request: Request) -> tuple[LearningSession, Recorder]:
         store, saved = self._store, self._claim.saved
-        current = self._session.save(saved, saved.version + 1, "request")
+        current = self._session.save(saved, self._claim.next_number, "request")
         try:
             session = open_session(store, version := answer(store, request, current), self._options, self._session)
         except StorageError:
@@ -130,7 +165,18 @@ class LearningAgent(Agent):
         def write(start: tuple[Capture, Recorder]) -> None:
             self._session.note_written(start[0], start[1].write_first())
 
-        while not (start := await asyncio.to_thread(try_to_claim, store, lease, self._prepare_start, write)):
+        def claim() -> tuple[Capture, Recorder] | None:
+            for keep in (2, 1):
+                try:
+                    return try_to_claim(store, lease, self._prepare_start, write)
+                except DiskFullError:
+                    make_room(store, self._parent, keep)
+            return try_to_claim(store, lease, self._prepare_start, write)
+
+        # A first failure is more likely a missing right, which waiting does not mend.
+        while not (
+            start := await (self._until_the_store_answers if self.monitor.standby else asyncio.to_thread)(claim)
+        ):
             if not self.monitor.standby:
                 log.info("another learner is writing %s; waiting as a standby", store.directory)
             self.monitor.standby = True
@@ -142,7 +188,7 @@ class LearningAgent(Agent):
 
     def _prepare_start(self, number: int) -> tuple[Capture, Recorder]:
         """The version holds the offsets to start from, so that a crash cannot move --start."""
-        parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
+        self._parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
         progress, settings = self._session.progress, self._settings
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
@@ -150,7 +196,7 @@ class LearningAgent(Agent):
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
-        first = self._session.capture(parent, number, "start")
+        first = self._session.capture(self._parent, number, "start")
         return first, Recorder(self._store, first, settings.delta_seconds)
 
     def _published(self) -> dict[Partition, int]:

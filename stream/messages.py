@@ -1,6 +1,6 @@
 """Predictions and dead letters as Kafka records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..online.answers import Answers
@@ -8,7 +8,9 @@ from ..online.codecs.codec import Codec
 from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
-_MAX_HEADER_BYTES = 8 * 1024
+MAX_HEADER_BYTES = 8 * 1024
+_MOST_HEADERS = 16
+_NOTES_BYTES = 512  # a dead letter's headers, but for the reason's text
 Headers = list[tuple[str, bytes | None]]
 
 
@@ -23,31 +25,43 @@ class Outgoing(NamedTuple):
 
 def predictions(answers: Answers, codec: type[Codec]) -> Outgoing:
     records, values = answers.records, codec.encode_predictions(answers.messages())
-    headers = [_trace_headers(record.headers) if record.headers else [] for record in records]
+    headers = [record.headers for record in records]
     return Outgoing([record.partition for record in records], [record.key for record in records], [*values], headers)
 
 
-def _trace_headers(headers: Headers) -> Headers:
+def keyed(messages: Outgoing, sources: Iterable[Any]) -> Outgoing:
+    """For a compacted topic, which refuses a record without a key. Its source's place is one that no other has."""
+    places = (f"{source.topic}/{source.partition}/{source.offset}".encode() for source in sources)
+    return messages._replace(keys=[p if key is None else key for key, p in zip(messages.keys, places, strict=True)])
+
+
+def trace_headers(headers: Iterable[tuple[str, bytes | None]]) -> Headers:
+    """Those of an event's headers that its prediction keeps."""
     kept = {
         name: value
         for name, value in headers
         if (name.lower() in TRACE_HEADERS or name.lower().startswith("x-b3-"))
-        and len(name) + len(value or b"") <= _MAX_HEADER_BYTES
+        and len(name) + len(value or b"") <= MAX_HEADER_BYTES
     }
-    return list(kept.items())[:16]
+    return list(kept.items())[:_MOST_HEADERS]
 
 
-def dead_letters(rejected: Sequence[tuple[Any, str]]) -> Outgoing:
-    """Each keeps its key and bytes, cut if they would not fit a broker's default limit."""
-    letters = Outgoing([], [], [], [])
+def dead_letters(rejected: Sequence[tuple[Any, str]], largest: int) -> Outgoing:
+    """Each keeps its key and bytes, cut to their limits and so that the whole takes at most `largest` bytes."""
+    letters, quarter = Outgoing([], [], [], []), (largest - _NOTES_BYTES) // 4
     for record, reason in rejected:
-        key, value = record.key, record.value
-        notes = {"reason": reason[:1000], "topic": record.topic, "partition": record.partition, "offset": record.offset}
-        if len(value or b"") > MAX_RECORD_BYTES or len(key or b"") > MAX_KEY_BYTES:
-            notes["truncated-from-bytes"] = len(value or b"") + len(key or b"")
-        headers = [(f"deepgbm-{name}", str(note).encode(errors="backslashreplace")) for name, note in notes.items()]
+        why = reason[:1000].encode(errors="backslashreplace")[:quarter].decode(errors="ignore").encode()
+        key = record.key and record.key[: min(MAX_KEY_BYTES, quarter)]
+        traced = sum(len(name.encode()) + len(value or b"") + 6 for name, value in record.headers)
+        traces, traced = (record.headers, traced) if traced <= quarter else ([], 0)
+        room = largest - _NOTES_BYTES - len(why) - len(key or b"") - traced
+        value = record.value and record.value[: min(MAX_RECORD_BYTES, room)]
+        notes = {"topic": record.topic, "partition": record.partition, "offset": record.offset}
+        if (key, value) != (record.key, record.value):
+            notes["truncated-from-bytes"] = len(record.value or b"") + len(record.key or b"") + record.dropped_bytes
         letters.partitions.append(record.partition)
-        letters.keys.append(key and key[:MAX_KEY_BYTES])
-        letters.values.append(value and value[:MAX_RECORD_BYTES])
-        letters.headers.append([*headers, *_trace_headers(record.headers)])
+        letters.keys.append(key)
+        letters.values.append(value)
+        own = ((f"deepgbm-{name}", str(note).encode()) for name, note in notes.items())
+        letters.headers.append([("deepgbm-reason", why), *own, *traces])
     return letters

@@ -10,12 +10,12 @@ from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import CommitFailedError, IllegalStateError
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..model.errors import DeepGBMError
+from ..model.errors import DeepGBMError, StorageError
 from ..model.store.directory import VersionStore
 from ..online.serving import Follower
 from ..online.session import Session
 from .agent import Agent
-from .delivery import Delivery, Offsets
+from .delivery import Delivery
 from .kafka import positions
 from .kafka.cluster import Cluster, Partition
 from .kafka.publisher import Publisher
@@ -28,11 +28,26 @@ _COMMIT_SECONDS = 1.0
 _DELTA_POLL_SECONDS = 0.2
 
 
+def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
+    """A store that answers is no stall, whatever it holds."""
+    try:
+        return look()
+    except StorageError:
+        raise
+    except DeepGBMError as error:
+        return error
+
+
 class ScoringAgent(Agent):
-    def __init__(self, store: VersionStore, kafka: KafkaSettings, settings: ScoreSettings) -> None:
+    role = "scorer"
+
+    def __init__(self, store: VersionStore, kafka: KafkaSettings, settings: ScoreSettings, shared_group: bool) -> None:
+        """`shared_group` says that the group comes from settings which a learner reads too."""
         self._settings, self._follower = settings, Follower(store)
         served = self._follower.current
-        super().__init__(kafka, settings, settings.group or f"deepgbm-{served.header.model_id}-scorer")
+        self._shared_group = settings.group if shared_group else None
+        stem = self._shared_group or f"deepgbm-{served.header.model_id}"
+        super().__init__(kafka, settings, (not shared_group and settings.group) or f"{stem}-scorer")
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
         self._session = Session(served.model, served.header.version, served.memory)
         self._offsets: dict[Partition, int] = {}
@@ -42,15 +57,21 @@ class ScoringAgent(Agent):
 
     async def begin(self) -> GroupReader:
         await asyncio.to_thread(self._session.warm_up)
-        publisher = Publisher(self.kafka, self.outputs)
+        publisher = Publisher(self.kafka, self.rules, self.health)
         await publisher.start()
-        self._delivery = Delivery(publisher, self._settings, self.traffic, {}, self._commit_own)
+        self._delivery = Delivery(publisher, self._settings, self.traffic, {}, self.commit)
         self.spawn(self._follow())
         self.monitor.add(self)
-        with Cluster(self.kafka) as cluster:
-            first = positions.first_offsets(cluster, self.inputs, self._settings.start)
+        first = await asyncio.to_thread(self._first_offsets)
         log.info("scoring %r in the group %r", self._settings.events, self.group)
         return GroupReader(list(self.inputs), first, self._settings.accept_gap)
+
+    def _first_offsets(self) -> dict[Partition, int]:
+        with Cluster(self.kafka) as cluster:
+            first = positions.first_offsets(cluster, self.inputs, self._settings.start)
+            if self._shared_group and cluster.has_had_members(self._shared_group):
+                first |= cluster.committed(self._shared_group, first)  # scorers had that name before
+        return first
 
     async def handle(self, batch: Batch) -> None:
         if batch.records:
@@ -65,15 +86,8 @@ class ScoringAgent(Agent):
 
     async def _settle(self) -> None:
         offsets, self._offsets = self._offsets, {}
-        await self._delivery.settle(offsets)
-
-    async def _commit_own(self, offsets: Offsets) -> None:
-        async def commit(consumer: AIOKafkaConsumer) -> None:
-            if own := {partition: offsets[partition] for partition in consumer.assignment() if partition in offsets}:
-                await consumer.commit(own)
-
-        with suppress(CommitFailedError, IllegalStateError):  # a rebalance: the next owner repeats some work
-            await self.app.with_consumer(commit)
+        with suppress(CommitFailedError, IllegalStateError):  # a rebalance; each batch brings the offsets again
+            await self._delivery.settle(offsets)
 
     async def finish(self) -> None:
         if self._committing:
@@ -88,12 +102,14 @@ class ScoringAgent(Agent):
             if time.monotonic() - refreshed >= period:
                 refreshed = time.monotonic()
                 await self._look("versions", follower.refresh)
-            if follower.expects_deltas:
-                await self._look("deltas", lambda: follower.follow(time.monotonic()))
+            await self._look("deltas", lambda: follower.follow(time.monotonic()))
 
     async def _look(self, subject: str, look: Callable[[], None]) -> None:
         try:
-            await asyncio.to_thread(look)
+            with self.health.attempt("store", f"the model directory does not give its {subject}"):
+                damage = await asyncio.to_thread(_damage_in, look)
+            if damage:
+                raise damage
             self._complaints.pop(subject, None)
         except DeepGBMError as error:
             if str(error) != self._complaints.get(subject):

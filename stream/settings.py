@@ -47,6 +47,8 @@ class KafkaSettings(Settings):
     """How long a broker that was reached may be away before the command gives up."""
     broker_version: Annotated[str, Field(pattern=r"^\d+\.\d+$")] | None = None
     """Such as 2.3: speak that version's protocol, to a broker that cannot negotiate one."""
+    replication_factor: PositiveInt | None = None
+    """Of a topic that has to be created. By default that of the events' topic, or else the brokers' default."""
     tls: bool = False
     """Connect with TLS. Any of the next three settings implies it."""
     tls_ca: Path | None = None
@@ -124,11 +126,15 @@ class ServiceSettings(Settings):
     group: str | None = None
     """The consumer group that records what has been published. By default it comes from the model's id."""
     accept_gap: bool = False
-    """Go on if retention has deleted unread records, a topic was made anew, or waiting events are damaged on disk."""
+    """Go on if retention has deleted unread records, a topic was made anew, or records are damaged on disk."""
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """Serve /metrics, /healthz and /readyz on this port."""
+    """Serve /metrics, /healthz, /readyz and /livez on this port."""
     metrics_host: str = "127.0.0.1"
     """The address that those routes listen on."""
+    stall_seconds: Annotated[Duration, Field(ge=1)] = 30.0
+    """How long Kafka or the model directory may hold up the work before /healthz and /readyz answer 503."""
+    stop_seconds: Annotated[Duration, Field(gt=0)] = 25.0
+    """How long it may take to finish after SIGTERM. Keep it below the deployment's grace period."""
     log_format: Literal["text", "json"] = "text"
     """json writes one object on each line."""
 

@@ -108,6 +108,7 @@ class Record:
     partition: int = 0
     key: bytes | None = None
     headers: tuple = ()
+    dropped_bytes: int = 0
 
 
 def records(*values):

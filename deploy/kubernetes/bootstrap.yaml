@@ -11,7 +11,7 @@ spec:
       enableServiceLinks: false # a service named deepgbm-* would set DEEPGBM_* variables
       containers:
         - name: bootstrap
-          image: deepgbm-stream
+          image: deepgbm-stream:0.1.0
           command: [deepgbm, bootstrap, /data/history.csv, --label, bought, --id, offer, --out, $(MODEL)]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:

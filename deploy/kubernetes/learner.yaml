@@ -12,9 +12,10 @@ spec:
     spec:
       securityContext: { runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
       enableServiceLinks: false # a service named deepgbm-* would set DEEPGBM_* variables
+      terminationGracePeriodSeconds: 30 # above --stop-seconds
       containers:
         - name: learner
-          image: deepgbm-stream
+          image: deepgbm-stream:0.1.0
           command: [deepgbm, run, $(MODEL), --no-publish]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:
@@ -22,8 +23,8 @@ spec:
             limits: { memory: 4Gi }
           securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
           ports: [{ name: metrics, containerPort: 8000 }]
-          startupProbe: { httpGet: { path: /healthz, port: metrics }, periodSeconds: 5, failureThreshold: 60 }
-          livenessProbe: { httpGet: { path: /healthz, port: metrics }, timeoutSeconds: 5 }
+          startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 5, failureThreshold: 60 }
+          livenessProbe: { httpGet: { path: /livez, port: metrics }, timeoutSeconds: 5 }
           readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
           volumeMounts: [{ name: tmp, mountPath: /tmp }]
       volumes: [{ name: tmp, emptyDir: {} }]

@@ -11,9 +11,10 @@ spec:
     spec:
       securityContext: { runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: { type: RuntimeDefault } }
       enableServiceLinks: false # a service named deepgbm-* would set DEEPGBM_* variables
+      terminationGracePeriodSeconds: 30 # above --stop-seconds
       containers:
         - name: scorer
-          image: deepgbm-stream
+          image: deepgbm-stream:0.1.0
           command: [deepgbm, score, $(MODEL), --predictions, offers.predictions]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:
@@ -21,8 +22,8 @@ spec:
             limits: { memory: 2Gi }
           securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
           ports: [{ name: metrics, containerPort: 8000 }]
-          startupProbe: { httpGet: { path: /healthz, port: metrics }, periodSeconds: 5, failureThreshold: 60 }
-          livenessProbe: { httpGet: { path: /healthz, port: metrics }, timeoutSeconds: 5 }
+          startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 5, failureThreshold: 60 }
+          livenessProbe: { httpGet: { path: /livez, port: metrics }, timeoutSeconds: 5 }
           readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
           volumeMounts: [{ name: tmp, mountPath: /tmp }]
       volumes: [{ name: tmp, emptyDir: {} }]

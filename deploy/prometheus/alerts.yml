@@ -2,13 +2,24 @@ groups:
   - name: deepgbm
     rules:
       - alert: DeepGBMDown
+        # Whatever the job's name: a target that was ours and does not answer, a role that has gone, or nothing at all.
         expr: >-
-          up{job=~"deepgbm-.+"} == 0
+          (up == 0 and on (job, instance) last_over_time(deepgbm_ready[1d]))
+          or (max by (job, role) (last_over_time(deepgbm_agent[1d])) unless max by (job, role) (deepgbm_agent))
+          or absent(deepgbm_ready)
         for: 2m
         labels: { severity: page }
         annotations:
           summary: "A learner or scorer does not answer."
           runbook: docs/runbook.md#deepgbmdown
+      - alert: DeepGBMStalled
+        expr: >-
+          deepgbm_stalled == 1
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "It is held up. The cause is {{ $labels.cause }}, and /healthz says more."
+          runbook: docs/runbook.md#deepgbmstalled
       - alert: DeepGBMNotReady
         expr: >-
           deepgbm_ready == 0 unless deepgbm_standby == 1
@@ -88,7 +99,7 @@ groups:
           runbook: docs/runbook.md#deepgbmjoinfailing
       - alert: DeepGBMScorerStale
         expr: >-
-          deepgbm_model_version_age_seconds{job="deepgbm-scorer"} > 3600 and rate(deepgbm_prediction_latency_seconds_count[10m]) > 0
+          deepgbm_model_version_age_seconds > 3600 and deepgbm_live and rate(deepgbm_prediction_latency_seconds_count[10m]) > 0
         for: 10m
         labels: { severity: warn }
         annotations:

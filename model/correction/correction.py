@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State, copied, nest, section
+from ..compiled import compiled
 from ..model import Forecast, Model
 from ..task import link_in_place
 from . import signals as news
@@ -71,7 +71,7 @@ class Correction:
         return _steps(self._signals, self._weighing, events, arriving, classifies, _LARGEST_CHANGE[classifies])
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _steps(state: Signals, weighed: Weighing, events: _Events, arriving: bool, classifies: bool, limit: float) -> Array:
     """The corrected scores, if the events are `arriving`."""
     count, outputs = events.targets.shape

@@ -6,9 +6,9 @@ Time counts labels. Events that have come since the last label fade every signal
 from typing import NamedTuple, Self
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from ..fading import left_after
 from ..task import link_in_place
 
@@ -47,7 +47,7 @@ class Signals(NamedTuple):
         return cls(np.zeros(4), means, filters, np.zeros(width), np.zeros((outputs, width + 1)), covariance)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def filter_rows(keys: Array, rows: int) -> Array:
     u = np.uint64
     hashed = np.empty(keys.shape, np.int64)
@@ -58,7 +58,7 @@ def filter_rows(keys: Array, rows: int) -> Array:
     return hashed
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def place(state: Signals, embedding: Array, inputs: Array) -> None:
     """Fill in the readout's `inputs`: the embedding, centred and scaled, and the constant."""
     scale = 1 / np.sqrt(state.counts[_SPREAD]) if state.counts[_SPREAD] > 0 else 0.0
@@ -68,7 +68,7 @@ def place(state: Signals, embedding: Array, inputs: Array) -> None:
     inputs[-1] = _READOUT_LEVEL
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Array, signals: Array) -> None:
     """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its slow score through the link."""
     outputs, idle, table = len(slow), state.counts[IDLE], state.filters
@@ -92,7 +92,7 @@ def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Arra
         signals[_READOUT, output] = total * left_after(idle, _READOUT_EVENTS)
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def learn_means(state: Signals, slow: Array, expected: Array, target: Array, weight: float) -> None:
     """Call it last for each label, as it moves the time on."""
     means, seen = state.means, state.counts[_LABELS]
@@ -105,7 +105,7 @@ def learn_means(state: Signals, slow: Array, expected: Array, target: Array, wei
     state.counts[_LABELS], state.counts[IDLE] = seen + 1, 0
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def learn_filters(
     state: Signals, rows: Array, slow: Array, target: Array, weight: float, classifies: bool, room: Array
 ) -> None:
@@ -138,7 +138,7 @@ def learn_filters(
         table[row, 0] = now
 
 
-@njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled(error_model="numpy", fastmath={"reassoc", "contract"})
 def learn_readout(
     state: Signals, embedding: Array, inputs: Array, slow: Array, target: Array, weight: float, classifies: bool
 ) -> None:

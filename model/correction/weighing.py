@@ -7,9 +7,9 @@ signal helps, so one more, the trust, is learned from the proposals that were re
 from typing import NamedTuple, Self
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from ..task import link_in_place
 from .signals import SIGNALS, SLOW
 
@@ -32,7 +32,7 @@ class Weighing(NamedTuple):
         return cls(np.zeros(SIGNALS), np.eye(SIGNALS) * _PRIOR, np.array([0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]))
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def trust(state: Weighing) -> float:
     """Call it on an event's arrival. Labels that came between two arrivals tend to err together, and count as one."""
     sums = state.sums
@@ -41,7 +41,7 @@ def trust(state: Weighing) -> float:
     return min(max(sure / (sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def propose(state: Weighing, signals: Array, output: int) -> float:
     total = 0.0
     for signal in range(SIGNALS):
@@ -49,7 +49,7 @@ def propose(state: Weighing, signals: Array, output: int) -> float:
     return total
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def tempered(state: Weighing, slow: float, target: float) -> float:
     """A regression's target, so near its slow score that one absurd label cannot throw the next prediction."""
     sums = state.sums
@@ -59,7 +59,7 @@ def tempered(state: Weighing, slow: float, target: float) -> float:
     return slow + residual
 
 
-@njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled(error_model="numpy", fastmath={"reassoc", "contract"})
 def learn(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
     """`signals` are one event's, with its proposal. `room` is [5, SIGNALS + outputs], to work in."""
     outputs, covariance, sums = len(target), state.covariance, state.sums
@@ -97,7 +97,7 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, classif
     _learn_trust(state, signals, target, weight, classifies, expected)
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
     sums, expected, left = state.sums, room, 1 - 1 / _TRUST_EVENTS
     share = min(max(sums[_WEIGHTED] / (sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
@@ -116,7 +116,7 @@ def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, 
         sums[_BURST] += curvature * share + weight * error * value
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _centre(signals: Array, signal: int, expected: Array) -> float:
     """Softmax sees only the differences between the classes' scores."""
     total = 0.0
@@ -125,7 +125,7 @@ def _centre(signals: Array, signal: int, expected: Array) -> float:
     return total
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _bend(expected: Array, output: int, error: float, classifies: bool) -> float:
     """A confident mistake has almost no curvature, and alone would send the step far off."""
     spread = expected[output] if len(expected) > 1 else expected[0] * (1 - expected[0])

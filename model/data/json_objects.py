@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 MAX_NESTING = 32
+_MAX_NAME_CHARACTERS = 2**22  # of all dotted names: each repeats the keys above it
 _TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
 _decode = msgspec.json.Decoder().decode
 
@@ -32,10 +33,14 @@ def parse_object(data: bytes) -> dict[str, Any]:
 def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict[str, Any]:
     """Give nested fields their dotted names. An object named in `whole` is left as it is."""
     flat: dict[str, Any] = {}
+    repeated = 0
 
     def visit(fields: dict[str, Any], prefix: str, depth: int) -> None:
+        nonlocal repeated
         if depth > MAX_NESTING:
             raise ValueError(_TOO_DEEP)
+        if (repeated := repeated + len(prefix) * len(fields)) > _MAX_NAME_CHARACTERS:
+            raise ValueError(f"the dotted names of the nested fields exceed {_MAX_NAME_CHARACTERS:,} characters")
         for key, value in fields.items():
             name = prefix + key
             if isinstance(value, dict) and name not in whole:

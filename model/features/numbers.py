@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
+from ..compiled import compiled
 from ..data import columns
 from ..data.schema import Rows, Schema
 from ..data.values import LARGEST_NUMBER
@@ -64,7 +64,7 @@ class Numbers(Encoder):
         return dict(zip(self.fields, ((self.slots(rows) - self._first) % width).T, strict=True))
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _bucket_slots(numbers: Array, edges: Array, first: int) -> Array:
     buckets = edges.shape[1] + 1
     slots = np.empty(numbers.shape, np.int64)

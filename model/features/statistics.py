@@ -5,9 +5,9 @@ weight and the weighted sums of the outputs. The first span is the long run; the
 """
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from ..settings import ModelSettings
 
 LAST, SIGHTINGS, SETTLED, _SPANS = range(4)
@@ -58,7 +58,7 @@ class LabelStatistics:
         _add(table, slots, targets - level[:, -self._outputs :], weights, self._rates, self._settle_after, clock)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _means(row: Array, rates: Array, outputs: int, clock: int, means: Array) -> None:
     for span in range(len(rates)):
         start = _SPANS + span * (1 + outputs)
@@ -69,7 +69,7 @@ def _means(row: Array, rates: Array, outputs: int, clock: int, means: Array) -> 
             means[span * outputs + output] = (left * row[start + 1 + output] + PRIOR_EVENTS * prior) * share
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _read(table: Array, overall: Array, slots: Array, rates: Array, outputs: int, clock: int) -> Array:
     count, columns = slots.shape
     means, levels = np.empty(len(rates) * outputs), np.empty(len(rates) * outputs)
@@ -88,7 +88,7 @@ def _read(table: Array, overall: Array, slots: Array, rates: Array, outputs: int
     return features
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _add(
     table: Array, slots: Array, values: Array, weights: Array, rates: Array, settle_after: float, clock: int
 ) -> None:

@@ -1,9 +1,9 @@
 """Gives every category a row number, in order of first sight."""
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, with_room
+from ..compiled import compiled
 
 UNKNOWN = -1
 
@@ -39,7 +39,7 @@ class Vocabulary:
         _add(self._index, self._keys, 0, self._keys[: self.size])
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _probe(index: Array, known: Array, key: np.uint64) -> int:
     mask = len(index) - 1
     place = int(np.int64(key & np.uint64(mask)))
@@ -48,7 +48,7 @@ def _probe(index: Array, known: Array, key: np.uint64) -> int:
     return place
 
 
-@njit(cache=True)
+@compiled()
 def _find(index: Array, known: Array, keys: Array) -> Array:
     rows = np.empty(len(keys), np.int64)
     for i in range(len(keys)):
@@ -56,7 +56,7 @@ def _find(index: Array, known: Array, keys: Array) -> Array:
     return rows
 
 
-@njit(cache=True)
+@compiled()
 def _add(index: Array, known: Array, size: int, keys: Array) -> tuple[Array, int]:
     rows = np.empty(len(keys), np.int64)
     for i in range(len(keys)):

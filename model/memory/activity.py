@@ -6,9 +6,9 @@ Counts and means are kept as of the key's latest event, with one half-life for e
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State, with_room
+from ..compiled import compiled
 from .clock import NO_TIME
 from .index import ABSENT, build_index, find, link, unlink
 
@@ -68,7 +68,7 @@ def with_room_for(table: Activity, events: int, cap: int) -> Activity:
     return restored({name: with_room(getattr(table, name), rows) for name in rows_of(table)} | {"fill": table.fill})
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def observe(
     table: Activity, saved: Activity, half_lives: Array, cap: int, events: Sightings, features: Array
 ) -> tuple[Array, Array, Array]:
@@ -118,7 +118,7 @@ def observe(
     return rows, began, passed
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _age(values: Array, row: int, elapsed: int, left: Array) -> None:
     """Bring a row up to a later event, which then weighs 1. An earlier one weighs what is `left` of it by now."""
     if values[row, _LONG_COUNT]:
@@ -128,7 +128,7 @@ def _age(values: Array, row: int, elapsed: int, left: Array) -> None:
         left[span] = 1
 
 
-@njit(cache=True, inline="always", error_model="numpy")
+@compiled(inline="always", error_model="numpy")
 def _read(values: Array, numbers: Array, features: Array) -> None:
     for place in range(_MEANS):
         features[place] = values[place]
@@ -139,7 +139,7 @@ def _read(values: Array, numbers: Array, features: Array) -> None:
         features[at + 2], features[at + 3] = (short - long) / size, (middle - long) / size
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _read_passed(values: Array, is_latest: bool, numbers: Array, features: Array) -> None:
     """If the event is the latest that `values` have counted, it is first taken out of them."""
     if is_latest:
@@ -155,7 +155,7 @@ def _read_passed(values: Array, is_latest: bool, numbers: Array, features: Array
     _read(values, numbers, features)
 
 
-@njit(cache=True, inline="always", error_model="numpy")
+@compiled(inline="always", error_model="numpy")
 def _count(values: Array, row: int, numbers: Array, event: int, weights: Array) -> None:
     for span in range(SPANS):
         values[row, _COUNTS + span] += weights[span]
@@ -168,12 +168,12 @@ def _count(values: Array, row: int, numbers: Array, event: int, weights: Array) 
                     values[row, at + SPANS] = _moved(values[row, at + SPANS], abs(value), share)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _moved(mean: float, value: float, share: float) -> float:
     return mean + share * (value - mean) if mean == mean else value
 
 
-@njit(cache=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _new_row(table: Activity, key: np.uint64, now: int, half_life: float, cap: int) -> int:
     """At the cap, the least active of the next few keys makes way, so that no event waits for a sweep."""
     keys, stamps, values, fill, heads, links = table

@@ -1,9 +1,9 @@
 """The stream's own idea of the time, which a few wrong times do not move."""
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 
 NO_TIME = -(2**62)  # times are whole milliseconds since 1970
 _WINDOW = 9
@@ -28,7 +28,7 @@ class StreamClock:
         return int(np.sort(self.latest)[_WINDOW // 2])
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _follow(latest: Array, times: Array) -> Array:
     clocks, ranked = np.empty(len(times), np.int64), np.sort(latest)
     for event, time in enumerate(times):

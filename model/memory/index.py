@@ -5,9 +5,9 @@ version does not hold them.
 """
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 
 ABSENT = -1
 
@@ -19,18 +19,18 @@ def build_index(keys: Array, size: int) -> tuple[Array, Array]:
     return heads, links
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _bucket(heads: Array, key: np.uint64) -> int:
     return int(np.int64(key & np.uint64(len(heads) - 1)))
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def link(keys: Array, heads: Array, links: Array, row: int) -> None:
     bucket = _bucket(heads, keys[row])
     links[row], heads[bucket] = heads[bucket], row
 
 
-@njit(cache=True)
+@compiled()
 def unlink(keys: Array, heads: Array, links: Array, row: int) -> None:
     bucket = _bucket(heads, keys[row])
     before = heads[bucket]
@@ -42,7 +42,7 @@ def unlink(keys: Array, heads: Array, links: Array, row: int) -> None:
     links[before] = links[row]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def find(keys: Array, heads: Array, links: Array, key: np.uint64) -> int:
     row = heads[_bucket(heads, key)]
     while row != ABSENT and keys[row] != key:
@@ -50,7 +50,7 @@ def find(keys: Array, heads: Array, links: Array, key: np.uint64) -> int:
     return int(row)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def find_all(keys: Array, heads: Array, links: Array, wanted: Array) -> Array:
     rows = np.empty(len(wanted), np.int64)
     for place, key in enumerate(wanted):
@@ -58,7 +58,7 @@ def find_all(keys: Array, heads: Array, links: Array, wanted: Array) -> Array:
     return rows
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _link_all(keys: Array, heads: Array, links: Array, size: int) -> None:
     for row in range(size):
         link(keys, heads, links, row)

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from .activity import LATEST as LATEST_EVENT
 from .clock import NO_TIME
 from .index import ABSENT
@@ -28,7 +28,7 @@ def empty(spans: int, outputs: int) -> Outcomes:
     return Outcomes(np.zeros((0, 2, 2), np.int64), values, np.zeros(0, np.int32))
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def read(
     table: Outcomes, rows: Array, began: Array, passed: Array, times: Array, spans: int, hidden: int, features: Array
 ) -> None:
@@ -55,7 +55,7 @@ def read(
                     features[event, _LEADING + span * outputs + output] = mean
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def add(
     table: Outcomes, rows: Array, times: Array, event_stamps: Array, targets: Array, half_lives: Array, period: int
 ) -> None:

@@ -8,9 +8,9 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State, section
+from ..compiled import compiled
 
 
 class Layers:
@@ -100,7 +100,7 @@ def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
     return {name: flat[slice(*span)].reshape(shape) for (name, shape), span in zip(shapes.items(), spans, strict=True)}
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, limit: float) -> Array:
     (groups, chosen), pieces = feature_index.shape, centres.shape[1]
     encoded = np.empty((groups, len(dense), (pieces + 1) * chosen), np.float32)
@@ -121,7 +121,7 @@ def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, l
     return encoded
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _activate(values: Array, bias: Array, rectify: bool) -> None:
     floor = np.float32(0 if rectify else -np.inf)
     for group in range(values.shape[0]):
@@ -131,7 +131,7 @@ def _activate(values: Array, bias: Array, rectify: bool) -> None:
                 values[group, event, unit] = floor if value < floor else value
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _gate(upstream: Array, outputs: Array, by_bias: Array, rectified: bool) -> None:
     floor = np.float32(0 if rectified else -np.inf)
     by_bias[:] = 0
@@ -143,7 +143,7 @@ def _gate(upstream: Array, outputs: Array, by_bias: Array, rectified: bool) -> N
                 by_bias[group, 0, unit] += passed
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _look_up(table: Array, slots: Array, outputs: int) -> tuple[Array, Array, Array, Array]:
     """The embeddings, the linear terms' sum, the embeddings' sum, and FM's pairs in each dimension."""
     (count, fields), size = slots.shape, table.shape[1] // 3 - outputs
@@ -161,7 +161,7 @@ def _look_up(table: Array, slots: Array, outputs: int) -> tuple[Array, Array, Ar
     return embeddings, linear, sums, pairs
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _row_gradients(embeddings: Array, sums: Array, by_linear: Array, by_pairs: Array, by_deep: Array) -> Array:
     (count, fields, size), outputs = embeddings.shape, by_linear.shape[1]
     gradients = np.empty((count * fields, outputs + size), np.float32)

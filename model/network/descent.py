@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from ..settings import ModelSettings, OptimizerName, ScheduleName
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
@@ -35,7 +35,7 @@ class Descent:
         return self.a1 if self.schedule == "constant" else self.a1 / (step * self.a2 + self.a3)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def adamw(weights: Array, gradient: Array, mean: Array, square: Array, step: float, rate: float, decay: float) -> None:
     """Update number `step`, counted from 1, in place."""
     f = np.float32
@@ -48,7 +48,7 @@ def adamw(weights: Array, gradient: Array, mean: Array, square: Array, step: flo
         weights[i] = kept * weights[i] - size * first / (np.sqrt(second * unbias) + f(EPSILON))
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def step_rows(table: Array, slots: Array, gradients: Array, adaptive: bool, rate: float) -> None:
     """Update only the rows in `slots` [m], by the sums of their `gradients` [m, width].
 

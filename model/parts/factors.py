@@ -8,11 +8,11 @@ first labels.
 from typing import Self
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..compiled import compiled
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..task import link_in_place
@@ -73,7 +73,7 @@ class Factors(Part[None]):
         return table.reshape(len(table), self._task.outputs, -1, 2)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _scores(table: Array, slots: Array, paired: Array, level: Array) -> Array:
     scores = np.zeros((len(slots), 2, len(level)))
     for event in range(len(slots)):
@@ -90,7 +90,7 @@ def _scores(table: Array, slots: Array, paired: Array, level: Array) -> Array:
     return scores
 
 
-@njit(cache=True)
+@compiled()
 def _scatter(row: Array, key: int, spread: float) -> None:
     """A value's first factors come from its key, so they do not depend on when it was first seen."""
     u = np.uint64
@@ -101,7 +101,7 @@ def _scatter(row: Array, key: int, spread: float) -> None:
             row[output, factor, 0] = spread * 12**0.5 * (mixed / 2.0**64 - 0.5)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _learn(
     table: Array,
     slots: Array,
@@ -154,7 +154,7 @@ def _learn(
                     _move(table, slot, output, factor, prior, others, step, certainty)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _move(
     table: Array, slot: int, output: int, place: int, prior: float, slope: float, step: float, certainty: float
 ) -> None:

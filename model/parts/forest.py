@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State
+from ..compiled import compiled
 
 # Bits of LightGBM's `decision_type` (include/LightGBM/tree.h).
 _DEFAULT_LEFT = 2
@@ -79,7 +79,7 @@ def _parse_tree(block: str) -> State:
     }
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresholds: Array, children: Array) -> Array:
     nodes = np.empty((len(roots), len(dense)), np.uint32)
     for start in range(0, len(dense), 256):
@@ -96,7 +96,7 @@ def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresho
     return nodes
 
 
-@njit(cache=True)
+@compiled()
 def _add_leaves(leaves: Array, values: Array, outputs: Array) -> Array:
     scores = np.zeros((leaves.shape[1], outputs.max() + 1))
     for tree in range(len(leaves)):

@@ -7,11 +7,11 @@ the prior, with its own time constant; a step moves each weight in proportion to
 from typing import NamedTuple, Self
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..compiled import compiled
 from ..fading import left_after
 from ..features.encoder import Lesson
 from ..features.layout import Layout
@@ -69,7 +69,7 @@ class Linear(Part[Array]):
         return True
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
     u = np.uint64
     hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.int64)
@@ -83,7 +83,7 @@ def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
     return hashed
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _scores(
     table: Array, slots: Array, bias: Array, pairs: Array, pair_slots: Array, now: float, outputs: int
 ) -> Array:
@@ -104,7 +104,7 @@ def _scores(
     return scores
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _learn(
     table: Array,
     slots: Array,

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Aligned, Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..compiled import compiled
 from ..features.encoder import Lesson
 from ..features.layout import Layout
 from ..task import Task, link_in_place
@@ -96,7 +96,7 @@ class Trees(Part[Array]):
         return layout.by_column(forest.gain_by_feature(np.arange(len(forest.roots)), len(layout.features)))
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _scores(leaves: Array, table: Array, outputs: int, early_rounds: int) -> Array:
     scores = np.zeros((leaves.shape[1], 3, outputs))
     for tree in range(len(leaves)):
@@ -107,7 +107,7 @@ def _scores(leaves: Array, table: Array, outputs: int, early_rounds: int) -> Arr
     return scores
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _learn(leaves: Array, table: Array, targets: Array, weights: Array, classifies: bool, rate: float) -> None:
     outputs = targets.shape[1]
     expected = np.empty(outputs)

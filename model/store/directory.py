@@ -1,5 +1,6 @@
 """A model directory: numbered, immutable versions, each created atomically and exclusively."""
 
+import errno
 import logging
 import os
 import re
@@ -12,6 +13,7 @@ from ..arrays import State, section, without
 from ..errors import (
     DamagedVersionError,
     DeepGBMError,
+    DiskFullError,
     MissingVersionError,
     NewerFormatError,
     StorageError,
@@ -47,7 +49,8 @@ class VersionStore:
         self.directory = os.fspath(directory)
         with self.doing("open"):
             self.folder = open_folder(self.directory)
-        self.claimed = 0  # the highest number that this writer has made or is making
+        self.claimed = 0  # the highest number that this writer has made
+        self._unsure: dict[int, bytearray] = {}  # manifests on their way, or whose write failed and may yet take effect
         self._named: dict[tuple[int, str], set[str] | None] = {}  # each kept version's files, by its number and stamp
 
     @contextmanager
@@ -55,7 +58,8 @@ class VersionStore:
         try:
             yield
         except OSError as error:
-            raise StorageError(f"cannot {action} {self.directory}: {error.strerror or error}") from None
+            kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else StorageError
+            raise kind(f"cannot {action} {self.directory}: {error.strerror or error}") from None
 
     def stamps(self) -> dict[int, str]:
         """Each version's stamp, oldest first, damaged versions included."""
@@ -143,29 +147,36 @@ class VersionStore:
         with self.doing(f"write version {number} in"):
             return writer.write(number)
 
+    def next_number(self, saved: int) -> int:
+        """It passes over a number whose write failed, since the store may have only lost its reply."""
+        return max(saved, self.claimed, *self._unsure) + 1
+
     def write_manifest(self, header: Header, contents: Contents) -> None:
         """After a crash at any point the version is either whole or absent."""
         number, data = header.version, Manifest(header, contents).to_bytes()
         # Pruning frees old numbers, so a free name alone does not prove that this writer is current.
-        self._refuse_from(number)
-        self.claimed, before = number, self.claimed
+        if (top := max(self.stamps(), default=0)) >= number:
+            raise self._taken(top)
+        if self._unsure and self.claimed:  # a rival may have the number that was passed over
+            self.check_claim()
+        self._unsure = self._unsure | {number: data}
         with self.doing(f"write version {number} in"):
             try:
                 self.folder.create(file_name(number), data)
-            except OSError as error:
-                self.claimed = before
-                raise self._taken(number) if isinstance(error, FileExistsError) else error from None
+            except FileExistsError:
+                self._unsure = {}
+                raise self._taken(number) from None
+        self.claimed = number
+        self._unsure = {}
         self.check_claim()
 
     def check_claim(self) -> None:
         """Raise if another writer has gone on from this one's last version."""
-        top = max(self.stamps(), default=0)  # listed first: this writer may be adding one on another thread
-        if top > self.claimed:
-            raise self._taken(top)
-
-    def _refuse_from(self, number: int) -> None:
-        if (top := max(self.stamps(), default=0)) >= number:
-            raise self._taken(top)
+        # Read in this order, since this writer may be adding a version on another thread.
+        top, unsure, claimed = max(self.stamps(), default=0), self._unsure, self.claimed
+        with self.doing(f"read version {top} in"):
+            if top > claimed and (top not in unsure or self.folder.read(file_name(top)) != unsure[top]):
+                raise self._taken(top)
 
     def _taken(self, number: int) -> VersionTakenError:
         return VersionTakenError(f"another writer has made version {number} in {self.directory}")
@@ -185,7 +196,7 @@ class VersionStore:
                 else:
                     self.folder.delete(file_name(number))
             self._named = kept
-            self._sweep({name for names in kept.values() for name in names or ()})
+            self._sweep({name for names in kept.values() for name in names or ()}, max(stamps, default=0))
 
     def _segments_of(self, number: int) -> set[str] | None:
         """The version's files. None if its manifest is damaged."""
@@ -194,14 +205,14 @@ class VersionStore:
         except DamagedVersionError:
             return None
 
-    def _sweep(self, named: set[str]) -> None:
-        """A segment for a later version than this writer's may belong to a rival that is about to name it."""
+    def _sweep(self, named: set[str], newest: int) -> None:
+        """A segment for a later version than `newest` may belong to a rival that is about to name it."""
         for name in self.folder.listing(segments.FOLDER).keys() - named:
-            if (number := segments.version_of(name)) is not None and number <= self.claimed:
+            if (number := segments.version_of(name)) is not None and number <= newest:
                 self.folder.delete(name)
 
     def delete_leftovers(self) -> None:
-        """Delete the unfinished files that writers left when they died. Only the writer may call it."""
+        """Delete the unfinished files that writers left when they died. No other writer may be at work."""
         with self.doing("tidy"):
             for name in self.folder.listing() | self.folder.listing(segments.FOLDER):
                 if name.rpartition("/")[2].startswith(PARTIAL + "v"):

@@ -38,7 +38,7 @@ class Lease:
 
     def is_free(self) -> bool:
         holder = self._read()
-        if holder is None or self._has_died(holder):
+        if holder is None or holder.token == self._own.token or self._has_died(holder):
             return True
         if self._seen is None or self._seen[0] != holder:
             self._seen = holder, time.monotonic()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,10 +19,17 @@ try:
 except ImportError:
     raise DeepGBMError("an s3:// directory needs the `s3` extra: pip install boto3") from None
 
+_CONFLICT_PAUSES = 0.05, 0.2, 0.5, 1.0, 2.0
+
+
+class _ConflictError(OSError):
+    """Another request was writing the same name, perhaps an earlier try of this one. Either may yet fail."""
+
+
 _ERRORS = {
     "NoSuchKey": FileNotFoundError,
     "PreconditionFailed": FileExistsError,
-    "ConditionalRequestConflict": FileExistsError,
+    "ConditionalRequestConflict": _ConflictError,
 }
 
 
@@ -39,7 +47,7 @@ class S3Folder:
     def __init__(self, location: str) -> None:
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
-        config = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "max_attempts": 2})
+        config = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "max_attempts": 3})
         with _as_os_errors():
             self._client: Any = boto3.Session().client("s3", config=config)
 
@@ -60,8 +68,20 @@ class S3Folder:
             copy.write(self.read(name) if content is None else content)
             return os.dup(copy.fileno())
 
-    @_as_os_errors()
     def create(self, name: str, data: bytes | bytearray) -> None:
+        try:
+            for pause in _CONFLICT_PAUSES:
+                try:
+                    return self._put_if_absent(name, data)
+                except _ConflictError:
+                    time.sleep(pause)
+            self._put_if_absent(name, data)
+        except FileExistsError:
+            if self.read(name) != data:  # else it is an earlier try, whose reply was lost
+                raise
+
+    @_as_os_errors()
+    def _put_if_absent(self, name: str, data: bytes | bytearray) -> None:
         self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=data, IfNoneMatch="*")
 
     @_as_os_errors()

@@ -25,6 +25,7 @@ class Written:
 
     contents: Contents
     logs: Logs
+    created: list[str]
 
 
 class SegmentWriter:
@@ -72,13 +73,16 @@ class SegmentWriter:
             chains = {group: extended(group) for group in self._mirrors}
             logs = {n: write_log(log, self._folder, lambda data, n=n: create(data, n)) for n, log in self._logs.items()}
         except OSError:
-            for name in created:
-                with suppress(OSError):
-                    self._folder.delete(name)
+            self.discard(created)
             raise
         named = {name: describe_log(log) for name, log in logs.items()}
         contents = Contents(writer=self.name, step=self.step, chains=chains, logs=named, deltas_from=self.deltas_from)
-        return Written(contents, logs)
+        return Written(contents, logs, created)
+
+    def discard(self, created: list[str]) -> None:
+        with suppress(OSError):  # a later pruning deletes the rest
+            for name in created:
+                self._folder.delete(name)
 
     def _next_link(self, group: str) -> tuple[list[ArraySegment], int, bytes]:
         """The chain to add to, which is empty for a new base, and the step and bytes of what is added."""

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from ..task import link_in_place
 from . import table as tables
 from .table import EVIDENCE, STEPPED_AT
@@ -47,7 +47,7 @@ class _Event(NamedTuple):
     own_priors: Array  # [terms, outputs]: variances
 
 
-@njit(cache=True)
+@compiled()
 def _room(model: Filter, width: int) -> _Event:
     columns, outputs = len(model.is_text), (model.table.shape[1] - EVIDENCE) // 2
     terms = room_for_terms(columns, width, len(model.priors))
@@ -57,7 +57,7 @@ def _room(model: Filter, width: int) -> _Event:
     return _Event(terms, rows, values, means, variances, np.zeros(columns), priors, own_priors)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _add_column(model: Filter, event: _Event, count: int, column: int, tokens: Array) -> int:
     length, values, repeats = np.count_nonzero(tokens), event.values, event.terms.repeats
     end = add_terms(event.terms, count, tokens[:length], model.is_text[column], column * FAMILIES)
@@ -69,7 +69,7 @@ def _add_column(model: Filter, event: _Event, count: int, column: int, tokens: A
     return end
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _add_context(model: Filter, event: _Event, count: int, context: Array) -> int:
     first = len(model.is_text) * FAMILIES
     for group in range(first, len(model.priors)):
@@ -80,7 +80,7 @@ def _add_context(model: Filter, event: _Event, count: int, context: Array) -> in
     return count
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _look_up(model: Filter, event: _Event, count: int, now: float, mean: Array, variance: Array) -> None:
     """Each weight as it has drifted by `now`, and the `mean` and `variance` of the score that they make."""
     table, (terms, rows, values, means, variances, _, priors, own_priors) = model.table, event
@@ -104,13 +104,13 @@ def _look_up(model: Filter, event: _Event, count: int, now: float, mean: Array, 
             variance[output] += value * value * variances[term, output]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _caution(variance: float, classifies: bool) -> float:
     """An uncertain score makes a probability nearer to even, about as if it were multiplied by this."""
     return 1 / np.sqrt(1 + _CAUTION * variance) if classifies else 1.0
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def scores(model: Filter, tokens: Array, now: float) -> Array:
     event = _room(model, tokens.shape[2])
     mean, variance = np.empty(event.means.shape[1]), np.empty(event.means.shape[1])
@@ -124,7 +124,7 @@ def scores(model: Filter, tokens: Array, now: float) -> Array:
     return result
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def with_context(model: Filter, of_tokens: Array, context: Array, now: float) -> Array:
     event = _room(model, 0)
     mean, variance = np.empty(event.means.shape[1]), np.empty(event.means.shape[1])
@@ -137,7 +137,7 @@ def with_context(model: Filter, of_tokens: Array, context: Array, now: float) ->
     return result
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def learn(model: Filter, tokens: Array, context: Array, targets: Array, weights: Array, clock: float) -> Array:
     """Returns the rows of the table that changed."""
     event, outputs = _room(model, tokens.shape[2]), targets.shape[1]
@@ -158,7 +158,7 @@ def learn(model: Filter, tokens: Array, context: Array, targets: Array, weights:
     return stepped[:steps]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _surprise(
     model: Filter, mean: Array, variance: Array, target: Array, weight: float, slope: Array, bend: Array
 ) -> None:
@@ -178,7 +178,7 @@ def _surprise(
             slope[output] = min(max(error, -farthest), farthest) * bend[output]
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _step_weights(table: Array, event: _Event, count: int, now: float, slope: Array, bend: Array) -> None:
     terms, rows, values, means, variances, _, _, own_priors = event
     keys = terms.keys
@@ -192,7 +192,7 @@ def _step_weights(table: Array, event: _Event, count: int, now: float, slope: Ar
             table[row, EVIDENCE + 2 * output + 1] = precision * (means[term, output] + gain * slope[output])
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _climb(tuned: Array, index: int, slope: float, rate: float, bounds: tuple[float, float]) -> None:
     if slope:
         tuned[index, _SQUARES] = _SLOPES_KEPT * tuned[index, _SQUARES] + slope * slope + 1e-9
@@ -200,7 +200,7 @@ def _climb(tuned: Array, index: int, slope: float, rate: float, bounds: tuple[fl
         tuned[index, _VALUE] = min(max(value, bounds[0]), bounds[1])
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _step_priors(model: Filter, event: _Event, count: int, slope: Array, bend: Array, weight: float) -> None:
     terms, _, values, means, variances, log_lengths, priors, own_priors = event
     groups, repeats, columns = terms.groups, terms.repeats, len(log_lengths)

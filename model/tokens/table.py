@@ -5,9 +5,9 @@ weight: a precision, and that times the mean. The prior is kept apart, so that i
 """
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 
 CHECK, STEPPED_AT, EVIDENCE = range(3)
 _WAYS = 4  # the rows in which a key may be; with one output they fill a cache line
@@ -19,7 +19,7 @@ def empty_table(megabytes: int, outputs: int) -> Array:
     return np.zeros((megabytes * 2**20 // (4 * width * _WAYS) * _WAYS, width), np.float32)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _home(table: Array, key: np.uint64) -> tuple[np.int64, np.float32]:
     """The key's first row, and its check: 24 bits, which a float32 holds exactly, and never 0."""
     u = np.uint64
@@ -27,7 +27,7 @@ def _home(table: Array, key: np.uint64) -> tuple[np.int64, np.float32]:
     return first, np.float32(np.int64((key >> u(8)) & u(2**24 - 1)) + 1)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def find(table: Array, key: np.uint64) -> int:
     """The key's row, or -1. It does not branch, so that several terms' cache misses overlap."""
     (first, check), row = _home(table, key), -1
@@ -36,7 +36,7 @@ def find(table: Array, key: np.uint64) -> int:
     return row
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def claim(table: Array, key: np.uint64, row: int, now: float) -> int:
     """A row for the key, which `find` had given `row`. The caller fills in its evidence."""
     first, check = _home(table, key)

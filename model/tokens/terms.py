@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 from .words import STEM_SHIFT
 
 # The families of terms. A token has two weights: a lasting one, and one that follows its recent labels.
@@ -23,21 +23,21 @@ class Terms(NamedTuple):
     places: Array  # by key, a term's place + 1, to find repeats
 
 
-@njit(cache=True)
+@compiled()
 def room_for_terms(columns: int, width: int, extra: int) -> Terms:
     each = MOST_PER_TOKEN * width
     most = columns * each + extra
     return Terms(np.empty(most, np.uint64), np.empty(most, np.int64), np.empty(most), np.empty(4 * each, np.int32))
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def term_key(group: int, value: np.uint64) -> np.uint64:
     u = np.uint64
     mixed = (value + u(group + 1) * u(0xD6E8FEB86659FD93)) * u(0x9E3779B97F4A7C15)
     return (mixed ^ (mixed >> u(32))) * u(0xBF58476D1CE4E5B9)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def add_terms(terms: Terms, count: int, tokens: Array, is_text: bool, first_group: int) -> int:
     """Append the distinct terms of `tokens` to the `count` that are there. Returns their new count."""
     u, (keys, groups, repeats, index) = np.uint64, terms

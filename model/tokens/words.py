@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Array
+from ..compiled import compiled
 
 STEM_SHIFT = 12  # a word's hash, shifted right by this, is that of its stem
 _STEM_LETTERS = 5
@@ -37,7 +37,7 @@ def _character_kinds() -> Array:
     return kinds
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _hash_words(characters: Array, lengths: Array, kinds: Array, most: int) -> Array:
     u = np.uint64
     words, end = np.zeros((len(lengths), most), np.uint32), 0

@@ -7,9 +7,9 @@ in place, so no step takes longer because ten million events wait.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ...model.arrays import Array
+from ...model.compiled import compiled
 
 # The kinds of entry. Saved logs hold these numbers.
 WAITING = 0  # an event
@@ -46,14 +46,14 @@ class Index(NamedTuple):
                 array.resize(needed + min(needed, _GROWTH), refcheck=False)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _bucket(index: Index, key: Any) -> int:
     room = index.room[0]
     bucket = int(np.int64(key & np.uint64(2 * room["round"] - 1)))
     return bucket if bucket < room["buckets"] else bucket - room["round"]
 
 
-@njit(cache=True)
+@compiled()
 def find(index: Index, kind: int, key: Any) -> int:
     entries, place = index.entries, index.buckets[_bucket(index, key)]
     while place != NONE and not (entries[place]["id"] == key and entries[place]["kind"] == kind):
@@ -61,7 +61,7 @@ def find(index: Index, kind: int, key: Any) -> int:
     return int(place)
 
 
-@njit(cache=True)
+@compiled()
 def add(index: Index, kind: int, key: Any, time: float, label: float, serial: int) -> int:
     """As the newest of its kind, which has no entry for `key` yet."""
     entries, room, order = index.entries, index.room[0], index.orders[kind]
@@ -83,7 +83,7 @@ def add(index: Index, kind: int, key: Any, time: float, label: float, serial: in
     return place
 
 
-@njit(cache=True)
+@compiled()
 def _split_a_bucket(index: Index) -> None:
     entries, buckets, room = index.entries, index.buckets, index.room[0]
     old = room["buckets"] - room["round"]
@@ -97,7 +97,7 @@ def _split_a_bucket(index: Index) -> None:
         place = following
 
 
-@njit(cache=True)
+@compiled()
 def remove(index: Index, place: int) -> None:
     """The entry's id, time, label and serial number can be read until the next `add`."""
     entries, entry = index.entries, index.entries[place]
@@ -121,7 +121,7 @@ def remove(index: Index, place: int) -> None:
     entry["newer"], index.room[0]["free"] = index.room[0]["free"], place
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def add_all(index: Index, kinds: Array, keys: Array, times: Array, labels: Array, serials: Array) -> None:
     for i in range(len(keys)):
         add(index, np.int64(kinds[i]), keys[i], times[i], labels[i], serials[i])  # pyright: ignore[reportArgumentType]

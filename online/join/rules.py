@@ -11,9 +11,9 @@ waits, a later label replaces an earlier one.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ...model.arrays import Array
+from ...model.compiled import compiled
 from .index import EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
 from .stamps import NO_ID
 
@@ -36,7 +36,7 @@ class Step(NamedTuple):
     counts: Array  # how many notes there are, and the next serial number in the log of labels
 
 
-@njit(cache=True)
+@compiled()
 def _note(step: Step, what: int, serial: int, label: float) -> Any:
     note = step.notes[step.counts[0]]
     note["what"], note["serial"], note["label"] = what, serial, label
@@ -44,19 +44,19 @@ def _note(step: Step, what: int, serial: int, label: float) -> Any:
     return note
 
 
-@njit(cache=True)
+@compiled()
 def _near(index: Index, place: int, time: float, step: Step) -> bool:
     return place != NONE and abs(time - index.entries[place]["time"]) <= step.wait
 
 
-@njit(cache=True)
+@compiled()
 def _forget(index: Index, step: Step, place: int) -> None:
     if place != NONE:
         _note(step, FORGOTTEN, index.entries[place]["serial"], np.nan)
         remove(index, place)
 
 
-@njit(cache=True)
+@compiled()
 def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label: float) -> None:
     _forget(index, step, find(index, kind, key))
     add(index, kind, key, time, label, step.counts[1])
@@ -65,13 +65,13 @@ def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label:
     step.counts[1] += 1
 
 
-@njit(cache=True)
+@compiled()
 def _note_label(step: Step, what: int, key: Any, time: float) -> None:
     note = _note(step, what, 0, np.nan)
     note["id"], note["time"] = key, time
 
 
-@njit(cache=True)
+@compiled()
 def _repeat(index: Index, step: Step, place: int, time: float, label: float) -> None:
     """Another label for an event that is not learned yet. The latest counts."""
     first = index.entries[place]
@@ -81,7 +81,7 @@ def _repeat(index: Index, step: Step, place: int, time: float, label: float) -> 
         _remember(index, step, int(first["kind"]), first["id"], time, label)
 
 
-@njit(cache=True)
+@compiled()
 def _join(index: Index, step: Step, place: int, time: float, label: float) -> None:
     """A label with this time for the waiting event at `place`."""
     event = index.entries[place]
@@ -96,7 +96,7 @@ def _join(index: Index, step: Step, place: int, time: float, label: float) -> No
     _remember(index, step, JOINED, key, event["time"], label)
 
 
-@njit(cache=True)
+@compiled()
 def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
     serial, held = index.entries[place]["serial"], find(index, HELD, index.entries[place]["id"])
     if evicted:
@@ -109,7 +109,7 @@ def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
     remove(index, place)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def add_events(index: Index, step: Step, keys: Array, times: Array, own_labels: Array, first_serial: int) -> None:
     for i in range(len(keys)):
         key, time, own_label, serial = keys[i], times[i], own_labels[i], first_serial + i
@@ -134,7 +134,7 @@ def add_events(index: Index, step: Step, keys: Array, times: Array, own_labels: 
             _remember(index, step, HELD, key, -np.inf, own_label)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def add_labels(index: Index, step: Step, keys: Array, times: Array, labels: Array) -> None:
     for i in range(len(keys)):
         key, time, label = keys[i], times[i], labels[i]
@@ -152,7 +152,7 @@ def add_labels(index: Index, step: Step, keys: Array, times: Array, labels: Arra
             _remember(index, step, EARLY, key, time, label)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def expire(index: Index, step: Step, limit: float, cap: int, most: int) -> bool:
     """Drop what is older than `limit`, and the oldest beyond `cap`. True if `most` entries were not enough."""
     for kind in (WAITING, EARLY, JOINED):

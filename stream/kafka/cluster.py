@@ -4,11 +4,12 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from kafka import KafkaAdminClient, errors
+from kafka.admin import ConfigResource
 from kafka.protocol.consumer.offsets import OffsetSpec
 from kafka.structs import OffsetAndMetadata, TopicPartition
 
@@ -18,6 +19,7 @@ from ..settings import KafkaSettings
 log = logging.getLogger(__name__)
 CONNECT_SECONDS = 8.0
 _TIMEOUTS = errors.KafkaTimeoutError, errors.RequestTimedOutError
+_DEFAULT_MESSAGE_BYTES, _FEWEST_MESSAGE_BYTES = 2**20, 2048
 Partition = tuple[str, int]
 T = TypeVar("T")
 
@@ -30,6 +32,26 @@ class BrokerError(DeepGBMError):
 class TopicShape:
     id: str | None  # None from brokers before Kafka 2.8
     partitions: int
+    replicas: int = -1
+    leaderless: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class TopicRules:
+    """What a topic takes."""
+
+    message_bytes: int = _DEFAULT_MESSAGE_BYTES
+    compacted: bool = False
+
+    @property
+    def largest_batch(self) -> int:
+        """A broker that compresses it may make it a little larger."""
+        return self.message_bytes - self.message_bytes // 128 - 64
+
+    @property
+    def largest_record(self) -> int:
+        """Of its key, value and headers."""
+        return self.largest_batch - 128
 
 
 @contextmanager
@@ -81,8 +103,9 @@ def _logged_failures() -> Iterator[list[object]]:
 
 
 class Cluster:
-    def __init__(self, settings: KafkaSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: KafkaSettings, patience: float | None = None) -> None:
+        """`patience` is for how many seconds a request is tried again, by default --broker-timeout."""
+        self._settings, self._patience = settings, settings.broker_timeout if patience is None else patience
         self._admin = connect(KafkaAdminClient, settings, request_timeout_ms=int(1000 * CONNECT_SECONDS))
 
     def __enter__(self) -> Self:
@@ -94,13 +117,19 @@ class Cluster:
     def shapes(self, topics: Collection[str]) -> dict[str, TopicShape]:
         """Those of `topics` that exist. Asking never creates one."""
         with one_line_errors(self._settings, "describe topics"):
-            described = self._admin.describe_topics(list(topics))
+            described = self._patiently(lambda: self._admin.describe_topics(list(topics)))
         found = {}
         for topic in described:
             error = errors.for_code(topic["error_code"])
             if error is errors.NoError:
                 identity = str(topic.get("topic_id") or uuid.UUID(int=0))
-                found[topic["name"]] = TopicShape(identity if identity.strip("0-") else None, len(topic["partitions"]))
+                partitions = topic["partitions"]
+                found[topic["name"]] = TopicShape(
+                    identity if identity.strip("0-") else None,
+                    len(partitions),
+                    min((len(partition["replica_nodes"]) for partition in partitions), default=-1),
+                    tuple(sorted(p["partition_index"] for p in partitions if p["leader_id"] < 0)),
+                )
             elif error is not errors.UnknownTopicOrPartitionError:
                 raise BrokerError(f"cannot use the topic {topic['name']!r}: {error.__name__}")
         return found
@@ -112,26 +141,56 @@ class Cluster:
                 raise DeepGBMError(f"there is no topic {topic!r} at {self._settings.broker}")
         return shapes
 
-    def ensure(self, topic: str, partitions: int = -1, configs: Mapping[str, str] | None = None) -> TopicShape:
-        """Create the topic if it is missing. -1 partitions is the broker's default."""
+    def ensure(self, topic: str, like: TopicShape | None = None) -> TopicShape:
+        """Create the topic if it is missing, in the shape of `like` or else by the brokers' defaults."""
         if shape := self.shapes([topic]).get(topic):
             return shape
         with one_line_errors(self._settings, f"create the missing topic {topic!r}"):
             try:
-                options = {"num_partitions": partitions, "configs": dict(configs or {})}
-                self._admin.create_topics({topic: options})
-                log.info("created the topic %r", topic)
+                partitions, replicas = (like.partitions, like.replicas) if like else (-1, -1)
+                replicas = self._settings.replication_factor or replicas
+                self._admin.create_topics({topic: {"num_partitions": partitions, "replication_factor": replicas}})
+                shape = self._patiently(lambda: self._appeared(topic))
+                log.info("created the topic %r: %d partitions, %d replicas", topic, shape.partitions, shape.replicas)
+                return shape
             except errors.TopicAlreadyExistsError:
-                pass
-            self._admin.wait_for_topics([topic])
-        return self.require([topic])[topic]
+                return self._patiently(lambda: self._appeared(topic))
+
+    def _appeared(self, topic: str) -> TopicShape:
+        """Each broker hears of a new topic in its own time."""
+        if not (shape := self.shapes([topic]).get(topic)) or shape.leaderless:
+            raise errors.LeaderNotAvailableError()
+        return shape
+
+    def rules(self, topic: str) -> TopicRules:
+        """A broker's defaults, if it does not say."""
+        asked = [ConfigResource("topic", topic, ["max.message.bytes", "cleanup.policy"])]  # pyright: ignore[reportArgumentType]
+        for _ in range(3):  # the broker that is asked may not have heard of a new topic
+            with suppress(errors.KafkaError, KeyError):
+                found = self._admin.describe_configs(asked, config_filter="all")["topic"][topic]
+                limit, policy = int(found["max.message.bytes"]["value"]), found["cleanup.policy"]["value"]
+                if limit < _FEWEST_MESSAGE_BYTES:
+                    raise DeepGBMError(f"max.message.bytes of {topic!r} is {limit}; it needs {_FEWEST_MESSAGE_BYTES}")
+                return TopicRules(limit, "compact" in policy)
+            time.sleep(0.1)
+        if not self._settings.broker_version:
+            log.warning("the brokers do not describe the configuration of %r; taking its limit to be 1 MiB", topic)
+        return TopicRules()
+
+    def has_had_members(self, group: str) -> bool:
+        """Scorers join their group. A learner only commits to it."""
+        with one_line_errors(self._settings, f"describe the group {group!r}"):
+            try:
+                return bool(self._patiently(lambda: self._admin.describe_groups([group]))[group]["protocol_type"])
+            except (errors.GroupIdNotFoundError, errors.GroupAuthorizationFailedError):
+                return False
 
     def offsets(self, partitions: Collection[Partition], where: str | float) -> dict[Partition, int]:
         """The `earliest` or `latest` offsets, or the first at or after a time in seconds."""
         spec = OffsetSpec[where.upper()] if isinstance(where, str) else int(where * 1000)
         with one_line_errors(self._settings, "read offsets"):
             asked = {TopicPartition(*partition): spec for partition in partitions}
-            found = _patiently(lambda: self._admin.list_partition_offsets(asked))
+            found = self._patiently(lambda: self._admin.list_partition_offsets(asked))
         offsets = {(p.topic, p.partition): answer.offset for p, answer in found.items()}
         nothing_since = [partition for partition, offset in offsets.items() if offset < 0]
         return offsets | (self.offsets(nothing_since, "latest") if nothing_since else {})
@@ -139,7 +198,7 @@ class Cluster:
     def committed(self, group: str, partitions: Collection[Partition]) -> dict[Partition, int]:
         with one_line_errors(self._settings, f"read the offsets of the group {group!r}"):
             asked = {group: [TopicPartition(*partition) for partition in partitions]}
-            found = _patiently(lambda: self._admin.list_group_offsets(asked))[group]
+            found = self._patiently(lambda: self._admin.list_group_offsets(asked))[group]
         return {(p.topic, p.partition): answer.offset for p, answer in found.items() if answer.offset >= 0}
 
     def rewind(self, group: str, offsets: Mapping[Partition, int]) -> None:
@@ -147,18 +206,17 @@ class Cluster:
             wanted = {
                 TopicPartition(*partition): OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()
             }
-            for error in _patiently(lambda: self._admin.alter_group_offsets(group, wanted)).values():
+            for error in self._patiently(lambda: self._admin.alter_group_offsets(group, wanted)).values():
                 if error is not errors.NoError:
                     raise error
 
-
-def _patiently(request: Callable[[], T]) -> T:
-    """A broker that has just started refuses requests for a while, with errors that it marks as passing."""
-    deadline = time.monotonic() + 4 * CONNECT_SECONDS
-    while True:
-        try:
-            return request()
-        except errors.KafkaError as error:
-            if not error.retriable or time.monotonic() > deadline:
-                raise
-            time.sleep(0.2)
+    def _patiently(self, request: Callable[[], T]) -> T:
+        """A broker that has just started refuses requests for a while, with errors that it marks as passing."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return request()
+            except errors.KafkaError as error:
+                if not (error.retriable or isinstance(error, _TIMEOUTS)) or time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.2)

@@ -9,12 +9,15 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
+from . import faust_import  # noqa: F401  # isort: skip
+
 import faust
 from aiokafka import AIOKafkaConsumer
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
+from . import unpacking
 from .reader import Batch
 
 T = TypeVar("T")
@@ -42,6 +45,13 @@ class BatchApp(faust.App):
     class BootStrategy(faust.App.BootStrategy):  # pyright: ignore[reportIncompatibleVariableOverride]
         enable_kafka_producer = False  # the publisher has its own, which sends whole batches
 
+    def __init__(self, name: str, **settings: Any) -> None:
+        super().__init__(name, env={}, **settings)  # else APP_VERSION, WEB_PORT and many more would be its settings
+
+    def _init_fixups(self) -> list[Any]:
+        """Faust would set Django up, if a variable names its settings."""
+        return []
+
     def _new_transport(self) -> Any:
         return _Transport(self.conf.broker_consumer, self, loop=self.loop)
 
@@ -59,6 +69,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
     app: BatchApp  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        unpacking.install()
         return AIOKafkaConsumer(**self.app.consumer_options)
 
     def verify_event_path(self, now: float, tp: TP) -> None:

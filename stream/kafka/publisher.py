@@ -2,67 +2,127 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Mapping
-from contextlib import AbstractAsyncContextManager
-from typing import Any
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
-from aiokafka.errors import KafkaTimeoutError
+from aiokafka.errors import InvalidTransactionTimeout, KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError
+from aiokafka.producer.message_accumulator import BatchBuilder
 
 from ..messages import Outgoing
+from ..monitoring.health import Health
 from ..settings import KafkaSettings
-from .cluster import Partition
+from .cluster import Partition, TopicRules
+from .producer import patient_producer
 
-# A full batch stays below a broker's default limit of 1 MiB. A larger record travels alone.
-_BATCH_BYTES = 512 * 1024
+_BATCH_BYTES = 512 * 1024  # a larger record travels alone
+_TRANSACTION_SECONDS = 60.0, 900.0  # the clients' default, and the most that brokers allow by default
+
+
+class Sent(NamedTuple):
+    acknowledgements: list[asyncio.Future[Any]]
+    too_large: list[int]  # the places of the messages that the topic would refuse, which were not sent
 
 
 class Publisher:
+    _producer: AIOKafkaProducer
+
     def __init__(
-        self, kafka: KafkaSettings, partitions: Mapping[str, int], transactional_id: str | None = None
+        self, kafka: KafkaSettings, rules: Mapping[str, TopicRules], health: Health, transactional_id: str | None = None
     ) -> None:
-        """`partitions` is the partition count of each topic that it sends to."""
-        self._partitions = partitions
-        self._producer = AIOKafkaProducer(
-            **kafka.client_options(),
-            enable_idempotence=True,
-            transactional_id=transactional_id,
-            max_batch_size=_BATCH_BYTES,
-        )
+        """`rules` are those of each topic that it sends to."""
+        self._kafka, self.rules, self._health, self._transactional_id = kafka, rules, health, transactional_id
         self._unacknowledged: list[asyncio.Future[Any]] = []
+        self._on_their_way: Counter[Partition] = Counter()
 
     async def start(self) -> None:
+        """A transaction may stay open for as long as a broker may be away, if the brokers allow that."""
+        shortest, longest = _TRANSACTION_SECONDS
+        with self._health.attempt("publish", "the brokers have not registered the producer"):
+            try:
+                await self._start(min(self._kafka.broker_timeout + shortest, longest))
+            except InvalidTransactionTimeout:
+                await self._producer.client.close()
+                await self._start(shortest)
+
+    async def _start(self, transaction_seconds: float) -> None:
+        self._producer = patient_producer(
+            self._note_refusal,
+            **self._kafka.client_options(),
+            transactional_id=self._transactional_id,
+            transaction_timeout_ms=int(1000 * transaction_seconds),
+            metadata_max_age_ms=5000,
+        )
+        for topic in self.rules:
+            self._producer.client.add_topic(topic)
         await self._producer.start()
 
-    def transaction(self) -> AbstractAsyncContextManager[Any]:
-        return self._producer.transaction()
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        """After an error it is left open. The process ends, and the next producer with its id aborts it."""
+        with self._health.attempt("commit", "a transaction is not yet committed"):
+            await self._producer.begin_transaction()
+            yield
+            await self._producer.commit_transaction()
 
     async def add_offsets(self, offsets: Mapping[Partition, int], group: str) -> None:
         """Commit `offsets` with the open transaction."""
         await self._producer.send_offsets_to_transaction({TopicPartition(*p): o for p, o in offsets.items()}, group)
 
-    async def send(self, topic: str, messages: Outgoing) -> list[asyncio.Future[Any]]:
-        """Queue `messages`, waiting if the broker is slow. Returns their acknowledgements."""
-        count, stamp = self._partitions[topic], int(time.time() * 1000)
+    async def send(self, topic: str, messages: Outgoing) -> Sent:
+        """Queue `messages`, waiting if the broker is slow."""
+        count, stamp, largest = await self._partitions(topic), int(time.time() * 1000), self.rules[topic].largest_batch
         batches: dict[int, Any] = {}
-        sent = []
-        for source, key, value, headers in zip(*messages, strict=True):
+        sent = Sent([], [])
+        for place, (source, key, value, headers) in enumerate(zip(*messages, strict=True)):
             batch = batches.get(partition := source % count)
             if batch is None or not batch.append(timestamp=stamp, key=key, value=value, headers=headers):
                 if batch is not None:
-                    sent.append(await self._send_batch(batch, topic, partition))
-                batches[partition] = self._producer.create_batch()
-                batches[partition].append(timestamp=stamp, key=key, value=value, headers=headers)
-        return sent + [await self._send_batch(batch, topic, partition) for partition, batch in batches.items()]
+                    sent.acknowledgements.append(await self._send_batch(batches.pop(partition), topic, partition))
+                batch = BatchBuilder(min(_BATCH_BYTES, largest), 0, is_transactional=bool(self._transactional_id))
+                batch.append(timestamp=stamp, key=key, value=value, headers=headers)
+                if batch.size() <= largest:
+                    batches[partition] = batch
+                else:
+                    sent.too_large.append(place)
+        for partition, batch in batches.items():
+            sent.acknowledgements.append(await self._send_batch(batch, topic, partition))
+        return sent
+
+    async def _partitions(self, topic: str) -> int:
+        with self._health.attempt("publish", f"the brokers do not know of the topic {topic!r}"):
+            while True:
+                try:
+                    if partitions := await self._producer.partitions_for(topic):
+                        return len(partitions)
+                except UnknownTopicOrPartitionError:
+                    pass  # a broker that has just started may say so
+                await asyncio.sleep(0.1)
 
     async def _send_batch(self, batch: Any, topic: str, partition: int) -> asyncio.Future[Any]:
+        self._count((topic, partition), 1)
         while True:
             try:
                 acknowledgement = await self._producer.send_batch(batch, topic, partition=partition)
-            except KafkaTimeoutError:
-                continue  # the batch was not queued; the watch on the broker decides when to give up
+            except (KafkaTimeoutError, UnknownTopicOrPartitionError):
+                continue  # the batch was not queued; the agent decides when to give up
+            acknowledgement.add_done_callback(lambda _: self._count((topic, partition), -1))
             self._unacknowledged.append(acknowledgement)
             return acknowledgement
+
+    def _count(self, partition: Partition, change: int) -> None:
+        """Each acknowledgement is progress, and starts the partition's clock anew."""
+        self._on_their_way[partition] += change
+        if change < 0:
+            self._health.note("publish", None, partition)
+        if (waiting := self._on_their_way[partition]) and (change < 0 or waiting == 1):
+            self._health.note("publish", "{}[{}] has not acknowledged a write".format(*partition), partition)
+
+    def _note_refusal(self, partition: TopicPartition, error: KafkaError) -> None:
+        text = f"{partition.topic}[{partition.partition}] does not take writes: {type(error).__name__}"
+        self._health.note("publish", text, tuple(partition))
 
     def acknowledged(self) -> Awaitable[Any]:
         """Done when the broker has everything queued since the last call. It raises if anything was refused."""

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,9 @@ from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
 
 from ...model.errors import DeepGBMError
 from ...online.merge import Merger, StreamClock
+from ...online.timestamps import Timekeeper
 from .cluster import Partition
+from .unpacking import Unpacked, share_of
 
 log = logging.getLogger(__name__)
 BATCH_RECORDS = 4096
@@ -32,36 +35,47 @@ class Batch:
     offsets: dict[Partition, int] = field(default_factory=dict)  # the next ones, once this batch is handled
     ends: dict[Partition, int] = field(default_factory=dict)  # of the partitions, where known
     watermark: float = -math.inf  # no record of an earlier time is still to come
+    silent: Sequence[Partition] = ()  # for which the brokers have answered no fetch of late
 
 
-async def _fetch(
-    consumer: AIOKafkaConsumer, wait: bool, most: int | None = None, accept_gap: bool = False
-) -> dict[TopicPartition, list[Any]]:
-    try:
-        return await consumer.getmany(timeout_ms=_TICK_MILLISECONDS * wait, max_records=most)
-    except OffsetOutOfRangeError as error:
-        (topic, index), offset = next(iter(error.args[0].items()))
-        if accept_gap:
-            log.warning("accepting a gap: offset %d of %s[%d] is gone", offset, topic, index)
-            await consumer.seek_to_beginning(*error.args[0])
-            return {}
-        raise GapError(
-            f"offset {offset} of {topic}[{index}] is gone: retention has deleted it, or the topic was "
-            "made anew. --accept-gap goes on from the earliest record"
-        ) from None
-    except UnicodeDecodeError:
-        raise DeepGBMError("a record has a header name that is not UTF-8, which Kafka's protocol forbids") from None
+async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> dict[TopicPartition, Unpacked]:
+    fetched: Any = await consumer.getmany(timeout_ms=_TICK_MILLISECONDS * wait)
+    for (topic, index), records in fetched.items():
+        if records.damage is not None:
+            damage = f"the batch with offset {records.damage} of {topic}[{index}] fails its checksum"
+            if not accept_gap:
+                raise GapError(f"{damage}. Move its leader to another replica, or give --accept-gap to skip it")
+            log.warning("accepting a gap: %s", damage)
+    return fetched
+
+
+def _gone(error: OffsetOutOfRangeError) -> str:
+    (topic, index), offset = next(iter(error.args[0].items()))
+    return f"offset {offset} of {topic}[{index}] is gone: retention has deleted it, or the topic was made anew"
+
+
+def _gap(error: OffsetOutOfRangeError) -> GapError:
+    return GapError(f"{_gone(error)}. --accept-gap goes on from the earliest record")
+
+
+def _silent(consumer: AIOKafkaConsumer, waiting: Collection[TopicPartition], now: float) -> list[Partition]:
+    """Even a fetch that finds nothing is answered many times a second."""
+    return [p for p in waiting if now - (consumer.last_poll_timestamp(p) or 0) / 1000 > _STALL_SECONDS]
 
 
 class OrderedReader:
     """Reads every partition by assignment, from given offsets, in time order. No group can take one away."""
 
-    def __init__(self, offsets: Mapping[Partition, int], limit: int, lateness: float, newest: float) -> None:
+    def __init__(
+        self, offsets: Mapping[Partition, int], limit: int, lateness: float, newest: float, accept_gap: bool = False
+    ) -> None:
         """`newest` is the latest record time that the learner already knows of."""
         self._positions = {TopicPartition(*partition): offset for partition, offset in offsets.items()}
-        self._limit, self._lateness = limit, lateness
+        self._limit, self._lateness, self._accept_gap = limit, lateness, accept_gap
         self._merger: Merger[TopicPartition] = Merger()
         self._clock = StreamClock(newest, time.time())
+        self._timekeepers: dict[TopicPartition, Timekeeper] = defaultdict(Timekeeper)
+        self._sizes: dict[TopicPartition, deque[tuple[int, int]]] = defaultdict(deque)  # by each poll's last offset
         self._moved: dict[TopicPartition, float] = {}
         self._busy = False
         # Other threads set these two.
@@ -79,11 +93,11 @@ class OrderedReader:
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
         if len(self.wanted) > len(self._positions):
             self.assign(consumer)
-        fetched = await _fetch(consumer, wait=not self._busy)
+        try:
+            fetched = await _fetch(consumer, not self._busy, self._accept_gap)
+        except OffsetOutOfRangeError as error:
+            raise _gap(error) from None
         now, merger = time.time(), self._merger
-        for partition, records in fetched.items():
-            merger.add(partition, records, now)
-            self._clock.note(merger.latest(partition), now)
         awaited, ends, idle = [], {}, {}
         for partition in self._positions:
             # A position also passes over transaction markers and aborted records.
@@ -91,6 +105,7 @@ class OrderedReader:
             if end is not None:
                 ends[partition] = end
             finished = end is not None and position >= end
+            self._hold(partition, fetched.get(partition), finished, now)
             if finished or position != self._positions[partition] or merger.held(partition):
                 self._moved[partition] = now
             self._positions[partition] = position
@@ -102,10 +117,26 @@ class OrderedReader:
         self._busy = len(records) == self._limit
         offsets = {}
         for partition, position in self._positions.items():
-            held = merger.held(partition)
+            held = merger.held(partition) or self._timekeepers[partition].doubted
             offsets[partition] = held[0].offset if held else position
-            (consumer.pause if len(held) >= 2 * self._limit else consumer.resume)(partition)
-        return Batch(records, offsets, ends, self._watermark(idle, now))
+            (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
+        silent = _silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now)
+        return Batch(records, offsets, ends, self._watermark(idle, now), silent)
+
+    def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
+        if fetched:
+            self._sizes[partition].append((fetched[-1].offset, fetched.size))
+        if (fetched or finished) and (
+            records := self._timekeepers[partition].checked(fetched or (), finished, now, self._clock.reached(now))
+        ):
+            self._merger.add(partition, records, now)
+            self._clock.note(self._merger.latest(partition), now)
+
+    def _is_full(self, partition: TopicPartition) -> bool:
+        held, sizes = self._merger.held(partition), self._sizes[partition]
+        while sizes and (not held or sizes[0][0] < held[0].offset):
+            sizes.popleft()
+        return len(held) >= 2 * self._limit or sum(size for _, size in sizes) >= 3 * share_of(len(self._positions))
 
     def _watermark(self, idle: Mapping[TopicPartition, float], now: float) -> float:
         """The slowest partition's time. One that is read to its end has the stream's, as of its last fetch."""
@@ -125,25 +156,48 @@ class GroupReader(ConsumerRebalanceListener):
 
     def __init__(self, topics: Sequence[str], first: Mapping[Partition, int], accept_gap: bool) -> None:
         self._topics, self._first, self._accept_gap = topics, first, accept_gap
+        self._read: dict[TopicPartition, int] = {}  # the offsets up to which this process has had the records
+        self._unread: deque[tuple[TopicPartition, list[Any]]] = deque()
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         consumer.subscribe(list(self._topics), listener=self)
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Their next owner repeats what is not yet committed."""
+        """Their next owner repeats what is not yet committed, unless that is this process again."""
+        self._unread.clear()
 
     async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         log.info("scoring partitions %s", sorted(partition.partition for partition in assigned))
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
+        fetched = {} if self._unread else await self._fetch(consumer)
+        for partition, records in fetched.items():
+            if new := [record for record in records if record.offset >= self._read.get(partition, 0)]:
+                self._unread += ((partition, new[i : i + BATCH_RECORDS]) for i in range(0, len(new), BATCH_RECORDS))
+        records, offsets = [], {}
+        while self._unread and len(records) + len(self._unread[0][1]) <= BATCH_RECORDS:
+            partition, own = self._unread.popleft()
+            records += own
+            offsets[partition] = self._read[partition] = own[-1].offset + 1
+        busy = offsets.keys() | {partition for partition, _ in self._unread}
+        ends = {p: end for p in consumer.assignment() if (end := consumer.last_stable_offset(p)) is not None}
+        for partition in (ends.keys() - busy) & consumer.assignment():
+            # A position also passes over transaction markers; it is known once the partition has been fetched.
+            offsets[partition] = await consumer.position(partition)
+        waiting = consumer.assignment() - busy - fetched.keys()
+        return Batch(records, offsets, dict(ends.items()), silent=_silent(consumer, waiting, time.time()))
+
+    async def _fetch(self, consumer: AIOKafkaConsumer) -> dict[TopicPartition, Unpacked]:
         try:
-            fetched = await _fetch(consumer, wait=True, most=BATCH_RECORDS, accept_gap=self._accept_gap)
+            return await _fetch(consumer, True, self._accept_gap)
         except NoOffsetForPartitionError as error:
             consumer.seek(error.args[0], self._first.get(error.args[0], 0))
-            return Batch()
-        offsets: dict[Partition, int] = {partition: records[-1].offset + 1 for partition, records in fetched.items()}
-        ends = {p: end for p in consumer.assignment() if (end := consumer.last_stable_offset(p)) is not None}
-        for partition in ends.keys() & consumer.assignment():
-            # A position also passes over transaction markers; it is known once the partition has been fetched.
-            offsets.setdefault(partition, await consumer.position(partition))
-        return Batch([record for records in fetched.values() for record in records], offsets, dict(ends.items()))
+        except OffsetOutOfRangeError as error:
+            if not self._accept_gap:
+                raise _gap(error) from None
+            log.warning("accepting a gap: %s", _gone(error))
+            self._read = {
+                partition: offset for partition, offset in self._read.items() if partition not in error.args[0]
+            }
+            await consumer.seek_to_beginning(*error.args[0])
+        return {}

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+from ...model.errors import DeepGBMError
+from ..monitoring.health import Health
 from ..settings import KafkaSettings
 from .cluster import BrokerError, Cluster, TopicShape
 from .positions import made_anew
@@ -12,17 +14,21 @@ from .positions import made_anew
 log = logging.getLogger(__name__)
 _EVERY_SECONDS = 2.0
 _MISSES_UNTIL_DELETED = 5  # a broker that has just started may not know of a topic yet
+Shapes = Mapping[str, TopicShape]
 
 
 class Watch:
     def __init__(
         self,
         kafka: KafkaSettings,
-        shapes: Mapping[str, TopicShape],
+        health: Health,
+        inputs: Shapes,
+        outputs: Shapes,
         on_growth: Callable[[dict[str, TopicShape]], None],
         on_error: Callable[[Exception], None],
     ) -> None:
-        self._kafka, self._shapes = kafka, dict(shapes)
+        """`on_growth` is given the shapes of the inputs."""
+        self._kafka, self._health, self._inputs, self._shapes = kafka, health, inputs.keys(), {**inputs, **outputs}
         self._on_growth, self._on_error = on_growth, on_error
         self._misses = 0
         self.reachable = True
@@ -37,17 +43,20 @@ class Watch:
             self._on_error(error)
 
     def _watch(self) -> None:
-        reached = time.monotonic()
+        reached, silence = time.monotonic(), f"Kafka at {self._kafka.broker} does not answer"
         while True:
             try:
-                with Cluster(self._kafka) as cluster:
+                with Cluster(self._kafka, patience=_EVERY_SECONDS) as cluster:
                     while True:
-                        self._compare(cluster.shapes(self._shapes))
+                        with self._health.attempt("broker", silence):
+                            shapes = cluster.shapes(self._shapes)
+                        self._compare(shapes)
                         if not self.reachable:
                             log.info("Kafka at %s is back", self._kafka.broker)
                         self.reachable, reached = True, time.monotonic()
                         time.sleep(_EVERY_SECONDS)
             except BrokerError as error:
+                self._health.note("broker", str(error), silence)
                 if time.monotonic() - reached > self._kafka.broker_timeout:
                     raise BrokerError(f"gave up after --broker-timeout: {error}") from None
                 if self.reachable:
@@ -55,15 +64,24 @@ class Watch:
                 self.reachable = False
                 time.sleep(0.5)
 
-    def _compare(self, shapes: dict[str, TopicShape]) -> None:
+    def _compare(self, shapes: Shapes) -> None:
         missing = self._shapes.keys() - shapes.keys()
         self._misses = self._misses + 1 if missing else 0
         if self._misses >= _MISSES_UNTIL_DELETED:
-            raise made_anew(min(missing))
+            raise self._made_anew(min(missing))
+        leaderless = [f"{topic}[{index}]" for topic, shape in shapes.items() for index in shape.leaderless]
+        self._health.note("leader", f"there is no leader for {', '.join(leaderless[:8])}" if leaderless else None)
         for topic, shape in shapes.items():
             if shape.id != self._shapes[topic].id:
-                raise made_anew(topic)
+                raise self._made_anew(topic)
             if shape.partitions > self._shapes[topic].partitions:
                 log.info("the topic %r now has %d partitions", topic, shape.partitions)
                 self._shapes[topic] = shape
-                self._on_growth(dict(self._shapes))
+                self._on_growth({name: self._shapes[name] for name in self._inputs})
+
+    def _made_anew(self, topic: str) -> DeepGBMError:
+        if topic in self._inputs:
+            return made_anew(topic)
+        return DeepGBMError(
+            f"the topic {topic!r} was deleted or made anew, with all that was published to it. The next run goes on"
+        )

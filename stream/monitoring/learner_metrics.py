@@ -1,13 +1,12 @@
 """A learner's Prometheus metrics. Scores and drift are worked out when they are scraped."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...model import scores
-from ...model.errors import DeepGBMError
+from ...model.errors import DeepGBMError, StorageError
 from ...model.model import Model
 from ...model.store.directory import VersionStore
 from ...online.claim import Claim
@@ -25,7 +24,8 @@ class LearnerMetrics:
         self, session: Callable[[], LearningSession], claim: Claim, checkpointer: Checkpointer, store: VersionStore
     ) -> None:
         self._session, self._claim, self._checkpointer, self._store = session, claim, checkpointer, store
-        self._frozen = functools.lru_cache(1)(self._load_frozen)
+        self._frozen: tuple[int, Model | DeepGBMError] | None = None  # by its number
+        self._complaint = ""
 
     def collect(self) -> Iterator[Metric]:
         session, saved = self._session(), self._claim.saved
@@ -65,7 +65,10 @@ class LearnerMetrics:
             yield by_label(
                 GaugeMetricFamily, "deepgbm_feature_drift", about, "feature", feature_drift(vitals.model, arrivals)
             )
-        yield from self._rolling_scores(vitals, self._frozen(saved.snapshot))
+        frozen = self._frozen_model(saved.snapshot, vitals.model)
+        about = "1 while the frozen snapshot cannot be scored. The log says why."
+        yield GaugeMetricFamily("deepgbm_frozen_unavailable", about, frozen is None)
+        yield from self._rolling_scores(vitals, frozen)
 
     @staticmethod
     def _rolling_scores(vitals: Vitals, frozen: Model | None) -> Iterator[Metric]:
@@ -83,9 +86,17 @@ class LearnerMetrics:
             about = f"{name} on the latest labelled events, measured before learning them."
             yield by_label(GaugeMetricFamily, f"deepgbm_rolling_{name}", about, "model", values)
 
-    def _load_frozen(self, number: int) -> Model | None:
-        try:
-            return Model.of(self._store.read_model(number).version).for_serving()
-        except DeepGBMError as error:
-            log.warning("no scores for the frozen snapshot: %s", error)
-            return None
+    def _frozen_model(self, number: int, live: Model) -> Model | None:
+        """A store that fails is asked again at the next scrape."""
+        if not self._frozen or self._frozen[0] != number or isinstance(self._frozen[1], StorageError):
+            try:
+                self._frozen = number, Model.of(self._store.read_model(number).version).for_serving()
+            except DeepGBMError as error:
+                self._frozen = number, error
+        if isinstance(frozen := self._frozen[1], Model) and frozen.schema == live.schema:
+            return frozen
+        why = f"version {number} has other columns than the live model" if isinstance(frozen, Model) else str(frozen)
+        if why != self._complaint:
+            log.warning("no scores for the frozen snapshot: %s", why)
+        self._complaint = why
+        return None

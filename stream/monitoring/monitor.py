@@ -1,4 +1,4 @@
-"""The HTTP routes of an agent: /metrics, /healthz and /readyz."""
+"""The HTTP routes of an agent: /metrics, /healthz, /readyz and /livez."""
 
 import socket
 import threading
@@ -12,6 +12,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from ...model.errors import DeepGBMError
+from .health import CAUSES, Health
+from .metrics import by_label
 
 _WEDGED_SECONDS = 120.0
 
@@ -28,9 +30,9 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 class Monitor:
-    def __init__(self, obstacle: Callable[[], str | None]) -> None:
-        """`obstacle` says why the agent is not ready, if it is not."""
-        self._obstacle = obstacle
+    def __init__(self, role: str, health: Health, obstacle: Callable[[], str | None]) -> None:
+        """`obstacle` says why an agent that has not stalled is not ready, if it is not."""
+        self._role, self._health, self._obstacle = role, health, obstacle
         self._sources: list[Source] = [ProcessCollector(registry=None)]
         self.standby = False
         self.heartbeat = time.monotonic()
@@ -39,7 +41,11 @@ class Monitor:
         self._sources.append(source)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("deepgbm_ready", "1 while events are being handled.", not self._obstacle())
+        stalls = self._health.stalls()
+        yield by_label(GaugeMetricFamily, "deepgbm_agent", "Always 1.", "role", {self._role: 1})
+        yield GaugeMetricFamily("deepgbm_ready", "1 while events are being handled.", not (stalls or self._obstacle()))
+        stalled: dict[str, float] = {cause: cause in stalls for cause in CAUSES}
+        yield by_label(GaugeMetricFamily, "deepgbm_stalled", "1 while this holds up the work.", "cause", stalled)
         yield GaugeMetricFamily("deepgbm_standby", "1 while another learner writes the model.", self.standby)
         for source in self._sources:
             yield from source.collect()
@@ -58,16 +64,24 @@ class Monitor:
             raise DeepGBMError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
         threading.Thread(target=server.serve_forever, name="monitor", daemon=True).start()
 
+    def _stalls(self) -> str:
+        return "\n".join(f"{cause}: {text}" for cause, text in self._health.stalls().items())
+
+    def _wedged(self) -> str | None:
+        return "the agent has stalled" if time.monotonic() - self.heartbeat > _WEDGED_SECONDS else None
+
     def _answer(self, request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
         match request["PATH_INFO"]:
             case "/metrics":
                 return self._metrics(request, respond)
+            case "/livez":
+                trouble = self._wedged()
             case "/healthz":
-                trouble = "the agent has stalled" if time.monotonic() - self.heartbeat > _WEDGED_SECONDS else None
+                trouble = self._stalls() or self._wedged()
             case "/readyz":
-                trouble = self._obstacle()
+                trouble = self._stalls() or self._obstacle()
             case _:
                 respond("404 Not Found", [("Content-Type", "text/plain")])
-                return [b"the routes are /metrics, /healthz and /readyz\n"]
+                return [b"the routes are /metrics, /healthz, /readyz and /livez\n"]
         respond("503 Service Unavailable" if trouble else "200 OK", [("Content-Type", "text/plain")])
-        return [f"{trouble or 'ok'}\n".encode()]
+        return [f"{trouble or 'ok'}\n".encode(errors="replace")]

@@ -13,6 +13,7 @@ from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.recorder import Recorder
 from deepgbm.online.resume import resume
 from deepgbm.stream.checkpointer import Checkpointer
+from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.settings import RunSettings
 from support import assert_same_arrays, checksum, encoded, label, records, table
 
@@ -32,11 +33,14 @@ class Run:
         self.store, self.failing, self.fault, self.steps = VersionStore(directory), None, None, []
         parent, self.session = resume(self.store, OPTIONS, False)
         first = self.session.capture(parent, self.store.numbers()[-1] + 1, "start")
-        settings = RunSettings(events="events", publish=False, keep_versions=2, **settings)
+        settings = RunSettings(events="events", publish=False, **{"keep_versions": 2} | settings)
         recorder = Recorder(self.store, first, settings.delta_seconds)
         self.session.note_written(first, recorder.write_first())
         claim = Claim(self.store, Lease(self.store, 10), first.header, settings.keep_versions)
-        self.checkpointer = Checkpointer(self.session, recorder, claim, settings, self.settle, asyncio.create_task)
+        self.health = Health(0)
+        self.checkpointer = Checkpointer(
+            self.session, recorder, claim, settings, self.health, self.settle, asyncio.create_task
+        )
         self.clock = 1e12
         for action in ("create", "replace", "delete"):
             setattr(self.store.folder, action, self.watched(action, getattr(self.store.folder, action)))

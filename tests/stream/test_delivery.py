@@ -1,6 +1,7 @@
 """Delivery and the reader, against stand-ins for Kafka's clients that do exactly what a test says."""
 
 import asyncio
+import collections
 import contextlib
 import json
 import math
@@ -14,7 +15,10 @@ from deepgbm.model.model import Model
 from deepgbm.online.session import Session
 from deepgbm.stream.delivery import Delivery, ExactDelivery
 from deepgbm.stream.kafka import reader
+from deepgbm.stream.kafka.cluster import TopicRules
+from deepgbm.stream.kafka.publisher import Sent
 from deepgbm.stream.kafka.reader import GapError, OrderedReader
+from deepgbm.stream.kafka.unpacking import Unpacked
 from deepgbm.stream.monitoring.metrics import Traffic
 from deepgbm.stream.settings import RunSettings
 from support import Record, records
@@ -27,11 +31,12 @@ class Publisher:
 
     def __init__(self):
         self.happened, self.acknowledgement = [], asyncio.Future()
+        self.rules = collections.defaultdict(TopicRules)
 
     async def send(self, topic, messages):
         predictions = topic == "answers"
         self.happened.append([json.loads(v)["source"]["offset"] if predictions else v for v in messages.values])
-        return []
+        return Sent([], [])
 
     def acknowledged(self):
         return self.acknowledgement
@@ -112,7 +117,7 @@ class Consumer:
             raise OffsetOutOfRangeError(gone)
         fetched = {p: self.logs[p][at:] for p, at in self.positions.items() if p.partition not in self.stalled}
         self.positions.update({partition: len(self.logs[partition]) for partition in fetched})
-        return {partition: found for partition, found in fetched.items() if found}
+        return {partition: Unpacked(found) for partition, found in fetched.items() if found}
 
     async def position(self, partition):
         return self.positions[partition]

@@ -1,0 +1,143 @@
+"""What the chaos runs share: simulated traffic with late labels, a supervised learner, and the round of faults."""
+
+import argparse
+import heapq
+import itertools
+import json
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from deepgbm.bootstrap import bootstrap
+from scripts.harness import Broker, Process, wait_until
+
+from .checker import Verdict, check, versions
+
+PARTITIONS, _LONGEST_DELAY = 4, 3000
+
+
+def parser(about: str | None, kinds: Sequence[str], faults: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--events", type=int, default=1_000_000)
+    parser.add_argument("--faults", type=int, default=faults)
+    parser.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-least-once", action="store_true", help="run without --exactly-once")
+    parser.add_argument("--broken", action="store_true", help="use a learner with a bug, to see the checker fail")
+    return parser
+
+
+def simulated(generator: random.Random) -> Iterator[tuple[dict[str, object], int]]:
+    for number in itertools.count():
+        user, price = generator.randrange(500), generator.random()
+        yield (
+            {"id": f"e{number}", "at": 1_700_000_000 + number, "user": f"u{user}", "price": price},
+            int(generator.random() < user / 1000 + price / 3),
+        )
+
+
+def traffic(generator: random.Random, count: int) -> Iterator[tuple[bool, bytes]]:
+    """Whether each record is a label, and its value. Labels come late, early, twice or never."""
+    due: list[tuple[int, bytes]] = []
+    for number, (event, label) in enumerate(itertools.islice(simulated(generator), count)):
+        for _ in range(generator.choices((0, 1, 2), (2, 96, 2))[0]):
+            late = json.dumps({"id": event["id"], "label": label}).encode()
+            heapq.heappush(due, (number + generator.randrange(-100, _LONGEST_DELAY), late))
+        while due and due[0][0] <= number:
+            yield True, heapq.heappop(due)[1]
+        yield False, json.dumps(event).encode()
+        if generator.random() < 0.001:
+            yield False, b'{"id": '
+    yield from ((True, late) for _, late in sorted(due))
+
+
+class Siege:
+    """Each kind of fault is a method of a subclass."""
+
+    def __init__(self, address: str, directory: Path, stack: ExitStack, options: argparse.Namespace) -> None:
+        self._broker, self._stack, self._options = Broker(address), stack, options
+        self._directory, self._model = directory, str(directory / "model")
+        self._random = random.Random(options.seed)
+        self._events, self._labels, self._predictions = (self._broker.topic(PARTITIONS) for _ in range(3))
+        self._group, self._scores = f"{self._events}-group", ""
+        self._flags: list[object] = [] if options.at_least_once else ["--exactly-once"]
+        self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
+        if options.broken:
+            (directory / "broken").touch()
+        self._records = traffic(random.Random(options.seed + 1), options.events)
+        self._producer = self._broker.producer(**{"message.timeout.ms": 0})
+
+    def _begin(self, **settings: Any) -> None:
+        table = [event | {"label": label} for event, label in itertools.islice(simulated(self._random), 3000)]
+        bootstrap(table, label="label", id="id", out=self._model, distill_steps=50, **settings)
+        self._learner = self._start()
+
+    def run(self) -> Verdict:
+        options, kinds = self._options, self._options.kinds
+        faults = [kinds[index % len(kinds)] for index in range(options.faults)]
+        self._random.shuffle(faults)
+        for number, fault in enumerate(faults, 1):
+            self._revive()
+            self._send(2 * options.events // (options.faults + 1))
+            time.sleep(self._random.uniform(0, 1))
+            print(f"fault {number}: {fault}", file=sys.stderr)
+            getattr(self, fault)()
+        self._send(None)
+        self._producer.flush(300)
+        wait_until(self._caught_up, "the learner to catch up", 900)
+        self._end()
+        return check(self._broker, self._model, self._events, self._predictions, self._labels, self._scores)
+
+    def _end(self) -> None:
+        if self._learner.stop():
+            raise ChildProcessError(self._learner.log)
+
+    def _start(self) -> Process:
+        topics = "--events", self._events, "--labels", self._labels, "--predictions", self._predictions
+        flags = "--version-every-events", max(1000, self._options.events // 20), "--version-every-seconds", 3
+        command = sys.executable, "-m", "benchmarks.trapped_learner", "run", self._model, "--label-wait", "1d"
+        return self._stack.enter_context(Process(*command, *topics, *flags, *self._flags, env=self._variables))
+
+    def _revive(self) -> None:
+        """As a supervisor would."""
+        for _ in range(5):
+            wait_until(lambda: "learning from" in self._learner.log or not self._learner.running, "the learner")
+            if self._learner.running:
+                return
+            if (log := self._learner.log).count("Traceback"):
+                break
+            if self._learner.popen.returncode > 0:
+                print("  the learner had stopped:", log.splitlines()[-1], file=sys.stderr)
+            self._learner = self._start()
+        raise ChildProcessError(self._learner.log)
+
+    def _send(self, count: int | None) -> bool:
+        records = list(itertools.islice(self._records, count))
+        for is_label, value in records:
+            topic = self._labels if is_label else self._events
+            self._producer.produce(topic, value, partition=self._random.randrange(PARTITIONS))
+        return bool(records)
+
+    def _caught_up(self) -> bool:
+        self._revive()
+        ends = {topic: self._broker.ends(topic) for topic in (self._events, self._labels)}
+        time.sleep(1)
+        saved = versions(self._model)[-1]["offsets"]
+        return all(own and sum(saved[topic].values()) == sum(own) for topic, own in ends.items())
+
+    def _trickle_until(self, logged: Callable[[str], bool] = lambda log: False) -> None:
+        """Keep the learner busy until its log is as wanted, or it ends."""
+
+        def happened() -> bool:
+            if not self._send(20):
+                self._producer.produce(self._events, b"not JSON")
+            return not self._learner.running or logged(self._learner.log)
+
+        wait_until(happened, "the fault to strike")
+
+    def kill(self) -> None:
+        self._learner.kill()

@@ -1,0 +1,43 @@
+"""Keeps a record with a wrong timestamp from moving the stream's clock, which would end every wait for a label."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..model.arrays import Array
+
+_LEAP_SECONDS = 60.0  # a smaller error is left as it is
+_WITNESSES = 5
+
+
+class Timekeeper:
+    """For one partition. A record that is far ahead of the time of day, or of those after it, is stamped anew."""
+
+    def __init__(self) -> None:
+        self.doubted: list[Any] = []  # the last ones read, which wait for the next ones to bear them out
+        self._latest = -math.inf
+
+    def checked(self, records: Sequence[Any], ended: bool, now: float, stream_time: float) -> Sequence[Any]:
+        """The records that may go on. `ended` says that the partition has no more for now."""
+        if not (records := [*self.doubted, *records] if self.doubted else records):
+            return records
+        stamped = np.array([record.timestamp or 0 for record in records]) / 1000
+        times = np.where(stamped > now + _LEAP_SECONDS, stream_time if stream_time > -math.inf else now, stamped)
+        if (np.maximum.accumulate(times) - times).max() > _LEAP_SECONDS:
+            times = self._without_spikes(times)
+        settled = len(records)
+        if not ended and times[-_WITNESSES:].max() > times[:-_WITNESSES].max(initial=self._latest) + _LEAP_SECONDS:
+            settled = max(0, settled - _WITNESSES)
+        for index in np.flatnonzero(stamped[:settled] - times[:settled] > _LEAP_SECONDS).tolist():
+            records[index].timestamp = round(1000 * times[index])
+        self._latest, self.doubted = times[:settled].max(initial=self._latest), list(records[settled:])
+        return records[:settled]
+
+    def _without_spikes(self, times: Array) -> Array:
+        """No time is later than the middle one of the next few, unless the partition had got that far before."""
+        following = np.pad(times[1:], (0, _WITNESSES), mode="edge")
+        lowered = np.minimum(times, np.sort(sliding_window_view(following, _WITNESSES))[:, _WITNESSES // 2])
+        return np.minimum(times, np.maximum.accumulate(np.maximum(lowered, self._latest)))

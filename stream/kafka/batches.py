@@ -1,0 +1,202 @@
+"""Kafka's record batches, read piece by piece, so that memory does not grow with what their bytes become."""
+
+import gzip
+import io
+import itertools
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
+
+import cramjam
+import lz4.frame
+import msgspec
+import zstandard
+from aiokafka.codec import snappy_decode
+from aiokafka.errors import CorruptRecordException
+from aiokafka.record.default_records import DefaultRecordBatch
+from aiokafka.record.legacy_records import LegacyRecordBatch
+
+from ...online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
+from ..messages import MAX_HEADER_BYTES, Headers, trace_headers
+
+_HEAD = struct.Struct(">qiibIhiqqqhii")
+_CODEC_BYTE, _MAGIC_BYTE = 22, 16
+_CODEC, _BROKER_TIME, _TRANSACTIONAL, _CONTROL = 0x07, 0x08, 0x10, 0x20  # bits of the attributes
+_QUICK_BYTES = 2 * 2**20  # a batch up to this size is unpacked whole, by aiokafka's compiled code
+_PIECE_RECORDS, _PIECE_BYTES = 512, 2**18
+_MOST_HEADERS = 1024
+RECORD_OVERHEAD = 256  # about what Python spends on a record beside its bytes
+UNREADABLE = (
+    *(ValueError, EOFError, OSError, OverflowError, RuntimeError, struct.error),
+    *(zlib.error, zstandard.ZstdError, cramjam.DecompressionError, CorruptRecordException),  # pyright: ignore[reportAttributeAccessIssue]
+)
+
+
+class Received(msgspec.Struct, gc=False):
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int | None
+    key: bytes | None
+    value: bytes | None
+    headers: Headers  # only those that are passed on
+    dropped_bytes: int = 0  # of a key and a value beyond their limits
+
+
+Piece = tuple[list[Received], int]  # with the bytes that its keys and values take
+
+
+class _Head(NamedTuple):
+    base_offset: int
+    length: int
+    leader_epoch: int
+    magic: int
+    checksum: int
+    attributes: int
+    last_offset_delta: int
+    first_timestamp: int
+    max_timestamp: int
+    producer_id: int
+    producer_epoch: int
+    base_sequence: int
+    records: int
+
+
+def split(data: bytes) -> Iterator["RecordBatch | OldBatch"]:
+    """The batches of a fetch, which may end with part of one."""
+    start = 0
+    while (end := start + 12 + int.from_bytes(data[start + 8 : start + 12])) <= len(data):
+        batch, start = data[start:end], end
+        yield RecordBatch(batch) if len(batch) >= _HEAD.size and batch[_MAGIC_BYTE] >= 2 else OldBatch(batch)
+
+
+class RecordBatch:
+    def __init__(self, data: bytes) -> None:
+        self.data, self._head = data, (head := _Head._make(_HEAD.unpack_from(data)))
+        self.base_offset, self.next_offset = head.base_offset, head.base_offset + head.last_offset_delta + 1
+        self.producer = head.producer_id if head.attributes & _TRANSACTIONAL else None  # if in a transaction
+        self.is_control = bool(head.attributes & _CONTROL)
+
+    def is_intact(self) -> bool:
+        return DefaultRecordBatch(self.data).validate_crc()
+
+    def pieces(self, topic: str, partition: int) -> Iterator[Piece]:
+        """Raises one of `UNREADABLE`. A record may come twice, if the quick way fails after giving it."""
+        compressed = self._head.attributes & _CODEC
+        body = self._body().read(_QUICK_BYTES + 1) if compressed else memoryview(self.data)[_HEAD.size :]
+        if (size := len(body)) <= _QUICK_BYTES:
+            head = bytearray(self.data[: _HEAD.size])
+            head[_CODEC_BYTE] &= ~_CODEC
+            with suppress(*UNREADABLE):  # such as a header's name that is not UTF-8
+                records = iter(DefaultRecordBatch(bytes(head) + body if compressed else self.data))
+                del body
+                while piece := _received(topic, partition, records):
+                    yield piece, size
+                    size = 0
+                    if len(piece) < _PIECE_RECORDS:
+                        break
+                return
+        yield from self._careful_pieces(topic, partition)
+
+    def _body(self) -> IO[bytes]:
+        packed: Any = io.BytesIO(self.data)
+        packed.seek(_HEAD.size)
+        openers: list[Any] = [
+            lambda: packed,
+            lambda: gzip.GzipFile(fileobj=packed),
+            lambda: io.BytesIO(snappy_decode(packed.read())),  # it cannot grow more than 22 times
+            lambda: lz4.frame.LZ4FrameFile(packed),
+            lambda: io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True)),  # pyright: ignore[reportArgumentType]
+        ]
+        if (codec := self._head.attributes & _CODEC) >= len(openers):
+            raise ValueError(f"its compression, number {codec}, is unknown")
+        return openers[codec]()
+
+    def _careful_pieces(self, topic: str, partition: int) -> Iterator[Piece]:
+        head, body, piece, size = self._head, _Fields(self._body()), [], 0
+        for _ in range(head.records):
+            end = body.number() + body.place
+            body.skip(1)
+            timestamp, offset = head.first_timestamp + body.number(), head.base_offset + body.number()
+            if not -(2**63) <= timestamp < 2**63:
+                raise ValueError("a timestamp is out of range")
+            body.dropped = 0
+            key, value, dropped = body.sized(MAX_KEY_BYTES), body.sized(MAX_RECORD_BYTES), body.dropped
+            named = (
+                ((body.sized(MAX_HEADER_BYTES) or b"").decode(errors="replace"), body.sized(MAX_HEADER_BYTES))
+                for _ in range(min(body.number(), _MOST_HEADERS))
+            )
+            headers = trace_headers(named)
+            body.skip(end - body.place)
+            timestamp = head.max_timestamp if head.attributes & _BROKER_TIME else timestamp
+            piece.append(Received(topic, partition, offset, timestamp, key, value, headers, dropped))
+            size += len(key or b"") + len(value or b"") + sum(len(name) + len(text or b"") for name, text in headers)
+            if len(piece) == _PIECE_RECORDS or size > _PIECE_BYTES:
+                yield piece, size
+                piece, size = [], 0
+        yield piece, size
+
+
+class OldBatch:
+    """A message from before Kafka 0.11, or bytes that are too few for a batch."""
+
+    producer, is_control = None, False
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.base_offset = data, int.from_bytes(data[:8], signed=True)
+        self.next_offset = self.base_offset + 1  # a compressed one has the offset of its last message
+
+    def is_intact(self) -> bool:
+        data = self.data
+        return len(data) > _MAGIC_BYTE and zlib.crc32(data[_MAGIC_BYTE:]) == int.from_bytes(data[12:_MAGIC_BYTE])
+
+    def pieces(self, topic: str, partition: int) -> Iterator[Piece]:
+        records = iter(LegacyRecordBatch(self.data, self.data[_MAGIC_BYTE]))
+        while piece := _received(topic, partition, records):
+            yield piece, sum(len(record.value or b"") for record in piece)
+
+
+def _received(topic: str, partition: int, records: Iterator[Any]) -> list[Received]:
+    return [
+        Received(topic, partition, r.offset, r.timestamp, r.key, r.value, r.headers and trace_headers(r.headers))
+        for r in itertools.islice(records, _PIECE_RECORDS)
+    ]
+
+
+class _Fields:
+    """The fields of records, from a stream."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.place = self.dropped = 0
+
+    def _take(self, count: int) -> bytes:
+        if len(data := self._stream.read(count)) < count:
+            raise EOFError("it ends within a record")
+        self.place += count
+        return data
+
+    def skip(self, count: int) -> None:
+        if count < 0:
+            raise ValueError("a record is longer than it says")
+        for start in range(0, count, _PIECE_BYTES):
+            self._take(min(_PIECE_BYTES, count - start))
+
+    def number(self) -> int:
+        bits = 0
+        for shift in range(0, 70, 7):
+            bits |= ((byte := self._take(1)[0]) & 0x7F) << shift
+            if byte < 0x80:
+                return (bits >> 1) ^ -(bits & 1)
+        raise ValueError("a number does not end")
+
+    def sized(self, limit: int) -> bytes | None:
+        """One byte beyond `limit` is kept, so that it is still too large."""
+        if (length := self.number()) < 0:
+            return None
+        data = self._take(min(length, limit + 1))
+        self.skip(length - len(data))
+        self.dropped += length - len(data)
+        return data

@@ -1,0 +1,40 @@
+"""Every use of the non-public parts of aiokafka's producer. They let it outlast what a cluster does."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from aiokafka import AIOKafkaProducer, TopicPartition
+from aiokafka.errors import KafkaError, NodeNotReadyError
+from aiokafka.producer.sender import SendProduceReqHandler
+
+_SEQUENCES = 2**31
+
+
+def patient_producer(on_refusal: Callable[[TopicPartition, KafkaError], None], **options: Any) -> AIOKafkaProducer:
+    """It tries again for as long as that may help, and tells `on_refusal` each time. Its user decides when to stop."""
+    producer: Any = AIOKafkaProducer(**options, enable_idempotence=True)
+    transactions, look_up = producer._txn_manager, producer.client.coordinator_lookup
+
+    def increment_sequence_number(partition: TopicPartition, count: int) -> None:
+        """Kafka's numbers go on from 0, and aiokafka's from -2^31."""
+        transactions._sequence_numbers[partition] = (transactions._sequence_numbers[partition] + count) % _SEQUENCES
+
+    async def coordinator_lookup(*question: Any) -> int:
+        """aiokafka would give up if the broker that it asks dies before it answers."""
+        try:
+            return await look_up(*question)
+        except KafkaError as error:
+            raise NodeNotReadyError() if error.retriable else error from None
+
+    transactions.increment_sequence_number = increment_sequence_number
+    producer.client.coordinator_lookup = coordinator_lookup
+    producer._message_accumulator._batch_ttl = math.inf  # else a batch fails after 40 s without a leader
+    producer._sender.on_refusal = on_refusal
+    SendProduceReqHandler._can_retry = _can_retry
+    return producer
+
+
+def _can_retry(self: Any, error: KafkaError, batch: Any) -> bool:
+    self._sender.on_refusal(batch.tp, error)
+    return error.retriable

@@ -1,0 +1,112 @@
+"""Replaces how aiokafka turns a fetch into records.
+
+Its own way decompresses a whole fetch at once, and cannot pass an empty control batch or an odd header's name.
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from aiokafka import TopicPartition
+from aiokafka.consumer import fetcher
+
+from .batches import RECORD_OVERHEAD, UNREADABLE, OldBatch, Piece, Received, RecordBatch, split
+
+log = logging.getLogger(__name__)
+
+
+def share_of(partitions: int) -> int:
+    """The bytes of unpacked records after which a partition has had its turn."""
+    return min(max(2**26 // max(partitions, 1), 2**16), 2**21)
+
+
+class Unpacked(list[Received]):
+    """One partition's records from one poll."""
+
+    size = 0
+    damage: int | None = None  # the offset of a batch among them that fails its checksum
+
+
+class _Fetched:
+    def __init__(self, data: bytes | None) -> None:
+        self.data = data or b""
+
+    def has_next(self) -> bool:
+        return 12 + int.from_bytes(self.data[8:12]) <= len(self.data)
+
+    def size_in_bytes(self) -> int:
+        """For part of a batch aiokafka would skip an offset. A later fetch brings it whole."""
+        return 0
+
+
+class _Partition:
+    """It reads committed records only."""
+
+    def __init__(self, partition: TopicPartition, fetched: _Fetched, aborted: Any, offset: int, *_: Any) -> None:
+        self._partition, self.next_fetch_offset = partition, offset
+        self.damage: int | None = None
+        self.pieces = self._pieces(fetched.data, sorted(aborted or (), key=lambda pair: -pair[1]))
+
+    def _pieces(self, data: bytes, aborted: list[tuple[int, int]]) -> Iterator[Piece]:
+        """`aborted` are producers with their transactions' first offsets, the latest first."""
+        aborting = set()
+        for batch in split(data):
+            if not batch.is_intact():
+                self.damage = self.next_fetch_offset
+                yield self._as_one_record(batch)
+                # Its last offset is damaged too, for all we know, so the next fetch asks for the one after this.
+                return
+            while aborted and aborted[-1][1] <= batch.base_offset:
+                aborting.add(aborted.pop()[0])
+            if batch.is_control:
+                aborting.discard(batch.producer)  # a producer's next marker is the one that ends its transaction
+            elif batch.producer not in aborting:
+                yield from self._unread(batch)
+            self.next_fetch_offset = max(self.next_fetch_offset, batch.next_offset)
+
+    def _unread(self, batch: RecordBatch | OldBatch) -> Iterator[Piece]:
+        try:
+            for records, size in batch.pieces(*self._partition):
+                if records and records[0].offset < self.next_fetch_offset:
+                    records = [record for record in records if record.offset >= self.next_fetch_offset]
+                if records:
+                    if not self.next_fetch_offset <= records[-1].offset < batch.next_offset:
+                        raise ValueError("its offsets are out of order")
+                    self.next_fetch_offset = records[-1].offset + 1
+                    yield records, size
+        except UNREADABLE as error:
+            if self.next_fetch_offset < batch.next_offset:
+                where = f"offset {self.next_fetch_offset} of {self._partition.topic}[{self._partition.partition}]"
+                log.warning("the batch at %s cannot be unpacked, and is one dead letter: %s", where, error)
+                yield self._as_one_record(batch)
+
+    def _as_one_record(self, batch: RecordBatch | OldBatch) -> Piece:
+        """No codec reads it, so it ends as a dead letter."""
+        self.next_fetch_offset += 1
+        return [Received(*self._partition, self.next_fetch_offset - 1, None, None, batch.data, [])], len(batch.data)
+
+
+class _Result(fetcher.FetchResult):
+    def getall(self, max_records: int | None = None) -> Unpacked:
+        """It may give a piece more than `max_records`, which aiokafka allows only if that is None."""
+        partition, found = self._topic_partition, Unpacked()
+        # aiokafka would drop a paused partition's fetch, and a large batch would be unpacked again and again.
+        if self._assignment.active and self._assignment.state_value(partition).paused:
+            return found
+        if self.check_assignment(partition):
+            source: Any = self._partition_records
+            share, ended = share_of(len(self._assignment.tps)), True
+            for records, size in source.pieces:
+                found += records
+                found.size += size + RECORD_OVERHEAD * len(records)
+                if found.size >= share:
+                    ended = False
+                    break
+            self._update_position()
+            found.damage, source.damage = source.damage, None
+            self._partition_records = None if ended else source
+        return found
+
+
+def install() -> None:
+    vars(fetcher).update(MemoryRecords=_Fetched, PartitionRecords=_Partition, FetchResult=_Result)
