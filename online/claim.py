@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
 from ..model.errors import DeepGBMError, StorageError, VersionTakenError
+from ..model.model import Model
 from ..model.store import requests
+from ..model.store.damage import parsing
 from ..model.store.deltas import delete_deltas
 from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
@@ -124,7 +126,10 @@ def _next_request(store: VersionStore, saved: Header) -> Request | None:
 def answer(store: VersionStore, request: Request, current: Version) -> Version:
     """As `carry_out`, but a request that cannot be carried out gives a version that says so."""
     try:
-        return carry_out(request, current, requests.subject(store, request))
+        with parsing():
+            if (subject := requests.subject(store, request)) and request.action == "bootstrap":
+                Model.of(subject)
+        return carry_out(request, current, subject)
     except StorageError:
         raise
     except DeepGBMError as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 import pytest
+from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from deepgbm.bootstrap.api import train_on_table
@@ -136,6 +137,16 @@ def joined(snapshot, *steps, **settings):
             session.advance(step)
     session.flush()
     return session
+
+
+@st.composite
+def mutations(draw, data):
+    """`data` with a few stretches replaced."""
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(data)))
+        new = draw(st.binary(max_size=4) | st.sampled_from([b"\xff" * 9, b"\xfe\xff\xff\xff\x0f", b"[" * 40]))
+        data = data[:start] + new + data[start + draw(st.sampled_from([0, len(new), len(new), 9, len(data)])) :]
+    return data
 
 
 def counts(outcomes):

@@ -17,6 +17,7 @@ from ..arrays import Array, State
 from ..changes import Changes, Coarse
 from ..errors import DamagedVersionError
 from . import segments
+from .damage import parsing
 from .directory import VersionStore
 from .writer import SegmentWriter
 
@@ -86,6 +87,7 @@ def read_head(store: VersionStore) -> Head | None:
     return None
 
 
+@parsing()
 def read_delta(store: VersionStore, writer: str, since: int) -> Delta:
     name = _name(writer, since)
     with store.doing("read a delta in"):

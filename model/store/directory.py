@@ -20,6 +20,7 @@ from ..errors import (
     VersionTakenError,
 )
 from . import segments
+from .damage import parsing
 from .folders import PARTIAL, open_folder
 from .log import Alive
 from .log_files import open_log
@@ -86,8 +87,8 @@ class VersionStore:
             if not (contents := manifest.contents).chains:
                 return unpack(data)
             arrays = {n: array for chain in contents.chains.values() for n, array in self._follow(chain, {}).items()}
-        alive = {name: Alive(section(arrays, f"alive.{name}")) for name in contents.logs}
-        logs = {name: open_log(named, alive[name], self.folder) for name, named in contents.logs.items()}
+            alive = {name: Alive(section(arrays, f"alive.{name}")) for name in contents.logs}
+            logs = {name: open_log(named, alive[name], self.folder) for name, named in contents.logs.items()}
         return Version(manifest.header, without(arrays, "alive"), logs)
 
     def read_model(self, number: int, earlier: Loaded | None = None) -> Loaded:
@@ -110,7 +111,8 @@ class VersionStore:
     def _reading(self, number: int) -> Iterator[None]:
         with self.doing(f"read version {number} in"):
             try:
-                yield
+                with parsing():
+                    yield
             except (FileNotFoundError, NotADirectoryError):
                 if number not in self.numbers():
                     raise MissingVersionError(f"{self.directory} has no version {number}") from None

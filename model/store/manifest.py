@@ -14,6 +14,7 @@ import safetensors.numpy
 from ..arrays import State
 from ..errors import DamagedVersionError, NewerFormatError
 from . import format1
+from .damage import parsing
 from .version import FORMAT, Header, Version
 
 _CHECKSUM_KEY = b'"sha256":"'
@@ -69,6 +70,7 @@ class Manifest:
         return data
 
     @classmethod
+    @parsing()
     def from_bytes(cls, data: bytes) -> "Manifest":
         place, checksum = _checksum(data)
         if data[place] != checksum:
@@ -80,6 +82,7 @@ class Manifest:
         return cls(msgspec.json.decode(texts["header"], type=Header), contents)
 
 
+@parsing()
 def unpack(data: bytes) -> Version:
     """The version in a file that names no segments."""
     version = Version(Manifest.from_bytes(data).header, safetensors.numpy.load(data))

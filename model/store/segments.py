@@ -10,6 +10,7 @@ import xxhash
 from ..arrays import Array, State
 from ..changes import ChangedRows, Changes
 from ..errors import DamagedVersionError
+from .damage import parsing
 from .folders import Folder
 from .manifest import ArraySegment
 
@@ -58,12 +59,14 @@ def to_bytes(changes: Changes) -> bytes:
     return safetensors.numpy.save(flattened(changes))
 
 
+@parsing()
 def read(folder: Folder, segment: ArraySegment) -> Changes:
     if checksum(data := folder.read(segment.name)) != segment.checksum:
         raise DamagedVersionError(f"the checksum of {segment.name} does not match")
     return unflattened(safetensors.numpy.load(data))
 
 
+@parsing()
 def applied(before: State, changes: Changes) -> State:
     """`before` stays as it is, since a model may be predicting with it."""
     after = dict(before)

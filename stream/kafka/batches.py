@@ -5,7 +5,7 @@ import io
 import itertools
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
@@ -90,13 +90,11 @@ class RecordBatch:
             head = bytearray(self.data[: _HEAD.size])
             head[_CODEC_BYTE] &= ~_CODEC
             with suppress(*UNREADABLE):  # such as a header's name that is not UTF-8
-                records = iter(DefaultRecordBatch(bytes(head) + body if compressed else self.data))
+                batch = DefaultRecordBatch(bytes(head) + body if compressed else self.data)
                 del body
-                while piece := _received(topic, partition, records):
+                for piece in _received(topic, partition, batch):
                     yield piece, size
                     size = 0
-                    if len(piece) < _PIECE_RECORDS:
-                        break
                 return
         yield from self._careful_pieces(topic, partition)
 
@@ -153,16 +151,17 @@ class OldBatch:
         return len(data) > _MAGIC_BYTE and zlib.crc32(data[_MAGIC_BYTE:]) == int.from_bytes(data[12:_MAGIC_BYTE])
 
     def pieces(self, topic: str, partition: int) -> Iterator[Piece]:
-        records = iter(LegacyRecordBatch(self.data, self.data[_MAGIC_BYTE]))
-        while piece := _received(topic, partition, records):
+        for piece in _received(topic, partition, LegacyRecordBatch(self.data, self.data[_MAGIC_BYTE])):
             yield piece, sum(len(record.value or b"") for record in piece)
 
 
-def _received(topic: str, partition: int, records: Iterator[Any]) -> list[Received]:
-    return [
+def _received(topic: str, partition: int, batch: Iterable[Any]) -> Iterator[list[Received]]:
+    records = (
         Received(topic, partition, r.offset, r.timestamp, r.key, r.value, r.headers and trace_headers(r.headers))
-        for r in itertools.islice(records, _PIECE_RECORDS)
-    ]
+        for r in batch
+    )
+    while piece := list(itertools.islice(records, _PIECE_RECORDS)):
+        yield piece
 
 
 class _Fields:

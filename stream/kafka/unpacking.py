@@ -3,7 +3,9 @@
 Its own way decompresses a whole fetch at once, and cannot pass an empty control batch or an odd header's name.
 """
 
+import bisect
 import logging
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,11 +69,10 @@ class _Partition:
     def _unread(self, batch: RecordBatch | OldBatch) -> Iterator[Piece]:
         try:
             for records, size in batch.pieces(*self._partition):
-                if records and records[0].offset < self.next_fetch_offset:
-                    records = [record for record in records if record.offset >= self.next_fetch_offset]
-                if records:
-                    if not self.next_fetch_offset <= records[-1].offset < batch.next_offset:
-                        raise ValueError("its offsets are out of order")
+                offsets = [*(record.offset for record in records), batch.next_offset]
+                if not all(map(operator.lt, offsets, offsets[1:])):
+                    raise ValueError("its offsets are out of order")
+                if records := records[bisect.bisect_left(offsets, self.next_fetch_offset) :]:
                     self.next_fetch_offset = records[-1].offset + 1
                     yield records, size
         except UNREADABLE as error:

@@ -2,11 +2,13 @@
 
 import asyncio
 import errno
+from pathlib import Path
 
 import pytest
 
-from deepgbm.model.errors import DeepGBMError, StorageError
+from deepgbm.model.errors import DeepGBMError, StorageError, VersionTakenError
 from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.store.folders import DiskFolder
 from deepgbm.model.store.lease import Lease
 from deepgbm.online.claim import Claim
 from deepgbm.online.learning_session import LearningOptions
@@ -178,3 +180,73 @@ def test_when_every_version_shares_the_damage_it_is_a_gap_that_must_be_accepted(
         resume(run.store, OPTIONS, False)
     progress = resume(run.store, OPTIONS, True)[1].progress
     assert (progress.outcomes["lost"], progress.waiting, progress.outcomes["learned"]) == (1, 199, 100)
+
+
+def limit_disk(monkeypatch, directory, size):
+    """Writes fail as they would on a disk of `size` bytes."""
+    put = DiskFolder._put
+
+    def limited(folder, name, data, place):
+        if used(directory) + len(data) > size:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        put(folder, name, data, place)
+
+    monkeypatch.setattr(DiskFolder, "_put", limited)
+
+
+def used(directory):
+    return sum(path.stat().st_size for path in Path(directory).rglob("*") if path.is_file())
+
+
+def test_a_full_disk_is_a_stall_until_pruning_has_made_room(model, monkeypatch):
+    for _ in range(4):
+        run = Run(model, keep_versions=99)
+    limit_disk(monkeypatch, model, used(model))
+    asyncio.run(run.checkpoint(300))
+    assert "No space left" in run.health.stalls()["store"]
+    assert run.store.numbers() == [1, 4, 5]
+
+    async def later():
+        await run.checkpointer.after_batch(0, run.clock + 5)
+        await run.checkpointer.wait()
+
+    asyncio.run(later())
+    assert not run.health.stalls()
+    assert run.store.latest().header.progress.offsets == {"events": {0: 300}}
+
+
+@pytest.mark.parametrize("step", ["the write", "the write that never arrived", "the listing after it"])
+def test_a_version_whose_fate_is_unknown_is_not_taken_for_a_rivals(model, step):
+    run = Run(model)
+    asyncio.run(run.checkpoint(200))
+    folder, create, listing = run.store.folder, run.store.folder.create, run.store.folder.listing
+
+    def fail(*_):
+        raise OSError("timed out")
+
+    def create_and_fail(name, data):
+        if "/" in name or step != "the write that never arrived":
+            create(name, data)
+        if "/" not in name:
+            folder.listing = fail if step == "the listing after it" else fail()
+
+    folder.create = create_and_fail
+    asyncio.run(run.checkpoint(300))
+    folder.create, folder.listing = create, listing
+    run.store.check_claim()
+    for stop in (400, 500, 600):
+        asyncio.run(run.checkpoint(stop))
+        latest = run.store.latest()
+        assert_same_arrays(latest.arrays, run.session.save(latest.header, 0, "time").arrays)
+    assert (run.checkpointer.failed_writes, latest.header.version) == (1, 7)
+    assert_nothing_lost_or_repeated(model)
+
+
+def test_a_rival_is_noticed_even_if_it_has_the_number_of_a_failed_write(model):
+    run = Run(model)
+    run.failing, run.fault = "manifest", OSError("timed out")
+    asyncio.run(run.checkpoint(200))
+    run.failing = None
+    Run(model)
+    with pytest.raises(VersionTakenError, match="version 3"):
+        asyncio.run(run.checkpoint(300))

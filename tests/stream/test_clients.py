@@ -1,19 +1,29 @@
 """The producer and the subscriber, and every command on a secured cluster."""
 
 import json
+import re
 import subprocess
 from datetime import UTC, datetime
+from pathlib import Path
 
 import polars as pl
 import pytest
-from confluent_kafka.admin import ScramCredentialInfo, ScramMechanism, UserScramCredentialUpsertion
+from confluent_kafka.admin import (
+    AclBinding,
+    AclBindingFilter,
+    ScramCredentialInfo,
+    ScramMechanism,
+    UserScramCredentialUpsertion,
+)
 
+from deepgbm.model.store.directory import VersionStore
 from deepgbm.stream import Producer, Subscriber
 from scripts.harness import DEEPGBM, Broker
 from scripts.local_kafka import free_port
 from support import deepgbm, refusal, require, table
 
 PASSWORD = "open-sesame"
+ENDINGS = "-out", ".dead-letters", ".scorer-dead-letters"
 
 
 def test_what_a_producer_sends_a_subscriber_reads(broker):
@@ -58,11 +68,13 @@ def secured(local_kafka, tmp_path_factory):
         "ssl.truststore.location": certificate,
         "listener.name.ssl.ssl.client.auth": "required",
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users": "User:ANONYMOUS;User:CN=test;User:tester",
     }
     modules = "org.apache.kafka.common.security"
     for listener in ("listener.name.sasl_ssl", "listener.name.sasl_plaintext"):
         settings[f"{listener}.plain.sasl.jaas.config"] = (
-            f'{modules}.plain.PlainLoginModule required user_tester="{PASSWORD}";'
+            f'{modules}.plain.PlainLoginModule required user_tester="{PASSWORD}" user_limited="{PASSWORD}";'
         )
         for bits in (256, 512):
             settings[f"{listener}.scram-sha-{bits}.sasl.jaas.config"] = f"{modules}.scram.ScramLoginModule required;"
@@ -79,6 +91,7 @@ def secured(local_kafka, tmp_path_factory):
             given |= login if mechanism else {"TLS_CERTIFICATE": certificate, "TLS_KEY": key}
             return {f"DEEPGBM_{name}": str(value) for name, value in given.items()}
 
+        variables.broker = broker
         yield variables
 
 
@@ -103,3 +116,46 @@ def test_a_wrong_password_is_named_and_not_shown(secured):
     env = secured("SASL_SSL", "PLAIN") | {"DEEPGBM_SASL_PASSWORD": "not-sesame"}
     line = refusal("tail", "--topic", "any", env=env)
     assert "uthentication" in line and "sesame" not in line
+
+
+@pytest.mark.parametrize("command", ["run", "run --exactly-once", "score"])
+def test_the_documented_acls_are_enough(secured, spawn, model, tmp_path, command):
+    admin, topic = secured.broker.admin, secured.broker.topic()
+    env = secured("SASL_PLAINTEXT", "PLAIN") | {"DEEPGBM_SASL_USERNAME": "limited"}
+    manual = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    resources = {
+        "Events and labels": [("topic", topic)],
+        "Predictions and dead letters": [("topic", f"{topic}{end}") for end in ENDINGS],
+        "The group": [("group", topic)],
+        "The transactional id": [
+            ("transactional_id", f"deepgbm-{VersionStore(model).header(1).model_id}-learner-{topic}")
+        ],
+        "Its topic": [("topic", topic)],
+    }
+
+    def allow(command, on=None):
+        rows = re.findall(r"^\| (`.+`) \| ([\w ]+) \| ([A-Z]\w+(?:, \w+)*) \|$", manual, re.MULTILINE)
+        bindings = [
+            AclBinding(kind, name, "literal", "User:limited", "*", right.replace("eConfigs", "e_configs"), "allow")
+            for commands, resource, rights in rows
+            if f"`{command}`" in commands or f"`{command.split()[0]}`" in commands
+            for kind, name in on or resources[resource]
+            for right in rights.split(", ")
+        ]
+        for done in admin.create_acls(bindings).values():
+            done.result(60)
+
+    table(5).write_csv(tmp_path / "t.csv")
+    assert "Authorization" in refusal("feed", tmp_path / "t.csv", "--topic", topic, env=env)
+    allow("feed")
+    deepgbm("feed", tmp_path / "t.csv", "--topic", topic, env=env)
+    admin.delete_acls([AclBindingFilter("any", None, "any", "User:limited", None, "any", "any")]).popitem()[1].result()
+    for ending in ENDINGS:
+        secured.broker.topic(name=topic + ending)
+    allow(command)
+    name, *flags = *command.split(), model, "--events", topic, "--predictions", f"{topic}-out", "--group", topic
+    agent = spawn(*DEEPGBM, name, *flags, env=env)
+    agent.wait_for(lambda: secured.broker.committed(topic, topic) == [5], "the offsets")
+    assert agent.stop() == 0 and "WARNING" not in agent.log, agent.log
+    allow("tail", on=[("topic", f"{topic}-out")])
+    assert len(deepgbm("tail", "--topic", f"{topic}-out", "--count", 5, env=env).stdout.splitlines()) == 5

@@ -17,7 +17,7 @@ from deepgbm.stream.delivery import Delivery, ExactDelivery
 from deepgbm.stream.kafka import reader
 from deepgbm.stream.kafka.cluster import TopicRules
 from deepgbm.stream.kafka.publisher import Sent
-from deepgbm.stream.kafka.reader import GapError, OrderedReader
+from deepgbm.stream.kafka.reader import GapError, GroupReader, OrderedReader
 from deepgbm.stream.kafka.unpacking import Unpacked
 from deepgbm.stream.monitoring.metrics import Traffic
 from deepgbm.stream.settings import RunSettings
@@ -172,3 +172,16 @@ def test_records_that_retention_took_are_an_error():
     consumer.first = 2
     with pytest.raises(GapError, match=r"offset 1 of events\[0\]"):
         reading(consumer, 1)[1]()
+
+
+def test_a_scorer_that_gets_its_partition_back_repeats_nothing():
+    consumer, group = Consumer([10, 20]), GroupReader(["events"], {}, False)
+    consumer.assignment = lambda: set(consumer.logs)
+    consumer.seek(partition := TopicPartition(*EVENTS), 0)
+    assert times(asyncio.run(group.poll(consumer))) == [10, 20]
+    asyncio.run(group.on_partitions_revoked([partition]))
+    consumer.seek(partition, 0)  # nothing was committed
+    assert asyncio.run(group.poll(consumer)).offsets == {EVENTS: 2}
+    consumer.logs[partition].append(Record(b"", 2, timestamp=30_000))
+    consumer.seek(partition, 0)
+    assert times(asyncio.run(group.poll(consumer))) == [30]
