@@ -25,11 +25,13 @@ class Timekeeper:
         if not (records := [*self.doubted, *records] if self.doubted else records):
             return records
         stamped = np.array([record.timestamp or 0 for record in records]) / 1000
-        times = np.where(stamped > now + _LEAP_SECONDS, stream_time if stream_time > -math.inf else now, stamped)
+        future = stamped > now + _LEAP_SECONDS
+        reached = stamped[~future].max(initial=stream_time)
+        times = np.where(future, reached if reached > -math.inf else now, stamped)
         if (np.maximum.accumulate(times) - times).max() > _LEAP_SECONDS:
             times = self._without_spikes(times)
         settled = len(records)
-        if not ended and times[-_WITNESSES:].max() > times[:-_WITNESSES].max(initial=self._latest) + _LEAP_SECONDS:
+        if not ended and stamped[-_WITNESSES:].max() > times[:-_WITNESSES].max(initial=self._latest) + _LEAP_SECONDS:
             settled = max(0, settled - _WITNESSES)
         for index in np.flatnonzero(stamped[:settled] - times[:settled] > _LEAP_SECONDS).tolist():
             records[index].timestamp = round(1000 * times[index])

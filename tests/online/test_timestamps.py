@@ -28,6 +28,7 @@ def test_a_record_far_ahead_of_its_neighbours_gets_their_time_wherever_the_fetch
 
 def test_a_last_record_in_the_future_gets_the_time_that_the_stream_has_reached():
     assert checked([100, 10**12], stream_time=103) == [100, 103]
+    assert checked([100, 10**12]) == [100, 100]
     assert checked([10**12]) == [NOW]
 
 
