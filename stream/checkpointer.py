@@ -159,4 +159,4 @@ class Checkpointer:
             await self.wait()
             if not (changed and self._failure):
                 return
-        raise self._failure
+        raise StorageError(str(self._failure))

@@ -141,7 +141,9 @@ class Cluster:
                 raise DeepGBMError(f"there is no topic {topic!r} at {self._settings.broker}")
         return shapes
 
-    def ensure(self, topic: str, like: TopicShape | None = None) -> TopicShape:
+    def ensure(
+        self, topic: str, like: TopicShape | None = None, configs: Mapping[str, str] | None = None
+    ) -> TopicShape:
         """Create the topic if it is missing, in the shape of `like` or else by the brokers' defaults."""
         if shape := self.shapes([topic]).get(topic):
             return shape
@@ -149,7 +151,8 @@ class Cluster:
             try:
                 partitions, replicas = (like.partitions, like.replicas) if like else (-1, -1)
                 replicas = self._settings.replication_factor or replicas
-                self._admin.create_topics({topic: {"num_partitions": partitions, "replication_factor": replicas}})
+                options = {"num_partitions": partitions, "replication_factor": replicas, "configs": dict(configs or {})}
+                self._admin.create_topics({topic: options})
                 shape = self._patiently(lambda: self._appeared(topic))
                 log.info("created the topic %r: %d partitions, %d replicas", topic, shape.partitions, shape.replicas)
                 return shape

@@ -110,4 +110,5 @@ class _Result(fetcher.FetchResult):
 
 
 def install() -> None:
-    vars(fetcher).update(MemoryRecords=_Fetched, PartitionRecords=_Partition, FetchResult=_Result)
+    module: Any = fetcher
+    module.MemoryRecords, module.PartitionRecords, module.FetchResult = _Fetched, _Partition, _Result
