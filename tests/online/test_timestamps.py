@@ -22,8 +22,8 @@ def checked(*fetches, stream_time=-math.inf):
 @pytest.mark.parametrize("wrong", [NOW - 10, 10**12])
 @pytest.mark.parametrize("cut", range(1, 12))
 def test_a_record_far_ahead_of_its_neighbours_gets_their_time_wherever_the_fetch_ends(wrong, cut):
-    times = [*range(100, 105), wrong, *range(105, 111)]
-    assert checked(times[:cut], times[cut:]) == [*range(100, 105), pytest.approx(106, abs=2), *range(105, 111)]
+    times = [*(before := range(100, 600, 100)), wrong, *(after := range(600, 1200, 100))]
+    assert checked(times[:cut], times[cut:]) == [*before, pytest.approx(700, abs=100), *after]
 
 
 def test_a_last_record_in_the_future_gets_the_time_that_the_stream_has_reached():
