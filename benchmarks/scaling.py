@@ -19,7 +19,7 @@ import polars as pl
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.settings import TableSettings
-from deepgbm.bootstrap.tables.table import Table
+from deepgbm.bootstrap.tables.source import read_table
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.threads import one_blas_thread
 from deepgbm.online.learner import Learner
@@ -55,7 +55,7 @@ def learn(model: Path, events: int, columns: int, fresh_ids: bool) -> list[float
         for start in range(0, events, _CHUNK):
             frame = simulated(_CHUNK, columns, 10**6 + start if fresh_ids else None, seed=start + 1)
             started = time.process_time()
-            rows = Table.read(frame, TableSettings()).rows(learner.model.schema)
+            rows = read_table(frame, TableSettings()).rows(learner.model.schema)
             learner.process(rows, Sources(np.zeros(_CHUNK, int), start + np.arange(_CHUNK)))
             seconds += time.process_time() - started
     peak, arrays = peak_megabytes("self"), learner.save(snapshot.header, 2, "time").arrays.values()

@@ -20,7 +20,7 @@ import xxhash
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.settings import TableSettings
-from deepgbm.bootstrap.tables.table import Table
+from deepgbm.bootstrap.tables.source import read_table
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.threads import one_blas_thread
 from deepgbm.online.join.stamps import Stamps
@@ -39,7 +39,7 @@ _PER_VERSION, _BLOCK = 50_000, 1000
 def fill(store: VersionStore, stream: pl.DataFrame, count: int) -> None:
     """Events with the ids 0 to `count` - 1 wait, in as many segments as `run` would have written."""
     header, session = store.latest().header, LearningSession(store.latest())
-    rows = Table.read(stream.drop("label"), TableSettings()).rows(session.schema, labelled=False)
+    rows = read_table(stream.drop("label"), TableSettings()).rows(session.schema, labelled=False)
     for first in range(0, count, _BLOCK):
         numbers = np.arange(first, stop := min(first + _BLOCK, count))
         ids = np.array([xxhash.xxh3_64_intdigest(str(number).encode()) for number in numbers.tolist()], np.uint64)

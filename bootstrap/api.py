@@ -1,25 +1,31 @@
 """`bootstrap`: a table in, version 1 out."""
 
+import logging
 import os
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..model.data.schema import Rows, Schema
+from ..model.data import columns
+from ..model.data.reading import label_reader, speller
 from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, Settings
 from ..model.store.directory import VersionStore
-from .arrivals import Arrivals
+from ..model.store.version import Progress
+from .examination import Examined
 from .keys import with_keys
+from .long_table import split, train_long
 from .report import Observer, Report
 from .settings import ColumnSettings, DeviceSettings, TableSettings
-from .tables.inference import infer_schema, named_keys
-from .tables.table import Table, TableSource
-from .training import Trained, train
+from .tables.captured import Captured
+from .tables.inference import named_keys
+from .tables.source import TableSource
+from .training import Trained
 from .workers import join_workers
 
+log = logging.getLogger(__name__)
 SETTINGS = (TableSettings, ColumnSettings, DeviceSettings, ModelSettings)
 
 
@@ -50,28 +56,29 @@ def bootstrap_observed(source: TableSource, store: VersionStore, values: dict[st
 
 def train_on_table(source: TableSource, values: dict[str, Any], observer: Observer) -> tuple[Trained, bool]:
     """Also says whether this is the worker that saves the model."""
-    columns, settings = ColumnSettings.among(values), ModelSettings.among(values)
+    settings, _ = ModelSettings.among(values), ColumnSettings.among(values)
     with join_workers(DeviceSettings.among(values).device) as workers:
         observer = Observer() if workers.rank else observer
-        table = Table.read(source, TableSettings.among(values))
-        schema, notes = infer_schema(table, columns)
-        rows, arrivals = _in_time_order(table, schema, columns)
-        schema = with_keys(schema, rows, arrivals, named_keys(table, columns), settings)
-        del table
-        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
-        return train(rows, schema, settings, observer, workers, arrivals), not workers.rank
+        examined = Examined.of(source, values)
+        survey, notes = examined.survey, examined.notes
+        captured, total = survey.source.captured, survey.rows
+        head, rest = split(examined.stretches(), survey.source.settings.memory_rows)
+        schema = with_keys(examined.schema, *head, named_keys(survey.sample, examined.columns), settings)
+        observer.schema(schema, notes, int(np.isnan(head[0].labels).sum()))
+        if survey.is_whole:
+            rest = iter(())  # so that the table's own memory is let go
+        else:
+            log.info("the schema rests on a sample of %s of the %s rows", f"{len(survey.sample):,}", f"{total:,}")
+        del examined, survey
+        trained = train_long(head, rest, total, schema, settings, observer, workers)
+        return _going_on_from(captured, trained) if captured else trained, not workers.rank
 
 
-def _in_time_order(table: Table, schema: Schema, columns: ColumnSettings) -> tuple[Rows, Arrivals | None]:
-    if not (clock := columns.clock):
-        return table.rows(schema), None
-    times, rows = table.times(clock[0], schema.time_format, clock[1]), table.rows(schema)
-    if schema.time:
-        rows = rows.replace(times=times if clock[0] == schema.time else table.times(schema.time, schema.time_format))
-    order = np.argsort(times, kind="stable")
-    if not columns.label_time:
-        return rows[order], None
-    label_times = table.times(columns.label_time, schema.time_format, "--label-time")[order]
-    ids = id_hashes(table.column(schema.id).to_list())[order] if schema.id else None
-    arrivals, labels = Arrivals.late(rows.labels[order], times[order], label_times, ids)
-    return rows[order].replace(labels=labels), arrivals
+def _going_on_from(captured: Captured, trained: Trained) -> Trained:
+    schema, early = trained.model.schema, {}
+    if captured.early_labels:
+        ids, raw, times = zip(*captured.early_labels, strict=True)
+        labels = np.array(columns.each(label_reader(schema), raw, schema.label, {}))
+        arrays = {"ids": id_hashes(ids, speller(schema)), "labels": labels, "times": np.array(times)}
+        early = {name: array[~np.isnan(labels)] for name, array in arrays.items()}
+    return replace(trained, progress=Progress(offsets=captured.offsets, topic_ids=captured.topic_ids), early=early)

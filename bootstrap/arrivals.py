@@ -1,6 +1,6 @@
 """When a table's rows happened, and when their labels became known."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,33 +22,20 @@ class Arrivals:
     timed: bool = True  # False if the labels are only taken to be prompt
 
     @classmethod
-    def prompt(cls, labels: Array) -> "Arrivals":
+    def prompt(cls, labels: Array, first: int = 0) -> "Arrivals":
         """Each label is known before the next row."""
-        numbers = np.arange(len(labels), dtype=np.float64)
+        numbers = np.arange(first, first + len(labels), dtype=np.float64)
         return cls(numbers, np.where(np.isnan(labels), np.inf, numbers + 0.5), timed=False)
 
     @classmethod
-    def late(cls, labels: Array, event_times: Array, label_times: Array, ids: Array | None) -> tuple["Arrivals", Array]:
-        """Also returns the labels that can be relied on.
+    def join(cls, pieces: Sequence["Arrivals"]) -> "Arrivals":
+        ids = (
+            None if pieces[0].ids is None else np.concatenate([piece.ids for piece in pieces if piece.ids is not None])
+        )
+        events, labels = np.concatenate([p.events for p in pieces]), np.concatenate([p.labels for p in pieces])
+        return cls(events, labels, ids, pieces[0].timed)
 
-        A label without a time is as late as the latest. If only one class has times, the other is a default
-        label. A learner then holds every label back until its wait ends, and a wait that has not ended when the
-        table does gives no label: it would pass for the default.
-        """
-        events, labelled = np.fmax.accumulate(event_times), ~np.isnan(labels)
-        delays = np.maximum(label_times - events, 0)
-        if not (timed := labelled & ~np.isnan(delays)).any():
-            raise DeepGBMError("no labelled row has both a time in --time and one in --label-time")
-        longest, end = delays[timed].max(), max(events[-1], label_times[timed].max())
-        if len(np.unique(labels[timed])) == 1:
-            due = events + np.quantile(delays[timed], _IN_TIME)
-            labels = np.where(due <= end, labels, np.nan)
-        else:
-            due = events + np.where(timed, delays, longest)
-        may_come = (events + longest >= events[-1]) & (False if ids is None else ids != 0)
-        return cls(events, np.where(~np.isnan(labels) | may_come, due, np.inf), ids), labels
-
-    def __getitem__(self, rows: Array) -> "Arrivals":
+    def __getitem__(self, rows: Array | slice) -> "Arrivals":
         return Arrivals(self.events[rows], self.labels[rows], None if self.ids is None else self.ids[rows], self.timed)
 
     def only(self, labelled: Array) -> "Arrivals":
@@ -72,3 +59,44 @@ class Arrivals:
         """Each block of rows, with the rows whose labels come before the next block does."""
         for block in blocks:
             yield block, self.known_before(block.stop)[len(self.known_before(block.start)) :]
+
+
+@dataclass(frozen=True)
+class Delays:
+    """How late a table's labels are.
+
+    A label without a time is as late as the latest. If only one class has times, the other is a default label.
+    A learner then holds every label back until its wait ends, and a wait that has not ended when the table does
+    gives no label: it would pass for the default.
+    """
+
+    longest: float
+    wait: float  # for how long a row without a label may still get one
+    default_wait: float | None
+    last_event: float
+    end: float
+
+    @classmethod
+    def of(cls, labels: Array, event_times: Array, label_times: Array, wait: float = 0) -> "Delays":
+        """From the rows of a table or of a sample, in time order."""
+        events = np.fmax.accumulate(event_times)
+        delays = np.maximum(label_times - events, 0)
+        if not (timed := ~np.isnan(labels) & ~np.isnan(delays)).any():
+            raise DeepGBMError("no labelled row has both a time in --time and one in --label-time")
+        default_wait = float(np.quantile(delays[timed], _IN_TIME)) if len(np.unique(labels[timed])) == 1 else None
+        longest = delays[timed].max()
+        return cls(longest, max(wait, longest), default_wait, events[-1], max(events[-1], label_times[timed].max()))
+
+    def arrivals(
+        self, labels: Array, event_times: Array, label_times: Array, ids: Array | None
+    ) -> tuple[Arrivals, Array]:
+        """Also returns the labels that can be relied on."""
+        events = np.nan_to_num(event_times, nan=self.last_event)
+        delays = np.maximum(label_times - events, 0)
+        if self.default_wait is not None:
+            due = events + self.default_wait
+            labels = np.where(due <= self.end, labels, np.nan)
+        else:
+            due = events + np.where(np.isnan(labels) | np.isnan(delays), self.longest, delays)
+        may_come = (events + self.wait >= self.last_event) & (False if ids is None else ids != 0)
+        return Arrivals(events, np.where(~np.isnan(labels) | may_come, due, np.inf), ids), labels

@@ -25,6 +25,8 @@ class Report:
     validation_positives: int | None = None  # for a binary task
     assumes_prompt_labels: bool = False  # keys remember labels, and the table did not say when each was known
     awaited_rows: int = 0  # those whose labels are still to come
+    head_rows: int | None = None  # of a long table: those that the first trees and the scores above rest on
+    latest_scores: dict[str, float] = field(default_factory=dict)  # of the whole model, at a long table's end
 
 
 class Observer:

@@ -1,5 +1,6 @@
 """How a table is read, and what its columns are for."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
@@ -10,7 +11,7 @@ from ..model.settings import Settings
 
 
 class TableSettings(Settings):
-    """Reading CSV and TSV"""
+    """Reading a table"""
 
     separator: str | None = None
     """One character, or `tab`. By default a comma, and a tab in a .tsv file."""
@@ -18,6 +19,21 @@ class TableSettings(Settings):
     """Numbers are written 1,5 for 1.5."""
     skip_rows: Annotated[int, Field(ge=0)] = 0
     """Lines above the header, such as a title."""
+    amounts: bool = False
+    """Numbers may have thousands separators, a currency or a percent sign, as $1,234.50 has."""
+    missing: tuple[Annotated[str, "a word"], ...] | None = None
+    """The only words that stand for no value in a column of names, such as NULL,-. An empty one keeps every word."""
+    memory_rows: Annotated[int, Field(ge=1000)] = 1_000_000
+    """Most rows held in memory. A longer table is streamed, and the first trees train on this many."""
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _words(cls, words: Any) -> Any:
+        if not isinstance(words := words.split(",") if isinstance(words, str) else words, list | tuple):
+            return words
+        if any(re.fullmatch(r"[-+]?[\d.]*\d[\d.]*", str(word).strip()) for word in words):
+            raise ValueError("give words; a number always is that number")
+        return tuple(str(word).strip().lower() for word in words)
 
     @field_validator("separator")
     @classmethod
@@ -50,7 +66,7 @@ class ColumnSettings(Settings):
     time: str | None = None
     """Sort by this column, add its hour and weekday as features, and remember the past of each key."""
     time_format: str | None = None
-    """A strptime format, if the times are neither ISO 8601 nor Unix times."""
+    """A strptime format, `seconds`, `days` or `excel`, if the times are neither ISO 8601 nor Unix times."""
     label_time: str | None = None
     """The column that says when a row's label became known. The model then learns what it will know live."""
     event_time: str | None = None
@@ -82,6 +98,20 @@ class ColumnSettings(Settings):
         if self.label_time and not (self.event_time or self.time):
             raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
         return (self.event_time, "--event-time") if self.event_time else (self.time, "--time") if self.time else None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every column that is named."""
+        single = self.label, self.id, self.time, self.label_time, self.event_time, self.weight, self.baseline_column
+        return (
+            *filter(None, single),
+            *self.entity,
+            *self.ignore,
+            *self.categorical,
+            *self.numeric,
+            *self.text,
+            *self.list,
+        )
 
     @field_validator("ignore", "categorical", "numeric", "text", "list", "entity", mode="before")
     @classmethod

@@ -4,7 +4,7 @@ import copy
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,6 +39,7 @@ from ..model.task import Task
 from ..model.threads import one_blas_thread
 from .arrivals import Arrivals
 from .distillation import distil, fit_encoding, scrambled
+from .doubts import doubt_scores
 from .groups import group_trees
 from .joint import JointTraining, offline_batches
 from .leaf_embedding import LeafEmbedding
@@ -65,6 +66,8 @@ class Trained:
     history: History
     report: Report
     awaited: State  # the rows whose labels are still to come
+    progress: Progress = field(default_factory=Progress)  # where a captured table ends
+    early: State = field(default_factory=dict)  # its labels whose events are still to come
 
     def first_version(self) -> Version:
         header = Header(
@@ -74,11 +77,11 @@ class Trained:
             reason="bootstrap",
             snapshot=1,
             last_promoted=1,
-            scores=self.report.model_scores,
-            progress=Progress(),
+            scores=self.report.latest_scores or self.report.model_scores,
+            progress=self.progress,
             model=self.model.describe(),
         )
-        arrays = nest(model=self.model.state(), history=self.history.state(), awaited=self.awaited)
+        arrays = nest(model=self.model.state(), history=self.history.state(), awaited=self.awaited, early=self.early)
         return Version(header, arrays | nest(memory=self.memory.state() if self.memory else {}))
 
 
@@ -224,6 +227,7 @@ class _Training:
             assumes_prompt_labels=bool(memory) and not self.arrivals.timed,
             awaited_rows=len(awaited.get("ids", ())),
         )
+        doubt_scores(model, report.model_scores, rows.labels[self.earlier], *truth)
         return Trained(model.aged(), memory, history, report, awaited)  # the stream starts an unknown while later
 
     def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:

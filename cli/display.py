@@ -70,7 +70,10 @@ class Display(Observer):
             task = f"binary; the positive class is {schema.classes[1]!r}, and --positive overrides"
         elif task == "multiclass":
             task = f"{len(schema.classes)} classes; --task overrides"
-        rows = [("column", "role", ""), (schema.label, "label", task)]
+        rows = [
+            ("column", "role", ""),
+            (schema.label, "label", ". ".join(filter(None, (task, notes.get(schema.label))))),
+        ]
         rows += [(schema.id, "id", "")] if schema.id else []
         rows += [(schema.time, "time", "its hour and weekday are features")] if schema.time else []
         rows += [(name, role, "") for role in ("weight", "baseline") if (name := getattr(schema, role))]

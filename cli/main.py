@@ -11,8 +11,8 @@ from click.core import ParameterSource
 from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, OnlineSettings
-from ..online.settings import BacktestSettings, JoinSettings, LearnerSettings
-from ..stream.settings import KafkaSettings, RunSettings, ScoreSettings
+from ..online.settings import BacktestSettings, JoinSettings, LearnerSettings, RegistrySettings, ShapingSettings
+from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings
 from . import logs
 from .options import SettingsCommand, with_settings
 from .settings import BacktestOutputSettings, FeedSettings, OutputSettings, PredictSettings, TailSettings
@@ -76,7 +76,9 @@ def backtest(table: str, settings: Values) -> None:
     run_backtest(table, settings)
 
 
-@with_settings(RunSettings, KafkaSettings, JoinSettings, LearnerSettings, OnlineSettings)
+@with_settings(
+    RunSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings, LearnerSettings, OnlineSettings
+)
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("directory")
 def run(directory: str, settings: Values) -> None:
@@ -86,7 +88,7 @@ def run(directory: str, settings: Values) -> None:
     run(directory, settings)
 
 
-@with_settings(ScoreSettings, KafkaSettings)
+@with_settings(ScoreSettings, KafkaSettings, RegistrySettings, ShapingSettings)
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("directory")
 def score(directory: str, settings: Values) -> None:
@@ -95,6 +97,19 @@ def score(directory: str, settings: Values) -> None:
 
     by_flag = click.get_current_context().get_parameter_source("group") == ParameterSource.COMMANDLINE
     score(directory, settings, shared_group=not by_flag)
+
+
+@with_settings(
+    *(CaptureSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
+    without=["join_check", "max_waiting", "lateness", "replication_factor"],
+    flag_only=["out"],
+)
+@deepgbm.command(cls=SettingsCommand)
+def capture(settings: Values) -> None:
+    """Save a topic as a Parquet table, with its late labels. A model made from it goes on where it ends."""
+    from .topics import capture
+
+    capture(settings)
 
 
 @with_settings(FeedSettings, KafkaSettings, TableSettings, flag_only=["labels", "label_time"])
@@ -107,7 +122,7 @@ def feed(table: str, settings: Values) -> None:
     feed(table, settings)
 
 
-@with_settings(TailSettings, KafkaSettings)
+@with_settings(TailSettings, KafkaSettings, RegistrySettings)
 @deepgbm.command(cls=SettingsCommand)
 def tail(settings: Values) -> None:
     """Print the messages of a topic, one on each line."""

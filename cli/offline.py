@@ -9,7 +9,7 @@ import polars as pl
 from ..bootstrap.report import Report
 from ..bootstrap.settings import TableSettings
 from ..model.store.directory import VersionStore
-from ..online.predictor import Predictor
+from ..online.predictor import Predictor, predict_pieces
 from .display import Display, print_scores
 from .operate import operate
 from .settings import OutputSettings, PredictSettings
@@ -49,6 +49,12 @@ def print_report(report: Report) -> None:
     click.echo(f"{report.rows:,} rows; {report.trees} trees in {report.groups} groups{fit}")
     by_model = {"LightGBM teacher": report.teacher_scores, "DeepGBM student": report.student_scores}
     print_scores(f"on the latest {report.validation_rows:,} rows", by_model | {"whole model": report.model_scores})
+    if report.head_rows:
+        latest = ", ".join(f"{name} {value:.4f}" for name, value in report.latest_scores.items())
+        click.echo(
+            f"The first trees, and these scores, rest on the first {report.head_rows:,} rows (--memory-rows). "
+            f"The rest were learned as a stream, with trees refitted on a sample. At the table's end: {latest}."
+        )
     if (positives := report.validation_positives) is not None:
         rough = ", which is too few to rely on them" if positives < _POSITIVES_TO_RELY_ON else ""
         click.echo(f"These scores rest on {positives:,} positive{'s' * (positives != 1)}{rough}.")
@@ -60,10 +66,11 @@ def print_report(report: Report) -> None:
 
 def predict(directory: str, table: str, settings: dict[str, Any]) -> None:
     predictor = Predictor(directory, PredictSettings.among(settings).version)
-    write_csv(predictor.predict(table, **TableSettings.own(settings)), sys.stdout.buffer)
+    for number, frame in enumerate(predict_pieces(predictor, table, TableSettings.among(settings))):
+        write_csv(frame, sys.stdout.buffer, header=not number)
 
 
-def write_csv(frame: pl.DataFrame, file: IO[bytes]) -> None:
+def write_csv(frame: pl.DataFrame, file: IO[bytes], header: bool = True) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def as_text(column: pl.Series) -> pl.Series:
@@ -76,4 +83,4 @@ def write_csv(frame: pl.DataFrame, file: IO[bytes]) -> None:
     safe = pl.DataFrame([as_text(column) for column in frame.get_columns()])
     safe.columns = as_text(pl.Series(safe.columns)).to_list()
     for start in range(0, max(safe.height, 1), 100_000):
-        file.write(safe.slice(start, 100_000).write_csv(include_header=not start).encode())
+        file.write(safe.slice(start, 100_000).write_csv(include_header=header and not start).encode())

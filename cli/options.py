@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from ..model.durations import READS_UNITS
 from ..model.errors import DeepGBMError
-from ..model.settings import Settings
+from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 _ALL_NAMES: set[str] = set()
 
@@ -93,6 +93,8 @@ def _option(name: str, field: FieldInfo) -> _Setting:
         return _Setting([f"--{flag}"], metavar="DURATION", **common)
     if kind is bool:
         return _Setting([f"--{flag}/--no-{flag}"], **common)
+    if ONE_ON_EACH_LINE in field.metadata:
+        return _Setting([f"--{flag}"], multiple=True, metavar="TEXT", type=_LinesInVariable(), **common)
     if kind == tuple[str, ...]:
         return _Setting([f"--{flag}"], multiple=True, metavar="COLUMN", type=_CommaSeparatedInVariable(), **common)
     if get_origin(kind) is tuple:
@@ -107,6 +109,11 @@ def _option(name: str, field: FieldInfo) -> _Setting:
 
 class _CommaSeparatedInVariable(click.types.StringParamType):
     envvar_list_splitter = ","
+
+
+class _LinesInVariable(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [line for line in rv.splitlines() if line.strip()]
 
 
 def _bare(annotation: Any) -> Any:

@@ -13,6 +13,7 @@ from ..model.errors import DeepGBMError
 from ..model.settings import OnlineSettings
 from ..model.store.directory import VersionStore
 from ..model.threads import one_blas_thread
+from ..online.intake import Feed
 from ..online.learning_session import LearningOptions
 from ..online.settings import JoinSettings, LearnerSettings
 from ..stream.agent import Agent
@@ -24,6 +25,8 @@ from . import logs
 
 def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
+    feed = Feed.of(service.events, service.labels, settings)
+    service = service.model_copy(update={"labels": feed.label_topic})
     if "default_label" in settings and not service.labels:
         raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
     if settings.get("corrections") and not service.labels:
@@ -37,7 +40,7 @@ def run(directory: str, settings: dict[str, Any]) -> None:
         LearnerSettings.among(settings),
         JoinSettings.among(settings),
         OnlineSettings.among(settings),
-        service.labels,
+        feed,
         ThreadPoolExecutor(1, "refit"),
         store.folder.free_bytes,
     )
@@ -46,7 +49,8 @@ def run(directory: str, settings: dict[str, Any]) -> None:
 
 def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:
     kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
-    _serve(service, lambda: ScoringAgent(VersionStore(directory), kafka, service, shared_group))
+    feed = Feed.of(service.events, service.labels, settings)
+    _serve(service, lambda: ScoringAgent(VersionStore(directory), kafka, service, feed, shared_group))
 
 
 def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:

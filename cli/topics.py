@@ -4,15 +4,18 @@ import json
 import re
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from ..bootstrap.settings import TableSettings
 from ..model.errors import DeepGBMError
+from ..online.codecs.formats import Formats
+from ..online.settings import RegistrySettings
 from ..stream.clients import Message, Producer, Subscriber
 from ..stream.kafka.cluster import Cluster
-from ..stream.settings import KafkaSettings
+from ..stream.settings import CaptureSettings, KafkaSettings
 from .display import Display
 from .settings import FeedSettings, TailSettings
 
@@ -20,15 +23,17 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 def feed(source: str, settings: dict[str, Any]) -> None:
-    from ..bootstrap.tables.table import Table
+    from ..bootstrap.tables.source import Source
+    from ..bootstrap.tables.survey import Clock, Survey
     from ..stream.feed import feed, labels_apart, whole_rows
 
     own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)
-    table = Table.read(source, TableSettings.among(settings))
+    names = filter(None, (own.id, own.time, own.label, own.label_time))
+    clock = Clock(own.time, "--time", own.time_format) if own.time else None
+    survey = Survey.of(Source(source, TableSettings.among(settings), names), clock)
+    table, pieces = survey.sample, survey.in_time_order()
     if own.id:
         table.column(own.id, "--id")
-    if own.time:
-        table = table.take(table.time_order(own.time, own.time_format))
     with ExitStack() as stack, Display() as display:
 
         def producer(topic: str) -> Producer:
@@ -39,28 +44,56 @@ def feed(source: str, settings: dict[str, Any]) -> None:
 
         if own.labels and own.id and own.time and own.label and own.label_time:
             table.column(own.label, "--label")
-            times = table.times(own.time, own.time_format), table.times(own.label_time, own.time_format, "--label-time")
-            if not (times[0] >= 0).all():
-                raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
+            table.check_times(own.label_time, own.time_format, "--label-time")
+
+            def times(piece: Any) -> tuple[Any, Any]:
+                if not ((happened := piece.times(own.time, own.time_format)) >= 0).all():
+                    raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
+                return happened, piece.times(own.label_time, own.time_format, "--label-time")
+
+            times(table)  # before anything is sent
             events = producer(own.topic)
-            sends = labels_apart(table, (events, producer(own.labels)), own.id, (own.label, own.label_time), times)
+            sends = labels_apart(pieces, (events, producer(own.labels)), own.id, (own.label, own.label_time), times)
         else:
-            sends = whole_rows(table, events := producer(own.topic), own.id)
+            sends = whole_rows(pieces, events := producer(own.topic), own.id)
         for sent in feed(sends, events, own.rate):
-            display.advance("Events", sent, len(table))
-    click.echo(f"Sent {len(table):,} events to {own.topic}")
+            display.advance("Events", sent, survey.rows)
+    click.echo(f"Sent {survey.rows:,} events to {own.topic}")
+
+
+def capture(settings: dict[str, Any]) -> None:
+    from ..online.intake import Feed
+    from ..online.settings import JoinSettings
+    from ..stream.capture import capture
+
+    own, kafka = CaptureSettings.among(settings), KafkaSettings.among(settings)
+    with Display() as display:
+        counts = capture(kafka, own, Feed.of(own.events, own.labels, settings), JoinSettings.among(settings), display)
+    click.echo(f"Wrote {own.out}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
+    click.echo("A model that is bootstrapped from it goes on after these records. Give `run` the same topic flags.")
 
 
 def tail(settings: dict[str, Any]) -> None:
     own = TailSettings.among(settings)
     KafkaSettings.among(settings)
+    formats = Formats(RegistrySettings.among(settings))
     reading = {"topic": own.topic, "start": own.start, "idle_seconds": own.idle_seconds}
     with Subscriber(**reading, **KafkaSettings.own(settings)) as subscriber:
         for count, message in enumerate(subscriber, 1):
-            sys.stdout.buffer.write(_line(message, own.headers) + b"\n")
+            sys.stdout.buffer.write(_line(_decoded(message, formats), own.headers) + b"\n")
             sys.stdout.buffer.flush()
             if count == own.count:
                 return
+
+
+def _decoded(message: Message, formats: Formats) -> Message:
+    if not (formats.registry and message.value and not message.value[0]):
+        return message
+    formats.resolve(formats.unresolved([message]))  # pyright: ignore[reportArgumentType]
+    try:
+        return replace(message, value=json.dumps(formats.read(message.value)).encode())
+    except ValueError:
+        return message
 
 
 def _line(message: Message, whole: bool) -> bytes:

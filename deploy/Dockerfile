@@ -3,7 +3,7 @@ FROM python:3.11-slim AS build
 RUN pip install --no-cache-dir uv && uv venv /opt/venv
 COPY . /source
 RUN VIRTUAL_ENV=/opt/venv uv pip install --no-cache --compile-bytecode --torch-backend cpu \
-    --constraint /source/constraints.txt '/source[s3]'
+    --constraint /source/constraints.txt '/source[avro,protobuf,s3]'
 
 FROM python:3.11-slim
 # LightGBM needs OpenMP.

@@ -8,7 +8,8 @@ import numpy as np
 from .arrays import Array
 from .data import columns, values
 from .data.columns import Column, Reasons
-from .data.schema import Rows, Schema
+from .data.reading import event_times, label_reader, number_reader
+from .data.schema import Reading, Rows, Schema
 from .features import encoders_of
 
 
@@ -22,7 +23,10 @@ class RowDecoder:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._readers = {encoder.array: encoder.reader(schema) for encoder in encoders_of(schema)}
-        self._label = values.LabelReader(schema.classes)
+        self._label = label_reader(schema)
+        self._amount = (
+            number_reader(schema, schema.label) if schema.label in (schema.reading or Reading()).amounts else None
+        )
 
     def decode(self, count: int, column: Callable[[str], Column]) -> tuple[Rows, Faults]:
         """Decode `count` rows, whose values `column(name)` gives. A faulty value becomes a missing one."""
@@ -50,7 +54,7 @@ class RowDecoder:
         schema = self._schema
         if not (schema.keys and schema.time):
             return {array: read(count, column, faults) for array, read in self._readers.items()}
-        times = columns.times(column(schema.time), schema.time, schema.time_format, faults)
+        times = event_times(schema, column(schema.time), faults)
 
         def read_once(name: str) -> Column:
             return times.view(columns.Seconds) if name == schema.time else column(name)
@@ -58,6 +62,7 @@ class RowDecoder:
         return {array: read(count, read_once, faults) for array, read in self._readers.items()} | {"times": times}
 
     def _labels(self, raw: Column, faults: Reasons) -> Array:
+        raw = self._amount(raw, faults) if self._amount else raw
         try:
             return self._label.all(raw)
         except (TypeError, ValueError, OverflowError):

@@ -27,3 +27,9 @@ class StorageError(DeepGBMError):
 
 class DiskFullError(StorageError):
     """Deleting old versions may help."""
+
+
+class RegistryError(DeepGBMError):
+    """The schema registry gave no answer that says anything about a record."""
+
+    status, code = 0, 0  # of HTTP, and the registry's own

@@ -8,6 +8,7 @@ from .errors import DeepGBMError
 
 OptimizerName = Literal["adamw", "sgd"]
 ScheduleName = Literal["constant", "inverse-time"]
+ONE_ON_EACH_LINE = "in a variable, its values are on a line each, since they may hold commas"
 PartName = Annotated[str, "a switch of a part"]
 
 

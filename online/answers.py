@@ -57,14 +57,10 @@ class Answers:
 
     def messages(self) -> list[Prediction]:
         records, predicted, classes = self.records, self.predictions, self.schema.classes
-        ids = [
-            record.key.decode(errors="backslashreplace") if name is None and record.key else name
-            for name, record in zip(self.ids, records, strict=True)
-        ]
         if self.schema.task == "multiclass":
             answers = [classes[index] for index in predicted.argmax(axis=1).tolist()]
             shares = [dict(zip(classes, row, strict=True)) for row in predicted.tolist()]
         else:
             answers, shares = predicted[:, 0].tolist(), [None] * len(records)
         sources = [Source(record.topic, record.partition, record.offset) for record in records]
-        return list(map(Prediction, ids, answers, [self.version] * len(records), sources, shares))
+        return list(map(Prediction, self.ids, answers, [self.version] * len(records), sources, shares))

@@ -1,18 +1,22 @@
 """Records in any format to `Rows`, with the reason for each one that cannot be used."""
 
-import itertools
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
+from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
 from ..model.decoding import RowDecoder
 from .answers import Rejected
-from .codecs import CODECS
-from .codecs.codec import Codec, Parsed
+from .codecs.codec import Fields
+from .codecs.json import usual_decoder
+from .intake import Feed, Intake, too_large
 from .records import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
+from .shaping import Kind
 
 
 @dataclass(frozen=True)
@@ -20,56 +24,143 @@ class Events:
     """`records`, `ids` and `rows` are aligned, and hold the events that can be predicted."""
 
     records: list[Any]
-    ids: Sequence[Any]  # the id column's raw values
+    ids: Sequence[Any]  # the id column's raw values, or else the records' keys
     rows: Rows
     unusable: Rejected  # cannot be predicted
     bad_labels: dict[int, str]  # by position: can be predicted, but not learned
     tombstones: int
+    skipped: int
     unknown_keys: int
 
 
+@dataclass
+class _Found:
+    """`records` and `values` are aligned."""
+
+    records: list[Any] = field(default_factory=list)
+    values: list[Sequence[Any]] = field(default_factory=list)
+    unusable: Rejected = field(default_factory=list)
+    tombstones: int = 0
+    skipped: int = 0
+    unknown_keys: int = 0
+
+
 class EventDecoder:
-    def __init__(self, schema: Schema) -> None:
-        self._schema, self._rows = schema, RowDecoder(schema)
-        self._default, *self._others = (codec(schema) for codec in CODECS)
+    def __init__(self, schema: Schema, feed: Feed | None = None) -> None:
+        self._feed = feed = feed or Feed()
+        self._intake = Intake(feed, schema.id, schema.label, schema.columns)
+        self._events, self.unknown_keys = _Columns(schema, feed), UnknownKeys(schema.columns)
+        of_label = {name: getattr(schema, name) for name in ("task", "label", "classes", "id", "reading")}
+        self._labels = _Columns(Schema(**of_label), feed)
 
     def decode(self, records: Sequence[Record]) -> Events:
-        parsed, names = self._parse(records), self._default.columns
-        kept, unusable = parsed.records, parsed.unusable
-        tombstones = len(records) - len(kept) - len(unusable)
-        columns = dict(zip(names, zip(*parsed.values, strict=True) if kept else [()] * len(names), strict=True))
+        """Only the events among `records`. The labels count as skipped."""
+        events, labels = self._sort(records)
+        events.skipped += len(labels.records) + len(labels.unusable)
+        return self._events.decode(events)
+
+    def decode_both(self, records: Sequence[Record]) -> tuple[Events, Events]:
+        """The events, and the late labels."""
+        events, labels = self._sort(records)
+        return self._events.decode(events), self._labels.decode(labels)
+
+    def _sort(self, records: Sequence[Record]) -> tuple[_Found, _Found]:
+        events, labels, topic = _Found(), _Found(), self._feed.label_topic
+        if self._feed.shaping.given:
+            for record, kind, fields in self._intake.sort(records):
+                if kind is Kind.SKIPPED:
+                    events.skipped += 1
+                elif kind is Kind.LABEL:
+                    self._labels.add(record, fields, labels, None)
+                else:
+                    self._events.add(record, fields, events, self.unknown_keys)
+            return events, labels
+        if topic:
+            self._labels.add_all([r for r in records if r.topic == topic], self._intake, labels, None)
+            records = [record for record in records if record.topic != topic]
+        self._events.add_all(records, self._intake, events, self.unknown_keys)
+        return events, labels
+
+
+class _Columns:
+    """Picks one schema's columns from records."""
+
+    def __init__(self, schema: Schema, feed: Feed) -> None:
+        self._schema, self._formats, self._rows = schema, feed.formats, RowDecoder(schema)
+        self._known, self._names = schema.columns, sorted(schema.columns)
+        self._wanted = frozenset(schema.feature_columns or [schema.label])
+        self._decode_usual = usual_decoder(schema, self._names)
+
+    def add_all(self, records: Sequence[Record], intake: Intake, found: _Found, unknown: UnknownKeys | None) -> None:
+        """For records that need no shaping."""
+        kept, values, decode_usual, blank = found.records, found.values, self._decode_usual, (None,) * len(self._names)
+        for record in records:
+            data, key = record.value, record.key
+            if data is None or len(data) > MAX_RECORD_BYTES or (key and len(key) > MAX_KEY_BYTES):
+                self.add(record, too_large(record), found, unknown)
+                continue
+            try:
+                row = astuple(decode_usual(data)) if data and data[0] else blank
+            except ValueError:
+                row = blank
+            if row != blank:
+                kept.append(record)
+                values.append(row)
+                continue
+            try:
+                self.add(record, intake.fields(data), found, unknown)
+            except ValueError as error:
+                found.unusable.append((record, str(error)))
+
+    def add(self, record: Record, fields: Fields | str | None, found: _Found, unknown: UnknownKeys | None) -> None:
+        if fields is None:
+            found.tombstones += 1
+        elif isinstance(fields, str):
+            found.unusable.append((record, fields))
+        elif why := self._objection(fields, strangers := fields.keys() - self._known):
+            found.unusable.append((record, why))
+        else:
+            found.records.append(record)
+            found.values.append(tuple(map(fields.get, self._names)))
+            if strangers and unknown:
+                found.unknown_keys += len(strangers)
+                unknown.note(strangers)
+
+    def _objection(self, fields: Fields, strangers: set[str]) -> str | None:
+        schema = self._schema
+        if strangers and 2 * (present := len(self._wanted.intersection(fields))) < len(self._wanted):
+            ends = ((name[:dot], name[dot + 1 :]) for name in strangers for dot in _dots(name))
+            within = Counter(start for start, end in ends if end in self._wanted)
+            if within and (most := max(within.values())) > present:
+                root = min(start for start, count in within.items() if count == most)
+                return f"the model's columns are inside {root!r}; give --root {root}"
+            if "specversion" in strangers and not present:
+                return "it is a CloudEvent without the model's columns; give --root data, and --where"
+        if len(strangers) == len(fields):
+            return f"no key is a column of the model, such as {(*schema.feature_columns, schema.label)[0]!r}"
+        if schema.id and isinstance(fields.get(schema.id), list | dict):
+            return f"field {schema.id!r} is not a single value"
+        return None
+
+    def decode(self, found: _Found) -> Events:
+        kept, unusable, names, id_column = found.records, found.unusable, self._names, self._schema.id
+        columns = dict(zip(names, zip(*found.values, strict=True) if kept else [()] * len(names), strict=True))
         rows, faults = self._rows.decode(len(kept), columns.__getitem__)
-        ids, bad_labels = columns[self._schema.id] if self._schema.id else [None] * len(kept), faults.labels
+        ids, bad_labels = columns[id_column] if id_column else [None] * len(kept), faults.labels
+        if None in ids:
+            in_key = self._formats.id_in_key
+            ids = [in_key(r.key, id_column) if own is None and r.key else own for own, r in zip(ids, kept, strict=True)]
         if faults.features:
             unusable += [(kept[i], why) for i, why in faults.features.items()]
             good = [i for i in range(len(kept)) if i not in faults.features]
             kept, ids, rows = [kept[i] for i in good], [ids[i] for i in good], rows[np.array(good, int)]
             bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
-        return Events(kept, ids, rows, unusable, bad_labels, tombstones, parsed.unknown_keys)
-
-    def _parse(self, records: Sequence[Record]) -> Parsed:
-        parsed = Parsed()
-        readable = [
-            record
-            for record in records
-            if record.value is not None
-            and len(record.value) <= MAX_RECORD_BYTES
-            and not (record.key and len(record.key) > MAX_KEY_BYTES)
-        ]
-        if len(readable) < len(records):
-            parsed.unusable += [(record, why) for record in records if (why := _too_large(record))]
-        runs = itertools.groupby(readable, self._codec_of) if self._others else [(self._default, readable)]
-        for codec, run in runs:
-            codec.parse(list(run), parsed)
-        return parsed
-
-    def _codec_of(self, record: Record) -> Codec:
-        return next((codec for codec in self._others if codec.recognises(record.value or b"")), self._default)
+        return Events(kept, ids, rows, unusable, bad_labels, found.tombstones, found.skipped, found.unknown_keys)
 
 
-def _too_large(record: Record) -> str | None:
-    if record.value is not None and len(record.value) > MAX_RECORD_BYTES:
-        return f"the record is larger than {MAX_RECORD_BYTES // 1024} KiB"
-    if record.value is not None and len(record.key or b"") > MAX_KEY_BYTES:
-        return f"the key is larger than {MAX_KEY_BYTES // 1024} KiB"
-    return None
+def _dots(name: str) -> list[int]:
+    """Where the first few are."""
+    places = [name.find(".")]
+    while places[-1] >= 0 and len(places) <= 4:
+        places.append(name.find(".", places[-1] + 1))
+    return places[:-1]

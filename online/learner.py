@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..bootstrap.refresh import Refresher
 from ..model.arrays import Array, State, copied, nest, section
 from ..model.changes import Changes, Touched, collect_changes
 from ..model.correction.correction import Correction
@@ -22,7 +23,6 @@ from ..model.store.version import Header, Version
 from .contest import Contest
 from .guard import Guard
 from .records import Sources
-from .refresh import Refresher
 from .settings import LearnerSettings
 from .units import Units
 from .weights import WeightBound
@@ -30,7 +30,7 @@ from .window import Recent
 
 log = logging.getLogger(__name__)
 OUTCOMES = (
-    *("learned", "unlabelled", "bad_label", "unusable", "tombstone"),
+    *("learned", "unlabelled", "bad_label", "unusable", "tombstone", "skipped"),
     *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost"),
 )
 LABEL_OUTCOMES = (

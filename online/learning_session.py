@@ -13,13 +13,14 @@ import numpy as np
 
 from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
-from ..model.data.schema import Rows, Schema
+from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
 from ..model.settings import OnlineSettings
 from ..model.store.version import Capture, Header, JoinCounts, Logs, Version
 from .answers import Answers, Rejected
-from .events import EventDecoder, Events
+from .events import Events
+from .intake import Feed
 from .join.join import Joined, LabelJoin, compile_rules
 from .join.stamps import NO_ID, Stamps
 from .learner import Learner, Vitals
@@ -36,7 +37,7 @@ class LearningOptions:
     learner: LearnerSettings = field(default_factory=LearnerSettings)
     join: JoinSettings = field(default_factory=JoinSettings)
     changes: OnlineSettings | None = None  # they override the version's online settings
-    label_topic: str | None = None
+    feed: Feed = field(default_factory=Feed)
     executor: Executor | None = None  # refits run on it, or else in line
     free_bytes: Callable[[], int] | None = None  # the room for waiting events, if they go to a disk
 
@@ -59,16 +60,15 @@ class LearningSession(Session):
         options, header = options or LearningOptions(), version.header
         self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned)
         self.progress = progress = learner.progress
-        super().__init__(learner.model, progress.pinned or header.version, learner.memory)
-        self.outcomes, self._label_topic, schema = progress.outcomes, options.label_topic, self.schema
-        if options.label_topic and not schema.id:
+        super().__init__(learner.model, progress.pinned or header.version, learner.memory, options.feed)
+        self.outcomes, self._label_topic, schema = progress.outcomes, options.feed.label_topic, self.schema
+        if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
-        self._labels = EventDecoder(Schema(task=schema.task, label=schema.label, classes=schema.classes, id=schema.id))
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap"):  # the same model, so its scores still hold
             learner.recent = earlier._learner.recent
-        if not options.label_topic:
+        if not self._label_topic:
             progress.join = JoinCounts()
         if earlier and earlier._join.origin == header.origin:
             self._join, progress.join = earlier._join, earlier.progress.join
@@ -78,7 +78,7 @@ class LearningSession(Session):
         events, labels = self._join.lost.values()
         self.damaged = events | labels
         self._absorb(Joined(None, Counter(lost=sum(events.values())), Counter(lost=sum(labels.values()))))
-        if options.label_topic:
+        if self._label_topic:
             self.await_table_rows(version, time.time())
 
     def await_table_rows(self, version: Version, clock: float) -> None:
@@ -87,6 +87,8 @@ class LearningSession(Session):
             stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
             forecast, nowhere = Forecast(**section(awaited, "events")), np.full(len(stamps), -1)
             self._absorb(self._join.add_events(forecast, Sources(nowhere, nowhere), stamps, self.model.predict))
+        if early := section(version.arrays, "early"):  # labels that were captured before their events
+            self.take_labels(Stamps(early["ids"], early["times"]), early["labels"])
 
     @property
     def model(self) -> Model:
@@ -94,13 +96,13 @@ class LearningSession(Session):
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         if not self._label_topic:
-            events = self._decode(records)
+            events = self._counted(self._decoder.decode(records))
             return self._answers(events, self.take_rows(events.rows, Sources.of(events.records)))
         pieces = []
         for start in range(0, max(len(records), 1), _SLICE):
-            mixed = records[start : start + _SLICE]
-            answers = self._take_events([record for record in mixed if record.topic != self._label_topic], clock)
-            answers.rejected.extend(self._take_labels([r for r in mixed if r.topic == self._label_topic], clock))
+            events, labels = self._decoder.decode_both(records[start : start + _SLICE])
+            answers = self._take_events(self._counted(events), clock)
+            answers.rejected.extend(self._take_labels(labels, clock))
             pieces.append(answers)
         return Answers.join(pieces)
 
@@ -194,8 +196,8 @@ class LearningSession(Session):
         self.version = self.progress.pinned or version.header.version
         self._join.note_written(version.logs, logs)
 
-    def _decode(self, records: Sequence[Record]) -> Events:
-        events = super()._decode(records)
+    def _counted(self, events: Events) -> Events:
+        super()._counted(events)
         self.outcomes["bad_label"] += len(events.bad_labels)
         self.progress.unknown_keys += events.unknown_keys
         if not self._label_topic:
@@ -207,19 +209,18 @@ class LearningSession(Session):
         rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
         return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected)
 
-    def _take_events(self, records: Sequence[Record], clock: float) -> Answers:
-        events = self._decode(records)
+    def _take_events(self, events: Events, clock: float) -> Answers:
         if not events.records:
             return self._answers(events, np.zeros((0, self.model.task.outputs)))
-        stamps = Stamps.of(events, clock)
+        stamps = Stamps.of(events, self.schema, clock)
         stamps.ids[list(events.bad_labels)] = NO_ID  # such an event is not learned, so it need not wait
         unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
         self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
         return self._answers(events, self.take_block(events.rows, Sources.of(events.records), stamps))
 
-    def _take_labels(self, records: Sequence[Record], clock: float) -> Rejected:
-        decoded, schema = self._labels.decode(records), self.schema
-        stamps, labels = Stamps.of(decoded, clock), decoded.rows.labels
+    def _take_labels(self, decoded: Events, clock: float) -> Rejected:
+        schema = self.schema
+        stamps, labels = Stamps.of(decoded, schema, clock), decoded.rows.labels
         usable, rejected = (stamps.ids != NO_ID) & ~np.isnan(labels), decoded.unusable
         for position in np.flatnonzero(~usable).tolist():
             missing = schema.id if stamps.ids[position] == NO_ID else schema.label

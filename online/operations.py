@@ -50,8 +50,12 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         _check_waiting(current.logs, source.header.origin.schema)
     model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
     model |= nest(memory=_memory(current, source))
-    if not header.progress.offsets:  # else the stream's own events are waiting already
-        model |= nest(awaited=section(source.arrays, "awaited"))
+    if not header.progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
+        model |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))
+        header.progress.offsets, header.progress.topic_ids = (
+            source.header.progress.offsets,
+            source.header.progress.topic_ids,
+        )
     changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")} | {"guard": {}}
     return Version(
         replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model, current.logs

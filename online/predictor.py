@@ -1,14 +1,18 @@
 """Predictions for a table from a saved version."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ..bootstrap.settings import TableSettings
-from ..bootstrap.tables.table import Table, TableSource
+from ..bootstrap.tables.source import Source, TableSource, read_table
+from ..bootstrap.tables.survey import Clock, Survey
+from ..bootstrap.tables.table import Table
 from ..model.arrays import Array, section
+from ..model.data.names import UnknownKeys
 from ..model.data.schema import Schema
 from ..model.memory import memory_of
 from ..model.model import Model
@@ -24,7 +28,11 @@ class Predictor:
         saved = store.latest_model() if version is None else store.read_model(version).version
         self.version = saved.header.version
         model = Model.of(saved).for_serving()
-        self._session = Session(model, self.version, memory_of(model.schema, section(saved.arrays, "memory")))
+        self._memory, self._unknown = (
+            memory_of(model.schema, section(saved.arrays, "memory")),
+            UnknownKeys(model.schema.columns),
+        )
+        self._session = Session(model, self.version, self._memory)
 
     def predict(self, table: TableSource, **settings: Any) -> pl.DataFrame:
         """One row for each of `table`'s, in its order. `settings` are `separator` and the like.
@@ -33,8 +41,32 @@ class Predictor:
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
         A model with keys counts the rows in time order, as if they came after the version's events.
         """
-        read, schema = Table.read(table, TableSettings.parse(settings)), self._session.schema
-        return prediction_frame(schema, read, self._session.predict(read.rows(schema, labelled=False)))
+        return self._predict(read_table(table, TableSettings.parse(settings), self._session.schema.columns))
+
+    def _predict(self, table: Table) -> pl.DataFrame:
+        schema = self._session.schema
+        if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
+            self._unknown.note(name for name in table.frame.columns if name not in schema.columns)
+        return prediction_frame(schema, table, self._session.predict(table.rows(schema, labelled=False)))
+
+
+def predict_pieces(predictor: Predictor, table: TableSource, settings: TableSettings) -> Iterator[pl.DataFrame]:
+    """As `predict`, in bounded memory. It uses `predictor` up."""
+    session, memory, schema = predictor._session, predictor._memory, predictor._session.schema
+    source = Source(table, settings, schema.columns)
+    clock = Clock(schema.time, "the model", schema.time_format or "seconds") if memory and schema.time else None
+    if (survey := Survey.of(source, clock)).is_whole:
+        yield predictor._predict(survey.sample)
+    elif not memory:
+        yield from map(predictor._predict, survey.in_time_order())
+    else:
+        predictions, own = np.empty((survey.rows, session.model.task.outputs)), memory.no_own_events()
+        for piece in survey.in_time_order():
+            predictions[piece.places] = session.model.predictions(
+                memory.recall(piece.rows(schema, labelled=False), own)
+            )
+        for piece in source.pieces():
+            yield prediction_frame(schema, piece.with_all_of(survey.sample), predictions[piece.places])
 
 
 def prediction_frame(schema: Schema, table: Table, predictions: Array) -> pl.DataFrame:

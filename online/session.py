@@ -8,6 +8,7 @@ from ..model.data.schema import Rows, Schema
 from ..model.model import Model
 from .answers import Answers
 from .events import EventDecoder, Events
+from .intake import Feed
 from .records import Record
 
 if TYPE_CHECKING:
@@ -15,12 +16,13 @@ if TYPE_CHECKING:
 
 
 class Session:
-    def __init__(self, model: Model, version: int, memory: "Memory | None" = None) -> None:
+    def __init__(self, model: Model, version: int, memory: "Memory | None" = None, feed: Feed | None = None) -> None:
         """A model with keys needs its `memory`, which this session only reads."""
-        self._served, self._memory, self._decoder = model, memory, EventDecoder(model.schema)
+        self._served, self._memory, self._feed = model, memory, feed
+        self._decoder = EventDecoder(model.schema, feed)
         self._own_events: OwnEvents | None = None
         self.version = version  # the number that answers carry
-        self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0}
+        self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0}
 
     @property
     def model(self) -> Model:
@@ -33,7 +35,7 @@ class Session:
     def use(self, model: Model, version: int, memory: "Memory | None" = None) -> None:
         """Predict with another state from now on."""
         if model is not self.model and model.schema != self.schema:
-            self._decoder, self._own_events = EventDecoder(model.schema), None
+            self._decoder, self._own_events = EventDecoder(model.schema, self._feed), None
         self._served, self.version, self._memory = model, version, memory
 
     def warm_up(self) -> None:
@@ -48,7 +50,7 @@ class Session:
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         """`records` are in time order, and `clock` is the time of day."""
-        events = self._decode(records)
+        events = self._counted(self._decoder.decode(records))
         self.outcomes["predicted"] += len(events.records)
         rows = events.rows
         if self._memory:
@@ -57,8 +59,8 @@ class Session:
         predictions = self.model.predictions(rows)
         return Answers(self.schema, self.version, events.records, events.ids, predictions, events.unusable)
 
-    def _decode(self, records: Sequence[Record]) -> Events:
-        events = self._decoder.decode(records)
+    def _counted(self, events: Events) -> Events:
+        self.outcomes["skipped"] += events.skipped
         self.outcomes["tombstone"] += events.tombstones
         self.outcomes["unusable"] += len(events.unusable)
         return events

@@ -1,11 +1,13 @@
 """Settings of a running learner. Unlike the model's, they are not saved in a version."""
 
-from typing import Annotated, Literal
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from ..model.durations import Duration
-from ..model.settings import Settings
+from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 
 class LearnerSettings(Settings):
@@ -32,6 +34,67 @@ class JoinSettings(Settings):
     """How far a record may be out of order, or slow to arrive, and still be joined as if it were not."""
     max_waiting: PositiveInt | None = None
     """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
+
+
+class RegistrySettings(Settings):
+    """Schema registry"""
+
+    schema_registry: SecretStr | None = None
+    """Its URL. Records in Avro, Protobuf or JSON Schema are then read."""
+    schema_registry_username: str | None = None
+    """The user, or the API key."""
+    schema_registry_password: SecretStr | None = None
+    """Better given as DEEPGBM_SCHEMA_REGISTRY_PASSWORD: other users can see a command line."""
+    schema_registry_token: SecretStr | None = None
+    """A bearer token, in place of those two."""
+    schema_registry_ca: Path | None = None
+    """PEM file of the authorities to trust, instead of the system's."""
+    schema_registry_certificate: Path | None = None
+    """PEM file of this client's certificate."""
+    schema_registry_key: Path | None = None
+    """PEM file of this client's key, if it is not in the certificate's file."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.schema_registry:
+            url = self.schema_registry.get_secret_value()
+            plain = re.fullmatch(r"https?://([^/?#\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#@\s]*)?", url)
+            if not (plain and url.isascii() and int((plain[3] or ":0")[1:]) < 2**16):
+                raise ValueError("--schema-registry is one URL that begins with http:// or https://")
+            if self.schema_registry_password and not (self.schema_registry_username or plain[1]):
+                raise ValueError("--schema-registry-password needs --schema-registry-username")
+        if (token := self.schema_registry_token) and not re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()):
+            raise ValueError("--schema-registry-token has characters that no token has")
+        return self
+
+
+class ShapingSettings(Settings):
+    """Shaping records"""
+
+    root: str | None = None
+    """The object inside a record that holds the columns, such as `data` or `after`."""
+    where: str | None = None
+    """An SQL condition: which records are events. The others are skipped and counted."""
+    labels_where: str | None = None
+    """An SQL condition: which records are late labels. Without --labels, they are on the events' topic."""
+    derive: Annotated[tuple[str, ...], ONE_ON_EACH_LINE] = ()
+    """NAME=SQL: a computed column, which may be the label or the id. Repeatable."""
+
+    @field_validator("derive", mode="before")
+    @classmethod
+    def _named(cls, given: object) -> object:
+        for own in given if isinstance(given := [given] if isinstance(given, str) else given, list | tuple) else ():
+            if not re.fullmatch(r"(?s)[^=]*[^=<>!\s]\s*=.+", str(own)):
+                raise ValueError(f"{own!r} is not NAME=SQL")
+        return given
+
+    @property
+    def derived(self) -> list[tuple[str, str]]:
+        return [(name.strip(), sql) for name, _, sql in (own.partition("=") for own in self.derive)]
+
+    @property
+    def given(self) -> bool:
+        return bool(self.root or self.where or self.labels_where or self.derive)
 
 
 class BacktestSettings(Settings):

@@ -13,6 +13,8 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
 
 from ..model.errors import DeepGBMError
+from ..online.codecs import codec_named
+from ..online.codecs.formats import Formats
 from .kafka.cluster import BrokerError, Cluster, Partition, TopicShape
 from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
 from .kafka.reader import Batch
@@ -20,6 +22,7 @@ from .kafka.watch import Watch
 from .monitoring.health import Health
 from .monitoring.metrics import Traffic
 from .monitoring.monitor import Monitor
+from .schemas import Schemas
 from .settings import KafkaSettings, ServiceSettings
 
 log = logging.getLogger(__name__)
@@ -31,9 +34,12 @@ class Agent:
 
     role: ClassVar[str]
 
-    def __init__(self, kafka: KafkaSettings, settings: ServiceSettings, group: str) -> None:
+    def __init__(self, kafka: KafkaSettings, settings: ServiceSettings, group: str, formats: Formats) -> None:
         self.kafka, self.group, self._stop_seconds = kafka, group, settings.stop_seconds
         self.health = Health(settings.stall_seconds)
+        self.schemas = Schemas(formats, self.health)
+        if codec_named(name := settings.predictions_format).schema_type and not formats.registry:
+            raise DeepGBMError(f"--predictions-format {name} needs --schema-registry")
         with Cluster(kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
             events = self.inputs[settings.events]
@@ -114,6 +120,7 @@ class Agent:
             self.traffic.note_lag(batch)
             self.health.note("fetch", None, "reader")
             self._note_silent(batch.silent)
+            await self._guarded(self.schemas.fetch_for(batch.records))  # a stop need not wait for this
             async with self._handling:
                 if not (self._stopping.is_set() or self._failure.done()):
                     with self.health.attempt("agent", "a batch of events is not yet handled"):

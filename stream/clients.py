@@ -12,7 +12,7 @@ from kafka.structs import TopicPartition
 
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
-from ..online.codecs.json import Json
+from ..online.codecs.json import encode_event
 from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
 
@@ -62,11 +62,14 @@ class Producer:
         key: str | bytes | int | None = None,
         time: float | datetime | None = None,
     ) -> None:
-        """Queue one event: a mapping, or JSON to send as it is. `time` is its record's, by default now."""
+        """Queue one event: a mapping, or JSON to send as it is. `time` is its record's, by default now.
+
+        A time without a zone is UTC, as it is in a table.
+        """
         event = event.encode() if isinstance(event, str) else event
-        value = event if isinstance(event, bytes) else Json.encode_event(event)
+        value = event if isinstance(event, bytes) else encode_event(event)
         key = key if key is None or isinstance(key, bytes) else str(key).encode()
-        stamp = None if time is None else round((time.timestamp() if isinstance(time, datetime) else time) * 1000)
+        stamp = None if time is None else round((epoch_seconds(time) if isinstance(time, datetime) else time) * 1000)
         with one_line_errors(self._settings, f"send to {self._topic!r}"):
             sent = self._producer.send(self._topic, value, key, timestamp_ms=stamp)
         sent.add_errback(self._failures.append)

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from ..online.answers import Answers
-from ..online.codecs import codec_named
 from . import messages
 from .kafka.cluster import Partition
 from .kafka.publisher import Publisher, Sent
 from .monitoring.metrics import Traffic
+from .schemas import Schemas
 from .settings import ServiceSettings
 
 log = logging.getLogger(__name__)
@@ -25,14 +25,14 @@ class Delivery:
         publisher: Publisher,
         settings: ServiceSettings,
         traffic: Traffic,
+        schemas: Schemas,
         published: Offsets,
         commit: Callable[[Offsets], Awaitable[None]],
     ) -> None:
         """Records below the `published` offsets were answered by an earlier run, and are not answered again."""
         self._publisher, self._settings, self._traffic, self._commit = publisher, settings, traffic, commit
         self._committed, self._replaying = dict(published), dict(published)
-        self._codec = codec_named(settings.predictions_format)
-        self._told_of_dead_letters = False
+        self._schemas, self._told_of_dead_letters = schemas, False
 
     async def publish(self, answers: Answers, offsets: Offsets) -> None:
         """`offsets` are those that follow the records of `answers`."""
@@ -44,7 +44,8 @@ class Delivery:
     async def _send(self, answers: Answers, offsets: Offsets) -> None:
         rejected = answers.rejected
         if (topic := self._settings.predictions) and answers.records:
-            sent = await self._send_to(topic, messages.predictions(answers, self._codec), answers.records)
+            write = await self._schemas.writer(self._settings.predictions_format, topic, answers.schema)
+            sent = await self._send_to(topic, messages.predictions(answers, write), answers.records)
             self._traffic.note_latency(answers.records, sent.acknowledgements)
             reason = f"its prediction, with its key, id and headers, is larger than {topic!r} takes"
             rejected = [*rejected, *((answers.records[place], reason) for place in sent.too_large)]

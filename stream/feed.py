@@ -1,15 +1,17 @@
 """Sends a table's rows as events."""
 
+import bisect
 import heapq
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ..bootstrap.tables import files
+from ..bootstrap.tables import objects
+from ..bootstrap.tables.inference import twins
 from ..bootstrap.tables.table import Table
 from ..model.arrays import Array
 from ..model.data.values import is_missing
@@ -25,14 +27,14 @@ def events_of(table: Table) -> Iterator[dict[str, Any]]:
 
 
 def _for_json(table: Table, column: pl.Series) -> pl.Series:
-    if column.dtype == files.JSON:
-        return pl.Series(column.name, files.raw_values(column), pl.Object)
+    if column.dtype == objects.JSON:
+        return pl.Series(column.name, objects.raw_values(column), pl.Object)
     if column.dtype.is_decimal():
         return column.cast(pl.Float64)
-    if table.typed or column.dtype != pl.String:
+    if (table.typed and not table.amounts) or column.dtype != pl.String:
         return column
     text = table.number_text(column)
-    if text.null_count() < len(text) and not text.str.contains(_CODE).any():
+    if text.null_count() < len(text) and not (text.str.contains(_CODE).any() or twins(text)):
         for dtype in (pl.Int64, pl.Float64):
             numbers = text.cast(dtype, strict=False)
             if numbers.null_count() == text.null_count() and numbers.is_finite().all():
@@ -43,29 +45,39 @@ def _for_json(table: Table, column: pl.Series) -> pl.Series:
 Send = tuple[Producer, dict[str, Any], Any, float | None]  # to where, the event, its key and its record's time
 
 
-def whole_rows(table: Table, producer: Producer, key: str | None) -> Iterator[Send]:
-    return ((producer, event, event[key] if key else None, None) for event in events_of(table))
+def whole_rows(pieces: Iterable[Table], producer: Producer, key: str | None) -> Iterator[Send]:
+    return ((producer, event, event[key] if key else None, None) for piece in pieces for event in events_of(piece))
 
 
 def labels_apart(
-    table: Table, producers: tuple[Producer, Producer], key: str, columns: tuple[str, str], times: tuple[Array, Array]
+    pieces: Iterable[Table],
+    producers: tuple[Producer, Producer],
+    key: str,
+    columns: tuple[str, str],
+    times: Callable[[Table], tuple[Array, Array]],
 ) -> Iterator[Send]:
     """Events and labels as they happened. `columns` are the label and its time, which no event may carry."""
-    label, (event_times, label_times) = columns[0], times
-    label_times = np.maximum(label_times, event_times)
-    known = np.flatnonzero(~np.isnan(label_times))
-    known = known[label_times[known].argsort(kind="stable")]
-    events = events_of(replace(table, frame=table.frame.drop(columns)))
-    labels = events_of(replace(table, frame=table.frame.select(key, label)[known]))
-    return heapq.merge(
-        ((producers[0], event, event[key], at) for event, at in zip(events, event_times.tolist(), strict=True)),
-        (
-            (producers[1], fields, fields[key], at)
-            for fields, at in zip(labels, label_times[known].tolist(), strict=True)
-            if not is_missing(fields[label])
-        ),
-        key=lambda send: send[3],
-    )
+    label, later = columns[0], []
+    for table in pieces:
+        event_times, label_times = times(table)
+        label_times = np.maximum(label_times, event_times)
+        known = np.flatnonzero(~np.isnan(label_times))
+        labels = zip(
+            events_of(replace(table, frame=table.frame.select(key, label)[known])),
+            label_times[known].tolist(),
+            strict=True,
+        )
+        later += [(producers[1], fields, fields[key], at) for fields, at in labels if not is_missing(fields[label])]
+        later.sort(key=_time)
+        due = bisect.bisect_left(later, event_times.max(initial=0), key=_time)
+        events = zip(events_of(replace(table, frame=table.frame.drop(columns))), event_times.tolist(), strict=True)
+        yield from heapq.merge(((producers[0], event, event[key], at) for event, at in events), later[:due], key=_time)
+        del later[:due]
+    yield from later
+
+
+def _time(send: Send) -> float:
+    return send[3] or 0
 
 
 def feed(sends: Iterator[Send], events: Producer, rate: float | None) -> Iterator[int]:

@@ -47,11 +47,13 @@ class LearningAgent(Agent):
         # A bad setting is refused now, and not when a standby takes over.
         self._session = open_session(store, Version(latest.header, latest.arrays), options)
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
-        super().__init__(kafka, settings, settings.group or self._identity)
+        super().__init__(kafka, settings, settings.group or self._identity, options.feed.formats)
 
     async def begin(self) -> OrderedReader:
         store, settings = self._store, self._settings
         await asyncio.to_thread(self._session.warm_up)
+        if settings.predictions:  # now, so that no transaction waits for the registry
+            await self.schemas.writer(settings.predictions_format, settings.predictions, self._session.schema)
         # 1. Claim the model by writing its next version.
         self._claim, recorder = await self._wait_to_claim()
         self._claim.start(self.fail_from_thread, self._looking_at_store)
@@ -64,10 +66,15 @@ class LearningAgent(Agent):
         published = await asyncio.to_thread(self._published)
         if settings.exactly_once:
             self._delivery = ExactDelivery(
-                publisher, settings, self.traffic, published, lambda offsets: publisher.add_offsets(offsets, self.group)
+                publisher,
+                settings,
+                self.traffic,
+                self.schemas,
+                published,
+                lambda offsets: publisher.add_offsets(offsets, self.group),
             )
         else:
-            self._delivery = Delivery(publisher, settings, self.traffic, published, self.commit)
+            self._delivery = Delivery(publisher, settings, self.traffic, self.schemas, published, self.commit)
         self._checkpointer = Checkpointer(
             self._session, recorder, self._claim, settings, self.health, self._settle, self.spawn
         )

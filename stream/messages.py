@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..online.answers import Answers
-from ..online.codecs.codec import Codec
+from ..online.codecs.codec import Write
 from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
@@ -23,8 +23,8 @@ class Outgoing(NamedTuple):
     headers: list[Headers]
 
 
-def predictions(answers: Answers, codec: type[Codec]) -> Outgoing:
-    records, values = answers.records, codec.encode_predictions(answers.messages())
+def predictions(answers: Answers, write: Write) -> Outgoing:
+    records, values = answers.records, write(answers.messages())
     headers = [record.headers for record in records]
     return Outgoing([record.partition for record in records], [record.key for record in records], [*values], headers)
 

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..model.errors import DeepGBMError, StorageError
 from ..model.store.directory import VersionStore
+from ..online.intake import Feed
 from ..online.serving import Follower
 from ..online.session import Session
 from .agent import Agent
@@ -41,15 +42,17 @@ def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
 class ScoringAgent(Agent):
     role = "scorer"
 
-    def __init__(self, store: VersionStore, kafka: KafkaSettings, settings: ScoreSettings, shared_group: bool) -> None:
+    def __init__(
+        self, store: VersionStore, kafka: KafkaSettings, settings: ScoreSettings, feed: Feed, shared_group: bool
+    ) -> None:
         """`shared_group` says that the group comes from settings which a learner reads too."""
         self._settings, self._follower = settings, Follower(store)
         served = self._follower.current
+        self._session = Session(served.model, served.header.version, served.memory, feed)
         self._shared_group = settings.group if shared_group else None
         stem = self._shared_group or f"deepgbm-{served.header.model_id}"
-        super().__init__(kafka, settings, (not shared_group and settings.group) or f"{stem}-scorer")
+        super().__init__(kafka, settings, (not shared_group and settings.group) or f"{stem}-scorer", feed.formats)
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
-        self._session = Session(served.model, served.header.version, served.memory)
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
         self._committed = time.monotonic()
@@ -59,7 +62,7 @@ class ScoringAgent(Agent):
         await asyncio.to_thread(self._session.warm_up)
         publisher = Publisher(self.kafka, self.rules, self.health)
         await publisher.start()
-        self._delivery = Delivery(publisher, self._settings, self.traffic, {}, self.commit)
+        self._delivery = Delivery(publisher, self._settings, self.traffic, self.schemas, {}, self.commit)
         self.spawn(self._follow())
         self.monitor.add(self)
         first = await asyncio.to_thread(self._first_offsets)

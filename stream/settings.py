@@ -115,10 +115,12 @@ class ServiceSettings(Settings):
 
     events: Topic
     """The topic of events."""
+    labels: Topic | None = None
+    """The topic of late labels, which a learner joins to events by the model's id column."""
     predictions: Topic | None = None
     """The topic for predictions. It is created if it is missing."""
     predictions_format: Annotated[str, AfterValidator(_check_format)] = "json"
-    """The format of the predictions."""
+    """json; or avro, protobuf or json-schema, which need --schema-registry."""
     dead_letters: Topic | None = None
     """The topic for unusable records. By default EVENTS.dead-letters, or EVENTS.scorer-dead-letters for a scorer."""
     start: Start = "earliest"
@@ -163,8 +165,6 @@ class ServiceSettings(Settings):
 class RunSettings(ServiceSettings):
     """Topics, monitoring and versions"""
 
-    labels: Topic | None = None
-    """The topic of late labels, which are joined to events by the model's id column."""
     publish: bool = True
     """--no-publish only learns, and leaves the predictions to scorers."""
     exactly_once: bool = False
@@ -182,7 +182,7 @@ class RunSettings(ServiceSettings):
 
     @property
     def input_topics(self) -> list[str]:
-        return [self.events, *filter(None, [self.labels])]
+        return list(dict.fromkeys([self.events, self.labels or self.events]))
 
     @model_validator(mode="before")
     @classmethod
@@ -193,6 +193,25 @@ class RunSettings(ServiceSettings):
         if "events" in values and not values.get("predictions"):
             raise ValueError("--predictions is required, unless --no-publish is given")
         return values
+
+
+class CaptureSettings(Settings):
+    """Capturing"""
+
+    events: Topic
+    """The topic of events."""
+    labels: Topic | None = None
+    """The topic of late labels. It needs --id and --label."""
+    out: Path
+    """The Parquet file to write."""
+    rows: PositiveInt | None = None
+    """Stop after this many events. By default at the topic's present end."""
+    start: Start = "earliest"
+    """earliest, or an ISO 8601 or Unix time."""
+    id: str | None = None
+    """The column that names an event. A record without it has its key there."""
+    label: str | None = None
+    """The label's column."""
 
 
 class ScoreSettings(ServiceSettings):

@@ -13,6 +13,7 @@ import pytest
 from deepgbm.model.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import KafkaUnavailableError, LocalKafka
+from scripts.local_registry import LocalRegistry
 from scripts.local_s3 import BUCKET, local_s3
 from support import require, table, trained, unavailable
 
@@ -89,6 +90,12 @@ def broker(local_kafka):
     else:
         with local_kafka() as kafka:
             yield Broker(kafka.address)
+
+
+@pytest.fixture
+def registry():
+    with LocalRegistry() as registry:
+        yield registry
 
 
 @pytest.fixture

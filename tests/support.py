@@ -16,8 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
-from deepgbm.bootstrap.tables.table import Table
+from deepgbm.bootstrap.tables.source import read_table
 from deepgbm.model.store.directory import VersionStore, file_name
+from deepgbm.online.intake import Feed
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records import Sources
 from deepgbm.online.settings import JoinSettings
@@ -65,7 +66,7 @@ def trained(source, **settings):
 
 
 def rows_of(frame, schema):
-    return Table.read(frame, TableSettings()).rows(schema)
+    return read_table(frame, TableSettings()).rows(schema)
 
 
 def process(learner, frame, first=0):
@@ -74,7 +75,7 @@ def process(learner, frame, first=0):
 
 
 def joining(version, label_topic="labels", **settings):
-    return LearningSession(version, LearningOptions(join=JoinSettings(**settings), label_topic=label_topic))
+    return LearningSession(version, LearningOptions(join=JoinSettings(**settings), feed=Feed(label_topic)))
 
 
 def encoded(frame):

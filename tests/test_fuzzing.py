@@ -16,7 +16,8 @@ from deepgbm.model.store import deltas, requests, segments
 from deepgbm.model.store.directory import VersionStore, file_name
 from deepgbm.model.store.manifest import Manifest, _checksum
 from deepgbm.online.claim import answer
-from deepgbm.online.codecs.json import Json
+from deepgbm.online.codecs.json import encode_predictions
+from deepgbm.online.intake import Feed
 from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.resume import resume
 from deepgbm.stream import messages
@@ -51,7 +52,7 @@ def test_no_record_stops_a_session_or_spoils_its_model(every_kind, label_topic):
         answered = {id(record) for record in (*answers.records, *(record for record, _ in answers.rejected))}
         assert answered >= {id(record) for record in records if record.topic == "events"}
         messages.dead_letters(answers.rejected, 2000)
-        for value in messages.predictions(answers, Json).values if answers.records else ():
+        for value in messages.predictions(answers, encode_predictions).values if answers.records else ():
             assert 0 <= json.loads(value)["prediction"] <= 1
 
     take()
@@ -93,7 +94,7 @@ def test_damage_to_any_file_of_a_version_is_noticed(directory, data):
     whole = directory.read(2)
     name = data.draw(st.sampled_from([file_name(2), *sorted(directory.manifest(2).contents.names())]))
     with replaced(directory, name, data.draw(mutations(directory.folder.read(name)))):
-        header, session = resume(directory, LearningOptions(label_topic="labels"), accept_gap=True)
+        header, session = resume(directory, LearningOptions(feed=Feed("labels")), accept_gap=True)
         assert header.version == 1 or session.progress.waiting + session.progress.outcomes["lost"] == 5
         if header.version == 2:
             assert_same_arrays(directory.read(2).arrays, whole.arrays)

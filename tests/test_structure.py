@@ -135,11 +135,9 @@ class Pairs(Codec):
     def recognises(value):
         return value.startswith(b"?")
 
-    def parse(self, records, parsed):
-        for record in records:
-            fields = dict(pair.split("=") for pair in record.value[1:].decode().split("&"))
-            parsed.records.append(record)
-            parsed.values.append(tuple(map(fields.get, self.columns)))
+    @staticmethod
+    def read(value):
+        return dict(pair.split("=") for pair in value[1:].decode().split("&"))
 
 
 def test_a_new_format_may_share_a_topic_with_json(register, snapshot):

@@ -2,27 +2,29 @@
 
 import itertools
 import re
-from collections import Counter
-from typing import Any
 
+import numpy as np
 import polars as pl
+from msgspec.structs import replace
 
-from ...model.data import values
-from ...model.data.schema import LIST, TEXT, Schema, TaskName
+from ...model.data import amounts, values
+from ...model.data.reading import missing_words
+from ...model.data.schema import LIST, TEXT, Schema
 from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
-from . import token_columns
+from . import spellings, token_columns
+from .labels import MOST_NUMBERED_CLASSES, infer_task
+from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
-MAX_CLASSES = 100
-_MOST_NUMBERED_CLASSES = 10
 _ROWS_TO_JUDGE_UNIQUENESS = 100
 _ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
 _WHOLE = r"^[+-]?\d+(\.0*)?$"
 _CODE = r"^0\d+$|^[+-]?\d{17,}$"  # leading zeros, or more digits than a float holds
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"
-_DRESSED_NUMBER = r"^[(+\-−]?[$€£]? ?[+\-−]?(\d{1,3}([,.' \u00a0\u202f]\d{3})+|\d+)([,.]\d+)? ?[%$€£)]?$"  # noqa: RUF001
+_NO_NAME = re.compile(r"(_duplicated_\d+|Unnamed: [\d.]+|__index_level_\d+__|\.\.\.\d+)?")
+_INDEX_NAME = re.compile(r"X|(?i:index|idx|level_0|_c0|#|nr|no|row[_ .]?(names?|nr|no|num|number)?)")
 
 Role = str  # an encoder's kind, or "ignored"
 
@@ -43,7 +45,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     ignored = roles.pop("ignored")
     if not (any(roles.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
-    task, classes = _infer_task(table, options)
+    task, classes = infer_task(table, options)
     if options.baseline_column and task == "multiclass":
         raise DeepGBMError("--baseline-column is for a binary or a regression task, and this one is multiclass")
     schema = Schema(
@@ -61,6 +63,11 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         weight=options.weight,
         baseline=options.baseline_column,
     )
+    schema = replace(schema, reading=spellings.infer_reading(table, schema, options))
+    for name in (schema.label, *schema.numeric, *schema.categorical):
+        words = frozenset(missing_words(schema.reading, name))
+        words |= values.MISSING_WORDS if name in schema.numeric else frozenset()
+        notes[name] = ". ".join(filter(None, (notes.get(name), spellings.missing_note(table, name, words))))
     return schema, {name: note for name, note in notes.items() if note}
 
 
@@ -103,6 +110,8 @@ def named_keys(table: Table, options: ColumnSettings) -> list[tuple[str, ...]]:
 
 def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role, str]:
     column = table.column(name)
+    if _is_row_index(table, name):
+        return "ignored", "it has no name, or numbers the rows; --numeric or --categorical overrides"
     for encoder in ENCODERS:
         if reason := encoder.recognise(column):
             return encoder.kind, reason
@@ -122,10 +131,36 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role,
         return "ignored", "it has no values"
     if text.str.contains(_DATE).all():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
-    role, note = _as_names(text, "") if table.typed else _role_of_text(table, name, text)
-    if options.recognise_text and role != "numeric" and not text.str.contains(_DRESSED_NUMBER).all():
+    role, note = _role_of_declared_text(table, column, text) if table.typed else _role_of_text(table, name, text)
+    if options.recognise_text and role != "numeric" and not text.str.contains(DRESSED_NUMBER).all():
         return token_columns.role_of_strings(column) or (role, note)
     return role, note
+
+
+def _is_row_index(table: Table, name: str) -> bool:
+    """As pandas, R and Spark save one. After a filter or a shuffle, its name is the only sign."""
+    if _NO_NAME.fullmatch(name):
+        return True
+    column = table.column(name)
+    if len(table) < _ROWS_TO_JUDGE_UNIQUENESS or not (column.dtype.is_integer() or column.dtype == pl.String):
+        return False
+    if not _INDEX_NAME.fullmatch(name):
+        return False
+    if (numbers := column.cast(pl.Int64, strict=False)).null_count():
+        return False
+    counts_rows = numbers[0] - table.places[0] in (0, 1) and not np.ptp(numbers.to_numpy() - table.places)
+    return counts_rows or (name.lower() in ("index", "level_0") and bool(numbers.is_unique().all()))
+
+
+def _role_of_declared_text(table: Table, column: pl.Series, text: pl.Series) -> tuple[Role, str]:
+    numbers = not text.cast(pl.Float64, strict=False).null_count()
+    raw = column.cast(pl.String).str.strip_chars()
+    dressed = raw.filter(raw.str.contains(rf"\d[,.]\d{{3}}\b.*[,.]|\d,\d{{3}}\b|{amounts.CURRENCY}|%"))
+    if len(dressed) and table.amounts and numbers:
+        return "numeric", ""
+    if dressed.n_unique() > MOST_NUMBERED_CLASSES and text.str.contains(DRESSED_NUMBER).all():
+        raise formatted(table, column.name, values.shown(dressed[0]))
+    return _as_names(text, "the file calls it text; --numeric overrides" * (numbers and column.dtype == pl.String))
 
 
 def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:
@@ -135,97 +170,30 @@ def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:
         return _as_names(text, "named like an id; --numeric overrides")
     strays = text.filter(text.cast(pl.Float64, strict=False).is_null())
     if not len(strays):
-        return "numeric", ""
+        return "numeric", _twins_note(text)
     stray = values.shown(strays[0].translate(str.maketrans(",.", ".,")) if table.decimal_comma else strays[0])
-    if strays.str.contains(_DRESSED_NUMBER).all():
-        comma = "" if table.decimal_comma else "give --decimal-comma if the comma is the decimal mark, "
+    if strays.str.contains(DRESSED_NUMBER).all():
+        raise formatted(table, name, stray)
+    if len(strays) <= len(text) / 10 and text.n_unique() - strays.n_unique() > MOST_NUMBERED_CLASSES:
         raise DeepGBMError(
-            f"the column {name!r} holds formatted numbers such as {stray}; {comma}save it as plain numbers, "
-            "or name it with --categorical or --ignore"
-        )
-    if len(strays) <= len(text) / 10 and text.n_unique() - strays.n_unique() > _MOST_NUMBERED_CLASSES:
-        raise DeepGBMError(
-            f"the column {name!r} holds numbers but also {stray}; correct that, "
+            f"the column {name!r} holds numbers but also {stray}; correct that, give it to --missing, "
             "or name the column with --categorical or --ignore"
         )
     return _as_names(text, "")
+
+
+def twins(text: pl.Series) -> list[str]:
+    """Two texts that are one number and may be two versions, as 3.1 and 3.10."""
+    longer = text.filter(text.str.contains(r"\.\d*[1-9]0+$")).unique().sort()
+    found = longer.filter(longer.str.strip_chars_end("0").is_in(text.unique().implode())) if len(longer) else longer
+    return [found[0].rstrip("0"), found[0]] if len(found) else []
+
+
+def _twins_note(text: pl.Series) -> str:
+    return "{} and {} are one number; --categorical keeps them apart".format(*pair) if (pair := twins(text)) else ""
 
 
 def _as_names(present: pl.Series, note: str) -> tuple[Role, str]:
     if present.n_unique() == len(present) >= _ROWS_TO_JUDGE_UNIQUENESS:
         return "ignored", "no value occurs twice; --id, --categorical or --text overrides"
     return "categorical", note
-
-
-def _infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[str, ...]]:
-    column, name = table.column(options.label), options.label
-    if column.dtype.is_nested():
-        raise DeepGBMError(f"the label {name!r} holds lists, not single values")
-    counts = _count_labels(column)
-    if len(counts) < 2:
-        held = f"only {values.shown(next(iter(counts)))}" if counts else "no values"
-        raise DeepGBMError(f"the label {name!r} has {held}; a model needs at least two different labels")
-    words = {values.binary_word(label) for label in counts}
-    numbers = table.number_text(pl.Series(list(counts))).cast(pl.Float64, strict=False)
-    if column.dtype.is_numeric():
-        numbers = pl.Series(list(counts)).cast(pl.Float64)
-    declared_text = table.typed and not column.dtype.is_numeric()
-    usual_binary = words == {0.0, 1.0} and not {"0", "-1"} <= counts.keys()
-    task = options.task
-    if task is None and (usual_binary or len(counts) == 2):
-        task = "binary"
-    elif task is None and words >= {0.0, 1.0} and _mostly_binary(counts):
-        stray = next(label for label in counts if values.binary_word(label) is None)
-        raise DeepGBMError(
-            f"the label {name!r} is binary but for values such as {values.shown(stray)}; "
-            "correct them, or give --task multiclass"
-        )
-    elif task is None:
-        named = declared_text or numbers.null_count() > len(numbers) / 2
-        few_whole = len(counts) <= _MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()
-        task = "multiclass" if named or few_whole else "regression"
-
-    if options.positive is not None and task != "binary":
-        raise DeepGBMError(f"--positive is for a binary task, and this one is {task}")
-    if task == "regression":
-        return task, ()
-    if task == "binary":
-        return task, _binary_classes(counts, usual_binary, options)
-    if len(counts) > MAX_CLASSES:
-        raise DeepGBMError(
-            f"the label {name!r} has {len(counts):,} classes, such as {values.shown(min(counts))}, and the "
-            f"limit is {MAX_CLASSES}. If it is a number, give --task regression and check --decimal-comma"
-        )
-    return task, tuple(sorted(counts, key=None if numbers.null_count() or table.decimal_comma else float))
-
-
-def _mostly_binary(counts: Counter[str]) -> bool:
-    """Whether the labels that are no binary word are rare text, rather than counts above 1."""
-    strays = [label for label in counts if values.binary_word(label) is None]
-    rare = sum(counts[label] for label in strays) < counts.total() / 100
-    return bool(strays) and rare and not any(re.fullmatch(r"-?[\d.]+", label) for label in strays)
-
-
-def _count_labels(column: pl.Series) -> Counter[str]:
-    """Labels that differ only in spelling or letter case count as one, under the first spelling."""
-    counts: Counter[str] = Counter()
-    first: dict[str, str] = {}
-    raw: Any
-    for raw, count in zip(column.unique(maintain_order=True), column.unique_counts(), strict=True):
-        if not values.is_missing(raw):
-            label = values.category(raw)
-            counts[first.setdefault(label.casefold(), label)] += count
-    return counts
-
-
-def _binary_classes(counts: Counter[str], usual: bool, options: ColumnSettings) -> tuple[str, ...]:
-    if usual and (options.positive is None or values.binary_word(options.positive) == 1):
-        return values.BINARY_CLASSES
-    if len(counts) != 2:
-        listed = values.shown(", ".join(counts))
-        raise DeepGBMError(f"a binary label has two values, and {options.label!r} has {len(counts)}: {listed}")
-    commoner, rarer = (label for label, _ in counts.most_common())
-    wanted = values.category(rarer if options.positive is None else options.positive).casefold()
-    if wanted not in (commoner.casefold(), rarer.casefold()):
-        raise DeepGBMError(f"--positive must be {commoner!r} or {rarer!r}")
-    return (commoner, rarer) if wanted == rarer.casefold() else (rarer, commoner)

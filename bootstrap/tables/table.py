@@ -1,25 +1,23 @@
-"""A table, from files or from memory, and its way to `Rows`."""
+"""A table in memory, or a piece of a longer one, and its way to `Rows`."""
 
-import difflib
 import logging
-import os
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
-from ...model.data import columns, values
+from ...model.arrays import Array
+from ...model.data import amounts, columns, values
 from ...model.data.columns import Column
+from ...model.data.names import nearest
 from ...model.data.schema import Rows, Schema
 from ...model.decoding import RowDecoder
 from ...model.errors import DeepGBMError
-from ..settings import TableSettings
-from . import files
+from . import objects
+from .times import refuse_ambiguous
 
 log = logging.getLogger(__name__)
-TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any]
 _ROWS_PER_CHUNK = 65_536
 _ROWS_TO_MISS_A_KEY = 20
 
@@ -28,51 +26,37 @@ _ROWS_TO_MISS_A_KEY = 20
 class Table:
     frame: pl.DataFrame
     typed: bool  # whether a text column was declared as text, rather than merely read as text
-    decimal_comma: bool = False
     sparse: bool = False  # made of JSON objects, in which an absent key is a missing value
+    decimal_comma: bool = False
+    amounts: bool = False
+    missing: tuple[str, ...] | None = None  # the user's words for no value
+    places: Array = field(default_factory=lambda: np.arange(0))  # each row's number in the whole table
 
-    @classmethod
-    def read(cls, source: TableSource, settings: TableSettings) -> "Table":
-        if isinstance(source, list):
-            if not source or not all(isinstance(row, dict) for row in source):
-                raise DeepGBMError("a table that is a list needs a dictionary for each row, and at least one")
-            return cls(files.frame_of_objects(source), typed=False, sparse=True)
-        if not isinstance(source, str | os.PathLike):
-            try:
-                return cls(files.unnest(pl.DataFrame(source, strict=False)), typed=True)
-            except (TypeError, pl.exceptions.PolarsError) as error:
-                raise DeepGBMError(f"cannot make a table of this {type(source).__name__}: {error}") from None
-        paths = files.find_files(Path(source))
-        frames = [files.read_file(path, settings) for path in paths]
-        for path, frame in zip(paths, frames, strict=True):
-            if files.file_format(path) != "json" and (odd := set(frame.columns) ^ set(frames[0].columns)):
-                raise DeepGBMError(f"{path} and {paths[0]} have different columns, such as {min(odd)!r}")
-        try:
-            frame = pl.concat(files.with_lists_alike(frames), how="diagonal_relaxed")
-        except pl.exceptions.PolarsError as error:
-            raise DeepGBMError(f"the files of {source} do not fit together: {error}") from None
-        files.check_width(frame.width)
-        formats = set(map(files.file_format, paths))
-        if formats <= {"csv", "tsv"}:
-            return cls(_without_empty_rows(frame), typed=False, decimal_comma=settings.decimal_comma)
-        return cls(frame, typed=formats == {"parquet"}, sparse="json" in formats)
+    @staticmethod
+    def join(pieces: "Sequence[Table]") -> "Table":
+        frame, places = objects.stacked([piece.frame for piece in pieces]), [piece.places for piece in pieces]
+        return replace(pieces[0], frame=frame, places=np.concatenate(places))
 
     def __len__(self) -> int:
         return self.frame.height
 
     def take(self, index: slice | np.ndarray) -> "Table":
-        return replace(self, frame=self.frame[index])
+        return replace(self, frame=self.frame[index], places=self.places[index])
 
     def column(self, name: str, asked_by: str = "the model") -> pl.Series:
         if name in self.frame.columns:
             return self.frame.get_column(name)
-        folded = {other.strip().casefold(): other for other in self.frame.columns}
-        if nearest := difflib.get_close_matches(name.casefold(), folded, 1):
-            hint = f"the nearest is {folded[nearest[0]]!r}"
+        if near := nearest(name, self.frame.columns):
+            hint = f"the nearest is {near!r}"
         else:
             hint = f"its columns begin {values.shown(', '.join(self.frame.columns))}"
             hint += "" if self.typed else ". If that is not its header, give --skip-rows or --separator"
         raise DeepGBMError(f"{asked_by} names the column {name!r}, which the table lacks; {hint}")
+
+    def with_all_of(self, whole: "Table") -> "Table":
+        """A piece of JSON objects may lack a key that others have."""
+        absent = (name for name in whole.frame.columns if name not in self.frame.columns)
+        return replace(self, frame=self.frame.with_columns(pl.lit(None, pl.String).alias(name) for name in absent))
 
     def require(self, *names: str) -> None:
         """Refuse a table without one of `names`; JSON objects need only have one of them."""
@@ -85,7 +69,15 @@ class Table:
     def number_text(self, column: pl.Series) -> pl.Series:
         """A text column ready to be read as numbers: trimmed, with points, and null where missing."""
         text = column.cast(pl.String).str.strip_chars()
-        text = text.set(text.str.to_lowercase().is_in(values.MISSING_WORDS).fill_null(True), None)
+        text = text.set(
+            text.str.to_lowercase().is_in(values.MISSING_WORDS.union(self.missing or ())).fill_null(True), None
+        )
+        if self.amounts:
+            parts = text.str.extract_groups(amounts.pattern(*(",." if self.decimal_comma else ".,"))).struct.unnest()
+            whole, fraction = (pl.col(name) for name in parts.columns)
+            sign = pl.when(pl.lit(text).str.contains(r"[(\-\u2212]")).then(pl.lit("-")).otherwise(pl.lit(""))
+            plain = sign + whole.str.replace_all(r"\D", "") + (".,"[self.decimal_comma] + fraction).fill_null("")
+            text = parts.select(pl.coalesce(plain, pl.lit(text)).alias(text.name)).to_series()
         # Swapped, not replaced: 1.234 must not pass for a number where the point groups thousands.
         return text.str.replace_many([",", "."], [".", ","]) if self.decimal_comma else text
 
@@ -94,7 +86,7 @@ class Table:
         if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
             return column.cast(pl.Float64).to_numpy()
         if column.dtype.is_nested():
-            return files.raw_values(column)
+            return objects.raw_values(column)
         text = self.number_text(column)
         parsed = text.cast(pl.Float64, strict=False)
         return parsed.to_numpy() if parsed.null_count() == text.null_count() else text.to_list()
@@ -104,6 +96,7 @@ class Table:
         self.require(*schema.feature_columns, *filter(None, [schema.time]))
         decoder, chunks = RowDecoder(schema), []
         numeric = {*schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label}
+        numeric -= set(schema.reading.amounts if schema.reading else ())  # the model knows how they are written
         unread = () if labelled else (schema.label, schema.weight, schema.baseline)
         for start in range(0, max(len(self), 1), _ROWS_PER_CHUNK):
             chunk = self.take(slice(start, start + _ROWS_PER_CHUNK))
@@ -111,10 +104,10 @@ class Table:
             def raw(name: str, chunk: Table = chunk) -> Column:
                 if name not in chunk.frame.columns or name in unread:
                     return [None] * len(chunk)
-                return chunk.numbers(name) if name in numeric else files.raw_values(chunk.column(name))
+                return chunk.numbers(name) if name in numeric else objects.raw_values(chunk.column(name))
 
             rows, faults = decoder.decode(len(chunk), raw)
-            self._refuse(faults.features | faults.labels, start)
+            chunk._refuse(faults.features | faults.labels)
             chunks.append(rows)
         return Rows.join(chunks)
 
@@ -123,25 +116,19 @@ class Table:
         column, faults = self.column(name, flag), {}
         if column.dtype in (pl.Datetime, pl.Date):
             return column.dt.epoch("us").to_numpy() / 1e6
-        seconds = columns.times(column.to_list(), name, time_format, faults)
+        seconds = columns.times(objects.raw_values(column), name, time_format, faults)
         self._refuse({row: f"{fault}; --time-format describes others" for row, fault in faults.items()})
         return seconds
 
-    def time_order(self, name: str | None, time_format: str | None = None) -> np.ndarray:
-        """Row numbers, sorted stably by the column `name` if there is one. Rows without a time come last."""
-        return np.argsort(self.times(name, time_format), kind="stable") if name else np.arange(len(self))
+    def check_times(self, name: str, time_format: str | None, flag: str = "--time") -> None:
+        """It judges by the whole column, so it is not for a piece."""
+        if not (time_format or (column := self.column(name, flag)).dtype.is_temporal() or column.dtype.is_nested()):
+            refuse_ambiguous(self.number_text(column), flag)
 
-    def _refuse(self, faults: dict[int, str], first_row: int = 0) -> None:
+    def _refuse(self, faults: dict[int, str]) -> None:
         if faults:
             fault = faults[row := min(faults)]
-            comma = "is not a number" in fault and "," in fault.rpartition(":")[2]
-            hint = ". Check --decimal-comma" if comma else ""
-            raise DeepGBMError(f"row {first_row + row + 1:,} of the table: {fault}{hint}")
-
-
-def _without_empty_rows(frame: pl.DataFrame) -> pl.DataFrame:
-    filled = pl.Series([False] * frame.height, dtype=pl.Boolean)
-    for column in frame.get_columns():
-        if column.dtype == pl.String and not filled.all():
-            filled |= column.str.strip_chars().ne("").fill_null(False)
-    return frame.filter(filled)
+            value = fault.partition("is not a number: ")[2]
+            hint = ". Check --decimal-comma and --amounts" if "," in value else ""
+            hint = hint or ". Check --amounts and --missing" * bool(value)
+            raise DeepGBMError(f"row {self.places[row] + 1:,} of the table: {fault}{hint}")

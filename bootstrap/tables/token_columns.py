@@ -9,7 +9,7 @@ import polars as pl
 
 from ...model.data import values
 from ...model.data.schema import LIST, TEXT
-from .files import raw_values
+from .objects import raw_values
 
 _SAMPLED = 5000
 _TOKEN_STEP, _MOST_TOKENS = 32, 512

@@ -74,6 +74,7 @@ tests:
       - { series: 'deepgbm_stalled{cause="broker"}', values: 0x5 1x5 }
       - { series: 'deepgbm_stalled{cause="leader"}', values: 0x5 1x5 }
       - { series: 'deepgbm_stalled{cause="store"}', values: 0x5 1x5 }
+      - { series: 'deepgbm_stalled{cause="registry"}', values: 0x5 1x5 }
       - { series: 'deepgbm_stalled{cause="publish"}', values: 0x5 1x5 }
       - { series: 'deepgbm_stalled{cause="commit"}', values: 0x5 1x5 }
       - { series: 'deepgbm_stalled{cause="fetch"}', values: 0x5 1x5 }
@@ -85,6 +86,7 @@ tests:
           - { labels: '{cause="broker"}', value: 1 }
           - { labels: '{cause="leader"}', value: 1 }
           - { labels: '{cause="store"}', value: 1 }
+          - { labels: '{cause="registry"}', value: 1 }
           - { labels: '{cause="publish"}', value: 1 }
           - { labels: '{cause="commit"}', value: 1 }
           - { labels: '{cause="fetch"}', value: 1 }

@@ -25,14 +25,14 @@ def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, mi
     return results
 
 
-def numbers(raw: Column, name: str, faults: Reasons) -> Column:
+def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float] = values.number) -> Column:
     try:
         converted = np.asarray(raw, np.float64)
         if converted.ndim == 1:
             return converted
     except (TypeError, ValueError, OverflowError):
         pass
-    return each(values.number, raw, name, faults)
+    return each(read, raw, name, faults)
 
 
 def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Array:

@@ -23,6 +23,17 @@ class Key(msgspec.Struct, frozen=True, kw_only=True):
         return "+".join(self.columns)
 
 
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
+    """How the table spelt its values. Events are read in the same way."""
+
+    missing: tuple[str, ...] | None = None  # the words, in lower case, that stand for no value; None is the usual ones
+    missing_in: dict[str, tuple[str, ...]] = {}  # the columns that have other words
+    flags: tuple[str, ...] = ()  # columns in which t, yes, true and 1 are one value
+    amounts: tuple[str, ...] = ()  # columns of numbers with thousands separators or a currency
+    decimal_comma: bool = False  # in those
+    dated: bool = False  # the times are dates, and not a count of seconds from some start
+
+
 class Schema(msgspec.Struct, frozen=True, kw_only=True):
     task: TaskName
     label: str
@@ -38,6 +49,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     weight: str | None = None
     baseline: str | None = None
     keys: tuple[Key, ...] = ()
+    reading: Reading | None = None  # None in a model from before there was one, which so keeps its ids
 
     @property
     def category_names(self) -> tuple[str, ...]:

@@ -5,9 +5,10 @@ Each function raises `ValueError` with a phrase that follows the field's name.
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import xxhash
@@ -21,6 +22,10 @@ LARGEST_NUMBER = 1e30  # leaves float32 room for the arithmetic that follows
 _BINARY_WORDS = {"0": 0.0, "-1": 0.0, "no": 0.0, "n": 0.0, "f": 0.0} | dict.fromkeys(("1", "+1", "yes", "y", "t"), 1.0)
 _TRUTH_WORDS = {"true": "1", "false": "0"}
 _DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+")
+_WHOLE_DECIMAL = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
+_WAREHOUSE_TIME = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)([T ][\d:.,]+)? ?(Z|UTC|GMT|[+-][\d:]+)? ?\[?([\w/+-]+)?]?")
+# Formats that are no strptime format: the seconds in a unit, and the seconds from their start to 1970.
+COUNTED_TIMES = {"seconds": (1, 0), "days": (86_400, 0), "excel": (86_400, 25_569 * 86_400)}
 _CACHED_CATEGORIES = 65_536
 _CACHED_LENGTH = 128
 
@@ -33,9 +38,9 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: Any, words: Collection[str] = MISSING_WORDS) -> bool:
     if isinstance(value, str):
-        return value.strip().lower() in MISSING_WORDS
+        return (text := value.strip().lower()) in words or not text
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
@@ -60,20 +65,28 @@ def spelling(value: Any) -> str:
     return text.rstrip("0").rstrip(".") if _DECIMAL.fullmatch(text) else text
 
 
-def category(value: Any) -> str:
-    """As `spelling`, and true and false in any letter case are 1 and 0."""
-    text = spelling(value)
+def exact_spelling(value: Any) -> str:
+    """As `spelling`, but the texts "3.10" and "3.1" stay two."""
+    if not isinstance(value, str):
+        return spelling(value)
+    return whole[1] if (whole := _WHOLE_DECIMAL.fullmatch(text := value.strip())) else text
+
+
+def category(value: Any, spell: Callable[[Any], str] = spelling) -> str:
+    """As `spell`, and true and false in any letter case are 1 and 0."""
+    text = spell(value)
     return _TRUTH_WORDS.get(text.lower(), text)
 
 
 class CategoryHashes(dict[Any, int]):
     """Maps a raw value of one column to its 64-bit id. A dictionary, because hits then cost no Python call."""
 
-    def __init__(self, column: str) -> None:
+    def __init__(self, column: str, read: Callable[[Any], str] = category) -> None:
+        self._read = read
         self._seed = xxhash.xxh3_64_intdigest(column.encode(errors="surrogatepass"))
 
     def __missing__(self, value: Any) -> int:
-        text = category(value).encode(errors="surrogatepass")
+        text = self._read(value).encode(errors="surrogatepass")
         hashed = xxhash.xxh3_64_intdigest(text, self._seed)
         if len(str(value)) <= _CACHED_LENGTH:
             if len(self) >= _CACHED_CATEGORIES:
@@ -82,9 +95,9 @@ class CategoryHashes(dict[Any, int]):
         return hashed
 
 
-def id_hashes(ids: Sequence[Any]) -> Array:
+def id_hashes(ids: Sequence[Any], spell: Callable[[Any], str]) -> Array:
     """What events and labels are joined by. A missing id is 0."""
-    names = map(spelling, ids)
+    names = map(spell, ids)
     return np.array([xxhash.xxh3_64_intdigest(n.encode(errors="surrogatepass")) if n else 0 for n in names], np.uint64)
 
 
@@ -96,9 +109,11 @@ def binary_word(value: Any) -> float | None:
 class LabelReader:
     """Turns a raw label into the value or the index of its class; NaN means no label."""
 
-    def __init__(self, classes: tuple[str, ...]) -> None:
-        self._classes = classes
-        self._indices = {category(name).casefold(): float(index) for index, name in enumerate(classes)}
+    def __init__(
+        self, classes: tuple[str, ...], missing: Collection[str] = MISSING_WORDS, spell: Callable[[Any], str] = spelling
+    ) -> None:
+        self._classes, self._missing, self._spell = classes, missing, spell
+        self._indices = {category(name, spell).casefold(): float(index) for index, name in enumerate(classes)}
 
     def all(self, raw: Sequence[Any] | Array) -> Array:
         """The quick way for a column in which every label is good. It raises for any other."""
@@ -112,7 +127,7 @@ class LabelReader:
         return numbers
 
     def __call__(self, value: Any) -> float:
-        if is_missing(value):
+        if is_missing(value, self._missing):
             return math.nan
         if not self._classes:
             if abs(label := number(value)) > LARGEST_NUMBER:
@@ -122,7 +137,7 @@ class LabelReader:
             if (label := binary_word(value)) is None:
                 raise ValueError(f"is not 0/1, -1/1, true/false or yes/no: {shown(value)}")
             return label
-        if (label := self._indices.get(category(value).casefold())) is None:
+        if (label := self._indices.get(category(value, self._spell).casefold())) is None:
             raise ValueError(f"is not one of the model's classes: {shown(value)}")
         return label
 
@@ -143,14 +158,35 @@ def epoch_seconds(value: Any, time_format: str | None = None) -> float:
 
 def _parse_time(text: str, time_format: str | None) -> datetime | float:
     try:
-        if time_format:
+        if time_format and time_format not in COUNTED_TIMES:
             return datetime.strptime(text, time_format)
         # ISO 8601's basic form would read the Unix time 1701011234 as the year 1701.
         seconds = float(text)
     except ValueError:
-        return datetime.fromisoformat(text)
+        return _written_time(text)
     if not abs(seconds) < 1e20:
         raise ValueError(text)
+    if time_format in ("days", "excel"):
+        return seconds * COUNTED_TIMES[time_format][0] - COUNTED_TIMES[time_format][1]
     while abs(seconds) >= 1e11:  # beyond the year 5000: milli-, micro- or nanoseconds
         seconds /= 1000
     return seconds
+
+
+def _written_time(text: str) -> datetime:
+    """ISO 8601, also with slashes, or with a zone after a space or by name, as warehouses and Java write it."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        if not (parts := _WAREHOUSE_TIME.fullmatch(text)):
+            raise
+    year, month, day, clock, offset, zone = parts.groups("")
+    moment = datetime.fromisoformat(f"{year}-{month}-{day}{clock or 'T00'}{'Z' if offset.isalpha() else offset}")
+    if offset and not (zone and text.endswith(offset + zone)):
+        return moment
+    if offset or (zone and "/" not in zone):  # GMT+1 or CST, which mean different things to different programs
+        raise ValueError(text)
+    try:
+        return moment.replace(tzinfo=ZoneInfo(zone)) if zone else moment
+    except (KeyError, OSError):
+        raise ValueError(text) from None

@@ -7,8 +7,8 @@ import numpy as np
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..data import columns
+from ..data.reading import category_hashes, event_times
 from ..data.schema import Rows, Schema
-from ..data.values import CategoryHashes
 from .encoder import Encoder, Feature, Lesson, Reader
 from .slots import SlotTables
 from .statistics import LAST, SIGHTINGS, LabelStatistics
@@ -39,12 +39,12 @@ class Categories(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
-        hashes = [CategoryHashes(name) for name in schema.category_names]
+        hashes = [category_hashes(schema, name) for name in schema.category_names]
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
             raw = [column(name) for name in schema.categorical]
             if schema.time:
-                raw += _hour_and_weekday(columns.times(column(schema.time), schema.time, schema.time_format, faults))
+                raw += _hour_and_weekday(event_times(schema, column(schema.time), faults))
             categories = np.empty((count, len(raw)), np.uint64)
             for index, name in enumerate(schema.category_names):
                 categories[:, index] = columns.categories(raw[index], hashes[index], name, faults)

@@ -8,6 +8,7 @@ from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..compiled import compiled
 from ..data import columns
+from ..data.reading import number_reader
 from ..data.schema import Rows, Schema
 from ..data.values import LARGEST_NUMBER
 from .encoder import Encoder, Reader
@@ -37,10 +38,12 @@ class Numbers(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
+        readers = [number_reader(schema, name) for name in schema.numeric]
+
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
             numbers = np.empty((count, len(schema.numeric)), np.float64)
             for index, name in enumerate(schema.numeric):
-                numbers[:, index] = columns.numbers(column(name), name, faults)
+                numbers[:, index] = readers[index](column(name), faults)
             return numbers.clip(-LARGEST_NUMBER, LARGEST_NUMBER).astype(np.float32)
 
         return read

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..data import columns, values
+from ..data.reading import category_hashes
 from ..data.schema import LIST, Schema
 from . import lists
 from .words import hashed_words
@@ -16,7 +17,7 @@ from .words import hashed_words
 class TokenReader:
     def __init__(self, schema: Schema) -> None:
         self._names, self._most = schema.token_columns, schema.max_tokens
-        self._item_hashes = {name: values.CategoryHashes(name) for name in schema.other.get(LIST, ())}
+        self._item_hashes = {name: category_hashes(schema, name) for name in schema.other.get(LIST, ())}
 
     def __call__(self, count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
         tokens = np.empty((count, len(self._names), self._most), np.uint32)

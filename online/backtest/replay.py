@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...bootstrap.arrivals import Arrivals
+from ...bootstrap.examination import Examined
 from ...bootstrap.keys import with_keys
 from ...bootstrap.report import Observer
-from ...bootstrap.settings import ColumnSettings, TableSettings
-from ...bootstrap.tables.inference import infer_schema, named_keys
-from ...bootstrap.tables.table import Table, TableSource
+from ...bootstrap.tables.inference import named_keys
+from ...bootstrap.tables.source import TableSource
+from ...bootstrap.tables.table import Table
 from ...model import scores
 from ...model.arrays import Array, without
 from ...model.data.schema import Rows, Schema
@@ -22,6 +23,7 @@ from ...model.settings import ModelSettings
 from ..join.join import default_label
 from ..join.stamps import Stamps
 from ..settings import BacktestSettings, JoinSettings
+from .spill import decoded
 
 
 def join_settings(values: dict[str, Any]) -> JoinSettings:
@@ -33,7 +35,7 @@ def join_settings(values: dict[str, Any]) -> JoinSettings:
 class Replay:
     """A table in time order, cut into the offline rows and the blocks of the stream."""
 
-    table: Table
+    table: Table  # of a long one, only the id column
     schema: Schema
     rows: Rows
     warmup: int
@@ -41,39 +43,43 @@ class Replay:
     event_times: Array | None  # in seconds, if labels come late
     label_times: Array  # when each label comes: in seconds, or else in rows. Infinite for none
     settled_times: Array  # when each row may be learned, which a default label puts at the end of its wait
+    memory_rows: int
 
     @classmethod
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
-        settings, columns = BacktestSettings.among(values), ColumnSettings.among(values)
-        table = Table.read(source, TableSettings.among(values))
-        clock = columns.clock
-        joining = join_settings(values)
+        settings, joining, examined = BacktestSettings.among(values), join_settings(values), Examined.of(source, values)
+        survey, columns, schema, notes = examined.survey, examined.columns, examined.schema, examined.notes
         if values.keys() & {"label_wait", "default_label"} and not columns.label_time:
             raise DeepGBMError("--label-wait and --default-label need --label-time in a backtest")
         if "default_label" in values and "label_wait" not in values:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
-        times = table.times(clock[0], columns.time_format, clock[1]) if clock else None
-        label_times = np.arange(len(table)) + 0.5
-        if columns.label_time:
-            label_times = table.times(columns.label_time, columns.time_format, "--label-time")
-        schema, notes = infer_schema(table, columns)
-        rows = table.rows(schema)
-        if schema.time:
-            rows = rows.replace(times=table.times(schema.time, schema.time_format))
-        if times is not None:
-            order = np.argsort(times, kind="stable")
-            table, rows, times = table.take(order), rows[order], np.fmax.accumulate(times[order])
-            label_times = np.maximum(label_times[order], times) if columns.label_time else label_times
+        table, rows, times, label_times = decoded(examined)
+        if times is None or label_times is None:
+            label_times = np.arange(len(rows)) + 0.5
+        else:
+            label_times = np.maximum(label_times, times := np.fmax.accumulate(times))
         label_times[np.isnan(label_times) | np.isnan(rows.labels)] = np.inf
-        event_times, settled_times = times if columns.label_time else None, label_times
+        event_times, settled_times = times, label_times
         if event_times is not None:
             label_times[label_times - event_times > joining.label_wait] = np.inf
             if (default := default_label(schema, joining)) is not None:
                 rows.labels[np.isinf(label_times)], settled_times = default, event_times + joining.label_wait
         warmup = int(len(rows) * settings.warmup)
-        replay = cls(table, schema, rows, warmup, settings.block, event_times, label_times, settled_times)
+        replay = cls(
+            table,
+            schema,
+            rows,
+            warmup,
+            settings.block,
+            event_times,
+            label_times,
+            settled_times,
+            survey.source.settings.memory_rows,
+        )
         if schema.time:
-            schema = with_keys(schema, *replay.offline(), named_keys(table, columns), ModelSettings.among(values))
+            schema = with_keys(
+                schema, *replay.offline(), named_keys(survey.sample, columns), ModelSettings.among(values)
+            )
             rows = rows if schema.keys else Rows(**without(rows.state(), "times"))
         observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
         return replace(replay, schema=schema, rows=rows)

@@ -8,6 +8,7 @@ import numpy as np
 from ...bootstrap.report import Observer
 from ...bootstrap.teacher import objective
 from ...model.arrays import Array
+from ...model.data.schema import Rows
 from ...model.task import Task
 from .replay import Replay
 
@@ -17,33 +18,39 @@ _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "determ
 
 
 def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS) -> Array:
-    """Predictions for the streamed rows. Each model has all history, whose latest tenth chose its tree count."""
-    rows, task = replay.rows, Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)])
-    features = np.column_stack([rows.numbers, *map(_codes, rows.categories.T)])
-    categorical = list(range(rows.numbers.shape[1], features.shape[1]))
-    if replay.schema.token_columns:
-        features = np.column_stack(
-            [features, *(_token_counts(own, replay.warmup) for own in rows.tokens.swapaxes(0, 1))]
-        )
+    """Predictions for the streamed rows. Each model has the history that memory holds; a tenth chose its size."""
+    rows, task = (
+        replay.rows,
+        Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)[-replay.memory_rows :]]),
+    )
+    categorical = (rows.numbers.shape[1] + np.arange(rows.categories.shape[1])).tolist()
     labels = rows.labels if task.classifies else task.targets(rows.labels)[:, 0]
     parameters = objective(task) | _PARAMETERS | {"seed": seed, "feature_pre_filter": False}
 
-    def dataset(chosen: Array, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
+    def dataset(features: Array, chosen: Array, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
         weights = rows.weights[chosen] + 1e-9 if replay.schema.weight else None
-        return lightgbm.Dataset(features[chosen], labels[chosen], like, weights, categorical_feature=categorical)
+        return lightgbm.Dataset(features, labels[chosen], like, weights, categorical_feature=categorical)
 
     edges = np.unique(np.linspace(replay.warmup, len(rows), times + 1).astype(int)).tolist()
     predictions = []
     for start, stop in observer.track("Retrained LightGBM", itertools.pairwise(edges), len(edges) - 1):
-        known = replay.known_before(start)
-        training = dataset(known[: len(known) * 9 // 10])
-        latest = dataset(known[len(known) * 9 // 10 :], training)
+        known = replay.known_before(start)[-replay.memory_rows :]
+        features, cut = _features(rows[np.append(known, np.arange(start, stop))], len(known)), len(known) * 9 // 10
+        training = dataset(features[:cut], known[:cut])
+        latest = dataset(features[cut : len(known)], known[cut:], training)
         stopping = lightgbm.early_stopping(30, verbose=False)
         rounds = lightgbm.train(parameters, training, 1000, [latest], callbacks=[stopping]).best_iteration
-        booster = lightgbm.train(parameters, dataset(known), max(rounds, 1))
-        raw = np.asarray(booster.predict(features[start:stop], raw_score=True))
+        booster = lightgbm.train(parameters, dataset(features[: len(known)], known), max(rounds, 1))
+        raw = np.asarray(booster.predict(features[len(known) :], raw_score=True))
         predictions.append(task.predictions(raw.reshape(stop - start, -1)))
     return np.concatenate(predictions)
+
+
+def _features(rows: Rows, known: int) -> Array:
+    tokens = rows.tokens.swapaxes(0, 1) if "tokens" in vars(rows) else ()
+    return np.column_stack(
+        [rows.numbers, *map(_codes, rows.categories.T), *(_token_counts(own, known) for own in tokens)]
+    )
 
 
 def _codes(hashes: Array) -> Array:
@@ -52,9 +59,9 @@ def _codes(hashes: Array) -> Array:
     return first.argsort().argsort()[places].astype(np.float32)
 
 
-def _token_counts(tokens: Array, warmup: int) -> Array:
-    """Each value's length, and how often it holds each of the warm-up's commonest words or items."""
-    known, counts = np.unique(tokens[:warmup][tokens[:warmup] > 0], return_counts=True)
+def _token_counts(tokens: Array, known_rows: int) -> Array:
+    """Each value's length, and how often it holds each of the training rows' commonest words or items."""
+    known, counts = np.unique(tokens[:known_rows][tokens[:known_rows] > 0], return_counts=True)
     common = np.sort(known[np.argsort(-counts, kind="stable")[:_COUNTED_TOKENS]])
     rows, places = np.nonzero(np.isin(tokens, common))
     features = np.zeros((len(tokens), len(common) + 1), np.float32)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ...bootstrap.arrivals import Arrivals
+from ...bootstrap.long_table import split, train_long
 from ...bootstrap.remembering import blocks
 from ...bootstrap.report import Observer, Report
 from ...bootstrap.settings import DeviceSettings
-from ...bootstrap.training import train
 from ...bootstrap.workers import join_workers
 from ...model.arrays import Array
 from ...model.errors import DeepGBMError
@@ -48,7 +49,11 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
             f"every label known in the warm-up is the same; raise --warmup{late * (replay.event_times is not None)}"
         )
     with join_workers(DeviceSettings.among(values).device) as workers:
-        trained = train(offline, replay.schema, settings, observer, workers, arrivals)
+        arrivals = arrivals or Arrivals.prompt(offline.labels)
+        stretches = ((offline[span], arrivals[span]) for span in blocks(len(offline), replay.memory_rows))
+        trained = train_long(
+            *split(stretches, replay.memory_rows), len(offline), replay.schema, settings, observer, workers
+        )
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()

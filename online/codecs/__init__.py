@@ -1,11 +1,17 @@
-"""Record formats: bytes to columns, and predictions to bytes."""
+"""Record formats: bytes to fields, and predictions to bytes. Each imports its libraries only when it is used."""
 
+from .avro import Avro
 from .codec import Codec
 from .json import Json
+from .json_schema import JsonSchema
+from .protobuf import Protobuf
 
-# A record that no other codec recognises goes to the first, which then says what is wrong with it.
+# A record that no other codec recognises is taken for JSON, which then says what is wrong with it.
 CODECS: list[type[Codec]] = [
     Json,
+    Avro,
+    Protobuf,
+    JsonSchema,
 ]
 
 

@@ -1,45 +1,40 @@
 """What a record format must do."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from ...model.data.schema import Schema
-from ..answers import Prediction, Rejected
-from ..records import Record
+from ..answers import Prediction
 
+if TYPE_CHECKING:
+    from .registry import Registered, Registry
 
-@dataclass
-class Parsed:
-    """`records` and `values` are aligned. A record's values are in the order of `Codec.columns`."""
-
-    records: list[Any] = field(default_factory=list)
-    values: list[Sequence[Any]] = field(default_factory=list)
-    unusable: Rejected = field(default_factory=list)
-    unknown_keys: int = 0
+Fields = dict[str, Any]
+Read = Callable[[bytes], Fields]  # raises ValueError with the reason
+Write = Callable[[list[Prediction]], list[bytes]]
 
 
 class Codec:
-    """A codec only finds raw values. What they mean is the same for every format, and for tables."""
+    """A codec only finds raw values, as JSON would carry them. What they mean is the same for every format."""
 
     name: ClassVar[str]  # in --predictions-format
-
-    def __init__(self, schema: Schema) -> None:
-        self.schema, self.columns = schema, sorted(schema.columns)
+    schema_type: ClassVar[str | None] = None  # the registry's name for it, if its records name a schema there
 
     @staticmethod
     def recognises(value: bytes) -> bool:
-        """Whether a record's value is in this format, by its first bytes."""
+        """For a format without a registry: whether a record's value is in it, by its first bytes."""
         return False
 
-    def parse(self, records: Sequence[Record], parsed: Parsed) -> None:
-        """Add each of `records` to `parsed`, as usable or not. None of them is a tombstone or too large."""
+    @staticmethod
+    def read(value: bytes) -> Fields:
+        """For a format without a registry. Raises `ValueError` with the reason."""
         raise NotImplementedError
 
     @staticmethod
-    def encode_predictions(predictions: list[Prediction]) -> list[bytes]:
+    def reader(schema: "Registered") -> Read:
+        """For the bytes that follow the id of `schema`. Raises `ValueError` if the schema cannot be used."""
         raise NotImplementedError
 
     @staticmethod
-    def encode_event(event: Mapping[str, Any]) -> bytes:
+    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+        """For predictions. It registers their schema, if they need one."""
         raise NotImplementedError

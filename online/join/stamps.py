@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Aligned, Array
+from ...model.data.reading import speller
+from ...model.data.schema import Schema
 from ...model.data.values import id_hashes
 from ..events import Events
 from ..records import record_times
@@ -24,5 +26,5 @@ class Stamps(Aligned):
         return cls(rows.astype(np.uint64) + 1, times)
 
     @classmethod
-    def of(cls, events: Events, clock: float) -> Self:
-        return cls(id_hashes(events.ids), record_times(events.records, clock))
+    def of(cls, events: Events, schema: Schema, clock: float) -> Self:
+        return cls(id_hashes(events.ids, speller(schema)), record_times(events.records, clock))

@@ -4,10 +4,12 @@ import gzip
 
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 from deepgbm.bootstrap.settings import ColumnSettings, TableSettings
 from deepgbm.bootstrap.tables.inference import infer_schema
-from deepgbm.bootstrap.tables.table import Table
+from deepgbm.bootstrap.tables.source import Source, read_table
+from deepgbm.bootstrap.tables.survey import Clock, Survey
 from deepgbm.model import DeepGBMError
 from support import assert_same_arrays, table
 
@@ -17,7 +19,7 @@ SPREADSHEET = b"\xef\xbb\xbf" + FRAME.write_csv(separator=";", decimal_comma=Tru
 
 
 def read(source, **settings):
-    source = Table.read(source, TableSettings.among(settings))
+    source = read_table(source, TableSettings.among(settings))
     schema, _ = infer_schema(source, ColumnSettings.among({"label": "label"} | settings))
     return schema, source.rows(schema)
 
@@ -45,7 +47,7 @@ def saved(folder, name, data):
 )
 def test_it_reads_as_the_clean_table(tmp_path, name, data, settings):
     (schema, rows), (clean_schema, clean_rows) = read(saved(tmp_path, name, data), **settings), read(FRAME)
-    assert schema == clean_schema
+    assert replace(schema, reading=None) == replace(clean_schema, reading=None)
     assert_same_arrays(rows.state(), clean_rows.state())
 
 
@@ -94,6 +96,7 @@ def test_roles_and_exact_codes(tmp_path):
 def test_time_sorts_and_adds_hour_and_weekday():
     frame = pl.DataFrame({"at": ["2024-01-08T10:00:00", "2024-01-01T11:30:00+01:00", "1704186000"], "label": [0, 1, 0]})
     schema, rows = read(frame, time="at")
-    assert Table.read(frame, TableSettings()).time_order("at").tolist() == [1, 2, 0]
+    survey = Survey.of(Source(frame, TableSettings()), Clock("at", "--time", None))
+    assert next(survey.in_time_order()).places.tolist() == [1, 2, 0]
     assert schema.category_names == ("at (hour)", "at (weekday)")
     assert (rows.categories[0] == rows.categories[1]).all() and (rows.categories[0] != rows.categories[2]).all()

@@ -8,10 +8,10 @@ import pytest
 
 from deepgbm.bootstrap.settings import ColumnSettings, TableSettings
 from deepgbm.bootstrap.tables.inference import infer_schema
-from deepgbm.bootstrap.tables.table import Table
+from deepgbm.bootstrap.tables.source import read_table
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
-from deepgbm.online.codecs.json import Json
+from deepgbm.online.codecs.json import encode_event
 from deepgbm.online.events import EventDecoder
 from deepgbm.stream.feed import events_of
 from support import assert_same_arrays, posts, records, rows_of
@@ -23,7 +23,7 @@ POSTS = posts(300).drop("id")
 
 
 def inferred(source, **settings):
-    table = Table.read(source, TableSettings())
+    table = read_table(source, TableSettings())
     return table, *infer_schema(table, ColumnSettings.among({"label": "label"} | settings))
 
 
@@ -55,7 +55,6 @@ def drawn(spell, size, lengths=(1, 6)):
         (drawn(lambda ns: "Town {}, Land {}".format(*ns), 3, (2, 3)), ["categorical"]),
         (drawn(lambda ns: "|".join(f"g{n}" for n in sorted(set(ns))), 4), ["categorical"]),
         (drawn(lambda ns: f"[{ns[0]}, {ns[0] + 1}]", 9), ["categorical"]),
-        (drawn(lambda ns: f"{ns[0]:,}", 10**7), ["ignored"]),
         (drawn(lambda ns: f"{{{ns[0]:x}}}", 2**60), ["ignored"]),
         (drawn(lambda ns: ", ".join(f"two words{n}" for n in ns), 99), ["list"]),
         (drawn(str, 99), ["list"]),
@@ -108,7 +107,7 @@ def test_a_file_and_its_events_read_as_the_typed_table(tmp_path, spell):
         POSTS.write_ndjson(path)
     (table, schema, _), (typed, typed_schema, _) = inferred(path), inferred(POSTS)
     assert schema == typed_schema and schema.other == {"text": ("title",), "list": ("tags",)}
-    fed = EventDecoder(schema).decode(records(*map(Json.encode_event, events_of(table)))).rows
+    fed = EventDecoder(schema).decode(records(*map(encode_event, events_of(table)))).rows
     for rows in (table.rows(schema), fed):
         assert_same_arrays(rows.state(), typed.rows(schema).state())
 

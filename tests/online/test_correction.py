@@ -12,6 +12,7 @@ from deepgbm.model.settings import OnlineSettings
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.online.backtest.replay import Replay
 from deepgbm.online.backtest.run import LEARNER, backtest
+from deepgbm.online.intake import Feed
 from deepgbm.online.learner import Learner
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from support import QUICK, answers, encoded, event, joining, label, process, rows_of, stored, table, trained
@@ -79,10 +80,10 @@ def test_late_labels_get_only_the_trust_that_they_earn():
 
 
 def test_events_wait_and_are_learned_whether_or_not_they_were_corrected(snapshot):
-    session = LearningSession(snapshot, LearningOptions(changes=SLOW, label_topic="labels"))
+    session = LearningSession(snapshot, LearningOptions(changes=SLOW, feed=Feed("labels")))
     session.take([event("a", 0), event("b", 0), label("a", 1)], 9)
     version = stored(session.save(snapshot.header, 2, "time"))
-    session = LearningSession(version, LearningOptions(changes=OnlineSettings(correction=True), label_topic="labels"))
+    session = LearningSession(version, LearningOptions(changes=OnlineSettings(correction=True), feed=Feed("labels")))
     session.take([event("c", 2), label("b", 3), label("c", 3)], 9)
     session = joining(stored(session.save(snapshot.header, 3, "time")))
     session.flush()

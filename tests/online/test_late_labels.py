@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from deepgbm.model import DeepGBMError, scores
+from deepgbm.online.intake import Feed
 from deepgbm.online.join import capacity
 from deepgbm.online.join.health import EventSample
 from deepgbm.online.learning_session import LearningOptions, LearningSession
@@ -32,7 +33,7 @@ def test_events_wait_for_as_long_as_the_disk_has_room(snapshot, monkeypatch, cap
     monkeypatch.setattr(capacity, "_ALWAYS", 10)
     monkeypatch.setattr(capacity, "_GROWTH", 10)
     free = [2**40]
-    options = LearningOptions(label_topic="labels", free_bytes=lambda: free[0])
+    options = LearningOptions(feed=Feed("labels"), free_bytes=lambda: free[0])
     session = LearningSession(snapshot, options)
     session.take([event(n, 1) for n in range(100)], 1e9)
     free[0] = 2**20

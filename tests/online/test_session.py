@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
-from deepgbm.online.codecs.json import Json
+from deepgbm.online.codecs.json import encode_predictions
 from deepgbm.online.events import EventDecoder
 from deepgbm.online.merge import Merger, StreamClock
 from deepgbm.online.records import MAX_RECORD_BYTES
@@ -114,8 +114,8 @@ def test_whatever_comes_is_answered_and_counted_once(snapshots, task, label_topi
     answered = {record.offset for record in answers.records} | {record.offset for record, _ in answers.rejected}
     assert answered == {offset for offset, value in enumerate(values) if value is not None}
     assert np.isfinite(answers.predictions).all()
-    assert all(json.loads(value) for value in messages.predictions(answers, Json).values)
-    assert len(messages.dead_letters(answers.rejected).values) == len(answers.rejected)
+    assert all(json.loads(value) for value in messages.predictions(answers, encode_predictions).values)
+    assert len(messages.dead_letters(answers.rejected, 2**20).values) == len(answers.rejected)
 
 
 def test_labels_may_come_late_early_twice_or_never(snapshot):

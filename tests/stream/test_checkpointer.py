@@ -11,6 +11,7 @@ from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.folders import DiskFolder
 from deepgbm.model.store.lease import Lease
 from deepgbm.online.claim import Claim
+from deepgbm.online.intake import Feed
 from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.recorder import Recorder
 from deepgbm.online.resume import resume
@@ -19,7 +20,7 @@ from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.settings import RunSettings
 from support import assert_same_arrays, checksum, encoded, label, records, table
 
-OPTIONS = LearningOptions(label_topic="labels")
+OPTIONS = LearningOptions(feed=Feed("labels"))
 EVENTS = records(*encoded(table(900, seed=1).drop("label")))
 STEPS = "delta", "settle", "model segment", "events segment", "manifest", "prune"
 

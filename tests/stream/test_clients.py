@@ -3,7 +3,8 @@
 import json
 import re
 import subprocess
-from datetime import UTC, datetime
+import time
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
@@ -26,16 +27,25 @@ PASSWORD = "open-sesame"
 ENDINGS = "-out", ".dead-letters", ".scorer-dead-letters"
 
 
-def test_what_a_producer_sends_a_subscriber_reads(broker):
+@pytest.fixture
+def in_tokyo(monkeypatch):
+    monkeypatch.setenv("TZ", "JST-9")
+    time.tzset()
+    yield
+    monkeypatch.undo()
+    time.tzset()
+
+
+def test_what_a_producer_sends_a_subscriber_reads(broker, in_tokyo):
     topic = broker.topic(2)
     with Producer(broker.address, topic) as producer:
         producer.send({"city": "São Paulo"}, key="a", time=1_700_000_000)
-        producer.send("raw", key=17, time=datetime.fromtimestamp(1_700_000_100, UTC))
+        producer.send("raw", key=17, time=datetime(2023, 11, 14, 22, 15))  # UTC, as in a table
     with Subscriber(broker.address, topic) as subscriber:
         first = next(message for message in subscriber if message.key != b"17")
     assert (first.key, first.json(), first.time) == (b"a", {"city": "São Paulo"}, 1_700_000_000)
     with Subscriber(broker.address, topic, start="1700000050") as subscriber:
-        assert next(iter(subscriber)).value == b"raw"
+        assert next(iter(subscriber)).time == 1_700_000_100
 
 
 def test_feed_replays_labels_at_their_own_times(broker, tmp_path):
@@ -149,7 +159,8 @@ def test_the_documented_acls_are_enough(secured, spawn, model, tmp_path, command
     assert "Authorization" in refusal("feed", tmp_path / "t.csv", "--topic", topic, env=env)
     allow("feed")
     deepgbm("feed", tmp_path / "t.csv", "--topic", topic, env=env)
-    admin.delete_acls([AclBindingFilter("any", None, "any", "User:limited", None, "any", "any")]).popitem()[1].result()
+    [deleted] = admin.delete_acls([AclBindingFilter("any", None, "any", "User:limited", None, "any", "any")]).values()
+    deleted.result(60)
     for ending in ENDINGS:
         secured.broker.topic(name=topic + ending)
     allow(command)

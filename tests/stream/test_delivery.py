@@ -12,6 +12,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
 from deepgbm.model.model import Model
+from deepgbm.online.codecs.formats import Formats
 from deepgbm.online.session import Session
 from deepgbm.stream.delivery import Delivery, ExactDelivery
 from deepgbm.stream.kafka import reader
@@ -19,7 +20,9 @@ from deepgbm.stream.kafka.cluster import TopicRules
 from deepgbm.stream.kafka.publisher import Sent
 from deepgbm.stream.kafka.reader import GapError, GroupReader, OrderedReader
 from deepgbm.stream.kafka.unpacking import Unpacked
+from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.monitoring.metrics import Traffic
+from deepgbm.stream.schemas import Schemas
 from deepgbm.stream.settings import RunSettings
 from support import Record, records
 
@@ -55,7 +58,9 @@ class Publisher:
 def deliver(snapshot):
     async def publish(kind, published):
         publisher, settings = Publisher(), RunSettings(events="events", predictions="answers")
-        delivery = kind(publisher, settings, Traffic(False), {EVENTS: published}, publisher.commit)
+        delivery = kind(
+            publisher, settings, Traffic(False), Schemas(Formats(), Health(1)), {EVENTS: published}, publisher.commit
+        )
         answers = Session(Model.of(snapshot), 1).take(records({"x": 1}, b"first", {"x": 2}, b"second"), 0)
         return publisher, delivery, asyncio.ensure_future(delivery.publish(answers, {EVENTS: 4}))
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..bootstrap.teacher import refit_teacher
 from ..model.history import History
 from ..model.model import Model
 from ..model.parts.forest import Forest
 from ..model.parts.trees import Teacher
+from .teacher import refit_teacher
 
 _SHORTEST_INTERVAL = 256
 _MATURE = 200_000  # a model that has learned this many events would wait for as many again

@@ -1,0 +1,62 @@
+"""Warnings about a table that would give a model which only looks good."""
+
+import logging
+
+import numpy as np
+import polars as pl
+
+from ..model import scores
+from ..model.arrays import Array
+from ..model.data.schema import Schema
+from ..model.model import Model
+from .tables.survey import Clock
+from .tables.table import Table
+
+log = logging.getLogger(__name__)
+_FEWEST_ROWS = 50
+_SORTED = 0.01  # of the changes that shuffled labels would have
+_NEARLY_PERFECT = {"auc": 0.999, "accuracy": 0.995}
+_UNEXPLAINED = 0.15  # the error of a nearly perfect regression, over a constant's
+_LEAKING_SHARE = 0.8  # of the trees' gain
+_LEAST_GAIN = 0.005
+
+
+def doubt_order(sample: Table, clock: Clock | None, schema: Schema) -> None:
+    column = sample.column(schema.label)
+    column = column[clock.keys(sample).argsort()] if clock else column
+    labels = sample.number_text(column).drop_nulls()
+    if len(labels) < _FEWEST_ROWS:
+        return
+    if schema.classes:
+        shares = labels.unique_counts().to_numpy() / len(labels)
+        changes, expected = int((labels != labels.shift()).sum()), len(labels) * float(1 - shares @ shares)
+        is_sorted = expected > 5 * len(shares) and changes <= max(len(shares) - 1, _SORTED * expected)
+    else:
+        steps = np.diff(labels.cast(pl.Float64, strict=False).drop_nulls().to_numpy())
+        is_sorted = len(steps) >= _FEWEST_ROWS and bool((steps >= 0).all() or (steps <= 0).all())
+    if is_sorted:
+        log.warning(
+            "the rows seem to be sorted by the label %r. They are learned in order, so the model will favour the last "
+            "ones, and its scores mean nothing. %s",
+            schema.label,
+            "Check the times" if clock else "Put them in time order, give --time, or shuffle them",
+        )
+
+
+def doubt_scores(model: Model, found: dict[str, float], earlier: Array, labels: Array, weights: Array) -> None:
+    """`found` are the model's scores on `labels`, and `earlier` are the labels that it was trained on."""
+    schema, name = model.schema, scores.loss_name(model.schema.task)
+    if name not in found or len(labels) < _FEWEST_ROWS // 5:
+        return
+    shares = np.bincount(earlier.astype(int), minlength=len(schema.classes)) / len(earlier) if schema.classes else None
+    constant = shares if shares is not None and schema.task == "multiclass" else [earlier.mean()]
+    plain = scores.score(schema.task, np.tile(constant, (len(labels), 1)), labels, weights)[name]
+    if found[name] >= (1 - _LEAST_GAIN) * plain:
+        about = "the model is no better than a constant: its %s is %.4g, and the constant's %.4g. Check the columns"
+        log.warning(about, name, found[name], plain)
+    elif any(found.get(score, 0) >= least for score, least in _NEARLY_PERFECT.items()) or (
+        not schema.classes and found[name] < _UNEXPLAINED * plain
+    ):
+        gains = model.importance()
+        if gains and gains[column := max(gains, key=gains.__getitem__)] >= _LEAKING_SHARE * sum(gains.values()) > 0:
+            log.warning("the column %r alone gives the label away. If it is only known afterwards, --ignore it", column)

@@ -1,0 +1,74 @@
+"""A table with its schema, as the bootstrap and the backtest both begin."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..model.arrays import Array
+from ..model.data.reading import speller
+from ..model.data.schema import Rows, Schema
+from ..model.data.values import id_hashes
+from .arrivals import Arrivals, Delays
+from .doubts import doubt_order
+from .settings import ColumnSettings, TableSettings
+from .tables.inference import infer_schema
+from .tables.objects import raw_values
+from .tables.source import Source, TableSource
+from .tables.survey import Clock, Survey
+from .tables.table import Table
+
+Stretch = tuple[Rows, Arrivals]
+
+
+@dataclass(frozen=True)
+class Examined:
+    survey: Survey
+    columns: ColumnSettings
+    schema: Schema
+    notes: dict[str, str]
+
+    @classmethod
+    def of(cls, table: TableSource, values: dict[str, Any]) -> "Examined":
+        source = Source(table, TableSettings.among(values), ColumnSettings.among(values).names)
+        given = {name: value for name, value in values.items() if value is not None}
+        columns = ColumnSettings.among((source.captured.defaults(given) if source.captured else {}) | given)
+        survey = Survey.of(source, columns.clock and Clock(*columns.clock, columns.time_format), columns.label)
+        for flag, name in (("--time", columns.time), ("--label-time", columns.label_time)):
+            if name:
+                survey.sample.check_times(name, columns.time_format, flag)
+        schema, notes = infer_schema(survey.sample, columns)
+        doubt_order(survey.sample, survey.clock, schema)
+        return cls(survey, columns, schema, notes)
+
+    def decode(self, piece: Table) -> tuple[Rows, Array | None, Array | None]:
+        """The rows, and if labels are late, when each row happened and when its label came."""
+        schema, clock, label_time = self.schema, self.survey.clock, self.columns.label_time
+        times = piece.times(schema.time, schema.time_format) if schema.time else None  # first, for its better message
+        rows = piece.rows(schema) if times is None else piece.rows(schema).replace(times=times)
+        if not (clock and label_time):
+            return rows, None, None
+        events = times if clock.column == schema.time else piece.times(clock.column, clock.time_format, clock.flag)
+        return rows, events, piece.times(label_time, schema.time_format, "--label-time")
+
+    def stretches(self) -> Iterator[Stretch]:
+        """In time order."""
+        schema, survey, delays, first = self.schema, self.survey, None, 0
+        for piece in survey.in_time_order():
+            rows, events, known = self.decode(piece)
+            if events is None or known is None:
+                yield rows, Arrivals.prompt(rows.labels, first)
+            else:
+                delays = delays or self._delays(
+                    (rows, events, known) if survey.is_whole else self.decode(survey.sample)
+                )
+                ids = id_hashes(raw_values(piece.column(schema.id)), speller(schema)) if schema.id else None
+                arrivals, labels = delays.arrivals(rows.labels, events, known, ids)
+                yield rows.replace(labels=labels), arrivals
+            first += len(rows)
+
+    def _delays(self, decoded: tuple[Rows, Any, Any]) -> Delays:
+        (rows, events, known), captured = decoded, self.survey.source.captured
+        order = np.argsort(events, kind="stable")
+        return Delays.of(rows.labels[order], events[order], known[order], captured.label_wait if captured else 0)

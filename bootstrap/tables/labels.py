@@ -1,0 +1,101 @@
+"""Infers the task and the classes from a table's labels."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import polars as pl
+
+from ...model.data import values
+from ...model.data.reading import missing_words
+from ...model.data.schema import Reading, TaskName
+from ...model.errors import DeepGBMError
+from ..settings import ColumnSettings
+from . import spellings
+from .spellings import DRESSED_NUMBER, formatted
+from .table import Table
+
+MAX_CLASSES = 100
+MOST_NUMBERED_CLASSES = 10
+
+
+def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[str, ...]]:
+    column, name = table.column(options.label), options.label
+    if column.dtype.is_nested():
+        raise DeepGBMError(f"the label {name!r} holds lists, not single values")
+    words = spellings.label_missing_words(table, options)
+    counts = _count_labels(column, missing_words(Reading(missing=table.missing if words is None else words), name))
+    if len(counts) < 2:
+        held = f"only {values.shown(next(iter(counts)))}" if counts else "no values"
+        raise DeepGBMError(f"the label {name!r} has {held}; a model needs at least two different labels")
+    meanings = {values.binary_word(label) for label in counts}
+    numbers = table.number_text(pl.Series(list(counts))).cast(pl.Float64, strict=False)
+    if column.dtype.is_numeric():
+        numbers = pl.Series(list(counts)).cast(pl.Float64)
+    declared_text = table.typed and not (column.dtype.is_numeric() or table.amounts)
+    usual_binary = meanings == {0.0, 1.0} and not {"0", "-1"} <= counts.keys()
+    task = options.task
+    if task is None and (usual_binary or len(counts) == 2):
+        task = "binary"
+    elif task is None and meanings >= {0.0, 1.0} and _mostly_binary(counts):
+        stray = next(label for label in counts if values.binary_word(label) is None)
+        raise DeepGBMError(
+            f"the label {name!r} is binary but for values such as {values.shown(stray)}; "
+            "correct them, or give --task multiclass"
+        )
+    elif task is None:
+        if (
+            numbers.null_count()
+            and len(counts) > MOST_NUMBERED_CLASSES
+            and pl.Series(list(counts)).str.contains(DRESSED_NUMBER).all()
+        ):
+            raise formatted(table, name, values.shown(list(counts)[numbers.is_null().arg_true()[0]]))
+        named = declared_text or numbers.null_count() > len(numbers) / 2
+        few_whole = len(counts) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()
+        task = "multiclass" if named or few_whole else "regression"
+
+    if options.positive is not None and task != "binary":
+        raise DeepGBMError(f"--positive is for a binary task, and this one is {task}")
+    if task == "regression":
+        return task, ()
+    if task == "binary":
+        return task, _binary_classes(counts, usual_binary, options)
+    if len(counts) > MAX_CLASSES:
+        raise DeepGBMError(
+            f"the label {name!r} has {len(counts):,} classes, such as {values.shown(min(counts))}, and the "
+            f"limit is {MAX_CLASSES}. If it is a number, give --task regression and check --decimal-comma and --amounts"
+        )
+    return task, tuple(sorted(counts, key=None if numbers.null_count() or table.decimal_comma else float))
+
+
+def _mostly_binary(counts: Counter[str]) -> bool:
+    """Whether the labels that are no binary word are rare text, rather than counts above 1."""
+    strays = [label for label in counts if values.binary_word(label) is None]
+    rare = sum(counts[label] for label in strays) < counts.total() / 100
+    return bool(strays) and rare and not any(re.fullmatch(r"-?[\d.]+", label) for label in strays)
+
+
+def _count_labels(column: pl.Series, missing: Collection[str]) -> Counter[str]:
+    """Labels that differ only in spelling or letter case count as one, under the first spelling."""
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    raw: Any
+    for raw, count in zip(column.unique(maintain_order=True), column.unique_counts(), strict=True):
+        if not values.is_missing(raw, missing):
+            label = values.category(raw, values.exact_spelling)
+            counts[first.setdefault(label.casefold(), label)] += count
+    return counts
+
+
+def _binary_classes(counts: Counter[str], usual: bool, options: ColumnSettings) -> tuple[str, ...]:
+    if usual and (options.positive is None or values.binary_word(options.positive) == 1):
+        return values.BINARY_CLASSES
+    if len(counts) != 2:
+        listed = values.shown(", ".join(counts))
+        raise DeepGBMError(f"a binary label has two values, and {options.label!r} has {len(counts)}: {listed}")
+    commoner, rarer = (label for label, _ in counts.most_common())
+    wanted = values.category(rarer if options.positive is None else options.positive, values.exact_spelling).casefold()
+    if wanted not in (commoner.casefold(), rarer.casefold()):
+        raise DeepGBMError(f"--positive must be {commoner!r} or {rarer!r}")
+    return (commoner, rarer) if wanted == rarer.casefold() else (rarer, commoner)

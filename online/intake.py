@@ -1,0 +1,65 @@
+"""Sorts records into events, labels and the rest, and finds their fields. It needs no model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from ..model.data.json_objects import flatten
+from ..model.errors import DeepGBMError
+from .codecs.codec import Fields
+from .codecs.formats import Formats
+from .records import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
+from .settings import RegistrySettings, ShapingSettings
+from .shaping import Kind, Shaper
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What the topics hold, and how it is read."""
+
+    label_topic: str | None = None
+    shared: bool = False  # it is the events' topic too
+    shaping: ShapingSettings = field(default_factory=ShapingSettings)
+    formats: Formats = field(default_factory=Formats)
+
+    @classmethod
+    def of(cls, events: str, labels: str | None, settings: dict[str, Any]) -> Self:
+        shaping = ShapingSettings.among(settings)
+        if labels == events and not shaping.labels_where:
+            raise DeepGBMError("events and labels each need a topic of their own, unless --labels-where is given")
+        labels = labels or (events if shaping.labels_where else None)
+        return cls(labels, labels == events, shaping, Formats(RegistrySettings.among(settings)))
+
+
+class Intake:
+    def __init__(self, feed: Feed, id_column: str | None, label: str | None, whole: frozenset[str]) -> None:
+        """An object that `whole` names is not spread out."""
+        self._feed, self._whole, self._read = feed, whole, feed.formats.read
+        self._shaper = Shaper(feed.shaping, id_column, label, bool(feed.label_topic)) if feed.shaping.given else None
+
+    def fields(self, value: bytes) -> Fields:
+        """Of a record that needs no shaping."""
+        return flatten(self._read(value), self._whole)
+
+    def sort(self, records: Sequence[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
+        """Each record with its fields, or the reason why it has none, or None for a tombstone."""
+        feed, shaper = self._feed, self._shaper
+        for record in records:
+            labels = record.topic == feed.label_topic
+            kind, found = Kind.LABEL if labels and not feed.shared else Kind.EVENT, too_large(record)
+            try:
+                if not (found or record.value is None) and shaper:
+                    kind, found = shaper.shape(self._read(record.value), kind is Kind.EVENT, labels, self._whole)
+                elif not (found or record.value is None):
+                    found = self.fields(record.value)
+            except ValueError as error:
+                found = str(error)
+            yield record, kind, found
+
+
+def too_large(record: Record) -> str | None:
+    if record.value is not None and len(record.value) > MAX_RECORD_BYTES:
+        return f"the record is larger than {MAX_RECORD_BYTES // 1024} KiB"
+    if record.value is not None and len(record.key or b"") > MAX_KEY_BYTES:
+        return f"the key is larger than {MAX_KEY_BYTES // 1024} KiB"
+    return None

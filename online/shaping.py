@@ -1,0 +1,87 @@
+"""Finds an event or a label in a record: --root, --where, --labels-where and --derive."""
+
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from ..model.data.json_objects import flatten, parse_object
+from .codecs.codec import Fields
+from .codecs.formats import unwrapped
+from .settings import ShapingSettings
+
+if TYPE_CHECKING:
+    from .expressions import Expression, Path
+
+_ABSENT: Any = object()
+
+
+class Kind(Enum):
+    EVENT = auto()
+    LABEL = auto()
+    SKIPPED = auto()
+
+
+def _expression(flag: str, sql: str, is_condition: bool = False) -> "Expression":
+    from .expressions import Expression  # sqlglot is a slow import
+
+    return Expression(flag, sql, is_condition)
+
+
+def _at(fields: Any, path: "Path") -> Any:
+    for depth, name in enumerate(path):
+        if not isinstance(fields, dict):
+            return None if fields is None else _ABSENT
+        if name not in fields:
+            return fields.get(".".join(path[depth:]), _ABSENT)  # as `feed` sends a nested field
+        fields = fields[name]
+    return fields
+
+
+class Shaper:
+    def __init__(self, settings: ShapingSettings, id_column: str | None, label: str | None, late: bool) -> None:
+        """`late` says that labels come in records of their own, so that an event's is not derived."""
+        self._id, self._root_name = id_column, settings.root
+        self._root = tuple(settings.root.split(".")) if settings.root else ()
+        self._is_event = _expression("--where", settings.where, True) if settings.where else None
+        self._is_label = _expression("--labels-where", settings.labels_where, True) if settings.labels_where else None
+        derived = [(name, _expression(f"--derive {name}", sql)) for name, sql in settings.derived]
+        self._derived = {Kind.EVENT: [pair for pair in derived if not (late and pair[0] == label)], Kind.LABEL: []}
+        needed = {id_column, label}
+        for name, expression in reversed(derived):  # another column's may well fail on a label
+            if name in needed:
+                self._derived[Kind.LABEL].insert(0, (name, expression))
+                needed |= {".".join(path) for path in expression.paths}
+
+    def shape(self, record: Fields, events: bool, labels: bool, whole: frozenset[str]) -> tuple[Kind, Fields]:
+        """`events` and `labels` say what the record's topic holds. Raises `ValueError` with the reason."""
+        if (payload := unwrapped(record)) is not record:
+            record = {"payload": payload} | payload
+        root, made = _at(record, self._root), {}
+        if isinstance(root, str) and root.lstrip()[:1] == "{":  # as an outbox table holds it
+            root = parse_object(root.encode(errors="replace"))
+
+        def value(expression: "Expression") -> Any:
+            return expression([_look_up(path, made, record, root) for path in expression.paths])
+
+        if labels and (not self._is_label or value(self._is_label)):
+            kind, root = Kind.LABEL, record if root is _ABSENT else root
+        elif events and (not self._is_event or value(self._is_event)):
+            kind = Kind.EVENT
+        else:
+            return Kind.SKIPPED, made
+        if root is None:  # a deleted row
+            return Kind.SKIPPED, made
+        if not isinstance(root, dict):
+            raise ValueError(f"it has no object at --root {self._root_name!r}")
+        for name, expression in self._derived[kind]:
+            made[name] = value(expression)
+        fields = flatten(root | made, whole)
+        if self._id and fields.get(self._id) is None and self._id not in made:
+            fields[self._id] = _look_up(tuple(self._id.split(".")), record)
+        return kind, fields
+
+
+def _look_up(path: "Path", *places: Any) -> Any:
+    for place in places:
+        if (found := _at(place, path)) is not _ABSENT:
+            return found
+    return None

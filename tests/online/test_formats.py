@@ -1,0 +1,183 @@
+"""Avro, Protobuf and JSON Schema, as confluent-kafka's serializers write them."""
+
+import base64
+import io
+import json
+import uuid
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import fastavro
+import numpy as np
+import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroDeserializer
+from confluent_kafka.schema_registry.json_schema import JSONDeserializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+from hypothesis import given, settings
+
+from deepgbm.model.errors import RegistryError
+from deepgbm.model.model import Model
+from deepgbm.online.codecs.formats import Formats
+from deepgbm.online.intake import Feed
+from deepgbm.online.session import Session
+from deepgbm.online.settings import RegistrySettings
+from scripts.local_registry import LocalRegistry
+from scripts.serializers import BY_TOPIC, message_class, schema_of, serializer
+from support import encoded, mutations, records, table
+
+KINDS = "avro", "protobuf", "json-schema"
+FRAME = table(20, seed=1)
+
+
+def formats_of(registry, **settings):
+    return Formats(RegistrySettings(**{"schema_registry": registry.url} | settings))
+
+
+def read(formats, value):
+    formats.resolve(formats.unresolved(records(value)))
+    return formats.read(value)
+
+
+def framed(registry, schema, value, **more):
+    number = registry.register("s", {"schema": json.dumps(schema)} | more)["id"]
+    if not isinstance(value, bytes):
+        fastavro.schemaless_writer(data := io.BytesIO(), more.get("whole", schema), value)
+        value = data.getvalue()
+    return number.to_bytes(5) + value
+
+
+def record(name, **types):
+    return {"type": "record", "name": name, "fields": [{"name": n, "type": kind} for n, kind in types.items()]}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_events_get_the_same_predictions_while_their_schema_changes(registry, snapshot, kind):
+    frames = FRAME.drop("city"), FRAME.select("city", "y", "x", "id", extra=1)
+    writers = [serializer(kind, registry.url, "t", schema_of(kind, frame)) for frame in frames]
+    sent = records(*(write(row) for write, frame in zip(writers, frames, strict=True) for row in frame.to_dicts()))
+    (formats := formats_of(registry)).resolve(formats.unresolved(sent))
+    session = Session(Model.of(snapshot), 1, feed=Feed(formats=formats))
+    found, plain = session.take(sent, 0), session.take(records(*encoded(frames[0]), *encoded(frames[1])), 0)
+    np.testing.assert_array_equal(found.predictions, plain.predictions)
+    assert list(found.ids) == list(plain.ids) and len(found.ids) == 40
+    assert "--schema-registry" in Session(Model.of(snapshot), 1).take(sent, 0).rejected[0][1]
+
+    @settings(max_examples=300)
+    @given(mutations(sent[0].value[5:]))
+    def no_bytes_stop_it(body):
+        answers = session.take(records(sent[0].value[:5] + body), 0)
+        assert len(answers.records) + len(answers.rejected) == 1
+
+    no_bytes_stop_it()
+
+
+def test_avro_references_unions_enums_and_logical_types(registry):
+    place = record("shop.Place", city={"type": "enum", "name": "City", "symbols": ["Kyoto", "Leeds"]})
+    registry.register("place", {"schema": json.dumps(place)})
+    types = {
+        "at": {"type": "long", "logicalType": "timestamp-millis"},
+        "day": {"type": "int", "connect.name": "io.debezium.time.Date"},
+        "price": {"type": "bytes", "logicalType": "decimal", "precision": 6, "scale": 2},
+        "id": {"type": "string", "logicalType": "uuid"},
+        "either": ["null", "long", "string"],
+    }
+    value = {"at": datetime(2024, 3, 1, tzinfo=UTC), "day": (date(2024, 3, 1) - date(1970, 1, 1)).days}
+    value |= {"price": Decimal("3.50"), "id": uuid.UUID(int=1), "either": "x", "place": {"city": "Leeds"}}
+    references = [{"name": "shop.Place", "subject": "place", "version": 1}]
+    schema, whole = record("E", **types, place=["null", "shop.Place"]), record("E", **types, place=["null", place])
+    data = framed(registry, schema, value, references=references, whole=whole)
+    plain = {"at": "2024-03-01T00:00:00Z", "day": "2024-03-01", "price": 3.5, "id": str(value["id"])}
+    assert read(formats_of(registry), data) == value | plain
+
+
+@pytest.mark.parametrize(
+    ("schema", "body", "reason"),
+    [
+        (record("Node", next=["null", "Node"]), b"\2" * 400_000 + b"\0", "broken Avro"),
+        (record("E", nothing={"type": "array", "items": "null"}), b"\xfe\xff\xff\xff\xff\x01\0", "no bytes"),
+        (record("E", x="nonsense"), b"", "cannot use its schema"),
+    ],
+    ids=["deep", "endless", "invalid"],
+)
+def test_avro_that_would_take_the_process_down_is_refused(registry, schema, body, reason):
+    with pytest.raises(ValueError, match=reason):
+        read(formats_of(registry), framed(registry, schema, body))
+
+
+PROTO = """import "google/protobuf/timestamp.proto"; import "google/protobuf/wrappers.proto";
+import "confluent/type/decimal.proto"; import "confluent/meta.proto"; %s
+message Other {}
+message Outer { message Skipped {} message Event {
+  google.protobuf.Timestamp at = 1; google.protobuf.DoubleValue unset = 2; int64 zero = 3; City city = 4;
+  repeated string tags = 5; map<string, int32> counts = 6; oneof how { string card = 7; string cash = 8; }
+  confluent.type.Decimal price = 9 [(confluent.field_meta).doc = "net"];
+}}"""
+CITY = "enum City {NOWHERE = 0; LEEDS = 1;}"
+
+
+def test_protobuf_texts_references_message_indexes_and_presence(registry):
+    fields = {"at": {"seconds": 86_400}, "city": 1, "tags": ["a"], "counts": {"b": 2}, "card": ""}
+    event = message_class(PROTO % CITY, "Outer", "Event")(**fields, price={"value": b"\x01\x5e", "scale": 2})
+    registry.register("city", {"schemaType": "PROTOBUF", "schema": f'syntax = "proto3"; {CITY}'})
+    text = 'syntax = "proto3";' + PROTO % 'import "shop/city.proto";'
+    references = [{"name": "shop/city.proto", "subject": "city", "version": 1}]
+    prefix = registry.register("t", {"schemaType": "PROTOBUF", "schema": text, "references": references})[
+        "id"
+    ].to_bytes(5)
+    expected = fields | {"at": "1970-01-02T00:00:00Z", "zero": 0, "city": "LEEDS", "price": 3.5}
+    formats = formats_of(registry)
+    assert read(formats, prefix + b"\4\2\2" + event.SerializeToString()) == expected
+    with pytest.raises(ValueError, match="names no message"):
+        read(formats, prefix + b"\2\x10")
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_predictions_are_published_in_each_format(registry, snapshots, kind, task):
+    answers, formats = Session(Model.of(snapshots(task)), 1).take(records({"id": "a", "x": 1}), 0), formats_of(registry)
+    [plain], [value] = (formats.writer(name, "t", task == "multiclass")(answers.messages()) for name in ("json", kind))
+    client, context = SchemaRegistryClient({"url": registry.url}), SerializationContext("t", MessageField.VALUE)
+    found = read(formats, value)
+    if kind != "protobuf":
+        theirs = (
+            AvroDeserializer(client, conf=BY_TOPIC)
+            if kind == "avro"
+            else JSONDeserializer(None, None, client, BY_TOPIC)
+        )
+        assert theirs(value, context) == found
+    assert {name: own for name, own in found.items() if own is not None} == json.loads(plain)
+    assert list(registry.subjects) == ["t-value"]
+
+
+@pytest.mark.parametrize("status", [401, 404, 500])
+def test_only_the_registrys_own_word_makes_a_schema_unknown(registry, status):
+    formats, value = formats_of(registry), framed(registry, record("E", x="long"), {"x": 1})
+    registry.status = status
+    with pytest.raises(RegistryError, match=str(status)):
+        read(formats, value)
+    registry.status = None
+    assert read(formats, value) == {"x": 1}
+    with pytest.raises(ValueError, match="id 99: the registry has no such schema"):
+        read(formats, b"\0\0\0\0\x63\2")
+
+
+def test_a_login_is_sent_and_never_shown():
+    with LocalRegistry("Basic " + base64.b64encode(b"me:p@ss").decode()) as registry:
+        value = framed(registry, record("E", x="long"), {"x": 1})
+        in_url = registry.url.replace("//", "//me:p%40ss@")
+        for login in (
+            {"schema_registry": in_url},
+            {"schema_registry_username": "me", "schema_registry_password": "p@ss"},
+        ):
+            assert read(formats_of(registry, **login), value) == {"x": 1}
+        registry.login = "Bearer abc"
+        assert read(formats_of(registry, schema_registry_token="abc"), value) == {"x": 1}
+        with pytest.raises(RegistryError, match=f"at {registry.url} answers 401; check its login"):
+            read(formats_of(registry, schema_registry=in_url), value)
+
+
+def test_a_key_is_the_id_or_holds_it(registry):
+    keys = [b"7", b'{"id": "7", "shop": 1}', b'{"schema": {}, "payload": {"pk": "7"}}', framed(registry, "string", "7")]
+    read(formats := formats_of(registry), keys[-1])
+    assert [formats.id_in_key(key, "id") for key in keys] == ["7"] * 4
