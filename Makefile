@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 9092
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test kafka
+.PHONY: demo test soak kafka
 
 demo: .venv/product.installed
 	.venv/bin/deepgbm demo
@@ -12,6 +12,9 @@ test: .venv/dev.installed
 	.venv/bin/ruff format --check .
 	.venv/bin/pyright
 	.venv/bin/pytest --numprocesses 2 --dist worksteal
+
+soak: .venv/dev.installed
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m slow
 
 kafka:
 	@exec $(PYTHON) scripts/local_kafka.py $(PORT)

@@ -6,6 +6,8 @@ import subprocess
 import uuid
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # parallel tests already fill the cores
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")  # a broker lives too briefly to be optimised
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each of some 200 processes compiles the source again
 
 import hypothesis
 import pytest

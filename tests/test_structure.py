@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +147,9 @@ def test_a_new_format_may_share_a_topic_with_json(register, snapshot):
     answers = joining(snapshot).take(events, 0)
     assert answers.predictions[0] == pytest.approx(answers.predictions[1]) and answers.predictions[2] < 0.5
     assert "'x' is not a number" in answers.rejected[0][1]
+
+
+def test_every_package_is_listed_for_the_wheel():
+    folders = {path.parent.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(["deepgbm", *folder.parts]) for folder in folders}

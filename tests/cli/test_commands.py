@@ -83,6 +83,7 @@ def test_the_manual_names_only_flags_that_exist():
     assert len(named) > 40
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     source.mkdir()

@@ -124,6 +124,7 @@ def test_the_kubernetes_commands_run_on_s3_and_pass_their_probes(outside, broker
     assert answer["prediction"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_price_example_follows_the_change(broker):
     chances = re.findall(r"at \d+,(.+)", succeeds("bash", "examples/prices.sh", broker.address))
     assert list(map(float, chances)) == pytest.approx([0.92, 0.5, 0.5, 0.08], abs=0.15)  # the simulation's true chances
@@ -137,6 +138,7 @@ def test_the_fraud_example_is_as_good_live_as_its_bootstrap_said(broker):
     assert float(re.findall(r"^pr_auc .* (\S+)$", printed, re.MULTILINE)[0]) == pytest.approx(live["pr_auc"], abs=0.15)
 
 
+@pytest.mark.slow
 def test_the_click_example_joins_clicks_and_defaults_the_rest(broker):
     counts = {
         name: int(count)

@@ -76,7 +76,9 @@ def test_an_unreachable_store_is_a_stall_and_a_stop_takes_no_longer_than_it_may(
     assert learner.stop() == 1 and "--stop-seconds" in learner.log
 
 
-def test_each_stall_of_a_cluster_is_named_and_outlasted(brokers, spawn, model):
+# 70 s are beyond the clients' own timeouts, and the coordinator's look for old transactions.
+@pytest.mark.parametrize("seconds", [0, pytest.param(70, marks=pytest.mark.slow)])
+def test_each_stall_of_a_cluster_is_named_and_outlasted(brokers, spawn, model, seconds):
     broker, port = Broker(brokers[1].address), free_port()
     events, predictions = broker.topic(2), broker.topic(2, min_insync_replicas="3")
     broker.admin.create_topics([NewTopic(labels := f"{events}-labels", 1, replica_assignment=[[3]])])[labels].result(60)
@@ -92,7 +94,7 @@ def test_each_stall_of_a_cluster_is_named_and_outlasted(brokers, spawn, model):
         await_stall(learner, port, "publish", "NotEnoughReplicas")
         await_stall(learner, port, "commit", "transaction")
         await_stall(learner, port, "agent", "not yet handled")
-        time.sleep(70)  # beyond the clients' own timeouts, and the coordinator's look for old transactions
+        time.sleep(seconds)
     finally:
         brokers[3].start()
     await_health(learner, port)
@@ -107,6 +109,7 @@ def test_each_stall_of_a_cluster_is_named_and_outlasted(brokers, spawn, model):
     assert sorted(sources(answers(broker, predictions))) == sorted(places(broker, events))
 
 
+@pytest.mark.slow
 def test_chaos_on_three_brokers_and_a_flaky_store(brokers, s3):
     kinds = "kill_coordinator", "lose_store", "kill_scorer"
     verdict, kept = cluster_chaos(brokers, "--events=20000", "--faults=3", "--kinds", *kinds)

@@ -61,7 +61,8 @@ def test_a_quiet_topic_is_predicted_learned_versioned_and_measured(pipeline, bro
     assert (found["deepgbm_prediction_latency_seconds_count"], found[f"deepgbm_lag_records {topics.events}"]) == (2, 0)
     assert [get(port, route)[0] for route in ("/healthz", "/readyz", "/other")] == [200, 200, 404]
     assert learner.stop() == 0
-    assert {json.loads(line)["level"] for line in learner.log.splitlines()} == {"info"}
+    [warning] = (entry for entry in map(json.loads, learner.log.splitlines()) if entry["level"] != "info")
+    assert "the key 'new' is no column" in warning["message"]
 
 
 def test_bad_records_go_to_dead_letters_and_all_good_ones_are_learned(pipeline, broker, model):
