@@ -8,6 +8,7 @@ import msgspec
 MAX_NESTING = 32
 _MAX_NAME_CHARACTERS = 2**22  # of all dotted names: each repeats the keys above it
 _TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _decode = msgspec.json.Decoder().decode
 
 
@@ -32,6 +33,8 @@ def parse_object(data: bytes) -> dict[str, Any]:
 
 def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict[str, Any]:
     """Give nested fields their dotted names. An object named in `whole` is left as it is."""
+    if _SCALARS.issuperset(map(type, nested.values())):
+        return nested
     flat: dict[str, Any] = {}
     repeated = 0
 
@@ -43,7 +46,9 @@ def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict
             raise ValueError(f"the dotted names of the nested fields exceed {_MAX_NAME_CHARACTERS:,} characters")
         for key, value in fields.items():
             name = prefix + key
-            if isinstance(value, dict) and name not in whole:
+            if type(value) in _SCALARS:
+                flat[name] = value
+            elif isinstance(value, dict) and name not in whole:
                 visit(value, name + ".", depth + 1)
             else:
                 flat[name] = value
