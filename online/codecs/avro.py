@@ -46,7 +46,10 @@ class Avro(Codec):
                 raise ValueError("broken Avro: it is longer than its schema says")
             return (found if plain else _without_decimals(found)) if isinstance(found, dict) else {"": found}
 
-        return fields
+        from .avro_plain import plain_reader
+
+        quickly = None if recursive else plain_reader(parsed, named)
+        return (lambda data: quickly(data) or fields(data)) if quickly else fields
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:

@@ -15,9 +15,11 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from deepgbm.model.errors import RegistryError
 from deepgbm.model.model import Model
+from deepgbm.online.codecs.avro_plain import plain_reader
 from deepgbm.online.codecs.formats import Formats
 from deepgbm.online.intake import Feed
 from deepgbm.online.session import Session
@@ -181,3 +183,23 @@ def test_a_key_is_the_id_or_holds_it(registry):
     keys = [b"7", b'{"id": "7", "shop": 1}', b'{"schema": {}, "payload": {"pk": "7"}}', framed(registry, "string", "7")]
     read(formats := formats_of(registry), keys[-1])
     assert [formats.id_in_key(key, "id") for key in keys] == ["7"] * 4
+
+
+def test_the_short_cut_for_plain_avro_reads_what_fastavro_does():
+    inner = record("Inner", city={"type": "enum", "name": "City", "symbols": ["A", "B"]}, flag="boolean")
+    types = {"n": "long", "x": ["double", "null"], "y": "float", "text": ["null", "string"], "again": "City"}
+    parsed = fastavro.parse_schema(record("E", inner=["null", inner], **types), named := {})
+    quickly, cities = plain_reader(parsed, named), st.sampled_from("AB")
+    values = {"n": st.integers(-(2**63), 2**63 - 1), "x": st.none() | st.floats(), "y": st.floats(width=32)}
+    values |= {"inner": st.none() | st.fixed_dictionaries({"city": cities, "flag": st.booleans()}), "again": cities}
+
+    @settings(max_examples=400)
+    @given(st.fixed_dictionaries(values | {"text": st.none() | st.text()}), st.data())
+    def agree(value, data):
+        fastavro.schemaless_writer(written := io.BytesIO(), parsed, value)
+        assert quickly(written.getvalue())
+        for body in (written.getvalue(), data.draw(mutations(written.getvalue()))):
+            if found := quickly(body):
+                assert repr(found) == repr(fastavro.schemaless_reader(io.BytesIO(body), parsed))
+
+    agree()
