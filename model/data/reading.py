@@ -1,6 +1,7 @@
 """What a value means in one column of one model, by the `Reading` that the model was bootstrapped with."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -35,7 +36,8 @@ def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:
     def read(value: Any) -> str:
         if is_flag and (flag := values.binary_word(value)) is not None:
             return str(int(flag))
-        return "" if values.is_missing(value, words) else values.category(value, values.exact_spelling)
+        text = "" if values.is_missing(value, words) else values.category(value, values.exact_spelling)
+        return unicodedata.normalize("NFC", text)  # an accent may be a character of its own, as macOS writes it
 
     return values.CategoryHashes(name, read)
 

@@ -82,6 +82,10 @@ def test_a_flag_has_one_meaning_in_any_spelling(examine, spelling):
     assert len(true) == len(false) == 1 and true != false
 
 
+def test_an_accent_is_the_same_in_either_unicode_form(examine):
+    assert len(set(sent(examine(FRAME), "city", "Z\u00fcrich", "Zu\u0308rich"))) == 1
+
+
 def test_letters_that_are_no_flag_stay_apart(examine):
     assert len(set(sent(examine(FRAME.with_columns(code=cycle("F", "M", "N"))), "code", "F", "N", False))) == 3
 
