@@ -22,6 +22,8 @@ from scripts.local_kafka import LocalKafka
 
 from .tables import print_markdown
 
+_SLOW_ROWS = 12_000
+
 
 def through_kafka(
     broker: Broker, folder: Path, count: int, partitions: int, scorers: int, *pace: str
@@ -69,6 +71,14 @@ def main() -> None:
         ):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers, *pace)
             rows.append([name, f"{loss('binary', predicted, labels):.4f}", f"{rate:,.0f}"])
+        (stream := stream[:_SLOW_ROWS]).with_row_index("row").write_parquet(folder / "stream.parquet")
+        for name, scorers in (("`run`", 0), ("two scorers", 2)):
+            predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), 4, scorers, "--rate", "200")
+            first = loss("binary", predicted, labels[:_SLOW_ROWS])
+            rows.append([f"{name}, the first {len(stream):,} at `--rate 200`", f"{first:.4f}", f"{rate:,.0f}"])
+        rows.append(
+            ["frozen snapshot, the same", f"{loss('binary', frozen[:_SLOW_ROWS], labels[:_SLOW_ROWS]):.4f}", ""]
+        )
     print_markdown(["", "log loss", "events/s, with `feed`"], rows)
 
 

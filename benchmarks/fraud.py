@@ -23,8 +23,8 @@ from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
 from deepgbm.model.scores import score
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.run import LEARNER, backtest
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.run import LEARNER, backtest
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 

@@ -20,8 +20,8 @@ from deepgbm.model.arrays import Array
 from deepgbm.model.scores import loss
 from deepgbm.model.settings import ModelSettings, OnlineSettings
 from deepgbm.model.threads import one_blas_thread
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.run import LEARNER, backtest, stream
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.run import LEARNER, backtest, stream
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 
 from .peers import lightgbm_retrained, replay_loss, vowpal_wabbit

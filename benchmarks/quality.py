@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.run import LEARNER, backtest
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.run import LEARNER, backtest
 
 from .peers import PEERS, replay_loss
 from .tables import print_markdown

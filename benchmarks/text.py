@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.online.backtest.replay import Replay
+from deepgbm.online.backtesting.replay import Replay
 
 from .quality import product
 from .tables import print_markdown

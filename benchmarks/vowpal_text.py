@@ -12,7 +12,7 @@ from deepgbm.model import scores
 from deepgbm.model.arrays import Array
 from deepgbm.model.data.schema import Schema
 from deepgbm.model.tokens.lists import items
-from deepgbm.online.backtest.replay import Replay
+from deepgbm.online.backtesting.replay import Replay
 
 from .vowpal import Vowpal
 

@@ -32,7 +32,7 @@ SETTINGS = (TableSettings, ColumnSettings, DeviceSettings, ModelSettings)
 def bootstrap(table: TableSource, *, label: str, out: str | os.PathLike[str], **settings: Any) -> Report:
     """Train a model on `table` and save it as version 1 in the directory `out`.
 
-    `table` is a path, a polars frame, a list of dictionaries or a dictionary of columns. `settings` are the
+    `table` is a path, a polars or pandas frame, a list of dictionaries or a dictionary of columns. `settings` are the
     flags of `deepgbm bootstrap`, with underscores: `time="ts"`, `ignore=["email"]`, `seed=3`.
     """
     Settings.refuse_unknown(settings, *SETTINGS)

@@ -23,7 +23,7 @@ def configure() -> None:
     logging.getLogger("deepgbm").setLevel(logging.INFO)
     logging.captureWarnings(True)
     # The Kafka clients log every retry. What a user can act on is reported once, by the code that calls them.
-    for name in ("kafka", "aiokafka", "faust", "mode", "asyncio"):
+    for name in ("kafka", "aiokafka", "faust", "mode", "asyncio", "aiohttp"):
         logging.getLogger(name).addHandler(logging.NullHandler())
         logging.getLogger(name).propagate = False
 

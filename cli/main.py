@@ -11,8 +11,15 @@ from click.core import ParameterSource
 from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, OnlineSettings
-from ..online.settings import BacktestSettings, JoinSettings, LearnerSettings, RegistrySettings, ShapingSettings
-from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings
+from ..online.settings import (
+    AdviceSettings,
+    BacktestSettings,
+    JoinSettings,
+    LearnerSettings,
+    RegistrySettings,
+    ShapingSettings,
+)
+from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings, ServeSettings
 from . import logs
 from .options import SettingsCommand, with_settings
 from .settings import BacktestOutputSettings, FeedSettings, OutputSettings, PredictSettings, TailSettings
@@ -43,7 +50,7 @@ def bootstrap(table: str, settings: Values) -> None:
     bootstrap(table, settings)
 
 
-@with_settings(PredictSettings, TableSettings)
+@with_settings(PredictSettings, TableSettings, flag_only=["explain"])
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("directory")
 @click.argument("table")
@@ -77,7 +84,8 @@ def backtest(table: str, settings: Values) -> None:
 
 
 @with_settings(
-    RunSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings, LearnerSettings, OnlineSettings
+    *(RunSettings, KafkaSettings, AdviceSettings, RegistrySettings, ShapingSettings),
+    *(JoinSettings, LearnerSettings, OnlineSettings),
 )
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("directory")
@@ -88,7 +96,7 @@ def run(directory: str, settings: Values) -> None:
     run(directory, settings)
 
 
-@with_settings(ScoreSettings, KafkaSettings, RegistrySettings, ShapingSettings)
+@with_settings(ScoreSettings, KafkaSettings, AdviceSettings, RegistrySettings, ShapingSettings)
 @deepgbm.command(cls=SettingsCommand)
 @click.argument("directory")
 def score(directory: str, settings: Values) -> None:
@@ -97,6 +105,18 @@ def score(directory: str, settings: Values) -> None:
 
     by_flag = click.get_current_context().get_parameter_source("group") == ParameterSource.COMMANDLINE
     score(directory, settings, shared_group=not by_flag)
+
+
+@with_settings(
+    ServeSettings, AdviceSettings, ShapingSettings, KafkaSettings, without=["labels_where"], optional=["broker"]
+)
+@deepgbm.command(cls=SettingsCommand)
+@click.argument("directory")
+def serve(directory: str, settings: Values) -> None:
+    """Answer HTTP requests with the promoted model in DIRECTORY: POST /predict, and KServe's V2 protocol."""
+    from .serve import serve
+
+    serve(directory, settings)
 
 
 @with_settings(

@@ -65,8 +65,9 @@ def print_report(report: Report) -> None:
 
 
 def predict(directory: str, table: str, settings: dict[str, Any]) -> None:
-    predictor = Predictor(directory, PredictSettings.among(settings).version)
-    for number, frame in enumerate(predict_pieces(predictor, table, TableSettings.among(settings))):
+    own = PredictSettings.among(settings)
+    predictor = Predictor(directory, own.version)
+    for number, frame in enumerate(predict_pieces(predictor, table, TableSettings.among(settings), own.explain)):
         write_csv(frame, sys.stdout.buffer, header=not number)
 
 

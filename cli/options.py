@@ -57,7 +57,7 @@ def _read_config(path: Path | None) -> dict[str, Any]:
 
 
 def with_settings(
-    *classes: type[Settings], without: Iterable[str] = (), flag_only: Iterable[str] = ()
+    *classes: type[Settings], without: Iterable[str] = (), flag_only: Iterable[str] = (), optional: Iterable[str] = ()
 ) -> Callable[[Any], Any]:
     """Give a `SettingsCommand` a flag for each field of `classes`.
 
@@ -69,7 +69,7 @@ def with_settings(
             for name, field in settings.model_fields.items():
                 _ALL_NAMES.add(name)
                 if name not in without:
-                    command.params.append(option := _option(name, field))
+                    command.params.append(option := _option(name, field, name in optional))
                     option.section = settings.__doc__ or option.section
                     option.envvar = None if name in flag_only else option.envvar
         about = "A TOML file of settings, named as the flags are."
@@ -80,11 +80,11 @@ def with_settings(
     return decorate
 
 
-def _option(name: str, field: FieldInfo) -> _Setting:
+def _option(name: str, field: FieldInfo, optional: bool) -> _Setting:
     flag, kind = name.replace("_", "-"), _bare(field.annotation)
     about = field.description or ""
     if field.is_required():
-        about += "  [required]"
+        about += "" if optional else "  [required]"
     elif field.default not in (None, (), False):
         default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         about += f"  [default: {default}]"

@@ -15,8 +15,9 @@ from ..model.store.directory import VersionStore
 from ..model.threads import one_blas_thread
 from ..online.intake import Feed
 from ..online.learning_session import LearningOptions
-from ..online.settings import JoinSettings, LearnerSettings
+from ..online.settings import AdviceSettings, JoinSettings, LearnerSettings
 from ..stream.agent import Agent
+from ..stream.following import Following
 from ..stream.learning import LearningAgent
 from ..stream.scoring import ScoringAgent
 from ..stream.settings import KafkaSettings, RunSettings, ScoreSettings, ServiceSettings
@@ -43,6 +44,7 @@ def run(directory: str, settings: dict[str, Any]) -> None:
         feed,
         ThreadPoolExecutor(1, "refit"),
         store.folder.free_bytes,
+        AdviceSettings.among(settings),
     )
     _serve(service, lambda: LearningAgent(store, kafka, service, options))
 
@@ -50,7 +52,8 @@ def run(directory: str, settings: dict[str, Any]) -> None:
 def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:
     kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
     feed = Feed.of(service.events, service.labels, settings)
-    _serve(service, lambda: ScoringAgent(VersionStore(directory), kafka, service, feed, shared_group))
+    following = Following(VersionStore(directory), ScoringAgent.role, feed, AdviceSettings.among(settings))
+    _serve(service, lambda: ScoringAgent(following, kafka, service, feed, shared_group))
 
 
 def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:

@@ -33,6 +33,8 @@ class PredictSettings(Settings):
 
     version: PositiveInt | None = None
     """The version to use. By default the latest."""
+    explain: bool = False
+    """Add `base` and `contribution_<column>`, which add up to the log odds or the value."""
 
 
 class FeedSettings(Settings):

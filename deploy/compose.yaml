@@ -1,5 +1,5 @@
 # docker compose -f deploy/compose.yaml up --build
-# Simulated offers flow through a learner and a scorer. Grafana is at http://127.0.0.1:3000.
+# Simulated offers flow through a learner and a scorer. A server answers on 127.0.0.1:8080, and Grafana on 3000.
 name: deepgbm
 
 x-deepgbm: &deepgbm
@@ -11,6 +11,7 @@ x-deepgbm: &deepgbm
     DEEPGBM_METRICS_HOST: 0.0.0.0
     DEEPGBM_METRICS_PORT: "8000"
     DEEPGBM_LOG_FORMAT: json
+    DEEPGBM_ALERT_RATE: "0.05"
 
 x-service: &service
   <<: *deepgbm
@@ -65,6 +66,11 @@ services:
   scorer:
     <<: *service
     command: [deepgbm, score, /data/model, --predictions, offers.predictions]
+
+  server:
+    <<: *service
+    command: [deepgbm, serve, /data/model, --host, 0.0.0.0, --port, "8080", --explain, "2"]
+    ports: ["127.0.0.1:8080:8080"]
 
   prometheus:
     image: prom/prometheus:v3.5.0

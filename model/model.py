@@ -42,6 +42,7 @@ class Forecast(Rows):
     predictions: Array  # float64 [n, outputs]
     signals: Array  # float32 [n, signals, outputs]: what the correction knew, if there was one
     corrected: Array  # and the predictions with it
+    flagged: Array  # float32 [n]: the decision that was published, if there was one
 
     def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
         super().__init__(**arrays)
@@ -49,8 +50,10 @@ class Forecast(Rows):
 
     @classmethod
     def join(cls, pieces: Sequence[Any]) -> Self:
-        """Where only some were corrected, the others get NaN."""
-        fullest = max(map(vars, pieces), key=len)
+        """Where only some were corrected or decided on, the others get NaN."""
+        if len(pieces) == 1:
+            return pieces[0]
+        fullest = {name: array for piece in pieces for name, array in vars(piece).items()}
 
         def filled(piece: Self) -> Self:
             lacking = {name: array for name, array in fullest.items() if name not in vars(piece)}
@@ -63,7 +66,7 @@ class Forecast(Rows):
         """With the corrected predictions in place of the slow ones."""
         corrected = vars(self).get("corrected", self.predictions)
         predictions = np.where(np.isnan(corrected), self.predictions, corrected)
-        return Forecast(**without(self.state(), "signals", "corrected") | {"predictions": predictions})
+        return Forecast(**without(self.state(), "signals", "corrected", "flagged") | {"predictions": predictions})
 
 
 @dataclass

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
+    from .backtesting.api import BacktestResult, backtest
+    from .online_model import OnlineModel
     from .predictor import Predictor
 
-__all__ = ["Predictor"]
-__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs={"predictor": ["Predictor"]})
+__all__ = ["BacktestResult", "OnlineModel", "Predictor", "backtest"]
+__getattr__, __dir__, _ = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "backtesting.api": ["BacktestResult", "backtest"],
+        "online_model": ["OnlineModel"],
+        "predictor": ["Predictor"],
+    },
+)

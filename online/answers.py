@@ -10,6 +10,7 @@ import numpy as np
 
 from ..model.arrays import Array
 from ..model.data.schema import Schema
+from .advice import Advice, Reason
 
 Rejected = list[tuple[Any, str]]  # records, each with the reason
 
@@ -26,6 +27,21 @@ class Prediction(msgspec.Struct, omit_defaults=True, gc=False):
     model_version: int
     source: Source
     probabilities: dict[str, float] | None = None
+    decision: bool | None = None
+    threshold: float | None = None
+    reasons: list[Reason] | None = None
+
+
+class Reply(msgspec.Struct, omit_defaults=True, gc=False):
+    """A prediction for a caller, which has no place in a topic."""
+
+    id: Any
+    prediction: float | str
+    model_version: int
+    probabilities: dict[str, float] | None = None
+    decision: bool | None = None
+    threshold: float | None = None
+    reasons: list[Reason] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,17 +54,21 @@ class Answers:
     ids: Sequence[Any]
     predictions: Array
     rejected: Rejected
+    advice: Advice | None = None
 
     def only(self, wanted: Callable[[Any], bool]) -> "Answers":
         chosen = list(map(wanted, self.records))
         records, ids = (list(itertools.compress(column, chosen)) for column in (self.records, self.ids))
         predictions, rejected = self.predictions[np.array(chosen, bool)], [p for p in self.rejected if wanted(p[0])]
-        return replace(self, records=records, ids=ids, predictions=predictions, rejected=rejected)
+        advice = None if self.advice is None else self.advice[np.array(chosen, bool)]
+        return replace(self, records=records, ids=ids, predictions=predictions, rejected=rejected, advice=advice)
 
     @staticmethod
     def join(pieces: Sequence["Answers"]) -> "Answers":
+        advice = [piece.advice for piece in pieces if piece.advice]
         return replace(
             pieces[0],
+            advice=Advice.join(advice) if advice else None,
             records=[record for piece in pieces for record in piece.records],
             ids=[name for piece in pieces for name in piece.ids],
             predictions=np.concatenate([piece.predictions for piece in pieces]),
@@ -56,11 +76,22 @@ class Answers:
         )
 
     def messages(self) -> list[Prediction]:
-        records, predicted, classes = self.records, self.predictions, self.schema.classes
-        if self.schema.task == "multiclass":
-            answers = [classes[index] for index in predicted.argmax(axis=1).tolist()]
-            shares = [dict(zip(classes, row, strict=True)) for row in predicted.tolist()]
-        else:
-            answers, shares = predicted[:, 0].tolist(), [None] * len(records)
-        sources = [Source(record.topic, record.partition, record.offset) for record in records]
-        return list(map(Prediction, self.ids, answers, [self.version] * len(records), sources, shares))
+        answers, *extras = columns_of(self.schema, self.predictions, self.advice)
+        sources = [Source(record.topic, record.partition, record.offset) for record in self.records]
+        return list(map(Prediction, self.ids, answers, itertools.repeat(self.version), sources, *extras))
+
+
+def columns_of(schema: Schema, predictions: Array, advice: Advice | None) -> list[list[Any]]:
+    """The field `prediction` of each message, and then the fields from `probabilities` on."""
+    nothing = [None] * len(predictions)
+    if schema.task == "multiclass":
+        answers = [schema.classes[index] for index in predictions.argmax(axis=1).tolist()]
+        columns = [answers, [dict(zip(schema.classes, row, strict=True)) for row in predictions.tolist()]]
+    else:
+        columns = [predictions[:, 0].tolist(), nothing]
+    if not advice:
+        return columns
+    decisions = (
+        [nothing] * 2 if np.isnan(advice.thresholds[0]) else [advice.flagged.tolist(), advice.thresholds.tolist()]
+    )
+    return [*columns, *decisions, advice.reasons.tolist()]

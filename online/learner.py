@@ -20,6 +20,7 @@ from ..model.rare_history import history_for
 from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..model.store.version import Header, Version
+from .advice import Advice, Adviser
 from .contest import Contest
 from .guard import Guard
 from .records import Sources
@@ -58,6 +59,7 @@ class Learner:
         changes: OnlineSettings | None = None,
         executor: Executor | None = None,
         pinned: Model | None = None,
+        adviser: Adviser | None = None,
     ) -> None:
         """`changes` override the version's online settings. Refits run on `executor`, or else in line."""
         header, arrays = version.header, version.arrays
@@ -69,7 +71,8 @@ class Learner:
         self.progress = progress = copy.deepcopy(header.progress)
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
         progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
-        self._pinned = pinned
+        self.pinned, self._adviser = pinned, adviser
+        self._advice: list[Advice] = []
         self.recent: Recent[Forecast] = Recent(self.settings.score_window)
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(history_for(model.task, model.settings, section(arrays, "history")), executor)
@@ -95,9 +98,36 @@ class Learner:
         if self._correction and not self.progress.paused:
             self._correction.correct(self.model, forecast, self._weights.bounded(rows.weights) if prompt else None)
             predictions = forecast.corrected
-        return forecast, self._pinned.predictions(rows) if self._pinned else self.guard.choose(
-            rows, predictions, prompt
-        )
+        published = self.pinned.predictions(rows) if self.pinned else self.guard.choose(rows, predictions, prompt)
+        if self._adviser:
+            self._advise(self._adviser, forecast, predictions, published)
+        return forecast, published
+
+    def _advise(self, adviser: Adviser, forecast: Forecast, live: Array, published: Array) -> None:
+        """Now, since the reasons must come from the weights that made the prediction."""
+        self._advice.append(advice := adviser.decide(published))
+        if adviser.settings.decides:
+            forecast.flagged = advice.flagged.astype(np.float32)
+        wanted = adviser.wanting_reasons(advice)
+        if published is not live and not self.pinned and self.guard.good:
+            stood_in = (published != live).any(axis=1)
+            adviser.explain(advice, wanted & stood_in, self.guard.good.aged(), forecast, published)
+            wanted &= ~stood_in
+        adviser.explain(advice, wanted, self.pinned or self.model, forecast, published)
+
+    def collect_advice(self) -> Advice | None:
+        """For the events that were predicted since the last call."""
+        advice, self._advice = self._advice, []
+        return Advice.join(advice) if advice else None
+
+    def preview(self, rows: Rows) -> Array:
+        """What `predict` would publish for rows that have their remembered values. It changes nothing."""
+        if self.pinned:
+            return self.pinned.predictions(rows)
+        forecast = self.model.predict(rows)
+        if self._correction and not self.progress.paused:
+            return self.guard.choose(rows, self._correction.preview(self.model, forecast), False)
+        return self.guard.choose(rows, forecast.predictions, False)
 
     def warm_up(self) -> None:
         """Compile the inner loops that the model's own warm-up does not reach."""
@@ -161,6 +191,8 @@ class Learner:
         batch, sources = self._joined_pending()
         self._pending, self._pending_since, progress.pending = [], None, 0
         self.recent.add(batch.as_answered())
+        if self._adviser and "flagged" in vars(batch):
+            self._adviser.note_labels(batch.flagged, batch.labels)
         if progress.paused:
             outcomes["paused"] += len(batch)
             return
@@ -240,7 +272,7 @@ class Learner:
         return self.guard.passing and not self.progress.join.failing
 
     def vitals(self) -> Vitals:
-        return Vitals(self.model, self._pinned, self.recent.latest(), self.guard.passing, self.guard.loss_ratio)
+        return Vitals(self.model, self.pinned, self.recent.latest(), self.guard.passing, self.guard.loss_ratio)
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
@@ -269,6 +301,7 @@ class Learner:
         """Arrays that are never changed in place."""
         arrays = nest(guard=self.guard.state(), weights=self._weights.state())
         arrays |= nest(units=self._units.state() if self._units else {})
+        arrays |= nest(advice=self._adviser.state() if self._adviser else {})
         if self._pending:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))

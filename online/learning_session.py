@@ -18,6 +18,7 @@ from ..model.errors import DeepGBMError
 from ..model.model import Forecast, Model
 from ..model.settings import OnlineSettings
 from ..model.store.version import Capture, Header, JoinCounts, Logs, Version
+from .advice import Adviser
 from .answers import Answers, Rejected
 from .events import Events
 from .intake import Feed
@@ -26,7 +27,7 @@ from .join.stamps import NO_ID, Stamps
 from .learner import Learner, Vitals
 from .records import Record, Sources
 from .session import Session
-from .settings import JoinSettings, LearnerSettings
+from .settings import AdviceSettings, JoinSettings, LearnerSettings
 from .window import Recent
 
 _SLICE = 512  # records; within a slice, labels are learned after all its events are predicted
@@ -40,6 +41,7 @@ class LearningOptions:
     feed: Feed = field(default_factory=Feed)
     executor: Executor | None = None  # refits run on it, or else in line
     free_bytes: Callable[[], int] | None = None  # the room for waiting events, if they go to a disk
+    advice: AdviceSettings = field(default_factory=AdviceSettings)
 
     @property
     def lateness(self) -> float:
@@ -58,9 +60,11 @@ class LearningSession(Session):
     ) -> None:
         """`earlier` is the session that `version` was made from. It hands over its index of waiting events."""
         options, header = options or LearningOptions(), version.header
-        self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned)
+        advice = options.advice
+        adviser = Adviser(advice, header.origin.schema, section(version.arrays, "advice")) if advice.given else None
+        self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned, adviser)
         self.progress = progress = learner.progress
-        super().__init__(learner.model, progress.pinned or header.version, learner.memory, options.feed)
+        super().__init__(learner.model, progress.pinned or header.version, learner.memory, options.feed, adviser)
         self.outcomes, self._label_topic, schema = progress.outcomes, options.feed.label_topic, self.schema
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
@@ -105,6 +109,14 @@ class LearningSession(Session):
             answers.rejected.extend(self._take_labels(labels, clock))
             pieces.append(answers)
         return Answers.join(pieces)
+
+    @property
+    def answering(self) -> Model:
+        """The pinned model, or else the live one."""
+        return self._learner.pinned or self.model
+
+    def predict(self, rows: Rows) -> Array:
+        return self._learner.preview(self.recall(rows))
 
     def take_rows(self, rows: Rows, sources: Sources) -> Array:
         """Each row's label is known before the next row is predicted."""
@@ -207,7 +219,8 @@ class LearningSession(Session):
 
     def _answers(self, events: Events, predictions: Array) -> Answers:
         rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
-        return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected)
+        advice = self._learner.collect_advice()
+        return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected, advice)
 
     def _take_events(self, events: Events, clock: float) -> Answers:
         if not events.records:

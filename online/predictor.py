@@ -1,7 +1,9 @@
 """Predictions for a table from a saved version."""
 
 import os
+import tempfile
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,9 @@ from ..bootstrap.tables.survey import Clock, Survey
 from ..bootstrap.tables.table import Table
 from ..model.arrays import Array, section
 from ..model.data.names import UnknownKeys
-from ..model.data.schema import Schema
+from ..model.data.schema import Rows, Schema
+from ..model.decoding import RowDecoder
+from ..model.explanation import Explainer, scores_of
 from ..model.memory import memory_of
 from ..model.model import Model
 from ..model.store.directory import VersionStore
@@ -34,39 +38,60 @@ class Predictor:
         )
         self._session = Session(model, self.version, self._memory)
 
-    def predict(self, table: TableSource, **settings: Any) -> pl.DataFrame:
+    def predict(self, table: TableSource, *, explain: bool = False, **settings: Any) -> pl.DataFrame:
         """One row for each of `table`'s, in its order. `settings` are `separator` and the like.
 
         The column `prediction` is the positive class's probability, the value, or the class's name. A
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
         A model with keys counts the rows in time order, as if they came after the version's events.
-        """
-        return self._predict(read_table(table, TableSettings.parse(settings), self._session.schema.columns))
 
-    def _predict(self, table: Table) -> pl.DataFrame:
+        `explain` adds `base` and `contribution_<column>`, which add up to the log odds or the value.
+        """
+        return self._predict(read_table(table, TableSettings.parse(settings), self._session.schema.columns), explain)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._session.schema)
+
+    def _predict(self, table: Table, explain: bool) -> pl.DataFrame:
         schema = self._session.schema
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
             self._unknown.note(name for name in table.frame.columns if name not in schema.columns)
-        return prediction_frame(schema, table, self._session.predict(table.rows(schema, labelled=False)))
+        return self._frame(table, self._session.recall(table.rows(schema, labelled=False)), explain)
+
+    def _frame(self, table: Table, rows: Rows, explain: bool) -> pl.DataFrame:
+        model = self._session.model
+        frame = prediction_frame(model.schema, table, predictions := model.predictions(rows))
+        return frame.hstack(contribution_frame(self._explainer, model, rows, predictions)) if explain else frame
 
 
-def predict_pieces(predictor: Predictor, table: TableSource, settings: TableSettings) -> Iterator[pl.DataFrame]:
+def predict_pieces(
+    predictor: Predictor, table: TableSource, settings: TableSettings, explain: bool = False
+) -> Iterator[pl.DataFrame]:
     """As `predict`, in bounded memory. It uses `predictor` up."""
     session, memory, schema = predictor._session, predictor._memory, predictor._session.schema
     source = Source(table, settings, schema.columns)
     clock = Clock(schema.time, "the model", schema.time_format or "seconds") if memory and schema.time else None
     if (survey := Survey.of(source, clock)).is_whole:
-        yield predictor._predict(survey.sample)
+        yield predictor._predict(survey.sample, explain)
     elif not memory:
-        yield from map(predictor._predict, survey.in_time_order())
+        yield from (predictor._predict(piece, explain) for piece in survey.in_time_order())
     else:
-        predictions, own = np.empty((survey.rows, session.model.task.outputs)), memory.no_own_events()
-        for piece in survey.in_time_order():
-            predictions[piece.places] = session.model.predictions(
-                memory.recall(piece.rows(schema, labelled=False), own)
-            )
-        for piece in source.pieces():
-            yield prediction_frame(schema, piece.with_all_of(survey.sample), predictions[piece.places])
+        with tempfile.TemporaryFile() as file:
+            width = RowDecoder(schema).blank(1).remembered.shape[1]
+            remembered = np.memmap(file, np.float32, "w+", shape=(survey.rows, width))
+            for piece in survey.in_time_order():
+                remembered[piece.places] = session.recall(piece.rows(schema, labelled=False), counting=True).remembered
+            for piece in (piece.with_all_of(survey.sample) for piece in source.pieces()):
+                rows = piece.rows(schema, labelled=False).replace(remembered=np.asarray(remembered[piece.places]))
+                yield predictor._frame(piece, rows, explain)
+
+
+def contribution_frame(explainer: Explainer, model: Model, rows: Rows, predictions: Array) -> pl.DataFrame:
+    amounts = explainer.contributions(model, rows, predictions)
+    base = scores_of(model, predictions, predictions.argmax(axis=1)) - amounts.sum(axis=1)
+    by_column = zip(explainer.columns, amounts.T, strict=True)
+    return pl.DataFrame({"base": base} | {f"contribution_{name}": own for name, own in by_column})
 
 
 def prediction_frame(schema: Schema, table: Table, predictions: Array) -> pl.DataFrame:

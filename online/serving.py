@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _MISSED_BEATS = 5  # after which the live model counts as stale
 _SHORTEST_PATIENCE = 5.0
+_OUTRUN = 1024  # events learned for each delta, from which its recent statistics are stale on arrival
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Follower:
         self._loaded: Loaded | None = None  # the version that was last read
         self._served_number = 0  # or 0 while `current` is not a version as it was saved
         self._live: Loaded | None = None  # it stands at the step from which its next delta leads on
+        self._outrun = False
         self._dead_end = 0  # the version from which the deltas could not be followed
         self._head: deltas.Head | None = None
         self._fresh_until = -math.inf
@@ -133,8 +135,12 @@ class Follower:
             header, arrays, step = replace(header, model=delta.model), applied(arrays, delta.changes), delta.step
         if not self._live:
             log.info("following the learner's deltas")
-        if not self._live or step > start.step:
-            self.current, self._served_number = Served(self.current.header, *_restored(header.model, arrays)), 0
+        pace = header.model["counts"]["clock"] - start.version.header.model["counts"]["clock"]
+        outrun = self.live and pace >= _OUTRUN * max(step - start.step, 1)
+        if not self._live or step > start.step or outrun != self._outrun:
+            model, memory = _restored(header.model, arrays)
+            self.current = Served(self.current.header, model.for_serving() if outrun else model, memory)
+            self._served_number, self._outrun = 0, outrun
         self._live = Loaded(Version(header, arrays), head.writer, step)
         return True
 

@@ -36,6 +36,31 @@ class JoinSettings(Settings):
     """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
 
 
+class AdviceSettings(Settings):
+    """Decisions and reasons"""
+
+    threshold: float | None = None
+    """Add `decision`, which is true where the prediction is at least this."""
+    alert_rate: Annotated[float, Field(ge=0.0001, le=0.9999)] | None = None
+    """Add `decision`, and move the threshold so that it is true for this share of the events, such as 0.01."""
+    explain: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Add `reasons`: this many columns that moved the score most. On a topic with decisions, for flagged events."""
+
+    @model_validator(mode="after")
+    def _one_way_to_decide(self) -> Self:
+        if self.threshold is not None and self.alert_rate:
+            raise ValueError("give --threshold or --alert-rate, and not both")
+        return self
+
+    @property
+    def decides(self) -> bool:
+        return self.threshold is not None or bool(self.alert_rate)
+
+    @property
+    def given(self) -> bool:
+        return self.decides or bool(self.explain)
+
+
 class RegistrySettings(Settings):
     """Schema registry"""
 

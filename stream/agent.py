@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import signal
-import time
 from collections.abc import AsyncIterable, Coroutine, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -161,22 +160,13 @@ class Agent:
             self._loop.add_signal_handler(number, self._stopping.set)
         self.spawn(self._start())
         self.spawn(self._finish_when_told())
-        self.spawn(self._beat())
+        self.spawn(self.monitor.beat(self._give_up_if_stuck))
         await self._failure
 
-    async def _beat(self) -> None:
-        stalls = {}
-        while True:
-            self.monitor.heartbeat = time.monotonic()
-            stalls, told = self.health.stalls(), stalls
-            for cause in stalls.keys() - told.keys():
-                log.warning("stalled (%s): %s", cause, stalls[cause])
-            if told and not stalls:
-                log.info("no longer stalled")
-            lasting = self.health.stalls(self.kafka.broker_timeout)
-            if stuck := lasting.get("publish") or lasting.get("commit"):
-                raise BrokerError(f"gave up after --broker-timeout: {next(iter(stalls.values()), stuck)}")
-            await asyncio.sleep(1)
+    def _give_up_if_stuck(self) -> None:
+        lasting = self.health.stalls(self.kafka.broker_timeout)
+        if stuck := lasting.get("publish") or lasting.get("commit"):
+            raise BrokerError(f"gave up after --broker-timeout: {next(iter(self.health.stalls().values()), stuck)}")
 
     async def _start(self) -> None:
         self.app.reader = await self.begin()

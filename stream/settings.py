@@ -35,6 +35,7 @@ def _check_format(name: str) -> str:
 
 
 Topic = Annotated[str, AfterValidator(check_topic_name)]
+Port = Annotated[int, Field(ge=1, le=65535)]
 Start = Annotated[str, AfterValidator(_check_start)]
 
 
@@ -110,7 +111,22 @@ class KafkaSettings(Settings):
         return context
 
 
-class ServiceSettings(Settings):
+class ProcessSettings(Settings):
+    """What every command that runs until it is stopped shares."""
+
+    metrics_port: Port | None = None
+    """Serve /metrics, /healthz, /readyz and /livez on this port."""
+    metrics_host: str = "127.0.0.1"
+    """The address that those routes listen on."""
+    stall_seconds: Annotated[Duration, Field(ge=1)] = 30.0
+    """How long Kafka or the model directory may hold up the work before /healthz answers 503."""
+    stop_seconds: Annotated[Duration, Field(gt=0)] = 25.0
+    """How long it may take to finish after SIGTERM. Keep it below the deployment's grace period."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object on each line."""
+
+
+class ServiceSettings(ProcessSettings):
     """What a learner and a scorer share."""
 
     events: Topic
@@ -129,16 +145,6 @@ class ServiceSettings(Settings):
     """The consumer group that records what has been published. By default it comes from the model's id."""
     accept_gap: bool = False
     """Go on if retention has deleted unread records, a topic was made anew, or records are damaged on disk."""
-    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """Serve /metrics, /healthz, /readyz and /livez on this port."""
-    metrics_host: str = "127.0.0.1"
-    """The address that those routes listen on."""
-    stall_seconds: Annotated[Duration, Field(ge=1)] = 30.0
-    """How long Kafka or the model directory may hold up the work before /healthz and /readyz answer 503."""
-    stop_seconds: Annotated[Duration, Field(gt=0)] = 25.0
-    """How long it may take to finish after SIGTERM. Keep it below the deployment's grace period."""
-    log_format: Literal["text", "json"] = "text"
-    """json writes one object on each line."""
 
     _DEAD_LETTER_SUFFIX: ClassVar[str] = "dead-letters"
 
@@ -223,3 +229,31 @@ class ScoreSettings(ServiceSettings):
     """How often to look for a newly promoted version."""
 
     _DEAD_LETTER_SUFFIX: ClassVar[str] = "scorer-dead-letters"
+
+
+class ServeSettings(ProcessSettings):
+    """Serving"""
+
+    port: Port
+    """The port to listen on."""
+    host: str = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 is every one."""
+    token: SecretStr | None = None
+    """Callers must send it as a bearer token. Better given as DEEPGBM_TOKEN: other users can see a command line."""
+    events: Topic | None = None
+    """Also publish each event to this topic, so that the learner can join its label. It needs --broker."""
+    outbox_megabytes: PositiveInt = 64
+    """Most events that are held while Kafka is away. Later ones are answered, counted and not published."""
+    max_body_megabytes: Annotated[float, Field(gt=0, le=1024)] = 4
+    """The largest request."""
+    max_requests: PositiveInt = 256
+    """Most requests in hand. A further one gets a 503 at once."""
+    reload_seconds: Annotated[Duration, Field(gt=0)] = 1.0
+    """How often to look for a newly promoted version."""
+
+    @field_validator("token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        if token is not None and not re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()):
+            raise ValueError("it is empty, or has characters that a header cannot carry")
+        return token

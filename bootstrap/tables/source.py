@@ -16,6 +16,7 @@ from ..settings import TableSettings
 from . import locations, objects
 from .captured import METADATA_KEY, Captured
 from .files import read_file
+from .pandas_frames import from_pandas, is_pandas
 from .table import Table
 
 TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any]
@@ -99,7 +100,7 @@ class Source:
 
 def _frame_of(source: Any) -> pl.DataFrame:
     try:
-        return pl.DataFrame(source, strict=False)
+        return from_pandas(source) if is_pandas(source) else pl.DataFrame(source, strict=False)
     except (TypeError, pl.exceptions.PolarsError) as error:
         raise DeepGBMError(f"cannot make a table of this {type(source).__name__}: {error}") from None
 

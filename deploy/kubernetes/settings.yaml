@@ -1,4 +1,4 @@
-# Put AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any DEEPGBM_SASL_PASSWORD in a Secret named deepgbm.
+# Put AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, DEEPGBM_TOKEN and any DEEPGBM_SASL_PASSWORD in a Secret named deepgbm.
 apiVersion: v1
 kind: ConfigMap
 metadata: { name: deepgbm }

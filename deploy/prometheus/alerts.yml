@@ -10,7 +10,7 @@ groups:
         for: 2m
         labels: { severity: page }
         annotations:
-          summary: "A learner or scorer does not answer."
+          summary: "A learner, scorer or server does not answer."
           runbook: docs/runbook.md#deepgbmdown
       - alert: DeepGBMStalled
         expr: >-
@@ -105,3 +105,26 @@ groups:
         annotations:
           summary: "A busy scorer's version is over an hour old."
           runbook: docs/runbook.md#deepgbmscorerstale
+      - alert: DeepGBMServerRefusing
+        expr: >-
+          sum without (status) (rate(deepgbm_requests_total{status=~"5.."}[5m])) > 0.01 * sum without (status) (rate(deepgbm_requests_total[5m]))
+        for: 2m
+        labels: { severity: page }
+        annotations:
+          summary: "More than 1% of a server's requests fail or are refused for load."
+          runbook: docs/runbook.md#deepgbmserverrefusing
+      - alert: DeepGBMServerSlow
+        expr: >-
+          histogram_quantile(0.99, rate(deepgbm_request_seconds_bucket[5m])) > 0.1
+        for: 10m
+        labels: { severity: warn }
+        annotations:
+          summary: "A server's p99 delay is over 100 ms."
+          runbook: docs/runbook.md#deepgbmserverslow
+      - alert: DeepGBMServedEventsDropped
+        expr: >-
+          increase(deepgbm_outbox_events_total{outcome="dropped"}[10m]) > 0
+        labels: { severity: page }
+        annotations:
+          summary: "A server answers events that it cannot publish."
+          runbook: docs/runbook.md#deepgbmservedeventsdropped

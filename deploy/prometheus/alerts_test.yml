@@ -25,6 +25,12 @@ tests:
       - { series: 'deepgbm_join_failing', values: 0x120 }
       - { series: 'deepgbm_model_version_age_seconds{job="scorers"}', values: 30x120 }
       - { series: 'deepgbm_prediction_latency_seconds_count{job="scorers"}', values: 0+1000x120 }
+      - { series: 'deepgbm_requests_total{status="200"}', values: 0+1000x120 }
+      - { series: 'deepgbm_requests_total{status="503"}', values: 0+1x120 }
+      - { series: 'deepgbm_request_seconds_bucket{le="0.1"}', values: 0+1000x120 }
+      - { series: 'deepgbm_request_seconds_bucket{le="1.0"}', values: 0+1000x120 }
+      - { series: 'deepgbm_request_seconds_bucket{le="+Inf"}', values: 0+1000x120 }
+      - { series: 'deepgbm_outbox_events_total{outcome="dropped"}', values: 0x120 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 2h
@@ -51,6 +57,12 @@ tests:
       - { series: 'deepgbm_join_failing', values: 1x120 }
       - { series: 'deepgbm_model_version_age_seconds{job="scorers"}', values: 0+60x120 }
       - { series: 'deepgbm_prediction_latency_seconds_count{job="scorers"}', values: 0+1000x120 }
+      - { series: 'deepgbm_requests_total{status="200"}', values: 0+1000x120 }
+      - { series: 'deepgbm_requests_total{status="503"}', values: 0+50x120 }
+      - { series: 'deepgbm_request_seconds_bucket{le="0.1"}', values: 0+900x120 }
+      - { series: 'deepgbm_request_seconds_bucket{le="1.0"}', values: 0+1000x120 }
+      - { series: 'deepgbm_request_seconds_bucket{le="+Inf"}', values: 0+1000x120 }
+      - { series: 'deepgbm_outbox_events_total{outcome="dropped"}', values: 0+5x120 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 2h
@@ -68,6 +80,9 @@ tests:
           - { labels: '{alertname="DeepGBMEventsEvicted"}', value: 1 }
           - { labels: '{alertname="DeepGBMJoinFailing"}', value: 1 }
           - { labels: '{alertname="DeepGBMScorerStale"}', value: 1 }
+          - { labels: '{alertname="DeepGBMServerRefusing"}', value: 1 }
+          - { labels: '{alertname="DeepGBMServerSlow"}', value: 1 }
+          - { labels: '{alertname="DeepGBMServedEventsDropped"}', value: 1 }
   - name: each cause of a stall fires within two minutes
     interval: 1m
     input_series:

@@ -7,3 +7,5 @@ scrape_configs:
     static_configs: [{ targets: ["learner:8000"] }]
   - job_name: deepgbm-scorer
     dns_sd_configs: [{ names: [scorer], type: A, port: 8000 }] # finds every replica
+  - job_name: deepgbm-server
+    dns_sd_configs: [{ names: [server], type: A, port: 8000 }]

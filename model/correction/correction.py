@@ -52,6 +52,13 @@ class Correction:
         forecast.signals[:, SLOW] = model.slow_scores(forecast)
         forecast.corrected = model.task.predictions(self._run(model, forecast, weights, arriving=True))
 
+    def preview(self, model: Model, forecast: Forecast) -> Array:
+        """The corrected predictions, without counting the events."""
+        idle = self._signals.counts[IDLE]
+        self.correct(model, forecast)
+        self._signals.counts[IDLE] = idle
+        return forecast.corrected
+
     def learn(self, model: Model, forecast: Forecast, weights: Array) -> None:
         """Labels that have come some time after their events were corrected."""
         if "signals" in vars(forecast):

@@ -64,6 +64,11 @@ class Encoder:
         return schema.by_kind.get(cls.kind)
 
     @classmethod
+    def subjects(cls, schema: Schema) -> tuple[str, ...]:
+        """For each of `columns`, the name under which it is given as a reason. Several may share one."""
+        return cls.columns(schema) or ()
+
+    @classmethod
     def reader(cls, schema: Schema) -> Reader:
         raise NotImplementedError
 

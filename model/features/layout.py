@@ -12,9 +12,11 @@ from ..changes import Touched
 from ..data.schema import Rows
 from . import encoders_of
 from .encoder import Encoder, Feature, Lesson
+from .numbers import Numbers
 from .slots import SlotTables
 
 _MOST_SAMPLED = 100_000
+_KEPT_ROWS = 31
 E = TypeVar("E", bound=Encoder)
 
 
@@ -33,6 +35,7 @@ class Layout:
         self.recent = np.array([feature.recent for feature in self.features], bool)
         self.table_shares = state.get("table_shares", np.zeros(0))  # of the table that the model was made from
         self.table_variety = state.get("table_variety", np.zeros(0))  # how many values recurred there in each field
+        self._schema, self._sample = blueprint.schema, section(state, "sample")
 
     @classmethod
     def fit(cls, blueprint: Blueprint, rows: Rows) -> "Layout":
@@ -44,7 +47,20 @@ class Layout:
         layout.table_shares = np.array(list(layout.shares(sample).values()))
         keys = layout.keys(sample, layout.slots(sample))
         layout.table_variety = np.array([(np.unique(own, return_counts=True)[1] > 2).sum() for own in keys.T])
+        layout._keep_sample(rows[len(rows) // 2 :])  # by then the memory of keys has filled
         return layout
+
+    def _keep_sample(self, rows: Rows) -> None:
+        chosen = np.random.default_rng(0).choice(len(rows), _KEPT_ROWS, replace=len(rows) < _KEPT_ROWS)
+        self._sample = {encoder.array: getattr(rows, encoder.array)[chosen] for encoder in self._encoders}
+
+    def sample(self) -> State:
+        """The encoders' arrays for a few ordinary rows. A model in format 1 has only medians, until it learns."""
+        if self._sample:
+            return self._sample
+        blank = {e.array: e.reader(self._schema)(1, lambda name: [None], {}) for e in self._encoders}
+        blank[Numbers.array][0] = self.locate(Numbers)[0].medians()
+        return blank
 
     @property
     def id_count(self) -> int:
@@ -53,7 +69,7 @@ class Layout:
     def state(self) -> State:
         own = {encoder.kind: encoder.state() for encoder in self._encoders}
         of_table = {"table_shares": self.table_shares, "table_variety": self.table_variety}
-        return nest(tables=self.tables.state(), **own) | of_table
+        return nest(tables=self.tables.state(), sample=self._sample, **own) | of_table
 
     def touched(self) -> dict[str, Touched]:
         own = {encoder.kind: encoder.touched() for encoder in self._encoders}
@@ -87,6 +103,8 @@ class Layout:
     def learn(self, lesson: Lesson) -> None:
         """It may evict ids, so slots from before it no longer hold."""
         self.tables.touched.add(lesson.slots)
+        if not self._sample and len(lesson.rows) >= _KEPT_ROWS:
+            self._keep_sample(lesson.rows)
         for encoder, span in self._spans:
             encoder.learn(lesson, lesson.slots[:, span])
 

@@ -25,6 +25,10 @@ class Remembered(Encoder):
         return tuple(map(str, _names(schema))) or None
 
     @classmethod
+    def subjects(cls, schema: Schema) -> tuple[str, ...]:
+        return tuple(name.subject for name in _names(schema))
+
+    @classmethod
     def reader(cls, schema: Schema) -> Reader:
         """The values are missing until the rows have been through a `Memory`."""
         width = len(_names(schema))

@@ -44,6 +44,15 @@ class Lease:
             self._seen = holder, time.monotonic()
         return time.monotonic() - self._seen[1] > holder.seconds
 
+    def becomes_free(self) -> bool:
+        """Waits until it is free, or until its holder shows that it lives."""
+        first = self._read()
+        while not self.is_free():
+            if self._read() != first:
+                return self.is_free()
+            time.sleep(0.1)
+        return True
+
     def renew(self) -> None:
         self._own.renewals += 1
         with self._store.doing("renew the lease in"):

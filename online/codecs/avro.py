@@ -118,4 +118,7 @@ def _prediction_schema(multiclass: bool) -> dict[str, Any]:
         model_version="long",
         source=record("Source", topic="string", partition="int", offset="long"),
         probabilities=["null", {"type": "map", "values": "double"}],
+        decision=["null", "boolean"],
+        threshold=["null", "double"],
+        reasons=["null", {"type": "array", "items": record("Reason", column="string", contribution="double")}],
     )

@@ -38,11 +38,18 @@ message Prediction {
     int32 partition = 2;
     int64 offset = 3;
   }
+  message Reason {
+    string column = 1;
+    double contribution = 2;
+  }
   optional string id = 1;
   %s prediction = 2;
   int64 model_version = 3;
   Source source = 4;
   map<string, double> probabilities = 5;
+  optional bool decision = 6;
+  optional double threshold = 7;
+  repeated Reason reasons = 8;
 }
 """
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer, TopicPartition
@@ -18,6 +18,7 @@ from .cluster import Partition, TopicRules
 from .producer import patient_producer
 
 _BATCH_BYTES = 512 * 1024  # a larger record travels alone
+_STOP_SECONDS = 5.0
 _TRANSACTION_SECONDS = 60.0, 900.0  # the clients' default, and the most that brokers allow by default
 
 
@@ -58,6 +59,13 @@ class Publisher:
         for topic in self.rules:
             self._producer.client.add_topic(topic)
         await self._producer.start()
+
+    async def abandon(self) -> None:
+        """After an error, for a process that goes on with another publisher."""
+        for partition in self._on_their_way:
+            self._health.note("publish", None, partition)
+        with suppress(KafkaError, TimeoutError):
+            await asyncio.wait_for(self._producer.stop(), _STOP_SECONDS)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:

@@ -14,7 +14,7 @@ from ...online.drift import feature_drift
 from ...online.learner import Vitals
 from ...online.learning_session import LearningSession
 from ..checkpointer import Checkpointer
-from .metrics import by_label, version_metrics
+from .metrics import by_label, decision_metrics, version_metrics
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class LearnerMetrics:
         session, saved = self._session(), self._claim.saved
         vitals, progress = session.vitals(), session.progress
         yield from version_metrics(saved)
+        yield from decision_metrics(session.adviser)
         yield by_label(
             CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
         )

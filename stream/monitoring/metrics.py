@@ -1,17 +1,23 @@
 """The Prometheus metrics that a learner and a scorer share."""
 
 import asyncio
+import bisect
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from ...model.arrays import Array
 from ...model.store.version import Header
-from ..kafka.reader import Batch
+from ...online.advice import Adviser
 
-_LATENCY_BOUNDS = np.array([0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, np.inf])
+if TYPE_CHECKING:
+    from ..kafka.reader import Batch
+
+_LATENCY_BOUNDS = 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600
 
 
 def by_label(
@@ -31,16 +37,53 @@ def version_metrics(header: Header) -> Iterator[Metric]:
     yield GaugeMetricFamily("deepgbm_model_version_age_seconds", "Time since that version was written.", age)
 
 
+def decision_metrics(adviser: Adviser | None) -> Iterator[Metric]:
+    if adviser and adviser.settings.decides:
+        yield by_label(CounterMetricFamily, "deepgbm_decisions", "Decisions made.", "decision", adviser.decisions)
+        if adviser.threshold is not None:
+            yield GaugeMetricFamily("deepgbm_threshold", "The threshold of the latest decision.", adviser.threshold)
+        if any((outcomes := adviser.outcomes).values()):
+            about = "Decisions whose labels have come, by how they turned out."
+            yield by_label(CounterMetricFamily, "deepgbm_labelled_decisions", about, "outcome", outcomes)
+        for name, value in adviser.rolling.items():
+            yield by_label(
+                GaugeMetricFamily,
+                f"deepgbm_rolling_{name}",
+                f"{name} of the latest decisions.",
+                "model",
+                {"live": value},
+            )
+
+
+class Histogram:
+    def __init__(self, name: str, about: str, bounds: Sequence[float]) -> None:
+        self._name, self._about, self._bounds = name, about, [*bounds, math.inf]
+        self._counts, self._sum = np.zeros(len(self._bounds), int), 0.0
+
+    def add(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_all(self, values: Array) -> None:
+        self._counts += np.bincount(np.searchsorted(self._bounds, values), minlength=len(self._bounds))
+        self._sum += float(values.sum())
+
+    def metric(self) -> Metric:
+        bounds = [*(str(float(bound)) for bound in self._bounds[:-1]), "+Inf"]
+        buckets = list(zip(bounds, self._counts.cumsum().tolist(), strict=True))
+        return HistogramMetricFamily(self._name, self._about, buckets, self._sum)
+
+
 class Traffic:
     """Lag and latency. Latency is measured only if `observed`."""
 
     def __init__(self, observed: bool) -> None:
         self._observed = observed
         self._lag: dict[str, int] = {}
-        self._latency_counts = np.zeros(len(_LATENCY_BOUNDS), int)
-        self._latency_sum = 0.0
+        about = "From an event's timestamp to the broker's acknowledgement of its prediction."
+        self._latency = Histogram("deepgbm_prediction_latency_seconds", about, _LATENCY_BOUNDS)
 
-    def note_lag(self, batch: Batch) -> None:
+    def note_lag(self, batch: "Batch") -> None:
         lag: dict[str, int] = {}
         for partition, end in batch.ends.items():
             lag[partition[0]] = lag.get(partition[0], 0) + max(0, end - batch.offsets.get(partition, end))
@@ -50,20 +93,8 @@ class Traffic:
         if not (self._observed and acknowledgements):
             return
         sent = np.array([record.timestamp or 0 for record in records]) / 1000
-
-        def acknowledged(_: object) -> None:
-            delays = np.maximum(time.time() - sent, 0)
-            self._latency_counts += np.bincount(_LATENCY_BOUNDS.searchsorted(delays), minlength=len(_LATENCY_BOUNDS))
-            self._latency_sum += float(delays.sum())
-
-        acknowledgements[-1].add_done_callback(acknowledged)
+        acknowledgements[-1].add_done_callback(lambda _: self._latency.add_all(np.maximum(time.time() - sent, 0)))
 
     def collect(self) -> Iterator[Metric]:
         yield by_label(GaugeMetricFamily, "deepgbm_lag_records", "Offsets not yet handled.", "topic", self._lag)
-        bounds = ["+Inf" if np.isinf(bound) else str(bound) for bound in _LATENCY_BOUNDS]
-        yield HistogramMetricFamily(
-            "deepgbm_prediction_latency_seconds",
-            "From an event's timestamp to the broker's acknowledgement of its prediction.",
-            list(zip(bounds, self._latency_counts.cumsum().tolist(), strict=True)),
-            self._latency_sum,
-        )
+        yield self._latency.metric()

@@ -1,5 +1,7 @@
 """The HTTP routes of an agent: /metrics, /healthz, /readyz and /livez."""
 
+import asyncio
+import logging
 import socket
 import threading
 import time
@@ -15,6 +17,8 @@ from ...model.errors import DeepGBMError
 from .health import CAUSES, Health
 from .metrics import by_label
 
+log = logging.getLogger(__name__)
+PROBES = "/healthz", "/readyz", "/livez"
 _WEDGED_SECONDS = 120.0
 
 
@@ -30,11 +34,13 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 class Monitor:
-    def __init__(self, role: str, health: Health, obstacle: Callable[[], str | None]) -> None:
+    def __init__(
+        self, role: str, health: Health, obstacle: Callable[[], str | None], stalls_stop_work: bool = True
+    ) -> None:
         """`obstacle` says why an agent that has not stalled is not ready, if it is not."""
         self._role, self._health, self._obstacle = role, health, obstacle
         self._sources: list[Source] = [ProcessCollector(registry=None)]
-        self.standby = False
+        self._stalls_stop_work, self.standby = stalls_stop_work, False
         self.heartbeat = time.monotonic()
 
     def add(self, source: Source) -> None:
@@ -43,7 +49,7 @@ class Monitor:
     def collect(self) -> Iterator[Metric]:
         stalls = self._health.stalls()
         yield by_label(GaugeMetricFamily, "deepgbm_agent", "Always 1.", "role", {self._role: 1})
-        yield GaugeMetricFamily("deepgbm_ready", "1 while events are being handled.", not (stalls or self._obstacle()))
+        yield GaugeMetricFamily("deepgbm_ready", "1 while events are being handled.", not self.trouble("/readyz"))
         stalled: dict[str, float] = {cause: cause in stalls for cause in CAUSES}
         yield by_label(GaugeMetricFamily, "deepgbm_stalled", "1 while this holds up the work.", "cause", stalled)
         yield GaugeMetricFamily("deepgbm_standby", "1 while another learner writes the model.", self.standby)
@@ -64,24 +70,33 @@ class Monitor:
             raise DeepGBMError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
         threading.Thread(target=server.serve_forever, name="monitor", daemon=True).start()
 
-    def _stalls(self) -> str:
-        return "\n".join(f"{cause}: {text}" for cause, text in self._health.stalls().items())
+    def trouble(self, route: str) -> str | None:
+        """Why one of `PROBES` fails, if it does."""
+        stalls = "\n".join(f"{cause}: {text}" for cause, text in self._health.stalls().items())
+        wedged = "the agent has stalled" if time.monotonic() - self.heartbeat > _WEDGED_SECONDS else None
+        if route == "/readyz":
+            return (stalls if self._stalls_stop_work else None) or self._obstacle()
+        return (stalls if route == "/healthz" else None) or wedged
 
-    def _wedged(self) -> str | None:
-        return "the agent has stalled" if time.monotonic() - self.heartbeat > _WEDGED_SECONDS else None
+    async def beat(self, check: Callable[[], None] = lambda: None) -> None:
+        """Show that the event loop turns, and log each stall."""
+        stalls = {}
+        while True:
+            self.heartbeat = time.monotonic()
+            stalls, told = self._health.stalls(), stalls
+            for cause in stalls.keys() - told.keys():
+                log.warning("stalled (%s): %s", cause, stalls[cause])
+            if told and not stalls:
+                log.info("no longer stalled")
+            check()
+            await asyncio.sleep(1)
 
     def _answer(self, request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
-        match request["PATH_INFO"]:
-            case "/metrics":
-                return self._metrics(request, respond)
-            case "/livez":
-                trouble = self._wedged()
-            case "/healthz":
-                trouble = self._stalls() or self._wedged()
-            case "/readyz":
-                trouble = self._stalls() or self._obstacle()
-            case _:
-                respond("404 Not Found", [("Content-Type", "text/plain")])
-                return [b"the routes are /metrics, /healthz, /readyz and /livez\n"]
+        if (route := request["PATH_INFO"]) == "/metrics":
+            return self._metrics(request, respond)
+        if route not in PROBES:
+            respond("404 Not Found", [("Content-Type", "text/plain")])
+            return [b"the routes are /metrics, /healthz, /readyz and /livez\n"]
+        trouble = self.trouble(route)
         respond("503 Service Unavailable" if trouble else "200 OK", [("Content-Type", "text/plain")])
         return [f"{trouble or 'ok'}\n".encode(errors="replace")]

@@ -11,9 +11,9 @@ from deepgbm.bootstrap.tables.source import Source, read_table
 from deepgbm.bootstrap.tables.survey import Clock, Survey
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.retrained import retrained_lightgbm
-from deepgbm.online.backtest.run import LEARNER, backtest
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.retrained import retrained_lightgbm
+from deepgbm.online.backtesting.run import LEARNER, backtest
 from deepgbm.online.predictor import predict_pieces
 from deepgbm.stream.feed import labels_apart
 from support import QUICK, assert_same_arrays, table, trained

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from scripts.harness import clean_environment, get
+from scripts.harness import clean_environment, get, post
 from scripts.local_kafka import free_port
 from support import answers, require
 
@@ -60,7 +60,9 @@ def outside(spawn, broker, tmp_path):
         "0.0.0.0": "127.0.0.1",
     }
 
-    def start(command, variables, port=None):
+    def start(command, variables, port=None, http_port=None):
+        command = [str(http_port or free_port()) if part == "8080" else part for part in command]
+
         def local(text):
             text = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], text)
             return re.sub("|".join(map(re.escape, swaps)), lambda old: swaps[old[0]], text)
@@ -75,13 +77,13 @@ def outside(spawn, broker, tmp_path):
 def test_the_compose_services_run_and_prometheus_answers_every_query(outside, spawn, tmp_path):
     require("prometheus", "promtool")
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
-    ports = {name: free_port() for name in ("learner", "scorer", "prometheus")}
+    ports = {name: free_port() for name in ("learner", "scorer", "server", "http", "prometheus")}
 
     def start(name):
-        return outside(services[name]["command"], services[name]["environment"], ports.get(name))
+        return outside(services[name]["command"], services[name]["environment"], ports.get(name), ports["http"])
 
     assert (job := start("bootstrap")).popen.wait(200) == 0, job.log
-    running = {name: start(name) for name in ("feeder", "learner", "scorer")}
+    running = {name: start(name) for name in ("feeder", "learner", "scorer", "server")}
     config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
     jobs = [job["job_name"] for job in config["scrape_configs"]]
     targets = [
@@ -95,21 +97,25 @@ def test_the_compose_services_run_and_prometheus_answers_every_query(outside, sp
     prometheus = spawn("prometheus", *flags, f"--web.listen-address=127.0.0.1:{ports['prometheus']}")
 
     def has_data(query):
+        assert post(ports["http"], "/predict", b'{"segment": "family", "price": 12}')[0] == 200
         status, body = get(ports["prometheus"], "/api/v1/query?" + urllib.parse.urlencode({"query": query}))
         return status == 200 and any(series["value"][1] != "NaN" for series in json.loads(body)["data"]["result"])
 
+    running["server"].wait_for_log("serving version")
     panels = json.loads((DEPLOY / "grafana/deepgbm.json").read_text())["panels"]
     in_alerts = set(re.findall(r"deepgbm_\w+(?![\w(])", (DEPLOY / "prometheus/alerts.yml").read_text()))
-    for query in ["sum(up) == 2", *(target["expr"] for panel in panels for target in panel["targets"]), *in_alerts]:
+    for query in ["sum(up) == 3", *(target["expr"] for panel in panels for target in panel["targets"]), *in_alerts]:
         prometheus.wait_for(lambda query=query: has_data(query), query)
-    for name in ("learner", "scorer"):
+    for name in ("learner", "scorer", "server"):
         succeeds("promtool", "check", "metrics", text=get(ports[name], "/metrics")[1])
         succeeds(*(part.replace("8000", str(ports[name])) for part in services[name]["healthcheck"]["test"][1:]))
         assert running[name].stop() == 0, running[name].log
 
 
 def test_the_kubernetes_commands_run_on_s3_and_pass_their_probes(outside, broker, s3, tmp_path):
-    manifests = {path.stem: yaml.safe_load(path.read_text()) for path in (DEPLOY / "kubernetes").glob("*.yaml")}
+    manifests = {
+        path.stem: next(yaml.safe_load_all(path.read_text())) for path in (DEPLOY / "kubernetes").glob("*.yaml")
+    }
     variables = manifests.pop("settings")["data"] | {"MODEL": s3}
     containers = {name: manifest["spec"]["template"]["spec"]["containers"][0] for name, manifest in manifests.items()}
     succeeds("python", "examples/simulate.py", "prices", tmp_path, "10")

@@ -4,10 +4,10 @@ import pytest
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model import DeepGBMError
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.report import html_report
-from deepgbm.online.backtest.retrained import retrained_lightgbm
-from deepgbm.online.backtest.run import BASELINE, FROZEN, LEARNER, backtest
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.report import html_report
+from deepgbm.online.backtesting.retrained import retrained_lightgbm
+from deepgbm.online.backtesting.run import BASELINE, FROZEN, LEARNER, backtest
 from support import QUICK, table
 
 

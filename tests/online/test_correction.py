@@ -10,8 +10,8 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.model import scores
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.model.store.directory import VersionStore
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.run import LEARNER, backtest
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.run import LEARNER, backtest
 from deepgbm.online.intake import Feed
 from deepgbm.online.learner import Learner
 from deepgbm.online.learning_session import LearningOptions, LearningSession

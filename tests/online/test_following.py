@@ -111,3 +111,13 @@ def test_a_scorer_that_meets_a_newer_format_says_so_and_keeps_serving(store, sna
     with pytest.raises(NewerFormatError, match="needs a newer"):
         follower.refresh()
     assert (follower.current.header.version, follower.refused) == (1, {2})
+
+
+def test_a_state_that_the_stream_outruns_is_aged_until_the_learner_slows(store):
+    pair = Pair(store)
+    pair.second()
+    pair.second(table(3000, seed=1))
+    assert pair.follower.live and pair.serves(pair.session.model.for_serving())
+    assert not pair.serves(pair.session.model)
+    pair.second()
+    assert pair.serves(pair.session.model)

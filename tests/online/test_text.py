@@ -16,9 +16,9 @@ from deepgbm.model.model import Model
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.requests import new_request
 from deepgbm.online import Predictor
-from deepgbm.online.backtest.replay import Replay
-from deepgbm.online.backtest.retrained import retrained_lightgbm
-from deepgbm.online.backtest.run import FROZEN, LEARNER, backtest
+from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.retrained import retrained_lightgbm
+from deepgbm.online.backtesting.run import FROZEN, LEARNER, backtest
 from deepgbm.online.claim import submit
 from deepgbm.online.learner import Learner
 from deepgbm.online.recorder import Recorder

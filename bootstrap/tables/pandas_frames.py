@@ -1,0 +1,45 @@
+"""pandas frames, in and out. pandas is imported only by a user who has one, and PyArrow is not needed."""
+
+import sys
+from typing import Any
+
+import polars as pl
+
+from ...model.arrays import Array
+from ...model.errors import DeepGBMError
+from . import objects
+
+_ALL = slice(None)
+
+
+def is_pandas(table: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(table, sys.modules["pandas"].DataFrame)
+
+
+def from_pandas(frame: Any) -> pl.DataFrame:
+    """An index that has names gives columns too."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    if len(repeated := frame.columns[frame.columns.astype(str).duplicated()]):
+        raise DeepGBMError(f"the table has the column {str(repeated[0])!r} twice")
+    return pl.DataFrame([own for name, column in frame.items() for own in _columns(str(name), column)])
+
+
+def _columns(name: str, column: Any) -> list[pl.Series]:
+    if column.dtype.kind == "M":
+        moments = column if column.dt.tz is None else column.dt.tz_convert(None)
+        return [pl.Series(name, moments.to_numpy("datetime64[us]"))]
+    if column.dtype.kind in "biuf" and not sys.modules["pandas"].api.types.is_extension_array_dtype(column):
+        return [pl.Series(name, column.to_numpy())]
+    values = [None if missing else value for value, missing in zip(column.tolist(), column.isna(), strict=True)]
+    if any(isinstance(value, dict | list | tuple | set) or hasattr(value, "shape") for value in values):
+        return objects.frame_of_objects({name: value} for value in values).get_columns()
+    return [pl.Series(name, values, strict=False)]
+
+
+def like(table: Any, result: pl.DataFrame, places: Array | slice = _ALL) -> Any:
+    """`result`, which is about the rows of `table` at `places`, as a pandas frame if `table` is one."""
+    if not is_pandas(table):
+        return result
+    columns = {column.name: column.to_numpy() for column in result.get_columns()}
+    return sys.modules["pandas"].DataFrame(columns, index=table.index[places])

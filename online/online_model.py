@@ -1,0 +1,158 @@
+"""The learner, for a notebook."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..bootstrap.remembering import blocks
+from ..bootstrap.settings import TableSettings
+from ..bootstrap.tables.pandas_frames import like
+from ..bootstrap.tables.source import read_table
+from ..bootstrap.tables.table import Table
+from ..model.arrays import nest, section
+from ..model.data.schema import Rows
+from ..model.errors import DeepGBMError, VersionTakenError
+from ..model.explanation import Explainer
+from ..model.features import encoders_of
+from ..model.settings import OnlineSettings, Settings
+from ..model.store.directory import VersionStore
+from ..model.store.lease import Lease
+from ..model.store.version import Progress, Version
+from ..model.threads import one_blas_thread
+from .claim import try_to_claim
+from .learning_session import LearningOptions
+from .predictor import contribution_frame, prediction_frame
+from .records import Sources
+from .resume import open_session
+
+_LEASE_SECONDS = 10.0
+_LONGEST_BLOCK = 65_536
+_NOT_THE_SESSIONS = "awaited", "early", "advice"  # sections of a version that only `run` uses
+
+
+class OnlineModel:
+    """The latest version in `directory`, learning as `deepgbm run` does. `settings` are its online ones.
+
+    Rows are a pandas or polars frame, a list of dictionaries, one dictionary, or a file's path. Results are pandas
+    frames for pandas, and else polars frames, with the columns that `Predictor.predict` gives.
+
+    >>> from deepgbm.bootstrap import bootstrap
+    >>> offers = [{"price": n % 50, "bought": n % 50 < 20} for n in range(1000)]
+    >>> report = bootstrap(offers, label="bought", out="offers-model")
+    >>> model = OnlineModel("offers-model")
+    >>> model.predict({"price": 30})["prediction"][0] < 0.5
+    True
+    >>> predicted = model.learn([{"price": n % 50, "bought": n % 50 < 40} for n in range(3000)])
+    >>> model.predict({"price": 30})["prediction"][0] > 0.5
+    True
+    >>> model.save()
+    2
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], **settings: Any) -> None:
+        Settings.refuse_unknown(settings, OnlineSettings)
+        self._store = VersionStore(directory)
+        self._newest = self._store.numbers()[-1]  # it may be damaged, and so not the one that is read
+        saved = self._store.latest()
+        self._header, self._kept = saved.header, nest(**{n: section(saved.arrays, n) for n in _NOT_THE_SESSIONS})
+        self._session = open_session(self._store, saved, LearningOptions(changes=OnlineSettings.parse(settings)))
+        self._explainer: Explainer | None = None
+        self._predicted: Rows | None = None
+
+    @property
+    def version(self) -> int:
+        """The version that was loaded or last saved."""
+        return self._header.version
+
+    def predict(self, rows: Any, *, explain: bool = False) -> Any:
+        """Predict without learning. `explain` adds `base` and `contribution_<column>`."""
+        session, table = self._session, self._table(rows)
+        self._predicted = decoded = table.rows(session.schema, labelled=False)
+        with one_blas_thread():
+            frame = prediction_frame(session.schema, table, predictions := session.predict(decoded))
+            if explain:
+                self._explainer = self._explainer or Explainer(session.schema)
+                frame = frame.hstack(
+                    contribution_frame(self._explainer, session.answering, session.recall(decoded), predictions)
+                )
+        return like(rows, frame)
+
+    def learn(self, rows: Any) -> Any:
+        """Learn the labelled rows, and return what each row was predicted to be before its label counted.
+
+        They are taken one by one, in time order, as in a backtest with `block=1`. Rows that have just been
+        through `predict` together are learned as one block instead, as a backtest learns its blocks.
+        """
+        session, table, schema = self._session, self._table(rows), self._session.schema
+        table.require(schema.label)
+        decoded, nowhere = table.rows(schema), np.full(len(table), -1)
+        times = table.times(schema.time, schema.time_format) if schema.time in table.frame.columns else nowhere
+        order, as_block = np.argsort(times, kind="stable"), len(table) > 1 and self._was_predicted(decoded)
+        predictions, self._predicted = np.empty((len(table), session.model.task.outputs)), None
+        with one_blas_thread():
+            for places in (order[span] for span in blocks(len(table), _LONGEST_BLOCK)):
+                take = session.take_block if as_block else session.take_rows
+                predictions[places] = take(decoded[places], Sources(nowhere[places], nowhere[places]))
+            if len(table) > 1:  # single rows gather into mini-batches
+                session.flush()
+        return like(rows, prediction_frame(schema, table, predictions))
+
+    def save(self, directory: str | os.PathLike[str] | None = None) -> int:
+        """Write the next version, and return its number. It refuses if anyone else writes the model, or has since.
+
+        Given another `directory`, it writes version 1 of a new model there, with no place in any topic.
+        """
+        with one_blas_thread():
+            self._session.flush()
+        if directory is not None:
+            return self._save_copy(VersionStore(directory))
+        store, lease = self._store, Lease(self._store, _LEASE_SECONDS)
+        way_out = "`save(another_directory)` keeps what was learned here"
+
+        def next_version(number: int) -> Version:
+            if number != self._newest + 1:
+                raise VersionTakenError(f"another writer has made version {number - 1} in {store.directory}; {way_out}")
+            saved = self._session.save(self._header, number, "python")
+            return Version(saved.header, saved.arrays | self._kept, saved.logs)
+
+        def write(version: Version) -> None:
+            self._session.note_written(version, store.write(version))
+
+        try:
+            written = try_to_claim(store, lease, next_version, write) if lease.becomes_free() else None
+        finally:
+            lease.release()
+        if not written:
+            raise VersionTakenError(f"a learner is writing {store.directory}; {way_out}")
+        self._header, self._newest = written.header, written.header.version
+        return self.version
+
+    def _save_copy(self, store: VersionStore) -> int:
+        if store.stamps():
+            raise DeepGBMError(f"{store.directory} already holds a model")
+        saved = self._session.save(self._header, 1, "python")
+        anew = {
+            "parent": None,
+            "model_id": str(uuid.uuid4()),
+            "snapshot": 1,
+            "last_promoted": 1,
+            "progress": Progress(),
+        }
+        store.write(Version(replace(saved.header, **anew), saved.arrays))
+        return 1
+
+    def _table(self, rows: Any) -> Table:
+        one = isinstance(rows, Mapping) and not all(np.ndim(v) or isinstance(v, list) for v in rows.values())
+        source: Any = [dict(rows)] if one else rows
+        return read_table(source, TableSettings(), self._session.schema.columns)
+
+    def _was_predicted(self, rows: Rows) -> bool:
+        arrays = (encoder.array for encoder in encoders_of(self._session.schema))
+        earlier = self._predicted
+        return earlier is not None and all(
+            np.array_equal(getattr(rows, name), getattr(earlier, name), equal_nan=True) for name in arrays
+        )

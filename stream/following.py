@@ -1,0 +1,94 @@
+"""Keeps a scorer or a server up with the model directory, beside the event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..model.errors import DeepGBMError, StorageError
+from ..model.store.directory import VersionStore
+from ..online.advice import Adviser
+from ..online.intake import Feed
+from ..online.kept_threshold import KeptThreshold
+from ..online.serving import Follower, Served
+from ..online.session import Session
+from ..online.settings import AdviceSettings
+from .monitoring.health import Health
+from .monitoring.metrics import by_label, decision_metrics, version_metrics
+
+log = logging.getLogger(__name__)
+_DELTA_POLL_SECONDS = 0.2
+_KEEP_SECONDS = 5.0
+
+
+def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
+    """A store that answers is no stall, whatever it holds."""
+    try:
+        return look()
+    except StorageError:
+        raise
+    except DeepGBMError as error:
+        return error
+
+
+class Following:
+    def __init__(self, store: VersionStore, role: str, feed: Feed, advice: AdviceSettings) -> None:
+        self._follower = Follower(store)
+        self._threshold = KeptThreshold(store, role, advice.alert_rate) if advice.alert_rate else None
+        served, state = self.current, self._threshold.read() if self._threshold else {}
+        self.adviser = Adviser(advice, served.model.schema, state)
+        adviser = self.adviser if advice.given else None
+        self._session = Session(served.model, served.header.version, served.memory, feed, adviser)
+        self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
+        self._decided = 0  # when the threshold was last kept
+
+    @property
+    def current(self) -> Served:
+        return self._follower.current
+
+    def session(self, served: Served | None = None) -> Session:
+        """It predicts with `served`, by default the current state, until the next call."""
+        served = served or self.current
+        self._session.use(served.model, served.header.version, served.memory)
+        return self._session
+
+    async def follow(self, health: Health, period: float) -> None:
+        follower, refreshed, kept = self._follower, time.monotonic(), time.monotonic()
+        while True:
+            await asyncio.sleep(min(period, _DELTA_POLL_SECONDS if follower.expects_deltas else _KEEP_SECONDS))
+            if time.monotonic() - refreshed >= period:
+                refreshed = time.monotonic()
+                await self._look(health, "versions", follower.refresh)
+            await self._look(health, "deltas", lambda: follower.follow(time.monotonic()))
+            if time.monotonic() - kept >= _KEEP_SECONDS:
+                kept = time.monotonic()
+                await self.keep_threshold()
+
+    async def keep_threshold(self) -> None:
+        if self._threshold and (decided := sum(self.adviser.decisions.values())) != self._decided:
+            self._decided = decided
+            await asyncio.to_thread(self._threshold.write, self.adviser.state())
+
+    async def _look(self, health: Health, subject: str, look: Callable[[], None]) -> None:
+        try:
+            with health.attempt("store", f"the model directory does not give its {subject}"):
+                damage = await asyncio.to_thread(_damage_in, look)
+            if damage:
+                raise damage
+            self._complaints.pop(subject, None)
+        except DeepGBMError as error:
+            if str(error) != self._complaints.get(subject):
+                log.warning("%s; going on with version %d", error, self.current.header.version)
+            self._complaints[subject] = str(error)
+
+    def collect(self) -> Iterator[Metric]:
+        yield by_label(
+            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", self._session.outcomes
+        )
+        yield from version_metrics(self.current.header)
+        yield from decision_metrics(self.adviser)
+        refused = len(self._follower.refused)
+        yield CounterMetricFamily("deepgbm_refused_versions", "Versions that were damaged or too new to load.", refused)
+        yield GaugeMetricFamily("deepgbm_live", "1 while it follows a learner's deltas.", self._follower.live)

@@ -1,0 +1,120 @@
+"""What each route of the server answers."""
+
+import asyncio
+import importlib.metadata
+import json
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ...model.data.values import shown
+from ..following import Following
+from ..monitoring.monitor import PROBES, Monitor
+from . import inference_protocol
+from .desk import Desk, Replies
+from .refusal import RefusalError
+
+OPEN_PROBES = {"/v2/health/live": "/livez", "/v2/health/ready": "/readyz"} | {route: route for route in PROBES}
+_BODY_SECONDS = 10.0
+_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    try:
+        body = msgspec.json.encode(content)
+    except UnicodeEncodeError:  # JSON lets an id hold half a surrogate pair, and UTF-8 does not
+        body = json.dumps(content, default=msgspec.structs.asdict).encode()
+    return web.Response(body=body, status=status, content_type="application/json", headers=headers)
+
+
+class Routes:
+    def __init__(self, desk: Desk, following: Following, monitor: Monitor) -> None:
+        self._desk, self._following, self._monitor = desk, following, monitor
+        self._advice = following.adviser.settings
+
+    def table(self) -> list[web.RouteDef]:
+        """It serves one model, under any name."""
+        routes = [web.post("/predict", self._predict), web.get("/metrics", self._metrics), web.get("/v2", self._about)]
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            routes += web.get(model, self._metadata), web.get(f"{model}/ready", self._ready)
+            routes.append(web.post(f"{model}/infer", self._infer))
+        return routes + [web.get(route, self._probe) for route in OPEN_PROBES]
+
+    async def _predict(self, request: web.Request) -> web.Response:
+        explain = request.query.get("explain", str(self._advice.explain))
+        if not (explain.isascii() and explain.isdigit() and len(explain) < 9):
+            raise RefusalError(400, f"explain is a count of reasons, and not {shown(explain)}")
+        body = (await _body(request)).removeprefix(b"\xef\xbb\xbf").lstrip()
+        in_list = body.startswith(b"[")
+        replies = await self._desk.answer(_events(body) if in_list else [body], int(explain), in_list)
+        return _answer(replies.each if in_list else replies.each[0], replies)
+
+    async def _infer(self, request: web.Request) -> web.Response:
+        header_length = request.headers.get(inference_protocol.HEADER_LENGTH)
+        asked, events = inference_protocol.read_request(await _body(request), header_length)
+        name, explain = self._model_name(request), asked.parameters and asked.parameters.explain
+        replies = await self._desk.answer(events, self._advice.explain if explain is None else explain, True)
+        return _answer(inference_protocol.response(name, asked, replies), replies)
+
+    def _model_name(self, request: web.Request) -> str:
+        served = str(self._following.current.header.version)
+        if (version := request.match_info.get("version", served)) != served:
+            raise RefusalError(404, f"version {served} is served, and not {shown(version)}")
+        return request.match_info["name"]
+
+    async def _metadata(self, request: web.Request) -> web.Response:
+        name, served = self._model_name(request), self._following.current
+        return json_response(
+            inference_protocol.metadata(name, served.header.version, served.model.schema, self._advice)
+        )
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        ready = not self._monitor.trouble("/readyz")
+        return json_response({"name": self._model_name(request), "ready": ready}, 200 if ready else 503)
+
+    async def _about(self, request: web.Request) -> web.Response:
+        version = importlib.metadata.version("deepgbm-stream")
+        return json_response({"name": "deepgbm-stream", "version": version, "extensions": ["binary_tensor_data"]})
+
+    async def _probe(self, request: web.Request) -> web.Response:
+        status = 503 if (trouble := self._monitor.trouble(OPEN_PROBES[request.path])) else 200
+        if request.path not in PROBES:
+            return json_response({request.path.rpartition("/")[2]: not trouble}, status)
+        return web.Response(
+            body=f"{trouble or 'ok'}\n".encode(errors="replace"), status=status, content_type="text/plain"
+        )
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._monitor), headers={"Content-Type": CONTENT_TYPE_LATEST})  # pyright: ignore[reportArgumentType]
+
+
+async def _body(request: web.Request) -> bytes:
+    too_large = f"the body is larger than {request.client_max_size:,} bytes; see --max-body-megabytes"
+    if (request.content_length or 0) > request.client_max_size:
+        raise RefusalError(413, too_large)
+    try:
+        if request.content.is_eof():  # the usual case, which needs no timer
+            return await request.read()
+        return await asyncio.wait_for(request.read(), _BODY_SECONDS)
+    except web.HTTPRequestEntityTooLarge:
+        raise RefusalError(413, too_large) from None
+    except TimeoutError:
+        raise RefusalError(408, f"the body did not come within {_BODY_SECONDS:g} s") from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise RefusalError(400, "the body is cut short, or is not encoded as its headers say") from None
+
+
+def _events(body: bytes) -> list[bytes]:
+    try:
+        try:
+            return list(map(bytes, _split(body)))
+        except ValueError:  # Python's json.dumps writes NaN, which only the slower parser takes
+            return [json.dumps(event).encode() for event in json.loads(body)]
+    except (ValueError, RecursionError) as error:
+        raise RefusalError(400, f"broken JSON: {error}") from None
+
+
+def _answer(content: Any, replies: Replies) -> web.Response:
+    return json_response(content, headers={"Deepgbm-Events": "dropped"} if replies.dropped else None)
