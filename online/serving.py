@@ -130,13 +130,15 @@ class Follower:
         if not (start := self._live or self._starting_point(head)):
             return False
         header, arrays, step = start.version.header, start.version.arrays, start.step
+        count = 0
         while step < head.step:
+            count += 1
             delta = deltas.read_delta(self._store, head.writer, step)
             header, arrays, step = replace(header, model=delta.model), applied(arrays, delta.changes), delta.step
         if not self._live:
             log.info("following the learner's deltas")
         pace = header.model["counts"]["clock"] - start.version.header.model["counts"]["clock"]
-        outrun = self.live and pace >= _OUTRUN * max(step - start.step, 1)
+        outrun = self.live and pace >= _OUTRUN * max(count, 1)
         if not self._live or step > start.step or outrun != self._outrun:
             model, memory = _restored(header.model, arrays)
             self.current = Served(self.current.header, model.for_serving() if outrun else model, memory)
