@@ -15,6 +15,7 @@ _PATIENCE = 20
 _RARE_TO_STOP_ON = 20
 _ROUNDS_WITHOUT_STOPPING = 40
 _TRIAL_ROUNDS = 25
+_ROWS_FOR_THREADS = 20_000
 
 
 def objective(task: Task) -> dict[str, Any]:
@@ -83,6 +84,7 @@ def _parameters(rows: int, task: Task, settings: ModelSettings) -> dict[str, Any
         "bin_construct_sample_cnt": 10_000,
         "feature_pre_filter": False,  # else a table with nothing to split on is an error
         "seed": settings.seed,
+        "num_threads": int(rows < _ROWS_FOR_THREADS),  # 0 is all; on a small table they would only spin
         "deterministic": True,
         "force_col_wise": True,
         "verbosity": -1,

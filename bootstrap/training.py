@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from ..model.memory.memory import Memory
 
 MIN_ROWS = 20
-_DISTILL_BATCH = 256
+_DISTILL_BATCH, _FEWEST_STEPS = 256, 80
 _EMBEDDING_SCALE = 0.02
 _CHUNK = 4096
 _RARE_TO_VALIDATE_ON = 100
@@ -259,7 +259,7 @@ class _Training:
     def _distil(self, forest: Forest, dense: Array) -> tuple[GBDT2NN, LeafEmbedding]:
         settings, workers = self.settings, self.workers
         # A small table has little to teach, and must not take long.
-        steps = min(settings.distill_steps, max(200, len(dense) // 4))
+        steps = min(settings.distill_steps, max(_FEWEST_STEPS, len(dense) ** 2 // 40_000))
 
         def batches(step: str, count: int) -> Iterator[Array]:
             return self.observer.track(
@@ -268,7 +268,7 @@ class _Training:
 
         groups = group_trees(forest, settings.groups, dense.shape[1], settings.group_features)
         leaf_embedding = LeafEmbedding(forest, groups, settings.leaf_embedding_size).to(workers.device)
-        leaf_embedding.fit(dense, batches("Leaf embedding", max(200, steps // 6)), workers)
+        leaf_embedding.fit(dense, batches("Leaf embedding", max(_FEWEST_STEPS, steps // 6)), workers)
         network = GBDT2NN(dense.shape[1], len(groups), self.task.outputs, settings)
         fit_encoding(network.encoding, dense, settings.input_pieces)
         distil(network.to(workers.device), groups, leaf_embedding, batches("Distillation", steps), steps, workers)

@@ -1,18 +1,20 @@
 """Gradient descent on one process, or on several that `torchrun` started."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
+from torch.optim.adamw import adamw
 
 from ..model.arrays import Array
 from ..model.errors import DeepGBMError
-from ..model.network.descent import Descent
+from ..model.network.descent import BETA1, BETA2, EPSILON, Descent
 
 _PATIENCE = timedelta(minutes=30)  # a worker may reach a step long after the others, behind its own LightGBM
 
@@ -72,13 +74,8 @@ class Optimizer:
     ) -> None:
         """Of the embedding `table`, a step changes only the rows that it uses, and never decays them."""
         self._parameters, self._descent, self._workers, self._table = list(parameters), descent, workers, table
-        if descent.optimizer == "sgd":
-            self._rules = [torch.optim.SGD([*self._parameters, *([] if table is None else [table])])]
-        else:
-            self._rules: list[torch.optim.Optimizer] = [
-                torch.optim.AdamW(self._parameters, weight_decay=descent.weight_decay, fused=True),
-                *([] if table is None else [torch.optim.SparseAdam([table])]),
-            ]
+        self._moments = [(torch.zeros_like(own), torch.zeros_like(own)) for own in self._parameters]
+        self._table_moments = () if table is None else (torch.zeros_like(table), torch.zeros_like(table))
         self._steps = 0
 
     def step(
@@ -98,13 +95,31 @@ class Optimizer:
                 total.add_(gradient)
         self._workers.add_up(sums)
         sums = [total.div_(len(batch)) for total in sums]
-        for parameter, gradient in zip(self._parameters, sums, strict=False):
-            parameter.grad = gradient
-        if rows and self._table is not None:
-            self._table.grad = torch.sparse_coo_tensor(
-                rows[0][None], sums[-1], self._table.shape, is_coalesced=True, check_invariants=False
+        rate = self._descent.rate(self._steps) * scale
+        with torch.no_grad():
+            self._update(
+                self._parameters, sums[: len(self._parameters)], self._moments, rate, self._descent.weight_decay
             )
-        for rule in self._rules:
-            rule.param_groups[0]["lr"] = self._descent.rate(self._steps) * scale
-            rule.step()
+            if rows and self._table is not None:
+                (slots, values), (means, squares) = rows, self._table_moments
+                self._update([values], sums[-1:], [moments := (means[slots], squares[slots])], rate, 0.0)
+                self._table[slots], means[slots], squares[slots] = values, *moments
         self._steps += 1
+
+    def _update(
+        self,
+        weights: Sequence[Tensor],
+        gradients: list[Tensor],
+        moments: list[tuple[Tensor, Tensor]],
+        rate: float,
+        decay: float,
+    ) -> None:
+        """By torch's functions, since its optimiser classes import its compiler, which takes seconds."""
+        if self._descent.optimizer == "sgd":
+            for own, gradient in zip(weights, gradients, strict=True):
+                own.sub_(gradient, alpha=rate)
+            return
+        means, squares = map(list, zip(*moments, strict=True))
+        steps = [torch.full((), float(self._steps), device=self._workers.device) for _ in weights]
+        rule: dict[str, Any] = {"beta1": BETA1, "beta2": BETA2, "eps": EPSILON, "lr": rate, "weight_decay": decay}
+        adamw([*weights], gradients, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **rule)

@@ -1,5 +1,6 @@
 """The `deepgbm` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -187,6 +188,7 @@ def demo() -> None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(200_000)  # imports and batches make many objects, and few cycles
     logs.configure()
     status = 1
     try:

@@ -1,7 +1,6 @@
 """The commands that run until they are stopped."""
 
 import asyncio
-import gc
 import resource
 import sys
 from collections.abc import Callable
@@ -63,6 +62,5 @@ def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:
     if settings.log_format == "json":
         logs.use_json()
     sys.setswitchinterval(0.001)  # an event crosses threads, and may wait this long at each crossing
-    gc.set_threshold(50_000)  # a batch makes many objects and no cycles
     with one_blas_thread():
         asyncio.new_event_loop().run_until_complete(serve())
