@@ -19,8 +19,7 @@ soak: .venv/dev.installed
 kafka:
 	@exec $(PYTHON) scripts/local_kafka.py $(PORT)
 
-.venv/dev.installed: EXTRAS = [dev]
+.venv/dev.installed: EXTRAS = dev
 .venv/%.installed: pyproject.toml constraints.txt
-	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
-	touch $@
+	@$(PYTHON) scripts/install.py $(EXTRAS)
+	@touch $@

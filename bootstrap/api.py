@@ -61,7 +61,7 @@ def train_on_table(source: TableSource, values: dict[str, Any], observer: Observ
         observer = Observer() if workers.rank else observer
         examined = Examined.of(source, values)
         survey, notes = examined.survey, examined.notes
-        captured, total = survey.source.captured, survey.rows
+        captured, total, clock = survey.source.captured, survey.rows, survey.clock
         head, rest = split(examined.stretches(), survey.source.settings.memory_rows)
         schema = with_keys(examined.schema, *head, named_keys(survey.sample, examined.columns), settings)
         observer.schema(schema, notes, int(np.isnan(head[0].labels).sum()))
@@ -70,7 +70,7 @@ def train_on_table(source: TableSource, values: dict[str, Any], observer: Observ
         else:
             log.info("the schema rests on a sample of %s of the %s rows", f"{len(survey.sample):,}", f"{total:,}")
         del examined, survey
-        trained = train_long(head, rest, total, schema, settings, observer, workers)
+        trained = replace(train_long(head, rest, total, schema, settings, observer, workers), clock=clock)
         return _going_on_from(captured, trained) if captured else trained, not workers.rank
 
 

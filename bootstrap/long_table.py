@@ -10,6 +10,7 @@ from ..model import scores
 from ..model.arrays import Array, nest, section, without
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
+from ..model.habits import WINDOW, Habits
 from ..model.model import Forecast
 from ..model.ring import Ring
 from ..model.settings import ModelSettings
@@ -65,12 +66,15 @@ def train_long(
         numbers = trained.awaited["ids"] - 1
         forecasts = Forecast(**section(trained.awaited, "events")).replace(labels=rows.labels[numbers])
         stream.hold(_noted(forecasts, arrivals[numbers]))
+    latest = None
     del head, rows, arrivals, numbered
     with one_blas_thread():
         for rows, arrivals in rest:
+            latest = rows if len(rows) >= WINDOW else latest
             stream.take(rows if schema.keys else Rows(**without(rows.state(), "times")), arrivals)
             observer.advance("Further rows", done := done + len(rows), total)
-        return stream.finish()
+        trained = stream.finish()
+    return replace(trained, habits=Habits.of_table(schema, trained.model.layout, latest)) if latest else trained
 
 
 def _noted(forecasts: Forecast, arrivals: Arrivals) -> Forecast:

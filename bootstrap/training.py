@@ -18,6 +18,7 @@ from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
 from ..model.features.encoder import Lesson
 from ..model.features.layout import Layout
+from ..model.habits import Habits
 from ..model.history import History
 from ..model.long_run import LongRunBlend
 from ..model.memory import memory_of
@@ -50,6 +51,7 @@ from .workers import Workers
 
 if TYPE_CHECKING:
     from ..model.memory.memory import Memory
+    from .tables.survey import Clock
 
 MIN_ROWS = 20
 _DISTILL_BATCH, _FEWEST_STEPS = 256, 80
@@ -66,7 +68,11 @@ class Trained:
     history: History
     report: Report
     awaited: State  # the rows whose labels are still to come
+    habits: Habits
+    held_out: Array  # the numbers of the validation rows
+    held_out_predictions: Array
     progress: Progress = field(default_factory=Progress)  # where a captured table ends
+    clock: "Clock | None" = None  # what put the table's rows in order
     early: State = field(default_factory=dict)  # its labels whose events are still to come
 
     def first_version(self) -> Version:
@@ -82,6 +88,7 @@ class Trained:
             model=self.model.describe(),
         )
         arrays = nest(model=self.model.state(), history=self.history.state(), awaited=self.awaited, early=self.early)
+        arrays |= nest(lookout=nest(habits=self.habits.state()))
         return Version(header, arrays | nest(memory=self.memory.state() if self.memory else {}))
 
 
@@ -124,7 +131,8 @@ def train(
         rows, arrivals = rows[used], arrivals[used]
     with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
         torch.manual_seed(settings.seed)
-        return _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(memory)
+        trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(memory)
+    return replace(trained, held_out=np.flatnonzero(used)[trained.held_out])
 
 
 @contextmanager
@@ -228,7 +236,9 @@ class _Training:
             awaited_rows=len(awaited.get("ids", ())),
         )
         doubt_scores(model, report.model_scores, rows.labels[self.earlier], *truth)
-        return Trained(model.aged(), memory, history, report, awaited)  # the stream starts an unknown while later
+        habits = Habits.of_table(blueprint.schema, layout, rows)
+        # Aged, since the stream starts an unknown while later.
+        return Trained(model.aged(), memory, history, report, awaited, habits, self.latest, predicted)
 
     def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:
         spans = blocks(stop, self.block, start)

@@ -75,7 +75,7 @@ class Optimizer:
         """Of the embedding `table`, a step changes only the rows that it uses, and never decays them."""
         self._parameters, self._descent, self._workers, self._table = list(parameters), descent, workers, table
         self._moments = [(torch.zeros_like(own), torch.zeros_like(own)) for own in self._parameters]
-        self._table_moments = () if table is None else (torch.zeros_like(table), torch.zeros_like(table))
+        self._table_moments = [] if table is None else [torch.zeros_like(table), torch.zeros_like(table)]
         self._steps = 0
 
     def step(

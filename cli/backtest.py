@@ -24,6 +24,7 @@ def run_backtest(table: str, settings: dict[str, Any]) -> None:
     with Display() as display:
         result = backtest_observed(table, settings, display)
     print_scores(f"on {len(result.predictions):,} rows", result.scores)
+    click.echo(result.verdict)
     if outputs.predictions:
         with _writing(outputs.predictions) as file:
             write_csv(result.predictions, file)

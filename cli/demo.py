@@ -44,8 +44,8 @@ def demo() -> None:
         store = VersionStore(Path(directory) / "model")
         with Display() as display:
             report = bootstrap_observed(table, store, {"label": "label"}, display)
+            frozen = Predictor(store.directory).predict(stream).get_column("prediction").to_numpy()[:, None]
         print_report(report)
-        frozen = Predictor(store.directory).predict(stream).get_column("prediction").to_numpy()[:, None]
 
         click.echo(f"\nStreaming the next {len(stream):,} through `deepgbm run`.")
         with _agent(store.directory, broker, Path(directory) / "run.log") as agent:

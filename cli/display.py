@@ -2,6 +2,8 @@
 
 import re
 import sys
+import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
@@ -13,6 +15,8 @@ from ..bootstrap.report import Observer
 from ..model.data.schema import Key, Schema
 from ..model.data.values import BINARY_CLASSES
 from ..model.memory.names import span_name
+
+_LONGEST_SILENCE = 5.0
 
 
 def printable(text: str) -> str:
@@ -46,11 +50,22 @@ class Display(Observer):
         self._bars = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False)
         self._tasks: dict[str, TaskID] = {}
         self._quarters: dict[str, int] = {}
+        self._ended, self._started = threading.Event(), time.monotonic()
+        self._spoke = self._started
 
     def __enter__(self) -> Self:
+        threading.Thread(target=self._break_silences, name="display", daemon=True).start()
         return self
 
+    def _break_silences(self) -> None:
+        """Imports and the first compilation of a loop make no progress that could be shown."""
+        while not self._ended.wait(0.5):
+            if (now := time.monotonic()) - self._spoke > _LONGEST_SILENCE:
+                self._spoke = now
+                self._bars.console.print(f"Still working, after {now - self._started:.0f} s", highlight=False)
+
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
         if self._tasks:
             self._bars.stop()
 
@@ -60,8 +75,9 @@ class Display(Observer):
                 self._bars.start()
                 self._tasks[step] = self._bars.add_task(step)
             self._bars.update(self._tasks[step], completed=done, total=total, description=f"{step} {note}")
+            self._spoke = time.monotonic()
         elif (quarter := 4 * done // max(total, 1)) > self._quarters.get(step, 0):
-            self._quarters[step] = quarter
+            self._quarters[step], self._spoke = quarter, time.monotonic()
             click.echo(f"{step}: {done:,}/{total:,} {note}".rstrip(), err=True)
 
     def schema(self, schema: Schema, notes: dict[str, str], unlabelled_rows: int) -> None:

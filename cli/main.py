@@ -22,8 +22,15 @@ from ..online.settings import (
 )
 from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings, ServeSettings
 from . import logs
-from .options import SettingsCommand, with_settings
-from .settings import BacktestOutputSettings, FeedSettings, OutputSettings, PredictSettings, TailSettings
+from .options import Command, with_settings
+from .settings import (
+    BacktestOutputSettings,
+    CompareSettings,
+    FeedSettings,
+    OutputSettings,
+    PredictSettings,
+    TailSettings,
+)
 
 if TYPE_CHECKING:
     from ..model.store.requests import Action
@@ -36,13 +43,25 @@ Values = dict[str, Any]
 def deepgbm() -> None:
     """Keep a tabular model learning from a Kafka topic.
 
+    To begin: `demo` shows it at work, `backtest` tries it on your table, `bootstrap` makes a model and `run` keeps it
+    learning.
+
     Every setting can also be a variable (--label is DEEPGBM_LABEL) or a key of the TOML file in --config.
     A duration is seconds, or has a unit: 90s, 15m, 2h, 30d.
     """
 
 
-@with_settings(OutputSettings, ColumnSettings, TableSettings, DeviceSettings, ModelSettings)
-@deepgbm.command(cls=SettingsCommand)
+@with_settings(
+    OutputSettings,
+    ColumnSettings,
+    TableSettings,
+    DeviceSettings,
+    ModelSettings,
+    first=["label", "out", "id", "time", "label_time", "ignore", "replace"],
+)
+@deepgbm.command(
+    cls=Command, examples=["deepgbm bootstrap orders.parquet --label returned --id order --out orders-model"]
+)
 @click.argument("table")
 def bootstrap(table: str, settings: Values) -> None:
     """Train a model on TABLE: a CSV, TSV, Parquet or JSON Lines file, a folder or a glob."""
@@ -51,8 +70,8 @@ def bootstrap(table: str, settings: Values) -> None:
     bootstrap(table, settings)
 
 
-@with_settings(PredictSettings, TableSettings, flag_only=["explain"])
-@deepgbm.command(cls=SettingsCommand)
+@with_settings(PredictSettings, TableSettings, flag_only=["explain"], first=["version", "explain"])
+@deepgbm.command(cls=Command, examples=["deepgbm predict orders-model new-orders.csv > predictions.csv"])
 @click.argument("directory")
 @click.argument("table")
 def predict(directory: str, table: str, settings: Values) -> None:
@@ -74,8 +93,11 @@ def predict(directory: str, table: str, settings: Values) -> None:
     ),
     without=["lateness", "corrections"],
     flag_only=["predictions"],
+    first=["label", "report", "id", "time", "label_time", "block", "ignore"],
 )
-@deepgbm.command(cls=SettingsCommand)
+@deepgbm.command(
+    cls=Command, examples=["deepgbm backtest orders.parquet --label returned --time placed_at --report report.html"]
+)
 @click.argument("table")
 def backtest(table: str, settings: Values) -> None:
     """Replay TABLE through the learner, and compare it with a frozen model and retrained LightGBM."""
@@ -87,8 +109,12 @@ def backtest(table: str, settings: Values) -> None:
 @with_settings(
     *(RunSettings, KafkaSettings, AdviceSettings, RegistrySettings, ShapingSettings),
     *(JoinSettings, LearnerSettings, OnlineSettings),
+    first=["broker", "events", "predictions", "labels", "label_wait", "alert_rate", "explain", "metrics_port"],
 )
-@deepgbm.command(cls=SettingsCommand)
+@deepgbm.command(
+    cls=Command,
+    examples=["deepgbm run orders-model --broker HOST:PORT --events orders --predictions orders.predictions"],
+)
 @click.argument("directory")
 def run(directory: str, settings: Values) -> None:
     """Predict every event of a topic with the model in DIRECTORY, and learn from the labelled ones."""
@@ -97,8 +123,18 @@ def run(directory: str, settings: Values) -> None:
     run(directory, settings)
 
 
-@with_settings(ScoreSettings, KafkaSettings, AdviceSettings, RegistrySettings, ShapingSettings)
-@deepgbm.command(cls=SettingsCommand)
+@with_settings(
+    ScoreSettings,
+    KafkaSettings,
+    AdviceSettings,
+    RegistrySettings,
+    ShapingSettings,
+    first=["broker", "events", "predictions", "alert_rate", "explain", "metrics_port"],
+)
+@deepgbm.command(
+    cls=Command,
+    examples=["deepgbm score orders-model --broker HOST:PORT --events orders --predictions orders.predictions"],
+)
 @click.argument("directory")
 def score(directory: str, settings: Values) -> None:
     """Predict a share of a topic's events with the promoted version in DIRECTORY. Run as many as you need."""
@@ -109,9 +145,18 @@ def score(directory: str, settings: Values) -> None:
 
 
 @with_settings(
-    ServeSettings, AdviceSettings, ShapingSettings, KafkaSettings, without=["labels_where"], optional=["broker"]
+    ServeSettings,
+    AdviceSettings,
+    ShapingSettings,
+    KafkaSettings,
+    without=["labels_where"],
+    optional=["broker"],
+    first=["port", "host", "token", "threshold", "alert_rate", "explain", "broker", "events"],
 )
-@deepgbm.command(cls=SettingsCommand)
+@deepgbm.command(
+    cls=Command,
+    examples=["deepgbm serve orders-model --port 8080", "curl 127.0.0.1:8080/predict -d '{\"price\": 12.5}'"],
+)
 @click.argument("directory")
 def serve(directory: str, settings: Values) -> None:
     """Answer HTTP requests with the promoted model in DIRECTORY: POST /predict, and KServe's V2 protocol."""
@@ -124,8 +169,9 @@ def serve(directory: str, settings: Values) -> None:
     *(CaptureSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
     without=["join_check", "max_waiting", "lateness", "replication_factor"],
     flag_only=["out"],
+    first=["broker", "events", "out", "labels", "id", "label", "rows"],
 )
-@deepgbm.command(cls=SettingsCommand)
+@deepgbm.command(cls=Command, examples=["deepgbm capture --broker HOST:PORT --events orders --out orders.parquet"])
 def capture(settings: Values) -> None:
     """Save a topic as a Parquet table, with its late labels. A model made from it goes on where it ends."""
     from .topics import capture
@@ -133,8 +179,14 @@ def capture(settings: Values) -> None:
     capture(settings)
 
 
-@with_settings(FeedSettings, KafkaSettings, TableSettings, flag_only=["labels", "label_time"])
-@deepgbm.command(cls=SettingsCommand)
+@with_settings(
+    FeedSettings,
+    KafkaSettings,
+    TableSettings,
+    flag_only=["labels", "label_time"],
+    first=["broker", "topic", "id", "rate"],
+)
+@deepgbm.command(cls=Command, examples=["deepgbm feed new-orders.csv --broker HOST:PORT --topic orders"])
 @click.argument("table")
 def feed(table: str, settings: Values) -> None:
     """Send the rows of TABLE to a topic as JSON events."""
@@ -143,8 +195,8 @@ def feed(table: str, settings: Values) -> None:
     feed(table, settings)
 
 
-@with_settings(TailSettings, KafkaSettings, RegistrySettings)
-@deepgbm.command(cls=SettingsCommand)
+@with_settings(TailSettings, KafkaSettings, RegistrySettings, first=["broker", "topic", "start", "count"])
+@deepgbm.command(cls=Command, examples=["deepgbm tail --broker HOST:PORT --topic orders.predictions --count 10"])
 def tail(settings: Values) -> None:
     """Print the messages of a topic, one on each line."""
     from .topics import tail
@@ -152,7 +204,7 @@ def tail(settings: Values) -> None:
     tail(settings)
 
 
-@deepgbm.command()
+@deepgbm.command(cls=Command, examples=["deepgbm versions orders-model"])
 @click.argument("directory")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def versions(directory: str, as_json: bool) -> None:
@@ -162,6 +214,43 @@ def versions(directory: str, as_json: bool) -> None:
     list_versions(directory, as_json)
 
 
+@deepgbm.command(cls=Command, examples=["deepgbm status orders-model"])
+@click.argument("directory")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
+def status(directory: str, as_json: bool) -> None:
+    """Say how the model in DIRECTORY is doing, and what has changed in its events."""
+    from .status import print_status
+
+    print_status(directory, as_json)
+
+
+@with_settings(
+    *(CompareSettings, TableSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
+    without=["join_check", "max_waiting", "lateness", "replication_factor", "memory_rows"],
+    optional=["broker"],
+    first=["label", "id", "broker"],
+)
+@deepgbm.command(
+    cls=Command,
+    examples=[
+        "deepgbm compare orders-model@1 orders-model last-week.parquet",
+        "deepgbm compare topic:old topic:new topic:orders --label returned --id order --broker HOST:PORT",
+    ],
+)
+@click.argument("first")
+@click.argument("second")
+@click.argument("table")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
+def compare(first: str, second: str, table: str, as_json: bool, settings: Values) -> None:
+    """Say whether SECOND predicts the labelled events in TABLE better than FIRST does.
+
+    Each is a model's directory, DIRECTORY@VERSION, or topic:NAME for published predictions. TABLE may be a topic too.
+    """
+    from .compare import run_comparison
+
+    run_comparison((first, second), table, settings, as_json)
+
+
 def _add_operation(action: "Action", about: str, takes_version: bool = False) -> None:
     def operate(directory: str, version: int = 0) -> None:
         from .operate import operate
@@ -169,7 +258,10 @@ def _add_operation(action: "Action", about: str, takes_version: bool = False) ->
         operate(directory, action, version)
 
     version = [click.Argument(["version"], type=click.IntRange(min=1))] if takes_version else []
-    deepgbm.add_command(click.Command(action, None, operate, [click.Argument(["directory"]), *version], about))
+    example = f"deepgbm {action} orders-model" + " 12" * takes_version
+    deepgbm.add_command(
+        Command(action, None, operate, [click.Argument(["directory"]), *version], about, examples=[example])
+    )
 
 
 _add_operation("rollback", "Go back to the model of VERSION. The stream keeps its position.", takes_version=True)
@@ -179,10 +271,14 @@ _add_operation("pause", "Stop learning. Events are still predicted.")
 _add_operation("resume", "Learn again after a pause.")
 
 
-@deepgbm.command()
+@deepgbm.command(cls=Command, examples=["deepgbm demo"])
 def demo() -> None:
     """Run the whole job on real flights, with an embedded broker."""
-    from .demo import demo
+    from .display import Display
+
+    click.echo("Loading the libraries. A first run also compiles the model's loops.")
+    with Display():
+        from .demo import demo
 
     demo()
 
@@ -196,6 +292,8 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except DeepGBMError as error:
         logs.report(" ".join(str(error).splitlines()))
+    except ModuleNotFoundError as error:
+        logs.report(f"this command needs {error.name}, which this installation leaves out")
     except click.ClickException as error:
         error.show()
         status = error.exit_code

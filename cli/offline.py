@@ -10,7 +10,7 @@ from ..bootstrap.report import Report
 from ..bootstrap.settings import TableSettings
 from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor, predict_pieces
-from .display import Display, print_scores
+from .display import Display, print_scores, printable
 from .operate import operate
 from .settings import OutputSettings, PredictSettings
 
@@ -20,14 +20,16 @@ _POSITIVES_TO_RELY_ON = 100
 def bootstrap(table: str, settings: dict[str, Any]) -> None:
     output = OutputSettings.among(settings)
     from ..bootstrap.api import bootstrap_observed, train_on_table
+    from ..online.replacement import doubt_replacement
 
     store = VersionStore(output.out)
     if output.replace and store.stamps():
         with Display() as display:
-            trained, leads = train_on_table(table, _same_meaning(store, settings) | settings, display)
+            trained, leads = train_on_table(table, values := _same_meaning(store, settings) | settings, display)
         if leads:
-            operate(output.out, "bootstrap", model=trained.first_version())
             print_report(trained.report)
+            click.echo(printable(doubt_replacement(store.latest_model(), trained, table, values)))
+            operate(output.out, "bootstrap", model=trained.first_version())
         return
     with Display() as display:
         report = bootstrap_observed(table, store, settings, display)

@@ -1,8 +1,9 @@
 """Makes flags of settings classes. A flag beats its `DEEPGBM_*` variable, which beats the TOML file."""
 
+import math
 import tomllib
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -18,15 +19,21 @@ _ALL_NAMES: set[str] = set()
 
 
 class _Setting(click.Option):
-    section = "Options"
+    section, rank = "Options", math.inf
 
 
-class SettingsCommand(click.Command):
-    """Shows its flags in sections, and hands on only the settings that were given."""
+class Command(click.Command):
+    """Shows its examples and its flags in sections, and hands on only the settings that were given."""
+
+    def __init__(self, *arguments: Any, examples: Sequence[str], **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._examples = examples
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Example"):
+            formatter.write("".join(f"  {example}\n" for example in self._examples))
         sections: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
+        for parameter in sorted(self.get_params(ctx), key=lambda own: getattr(own, "rank", math.inf)):
             if record := parameter.get_help_record(ctx):
                 sections.setdefault(getattr(parameter, "section", "General"), []).append(record)
         for title, records in sections.items():
@@ -34,6 +41,8 @@ class SettingsCommand(click.Command):
                 formatter.write_dl(records)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if "config" not in ctx.params:
+            return super().invoke(ctx)
         settings = [str(parameter.name) for parameter in self.params if isinstance(parameter, _Setting)]
         given = {name: ctx.params.pop(name) for name in settings}
         given = {n: value for n, value in given.items() if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
@@ -57,9 +66,13 @@ def _read_config(path: Path | None) -> dict[str, Any]:
 
 
 def with_settings(
-    *classes: type[Settings], without: Iterable[str] = (), flag_only: Iterable[str] = (), optional: Iterable[str] = ()
+    *classes: type[Settings],
+    without: Iterable[str] = (),
+    flag_only: Iterable[str] = (),
+    optional: Iterable[str] = (),
+    first: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
-    """Give a `SettingsCommand` a flag for each field of `classes`.
+    """Give a `Command` a flag for each field of `classes`. The help shows the `first` ones first.
 
     The `flag_only` ones mean something else to other commands, so variables and the file do not set them.
     """
@@ -71,6 +84,8 @@ def with_settings(
                 if name not in without:
                     command.params.append(option := _option(name, field, name in optional))
                     option.section = settings.__doc__ or option.section
+                    if name in first:
+                        option.section, option.rank = "Most used", first.index(name)
                     option.envvar = None if name in flag_only else option.envvar
         about = "A TOML file of settings, named as the flags are."
         path = click.Path(path_type=Path)

@@ -1,7 +1,7 @@
 """Settings that belong to one command alone."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -35,6 +35,23 @@ class PredictSettings(Settings):
     """The version to use. By default the latest."""
     explain: bool = False
     """Add `base` and `contribution_<column>`, which add up to the log odds or the value."""
+
+
+class CompareSettings(Settings):
+    """Comparing"""
+
+    label: str | None = None
+    """The label's column. By default the first model's."""
+    id: str | None = None
+    """The column that joins a topic's predictions with the labels. By default the first model's."""
+    time: str | None = None
+    """The column that puts the rows in time order. By default the first model's, or else they are in it."""
+    task: Literal["binary", "regression", "multiclass"] | None = None
+    """For two topics. By default inferred from the labels."""
+    positive: str | None = None
+    """For two topics: the class whose probability they hold, if binary labels are not 0/1, true/false or yes/no."""
+    labels: Topic | None = None
+    """If TABLE is topic:NAME, the topic of its late labels."""
 
 
 class FeedSettings(Settings):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -61,15 +62,19 @@ def feed(source: str, settings: dict[str, Any]) -> None:
     click.echo(f"Sent {survey.rows:,} events to {own.topic}")
 
 
-def capture(settings: dict[str, Any]) -> None:
+def capture_counting(settings: dict[str, Any], display: Display) -> Counter[str]:
     from ..online.intake import Feed
     from ..online.settings import JoinSettings
     from ..stream.capture import capture
 
     own, kafka = CaptureSettings.among(settings), KafkaSettings.among(settings)
+    return capture(kafka, own, Feed.of(own.events, own.labels, settings), JoinSettings.among(settings), display)
+
+
+def capture(settings: dict[str, Any]) -> None:
     with Display() as display:
-        counts = capture(kafka, own, Feed.of(own.events, own.labels, settings), JoinSettings.among(settings), display)
-    click.echo(f"Wrote {own.out}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
+        counts = capture_counting(settings, display)
+    click.echo(f"Wrote {settings['out']}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
     click.echo("A model that is bootstrapped from it goes on after these records. Give `run` the same topic flags.")
 
 

@@ -1,17 +1,28 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t deepgbm-stream:0.1.0 .
-FROM python:3.11-slim AS build
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t deepgbm-stream:0.1.0 .
+#   docker build -f deploy/Dockerfile -t deepgbm-stream:0.1.0-online --target online .
+# The second has no torch. It does everything but bootstrap, backtest and demo.
+FROM python:3.11-slim AS build-online
 RUN pip install --no-cache-dir uv && uv venv /opt/venv
 COPY . /source
-RUN VIRTUAL_ENV=/opt/venv uv pip install --no-cache --compile-bytecode --torch-backend cpu \
-    --constraint /source/constraints.txt '/source[avro,protobuf,s3]'
+ENV VIRTUAL_ENV=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_CONSTRAINT=/source/constraints.txt
+RUN uv pip install --excludes /source/deploy/offline-only.txt '/source[avro,protobuf,s3]'
 
-FROM python:3.11-slim
+FROM build-online AS build-whole
+RUN uv pip install --torch-backend cpu '/source[avro,protobuf,s3]'
+
+FROM python:3.11-slim AS base
 # LightGBM needs OpenMP.
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home deepgbm && install -d -o deepgbm /data
-COPY --from=build /opt/venv /opt/venv
-COPY examples/simulate.py /app/examples/
 ENV PATH=/opt/venv/bin:$PATH NUMBA_CACHE_DIR=/tmp/numba
 USER 10001
 WORKDIR /data
 CMD ["deepgbm", "--help"]
+
+FROM base AS online
+COPY --from=build-online /opt/venv /opt/venv
+
+FROM base AS whole
+COPY --from=build-whole /opt/venv /opt/venv
+COPY examples/simulate.py /app/examples/

@@ -3,7 +3,7 @@
 name: deepgbm
 
 x-deepgbm: &deepgbm
-  build: { context: .., dockerfile: deploy/Dockerfile }
+  build: { context: .., dockerfile: deploy/Dockerfile, target: online }
   volumes: [data:/data]
   environment:
     DEEPGBM_BROKER: kafka:9092
@@ -45,6 +45,7 @@ services:
 
   bootstrap:
     <<: *deepgbm
+    build: { context: .., dockerfile: deploy/Dockerfile }
     command:
       - sh
       - -c

@@ -62,12 +62,17 @@ class Claim:
         self.saved = claimed
         self._previous = claimed.version  # the next version builds on its segments
         self.request: Request | None = None  # the oldest that no saved version answers
+        self._note, self._urgent = b"null", False
         self._released = threading.Event()
         self._renewing = threading.Lock()
 
     @property
     def next_number(self) -> int:
         return self._store.next_number(self.saved.version)
+
+    def tell(self, note: bytes, urgent: bool) -> None:
+        """It goes out with the lease's next renewal, which is at once if it is `urgent`."""
+        self._note, self._urgent = note, self._urgent or urgent
 
     def start(self, on_error: Callable[[Exception], None], attempt: Attempt = nullcontext) -> None:
         """Each look at the store runs within `attempt()`, which so learns of one that fails or hangs."""
@@ -82,8 +87,10 @@ class Claim:
                 with attempt():
                     self._store.check_claim()
                     with self._renewing:
-                        if time.monotonic() - renewed >= self._lease.seconds / 4 and not self._released.is_set():
-                            self._lease.renew()
+                        due = self._urgent or time.monotonic() - renewed >= self._lease.seconds / 4
+                        if due and not self._released.is_set():
+                            self._urgent = False
+                            self._lease.renew(self._note)
                             renewed = time.monotonic()
                     self.request = _next_request(self._store, self.saved)
             except StorageError as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..bootstrap.refresh import Refresher
-from ..model.arrays import Array, State, copied, nest, section
+from ..model.arrays import Array, State, copied, nest, section, without
 from ..model.changes import Changes, Touched, collect_changes
 from ..model.correction.correction import Correction
 from ..model.data.sampling import sample_negatives
@@ -30,6 +30,7 @@ from .weights import WeightBound
 from .window import Recent
 
 log = logging.getLogger(__name__)
+_SAVED_RECENT = 2000
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone", "skipped"),
     *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost"),
@@ -74,6 +75,7 @@ class Learner:
         self.pinned, self._adviser = pinned, adviser
         self._advice: list[Advice] = []
         self.recent: Recent[Forecast] = Recent(self.settings.score_window)
+        self._saved_recent = section(arrays, "recent")
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(history_for(model.task, model.settings, section(arrays, "history")), executor)
         self.memory = memory_of(model.schema, copied(section(arrays, "memory")))
@@ -301,7 +303,9 @@ class Learner:
         """Arrays that are never changed in place."""
         arrays = nest(guard=self.guard.state(), weights=self._weights.state())
         arrays |= nest(units=self._units.state() if self._units else {})
-        arrays |= nest(advice=self._adviser.state() if self._adviser else {})
+        if recent := self.recent.latest(_SAVED_RECENT):  # for `deepgbm status` to try the frozen model on
+            self._saved_recent = without(recent.state(), "derived", "scores")
+        arrays |= nest(recent=self._saved_recent, advice=self._adviser.state() if self._adviser else {})
         if self._pending:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from .intake import Feed
 from .join.join import Joined, LabelJoin, compile_rules
 from .join.stamps import NO_ID, Stamps
 from .learner import Learner, Vitals
+from .lookout import Lookout
 from .records import Record, Sources
 from .session import Session
 from .settings import AdviceSettings, JoinSettings, LearnerSettings
@@ -68,6 +69,7 @@ class LearningSession(Session):
         self.outcomes, self._label_topic, schema = progress.outcomes, options.feed.label_topic, self.schema
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
+        self._lookout = Lookout(schema, progress, section(version.arrays, "lookout"), self._decoder.unknown_keys)
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap"):  # the same model, so its scores still hold
@@ -189,11 +191,13 @@ class LearningSession(Session):
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
-        return replace(self._learner.save(parent, number, reason), logs=self._join.save())
+        saved = self._learner.save(parent, number, reason)
+        return Version(saved.header, saved.arrays | nest(lookout=self._lookout.state()), self._join.save())
 
     def capture(self, parent: Header, number: int, reason: str) -> Capture:
         """As `save`, for a writer that has noted every earlier capture. It copies only what they lack."""
-        return Capture(self._learner.header(parent, number, reason), self._learner.changes(), self._join.save())
+        changes = {**self._learner.changes(), **nest(lookout=self._lookout.state())}
+        return Capture(self._learner.header(parent, number, reason), changes, self._join.save())
 
     def capture_model(self) -> Changes:
         """The part of `capture` that predicts. The same writer must note it."""
@@ -215,10 +219,12 @@ class LearningSession(Session):
         if not self._label_topic:
             self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
         self.arrivals.add(events.rows)
+        self._lookout.note_events(self.model.layout, events.rows)
         return events
 
     def _answers(self, events: Events, predictions: Array) -> Answers:
         rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
+        self._lookout.note_dead_letters(why for _, why in rejected)
         advice = self._learner.collect_advice()
         return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected, advice)
 
@@ -241,5 +247,7 @@ class LearningSession(Session):
             rejected.append((decoded.records[position], why))
         self.progress.label_outcomes["tombstone"] += decoded.tombstones
         self.progress.label_outcomes["unusable"] += len(rejected)
+        self._lookout.note_dead_letters(why for _, why in rejected)
+        self._lookout.note_labels(int(usable.sum()))
         self.take_labels(stamps[usable], labels[usable])
         return rejected

@@ -50,7 +50,7 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         _check_waiting(current.logs, source.header.origin.schema)
     model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
     model |= nest(memory=_memory(current, source))
-    model |= nest(advice=section(current.arrays, "advice"))
+    model |= nest(advice=section(current.arrays, "advice"), lookout=section(source.arrays, "lookout"))
     if not header.progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
         model |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))
         header.progress.offsets, header.progress.topic_ids = (

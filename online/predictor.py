@@ -56,13 +56,21 @@ class Predictor:
     def _predict(self, table: Table, explain: bool) -> pl.DataFrame:
         schema = self._session.schema
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
-            self._unknown.note(name for name in table.frame.columns if name not in schema.columns)
+            self._unknown.note([name for name in table.frame.columns if name not in schema.columns])
         return self._frame(table, self._session.recall(table.rows(schema, labelled=False)), explain)
 
     def _frame(self, table: Table, rows: Rows, explain: bool) -> pl.DataFrame:
         model = self._session.model
         frame = prediction_frame(model.schema, table, predictions := model.predictions(rows))
         return frame.hstack(contribution_frame(self._explainer, model, rows, predictions)) if explain else frame
+
+
+def schema_of(predictor: Predictor) -> Schema:
+    return predictor._session.schema
+
+
+def predictions_of(predictor: Predictor, table: Table) -> Array:
+    return predictor._session.predict(table.rows(schema_of(predictor), labelled=False))
 
 
 def predict_pieces(

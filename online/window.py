@@ -18,6 +18,6 @@ class Recent(Generic[A]):
         with self._lock:
             self._ring.add(rows)
 
-    def latest(self) -> A | None:
+    def latest(self, count: int | None = None) -> A | None:
         with self._lock:
-            return self._ring.latest()
+            return self._ring.latest(count)

@@ -5,8 +5,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 from typing import TypeVar
 
+import msgspec
 from aiokafka.errors import CommitFailedError
 from msgspec.structs import replace
 
@@ -19,6 +21,7 @@ from ..online.claim import Claim, answer, make_room, refusal, try_to_claim
 from ..online.learning_session import LearningOptions, LearningSession
 from ..online.recorder import Recorder
 from ..online.resume import open_session, resume
+from ..online.status import Note
 from .agent import Agent
 from .checkpointer import Checkpointer
 from .delivery import Delivery, ExactDelivery
@@ -31,7 +34,7 @@ from .settings import KafkaSettings, RunSettings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_STANDBY_SECONDS = 0.25
+_STANDBY_SECONDS = _NOTE_SECONDS = 0.25
 _EXPIRY_STEPS = 2  # for each batch, so that a flood of ending waits does not hold up the predictions
 
 
@@ -79,6 +82,7 @@ class LearningAgent(Agent):
             self._session, recorder, self._claim, settings, self.health, self._settle, self.spawn
         )
         self.monitor.add(LearnerMetrics(lambda: self._session, self._claim, self._checkpointer, store))
+        self.spawn(self._tell_status())
         log.info("learning from %r as the group %r", settings.events, self.group)
         if not settings.labels and (waiting := self._session.progress.waiting):
             log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
@@ -108,6 +112,26 @@ class LearningAgent(Agent):
         self._session.flush()
         await self._checkpointer.finish()
         self._claim.release()
+
+    async def _tell_status(self) -> None:
+        told, learned, moved = None, self._session.progress.outcomes["learned"], None
+        while True:
+            progress, now = self._session.progress, datetime.now(UTC)
+            if learned != (learned := progress.outcomes["learned"]):
+                moved = now
+            stalls = list(self.health.stalls().values())
+            note = Note(
+                now,
+                self._settings.lease_seconds,
+                progress,
+                self._session.promotable,
+                self.traffic.lag,
+                stalls,
+                moved,
+                self._settings.labels,
+            )
+            self._claim.tell(msgspec.json.encode(note), told != (told := [*progress.changes, *progress.dead_letters]))
+            await asyncio.sleep(_NOTE_SECONDS)
 
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         self._reader.wanted = frozenset(positions.partitions_of(shapes))

@@ -15,7 +15,7 @@ spec:
       terminationGracePeriodSeconds: 30 # above --stop-seconds
       containers:
         - name: learner
-          image: deepgbm-stream:0.1.0
+          image: deepgbm-stream:0.1.0-online
           command: [deepgbm, run, $(MODEL), --no-publish]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:

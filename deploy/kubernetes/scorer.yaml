@@ -14,7 +14,7 @@ spec:
       terminationGracePeriodSeconds: 30 # above --stop-seconds
       containers:
         - name: scorer
-          image: deepgbm-stream:0.1.0
+          image: deepgbm-stream:0.1.0-online
           command: [deepgbm, score, $(MODEL), --predictions, offers.predictions]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:

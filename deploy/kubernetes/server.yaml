@@ -14,7 +14,7 @@ spec:
       terminationGracePeriodSeconds: 30 # above --stop-seconds
       containers:
         - name: server
-          image: deepgbm-stream:0.1.0
+          image: deepgbm-stream:0.1.0-online
           command: [deepgbm, serve, $(MODEL), --host, 0.0.0.0, --port, "8080"]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:

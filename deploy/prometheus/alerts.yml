@@ -128,3 +128,19 @@ groups:
         annotations:
           summary: "A server answers events that it cannot publish."
           runbook: docs/runbook.md#deepgbmservedeventsdropped
+      - alert: DeepGBMColumnChanged
+        expr: >-
+          deepgbm_changed{kind=~"missing|unit|range|categories"} == 1
+        for: 2m
+        labels: { severity: warn }
+        annotations:
+          summary: "The column {{ $labels.column }} has changed ({{ $labels.kind }}). `deepgbm status` says how."
+          runbook: docs/runbook.md#deepgbmcolumnchanged
+      - alert: DeepGBMLabelsStopped
+        expr: >-
+          deepgbm_changed{kind="labels"} == 1
+        for: 15m
+        labels: { severity: warn }
+        annotations:
+          summary: "Events come, and their labels no longer do."
+          runbook: docs/runbook.md#deepgbmlabelsstopped

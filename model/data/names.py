@@ -15,16 +15,22 @@ def nearest(name: str, names: Iterable[str]) -> str | None:
     return next((folded[match] for match in difflib.get_close_matches(name[:200].strip().casefold(), folded, 1)), None)
 
 
+def unknown_key_text(key: str, near: str | None) -> str:
+    hint = f"; the nearest column is {shown(near)}" if near else ""
+    return f"the key {shown(key)} is no column of the model, and is ignored{hint}"
+
+
 class UnknownKeys:
     """Names each one once, until so many are named that they must be data."""
 
     def __init__(self, columns: Collection[str]) -> None:
         self._columns = columns
         self.named: dict[str, str | None] = {}  # with the nearest column
+        self.seen: set[str] = set()  # those of them that have come since its owner last cleared this
 
-    def note(self, keys: Iterable[str]) -> None:
+    def note(self, keys: Collection[str]) -> None:
         for key in keys if len(self.named) < _MOST_NAMED else ():
             if key[:200] not in self.named and len(self.named) < _MOST_NAMED:
                 self.named[key[:200]] = near = nearest(key, self._columns)
-                hint = f"; the nearest column is {shown(near)}" if near else ""
-                log.warning("the key %s is no column of the model, and is ignored%s", shown(key), hint)
+                log.warning("%s", unknown_key_text(key, near))
+        self.seen.update(self.named.keys() & keys)

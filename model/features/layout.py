@@ -11,6 +11,7 @@ from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.schema import Rows
 from . import encoders_of
+from .categories import Categories
 from .encoder import Encoder, Feature, Lesson
 from .numbers import Numbers
 from .slots import SlotTables
@@ -78,6 +79,11 @@ class Layout:
     def slots(self, rows: Rows) -> Array:
         """int64 [n, fields]"""
         return np.concatenate([encoder.slots(rows) for encoder in self._encoders], axis=1)
+
+    def category_slots(self, rows: Rows) -> tuple[Array, Array]:
+        """For the categorical columns alone. Also which of the ids are unknown."""
+        slots = self.locate(Categories)[0].slots(rows)
+        return slots, slots < self.tables.reserved
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
         """float32 [n, derived features], for rows that have `slots`."""

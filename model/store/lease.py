@@ -19,6 +19,7 @@ class _Holder(msgspec.Struct):
     pid: int
     seconds: float
     renewals: int = 0
+    note: msgspec.Raw = msgspec.Raw(b"null")  # what the holder tells `deepgbm status`
 
 
 def _process_space() -> str:
@@ -53,8 +54,13 @@ class Lease:
             time.sleep(0.1)
         return True
 
-    def renew(self) -> None:
-        self._own.renewals += 1
+    def holders_note(self) -> bytes | None:
+        """None if there is no holder, or it is known to have died."""
+        holder = self._read()
+        return bytes(holder.note) if holder and not self._has_died(holder) else None
+
+    def renew(self, note: bytes = b"null") -> None:
+        self._own.renewals, self._own.note = self._own.renewals + 1, msgspec.Raw(note)
         with self._store.doing("renew the lease in"):
             self._store.folder.replace(_NAME, msgspec.json.encode(self._own))
 

@@ -29,6 +29,17 @@ class JoinCounts(msgspec.Struct, kw_only=True):
     mislabelling: bool = False  # and events get a default label that is not theirs
 
 
+class Change(msgspec.Struct, frozen=True):
+    """Something about the events that is not as it was."""
+
+    kind: str
+    column: str  # of the model; for an unknown key its nearest one, if any
+    text: str
+    time: datetime
+    key: str = ""  # the unknown one
+    ongoing: bool = True
+
+
 class Progress(msgspec.Struct, kw_only=True):
     """How far the stream has been taken in. The version also holds the events that are not yet learned."""
 
@@ -48,6 +59,8 @@ class Progress(msgspec.Struct, kw_only=True):
     paused: bool = False
     pinned: int | None = None
     last_request: str = ""
+    changes: list[Change] = []  # the latest, oldest first
+    dead_letters: dict[str, int] = {}  # by reason
     join: JoinCounts = msgspec.field(default_factory=JoinCounts)
 
 

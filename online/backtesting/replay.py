@@ -7,17 +7,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from ...bootstrap.arrivals import Arrivals
 from ...bootstrap.examination import Examined
 from ...bootstrap.keys import with_keys
 from ...bootstrap.report import Observer
 from ...bootstrap.tables.inference import named_keys
+from ...bootstrap.tables.objects import raw_values
 from ...bootstrap.tables.source import TableSource
 from ...bootstrap.tables.table import Table
 from ...model import scores
 from ...model.arrays import Array, without
+from ...model.data.reading import category_hashes
 from ...model.data.schema import Rows, Schema
+from ...model.data.values import CategoryHashes, exact_spelling
 from ...model.errors import DeepGBMError
 from ...model.settings import ModelSettings
 from ..join.join import default_label
@@ -29,6 +33,13 @@ from .spill import decoded
 def join_settings(values: dict[str, Any]) -> JoinSettings:
     """In a backtest an event waits for ever, unless a wait is given."""
     return JoinSettings.among({"label_wait": sys.float_info.max} | values)
+
+
+def _commonest(column: pl.Series, hashes: CategoryHashes) -> dict[int, str]:
+    common = column.unique(maintain_order=True).gather(column.unique_counts().arg_sort(descending=True).head(500))
+    return {hashes[value]: exact_spelling(value) for value in reversed(raw_values(common))} | {
+        hashes[None]: "(missing)"
+    }
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class Replay:
     label_times: Array  # when each label comes: in seconds, or else in rows. Infinite for none
     settled_times: Array  # when each row may be learned, which a default label puts at the end of its wait
     memory_rows: int
+    notes: dict[str, str]  # on how columns were read
+    category_names: dict[str, dict[int, str]]  # the commonest of each column, by their hashes
 
     @classmethod
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
@@ -75,6 +88,11 @@ class Replay:
             label_times,
             settled_times,
             survey.source.settings.memory_rows,
+            notes,
+            {
+                name: _commonest(survey.sample.column(name), category_hashes(schema, name))
+                for name in schema.categorical
+            },
         )
         if schema.time:
             schema = with_keys(

@@ -1,42 +1,93 @@
 """A backtest as one HTML page, with its charts as inline SVG."""
 
-import io
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 
-import matplotlib
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from ...model import scores
 from ...model.arrays import Array
+from .charts import chart
+from .replay import Replay
 from .run import LEARNER, Backtest
+from .segments import worst_segments
+from .verdict import rivals, verdicts
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#777777")
 _POINTS = 60
+_SCORE_NAMES = {
+    "log_loss": "Log loss",
+    "rmse": "RMSE",
+    "auc": "AUC",
+    "pr_auc": "Average precision",
+    "accuracy": "Accuracy",
+}
+_RARE, _ALERT_RATES, _FEWEST_ALERTS = 0.1, (0.001, 0.01, 0.05), 10
+_POSITIVES_TO_RELY_ON = 100
 _PAGES = Environment(loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined)
 
 
-def html_report(result: Backtest, title: str) -> str:
-    replay, models = result.replay, result.predictions.items()
+def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> str:
+    replay, others = result.replay, rivals(result)
+    models = {name: result.predictions[name] for name in (LEARNER, *others)}
     loss = "RMSE" if replay.schema.task == "regression" else "Log loss"
-    by_model = {name: replay.score(predicted) for name, predicted in models}
     spans = _spans(len(result.mix["constant"]), 4 * _POINTS)
-    rows = np.array([span.stop for span in spans]) * replay.block + replay.warmup
+    rows = replay.warmup + np.array([span.stop for span in spans]) * len(replay.stream) / spans[-1].stop
     mix = {part: (rows, np.array([weights[span].mean() for span in spans])) for part, weights in result.mix.items()}
     return _PAGES.get_template("report.html").render(
         title=title,
         replay=replay,
         loss=loss,
-        by_model=by_model,
-        score_names=list(by_model[LEARNER]),
-        loss_chart=_chart({name: _loss_line(result, p) for name, p in models}, "row", loss),
-        calibration_chart=_chart({name: _calibration(result, p) for name, p in models}, "predicted", "observed", True),
-        mix_chart=_chart(mix, "row", "weight"),
+        verdicts=verdicts(result),
+        rival=others[0],
+        rare_share=_rare_share(replay),
+        by_model={name: _scores(replay, predicted) for name, predicted in models.items()},
+        calibration_chart=chart(
+            {name: _calibration(result, p) for name, p in models.items()}, "predicted", "observed", True
+        ),
+        loss_chart=chart({name: loss_line(result, p) for name, p in models.items()}, "row", loss),
+        segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
         important=list(result.importance.items())[:15],
+        warnings=[*warnings, *_doubts(result), *result.changes],
+        mix_chart=chart(mix, "row", "weight"),
     )
+
+
+def _rare_share(replay: Replay) -> float | None:
+    labels = replay.stream.labels[~np.isnan(replay.stream.labels)]
+    return float(labels.mean()) if replay.schema.task == "binary" and labels.any() and labels.mean() < _RARE else None
+
+
+def _scores(replay: Replay, predictions: Array) -> dict[str, float]:
+    """The ones that suit the task come first."""
+    named = {_SCORE_NAMES[name]: value for name, value in replay.score(predictions).items()}
+    rows, usable = replay.stream, np.flatnonzero(~np.isnan(replay.stream.labels + predictions[:, 0]))
+    if not (_rare_share(replay) and "Average precision" in named):
+        return named
+    first, ranked = (
+        {"Average precision": named["Average precision"]},
+        usable[np.argsort(-predictions[usable, 0], kind="stable")],
+    )
+    weights, hits = rows.weights[ranked].cumsum(), (rows.weights * rows.labels)[ranked].cumsum()
+    for rate in (rate for rate in _ALERT_RATES if rate * len(ranked) >= _FEWEST_ALERTS):
+        last = weights.searchsorted(rate * weights[-1])
+        first[f"Precision at an alert rate of {rate:.1%}"] = float(hits[last] / weights[last])
+        first[f"Recall at {rate:.1%}"] = float(hits[last] / hits[-1])
+    return first | named
+
+
+def _doubts(result: Backtest) -> Iterator[str]:
+    replay = result.replay
+    if unlabelled := int(np.isnan(replay.rows.labels).sum()):
+        yield f"{unlabelled:,} rows have no label"
+    if replay.schema.task == "binary" and (positives := int(np.nansum(replay.stream.labels))) < _POSITIVES_TO_RELY_ON:
+        yield f"the scores rest on {positives} positives, which is too few to rely on them"
+    if not (replay.schema.time or replay.event_times is not None):
+        yield "the rows were taken to be in time order. If they are not, give --time"
+    if replay.event_times is None:
+        yield "each label was taken to be known right after its block. If labels come later, give --label-time"
+    for column, note in replay.notes.items():
+        yield f"the column {column!r}{' is ignored' * (column in replay.schema.ignored)}: {note}"
 
 
 def _spans(count: int, most: int) -> list[slice]:
@@ -44,7 +95,7 @@ def _spans(count: int, most: int) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
-def _loss_line(result: Backtest, predictions: Array) -> tuple[Array, Array]:
+def loss_line(result: Backtest, predictions: Array) -> tuple[Array, Array]:
     rows, task = result.replay.stream, result.replay.schema.task
     spans = _spans(len(rows), min(_POINTS, max(2, len(rows) // 100)))
     found = [scores.score(task, predictions[span], rows.labels[span], rows.weights[span]) for span in spans]
@@ -65,20 +116,3 @@ def _calibration(result: Backtest, predictions: Array) -> tuple[Array, Array]:
         np.array([np.average(v[group], weights=rows.weights[group]) for group in groups]) for v in (predicted, observed)
     )
     return x, y
-
-
-def _chart(lines: Mapping[str, tuple[Array, Array]], x_name: str, y_name: str, diagonal: bool = False) -> Markup:
-    figure, text = Figure(figsize=(9, 3.6), layout="constrained"), io.StringIO()
-    axes = figure.add_subplot(xlabel=x_name, ylabel=y_name)
-    for (name, (x, y)), colour in zip(lines.items(), itertools.cycle(_COLOURS)):
-        axes.plot(x, y, label=name, color=colour)
-    if diagonal:
-        axes.axline((centre := float(np.mean(axes.get_xlim())), centre), slope=1, color="#999", linestyle="--")
-    axes.grid(axis="y", color="#e5e5e5")
-    axes.xaxis.set_major_formatter("{x:,.8g}")
-    figure.legend(loc="outside upper left", ncols=len(lines), frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": y_name}):
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return Markup('<svg role="img" aria-label="{} by {}"').format(y_name, x_name) + Markup(
-        text.getvalue().partition("<svg")[2]
-    )

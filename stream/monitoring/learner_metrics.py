@@ -13,6 +13,7 @@ from ...online.claim import Claim
 from ...online.drift import feature_drift
 from ...online.learner import Vitals
 from ...online.learning_session import LearningSession
+from ...online.lookout import KINDS
 from ..checkpointer import Checkpointer
 from .metrics import by_label, decision_metrics, version_metrics
 
@@ -59,6 +60,15 @@ class LearnerMetrics:
             ("join_failing", "1 while promotion is withheld because labels miss their events.", progress.join.failing),
         ):
             yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
+        about = "Dead letters, by their first 20 reasons."
+        yield by_label(
+            CounterMetricFamily, "deepgbm_dead_letters", about, "reason", {"other": 0} | progress.dead_letters
+        )
+        changed = GaugeMetricFamily("deepgbm_changed", "1 while a column is not as it was.", labels=["kind", "column"])
+        ongoing = {(change.kind, change.column): 1 for change in progress.changes.copy() if change.ongoing}
+        for labels, value in ({(kind, ""): 0 for kind in KINDS} | ongoing).items():
+            changed.add_metric(labels, value)
+        yield changed
         if (ratio := vitals.loss_ratio) is not None:
             yield GaugeMetricFamily("deepgbm_loss_drift_ratio", "The recent loss over the usual loss.", ratio)
         if arrivals := session.arrivals.latest():

@@ -79,7 +79,7 @@ class Traffic:
 
     def __init__(self, observed: bool) -> None:
         self._observed = observed
-        self._lag: dict[str, int] = {}
+        self.lag: dict[str, int] = {}
         about = "From an event's timestamp to the broker's acknowledgement of its prediction."
         self._latency = Histogram("deepgbm_prediction_latency_seconds", about, _LATENCY_BOUNDS)
 
@@ -87,7 +87,7 @@ class Traffic:
         lag: dict[str, int] = {}
         for partition, end in batch.ends.items():
             lag[partition[0]] = lag.get(partition[0], 0) + max(0, end - batch.offsets.get(partition, end))
-        self._lag = lag
+        self.lag = lag
 
     def note_latency(self, records: Sequence[Any], acknowledgements: list[asyncio.Future[Any]]) -> None:
         if not (self._observed and acknowledgements):
@@ -96,5 +96,5 @@ class Traffic:
         acknowledgements[-1].add_done_callback(lambda _: self._latency.add_all(np.maximum(time.time() - sent, 0)))
 
     def collect(self) -> Iterator[Metric]:
-        yield by_label(GaugeMetricFamily, "deepgbm_lag_records", "Offsets not yet handled.", "topic", self._lag)
+        yield by_label(GaugeMetricFamily, "deepgbm_lag_records", "Offsets not yet handled.", "topic", self.lag)
         yield self._latency.metric()

@@ -1,10 +1,12 @@
 import io
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import polars as pl
 import pytest
 
@@ -79,7 +81,7 @@ def test_the_manual_names_only_flags_that_exist():
     flags = {flag for c in command_line.commands.values() for p in c.params for flag in (*p.opts, *p.secondary_opts)}
     pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "benchmarks")]
     named = {flag for page in pages for flag in re.findall(r"(?<![\w-])--[a-z][a-z\d-]+", page.read_text())}
-    assert named - flags <= {"--help", "--build", "--nproc-per-node", "--standalone"}
+    assert named - flags <= {"--help", "--build", "--nproc-per-node", "--standalone", "--target"}
     assert len(named) > 40
 
 
@@ -106,3 +108,13 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     live, frozen = map(float, re.findall(r"log_loss +(\S+) +(\S+)", demo.stdout)[-1])
     assert "has learned 60,000 events" in demo.stdout and live < 0.95 * frozen
     assert not list(tmp_path.glob("deepgbm-demo-*"))
+
+
+@pytest.mark.parametrize("name", command_line.commands)
+def test_the_help_begins_with_an_example_that_parses(name):
+    command = command_line.commands[name]
+    sections = command.get_help(click.Context(command)).partition("\nExample:\n")[2].split("\n\n")
+    example = shlex.split(sections[0].splitlines()[0].partition(" > ")[0])
+    assert example[:2] == ["deepgbm", name]
+    command.make_context(name, example[2:])
+    assert len(command.params) < 5 or sections[1].startswith("Most used:")

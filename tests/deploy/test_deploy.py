@@ -52,6 +52,9 @@ def test_every_alert_has_a_rule_test_and_a_runbook_entry():
 def outside(spawn, broker, tmp_path):
     """Starts a container's command here, with this test's paths, broker, topic and port."""
     topic = broker.topic(2)
+    (absent := tmp_path / "absent").mkdir()
+    for library in re.findall(r"^\w+", (DEPLOY / "offline-only.txt").read_text(), re.MULTILINE):
+        (absent / f"{library}.py").write_text("raise ModuleNotFoundError('the small image lacks it')")
     swaps = {
         "/data": str(tmp_path),
         "/app": str(ROOT),
@@ -68,6 +71,8 @@ def outside(spawn, broker, tmp_path):
             return re.sub("|".join(map(re.escape, swaps)), lambda old: swaps[old[0]], text)
 
         env = {name: local(value) for name, value in variables.items()} | ON_PATH
+        if "bootstrap" not in " ".join(command):
+            env["PYTHONPATH"] = str(absent)
         return spawn(*map(local, command), env=env | {"DEEPGBM_METRICS_PORT": str(port or free_port())})
 
     start.topic = topic

@@ -4,6 +4,7 @@ import pytest
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model import DeepGBMError
+from deepgbm.online.backtesting import api
 from deepgbm.online.backtesting.replay import Replay
 from deepgbm.online.backtesting.report import html_report
 from deepgbm.online.backtesting.retrained import retrained_lightgbm
@@ -66,4 +67,21 @@ def test_after_a_change_the_learner_beats_the_frozen_snapshot_and_retrained_ligh
 def test_the_report_keeps_column_names_as_text(task):
     page = html_report(run(table(600, task).rename({"x": "<script>x"})), "<b>.csv")
     assert "&lt;script&gt;x" in page and "<script" not in page and "<b>.csv" not in page
-    assert page.count("<svg") == 3 and "nan" not in page
+    assert page.count("<svg") == 6 and "nan" not in page
+
+
+def test_the_report_opens_with_a_verdict_and_names_what_is_wrong():
+    rare = table(9000).with_columns(
+        label=(pl.col("x") > 2) ^ ((pl.col("city") == "c3") & (pl.col("y") > 1.3)),
+        city=pl.col("city").replace("c3", "<img src=x>"),
+        y=pl.col("y") * pl.when(pl.int_range(9000) > 3000).then(1000).otherwise(1),
+    )
+    result = api.backtest(rare, label="label", id="id", peers="none", **QUICK)
+    page = result.html()
+    assert f"<body>\n<h1>{result.verdict}</h1>" in page and "better than the frozen snapshot" in result.verdict
+    assert "Precision at an alert rate of 1.0%" in page and "<b>city</b> is &lt;img src=x&gt;" in page
+    assert "&#39;y&#39; is 1000 times its usual size" in page and "<img" not in page
+    assert (
+        "sorted by the label"
+        in api.backtest(table(600).sort("x").with_columns(label="x"), label="label", peers="none").html()
+    )

@@ -1,0 +1,89 @@
+"""`deepgbm compare`."""
+
+import json
+import re
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from ..bootstrap.settings import ColumnSettings, TableSettings
+from ..bootstrap.tables.labels import infer_task
+from ..bootstrap.tables.objects import raw_values
+from ..bootstrap.tables.source import read_table
+from ..bootstrap.tables.table import Table
+from ..model.arrays import Array
+from ..model.comparison import compare
+from ..model.data.schema import Reading, Schema
+from ..model.errors import DeepGBMError
+from ..model.scores import score
+from ..online.predictor import Predictor, predictions_of, schema_of
+from .display import Display, print_scores, printable
+from .settings import CompareSettings
+
+_TOPIC = "topic:"
+
+
+def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any], as_json: bool) -> None:
+    own = CompareSettings.among(settings)
+    models = {name: _predictor(name) for name in names if not name.startswith(_TOPIC)}
+    known = next(map(schema_of, models.values()), None)
+    label, id_column = own.label or (known and known.label), own.id or (known and known.id)
+    if not label:
+        raise DeepGBMError("--label is required to compare two topics")
+    if not id_column and any(name.startswith(_TOPIC) for name in (*names, source)):
+        raise DeepGBMError("--id is required, to join a topic's records with the labels")
+    table = _table(source, settings | {"label": label, "id": id_column})
+    table.column(label, "--label")
+    if time := own.time or (known and known.time):
+        table = table.take(np.argsort(table.times(time, known.time_format if known else None), kind="stable"))
+    if known:
+        task, classes, reading = known.task, known.classes, known.reading
+    else:
+        (task, classes), reading = infer_task(table, ColumnSettings.among(settings)), Reading()
+    schema = Schema(task=task, label=label, classes=classes, reading=reading, weight=known.weight if known else None)
+    truth, by_name = table.rows(schema), {}
+    for name in names:
+        if name in models:
+            by_name[name] = _by_model(name, models[name], table, schema)
+        else:
+            from ..stream.published import published_predictions  # only topics need the Kafka clients
+
+            ids = raw_values(table.column(id_column or "", "--id"))
+            by_name[name] = published_predictions(name.removeprefix(_TOPIC), ids, schema, settings)
+    first, second = (by_name[name] for name in names)
+    if not (comparison := compare(task, second, first, truth.labels, truth.weights)):
+        raise DeepGBMError("fewer than 20 labelled events have a prediction from both; check --id and --label")
+    labels = np.where(np.isnan(first[:, 0] + second[:, 0]), np.nan, truth.labels)
+    scores = {name: score(task, predicted, labels, truth.weights) for name, predicted in by_name.items()}
+    if as_json:
+        return click.echo(json.dumps({"verdict": comparison.verdict, **asdict(comparison), "scores": scores}, indent=2))
+    click.echo(printable(comparison.sentence(names[1], names[0])))
+    print_scores("", scores)
+    if left_out := int((np.isnan(labels) & ~np.isnan(truth.labels)).sum()):
+        click.echo(f"{left_out:,} labelled events lack a prediction from one of the two, and are left out.")
+
+
+def _predictor(name: str) -> Predictor:
+    versioned = re.fullmatch(r"(?s)(.+)@(\d{1,9})", name)
+    return Predictor(versioned[1], int(versioned[2])) if versioned and not Path(name).exists() else Predictor(name)
+
+
+def _table(source: str, settings: dict[str, Any]) -> Table:
+    if not source.startswith(_TOPIC):
+        return read_table(source, TableSettings.among(settings))
+    from .topics import capture_counting
+
+    with tempfile.TemporaryDirectory() as folder, Display() as display:
+        out = Path(folder, "events.parquet")
+        capture_counting(settings | {"events": source.removeprefix(_TOPIC), "out": out}, display)
+        return read_table(out, TableSettings())
+
+
+def _by_model(name: str, predictor: Predictor, table: Table, wanted: Schema) -> Array:
+    if schema_of(predictor).classes != wanted.classes:
+        raise DeepGBMError(f"{name} has another task or other classes than the first model")
+    return predictions_of(predictor, table)

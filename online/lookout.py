@@ -1,0 +1,116 @@
+"""Notices what changes in a learner's events, says each thing once, and keeps the list for `deepgbm status`."""
+
+import logging
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..model import habits
+from ..model.arrays import State, nest, section
+from ..model.data.names import UnknownKeys, unknown_key_text
+from ..model.data.schema import Rows, Schema
+from ..model.features.layout import Layout
+from ..model.habits import STRIDE, WINDOW, Habits
+from ..model.store.version import Change, Progress
+
+log = logging.getLogger(__name__)
+KINDS = *habits.KINDS, "unknown_key", "labels"
+_KEPT_CHANGES, _MOST_REASONS = 100, 20
+_LABELS_TO_MISS = 30
+
+
+class Lookout:
+    def __init__(self, schema: Schema, progress: Progress, state: State, unknown: UnknownKeys) -> None:
+        self._schema, self._progress, self._unknown = schema, progress, unknown
+        self._habits = Habits(schema, section(state, "habits"))
+        # Labels in a usual window; windows in a row without one, and the longest such run that ended.
+        self._rate, self._silence, self._longest_silence = state.get("labels", np.zeros(3)).tolist()
+        self._window: list[Rows] = []
+        self._events = self._labels = 0
+
+    def state(self) -> State:
+        return nest(habits=self._habits.state()) | {
+            "labels": np.array([self._rate, self._silence, self._longest_silence])
+        }
+
+    def note_labels(self, count: int) -> None:
+        self._labels += count
+
+    def note_events(self, layout: Layout, rows: Rows) -> None:
+        start = 0
+        while start < len(rows):
+            stop = min(len(rows), start + WINDOW - self._events)
+            self._labels += int(np.count_nonzero(~np.isnan(rows.labels[start:stop])))
+            self._window.append(rows[start + self._events % STRIDE : stop : STRIDE])
+            self._events, start = self._events + stop - start, stop
+            if self._events == WINDOW:
+                self._close_window(layout)
+        if self._unknown.seen:  # at once, as the log has just named them
+            self._begin(self._unknown_keys())
+
+    def note_dead_letters(self, reasons: Iterable[str]) -> None:
+        counts = self._progress.dead_letters
+        for whole in reasons:
+            reason = whole.partition(": ")[0][:200]  # what follows is the value
+            if reason not in counts and len(counts) < _MOST_REASONS:
+                log.warning("a new reason for dead letters: %s", whole)
+            elif reason not in counts:
+                reason = "other"
+            counts[reason] = counts.get(reason, 0) + 1
+
+    def _close_window(self, layout: Layout) -> None:
+        now = datetime.now(UTC)
+        found = [Change(*departure, now) for departure in self._habits.look(layout, Rows.join(self._window))]
+        found += self._unknown_keys()
+        if self._labels_stopped():
+            text = f"the labels have stopped: none in {self._schema.label!r} for {self._silence * WINDOW:,.0f} events"
+            found.append(
+                Change("labels", self._schema.label, f"{text}, and before {self._rate / WINDOW:.1%} had one", now)
+            )
+        self._window, self._events, self._labels, standing = [], 0, 0, set(map(_subject, found))
+        self._unknown.seen.clear()
+        for place, change in enumerate(changes := self._progress.changes):
+            if change.ongoing and _subject(change) not in standing:
+                changes[place] = replace(change, ongoing=False)
+                if not change.key:
+                    log.info(
+                        "no longer a change: %r is as it was, or has stayed long enough to be usual", change.column
+                    )
+        self._begin(found)
+
+    def _unknown_keys(self) -> list[Change]:
+        named = ((key, self._unknown.named[key]) for key in sorted(self._unknown.seen))
+        return [
+            Change("unknown_key", near or "", unknown_key_text(key, near), datetime.now(UTC), key)
+            for key, near in named
+        ]
+
+    def _begin(self, found: list[Change]) -> None:
+        changes = self._progress.changes
+        ongoing = {_subject(change) for change in changes if change.ongoing}
+        for change in found:
+            if _subject(change) not in ongoing and len(ongoing) < _KEPT_CHANGES:
+                ongoing.add(_subject(change))
+                if change.key:  # one that comes and goes has one entry
+                    changes[:] = [own for own in changes if own.key != change.key]
+                else:
+                    log.warning("%s", change.text)
+                changes.append(change)
+        while len(changes) > _KEPT_CHANGES:
+            changes.remove(next(change for change in changes if not change.ongoing))
+
+    def _labels_stopped(self) -> bool:
+        """Labels that come in nightly batches have stopped only once they are twice as late as ever before."""
+        if self._labels:
+            rate = self._labels / (self._silence + 1)
+            self._rate += (rate - self._rate) / 8 if self._rate else rate
+            self._silence, self._longest_silence = 0, max(self._silence, self._longest_silence * 0.999)
+            return False
+        self._silence += bool(self._rate)
+        return self._silence >= 2 + 2 * self._longest_silence and self._silence * self._rate >= _LABELS_TO_MISS
+
+
+def _subject(change: Change) -> tuple[str, str]:
+    return change.column, change.key
