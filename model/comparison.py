@@ -14,7 +14,7 @@ from .data.schema import TaskName
 from .scores import event_losses
 
 _STRETCHES, _STUDENTS_T = 20, 2.093  # for 95%, with 19 degrees of freedom
-_MOST_AGREEMENT = 0.8
+_MOST_AGREEMENT = 0.5  # more is a trend in the lead, and no luck
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ def _limits(usual: Array) -> Array:
     missing, unit, spread, categories = usual
     return np.array(
         [
-            missing + np.maximum(0.4 * (1 - missing), 0.02),
+            missing + np.maximum(0.4 * (1 - missing), 0.1),
             np.log(_LEAST_FACTOR) + 1.5 * unit,
             0.1 + 1.5 * spread,
             categories + np.maximum(0.4 * (1 - categories), 0.1),

@@ -112,6 +112,9 @@ def _calibration(result: Backtest, predictions: Array) -> tuple[Array, Array]:
     usable = np.flatnonzero(~np.isnan(predicted + rows.labels) & (rows.weights > 0))
     order = usable[predicted[usable].argsort()]
     groups = [order[span] for span in _spans(len(order), 10)]
+    if _rare_share(result.replay):  # all that matters is in the top tenth
+        edges = [len(order) - (len(order) >> halvings) for halvings in range(1, 12) if len(order) >> halvings >= 50]
+        groups = np.split(order, edges) if edges else groups
     x, y = (
         np.array([np.average(v[group], weights=rows.weights[group]) for group in groups]) for v in (predicted, observed)
     )
