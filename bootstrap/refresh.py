@@ -9,6 +9,7 @@ from ..model.history import History
 from ..model.model import Model
 from ..model.parts.forest import Forest
 from ..model.parts.trees import Teacher
+from ..model.settings import OnlineSettings
 from .teacher import refit_teacher
 
 _SHORTEST_INTERVAL = 256
@@ -36,9 +37,12 @@ class Refresher:
         self._executor = executor
         self._running: _Refit | None = None
 
-    def advance(self, model: Model) -> bool:
-        """Start a refit that is due, and install one that is done. True if `model` has new trees."""
-        if not self._running and self._due(model) and (kept := self.history.for_refit(model.layout.recent)):
+    def advance(self, model: Model, stretch: float = 1.0) -> bool:
+        """Start a refit that is due, and install one that is done. True if `model` has new trees.
+
+        `stretch` lengthens the interval, but not beyond a --refit-every that the user has chosen.
+        """
+        if not self._running and self._due(model, stretch) and (kept := self.history.for_refit(model.layout.recent)):
             examples, knows_long_run = kept
             if self._executor:
                 forest = self._executor.submit(refit_teacher, examples, model.task, model.settings)
@@ -59,12 +63,13 @@ class Refresher:
         self.history.forget(count, learned)
         self._running = None
 
-    def _due(self, model: Model) -> bool:
+    def _due(self, model: Model, stretch: float) -> bool:
         settings = model.settings
         if not settings.refit_every or "teacher" in settings.without:
             return False
         # After a rollback the history may be nearly empty, and trees fitted on it would know little.
         enough = len(self.history) >= min(model.counts.learned, settings.refit_rows) // 2
-        return enough and model.counts.learned - model.counts.refitted_at >= refit_interval(
-            model.counts.refitted_at, settings.refit_every
-        )
+        interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
+        if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:
+            interval = min(interval, settings.refit_every)
+        return enough and model.counts.learned - model.counts.refitted_at >= interval

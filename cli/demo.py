@@ -21,8 +21,11 @@ from ..model.arrays import Array
 from ..model.errors import DeepGBMError
 from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor
-from ..stream.clients import Producer, Subscriber
+from ..stream.clients import Subscriber
+from ..stream.feed import feed
 from ..stream.kafka.embedded import BROKER_VERSION, embedded_broker
+from ..stream.kafka.sender import Sender
+from ..stream.settings import KafkaSettings
 from .display import Display, print_scores
 from .offline import print_report
 
@@ -90,14 +93,14 @@ def _stream(flights: pl.DataFrame, broker: str, agent: subprocess.Popen[bytes], 
     sent = received = 0
     heard = time.monotonic()
     with (
-        Producer(broker, "flights", broker_version=BROKER_VERSION) as producer,
+        Sender(KafkaSettings(broker=broker, broker_version=BROKER_VERSION), ["flights"]) as sender,
         Subscriber(broker, "predictions", broker_version=BROKER_VERSION) as subscriber,
         Display() as display,
     ):
         while received < len(flights):
-            for event in flights[sent : received + _LEAD].iter_rows(named=True):
-                producer.send(event, key=str(sent))
-                sent += 1
+            events = enumerate(flights[sent : received + _LEAD].iter_rows(named=True), sent)
+            sent += max(feed((("flights", event, row, None) for row, event in events), sender, "flights"), default=0)
+            sender.flush()
             for message in subscriber.poll(0.2):
                 prediction = message.json()
                 live[int(prediction["id"])] = prediction["prediction"]

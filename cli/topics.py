@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +13,7 @@ from ..bootstrap.settings import TableSettings
 from ..model.errors import DeepGBMError
 from ..online.codecs.formats import Formats
 from ..online.settings import RegistrySettings
-from ..stream.clients import Message, Producer, Subscriber
-from ..stream.kafka.cluster import Cluster
+from ..stream.clients import Message, Subscriber
 from ..stream.settings import CaptureSettings, KafkaSettings
 from .display import Display
 from .settings import FeedSettings, TailSettings
@@ -27,6 +25,7 @@ def feed(source: str, settings: dict[str, Any]) -> None:
     from ..bootstrap.tables.source import Source
     from ..bootstrap.tables.survey import Clock, Survey
     from ..stream.feed import feed, labels_apart, whole_rows
+    from ..stream.kafka.sender import Sender
 
     own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)
     names = filter(None, (own.id, own.time, own.label, own.label_time))
@@ -35,29 +34,22 @@ def feed(source: str, settings: dict[str, Any]) -> None:
     table, pieces = survey.sample, survey.in_time_order()
     if own.id:
         table.column(own.id, "--id")
-    with ExitStack() as stack, Display() as display:
+    if own.labels and own.id and own.time and own.label and own.label_time:
+        table.column(own.label, "--label")
+        table.check_times(own.label_time, own.time_format, "--label-time")
 
-        def producer(topic: str) -> Producer:
-            if own.labels:
-                with Cluster(kafka) as cluster:
-                    cluster.ensure(topic, configs={"retention.ms": "-1"})  # else old records are deleted at once
-            return stack.enter_context(Producer(topic=topic, **KafkaSettings.own(settings)))
+        def times(piece: Any) -> tuple[Any, Any]:
+            if not ((happened := piece.times(own.time, own.time_format)) >= 0).all():
+                raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
+            return happened, piece.times(own.label_time, own.time_format, "--label-time")
 
-        if own.labels and own.id and own.time and own.label and own.label_time:
-            table.column(own.label, "--label")
-            table.check_times(own.label_time, own.time_format, "--label-time")
-
-            def times(piece: Any) -> tuple[Any, Any]:
-                if not ((happened := piece.times(own.time, own.time_format)) >= 0).all():
-                    raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
-                return happened, piece.times(own.label_time, own.time_format, "--label-time")
-
-            times(table)  # before anything is sent
-            events = producer(own.topic)
-            sends = labels_apart(pieces, (events, producer(own.labels)), own.id, (own.label, own.label_time), times)
-        else:
-            sends = whole_rows(pieces, events := producer(own.topic), own.id)
-        for sent in feed(sends, events, own.rate):
+        times(table)  # before anything is sent
+        topics, configs = (own.topic, own.labels), {"retention.ms": "-1"}  # else old records are deleted at once
+        sends = labels_apart(pieces, topics, own.id, (own.label, own.label_time), times)
+    else:
+        topics, configs, sends = (own.topic,), None, whole_rows(pieces, own.topic, own.id)
+    with Sender(kafka, topics, configs) as sender, Display() as display:
+        for sent in feed(sends, sender, own.topic, own.rate):
             display.advance("Events", sent, survey.rows)
     click.echo(f"Sent {survey.rows:,} events to {own.topic}")
 

@@ -64,6 +64,6 @@ class RowDecoder:
     def _labels(self, raw: Column, faults: Reasons) -> Array:
         raw = self._amount(raw, faults) if self._amount else raw
         try:
-            return self._label.all(raw)
+            return self._label.all(raw.values)[raw.codes] if isinstance(raw, columns.Coded) else self._label.all(raw)
         except (TypeError, ValueError, OverflowError):
             return np.array(columns.each(self._label, raw, self._schema.label, faults), np.float64)

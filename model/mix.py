@@ -4,6 +4,7 @@ import numpy as np
 
 from .arrays import Array, State
 from .compiled import compiled
+from .gains import solved
 from .task import Task, link_in_place
 
 _HALF_LIFE = 32_768.0
@@ -29,7 +30,20 @@ class Mix:
 
     def scores(self, parts: Array) -> Array:
         """[n, weights, outputs] -> [n, outputs]"""
-        return np.einsum("npk,p->nk", parts, self.weights)
+        return _weighed(parts, self.weights)
+
+    def finish(self, parts: Array, stand_ins: Array, limit: float) -> Array:
+        """As `scores`, after bounding `parts`, and filling in the constant and any `stand_ins`."""
+        _finish(parts, stand_ins, limit)
+        return _weighed(parts, self.weights)
+
+    def stand_ins(self, absent: Array) -> Array:
+        """[weights, weights]: gives the scores that `absent` marks by the others, as well as of late they could."""
+        given, curvature = np.diag(~absent).astype(float), self._curvature
+        given[np.ix_(absent, ~absent)] = solved(
+            curvature[np.ix_(~absent, ~absent)], curvature[np.ix_(~absent, absent)]
+        ).T
+        return given.astype(np.float32)
 
     def learn(self, parts: Array, targets: Array, weights: Array) -> None:
         """`parts` are the scores from before these events were learned."""
@@ -45,6 +59,36 @@ class Mix:
         step /= max(1.0, np.abs(step).max() / _LONGEST_STEP)
         self.weights = self.weights + step
         self._slope = slope + self._curvature @ step
+
+
+@compiled()
+def _finish(parts: Array, stand_ins: Array, limit: float) -> None:
+    count, size, outputs = parts.shape
+    for event in range(count):
+        for output in range(outputs):
+            for part in range(size):
+                value = parts[event, part, output]
+                parts[event, part, output] = (
+                    1 if part == size - 1 else min(max(value, -limit), limit) if value == value else 0
+                )
+            for part in range(len(stand_ins)):
+                if not stand_ins[part, part]:
+                    total = 0.0
+                    for other in range(size):
+                        total += stand_ins[part, other] * parts[event, other, output]
+                    parts[event, part, output] = total
+
+
+@compiled()
+def _weighed(parts: Array, weights: Array) -> Array:
+    scores = np.empty((parts.shape[0], parts.shape[2]))
+    for event in range(parts.shape[0]):
+        for output in range(parts.shape[2]):
+            total = 0.0
+            for part in range(len(weights)):
+                total += weights[part] * parts[event, part, output]
+            scores[event, output] = total
+    return scores
 
 
 @compiled(nogil=True, error_model="numpy")

@@ -1,7 +1,8 @@
 """The whole model, with its two verbs: `predict` and `learn`."""
 
 import copy
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -24,12 +25,13 @@ from .store.version import Version
 
 _LARGEST_SCORE = {True: 30.0, False: 1e6}  # by whether the task classifies
 _SERVING_AGE = 32_768
+_NO_STAND_INS = np.zeros((0, 0), np.float32)
 
 
 class _Prepared(NamedTuple):
     revision: object  # the model's, which every update replaces
     encoded: Encoded
-    work: list[Any]  # each part's
+    work: dict[Part[Any], Any]  # each part's, but for those that rest
 
 
 class Forecast(Rows):
@@ -42,6 +44,7 @@ class Forecast(Rows):
     predictions: Array  # float64 [n, outputs]
     signals: Array  # float32 [n, signals, outputs]: what the correction knew, if there was one
     corrected: Array  # and the predictions with it
+    stood_in: Array  # float32 [n]: there if some parts' scores were stand-ins
     flagged: Array  # float32 [n]: the decision that was published, if there was one
 
     def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
@@ -66,7 +69,9 @@ class Forecast(Rows):
         """With the corrected predictions in place of the slow ones."""
         corrected = vars(self).get("corrected", self.predictions)
         predictions = np.where(np.isnan(corrected), self.predictions, corrected)
-        return Forecast(**without(self.state(), "signals", "corrected", "flagged") | {"predictions": predictions})
+        return Forecast(
+            **without(self.state(), "signals", "corrected", "stood_in", "flagged") | {"predictions": predictions}
+        )
 
 
 @dataclass
@@ -75,6 +80,14 @@ class Counts:
     refitted_at: int  # what `learned` was when the trees were fitted
     clock: int  # as `learned`, but it also moves when the model ages without learning
     taught_at: int  # the clock after the last update
+
+
+class Rest(NamedTuple):
+    """Parts that add nothing. The other parts' scores stand in for theirs, so that the mix need not change."""
+
+    parts: Array  # bool, for each of the model's
+    stand_ins: Array  # as `Mix.stand_ins` gives them
+    warming: Array  # bool [1]: they learn again, and are not yet listened to
 
 
 def first_weights(parts: list[Part[Any]]) -> dict[str, float]:
@@ -98,8 +111,13 @@ class Model:
         self._blueprint, self.schema, self.task = blueprint, blueprint.schema, blueprint.task
         self.layout, self._trees, self._parts, self._mix, self._blend = layout, trees, parts, mix, blend
         self.counts = counts
+        edges = itertools.accumulate((len(part.score_names) for part in parts), initial=0)
+        self.places = dict(
+            zip(parts, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
+        )  # of their scores
         self._serving = False  # it predicts long after it last learned
         self._revision = object()
+        self.rest: Rest | None = None
 
     @property
     def settings(self) -> ModelSettings:
@@ -118,15 +136,38 @@ class Model:
         slots = self.layout.slots(rows)
         derived = self.layout.derive(rows, slots, self.counts.clock) if derived is None else derived
         _, encoded, work = prepared = self._prepare(rows, derived, slots)
-        by_part = [part.scores(encoded, own) for part, own in zip(self._parts, work, strict=True)]
-        constant, limit = np.ones((len(rows), 1, self.task.outputs)), _LARGEST_SCORE[self.task.classifies]
-        scores = np.concatenate([*by_part, constant], axis=1, dtype=np.float32).clip(-limit, limit)
-        scores[np.isnan(scores)] = 0
-        mixed = self._mix.scores(scores)
+        scores = np.zeros((len(rows), len(self._mix.weights), self.task.outputs), np.float32)
+        for part in self._heard():
+            scores[:, self.places[part]] = part.scores(encoded, work[part])
+        stand_ins = self.rest.stand_ins if self.rest else _NO_STAND_INS
+        mixed = self._mix.finish(scores, stand_ins, _LARGEST_SCORE[self.task.classifies])
         if self._serving and self._trees.knows_long_run:
             mixed = self._blend.scores(mixed, self._trees.long_run_scores(encoded.dense))
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed)}
+        if self.rest:
+            said["stood_in"] = np.ones(len(rows), np.float32)
         return Forecast(prepared, **rows.state() | said)
+
+    def _heard(self) -> list[Part[Any]]:
+        return list(itertools.compress(self._parts, ~self.rest.parts)) if self.rest else self._parts
+
+    def put_to_rest(self, parts: Collection[Part[Any]]) -> None:
+        """Only these rest from now on."""
+        absent = np.zeros(len(self._mix.weights), bool)
+        for part in parts:
+            absent[self.places[part]] = True
+        marks = np.array([part in parts for part in self._parts])
+        self.rest = Rest(marks, self._mix.stand_ins(absent), np.zeros(1, bool)) if parts else None
+        self._revision = object()
+
+    def rouse(self) -> None:
+        """The resting parts learn again, so that they are not stale when they are next heard."""
+        self.rest, self._revision = self.rest and self.rest._replace(warming=np.ones(1, bool)), object()
+
+    def predictions_now(self, forecast: Forecast) -> Array:
+        """For rows that arrived earlier, what `predictions` gives."""
+        unchanged = forecast.prepared and forecast.prepared.revision is self._revision
+        return forecast.predictions if unchanged else self.predictions(forecast)
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
@@ -146,9 +187,9 @@ class Model:
         return sum(part.embedding_size for part in self._parts)
 
     def embeddings(self, forecast: Forecast) -> Array:
-        """float32 [n, `embedding_size`], or [n, 0] for a forecast that has been stored or cut."""
-        works = zip(self._parts, forecast.prepared.work, strict=True) if forecast.prepared else ()
-        found = [part.embeddings(work) for part, work in works if part.embedding_size]
+        """float32 [n, `embedding_size`], or [n, 0] for a forecast that has been stored or cut, or if they rest."""
+        work = forecast.prepared.work if forecast.prepared else {}
+        found = [part.embeddings(work[part]) for part in self._heard() if part.embedding_size and part in work]
         return np.concatenate([np.empty((len(forecast), 0), np.float32), *found], axis=1)
 
     def rescale(self, mean: float, scale: float) -> None:
@@ -163,7 +204,7 @@ class Model:
         self._revision = object()
         targets, weights = self.task.tempered_targets(batch.labels, batch.predictions), self.task.weights(batch.weights)
         lesson = Lesson(batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock)
-        finite = [part.learn(lesson, work) for part, work in zip(self._parts, prepared.work, strict=True)]
+        finite = [part.learn(lesson, work) for part, work in prepared.work.items()]
         self.layout.learn(lesson)
         if batch.scores.shape[1] > 2:  # one score and the constant leave nothing to weigh
             self._mix.learn(np.ascontiguousarray(batch.scores), targets, weights)
@@ -173,7 +214,8 @@ class Model:
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
         encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)
-        return _Prepared(self._revision, encoded, [part.prepare(encoded) for part in self._parts])
+        working = self._parts if self.rest and self.rest.warming[0] else self._heard()
+        return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 
     def learn_to_blend(self, earlier: "Model", rows: Rows) -> None:
         """`earlier` is a past state of this model, which meets `rows` as a model that has stopped learning would."""
@@ -185,6 +227,17 @@ class Model:
                 self.task.weights(rows.weights),
             )
             self._blend.learn(self.task, earlier._mix.scores(seen.scores), long_run, targets, weights)
+
+    @property
+    def trees(self) -> Trees:
+        return self._trees
+
+    def tree_scores(self, forecast: Forecast) -> Array:
+        """What the present trees give for rows that may have arrived under other ones."""
+        if forecast.prepared and forecast.prepared.revision is self._revision:
+            return forecast.scores[:, self.places[self._trees]]
+        teacher = self._trees.teacher
+        return teacher.scores(teacher.forest.leaves(self.layout.dense(forecast, forecast.derived)))
 
     def install(self, teacher: Teacher, fitted_at: int) -> None:
         self._trees.teacher, self.counts.refitted_at, self._revision = teacher, fitted_at, object()
@@ -205,6 +258,7 @@ class Model:
     def warm_up(self) -> None:
         """Compile the inner loops now, on a copy, rather than while an event waits."""
         model = self.copy()
+        model.put_to_rest(())
         model.learn(model.predict(RowDecoder(self.schema).blank(2).replace(labels=np.zeros(2))))
 
     def mix_weights(self) -> dict[str, float]:
@@ -223,7 +277,13 @@ class Model:
     def state(self) -> State:
         """The arrays of the model in a version. They are views, valid until the next update."""
         parts = {part.name: part.state() for part in (self._trees, *self._parts)}
-        return nest(layout=self.layout.state(), **parts, mix=self._mix.state(), blend={"sums": self._blend.sums})
+        return nest(
+            layout=self.layout.state(),
+            **parts,
+            rest=self.rest._asdict() if self.rest else {},
+            mix=self._mix.state(),
+            blend={"sums": self._blend.sums},
+        )
 
     def touched(self) -> dict[str, Touched]:
         return nest(layout=self.layout.touched(), **{part.name: part.touched() for part in self._parts})
@@ -243,7 +303,9 @@ class Model:
             for name in description["parts"]
         ]
         mix, blend = Mix(blueprint.task, section(state, "mix")), LongRunBlend(state["blend.sums"])
-        return cls(blueprint, layout, trees, parts, mix, blend, Counts(**description["counts"]))
+        model = cls(blueprint, layout, trees, parts, mix, blend, Counts(**description["counts"]))
+        model.rest = Rest(**rest) if (rest := section(state, "rest")) else None
+        return model
 
     @classmethod
     def of(cls, version: Version) -> "Model":

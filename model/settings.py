@@ -65,7 +65,9 @@ class OnlineSettings(Settings):
     negative_rate: Annotated[float, Field(ge=0.001, le=1)] = 1.0
     """The share of a binary task's negatives that is learned. The probabilities stay true."""
     refit_every: Annotated[int, Field(ge=0)] = 65_536
-    """Most events between two refits of the teacher; a young model refits sooner. 0 never refits."""
+    """Most events between two refits of the teacher; 0 never refits. --thrift may stretch only the default."""
+    thrift: bool = True
+    """Rest the parts that add nothing, and space out the refits that gain nothing."""
     guard: bool = True
     """Roll back when the model turns clearly worse than its last good state."""
     guard_patience: PositiveInt = 10_000
@@ -79,8 +81,8 @@ class OnlineSettings(Settings):
 class ModelSettings(OnlineSettings):
     """Model and training"""
 
-    preset: Literal["default", "paper"] = "default"
-    """A set of defaults: paper is the published model. Other settings override it."""
+    preset: Literal["default", "fast", "paper"] = "default"
+    """A set of defaults: fast is the least model, and paper the published one. Other settings override it."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds every random choice."""
     validation_share: Annotated[float, Field(gt=0, le=0.5)] = 0.1
@@ -169,7 +171,7 @@ class ModelSettings(OnlineSettings):
     @model_validator(mode="before")
     @classmethod
     def _fill_from_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return PAPER | values if values.get("preset") == "paper" else values
+        return {"fast": FAST, "paper": PAPER}.get(str(values.get("preset")), {}) | values
 
     @model_validator(mode="after")
     def _some_part(self) -> Self:
@@ -182,6 +184,7 @@ class ModelSettings(OnlineSettings):
         return self
 
 
+FAST: dict[str, Any] = {"without": ("gbdt2nn", "catnn", "teacher"), "half_lives": (), "trees": 30, "refit_every": 0}
 PAPER: dict[str, Any] = {
     "without": ("teacher", "linear"),
     "half_lives": (),
@@ -190,6 +193,7 @@ PAPER: dict[str, Any] = {
     "max_ids": 0,
     "memory": False,
     "refit_every": 0,
+    "thrift": False,
     "guard": False,
     "correction": False,
     "leaves": 64,

@@ -1,21 +1,22 @@
 """Records in any format to `Rows`, with the reason for each one that cannot be used."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import astuple
 
+from ..model.data.columns import Column
 from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
 from ..model.decoding import RowDecoder
 from .answers import Rejected
 from .codecs.codec import Fields
-from .codecs.json import usual_decoder
+from .codecs.json_columns import JsonColumns
 from .intake import Feed, Intake, too_large
-from .records import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
+from .records import Record
 from .shaping import Kind
 
 
@@ -55,30 +56,35 @@ class EventDecoder:
 
     def decode(self, records: Sequence[Record]) -> Events:
         """Only the events among `records`. The labels count as skipped."""
-        events, labels = self._sort(records)
-        events.skipped += len(labels.records) + len(labels.unusable)
-        return self._events.decode(events)
+        if self._feed.shaping.given:
+            events, labels = self._shaped(records)
+            events.skipped += len(labels.records) + len(labels.unusable)
+            return self._events.decode(events)
+        events, labels = self._by_topic(records)
+        return replace(self._events.read(events, self._intake, self.unknown_keys), skipped=len(labels))
 
     def decode_both(self, records: Sequence[Record]) -> tuple[Events, Events]:
         """The events, and the late labels."""
-        events, labels = self._sort(records)
-        return self._events.decode(events), self._labels.decode(labels)
-
-    def _sort(self, records: Sequence[Record]) -> tuple[_Found, _Found]:
-        events, labels, topic = _Found(), _Found(), self._feed.label_topic
         if self._feed.shaping.given:
-            for record, kind, fields in self._intake.sort(records):
-                if kind is Kind.SKIPPED:
-                    events.skipped += 1
-                elif kind is Kind.LABEL:
-                    self._labels.add(record, fields, labels, None)
-                else:
-                    self._events.add(record, fields, events, self.unknown_keys)
-            return events, labels
-        if topic:
-            self._labels.add_all([r for r in records if r.topic == topic], self._intake, labels, None)
-            records = [record for record in records if record.topic != topic]
-        self._events.add_all(records, self._intake, events, self.unknown_keys)
+            events, labels = self._shaped(records)
+            return self._events.decode(events), self._labels.decode(labels)
+        events, labels = self._by_topic(records)
+        return self._events.read(events, self._intake, self.unknown_keys), self._labels.read(labels, self._intake, None)
+
+    def _by_topic(self, records: Sequence[Record]) -> tuple[Sequence[Record], Sequence[Record]]:
+        if not (topic := self._feed.label_topic):
+            return records, ()
+        return [r for r in records if r.topic != topic], [r for r in records if r.topic == topic]
+
+    def _shaped(self, records: Sequence[Record]) -> tuple[_Found, _Found]:
+        events, labels = _Found(), _Found()
+        for record, kind, fields in self._intake.sort(records):
+            if kind is Kind.SKIPPED:
+                events.skipped += 1
+            elif kind is Kind.LABEL:
+                self._labels.add(record, fields, labels, None)
+            else:
+                self._events.add(record, fields, events, self.unknown_keys)
         return events, labels
 
 
@@ -89,28 +95,24 @@ class _Columns:
         self._schema, self._formats, self._rows = schema, feed.formats, RowDecoder(schema)
         self._known, self._names = schema.columns, sorted(schema.columns)
         self._wanted = frozenset(schema.feature_columns or [schema.label])
-        self._decode_usual = usual_decoder(schema, self._names)
+        self._json = JsonColumns(schema)
 
-    def add_all(self, records: Sequence[Record], intake: Intake, found: _Found, unknown: UnknownKeys | None) -> None:
+    def read(self, records: Sequence[Record], intake: Intake, unknown: UnknownKeys | None) -> Events:
         """For records that need no shaping."""
-        kept, values, decode_usual, blank = found.records, found.values, self._decode_usual, (None,) * len(self._names)
-        for record in records:
-            data, key = record.value, record.key
-            if data is None or len(data) > MAX_RECORD_BYTES or (key and len(key) > MAX_KEY_BYTES):
-                self.add(record, too_large(record), found, unknown)
-                continue
+        taken, columns = self._json.read(records)
+        if len(records) and taken.all():
+            return self._decode_columns(_Found([*records]), columns)
+        others = _Found()
+        for record in itertools.compress(records, ~taken):
             try:
-                row = astuple(decode_usual(data)) if data and data[0] else blank
-            except ValueError:
-                row = blank
-            if row != blank:
-                kept.append(record)
-                values.append(row)
-                continue
-            try:
-                self.add(record, intake.fields(data), found, unknown)
+                fields = too_large(record) or (None if record.value is None else intake.fields(record.value))
             except ValueError as error:
-                found.unusable.append((record, str(error)))
+                fields = str(error)
+            self.add(record, fields, others, unknown)
+        if not taken.any():
+            return self.decode(others)
+        plain = self._decode_columns(_Found([*itertools.compress(records, taken)]), columns)
+        return _merged(plain, self.decode(others), records)
 
     def add(self, record: Record, fields: Fields | str | None, found: _Found, unknown: UnknownKeys | None) -> None:
         if fields is None:
@@ -143,10 +145,13 @@ class _Columns:
         return None
 
     def decode(self, found: _Found) -> Events:
-        kept, unusable, names, id_column = found.records, found.unusable, self._names, self._schema.id
-        columns = dict(zip(names, zip(*found.values, strict=True) if kept else [()] * len(names), strict=True))
+        columns = zip(*found.values, strict=True) if found.values else [()] * len(self._names)
+        return self._decode_columns(found, dict(zip(self._names, columns, strict=True)))
+
+    def _decode_columns(self, found: _Found, columns: Mapping[str, Column]) -> Events:
+        kept, unusable, id_column = found.records, found.unusable, self._schema.id
         rows, faults = self._rows.decode(len(kept), columns.__getitem__)
-        ids, bad_labels = columns[id_column] if id_column else [None] * len(kept), faults.labels
+        ids, bad_labels = [*columns[id_column]] if id_column else [None] * len(kept), faults.labels
         if None in ids:
             in_key = self._formats.id_in_key
             ids = [in_key(r.key, id_column) if own is None and r.key else own for own, r in zip(ids, kept, strict=True)]
@@ -156,6 +161,21 @@ class _Columns:
             kept, ids, rows = [kept[i] for i in good], [ids[i] for i in good], rows[np.array(good, int)]
             bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
         return Events(kept, ids, rows, unusable, bad_labels, found.tombstones, found.skipped, found.unknown_keys)
+
+
+def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:
+    """Both, in the order of `records`. Only `others` has counts."""
+    places, both = {id(record): place for place, record in enumerate(records)}, plain.records + others.records
+    order, ids = np.argsort([places[id(record)] for record in both]), [*plain.ids, *others.ids]
+    bad_labels = plain.bad_labels | {len(plain.records) + place: why for place, why in others.bad_labels.items()}
+    return replace(
+        others,
+        records=[both[place] for place in order.tolist()],
+        ids=[ids[place] for place in order.tolist()],
+        rows=Rows.join([plain.rows, others.rows])[order.astype(int)],
+        unusable=sorted(plain.unusable + others.unusable, key=lambda pair: places[id(pair[0])]),
+        bad_labels={new: bad_labels[old] for new, old in enumerate(order.tolist()) if old in bad_labels},
+    )
 
 
 def _dots(name: str) -> list[int]:

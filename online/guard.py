@@ -113,7 +113,7 @@ class Guard:
         good = self._good = self._good or live.copy()
         due = self._renewal_due(live, good)
         if due or self._jumped or self._status.unsettled_for or len(self._trial):
-            ours, theirs = live.predictions(batch), good.aged().predictions(batch)
+            ours, theirs = live.predictions_now(batch), good.aged().predictions(batch)
             losses = [event_losses(live.task.name, predicted, batch.labels) for predicted in (ours, theirs)]
             self._trial = np.vstack([self._trial, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])])
             if due and not self._status.unsettled_for:

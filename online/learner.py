@@ -25,6 +25,7 @@ from .contest import Contest
 from .guard import Guard
 from .records import Sources
 from .settings import LearnerSettings
+from .thrift import Thrift
 from .units import Units
 from .weights import WeightBound
 from .window import Recent
@@ -82,6 +83,9 @@ class Learner:
         corrects, rescales = model.settings.correction, not model.task.classifies and model.settings.preset != "paper"
         self._correction = Correction(model, copied(section(arrays, "correction"))) if corrects else None
         self._units = Units(section(arrays, "units")) if rescales else None
+        self._thrift = Thrift(model, copied(section(arrays, "thrift"))) if model.settings.thrift else None
+        if not self._thrift:
+            model.put_to_rest(())
         self._weights = WeightBound(model.task, section(arrays, "weights"))
         self._pending: list[tuple[Forecast, Sources]] = []
         self._pending_since: float | None = None
@@ -178,7 +182,17 @@ class Learner:
             self._pending_since = now if self._pending_since is None else self._pending_since
             if now - self._pending_since >= self.settings.batch_wait:
                 self.flush()
-        self.progress.refits += self._refresher.advance(self.model)
+        self._refit()
+
+    def _refit(self) -> None:
+        model, thrift = self.model, self._thrift
+        old, fitted_at = model.trees.teacher, model.counts.refitted_at
+        if self._refresher.advance(model, thrift.pace.stretch if thrift else 1.0):
+            self.progress.refits += 1
+            if thrift:
+                thrift.pace.note_refit(
+                    model, old, len(self._refresher.history) / (model.counts.refitted_at - fitted_at)
+                )
 
     def hurry(self) -> None:
         """Scorers are about to be updated, so learn the open mini-batch, unless the user has said how long it waits."""
@@ -233,13 +247,13 @@ class Learner:
 
     def _learn(self, batch: Forecast, sources: Sources) -> None:
         progress = self.progress
-        examples, finite = self.model.learn(batch)
+        examples, finite = self._thrift.learn(self.model, batch) if self._thrift else self.model.learn(batch)
         progress.updates += 1
         progress.discarded_updates += not finite
         progress.outcomes["learned"] += len(batch)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
         self._refresher.history.add(examples, self.model.counts.learned, batch.predictions)
-        progress.refits += self._refresher.advance(self.model)
+        self._refit()
 
     def _roll_back(self, restored: Model, batch: Forecast) -> Forecast:
         """Returns `batch` as the restored model sees it."""
@@ -253,8 +267,12 @@ class Learner:
             self._correction.take_back()
         if self._units:
             self._units.forget()
+        if self._thrift:
+            self._thrift.start_over()
+        else:
+            restored.put_to_rest(())
         self.model = restored
-        return restored.predict(batch)
+        return restored.predict(Rows(**without(batch.state(), "stood_in")))
 
     @property
     def _room(self) -> int:
@@ -297,7 +315,8 @@ class Learner:
 
     def _changing(self) -> State:
         correction = self._correction.state() if self._correction else {}
-        return self._predicting() | nest(history=self._refresher.history.state(), correction=correction)
+        thrift = self._thrift.state() if self._thrift else {}
+        return self._predicting() | nest(history=self._refresher.history.state(), correction=correction, thrift=thrift)
 
     def _settled(self) -> State:
         """Arrays that are never changed in place."""

@@ -51,6 +51,7 @@ class Session:
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""
         self.model.warm_up()
+        self._decoder.decode([])
         if self._memory:
             self._memory.warm_up()
         if self.adviser:

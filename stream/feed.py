@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -15,8 +16,10 @@ from ..bootstrap.tables.inference import twins
 from ..bootstrap.tables.table import Table
 from ..model.arrays import Array
 from ..model.data.values import is_missing
-from .clients import Producer
+from ..online.codecs.json import encode_event
+from .kafka.sender import Sender
 
+_AT_ONCE, _RUNS_A_SECOND = 1024, 200
 _CODE = r"^[+-]?0\d|^\+|^-?\d{16,}$|^\d+[eE]\d+$"  # as a JSON number it would be spelt differently
 
 
@@ -42,16 +45,16 @@ def _for_json(table: Table, column: pl.Series) -> pl.Series:
     return column
 
 
-Send = tuple[Producer, dict[str, Any], Any, float | None]  # to where, the event, its key and its record's time
+Send = tuple[str, dict[str, Any], Any, float | None]  # the topic, the event, its key and its record's time
 
 
-def whole_rows(pieces: Iterable[Table], producer: Producer, key: str | None) -> Iterator[Send]:
-    return ((producer, event, event[key] if key else None, None) for piece in pieces for event in events_of(piece))
+def whole_rows(pieces: Iterable[Table], topic: str, key: str | None) -> Iterator[Send]:
+    return ((topic, event, event[key] if key else None, None) for piece in pieces for event in events_of(piece))
 
 
 def labels_apart(
     pieces: Iterable[Table],
-    producers: tuple[Producer, Producer],
+    topics: tuple[str, str],
     key: str,
     columns: tuple[str, str],
     times: Callable[[Table], tuple[Array, Array]],
@@ -67,11 +70,11 @@ def labels_apart(
             label_times[known].tolist(),
             strict=True,
         )
-        later += [(producers[1], fields, fields[key], at) for fields, at in labels if not is_missing(fields[label])]
+        later += [(topics[1], fields, fields[key], at) for fields, at in labels if not is_missing(fields[label])]
         later.sort(key=_time)
         due = bisect.bisect_left(later, event_times.max(initial=0), key=_time)
         events = zip(events_of(replace(table, frame=table.frame.drop(columns))), event_times.tolist(), strict=True)
-        yield from heapq.merge(((producers[0], event, event[key], at) for event, at in events), later[:due], key=_time)
+        yield from heapq.merge(((topics[0], event, event[key], at) for event, at in events), later[:due], key=_time)
         del later[:due]
     yield from later
 
@@ -80,14 +83,20 @@ def _time(send: Send) -> float:
     return send[3] or 0
 
 
-def feed(sends: Iterator[Send], events: Producer, rate: float | None) -> Iterator[int]:
-    """Send at most `rate` events a second, and yield their count so far now and then."""
-    started, sent = time.monotonic(), 0
-    for producer, event, key, at in sends:
-        if rate and (early := started + sent / rate - time.monotonic()) > 0:
-            time.sleep(early)
-        producer.send(event, None if key is None else str(key), at)
-        sent += producer is events
-        if rate or sent % 1000 == 0:
-            yield sent
-    yield sent
+def feed(sends: Iterator[Send], sender: Sender, events: str, rate: float | None = None) -> Iterator[int]:
+    """Send at most `rate` records a second to the topic `events`, and yield their count so far now and then."""
+    started, sent, size = time.monotonic(), 0, min(_AT_ONCE, int(rate / _RUNS_A_SECOND) + 1) if rate else _AT_ONCE
+    while True:
+        if rate:
+            sender.sleep(started + sent / rate - time.monotonic())
+        # Each has the moment when it was taken, so that a learner can merge the partitions in the table's order.
+        taken = [(*send, time.time()) for send in itertools.islice(sends, size)]
+        if not taken:
+            return
+        for topic in dict.fromkeys(send[0] for send in taken):
+            _, fields, keys, stamps, moments = zip(*(send for send in taken if send[0] == topic), strict=True)
+            keys = [None if key is None else str(key).encode() for key in keys]
+            times = [round(1000 * (now if at is None else at)) for at, now in zip(stamps, moments, strict=True)]
+            sender.send(topic, keys, list(map(encode_event, fields)), times)
+            sent += len(keys) * (topic == events)
+        yield sent

@@ -23,8 +23,8 @@ _ROWS = 2**14
 
 SLOW, _CONSTANT, _MEANS = range(3)
 _FILTERS = _MEANS + 3 * len(_HALF_LIVES)
-_READOUT = _FILTERS + len(_FILTER_EVENTS)
-SIGNALS = _READOUT + 1
+READOUT = _FILTERS + len(_FILTER_EVENTS)
+SIGNALS = READOUT + 1
 _LABELS, IDLE, _EMBEDDED, _SPREAD = range(4)
 
 
@@ -89,7 +89,7 @@ def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Arra
         total = 0.0
         for i in range(len(inputs)):
             total += state.readout[output, i] * inputs[i]
-        signals[_READOUT, output] = total * left_after(idle, _READOUT_EVENTS)
+        signals[READOUT, output] = total * left_after(idle, _READOUT_EVENTS)
 
 
 @compiled(error_model="numpy", inline="always")

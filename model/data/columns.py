@@ -1,7 +1,7 @@
 """A column of raw values to an array, with the reason for each value that cannot be read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,22 @@ from . import values
 
 Column = Sequence[Any] | Array
 Reasons = dict[int, str]  # why rows are unusable, by position; a row's first reason is kept
+
+
+class Coded(Sequence[Any]):
+    """A column as its distinct `values`, and each row's place among them."""
+
+    def __init__(self, values: list[Any], codes: Array) -> None:
+        self.values, self.codes = values, codes
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.values[self.codes[position]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.values.__getitem__, self.codes.tolist())
 
 
 def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, missing: Any = math.nan) -> list[Any]:
@@ -27,7 +43,9 @@ def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, mi
 
 def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float] = values.number) -> Column:
     try:
-        converted = np.asarray(raw, np.float64)
+        converted = (
+            np.asarray(raw.values, np.float64)[raw.codes] if isinstance(raw, Coded) else np.asarray(raw, np.float64)
+        )
         if converted.ndim == 1:
             return converted
     except (TypeError, ValueError, OverflowError):
@@ -37,6 +55,8 @@ def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float
 
 def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Array:
     try:
+        if isinstance(raw, Coded):
+            return np.fromiter(map(hashes.__getitem__, raw.values), np.uint64, len(raw.values))[raw.codes]
         return np.fromiter(map(hashes.__getitem__, raw), np.uint64, len(raw))
     except TypeError:  # a list or an object, which `spelling` names
         hashed = each(lambda value: hashes[values.spelling(value)], raw, name, faults, hashes[None])

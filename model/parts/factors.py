@@ -31,6 +31,7 @@ class Factors(Part[None]):
 
     name, switches, score_names = "factors", ("catnn",), ("factor pairs", "factor singles")
     first_say = 0
+    rests_from = 65_536  # it takes long to find which ids go together
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._task, self._layout, self._tables = blueprint.task, layout, layout.tables

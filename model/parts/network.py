@@ -21,6 +21,7 @@ class _Forward(NamedTuple):
 
 class Network(Part[_Forward]):
     name, switches, score_names = "network", ("gbdt2nn", "catnn"), ("DeepGBM",)
+    rests_from = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._blueprint, self._layout, self._tables = blueprint, layout, layout.tables

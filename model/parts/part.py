@@ -1,5 +1,6 @@
 """What a part of the model must do: give scores for encoded rows, learn, and name its state."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Self, TypeVar
 
@@ -30,6 +31,7 @@ class Part(Generic[Work]):
     switches: ClassVar[tuple[str, ...]]  # the names in --without that together leave it out
     score_names: ClassVar[tuple[str, ...]]  # the mix has a weight for each
     first_say: ClassVar[int] = 1  # its share of the mix before any label, beside the other parts' shares
+    rests_from: ClassVar[float] = math.inf  # the learned events from which it may rest, if it adds nothing
     embedding_size = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:

@@ -1,13 +1,11 @@
 """JSON: an event is an object, whose nested fields go by dotted names."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ...model.data.json_objects import parse_object
-from ...model.data.schema import LIST, Schema
 from ...model.errors import DeepGBMError
 from ..answers import Prediction
 from .codec import Codec, Fields, Write
@@ -15,8 +13,6 @@ from .codec import Codec, Fields, Write
 if TYPE_CHECKING:
     from .registry import Registry
 
-_NO_FIELD_NAME = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # msgspec takes no name that JSON must escape
-_Scalar = str | int | float | bool | None
 _encode = msgspec.json.Encoder().encode
 
 
@@ -30,16 +26,6 @@ class Json(Codec):
     @staticmethod
     def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
         return encode_predictions
-
-
-def usual_decoder(schema: Schema, columns: Sequence[str]) -> Callable[[bytes], Any]:
-    """The usual event is flat and has only known keys. As a struct of `columns` it needs no dictionary."""
-    names = {f"f{i}": f"\x7f{i}" if _NO_FIELD_NAME.search(name) else name for i, name in enumerate(columns)}
-    lists = {field for field, name in names.items() if name in schema.other.get(LIST, ())}
-    fields: Any = [(field, _Scalar | list[_Scalar] if field in lists else _Scalar, None) for field in names]
-    return msgspec.json.Decoder(
-        msgspec.defstruct("Event", fields, rename=names, forbid_unknown_fields=True, gc=False)
-    ).decode
 
 
 def encode_predictions(predictions: list[Prediction]) -> list[bytes]:

@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from aiokafka.errors import KafkaError
-from aiokafka.partitioner import murmur2
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...model.errors import DeepGBMError
 from ..kafka.batches import RECORD_OVERHEAD
 from ..kafka.cluster import Cluster, TopicRules
+from ..kafka.partitioning import key_hashes
 from ..kafka.publisher import Publisher
 from ..messages import Outgoing
 from ..monitoring.health import Health
@@ -37,6 +37,7 @@ class Outbox:
         self._outcomes = {"published": 0, "dropped": 0}
         self._dropping = False
         self._filled = asyncio.Event()
+        key_hashes([b""])  # compiled now, rather than while a caller waits
 
     @property
     def held(self) -> int:
@@ -86,8 +87,9 @@ class Outbox:
             await self._filled.wait()
             await asyncio.sleep(_GATHER_SECONDS)
         keys, values = zip(*(self._held[place] for place in range(min(len(self._held), _AT_ONCE))), strict=True)
-        partitions = [murmur2(key) & 0x7FFFFFFF for key in keys]  # as Java's producer chooses
-        sent = await publisher.send(self._topic, Outgoing(partitions, [*keys], [*values], [[]] * len(keys)))
+        sent = await publisher.send(
+            self._topic, Outgoing(key_hashes(keys).tolist(), [*keys], [*values], [[]] * len(keys))
+        )
         await publisher.acknowledged()
         if sent.too_large:
             log.error("%d events are larger than %r takes, and are not published", len(sent.too_large), self._topic)

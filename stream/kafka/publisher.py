@@ -3,19 +3,19 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import InvalidTransactionTimeout, KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError
-from aiokafka.producer.message_accumulator import BatchBuilder
 
 from ..messages import Outgoing
 from ..monitoring.health import Health
 from ..settings import KafkaSettings
 from .cluster import Partition, TopicRules
-from .producer import patient_producer
+from .producer import filled_batch, patient_producer
 
 _BATCH_BYTES = 512 * 1024  # a larger record travels alone
 _STOP_SECONDS = 5.0
@@ -61,7 +61,7 @@ class Publisher:
         await self._producer.start()
 
     async def abandon(self) -> None:
-        """After an error, for a process that goes on with another publisher."""
+        """Close it, whether or not all that was queued has gone out."""
         for partition in self._on_their_way:
             self._health.note("publish", None, partition)
         with suppress(KafkaError, TimeoutError):
@@ -79,24 +79,23 @@ class Publisher:
         """Commit `offsets` with the open transaction."""
         await self._producer.send_offsets_to_transaction({TopicPartition(*p): o for p, o in offsets.items()}, group)
 
-    async def send(self, topic: str, messages: Outgoing) -> Sent:
-        """Queue `messages`, waiting if the broker is slow."""
-        count, stamp, largest = await self._partitions(topic), int(time.time() * 1000), self.rules[topic].largest_batch
-        batches: dict[int, Any] = {}
-        sent = Sent([], [])
-        for place, (source, key, value, headers) in enumerate(zip(*messages, strict=True)):
-            batch = batches.get(partition := source % count)
-            if batch is None or not batch.append(timestamp=stamp, key=key, value=value, headers=headers):
-                if batch is not None:
-                    sent.acknowledgements.append(await self._send_batch(batches.pop(partition), topic, partition))
-                batch = BatchBuilder(min(_BATCH_BYTES, largest), 0, is_transactional=bool(self._transactional_id))
-                batch.append(timestamp=stamp, key=key, value=value, headers=headers)
+    async def send(self, topic: str, messages: Outgoing, times: Sequence[int] | None = None) -> Sent:
+        """Queue `messages`, waiting if the broker is slow. Their `times` are in milliseconds, and by default now."""
+        count, largest, sent = await self._partitions(topic), self.rules[topic].largest_batch, Sent([], [])
+        partitions = np.asarray(messages.partitions, np.int64) % count
+        whole = times or [int(time.time() * 1000)] * len(partitions), messages.keys, messages.values, messages.headers
+        for partition in np.flatnonzero(np.bincount(partitions)).tolist():
+            places, start = np.flatnonzero(partitions == partition).tolist(), 0
+            own = (
+                whole if len(places) == len(partitions) else [list(map(column.__getitem__, places)) for column in whole]
+            )
+            while start < len(places):
+                batch = filled_batch(own, start, min(_BATCH_BYTES, largest), bool(self._transactional_id))
                 if batch.size() <= largest:
-                    batches[partition] = batch
+                    sent.acknowledgements.append(await self._send_batch(batch, topic, partition))
                 else:
-                    sent.too_large.append(place)
-        for partition, batch in batches.items():
-            sent.acknowledgements.append(await self._send_batch(batch, topic, partition))
+                    sent.too_large.append(places[start])
+                start += batch.record_count()
         return sent
 
     async def _partitions(self, topic: str) -> int:

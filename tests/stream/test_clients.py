@@ -170,3 +170,17 @@ def test_the_documented_acls_are_enough(secured, spawn, model, tmp_path, command
     assert agent.stop() == 0 and "WARNING" not in agent.log, agent.log
     allow("tail", on=[("topic", f"{topic}-out")])
     assert len(deepgbm("tail", "--topic", f"{topic}-out", "--count", 5, env=env).stdout.splitlines()) == 5
+
+
+def test_feed_puts_a_key_where_other_producers_do_and_names_an_event_that_is_too_large(broker, tmp_path):
+    fed, produced = broker.topic(5, max_message_bytes="5000"), broker.topic(5)
+    frame = table(3000).with_columns(id=pl.col("id") + pl.lit("é").repeat_by(pl.int_range(3000) % 7).list.join(""))
+    frame.write_parquet(data := tmp_path / "t.parquet")
+    deepgbm("feed", data, "--broker", broker.address, "--topic", fed, "--id", "id")
+    with Producer(broker.address, produced) as producer:
+        for event in frame.iter_rows(named=True):
+            producer.send(event, event["id"])
+    ours, theirs = ({(r.partition(), r.offset(), r.key(), r.value()) for r in broker.read(t)} for t in (fed, produced))
+    assert ours == theirs and len(ours) == 3000
+    frame.with_columns(city=pl.lit("x" * 6000)).write_parquet(data)
+    assert "max.message.bytes" in refusal("feed", data, "--broker", broker.address, "--topic", fed)

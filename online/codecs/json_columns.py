@@ -1,0 +1,70 @@
+"""Reads a batch of JSON events as columns. Only a text's distinct values become Python objects.
+
+It takes the usual record, whose keys are all columns. The others are left to the reader that can give a reason.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ...model.arrays import Array
+from ...model.data.columns import Coded, Column
+from ...model.data.schema import LIST, Schema
+from ..records import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
+from . import json_scan
+
+_decode = msgspec.json.Decoder().decode
+
+
+class Plain(NamedTuple):
+    taken: Array  # bool, for each of the records
+    columns: dict[str, Column]  # of those that were taken
+
+
+class JsonColumns:
+    def __init__(self, schema: Schema) -> None:
+        self._names = sorted(schema.columns)
+        size = 4 << len(self._names).bit_length()
+        self._hashes, self._columns = np.zeros(size, np.uint64), np.full(size, -1)
+        for column, name in enumerate(self._names):
+            if not any("\ud800" <= character <= "\udfff" for character in name):
+                slot = (hashed := json_scan.name_hash(name.encode())) % size
+                while self._columns[slot] >= 0:
+                    slot = (slot + 1) % size
+                self._hashes[slot], self._columns[slot] = hashed, column
+        self._takes_list = np.array([name in schema.other.get(LIST, ()) for name in self._names])
+        # Values are parsed for a column of numbers only if one is none, and for an unused one only to check them.
+        numbers = *schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label
+        others = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time}
+        least = dict.fromkeys(schema.ignored, json_scan.INTRICATE) | dict.fromkeys(numbers, json_scan.TEXT)
+        self._least_kinds = np.array(
+            [json_scan.ABSENT if n in others else least.get(n, json_scan.ABSENT) for n in self._names]
+        )
+
+    def read(self, records: Sequence[Record]) -> Plain:
+        values, width = [record.value or b"" for record in records], len(self._names)
+        sizes = np.fromiter(map(len, values), np.int64, len(values))
+        taken = sizes <= MAX_RECORD_BYTES
+        if any(keys := [record.key or b"" for record in records]):
+            taken &= np.fromiter(map(len, keys), np.int64, len(keys)) <= MAX_KEY_BYTES
+        data = np.frombuffer(b"\0".join([*values, json_scan.PADDING]), np.uint8)
+        cells, numbers = np.zeros((len(values), width, 3), np.int32), np.full((len(values), width), np.nan)
+        ends = (sizes + 1).cumsum() - 1
+        json_scan.scan(data, ends, self._hashes, self._columns, self._takes_list, cells, numbers, taken)
+        if not taken.all():
+            cells, numbers = cells[taken], numbers[taken]
+        codes, counts = np.empty((width, len(cells)), np.int64), np.zeros(width, np.int64)
+        text = np.empty(len(data) + 5 * width, np.uint8)
+        end = json_scan.distinct(data, cells, self._least_kinds, codes, counts, text)
+        try:
+            distinct = _decode(b"[%b0]" % text[:end].data)
+        except ValueError:
+            return Plain(np.zeros(len(values), bool), {})
+        columns, stop = {}, 0
+        for column, (name, count) in enumerate(zip(self._names, counts.tolist(), strict=True)):
+            columns[name] = (
+                Coded(distinct[stop : (stop := stop + count)], codes[column]) if count else numbers[:, column]
+            )
+        return Plain(taken, columns)
