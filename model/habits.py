@@ -66,6 +66,11 @@ class Habits:
         """A copy."""
         return {name: array.copy() for name, array in self._state.items()}
 
+    @property
+    def stirred(self) -> bool:
+        """Whether the latest window was the first to depart in some column."""
+        return bool((self._state["strikes"] == 1).any())
+
     def look(self, layout: Layout, rows: Rows, trusting: bool = False) -> list[Departure]:
         """Take in a window's rows. Returns the departures that stand now."""
         state, found = self._state, np.zeros((len(KINDS), len(self._names)))

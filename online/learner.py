@@ -23,6 +23,7 @@ from ..model.store.version import Header, Version
 from .advice import Advice, Adviser
 from .contest import Contest
 from .guard import Guard
+from .lookout import Lookout
 from .records import Sources
 from .settings import LearnerSettings
 from .thrift import Thrift
@@ -77,6 +78,7 @@ class Learner:
         self._advice: list[Advice] = []
         self.recent: Recent[Forecast] = Recent(self.settings.score_window)
         self._saved_recent = section(arrays, "recent")
+        self.lookout = Lookout(model.schema, progress, section(arrays, "lookout"))
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(history_for(model.task, model.settings, section(arrays, "history")), executor)
         self.memory = memory_of(model.schema, copied(section(arrays, "memory")))
@@ -97,6 +99,8 @@ class Learner:
 
         With `prompt`, each row's label is known once that row is predicted. Otherwise labels wait for `absorb`.
         """
+        if self.lookout.note_events(self.model.layout, rows) and self._thrift:
+            self._thrift.pace.urged = True  # the trees may know nothing of such values
         if self.memory:
             rows = self.memory.observe(rows, doubt_labels=self.guard.quarantined)
         forecast = self.model.predict(rows)
@@ -320,7 +324,7 @@ class Learner:
 
     def _settled(self) -> State:
         """Arrays that are never changed in place."""
-        arrays = nest(guard=self.guard.state(), weights=self._weights.state())
+        arrays = nest(guard=self.guard.state(), weights=self._weights.state(), lookout=self.lookout.state())
         arrays |= nest(units=self._units.state() if self._units else {})
         if recent := self.recent.latest(_SAVED_RECENT):  # for `deepgbm status` to try the frozen model on
             self._saved_recent = without(recent.state(), "derived", "scores")

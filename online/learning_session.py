@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,6 @@ from .intake import Feed
 from .join.join import Joined, LabelJoin, compile_rules
 from .join.stamps import NO_ID, Stamps
 from .learner import Learner, Vitals
-from .lookout import Lookout
 from .records import Record, Sources
 from .session import Session
 from .settings import AdviceSettings, JoinSettings, LearnerSettings
@@ -69,7 +68,7 @@ class LearningSession(Session):
         self.outcomes, self._label_topic, schema = progress.outcomes, options.feed.label_topic, self.schema
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
-        self._lookout = Lookout(schema, progress, section(version.arrays, "lookout"), self._decoder.unknown_keys)
+        self._lookout = learner.lookout
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap"):  # the same model, so its scores still hold
@@ -136,6 +135,7 @@ class LearningSession(Session):
         return predictions
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
+        self._lookout.note_labels(len(labels))
         self._absorb(self._join.add_labels(stamps, labels, self.model.predict))
         if self._join.over_cap:
             self.advance(-math.inf)
@@ -191,13 +191,11 @@ class LearningSession(Session):
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
-        saved = self._learner.save(parent, number, reason)
-        return Version(saved.header, saved.arrays | nest(lookout=self._lookout.state()), self._join.save())
+        return replace(self._learner.save(parent, number, reason), logs=self._join.save())
 
     def capture(self, parent: Header, number: int, reason: str) -> Capture:
         """As `save`, for a writer that has noted every earlier capture. It copies only what they lack."""
-        changes = {**self._learner.changes(), **nest(lookout=self._lookout.state())}
-        return Capture(self._learner.header(parent, number, reason), changes, self._join.save())
+        return Capture(self._learner.header(parent, number, reason), self._learner.changes(), self._join.save())
 
     def capture_model(self) -> Changes:
         """The part of `capture` that predicts. The same writer must note it."""
@@ -219,7 +217,7 @@ class LearningSession(Session):
         if not self._label_topic:
             self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
         self.arrivals.add(events.rows)
-        self._lookout.note_events(self.model.layout, events.rows)
+        self._lookout.note_keys(self._decoder.unknown_keys)
         return events
 
     def _answers(self, events: Events, predictions: Array) -> Answers:
@@ -248,6 +246,5 @@ class LearningSession(Session):
         self.progress.label_outcomes["tombstone"] += decoded.tombstones
         self.progress.label_outcomes["unusable"] += len(rejected)
         self._lookout.note_dead_letters(why for _, why in rejected)
-        self._lookout.note_labels(int(usable.sum()))
         self.take_labels(stamps[usable], labels[usable])
         return rejected

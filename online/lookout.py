@@ -19,35 +19,49 @@ log = logging.getLogger(__name__)
 KINDS = *habits.KINDS, "unknown_key", "labels"
 _KEPT_CHANGES, _MOST_REASONS = 100, 20
 _LABELS_TO_MISS = 30
+_KEY_WINDOWS = 2  # a batch is decoded this far ahead
 
 
 class Lookout:
-    def __init__(self, schema: Schema, progress: Progress, state: State, unknown: UnknownKeys) -> None:
-        self._schema, self._progress, self._unknown = schema, progress, unknown
+    def __init__(self, schema: Schema, progress: Progress, state: State) -> None:
+        self._schema, self._progress = schema, progress
         self._habits = Habits(schema, section(state, "habits"))
         # Labels in a usual window; windows in a row without one, and the longest such run that ended.
         self._rate, self._silence, self._longest_silence = state.get("labels", np.zeros(3)).tolist()
-        self._window: list[Rows] = []
-        self._events = self._labels = 0
+        self._window = [Rows(**window)] if (window := section(state, "window")) else []
+        self._events, self._labels = state.get("counts", np.zeros(2, int)).tolist()
+        self._unknown: dict[str, tuple[str | None, int]] = {}  # each key's nearest column, and windows since it came
 
     def state(self) -> State:
-        return nest(habits=self._habits.state()) | {
-            "labels": np.array([self._rate, self._silence, self._longest_silence])
+        window = Rows.join(self._window).state() if self._window else {}
+        return nest(habits=self._habits.state(), window=window) | {
+            "counts": np.array([self._events, self._labels]),
+            "labels": np.array([self._rate, self._silence, self._longest_silence]),
         }
 
     def note_labels(self, count: int) -> None:
         self._labels += count
 
-    def note_events(self, layout: Layout, rows: Rows) -> None:
-        start = 0
+    def note_events(self, layout: Layout, rows: Rows) -> bool:
+        """True if a column has just departed from its habit, even if that is not yet told."""
+        start, stirred = 0, False
         while start < len(rows):
             stop = min(len(rows), start + WINDOW - self._events)
             self._labels += int(np.count_nonzero(~np.isnan(rows.labels[start:stop])))
-            self._window.append(rows[start + self._events % STRIDE : stop : STRIDE])
+            looked_at = slice(start + self._events % STRIDE, stop, STRIDE)
+            arrays = {name: getattr(rows, name)[looked_at] for name in ("numbers", "categories")}
+            first_tokens = {"tokens": rows.tokens[looked_at, :, :1]} if self._schema.token_columns else {}
+            self._window.append(Rows(**arrays, **first_tokens))
             self._events, start = self._events + stop - start, stop
             if self._events == WINDOW:
                 self._close_window(layout)
-        if self._unknown.seen:  # at once, as the log has just named them
+                stirred |= self._habits.stirred
+        return stirred
+
+    def note_keys(self, unknown: UnknownKeys) -> None:
+        if unknown.seen:
+            self._unknown |= {key: (unknown.named[key], 0) for key in sorted(unknown.seen)}
+            unknown.seen.clear()
             self._begin(self._unknown_keys())
 
     def note_dead_letters(self, reasons: Iterable[str]) -> None:
@@ -63,6 +77,7 @@ class Lookout:
     def _close_window(self, layout: Layout) -> None:
         now = datetime.now(UTC)
         found = [Change(*departure, now) for departure in self._habits.look(layout, Rows.join(self._window))]
+        self._unknown = {key: (near, age + 1) for key, (near, age) in self._unknown.items() if age < _KEY_WINDOWS}
         found += self._unknown_keys()
         if self._labels_stopped():
             text = f"the labels have stopped: none in {self._schema.label!r} for {self._silence * WINDOW:,.0f} events"
@@ -70,7 +85,6 @@ class Lookout:
                 Change("labels", self._schema.label, f"{text}, and before {self._rate / WINDOW:.1%} had one", now)
             )
         self._window, self._events, self._labels, standing = [], 0, 0, set(map(_subject, found))
-        self._unknown.seen.clear()
         for place, change in enumerate(changes := self._progress.changes):
             if change.ongoing and _subject(change) not in standing:
                 changes[place] = replace(change, ongoing=False)
@@ -81,10 +95,9 @@ class Lookout:
         self._begin(found)
 
     def _unknown_keys(self) -> list[Change]:
-        named = ((key, self._unknown.named[key]) for key in sorted(self._unknown.seen))
         return [
             Change("unknown_key", near or "", unknown_key_text(key, near), datetime.now(UTC), key)
-            for key, near in named
+            for key, (near, _) in self._unknown.items()
         ]
 
     def _begin(self, found: list[Change]) -> None:

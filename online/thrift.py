@@ -91,21 +91,29 @@ class RefitPace:
     def __init__(self, model: Model, state: State) -> None:
         self._evidence = Evidence.restore(section(state, "evidence"))
         self._old = Teacher.restore(old, model.task) if (old := section(state, "old")) else None
-        # `stretch` multiplies the interval between refits. The cost is the rows refitted for each event.
-        self.stretch, self._cost, self._gain, self._loss = state.get("counts", np.array([1.0, 0, 0, 0])).tolist()
+        # The stretch multiplies the interval between refits. The cost is the rows refitted for each event.
+        self._stretch, self._cost, self._gain, self._loss = state.get("counts", np.array([1.0, 0, 0, 0])).tolist()
+        self.urged = bool(state.get("urged", [False])[0])  # the next refit is not put off
+
+    @property
+    def stretch(self) -> float:
+        return 1.0 if self.urged else self._stretch
 
     def state(self) -> State:
         """Views, valid until the next update."""
-        counts = np.array([self.stretch, self._cost, self._gain, self._loss])
-        return nest(evidence=self._evidence._asdict(), old=self._old.state() if self._old else {}) | {"counts": counts}
+        counts = {
+            "counts": np.array([self._stretch, self._cost, self._gain, self._loss]),
+            "urged": np.array([self.urged]),
+        }
+        return nest(evidence=self._evidence._asdict(), old=self._old.state() if self._old else {}) | counts
 
     def start_over(self) -> None:
-        self._old, self._evidence, self.stretch, self._gain, self._loss = None, Evidence.none(), 1.0, 0.0, 0.0
+        self._old, self._evidence, self._stretch, self._gain, self._loss = None, Evidence.none(), 1.0, 0.0, 0.0
 
     def note_refit(self, model: Model, old: Teacher, cost: float) -> None:
         if self._old and self._evidence.events:
             self._judge(model)
-        self._old, self._cost = old, cost
+        self._old, self._cost, self.urged = old, cost, False
 
     def note(self, model: Model, batch: Forecast, examples: Examples, new_scores: Array | None) -> None:
         """`new_scores` are the present trees' for `batch`, from before they learned it."""
@@ -134,11 +142,8 @@ class RefitPace:
         log.debug(
             "at %d events, a refit of cost %.1f saved %.2f%% of the loss", model.counts.learned, self._cost, 100 * gain
         )
-        self._old, self._evidence, self.stretch = (
-            None,
-            Evidence.none(),
-            float(np.clip(self.stretch * step, 1, _LONGEST_STRETCH)),
-        )
+        self._stretch = float(np.clip(self._stretch * step, 1, _LONGEST_STRETCH))
+        self._old, self._evidence = None, Evidence.none()
 
 
 class Thrift:

@@ -48,7 +48,7 @@ def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> s
         loss_chart=chart({name: loss_line(result, p) for name, p in models.items()}, "row", loss),
         segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
         important=list(result.importance.items())[:15],
-        warnings=[*warnings, *_doubts(result), *result.changes],
+        warnings=[*warnings, *_doubts(result)],
         mix_chart=chart(mix, "row", "weight"),
     )
 

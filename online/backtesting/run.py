@@ -15,7 +15,6 @@ from ...bootstrap.settings import DeviceSettings
 from ...bootstrap.workers import join_workers
 from ...model.arrays import Array
 from ...model.errors import DeepGBMError
-from ...model.habits import STRIDE, WINDOW, Habits
 from ...model.model import Model
 from ...model.settings import ModelSettings
 from ...model.store.version import Progress
@@ -39,7 +38,6 @@ class Backtest:
     importance: dict[str, float]
     progress: Progress
     seconds: float  # of CPU, for predicting and learning
-    changes: list[str]  # in the columns, while the rows were streamed
 
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
@@ -68,17 +66,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
     mix = dict(zip(session.model.mix_weights(), weights.T, strict=True))
-    model, changes = session.model, _changes(replay, trained.habits, session.model)
-    return Backtest(replay, trained.report, predictions, mix, model.importance(), session.progress, seconds, changes)
-
-
-def _changes(replay: Replay, habits: Habits, model: Model) -> list[str]:
-    """Each column's first."""
-    found: dict[str, str] = {}
-    for start in range(replay.warmup, len(replay.rows) - WINDOW + 1, WINDOW):
-        for departure in habits.look(model.layout, replay.rows[start : start + WINDOW : STRIDE]):
-            found.setdefault(departure.column, f"by row {start + WINDOW:,}, {departure.text}")
-    return list(found.values())
+    return Backtest(replay, trained.report, predictions, mix, session.model.importance(), session.progress, seconds)
 
 
 def stream(replay: Replay, session: LearningSession, observer: Observer) -> tuple[Array, Array]:

@@ -38,7 +38,7 @@ def test_a_change_is_named_once_outlives_a_restart_and_ends(snapshot, kind, capl
     assert caplog.text.count(text) == 1
     take(session := joining(stored(session.save(snapshot.header, 2, "time")), None), change(table(2100, seed=4)))
     assert all(own.ongoing for own in session.progress.changes) and len(session.progress.changes) <= 2
-    take(session, table(4200, seed=5))
+    take(session, table(6200, seed=5))
     assert not any(own.ongoing for own in session.progress.changes)
 
 
