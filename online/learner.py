@@ -100,7 +100,7 @@ class Learner:
         With `prompt`, each row's label is known once that row is predicted. Otherwise labels wait for `absorb`.
         """
         if self.lookout.note_events(self.model.layout, rows) and self._thrift:
-            self._thrift.pace.urged = True  # the trees may know nothing of such values
+            self._thrift.pace.start_over()  # the trees may know nothing of such values
         if self.memory:
             rows = self.memory.observe(rows, doubt_labels=self.guard.quarantined)
         forecast = self.model.predict(rows)

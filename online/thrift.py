@@ -17,7 +17,7 @@ from ..model.parts.trees import Examples, Teacher
 from ..model.scores import event_losses
 
 log = logging.getLogger(__name__)
-_LEAST_GAIN = 0.003  # a share of the loss
+_LEAST_GAIN = 0.004  # a share of the loss
 _TRIAL_EVENTS, _TRIAL_LOSS, _LONGEST_TRIAL = 4096, 1000.0, 131_072  # a rare class has little loss to judge by
 _WARMING_EVENTS = 1024
 _FIRST_REST, _LONGEST_REST = 65_536, 262_144
@@ -77,7 +77,7 @@ class Resting:
             own += [mixed + READOUT - SLOW - 1] * (bool(part.embedding_size) and len(evidence.pull) > mixed)
             gain = evidence.lost_without(model.task, own, absent)
             log.debug("at %d events, the %s part saves %.2f%% of the loss", model.counts.learned, part.name, 100 * gain)
-            if gain < _LEAST_GAIN:
+            if gain < _LEAST_GAIN * (2 if self._length else 1):  # one short trial must show more
                 idle, absent = [*idle, part], absent + own
         self._length = self._left = min(max(2 * self._length, _FIRST_REST), _LONGEST_REST) if idle else 0
         self._evidence = Evidence.none() if idle else evidence.faded(0.5)
@@ -91,29 +91,21 @@ class RefitPace:
     def __init__(self, model: Model, state: State) -> None:
         self._evidence = Evidence.restore(section(state, "evidence"))
         self._old = Teacher.restore(old, model.task) if (old := section(state, "old")) else None
-        # The stretch multiplies the interval between refits. The cost is the rows refitted for each event.
-        self._stretch, self._cost, self._gain, self._loss = state.get("counts", np.array([1.0, 0, 0, 0])).tolist()
-        self.urged = bool(state.get("urged", [False])[0])  # the next refit is not put off
-
-    @property
-    def stretch(self) -> float:
-        return 1.0 if self.urged else self._stretch
+        # `stretch` multiplies the interval between refits. The cost is the rows refitted for each event.
+        self.stretch, self._cost, self._gain, self._loss = state.get("counts", np.array([1.0, 0, 0, 0])).tolist()
 
     def state(self) -> State:
         """Views, valid until the next update."""
-        counts = {
-            "counts": np.array([self._stretch, self._cost, self._gain, self._loss]),
-            "urged": np.array([self.urged]),
-        }
-        return nest(evidence=self._evidence._asdict(), old=self._old.state() if self._old else {}) | counts
+        counts = np.array([self.stretch, self._cost, self._gain, self._loss])
+        return nest(evidence=self._evidence._asdict(), old=self._old.state() if self._old else {}) | {"counts": counts}
 
     def start_over(self) -> None:
-        self._old, self._evidence, self._stretch, self._gain, self._loss = None, Evidence.none(), 1.0, 0.0, 0.0
+        self._old, self._evidence, self.stretch, self._gain, self._loss = None, Evidence.none(), 1.0, 0.0, 0.0
 
     def note_refit(self, model: Model, old: Teacher, cost: float) -> None:
         if self._old and self._evidence.events:
             self._judge(model)
-        self._old, self._cost, self.urged = old, cost, False
+        self._old, self._cost = old, cost
 
     def note(self, model: Model, batch: Forecast, examples: Examples, new_scores: Array | None) -> None:
         """`new_scores` are the present trees' for `batch`, from before they learned it."""
@@ -142,7 +134,7 @@ class RefitPace:
         log.debug(
             "at %d events, a refit of cost %.1f saved %.2f%% of the loss", model.counts.learned, self._cost, 100 * gain
         )
-        self._stretch = float(np.clip(self._stretch * step, 1, _LONGEST_STRETCH))
+        self.stretch = float(np.clip(self.stretch * step, 1, _LONGEST_STRETCH))
         self._old, self._evidence = None, Evidence.none()
 
 
