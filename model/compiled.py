@@ -25,8 +25,12 @@ class _Cache(FunctionCache):
             _warn_once()
 
 
-def compiled(**options: Any) -> Callable[[Function], Function]:
-    """As `njit(cache=True)`, which raises if it cannot write."""
+def compiled(allocates: bool = True, **options: Any) -> Callable[[Function], Function]:
+    """As `njit(cache=True)`, which raises if it cannot write.
+
+    A loop that `allocates` no array need not count the references to its views, which can take most of its time.
+    """
+    options |= {"no_cfunc_wrapper": True, "_nrt": allocates}
 
     def decorate(function: Function) -> Function:
         dispatcher: Any = njit(**options)(function)

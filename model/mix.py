@@ -100,7 +100,9 @@ def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, cl
         link_in_place(expected, classifies)
         if outputs > 1:  # softmax sees only the differences between the classes' scores
             for part in range(size):
-                centres[part] = (parts[event, part] * expected).sum()
+                centres[part] = 0
+                for output in range(outputs):
+                    centres[part] += parts[event, part, output] * expected[output]
         for output in range(outputs):
             error = expected[output] - targets[event, output]
             spread = expected[output] if outputs > 1 else expected[0] * (1 - expected[0])

@@ -98,7 +98,9 @@ def link_in_place(scores: Array, classifies: bool) -> None:
     if classifies and len(scores) == 1:
         scores[0] = 1 / (1 + np.exp(-scores[0]))
     elif classifies:
-        top, total = scores.max(), 0.0
+        top, total = scores[0], 0.0
+        for output in range(len(scores)):
+            top = max(top, scores[output])
         for output in range(len(scores)):
             scores[output] = np.exp(scores[output] - top)
             total += scores[output]

@@ -14,6 +14,7 @@ from .signals import IDLE, SIGNALS, SLOW, Signals
 from .weighing import PROPOSAL, Weighing
 
 _LARGEST_CHANGE = {True: 15.0, False: 1e6}  # by whether the task classifies
+_ROOM_ROWS = 8
 
 
 class _Events(NamedTuple):
@@ -75,17 +76,33 @@ class Correction:
             np.zeros(len(forecast)) if weights is None else model.task.weights(weights),
         )
         classifies = model.task.classifies
-        return _steps(self._signals, self._weighing, events, arriving, classifies, _LARGEST_CHANGE[classifies])
+        scores, room = (
+            np.zeros(targets.shape),
+            np.empty((_ROOM_ROWS, max(SIGNALS + targets.shape[1], len(self._signals.covariance)))),
+        )
+        _steps(self._signals, self._weighing, events, arriving, classifies, _LARGEST_CHANGE[classifies], scores, room)
+        return scores
 
 
-@compiled(nogil=True, error_model="numpy")
-def _steps(state: Signals, weighed: Weighing, events: _Events, arriving: bool, classifies: bool, limit: float) -> Array:
-    """The corrected scores, if the events are `arriving`."""
+@compiled(allocates=False, nogil=True, error_model="numpy")
+def _steps(
+    state: Signals,
+    weighed: Weighing,
+    events: _Events,
+    arriving: bool,
+    classifies: bool,
+    limit: float,
+    scores: Array,
+    room: Array,
+) -> None:
+    """Fill in the corrected `scores`, if the events are `arriving`. The steps share the first rows of `room`."""
     count, outputs = events.targets.shape
-    scores, slow, expected = np.zeros((count, outputs)), np.empty(outputs), np.empty(outputs)
     embedded = events.embeddings.shape[1] > 0
-    inputs, room = np.empty(len(state.centre) + 1 if embedded else 0), np.empty((5, SIGNALS + outputs))
-    filter_room = np.empty((2, outputs))
+    slow, expected, inputs = (
+        room[-1, :outputs],
+        room[-2, :outputs],
+        room[-3, : len(state.centre) + 1 if embedded else 0],
+    )
     for event in range(count):
         signals, rows, target = events.signals[event], events.rows[event], events.targets[event]
         for output in range(outputs):
@@ -105,8 +122,7 @@ def _steps(state: Signals, weighed: Weighing, events: _Events, arriving: bool, c
             target[0] = weighing.tempered(weighed, slow[0], target[0])
         weight = events.weights[event]
         weighing.learn(weighed, signals, target, weight, classifies, room)
-        news.learn_filters(state, rows, slow, target, weight, classifies, filter_room)
+        news.learn_filters(state, rows, slow, target, weight, classifies, room)
         if embedded:
-            news.learn_readout(state, events.embeddings[event], inputs, slow, target, weight, classifies)
+            news.learn_readout(state, events.embeddings[event], inputs, slow, target, weight, classifies, room)
         news.learn_means(state, slow, expected, target, weight)
-    return scores

@@ -109,9 +109,8 @@ def learn_means(state: Signals, slow: Array, expected: Array, target: Array, wei
 def learn_filters(
     state: Signals, rows: Array, slow: Array, target: Array, weight: float, classifies: bool, room: Array
 ) -> None:
-    """`room` is [2, outputs], to work in."""
     outputs, table, now = len(slow), state.filters, state.counts[_LABELS]
-    expected, variances = room[0], room[1]
+    expected, variances = room[0, :outputs], room[1]
     for speed in range(len(_FILTER_EVENTS)):
         prior = _FILTER_PRIORS[speed] / len(rows)
         for output in range(outputs):
@@ -138,19 +137,27 @@ def learn_filters(
         table[row, 0] = now
 
 
-@compiled(error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled(allocates=False, error_model="numpy", fastmath={"reassoc", "contract"})
 def learn_readout(
-    state: Signals, embedding: Array, inputs: Array, slow: Array, target: Array, weight: float, classifies: bool
+    state: Signals,
+    embedding: Array,
+    inputs: Array,
+    slow: Array,
+    target: Array,
+    weight: float,
+    classifies: bool,
+    room: Array,
 ) -> None:
     """The outputs share one covariance."""
     readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), len(slow)
-    expected, gain, variance = slow.copy(), np.empty(width), 0.0
+    expected, gain, variance = room[0, :outputs], room[1], 0.0
     for i in range(width):
         total = 0.0
         for j in range(width):
             total += covariance[i, j] * inputs[j]
         gain[i], variance = total, variance + total * inputs[i]
     for output in range(outputs):
+        expected[output] = slow[output]
         for i in range(width):
             expected[output] += readout[output, i] * inputs[i]
     link_in_place(expected, classifies)

@@ -59,9 +59,9 @@ def tempered(state: Weighing, slow: float, target: float) -> float:
     return slow + residual
 
 
-@compiled(error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled(allocates=False, error_model="numpy", fastmath={"reassoc", "contract"})
 def learn(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
-    """`signals` are one event's, with its proposal. `room` is [5, SIGNALS + outputs], to work in."""
+    """`signals` are one event's, with its proposal. It works in five rows of `room`."""
     outputs, covariance, sums = len(target), state.covariance, state.sums
     expected, centres, values, gain, slope = room[0, :outputs], room[1], room[2], room[3], room[4]
     for output in range(outputs):

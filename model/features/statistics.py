@@ -88,7 +88,7 @@ def _read(table: Array, overall: Array, slots: Array, rates: Array, outputs: int
     return features
 
 
-@compiled(nogil=True, error_model="numpy")
+@compiled(allocates=False, nogil=True, error_model="numpy")
 def _add(
     table: Array, slots: Array, values: Array, weights: Array, rates: Array, settle_after: float, clock: int
 ) -> None:

@@ -11,6 +11,7 @@ from ..compiled import compiled
 _DEFAULT_LEFT = 2
 _MISSING_TYPE = 12
 _MISSING_IS_NAN = 8
+_FEWEST_TO_SWEEP, _MOST_NODES_TO_SWEEP = 32, 128  # rows, and nodes in a tree
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Forest:
 
     def leaves(self, dense: Array) -> Array:
         """uint32 [trees, n]: the node at which each row ends in each tree."""
+        if len(dense) >= _FEWEST_TO_SWEEP and len(self.values) <= _MOST_NODES_TO_SWEEP * len(self.roots):
+            return _sweep(
+                np.ascontiguousarray(dense.T, np.float32), self.roots, self.features, self.thresholds, self.children
+            )
         return _descend(dense, self.roots, self.depths, self.features, self.thresholds, self.children)
 
     def scores(self, dense: Array) -> Array:
@@ -86,13 +91,36 @@ def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresho
         block = dense[start : start + 256]
         for tree in range(len(roots)):
             at = nodes[tree, start : start + 256]
-            at[:] = roots[tree]
+            for row in range(len(block)):
+                at[row] = roots[tree]
             # Level by level over many rows: no branch to mispredict, and independent loads overlap.
             for _ in range(depths[tree]):
                 for row in range(len(block)):
                     node = at[row]
                     value = block[row, features[node]]
                     at[row] = children[node, np.uint8((value > thresholds[node]) + 2 * (value != value))]
+    return nodes
+
+
+@compiled(nogil=True)
+def _sweep(columns: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
+    """Puts every split to every row. That is more work than descending, but the processor does many rows at once."""
+    count = columns.shape[1]
+    nodes = np.empty((len(roots), count), np.uint32)
+    for tree in range(len(roots)):
+        at, node = nodes[tree], np.uint32(roots[tree])
+        for row in range(count):
+            at[row] = node
+        while children[node, 0] != node:  # the splits come first, and a parent before its children
+            values, left, right = columns[features[node]], children[node, 0], children[node, 1]
+            limit, missing = np.float32(thresholds[node]), children[node, 2]
+            if limit > thresholds[node]:
+                limit = np.nextafter(limit, np.float32(-np.inf))
+            for row in range(count):
+                value, was = values[row], at[row]
+                child = right if value > limit else left if value <= limit else missing
+                at[row] = child if was == node else was
+            node = np.uint32(node + 1)
     return nodes
 
 

@@ -31,19 +31,19 @@ def name_hash(name: bytes) -> int:
     return hashed
 
 
-@compiled()
+@compiled(allocates=False)
 def _byte(data: Array, place: int) -> Any:
     return np.int64(data[np.uint64(place)])  # an unsigned index needs no check for its sign
 
 
-@compiled()
+@compiled(allocates=False)
 def _after_spaces(data: Array, place: int) -> int:
     while _byte(data, place) <= 32 and _SPACES >> _byte(data, place) & 1:
         place += 1
     return place
 
 
-@compiled()
+@compiled(allocates=False)
 def _text(data: Array, place: int) -> tuple[int, int]:
     """From its opening quote to its kind and its end. The kind is ABSENT if it is broken."""
     kind = TEXT
@@ -57,7 +57,7 @@ def _text(data: Array, place: int) -> tuple[int, int]:
             place += byte == _BACKSLASH and _byte(data, place + 1) >= 32
 
 
-@compiled()
+@compiled(allocates=False)
 def _list(data: Array, place: int) -> tuple[int, int]:
     place += 1
     while _byte(data, place) != _CLOSE_LIST:
@@ -68,14 +68,14 @@ def _list(data: Array, place: int) -> tuple[int, int]:
     return INTRICATE, place + 1
 
 
-@compiled()
+@compiled(allocates=False)
 def _digits(data: Array, place: int, value: int) -> tuple[int, int]:
     while _ZERO <= _byte(data, place) <= _ZERO + 9:
         value, place = value * 10 + (_byte(data, place) - _ZERO), place + 1
     return place, value
 
 
-@compiled()
+@compiled(allocates=False)
 def _name(data: Array, place: int, hashed: np.uint64) -> tuple[int, np.uint64]:
     """From its opening quote to the first byte that is no plain part of it."""
     while True:
@@ -86,7 +86,7 @@ def _name(data: Array, place: int, hashed: np.uint64) -> tuple[int, np.uint64]:
         hashed = (hashed ^ np.uint64(byte)) * _HASH_STEP
 
 
-@compiled(error_model="numpy")
+@compiled(allocates=False, error_model="numpy")
 def _number(data: Array, place: int) -> tuple[int, int, float]:
     negative = _byte(data, place) == _MINUS
     first = place + negative
@@ -115,7 +115,7 @@ def _number(data: Array, place: int) -> tuple[int, int, float]:
     return NUMBER, place, -value if negative else value
 
 
-@compiled()
+@compiled(allocates=False)
 def _word(data: Array, place: int) -> tuple[int, int, float]:
     word = 0
     for shift in range(4):
