@@ -42,7 +42,7 @@ def main() -> None:
                 runs[name].append(bench.throughput("deepgbm", len(bench.values), *flags))
     cpu = {name: statistics.median(run["CPU µs/event"] for run in own) for name, own in runs.items()}
     rows = (
-        [name, f"{cpu[name]:.1f}", f"{cpu[name] / cpu['JSON']:.2f}", f"{runs[name][0]['log loss']:.4f}"] for name in cpu
+        [name, f"{cpu[name]:.1f}", f"{cpu[name] / cpu['JSON']:.2f}", f"{runs[name][0]['loss']:.4f}"] for name in cpu
     )
     print_markdown(["format", "CPU µs/event", "over JSON's", "log loss"], rows)
 

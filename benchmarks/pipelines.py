@@ -1,12 +1,11 @@
 """The peers of the speed benchmark. Each reads JSON events from Kafka and publishes a JSON prediction for each.
 
-python -m benchmarks.pipelines floor|vw|vw-batches|faust BROKER EVENTS PREDICTIONS MODEL TABLE
+python -m benchmarks.pipelines floor|vw|faust BROKER EVENTS PREDICTIONS MODEL TABLE
 """
 
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -47,11 +46,8 @@ def floor(broker: str, events: str, predictions: str, model: str, table: str) ->
     confluent_loop(broker, events, predictions, lambda value: 0.25 if decode(value) else 0.5)
 
 
-def vw(broker: str, events: str, predictions: str, model: str, table: str, batches: bool = False) -> None:
-    """A struct for each event, each value's text cached, and one call that both predicts and learns.
-
-    With `batches` it learns as the product does, after every 256 events, and so needs two calls.
-    """
+def vw(broker: str, events: str, predictions: str, model: str, table: str) -> None:
+    """A struct for each event, each value's text cached, and one call that both predicts and learns."""
     import polars as pl
 
     from .vowpal import Vowpal
@@ -70,19 +66,7 @@ def vw(broker: str, events: str, predictions: str, model: str, table: str, batch
         row = as_tuple(decode(value))
         return learner.learn(learner.features(row), row[-1])
 
-    pending: list[tuple[str, float]] = []
-
-    def predict_and_learn_later(value: bytes) -> float:
-        row = as_tuple(decode(value))
-        predicted = learner.predict(features := learner.features(row))
-        pending.append((features, row[-1]))
-        if len(pending) == 256:
-            for example in pending:
-                learner.learn(*example)
-            pending.clear()
-        return predicted
-
-    confluent_loop(broker, events, predictions, predict_and_learn_later if batches else predict)
+    confluent_loop(broker, events, predictions, predict)
 
 
 def faust(broker: str, events: str, predictions: str, model: str, table: str) -> None:
@@ -120,4 +104,4 @@ def faust(broker: str, events: str, predictions: str, model: str, table: str) ->
 
 
 if __name__ == "__main__":
-    {"floor": floor, "vw": vw, "vw-batches": partial(vw, batches=True), "faust": faust}[sys.argv[1]](*sys.argv[2:])
+    {"floor": floor, "vw": vw, "faust": faust}[sys.argv[1]](*sys.argv[2:])

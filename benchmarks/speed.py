@@ -23,6 +23,8 @@ import polars as pl
 import psutil
 
 from deepgbm.bootstrap import bootstrap
+from deepgbm.bootstrap.settings import TableSettings
+from deepgbm.bootstrap.tables.source import read_table
 from deepgbm.model.scores import loss
 from deepgbm.model.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
@@ -33,20 +35,19 @@ from .tables import print_markdown
 
 PIPELINES = {
     "deepgbm": "deepgbm-stream",
-    "no-refresh": "the same, `--refit-every 0`",
-    "small-batches": "the same, `--online-batch-size 32`",
+    "fast": "`--preset fast`",
+    "no-thrift": "`--no-thrift`",
     "vw": "Vowpal Wabbit, learning event by event",
-    "vw-batches": "Vowpal Wabbit, learning every 256",
     "faust": "textbook Faust, same model",
     "floor": "floor: no model",
 }
-FLAGS = {"deepgbm": (), "no-refresh": ("--refit-every", 0), "small-batches": ("--online-batch-size", 32)}
+FLAGS = {"deepgbm": (), "fast": (), "no-thrift": ("--no-thrift",)}
 DELAYS_OF = ("deepgbm", "vw", "faust", "floor")
 COLUMNS = {
     "events/s": ",.0f",
     "CPU µs/event": ".1f",
     "peak MB": ".0f",
-    "log loss": ".4f",
+    "loss": ".4f",
     "p50 ms at 100/s": ".1f",
     "p99 ms at 100/s": ".1f",
     "p50 ms at half": ".1f",
@@ -70,13 +71,14 @@ def peak_megabytes(pid: int | str) -> float:
 
 
 class Bench:
-    def __init__(self, broker: Broker, table: pl.DataFrame, directory: Path) -> None:
+    def __init__(self, broker: Broker, table: pl.DataFrame, directory: Path, **settings: Any) -> None:
         self._broker, self._directory = broker, directory
         offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
         offline.write_parquet(directory / "offline.parquet")
-        bootstrap(offline, label="label", out=directory / "snapshot")
+        bootstrap(offline, label="label", out=directory / "snapshot", **settings)
+        self._offline, self.schema = offline, VersionStore(directory / "snapshot").header(1).origin.schema
         self.values = [msgspec.json.encode(row) for row in stream.iter_rows(named=True)]
-        self._labels = stream["label"].to_numpy()
+        self._labels = read_table(stream, TableSettings()).rows(self.schema).labels
 
     @contextmanager
     def running(self, name: str, *flags: object) -> Iterator[Running]:
@@ -84,7 +86,10 @@ class Bench:
         broker, model = self._broker, self._directory / "model"
         events, predictions = broker.topic(), broker.topic()
         shutil.rmtree(model, ignore_errors=True)
-        shutil.copytree(self._directory / "snapshot", model)
+        if name == "fast":
+            bootstrap(self._offline, label="label", out=model, preset="fast")
+        else:
+            shutil.copytree(self._directory / "snapshot", model)
         if name in FLAGS:
             command = (
                 *DEEPGBM,
@@ -121,15 +126,17 @@ class Bench:
             while running.cpu_seconds() - spent > 0.1:  # a refit or a version may still be under way
                 spent = running.cpu_seconds()
                 time.sleep(0.25)
-            predicted = np.empty((count, 1))
+            predicted = np.empty((count, len(self.schema.classes) if self.schema.task == "multiclass" else 1))
             for record in self._broker.read(running.predictions):
                 answer = msgspec.json.decode(record.value())
-                predicted[answer["source"]["offset"]] = answer["prediction"]
+                predicted[answer["source"]["offset"]] = [*answer.get("probabilities", {}).values()] or answer[
+                    "prediction"
+                ]
             return {
                 "events/s": count / seconds,
                 "CPU µs/event": (running.cpu_seconds() - cpu) / count * 1e6,
                 "peak MB": peak_megabytes(running.process.popen.pid),
-                "log loss": loss("binary", predicted, np.resize(self._labels, count)),
+                "loss": loss(self.schema.task, predicted, np.resize(self._labels, count)),
             }
 
     def delays(self, name: str, rate: float, seconds: float) -> np.ndarray:
@@ -178,8 +185,11 @@ def main() -> None:
 
     rows = [[column, *(cell(results[name][column], form) for name in results)] for column, form in COLUMNS.items()]
     cpu = {name: statistics.median(results[name]["CPU µs/event"]) for name in results}
-    for peer in filter(cpu.__contains__, ("vw", "vw-batches", "faust")):
+    for peer in filter(cpu.__contains__, ("vw", "faust")):
         rows.append([f"events per CPU second, over {peer}'s", *(f"{cpu[peer] / own:.2f}" for own in cpu.values())])
+    if "vw" in results:
+        pace = {name: statistics.median(results[name]["events/s"]) for name in results}
+        rows.append(["events per second, over vw's", *(f"{own / pace['vw']:.2f}" for own in pace.values())])
     print_markdown(["median (range)", *map(PIPELINES.__getitem__, results)], rows)
 
 

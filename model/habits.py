@@ -15,8 +15,8 @@ from .decoding import RowDecoder
 from .features.layout import Layout
 
 WINDOW = 2048  # events
-STRIDE = 2  # of which every second is looked at
-_QUANTILES, _KEPT_WINDOWS, _FEWEST_WINDOWS = 48, 16, 3
+STRIDE = 4  # of which every fourth is looked at
+_QUANTILES, _KEPT_WINDOWS, _FEWEST_WINDOWS = 32, 16, 3
 _FEWEST_VALUES = 24
 _LASTING, _ACCEPTED = 2, 50  # windows in a row, after which a departure is told, and is the new habit
 _FADING = 0.998  # of the usual departures, at each window

@@ -102,6 +102,9 @@ class ModelSettings(OnlineSettings):
     token_megabytes: Annotated[int, Field(ge=1, le=4096)] = 16
     """The size of the table of weights for all texts and lists. Once it is full, rare and idle words give way."""
 
+    paired_columns: Annotated[int, Field(ge=0, le=32)] = 8
+    """The most important columns, whose pairs of values have weights in the linear part."""
+
     memory: bool = True
     """With --time, remember the past of keys that are chosen from the data. --entity names them instead."""
     max_keys: Annotated[int, Field(ge=1, le=1_000_000_000)] = 1_000_000
@@ -184,7 +187,13 @@ class ModelSettings(OnlineSettings):
         return self
 
 
-FAST: dict[str, Any] = {"without": ("gbdt2nn", "catnn", "teacher"), "half_lives": (), "trees": 30, "refit_every": 0}
+FAST: dict[str, Any] = {
+    "without": ("gbdt2nn", "catnn", "teacher"),
+    "half_lives": (),
+    "paired_columns": 3,
+    "trees": 30,
+    "refit_every": 0,
+}
 PAPER: dict[str, Any] = {
     "without": ("teacher", "linear"),
     "half_lives": (),

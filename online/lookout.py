@@ -48,7 +48,7 @@ class Lookout:
         while start < len(rows):
             stop = min(len(rows), start + WINDOW - self._events)
             self._labels += int(np.count_nonzero(~np.isnan(rows.labels[start:stop])))
-            looked_at = slice(start + self._events % STRIDE, stop, STRIDE)
+            looked_at = slice(start + -self._events % STRIDE, stop, STRIDE)
             arrays = {name: getattr(rows, name)[looked_at] for name in ("numbers", "categories")}
             first_tokens = {"tokens": rows.tokens[looked_at, :, :1]} if self._schema.token_columns else {}
             self._window.append(Rows(**arrays, **first_tokens))

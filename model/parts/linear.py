@@ -24,7 +24,6 @@ class _Drift(NamedTuple):
     events: float  # the time constant
 
 
-_PAIRED_FIELDS = 8
 _PAIR_ROWS = 2**16
 _SLOW, _FAST, _LEVEL, _PAIRS = _Drift(2.0, 1e6), _Drift(0.3, 1e3), _Drift(0.2, 500.0), _Drift(0.5, 1e5)
 
@@ -45,7 +44,9 @@ class Linear(Part[Array]):
     @classmethod
     def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float]) -> Self:
         outputs = blueprint.task.outputs
-        paired = np.argsort([-gains[column] for column in layout.fields], kind="stable")[:_PAIRED_FIELDS]
+        paired = np.argsort([-gains[column] for column in layout.fields], kind="stable")[
+            : blueprint.settings.paired_columns
+        ]
         pairs = np.zeros((_PAIR_ROWS // outputs if len(paired) > 1 else 0, 1 + 2 * outputs))
         layout.tables.add("linear", 1 + 4 * outputs)
         return cls(blueprint, layout, {"bias": np.zeros((1, 1 + 4 * outputs)), "pairs": pairs, "paired": paired})
@@ -88,6 +89,14 @@ def _scores(
     table: Array, slots: Array, bias: Array, pairs: Array, pair_slots: Array, now: float, outputs: int
 ) -> Array:
     scores = np.empty((len(slots), 3, outputs))
+    # The rows lie far apart. Fetched in a loop that does nothing else, many are on their way at once.
+    pairs_left = np.empty(pair_slots.shape)
+    for event in range(len(slots)):
+        for pair in range(pair_slots.shape[1]):
+            pairs_left[event, pair] = pairs[np.uint64(pair_slots[event, pair]), 0]
+    for event in range(len(slots)):
+        for pair in range(pair_slots.shape[1]):
+            pairs_left[event, pair] = left_after(now - pairs_left[event, pair], _PAIRS.events)
     for event in range(len(slots)):
         for output in range(outputs):
             first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
@@ -97,8 +106,7 @@ def _scores(
                 slow += left_after(now - table[slot, 0], _SLOW.events) * table[slot, first]
                 fast += left_after(now - table[slot, 0], _FAST.events) * table[slot, second]
             for pair in range(pair_slots.shape[1]):
-                slot = pair_slots[event, pair]
-                slow += left_after(now - pairs[slot, 0], _PAIRS.events) * pairs[slot, first]
+                slow += pairs_left[event, pair] * pairs[np.uint64(pair_slots[event, pair]), first]
             scores[event, 0, output], scores[event, 1, output] = slow, fast
             scores[event, 2, output] = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
     return scores
