@@ -11,6 +11,7 @@ import numpy as np
 from ..model.arrays import Array
 from ..model.data.schema import Schema
 from .advice import Advice, Reason
+from .record_columns import Records, numbers_of, objects_of
 
 Rejected = list[tuple[Any, str]]  # records, each with the reason
 
@@ -50,7 +51,7 @@ class Answers:
 
     schema: Schema
     version: int  # of the model, as the messages give it
-    records: list[Any]
+    records: Sequence[Any]
     ids: Sequence[Any]
     predictions: Array
     rejected: Rejected
@@ -69,7 +70,7 @@ class Answers:
         return replace(
             pieces[0],
             advice=Advice.join(advice) if advice else None,
-            records=[record for piece in pieces for record in piece.records],
+            records=Records.join(piece.records for piece in pieces),
             ids=[name for piece in pieces for name in piece.ids],
             predictions=np.concatenate([piece.predictions for piece in pieces]),
             rejected=[pair for piece in pieces for pair in piece.rejected],
@@ -77,7 +78,8 @@ class Answers:
 
     def messages(self) -> list[Prediction]:
         answers, *extras = columns_of(self.schema, self.predictions, self.advice)
-        sources = [Source(record.topic, record.partition, record.offset) for record in self.records]
+        places = (numbers_of(self.records, name).tolist() for name in ("partition", "offset"))
+        sources = map(Source, objects_of(self.records, "topic"), *places)
         return list(map(Prediction, self.ids, answers, itertools.repeat(self.version), sources, *extras))
 
 

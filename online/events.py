@@ -16,6 +16,7 @@ from .answers import Rejected
 from .codecs.codec import Fields
 from .codecs.json_columns import JsonColumns
 from .intake import Feed, Intake, too_large
+from .record_columns import Records, objects_of
 from .records import Record
 from .shaping import Kind
 
@@ -24,7 +25,7 @@ from .shaping import Kind
 class Events:
     """`records`, `ids` and `rows` are aligned, and hold the events that can be predicted."""
 
-    records: list[Any]
+    records: Sequence[Any]
     ids: Sequence[Any]  # the id column's raw values, or else the records' keys
     rows: Rows
     unusable: Rejected  # cannot be predicted
@@ -38,7 +39,7 @@ class Events:
 class _Found:
     """`records` and `values` are aligned."""
 
-    records: list[Any] = field(default_factory=list)
+    records: Any = field(default_factory=list)  # a list while it is filled
     values: list[Sequence[Any]] = field(default_factory=list)
     unusable: Rejected = field(default_factory=list)
     tombstones: int = 0
@@ -74,7 +75,8 @@ class EventDecoder:
     def _by_topic(self, records: Sequence[Record]) -> tuple[Sequence[Record], Sequence[Record]]:
         if not (topic := self._feed.label_topic):
             return records, ()
-        return [r for r in records if r.topic != topic], [r for r in records if r.topic == topic]
+        are_labels = (records := Records.of(records)).topics == topic
+        return records[~are_labels], records[are_labels]
 
     def _shaped(self, records: Sequence[Record]) -> tuple[_Found, _Found]:
         events, labels = _Found(), _Found()
@@ -101,8 +103,8 @@ class _Columns:
         """For records that need no shaping."""
         taken, columns = self._json.read(records)
         if len(records) and taken.all():
-            return self._decode_columns(_Found([*records]), columns)
-        others = _Found()
+            return self._decode_columns(_Found(records), columns)
+        others, records = _Found(), [*records]
         for record in itertools.compress(records, ~taken):
             try:
                 fields = too_large(record) or (None if record.value is None else intake.fields(record.value))
@@ -152,10 +154,11 @@ class _Columns:
         kept, unusable, id_column = found.records, found.unusable, self._schema.id
         rows, faults = self._rows.decode(len(kept), columns.__getitem__)
         ids, bad_labels = [*columns[id_column]] if id_column else [None] * len(kept), faults.labels
-        if None in ids:
+        if None in ids and any(keys := objects_of(kept, "key")):
             in_key = self._formats.id_in_key
-            ids = [in_key(r.key, id_column) if own is None and r.key else own for own, r in zip(ids, kept, strict=True)]
+            ids = [in_key(key, id_column) if own is None and key else own for own, key in zip(ids, keys, strict=True)]
         if faults.features:
+            kept = [*kept]
             unusable += [(kept[i], why) for i, why in faults.features.items()]
             good = [i for i in range(len(kept)) if i not in faults.features]
             kept, ids, rows = [kept[i] for i in good], [ids[i] for i in good], rows[np.array(good, int)]
@@ -165,7 +168,7 @@ class _Columns:
 
 def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:
     """Both, in the order of `records`. Only `others` has counts."""
-    places, both = {id(record): place for place, record in enumerate(records)}, plain.records + others.records
+    places, both = {id(record): place for place, record in enumerate(records)}, [*plain.records, *others.records]
     order, ids = np.argsort([places[id(record)] for record in both]), [*plain.ids, *others.ids]
     bad_labels = plain.bad_labels | {len(plain.records) + place: why for place, why in others.bad_labels.items()}
     return replace(

@@ -2,11 +2,12 @@
 
 import bisect
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from ..model.arrays import Array
+from .record_columns import NO_RECORDS, Records
 from .records import Record, record_times
 
 Key = TypeVar("Key", bound=Hashable)
@@ -16,27 +17,27 @@ class Merger(Generic[Key]):
     """A record's time is its timestamp, capped at the clock and never before its predecessor's."""
 
     def __init__(self) -> None:
-        self._records: dict[Key, list[Any]] = {}
+        self._records: dict[Key, Records] = {}
         self._times: dict[Key, Array] = {}
         self._latest: dict[Key, float] = {}
 
     def add(self, partition: Key, records: Sequence[Record], now: float) -> None:
         times = np.maximum.accumulate(np.maximum(record_times(records, now), self.latest(partition)))
         self._latest[partition] = times[-1]
-        self._records[partition] = [*self._records.get(partition, ()), *records]
+        self._records[partition] = Records.join([self.held(partition), records])
         self._times[partition] = np.concatenate([self._times.get(partition, ()), times])
 
     def latest(self, partition: Key) -> float:
         return self._latest.get(partition, -np.inf)
 
-    def held(self, partition: Key) -> Sequence[Record]:
-        return self._records.get(partition, ())
+    def held(self, partition: Key) -> Records:
+        return self._records.get(partition, NO_RECORDS)
 
     def next_time(self, partition: Key) -> float:
         """No record of `partition` that is still to be released is before this."""
         return self._times[partition][0] if self.held(partition) else self.latest(partition)
 
-    def release(self, unfinished: Collection[Key], limit: int) -> list[Any]:
+    def release(self, unfinished: Collection[Key], limit: int) -> Records:
         """Up to `limit` records that no record still to come can precede.
 
         `unfinished` are the partitions that have not been read to their end.
@@ -45,15 +46,17 @@ class Merger(Generic[Key]):
         keys = [key for key, records in self._records.items() if records]
         ready = [min(limit, int(self._times[key].searchsorted(horizon, side="right"))) for key in keys]
         if not any(ready):
-            return []
+            return NO_RECORDS
         times = np.concatenate([self._times[key][:count] for key, count in zip(keys, ready, strict=True)])
-        records = [r for key, count in zip(keys, ready, strict=True) for r in self._records[key][:count]]
         order = times.argsort(kind="stable")[:limit]
         taken = np.bincount(np.repeat(np.arange(len(keys)), ready)[order], minlength=len(keys))
-        for key, count in zip(keys, taken, strict=True):
-            del self._records[key][:count]
-            self._times[key] = self._times[key][count:]
-        return [records[index] for index in order.tolist()]
+        pieces = []
+        for key, count in zip(keys, taken.tolist(), strict=True):
+            held, self._times[key] = self._records[key], self._times[key][count:]
+            pieces.append(held[:count])
+            self._records[key] = held[count:] if count < len(held) else NO_RECORDS  # which lets their bytes go
+        records = Records.join(pieces)
+        return records if len(keys) == 1 else records[order.argsort().argsort()]
 
 
 class StreamClock:

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from ..model.arrays import Aligned, Array
+from .record_columns import numbers_of
 
 MAX_RECORD_BYTES = 512 * 1024
 MAX_KEY_BYTES = 16 * 1024
@@ -16,14 +17,14 @@ class Record(Protocol):
     topic: str
     partition: int
     offset: int
-    timestamp: int  # milliseconds since 1970
+    timestamp: int | None  # milliseconds since 1970
     key: bytes | None
     value: bytes | None
 
 
 def record_times(records: Sequence[Record], clock: float) -> Array:
     """In seconds since 1970. A time in the future is taken to be now."""
-    return np.minimum(np.array([record.timestamp or 0 for record in records]) / 1000, clock)
+    return np.minimum(numbers_of(records, "timestamp") / 1000, clock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,7 @@ class Sources(Aligned):
 
     @classmethod
     def of(cls, records: Sequence[Record]) -> Self:
-        partitions = np.array([record.partition for record in records], np.int64)
-        return cls(partitions, np.array([record.offset for record in records], np.int64))
+        return cls(numbers_of(records, "partition"), numbers_of(records, "offset"))
 
     def checksum(self) -> int:
         """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""

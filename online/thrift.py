@@ -130,7 +130,7 @@ class RefitPace:
         self._gain, self._loss = self._gain / 2 + gain * evidence.loss, self._loss / 2 + evidence.loss
         # A refit should gain in proportion to its cost. Twice the interval halves that, and about doubles the gain.
         worth = max(self._gain / max(self._loss, 1e-12) / (_LEAST_GAIN * self._cost), 1e-6)
-        step = np.clip(worth**-0.5, 0.5, 8 if _decisive(evidence, model) else 2)
+        step = np.clip(worth**-0.5, 0.5, np.inf if _decisive(evidence, model) else 2)
         log.debug(
             "at %d events, a refit of cost %.1f saved %.2f%% of the loss", model.counts.learned, self._cost, 100 * gain
         )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..model.arrays import Array
+from .record_columns import NO_RECORDS, TIMESTAMP, Records, numbers_of
 
 _LEAP_SECONDS = 60.0  # a smaller error is left as it is
 _WITNESSES = 5
@@ -17,14 +18,14 @@ class Timekeeper:
     """For one partition. A record that is far ahead of the time of day, or of those after it, is stamped anew."""
 
     def __init__(self) -> None:
-        self.doubted: list[Any] = []  # the last ones read, which wait for the next ones to bear them out
+        self.doubted = NO_RECORDS  # the last ones read, which wait for the next ones to bear them out
         self._latest = -math.inf
 
-    def checked(self, records: Sequence[Any], ended: bool, now: float, stream_time: float) -> Sequence[Any]:
+    def checked(self, records: Sequence[Any], ended: bool, now: float, stream_time: float) -> Records:
         """The records that may go on. `ended` says that the partition has no more for now."""
-        if not (records := [*self.doubted, *records] if self.doubted else records):
+        if not (records := Records.join([self.doubted, records])):
             return records
-        stamped = np.array([record.timestamp or 0 for record in records]) / 1000
+        stamped = numbers_of(records, "timestamp") / 1000
         future = stamped > now + _LEAP_SECONDS
         reached = stamped[~future].max(initial=stream_time)
         times = np.where(future, reached if reached > -math.inf else now, stamped)
@@ -33,9 +34,9 @@ class Timekeeper:
         settled = len(records)
         if not ended and stamped[-_WITNESSES:].max() > times[:-_WITNESSES].max(initial=self._latest) + _LEAP_SECONDS:
             settled = max(0, settled - _WITNESSES)
-        for index in np.flatnonzero(stamped[:settled] - times[:settled] > _LEAP_SECONDS).tolist():
-            records[index].timestamp = round(1000 * times[index])
-        self._latest, self.doubted = times[:settled].max(initial=self._latest), list(records[settled:])
+        wrong = np.flatnonzero(stamped[:settled] - times[:settled] > _LEAP_SECONDS)
+        records.fields[wrong, TIMESTAMP] = np.rint(1000 * times[wrong])
+        self._latest, self.doubted = times[:settled].max(initial=self._latest), records[settled:] or NO_RECORDS
         return records[:settled]
 
     def _without_spikes(self, times: Array) -> Array:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..online.answers import Answers
 from ..online.codecs.codec import Write
+from ..online.record_columns import numbers_of, objects_of
 from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
@@ -17,16 +18,17 @@ Headers = list[tuple[str, bytes | None]]
 class Outgoing(NamedTuple):
     """Messages as columns. Each goes to its source's partition, so that a key's order is kept."""
 
-    partitions: list[int]
+    partitions: Any  # a list or an array of them
     keys: list[bytes | None]
     values: list[bytes | None]
     headers: list[Headers]
 
 
 def predictions(answers: Answers, write: Write) -> Outgoing:
-    records, values = answers.records, write(answers.messages())
-    headers = [record.headers for record in records]
-    return Outgoing([record.partition for record in records], [record.key for record in records], [*values], headers)
+    records, partitions = answers.records, numbers_of(answers.records, "partition")
+    return Outgoing(
+        partitions, objects_of(records, "key"), [*write(answers.messages())], objects_of(records, "headers")
+    )
 
 
 def keyed(messages: Outgoing, sources: Iterable[Any]) -> Outgoing:

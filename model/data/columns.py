@@ -53,10 +53,14 @@ def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float
     return each(read, raw, name, faults)
 
 
+class Hashed(np.ndarray):
+    """A column of categories that has been read already."""
+
+
 def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Array:
+    if isinstance(raw, Hashed):
+        return raw
     try:
-        if isinstance(raw, Coded):
-            return np.fromiter(map(hashes.__getitem__, raw.values), np.uint64, len(raw.values))[raw.codes]
         return np.fromiter(map(hashes.__getitem__, raw), np.uint64, len(raw))
     except TypeError:  # a list or an object, which `spelling` names
         hashed = each(lambda value: hashes[values.spelling(value)], raw, name, faults, hashes[None])

@@ -85,9 +85,11 @@ class CategoryHashes(dict[Any, int]):
         self._read = read
         self._seed = xxhash.xxh3_64_intdigest(column.encode(errors="surrogatepass"))
 
+    def of(self, value: Any) -> int:
+        return xxhash.xxh3_64_intdigest(self._read(value).encode(errors="surrogatepass"), self._seed)
+
     def __missing__(self, value: Any) -> int:
-        text = self._read(value).encode(errors="surrogatepass")
-        hashed = xxhash.xxh3_64_intdigest(text, self._seed)
+        hashed = self.of(value)
         if len(str(value)) <= _CACHED_LENGTH:
             if len(self) >= _CACHED_CATEGORIES:
                 self.clear()

@@ -32,7 +32,7 @@ class Formats:
         """What `resolve` must be given before these records are read."""
         if not self.registry:
             return set()
-        starts = {r.value[:_PREFIX] for r in records if r.value} | {r.key[:_PREFIX] for r in records if r.key}
+        starts = {own[:_PREFIX] for record in records for own in (record.value, record.key) if own}
         stale = time.monotonic() - _UNKNOWN_SECONDS
         return {
             start

@@ -12,8 +12,10 @@ import numpy as np
 from ...model.arrays import Array
 from ...model.data.columns import Coded, Column
 from ...model.data.schema import LIST, Schema
+from ..record_columns import KEY_SIZE, PADDING, VALUE_SIZE, Records
 from ..records import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
 from . import json_scan
+from .json_categories import JsonCategories
 
 _decode = msgspec.json.Decoder().decode
 
@@ -38,33 +40,48 @@ class JsonColumns:
         # Values are parsed for a column of numbers only if one is none, and for an unused one only to check them.
         numbers = *schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label
         others = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time}
+        categories = [name for name in schema.categorical if name not in (schema.id, schema.time)]
+        self._categories = JsonCategories(schema, {name: self._names.index(name) for name in categories})
         least = dict.fromkeys(schema.ignored, json_scan.INTRICATE) | dict.fromkeys(numbers, json_scan.TEXT)
         self._least_kinds = np.array(
             [json_scan.ABSENT if n in others else least.get(n, json_scan.ABSENT) for n in self._names]
         )
+        self._least_kinds[self._categories.places] = json_scan.INTRICATE + 1
 
     def read(self, records: Sequence[Record]) -> Plain:
-        values, width = [record.value or b"" for record in records], len(self._names)
-        sizes = np.fromiter(map(len, values), np.int64, len(values))
-        taken = sizes <= MAX_RECORD_BYTES
-        if any(keys := [record.key or b"" for record in records]):
-            taken &= np.fromiter(map(len, keys), np.int64, len(keys)) <= MAX_KEY_BYTES
-        data = np.frombuffer(b"\0".join([*values, json_scan.PADDING]), np.uint8)
-        cells, numbers = np.zeros((len(values), width, 3), np.int32), np.full((len(values), width), np.nan)
-        ends = (sizes + 1).cumsum() - 1
-        json_scan.scan(data, ends, self._hashes, self._columns, self._takes_list, cells, numbers, taken)
+        data, starts, sizes, key_sizes = _laid_out(records)
+        taken, width = (sizes > 0) & (sizes <= MAX_RECORD_BYTES) & (key_sizes <= MAX_KEY_BYTES), len(self._names)
+        cells, numbers = np.zeros((len(taken), width, 3), np.int32), np.full((len(taken), width), np.nan)
+        json_scan.scan(
+            data, starts, starts + sizes, self._hashes, self._columns, self._takes_list, cells, numbers, taken
+        )
         if not taken.all():
             cells, numbers = cells[taken], numbers[taken]
         codes, counts = np.empty((width, len(cells)), np.int64), np.zeros(width, np.int64)
-        text = np.empty(len(data) + 5 * width, np.uint8)
+        text = np.empty(int(sizes.sum()) + len(sizes) + 5 * width, np.uint8)
         end = json_scan.distinct(data, cells, self._least_kinds, codes, counts, text)
         try:
             distinct = _decode(b"[%b0]" % text[:end].data)
+            columns: dict[str, Column] = {**self._categories.read(data, cells)}
         except ValueError:
-            return Plain(np.zeros(len(values), bool), {})
-        columns, stop = {}, 0
+            return Plain(np.zeros(len(taken), bool), {})
+        stop = 0
         for column, (name, count) in enumerate(zip(self._names, counts.tolist(), strict=True)):
-            columns[name] = (
-                Coded(distinct[stop : (stop := stop + count)], codes[column]) if count else numbers[:, column]
-            )
+            own = Coded(distinct[stop : (stop := stop + count)], codes[column]) if count else numbers[:, column]
+            columns.setdefault(name, own)
         return Plain(taken, columns)
+
+
+def _laid_out(records: Sequence[Record]) -> tuple[Array, Array, Array, Array]:
+    """The values with a zero after each, their starts, their sizes, and the keys' sizes."""
+    if isinstance(records, Records):
+        return (
+            records.data,
+            records.value_starts,
+            np.maximum(records.fields[:, VALUE_SIZE], 0),
+            records.fields[:, KEY_SIZE],
+        )
+    values = [record.value or b"" for record in records]
+    sizes, key_sizes = np.array([[*map(len, values)], [len(record.key or b"") for record in records]], np.int64)
+    data = np.frombuffer(bytearray(b"\0").join([*values, bytes(PADDING)]), np.uint8)
+    return data, (sizes + 1).cumsum() - sizes - 1, sizes, key_sizes

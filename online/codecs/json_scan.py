@@ -21,7 +21,6 @@ _POWERS = np.array([float(10**exponent) for exponent in range(64)])
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _DOT, _MINUS, _PLUS, _ZERO = b'"\\,:.-+0'
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _SMALL_E, _CAPITAL_E = b"{}[]eE"
 _NULL, _TRUE, _FALS, _E = (*(int.from_bytes(word, "little") for word in (b"null", b"true", b"fals")), ord("e"))
-PADDING = bytes(4)
 
 
 def name_hash(name: bytes) -> int:
@@ -130,6 +129,7 @@ def _word(data: Array, place: int) -> tuple[int, int, float]:
 @compiled(nogil=True)
 def scan(
     data: Array,
+    starts: Array,
     ends: Array,
     hashes: Array,
     columns: Array,
@@ -138,15 +138,15 @@ def scan(
     numbers: Array,
     plain: Array,
 ) -> None:
-    """Fill in `cells` [n, columns, 3] and `numbers` [n, columns], and which records are `plain`.
+    """Fill in `cells` [n, columns, 3] and `numbers` [n, columns], and unmark the records that are not `plain`.
 
     `hashes` and `columns` are a hash table from a dotted name to its column, with -1 in its empty places.
     """
     prefixes, mask = np.empty(_DEEPEST + 1, np.uint64), np.uint64(len(hashes) - 1)
     prefixes[0] = _FIRST_HASH
     for record in range(len(ends)):
-        place = _after_spaces(data, ends[record - 1] + 1 if record else 0)
-        depth, found, byte = 0, 0, _COMMA if _byte(data, place) == _OPEN else 0
+        place = _after_spaces(data, starts[record])
+        depth, found, byte = 0, 0, _COMMA if plain[record] and _byte(data, place) == _OPEN else 0
         while byte == _COMMA:
             place = _after_spaces(data, place + 1)
             if _byte(data, place) != _QUOTE:
@@ -189,6 +189,23 @@ def scan(
         plain[record] &= depth < 0
 
 
+@compiled(allocates=False)
+def _hash(data: Array, start: int, stop: int, seed: int) -> np.uint64:
+    hashed = (_FIRST_HASH + np.uint64(seed)) * _HASH_STEP * _HASH_STEP
+    for place in range(start, stop):
+        hashed = (hashed ^ np.uint64(_byte(data, place))) * _HASH_STEP
+    return hashed ^ hashed >> np.uint64(32)
+
+
+@compiled(allocates=False, nogil=True)
+def fingerprint(data: Array, cells: Array, columns: Array, found: Array) -> None:
+    """Fill in `found` [columns, n] with a hash of each cell's column and bytes."""
+    for record in range(len(cells)):
+        for place in range(len(columns)):
+            column = columns[place]
+            found[place, record] = _hash(data, cells[record, column, START], cells[record, column, STOP], column)
+
+
 @compiled(nogil=True)
 def distinct(data: Array, cells: Array, least_kinds: Array, codes: Array, counts: Array, text: Array) -> int:
     """For each column that has a cell of at least its `least_kinds`, write its distinct values to `text`, each with a
@@ -199,15 +216,14 @@ def distinct(data: Array, cells: Array, least_kinds: Array, codes: Array, counts
     known, numbered, mask = np.empty(size, np.uint64), np.empty(size, np.int64), np.uint64(size - 1)
     for column in range(cells.shape[1]):
         wanted = False
-        for record in range(len(cells)):
+        for record in range(len(cells) if least_kinds[column] <= INTRICATE else 0):
             wanted |= cells[record, column, KIND] >= least_kinds[column]
         for slot in range(size if wanted else 0):
             numbered[slot] = -1
         for record in range(len(cells) if wanted else 0):
-            start, stop, hashed = cells[record, column, START], cells[record, column, STOP], _FIRST_HASH
-            for place in range(start, stop):
-                hashed = (hashed ^ np.uint64(_byte(data, place))) * _HASH_STEP
-            slot = (hashed ^ hashed >> np.uint64(32)) & mask
+            start, stop = cells[record, column, START], cells[record, column, STOP]
+            hashed = _hash(data, start, stop, column)
+            slot = hashed & mask
             while numbered[slot] >= 0 and known[slot] != hashed:
                 slot = (slot + np.uint64(1)) & mask
             if numbered[slot] < 0:

@@ -5,28 +5,30 @@ import io
 import itertools
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import cramjam
 import lz4.frame
-import msgspec
 import zstandard
 from aiokafka.codec import snappy_decode
 from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.legacy_records import LegacyRecordBatch
 
+from ...online.record_columns import OFFSET, TIMESTAMP, Received, Records
 from ...online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
-from ..messages import MAX_HEADER_BYTES, Headers, trace_headers
+from ..messages import MAX_HEADER_BYTES, trace_headers
+from .record_scan import scanned
 
 _HEAD = struct.Struct(">qiibIhiqqqhii")
 _CODEC_BYTE, _MAGIC_BYTE = 22, 16
 _CODEC, _BROKER_TIME, _TRANSACTIONAL, _CONTROL = 0x07, 0x08, 0x10, 0x20  # bits of the attributes
-_QUICK_BYTES = 2 * 2**20  # a batch up to this size is unpacked whole, by aiokafka's compiled code
+_QUICK_BYTES = 2 * 2**20  # a batch up to this size is unpacked whole, by compiled code
 _PIECE_RECORDS, _PIECE_BYTES = 512, 2**18
 _MOST_HEADERS = 1024
+_FEWEST_TO_SCAN, _SCANNED_PIECE = 24, 4096  # records
 RECORD_OVERHEAD = 256  # about what Python spends on a record beside its bytes
 UNREADABLE = (
     *(ValueError, EOFError, OSError, OverflowError, RuntimeError, struct.error),
@@ -34,18 +36,7 @@ UNREADABLE = (
 )
 
 
-class Received(msgspec.Struct, gc=False):
-    topic: str
-    partition: int
-    offset: int
-    timestamp: int | None
-    key: bytes | None
-    value: bytes | None
-    headers: Headers  # only those that are passed on
-    dropped_bytes: int = 0  # of a key and a value beyond their limits
-
-
-Piece = tuple[list[Received], int]  # with the bytes that its keys and values take
+Piece = tuple[Sequence[Received], int]  # with the bytes that its keys and values take
 
 
 class _Head(NamedTuple):
@@ -86,7 +77,11 @@ class RecordBatch:
         """Raises one of `UNREADABLE`. A record may come twice, if the quick way fails after giving it."""
         compressed = self._head.attributes & _CODEC
         body = self._body().read(_QUICK_BYTES + 1) if compressed else memoryview(self.data)[_HEAD.size :]
-        if (size := len(body)) <= _QUICK_BYTES:
+        if (size := len(body)) <= _QUICK_BYTES and (records := self._scanned(body, topic, partition)):
+            for start in range(0, len(records), _SCANNED_PIECE):
+                yield records[start : start + _SCANNED_PIECE], 0 if start else size
+            return
+        if size <= _QUICK_BYTES:
             head = bytearray(self.data[: _HEAD.size])
             head[_CODEC_BYTE] &= ~_CODEC
             with suppress(*UNREADABLE):  # such as a header's name that is not UTF-8
@@ -97,6 +92,18 @@ class RecordBatch:
                     size = 0
                 return
         yield from self._careful_pieces(topic, partition)
+
+    def _scanned(self, body: bytes | memoryview, topic: str, partition: int) -> Records | None:
+        head = self._head
+        usual = head.records >= _FEWEST_TO_SCAN and abs(head.first_timestamp) + abs(head.base_offset) < 2**62
+        if not (usual and (records := scanned(body, head.records, topic, partition))):
+            return None
+        fields = records.fields
+        fields[:, OFFSET] += head.base_offset
+        fields[:, TIMESTAMP] += head.first_timestamp
+        if head.attributes & _BROKER_TIME:
+            fields[:, TIMESTAMP] = head.max_timestamp
+        return records if fields[-1, OFFSET] < self.next_offset else None
 
     def _body(self) -> IO[bytes]:
         packed: Any = io.BytesIO(self.data)

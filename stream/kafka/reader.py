@@ -13,6 +13,7 @@ from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
 
 from ...model.errors import DeepGBMError
 from ...online.merge import Merger, StreamClock
+from ...online.record_columns import NO_RECORDS, OFFSET, Records
 from ...online.timestamps import Timekeeper
 from .cluster import Partition
 from .unpacking import Unpacked, share_of
@@ -31,7 +32,7 @@ class GapError(DeepGBMError):
 class Batch:
     """What the agent gets as one Faust event. An empty one is a tick of the clock."""
 
-    records: list[Any] = field(default_factory=list)
+    records: Sequence[Any] = ()
     offsets: dict[Partition, int] = field(default_factory=dict)  # the next ones, once this batch is handled
     ends: dict[Partition, int] = field(default_factory=dict)  # of the partitions, where known
     watermark: float = -math.inf  # no record of an earlier time is still to come
@@ -47,6 +48,10 @@ async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> di
                 raise GapError(f"{damage}. Move its leader to another replica, or give --accept-gap to skip it")
             log.warning("accepting a gap: %s", damage)
     return fetched
+
+
+def _offset(records: Records, place: int) -> int:
+    return int(records.fields[place, OFFSET])
 
 
 def _gone(error: OffsetOutOfRangeError) -> str:
@@ -118,23 +123,25 @@ class OrderedReader:
         offsets = {}
         for partition, position in self._positions.items():
             held = merger.held(partition) or self._timekeepers[partition].doubted
-            offsets[partition] = held[0].offset if held else position
+            offsets[partition] = _offset(held, 0) if held else position
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
         silent = _silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now)
         return Batch(records, offsets, ends, self._watermark(idle, now), silent)
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
         if fetched:
-            self._sizes[partition].append((fetched[-1].offset, fetched.size))
+            self._sizes[partition].append((_offset(fetched.records, -1), fetched.size))
         if (fetched or finished) and (
-            records := self._timekeepers[partition].checked(fetched or (), finished, now, self._clock.reached(now))
+            records := self._timekeepers[partition].checked(
+                fetched.records if fetched else NO_RECORDS, finished, now, self._clock.reached(now)
+            )
         ):
             self._merger.add(partition, records, now)
             self._clock.note(self._merger.latest(partition), now)
 
     def _is_full(self, partition: TopicPartition) -> bool:
         held, sizes = self._merger.held(partition), self._sizes[partition]
-        while sizes and (not held or sizes[0][0] < held[0].offset):
+        while sizes and (not held or sizes[0][0] < _offset(held, 0)):
             sizes.popleft()
         return len(held) >= 2 * self._limit or sum(size for _, size in sizes) >= 3 * share_of(len(self._positions))
 
@@ -157,7 +164,7 @@ class GroupReader(ConsumerRebalanceListener):
     def __init__(self, topics: Sequence[str], first: Mapping[Partition, int], accept_gap: bool) -> None:
         self._topics, self._first, self._accept_gap = topics, first, accept_gap
         self._read: dict[TopicPartition, int] = {}  # the offsets up to which this process has had the records
-        self._unread: deque[tuple[TopicPartition, list[Any]]] = deque()
+        self._unread: deque[tuple[TopicPartition, Records]] = deque()
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         consumer.subscribe(list(self._topics), listener=self)
@@ -171,21 +178,21 @@ class GroupReader(ConsumerRebalanceListener):
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
         fetched = {} if self._unread else await self._fetch(consumer)
-        for partition, records in fetched.items():
-            if new := [record for record in records if record.offset >= self._read.get(partition, 0)]:
+        for partition, own in fetched.items():
+            if new := own.records[own.records.fields[:, OFFSET] >= self._read.get(partition, 0)]:
                 self._unread += ((partition, new[i : i + BATCH_RECORDS]) for i in range(0, len(new), BATCH_RECORDS))
-        records, offsets = [], {}
-        while self._unread and len(records) + len(self._unread[0][1]) <= BATCH_RECORDS:
+        pieces, offsets = [], {}
+        while self._unread and sum(map(len, pieces)) + len(self._unread[0][1]) <= BATCH_RECORDS:
             partition, own = self._unread.popleft()
-            records += own
-            offsets[partition] = self._read[partition] = own[-1].offset + 1
+            pieces.append(own)
+            offsets[partition] = self._read[partition] = _offset(own, -1) + 1
         busy = offsets.keys() | {partition for partition, _ in self._unread}
         ends = {p: end for p in consumer.assignment() if (end := consumer.last_stable_offset(p)) is not None}
         for partition in (ends.keys() - busy) & consumer.assignment():
             # A position also passes over transaction markers; it is known once the partition has been fetched.
             offsets[partition] = await consumer.position(partition)
         waiting = consumer.assignment() - busy - fetched.keys()
-        return Batch(records, offsets, dict(ends.items()), silent=_silent(consumer, waiting, time.time()))
+        return Batch(Records.join(pieces), offsets, dict(ends.items()), silent=_silent(consumer, waiting, time.time()))
 
     async def _fetch(self, consumer: AIOKafkaConsumer) -> dict[TopicPartition, Unpacked]:
         try:

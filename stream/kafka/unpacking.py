@@ -7,12 +7,15 @@ import bisect
 import logging
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.consumer import fetcher
 
-from .batches import RECORD_OVERHEAD, UNREADABLE, OldBatch, Piece, Received, RecordBatch, split
+from ...online.record_columns import NO_RECORDS, OFFSET, Received, Records
+from .batches import RECORD_OVERHEAD, UNREADABLE, OldBatch, Piece, RecordBatch, split
+from .record_scan import scanned
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +25,17 @@ def share_of(partitions: int) -> int:
     return min(max(2**26 // max(partitions, 1), 2**16), 2**21)
 
 
-class Unpacked(list[Received]):
+@dataclass(frozen=True)
+class Unpacked:
     """One partition's records from one poll."""
 
-    size = 0
+    records: Records
+    size: int = 0
     damage: int | None = None  # the offset of a batch among them that fails its checksum
+
+    def __len__(self) -> int:
+        """aiokafka counts the records, and passes over a partition that has none."""
+        return len(self.records)
 
 
 class _Fetched:
@@ -69,11 +78,14 @@ class _Partition:
     def _unread(self, batch: RecordBatch | OldBatch) -> Iterator[Piece]:
         try:
             for records, size in batch.pieces(*self._partition):
-                offsets = [*(record.offset for record in records), batch.next_offset]
-                if not all(map(operator.lt, offsets, offsets[1:])):
-                    raise ValueError("its offsets are out of order")
+                if isinstance(records, Records):  # the scan has checked their order
+                    offsets = records.fields[:, OFFSET]
+                else:
+                    offsets = [record.offset for record in records]
+                    if not all(map(operator.lt, offsets, [*offsets[1:], batch.next_offset])):
+                        raise ValueError("its offsets are out of order")
                 if records := records[bisect.bisect_left(offsets, self.next_fetch_offset) :]:
-                    self.next_fetch_offset = records[-1].offset + 1
+                    self.next_fetch_offset = int(offsets[-1]) + 1
                     yield records, size
         except UNREADABLE as error:
             if self.next_fetch_offset < batch.next_offset:
@@ -88,27 +100,28 @@ class _Partition:
 
 
 class _Result(fetcher.FetchResult):
-    def getall(self, max_records: int | None = None) -> Unpacked:
+    def getall(self, max_records: int | None = None) -> Any:
         """It may give a piece more than `max_records`, which aiokafka allows only if that is None."""
-        partition, found = self._topic_partition, Unpacked()
+        partition = self._topic_partition
         # aiokafka would drop a paused partition's fetch, and a large batch would be unpacked again and again.
-        if self._assignment.active and self._assignment.state_value(partition).paused:
-            return found
-        if self.check_assignment(partition):
-            source: Any = self._partition_records
-            share, ended = share_of(len(self._assignment.tps)), True
-            for records, size in source.pieces:
-                found += records
-                found.size += size + RECORD_OVERHEAD * len(records)
-                if found.size >= share:
-                    ended = False
-                    break
-            self._update_position()
-            found.damage, source.damage = source.damage, None
-            self._partition_records = None if ended else source
+        paused = self._assignment.active and self._assignment.state_value(partition).paused
+        if paused or not self.check_assignment(partition):
+            return Unpacked(NO_RECORDS)
+        source: Any = self._partition_records
+        share, pieces, total = share_of(len(self._assignment.tps)), [], 0
+        for records, size in source.pieces:
+            pieces.append(records)
+            if (total := total + size + RECORD_OVERHEAD * len(records)) >= share:
+                break
+        self._update_position()
+        found, source.damage = Unpacked(Records.join(pieces), total, source.damage), None
+        self._partition_records = source if total >= share else None
         return found
 
 
 def install() -> None:
+    one = Records.of([Received("", 0, 0, 0, None, None, [])])
+    Records.join([one, one])  # these two are compiled now, rather than while an event waits
+    scanned(b"", 0, "", 0)
     module: Any = fetcher
     module.MemoryRecords, module.PartitionRecords, module.FetchResult = _Fetched, _Partition, _Result

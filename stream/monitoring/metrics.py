@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from ...model.arrays import Array
 from ...model.store.version import Header
 from ...online.advice import Adviser
+from ...online.record_columns import numbers_of
 
 if TYPE_CHECKING:
     from ..kafka.reader import Batch
@@ -92,7 +93,7 @@ class Traffic:
     def note_latency(self, records: Sequence[Any], acknowledgements: list[asyncio.Future[Any]]) -> None:
         if not (self._observed and acknowledgements):
             return
-        sent = np.array([record.timestamp or 0 for record in records]) / 1000
+        sent = numbers_of(records, "timestamp") / 1000
         acknowledgements[-1].add_done_callback(lambda _: self._latency.add_all(np.maximum(time.time() - sent, 0)))
 
     def collect(self) -> Iterator[Metric]:

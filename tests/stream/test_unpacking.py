@@ -3,6 +3,7 @@
 import gzip
 import struct
 import tracemalloc
+from unittest import mock
 
 import lz4.frame
 import pytest
@@ -14,12 +15,13 @@ from aiokafka.record.util import calc_crc32c, encode_varint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepgbm.online.record_columns import Records
 from deepgbm.online.records import MAX_RECORD_BYTES
-from deepgbm.stream.kafka import unpacking
+from deepgbm.stream.kafka import batches, unpacking
 from support import mutations
 
 CODECS = [bytes, gzip.compress, snappy_encode, lz4.frame.compress, zstandard.compress]
-TRANSACTIONAL, CONTROL = 0x10, 0x30
+BROKER_TIME, TRANSACTIONAL, CONTROL = 0x08, 0x10, 0x30
 
 
 def number(value):
@@ -116,3 +118,16 @@ def test_no_bytes_stop_the_unpacking(codec, inside, count, data):
     assert (records[-1].value, source.next_fetch_offset) == (b"after", 10)
     offsets = [record.offset for record in records]
     assert offsets == sorted(set(offsets))
+
+
+MANY = body(None, b"", *(b"%d" % n * n for n in range(40)))
+
+
+@settings(max_examples=300)
+@given(st.just(MANY) | mutations(MANY), st.sampled_from([0, BROKER_TIME]))
+def test_the_scan_of_a_batch_gives_what_the_other_readers_do(packed, attributes):
+    data = batch(7, packed, 42, attributes)
+    scanned, _ = read(data, 9)
+    with mock.patch.object(batches, "scanned", lambda *_: None):
+        assert scanned == read(data, 9)[0]
+    assert packed != MANY or isinstance(next(partition(data).pieces)[0], Records)
