@@ -61,6 +61,6 @@ def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:
 
     if settings.log_format == "json":
         logs.use_json()
-    sys.setswitchinterval(0.001)  # an event crosses threads, and may wait this long at each crossing
+    sys.setswitchinterval(0.0002)  # an event crosses threads, and may wait this long at each crossing
     with one_blas_thread():
         asyncio.new_event_loop().run_until_complete(serve())

@@ -54,8 +54,9 @@ class Forecast(Rows):
     @classmethod
     def join(cls, pieces: Sequence[Any]) -> Self:
         """Where only some were corrected or decided on, the others get NaN."""
-        if len(pieces) == 1:
-            return pieces[0]
+        names = vars(pieces[0]).keys()
+        if all(vars(piece).keys() == names for piece in pieces):
+            return super().join(pieces)
         fullest = {name: array for piece in pieces for name, array in vars(piece).items()}
 
         def filled(piece: Self) -> Self:
@@ -259,7 +260,8 @@ class Model:
         """Compile the inner loops now, on a copy, rather than while an event waits."""
         model = self.copy()
         model.put_to_rest(())
-        model.learn(model.predict(RowDecoder(self.schema).blank(2).replace(labels=np.zeros(2))))
+        for count in (2, 64):  # the trees have a loop for few rows, and one for many
+            model.learn(model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count))))
 
     def mix_weights(self) -> dict[str, float]:
         return dict(zip(first_weights(self._parts), self._mix.weights.tolist(), strict=True))

@@ -51,7 +51,8 @@ class Lookout:
             looked_at = slice(start + -self._events % STRIDE, stop, STRIDE)
             arrays = {name: getattr(rows, name)[looked_at] for name in ("numbers", "categories")}
             first_tokens = {"tokens": rows.tokens[looked_at, :, :1]} if self._schema.token_columns else {}
-            self._window.append(Rows(**arrays, **first_tokens))
+            if looked_at.start < stop:
+                self._window.append(Rows(**arrays, **first_tokens))
             self._events, start = self._events + stop - start, stop
             if self._events == WINDOW:
                 self._close_window(layout)

@@ -35,6 +35,7 @@ from .settings import KafkaSettings, RunSettings
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _STANDBY_SECONDS = _NOTE_SECONDS = 0.25
+_TURNS_TO_SEND = 5  # of the event loop, which aiokafka takes from a queued batch to the socket
 _EXPIRY_STEPS = 2  # for each batch, so that a flood of ending waits does not hold up the predictions
 
 
@@ -97,6 +98,8 @@ class LearningAgent(Agent):
         session, now = self._session, time.monotonic()
         if batch.records:
             await self._delivery.publish(session.take(batch.records, time.time()), batch.offsets)
+            for _ in range(_TURNS_TO_SEND):  # so that the predictions do not wait for the learning below
+                await asyncio.sleep(0)
         if self._settings.labels:
             session.advance(batch.watermark, _EXPIRY_STEPS)
             # Events then wait for the labels that would make room.

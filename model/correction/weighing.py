@@ -84,8 +84,9 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, classif
                 total += covariance[i, j] * values[j]
             gain[i], variance = total, variance + total * values[i]
         bend = weight * _bend(expected, output, error, classifies)
+        bend /= 1 + bend * variance
         for i in range(SIGNALS):
-            lost = gain[i] * bend / (1 + bend * variance)
+            lost = gain[i] * bend
             for j in range(SIGNALS):
                 covariance[i, j] -= lost * gain[j]
     for i in range(SIGNALS):

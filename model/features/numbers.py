@@ -75,11 +75,15 @@ class Numbers(Encoder):
 def _bucket_slots(numbers: Array, edges: Array, first: int) -> Array:
     buckets = edges.shape[1] + 1
     slots = np.empty(numbers.shape, np.int64)
-    for row in range(numbers.shape[0]):
-        for column in range(numbers.shape[1]):
-            value = numbers[row, column]
-            bucket = 0
-            for edge in range(buckets - 1):
-                bucket += value >= edges[column, edge]
-            slots[row, column] = first + column * (buckets + 1) + (buckets if np.isnan(value) else bucket)
+    values, passed = np.empty(len(numbers), np.float32), np.empty(len(numbers), np.int32)
+    for column in range(numbers.shape[1]):
+        for row in range(len(numbers)):
+            values[row] = numbers[row, column]
+            passed[row] = buckets * np.isnan(values[row])
+        for edge in range(buckets - 1):
+            limit = edges[column, edge]
+            for row in range(len(numbers)):  # innermost, so that the processor compares many rows at once
+                passed[row] += values[row] >= limit
+        for row in range(len(numbers)):
+            slots[row, column] = first + column * (buckets + 1) + passed[row]
     return slots

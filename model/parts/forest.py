@@ -1,5 +1,6 @@
 """The teacher's trees as plain arrays, so that a version holds them and evaluates them without LightGBM."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,13 +31,33 @@ class Forest:
     @classmethod
     def from_lightgbm(cls, model_text: str, outputs: int) -> "Forest":
         """Read `Booster.model_to_string()` of a model with numeric splits only."""
-        blocks = model_text.partition("end of trees")[0].split("\nTree=")[1:]
-        trees = [_parse_tree(block) for block in blocks]
-        sizes = [len(tree["values"]) for tree in trees]
-        roots = np.cumsum([0, *sizes[:-1]])
-        nodes = {name: np.concatenate([tree[name] for tree in trees]) for name in trees[0]}
-        nodes["children"] = (nodes["children"] + np.repeat(roots, sizes)[:, None]).astype(np.uint32)
-        return cls(roots=roots, outputs=np.arange(len(trees)) % outputs, **nodes)
+        text = model_text.partition("end of trees")[0]
+
+        def read(name: str, dtype: type = np.float64) -> Array:
+            """Of all trees at once."""
+            return np.array(" ".join(re.findall(f"\n{name}=(.*)", text)).split(), dtype)
+
+        splits = read("num_leaves", int) - 1
+        sizes = 2 * splits + 1
+        roots, count = sizes.cumsum() - sizes, int(sizes.sum())
+        is_split = np.arange(count) < (roots + splits).repeat(sizes)  # in each tree the splits come first
+        features, thresholds, gains, values = np.zeros(count, np.uint32), *np.zeros((3, count))
+        features[is_split], thresholds[is_split] = read("split_feature", int), read("threshold")
+        gains[is_split], values[~is_split] = read("split_gain"), read("leaf_value")
+        left, right = (
+            roots.repeat(splits) + np.where(child < 0, splits.repeat(splits) + ~child, child)
+            for child in (read("left_child", int), read("right_child", int))
+        )
+        # LightGBM reads NaN as 0 in a feature that had no NaN in training.
+        kinds = read("decision_type", int)
+        goes_left = np.where(kinds & _MISSING_TYPE == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT, thresholds[is_split] >= 0)
+        children = np.arange(count, dtype=np.uint32).repeat(3).reshape(count, 3)
+        children[is_split] = np.column_stack([left, right, np.where(goes_left, left, right)])
+        depths, level = np.zeros(count, int), roots
+        while len(level := level[is_split[level]]):
+            depths[children[level, :2]], level = depths[level, None] + 1, children[level, :2].ravel()
+        deepest = np.maximum.reduceat(depths, roots)
+        return cls(roots, np.arange(len(roots)) % outputs, deepest, features, thresholds, children, gains, values)
 
     def state(self) -> State:
         return dict(vars(self))
@@ -57,31 +78,6 @@ class Forest:
         tree_of_node = np.searchsorted(self.roots, np.arange(len(self.values)), side="right") - 1
         chosen = np.isin(tree_of_node, trees)
         return np.bincount(self.features[chosen], self.gains[chosen], feature_count)
-
-
-def _parse_tree(block: str) -> State:
-    fields = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
-
-    def read(name: str, dtype: type = np.float64) -> Array:
-        return np.array(fields[name].split(), dtype)
-
-    values, thresholds, kinds = read("leaf_value"), read("threshold"), read("decision_type", int)
-    splits, leaves = len(thresholds), len(values)
-    left, right = (np.where(c < 0, splits + ~c, c) for c in (read("left_child", int), read("right_child", int)))
-    # LightGBM reads NaN as 0 in a feature that had no NaN in training.
-    missing_left = np.where(kinds & _MISSING_TYPE == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT, thresholds >= 0)
-    split_children = np.column_stack([left, right, np.where(missing_left, left, right)])
-    depths = np.zeros(splits + leaves, int)
-    for node in range(splits):  # a parent always comes before its children
-        depths[left[node]] = depths[right[node]] = depths[node] + 1
-    return {
-        "depths": depths.max(keepdims=True),
-        "features": np.append(read("split_feature", int), np.zeros(leaves)).astype(np.uint32),
-        "thresholds": np.append(thresholds, np.zeros(leaves)),
-        "children": np.vstack([split_children, np.tile(splits + np.arange(leaves)[:, None], 3)]),
-        "gains": np.append(read("split_gain"), np.zeros(leaves)),
-        "values": np.append(np.zeros(splits), values),
-    }
 
 
 @compiled(nogil=True)
