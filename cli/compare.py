@@ -18,6 +18,7 @@ from ..bootstrap.tables.table import Table
 from ..model.arrays import Array
 from ..model.comparison import compare
 from ..model.data.schema import Reading, Schema
+from ..model.data.values import BINARY_CLASSES
 from ..model.errors import DeepGBMError
 from ..model.scores import score
 from ..online.predictor import Predictor, predictions_of, schema_of
@@ -44,6 +45,8 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
         task, classes, reading = known.task, known.classes, known.reading
     else:
         (task, classes), reading = infer_task(table, ColumnSettings.among(settings)), Reading()
+        if task == "binary" and classes != BINARY_CLASSES and own.positive is None:
+            raise DeepGBMError(f"give --positive: are the predictions the chance of {classes[0]!r} or {classes[1]!r}?")
     schema = Schema(task=task, label=label, classes=classes, reading=reading, weight=known.weight if known else None)
     truth, by_name = table.rows(schema), {}
     for name in names:

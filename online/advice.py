@@ -30,6 +30,15 @@ class Advice(Aligned):
     reasons: Array  # of objects: a list of `Reason`, or None
 
 
+def check_advice(settings: AdviceSettings, schema: Schema) -> None:
+    if settings.decides and schema.task == "multiclass":
+        raise DeepGBMError("--threshold and --alert-rate need a binary task or a regression")
+    if schema.task == "binary" and not 0 <= (settings.threshold or 0) <= 1:
+        raise DeepGBMError(f"--threshold is a probability, from 0 to 1, and not {settings.threshold:g}")
+    if settings.explain:
+        Explainer(schema)  # which refuses too many columns
+
+
 class Adviser:
     def __init__(self, settings: AdviceSettings, schema: Schema, state: State) -> None:
         self.settings = settings
@@ -41,11 +50,7 @@ class Adviser:
         self.use(schema)
 
     def use(self, schema: Schema) -> None:
-        threshold = self.settings.threshold
-        if self.settings.decides and schema.task == "multiclass":
-            raise DeepGBMError("--threshold and --alert-rate need a binary task or a regression")
-        if schema.task == "binary" and not 0 <= (threshold or 0) <= 1:
-            raise DeepGBMError(f"--threshold is a probability, from 0 to 1, and not {threshold:g}")
+        check_advice(self.settings, schema)
         self._schema, self._explainer = schema, Explainer(schema) if self.settings.explain else None
 
     def state(self) -> State:

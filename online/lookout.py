@@ -17,7 +17,7 @@ from ..model.store.version import Change, Progress
 
 log = logging.getLogger(__name__)
 KINDS = *habits.KINDS, "unknown_key", "labels"
-_KEPT_CHANGES, _MOST_REASONS = 100, 20
+_KEPT_CHANGES, _MOST_REASONS = 200, 20
 _LABELS_TO_MISS = 30
 _KEY_WINDOWS = 2  # a batch is decoded this far ahead
 
@@ -68,7 +68,7 @@ class Lookout:
     def note_dead_letters(self, reasons: Iterable[str]) -> None:
         counts = self._progress.dead_letters
         for whole in reasons:
-            reason = whole.partition(": ")[0][:200]  # what follows is the value
+            reason = _storable(whole.partition(": ")[0][:200])  # what follows is the value
             if reason not in counts and len(counts) < _MOST_REASONS:
                 log.warning("a new reason for dead letters: %s", whole)
             elif reason not in counts:
@@ -97,7 +97,7 @@ class Lookout:
 
     def _unknown_keys(self) -> list[Change]:
         return [
-            Change("unknown_key", near or "", unknown_key_text(key, near), datetime.now(UTC), key)
+            Change("unknown_key", near or "", unknown_key_text(key, near), datetime.now(UTC), _storable(key))
             for key, (near, _) in self._unknown.items()
         ]
 
@@ -124,6 +124,11 @@ class Lookout:
             return False
         self._silence += bool(self._rate)
         return self._silence >= 2 + 2 * self._longest_silence and self._silence * self._rate >= _LABELS_TO_MISS
+
+
+def _storable(text: str) -> str:
+    """JSON lets a key hold half a surrogate pair, and UTF-8 does not."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _subject(change: Change) -> tuple[str, str]:

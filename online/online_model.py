@@ -146,7 +146,7 @@ class OnlineModel:
         return 1
 
     def _table(self, rows: Any) -> Table:
-        one = isinstance(rows, Mapping) and not all(np.ndim(v) or isinstance(v, list) for v in rows.values())
+        one = isinstance(rows, Mapping) and not all(isinstance(v, list) or np.ndim(v) for v in rows.values())
         source: Any = [dict(rows)] if one else rows
         return read_table(source, TableSettings(), self._session.schema.columns)
 

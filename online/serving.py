@@ -6,12 +6,14 @@ latest that was promoted, aged as `Predictor` ages it.
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from ..model.arrays import State, section
+from ..model.data.schema import Schema
 from ..model.errors import DamagedVersionError, MissingVersionError, NewerFormatError
 from ..model.memory import memory_of
 from ..model.model import Model
@@ -43,8 +45,9 @@ class Follower:
     current: Served
     _newest: Manifest
 
-    def __init__(self, store: VersionStore) -> None:
-        self._store = store
+    def __init__(self, store: VersionStore, check: Callable[[Schema], None] = lambda schema: None) -> None:
+        """`check` raises for a model that must not be served."""
+        self._store, self._check = store, check
         self.refused: set[int] = set()
         self._stamps: dict[int, str] = {}
         self._loaded: Loaded | None = None  # the version that was last read
@@ -115,6 +118,7 @@ class Follower:
         if number != self._served_number:
             self._loaded = loaded = self._store.read_model(number, self._loaded)
             model, memory = _restored(loaded.version.header.model, loaded.version.arrays)
+            self._check(model.schema)
             self.current = Served(loaded.version.header, model.for_serving(), memory)
             self._served_number, self._live = number, None
             log.info("scoring with version %d", number)

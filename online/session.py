@@ -44,8 +44,6 @@ class Session:
         """Predict with another state from now on."""
         if model is not self.model and model.schema != self.schema:
             self._decoder, self._own_events = EventDecoder(model.schema, self._feed), None
-            if self.adviser:
-                self.adviser.use(model.schema)
         self._served, self.version, self._memory = model, version, memory
 
     def warm_up(self) -> None:

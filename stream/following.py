@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..model.errors import DeepGBMError, StorageError
 from ..model.store.directory import VersionStore
-from ..online.advice import Adviser
+from ..online.advice import Adviser, check_advice
 from ..online.intake import Feed
 from ..online.kept_threshold import KeptThreshold
 from ..online.serving import Follower, Served
@@ -35,7 +35,7 @@ def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
 
 class Following:
     def __init__(self, store: VersionStore, role: str, feed: Feed, advice: AdviceSettings) -> None:
-        self._follower = Follower(store)
+        self._follower = Follower(store, lambda schema: check_advice(advice, schema))
         self._threshold = KeptThreshold(store, role, advice.alert_rate) if advice.alert_rate else None
         served, state = self.current, self._threshold.read() if self._threshold else {}
         self.adviser = Adviser(advice, served.model.schema, state)
@@ -51,6 +51,8 @@ class Following:
     def session(self, served: Served | None = None) -> Session:
         """It predicts with `served`, by default the current state, until the next call."""
         served = served or self.current
+        if served.model is not self._session.model and served.model.schema != self._session.schema:
+            self.adviser.use(served.model.schema)
         self._session.use(served.model, served.header.version, served.memory)
         return self._session
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from .values import shown
 
 log = logging.getLogger(__name__)
-_MOST_NAMED = 50
+_MOST_NAMED, _MOST_TRIED = 50, 1000
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
@@ -24,13 +24,16 @@ class UnknownKeys:
     """Names each one once, until so many are named that they must be data."""
 
     def __init__(self, columns: Collection[str]) -> None:
-        self._columns = columns
+        self._columns, self._tried = columns, set[str]()
         self.named: dict[str, str | None] = {}  # with the nearest column
         self.seen: set[str] = set()  # those of them that have come since its owner last cleared this
 
     def note(self, keys: Collection[str]) -> None:
-        for key in keys if len(self.named) < _MOST_NAMED else ():
-            if key[:200] not in self.named and len(self.named) < _MOST_NAMED:
-                self.named[key[:200]] = near = nearest(key, self._columns)
-                log.warning("%s", unknown_key_text(key, near))
+        for key in keys if len(self._tried) < _MOST_TRIED else ():
+            if key[:200] not in self._tried and len(self._tried) < _MOST_TRIED:
+                self._tried.add(key[:200])
+                near = nearest(key, self._columns)
+                if len(self.named) < _MOST_NAMED * (2 if near else 1):  # a renamed column must not be crowded out
+                    self.named[key[:200]] = near
+                    log.warning("%s", unknown_key_text(key, near))
         self.seen.update(self.named.keys() & keys)

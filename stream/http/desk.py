@@ -30,7 +30,7 @@ class _Asked(msgspec.Struct, gc=False):
     offset: int  # its place in the request
     topic: str = ""
     partition: int = 0
-    timestamp: int = 0
+    timestamp: int | None = None
     key: bytes | None = None
 
 
@@ -57,7 +57,7 @@ class Desk:
             raise RefusalError(422, f"event {min(faults)}: " * in_list + faults[min(faults)])
         session.outcomes["predicted"] += len(asked)
         ids, dropped = events.ids, False
-        if outbox:
+        if outbox and ids:
             ids = [uuid.uuid4().hex if name is None else name for name in ids]
             dropped = not outbox.add(list(map(_key, ids)), values)
         # Only a published event has happened for the learner too. Any other is a question, and changes nothing.

@@ -25,6 +25,7 @@ class Gate:
     def __init__(self, settings: ServeSettings) -> None:
         self._token = settings.token.get_secret_value().strip().encode() if settings.token else b""
         self._most, self.in_hand = settings.max_requests, 0
+        self.closing = False
         self._statuses = {"200": 0, "500": 0, "503": 0}
         self._seconds = Histogram("deepgbm_request_seconds", "From a request's headers to its answer.", _BOUNDS)
 
@@ -43,6 +44,8 @@ class Gate:
         except Exception:
             log.exception("unexpected error")
             response = json_response({"error": "an unexpected error; the server's log has it"}, 500)
+        if self.closing:
+            response.force_close()  # else a pool of connections would bring requests for ever
         if request.method == "POST":
             self._statuses[str(response.status)] = self._statuses.get(str(response.status), 0) + 1
             self._seconds.add(time.monotonic() - started)

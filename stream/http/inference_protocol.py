@@ -20,6 +20,7 @@ _NUMBERS = {"BOOL": "?"} | {
     for bits in (8, 16, 32, 64)
     if (name, bits) != ("FP", 8)
 }
+_MOST_NAME_CHARACTERS = 2**24
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -66,6 +67,8 @@ def read_request(body: bytes, header_length: str | None) -> tuple[Inference, lis
     if len(set(map(len, columns.values()))) > 1:
         short, long = (choose(columns, key=lambda name: len(columns[name])) for choose in (min, max))
         raise RefusalError(400, f"the input {shown(short)} has fewer rows than {shown(long)}")
+    if sum(len(name) * len(values) for name, values in columns.items()) > _MOST_NAME_CHARACTERS:
+        raise RefusalError(413, f"the inputs' names, once for each row, exceed {_MOST_NAME_CHARACTERS:,} characters")
     rows = zip(*columns.values(), strict=True)
     return request, [msgspec.json.encode(dict(zip(columns, row, strict=True))) for row in rows]
 

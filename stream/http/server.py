@@ -72,6 +72,7 @@ class Server:
 
     async def _finish_when_told(self, runner: web.AppRunner) -> None:
         await self._stopping.wait()
+        self._gate.closing = True
         try:
             async with asyncio.timeout(self._settings.stop_seconds):
                 for site in list(runner.sites):

@@ -84,3 +84,12 @@ def test_status_follows_a_running_learner_and_outlives_it(model, pipeline, broke
     assert "'x' is 0.001 times its usual size" in printed and "version 1: it is pinned" in printed
     assert ended["learner"]["state"] == "stopped" and ended["against_frozen"]["verdict"] == "better"
     assert np.isfinite(ended["against_frozen"]["high"])
+
+
+def test_odd_and_many_unknown_keys_neither_spoil_a_version_nor_hide_a_renamed_one(snapshot):
+    session, unused = joining(snapshot, None), {f"unused {n}": 1 for n in range(60)}
+    session.take(
+        records({"x": 1, "\ud83d": 1}, {"\ud83d": {"x": 1, "y": 1}}, {"x": 1} | unused, {"x": 1, "City": "a"}), 0
+    )
+    progress = stored(session.save(snapshot.header, 2, "time")).header.progress
+    assert progress.dead_letters and ("City", "city") in [(change.key, change.column) for change in progress.changes]

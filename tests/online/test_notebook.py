@@ -104,3 +104,10 @@ def test_it_needs_no_torch(model):
     code = f"from deepgbm.online import OnlineModel; OnlineModel({model!r}).learn({{'x': 1, 'label': 1}})"
     code += "; import sys; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b"False"
+
+
+def test_a_dictionary_of_columns_may_hold_lists(model):
+    assert (
+        len(OnlineModel(model).predict({"x": [1, 2], "y": [1, 2], "city": ["a", "b"], "tags": [["a"], ["b", "c"]]}))
+        == 2
+    )

@@ -13,7 +13,9 @@ import pytest
 import tritonclient.http as triton
 
 from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.store.requests import new_request
 from deepgbm.online import Predictor
+from deepgbm.online.claim import submit
 from scripts.harness import DEEPGBM, Broker, Process, get
 from scripts.local_kafka import free_port
 from support import answers, encoded, metrics, progress, refusal, table, trained
@@ -121,6 +123,7 @@ REFUSED = {
     "'x': its shape is [2]": (tensors(("x", [2], "FP32", [1])), INFER, 400),
     "'y' has fewer rows": (tensors(("x", [2], "FP32", [1, 2]), ("y", [1], "FP32", [1])), INFER, 400),
     "has 2,000,000,000": (tensors(("x", [2_000_000_000, 0], "FP32", [])), INFER, 413),
+    "once for each row": (tensors(("x" * 9000, [9000], "FP32", [1] * 9000)), INFER, 413),
     "event 0: field 'x'": (tensors(("x", [1], "BYTES", ["cheap"])), INFER, 422),
 }
 
@@ -169,6 +172,7 @@ def test_late_labels_join_its_events_and_it_follows_the_learner(spawn, pipeline,
     flags = "--labels", labels, "--delta-seconds", 0.2, "--threshold", 0.5, "--explain", 1, "--metrics-port", port
     learner = topics.start("run", tmp_path, *flags)
     server = Caller(spawn, tmp_path, "--broker", broker.address, "--events", topics.events)
+    assert server.predict([]) == []
     rows = timed(table(600, seed=1), 1500)
     found = server.predict(rows[:300].drop("label").to_dicts()) + server.predict(
         rows[300:].drop("id", "label").to_dicts()
@@ -199,6 +203,17 @@ def test_it_answers_while_kafka_is_away_and_publishes_when_it_is_there(spawn, mo
         server.process.wait_for(lambda: not metrics(server.port)["deepgbm_outbox_held"], "the outbox")
         assert answers(Broker(kafka.address), "served") == rows
         assert get(server.port, "/healthz")[0] == 200
+
+
+def test_after_a_replacement_reasons_have_the_new_columns_and_a_model_that_cannot_decide_is_refused(spawn, model):
+    store, plain, deciding = VersionStore(model), Caller(spawn, model), Caller(spawn, model, "--threshold", 0.5)
+    assert plain.predict({"x": 3}, "/predict?explain=1")["reasons"][0]["column"] == "x"
+    other = trained(table(500, "multiclass").rename({"x": "z"}).drop("y")).first_version()
+    submit(store, new_request("bootstrap"), other)
+    plain.process.wait_for_log("scoring with version 2")
+    assert plain.predict({"z": 3}, "/predict?explain=1")["reasons"][0]["column"] == "z"
+    deciding.process.wait_for_log("going on with version 1")
+    assert deciding.predict({"x": 3})["decision"]
 
 
 def test_bad_settings_are_refused(model, server):
