@@ -70,7 +70,7 @@ class Lookout:
         for whole in reasons:
             reason = _storable(whole.partition(": ")[0][:200])  # what follows is the value
             if reason not in counts and len(counts) < _MOST_REASONS:
-                log.warning("a new reason for dead letters: %s", whole)
+                log.warning("a new reason for dead letters: %s", _storable(whole))
             elif reason not in counts:
                 reason = "other"
             counts[reason] = counts.get(reason, 0) + 1
