@@ -56,6 +56,11 @@ class Guard:
         return self._good
 
     @property
+    def doubts_labels(self) -> bool:
+        """They have been unlike what the good state expects for a while."""
+        return self._status.flooded
+
+    @property
     def quarantined(self) -> bool:
         return self._status.quarantined
 

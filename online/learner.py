@@ -221,6 +221,8 @@ class Learner:
             self.guard.quarantine(self.model)
         elif restored := self.guard.review(self.model, batch):
             batch = self._roll_back(restored, batch)
+        if self._thrift and self.guard.doubts_labels:  # if the change is real, all that was measured is void
+            self._thrift.start_over()
         if self.guard.good is not good:
             self._keep_labels()
         batch = self._in_the_models_units(batch)
@@ -326,13 +328,22 @@ class Learner:
         """Arrays that are never changed in place."""
         arrays = nest(guard=self.guard.state(), weights=self._weights.state(), lookout=self.lookout.state())
         arrays |= nest(units=self._units.state() if self._units else {})
-        if recent := self.recent.latest(_SAVED_RECENT):  # for `deepgbm status` to try the frozen model on
-            self._saved_recent = without(recent.state(), "derived", "scores")
-        arrays |= nest(recent=self._saved_recent, advice=self._adviser.state() if self._adviser else {})
+        arrays |= nest(recent=self._latest_labelled(), advice=self._adviser.state() if self._adviser else {})
         if self._pending:
             forecast, sources = self._joined_pending()
             arrays |= nest(pending=nest(events=forecast.state(), sources=sources.state()))
         return arrays
+
+    def _latest_labelled(self) -> State:
+        """For `deepgbm status` to try the frozen model on."""
+        recent = self.recent.latest(_SAVED_RECENT)
+        pieces = self._saved_recent, without(recent.state(), "derived", "scores") if recent else {}
+        known = [Forecast(**arrays) for arrays in pieces if arrays]
+        return Forecast.join(known)[-_SAVED_RECENT:].state() if known else {}
+
+    def carry_on_from(self, earlier: "Learner") -> None:
+        """It has the same model, so its scores still hold."""
+        self.recent, self._saved_recent = earlier.recent, earlier._saved_recent
 
     def header(self, parent: Header, number: int, reason: str) -> Header:
         seen = self.recent.latest()

@@ -71,8 +71,8 @@ class LearningSession(Session):
         self._lookout = learner.lookout
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
-        if earlier and header.reason not in ("rollback", "bootstrap"):  # the same model, so its scores still hold
-            learner.recent = earlier._learner.recent
+        if earlier and header.reason not in ("rollback", "bootstrap"):
+            learner.carry_on_from(earlier._learner)
         if not self._label_topic:
             progress.join = JoinCounts()
         if earlier and earlier._join.origin == header.origin:
