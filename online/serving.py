@@ -142,7 +142,7 @@ class Follower:
         if not self._live:
             log.info("following the learner's deltas")
         pace = header.model["counts"]["clock"] - start.version.header.model["counts"]["clock"]
-        outrun = self.live and pace >= _OUTRUN * max(count, 1)
+        outrun = self.live and pace > _OUTRUN * max(count, 1)
         if not self._live or step > start.step or outrun != self._outrun:
             model, memory = _restored(header.model, arrays)
             self.current = Served(self.current.header, model.for_serving() if outrun else model, memory)

@@ -13,7 +13,20 @@ from deepgbm.online import thrift
 from deepgbm.online.learner import Learner
 from support import assert_same_arrays, process, stored, table, trained
 
-EVENTS = table(20_480, seed=1)
+
+def noisy(count, seed):
+    """Only the city tells, which the linear part learns alone."""
+    frame = table(count, seed=seed)
+    chances = pl.when(pl.col("city") < "c4").then(0.15).otherwise(0.85)
+    return frame.with_columns(label=1 * (pl.Series(np.random.default_rng(seed + 9).random(count)) < chances))
+
+
+EVENTS = noisy(20_480, 1)
+
+
+@pytest.fixture(scope="module")
+def snapshot():
+    return trained(noisy(1500, 0)).first_version()
 
 
 def loss(predictions, frame):
@@ -36,7 +49,7 @@ def test_an_idle_network_rests_and_refits_thin_out_at_no_cost_in_loss(snapshot, 
     assert loss(ours, EVENTS[:16_384]) < 1.01 * loss(theirs, EVENTS[:16_384])
     assert thrifty.progress.refits < lavish.progress.refits / 2 and lavish.model.rest is None
     monkeypatch.setattr(Network, "prepare", None)
-    assert loss(process(thrifty, EVENTS[16_384:]), EVENTS[16_384:]) < 0.3
+    assert loss(process(thrifty, EVENTS[16_384:]), EVENTS[16_384:]) < 0.46
 
 
 def test_a_resting_part_is_tried_again_and_a_restart_decides_the_same(snapshot, monkeypatch):
@@ -47,7 +60,7 @@ def test_a_resting_part_is_tried_again_and_a_restart_decides_the_same(snapshot, 
         np.testing.assert_array_equal(process(restarted, piece, first), expected)
         restarted = Learner(stored(restarted.save(snapshot.header, 2, "time")))
         states.append("." if not straight.model.rest else "w" if straight.model.rest.warming[0] else "r")
-    assert ".rrw...." in "".join(states) and states[-1] == "r"
+    assert ".rrw....rrrrrw" in "".join(states)
     assert_same_arrays(*(learner.save(snapshot.header, 2, "time").arrays for learner in (straight, restarted)))
 
 
@@ -68,6 +81,6 @@ def test_a_chosen_refit_interval_is_kept(snapshot):
 
 
 def test_the_fast_preset_has_only_the_linear_part_and_still_learns():
-    learner = Learner(trained(table(1500), preset="fast").first_version())
+    learner = Learner(trained(noisy(1500, 0), preset="fast").first_version())
     assert list(learner.model.mix_weights()) == ["slow linear", "fast linear", "level", "constant"]
-    assert loss(process(learner, EVENTS[:3000]), EVENTS[:3000]) < 0.33 and not learner.progress.refits
+    assert loss(process(learner, EVENTS[:3000]), EVENTS[:3000]) < 0.48 and not learner.progress.refits
