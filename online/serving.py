@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _MISSED_BEATS = 5  # after which the live model counts as stale
 _SHORTEST_PATIENCE = 5.0
-_OUTRUN = 1024  # events learned for each delta, from which its recent statistics are stale on arrival
+_OUTRUN = 1024  # events learned for each delta, beyond which its recent statistics are stale on arrival
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,12 @@ def test_no_record_stops_a_session_or_spoils_its_model(every_kind, label_topic):
     @settings(max_examples=300)
     @given(st.lists(st.builds(Record, values, topic=topics, timestamp=stamps, key=keys), min_size=1, max_size=4))
     def take(records):
+        for offset, record in enumerate(records):
+            record.offset = offset
         answers = session.take(records, 2e9)
         session.flush()
-        answered = {id(record) for record in (*answers.records, *(record for record, _ in answers.rejected))}
-        assert answered >= {id(record) for record in records if record.topic == "events"}
+        answered = {record.offset for record in (*answers.records, *(record for record, _ in answers.rejected))}
+        assert answered >= {record.offset for record in records if record.topic == "events"}
         messages.dead_letters(answers.rejected, 2000)
         for value in messages.predictions(answers, encode_predictions).values if answers.records else ():
             assert 0 <= json.loads(value)["prediction"] <= 1

@@ -13,6 +13,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from deepgbm.model.model import Model
 from deepgbm.online.codecs.formats import Formats
+from deepgbm.online.record_columns import Records
 from deepgbm.online.session import Session
 from deepgbm.stream.delivery import Delivery, ExactDelivery
 from deepgbm.stream.kafka import reader
@@ -122,7 +123,7 @@ class Consumer:
             raise OffsetOutOfRangeError(gone)
         fetched = {p: self.logs[p][at:] for p, at in self.positions.items() if p.partition not in self.stalled}
         self.positions.update({partition: len(self.logs[partition]) for partition in fetched})
-        return {partition: Unpacked(found) for partition, found in fetched.items() if found}
+        return {partition: Unpacked(Records.of(found)) for partition, found in fetched.items() if found}
 
     async def position(self, partition):
         return self.positions[partition]
