@@ -34,6 +34,11 @@ class Touched:
             self._marks = with_room(self._marks, int(rows.max()) + 1)
             self._marks[rows] = True
 
+    def add_span(self, start: int, stop: int) -> None:
+        if self._marks is not None and start < stop:
+            self._marks = with_room(self._marks, stop)
+            self._marks[start:stop] = True
+
     def add_all(self) -> None:
         self._marks = None
 

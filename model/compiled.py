@@ -10,6 +10,7 @@ from numba.core.caching import FunctionCache
 
 log = logging.getLogger(__name__)
 Function = Callable[..., Any]
+REORDERED = {"arcp", "contract", "reassoc"}  # as `fastmath`: the last digit may change, and NaN keeps its meaning
 
 
 @functools.cache

@@ -4,12 +4,12 @@ Events are taken in windows. Each departs a little from the ones before it, and 
 depart a lot. So a departure counts only if it is far beyond that column's own usual ones, and lasts.
 """
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 from .arrays import Array, State
+from .compiled import compiled
 from .data.schema import Rows, Schema
 from .decoding import RowDecoder
 from .features.layout import Layout
@@ -87,11 +87,13 @@ class Habits:
             _quantiles(numbers, _QUANTILES),
             np.log(_quantiles(np.where(numbers, np.abs(numbers), np.nan), 1)[:, 0]),
         )
-        with warnings.catch_warnings(action="ignore"):  # of a column with no value at all
-            factors = sizes - np.nanmean(state["sizes"], axis=1)
+        known = state["sizes"] == state["sizes"]
+        factors = sizes - np.where(known.any(axis=1), state["sizes"].sum(axis=1, where=known), np.nan) / known.sum(
+            axis=1
+        ).clip(1)
         found[_UNIT, self._numeric] = np.nan_to_num(np.abs(factors))
-        earlier = np.sort(state["quantiles"].reshape(len(numbers), _KEPT_WINDOWS * _QUANTILES))
-        found[_RANGE, self._numeric] = list(map(_distance, quantiles, earlier))
+        earlier = state["quantiles"].reshape(len(numbers), _KEPT_WINDOWS * _QUANTILES)
+        found[_RANGE, self._numeric] = _distances(quantiles, earlier)
 
         beyond = (found > _limits(state["usual"])) & (state["windows"] >= _FEWEST_WINDOWS) & (not trusting)
         state["strikes"] = np.where(beyond.any(axis=0), state["strikes"] + 1, 0)
@@ -143,14 +145,29 @@ def _quantiles(columns: Array, count: int) -> Array:
     return np.where(present >= _FEWEST_VALUES, np.take_along_axis(np.sort(columns), ranks, axis=1), np.nan)
 
 
-def _distance(now: Array, earlier: Array) -> float:
-    """Kolmogorov and Smirnov's, between two sorted samples."""
-    earlier = earlier[: earlier.searchsorted(np.nan)]
-    if np.isnan(now[0]) or not len(earlier):
-        return 0.0
-    below = earlier.searchsorted(now) / len(earlier) - now.searchsorted(now) / len(now)
-    up_to = earlier.searchsorted(now, "right") / len(earlier) - now.searchsorted(now, "right") / len(now)
-    return float(max(np.abs(below).max(), np.abs(up_to).max()))
+@compiled(error_model="numpy")
+def _distances(now: Array, earlier: Array) -> Array:
+    """Kolmogorov and Smirnov's, for each column's two samples. NaN is no value."""
+    distances = np.zeros(len(now))
+    for column in range(len(now)):
+        for value in now[column]:
+            (below, up_to), (was_below, was_up_to) = _shares(now[column], value), _shares(earlier[column], value)
+            distance = max(abs(below - was_below), abs(up_to - was_up_to))
+            if distance > distances[column]:
+                distances[column] = distance
+    return distances
+
+
+@compiled(allocates=False, error_model="numpy")
+def _shares(sample: Array, value: float) -> tuple[float, float]:
+    below = up_to = count = 0
+    for place in range(len(sample)):
+        below, up_to, count = (
+            below + (sample[place] < value),
+            up_to + (sample[place] <= value),
+            count + (sample[place] == sample[place]),
+        )
+    return below / count, up_to / count
 
 
 def _shift(kind: int, factor: float, now: Array, earlier: Array) -> str:

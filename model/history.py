@@ -46,9 +46,12 @@ class History:
             return
         for start in range(0, len(examples), self._half):
             span = examples[start : start + self._half]
-            if leaving := self.latest.oldest(len(self.latest) + len(span) - self._half):
-                first = learned - len(examples) + start - len(self.latest)
-                self._older.add(leaving[self._sampled(first, first + len(leaving))])
+            first, leaving = (
+                learned - len(examples) + start - len(self.latest),
+                len(self.latest) + len(span) - self._half,
+            )
+            if leaving > 0 and (kept := self.latest.by_age(np.flatnonzero(self._sampled(first, first + leaving)))):
+                self._older.add(kept)
             self.latest.add(span)
 
     def forget(self, count: int, learned: int) -> None:

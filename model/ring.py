@@ -4,7 +4,7 @@ from typing import Generic
 
 import numpy as np
 
-from .arrays import A, State
+from .arrays import A, Array, State
 from .changes import Touched
 
 
@@ -29,7 +29,8 @@ class Ring(Generic[A]):
         self._rows[self._end : self._end + fitting] = rows[:fitting]
         if fitting < len(rows):
             self._rows[: len(rows) - fitting] = rows[fitting:]
-        self.touched.add((self._end + np.arange(len(rows))) % self._capacity)
+        self.touched.add_span(self._end, self._end + fitting)
+        self.touched.add_span(0, len(rows) - fitting)
         self._used = max(self._used, min(self._end + len(rows), self._capacity))
         self._end = (self._end + len(rows)) % self._capacity
         self._count = min(self._count + len(rows), self._capacity)
@@ -39,13 +40,13 @@ class Ring(Generic[A]):
         count = self._count if count is None else min(count, self._count)
         if self._rows is None or not count:
             return None
-        return self._rows[np.arange(self._end - count, self._end) % self._capacity]
+        start = self._end - count
+        pieces = self._rows[start:] if start < 0 else self._rows[:0], self._rows[max(start, 0) : self._end]
+        return type(self._rows).join(pieces)
 
-    def oldest(self, count: int) -> A | None:
-        """A copy of the oldest `count` rows. None if there are none."""
-        if self._rows is None or (count := min(count, self._count)) <= 0:
-            return None
-        return self._rows[(self._end - self._count + np.arange(count)) % self._capacity]
+    def by_age(self, places: Array) -> A | None:
+        """A copy of the rows at `places`, where 0 is the oldest."""
+        return None if self._rows is None else self._rows[(self._end - self._count + places) % self._capacity]
 
     def state(self) -> State:
         """Views of the rows where they lie, so that a row that stays is not saved again."""

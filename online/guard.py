@@ -57,8 +57,8 @@ class Guard:
 
     @property
     def doubts_labels(self) -> bool:
-        """They have been unlike what the good state expects for a while."""
-        return self._status.flooded
+        """They contradict the good state, or have long been unlike what it expects."""
+        return self._status.distrusted or (self._status.flooded and self._status.unsettled_for >= KEEP_EVERY)
 
     @property
     def quarantined(self) -> bool:

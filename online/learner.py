@@ -142,6 +142,7 @@ class Learner:
     def warm_up(self) -> None:
         """Compile the inner loops that the model's own warm-up does not reach."""
         forecast = self.model.predict(RowDecoder(self.model.schema).blank(2))
+        self.lookout.warm_up(self.model.layout, forecast)
         if self._correction:
             Correction(self.model, {}).correct(self.model, forecast)
         if self.model.settings.guard:

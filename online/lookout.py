@@ -39,6 +39,9 @@ class Lookout:
             "labels": np.array([self._rate, self._silence, self._longest_silence]),
         }
 
+    def warm_up(self, layout: Layout, rows: Rows) -> None:
+        Habits(self._schema, {}).look(layout, rows)
+
     def note_labels(self, count: int) -> None:
         self._labels += count
 

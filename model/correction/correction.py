@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Array, State, copied, nest, section
-from ..compiled import compiled
+from ..compiled import REORDERED, compiled
 from ..model import Forecast, Model
 from ..task import link_in_place
 from . import signals as news
@@ -18,7 +18,7 @@ _ROOM_ROWS = 8
 
 
 class _Events(NamedTuple):
-    rows: Array  # int64 [n, fields]: in the filters' table
+    rows: Array  # uint64 [n, fields]: in the filters' table
     embeddings: Array  # float32 [n, embedding], or [n, 0] if they are not at hand
     signals: Array  # float32 [n, signals and the proposal, outputs]; the slow score is there from the start
     targets: Array  # NaN for an event that is not to be learned
@@ -84,7 +84,7 @@ class Correction:
         return scores
 
 
-@compiled(allocates=False, nogil=True, error_model="numpy")
+@compiled(allocates=False, nogil=True, error_model="numpy", fastmath=REORDERED)
 def _steps(
     state: Signals,
     weighed: Weighing,

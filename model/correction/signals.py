@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..arrays import Array
-from ..compiled import compiled
+from ..compiled import REORDERED, compiled
 from ..fading import left_after
 from ..task import link_in_place
 
@@ -50,7 +50,7 @@ class Signals(NamedTuple):
 @compiled(nogil=True)
 def filter_rows(keys: Array, rows: int) -> Array:
     u = np.uint64
-    hashed = np.empty(keys.shape, np.int64)
+    hashed = np.empty(keys.shape, np.uint64)
     for event in range(keys.shape[0]):
         for field in range(keys.shape[1]):
             mixed = (keys[event, field] + u(field)) * u(0x9E3779B97F4A7C15)
@@ -68,6 +68,11 @@ def place(state: Signals, embedding: Array, inputs: Array) -> None:
     inputs[-1] = _READOUT_LEVEL
 
 
+@compiled(allocates=False)
+def _fading(rate: float, events: float) -> float:
+    return (1 - rate) ** min(events, 1000.0)
+
+
 @compiled(error_model="numpy", inline="always")
 def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Array, signals: Array) -> None:
     """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its slow score through the link."""
@@ -76,7 +81,7 @@ def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Arra
     for output in range(outputs):
         signals[SLOW, output], signals[_CONSTANT, output] = slow[output], 1.0
         for span in range(len(_RATES)):
-            left = (1 - _RATES[span]) ** min(idle, 1000.0) if idle else 1.0
+            left = _fading(_RATES[span], idle) if idle else 1.0
             left = left if left > 1e-6 and state.counts[_LABELS] else 0.0
             signals[_MEANS + 3 * span, output] = left * means[span, 0, output]
             signals[_MEANS + 3 * span + 1, output] = left * (means[span, 1, output] - expected[output])
@@ -137,7 +142,7 @@ def learn_filters(
         table[row, 0] = now
 
 
-@compiled(allocates=False, error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
 def learn_readout(
     state: Signals,
     embedding: Array,

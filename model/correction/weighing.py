@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..arrays import Array
-from ..compiled import compiled
+from ..compiled import REORDERED, compiled
 from ..task import link_in_place
 from .signals import SIGNALS, SLOW
 
@@ -59,7 +59,7 @@ def tempered(state: Weighing, slow: float, target: float) -> float:
     return slow + residual
 
 
-@compiled(allocates=False, error_model="numpy", fastmath={"reassoc", "contract"})
+@compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
 def learn(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
     """`signals` are one event's, with its proposal. It works in five rows of `room`."""
     outputs, covariance, sums = len(target), state.covariance, state.sums

@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
-from ..compiled import compiled
+from ..compiled import REORDERED, compiled
 from ..fading import left_after
 from ..features.encoder import Lesson
 from ..features.layout import Layout
@@ -61,11 +61,11 @@ class Linear(Part[Array]):
         return _hash_pairs(self._layout.keys(encoded.rows, encoded.slots), self._paired, len(self._pairs))
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
-        weights = self._tables["linear"], encoded.slots, self._bias, self._pairs, work
+        weights = self._tables["linear"], encoded.slots.view(np.uint64), self._bias, self._pairs, work
         return _scores(*weights, float(encoded.clock), self._task.outputs)
 
     def learn(self, lesson: Lesson, work: Array) -> bool:
-        weights = self._tables["linear"], lesson.slots, self._bias, self._pairs, work
+        weights = self._tables["linear"], lesson.slots.view(np.uint64), self._bias, self._pairs, work
         _learn(*weights, float(lesson.clock), lesson.targets, lesson.weights, self._task.classifies)
         return True
 
@@ -73,7 +73,7 @@ class Linear(Part[Array]):
 @compiled(nogil=True)
 def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
     u = np.uint64
-    hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.int64)
+    hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.uint64)
     for event in range(len(keys)):
         place = 0
         for index, first in enumerate(paired):
@@ -93,7 +93,7 @@ def _scores(
     pairs_left = np.empty(pair_slots.shape)
     for event in range(len(slots)):
         for pair in range(pair_slots.shape[1]):
-            pairs_left[event, pair] = pairs[np.uint64(pair_slots[event, pair]), 0]
+            pairs_left[event, pair] = pairs[pair_slots[event, pair], 0]
     for event in range(len(slots)):
         for pair in range(pair_slots.shape[1]):
             pairs_left[event, pair] = left_after(now - pairs_left[event, pair], _PAIRS.events)
@@ -106,13 +106,13 @@ def _scores(
                 slow += left_after(now - table[slot, 0], _SLOW.events) * table[slot, first]
                 fast += left_after(now - table[slot, 0], _FAST.events) * table[slot, second]
             for pair in range(pair_slots.shape[1]):
-                slow += pairs_left[event, pair] * pairs[np.uint64(pair_slots[event, pair]), first]
+                slow += pairs_left[event, pair] * pairs[pair_slots[event, pair], first]
             scores[event, 0, output], scores[event, 1, output] = slow, fast
             scores[event, 2, output] = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
     return scores
 
 
-@compiled(nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy", fastmath=REORDERED)
 def _learn(
     table: Array,
     slots: Array,
