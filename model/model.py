@@ -261,7 +261,8 @@ class Model:
         model = self.copy()
         model.put_to_rest(())
         for count in (2, 64):  # the trees have a loop for few rows, and one for many
-            model.learn(model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count))))
+            forecast = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
+            model._trees.long_run_scores(model.learn(forecast)[0].dense)
 
     def mix_weights(self) -> dict[str, float]:
         return dict(zip(first_weights(self._parts), self._mix.weights.tolist(), strict=True))
