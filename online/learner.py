@@ -192,7 +192,7 @@ class Learner:
     def _refit(self) -> None:
         model, thrift = self.model, self._thrift
         old, fitted_at = model.trees.teacher, model.counts.refitted_at
-        if self._refresher.advance(model, thrift.pace.stretch if thrift else 1.0):
+        if self._refresher.advance(model, thrift.pace.next_stretch(model) if thrift else 1.0):
             self.progress.refits += 1
             if thrift:
                 thrift.pace.note_refit(

@@ -4,10 +4,12 @@ It goes by counts of events and by losses, and keeps all of that in the versions
 """
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
 
+from ..bootstrap.refresh import refit_interval
 from ..model.arrays import Array, State, nest, section
 from ..model.correction.signals import READOUT, SIGNALS, SLOW
 from ..model.gains import Evidence
@@ -91,16 +93,21 @@ class RefitPace:
     def __init__(self, model: Model, state: State) -> None:
         self._evidence = Evidence.restore(section(state, "evidence"))
         self._old = Teacher.restore(old, model.task) if (old := section(state, "old")) else None
-        # `stretch` multiplies the interval between refits. The cost is the rows refitted for each event.
-        self.stretch, self._cost, self._gain, self._loss = state.get("counts", np.array([1.0, 0, 0, 0])).tolist()
+        # The stretch multiplies the interval between refits. The cost is the rows refitted for each event.
+        self._stretch, self._cost, self._gain, self._loss = state.get("counts", np.array([1.0, 0, 0, 0])).tolist()
 
     def state(self) -> State:
         """Views, valid until the next update."""
-        counts = np.array([self.stretch, self._cost, self._gain, self._loss])
+        counts = np.array([self._stretch, self._cost, self._gain, self._loss])
         return nest(evidence=self._evidence._asdict(), old=self._old.state() if self._old else {}) | {"counts": counts}
 
     def start_over(self) -> None:
-        self._old, self._evidence, self.stretch, self._gain, self._loss = None, Evidence.none(), 1.0, 0.0, 0.0
+        self._old, self._evidence, self._stretch, self._gain, self._loss = None, Evidence.none(), 1.0, 0.0, 0.0
+
+    def next_stretch(self, model: Model) -> float:
+        """Trees that were fitted beside a fast stream come late, and the next refit waits for their trial."""
+        usual = refit_interval(model.counts.refitted_at, model.settings.refit_every)
+        return math.inf if self._old and self._evidence.events < usual else self._stretch
 
     def note_refit(self, model: Model, old: Teacher, cost: float) -> None:
         if self._old and self._evidence.events:
@@ -134,7 +141,7 @@ class RefitPace:
         log.debug(
             "at %d events, a refit of cost %.1f saved %.2f%% of the loss", model.counts.learned, self._cost, 100 * gain
         )
-        self.stretch = float(np.clip(self.stretch * step, 1, _LONGEST_STRETCH))
+        self._stretch = float(np.clip(self._stretch * step, 1, _LONGEST_STRETCH))
         self._old, self._evidence = None, Evidence.none()
 
 
