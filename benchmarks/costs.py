@@ -14,6 +14,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from deepgbm.bootstrap.settings import ColumnSettings, TableSettings
+from deepgbm.bootstrap.tables.labels import infer_task
+from deepgbm.bootstrap.tables.source import read_table
 from scripts.harness import Broker
 from scripts.local_kafka import LocalKafka
 
@@ -41,7 +44,8 @@ def main() -> None:
         for name, table in (tables | {"wide, simulated": wide()}).items():
             with tempfile.TemporaryDirectory() as directory:
                 keys = {"time": "event_time"} if name in options.keyed else {}
-                bench = Bench(Broker(kafka.address), table.drop("id", strict=False), Path(directory), **keys)
+                task = infer_task(read_table(table, TableSettings()), ColumnSettings(label="label"))[0]
+                bench = Bench(Broker(kafka.address), table.drop("id", strict=False), Path(directory), task=task, **keys)
                 schema, cpu = bench.schema, {}
                 for pipeline in ("deepgbm", "vw") if schema.task == "binary" else ("deepgbm",):
                     runs = [bench.throughput(pipeline, len(bench.values)) for _ in range(options.rounds)]

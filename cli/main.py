@@ -284,6 +284,7 @@ def demo() -> None:
 
 
 def main() -> NoReturn:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would spin at the start, and are never used
     gc.set_threshold(200_000)  # imports and batches make many objects, and few cycles
     logs.configure()
     status = 1
