@@ -123,7 +123,8 @@ class RefitPace:
             both = np.concatenate([new_scores, self._old.scores(leaves), others], axis=1)
             self._evidence = self._evidence.plus(model.task, both, predictions, examples.targets, examples.weights)
             self._old.learn(leaves, examples.targets, examples.weights)
-            if _decisive(self._evidence, model):
+            trials = refit_interval(model.counts.refitted_at, model.settings.refit_every) // (2 * _TRIAL_EVENTS)
+            if _decisive(self._evidence, model, min(max(trials, 1), 4)):  # a long interval deserves a long look
                 self._judge(model)
 
     @property
