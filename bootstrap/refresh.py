@@ -69,6 +69,8 @@ class Refresher:
             return False
         # After a rollback the history may be nearly empty, and trees fitted on it would know little.
         enough = len(self.history) >= min(model.counts.learned, settings.refit_rows) // 2
+        if not model.trees.knows_long_run and self.history.teaches_long_run(model.layout.recent):
+            stretch = 1.0  # a model that is served without learning gains by this refit, even if the live one does not
         interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
         if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:
             interval = min(interval, settings.refit_every)

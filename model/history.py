@@ -66,13 +66,16 @@ class History:
         shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
         return draws(numbers) < shares
 
+    def teaches_long_run(self, recent: Array) -> bool:
+        return len(self._older) == self._half and bool(recent.any())
+
     def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
         """Once the sample is whole, its `recent` features are hidden, and the second value says so.
 
         The trees then also learn what to say when nothing recent is known, which is a scorer's lot.
         """
         older, latest = self._older.latest(), self.latest.latest()
-        hidden = len(self._older) == self._half and bool(recent.any())
+        hidden = self.teaches_long_run(recent)
         if older and hidden:
             older.dense[:, recent] = np.nan
         halves = [half for half in (older, latest) if half]

@@ -49,6 +49,9 @@ class RareHistory(History):
             self._older.drop_latest(int((sample.numbers >= learned - count).sum()))
         self.latest.drop_latest(count)
 
+    def teaches_long_run(self, recent: Array) -> bool:
+        return False
+
     def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
         sample = self._older.latest()
         return (sample, False) if sample else None

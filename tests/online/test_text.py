@@ -147,7 +147,7 @@ def test_scorers_follow_new_words_by_small_deltas(store):
         follower.follow(second)
         table = "layout.text.filter.table"
         assert 0 < len(changes[f"model.{table}"].rows) < len(session.model.state()[table]) / 10
-    np.testing.assert_allclose(follower.current.model.predictions(rows), session.predict(rows), atol=1e-3)
+    np.testing.assert_allclose(follower.current.model.predictions(rows), session.model.predictions(rows), atol=1e-3)
 
 
 def test_a_rollback_forgets_words_and_a_new_bootstrap_takes_over_the_events_that_wait(store):
