@@ -4,7 +4,6 @@ python -m benchmarks.text_cost
 """
 
 import time
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.threads import one_blas_thread
 from deepgbm.online.learning_session import LearningSession
+from deepgbm.online.record_columns import Received
 from deepgbm.online.session import Session
 
 from .tables import print_markdown
@@ -42,7 +42,7 @@ def costs(frame: pl.DataFrame) -> list[str]:
     """The least of three runs. There are no refits, whose share falls as a model ages."""
     trained, _ = train_on_table(frame[:OFFLINE], {"label": "label", "refit_every": 0}, Observer())
     lines = enumerate(frame[OFFLINE:].write_ndjson().encode().splitlines())
-    records = [SimpleNamespace(value=line, key=None, partition=0, offset=offset) for offset, line in lines]
+    records = [Received("events", 0, offset, None, None, line, ()) for offset, line in lines]
     learning = min(microseconds(LearningSession(trained.first_version()), records) for _ in range(3))
     scoring = min(microseconds(Session(trained.model, 1), records) for _ in range(3))
     return [f"{learning:.1f}", f"{scoring:.1f}"]

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ..model.data.schema import Schema
 
+POSITIVES_TO_RELY_ON = 100
 T = TypeVar("T")
 
 

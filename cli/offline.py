@@ -6,7 +6,7 @@ from typing import IO, Any
 import click
 import polars as pl
 
-from ..bootstrap.report import Report
+from ..bootstrap.report import POSITIVES_TO_RELY_ON, Report
 from ..bootstrap.settings import TableSettings
 from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor, predict_pieces
@@ -14,16 +14,15 @@ from .display import Display, print_scores, printable
 from .operate import operate
 from .settings import OutputSettings, PredictSettings
 
-_POSITIVES_TO_RELY_ON = 100
-
 
 def bootstrap(table: str, settings: dict[str, Any]) -> None:
     output = OutputSettings.among(settings)
     from ..bootstrap.api import bootstrap_observed, train_on_table
-    from ..online.replacement import doubt_replacement
 
     store = VersionStore(output.out)
     if output.replace and store.stamps():
+        from ..online.replacement import doubt_replacement
+
         with Display() as display:
             trained, leads = train_on_table(table, values := _same_meaning(store, settings) | settings, display)
         if leads:
@@ -58,7 +57,7 @@ def print_report(report: Report) -> None:
             f"The rest were learned as a stream, with trees refitted on a sample. At the table's end: {latest}."
         )
     if (positives := report.validation_positives) is not None:
-        rough = ", which is too few to rely on them" if positives < _POSITIVES_TO_RELY_ON else ""
+        rough = ", which is too few to rely on them" if positives < POSITIVES_TO_RELY_ON else ""
         click.echo(f"These scores rest on {positives:,} positive{'s' * (positives != 1)}{rough}.")
     if report.assumes_prompt_labels:
         click.echo("They assume that each label is known at once. If not, they are too good: give --label-time.")

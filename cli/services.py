@@ -51,8 +51,12 @@ def run(directory: str, settings: dict[str, Any]) -> None:
 def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:
     kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
     feed = Feed.of(service.events, service.labels, settings)
-    following = Following(VersionStore(directory), ScoringAgent.role, feed, AdviceSettings.among(settings))
-    _serve(service, lambda: ScoringAgent(following, kafka, service, feed, shared_group))
+    store, advice = VersionStore(directory), AdviceSettings.among(settings)
+
+    def scorer() -> Agent:
+        return ScoringAgent(Following(store, ScoringAgent.role, feed, advice), kafka, service, feed, shared_group)
+
+    _serve(service, scorer)
 
 
 def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:

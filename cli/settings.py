@@ -1,10 +1,11 @@
 """Settings that belong to one command alone."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ..model.data.schema import TaskName
 from ..model.durations import Duration
 from ..model.settings import Settings
 from ..stream.settings import Start, Topic
@@ -46,7 +47,7 @@ class CompareSettings(Settings):
     """The column that joins a topic's predictions with the labels. By default the first model's."""
     time: str | None = None
     """The column that puts the rows in time order. By default the first model's, or else they are in it."""
-    task: Literal["binary", "regression", "multiclass"] | None = None
+    task: TaskName | None = None
     """For two topics. By default inferred from the labels."""
     positive: str | None = None
     """For two topics: the class whose probability they hold, if binary labels are not 0/1, true/false or yes/no."""

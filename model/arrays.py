@@ -1,6 +1,7 @@
 """Helpers for state that is made of NumPy arrays."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -28,6 +29,11 @@ def copied(state: State) -> State:
 
 def without(state: dict[str, T], *prefixes: str) -> dict[str, T]:
     return {name: array for name, array in state.items() if name.partition(".")[0] not in prefixes}
+
+
+def side_by_side(sizes: Iterable[int]) -> list[slice]:
+    """The places of pieces of these sizes, each after the one before."""
+    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def with_room(array: Array, rows: int) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import Array, State
+from .arrays import Array, State, copied
 from .compiled import compiled
 from .data.schema import Rows, Schema
 from .decoding import RowDecoder
@@ -41,7 +41,7 @@ class Habits:
         self._calendar = np.isin(self._names, schema.category_names[len(schema.categorical) :])
         self._no_category = RowDecoder(schema).blank(1).categories
         count = len(self._names)
-        self._state = {name: array.copy() for name, array in state.items()} or {
+        self._state = copied(state) or {
             "windows": np.zeros(count, np.int64),  # that have been taken in
             "strikes": np.zeros(count, np.int64),  # windows in a row that departed
             "usual": np.zeros((len(KINDS), count)),  # the greatest departures of late
@@ -64,7 +64,7 @@ class Habits:
 
     def state(self) -> State:
         """A copy."""
-        return {name: array.copy() for name, array in self._state.items()}
+        return copied(self._state)
 
     @property
     def stirred(self) -> bool:
@@ -87,7 +87,7 @@ class Habits:
             _quantiles(numbers, _QUANTILES),
             np.log(_quantiles(np.where(numbers, np.abs(numbers), np.nan), 1)[:, 0]),
         )
-        known = state["sizes"] == state["sizes"]
+        known = ~np.isnan(state["sizes"])
         factors = sizes - np.where(known.any(axis=1), state["sizes"].sum(axis=1, where=known), np.nan) / known.sum(
             axis=1
         ).clip(1)

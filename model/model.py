@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .arrays import Array, State, copied, nest, section, without
+from .arrays import Array, State, copied, nest, section, side_by_side, without
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows
@@ -110,12 +110,10 @@ class Model:
     ) -> None:
         """`trees` also tell which columns matter, so a model has them even if they are not among its `parts`."""
         self._blueprint, self.schema, self.task = blueprint, blueprint.schema, blueprint.task
-        self.layout, self._trees, self._parts, self._mix, self._blend = layout, trees, parts, mix, blend
+        self.layout, self.trees, self._parts, self._mix, self._blend = layout, trees, parts, mix, blend
         self.counts = counts
-        edges = itertools.accumulate((len(part.score_names) for part in parts), initial=0)
-        self.places = dict(
-            zip(parts, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
-        )  # of their scores
+        spans = side_by_side(len(part.score_names) for part in parts)
+        self.places = dict(zip(parts, spans, strict=True))  # of their scores
         self._serving = False  # it predicts long after it last learned
         self._revision = object()
         self.rest: Rest | None = None
@@ -142,8 +140,8 @@ class Model:
             scores[:, self.places[part]] = part.scores(encoded, work[part])
         stand_ins = self.rest.stand_ins if self.rest else _NO_STAND_INS
         mixed = self._mix.finish(scores, stand_ins, _LARGEST_SCORE[self.task.classifies])
-        if self._serving and self._trees.knows_long_run:
-            mixed = self._blend.scores(mixed, self._trees.long_run_scores(encoded.dense))
+        if self._serving and self.trees.knows_long_run:
+            mixed = self._blend.scores(mixed, self.trees.long_run_scores(encoded.dense))
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed)}
         if self.rest:
             said["stood_in"] = np.ones(len(rows), np.float32)
@@ -167,8 +165,12 @@ class Model:
 
     def predictions_now(self, forecast: Forecast) -> Array:
         """For rows that arrived earlier, what `predictions` gives."""
-        unchanged = forecast.prepared and forecast.prepared.revision is self._revision
-        return forecast.predictions if unchanged else self.predictions(forecast)
+        return forecast.predictions if self._still_prepared(forecast) else self.predictions(forecast)
+
+    def _still_prepared(self, forecast: Forecast) -> _Prepared | None:
+        """The work behind `forecast`, unless this model has changed since."""
+        prepared = forecast.prepared
+        return prepared if prepared and prepared.revision is self._revision else None
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
@@ -199,9 +201,8 @@ class Model:
 
     def learn(self, batch: Forecast) -> tuple[Examples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""
-        prepared, counts = batch.prepared, self.counts
-        if not (prepared and prepared.revision is self._revision):
-            prepared = self._prepare(batch, batch.derived, self.layout.slots(batch))
+        counts = self.counts
+        prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
         self._revision = object()
         targets, weights = self.task.tempered_targets(batch.labels, batch.predictions), self.task.weights(batch.weights)
         lesson = Lesson(batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock)
@@ -220,28 +221,24 @@ class Model:
 
     def learn_to_blend(self, earlier: "Model", rows: Rows) -> None:
         """`earlier` is a past state of this model, which meets `rows` as a model that has stopped learning would."""
-        if earlier._trees.knows_long_run:
+        if earlier.trees.knows_long_run:
             seen = earlier.aged(_SERVING_AGE).predict(rows)
-            long_run = earlier._trees.long_run_scores(self.layout.dense(seen, seen.derived))
+            long_run = earlier.trees.long_run_scores(self.layout.dense(seen, seen.derived))
             targets, weights = (
                 self.task.tempered_targets(rows.labels, seen.predictions),
                 self.task.weights(rows.weights),
             )
             self._blend.learn(self.task, earlier._mix.scores(seen.scores), long_run, targets, weights)
 
-    @property
-    def trees(self) -> Trees:
-        return self._trees
-
     def tree_scores(self, forecast: Forecast) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""
-        if forecast.prepared and forecast.prepared.revision is self._revision:
-            return forecast.scores[:, self.places[self._trees]]
-        teacher = self._trees.teacher
+        if self._still_prepared(forecast):
+            return forecast.scores[:, self.places[self.trees]]
+        teacher = self.trees.teacher
         return teacher.scores(teacher.forest.leaves(self.layout.dense(forecast, forecast.derived)))
 
     def install(self, teacher: Teacher, fitted_at: int) -> None:
-        self._trees.teacher, self.counts.refitted_at, self._revision = teacher, fitted_at, object()
+        self.trees.teacher, self.counts.refitted_at, self._revision = teacher, fitted_at, object()
 
     def aged(self, events: int = 4096) -> "Model":
         """This model `events` after it last learned: what was true only of the latest events has faded."""
@@ -262,14 +259,14 @@ class Model:
         model.put_to_rest(())
         for count in (2, 64):  # the trees have a loop for few rows, and one for many
             forecast = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
-            model._trees.long_run_scores(model.learn(forecast)[0].dense)
+            model.trees.long_run_scores(model.learn(forecast)[0].dense)
 
     def mix_weights(self) -> dict[str, float]:
         return dict(zip(first_weights(self._parts), self._mix.weights.tolist(), strict=True))
 
     def importance(self) -> dict[str, float]:
         """Each column's share of the teacher's gain, greatest first."""
-        gains = self._trees.gains()
+        gains = self.trees.gains()
         ranked, total = sorted(gains.items(), key=lambda pair: -pair[1]), sum(gains.values())
         return {"(recent labels)" if name is None else name: gain / total for name, gain in ranked if gain > 0}
 
@@ -279,7 +276,7 @@ class Model:
 
     def state(self) -> State:
         """The arrays of the model in a version. They are views, valid until the next update."""
-        parts = {part.name: part.state() for part in (self._trees, *self._parts)}
+        parts = {part.name: part.state() for part in (self.trees, *self._parts)}
         return nest(
             layout=self.layout.state(),
             **parts,

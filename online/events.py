@@ -15,7 +15,7 @@ from ..model.decoding import RowDecoder
 from .answers import Rejected
 from .codecs.codec import Fields
 from .codecs.json_columns import JsonColumns
-from .intake import Feed, Intake, too_large
+from .intake import Feed, Intake
 from .record_columns import Records, objects_of
 from .records import Record
 from .shaping import Kind
@@ -105,11 +105,7 @@ class _Columns:
         if len(records) and taken.all():
             return self._decode_columns(_Found(records), columns)
         others, records = _Found(), [*records]
-        for record in itertools.compress(records, ~taken):
-            try:
-                fields = too_large(record) or (None if record.value is None else intake.fields(record.value))
-            except ValueError as error:
-                fields = str(error)
+        for record, _, fields in intake.sort(itertools.compress(records, ~taken)):
             self.add(record, fields, others, unknown)
         if not taken.any():
             return self.decode(others)

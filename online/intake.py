@@ -1,6 +1,6 @@
 """Sorts records into events, labels and the rest, and finds their fields. It needs no model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -37,27 +37,23 @@ class Intake:
         self._feed, self._whole, self._read = feed, whole, feed.formats.read
         self._shaper = Shaper(feed.shaping, id_column, label, bool(feed.label_topic)) if feed.shaping.given else None
 
-    def fields(self, value: bytes) -> Fields:
-        """Of a record that needs no shaping."""
-        return flatten(self._read(value), self._whole)
-
-    def sort(self, records: Sequence[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
+    def sort(self, records: Iterable[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
         """Each record with its fields, or the reason why it has none, or None for a tombstone."""
         feed, shaper = self._feed, self._shaper
         for record in records:
             labels = record.topic == feed.label_topic
-            kind, found = Kind.LABEL if labels and not feed.shared else Kind.EVENT, too_large(record)
+            kind, found = Kind.LABEL if labels and not feed.shared else Kind.EVENT, _too_large(record)
             try:
                 if not (found or record.value is None) and shaper:
                     kind, found = shaper.shape(self._read(record.value), kind is Kind.EVENT, labels, self._whole)
                 elif not (found or record.value is None):
-                    found = self.fields(record.value)
+                    found = flatten(self._read(record.value), self._whole)
             except ValueError as error:
                 found = str(error)
             yield record, kind, found
 
 
-def too_large(record: Record) -> str | None:
+def _too_large(record: Record) -> str | None:
     if record.value is not None and len(record.value) > MAX_RECORD_BYTES:
         return f"the record is larger than {MAX_RECORD_BYTES // 1024} KiB"
     if record.value is not None and len(record.key or b"") > MAX_KEY_BYTES:

@@ -76,9 +76,8 @@ class OnlineModel:
             frame = prediction_frame(session.schema, table, predictions := session.predict(decoded))
             if explain:
                 self._explainer = self._explainer or Explainer(session.schema)
-                frame = frame.hstack(
-                    contribution_frame(self._explainer, session.answering, session.recall(decoded), predictions)
-                )
+                amounts = self._explainer.contributions(session.answering, session.recall(decoded), predictions)
+                frame = frame.hstack(contribution_frame(self._explainer, session.answering, amounts, predictions))
         return like(rows, frame)
 
     def learn(self, rows: Any) -> Any:

@@ -16,7 +16,6 @@ from ..bootstrap.tables.table import Table
 from ..model.arrays import Array, section
 from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
-from ..model.decoding import RowDecoder
 from ..model.explanation import Explainer, scores_of
 from ..model.memory import memory_of
 from ..model.model import Model
@@ -57,12 +56,22 @@ class Predictor:
         schema = self._session.schema
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
             self._unknown.note([name for name in table.frame.columns if name not in schema.columns])
-        return self._frame(table, self._session.recall(table.rows(schema, labelled=False)), explain)
+        rows = self._session.recall(table.rows(schema, labelled=False))
+        return self._frame(table, self._figures(rows, explain), explain)
 
-    def _frame(self, table: Table, rows: Rows, explain: bool) -> pl.DataFrame:
+    def _figures(self, rows: Rows, explain: bool) -> Array:
+        """[n, outputs], and with `explain` each column's contribution after them."""
         model = self._session.model
-        frame = prediction_frame(model.schema, table, predictions := model.predictions(rows))
-        return frame.hstack(contribution_frame(self._explainer, model, rows, predictions)) if explain else frame
+        predictions = model.predictions(rows)
+        if not explain:
+            return predictions
+        return np.hstack([predictions, self._explainer.contributions(model, rows, predictions)])
+
+    def _frame(self, table: Table, figures: Array, explain: bool) -> pl.DataFrame:
+        model = self._session.model
+        predictions, amounts = np.hsplit(figures, [model.task.outputs])
+        frame = prediction_frame(model.schema, table, predictions)
+        return frame.hstack(contribution_frame(self._explainer, model, amounts, predictions)) if explain else frame
 
 
 def schema_of(predictor: Predictor) -> Schema:
@@ -86,17 +95,17 @@ def predict_pieces(
         yield from (predictor._predict(piece, explain) for piece in survey.in_time_order())
     else:
         with tempfile.TemporaryFile() as file:
-            width = RowDecoder(schema).blank(1).remembered.shape[1]
-            remembered = np.memmap(file, np.float32, "w+", shape=(survey.rows, width))
+            width = session.model.task.outputs + (len(predictor._explainer.columns) if explain else 0)
+            figures = np.memmap(file, np.float64, "w+", shape=(survey.rows, width))
             for piece in survey.in_time_order():
-                remembered[piece.places] = session.recall(piece.rows(schema, labelled=False), counting=True).remembered
-            for piece in (piece.with_all_of(survey.sample) for piece in source.pieces()):
-                rows = piece.rows(schema, labelled=False).replace(remembered=np.asarray(remembered[piece.places]))
-                yield predictor._frame(piece, rows, explain)
+                rows = session.recall(piece.rows(schema, labelled=False), counting=True)
+                figures[piece.places] = predictor._figures(rows, explain)
+            for piece in source.pieces():
+                yield predictor._frame(piece.with_all_of(survey.sample), np.asarray(figures[piece.places]), explain)
 
 
-def contribution_frame(explainer: Explainer, model: Model, rows: Rows, predictions: Array) -> pl.DataFrame:
-    amounts = explainer.contributions(model, rows, predictions)
+def contribution_frame(explainer: Explainer, model: Model, amounts: Array, predictions: Array) -> pl.DataFrame:
+    """`amounts` are the explainer's contributions."""
     base = scores_of(model, predictions, predictions.argmax(axis=1)) - amounts.sum(axis=1)
     by_column = zip(explainer.columns, amounts.T, strict=True)
     return pl.DataFrame({"base": base} | {f"contribution_{name}": own for name, own in by_column})

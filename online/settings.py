@@ -10,6 +10,10 @@ from ..model.durations import Duration
 from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 
+def fits_a_header(token: SecretStr) -> bool:
+    return bool(re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()))
+
+
 class LearnerSettings(Settings):
     """Learner"""
 
@@ -88,7 +92,7 @@ class RegistrySettings(Settings):
                 raise ValueError("--schema-registry is one URL that begins with http:// or https://")
             if self.schema_registry_password and not (self.schema_registry_username or plain[1]):
                 raise ValueError("--schema-registry-password needs --schema-registry-username")
-        if (token := self.schema_registry_token) and not re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()):
+        if (token := self.schema_registry_token) and not fits_a_header(token):
             raise ValueError("--schema-registry-token has characters that no token has")
         return self
 

@@ -38,7 +38,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "learner": _learner(header, progress, note),
         "behind": _behind(note),
         "against_frozen": _against_frozen(store, version),
-        "served": _served(header, note),
+        "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
         "dead_letters": progress.dead_letters,
@@ -56,6 +56,10 @@ def _age(time: datetime) -> float:
     return (datetime.now(UTC) - time).total_seconds()
 
 
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+
+
 def _learner(header: Header, progress: Progress, note: Note | None) -> dict[str, Any]:
     stopped = any(change.kind == "labels" and change.ongoing for change in progress.changes)
     if not note:
@@ -69,7 +73,7 @@ def _learner(header: Header, progress: Progress, note: Note | None) -> dict[str,
         state, text = "idle", f"running, but it has had no label to learn since {since}"
     else:
         state, text = "learning", "learning"
-    counts = ", ".join(f"{count:,} {name}" for name, count in progress.outcomes.items() if count)
+    counts = _listed(progress.outcomes)
     return {"state": state, "outcomes": progress.outcomes, "text": text + f". Events: {counts}" * bool(counts)}
 
 
@@ -95,8 +99,7 @@ def _against_frozen(store: VersionStore, version: Version) -> dict[str, Any]:
     return {"verdict": comparison.verdict, **asdict(comparison), "text": text.removesuffix(".")}
 
 
-def _served(header: Header, note: Note | None) -> dict[str, Any]:
-    progress = note.progress if note else header.progress
+def _served(header: Header, progress: Progress, note: Note | None) -> dict[str, Any]:
     withheld = header.last_promoted != header.version or bool(note and not note.promotable)
     if progress.pinned:
         reason, why = "pinned", "it is pinned; `deepgbm unpin` lifts that"
@@ -110,7 +113,7 @@ def _served(header: Header, note: Note | None) -> dict[str, Any]:
 
 
 def _join(progress: Progress, note: Note | None) -> dict[str, Any]:
-    join, counts = progress.join, ", ".join(f"{n:,} {name}" for name, n in progress.label_outcomes.items() if n)
+    join, counts = progress.join, _listed(progress.label_outcomes)
     if not (progress.waiting or counts or (note and note.label_topic)):
         state, text = "unused", "not in use"
     else:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_valida
 from ..model.durations import Duration
 from ..model.errors import DeepGBMError
 from ..model.settings import Settings
+from ..online.settings import fits_a_header
 
 
 def check_topic_name(name: str) -> str:
@@ -254,6 +255,6 @@ class ServeSettings(ProcessSettings):
     @field_validator("token")
     @classmethod
     def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
-        if token is not None and not re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()):
+        if token is not None and not fits_a_header(token):
             raise ValueError("it is empty, or has characters that a header cannot carry")
         return token

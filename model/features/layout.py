@@ -1,12 +1,11 @@
 """Places the encoders' outputs side by side. Nothing else knows the order of the features or of the fields."""
 
-import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 
-from ..arrays import Array, State, nest, section
+from ..arrays import Array, State, nest, section, side_by_side
 from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.schema import Rows
@@ -28,8 +27,8 @@ class Layout:
         self.tables = SlotTables(section(state, "tables"))
         kinds = encoders_of(blueprint.schema)
         self._encoders = [kind(blueprint, self.tables, section(state, kind.kind)) for kind in kinds]
-        edges = itertools.accumulate((len(encoder.fields) for encoder in self._encoders), initial=0)
-        self._spans = list(zip(self._encoders, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        spans = side_by_side(len(encoder.fields) for encoder in self._encoders)
+        self._spans = list(zip(self._encoders, spans, strict=True))
         self._cells = blueprint.settings.buckets + 1
         self.fields = [column for encoder in self._encoders for column in encoder.fields]
         self.features = [*map(Feature, blueprint.schema.numeric), *(f for e in self._encoders for f in e.features)]

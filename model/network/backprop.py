@@ -4,12 +4,11 @@ The torch modules define the model and train it offline. These do the same sums 
 fraction of the cost, and the tests hold them to torch's results and to autograd.
 """
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array, State, section
+from ..arrays import Array, State, section, side_by_side
 from ..compiled import compiled
 
 
@@ -95,9 +94,8 @@ class CatnnBranch:
 
 def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
     """Named arrays that share the memory of `flat`, so that an optimiser's step is one loop."""
-    ends = itertools.accumulate((int(np.prod(shape)) for shape in shapes.values()), initial=0)
-    spans = itertools.pairwise(ends)
-    return {name: flat[slice(*span)].reshape(shape) for (name, shape), span in zip(shapes.items(), spans, strict=True)}
+    spans = side_by_side(int(np.prod(shape)) for shape in shapes.values())
+    return {name: flat[span].reshape(shape) for (name, shape), span in zip(shapes.items(), spans, strict=True)}
 
 
 @compiled(nogil=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ...bootstrap.report import POSITIVES_TO_RELY_ON
 from ...model import scores
 from ...model.arrays import Array
 from .charts import chart
@@ -23,7 +24,6 @@ _SCORE_NAMES = {
     "accuracy": "Accuracy",
 }
 _RARE, _ALERT_RATES, _FEWEST_ALERTS = 0.1, (0.001, 0.01, 0.05), 10
-_POSITIVES_TO_RELY_ON = 100
 _PAGES = Environment(loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined)
 
 
@@ -80,7 +80,7 @@ def _doubts(result: Backtest) -> Iterator[str]:
     replay = result.replay
     if unlabelled := int(np.isnan(replay.rows.labels).sum()):
         yield f"{unlabelled:,} rows have no label"
-    if replay.schema.task == "binary" and (positives := int(np.nansum(replay.stream.labels))) < _POSITIVES_TO_RELY_ON:
+    if replay.schema.task == "binary" and (positives := int(np.nansum(replay.stream.labels))) < POSITIVES_TO_RELY_ON:
         yield f"the scores rest on {positives} positives, which is too few to rely on them"
     if not (replay.schema.time or replay.event_times is not None):
         yield "the rows were taken to be in time order. If they are not, give --time"

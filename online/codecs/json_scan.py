@@ -20,7 +20,7 @@ _FIRST_HASH, _HASH_STEP = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3
 _POWERS = np.array([float(10**exponent) for exponent in range(64)])
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _DOT, _MINUS, _PLUS, _ZERO = b'"\\,:.-+0'
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _SMALL_E, _CAPITAL_E = b"{}[]eE"
-_NULL, _TRUE, _FALS, _E = (*(int.from_bytes(word, "little") for word in (b"null", b"true", b"fals")), ord("e"))
+_NULL, _TRUE, _FALS = (int.from_bytes(word, "little") for word in (b"null", b"true", b"fals"))
 
 
 def name_hash(name: bytes) -> int:
@@ -123,7 +123,7 @@ def _word(data: Array, place: int) -> tuple[int, int, float]:
         return NULL, place + 4, np.nan
     if word == _TRUE:
         return NUMBER, place + 4, 1.0
-    return NUMBER if word == _FALS and _byte(data, place + 4) == _E else ABSENT, place + 5, 0.0
+    return NUMBER if word == _FALS and _byte(data, place + 4) == _SMALL_E else ABSENT, place + 5, 0.0
 
 
 @compiled(nogil=True)

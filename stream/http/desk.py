@@ -6,32 +6,26 @@ import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from ...model.data.schema import Schema
 from ...online.answers import Reply, columns_of
 from ...online.events import Events
+from ...online.record_columns import Received
 from ..following import Following
 from .refusal import RefusalError
 
 if TYPE_CHECKING:
     from .outbox import Outbox
 
-MOST_EVENTS = 10_000
+_MOST_EVENTS = 10_000
 _SLICE, _EXPLAINED_SLICE = 256, 16  # events, after which other requests get a turn
 _KEY_CHARACTERS = 1024
 
 
-class _Asked(msgspec.Struct, gc=False):
-    """An event, in the form of a record."""
-
-    value: bytes | None
-    offset: int  # its place in the request
-    topic: str = ""
-    partition: int = 0
-    timestamp: int | None = None
-    key: bytes | None = None
+def check_count(events: int) -> None:
+    if events > _MOST_EVENTS:
+        raise RefusalError(413, f"a request takes up to {_MOST_EVENTS:,} events, and this one has {events:,}")
 
 
 class Replies(NamedTuple):
@@ -47,11 +41,12 @@ class Desk:
 
     async def answer(self, values: Sequence[bytes], explain: int, in_list: bool) -> Replies:
         """`values` are JSON events. If one is refused, none is answered, counted or published."""
-        if len(values) > MOST_EVENTS:
-            raise RefusalError(413, f"a request takes up to {MOST_EVENTS:,} events, and this one has {len(values):,}")
+        check_count(len(values))
         following, served, outbox = self._following, self._following.current, self._outbox
         session, schema, version = following.session(served), served.model.schema, served.header.version
-        events = session.decode(asked := list(map(_Asked, values, itertools.count())))
+        # As records, whose offsets are their places in the request.
+        asked = [Received("", 0, place, None, None, value, ()) for place, value in enumerate(values)]
+        events = session.decode(asked)
         if faults := self._faults(len(asked), events):
             session.outcomes["unusable"] += len(faults)
             raise RefusalError(422, f"event {min(faults)}: " * in_list + faults[min(faults)])

@@ -10,7 +10,7 @@ import numpy as np
 from ...model.data.schema import LIST, Schema
 from ...model.data.values import shown
 from ...online.settings import AdviceSettings
-from .desk import MOST_EVENTS, Replies
+from .desk import Replies, check_count
 from .refusal import RefusalError
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -76,8 +76,7 @@ def read_request(body: bytes, header_length: str | None) -> tuple[Inference, lis
 def _column(tensor: _Tensor, binary: bytes | None) -> list[Any]:
     """A value for each row, or a list of them if the tensor is wider than 1."""
     rows, width = (*tensor.shape, 1, 1)[:2]
-    if rows > MOST_EVENTS:
-        raise RefusalError(413, f"a request takes up to {MOST_EVENTS:,} events, and this one has {rows:,}")
+    check_count(rows)
     if tensor.datatype not in ("BYTES", *_NUMBERS):
         raise ValueError(f"{shown(tensor.datatype)} is not one of BYTES, {', '.join(_NUMBERS)}")
     if binary is None:

@@ -34,7 +34,7 @@ class Server:
             self._monitor.add(self._outbox)
             if not following.current.model.schema.id:
                 log.warning("the model was bootstrapped without --id, so late labels cannot join these events")
-        self.desk, self._gate = Desk(following, self._outbox), Gate(settings)
+        self._desk, self._gate = Desk(following, self._outbox), Gate(settings)
         self._monitor.add(following)
         self._monitor.add(self._gate)
 
@@ -56,7 +56,7 @@ class Server:
     async def _listen(self) -> web.AppRunner:
         settings = self._settings
         app = web.Application(middlewares=[self._gate.admit], client_max_size=int(settings.max_body_megabytes * 2**20))
-        app.add_routes(Routes(self.desk, self._following, self._monitor).table())
+        app.add_routes(Routes(self._desk, self._following, self._monitor).table())
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         try:

@@ -1,5 +1,7 @@
 """Operators' commands on a running learner, and scorers beside it."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
@@ -91,3 +93,9 @@ def test_a_scorer_follows_the_learner_between_versions_and_equals_predict_once_i
     expected = Predictor(model).predict(probe)["prediction"][0]
     scorer.wait_for(lambda: scored() == pytest.approx(expected, abs=1e-6), "the promoted version")
     assert not metrics(port)["deepgbm_live"]
+
+
+def test_a_scorers_log_is_json_from_its_first_line(pipeline, model):
+    scorer = pipeline().start("score", model, "--log-format", "json")
+    assert scorer.stop() == 0
+    assert "scoring with version 1" in [json.loads(line)["message"] for line in scorer.log.splitlines()]
