@@ -20,7 +20,8 @@ from ..online.settings import (
     RegistrySettings,
     ShapingSettings,
 )
-from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings, ServeSettings
+from ..stream.http.settings import ServeSettings
+from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings
 from . import logs
 from .options import Command, with_settings
 from .settings import (

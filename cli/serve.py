@@ -11,7 +11,8 @@ from ..online.intake import Feed
 from ..online.settings import AdviceSettings, ShapingSettings
 from ..stream.following import Following
 from ..stream.http.server import ROLE, Server
-from ..stream.settings import KafkaSettings, ServeSettings
+from ..stream.http.settings import ServeSettings
+from ..stream.settings import KafkaSettings
 from . import logs
 
 

@@ -36,7 +36,9 @@ def install(extras: list[str]) -> bool:
     project = "--editable", f".[{','.join(extras)}]" if extras else "."
     if not os.environ.get("GPU"):
         cpu, hurry = (*uv, "--torch-backend", "cpu"), {"UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": "10"}
-        if run("Looking for torch's CPU build", *cpu, "--dry-run", "--no-deps", "torch", quiet=True, **hurry):
+        # Without --reinstall, a torch that is already here would pass for the index.
+        probe = "--dry-run", "--reinstall", "--no-deps", "torch"
+        if run("Looking for torch's CPU build", *cpu, *probe, quiet=True, **hurry):
             return run("Installing", *cpu, *project)
         print("It is out of reach, so torch comes with its GPU libraries.")
     return run("Installing", *uv, *project)

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_valida
 from ..model.durations import Duration
 from ..model.errors import DeepGBMError
 from ..model.settings import Settings
-from ..online.settings import fits_a_header
 
 
 def check_topic_name(name: str) -> str:
@@ -230,31 +229,3 @@ class ScoreSettings(ServiceSettings):
     """How often to look for a newly promoted version."""
 
     _DEAD_LETTER_SUFFIX: ClassVar[str] = "scorer-dead-letters"
-
-
-class ServeSettings(ProcessSettings):
-    """Serving"""
-
-    port: Port
-    """The port to listen on."""
-    host: str = "127.0.0.1"
-    """The address to listen on. 0.0.0.0 is every one."""
-    token: SecretStr | None = None
-    """Callers must send it as a bearer token. Better given as DEEPGBM_TOKEN: other users can see a command line."""
-    events: Topic | None = None
-    """Also publish each event to this topic, so that the learner can join its label. It needs --broker."""
-    outbox_megabytes: PositiveInt = 64
-    """Most events that are held while Kafka is away. Later ones are answered, counted and not published."""
-    max_body_megabytes: Annotated[float, Field(gt=0, le=1024)] = 4
-    """The largest request."""
-    max_requests: PositiveInt = 256
-    """Most requests in hand. A further one gets a 503 at once."""
-    reload_seconds: Annotated[Duration, Field(gt=0)] = 1.0
-    """How often to look for a newly promoted version."""
-
-    @field_validator("token")
-    @classmethod
-    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
-        if token is not None and not fits_a_header(token):
-            raise ValueError("it is empty, or has characters that a header cannot carry")
-        return token

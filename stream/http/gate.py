@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, Metric
 
 from ...model.errors import DeepGBMError
 from ..monitoring.metrics import Histogram, by_label
-from ..settings import ServeSettings
 from .refusal import RefusalError
 from .routes import OPEN_PROBES, json_response
+from .settings import ServeSettings
 
 log = logging.getLogger(__name__)
 _BOUNDS = 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5

@@ -12,10 +12,11 @@ from ...model.errors import DeepGBMError
 from ..following import Following
 from ..monitoring.health import Health
 from ..monitoring.monitor import Monitor
-from ..settings import KafkaSettings, ServeSettings
+from ..settings import KafkaSettings
 from .desk import Desk
 from .gate import Gate
 from .routes import Routes
+from .settings import ServeSettings
 
 log = logging.getLogger(__name__)
 ROLE = "server"
