@@ -42,8 +42,7 @@ def run(directory: str, settings: dict[str, Any]) -> None:
         OnlineSettings.among(settings),
         feed,
         ThreadPoolExecutor(1, "refit"),
-        store.folder.free_bytes,
-        AdviceSettings.among(settings),
+        advice=AdviceSettings.among(settings),
     )
     _serve(service, lambda: LearningAgent(store, kafka, service, options))
 

@@ -21,6 +21,7 @@ from .operations import carry_out
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Attempt = Callable[[], AbstractContextManager[object]]
+Subject = Version | DeepGBMError | None  # the version that a request names, or why it cannot be had
 _LOOK_SECONDS = 0.5
 _ANSWER_SECONDS = 120.0
 _COMMAND_LEASE_SECONDS = 10.0
@@ -62,6 +63,7 @@ class Claim:
         self.saved = claimed
         self._previous = claimed.version  # the next version builds on its segments
         self.request: Request | None = None  # the oldest that no saved version answers
+        self.free_bytes = 0  # as of the latest look, since asking may hang
         self._note, self._urgent = b"null", False
         self._released = threading.Event()
         self._renewing = threading.Lock()
@@ -78,6 +80,7 @@ class Claim:
         """Each look at the store runs within `attempt()`, which so learns of one that fails or hangs."""
         with suppress(StorageError):
             self._store.delete_leftovers()
+        self._measure()
         threading.Thread(target=self._watch, args=[on_error, attempt], name="claim", daemon=True).start()
 
     def _watch(self, on_error: Callable[[Exception], None], attempt: Attempt) -> None:
@@ -93,10 +96,15 @@ class Claim:
                             self._lease.renew(self._note)
                             renewed = time.monotonic()
                     self.request = _next_request(self._store, self.saved)
+                    self._measure()
             except StorageError as error:
                 log.debug("%s", error)  # the next version's write reports it
             except Exception as error:
                 return on_error(error)
+
+    def _measure(self) -> None:
+        with suppress(OSError):
+            self.free_bytes = self._store.folder.free_bytes()
 
     def note_written(self, header: Header) -> None:
         self._previous, self.saved = self.saved.version, header
@@ -123,22 +131,35 @@ def _summary(header: Header) -> str:
 
 
 def _next_request(store: VersionStore, saved: Header) -> Request | None:
-    for request in requests.waiting(store):
-        if request.name != saved.progress.last_request:
-            return request
-        requests.remove(store, request)
-    return None
+    waiting = requests.waiting(store)
+    for request in waiting:  # first, since one from a clock that is behind may stand before it
+        if request.name == saved.progress.last_request:
+            requests.remove(store, request)
+    return next((request for request in waiting if request.name != saved.progress.last_request), None)
 
 
-def answer(store: VersionStore, request: Request, current: Version) -> Version:
-    """As `carry_out`, but a request that cannot be carried out gives a version that says so."""
+def read_subject(store: VersionStore, request: Request) -> Subject:
     try:
         with parsing():
             if (subject := requests.subject(store, request)) and request.action == "bootstrap":
                 Model.of(subject)
-        return carry_out(request, current, subject)
+        return subject
     except StorageError:
         raise
+    except DeepGBMError as error:
+        return error
+
+
+def answer(store: VersionStore, request: Request, current: Version) -> Version:
+    return answer_with(read_subject(store, request), request, current)
+
+
+def answer_with(subject: Subject, request: Request, current: Version) -> Version:
+    """As `carry_out`, but a request that cannot be carried out gives a version that says so."""
+    if isinstance(subject, DeepGBMError):
+        return refusal(request, current, subject)
+    try:
+        return carry_out(request, current, subject)
     except DeepGBMError as error:
         return refusal(request, current, error)
 

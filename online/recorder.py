@@ -14,10 +14,14 @@ from ..model.store.writer import SegmentWriter, Written
 
 
 class Recorder:
-    """Its methods are slow, so they run off the event loop, one at a time. It must note every capture."""
+    """Its methods are slow, so they run off the event loop. It must note every capture.
+
+    Once a version is packed, later changes may be noted and passed on as deltas while it is written.
+    """
 
     def __init__(self, store: VersionStore, first: Capture, delta_seconds: float) -> None:
         self._store, self._writer, self._first = store, SegmentWriter(store.folder), first.header
+        self._deltas_from = 0  # of the last version
         self.note_version(first)
         self._deltas = DeltaWriter(store, self._writer, delta_seconds) if delta_seconds else None
 
@@ -30,6 +34,9 @@ class Recorder:
     def write_delta(self, model: dict[str, Any], coarse: Coarse) -> None:
         if self._deltas:
             self._deltas.write(model, coarse)
+
+    def pack_version(self) -> None:
+        self._writer.pack()
 
     def write_segments(self, header: Header) -> Written:
         """For the version that was last noted."""
@@ -44,6 +51,7 @@ class Recorder:
             self._writer.discard(written.created)
             raise
         self._writer.note_named(written)
+        self._deltas_from = written.contents.deltas_from or 0
 
     def write_first(self) -> Logs:
         """Returns the version's logs as they are stored."""
@@ -52,6 +60,6 @@ class Recorder:
 
     def prune_deltas(self, all_of_them: bool = False) -> None:
         if self._deltas and not all_of_them:
-            self._deltas.prune()
+            self._deltas.prune(self._deltas_from)
         else:
             delete_deltas(self._store)

@@ -1,6 +1,7 @@
 """`deepgbm run`: the agent that predicts, publishes, learns and writes versions."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,11 +14,12 @@ from aiokafka.errors import CommitFailedError
 from msgspec.structs import replace
 
 from ..model.errors import DeepGBMError, DiskFullError, StorageError
+from ..model.model import Model
 from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
 from ..model.store.requests import Request
 from ..model.store.version import Capture, Header, Version
-from ..online.claim import Claim, answer, make_room, refusal, try_to_claim
+from ..online.claim import Claim, Subject, answer_with, make_room, read_subject, refusal, try_to_claim
 from ..online.learning_session import LearningOptions, LearningSession
 from ..online.recorder import Recorder
 from ..online.resume import open_session, resume
@@ -46,7 +48,11 @@ class LearningAgent(Agent):
     def __init__(
         self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, options: LearningOptions
     ) -> None:
-        self._store, self._settings, self._options = store, settings, options
+        self._store, self._settings = store, settings
+        self._free_bytes: Callable[[], int] = store.folder.free_bytes
+        self._options = dataclasses.replace(options, free_bytes=lambda: self._free_bytes())
+        self._subject: tuple[Request, Subject] | None = None
+        self._reading_subject: asyncio.Task[None] | None = None
         latest = store.latest()
         # A bad setting is refused now, and not when a standby takes over.
         self._session = open_session(store, Version(latest.header, latest.arrays), options)
@@ -60,7 +66,8 @@ class LearningAgent(Agent):
             await self.schemas.writer(settings.predictions_format, settings.predictions, self._session.schema)
         # 1. Claim the model by writing its next version.
         self._claim, recorder = await self._wait_to_claim()
-        self._claim.start(self.fail_from_thread, self._looking_at_store)
+        await asyncio.to_thread(self._claim.start, self.fail_from_thread, self._looking_at_store)
+        self._free_bytes = lambda: self._claim.free_bytes  # events must not wait for the store's answer
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
         transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
         publisher = Publisher(self.kafka, self.rules, self.health, transactions if settings.exactly_once else None)
@@ -107,14 +114,13 @@ class LearningAgent(Agent):
         session.tick(now)
         self._note_offsets(batch.offsets)
         if (request := self._claim.request) and request.name != session.progress.last_request:
-            await self._carry_out(request)
-        else:
-            await self._checkpointer.after_batch(len(batch.records), now)
+            await self._attend_to(request, now)
+        self._checkpointer.after_batch(len(batch.records), now)
 
     async def finish(self) -> None:
         self._session.flush()
         await self._checkpointer.finish()
-        self._claim.release()
+        await asyncio.to_thread(self._claim.release)
 
     async def _tell_status(self) -> None:
         told, learned, moved = None, self._session.progress.outcomes["learned"], None
@@ -165,33 +171,43 @@ class LearningAgent(Agent):
     def _settle(self) -> Awaitable[None]:
         return self._delivery.settle(self._offsets())
 
-    async def _carry_out(self, request: Request) -> None:
-        """It takes effect once its version is written, so that a crash cannot undo it."""
-        await self._checkpointer.wait()
-        await self._settle()
+    async def _attend_to(self, request: Request, now: float) -> None:
+        """Its file stays until a version answers it, so after a crash it is carried out again."""
+        if self._subject and self._subject[0] == request:
+            if self._checkpointer.takes_request:
+                subject, self._subject = self._subject[1], None
+                self._session, recorder, first = await asyncio.to_thread(self._answer, request, subject)
+                self._checkpointer.go_on_with(self._session, recorder, first, now)
+        elif not self._reading_subject or self._reading_subject.done():
+            self._reading_subject = self.spawn(self._read_subject(request))
+
+    async def _read_subject(self, request: Request) -> None:
         try:
-            self._session, recorder = await asyncio.to_thread(self._write_answer, request)
-            self._checkpointer.go_on_with(self._session, recorder)
+            self._subject = request, await asyncio.to_thread(read_subject, self._store, request)
         except StorageError as error:
             log.error("%s; the request to %s waits", error, request.action)
-            self._checkpointer.failed_writes += 1
             self._claim.request = None
 
-    def _write_answer(self, request: Request) -> tuple[LearningSession, Recorder]:
-        store, saved = self._store, self._claim.saved
-        current = self._session.save(saved, self._claim.next_number, "request")
+    def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, Recorder, Capture]:
+        """It asks nothing of the store, since events wait for it."""
+        saved, earlier = self._claim.saved, self._session
+
+        def opened(version: Version) -> LearningSession:
+            pinned = earlier.answering if version.header.progress.pinned else None
+            if version.header.reason == "pin" and isinstance(subject, Version):
+                pinned = Model.of(subject).for_serving()
+            return LearningSession(version, self._options, pinned, earlier)
+
+        current = earlier.save(saved, self._claim.next_number, "request")
         try:
-            session = open_session(store, version := answer(store, request, current), self._options, self._session)
-        except StorageError:
-            raise
+            session = opened(version := answer_with(subject, request, current))
         except DeepGBMError as error:
-            session = open_session(store, version := refusal(request, current, error), self._options, self._session)
+            session = opened(version := refusal(request, current, error))
+        session.version = session.progress.pinned or saved.version  # answers name only versions that exist
         first = session.capture(saved, version.header.version, "request")
-        first = Capture(replace(version.header, progress=first.header.progress), first.arrays, first.logs)
-        recorder = Recorder(store, first, self._settings.delta_seconds)
-        session.note_written(first, recorder.write_first())
-        self._claim.note_written(first.header)
-        return session, recorder
+        header = replace(version.header, progress=first.header.progress)
+        recorder = Recorder(self._store, Capture(header, first.arrays, first.logs), self._settings.delta_seconds)
+        return session, recorder, Capture(header, {}, first.logs)
 
     async def _wait_to_claim(self) -> tuple[Claim, Recorder]:
         store, lease = self._store, Lease(self._store, self._settings.lease_seconds)

@@ -69,14 +69,18 @@ def checks(words: Array) -> Array:
 
 
 class MemoryChunk:
-    """Records that no segment holds yet. Their checksums are filled in when they are written."""
+    """Records that no segment holds yet. Their checksums are filled in when they are written.
+
+    Its `words` and `serials` may be replaced by those of the records that are still alive.
+    """
 
     def __init__(self, form: Form, words: Array, serials: Array) -> None:
         self.form, self.words, self.serials = form, words, serials
         self.count, self.first, self.last = len(serials), int(serials[0]), int(serials[-1])
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
-        yield self.words, np.ones(self.count, bool)
+        words = self.words
+        yield words, np.ones(len(words), bool)
 
 
 class FileChunk:

@@ -65,9 +65,9 @@ class DeltaWriter:
             self._beat += 1
             folder.replace(_HEAD, msgspec.json.encode(Head(writer.name, self._step, self._beat, self._seconds)))
 
-    def prune(self) -> None:
-        """After a version. A scorer that has not yet seen it may still start from the one before."""
-        self._named_by_versions.append(self._step)
+    def prune(self, named: int) -> None:
+        """After a version whose deltas lead on from `named`. A scorer may still start from that of the last pruning."""
+        self._named_by_versions.append(named)
         wanted = _name(self._writer.name, self._named_by_versions[0])
         with self._store.doing("prune"):
             for name in self._store.folder.listing(_FOLDER):

@@ -11,6 +11,7 @@ import msgspec
 from .directory import VersionStore
 
 _NAME = "lease"
+_SLOW_RENEWALS = 3
 
 
 class _Holder(msgspec.Struct):
@@ -61,8 +62,11 @@ class Lease:
 
     def renew(self, note: bytes = b"null") -> None:
         self._own.renewals, self._own.note = self._own.renewals + 1, msgspec.Raw(note)
+        started = time.monotonic()
         with self._store.doing("renew the lease in"):
             self._store.folder.replace(_NAME, msgspec.json.encode(self._own))
+        # Else a store that is slower than the lease would make a standby replace a learner that lives.
+        self._own.seconds = self.seconds + _SLOW_RENEWALS * (time.monotonic() - started)
 
     def release(self) -> None:
         if (holder := self._read()) and holder.token == self._own.token:

@@ -1,16 +1,20 @@
 """A log's segments: writing the new records, keeping the segments few and dense, and naming them in a manifest."""
 
 import itertools
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from .chunks import Chunk, FileChunk, Form, checks, serials_of
+from ..arrays import Array
+from .chunks import Chunk, FileChunk, Form, MemoryChunk, checks, serials_of
 from .folders import Folder
 from .log import Alive, SavedLog
 from .manifest import LogContents, LogSegment
+from .version import Logs
 
 _SMALL_BYTES = 2**21
+_LARGE_BYTES = 2**26
 _MOST_SMALL = 16  # in a row
 _SPARSE = 8  # a segment with under one record in this many alive is written anew, without the others
 
@@ -26,9 +30,36 @@ def write_log(saved: SavedLog, folder: Folder, create: Callable[[bytes], str]) -
 
     chunks: list[Chunk] = []
     for (anew, form), group in itertools.groupby((chunk for chunk, _ in counted), fate):
-        run = list(group)
-        chunks += _merged(run, form, saved.alive, folder, create) if anew else run
+        for run in _runs(list(group)):
+            chunks += _merged(run, form, saved.alive, folder, create) if anew else run
     return SavedLog(chunks, saved.alive)
+
+
+def _runs(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+    """Each is merged in memory, so it must stay small after a long time without a version."""
+    starts = itertools.accumulate(map(_bytes, chunks), initial=0)
+    for _, run in itertools.groupby(zip(chunks, starts, strict=False), lambda pair: pair[1] // _LARGE_BYTES):
+        yield [chunk for chunk, _ in run]
+
+
+def spilled(logs: Logs, spared: Collection[Chunk]) -> list[tuple[MemoryChunk, Array, Array]]:
+    """For the chunks that no segment holds: their live records in a temporary file, and the serial numbers of those."""
+    moves = []
+    for saved in logs.values():
+        for chunk in saved.chunks:
+            if isinstance(chunk, MemoryChunk) and chunk not in spared and len(chunk.serials):
+                serials = saved.alive.within(chunk.first, chunk.last)
+                if not isinstance(chunk.words, np.memmap) or 2 * len(serials) < len(chunk.serials):
+                    moves.append((chunk, _on_disk(chunk.words[chunk.serials.searchsorted(serials)]), serials))
+    return moves
+
+
+def _on_disk(words: Array) -> Array:
+    if not len(words):
+        return np.zeros(words.shape, words.dtype)
+    with tempfile.TemporaryFile() as file:
+        words.tofile(file)
+        return np.memmap(file, words.dtype, "r", shape=words.shape)
 
 
 def _to_tidy(files: list[tuple[Chunk, int]]) -> list[Chunk]:

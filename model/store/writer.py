@@ -3,6 +3,9 @@
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..arrays import nest
 from ..changes import Changes
@@ -15,7 +18,7 @@ from .version import PREDICTING, Logs
 
 MODEL, LEARNER = "model", "learner"  # the groups of arrays: what predicts, and the rest
 _LONGEST_CHAIN = 32
-_HEAVIEST_CHAIN = 3  # in bases
+_SMALL_MODEL_BYTES = 2**23
 _LARGEST_DELTA = 0.75  # of a base
 
 
@@ -26,6 +29,12 @@ class Written:
     contents: Contents
     logs: Logs
     created: list[str]
+
+
+class _Link(NamedTuple):
+    chain: list[ArraySegment]  # to add to; empty for a new base
+    since: int
+    data: bytes
 
 
 class SegmentWriter:
@@ -39,6 +48,7 @@ class SegmentWriter:
         self._mirrors = {MODEL: Mirror(), LEARNER: Mirror()}
         self._logs: Logs = {}
         self._chains: list[dict[str, list[ArraySegment]]] = [{}, {}]  # the next version's first
+        self._packed: tuple[Contents, dict[str, _Link]] | None = None
 
     def note_model(self, arrays: Changes) -> None:
         """Take a step, at which the arrays that predict are these."""
@@ -51,14 +61,22 @@ class SegmentWriter:
         self.note_model(model)
         alive = nest(alive=nest(**{name: log.alive.state() for name, log in logs.items()}))
         self._mirrors[LEARNER].note({n: array for n, array in arrays.items() if n not in model} | alive, self.step)
-        self._logs = logs
+        self._logs, self._packed = logs, None
 
     def model_since(self, step: int) -> Changes:
         return self._mirrors[MODEL].since(step)
 
+    def pack(self) -> tuple[Contents, dict[str, _Link]]:
+        """Make the bytes of the version that was last noted, so that further steps can be taken while it is written."""
+        if not self._packed:
+            contents = Contents(writer=self.name, step=self.step, deltas_from=self.deltas_from)
+            self._packed = contents, {group: self._next_link(group) for group in self._mirrors}
+        return self._packed
+
     def write(self, version: int) -> Written:
         """The segments for the version that was last noted. If one fails, the others are deleted."""
         created: list[str] = []
+        contents, links = self.pack()
 
         def create(data: bytes, holds: str) -> str:
             created.append(name := segments.new_name(version, holds))
@@ -66,8 +84,8 @@ class SegmentWriter:
             return name
 
         def extended(group: str) -> list[ArraySegment]:
-            chain, since, data = self._next_link(group)
-            return [*chain, ArraySegment(create(data, group), segments.checksum(data), len(data), since, self.step)]
+            chain, since, data = links[group]
+            return [*chain, ArraySegment(create(data, group), segments.checksum(data), len(data), since, contents.step)]
 
         try:
             chains = {group: extended(group) for group in self._mirrors}
@@ -76,24 +94,26 @@ class SegmentWriter:
             self.discard(created)
             raise
         named = {name: describe_log(log) for name, log in logs.items()}
-        contents = Contents(writer=self.name, step=self.step, chains=chains, logs=named, deltas_from=self.deltas_from)
-        return Written(contents, logs, created)
+        return Written(replace(contents, chains=chains, logs=named), logs, created)
 
     def discard(self, created: list[str]) -> None:
         with suppress(OSError):  # a later pruning deletes the rest
             for name in created:
                 self._folder.delete(name)
 
-    def _next_link(self, group: str) -> tuple[list[ArraySegment], int, bytes]:
-        """The chain to add to, which is empty for a new base, and the step and bytes of what is added."""
+    def _next_link(self, group: str) -> _Link:
+        """One more link if the chain has room, or else one that replaces all after its base, or else a new base."""
         mirror, chain = self._mirrors[group], self._chains[0].get(group, [])
-        if 0 < len(chain) < _LONGEST_CHAIN:
-            delta = segments.flattened(mirror.since(chain[-1].step))
-            size, whole = sum(array.nbytes for array in delta.values()), mirror.size
-            if size < _LARGEST_DELTA * whole and size + sum(link.size for link in chain) < _HEAVIEST_CHAIN * whole:
-                return chain, chain[-1].step, segments.to_bytes(delta)
-        return [], 0, segments.to_bytes(mirror.since(0))
+        whole = mirror.size
+        room = min(2 * whole, whole // 2 + _SMALL_MODEL_BYTES)  # for what follows the base
+        for kept, most in ((chain, room), (chain[:1], room // 2)):
+            if 0 < len(kept) < _LONGEST_CHAIN:
+                delta = segments.flattened(mirror.since(kept[-1].step))
+                size = sum(array.nbytes for array in delta.values())
+                if size < _LARGEST_DELTA * whole and size + sum(link.size for link in kept[1:]) < most:
+                    return _Link(kept, kept[-1].step, segments.to_bytes(delta))
+        return _Link([], 0, segments.to_bytes(mirror.since(0)))
 
     def note_named(self, written: Written) -> None:
         """A manifest names these segments, so later versions may build on them."""
-        self._chains, self._logs = [self._chains[1], written.contents.chains], {}
+        self._chains, self._logs, self._packed = [self._chains[1], written.contents.chains], {}, None

@@ -1,6 +1,7 @@
 """The right to write a model."""
 
 import queue
+import time
 
 import pytest
 
@@ -59,3 +60,15 @@ def test_a_request_is_offered_until_a_version_answers_it(model, held):
     claim.saved.progress.last_request = request.name
     wait_until(lambda: claim.request is None, "its end")
     assert not requests.waiting(store)
+
+
+def test_a_lease_lasts_longer_on_a_store_that_is_slower_than_it(model, monkeypatch):
+    store, now = VersionStore(model), [0.0]
+    replace, held, watching = store.folder.replace, Lease(store, 10), Lease(store, 10)
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(store.folder, "replace", lambda *written: (now.insert(0, now[0] + 15), replace(*written)))
+    held.renew()
+    held.renew()
+    for seconds, free in ((0, False), (20, False), (60, True)):
+        now[0] += seconds
+        assert watching.is_free() == free

@@ -2,19 +2,26 @@
 
 import asyncio
 import errno
+import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from deepgbm.model.errors import DeepGBMError, StorageError, VersionTakenError
+from deepgbm.model.store.chunks import MemoryChunk
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.folders import DiskFolder
 from deepgbm.model.store.lease import Lease
+from deepgbm.model.store.version import Capture
 from deepgbm.online.claim import Claim
 from deepgbm.online.intake import Feed
 from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.recorder import Recorder
 from deepgbm.online.resume import resume
+from deepgbm.stream import checkpointer
 from deepgbm.stream.checkpointer import Checkpointer
 from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.settings import RunSettings
@@ -44,7 +51,7 @@ class Run:
         self.checkpointer = Checkpointer(
             self.session, recorder, claim, settings, self.health, self.settle, asyncio.create_task
         )
-        self.clock = 1e12
+        self.clock, self.hanging, self.released = 1e12, None, threading.Event()
         for action in ("create", "replace", "delete"):
             setattr(self.store.folder, action, self.watched(action, getattr(self.store.folder, action)))
 
@@ -58,6 +65,8 @@ class Run:
 
     def reach(self, step):
         self.steps.append(step)
+        if step == self.hanging:
+            assert self.released.wait(60)
         if step == self.failing:
             raise self.fault
 
@@ -76,8 +85,17 @@ class Run:
     async def checkpoint(self, stop):
         self.take(stop)
         self.clock += 10
-        await self.checkpointer.start("events", self.clock)
+        self.checkpointer.start("events", self.clock)
         await self.checkpointer.wait()
+
+    async def batch(self, stop):
+        """Two seconds later. It lets a commit end, and a delta that can."""
+        self.take(stop)
+        self.clock += 2
+        self.checkpointer.after_batch(100, self.clock)
+        await self.checkpointer._committing
+        if self.hanging != "delta":
+            await self.checkpointer._offering
 
 
 def assert_nothing_lost_or_repeated(directory):
@@ -93,7 +111,8 @@ def test_the_steps_come_in_order(model):
     asyncio.run(run.checkpoint(300))
     run.steps.clear()
     asyncio.run(run.checkpoint(600))
-    assert [step for step in dict.fromkeys(run.steps) if step in STEPS] == list(STEPS)
+    steps = [step for step in dict.fromkeys(run.steps) if step in STEPS]
+    assert sorted(steps[:2]) + steps[2:] == list(STEPS)
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -145,7 +164,7 @@ def test_a_version_is_due_by_events_or_by_time_if_anything_has_happened(model):
         for count, seconds in ((0, 100), (100, 0), (100, 10), (100, 10), (100, 10), (0, 100), (0, 100)):
             run.take(run.session.progress.offsets.get("events", {0: 0})[0] + count) if count else None
             run.clock += seconds
-            await run.checkpointer.after_batch(count, run.clock)
+            run.checkpointer.after_batch(count, run.clock)
             await run.checkpointer.wait()
             yield (latest := run.store.latest_model().header).version, latest.reason
 
@@ -154,6 +173,90 @@ def test_a_version_is_due_by_events_or_by_time_if_anything_has_happened(model):
 
     start, by_time, by_events = (2, "start"), (3, "time"), (4, "events")
     assert asyncio.run(collect()) == [start, by_time, by_time, by_events, by_events, (5, "time"), (5, "time")]
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "settle"])
+def test_commits_and_deltas_go_on_while_any_write_hangs_and_the_next_version_has_everything(model, step):
+    async def go_on(run):
+        await run.checkpoint(100)
+        run.hanging = step
+        run.steps.clear()
+        for stop in range(200, 700, 100):
+            await run.batch(stop)
+        assert run.steps.count("settle") == 5 and (step == "delta" or run.steps.count("delta") == 10)
+        assert run.store.numbers()[-1] <= 4
+        run.released.set()
+        await run.checkpointer.wait()
+        await run.batch(700)
+        await run.checkpointer.wait()
+
+    asyncio.run(go_on(run := Run(model, version_every_events=100)))
+    late, latest = run.store.read(4), run.store.latest()
+    assert late.header.progress.offsets == {"events": {0: 200}} and latest.header.version == 5
+    assert_same_arrays(latest.arrays, run.session.save(latest.header, 0, "time").arrays)
+    run.store.folder.delete("v00000005.safetensors")
+    assert_nothing_lost_or_repeated(model)
+
+
+@pytest.mark.parametrize("fault", ["hanging", "failing"])
+def test_waiting_events_leave_memory_while_no_version_can_be_written(model, monkeypatch, fault):
+    async def go_on(run):
+        run.fault = OSError("timed out")
+        setattr(run, fault, "model segment")
+        for stop in range(100, 800, 100):
+            await run.batch(stop)
+            await (run.checkpointer.wait() if fault == "failing" else run.checkpointer._spilling or asyncio.sleep(0))
+            run.checkpointer.after_batch(0, run.clock)
+            await (run.checkpointer._spilling or asyncio.sleep(0))
+        chunks = [c for log in run.session._join.save().values() for c in log.chunks if isinstance(c, MemoryChunk)]
+        assert sum(len(chunk.words) for chunk in chunks if not isinstance(chunk.words, np.memmap)) <= 100
+        assert sum(len(chunk.words) for chunk in chunks) >= run.session.progress.waiting == 400
+        run.failing = None
+        run.released.set()
+        await run.checkpointer.finish()
+
+    monkeypatch.setattr(checkpointer, "_SPILL_RECORDS", 100)
+    asyncio.run(go_on(Run(model, version_every_events=100)))
+    assert_nothing_lost_or_repeated(model)
+
+
+def test_a_scorer_that_is_many_versions_behind_finds_its_deltas_and_old_ones_go(model):
+    async def go_on(run):
+        for stop in range(100, 900, 100):
+            await run.batch(stop)
+            await run.checkpointer.wait()
+        kept = run.store.folder.listing("deltas/").keys()
+        assert len(kept) == 1 + 7  # the head; and the first batch has no labels
+        for _ in range(2):
+            run.clock += 30
+            await run.checkpoint(900)
+        assert kept & run.store.folder.listing("deltas/").keys() == {"deltas/head"}
+
+    run = Run(model, version_every_events=100)
+    run.clock = time.monotonic()
+    asyncio.run(go_on(run))
+
+
+@pytest.mark.parametrize("step", ["model segment", "manifest"])
+def test_the_answer_to_a_request_is_the_next_version_however_many_writes_fail(model, step):
+    async def go_on(run):
+        first = run.session.capture(run.store.header(2), 3, "bootstrap")
+        whole = run.session.save(run.store.header(2), 3, "bootstrap").arrays
+        first = Capture(replace(first.header, snapshot=3), whole, first.logs)
+        run.failing, run.fault = step, OSError("timed out")
+        run.checkpointer.go_on_with(run.session, Recorder(run.store, first, 1), first, run.clock)
+        await run.checkpointer.wait()
+        run.take(300)
+        assert not run.checkpointer.takes_request
+        run.failing = None
+        await run.checkpointer.finish()
+
+    asyncio.run(go_on(run := Run(model)))
+    answer, last = map(run.store.header, run.store.numbers()[-2:])
+    assert (answer.reason, answer.snapshot, answer.last_promoted) == ("bootstrap", answer.version, answer.version)
+    assert (last.snapshot, last.progress.offsets) == (answer.version, {"events": {0: 300}})
+    assert_same_arrays(run.store.latest().arrays, run.session.save(last, 0, "time").arrays)
+    assert_nothing_lost_or_repeated(model)
 
 
 def damage(directory, version):
@@ -208,7 +311,7 @@ def test_a_full_disk_is_a_stall_until_pruning_has_made_room(model, monkeypatch):
     assert run.store.numbers() == [1, 4, 5]
 
     async def later():
-        await run.checkpointer.after_batch(0, run.clock + 5)
+        run.checkpointer.after_batch(0, run.clock + 5)
         await run.checkpointer.wait()
 
     asyncio.run(later())

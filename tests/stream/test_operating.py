@@ -1,6 +1,7 @@
 """Operators' commands on a running learner, and scorers beside it."""
 
 import json
+import sys
 
 import numpy as np
 import polars as pl
@@ -8,7 +9,9 @@ import pytest
 
 from deepgbm.model.model import Model
 from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.store.requests import leave, new_request
 from deepgbm.online import Predictor
+from scripts import slow_store
 from scripts.local_kafka import free_port
 from support import answers, deepgbm, encoded, metrics, places, progress, rows_of, sources, table
 
@@ -42,6 +45,30 @@ def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, bro
     saved = progress(model)
     assert (saved.outcomes["learned"], saved.outcomes["paused"], saved.undone) == (1024, 1024, 512)
     assert saved.unknown_keys == 3 * 512  # z became a column
+
+
+def test_predictions_and_commits_go_on_while_the_store_hangs(pipeline, broker, spawn, model, tmp_path):
+    topics, hang, store, stream = pipeline(), tmp_path / "hang", VersionStore(model), table(300, seed=1)
+    flags = *topics.flags, "--group", topics.group, "--version-every-events", 100, "--delta-seconds", 0.1
+    learner = spawn(sys.executable, slow_store.__file__, "run", model, *flags, env={"HANG": str(hang)})
+    learner.wait_for_log("learning from")
+
+    def version_that_answers():
+        broker.send(topics.events, encoded(stream))
+        topics.catch_up(learner)
+        return answers(broker, topics.predictions)[-1]["model_version"]
+
+    hang.write_text("writes")
+    leave(store, new_request("pin", 1))
+    version_that_answers()
+    hang.write_text("writes and reads")
+    version_that_answers()
+    assert store.numbers() == [1, 2]
+    hang.unlink()
+    learner.wait_for_log("(pin)")
+    assert version_that_answers() == 1
+    topics.finish(learner)
+    assert progress(model).outcomes["learned"] == len(answers(broker, topics.predictions)) == 900
 
 
 def test_two_scorers_share_a_topic_while_one_is_killed_and_versions_change(pipeline, broker, model):
