@@ -19,11 +19,12 @@ from ..model.model import Forecast, Model
 from ..model.rare_history import history_for
 from ..model.scores import score
 from ..model.settings import OnlineSettings
-from ..model.store.version import Header, Version
+from ..model.store.version import Header, JoinCounts, Version
 from .advice import Advice, Adviser
 from .contest import Contest
 from .guard import Guard
 from .lookout import Lookout
+from .one_class import OneClassCheck
 from .records import Sources
 from .settings import LearnerSettings
 from .thrift import Thrift
@@ -79,6 +80,7 @@ class Learner:
         self.recent: Recent[Forecast] = Recent(self.settings.score_window)
         self._saved_recent = section(arrays, "recent")
         self.lookout = Lookout(model.schema, progress, section(arrays, "lookout"))
+        self.one_class = OneClassCheck(model.schema, section(arrays, "one_class"))
         self.guard = Guard(model, header.guard, section(arrays, "guard"))
         self._refresher = Refresher(history_for(model.task, model.settings, section(arrays, "history")), executor)
         self.memory = memory_of(model.schema, copied(section(arrays, "memory")))
@@ -105,6 +107,8 @@ class Learner:
             rows = self.memory.observe(rows, doubt_labels=self.guard.quarantined)
         forecast = self.model.predict(rows)
         predictions = forecast.predictions
+        if prompt:
+            self._check_classes(forecast, None)
         if self._correction and not self.progress.paused:
             self._correction.correct(self.model, forecast, self._weights.bounded(rows.weights) if prompt else None)
             predictions = forecast.corrected
@@ -112,6 +116,11 @@ class Learner:
         if self._adviser:
             self._advise(self._adviser, forecast, predictions, published)
         return forecast, published
+
+    def _check_classes(self, forecast: Forecast, serials: Array | None) -> None:
+        self.one_class.note(self.model.task, self.progress.join, forecast.labels, forecast.predictions, serials)
+        if self.progress.join.only_class:  # now, since the correction does not wait for the mini-batch
+            self.guard.quarantine(self.model)
 
     def _advise(self, adviser: Adviser, forecast: Forecast, live: Array, published: Array) -> None:
         """Now, since the reasons must come from the weights that made the prediction."""
@@ -143,6 +152,9 @@ class Learner:
         """Compile the inner loops that the model's own warm-up does not reach."""
         forecast = self.model.predict(RowDecoder(self.model.schema).blank(2))
         self.lookout.warm_up(self.model.layout, forecast)
+        OneClassCheck(self.model.schema, {}).note(
+            self.model.task, JoinCounts(), forecast.labels, forecast.predictions, None
+        )
         if self._correction:
             Correction(self.model, {}).correct(self.model, forecast)
         if self.model.settings.guard:
@@ -162,8 +174,9 @@ class Learner:
             start = stop
         return predictions
 
-    def absorb(self, forecast: Forecast, sources: Sources) -> None:
-        """Take in the labels of events that were predicted without `prompt`."""
+    def absorb(self, forecast: Forecast, sources: Sources, serials: Array | None = None) -> None:
+        """Take in the labels of events that were predicted without `prompt`. `serials` are the join's."""
+        self._check_classes(forecast, serials)
         if self._correction and not self.progress.paused:
             self._correction.learn(self.model, forecast, self._weights.bounded(forecast.weights))
         self.guard.note_labels(forecast)
@@ -218,7 +231,7 @@ class Learner:
             outcomes["paused"] += len(batch)
             return
         good = self.guard.good
-        if progress.join.mislabelling:
+        if progress.join.misleading:
             self.guard.quarantine(self.model)
         elif restored := self.guard.review(self.model, batch):
             batch = self._roll_back(restored, batch)
@@ -296,7 +309,7 @@ class Learner:
 
     @property
     def _passing(self) -> bool:
-        return self.guard.passing and not self.progress.join.failing
+        return self.guard.passing and not self.progress.join.withholds
 
     def vitals(self) -> Vitals:
         return Vitals(self.model, self.pinned, self.recent.latest(), self.guard.passing, self.guard.loss_ratio)
@@ -328,7 +341,7 @@ class Learner:
     def _settled(self) -> State:
         """Arrays that are never changed in place."""
         arrays = nest(guard=self.guard.state(), weights=self._weights.state(), lookout=self.lookout.state())
-        arrays |= nest(units=self._units.state() if self._units else {})
+        arrays |= nest(units=self._units.state() if self._units else {}, one_class=self.one_class.state())
         arrays |= nest(recent=self._latest_labelled(), advice=self._adviser.state() if self._adviser else {})
         if self._pending:
             forecast, sources = self._joined_pending()
@@ -348,11 +361,6 @@ class Learner:
 
     def header(self, parent: Header, number: int, reason: str) -> Header:
         seen = self.recent.latest()
-        if seen and self.model.task.name == "binary" and len(seen) >= 256 and seen.labels.all():
-            log.warning(
-                "the latest %s labels are all positive; if negatives get no label, give --default-label",
-                f"{len(seen):,}",
-            )
         return parent.successor(
             number,
             reason,

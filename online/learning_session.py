@@ -63,6 +63,7 @@ class LearningSession(Session):
         advice = options.advice
         adviser = Adviser(advice, header.origin.schema, section(version.arrays, "advice")) if advice.given else None
         self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned, adviser)
+        learner.one_class.enforced = options.join.join_check
         self.progress = progress = learner.progress
         super().__init__(learner.model, progress.pinned or header.version, learner.memory, options.feed, adviser)
         self.outcomes, self._label_topic, schema = progress.outcomes, options.feed.label_topic, self.schema
@@ -74,7 +75,7 @@ class LearningSession(Session):
         if earlier and header.reason not in ("rollback", "bootstrap"):
             learner.carry_on_from(earlier._learner)
         if not self._label_topic:
-            progress.join = JoinCounts()
+            progress.join = JoinCounts(only_class=progress.join.only_class)
         if earlier and earlier._join.origin == header.origin:
             self._join, progress.join = earlier._join, earlier.progress.join
             return
@@ -82,7 +83,9 @@ class LearningSession(Session):
         self._join.counts = progress.join
         events, labels = self._join.lost.values()
         self.damaged = events | labels
-        self._absorb(Joined(None, Counter(lost=sum(events.values())), Counter(lost=sum(labels.values()))))
+        self._absorb(
+            Joined(outcomes=Counter(lost=sum(events.values())), label_outcomes=Counter(lost=sum(labels.values())))
+        )
         if self._label_topic:
             self.await_table_rows(version, time.time())
 
@@ -91,7 +94,7 @@ class LearningSession(Session):
         if awaited := section(version.arrays, "awaited"):
             stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
             forecast, nowhere = Forecast(**section(awaited, "events")), np.full(len(stamps), -1)
-            self._absorb(self._join.add_events(forecast, Sources(nowhere, nowhere), stamps, self.model.predict))
+            self._absorb(self._join.add((forecast, Sources(nowhere, nowhere), stamps), None, self.model.predict))
         if early := section(version.arrays, "early"):  # labels that were captured before their events
             self.take_labels(Stamps(early["ids"], early["times"]), early["labels"])
 
@@ -106,8 +109,9 @@ class LearningSession(Session):
         pieces = []
         for start in range(0, max(len(records), 1), _SLICE):
             events, labels = self._decoder.decode_both(records[start : start + _SLICE])
-            answers = self._take_events(self._counted(events), clock)
-            answers.rejected.extend(self._take_labels(labels, clock))
+            usable, rejected = self._usable_labels(labels, clock)
+            answers = self._take_events(self._counted(events), usable, clock)
+            answers.rejected.extend(rejected)
             pieces.append(answers)
         return Answers.join(pieces)
 
@@ -123,20 +127,29 @@ class LearningSession(Session):
         """Each row's label is known before the next row is predicted."""
         return self._learner.process(rows, sources)
 
-    def take_block(self, rows: Rows, sources: Sources, stamps: Stamps | None = None) -> Array:
-        """Predict all of `rows` before any is learned. With `stamps`, those without a label wait for it."""
+    def take_block(
+        self, rows: Rows, sources: Sources, stamps: Stamps | None = None, labels: tuple[Stamps, Array] | None = None
+    ) -> Array:
+        """Predict all of `rows` before any is learned.
+
+        With `stamps`, those without a label wait for it. `labels` are the late ones that came among them.
+        """
         forecast, predictions = self._learner.predict(rows)
         if stamps is None:
             self._learner.absorb(forecast, sources)
         else:
             learnable = (stamps.ids != NO_ID) | ~np.isnan(rows.labels)
-            waiting = forecast[learnable], sources[learnable], stamps[learnable]
-            self._absorb(self._join.add_events(*waiting, self.model.predict))
+            self._add_to_join((forecast[learnable], sources[learnable], stamps[learnable]), labels)
         return predictions
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
-        self._lookout.note_labels(len(labels))
-        self._absorb(self._join.add_labels(stamps, labels, self.model.predict))
+        self._add_to_join(None, (stamps, labels))
+
+    def _add_to_join(
+        self, events: tuple[Forecast, Sources, Stamps] | None, labels: tuple[Stamps, Array] | None
+    ) -> None:
+        self._lookout.note_labels(len(labels[1]) if labels else 0)
+        self._absorb(self._join.add(events, labels, self.model.predict))
         if self._join.over_cap:
             self.advance(-math.inf)
 
@@ -154,7 +167,7 @@ class LearningSession(Session):
                 counts[name] += count
         progress.waiting = len(self._join)
         if joined.labelled:
-            self._learner.absorb(*joined.labelled)
+            self._learner.absorb(*joined.labelled, joined.serials)
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -226,16 +239,17 @@ class LearningSession(Session):
         advice = self._learner.collect_advice()
         return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected, advice)
 
-    def _take_events(self, events: Events, clock: float) -> Answers:
+    def _take_events(self, events: Events, labels: tuple[Stamps, Array], clock: float) -> Answers:
         if not events.records:
+            self.take_labels(*labels)
             return self._answers(events, np.zeros((0, self.model.task.outputs)))
         stamps = Stamps.of(events, self.schema, clock)
         stamps.ids[list(events.bad_labels)] = NO_ID  # such an event is not learned, so it need not wait
         unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
         self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
-        return self._answers(events, self.take_block(events.rows, Sources.of(events.records), stamps))
+        return self._answers(events, self.take_block(events.rows, Sources.of(events.records), stamps, labels))
 
-    def _take_labels(self, decoded: Events, clock: float) -> Rejected:
+    def _usable_labels(self, decoded: Events, clock: float) -> tuple[tuple[Stamps, Array], Rejected]:
         schema = self.schema
         stamps, labels = Stamps.of(decoded, schema, clock), decoded.rows.labels
         usable, rejected = (stamps.ids != NO_ID) & ~np.isnan(labels), decoded.unusable
@@ -246,5 +260,4 @@ class LearningSession(Session):
         self.progress.label_outcomes["tombstone"] += decoded.tombstones
         self.progress.label_outcomes["unusable"] += len(rejected)
         self._lookout.note_dead_letters(why for _, why in rejected)
-        self.take_labels(stamps[usable], labels[usable])
-        return rejected
+        return (stamps[usable], labels[usable]), rejected

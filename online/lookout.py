@@ -86,7 +86,12 @@ class Lookout:
         if self._labels_stopped():
             text = f"the labels have stopped: none in {self._schema.label!r} for {self._silence * WINDOW:,.0f} events"
             found.append(
-                Change("labels", self._schema.label, f"{text}, and before {self._rate / WINDOW:.1%} had one", now)
+                Change(
+                    "labels",
+                    self._schema.label,
+                    f"{text}, after {100 * self._rate / WINDOW:.3g} for every 100 events",
+                    now,
+                )
             )
         self._window, self._events, self._labels, standing = [], 0, 0, set(map(_subject, found))
         for place, change in enumerate(changes := self._progress.changes):

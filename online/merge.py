@@ -8,21 +8,19 @@ import numpy as np
 
 from ..model.arrays import Array
 from .record_columns import NO_RECORDS, Records
-from .records import Record, record_times
+from .records import Record
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 class Merger(Generic[Key]):
-    """A record's time is its timestamp, capped at the clock and never before its predecessor's."""
-
     def __init__(self) -> None:
         self._records: dict[Key, Records] = {}
         self._times: dict[Key, Array] = {}
         self._latest: dict[Key, float] = {}
 
-    def add(self, partition: Key, records: Sequence[Record], now: float) -> None:
-        times = np.maximum.accumulate(np.maximum(record_times(records, now), self.latest(partition)))
+    def add(self, partition: Key, records: Sequence[Record], times: Array) -> None:
+        times = np.maximum.accumulate(np.maximum(times, self.latest(partition)))
         self._latest[partition] = times[-1]
         self._records[partition] = Records.join([self.held(partition), records])
         self._times[partition] = np.concatenate([self._times.get(partition, ()), times])

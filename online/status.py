@@ -14,6 +14,7 @@ from ..model.model import Forecast, Model
 from ..model.store.directory import VersionStore
 from ..model.store.lease import Lease
 from ..model.store.version import Header, Progress, Version
+from .one_class import one_class_text
 
 _IDLE_SECONDS = 60
 
@@ -37,7 +38,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
     return {
         "learner": _learner(header, progress, note),
         "behind": _behind(note),
-        "against_frozen": _against_frozen(store, version),
+        "against_frozen": _against_frozen(store, version, progress),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
@@ -83,7 +84,9 @@ def _behind(note: Note | None) -> dict[str, Any]:
     return {"records": note.lag, "text": ", ".join(f"{lag:,} records of {topic!r}" for topic, lag in note.lag.items())}
 
 
-def _against_frozen(store: VersionStore, version: Version) -> dict[str, Any]:
+def _against_frozen(store: VersionStore, version: Version, progress: Progress) -> dict[str, Any]:
+    if progress.join.misleading or version.header.progress.join.misleading:
+        return {"verdict": None, "text": "not known, since the latest labels are not the whole truth"}
     number, comparison = version.header.snapshot, None
     if arrays := section(version.arrays, "recent"):
         try:
@@ -103,6 +106,8 @@ def _served(header: Header, progress: Progress, note: Note | None) -> dict[str, 
     withheld = header.last_promoted != header.version or bool(note and not note.promotable)
     if progress.pinned:
         reason, why = "pinned", "it is pinned; `deepgbm unpin` lifts that"
+    elif withheld and progress.join.only_class:
+        reason, why = "join_failing", "nothing later is promoted while only one class is reported"
     elif withheld and progress.join.failing:
         reason, why = "join_failing", "nothing later is promoted while labels miss their events"
     elif withheld:
@@ -114,7 +119,9 @@ def _served(header: Header, progress: Progress, note: Note | None) -> dict[str, 
 
 def _join(progress: Progress, note: Note | None) -> dict[str, Any]:
     join, counts = progress.join, _listed(progress.label_outcomes)
-    if not (progress.waiting or counts or (note and note.label_topic)):
+    if join.only_class:
+        state, text = "failing", f"failing: {one_class_text(join.only_class)}"
+    elif not (progress.waiting or counts or (note and note.label_topic)):
         state, text = "unused", "not in use"
     else:
         cause = "labels come too late" if join.late > join.in_time / 3 else "labels match no event"

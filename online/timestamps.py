@@ -1,46 +1,93 @@
-"""Keeps a record with a wrong timestamp from moving the stream's clock, which would end every wait for a label."""
+"""Finds the records whose timestamps are wrong, so that they end no wait and hold up no other record.
+
+A partition's records stand in the order in which they were written, so one that is far from its neighbours in time has
+a wrong clock. It gets the time of the record before it.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ..model.arrays import Array
-from .record_columns import NO_RECORDS, TIMESTAMP, Records, numbers_of
+from ..model.compiled import compiled
+from .record_columns import KEY_SIZE, NO_RECORDS, TIMESTAMP, Records, numbers_of
 
-_LEAP_SECONDS = 60.0  # a smaller error is left as it is
-_WITNESSES = 5
+_WITNESSES = 10_000  # records that must follow a leap in time, before it is believed
+_LIVE_SECONDS = 60.0  # a stream is live if it is this near the time of day
+_HOLD_SECONDS = 1.0
 
 
 class Timekeeper:
-    """For one partition. A record that is far ahead of the time of day, or of those after it, is stamped anew."""
+    """For one partition. Afterwards no record is more than `lateness` out of order."""
 
-    def __init__(self) -> None:
-        self.doubted = NO_RECORDS  # the last ones read, which wait for the next ones to bear them out
+    def __init__(self, lateness: float) -> None:
+        self._lateness = lateness
+        self.doubted = NO_RECORDS  # a leap and what follows it, which wait for further records to bear it out
+        self._read_at = np.zeros(0)  # when each of those was read
         self._latest = -math.inf
+        self._caught_up = False
 
-    def checked(self, records: Sequence[Any], ended: bool, now: float, stream_time: float) -> Records:
-        """The records that may go on. `ended` says that the partition has no more for now."""
+    def checked(
+        self, records: Sequence[Any], ended: bool, now: float, stream_time: float, most_bytes: float = math.inf
+    ) -> tuple[Records, Array]:
+        """The records that may go on, and the partition's time at each. `ended` says that it has no more for now."""
+        live, self._caught_up = self._caught_up and not -math.inf < stream_time < now - _LIVE_SECONDS, ended
+        read_at = np.append(self._read_at, np.full(len(records), now))
         if not (records := Records.join([self.doubted, records])):
-            return records
+            return records, read_at
         stamped = numbers_of(records, "timestamp") / 1000
-        future = stamped > now + _LEAP_SECONDS
-        reached = stamped[~future].max(initial=stream_time)
-        times = np.where(future, reached if reached > -math.inf else now, stamped)
-        if (np.maximum.accumulate(times) - times).max() > _LEAP_SECONDS:
-            times = self._without_spikes(times)
-        settled = len(records)
-        if not ended and stamped[-_WITNESSES:].max() > times[:-_WITNESSES].max(initial=self._latest) + _LEAP_SECONDS:
-            settled = max(0, settled - _WITNESSES)
-        wrong = np.flatnonzero(stamped[:settled] - times[:settled] > _LEAP_SECONDS)
-        records.fields[wrong, TIMESTAMP] = np.rint(1000 * times[wrong])
-        self._latest, self.doubted = times[:settled].max(initial=self._latest), records[settled:] or NO_RECORDS
-        return records[:settled]
+        times = np.where(stamped > now + self._lateness, np.nan, stamped)
+        if ended:
+            # In a replay, a leap may be the first of some wrong records, so it waits a moment for the next ones.
+            unforeseen = (times > stream_time + _LIVE_SECONDS) & (times < now - _LIVE_SECONDS)
+            unforeseen |= np.isnan(times) & (stream_time == -math.inf)
+            due = int(np.append(unforeseen & (read_at > now - _HOLD_SECONDS), True).argmax())
+        else:
+            due = int((records.fields[::-1, KEY_SIZE:].sum(axis=1).cumsum() > most_bytes).sum())
+        reached, wrong = np.empty(len(times)), np.zeros(len(times), bool)
+        count = _follow(times, self._latest, self._lateness, due, reached, wrong)
+        if not (believed := np.flatnonzero(~wrong[:count])).size and self._latest == -math.inf:
+            count = min(count, max(due, count - _WITNESSES))  # they wait for a time to take
+        reached, wrong = reached[:count], wrong[:count]
+        self._latest = reached.max(initial=self._latest)
+        if wrong.any():
+            present = stream_time if stream_time > -math.inf else now
+            reached[reached == -math.inf] = times[believed[0]] if believed.size else present
+            records.fields[np.flatnonzero(wrong), TIMESTAMP] = np.rint(
+                1000 * np.maximum(reached[wrong], stream_time if live else -math.inf)
+            )
+        self.doubted, self._read_at = records[count:] or NO_RECORDS, read_at[count:]
+        return records[:count], np.minimum(reached, now)
 
-    def _without_spikes(self, times: Array) -> Array:
-        """No time is later than the middle one of the next few, unless the partition had got that far before."""
-        following = np.pad(times[1:], (0, _WITNESSES), mode="edge")
-        lowered = np.minimum(times, np.sort(sliding_window_view(following, _WITNESSES))[:, _WITNESSES // 2])
-        return np.minimum(times, np.maximum.accumulate(np.maximum(lowered, self._latest)))
+
+def compile_timekeeper() -> None:
+    """Now, rather than while an event waits."""
+    _follow(np.zeros(0), 0.0, 0.0, 0, np.zeros(0), np.zeros(0, bool))
+
+
+@compiled(nogil=True)
+def _follow(times: Array, latest: float, lateness: float, due: int, reached: Array, wrong: Array) -> int:
+    """Returns how many records are settled: all up to a leap that is still in doubt, and at least `due`.
+
+    A leap is wrong if the next records go on from before it, and outnumber those that went with it. NaN is the future.
+    """
+    earliest = np.full(len(times) + 1, np.inf)  # of the records from each one on
+    for place in range(len(times) - 1, -1, -1):
+        earliest[place] = times[place] if times[place] < earliest[place + 1] else earliest[place + 1]
+    for place, time in enumerate(times):
+        wrong[place] = not time >= latest - lateness
+        if time > latest + lateness:
+            ahead, behind, later = 1, 0, place + 1
+            while earliest[later] < time - lateness and behind <= ahead < _WITNESSES and later - place < 4 * _WITNESSES:
+                ahead += times[later] >= time - lateness
+                behind += latest - lateness <= times[later] < time - lateness
+                later += 1
+            wrong[place] = behind > ahead
+            if not wrong[place] and place >= due and ahead < _WITNESSES and len(times) - place < 2 * _WITNESSES:
+                return place
+        if not wrong[place]:
+            latest = max(latest, time)
+        reached[place] = latest
+    return len(times)

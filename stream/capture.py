@@ -1,6 +1,7 @@
 """`deepgbm capture`: reads topics up to their present ends, as a learner would."""
 
 import asyncio
+import math
 import tempfile
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ from aiokafka.errors import KafkaError
 
 from ..bootstrap.report import Observer
 from ..model.errors import DeepGBMError
-from ..online.capture import TableBuilder
+from ..online.capture.builder import TableBuilder
 from ..online.intake import Feed
 from ..online.settings import JoinSettings
 from .kafka import positions, unpacking
@@ -38,7 +39,7 @@ def capture(
                 shapes = cluster.require({settings.events, feed.label_topic or settings.events})
                 first = positions.first_offsets(cluster, shapes, settings.start)
                 ends = cluster.offsets(first, "latest")
-            reached = asyncio.run(_read(kafka, first, ends, builder, feed, settings.rows, observer))
+            reached = asyncio.run(_read(kafka, first, ends, builder, feed, settings.rows, join.lateness, observer))
             offsets = {topic: {index: at for (own, index), at in reached.items() if own == topic} for topic in shapes}
             builder.write(out, offsets, {topic: shape.id for topic, shape in shapes.items() if shape.id})
     except OSError as error:
@@ -55,11 +56,13 @@ async def _read(
     builder: TableBuilder,
     feed: Feed,
     rows: int | None,
+    lateness: float,
     observer: Observer,
 ) -> Offsets:
     """Returns the offsets that follow what was read."""
     unpacking.install()
-    reader, health = OrderedReader(first, BATCH_RECORDS, 0, 0), Health(min(_REGISTRY_SECONDS, kafka.broker_timeout))
+    reader = OrderedReader(first, BATCH_RECORDS, lateness, -math.inf)
+    health = Health(min(_REGISTRY_SECONDS, kafka.broker_timeout))
     reader.waits_for_stalled = True
     schemas, total = (
         Schemas(feed.formats, health, lambda: bool(health.stalls())),

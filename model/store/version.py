@@ -27,6 +27,16 @@ class JoinCounts(msgspec.Struct, kw_only=True):
     expected: float = 0.0  # how many other labels the first of those were predicted to get
     failing: bool = False  # nothing is promoted
     mislabelling: bool = False  # and events get a default label that is not theirs
+    only_class: str = ""  # the one class that is reported, while the other events get no label
+
+    @property
+    def misleading(self) -> bool:
+        """The labels that are being learned are not the truth."""
+        return self.mislabelling or bool(self.only_class)
+
+    @property
+    def withholds(self) -> bool:
+        return self.failing or bool(self.only_class)
 
 
 class Change(msgspec.Struct, frozen=True):

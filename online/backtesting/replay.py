@@ -1,6 +1,7 @@
 """A table as a stream: which rows are offline, and when each event and each label comes."""
 
 import itertools
+import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,15 +20,20 @@ from ...bootstrap.tables.source import TableSource
 from ...bootstrap.tables.table import Table
 from ...model import scores
 from ...model.arrays import Array, without
-from ...model.data.reading import category_hashes
+from ...model.data.reading import category_hashes, speller
 from ...model.data.schema import Rows, Schema
-from ...model.data.values import CategoryHashes, exact_spelling
+from ...model.data.values import CategoryHashes, exact_spelling, id_hashes
+from ...model.durations import spelled
 from ...model.errors import DeepGBMError
 from ...model.settings import ModelSettings
 from ..join.join import default_label
 from ..join.stamps import Stamps
 from ..settings import BacktestSettings, JoinSettings
+from .repeats import repeated
 from .spill import decoded
+
+log = logging.getLogger(__name__)
+_FEW_LATE = 0.05
 
 
 def join_settings(values: dict[str, Any]) -> JoinSettings:
@@ -48,7 +54,7 @@ class Replay:
 
     table: Table  # of a long one, only the id column
     schema: Schema
-    rows: Rows
+    rows: Rows  # with the labels that a learner gets
     warmup: int
     block: int
     event_times: Array | None  # in seconds, if labels come late
@@ -57,6 +63,8 @@ class Replay:
     memory_rows: int
     notes: dict[str, str]  # on how columns were read
     category_names: dict[str, dict[int, str]]  # the commonest of each column, by their hashes
+    true_labels: Array | None = None  # the table's, where the wait gives a learner other ones
+    caveat: str = ""  # which the verdict must carry
 
     @classmethod
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
@@ -67,16 +75,35 @@ class Replay:
         if "default_label" in values and "label_wait" not in values:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
         table, rows, times, label_times = decoded(examined)
+        repeats, unlabelled = np.zeros(len(rows), bool), int(np.isnan(rows.labels).sum())
+        if schema.id:
+            ids = id_hashes(raw_values(table.column(schema.id)), speller(schema))
+            clock = vars(rows).get("times") if times is None else times
+            repeats = repeated(rows, ids, None if clock is None else np.fmax.accumulate(clock), schema, joining)
+        if count := int(repeats.sum()):
+            about = "%s rows repeat an earlier event with the same %r. They are predicted, but not learned or scored"
+            log.warning(about, f"{count:,}", schema.id)
+            rows.labels[repeats] = np.nan
         if times is None or label_times is None:
             label_times = np.arange(len(rows)) + 0.5
         else:
             label_times = np.maximum(label_times, times := np.fmax.accumulate(times))
         label_times[np.isnan(label_times) | np.isnan(rows.labels)] = np.inf
-        event_times, settled_times = times, label_times
+        event_times, settled_times, true_labels, caveat = times, label_times, None, ""
         if event_times is not None:
-            label_times[label_times - event_times > joining.label_wait] = np.inf
+            timed = np.isfinite(label_times)
+            late = timed & (label_times - event_times > joining.label_wait)
+            label_times[late] = np.inf
             if (default := default_label(schema, joining)) is not None:
-                rows.labels[np.isinf(label_times)], settled_times = default, event_times + joining.label_wait
+                true_labels = np.where(np.isnan(rows.labels) & ~repeats, default, rows.labels)
+                rows.labels[np.isinf(label_times) & ~repeats] = default
+                settled_times = np.where(repeats, np.inf, event_times + joining.label_wait)
+                timed, late = (own & (true_labels != default) for own in (timed, late))
+            if (share := late.sum() / max(timed.sum(), 1)) > _FEW_LATE:
+                caveat = (
+                    f"{share:.0%} of the labels come after --label-wait {spelled(joining.label_wait)}, so every model "
+                    f"learns {'without them' if default is None else 'the default label in their place'}. Raise it."
+                )
         warmup = int(len(rows) * settings.warmup)
         replay = cls(
             table,
@@ -93,13 +120,15 @@ class Replay:
                 name: _commonest(survey.sample.column(name), category_hashes(schema, name))
                 for name in schema.categorical
             },
+            true_labels,
+            caveat,
         )
         if schema.time:
             schema = with_keys(
                 schema, *replay.offline(), named_keys(survey.sample, columns), ModelSettings.among(values)
             )
             rows = rows if schema.keys else Rows(**without(rows.state(), "times"))
-        observer.schema(schema, notes, int(np.isnan(rows.labels).sum()))
+        observer.schema(schema, notes, unlabelled * (true_labels is None))
         return replace(replay, schema=schema, rows=rows)
 
     def offline(self) -> tuple[Rows, Arrivals | None]:
@@ -122,7 +151,9 @@ class Replay:
 
     @property
     def stream(self) -> Rows:
-        return self.rows[self.warmup :]
+        """The rows after the warm-up, with the labels that they are scored by."""
+        rows = self.rows if self.true_labels is None else self.rows.replace(labels=self.true_labels)
+        return rows[self.warmup :]
 
     def now(self, row: int) -> float:
         return row if self.event_times is None else self.event_times[row]

@@ -79,7 +79,7 @@ def _scores(replay: Replay, predictions: Array) -> dict[str, float]:
 def _doubts(result: Backtest) -> Iterator[str]:
     replay = result.replay
     if unlabelled := int(np.isnan(replay.rows.labels).sum()):
-        yield f"{unlabelled:,} rows have no label"
+        yield f"{unlabelled:,} rows have no label, or repeat another"
     if replay.schema.task == "binary" and (positives := int(np.nansum(replay.stream.labels))) < POSITIVES_TO_RELY_ON:
         yield f"the scores rest on {positives} positives, which is too few to rely on them"
     if not (replay.schema.time or replay.event_times is not None):

@@ -19,7 +19,7 @@ from ...model.model import Model
 from ...model.settings import ModelSettings
 from ...model.store.version import Progress
 from ...model.threads import one_blas_thread
-from ..join.stamps import Stamps
+from ..join.stamps import NO_ID, Stamps
 from ..learning_session import LearningOptions, LearningSession
 from ..records import Sources
 from ..session import Session
@@ -45,9 +45,8 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     offline, arrivals = replay.offline()
     if len(np.unique(offline.labels[~np.isnan(offline.labels)])) == 1:
         late = ", or give --label-wait and --default-label if only one class has label times"
-        raise DeepGBMError(
-            f"every label known in the warm-up is the same; raise --warmup{late * (replay.event_times is not None)}"
-        )
+        advice = replay.caveat or f"Raise --warmup{late * (replay.event_times is not None)}"
+        raise DeepGBMError(f"every label known in the warm-up is the same. {advice}")
     with join_workers(DeviceSettings.among(values).device) as workers:
         arrivals = arrivals or Arrivals.prompt(offline.labels)
         stretches = ((offline[span], arrivals[span]) for span in blocks(len(offline), replay.memory_rows))
@@ -92,5 +91,6 @@ def stream(replay: Replay, session: LearningSession, observer: Observer) -> tupl
         events, stamps = rows[block], None
         if times is not None:
             events, stamps = events.replace(labels=np.full(len(events), np.nan)), Stamps.numbered(numbers, times[block])
+            stamps.ids[np.isinf(replay.settled_times[block])] = NO_ID  # so that a repeat gets no default label
         predictions.append(session.take_block(events, Sources(0 * numbers, numbers), stamps))
     return np.concatenate(predictions), np.array(weights)

@@ -21,4 +21,4 @@ def verdicts(result: Backtest) -> list[str]:
         )
         too_few = f"There are too few labelled rows to compare the learning model with {rival}."
         sentences.append(comparison.sentence("The learning model", rival) if comparison else too_few)
-    return sentences
+    return [f"{sentences[0]} {result.replay.caveat}".strip(), *sentences[1:]]

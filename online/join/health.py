@@ -60,7 +60,9 @@ class JoinHealth:
     def note_labels(self, counts: JoinCounts, matched: Array, stray: Array) -> None:
         """Both have the fields `id` and `time`."""
         in_time = len(self.sample.delays(matched["id"], matched["time"]))
-        self._delays.extend(late := [abs(delay) for delay in self.sample.delays(stray["id"], stray["time"])])
+        # One that is near the sampled event is of another event with its id, and says nothing of the delay.
+        delays = self.sample.delays(stray["id"], stray["time"])
+        self._delays.extend(late := [abs(delay) for delay in delays if abs(delay) > self._settings.label_wait])
         counts.matched, counts.stray = _faded(counts.matched, counts.stray, len(matched), len(stray))
         counts.in_time, counts.late = _faded(counts.in_time, counts.late, in_time, len(late))
 

@@ -21,7 +21,8 @@ NONE = 0  # no entry has this place
 _GROWTH = 2**16
 
 _LINKS = [(name, "i4") for name in ("older", "newer", "same_bucket")]
-_ENTRY = np.dtype([("id", "u8"), ("time", "f8"), ("label", "f8"), ("serial", "i8"), *_LINKS, ("kind", "u1")], True)
+ARRIVAL = np.dtype([("id", "u8"), ("time", "f8"), ("label", "f8"), ("serial", "i8"), ("digest", "u4")])
+_ENTRY = np.dtype([*ARRIVAL.descr, *_LINKS, ("kind", "u1")])
 _ORDER = np.dtype([(name, "i8") for name in ("oldest", "newest", "size")])
 _ROOM = np.dtype([(name, "i8") for name in ("used", "free", "buckets", "round")])
 
@@ -38,6 +39,14 @@ class Index(NamedTuple):
 
     def size(self, kind: int) -> int:
         return int(self.orders["size"][kind])
+
+    def in_order(self, kind: int) -> Array:
+        """The entries of that kind, oldest first."""
+        places, place, newer = [], int(self.orders["oldest"][kind]), self.entries["newer"]
+        while place != NONE:
+            places.append(place)
+            place = int(newer[place])
+        return self.entries[places]
 
     def make_room(self, more: int) -> None:
         """Call it before adding entries. It may move the arrays, so keep no view of them."""
@@ -62,7 +71,7 @@ def find(index: Index, kind: int, key: Any) -> int:
 
 
 @compiled()
-def add(index: Index, kind: int, key: Any, time: float, label: float, serial: int) -> int:
+def add(index: Index, kind: int, key: Any, time: float, label: float, serial: int, digest: int) -> int:
     """As the newest of its kind, which has no entry for `key` yet."""
     entries, room, order = index.entries, index.room[0], index.orders[kind]
     place = room["free"]
@@ -73,7 +82,7 @@ def add(index: Index, kind: int, key: Any, time: float, label: float, serial: in
         room["free"] = entries[place]["newer"]
     entry, bucket = entries[place], _bucket(index, key)
     entry["id"], entry["time"], entry["label"], entry["serial"], entry["kind"] = key, time, label, serial, kind
-    entry["same_bucket"], index.buckets[bucket] = index.buckets[bucket], place
+    entry["digest"], entry["same_bucket"], index.buckets[bucket] = digest, index.buckets[bucket], place
     entry["older"], entry["newer"] = order["newest"], NONE
     if order["newest"] == NONE:
         order["oldest"] = place
@@ -122,6 +131,7 @@ def remove(index: Index, place: int) -> None:
 
 
 @compiled(nogil=True)
-def add_all(index: Index, kinds: Array, keys: Array, times: Array, labels: Array, serials: Array) -> None:
-    for i in range(len(keys)):
-        add(index, np.int64(kinds[i]), keys[i], times[i], labels[i], serials[i])  # pyright: ignore[reportArgumentType]
+def add_all(index: Index, kinds: Array, arrivals: Array) -> None:
+    for place in range(len(arrivals)):
+        own, kind = arrivals[place], np.int64(kinds[place])
+        add(index, kind, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]

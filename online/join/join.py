@@ -4,14 +4,14 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ...model.arrays import Array, nest, section
 from ...model.carry_over import carried_labels, carried_over
+from ...model.data.reading import label_reader
 from ...model.data.schema import Rows, Schema
-from ...model.data.values import LabelReader
 from ...model.errors import DeepGBMError
 from ...model.model import Forecast
 from ...model.store.log import Log, Records
@@ -21,13 +21,13 @@ from ..settings import JoinSettings
 from . import rules
 from .capacity import Capacity
 from .health import JoinHealth
-from .index import WAITING, Index, add_all
-from .stamps import Stamps
+from .index import WAITING, add_all
+from .matcher import Matcher, arrivals, interleaved
+from .stamps import Stamps, digests
 
 log = logging.getLogger(__name__)
 Labelled = tuple[Forecast, Sources]
 Predict = Callable[[Rows], Forecast]  # for events that began to wait under another bootstrap's model
-_EXPIRY_STEP = 4096
 _EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
 _LABEL_OUTCOMES = {
     rules.JOINS: "joined",
@@ -40,20 +40,22 @@ _LABEL_OUTCOMES = {
 
 
 def default_label(schema: Schema, settings: JoinSettings) -> float | None:
+    if settings.default_label is None:
+        return None
     try:
-        label = LabelReader(schema.classes)(settings.default_label)
+        label = label_reader(schema)(settings.default_label)
     except ValueError as error:
         raise DeepGBMError(f"--default-label {error}") from None
-    return None if math.isnan(label) else label
+    if math.isnan(label):
+        raise DeepGBMError(f"--default-label {settings.default_label!r} stands for a missing label in this model")
+    return label
 
 
 def compile_rules() -> None:
     """Now, rather than while an event waits."""
-    index, step = Index.empty(), rules.Step(0.0, math.nan, False, np.empty(0, rules.NOTE), np.zeros(2, np.int64))
-    ids, numbers = np.zeros(0, np.uint64), np.zeros(0)
-    rules.add_events(index, step, ids, numbers, numbers, 0)
-    rules.add_labels(index, step, ids, numbers, numbers)
-    rules.expire(index, step, 0.0, 0, 0)
+    matcher = Matcher(JoinSettings(), math.nan)
+    matcher.add(arrivals({"id": ()}))
+    matcher.expire(0.0)
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Joined:
     """What one call on the join has settled."""
 
     labelled: Labelled | None = None  # ready to be learned, in order
+    serials: Array | None = None  # of those, which count the events as they came. None if all get a label
     outcomes: Counter[str] = field(default_factory=Counter)
     label_outcomes: Counter[str] = field(default_factory=Counter)
     more: bool = False  # further waits are due to end
@@ -76,7 +79,8 @@ class LabelJoin:
         self._default = math.nan if default is None else default
         self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels")}
         self._events, self._labels = self._logs.values()
-        self._index = Index.empty()
+        self._matcher = Matcher(settings, self._default)
+        self._index = self._matcher.index
         for records in self._events.scan():
             count = len(records.serials)
             self._load(records, np.full(count, WAITING, np.uint8), np.full(count, np.nan))
@@ -93,7 +97,7 @@ class LabelJoin:
 
     def _load(self, records: Records, kinds: Array, labels: Array) -> None:
         self._index.make_room(len(kinds))
-        add_all(self._index, kinds, records.columns["id"], records.columns["time"], labels, records.serials)
+        add_all(self._index, kinds, arrivals(records.columns | {"label": labels, "serial": records.serials}))
 
     def __len__(self) -> int:
         return self._index.size(WAITING)
@@ -120,48 +124,42 @@ class LabelJoin:
         """How many saved `events` and `labels` could not be read, by segment."""
         return {name: own.lost for name, own in self._logs.items()}
 
-    def add_events(self, forecast: Forecast, sources: Sources, stamps: Stamps, predict: Predict) -> Joined:
-        """Every event has an id or a label of its own."""
-        arrays, first = forecast.state(), self._events.next_serial
-        own_labels = arrays.pop("labels")
-        self._events.append({"id": stamps.ids, "time": stamps.times} | nest(events=arrays, sources=sources.state()))
-        unlabelled = np.isnan(own_labels)
-        self._health.sample.add(stamps.ids[unlabelled], stamps.times[unlabelled])
-        step = self._start(len(stamps))
-        rules.add_events(self._index, step, stamps.ids, stamps.times, own_labels, first)
-        return self._settle(step, predict)
-
-    def add_labels(self, stamps: Stamps, labels: Array, predict: Predict) -> Joined:
-        step = self._start(len(stamps))
-        rules.add_labels(self._index, step, stamps.ids, stamps.times, labels)
-        return self._settle(step, predict)
+    def add(
+        self, events: tuple[Forecast, Sources, Stamps] | None, labels: tuple[Stamps, Array] | None, predict: Predict
+    ) -> Joined:
+        """Records that have come together. Every event has an id or a label of its own."""
+        came = [arrivals({"id": ()})] * 2
+        if events:
+            forecast, sources, stamps = events
+            arrays, serials = forecast.state(), self._events.next_serial + np.arange(len(stamps))
+            own_labels = arrays.pop("labels")
+            keys = {"id": stamps.ids, "time": stamps.times, "digest": digests(forecast, self.origin.schema)}
+            self._events.append(keys | nest(events=arrays, sources=sources.state()))
+            unlabelled = np.isnan(own_labels)
+            self._health.sample.add(stamps.ids[unlabelled], stamps.times[unlabelled])
+            came[0] = arrivals(keys | {"label": own_labels, "serial": serials})
+        if labels:
+            came[1] = arrivals({"id": labels[0].ids, "time": labels[0].times, "label": labels[1]})
+        return self._settle(self._matcher.add(interleaved(*came), self._labels.next_serial), predict)
 
     def expire(self, watermark: float, predict: Predict) -> Joined:
         """No record before `watermark` is still to come. Beyond the cap, the oldest entries go too."""
         self._capacity.grow(self._most_of_a_kind, self._events.record_bytes)
-        step = self._start(_EXPIRY_STEP)
-        more = rules.expire(self._index, step, watermark - step.wait, self._capacity.events, _EXPIRY_STEP)
-        joined = self._settle(step, predict)
-        joined.more = more
-        return joined
+        notes, more = self._matcher.expire(watermark, self._capacity.events, self._labels.next_serial)
+        return replace(self._settle(notes, predict), more=more)
 
-    def _start(self, records: int) -> rules.Step:
-        self._index.make_room(2 * records)
-        notes, counts = np.empty(rules.NOTES_PER_RECORD * records, rules.NOTE), np.array([0, self._labels.next_serial])
-        return rules.Step(self._settings.label_wait, self._default, self._settings.corrections, notes, counts)
-
-    def _settle(self, step: rules.Step, predict: Predict) -> Joined:
-        """Carry the step's journal out on the logs."""
-        notes, joined = step.notes[: step.counts[0]], Joined()
+    def _settle(self, notes: Array, predict: Predict) -> Joined:
+        """Carry the matcher's journal out on the logs."""
+        joined = Joined()
         if not len(notes):
             return joined
-        what, serials = notes["what"], notes["serial"]
+        what, serials = notes["what"].copy(), notes["serial"].copy()
         counts = np.bincount(what, minlength=rules.FORGOTTEN + 1).tolist()
         joined.outcomes.update({name: counts[code] for code, name in _EVENT_OUTCOMES.items()})
         joined.label_outcomes.update({name: counts[code] for code, name in _LABEL_OUTCOMES.items()})
         if counts[rules.REMEMBERED]:
             new = np.flatnonzero(what == rules.REMEMBERED)
-            self._labels.append({name: notes[name][new] for name in ("id", "time", "label", "kind")})
+            self._labels.append({name: notes[name][new] for name in ("id", "time", "label", "kind", "digest")})
         if counts[rules.FORGOTTEN]:
             self._labels.drop(serials[what == rules.FORGOTTEN])
         if len(ready := np.flatnonzero(what <= rules.DEFAULTED)):
@@ -170,6 +168,7 @@ class LabelJoin:
                 log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
                 joined.outcomes["lost"] = lost
             elif joined.labelled:
+                joined.serials = serials[ready] if math.isnan(self._default) else None
                 self._health.note_ready(self.counts, what[ready] == rules.DEFAULTED, joined.labelled[0].predictions)
         self._events.drop(serials[what <= rules.EVICTED])
         if counts[rules.JOINS] or counts[rules.STRAY]:

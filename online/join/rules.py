@@ -1,7 +1,11 @@
 """What each event, each label and the passing of time do to the index. The loops are compiled.
 
-A pair joins if its two record times are within the wait of each other. The watermark only says when to stop
-waiting, so the pairs do not depend on how fast, or in which batches, the records come.
+A label belongs to the latest event before it that has its id, if their record times are within the wait of each
+other. The watermark only says when to stop waiting, so the pairs do not depend on how fast, or in which batches, the
+records come.
+
+An id may name many events in turn, as a machine's does. An event is a duplicate only if it has the content of the last
+one with its id and comes within the wait, or if it follows that one within the lateness.
 
 With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
 the impressions that got none, and a model would see nothing but clicks at its start. For as long as an event
@@ -14,7 +18,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
-from .index import EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
+from .index import ARRIVAL, EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
 from .stamps import NO_ID
 
 # What a step can do. Each is a note in the journal.
@@ -23,15 +27,18 @@ JOINS, REPEATED, CORRECTS, CORRECTS_TOO_LATE, UNMATCHED = range(5, 10)  # a labe
 STRAY = 10  # a label finds no event, so far
 REMEMBERED, FORGOTTEN = range(11, 13)  # the entry with this serial number, of a kind other than WAITING, comes or goes
 NOTES_PER_RECORD = 8
-NOTE = np.dtype([("what", "i8"), ("serial", "i8"), ("id", "u8"), ("time", "f8"), ("label", "f8"), ("kind", "u1")], True)
+NOTE = np.dtype([*ARRIVAL.descr, ("what", "u1"), ("kind", "u1")])
+A_LABEL = -1  # as the serial number of an arrival
 
 
 class Step(NamedTuple):
     """One call's rules, and its journal."""
 
     wait: float
+    lateness: float
     default: float  # NaN for none
     corrections: bool  # even an event that brings its own label waits for a later one
+    past_ids: Array  # a hash table that knows most ids of earlier events, long after their waits
     notes: Array
     counts: Array  # how many notes there are, and the next serial number in the log of labels
 
@@ -57,11 +64,11 @@ def _forget(index: Index, step: Step, place: int) -> None:
 
 
 @compiled()
-def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label: float) -> None:
+def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label: float, digest: int) -> None:
     _forget(index, step, find(index, kind, key))
-    add(index, kind, key, time, label, step.counts[1])
+    add(index, kind, key, time, label, step.counts[1], digest)
     note = _note(step, REMEMBERED, step.counts[1], label)
-    note["id"], note["time"], note["kind"] = key, time, kind
+    note["id"], note["time"], note["kind"], note["digest"] = key, time, kind, digest
     step.counts[1] += 1
 
 
@@ -78,7 +85,7 @@ def _repeat(index: Index, step: Step, place: int, time: float, label: float) -> 
     later = time >= first["time"]
     _note(step, CORRECTS if later and label != first["label"] else REPEATED, 0, np.nan)
     if later:
-        _remember(index, step, int(first["kind"]), first["id"], time, label)
+        _remember(index, step, int(first["kind"]), first["id"], time, label, 0)
 
 
 @compiled()
@@ -90,10 +97,10 @@ def _join(index: Index, step: Step, place: int, time: float, label: float) -> No
         return _repeat(index, step, held, time, label)
     _note_label(step, JOINS, key, time)
     if step.corrections or not np.isnan(step.default):
-        return _remember(index, step, HELD, key, time, label)
-    _note(step, READY, event["serial"], label)
+        return _remember(index, step, HELD, key, time, label, 0)
+    _note(step, READY, event["serial"], label)["time"] = time
     remove(index, place)
-    _remember(index, step, JOINED, key, event["time"], label)
+    _remember(index, step, JOINED, key, event["time"], label, np.int64(event["digest"]))  # pyright: ignore[reportArgumentType]
 
 
 @compiled()
@@ -109,47 +116,62 @@ def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
     remove(index, place)
 
 
-@compiled(nogil=True)
-def add_events(index: Index, step: Step, keys: Array, times: Array, own_labels: Array, first_serial: int) -> None:
-    for i in range(len(keys)):
-        key, time, own_label, serial = keys[i], times[i], own_labels[i], first_serial + i
-        if key == NO_ID:
-            _note(step, READY, serial, own_label)
-            continue
-        twin = find(index, WAITING, key)
-        if _near(index, twin or find(index, JOINED, key), time, step):
-            _note(step, DUPLICATE, serial, np.nan)
-            continue
-        if twin != NONE:
-            _end_wait(index, step, twin, False)
-        if not (np.isnan(own_label) or step.corrections):
-            _note(step, READY, serial, own_label)
-            _remember(index, step, JOINED, key, time, own_label)
-            continue
-        place, early = add(index, WAITING, key, time, np.nan, serial), find(index, EARLY, key)
-        if _near(index, early, time, step):
-            _forget(index, step, early)
-            _join(index, step, place, index.entries[early]["time"], index.entries[early]["label"])
-        elif not np.isnan(own_label):
-            _remember(index, step, HELD, key, -np.inf, own_label)
+@compiled()
+def _is_duplicate(index: Index, step: Step, place: int, time: float, digest: int) -> bool:
+    if not _near(index, place, time, step):
+        return False
+    earlier = index.entries[place]
+    return earlier["digest"] == digest or earlier["digest"] == 0 or time - earlier["time"] <= step.lateness
+
+
+@compiled()
+def _add_event(index: Index, step: Step, key: Any, time: float, own_label: float, serial: int, digest: int) -> None:
+    twin = find(index, WAITING, key)
+    if _is_duplicate(index, step, twin or find(index, JOINED, key), time, digest):
+        _note(step, DUPLICATE, serial, np.nan)
+        return
+    if twin != NONE:
+        _end_wait(index, step, twin, False)
+    slot, tag = key % np.uint64(len(step.past_ids)), np.uint32(key >> np.uint64(32)) | np.uint32(1)
+    recurs, step.past_ids[slot] = step.past_ids[slot] == tag, tag
+    if not (np.isnan(own_label) or step.corrections):
+        _note(step, READY, serial, own_label)["time"] = time
+        return _remember(index, step, JOINED, key, time, own_label, digest)
+    place, early = add(index, WAITING, key, time, np.nan, serial, digest), find(index, EARLY, key)
+    # Where the id has had an event before, a label from well before this one is that event's, and came too late.
+    if _near(index, early, time, step) and not (recurs and time - index.entries[early]["time"] > step.lateness):
+        _forget(index, step, early)
+        _join(index, step, place, index.entries[early]["time"], index.entries[early]["label"])
+    elif not np.isnan(own_label):
+        _remember(index, step, HELD, key, -np.inf, own_label, 0)
+
+
+@compiled()
+def _add_label(index: Index, step: Step, key: Any, time: float, label: float) -> None:
+    event, early, joined = find(index, WAITING, key), find(index, EARLY, key), find(index, JOINED, key)
+    if _near(index, event, time, step):
+        _join(index, step, event, time, label)
+    elif _near(index, joined, time, step):
+        _note(step, REPEATED if label == index.entries[joined]["label"] else CORRECTS_TOO_LATE, 0, np.nan)
+    elif _near(index, early, time, step):
+        _repeat(index, step, early, time, label)
+    else:
+        if early != NONE:
+            _note(step, UNMATCHED, 0, np.nan)
+        _note_label(step, STRAY, key, time)
+        _remember(index, step, EARLY, key, time, label, 0)
 
 
 @compiled(nogil=True)
-def add_labels(index: Index, step: Step, keys: Array, times: Array, labels: Array) -> None:
-    for i in range(len(keys)):
-        key, time, label = keys[i], times[i], labels[i]
-        event, early, joined = find(index, WAITING, key), find(index, EARLY, key), find(index, JOINED, key)
-        if _near(index, event, time, step):
-            _join(index, step, event, time, label)
-        elif _near(index, early, time, step):
-            _repeat(index, step, early, time, label)
-        elif early == NONE and _near(index, joined, time, step):
-            _note(step, REPEATED if label == index.entries[joined]["label"] else CORRECTS_TOO_LATE, 0, np.nan)
+def arrive(index: Index, step: Step, arrivals: Array) -> None:
+    for place in range(len(arrivals)):
+        own = arrivals[place]
+        if own["serial"] == A_LABEL:
+            _add_label(index, step, own["id"], own["time"], own["label"])
+        elif own["id"] == NO_ID:
+            _note(step, READY, own["serial"], own["label"])["time"] = own["time"]
         else:
-            if early != NONE:
-                _note(step, UNMATCHED, 0, np.nan)
-            _note_label(step, STRAY, key, time)
-            _remember(index, step, EARLY, key, time, label)
+            _add_event(index, step, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]
 
 
 @compiled(nogil=True)

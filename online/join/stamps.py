@@ -1,5 +1,7 @@
-"""What a join goes by: an id and a record time."""
+"""What a join goes by: an id, a record time, and a hash of the content."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,8 +9,9 @@ import numpy as np
 
 from ...model.arrays import Aligned, Array
 from ...model.data.reading import speller
-from ...model.data.schema import Schema
+from ...model.data.schema import Rows, Schema
 from ...model.data.values import id_hashes
+from ...model.features import encoders_of
 from ..events import Events
 from ..records import record_times
 
@@ -28,3 +31,20 @@ class Stamps(Aligned):
     @classmethod
     def of(cls, events: Events, schema: Schema, clock: float) -> Self:
         return cls(id_hashes(events.ids, speller(schema)), record_times(events.records, clock))
+
+
+def digests(rows: Rows, schema: Schema) -> Array:
+    """A hash of each row's features, by which an event that is sent again is told from the next one of its id."""
+    arrays = [getattr(rows, encoder.array) for encoder in encoders_of(schema)] + (
+        [rows.times] if "times" in vars(rows) else []
+    )
+    total = np.zeros(len(rows), np.uint64)
+    for place, array in enumerate(arrays):
+        words = np.ascontiguousarray(array).reshape(len(rows), math.prod(array.shape[1:])).view(np.uint32)
+        total += words @ _factors(place, words.shape[1])
+    return (total >> np.uint64(32)).astype(np.uint32) | np.uint32(1)  # 0 stands for a digest that is not known
+
+
+@functools.cache
+def _factors(place: int, count: int) -> Array:
+    return id_hashes([f"{place} {column}" for column in range(count)], str)

@@ -14,7 +14,7 @@ from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
 from ...model.errors import DeepGBMError
 from ...online.merge import Merger, StreamClock
 from ...online.record_columns import NO_RECORDS, OFFSET, Records
-from ...online.timestamps import Timekeeper
+from ...online.timestamps import Timekeeper, compile_timekeeper
 from .cluster import Partition
 from .unpacking import Unpacked, share_of
 
@@ -79,10 +79,11 @@ class OrderedReader:
         self._limit, self._lateness, self._accept_gap = limit, lateness, accept_gap
         self._merger: Merger[TopicPartition] = Merger()
         self._clock = StreamClock(newest, time.time())
-        self._timekeepers: dict[TopicPartition, Timekeeper] = defaultdict(Timekeeper)
+        self._timekeepers: dict[TopicPartition, Timekeeper] = defaultdict(lambda: Timekeeper(lateness))
         self._sizes: dict[TopicPartition, deque[tuple[int, int]]] = defaultdict(deque)  # by each poll's last offset
         self._moved: dict[TopicPartition, float] = {}
         self._busy = False
+        compile_timekeeper()
         # Other threads set these two.
         self.wanted: frozenset[Partition] = frozenset(offsets)
         self.waits_for_stalled = False  # for a partition that has stalled, however long
@@ -114,7 +115,7 @@ class OrderedReader:
             if finished or position != self._positions[partition] or merger.held(partition):
                 self._moved[partition] = now
             self._positions[partition] = position
-            if finished:
+            if finished and not self._timekeepers[partition].doubted:
                 idle[partition] = (consumer.last_poll_timestamp(partition) or 0) / 1000
             elif self.waits_for_stalled or now - self._moved[partition] < _STALL_SECONDS:
                 awaited.append(partition)  # but one without a leader must not hold up the others
@@ -131,12 +132,13 @@ class OrderedReader:
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
         if fetched:
             self._sizes[partition].append((_offset(fetched.records, -1), fetched.size))
-        if (fetched or finished) and (
-            records := self._timekeepers[partition].checked(
-                fetched.records if fetched else NO_RECORDS, finished, now, self._clock.reached(now)
-            )
-        ):
-            self._merger.add(partition, records, now)
+        keeper, room = self._timekeepers[partition], 4 * share_of(len(self._positions))
+        if not (fetched or finished):
+            return
+        new = fetched.records if fetched else NO_RECORDS
+        records, times = keeper.checked(new, finished, now, self._clock.reached(now), room)
+        if records:
+            self._merger.add(partition, records, times)
             self._clock.note(self._merger.latest(partition), now)
 
     def _is_full(self, partition: TopicPartition) -> bool:

@@ -174,10 +174,9 @@ def test_the_pairs_do_not_depend_on_batches_or_restarts(snapshot, plan, size, re
 
 def test_partitions_merge_by_time_and_wait_for_the_slowest():
     merger = Merger()
-    merger.add("a", [event("", 1, 0), event("", 5, 1), event("", 10**9, 2)], now=9)
-    merger.add("b", [event("", 3, 10)], now=9)
+    merger.add("a", [event("", 1, 0), event("", 5, 1), event("", 9, 2)], np.array([1, 5, 9]))
+    merger.add("b", [event("", 3, 10)], np.array([3]))
     assert [record.offset for record in merger.release({"b"}, 10)] == [0, 10]
-    assert merger.latest("a") == 9  # a time in the future counts as now
     assert [record.offset for record in merger.release((), 10)] == [1, 2]
 
 

@@ -1,0 +1,1 @@
+"""`deepgbm capture` without Kafka: records to a Parquet table."""

@@ -1,0 +1,107 @@
+"""Puts each late label in its event's row, by the join that `run` uses."""
+
+import math
+import time
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ...model.arrays import Array
+from ...model.data.values import id_hashes
+from ..join import rules
+from ..join.index import EARLY, HELD
+from ..join.matcher import Matcher, arrivals
+from ..settings import JoinSettings
+
+_MOST_EARLY_LABELS = 100_000
+_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class JoinedLabels:
+    """The first three have a value for each event."""
+
+    labels: pl.Series
+    times: Array  # when a learner would have learned each
+    duplicates: Array
+    early: list[tuple[Any, Any, float]]  # labels that a learner would still hold: the id, the label and the time
+
+
+class LateLabels:
+    """It takes events and labels in the order of the stream. The matcher knows a label by its number here."""
+
+    def __init__(self, settings: JoinSettings) -> None:
+        self._settings, self._texts = settings, [settings.default_label]
+        self._matcher = Matcher(settings, math.nan if settings.default_label is None else 0)
+        self._ids: list[str | None] = [None]  # of each label
+        self._new: list[tuple[str | None, float, float, int, int]] = []
+        self._event_times, self._journal = array("d"), [np.zeros(0, rules.NOTE)]
+        self._newest = -math.inf
+
+    def add_event(self, name: str | None, at: float, own_label: str | None, digest: int) -> None:
+        if name or own_label:
+            label = self._number(name, own_label) if own_label else math.nan
+            self._add(name, at, label, len(self._event_times), digest)
+        self._event_times.append(at)
+
+    def add_label(self, name: str, at: float, label: str) -> None:
+        self._add(name, at, self._number(name, label), rules.A_LABEL, 0)
+
+    def _number(self, name: str | None, label: str) -> float:
+        self._ids.append(name)
+        self._texts.append(label)
+        return len(self._texts) - 1
+
+    def _add(self, name: str | None, at: float, label: float, serial: int, digest: int) -> None:
+        self._new.append((name, at, label, serial, digest))
+        self._newest = max(self._newest, at)
+        if len(self._new) >= _AT_ONCE:
+            self._match()
+
+    def _match(self) -> None:
+        if self._new:
+            names, *others = zip(*self._new, strict=True)
+            columns = dict(zip(("time", "label", "serial", "digest"), others, strict=True))
+            self._keep(self._matcher.add(arrivals(columns | {"id": id_hashes(names, lambda name: name)})))
+            self._new = []
+
+    def _keep(self, notes: Array) -> None:
+        self._journal.append(notes[notes["what"] <= rules.DUPLICATE])
+
+    def joined(self) -> JoinedLabels:
+        self._match()
+        settings, events, more = self._settings, np.array(self._event_times), True
+        # Old records may be a replay that goes on. The time of day counts only if no wait has ended without it.
+        reached = self._newest if events[0] + settings.label_wait <= self._newest else time.time()
+        while more:
+            notes, more = self._matcher.expire(math.nextafter(reached, math.inf))
+            self._keep(notes)
+        notes, duplicates = np.concatenate(self._journal), np.zeros(len(events), bool)
+        duplicates[notes["serial"][notes["what"] == rules.DUPLICATE]] = True
+        ready = notes[notes["what"] != rules.DUPLICATE]
+        numbers, times = np.full((2, len(events)), np.nan)
+        numbers[ready["serial"]], times[ready["serial"]] = (
+            ready["label"],
+            np.maximum(ready["time"], events[ready["serial"]]),
+        )
+        if settings.corrections or settings.default_label is not None:
+            times[ready["serial"]] = events[ready["serial"]] + settings.label_wait
+        labels = pl.Series(self._texts, dtype=pl.String).gather(pl.Series(numbers, nan_to_null=True).cast(pl.Int64))
+        return JoinedLabels(_as_numbers(labels), times, duplicates, self._held())
+
+    def _held(self) -> list[tuple[Any, Any, float]]:
+        index = self._matcher.index
+        held = np.concatenate([index.in_order(EARLY)[-_MOST_EARLY_LABELS:], index.in_order(HELD)])
+        times = np.where(np.isfinite(held["time"]), held["time"], self._newest)  # an event's own label has none
+        pairs = sorted(zip(times.tolist(), held["label"].astype(int).tolist(), strict=True))
+        return [(self._ids[number], self._texts[number], at) for at, number in pairs]
+
+
+def _as_numbers(labels: pl.Series) -> pl.Series:
+    for dtype in (pl.Int64, pl.Float64):
+        if (numbers := labels.cast(dtype, strict=False)).cast(pl.String).equals(labels):
+            return numbers
+    return labels
