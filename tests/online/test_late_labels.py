@@ -121,7 +121,8 @@ def test_ids_that_never_match_are_named_before_any_wait_has_ended(snapshot, sett
     play(session, 0, 500, lambda _: 5, name="order-{}")
     assert not promoted(session, snapshot) and "the same ids in 'id'" in caplog.text
     play(session, 500, 500, lambda _: 5)
-    assert promoted(session, snapshot) and "finding their events again" in caplog.text
+    assert "finding their events again" in caplog.text
+    assert promoted(session, snapshot) == bool(settings)  # only positives are sent
 
 
 def test_the_sample_is_bounded_and_still_knows_old_events():
