@@ -55,7 +55,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "promoted": header.last_promoted == header.version,
         "pinned": progress.pinned,
         "paused": progress.paused,
-        "join_failing": progress.join.failing,
+        "join_failing": progress.join.withholds,
         "events_pending": progress.pending,
         "events_waiting": progress.waiting,
         "events_undone": progress.undone,

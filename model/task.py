@@ -26,6 +26,7 @@ class Task:
     mean_weight: float = 1.0
     common_class: int = 0
     rare_share: float = 0.0  # of the table's rows that were of any other class, if those were rare; else 0
+    zero_share: float = 0.0  # of a regression's table, whose label was exactly 0
     usual_weight: float = 0.0  # in a table that had weights, before any negatives were sampled out
     heaviest_weight: float = 0.0  # that is believed
 
@@ -37,9 +38,9 @@ class Task:
         return cls(schema.task, len(schema.classes) if schema.task == "multiclass" else 1, mean_weight=weight)
 
     def with_rarity(self, labels: Array) -> "Task":
-        """This task, with a note of it if one class has nearly all of `labels`."""
+        """This task, with a note of it if one class has nearly all of `labels`, or of how many amounts are 0."""
         if not self.classifies:
-            return self
+            return replace(self, zero_share=float(np.mean(labels == 0)))
         counts = np.bincount(labels.astype(int))
         others = 1 - float(counts.max()) / len(labels)
         return replace(self, common_class=int(counts.argmax()), rare_share=others) if 0 < others < _RARE else self

@@ -37,7 +37,7 @@ class OneClassCheck:
         """Set the verdict in `counts`. `serials` number the events as they came; without them, none is left out."""
         if task.classifies:
             chances = predictions
-        elif getattr(task, "zero_share", 0) >= _LEAST_ZEROS:
+        elif task.zero_share >= _LEAST_ZEROS:
             labels, chances = np.sign(np.abs(labels)), np.full((len(labels), 1), 1 - task.zero_share)
         else:
             return

@@ -57,7 +57,7 @@ class LearnerMetrics:
             ("pinned_version", "The version that makes the predictions, or 0 for none.", progress.pinned or 0),
             ("paused", "1 while learning is paused.", progress.paused),
             ("guard_unsettled", "1 while the guard withholds promotion.", not vitals.passing),
-            ("join_failing", "1 while promotion is withheld because labels miss their events.", progress.join.failing),
+            ("join_failing", "1 while labels miss their events, or are of one class only.", progress.join.withholds),
         ):
             yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
         about = "Dead letters, by their first 20 reasons."
