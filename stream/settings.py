@@ -34,6 +34,18 @@ def _check_format(name: str) -> str:
     return codec_named(name).name
 
 
+def _check_token_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url):
+        raise ValueError("give an https:// URL, without a login in it")
+    return url
+
+
+def _check_extensions(text: str) -> str:
+    if not all(re.fullmatch(r"[A-Za-z]+=[ -~]+", pair) for pair in text.split(",")):
+        raise ValueError("give NAME=VALUE, or several separated by commas")
+    return text
+
+
 Topic = Annotated[str, AfterValidator(check_topic_name)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Start = Annotated[str, AfterValidator(_check_start)]
@@ -58,12 +70,18 @@ class KafkaSettings(Settings):
     """PEM file of this client's certificate."""
     tls_key: Path | None = None
     """PEM file of this client's key, if it is not in the certificate's file."""
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
-    """Log in with SASL."""
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"] | None = None
+    """Log in with SASL. AWS_MSK_IAM uses AWS's own credentials, and implies --tls."""
     sasl_username: str | None = None
-    """The SASL user."""
+    """The SASL user, or the OAuth client's id."""
     sasl_password: SecretStr | None = None
-    """Better given as DEEPGBM_SASL_PASSWORD: other users can see a command line."""
+    """Or the OAuth client's secret. Better given as DEEPGBM_SASL_PASSWORD: other users can see a command line."""
+    sasl_token_url: Annotated[str, AfterValidator(_check_token_url)] | None = None
+    """With OAUTHBEARER: the OAuth server's token endpoint."""
+    sasl_scope: str | None = None
+    """With OAUTHBEARER: the scope to ask for."""
+    sasl_extensions: Annotated[str, AfterValidator(_check_extensions)] | None = None
+    """With OAUTHBEARER: NAME=VALUE,NAME=VALUE for the brokers, such as Confluent Cloud's logicalCluster."""
 
     @field_validator("broker")
     @classmethod
@@ -78,23 +96,36 @@ class KafkaSettings(Settings):
     @model_validator(mode="after")
     def _whole_login(self) -> Self:
         login = (self.sasl_mechanism, self.sasl_username, self.sasl_password)
-        if any(login) and not all(login):
+        if self.sasl_mechanism == "AWS_MSK_IAM":
+            if self.sasl_username or self.sasl_password:
+                raise ValueError("AWS_MSK_IAM takes AWS's credentials, and no --sasl-username or --sasl-password")
+        elif any(login) and not all(login):
             raise ValueError("--sasl-mechanism, --sasl-username and --sasl-password go together")
+        if self.sasl_mechanism == "OAUTHBEARER":
+            if not self.sasl_token_url:
+                raise ValueError("OAUTHBEARER needs --sasl-token-url")
+        elif self.sasl_token_url or self.sasl_scope or self.sasl_extensions:
+            raise ValueError("--sasl-token-url, --sasl-scope and --sasl-extensions need --sasl-mechanism OAUTHBEARER")
         if self.tls_key and not self.tls_certificate:
             raise ValueError("--tls-key needs --tls-certificate")
         return self
 
-    def client_options(self) -> dict[str, Any]:
-        """The options that kafka-python and aiokafka share."""
-        tls = self.tls or self.tls_ca or self.tls_certificate
+    def client_options(self, blocking: bool = False) -> dict[str, Any]:
+        """For aiokafka, or with `blocking` for kafka-python."""
+        tls = self.tls or self.tls_ca or self.tls_certificate or self.sasl_mechanism == "AWS_MSK_IAM"
         options: dict[str, Any] = {
             "bootstrap_servers": self.broker.split(","),
             "client_id": "deepgbm",
-            "security_protocol": ("SASL_" if self.sasl_password else "") + ("SSL" if tls else "PLAINTEXT"),
+            "security_protocol": ("SASL_" if self.sasl_mechanism else "") + ("SSL" if tls else "PLAINTEXT"),
         }
         if tls:
             options["ssl_context"] = self._tls_context()
-        if self.sasl_password:
+        if self.sasl_mechanism in ("OAUTHBEARER", "AWS_MSK_IAM"):
+            from .kafka.tokens import AsyncProvider, BlockingProvider, tokens_for  # too slow an import for --help
+
+            options["sasl_mechanism"] = "OAUTHBEARER"
+            options["sasl_oauth_token_provider"] = (BlockingProvider if blocking else AsyncProvider)(tokens_for(self))
+        elif self.sasl_password:
             options["sasl_mechanism"] = self.sasl_mechanism
             options["sasl_plain_username"] = self.sasl_username
             options["sasl_plain_password"] = self.sasl_password.get_secret_value()

@@ -66,10 +66,13 @@ def connect(client: Any, settings: KafkaSettings, **options: Any) -> Any:
     """A kafka-python client, or the reason why there is none."""
     if settings.broker_version:
         options["api_version"] = tuple(map(int, settings.broker_version.split(".")))
+    options |= settings.client_options(blocking=True)
     with _logged_failures() as failures:
         try:
+            if provider := options.get("sasl_oauth_token_provider"):
+                provider.token()  # the client would try again until its timeout
             timeout = 1000 * min(CONNECT_SECONDS, settings.broker_timeout)
-            return client(**settings.client_options(), bootstrap_timeout_ms=timeout, **options)
+            return client(bootstrap_timeout_ms=timeout, **options)
         except errors.KafkaError as error:
             cause = _telling(failures or [error], settings)
             raise BrokerError(

@@ -1,5 +1,7 @@
 """The producer and the subscriber, and every command on a secured cluster."""
 
+import base64
+import itertools
 import json
 import re
 import subprocess
@@ -17,11 +19,15 @@ from confluent_kafka.admin import (
     UserScramCredentialUpsertion,
 )
 
+from deepgbm.model.errors import DeepGBMError
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.stream import Producer, Subscriber
+from deepgbm.stream.kafka.tokens import tokens_for
+from deepgbm.stream.settings import KafkaSettings
 from scripts.harness import DEEPGBM, Broker
 from scripts.local_kafka import free_port
-from support import deepgbm, refusal, require, table
+from scripts.local_oauth import LocalOAuth
+from support import answers, deepgbm, encoded, refusal, require, table
 
 PASSWORD = "open-sesame"
 ENDINGS = "-out", ".dead-letters", ".scorer-dead-letters"
@@ -77,7 +83,7 @@ def secured(local_kafka, tmp_path_factory):
         "ssl.truststore.type": "PEM",
         "ssl.truststore.location": certificate,
         "listener.name.ssl.ssl.client.auth": "required",
-        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users": "User:ANONYMOUS;User:CN=test;User:tester",
     }
@@ -85,6 +91,12 @@ def secured(local_kafka, tmp_path_factory):
     for listener in ("listener.name.sasl_ssl", "listener.name.sasl_plaintext"):
         settings[f"{listener}.plain.sasl.jaas.config"] = (
             f'{modules}.plain.PlainLoginModule required user_tester="{PASSWORD}" user_limited="{PASSWORD}";'
+        )
+        settings[f"{listener}.oauthbearer.sasl.jaas.config"] = (
+            f'{modules}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
+        )
+        settings[f"{listener}.oauthbearer.connections.max.reauth.ms"] = (
+            3_600_000  # so that a session ends with its token
         )
         for bits in (256, 512):
             settings[f"{listener}.scram-sha-{bits}.sasl.jaas.config"] = f"{modules}.scram.ScramLoginModule required;"
@@ -120,6 +132,84 @@ def test_every_command_works_on_a_secured_cluster(secured, spawn, model, tmp_pat
     assert sorted(json.loads(line)["id"] for line in lines) == sorted([f"e{n}" for n in range(5)] * 2)
     assert all(agent.stop() == 0 and PASSWORD not in agent.log for agent in agents)
     assert not any(PASSWORD.encode() in path.read_bytes() for path in (tmp_path / "model").rglob("*") if path.is_file())
+
+
+def test_every_client_logs_in_with_tokens_and_outlives_them_and_an_outage_of_their_server(
+    secured, spawn, model, tmp_path
+):
+    broker, topic = secured.broker, secured.broker.topic()
+    with LocalOAuth("tester", PASSWORD, 4) as oauth:
+        env = secured("SASL_SSL", "OAUTHBEARER") | {"DEEPGBM_SASL_TOKEN_URL": oauth.url}
+        env |= {"DEEPGBM_SASL_SCOPE": "kafka", "DEEPGBM_SASL_EXTENSIONS": "logicalCluster=lkc-1"}
+        flags = model, "--events", topic, "--predictions", f"{topic}-out"
+        agents = spawn(*DEEPGBM, "run", *flags, "--exactly-once", env=env), spawn(*DEEPGBM, "score", *flags, env=env)
+        table(5).write_csv(tmp_path / "t.csv")
+        deepgbm("feed", tmp_path / "t.csv", "--topic", topic, env=env)
+        agents[0].wait_for_log("learning from")
+        agents[1].wait_for_log("scoring partitions")
+        settings = {name.removeprefix("DEEPGBM_").lower(): value for name, value in env.items()}
+        with Producer(topic=topic, **settings) as producer, Subscriber(topic=topic, **settings) as subscriber:
+            for number, event in enumerate(encoded(table(12, first=5))):
+                oauth.status = 503 if 3 <= number < 9 else 200
+                producer.send(event)
+                time.sleep(0.8)
+            producer.flush()
+            assert len({message.offset for message in itertools.islice(subscriber, 17)}) == 17
+
+        def answered():
+            assert all(agent.running for agent in agents), [agent.log for agent in agents]
+            return len(answers(broker, f"{topic}-out")) >= 2 * 17
+
+        agents[0].wait_for(answered, "every prediction")
+        assert [agent.stop() for agent in agents] == [0, 0], [agent.log for agent in agents]
+    assert oauth.forms[0] == {"grant_type": "client_credentials", "scope": "kafka"}
+    assert not any(secret in agent.log for agent in agents for secret in (PASSWORD, *oauth.tokens))
+
+
+def oauth_settings(oauth, secret):
+    login = {"sasl_mechanism": "OAUTHBEARER", "sasl_username": "tester", "sasl_password": secret}
+    return login | {"broker": oauth.url.split("/")[2], "sasl_token_url": oauth.url}
+
+
+def test_a_token_is_renewed_at_half_its_life_and_serves_on_while_that_fails(monkeypatch):
+    with LocalOAuth("tester", "a:b +%", 100) as oauth:
+        tokens, start = tokens_for(KafkaSettings(**oauth_settings(oauth, "a:b +%"))), time.time()
+
+        def after(seconds):
+            monkeypatch.setattr(time, "time", lambda: start + seconds)
+            return oauth.tokens.index(tokens.current())
+
+        assert [after(0), after(49), after(51)] == [0, 0, 1]
+        oauth.status = 503
+        assert after(150) == 1
+        with pytest.raises(DeepGBMError, match="answers 503"):
+            after(152)
+
+
+@pytest.mark.parametrize(
+    ("secret", "status", "cause"), [("not-sesame", 200, "401, invalid_client"), (PASSWORD, 302, "302")]
+)
+def test_a_refusal_of_the_token_server_is_named_without_the_secret(secret, status, cause):
+    with LocalOAuth("tester", PASSWORD, 100) as oauth, pytest.raises(DeepGBMError, match=cause) as raised:
+        oauth.status = status
+        Producer(topic="any", **oauth_settings(oauth, secret))
+    assert "sesame" not in str(raised.value) and len(oauth.forms) == 1
+
+
+def test_msk_gets_a_token_that_is_signed_for_the_brokers_region(monkeypatch):
+    """The signer works offline. No cluster is asked."""
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    for name, value in {
+        "ACCESS_KEY_ID": "dummy",
+        "SECRET_ACCESS_KEY": "dummy",
+        "EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    settings = KafkaSettings(broker="b-1.example.c2.kafka.eu-west-1.amazonaws.com:9098", sasl_mechanism="AWS_MSK_IAM")
+    options = settings.client_options(blocking=True)
+    assert (options["security_protocol"], options["sasl_mechanism"]) == ("SASL_SSL", "OAUTHBEARER")
+    signed = base64.urlsafe_b64decode(options["sasl_oauth_token_provider"].token() + "==").decode()
+    assert "eu-west-1%2Fkafka-cluster" in signed
 
 
 def test_a_wrong_password_is_named_and_not_shown(secured):
