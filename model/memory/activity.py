@@ -10,7 +10,8 @@ import numpy as np
 from ..arrays import Array, State, with_room
 from ..compiled import compiled
 from .clock import NO_TIME
-from .index import ABSENT, build_index, find, link, unlink
+from .eras import END, FORKED_AT, START, latest_row, salted
+from .index import ABSENT, find, index_of, link, unlink
 
 NO_KEY = 0
 SPANS = 3
@@ -39,8 +40,19 @@ class Sightings(NamedTuple):
     keys: Array  # uint64, or NO_KEY
     times: Array
     clocks: Array  # the stream's clock at each
+    eras: Array  # as `eras.follow` gives them
     fingerprints: Array
     numbers: Array  # float32 [n, numbers]
+
+
+class Counted(NamedTuple):
+    """What became of each event."""
+
+    rows: Array  # in the table that counted it
+    began: Array  # bool: it began that row anew
+    sources: Array  # and if so, the row of another era that was copied, or ABSENT
+    saved_rows: Array  # for a scorer, the row in the learner's table
+    passed: Array  # bool: it was not counted, because the learner's table had got past it
 
 
 def width(numbers: int) -> int:
@@ -54,7 +66,7 @@ def empty(numbers: int) -> Activity:
 
 
 def restored(state: State) -> Activity:
-    index = build_index(state["keys"], int(state["fill"][0]))
+    index = index_of(state["keys"], int(state["fill"][0]))
     return Activity(state["keys"], state["stamps"], state["values"], state["fill"], *index)
 
 
@@ -70,39 +82,62 @@ def with_room_for(table: Activity, events: int, cap: int) -> Activity:
 
 @compiled(nogil=True, error_model="numpy")
 def observe(
-    table: Activity, saved: Activity, half_lives: Array, cap: int, events: Sightings, features: Array
-) -> tuple[Array, Array, Array]:
+    table: Activity, saved: Activity, reach: int, half_lives: Array, cap: int, events: Sightings, features: Array
+) -> Counted:
     """Fill in each event's `features`, and then count it in `table`.
 
     `saved` is empty for a learner. For a scorer it is the learner's table, which is only read: a key's row is
-    taken from it whenever it has counted more. Returns each event's row in `table`, which events began their
-    rows, and which were not counted because `saved` had got past them.
+    taken from it whenever it has counted more. `reach` is that of its eras, or 0 if it has but one.
     """
     keys, stamps, values, _, heads, links = table
     saved_keys, saved_stamps, saved_values, saved_fill, saved_heads, saved_links = saved
-    event_keys, times, clocks, fingerprints, numbers = events
+    event_keys, times, clocks, eras, fingerprints, numbers = events
     short, long, count = half_lives[0], half_lives[-1], len(event_keys)
     rows, began, passed = np.full(count, ABSENT, np.int64), np.zeros(count, np.bool_), np.zeros(count, np.bool_)
-    left = np.empty(SPANS)
+    sources, saved_rows, left = rows.copy(), rows.copy(), np.empty(SPANS)
+    latest, saved_latest = stamps[:, LATEST], saved_stamps[:, LATEST]
     for event in range(count):
         key, time, clock = event_keys[event], times[event], clocks[event]
         if key == NO_KEY:
             continue
-        theirs = find(saved_keys, saved_heads, saved_links, key) if saved_fill[0] else ABSENT
+        era, start, end, forked_at = (
+            eras[event, 0],
+            eras[event, 1 + START],
+            eras[event, 1 + END],
+            eras[event, 1 + FORKED_AT],
+        )
+        if reach:  # the learner may number its eras otherwise
+            theirs = latest_row(saved_keys, saved_heads, saved_links, saved_latest, key, end + reach, forked_at + reach)
+        else:
+            theirs = find(saved_keys, saved_heads, saved_links, key) if saved_fill[0] else ABSENT
+        saved_rows[event] = theirs
         if theirs != ABSENT and time != NO_TIME:
             same = time == saved_stamps[theirs, LATEST] and fingerprints[event] == saved_stamps[theirs, _FINGERPRINT]
             if same or time < saved_stamps[theirs, LATEST]:
                 _read_passed(saved_values[theirs].copy(), same, numbers[event], features[event])
                 passed[event] = True
                 continue
-        if time == NO_TIME or time - clock > long:
+        if era >= 0 and not start <= clock <= end:
+            clock = end  # the clock is still in another era
+        if time == NO_TIME:
             time = clock
-        row = find(keys, heads, links, key)
-        if row == ABSENT:
-            row, began[event] = _new_row(table, key, time, long, cap), True
+        own_key = salted(key, max(era, 0))
+        row = find(keys, heads, links, own_key)
+        if row == ABSENT or (era >= 0 and not start <= latest[row] <= end):
+            source = latest_row(keys, heads, links, latest, key, end, forked_at) if era >= 0 else ABSENT
+            if row == ABSENT:
+                row = _new_row(table, own_key, time, long, cap)
+                source = ABSENT if source == row else source  # it has just made way
+            if source == ABSENT:
+                stamps[row, LATEST], values[row] = time, np.nan
+                values[row, _COUNTS:_MEANS] = 0
+            else:
+                stamps[row], values[row] = stamps[source], values[source]
+            began[event], sources[event] = source != row, source
         if theirs != ABSENT:
             their_lead = (saved_stamps[theirs, LATEST] - stamps[row, LATEST]) / long
-            if began[event] or saved_values[theirs, _LONG_COUNT] * np.exp2(their_lead) >= values[row, _LONG_COUNT]:
+            blank = began[event] and sources[event] == ABSENT
+            if blank or saved_values[theirs, _LONG_COUNT] * np.exp2(their_lead) >= values[row, _LONG_COUNT]:
                 stamps[row], values[row] = saved_stamps[theirs], saved_values[theirs]
         if stamps[row, LATEST] - max(time, clock) > short:
             stamps[row, LATEST] = max(time, clock)  # the stream never got there, so that time was wrong
@@ -115,7 +150,7 @@ def observe(
         _read(values[row], numbers[event], features[event])
         _count(values, row, numbers, event, left)
         rows[event] = row
-    return rows, began, passed
+    return Counted(rows, began, sources, saved_rows, passed)
 
 
 @compiled(inline="always")
@@ -189,7 +224,6 @@ def _new_row(table: Activity, key: np.uint64, now: int, half_life: float, cap: i
                 row, least = other, worth
         fill[1] = (fill[1] + _CANDIDATES) % size
         unlink(keys, heads, links, row)
-    keys[row], stamps[row, LATEST], values[row] = key, now, np.nan
-    values[row, _COUNTS:_MEANS] = 0
+    keys[row] = key
     link(keys, heads, links, row)
     return row

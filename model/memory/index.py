@@ -6,8 +6,9 @@ version does not hold them.
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, with_room
 from ..compiled import compiled
+from ..double_buffer import cache_of
 
 ABSENT = -1
 
@@ -16,6 +17,20 @@ def build_index(keys: Array, size: int) -> tuple[Array, Array]:
     """The heads and the links of the first `size` keys, with room for the rest."""
     heads, links = np.full(1 << len(keys).bit_length(), ABSENT, np.int32), np.empty(len(keys), np.int32)
     _link_all(keys, heads, links, size)
+    return heads, links
+
+
+def index_of(keys: Array, size: int) -> tuple[Array, Array]:
+    """As `build_index`. For keys that a delta has changed, it mends the index of their earlier state."""
+    if (cache := cache_of(keys)) is None:
+        return build_index(keys, size)
+    known, count, heads, links = cache.get("index") or (keys[:0], 0, keys[:0], keys[:0])
+    if count <= size <= len(known) and count:
+        _relink(known, heads, links, count, keys[:size])
+    else:
+        known = with_room(keys, len(keys) + 1)
+        heads, links = build_index(known, size)
+    cache["index"] = known, size, heads, links
     return heads, links
 
 
@@ -62,3 +77,13 @@ def find_all(keys: Array, heads: Array, links: Array, wanted: Array) -> Array:
 def _link_all(keys: Array, heads: Array, links: Array, size: int) -> None:
     for row in range(size):
         link(keys, heads, links, row)
+
+
+@compiled(nogil=True)
+def _relink(known: Array, heads: Array, links: Array, count: int, keys: Array) -> None:
+    for row in range(len(keys)):
+        if row >= count or known[row] != keys[row]:
+            if row < count:
+                unlink(known, heads, links, row)
+            known[row] = keys[row]
+            link(known, heads, links, row)

@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Array
 from ..compiled import compiled
 from .activity import LATEST as LATEST_EVENT
+from .activity import Counted
 from .clock import NO_TIME
 from .index import ABSENT
 
@@ -29,19 +30,20 @@ def empty(spans: int, outputs: int) -> Outcomes:
 
 
 @compiled(nogil=True)
-def read(
-    table: Outcomes, rows: Array, began: Array, passed: Array, times: Array, spans: int, hidden: int, features: Array
-) -> None:
-    """The labels of the period `hidden` are not read. A row that `began` anew loses its labels.
+def read(table: Outcomes, counted: Counted, times: Array, spans: int, hidden: int, features: Array) -> None:
+    """The labels of the period `hidden` are not read. A row that `began` anew has only its source's labels.
 
     The table may hold the very label of an event that it has `passed`, so that gets only a copy from before it.
     """
     stamps, values, periods = table
+    rows, began, sources, _, passed = counted
     outputs = (features.shape[1] - _LEADING) // spans
     for event, row in enumerate(rows):
         if row == ABSENT:
             continue
-        if began[event]:
+        if began[event] and (source := sources[event]) != ABSENT:
+            stamps[row], values[row], periods[row] = stamps[source], values[source], periods[source]
+        elif began[event]:
             values[row] = 0
         too_new = passed[event] and stamps[row, LIVE, _LATEST] >= times[event]
         side = KEPT if too_new or periods[row] == hidden else LIVE

@@ -6,8 +6,8 @@ from ..arrays import Array, State, nest, section, with_room
 from ..changes import Touched
 from ..data.schema import Key, Rows, Schema
 from ..data.values import CategoryHashes
-from . import activity, outcomes
-from .activity import NO_KEY, Activity, Sightings
+from . import activity, eras, outcomes
+from .activity import LATEST, NO_KEY, Activity, Counted, Sightings
 from .clock import NO_TIME
 from .index import ABSENT, find_all
 from .names import label_half_lives, output_names, value_names
@@ -62,37 +62,45 @@ class KeyTable:
         events = dict.fromkeys(activity.rows_of(self._activity), self._touched)
         return nest(activity=events, outcomes=dict.fromkeys(Outcomes._fields, self._touched_labels))
 
-    def sightings(self, rows: Rows, times: Array, clocks: Array, fingerprints: Array) -> Sightings:
+    def sightings(self, rows: Rows, times: Array, clocks: Array, in_eras: Array, fingerprints: Array) -> Sightings:
         numbers = np.ascontiguousarray(rows.numbers[:, self._numbers].clip(-self._limits, self._limits))
-        return Sightings(self._keys(rows), times, clocks, fingerprints, numbers)
+        return Sightings(self._keys(rows), times, clocks, in_eras, fingerprints, numbers)
 
     def observe(self, events: Sightings, hidden_period: int) -> Array:
         """float32 [n, values]. Each event is counted once it has been read."""
         self._activity = table = activity.with_room_for(self._activity, len(events.keys), self._cap)
         features = np.full((len(events.keys), self._width), np.nan, np.float32)
-        places, began, passed = activity.observe(table, self._nothing, self._half_lives, self._cap, events, features)
-        self._touched.add(places[places != ABSENT])
+        counted = activity.observe(table, self._nothing, 0, self._half_lives, self._cap, events, features)
+        self._touched.add(counted.rows[counted.rows != ABSENT])
         if self._labelled:
             if len(self._outcomes.periods) < len(table.keys):
                 self._outcomes = Outcomes(*(with_room(array, len(table.keys)) for array in self._outcomes))
-            self._touched_labels.add(places[began])
-            self._read_labels(events, places, began, passed, hidden_period, features)
+            self._touched_labels.add(counted.rows[counted.began])
+            self._read_labels(events, counted, hidden_period, features)
         return features
 
-    def recall(self, events: Sightings, own: Activity) -> tuple[Array, Activity]:
+    def recall(self, events: Sightings, own: Activity, reach: int) -> tuple[Array, Activity]:
         """As `observe`, but the events are counted in `own`, which is returned, and this table stays as it is."""
         own = activity.with_room_for(own, len(events.keys), self._cap)
         features = np.full((len(events.keys), self._width), np.nan, np.float32)
-        _, _, passed = activity.observe(own, self._activity, self._half_lives, self._cap, events, features)
+        counted = activity.observe(own, self._activity, reach, self._half_lives, self._cap, events, features)
         if self._labelled:
-            self._read_labels(events, self._find(events.keys), np.zeros_like(passed), passed, NO_PERIOD, features)
+            saved = counted._replace(rows=counted.saved_rows, began=np.zeros_like(counted.began))
+            self._read_labels(events, saved, NO_PERIOD, features)
         return features, own
 
-    def learn(self, rows: Rows, times: Array, targets: Array, period: int) -> None:
-        """The label of a key that has been evicted is dropped."""
+    def learn(self, rows: Rows, times: Array, targets: Array, period: int, known: Array, reach: int) -> None:
+        """`known` are the eras. The label of a key that has been evicted is dropped."""
         if self._labelled:
-            places, latest = self._find(self._keys(rows)), self._activity.stamps
-            outcomes.add(self._outcomes, places, times, latest, targets, self._label_half_lives, period)
+            table, keys = self._activity, self._keys(rows)
+            if eras.has_leapt(known):
+                index = table.keys, table.heads, table.links
+                found = eras.label_rows(*index, table.stamps[:, LATEST], keys, times, known, reach)
+                labels = np.nonzero(found != ABSENT)[0]
+                places, times, targets = found[found != ABSENT], times[labels], targets[labels]
+            else:
+                places = self._find(keys)
+            outcomes.add(self._outcomes, places, times, table.stamps, targets, self._label_half_lives, period)
             self._touched_labels.add(places[places != ABSENT])
 
     def take_back(self, period: int) -> None:
@@ -101,10 +109,21 @@ class KeyTable:
             table[places, LIVE] = table[places, KEPT]
         self._touched_labels.add(places)
 
-    def take_events_of(self, later: "KeyTable") -> None:
+    def take_events_of(self, later: "KeyTable", leapt: bool) -> None:
         """Keep the labels, and have the keys and the events of `later`."""
         if self._labelled:
-            ours = self._find(later._activity.keys[: later.size])
+            keys = later._activity.keys[: later.size]
+            ours = self._find(keys)
+            if leapt:  # a row of an era that this table has not seen has the labels of the row that it copied
+                table = self._activity
+                ours = eras.kindred_rows(
+                    table.keys,
+                    table.heads,
+                    table.links,
+                    table.stamps[:, LATEST],
+                    keys,
+                    later._activity.stamps[:, LATEST],
+                )
             shared = np.flatnonzero(ours != ABSENT)
             labels = Outcomes(*(with_room(array[:0], later.size) for array in self._outcomes))
             for new, old in zip(labels, self._outcomes, strict=True):
@@ -117,9 +136,7 @@ class KeyTable:
     def _find(self, keys: Array) -> Array:
         return find_all(self._activity.keys, self._activity.heads, self._activity.links, keys)
 
-    def _read_labels(
-        self, events: Sightings, places: Array, began: Array, passed: Array, hidden_period: int, features: Array
-    ) -> None:
+    def _read_labels(self, events: Sightings, counted: Counted, hidden_period: int, features: Array) -> None:
         times = np.where(events.times == NO_TIME, events.clocks, events.times)
         own = features[:, activity.width(len(self._numbers)) :]
-        outcomes.read(self._outcomes, places, began, passed, times, len(self._label_half_lives), hidden_period, own)
+        outcomes.read(self._outcomes, counted, times, len(self._label_half_lives), hidden_period, own)

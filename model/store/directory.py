@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ..arrays import State, section, without
+from ..double_buffer import detached
 from ..errors import (
     DamagedVersionError,
     DeepGBMError,
@@ -103,9 +104,10 @@ class VersionStore:
             return Loaded(Version(manifest.header, self._follow(chain, arrays)), contents.writer, contents.step)
 
     def _follow(self, chain: list[ArraySegment], arrays: State) -> State:
+        followed = bool(arrays)
         for link in chain:
             arrays = segments.applied(arrays, segments.read(self.folder, link))
-        return arrays
+        return arrays if followed else {name: detached(array) for name, array in arrays.items()}
 
     @contextmanager
     def _reading(self, number: int) -> Iterator[None]:

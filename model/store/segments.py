@@ -9,6 +9,7 @@ import xxhash
 
 from ..arrays import Array, State
 from ..changes import ChangedRows, Changes
+from ..double_buffer import changed
 from ..errors import DamagedVersionError
 from .damage import parsing
 from .folders import Folder
@@ -76,7 +77,5 @@ def applied(before: State, changes: Changes) -> State:
         elif change.length == GONE.length:
             after.pop(name, None)
         else:
-            after[name] = array = np.zeros((change.length, *change.values.shape[1:]), change.values.dtype)
-            array[: len(before[name])] = before[name][: change.length]
-            array[change.rows] = change.values
+            after[name] = changed(before[name], change)
     return after

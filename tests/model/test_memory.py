@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deepgbm.model import double_buffer
 from deepgbm.model.arrays import copied
 from deepgbm.model.changes import ChangedRows, collect_changes
 from deepgbm.model.data.schema import Key, Schema
 from deepgbm.model.decoding import RowDecoder
+from deepgbm.model.memory import index
 from deepgbm.model.memory.memory import Memory
 from deepgbm.model.memory.names import value_names
 from deepgbm.model.store.segments import applied
@@ -96,11 +98,93 @@ def test_labels_count_by_their_events_times_in_whatever_order_they_come():
     assert (next_at(other, 400)[LAST_LABEL], next_at(other, 400)[SAME_FOR]) == (0, 200)
 
 
-@pytest.mark.parametrize("at", [None, 4e9])
-def test_a_missing_or_absurd_time_is_taken_to_be_the_streams(at):
+def test_a_missing_time_is_taken_to_be_the_streams():
     others = events([50] * 9, card="b")
-    odd, plain = (having(events([40]), others, events([time])) for time in (at, 50))
+    odd, plain = (having(events([40]), others, events([time])) for time in (None, 50))
     np.testing.assert_array_equal(next_at(odd, 60), next_at(plain, 60))
+
+
+YEAR, NOW = 31_536_000, 1_700_000_000
+
+
+def shifted(rows, seconds):
+    return rows.replace(times=rows.times + seconds)
+
+
+def through(memory, rows, size=50):
+    """The rows' values. Each piece's labels are learned after it."""
+    values = []
+    for start in range(0, len(rows), size):
+        values.append((seen := memory.observe(rows[start : start + size])).remembered)
+        teach(memory, seen, *(seen.numbers[:, 0] > 5))
+    return np.concatenate(values)
+
+
+def misdated(how, count):
+    rows, random = shifted(busy(count, cards=15, seed=1), NOW), np.random.default_rng(2)
+    scattered = random.integers(1, 999, count) * random.choice([-1, 1], count) * YEAR // 50
+    return shifted(rows, {"ahead": YEAR, "behind": -YEAR, "hours ahead": 20_000, "scattered": scattered}[how])
+
+
+@pytest.mark.parametrize("count", [1, 7, 3000])
+@pytest.mark.parametrize("how", ["ahead", "behind", "hours ahead", "scattered"])
+class TestWrongDates:
+    rows = shifted(busy(600), NOW)
+
+    def test_they_and_their_labels_change_nothing_for_other_events_of_the_same_keys(self, how, count):
+        plain, disturbed = having(), having()
+        for part in (self.rows[:200], self.rows[200:400], self.rows[400:]):
+            np.testing.assert_array_equal(through(disturbed, part), through(plain, part))
+            through(disturbed, misdated(how, count))
+            disturbed = Memory(schema(), copied(disturbed.state()))
+
+    @pytest.mark.parametrize("seen_by", ["the scorer", "the learner", "both"])
+    def test_nor_for_a_scorer(self, how, count, seen_by):
+        through(memory := having(), self.rows[:300])
+        expected, own = memory.recall_table(self.rows[300:]).remembered, memory.no_own_events()
+        memory.recall(self.rows[300:400], own)
+        if seen_by != "the learner":
+            memory.recall(misdated(how, count), own)
+        if seen_by != "the scorer":
+            through(memory, misdated(how, count))
+        np.testing.assert_array_equal(memory.recall(self.rows[400:], own).remembered, expected[100:])
+
+
+def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
+    parts = [shifted(busy(100, cards=40, seed=gap), NOW + 4000 * gap) for gap in range(9)]
+    memory, continuous, late = having(), having(), None
+    continuous._reach = 2**60
+    for part in parts:
+        np.testing.assert_array_equal(*(own.recall_table(part).remembered for own in (memory, continuous)))
+        np.testing.assert_array_equal(*(own.observe(part).remembered for own in (memory, continuous)))
+        for own in (memory, continuous) if late else ():  # labels come after the gap
+            teach(own, late, *(late.numbers[:, 0] > 5))
+        late = part
+
+
+def test_a_rollback_over_a_gap_keeps_the_earlier_labels():
+    through(earlier := having(), shifted(busy(), NOW))
+    expected = next_at(earlier, NOW + 2 * YEAR, card=3)[LAST_LABEL:]
+    through(later := Memory(schema(), copied(earlier.state())), shifted(busy(seed=1), NOW + YEAR))
+    earlier.take_events_of(later)
+    np.testing.assert_array_equal(next_at(earlier, NOW + 2 * YEAR, card=3)[LAST_LABEL:], expected)
+
+
+def test_a_scorer_takes_up_deltas_without_copying_or_indexing_all_keys(monkeypatch):
+    monkeypatch.setattr(double_buffer, "_LARGE_BYTES", 0)
+    rows, built, build = busy(1200, cards=400), [], index.build_index
+    learner, held = having(rows[:200], cap=180), []
+    state = dict(collect_changes(learner.state(), learner.touched()))
+    monkeypatch.setattr(index, "build_index", lambda *given: built.append(1) or build(*given))
+    for start in range(200, 1200, 20):
+        through(learner, rows[start : start + 20])
+        built.clear()
+        state = applied(state, collect_changes(learner.state(), learner.touched()))
+        scorer, probe = Memory(schema(180), state), shifted(rows[:100], 900)
+        assert start < 600 or len(built) == 1  # that of an empty table
+        np.testing.assert_array_equal(scorer.recall_table(probe).remembered, learner.recall_table(probe).remembered)
+        held.append(state["key0.activity.values"].ctypes.data)
+    assert len(set(held[-20:])) == 2
 
 
 def test_an_absurd_number_is_limited_and_a_missing_one_leaves_the_usual_alone():

@@ -8,13 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepgbm.model.changes import Touched, collect_changes
+from deepgbm.model import double_buffer
+from deepgbm.model.changes import ChangedRows, Touched, collect_changes
 from deepgbm.model.errors import DamagedVersionError
 from deepgbm.model.store import log_files, segments
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.log import Log
 from deepgbm.model.store.mirror import Mirror
 from deepgbm.model.store.version import Version
+from deepgbm.model.store.writer import SegmentWriter
 from deepgbm.online.recorder import Recorder
 from support import assert_same_arrays, encoded, joining, records, table
 
@@ -105,6 +107,34 @@ def test_the_changes_since_any_step_lead_from_there_to_now(steps):
     for since in range(len(states)):
         for start in states[since:] if since else states[:1]:
             assert_same_arrays(segments.applied(start, mirror.since(since)), states[-1])
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(-3, 3), st.integers(0, 3)), max_size=40))
+def test_a_large_array_stays_as_it_is_for_whoever_still_reads_it(steps):
+    states = [(first := np.zeros((2**13, 8)), first.copy())]
+    for number, (parent, growth, dropped) in enumerate(steps, 1):
+        before, plain = states[-1 - parent % len(states) if parent == 3 else -1]
+        change = ChangedRows(np.array([number, len(plain) + growth - 1]), np.full((2, 8), number), len(plain) + growth)
+        plain = np.vstack([plain, np.zeros((3, 8))])[: change.length]
+        plain[change.rows] = change.values
+        states.append((double_buffer.changed(before, change), plain))
+        if dropped:
+            del states[dropped % (len(states) - 1)]
+        assert all(np.array_equal(*pair) for pair in states[-3:] + states[:1])
+
+
+def test_small_changes_never_make_a_large_table_be_written_again(tmp_path):
+    writer, table_ = SegmentWriter(folder := VersionStore(tmp_path).folder), np.zeros((50_000, 4))
+    writer.note_version({"memory.table": table_.copy()}, {})
+    for number in range(1, 80):
+        writer.note_named(written := writer.write(number))
+        state = {}
+        for link in written.contents.chains["model"] if number > 60 else ():
+            state = segments.applied(state, segments.read(folder, link))
+        assert not state or np.array_equal(state["memory.table"], table_)
+        table_[number] = number
+        writer.note_version({"memory.table": ChangedRows(np.array([number]), table_[[number]], len(table_))}, {})
+    assert sum(path.stat().st_size for path in tmp_path.glob("segments/*")) < 2.1 * table_.nbytes
 
 
 def test_a_log_keeps_its_records_through_many_versions_in_few_segments(snapshot, tmp_path, monkeypatch):
