@@ -36,7 +36,7 @@ from deepgbm.online.answers import Reply
 from deepgbm.stream.http.desk import Desk, Replies
 
 async def answer(self, values, explain, in_list):
-    return Replies([Reply(msgspec.json.decode(value).get("id"), 0.5, 1) for value in values], None, 1, False)
+    return Replies([Reply(msgspec.json.decode(value).get("id"), 0.5, 1) for value in values], None, 1)
 
 Desk.answer = answer
 main()

@@ -17,7 +17,7 @@ from ..model.data.schema import Schema
 from ..model.errors import DamagedVersionError, MissingVersionError, NewerFormatError
 from ..model.memory import memory_of
 from ..model.model import Model
-from ..model.store import deltas
+from ..model.store import deltas, segments
 from ..model.store.directory import Loaded, VersionStore
 from ..model.store.manifest import Manifest
 from ..model.store.segments import applied
@@ -49,7 +49,9 @@ class Follower:
         """`check` raises for a model that must not be served."""
         self._store, self._check = store, check
         self.refused: set[int] = set()
-        self._stamps: dict[int, str] = {}
+        self._stamps: dict[int, str] = {}  # as last listed
+        self._found = False  # whether `current` is what those versions ask for
+        self._segments: dict[str, str] | None = None  # their stamps, while a version lacks one or is damaged
         self._loaded: Loaded | None = None  # the version that was last read
         self._served_number = 0  # or 0 while `current` is not a version as it was saved
         self._live: Loaded | None = None  # it stands at the step from which its next delta leads on
@@ -69,9 +71,21 @@ class Follower:
 
     def refresh(self) -> None:
         """Look for new versions."""
-        if not (stamps := self._store.stamps()) or stamps != self._stamps:
-            self._find()
-            self._stamps = stamps
+        if (stamps := self._store.stamps()) and stamps != self._stamps:
+            if _replaced(self._stamps, stamps):
+                self._leave_deltas()
+                self._loaded, self._served_number, self._dead_end, self._head = None, 0, 0, None
+            self._stamps, self._found = stamps, False
+        # A copy into the directory may bring a manifest before its segments.
+        listed = None if self._segments is None else self._segment_stamps()
+        if not (stamps and self._found) or listed != self._segments:
+            self._found = False
+            self._segments = None if self._find() else listed or {}
+            self._found = True
+
+    def _segment_stamps(self) -> dict[str, str]:
+        with self._store.doing("list"):
+            return self._store.folder.listing(segments.FOLDER)
 
     def follow(self, now: float) -> None:
         """Look for new deltas. `now` is from a clock that never goes back."""
@@ -85,12 +99,17 @@ class Follower:
             self._dead_end, self._fresh_until = self._newest.header.version, -math.inf
             raise
         finally:
-            if self._live and now > self._fresh_until:
-                # Aged at once, since the version to go back to may be out of reach.
-                self.current = Served(self.current.header, self.current.model.for_serving(), self.current.memory)
-                self._live, self._stamps = None, {}
+            if now > self._fresh_until:
+                self._leave_deltas()
 
-    def _find(self) -> None:
+    def _leave_deltas(self) -> None:
+        if self._live:  # aged at once, since the version to go back to may be out of reach
+            self.current = Served(self.current.header, self.current.model.for_serving(), self.current.memory)
+            self._live, self._found = None, False
+
+    def _find(self) -> bool:
+        """False if it had to pass over a damaged version."""
+        intact = True
         for number in reversed(self._store.numbers()):
             try:
                 newest = self._store.manifest(number)
@@ -102,7 +121,7 @@ class Follower:
                     if newest.header.progress.pinned and self.current.memory:
                         self._remember_as(newest.header.last_promoted)
                 self._newest = newest
-                return
+                return intact
             except MissingVersionError:
                 continue  # pruned since it was listed
             except NewerFormatError:
@@ -112,6 +131,7 @@ class Follower:
                 if number not in self.refused:
                     log.warning("refusing to load: %s", error)
                 self.refused.add(number)
+                intact = False
         raise DamagedVersionError(f"every promoted version in {self._store.directory} is damaged")
 
     def _serve_version(self, number: int) -> None:
@@ -156,7 +176,13 @@ class Follower:
         if header.version == self._dead_end or (header.serving != header.version and head.step <= since):
             return None
         self._loaded = loaded = self._store.read_model(header.version, self._loaded)
-        return Loaded(loaded.version, loaded.writer, since)
+        return Loaded(loaded.version, loaded.writer, since) if loaded.writer == head.writer else None
+
+
+def _replaced(before: dict[int, str], after: dict[int, str]) -> bool:
+    """A learner never rewrites a version, and never prunes the first or the newest."""
+    rewritten = any(after.get(number, stamp) != stamp for number, stamp in before.items())
+    return bool(before) and (rewritten or min(after) != min(before) or max(after) < max(before))
 
 
 def _leads_to_deltas(manifest: Manifest) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..model.arrays import State
 from ..model.errors import DeepGBMError, StorageError
 from ..model.store.directory import VersionStore
 from ..online.advice import Adviser, check_advice
@@ -37,10 +38,8 @@ class Following:
     def __init__(self, store: VersionStore, role: str, feed: Feed, advice: AdviceSettings) -> None:
         self._follower = Follower(store, lambda schema: check_advice(advice, schema))
         self._threshold = KeptThreshold(store, role, advice.alert_rate) if advice.alert_rate else None
-        served, state = self.current, self._threshold.read() if self._threshold else {}
-        self.adviser = Adviser(advice, served.model.schema, state)
-        adviser = self.adviser if advice.given else None
-        self._session = Session(served.model, served.header.version, served.memory, feed, adviser)
+        self.directory, self._feed, self._advice = store.directory, feed, advice
+        self._start(self.current, self._threshold.read() if self._threshold else {})
         self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
         self._decided = 0  # when the threshold was last kept
 
@@ -48,11 +47,21 @@ class Following:
     def current(self) -> Served:
         return self._follower.current
 
+    def _start(self, served: Served, threshold: State) -> None:
+        self._model_id, self.adviser = served.header.model_id, Adviser(self._advice, served.model.schema, threshold)
+        adviser = self.adviser if self._advice.given else None
+        self._session = Session(served.model, served.header.version, served.memory, self._feed, adviser)
+
     def session(self, served: Served | None = None) -> Session:
-        """It predicts with `served`, by default the current state, until the next call."""
-        served = served or self.current
-        if served.model is not self._session.model and served.model.schema != self._session.schema:
-            self.adviser.use(served.model.schema)
+        """It predicts with `served`, by default the current state, until the next call.
+
+        Another model gets a new session and adviser, as the entity counts and the threshold were the old one's.
+        """
+        served, session, adviser = served or self.current, self._session, self.adviser
+        same = served.header.model_id == self._model_id
+        if not same or (served.model is not session.model and served.model.schema != session.schema):
+            self._start(served, adviser.state() if same else {})
+            self._session.outcomes, self.adviser.decisions = session.outcomes, adviser.decisions
         self._session.use(served.model, served.header.version, served.memory)
         return self._session
 
@@ -69,7 +78,8 @@ class Following:
                 await self.keep_threshold()
 
     async def keep_threshold(self) -> None:
-        if self._threshold and (decided := sum(self.adviser.decisions.values())) != self._decided:
+        decided = sum(self.adviser.decisions.values())
+        if self._threshold and decided != self._decided and self._model_id == self.current.header.model_id:
             self._decided = decided
             await asyncio.to_thread(self._threshold.write, self.adviser.state())
 

@@ -3,15 +3,17 @@
 import asyncio
 import itertools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...model.data.schema import Schema
+from ...model.data.schema import Rows, Schema
+from ...model.explanation import Explainer
 from ...online.answers import Reply, columns_of
 from ...online.events import Events
 from ...online.record_columns import Received
+from ...online.session import Session
 from ..following import Following
 from .refusal import RefusalError
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_EVENTS = 10_000
 _SLICE, _EXPLAINED_SLICE = 256, 16  # events, after which other requests get a turn
+_DECODED_BYTES = 2**16  # likewise
 _KEY_CHARACTERS = 1024
 
 
@@ -32,52 +35,76 @@ class Replies(NamedTuple):
     each: list[Reply]
     schema: Schema
     version: int
-    dropped: bool  # the events were to be published, and there was no room
 
 
 class Desk:
     def __init__(self, following: Following, outbox: "Outbox | None") -> None:
         self._following, self._outbox = following, outbox
 
-    async def answer(self, values: Sequence[bytes], explain: int, in_list: bool) -> Replies:
+    async def answer(self, values: Iterable[bytes], explain: int, in_list: bool) -> Replies:
         """`values` are JSON events. If one is refused, none is answered, counted or published."""
-        check_count(len(values))
-        following, served, outbox = self._following, self._following.current, self._outbox
-        session, schema, version = following.session(served), served.model.schema, served.header.version
-        # As records, whose offsets are their places in the request.
-        asked = [Received("", 0, place, None, None, value, ()) for place, value in enumerate(values)]
-        events = session.decode(asked)
-        if faults := self._faults(len(asked), events):
-            session.outcomes["unusable"] += len(faults)
-            raise RefusalError(422, f"event {min(faults)}: " * in_list + faults[min(faults)])
-        session.outcomes["predicted"] += len(asked)
-        ids, dropped = events.ids, False
-        if outbox and ids:
+        served, outbox = self._following.current, self._outbox
+        session, adviser = self._following.session(served), self._following.adviser
+        schema, version = served.model.schema, served.header.version
+        if explain and not adviser.settings.explain:
+            Explainer(schema)  # which refuses too many columns, and must do so before the events are kept
+        asked, ids, rows = await self._decode(session, values, in_list)
+        if outbox and asked:
             ids = [uuid.uuid4().hex if name is None else name for name in ids]
-            dropped = not outbox.add(list(map(_key, ids)), values)
+            await outbox.add(list(map(_key, ids)), asked)
+        session.outcomes["predicted"] += len(asked)
+        session.use(served.model, version, served.memory)  # another request may have moved it on meanwhile
         # Only a published event has happened for the learner too. Any other is a question, and changes nothing.
-        rows, replies = session.recall(events.rows, counting=bool(outbox)), []
-        adviser, size = following.adviser, _EXPLAINED_SLICE if explain else _SLICE
+        rows, replies = session.recall(rows, counting=bool(outbox)), []
+        size = _EXPLAINED_SLICE if explain else _SLICE
         for start in range(0, len(asked), size):
             if start:
                 await asyncio.sleep(0)
-                following.session(served)  # the adviser follows its schema
             predictions = served.model.predictions(own := rows[start : start + size])
             advice = adviser.decide(predictions) if explain or adviser.settings.decides else None
             if advice and explain:
                 adviser.explain(advice, np.ones(len(own), bool), served.model, own, predictions, explain)
             answers, *extras = columns_of(schema, predictions, advice)
             replies += map(Reply, ids[start : start + size], answers, itertools.repeat(version), *extras)
-        return Replies(replies, schema, version, dropped)
+        return Replies(replies, schema, version)
 
-    def _faults(self, count: int, events: Events) -> dict[int, str]:
+    async def _decode(
+        self, session: Session, values: Iterable[bytes], in_list: bool
+    ) -> tuple[list[bytes], list[Any], Rows]:
+        """The values, their ids and their rows. It stops soon after the first fault."""
+        asked, ids, rows = [], [], []
+        for records in _slices(values):
+            if asked:
+                await asyncio.sleep(0)
+            events = session.decode(records)
+            if faults := self._faults(records, events):
+                session.outcomes["unusable"] += len(faults)
+                raise RefusalError(422, f"event {min(faults)}: " * in_list + faults[min(faults)])
+            asked += (record.value for record in records)
+            ids += events.ids
+            rows.append(events.rows)
+        return asked, ids, rows[0] if len(rows) == 1 else Rows.join(rows)
+
+    def _faults(self, records: list[Received], events: Events) -> dict[int, str]:
         faults = {record.offset: why for record, why in events.unusable}
         if events.skipped:
-            skipped = set(range(count)).difference(record.offset for record in events.records)
+            skipped = {record.offset for record in records}.difference(record.offset for record in events.records)
             faults = dict.fromkeys(skipped, "it is no event by --where") | faults
         if self._outbox:
             faults |= {events.records[place].offset: why for place, why in events.bad_labels.items()}
         return faults
+
+
+def _slices(values: Iterable[bytes]) -> Iterator[list[Received]]:
+    """At least one. The values become records, whose offsets are their places in the request."""
+    records, size = [], 0
+    for place, value in enumerate(values):
+        if size >= _DECODED_BYTES:
+            yield records
+            records, size = [], 0
+        records.append(Received("", 0, place, None, None, value, ()))
+        size += len(value)
+    yield records
 
 
 def _key(name: Any) -> bytes:

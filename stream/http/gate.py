@@ -46,6 +46,9 @@ class Gate:
             response = json_response({"error": "an unexpected error; the server's log has it"}, 500)
         if self.closing:
             response.force_close()  # else a pool of connections would bring requests for ever
+        if "Content-Encoding" in request.headers and not request.content.is_eof():
+            response.force_close()
+            request.protocol.close()  # else aiohttp would go on unpacking the rest, which may be gigabytes
         if request.method == "POST":
             self._statuses[str(response.status)] = self._statuses.get(str(response.status), 0) + 1
             self._seconds.add(time.monotonic() - started)

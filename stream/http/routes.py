@@ -1,6 +1,7 @@
 """What each route of the server answers."""
 
 import asyncio
+import functools
 import importlib.metadata
 import json
 from typing import Any
@@ -13,12 +14,13 @@ from ...model.data.values import shown
 from ..following import Following
 from ..monitoring.monitor import PROBES, Monitor
 from . import inference_protocol
-from .desk import Desk, Replies
+from .desk import Desk
+from .json_bodies import split_list
 from .refusal import RefusalError
 
 OPEN_PROBES = {"/v2/health/live": "/livez", "/v2/health/ready": "/readyz"} | {route: route for route in PROBES}
 _BODY_SECONDS = 10.0
-_split = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_LARGE_BYTES = 2**16  # a larger body's tensors are read on a thread, so that other requests go on
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -48,15 +50,21 @@ class Routes:
             raise RefusalError(400, f"explain is a count of reasons, and not {shown(explain)}")
         body = (await _body(request)).removeprefix(b"\xef\xbb\xbf").lstrip()
         in_list = body.startswith(b"[")
-        replies = await self._desk.answer(_events(body) if in_list else [body], int(explain), in_list)
-        return _answer(replies.each if in_list else replies.each[0], replies)
+        replies = await self._desk.answer(split_list(body) if in_list else [body], int(explain), in_list)
+        return json_response(replies.each if in_list else replies.each[0])
 
     async def _infer(self, request: web.Request) -> web.Response:
-        header_length = request.headers.get(inference_protocol.HEADER_LENGTH)
-        asked, events = inference_protocol.read_request(await _body(request), header_length)
-        name, explain = self._model_name(request), asked.parameters and asked.parameters.explain
-        replies = await self._desk.answer(events, self._advice.explain if explain is None else explain, True)
-        return _answer(inference_protocol.response(name, asked, replies), replies)
+        name, body = self._model_name(request), await _body(request)
+        schema, header_length = (
+            self._following.current.model.schema,
+            request.headers.get(inference_protocol.HEADER_LENGTH),
+        )
+        read = functools.partial(inference_protocol.read_request, body, header_length, schema)
+        asked, events = await asyncio.to_thread(read) if len(body) > _LARGE_BYTES else read()
+        explain = asked.parameters and asked.parameters.explain
+        explain = self._advice.explain if explain is None else explain
+        inference_protocol.check_outputs(asked, schema, self._advice.decides, bool(explain))
+        return json_response(inference_protocol.response(name, asked, await self._desk.answer(events, explain, True)))
 
     def _model_name(self, request: web.Request) -> str:
         served = str(self._following.current.header.version)
@@ -104,17 +112,3 @@ async def _body(request: web.Request) -> bytes:
         raise RefusalError(408, f"the body did not come within {_BODY_SECONDS:g} s") from None
     except (web.RequestPayloadError, ConnectionError):
         raise RefusalError(400, "the body is cut short, or is not encoded as its headers say") from None
-
-
-def _events(body: bytes) -> list[bytes]:
-    try:
-        try:
-            return list(map(bytes, _split(body)))
-        except ValueError:  # Python's json.dumps writes NaN, which only the slower parser takes
-            return [json.dumps(event).encode() for event in json.loads(body)]
-    except (ValueError, RecursionError) as error:
-        raise RefusalError(400, f"broken JSON: {error}") from None
-
-
-def _answer(content: Any, replies: Replies) -> web.Response:
-    return json_response(content, headers={"Deepgbm-Events": "dropped"} if replies.dropped else None)

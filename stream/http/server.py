@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import logging
 import signal
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -13,6 +14,7 @@ from ..following import Following
 from ..monitoring.health import Health
 from ..monitoring.monitor import Monitor
 from ..settings import KafkaSettings
+from .connections import Connections
 from .desk import Desk
 from .gate import Gate
 from .routes import Routes
@@ -20,6 +22,7 @@ from .settings import ServeSettings
 
 log = logging.getLogger(__name__)
 ROLE = "server"
+_CONNECTIONS_PER_REQUEST, _FEWEST_CONNECTIONS = 4, 1024
 
 
 class Server:
@@ -31,11 +34,12 @@ class Server:
         if kafka and settings.events:
             from .outbox import Outbox  # a server without --events loads no Kafka client
 
-            self._outbox = Outbox(kafka, settings.events, settings.outbox_megabytes, self._health)
+            self._outbox = Outbox(kafka, settings.events, settings, following.directory, self._health)
             self._monitor.add(self._outbox)
             if not following.current.model.schema.id:
                 log.warning("the model was bootstrapped without --id, so late labels cannot join these events")
         self._desk, self._gate = Desk(following, self._outbox), Gate(settings)
+        self._connections = Connections(max(_FEWEST_CONNECTIONS, _CONNECTIONS_PER_REQUEST * settings.max_requests))
         self._monitor.add(following)
         self._monitor.add(self._gate)
 
@@ -47,46 +51,47 @@ class Server:
         self._following.session().warm_up()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        runner = await self._listen()
+        runner, listener = await self._listen()
         work = [self._following.follow(self._health, settings.reload_seconds), self._monitor.beat()]
-        work += [self._finish_when_told(runner), *([self._outbox.run()] if self._outbox else [])]
+        work += [self._finish_when_told(runner, listener), self._connections.time_out()]
+        if self._outbox:
+            work += [self._outbox.publish(), self._outbox.adopt_left_files()]
         gc.freeze()  # a collection would walk every module's objects again and again
         ended, _ = await asyncio.wait(map(asyncio.create_task, work), return_when=asyncio.FIRST_COMPLETED)
         ended.pop().result()
 
-    async def _listen(self) -> web.AppRunner:
+    async def _listen(self) -> tuple[web.AppRunner, asyncio.Server]:
         settings = self._settings
-        app = web.Application(middlewares=[self._gate.admit], client_max_size=int(settings.max_body_megabytes * 2**20))
+        middlewares = [self._connections.track, self._gate.admit]
+        app = web.Application(middlewares=middlewares, client_max_size=int(settings.max_body_megabytes * 2**20))
         app.add_routes(Routes(self._desk, self._following, self._monitor).table())
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
+        assert runner.server
+        protocol, loop = self._connections.protocol(runner.server), asyncio.get_running_loop()
         try:
-            await web.TCPSite(runner, settings.host, settings.port, backlog=1024).start()
+            listener = await loop.create_server(protocol, settings.host, settings.port, backlog=1024)
         except OSError as error:
             raise DeepGBMError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
         if settings.metrics_port not in (None, settings.port):
             self._monitor.serve(settings.metrics_host, settings.metrics_port or 0)
-        if not settings.token and not all(ipaddress.ip_address(host).is_loopback for host, *_ in runner.addresses):
+        hosts = [ipaddress.ip_address(socket.getsockname()[0]) for socket in listener.sockets]
+        if not settings.token and not all(host.is_loopback for host in hosts):
             log.warning("anyone who reaches %s may call the model; --token would ask them for one", settings.host)
         log.info("serving version %d on %s:%d", self._following.current.header.version, settings.host, settings.port)
-        return runner
+        return runner, listener
 
-    async def _finish_when_told(self, runner: web.AppRunner) -> None:
+    async def _finish_when_told(self, runner: web.AppRunner, listener: asyncio.Server) -> None:
         await self._stopping.wait()
-        self._gate.closing = True
-        try:
+        self._gate.closing, outbox = True, self._outbox
+        listener.close()
+        with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.stop_seconds):
-                for site in list(runner.sites):
-                    await site.stop()
                 while self._gate.in_hand:  # aiohttp's own shutdown would no longer read their bodies
                     await asyncio.sleep(0.005)
                 await runner.cleanup()
-                await self._following.keep_threshold()
-                if self._outbox:
-                    await self._outbox.emptied()
-        except TimeoutError:
-            held = self._outbox.held if self._outbox else 0
-            raise DeepGBMError(
-                f"stopped after --stop-seconds, with {self._gate.in_hand:,} requests unanswered "
-                f"and {held:,} answered events not published"
-            ) from None
+                await asyncio.gather(self._following.keep_threshold(), *([outbox.drain()] if outbox else []))
+        if outbox and outbox.held:
+            log.warning("%d answered events stay in %s, for the next server to publish", outbox.held, outbox.path)
+        if self._gate.in_hand:
+            raise DeepGBMError(f"stopped after --stop-seconds, with {self._gate.in_hand:,} requests unanswered")

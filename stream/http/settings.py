@@ -1,5 +1,6 @@
 """Settings of `deepgbm serve`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, PositiveInt, SecretStr, field_validator
@@ -20,8 +21,10 @@ class ServeSettings(ProcessSettings):
     """Callers must send it as a bearer token. Better given as DEEPGBM_TOKEN: other users can see a command line."""
     events: Topic | None = None
     """Also publish each event to this topic, so that the learner can join its label. It needs --broker."""
-    outbox_megabytes: PositiveInt = 64
-    """Most events that are held while Kafka is away. Later ones are answered, counted and not published."""
+    outbox_dir: Path | None = None
+    """Where answered events wait for Kafka. By default deepgbm/outbox in $XDG_STATE_HOME or ~/.local/state."""
+    outbox_megabytes: PositiveInt = 1024
+    """Most events that wait there. A request beyond that gets a 503."""
     max_body_megabytes: Annotated[float, Field(gt=0, le=1024)] = 4
     """The largest request."""
     max_requests: PositiveInt = 256

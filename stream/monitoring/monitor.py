@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Protocol
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
@@ -20,6 +22,7 @@ from .metrics import by_label
 log = logging.getLogger(__name__)
 PROBES = "/healthz", "/readyz", "/livez"
 _WEDGED_SECONDS = 120.0
+_CONNECTION_SECONDS, _MOST_CONNECTIONS = 10.0, 64
 
 
 class Source(Protocol):
@@ -27,10 +30,38 @@ class Source(Protocol):
 
 
 class _QuietHandler(WSGIRequestHandler):
-    timeout = 30
-
     def log_message(self, format: str, *args: Any) -> None:
         """A line for every probe would drown the log."""
+
+
+class _BoundedServer(ThreadingWSGIServer):
+    """A connection has a thread, and serves one request. A socket's own timeout would start anew with each byte."""
+
+    request_queue_size = 128
+
+    def __init__(self, address: tuple[str, int], handler: type[WSGIRequestHandler]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        self._deadlines: dict[socket.socket, float] = {}  # oldest first
+        super().__init__(address, handler)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._deadlines[request] = time.monotonic() + _CONNECTION_SECONDS
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        self._deadlines.pop(request, None)
+        super().shutdown_request(request)
+
+    def service_actions(self) -> None:
+        """After each new connection, and twice a second. The oldest make way, so that a probe always gets in."""
+        for newer, (connection, deadline) in enumerate(reversed(self._deadlines.copy().items())):
+            if newer >= _MOST_CONNECTIONS or time.monotonic() > deadline:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
 
 class Monitor:
@@ -60,12 +91,8 @@ class Monitor:
         registry = CollectorRegistry()
         registry.register(self)  # pyright: ignore[reportArgumentType]
         self._metrics = make_wsgi_app(registry)
-
-        class Server(ThreadingWSGIServer):
-            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
         try:
-            server = make_server(host, port, self._answer, Server, _QuietHandler)
+            server = make_server(host, port, self._answer, _BoundedServer, _QuietHandler)
         except OSError as error:
             raise DeepGBMError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
         threading.Thread(target=server.serve_forever, name="monitor", daemon=True).start()

@@ -8,10 +8,11 @@ from deepgbm.model.errors import DamagedVersionError, NewerFormatError
 from deepgbm.model.model import Model
 from deepgbm.model.store.directory import VersionStore, file_name
 from deepgbm.model.store.manifest import Manifest
+from deepgbm.model.store.version import Version
 from deepgbm.online.learning_session import LearningSession
 from deepgbm.online.recorder import Recorder
 from deepgbm.online.serving import Follower
-from support import encoded, records, rows_of, table
+from support import encoded, records, rows_of, table, trained
 
 
 class Pair:
@@ -19,7 +20,7 @@ class Pair:
 
     def __init__(self, store):
         self.store, self.session, self.now, self.probe = store, LearningSession(store.latest()), 0.0, table(50, seed=9)
-        first = self.session.capture(store.latest().header, 2, "start")
+        first = self.session.capture(store.latest().header, store.numbers()[-1] + 1, "start")
         self.recorder, self.header = Recorder(store, first, 1.0), first.header
         self.recorder.write_first()
         self.follower = Follower(VersionStore(store.directory))
@@ -102,6 +103,67 @@ def test_a_scorer_that_misses_a_delta_starts_again_from_a_version(model, fault):
     pair.second(new_cities(4), version=True)
     pair.second(new_cities(5))
     assert pair.follower.live and pair.serves(pair.session.model)
+
+
+def files_of(store):
+    names = [name for folder in ("", "segments/", "deltas/") for name in store.folder.listing(folder)]
+    return {name: store.folder.read(name) for name in names}
+
+
+def put_in_place(store, files):
+    for name in files_of(store):
+        store.folder.delete(name)
+    for name, data in files.items():
+        store.folder.replace(name, data)
+
+
+@pytest.fixture(scope="module")
+def other():
+    return trained(table(500, "regression").drop("y")).first_version()
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("live", [False, True])
+def test_a_directory_that_is_replaced_gives_the_new_model_whatever_its_number(store, other, tmp_path, number, live):
+    pair, new = Pair(store), VersionStore(tmp_path / "new")
+    if live:
+        pair.second(new_cities(0))
+    new.write(Version(other.header.successor(number, "bootstrap", last_promoted=number), other.arrays))
+    put_in_place(store, files_of(new))
+    pair.look()
+    assert pair.serves_version(number)
+    pair.second(new_cities(1))  # the old learner's deltas land in the new directory
+    pair.second(new_cities(2))
+    assert pair.serves_version(number)
+
+
+@pytest.mark.parametrize("version", [False, True])
+def test_a_backup_is_served_at_once_and_so_are_the_deltas_of_a_learner_that_goes_on_from_it(store, version):
+    pair = Pair(store)
+    pair.second(new_cities(0), version=True)
+    backup = files_of(store)
+    pair.second(table(900, seed=1), version=version)
+    put_in_place(store, backup)
+    pair.look()
+    pair.look()
+    assert pair.serves_version(3)
+    follower, pair = pair.follower, Pair(VersionStore(store.directory))
+    pair.follower = follower
+    pair.second(new_cities(2))
+    pair.second(new_cities(3))
+    assert follower.live and pair.serves(pair.session.model)
+
+
+def test_a_version_whose_segments_are_copied_in_after_its_manifest_is_served(model, tmp_path):
+    pair, copy = Pair(store := VersionStore(model)), VersionStore(tmp_path / "copy")
+    put_in_place(copy, files_of(store))
+    pair.follower = Follower(copy)
+    pair.second(new_cities(0), version=True)
+    for name, data in files_of(store).items():
+        if name not in files_of(copy):
+            copy.folder.create(name, data)
+            pair.look()
+    assert pair.follower.current.header.version == 3
 
 
 def test_a_scorer_that_meets_a_newer_format_says_so_and_keeps_serving(store, snapshot):

@@ -1,30 +1,47 @@
 """`deepgbm serve`, called over HTTP."""
 
 import contextlib
+import gzip
 import http.client
+import itertools
 import json
+import resource
 import signal
+import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import polars as pl
+import psutil
 import pytest
 import tritonclient.http as triton
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from deepgbm.model.store.directory import VersionStore
 from deepgbm.model.store.requests import new_request
 from deepgbm.online import Predictor
 from deepgbm.online.claim import submit
+from deepgbm.stream.http.inference_protocol import read_request
 from scripts.harness import DEEPGBM, Broker, Process, get
 from scripts.local_kafka import free_port
 from support import answers, encoded, metrics, progress, refusal, table, trained
 
 
+@pytest.fixture(autouse=True)
+def state(tmp_path_factory, monkeypatch):
+    """Where an outbox is by default."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+    return folder
+
+
 class Caller:
-    def __init__(self, spawn, model, *flags, token=None):
+    def __init__(self, spawn, model, *flags, token=None, program=DEEPGBM):
         self.port, self.model, self.headers = free_port(), model, {"Authorization": f"Bearer {token}"} if token else {}
-        self.process = spawn(*DEEPGBM, "serve", model, "--port", self.port, *flags, env={"DEEPGBM_TOKEN": token or ""})
+        self.process = spawn(*program, "serve", model, "--port", self.port, *flags, env={"DEEPGBM_TOKEN": token or ""})
         self.process.wait_for_log("serving version")
 
     def connect(self):
@@ -34,8 +51,8 @@ class Caller:
         with self.connect() as connection:
             data = json.dumps(body) if isinstance(body, list | dict) else body
             connection.request("POST", route, data, self.headers if headers is None else headers)
-            self.last = connection.getresponse()
-            return self.last.status, json.load(self.last)
+            self.last = response = connection.getresponse()
+            return response.status, json.load(response)
 
     def predict(self, body, route="/predict"):
         status, answer = self.post(body, route)
@@ -117,6 +134,9 @@ REFUSED = {
     "not UTF-8": (b'{"city": "\xff"}', "/predict", 422),
     "--max-body-megabytes": (b" " * 600_000, "/predict", 413),
     "up to 10,000 events": ([{}] * 10_001, "/predict", 413),
+    "this one has 100,001": (b"[NaN" + b",1" * 100_000 + b"]", "/predict", 413),
+    "event 9000: field 'x'": ([{"x": float("nan")}] * 9000 + [{"x": "cheap"}, {"y": "dear"}], "/predict", 422),
+    "broken JSON: JSON is malformed": (b'[{"x": NaN}, {"x": nan}]', "/predict", 400),
     "count of reasons": ({"x": 1}, "/predict?explain=all", 400),
     "POST /predict": ({"x": 1}, "/score", 404),
     "no inference request": ({"x": 1}, INFER, 400),
@@ -124,6 +144,14 @@ REFUSED = {
     "'y' has fewer rows": (tensors(("x", [2], "FP32", [1, 2]), ("y", [1], "FP32", [1])), INFER, 400),
     "has 2,000,000,000": (tensors(("x", [2_000_000_000, 0], "FP32", [])), INFER, 413),
     "once for each row": (tensors(("x" * 9000, [9000], "FP32", [1] * 9000)), INFER, 413),
+    "a row takes up to": (tensors(("x", [1, 300_000], "INT8", [])), INFER, 413),
+    "up to 10,000 inputs": (
+        b'{"inputs":[%b]}' % b",".join([b'{"name":"","shape":[],"datatype":""}'] * 10_001),
+        INFER,
+        413,
+    ),
+    "names, once for each": (tensors(*[("x", [10_000, 0], "FP32", [])] * 5000), INFER, 413),
+    "there is no output 'reasons'": (tensors(("x", [1], "FP32", [1])) | {"outputs": [{"name": "reasons"}]}, INFER, 400),
     "event 0: field 'x'": (tensors(("x", [1], "BYTES", ["cheap"])), INFER, 422),
 }
 
@@ -133,6 +161,82 @@ def test_a_bad_request_is_told_the_cause(server, cause):
     body, route, expected = REFUSED[cause]
     status, answer = server.post(body, route)
     assert status == expected and cause in answer["error"]
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_nan_in_a_tensor_is_missing_and_in_a_text_is_text(server, binary):
+    names, x = ['a "NaN" \\', "-Infinity", "NaN"], [np.nan, 1.5, np.nan]
+    inputs = [triton.InferInput("id", [3], "BYTES"), triton.InferInput("x", [3, 1], "FP32")]
+    inputs[0].set_data_from_numpy(np.array(names, object), binary)
+    inputs[1].set_data_from_numpy(np.array(x, np.float32)[:, None], binary)
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
+        result = client.infer("m", inputs, headers={**server.headers})
+    expected = [answer["prediction"] for answer in server.predict([{"x": None}, {"x": 1.5}, {"x": None}])]
+    assert result.as_numpy("prediction") == pytest.approx(expected) and result.as_numpy("id").tolist() == names
+    found = server.predict([{"id": name, "x": value} for name, value in zip(names, x, strict=True)])
+    assert [(answer["id"], answer["prediction"]) for answer in found] == list(zip(names, expected, strict=True))
+
+
+def test_a_category_in_a_32_bit_tensor_is_the_one_that_was_typed(snapshot):
+    body = json.dumps(tensors(*((name, [1], "FP32", [float(np.float32(0.1))]) for name in ("city", "x"))))
+    _, [event] = read_request(body.encode(), None, snapshot.header.origin.schema)
+    assert json.loads(event) == {"city": 0.1, "x": float(np.float32(0.1))}
+
+
+def test_a_compressed_body_is_not_unpacked_beyond_the_limit(server):
+    packed = gzip.compress(b" " * 2**24) * 20
+    for route, expected in (("/predict", 413), ("/nowhere", 404)):
+        assert server.post(packed, route, server.headers | {"Content-Encoding": "gzip"})[0] == expected
+        assert server.last.getheader("Connection") == "close"
+
+
+_IMPATIENT = """
+from deepgbm.cli.main import main
+from deepgbm.stream.http import connections, routes, server
+from deepgbm.stream.monitoring import monitor
+
+connections.HEADER_SECONDS = connections.READ_SECONDS = routes._BODY_SECONDS = monitor._CONNECTION_SECONDS = 1
+server._FEWEST_CONNECTIONS = monitor._MOST_CONNECTIONS = 8
+main()
+"""
+
+
+def test_stalled_connections_are_bounded_and_timed_out(spawn, model):
+    ports = [free_port()]
+    flags = "--metrics-port", ports[0], "--max-requests", 2
+    server = Caller(spawn, model, *flags, program=(sys.executable, "-c", _IMPATIENT))
+    ports.append(server.port)
+
+    def still_open():
+        return sum(bool(own.raddr) for own in psutil.Process(server.process.popen.pid).net_connections())
+
+    with contextlib.ExitStack() as stack:
+
+        def connected(port, data):
+            connection = stack.enter_context(socket.socket())
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            connection.connect(("127.0.0.1", port))
+            connection.sendall(data)
+            return connection
+
+        dripping = [connected(port, b"GET /livez HTTP/1.1\r\nX: ") for port in ports for _ in range(40)]
+        assert [get(port, "/livez")[0] for port in ports] == [200, 200]
+        assert still_open() < 30
+        dripping.append(connected(server.port, b"GET /livez HTTP/1.1\r\nHost: a\r\n\r\n"))  # its second request stalls
+        dripping.append(connected(server.port, b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: 999999\r\n\r\n"))
+        connected(server.port, b"")
+        connected(server.port, b"GET /v2/models/%b HTTP/1.1\r\nHost: a\r\n\r\n" % (b"m" * 8000) * 5)
+        body = json.dumps([{"x": 1, "id": "i" * 400}] * 9000).encode()  # an answer that no buffer holds
+        connected(server.port, b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+
+        def closed():
+            for connection in dripping:
+                with contextlib.suppress(OSError):
+                    connection.send(b"G")
+            return still_open() <= 1  # the one whose answers all fit in the buffers is only idle
+
+        server.process.wait_for(closed, "the connections to close", 20)
+    assert server.predict({"x": 1}) and "Traceback" not in server.process.log
 
 
 def test_the_token_guards_all_but_the_probes(server):
@@ -189,20 +293,105 @@ def test_late_labels_join_its_events_and_it_follows_the_learner(spawn, pipeline,
     assert all(("reasons" in answer) == answer["decision"] for answer in answers(broker, topics.predictions))
 
 
-def test_it_answers_while_kafka_is_away_and_publishes_when_it_is_there(spawn, model, local_kafka):
-    port = free_port()
+def ids_in(broker, topic):
+    return {event["id"] for event in answers(broker, topic)}
+
+
+def test_no_answered_event_is_lost_to_sigkill_under_load(spawn, model, broker, state):
+    flags = "--broker", broker.address, "--events", (topic := broker.topic(2))
+    killed, survivor, numbers, answered = (
+        Caller(spawn, model, *flags),
+        Caller(spawn, model, *flags),
+        itertools.count(),
+        [],
+    )
+
+    def call():
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            while True:
+                answered.append(killed.predict({"id": next(numbers), "x": 1})["id"])
+
+    with ThreadPoolExecutor(8) as pool:
+        callers = [pool.submit(call) for _ in range(8)]
+        try:
+            killed.process.wait_for(lambda: len(answered) > 500 and sum(broker.ends(topic)), "the load")
+        finally:
+            killed.process.kill()
+    assert [caller.result() for caller in callers] == [None] * 8
+    answered.append(survivor.predict({"id": "own", "x": 1})["id"])
+    survivor.process.wait_for(lambda: len(list(state.rglob("*.events"))) == 1, "the killed server's file to go", 30)
+    assert survivor.process.stop() == 0
+    assert ids_in(broker, topic) >= set(answered)
+    assert len(answers(broker, topic)) < len(answered) + 400  # what was published is not all sent again
+    assert not list(state.rglob("*.events"))
+
+
+def test_with_kafka_away_events_wait_on_disk_and_one_without_room_is_refused_and_not_counted(
+    spawn, local_kafka, tmp_path, state
+):
+    def timed(frame, first):
+        return frame.with_columns(at=1_700_000_000 + first + pl.int_range(len(frame)))
+
+    VersionStore(tmp_path).write(trained(timed(table(1500), 0), time="at", entity="city").first_version())
+    port, rows = free_port(), timed(table(600, seed=1), 1500).drop("label")
     flags = "--broker", f"127.0.0.1:{port}", "--events", "served", "--outbox-megabytes", 1, "--stall-seconds", 1
-    server, rows = Caller(spawn, model, *flags), table(2000, seed=1).to_dicts()
-    server.predict(rows)
-    assert not server.last.getheader("Deepgbm-Events")
-    server.predict(rows)
-    assert server.last.getheader("Deepgbm-Events") == "dropped"
+    server, events = Caller(spawn, tmp_path, *flags), rows.with_columns(note=pl.lit("n" * 2000)).to_dicts()
+    started = time.time()
+    server.predict(events[:300])
+    assert server.post(events[300:])[0] == 503 and server.last.getheader("Retry-After")
+    assert server.post(events)[0] == 413
+    assert server.post(tensors(("city", [1], "BYTES", ["c1"])) | {"outputs": [{"name": "odds"}]}, INFER)[0] == 400
+    found, ended = server.predict(events[300:350]), time.time()
+    expected = Predictor(tmp_path).predict(rows[:350])["prediction"].to_list()[300:]
+    assert [answer["prediction"] for answer in found] == pytest.approx(expected, abs=1e-6)
     server.process.wait_for(lambda: "cannot be published" in get(server.port, "/healthz")[1], "the stall")
     assert get(server.port, "/readyz")[0] == 200
+    server.process.kill()
+    [file] = state.rglob("*.events")
+    file.write_bytes((whole := file.read_bytes()) + whole[12:500])  # a write that a power cut tore
+
+    server = Caller(spawn, tmp_path, *flags)
+    assert metrics(server.port)["deepgbm_outbox_held"] == 350 and server.post(events[350:])[0] == 503
     with local_kafka(port=port) as kafka:
         server.process.wait_for(lambda: not metrics(server.port)["deepgbm_outbox_held"], "the outbox")
-        assert answers(Broker(kafka.address), "served") == rows
-        assert get(server.port, "/healthz")[0] == 200
+        records = list(Broker(kafka.address).read("served"))
+        assert [json.loads(record.value()) for record in records] == events[:350]
+        assert all(started - 0.001 <= record.timestamp()[1] / 1000 <= ended for record in records)
+        assert get(server.port, "/healthz")[0] == 200 and server.predict(events[350:])
+
+
+def test_a_full_disk_refuses_and_a_restart_with_the_right_broker_publishes_the_rest(spawn, model, broker):
+    topic, large = broker.topic(max_message_bytes="20000"), {"id": "large", "x": 1, "note": "n" * 30_000}
+    server = Caller(spawn, model, "--broker", f"127.0.0.1:{free_port()}", "--events", topic, "--stop-seconds", 0.2)
+    server.predict([{"id": "first", "x": 1}, large])
+    psutil.Process(server.process.popen.pid).rlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    for _ in range(2):  # at the end of a file, and in a new one
+        status, answer = server.post([large | {"id": "refused"}] * 2)
+        assert status == 503 and "cannot be written" in answer["error"]
+    server.predict({"id": "second", "x": 1})
+    assert server.process.stop() == 0 and "3 answered events stay in" in server.process.log
+
+    server = Caller(spawn, model, "--broker", broker.address, "--events", topic, "--stall-seconds", 1)
+    server.process.wait_for(lambda: "max.message.bytes" in get(server.port, "/healthz")[1], "the stall")
+    assert ids_in(broker, topic) == {"first", "second"} and server.post(large)[0] == 413
+    raised = ConfigEntry("max.message.bytes", "99999", incremental_operation=AlterConfigOpType.SET)
+    broker.admin.incremental_alter_configs([ConfigResource("topic", topic, incremental_configs=[raised])])
+    server.process.wait_for(lambda: get(server.port, "/healthz")[0] == 200, "the large event")
+    assert sorted(event["id"] for event in answers(broker, topic)) == ["first", "large", "second"]
+
+
+def test_a_flipped_symlink_gives_the_other_models_answers_and_a_threshold_of_its_own(spawn, model, tmp_path):
+    VersionStore(other := tmp_path / "other").write(trained(table(500, "regression")).first_version())
+    (link := tmp_path / "current").symlink_to(model)
+    server, rows = Caller(spawn, link, "--alert-rate", 0.1, "--reload-seconds", 0.1), table(3000, seed=1).drop("label")
+    server.predict(rows.to_dicts())
+    (tmp_path / "next").symlink_to(other)
+    (tmp_path / "next").replace(link)
+    server.process.wait_for(lambda: server.predict({"x": 0})["prediction"] > 50, "the other model", 10)
+    found = server.predict(rows[:100].to_dicts())
+    expected = Predictor(other).predict(rows[:100])["prediction"].to_list()
+    assert [answer["prediction"] for answer in found] == pytest.approx(expected, abs=1e-3)
+    assert min(answer["threshold"] for answer in found) > 50
 
 
 def test_after_a_replacement_reasons_have_the_new_columns_and_a_model_that_cannot_decide_is_refused(spawn, model):
@@ -218,6 +407,8 @@ def test_after_a_replacement_reasons_have_the_new_columns_and_a_model_that_canno
 
 def test_bad_settings_are_refused(model, server):
     assert "--events needs --broker" in refusal("serve", model, "--port", free_port(), "--events", "e")
+    unwritable = "--broker", f"127.0.0.1:{free_port()}", "--events", "e", "--outbox-dir", Path(__file__)
+    assert "cannot keep events in" in refusal("serve", model, "--port", free_port(), *unwritable)
     assert "cannot listen" in refusal("serve", model, "--port", server.port)
 
 
