@@ -39,7 +39,7 @@ def doubt_order(sample: Table, clock: Clock | None, schema: Schema) -> None:
             "the rows seem to be sorted by the label %r. They are learned in order, so the model will favour the last "
             "ones, and its scores mean nothing. %s",
             schema.label,
-            "Check the times" if clock else "Put them in time order, give --time, or shuffle them",
+            "Check the times" if clock else "If their order is not that of time, give --time or shuffle them",
         )
 
 

@@ -1,7 +1,7 @@
 """A table with its schema, as the bootstrap and the backtest both begin."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from .doubts import doubt_order
 from .settings import ColumnSettings, TableSettings
 from .tables.inference import infer_schema
 from .tables.objects import raw_values
+from .tables.order import infer_order
 from .tables.source import Source, TableSource
 from .tables.survey import Clock, Survey
 from .tables.table import Table
@@ -39,6 +40,10 @@ class Examined:
             if name:
                 survey.sample.check_times(name, columns.time_format, flag)
         schema, notes = infer_schema(survey.sample, columns)
+        if not (survey.clock or source.captured):
+            order, kept = infer_order(survey.sample, schema, survey.rows, survey.in_time_order)
+            survey = replace(survey, clock=order, in_order=not order)
+            notes |= {name: ". ".join(filter(None, (notes.get(name), note))) for name, note in kept.items()}
         doubt_order(survey.sample, survey.clock, schema)
         return cls(survey, columns, schema, notes)
 

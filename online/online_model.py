@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ..bootstrap.remembering import blocks
 from ..bootstrap.settings import TableSettings
+from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
 from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
@@ -31,6 +32,7 @@ from .resume import open_session
 
 _LEASE_SECONDS = 10.0
 _LONGEST_BLOCK = 65_536
+_ROWS_TO_JUDGE_ORDER = 200  # fewer are a moment of a stream rather than a table
 _NOT_THE_SESSIONS = "awaited", "early", "advice"  # sections of a version that only `run` uses
 
 
@@ -91,6 +93,9 @@ class OnlineModel:
         decoded, nowhere = table.rows(schema), np.full(len(table), -1)
         times = table.times(schema.time, schema.time_format) if schema.time in table.frame.columns else nowhere
         order, as_block = np.argsort(times, kind="stable"), len(table) > 1 and self._was_predicted(decoded)
+        if not (schema.time or as_block) and len(table) >= _ROWS_TO_JUDGE_ORDER:
+            reordering, _ = infer_order(table, schema, len(table), lambda: [table])
+            order = reordering.keys(table).argsort() if reordering else order
         predictions, self._predicted = np.empty((len(table), session.model.task.outputs)), None
         with one_blas_thread():
             for places in (order[span] for span in blocks(len(table), _LONGEST_BLOCK)):

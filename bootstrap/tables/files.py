@@ -12,15 +12,12 @@ import polars as pl
 from ...model.data.json_objects import parse_object
 from ...model.errors import DeepGBMError
 from ..settings import TableSettings
+from . import headers
 from .locations import FORMATS, file_format
-from .objects import check_width, frames_of_objects, unnest
+from .objects import check_width, frames_of_objects
 
 _TEXT_BYTES, _PARQUET_CELLS = 2**24, 2**22  # in a piece
 _NOT_UTF8 = "the text is not UTF-8; save it as UTF-8"
-_UNEVEN_ROWS = (
-    "a row has more fields than the header, or a stray quote. If the fields are not separated by {!r}, "
-    "give --separator; if a title stands above the header, give --skip-rows"
-)
 
 
 def read_file(path: Path, settings: TableSettings) -> Iterator[pl.DataFrame]:
@@ -32,9 +29,9 @@ def read_file(path: Path, settings: TableSettings) -> Iterator[pl.DataFrame]:
             case "json":
                 yield from frames_of_objects(_json_lines(path))
             case "csv":
-                yield from _read_delimited(path, settings.separator or ",", settings.skip_rows)
+                yield from _read_delimited(path, settings.separator or ",", settings)
             case "tsv":
-                yield from _read_delimited(path, settings.separator or "\t", settings.skip_rows)
+                yield from _read_delimited(path, settings.separator or "\t", settings)
             case _:
                 raise ValueError(f"its name must end in one of {', '.join(FORMATS)}, with or without .gz")
     except pl.exceptions.NoDataError:
@@ -52,13 +49,15 @@ def _read_parquet(path: Path) -> Iterator[pl.DataFrame]:
     scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
     check_width(width := len(scan.collect_schema()))
     size, rows = min(2**18, _PARQUET_CELLS // max(width, 1)), scan.select(pl.len()).collect().item()
-    return (unnest(scan.slice(start, size).collect()) for start in range(0, max(rows, 1), size))
+    return (scan.slice(start, size).collect() for start in range(0, max(rows, 1), size))
 
 
-def _read_delimited(path: Path, separator: str, skip_rows: int) -> Iterator[pl.DataFrame]:
+def _read_delimited(path: Path, separator: str, settings: TableSettings) -> Iterator[pl.DataFrame]:
     with _opened(path) as file:
-        frame = _parse(_whole_rows(file), separator, skip_rows)
+        headers.refuse_separator_line(rows := _whole_rows(file), settings.skip_rows)
+        frame = _parse(rows, separator, settings.skip_rows, first=True)
         _check_header(frame.columns, separator)
+        headers.refuse_second_header(frame, separator, settings)
         header = frame.clear().write_csv(separator=separator).encode()
         yield _trimmed(frame)
         while rows := _whole_rows(file):
@@ -75,11 +74,15 @@ def _whole_rows(file: IO[bytes] | gzip.GzipFile) -> bytes:
     return b"".join(pieces)
 
 
-def _parse(data: bytes, separator: str, skip_rows: int) -> pl.DataFrame:
+def _parse(data: bytes, separator: str, skip_rows: int, first: bool = False) -> pl.DataFrame:
     try:
-        return pl.read_csv(data, separator=separator, skip_lines=skip_rows, infer_schema=False)
+        frame = pl.read_csv(data, separator=separator, skip_lines=skip_rows, infer_schema=False)
     except pl.exceptions.ComputeError as error:
-        raise ValueError(_NOT_UTF8 if "utf-8" in str(error).lower() else _UNEVEN_ROWS.format(separator)) from None
+        undecoded = "utf-8" in str(error).lower() or b"\0" in data[:100]
+        raise ValueError(_NOT_UTF8 if undecoded else headers.uneven_line(data, separator, skip_rows, first)) from None
+    if frame.width > 1:
+        headers.refuse_repeated_header(frame, separator)
+    return frame
 
 
 def _check_header(names: list[str], separator: str) -> None:
@@ -91,7 +94,10 @@ def _check_header(names: list[str], separator: str) -> None:
         if "\r" in name.replace("\r\n", ""):
             raise ValueError("its lines end in CR alone; save it with LF or CRLF line ends")
         if (twin := re.fullmatch(r"(.+)_duplicated_\d+", name)) and twin[1] in names:
-            raise ValueError(f"two columns are named {twin[1]!r}")
+            raise ValueError(
+                f"two columns are named {twin[1]!r} in the header, {headers.as_written(names, separator)}. "
+                "If the header is a line below that, give --skip-rows"
+            )
     if len(names) == 1:
         raise ValueError(
             f"it has one column, {names[0][:60]!r}. If the fields are not separated by {separator!r}, give --separator"

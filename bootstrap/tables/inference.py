@@ -13,16 +13,16 @@ from ...model.data.schema import LIST, TEXT, Schema
 from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
-from . import spellings, token_columns
+from . import objects, spellings, token_columns
 from .labels import MOST_NUMBERED_CLASSES, infer_task
 from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
 _ROWS_TO_JUDGE_UNIQUENESS = 100
-_ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
+ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
 _WHOLE = r"^[+-]?\d+(\.0*)?$"
 _CODE = r"^0\d+$|^[+-]?\d{17,}$"  # leading zeros, or more digits than a float holds
-_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"
+DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"
 _NO_NAME = re.compile(r"(_duplicated_\d+|Unnamed: [\d.]+|__index_level_\d+__|\.\.\.\d+)?")
 _INDEX_NAME = re.compile(r"X|(?i:index|idx|level_0|_c0|#|nr|no|row[_ .]?(names?|nr|no|num|number)?)")
 
@@ -76,7 +76,8 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     roles = {"ignore": "ignored", "list": LIST} | {encoder.kind: encoder.kind for encoder in ENCODERS}
     for flag in ("label", "id", "time", "weight", "baseline-column", *roles):
         given = getattr(options, flag.replace("-", "_"), None)  # a kind of column need not have a flag
-        for name in (given,) if isinstance(given, str) else given or ():
+        names = (given,) if isinstance(given, str) else given or ()
+        for name in _with_fields(table, names) if flag == "ignore" else names:
             table.column(name, f"--{flag}")
             if flags.setdefault(name, flag) != flag:
                 raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
@@ -90,6 +91,16 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
             raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --entity")
     arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
     return {name: roles[flag] for name, flag in flags.items() if flag in roles} | arrays
+
+
+def _with_fields(table: Table, names: tuple[str, ...]) -> list[str]:
+    """The name of an object or a map stands for all its fields."""
+    found = ([own for own in table.frame.columns if own.startswith(f"{name}.")] for name in names)
+    return [
+        own
+        for name, fields in zip(names, found, strict=True)
+        for own in ([name] if name in table.frame.columns or not fields else fields)
+    ]
 
 
 def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSettings) -> int:
@@ -115,22 +126,24 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role,
     for encoder in ENCODERS:
         if reason := encoder.recognise(column):
             return encoder.kind, reason
-    if column.dtype in (pl.Binary, pl.Object):
-        return "ignored", "bytes are not features"
+    if objects.is_map(column):
+        return "ignored", f"a map with over {objects.MAX_MAP_KEYS:,} keys is not a feature"
     if column.dtype.is_nested():
         return token_columns.role_of_arrays(column) if options.recognise_text else ("ignored", "--list reads its items")
     if column.dtype.is_temporal():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
     if column.dtype.is_numeric():
         present = column.drop_nulls().drop_nans() if column.dtype.is_float() else column.drop_nulls()
-        if _ID_NAME.search(name) and (present.cast(pl.Float64) % 1 == 0).all():
+        if ID_NAME.search(name) and (present.cast(pl.Float64) % 1 == 0).all():
             return _as_names(present, "whole numbers named like an id; --numeric overrides")
         return ("numeric", "") if len(present) else ("ignored", "it has no values")
     text = table.number_text(column).drop_nulls()
     if not len(text):
         return "ignored", "it has no values"
-    if text.str.contains(_DATE).all():
+    if text.str.contains(DATE).all():
         return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
+    if not ID_NAME.search(name):
+        spellings.refuse_base64(name, text, ". If they are names, give --categorical; or else --ignore")
     role, note = _role_of_declared_text(table, column, text) if table.typed else _role_of_text(table, name, text)
     if options.recognise_text and role != "numeric" and not text.str.contains(DRESSED_NUMBER).all():
         return token_columns.role_of_strings(column) or (role, note)
@@ -166,7 +179,7 @@ def _role_of_declared_text(table: Table, column: pl.Series, text: pl.Series) -> 
 def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:
     if text.str.contains(_CODE).any() and text.str.contains(_WHOLE).all():
         return _as_names(text, "leading zeros or too many digits for a number; --numeric overrides")
-    if _ID_NAME.search(name) and text.str.contains(_WHOLE).mean():
+    if ID_NAME.search(name) and text.str.contains(_WHOLE).mean():
         return _as_names(text, "named like an id; --numeric overrides")
     strays = text.filter(text.cast(pl.Float64, strict=False).is_null())
     if not len(strays):

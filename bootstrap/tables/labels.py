@@ -29,6 +29,8 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
     if len(counts) < 2:
         held = f"only {values.shown(next(iter(counts)))}" if counts else "no values"
         raise DeepGBMError(f"the label {name!r} has {held}; a model needs at least two different labels")
+    if options.task in (None, "regression") and len(counts) > MOST_NUMBERED_CLASSES:
+        spellings.refuse_base64(name, pl.Series(list(counts)), "")
     meanings = {values.binary_word(label) for label in counts}
     numbers = table.number_text(pl.Series(list(counts))).cast(pl.Float64, strict=False)
     if column.dtype.is_numeric():
@@ -84,7 +86,7 @@ def _count_labels(column: pl.Series, missing: Collection[str]) -> Counter[str]:
     for raw, count in zip(column.unique(maintain_order=True), column.unique_counts(), strict=True):
         if not values.is_missing(raw, missing):
             label = values.category(raw, values.exact_spelling)
-            counts[first.setdefault(label.casefold(), label)] += count
+            counts[first.setdefault(values.class_key(label), label)] += count
     return counts
 
 
@@ -95,7 +97,7 @@ def _binary_classes(counts: Counter[str], usual: bool, options: ColumnSettings) 
         listed = values.shown(", ".join(counts))
         raise DeepGBMError(f"a binary label has two values, and {options.label!r} has {len(counts)}: {listed}")
     commoner, rarer = (label for label, _ in counts.most_common())
-    wanted = values.category(rarer if options.positive is None else options.positive, values.exact_spelling).casefold()
-    if wanted not in (commoner.casefold(), rarer.casefold()):
+    wanted = values.class_key(rarer if options.positive is None else options.positive)
+    if wanted not in (values.class_key(commoner), values.class_key(rarer)):
         raise DeepGBMError(f"--positive must be {commoner!r} or {rarer!r}")
-    return (commoner, rarer) if wanted == rarer.casefold() else (rarer, commoner)
+    return (commoner, rarer) if wanted == values.class_key(rarer) else (rarer, commoner)

@@ -1,9 +1,15 @@
 """Frames made of JSON objects, and of nested columns."""
 
+import base64
+import contextlib
+import enum
 import itertools
 import json
 import re
+import uuid
 from collections.abc import Iterable, Iterator
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,9 +18,11 @@ import polars as pl
 from ...model.data.json_objects import flatten
 from ...model.errors import DeepGBMError
 
-MAX_COLUMNS = 10_000
+MAX_COLUMNS, MAX_MAP_KEYS = 10_000, 1000
 JSON = pl.Struct({"json": pl.String})  # no other struct is left in a frame, as `unnest` spreads them out
 _OBJECTS_PER_CHUNK = 20_000
+_NATIVE = str, int, float, Decimal, date, time, np.generic, type(None)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 def frames_of_objects(objects: Iterable[dict[str, Any]]) -> Iterator[pl.DataFrame]:
@@ -40,13 +48,23 @@ def stacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def _column(name: str, raw: list[Any]) -> pl.Series:
-    if not {list, tuple, set, frozenset, np.ndarray}.isdisjoint(map(type, raw)):
+    if not (types := set(map(type, raw))) <= {str, int, bool, type(None)}:
+        raw = list(map(plain_value, raw))
+    if not types.isdisjoint({list, tuple, set, frozenset, np.ndarray}):
         return as_json(name, raw)
     texts = [None if value is None else str(value) for value in raw]
     try:
         return pl.Series(name, texts, pl.String)
     except UnicodeEncodeError:  # a message that was cut within an emoji ends in half a surrogate pair
         return pl.Series(name, [text and re.sub("[\ud800-\udfff]", "\ufffd", text) for text in texts], pl.String)
+
+
+def typed_column(name: str, raw: list[Any]) -> pl.Series:
+    """Single values, in their own type if polars has it, and else as text."""
+    plain = list(map(plain_value, raw))
+    if all(issubclass(kind, _NATIVE) for kind in set(map(type, plain))):
+        return pl.Series(name, plain, strict=False)
+    return _column(name, plain)
 
 
 def as_json(name: str, raw: list[Any]) -> pl.Series:
@@ -56,6 +74,8 @@ def as_json(name: str, raw: list[Any]) -> pl.Series:
 def _plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return list(value)
+    if (plain := plain_value(value)) is not value:
+        return plain
     return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's scalars and arrays have it
 
 
@@ -80,13 +100,76 @@ def check_width(columns: int) -> None:
         raise DeepGBMError(f"the table has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
 
 
-def unnest(frame: pl.DataFrame) -> pl.DataFrame:
-    """Give the fields of struct columns their dotted names."""
+def is_map(column: pl.Series) -> bool:
+    """Some writers store one as a list of keys and values."""
+    dtype = column.dtype
+    if isinstance(dtype, pl.List) and isinstance(dtype.inner, pl.Struct):
+        return [field.name for field in dtype.inner.fields] == ["key", "value"]
+    return isinstance(dtype, pl.Map)
+
+
+def unnest(frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+    """The columns as JSON would give them: fields under dotted names, and plain values. Also whether it had a map."""
+    maps = []
 
     def leaves(column: pl.Series) -> list[pl.Series]:
-        if column.dtype != pl.Struct:
-            return [column]
-        fields = column.struct.unnest().get_columns()
+        if column.dtype == pl.Struct:
+            fields = column.struct.unnest().get_columns()
+        elif is_map(column) and (fields := _by_key(column)) is not None:
+            maps.append(column.name)
+        else:
+            return [plain_column(column)]
         return [leaf for field in fields for leaf in leaves(field.alias(f"{column.name}.{field.name}"))]
 
-    return pl.DataFrame([leaf for column in frame.get_columns() for leaf in leaves(column)])
+    return pl.DataFrame([leaf for column in frame.get_columns() for leaf in leaves(column)]), bool(maps)
+
+
+def _by_key(column: pl.Series) -> list[pl.Series] | None:
+    """A map's values. None if its keys are so many that they must be data."""
+    entries = column.map.entries() if isinstance(column.dtype, pl.Map) else column
+    pairs = entries.to_frame("pair").with_row_index("row").explode("pair").unnest("pair").drop_nulls("key")
+    pairs = pairs.with_columns(plain_column(pairs["key"]).cast(pl.String)).with_row_index("place")
+    if pairs["key"].n_unique() > MAX_MAP_KEYS:
+        return None
+    nowhere, fields = pl.repeat(None, len(column), dtype=pairs["place"].dtype, eager=True), []
+    for (key,), own in pairs.group_by("key", maintain_order=True):
+        fields.append(pairs["value"].gather(nowhere.clone().scatter(own["row"], own["place"])).alias(str(key)))
+    return fields
+
+
+def plain_column(column: pl.Series) -> pl.Series:
+    dtype = column.dtype
+    if isinstance(dtype, pl.Duration):
+        return column.dt.total_seconds(fractional=True)
+    if dtype == pl.Float16:
+        return pl.Series(column.name, column.to_numpy().astype(str)).cast(pl.Float64)
+    if dtype in (pl.Binary, pl.Object):
+        return _column(column.name, column.to_list())
+    if isinstance(dtype, pl.List | pl.Array) and dtype.inner in (pl.Binary, pl.Duration):
+        return as_json(column.name, column.to_list())
+    return column
+
+
+def plain_value(value: Any) -> Any:
+    """A Python object as an event would carry it. Any library's mark for no value is None."""
+    if type(value) in (str, int, bool, list, dict) or value is None:
+        return value
+    if isinstance(value, float | np.floating):
+        return None if value != value else value
+    if type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):
+        return None
+    if isinstance(value, np.datetime64 | np.timedelta64) and np.isnat(value):
+        return None
+    if isinstance(value, timedelta | np.timedelta64):
+        return value.total_seconds() if isinstance(value, timedelta) else float(value / np.timedelta64(1, "s"))
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _text_of(bytes(value))
+    return plain_value(value.value) if isinstance(value, enum.Enum) else value
+
+
+def _text_of(data: bytes) -> str:
+    """Parquet often holds text and UUIDs as bare bytes. Any others are Base64, as they are in an event."""
+    with contextlib.suppress(UnicodeDecodeError):
+        if not _CONTROL.search(text := data.decode()):
+            return text
+    return str(uuid.UUID(bytes=data)) if len(data) == 16 else base64.b64encode(data).decode()

@@ -31,10 +31,10 @@ def _columns(name: str, column: Any) -> list[pl.Series]:
         return [pl.Series(name, moments.to_numpy("datetime64[us]"))]
     if column.dtype.kind in "biuf" and not sys.modules["pandas"].api.types.is_extension_array_dtype(column):
         return [pl.Series(name, column.to_numpy())]
-    values = [None if missing else value for value, missing in zip(column.tolist(), column.isna(), strict=True)]
-    if any(isinstance(value, dict | list | tuple | set) or hasattr(value, "shape") for value in values):
+    values = [None if absent else value for value, absent in zip(column.tolist(), column.isna(), strict=True)]
+    if any(isinstance(value, dict | list | tuple | set | frozenset) or getattr(value, "ndim", 0) for value in values):
         return objects.frame_of_objects({name: value} for value in values).get_columns()
-    return [pl.Series(name, values, strict=False)]
+    return [objects.typed_column(name, values)]
 
 
 def like(table: Any, result: pl.DataFrame, places: Array | slice = _ALL) -> Any:

@@ -80,19 +80,27 @@ class Source:
                 raise DeepGBMError("a table that is a list needs a dictionary for each row, and at least one")
             yield from objects.frames_of_objects(source)
         else:
-            frame = objects.unnest(_frame_of(source))
+            frame = self._unnested(_frame_of(source))
             yield from frame.iter_slices(2**18) if len(frame) else [frame]
+
+    def _unnested(self, frame: pl.DataFrame) -> pl.DataFrame:
+        frame, has_map = objects.unnest(frame)
+        if has_map:  # as in JSON, a key that no row has is a missing value
+            self._blank = replace(self._blank, sparse=True)
+        return frame
 
     def _frames_of_files(self, source: Path) -> Iterator[pl.DataFrame]:
         partitions, names = locations.partition_values(source, self._paths), None
         for number, path in enumerate(self._paths):
             for frame in read_file(path, self.settings):
                 frame = _without_empty_rows(frame) if self._delimited else frame
+                own_names = set(frame.columns).union(() if partitions is None else partitions.columns)
+                frame = self._unnested(frame) if locations.file_format(path) == "parquet" else frame
                 if partitions is not None:
                     own = (c.gather(np.full(frame.height, number)) for c in partitions if c.name not in frame.columns)
                     frame = frame.with_columns(own)
-                names = set(frame.columns) if names is None else names
-                if locations.file_format(path) != "json" and (odd := set(frame.columns) ^ names):
+                names = own_names if names is None else names
+                if locations.file_format(path) != "json" and (odd := own_names ^ names):
                     raise DeepGBMError(f"{path} and {self._paths[0]} have different columns, such as {min(odd)!r}")
                 lists = self.captured.lists if self.captured else ()
                 yield frame.with_columns(pl.DataFrame({"json": frame[name]}).to_struct(name) for name in lists)
@@ -100,9 +108,17 @@ class Source:
 
 def _frame_of(source: Any) -> pl.DataFrame:
     try:
+        if isinstance(source, dict):
+            source = {name: _column_of(name, own) for name, own in source.items()}
         return from_pandas(source) if is_pandas(source) else pl.DataFrame(source, strict=False)
     except (TypeError, pl.exceptions.PolarsError) as error:
         raise DeepGBMError(f"cannot make a table of this {type(source).__name__}: {error}") from None
+
+
+def _column_of(name: str, given: Any) -> Any:
+    if not isinstance(given, list) or any(isinstance(v, dict | list | tuple | set | np.ndarray) for v in given):
+        return given
+    return objects.typed_column(name, given)
 
 
 def _without_empty_rows(frame: pl.DataFrame) -> pl.DataFrame:

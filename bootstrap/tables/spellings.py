@@ -1,5 +1,7 @@
 """Infers how a table spells its values: what is missing, which columns are flags, and which are amounts."""
 
+import base64
+
 import polars as pl
 
 from ...model.data import amounts, values
@@ -10,6 +12,8 @@ from ..settings import ColumnSettings
 from .table import Table
 
 DRESSED_NUMBER = f"{amounts.pattern('.', ',')}|{amounts.pattern(',', '.')}"
+_SHORT_BASE64 = r"^([A-Za-z0-9+/]{4}){0,3}([A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{2}[AEIMQUYcgkosw048]=|[A-Za-z0-9+/][AQgw]==)$"
+_BASE64_SIGNS = r"\w\+\w", r"\w/\w", "[a-z][A-Z]", "[0-9]"
 _DATABASE_MARKS = ("\\n", "null")
 _MOST_SPELLINGS = 16  # of a flag
 
@@ -86,6 +90,21 @@ def formatted(table: Table, name: str, example: str) -> DeepGBMError:
         f"the column {name!r} holds formatted numbers such as {example}; give {comma}--amounts for thousands "
         "separators or a currency, or name it with --categorical or --ignore"
     )
+
+
+def refuse_base64(name: str, text: pl.Series, way_out: str) -> None:
+    """A decimal is the fewest bytes that hold its digits. Random ids are of one length, and half are negative."""
+    if not text.head(1000).str.contains(_SHORT_BASE64).all() or not text.str.contains(_SHORT_BASE64).all():
+        return
+    distinct = text.unique(maintain_order=True).head(1000)
+    if not (distinct.str.ends_with("=").any() or all(distinct.str.contains(sign).any() for sign in _BASE64_SIGNS)):
+        return
+    decoded = [base64.b64decode(own) for own in distinct]
+    negative = sum(own[0] >= 128 for own in decoded) / len(decoded)
+    are_ids = len(lengths := set(map(len, decoded))) == 1 and max(lengths) > 2 and 0.25 < negative < 0.75
+    are_words = all(len(own) > 2 and own.isascii() and own.decode().isprintable() for own in decoded)
+    if not (are_ids or are_words):
+        raise DeepGBMError(f"the column {name!r} holds values such as {text[0]!r}. {values.BASE64_ADVICE}{way_out}")
 
 
 def missing_note(table: Table, name: str, words: frozenset[str]) -> str:

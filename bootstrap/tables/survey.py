@@ -33,6 +33,9 @@ class Clock:
         times = np.full(len(table), np.nan) if absent else table.times(self.column, self.time_format, self.flag)
         return np.nan_to_num(times, nan=1e300) + 1j * table.places
 
+    def check(self, sample: Table) -> None:
+        sample.check_times(self.column, self.time_format, self.flag)
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -65,7 +68,7 @@ class Survey:
 
     def _checked(self) -> "Survey":
         if self.clock:
-            self.sample.check_times(self.clock.column, self.clock.time_format, self.clock.flag)
+            self.clock.check(self.sample)
         return self
 
     def in_time_order(self) -> Iterator[Table]:

@@ -1,6 +1,7 @@
 """A table in memory, or a piece of a longer one, and its way to `Rows`."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -49,7 +50,8 @@ class Table:
         if near := nearest(name, self.frame.columns):
             hint = f"the nearest is {near!r}"
         else:
-            hint = f"its columns begin {values.shown(', '.join(self.frame.columns))}"
+            written = (re.sub(r"^_duplicated_\d+$", "", own) for own in self.frame.columns)  # polars makes those up
+            hint = f"its columns begin {values.shown(','.join(written))}"
             hint += "" if self.typed else ". If that is not its header, give --skip-rows or --separator"
         raise DeepGBMError(f"{asked_by} names the column {name!r}, which the table lacks; {hint}")
 
@@ -128,7 +130,7 @@ class Table:
     def _refuse(self, faults: dict[int, str]) -> None:
         if faults:
             fault = faults[row := min(faults)]
-            value = fault.partition("is not a number: ")[2]
+            value = "" if values.BASE64_ADVICE in fault else fault.partition("is not a number: ")[2]
             hint = ". Check --decimal-comma and --amounts" if "," in value else ""
             hint = hint or ". Check --amounts and --missing" * bool(value)
             raise DeepGBMError(f"row {self.places[row] + 1:,} of the table: {fault}{hint}")

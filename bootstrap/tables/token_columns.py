@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from .objects import raw_values
 _SAMPLED = 5000
 _TOKEN_STEP, _MOST_TOKENS = 32, 512
 _BRACKETED = r"(?s)^\s*(\[.*\]|\{.*\})\s*$"
+_TAGGED = r"""^\s*\[[^\[\]'"]*\]\s*[^\s,\]]"""  # prose such as "[Bug] it stops [app]"
 _SEPARATED = r"[|;,]"
 _SPACED = r"\S[\s|;,]+[^\s|;,]"
 _UNSPACED = r"(?:[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}].*){4}"
@@ -32,11 +35,17 @@ def role_of_strings(column: pl.Series) -> Finding | None:
     """None for a column of mere names."""
     if not (sample := _sample(column := column.cast(pl.String))):
         return None
+    from ...model.tokens.lists import TUPLE
+    from ...model.tokens.markup import without_markup
+
+    sample = [text if re.match(_BRACKETED, text) else without_markup(text) for text in sample]
 
     def share(pattern: str) -> float:
         return int(pl.Series(sample).str.contains(pattern).sum()) / len(sample)
 
-    if share(_BRACKETED) >= 0.9:  # so are such names as [0, 10], but they have one length, and repeat
+    tagged = share(_TAGGED) >= 0.5
+    if not tagged and share(rf"{_BRACKETED}|^\s*(?:{TUPLE})\s*$") >= 0.9:
+        # So are such names as [0, 10], but they have one length, and repeat.
         lengths = set(map(len, rows := _as_lists(sample)))
         is_list = len(lengths) > 1 or (max(lengths, default=0) > 1 and _novel_share(column) >= _NOVEL_AS_PARTS)
         return _role_of_items(rows) if is_list else None
@@ -82,7 +91,24 @@ def _role_of_items(rows: list[list[Any]]) -> Finding:
 def _items_recur(rows: list[list[str]]) -> bool:
     """Whether distinct strings that were split are lists of names, rather than sentences or pairs like "Leeds, UK"."""
     items = pl.Series([item.strip() for row in rows for item in row], dtype=pl.String)
-    return set(map(len, rows)) != {2} and items.is_unique().sum() < len(items) / 2
+    if set(map(len, rows)) == {2} or items.is_unique().sum() >= len(items) / 2:
+        return False
+    # A footer or a heading recurs too, so each place is judged by itself, and so is the rarest item of each string.
+    counts, rows = Counter(items), [[item.strip() for item in row] for row in rows if row]
+    if any(_is_prose([row[place] for row in rows if len(row) > max(place, 0)], len(rows)) for place in (0, 1, 2, -1)):
+        return False
+    rarest = [min(row, key=counts.__getitem__) for row in rows]
+    return sum(count == 1 for count in counts.values()) > 1.5 * len(rows) or not _is_prose(rarest, len(rows), 0.9)
+
+
+def _is_prose(parts: list[str], rows: int, novel: float = 0.6) -> bool:
+    """Whether most strings have such a part, of several words that recur far more than the parts do."""
+    words, text = [word for part in parts for word in part.split()], pl.Series(parts, dtype=pl.String)
+    if len(parts) < rows / 2:
+        return False
+    if len(words) < 2.5 * len(parts):
+        return bool(text.str.contains(_UNSPACED).sum() > len(parts) / 2 and _novel_share(text) > novel)
+    return _novel_share(text) > novel or text.n_unique() > 4 * len(set(words))
 
 
 def _sample(column: pl.Series) -> list[Any]:

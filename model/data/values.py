@@ -5,6 +5,7 @@ Each function raises `ValueError` with a phrase that follows the field's name.
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -23,7 +24,23 @@ _BINARY_WORDS = {"0": 0.0, "-1": 0.0, "no": 0.0, "n": 0.0, "f": 0.0} | dict.from
 _TRUTH_WORDS = {"true": "1", "false": "0"}
 _DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+")
 _WHOLE_DECIMAL = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
-_WAREHOUSE_TIME = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)([T ][\d:.,]+)? ?(Z|UTC|GMT|[+-][\d:]+)? ?\[?([\w/+-]+)?]?")
+_WAREHOUSE_TIME = re.compile(
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)(?:[T ](\d[\d:.,]*)(?: ?([AaPp])[Mm]\b)?)?"
+    r" ?(Z|UTC|GMT|[+-][\d:]+)? ?\[?([\w/+-]+)?]?"
+)
+_PADDED_BASE64 = re.compile(r"(?:[A-Za-z\d+/]{4}){0,5}[A-Za-z\d+/]{2}(?:==|[A-Za-z\d+/]=)")
+BASE64_ADVICE = (
+    "Kafka Connect writes decimals in Base64, which cannot be read without their scale: set the converter's "
+    "decimal.format to NUMERIC, or Debezium's decimal.handling.mode to double"
+)
+_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
+_INVISIBLE = re.compile("[\u00ad\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+# What capitals do not show: whether a Turkish i has its dot, and the accents of Greek.
+_LOST_IN_CAPITALS = re.compile("[\u0131\u03ac-\u03af\u03cc-\u03ce]|(?<=i)\u0307")
+_AS_IN_CAPITALS = dict(
+    zip("\u0131\u03ac\u03ad\u03ae\u03af\u03cc\u03cd\u03ce", "i\u03b1\u03b5\u03b7\u03b9\u03bf\u03c5\u03c9", strict=True)
+)
+_LONG_DECIMAL = 14  # characters. A float32 that was widened has more, and what people write has fewer
 # Formats that are no strptime format: the seconds in a unit, and the seconds from their start to 1970.
 COUNTED_TIMES = {"seconds": (1, 0), "days": (86_400, 0), "excel": (86_400, 25_569 * 86_400)}
 _CACHED_CATEGORIES = 65_536
@@ -52,7 +69,22 @@ def number(value: Any) -> float:
     except OverflowError:
         return math.inf if value > 0 else -math.inf
     except (TypeError, ValueError):
-        raise ValueError(f"is not a number: {shown(value)}") from None
+        advice = f". {BASE64_ADVICE}" if isinstance(value, str) and _PADDED_BASE64.fullmatch(value) else ""
+        raise ValueError(f"is not a number: {shown(value)}{advice}") from None
+
+
+def folded(text: str) -> str:
+    """The same for a text and its capitals, in any language."""
+    if text.isascii():
+        return text.lower()
+    return _LOST_IN_CAPITALS.sub(lambda found: _AS_IN_CAPITALS.get(found[0], ""), _INVISIBLE.sub("", text).casefold())
+
+
+def _narrowed(text: str) -> str:
+    """0.1 for 0.10000000149011612, which is what a float32 makes of it."""
+    if len(text) > _LONG_DECIMAL and abs(value := float(text)) < 2**23 and repr(value) == text:
+        return repr(float(str(narrow))) if float(narrow := np.float32(value)) == value else text
+    return text
 
 
 def spelling(value: Any) -> str:
@@ -60,22 +92,31 @@ def spelling(value: Any) -> str:
     if isinstance(value, list | dict):
         raise ValueError(f"is not a single value: {shown(value)}")
     if isinstance(value, float):
-        return "" if math.isnan(value) else str(int(value)) if value.is_integer() else repr(value)
+        return "" if math.isnan(value) else str(int(value)) if value.is_integer() else _narrowed(repr(value))
     text = "" if value is None else str(value).strip()
-    return text.rstrip("0").rstrip(".") if _DECIMAL.fullmatch(text) else text
+    return _narrowed(text.rstrip("0").rstrip(".")) if _DECIMAL.fullmatch(text) else text
 
 
 def exact_spelling(value: Any) -> str:
     """As `spelling`, but the texts "3.10" and "3.1" stay two."""
     if not isinstance(value, str):
         return spelling(value)
-    return whole[1] if (whole := _WHOLE_DECIMAL.fullmatch(text := value.strip())) else text
+    if not _DECIMAL.fullmatch(text := value.strip()):
+        return text
+    return whole[1] if (whole := _WHOLE_DECIMAL.fullmatch(text)) else _narrowed(text)
 
 
 def category(value: Any, spell: Callable[[Any], str] = spelling) -> str:
-    """As `spell`, and true and false in any letter case are 1 and 0."""
+    """As `spell`, and true and false in any letter case are 1 and 0. What looks alike in print is alike."""
+    if isinstance(value, str) and not value.isascii():
+        value = _SPACES.sub(" ", _INVISIBLE.sub("", value)).replace("\u200b", "")
     text = spell(value)
     return _TRUTH_WORDS.get(text.lower(), text)
+
+
+def class_key(value: Any, spell: Callable[[Any], str] = exact_spelling) -> str:
+    """Labels with the same key are one class."""
+    return folded(unicodedata.normalize("NFC", category(value, spell)))
 
 
 class CategoryHashes(dict[Any, int]):
@@ -115,7 +156,7 @@ class LabelReader:
         self, classes: tuple[str, ...], missing: Collection[str] = MISSING_WORDS, spell: Callable[[Any], str] = spelling
     ) -> None:
         self._classes, self._missing, self._spell = classes, missing, spell
-        self._indices = {category(name, spell).casefold(): float(index) for index, name in enumerate(classes)}
+        self._indices = {class_key(name, spell): float(index) for index, name in enumerate(classes)}
 
     def all(self, raw: Sequence[Any] | Array) -> Array:
         """The quick way for a column in which every label is good. It raises for any other."""
@@ -139,7 +180,7 @@ class LabelReader:
             if (label := binary_word(value)) is None:
                 raise ValueError(f"is not 0/1, -1/1, true/false or yes/no: {shown(value)}")
             return label
-        if (label := self._indices.get(category(value, self._spell).casefold())) is None:
+        if (label := self._indices.get(class_key(value, self._spell))) is None:
             raise ValueError(f"is not one of the model's classes: {shown(value)}")
         return label
 
@@ -176,14 +217,17 @@ def _parse_time(text: str, time_format: str | None) -> datetime | float:
 
 
 def _written_time(text: str) -> datetime:
-    """ISO 8601, also with slashes, or with a zone after a space or by name, as warehouses and Java write it."""
+    """ISO 8601, also with slashes or without leading zeros, or with a zone after a space or by name, as warehouses and Java write it."""
     try:
         return datetime.fromisoformat(text)
     except ValueError:
         if not (parts := _WAREHOUSE_TIME.fullmatch(text)):
             raise
-    year, month, day, clock, offset, zone = parts.groups("")
-    moment = datetime.fromisoformat(f"{year}-{month}-{day}{clock or 'T00'}{'Z' if offset.isalpha() else offset}")
+    year, month, day, clock, half, offset, zone = parts.groups("")
+    clock = re.sub(r"(?<![\d.,])\d(?!\d)", r"0\g<0>", clock or "00")
+    moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{clock}{'Z' if offset.isalpha() else offset}")
+    if half:
+        moment = moment.replace(hour=moment.hour % 12 + 12 * (half in "Pp"))
     if offset and not (zone and text.endswith(offset + zone)):
         return moment
     if offset or (zone and "/" not in zone):  # GMT+1 or CST, which mean different things to different programs

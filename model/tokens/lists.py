@@ -10,6 +10,12 @@ from ..data import values
 
 _SEPARATORS = "|;,"  # a text is split at the first of these that it holds
 _BRACKETS = "[]", "{}"
+# Round brackets also occur in names, so they make a list only around quotes or commas, or after the name of a type.
+TUPLE = (
+    r"""(?s)\((?:\s*['"].*|np\..*|[^()|;]*,[^()|;]*|)\)"""
+    r"|(?:c|list|tuple|set|frozenset|array|List|Set|Vector|WrappedArray|ArraySeq)\(.*\)"
+)
+_NUMPY_SCALAR = r"""np\.\w+\(('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[^()]*+)\)"""
 _ITEM = r"""\s*(?:'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|([^,]+))"""
 _OBJECT = r"""\{\s*(?:'[^']*'|"[^"]*")\s*:"""
 _ESCAPE = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5}|.)"
@@ -27,6 +33,9 @@ def items(value: Any, most: int) -> list[Any]:
     if not isinstance(value, str):
         return [value]
     text = value.strip()
+    if text[-1] == ")" and re.fullmatch(TUPLE, text):
+        inner = re.sub(r", dtype=[^,]*$", "", text[text.index("(") + 1 : -1]).strip().removesuffix(",")
+        text = inner if text[0] != "(" and inner[:1] + inner[-1:] in _BRACKETS else f"[{inner}]"
     if text[0] + text[-1] in _BRACKETS:
         return _bracketed(text, most)
     separator = next((separator for separator in _SEPARATORS if separator in text), _SEPARATORS[0])
@@ -35,6 +44,7 @@ def items(value: Any, most: int) -> list[Any]:
 
 def _bracketed(text: str, most: int) -> list[Any]:
     """As JSON, Python, NumPy, Spark and PostgreSQL print a list."""
+    text = re.sub(_NUMPY_SCALAR, r"\1", text) if "np." in text else text
     with contextlib.suppress(ValueError, RecursionError):
         return list(json.loads(text))[:most]
     if re.fullmatch(r"[-\d.\s]*", inner := text[1:-1].strip()):  # NumPy puts no commas between numbers

@@ -8,10 +8,13 @@ import numpy as np
 
 from ..arrays import Array
 from ..compiled import compiled
+from ..data.values import folded
+from .markup import without_markup
 
 STEM_SHIFT = 12  # a word's hash, shifted right by this, is that of its stem
 _STEM_LETTERS = 5
 _CHARACTERS_PER_WORD = 32  # what lies beyond is cut unread
+_MARKUP_PER_CHARACTER = 16
 _GAP, _LETTER, _DIGIT, _ALONE = range(4)
 # Thai and Lao, Myanmar, Khmer, kana and Han put no spaces between words, so each character stands for one.
 _UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF))
@@ -19,9 +22,11 @@ _UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30
 
 def hashed_words(texts: Sequence[str], most: int) -> Array:
     """uint32 [texts, most]: each text's first words, and then zeros. Letter case and Unicode form do not count."""
-    folded = [unicodedata.normalize("NFKC", text[: most * _CHARACTERS_PER_WORD]).casefold() for text in texts]
-    characters = np.frombuffer("".join(folded).encode("utf-32-le", "surrogatepass"), np.uint32)
-    return _hash_words(characters, np.fromiter(map(len, folded), np.int64, len(folded)), _character_kinds(), most)
+    length = most * _CHARACTERS_PER_WORD
+    seen = (without_markup(text[: length * _MARKUP_PER_CHARACTER])[:length] for text in texts)
+    plain = [folded(unicodedata.normalize("NFKC", text)) for text in seen]
+    characters = np.frombuffer("".join(plain).encode("utf-32-le", "surrogatepass"), np.uint32)
+    return _hash_words(characters, np.fromiter(map(len, plain), np.int64, len(plain)), _character_kinds(), most)
 
 
 @functools.cache
