@@ -2,17 +2,22 @@
 
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from ..model.features.layout import Layout
 from ..model.history import History
 from ..model.model import Model
 from ..model.parts.forest import Forest
-from ..model.parts.trees import Teacher
-from ..model.settings import OnlineSettings
-from .teacher import refit_teacher
+from ..model.parts.plain_trees import PlainTrees
+from ..model.parts.trees import KeptExamples, Teacher
+from ..model.settings import ModelSettings, OnlineSettings
+from ..model.task import Task
+from .teacher import fit_fallback, refit_teacher
 
 _SHORTEST_INTERVAL = 256
+_LONGEST_FALLBACK_INTERVAL = 2**19
 _MATURE = 200_000  # a model that has learned this many events would wait for as many again
 
 
@@ -21,10 +26,22 @@ def refit_interval(learned: int, longest: int) -> int:
     return min(max(learned**2 // _MATURE, _SHORTEST_INTERVAL), longest)
 
 
+def _fallback_due(model: Model) -> bool:
+    """Seldom, since the learner itself gains nothing by it."""
+    fitted_at = model.fallback.fitted_at
+    return model.counts.learned - fitted_at >= min(fitted_at, _LONGEST_FALLBACK_INTERVAL)
+
+
+def _fit(
+    examples: KeptExamples, layout: Layout, task: Task, settings: ModelSettings, fallback: bool
+) -> tuple[Forest, PlainTrees | None]:
+    forest = refit_teacher(examples, task, settings)
+    return forest, fit_fallback(examples, layout, task, settings, quick=True) if fallback else None
+
+
 @dataclass(frozen=True)
 class _Refit:
-    forest: Future[Forest]
-    knows_long_run: bool
+    trees: Future[tuple[Forest, PlainTrees | None]]  # the teacher's, and the fallback's if they were due too
     learned: int  # the model's count when it began
 
 
@@ -42,17 +59,20 @@ class Refresher:
 
         `stretch` lengthens the interval, but not beyond a --refit-every that the user has chosen.
         """
-        if not self._running and self._due(model, stretch) and (kept := self.history.for_refit(model.layout.recent)):
-            examples, knows_long_run = kept
+        if not self._running and self._due(model, stretch) and (examples := self.history.for_refit()):
+            work = partial(_fit, examples, model.layout, model.task, model.settings, _fallback_due(model))
             if self._executor:
-                forest = self._executor.submit(refit_teacher, examples, model.task, model.settings)
+                trees = self._executor.submit(work)
             else:
-                (forest := Future()).set_result(refit_teacher(examples, model.task, model.settings))
-            self._running = _Refit(forest, knows_long_run, model.counts.learned)
-        if not (self._running and self._running.forest.done()):
+                (trees := Future()).set_result(work())
+            self._running = _Refit(trees, model.counts.learned)
+        if not (self._running and self._running.trees.done()):
             return False
         refit, self._running = self._running, None
-        teacher = Teacher(refit.forest.result(), model.task, refit.knows_long_run)
+        forest, fallback = refit.trees.result()
+        if fallback:
+            model.fallback.install(fallback, refit.learned)
+        teacher = Teacher(forest, model.task)
         if since := self.history.latest.latest(model.counts.learned - refit.learned):
             teacher.learn(teacher.forest.leaves(np.ascontiguousarray(since.dense)), since.targets, since.weights)
         model.install(teacher, refit.learned)
@@ -69,8 +89,6 @@ class Refresher:
             return False
         # After a rollback the history may be nearly empty, and trees fitted on it would know little.
         enough = len(self.history) >= min(model.counts.learned, settings.refit_rows) // 2
-        if not model.trees.knows_long_run and self.history.teaches_long_run(model.layout.recent):
-            stretch = 1.0  # a model that is served without learning gains by this refit, even if the live one does not
         interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
         if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:
             interval = min(interval, settings.refit_every)

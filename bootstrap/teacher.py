@@ -6,8 +6,10 @@ from typing import Any
 import lightgbm
 import numpy as np
 
+from ..model.features.layout import Layout
 from ..model.parts.forest import Forest
-from ..model.parts.trees import Examples
+from ..model.parts.plain_trees import PlainTrees, commonest, plain_inputs
+from ..model.parts.trees import Examples, KeptExamples
 from ..model.settings import ModelSettings
 from ..model.task import Task
 
@@ -57,6 +59,40 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Fo
         parameters["lambda_l2"] = 20.0
     booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
+
+
+def fit_fallback(
+    examples: KeptExamples, layout: Layout, task: Task, settings: ModelSettings, quick: bool = False
+) -> PlainTrees:
+    """LightGBM as one would fit it by hand. A `quick` fit is for a learner, and costs about as much as a refit.
+
+    It stops early on a few blocks of rows. Single rows would reward trees that learn each spell by heart, and the
+    latest block alone may be one spell.
+    """
+    known, whole = commonest(examples.categories)
+    hidden = layout.hidden_from_fallback(whole)
+    inputs = plain_inputs(examples.dense, examples.categories, hidden, known)
+    places, count = np.arange(len(examples)), len(examples)
+    held_out = places * 40 // count % 10 == 4 if quick else places * 15 // count % 5 == 4
+    parameters = _parameters(count, task, settings) | {"max_bin": 255, "lambda_l2": 20.0 if task.rare_share else 0.0}
+    if quick:
+        parameters |= {"learning_rate": settings.refit_learning_rate, "num_threads": 1}
+        rounds, patience = settings.trees, _PATIENCE // 2
+    else:
+        parameters["num_leaves"] = 2 * settings.leaves + 1
+        rounds, patience = settings.trees * max(1, 4 // task.outputs), _PATIENCE
+    whole_table = _dataset(Examples(inputs, examples.targets, examples.weights))
+    whole_table.set_categorical_feature(list(range(len(hidden), inputs.shape[1])))
+    whole_table.params = parameters
+    if task.rare_share and (task.of_common_class(examples.targets[held_out]) == 0).sum() < _RARE_TO_STOP_ON:
+        booster = lightgbm.train(parameters, whole_table, min(rounds, _ROUNDS_WITHOUT_STOPPING))
+    else:
+        training, validation = (whole_table.subset(places[own].tolist()) for own in (~held_out, held_out))
+        stopping = lightgbm.early_stopping(patience, verbose=False)
+        booster = lightgbm.train(parameters, training, rounds, [validation], callbacks=[stopping])
+        if not quick:
+            booster = lightgbm.train(parameters, whole_table, booster.best_iteration)
+    return PlainTrees.from_lightgbm(booster.model_to_string(), task.outputs, hidden, known)
 
 
 def trial_trees(examples: Examples, task: Task, settings: ModelSettings) -> Forest:

@@ -16,11 +16,11 @@ from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
+from ..model.fallback import Fallback
 from ..model.features.encoder import Lesson
 from ..model.features.layout import Layout
 from ..model.habits import Habits
 from ..model.history import History
-from ..model.long_run import LongRunBlend
 from ..model.memory import memory_of
 from ..model.mix import Mix
 from ..model.model import Counts, Model, first_weights
@@ -32,7 +32,7 @@ from ..model.parts import PARTS
 from ..model.parts.forest import Forest
 from ..model.parts.network import Network
 from ..model.parts.part import Encoded, Part
-from ..model.parts.trees import Examples, Teacher, Trees
+from ..model.parts.trees import Examples, KeptExamples, Teacher, Trees
 from ..model.rare_history import history_for
 from ..model.settings import ModelSettings
 from ..model.store.version import Header, Progress, Version
@@ -46,7 +46,7 @@ from .joint import JointTraining, offline_batches
 from .leaf_embedding import LeafEmbedding
 from .remembering import blocks, encode, remember
 from .report import Observer, Report
-from .teacher import train_teacher
+from .teacher import fit_fallback, train_teacher
 from .workers import Workers
 
 if TYPE_CHECKING:
@@ -214,12 +214,18 @@ class _Training:
         parts = [ready.get(kind) or self._train_part(kind, layout, trees, examples) for kind in self.kinds]
         mix, known = Mix.start(task, np.array(list(first_weights(parts).values()))), len(self.known)
         counts = Counts(learned=known, refitted_at=len(training), clock=known, taught_at=known)
-        model = Model(blueprint, layout, trees, parts, mix, LongRunBlend.start(), counts)
+        model = Model(blueprint, layout, trees, parts, mix, Fallback({}), counts)
         history = history_for(task, settings)
         for span in blocks(len(training), _CHUNK if task.rare_share else len(training)):
             chances = task.predictions(forest.scores(training.dense[span])) if task.rare_share else None
-            history.add(training[span], span.stop, chances)
+            own = rows[_as_span(self.earlier[span])]
+            history.add(KeptExamples.of(training[span], own.categories), span.stop, chances)
+            if model.has_fallback:
+                model.fallback.add(task, layout.arrays(own), training.targets[span], training.weights[span])
         predicted, awaited = self._go_live(model, history, dense)
+        if model.has_fallback:
+            kept = KeptExamples.of(examples, rows.categories)[_as_span(np.append(self.earlier, self.latest))]
+            model.fallback.install(fit_fallback(kept, layout, task, settings), model.counts.learned)
 
         truth = latest_rows.labels, latest_rows.weights
         report = Report(

@@ -4,7 +4,7 @@ import numpy as np
 
 from .arrays import Array, State, nest, section
 from .changes import Touched
-from .parts.trees import Examples
+from .parts.trees import KeptExamples
 from .ring import Ring
 
 _SPARSEST = 16  # so that the sample, too, moves on
@@ -19,15 +19,22 @@ def draws(numbers: Array) -> Array:
 class History:
     """Half of the room holds the latest events, and half a sample of the ones before them."""
 
-    _older_kind: type[Examples] = Examples
+    _older_kind: type[KeptExamples] = KeptExamples
 
     def __init__(self, capacity: int, state: State | None = None) -> None:
         self._half = capacity // 2
-        self.latest: Ring[Examples] = Ring(self._half)
-        self._older: Ring[Examples] = Ring(self._half)
+        self._restore(state or {}, 0)
+
+    def _restore(self, state: State, columns: int) -> None:
+        """An older version kept no categories. They are then 0, in as many `columns`."""
+        self.latest: Ring[KeptExamples] = Ring(self._half)
+        self._older: Ring[KeptExamples] = Ring(self._half)
         self._rings = {"latest": self.latest, "older": self._older}
-        self.latest.restore(Examples, section(state or {}, "latest"))
-        self._older.restore(self._older_kind, section(state or {}, "older"))
+        for (name, ring), kind in zip(self._rings.items(), (KeptExamples, self._older_kind), strict=True):
+            if (own := section(state, name)) and not np.size(own.get("categories", ())):
+                own["categories"] = np.zeros((len(own["weights"]), columns), np.uint32)
+            ring.restore(kind, own)
+        self._columns = columns
 
     def __len__(self) -> int:
         return len(self.latest) + len(self._older)
@@ -40,10 +47,14 @@ class History:
         rings = self._rings.items()
         return {f"{name}.{array}": ring.touched for name, ring in rings for array in ring.state() if array != "cursor"}
 
-    def add(self, examples: Examples, learned: int, predictions: Array | None = None) -> None:
+    def add(self, examples: KeptExamples, learned: int, predictions: Array | None = None) -> None:
         """`learned` counts the model's events up to the last of these, for which it made `predictions`."""
-        if not self._half:
-            return
+        if (columns := examples.categories.shape[1]) != self._columns:
+            self._restore(self.state(), columns)  # once
+        if self._half:
+            self._add(examples, learned, predictions)
+
+    def _add(self, examples: KeptExamples, learned: int, predictions: Array | None) -> None:
         for start in range(0, len(examples), self._half):
             span = examples[start : start + self._half]
             first, leaving = (
@@ -66,17 +77,7 @@ class History:
         shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
         return draws(numbers) < shares
 
-    def teaches_long_run(self, recent: Array) -> bool:
-        return len(self._older) == self._half and bool(recent.any())
-
-    def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
-        """Once the sample is whole, its `recent` features are hidden, and the second value says so.
-
-        The trees then also learn what to say when nothing recent is known, which is a scorer's lot.
-        """
-        older, latest = self._older.latest(), self.latest.latest()
-        hidden = self.teaches_long_run(recent)
-        if older and hidden:
-            older.dense[:, recent] = np.nan
-        halves = [half for half in (older, latest) if half]
-        return (Examples.join(halves), hidden) if halves else None
+    def for_refit(self) -> KeptExamples | None:
+        """A copy, oldest first."""
+        halves = [half for half in (self._older.latest(), self.latest.latest()) if half]
+        return KeptExamples.join(halves) if halves else None

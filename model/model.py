@@ -13,13 +13,13 @@ from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows
 from .decoding import RowDecoder
+from .fallback import Fallback
 from .features.encoder import Lesson
 from .features.layout import Layout
-from .long_run import LongRunBlend
 from .mix import Mix
 from .parts import PARTS
 from .parts.part import Encoded, Part
-from .parts.trees import Examples, Teacher, Trees
+from .parts.trees import Examples, KeptExamples, Teacher, Trees
 from .settings import ModelSettings
 from .store.version import Version
 
@@ -105,16 +105,16 @@ class Model:
         trees: Trees,
         parts: list[Part[Any]],
         mix: Mix,
-        blend: LongRunBlend,
+        fallback: Fallback,
         counts: Counts,
     ) -> None:
         """`trees` also tell which columns matter, so a model has them even if they are not among its `parts`."""
         self._blueprint, self.schema, self.task = blueprint, blueprint.schema, blueprint.task
-        self.layout, self.trees, self._parts, self._mix, self._blend = layout, trees, parts, mix, blend
+        self.layout, self.trees, self._parts, self._mix, self.fallback = layout, trees, parts, mix, fallback
         self.counts = counts
         spans = side_by_side(len(part.score_names) for part in parts)
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
-        self._serving = False  # it predicts long after it last learned
+        self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
         self._revision = object()
         self.rest: Rest | None = None
 
@@ -130,6 +130,11 @@ class Model:
     def id_count(self) -> int:
         return self.layout.id_count
 
+    @property
+    def has_fallback(self) -> bool:
+        """A model that is asked to predict without trees gets none."""
+        return self.trees in self.places
+
     def predict(self, rows: Rows, derived: Array | None = None) -> Forecast:
         """Changes no weight, and does not read the labels. `derived` is for rows that arrived earlier."""
         slots = self.layout.slots(rows)
@@ -140,8 +145,8 @@ class Model:
             scores[:, self.places[part]] = part.scores(encoded, work[part])
         stand_ins = self.rest.stand_ins if self.rest else _NO_STAND_INS
         mixed = self._mix.finish(scores, stand_ins, _LARGEST_SCORE[self.task.classifies])
-        if self._serving and self.trees.knows_long_run:
-            mixed = self._blend.scores(mixed, self.trees.long_run_scores(encoded.dense))
+        if self._fallback_weight and self.fallback.trees:
+            mixed += self._fallback_weight * (self.fallback.trees.scores(encoded.dense, rows.categories) - mixed)
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed)}
         if self.rest:
             said["stood_in"] = np.ones(len(rows), np.float32)
@@ -199,7 +204,7 @@ class Model:
         """The parts learn a regression's standardised label, so all that they know holds in its new unit."""
         self.task = self._blueprint.task = replace(self.task, label_mean=mean, label_scale=scale)
 
-    def learn(self, batch: Forecast) -> tuple[Examples, bool]:
+    def learn(self, batch: Forecast) -> tuple[KeptExamples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""
         counts = self.counts
         prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
@@ -210,25 +215,16 @@ class Model:
         self.layout.learn(lesson)
         if batch.scores.shape[1] > 2:  # one score and the constant leave nothing to weigh
             self._mix.learn(np.ascontiguousarray(batch.scores), targets, weights)
+        if self.has_fallback:
+            self.fallback.add(self.task, self.layout.arrays(batch), targets, weights)
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
-        return Examples(prepared.encoded.dense, targets, weights), all(finite)
+        return KeptExamples.of(Examples(prepared.encoded.dense, targets, weights), batch.categories), all(finite)
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
         encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)
         working = self._parts if self.rest and self.rest.warming[0] else self._heard()
         return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
-
-    def learn_to_blend(self, earlier: "Model", rows: Rows) -> None:
-        """`earlier` is a past state of this model, which meets `rows` as a model that has stopped learning would."""
-        if earlier.trees.knows_long_run:
-            seen = earlier.aged(_SERVING_AGE).predict(rows)
-            long_run = earlier.trees.long_run_scores(self.layout.dense(seen, seen.derived))
-            targets, weights = (
-                self.task.tempered_targets(rows.labels, seen.predictions),
-                self.task.weights(rows.weights),
-            )
-            self._blend.learn(self.task, earlier._mix.scores(seen.scores), long_run, targets, weights)
 
     def tree_scores(self, forecast: Forecast) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""
@@ -250,7 +246,13 @@ class Model:
     def for_serving(self) -> "Model":
         """This model as it should predict for an unknown time without learning."""
         model = self.aged(_SERVING_AGE)
-        model._serving = True
+        fallback, model._fallback_weight = self.fallback, 0.0
+        if fallback.trees and fallback.sample:
+            seen = model.predict(Rows(**without(fallback.sample, "targets")))
+            own = fallback.trees.scores(self.layout.dense(seen, seen.derived), seen.categories)
+            model._fallback_weight = fallback.best_weight(self.task, own, self.slow_scores(seen))
+        elif fallback.trees:
+            model._fallback_weight = float(fallback.first_weight[0])
         return model
 
     def warm_up(self) -> None:
@@ -259,7 +261,8 @@ class Model:
         model.put_to_rest(())
         for count in (2, 64):  # the trees have a loop for few rows, and one for many
             forecast = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
-            model.trees.long_run_scores(model.learn(forecast)[0].dense)
+            model.learn(forecast)
+        model.for_serving()
 
     def mix_weights(self) -> dict[str, float]:
         return dict(zip(first_weights(self._parts), self._mix.weights.tolist(), strict=True))
@@ -282,7 +285,8 @@ class Model:
             **parts,
             rest=self.rest._asdict() if self.rest else {},
             mix=self._mix.state(),
-            blend={"sums": self._blend.sums},
+            fallback=self.fallback.state(),
+            blend={"sums": np.zeros(2)},  # format 2 requires it
         )
 
     def touched(self) -> dict[str, Touched]:
@@ -302,8 +306,10 @@ class Model:
             trees if name == Trees.name else kinds[name](blueprint, layout, section(state, name))
             for name in description["parts"]
         ]
-        mix, blend = Mix(blueprint.task, section(state, "mix")), LongRunBlend(state["blend.sums"])
-        model = cls(blueprint, layout, trees, parts, mix, blend, Counts(**description["counts"]))
+        saved = section(state, "fallback")
+        fallback = Fallback(saved) if saved else Fallback.of_older_version(state, layout.recent)
+        mix, counts = Mix(blueprint.task, section(state, "mix")), Counts(**description["counts"])
+        model = cls(blueprint, layout, trees, parts, mix, fallback, counts)
         model.rest = Rest(**rest) if (rest := section(state, "rest")) else None
         return model
 

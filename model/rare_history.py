@@ -6,7 +6,7 @@ import numpy as np
 
 from .arrays import Array, State
 from .history import History, draws
-from .parts.trees import Examples
+from .parts.trees import KeptExamples
 from .settings import ModelSettings
 from .task import Task
 
@@ -14,7 +14,7 @@ _COMMON_PER_RARE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
-class _Sampled(Examples):
+class _Sampled(KeptExamples):
     numbers: Array  # the model's count of events before each
 
 
@@ -31,9 +31,7 @@ class RareHistory(History):
         super().__init__(capacity, state)
         self._task, self._keenness = task, _COMMON_PER_RARE / negative_rate  # those that reach it are a sample already
 
-    def add(self, examples: Examples, learned: int, predictions: Array | None = None) -> None:
-        if not self._half:
-            return
+    def _add(self, examples: KeptExamples, learned: int, predictions: Array | None) -> None:
         task, numbers = self._task, np.arange(learned - len(examples), learned)
         rare_chances = 0.0 if predictions is None else 1 - task.of_common_class(predictions)
         young = self._half / (4 * (numbers + 1))  # a young model has room for more
@@ -41,7 +39,7 @@ class RareHistory(History):
         chances[task.of_common_class(examples.targets) == 0] = 1
         kept = draws(numbers) < chances
         weights = examples.weights[kept] / chances[kept]
-        self._older.add(_Sampled(examples.dense[kept], examples.targets[kept], weights, numbers[kept]))
+        self._older.add(_Sampled(**examples[kept].state() | {"weights": weights, "numbers": numbers[kept]}))
         self.latest.add(examples)
 
     def forget(self, count: int, learned: int) -> None:
@@ -49,12 +47,8 @@ class RareHistory(History):
             self._older.drop_latest(int((sample.numbers >= learned - count).sum()))
         self.latest.drop_latest(count)
 
-    def teaches_long_run(self, recent: Array) -> bool:
-        return False
-
-    def for_refit(self, recent: Array) -> tuple[Examples, bool] | None:
-        sample = self._older.latest()
-        return (sample, False) if sample else None
+    def for_refit(self) -> KeptExamples | None:
+        return self._older.latest()
 
 
 def history_for(task: Task, settings: ModelSettings, state: State | None = None) -> History:

@@ -7,6 +7,7 @@ import numpy as np
 from .arrays import Array
 from .compiled import compiled
 from .data.schema import Rows, Schema, TaskName
+from .scores import event_losses
 
 _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _LARGEST_WEIGHT = 1e4  # in mean weights
@@ -87,6 +88,11 @@ class Task:
     def link(self, scores: Array) -> Array:
         """The expected target: sigmoid, softmax or identity."""
         return _link_rows(np.array(scores, np.float64, order="C"), self.classifies)
+
+    def losses(self, scores: Array, targets: Array) -> Array:
+        """[n]: the log loss, or the squared error of the standardised label."""
+        labels = targets.argmax(axis=1) if self.outputs > 1 else targets[:, 0]
+        return event_losses(self.name, self.link(scores), labels)
 
     def predictions(self, scores: Array) -> Array:
         """Probabilities, or the value in the label's own units."""

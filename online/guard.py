@@ -121,8 +121,6 @@ class Guard:
             ours, theirs = live.predictions_now(batch), good.aged().predictions(batch)
             losses = [event_losses(live.task.name, predicted, batch.labels) for predicted in (ours, theirs)]
             self._trial = np.vstack([self._trial, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])])
-            if due and not self._status.unsettled_for:
-                live.learn_to_blend(good, batch)
         if not self._trial_is_over:
             return None
         rows, self._trial = self._trial, self._trial[:0]

@@ -1,6 +1,8 @@
 """Places the encoders' outputs side by side. Nothing else knows the order of the features or of the fields."""
 
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from . import encoders_of
 from .categories import Categories
 from .encoder import Encoder, Feature, Lesson
 from .numbers import Numbers
+from .remembered import Remembered
 from .slots import SlotTables
 
 _MOST_SAMPLED = 100_000
@@ -52,7 +55,11 @@ class Layout:
 
     def _keep_sample(self, rows: Rows) -> None:
         chosen = np.random.default_rng(0).choice(len(rows), _KEPT_ROWS, replace=len(rows) < _KEPT_ROWS)
-        self._sample = {encoder.array: getattr(rows, encoder.array)[chosen] for encoder in self._encoders}
+        self._sample = self.arrays(rows[chosen])
+
+    def arrays(self, rows: Rows) -> State:
+        """Those of `rows` that the encoders read."""
+        return {encoder.array: getattr(rows, encoder.array) for encoder in self._encoders}
 
     def sample(self) -> State:
         """The encoders' arrays for a few ordinary rows. A model in format 1 has only medians, until it learns."""
@@ -124,6 +131,15 @@ class Layout:
                 return encoder, slice(start, start + len(encoder.features))
             start += len(encoder.features)
         raise LookupError(kind)
+
+    def hidden_from_fallback(self, by_id: Array) -> Array:
+        """bool [features]: all that tell of recent events, and the label means of the columns that it reads `by_id`."""
+        categories, span = self.locate(Categories)
+        hidden, own = self.recent.copy(), set(itertools.compress(categories.fields, by_id))
+        hidden[span] |= np.array([feature.column in own for feature in categories.features], bool)
+        with suppress(LookupError):
+            hidden[self.locate(Remembered)[1]] = True
+        return hidden
 
     def by_column(self, amounts: Array) -> dict[str | None, float]:
         """An amount for each dense feature, such as its gain, summed by the column that it comes from."""

@@ -27,10 +27,20 @@ class Examples(Aligned):
     weights: Array
 
 
+@dataclass(frozen=True, eq=False)
+class KeptExamples(Examples):
+    """As the history keeps them, with what the fallback's trees need too."""
+
+    categories: Array  # uint32 [n, categorical columns]: the low half of each hash
+
+    @classmethod
+    def of(cls, examples: Examples, categories: Array) -> "KeptExamples":
+        return cls(**examples.state(), categories=categories.astype(np.uint32))
+
+
 class Teacher:
-    def __init__(self, forest: Forest, task: Task, knows_long_run: bool = False, updates: Array | None = None) -> None:
+    def __init__(self, forest: Forest, task: Task, updates: Array | None = None) -> None:
         self.forest = forest
-        self.knows_long_run = knows_long_run  # it was also fitted on events whose recent features were hidden
         self._task = task
         # [nodes, 3]: the fitted value, what has been added to it, and AdaGrad's sum of squares
         self._leaves = np.column_stack(
@@ -38,14 +48,12 @@ class Teacher:
         )
 
     def state(self) -> State:
-        return nest(forest=self.forest.state()) | {
-            "knows_long_run": np.array([self.knows_long_run]),
-            "updates": self._leaves[:, 1:],
-        }
+        # Format 2 requires `knows_long_run`, which only `Fallback.of_older_version` reads.
+        return nest(forest=self.forest.state()) | {"updates": self._leaves[:, 1:], "knows_long_run": np.zeros(1, bool)}
 
     @classmethod
     def restore(cls, state: State, task: Task) -> "Teacher":
-        return cls(Forest(**section(state, "forest")), task, bool(state["knows_long_run"][0]), state["updates"])
+        return cls(Forest(**section(state, "forest")), task, state["updates"])
 
     def scores(self, leaves: Array) -> Array:
         """[n, score names, outputs] for `forest.leaves(dense)`."""
@@ -81,14 +89,6 @@ class Trees(Part[Array]):
     def learn(self, lesson: Lesson, work: Array) -> bool:
         self.teacher.learn(work, lesson.targets, lesson.weights)
         return True
-
-    @property
-    def knows_long_run(self) -> bool:
-        return self.teacher.knows_long_run
-
-    def long_run_scores(self, dense: Array) -> Array:
-        """What the trees say when nothing recent is known."""
-        return self.teacher.forest.scores(np.where(self._layout.recent, np.nan, dense))
 
     def gains(self) -> dict[str | None, float]:
         """The gain of the splits on each column."""

@@ -1,0 +1,65 @@
+"""What a model that has stopped learning falls back on, since its latest state may suit only a spell that has passed.
+
+That is plain LightGBM trees. The rest of the model is blended in as far as that lowers the loss on a
+sample of the events that were learned. After a spell it fits few of them, and so it gets little weight.
+"""
+
+import numpy as np
+
+from .arrays import Array, State, nest, section
+from .history import draws
+from .parts.forest import Forest
+from .parts.plain_trees import MOST_CATEGORIES, PlainTrees
+from .task import Task
+
+_SAMPLE_ROWS = 1024
+_HORIZON = 32_768  # events; older ones fade from the sample
+_WEIGHTS = np.linspace(0, 1, 21)
+
+
+class Fallback:
+    def __init__(self, state: State) -> None:
+        self.trees = PlainTrees.restore(trees) if (trees := section(state, "trees")) else None
+        self.sample = section(state, "sample")  # the encoders' arrays, `targets` and `weights`
+        self.fitted_at, self._seen = state.get("counts", np.zeros(2, int)).tolist()
+        self.first_weight = state.get("first_weight", np.ones(1))  # of the trees, while there is no sample
+
+    @classmethod
+    def of_older_version(cls, state: State, recent: Array) -> "Fallback":
+        """There the teacher was its own fallback, with the `recent` features hidden and a weight that two sums give."""
+        curvature, weighted = state["blend.sums"].tolist()
+        if not (curvature and state["trees.knows_long_run"][0]):
+            return cls({})
+        weight = np.clip([(weighted + 75) / (curvature + 150)], 0, 0.5)
+        no_categories = np.zeros((0, MOST_CATEGORIES), np.uint32), np.zeros((0, 32), np.uint8)
+        trees = PlainTrees(Forest(**section(state, "trees.forest")), recent, *no_categories)
+        return cls(nest(trees=trees.state()) | {"first_weight": weight})
+
+    def state(self) -> State:
+        own = {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}
+        return nest(trees=self.trees.state() if self.trees else {}, sample=self.sample) | own
+
+    def install(self, trees: PlainTrees, fitted_at: int) -> None:
+        self.trees, self.fitted_at = trees, fitted_at
+
+    def add(self, task: Task, events: State, targets: Array, weights: Array) -> None:
+        """Reservoir sampling. A rare class is drawn more often, and weighs that much less."""
+        if not self.sample:
+            arrays = events | {"targets": targets, "weights": weights}
+            self.sample = {name: np.zeros((_SAMPLE_ROWS, *own.shape[1:]), own.dtype) for name, own in arrays.items()}
+        numbers, self._seen = self._seen + np.arange(len(targets)), self._seen + len(targets)
+        span = np.clip(numbers + 1, _SAMPLE_ROWS, _HORIZON)
+        if task.rare_share:
+            boost = np.minimum(span / _SAMPLE_ROWS, 0.5 / task.rare_share)
+            boost[task.of_common_class(targets) > 0] = 1
+            span, weights = span / boost, weights / boost
+        places = np.where(numbers < _SAMPLE_ROWS, numbers, draws(numbers) * span).astype(int)
+        if len(kept := np.flatnonzero(places < _SAMPLE_ROWS)):
+            for name, own in (events | {"targets": targets, "weights": weights}).items():
+                self.sample[name][places[kept]] = own[kept]
+
+    def best_weight(self, task: Task, own: Array, others: Array) -> float:
+        """Of the trees, given their `own` scores for the sample and those of the rest of the model."""
+        targets, weights = self.sample["targets"], self.sample["weights"]
+        losses = [weights @ task.losses(others + weight * (own - others), targets) for weight in _WEIGHTS]
+        return float(_WEIGHTS[np.argmin(losses)])
