@@ -217,7 +217,7 @@ def _parse_time(text: str, time_format: str | None) -> datetime | float:
 
 
 def _written_time(text: str) -> datetime:
-    """ISO 8601, also with slashes or without leading zeros, or with a zone after a space or by name, as warehouses and Java write it."""
+    """ISO 8601, also with slashes, without leading zeros, or with a zone after a space or by name."""
     try:
         return datetime.fromisoformat(text)
     except ValueError:
