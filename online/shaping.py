@@ -36,6 +36,12 @@ def _at(fields: Any, path: "Path") -> Any:
     return fields
 
 
+def _with(fields: Fields, path: "Path", value: Any) -> Fields:
+    if len(path) == 1 or path[0] not in fields:
+        return fields | {".".join(path): value}
+    return fields | {path[0]: _with(fields[path[0]], path[1:], value)}
+
+
 class Shaper:
     def __init__(self, settings: ShapingSettings, id_column: str | None, label: str | None, late: bool) -> None:
         """`late` says that labels come in records of their own, so that an event's is not derived."""
@@ -58,6 +64,7 @@ class Shaper:
         root, made = _at(record, self._root), {}
         if isinstance(root, str) and root.lstrip()[:1] == "{":  # as an outbox table holds it
             root = parse_object(root.encode(errors="replace"))
+            record = _with(record, self._root, root)
 
         def value(expression: "Expression") -> Any:
             return expression([_look_up(path, made, record, root) for path in expression.paths])

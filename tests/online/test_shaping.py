@@ -33,6 +33,25 @@ def taken(snapshot, *values, labels=None, **settings):
         ("a like 'X%' or a ilike 'y%'", {"a": "xy"}, 0),
         ("epoch(a) - epoch(b) > 60", {"a": "2024-03-01T10:02:00Z", "b": "2024-03-01 10:00:00 UTC"}, 1),
         ("coalesce(a, b) || '-' || c", {"b": "007", "c": 1}, "007-1"),
+        ("a > b", {"a": "9.5", "b": 10}, 0),
+        ("a = b and a in (b, c) and a between b and c", {"a": "7", "b": 7, "c": 10}, 1),
+        ("a is distinct from b", {"a": "7", "b": 7.0}, 0),
+        ("a = b and a = 'true' and a = '1'", {"a": True, "b": "true"}, 1),
+        ("case a when 1 then 'one' when b then 'other' end", {"a": "1", "b": 2}, "one"),
+        ("nullif(a, b)", {"a": "7", "b": 7}, None),
+        ("greatest(a, b)", {"a": "9.5", "b": 10}, 10),
+        ("coalesce(a, b) > 10", {"b": "9.5"}, 0),
+        ("length(a) + len(b) + length(c) + length(lower(c))", {"a": [], "b": [10, 20], "c": "[é]"}, 8),
+        ("a % 1", {"a": 5.5}, 0.5),
+        ("a % 3 || ' ' || a // 2", {"a": -7}, "-1 -3"),
+        ("a // 2", {"a": 7.5}, 3.75),
+        ("cast(a as integer)", {"a": "2.7"}, 3),
+        ("cast(a as decimal(5, 1))", {"a": 2.26}, 2.3),
+        ("round(a, -1) + round(b)", {"a": 25, "b": 2.5}, 33),
+        ("cast(a as varchar) || a || true", {"a": False}, "falsefalsetrue"),
+        ("a ilike 'é%' and upper(a) = 'ÉTÉ'", {"a": "Été"}, 1),
+        ("case when b = 'n' then a + 1 else 0 end", {"a": "many", "b": "t"}, 0),
+        ("a = 'now' and date(b) = '2024-03-01'", {"a": "now", "b": "2024-03-01 10:00:00"}, 1),
     ],
 )
 def test_a_value_is_read_as_what_it_meets(sql, fields, result):
@@ -42,7 +61,8 @@ def test_a_value_is_read_as_what_it_meets(sql, fields, result):
 
 @pytest.mark.parametrize(
     "sql",
-    ["a =", "nonsense(a)", "sum(a)", "(select 1)", "a; drop table t", "random()", "now()", "__import__('os')", ""],
+    ["a =", "nonsense(a)", "sum(a)", "(select 1)", "a; drop table t", "random()", "now()", "__import__('os')", ""]
+    + ["date('now') > a", "unixepoch() > a", "julianday('now') > a", "datetime(a, 'localtime') > b"],
 )
 def test_a_bad_expression_is_refused_at_the_start(sql):
     with pytest.raises(DeepGBMError, match="--where: cannot use"):
@@ -95,3 +115,8 @@ def test_a_new_key_is_named_once_with_the_nearest_column(snapshot, caplog):
     assert (
         caplog.text.count("the key 'City' is no column of the model, and is ignored; the nearest column is 'city'") == 1
     )
+
+
+def test_a_root_given_as_json_text_has_paths(snapshot):
+    changes = [{"after": json.dumps(row)} for row in (ROW, ROW | {"label": 1})]
+    assert taken(snapshot, *changes, root="after", labels_where="after.label IS NOT NULL")[1] == {"learned": 1}
