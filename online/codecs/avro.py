@@ -1,21 +1,43 @@
 """Avro, read by the schema that wrote it, so that a schema may change in the middle of a topic."""
 
+import base64
 import io
 import json
-from decimal import Decimal
+import uuid
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ...model.extras import extra
 from ..answers import Prediction
-from .codec import Codec, Fields, Read, Write
+from .codec import Codec, Fields, Read, TypedFields, Write
 from .json import id_text
+from .logical_types import CONNECT_NAMES, TIMES, decimal
 
 if TYPE_CHECKING:
     from .registry import Registered, Registry
 
-_ISO_8601 = {"io.debezium.time.Date": "date"}  # a count of days would pass for seconds
+_OURS = "deepgbm:"  # fastavro's own logical types refuse a record for one value that it may not need
+_TOP = "TopLevelValueForDeepGBM"
+
+
+def _record(fields: Fields, schema: Fields, _: Any) -> Any:
+    return TypedFields.of(fields, schema["name"])
+
+
+def _decimal(data: bytes, schema: Fields, _: Any) -> float:
+    return decimal(data, schema.get("scale") or schema.get("connect.parameters", {}).get("scale", 0))
+
+
+_LOGICAL_READERS: dict[tuple[str, str], Callable[[Any, Fields, Any], Any]] = {
+    ("record", "record"): _record,
+    ("record", "variable-decimal"): lambda number, *_: decimal(number["value"], number["scale"]),
+    ("bytes", "decimal"): _decimal,
+    ("fixed", "decimal"): _decimal,
+    ("fixed", "uuid"): lambda data, *_: str(uuid.UUID(bytes=data)),
+    **{(kind, name): lambda count, *_, own=own: own(count) for name, own in TIMES.items() for kind in ("int", "long")},
+}
 
 
 class Avro(Codec):
@@ -24,32 +46,38 @@ class Avro(Codec):
     @staticmethod
     def reader(schema: "Registered") -> Read:
         fastavro, named = extra("fastavro", "avro"), {}
+        readers = {f"{kind}-{_OURS}{name}": own for (kind, name), own in _LOGICAL_READERS.items()}
+        fastavro.read.LOGICAL_READERS.update(readers)
         try:
-            *_, parsed = (
-                fastavro.parse_schema(json.loads(own.text, object_hook=_with_logical_type), named)
-                for own in (*schema.dependencies(), schema)
-            )
+            *needed, own = (json.loads(own.text, object_hook=_for_reading) for own in (*schema.dependencies(), schema))
+            for reference in needed:
+                fastavro.parse_schema(reference, named)
+            # Only a record remembers the schemas that it refers to, and this may be a union of them.
+            top = {"type": "record", "name": _TOP, "namespace": "", "fields": [{"name": "value", "type": own}]}
+            parsed = fastavro.parse_schema(top, named)
             recursive = _is_recursive(parsed, named, (), set())
         except Exception as error:  # it raises many kinds
             raise ValueError(f"{type(error).__name__}: {error}") from None
         # The compiled reader would overflow the stack on a record that nests itself deeply enough.
         read = (extra("fastavro._read_py", "avro") if recursive else fastavro).schemaless_reader
-        plain = not any(word in json.dumps([parsed, named]) for word in ('"logicalType"', '"bytes"', '"fixed"'))
+        has_bytes = any(word in json.dumps([own, needed]) for word in ('"bytes"', '"fixed"'))
 
         def fields(data: bytes) -> Fields:
             try:
-                found = read(source := io.BytesIO(data), parsed)
-                found = found if plain else msgspec.to_builtins(found, builtin_types=[Decimal])
+                found = read(source := io.BytesIO(data), parsed)["value"]
+                found = _with_base64(found) if has_bytes else found
             except Exception as error:
                 raise ValueError(f"broken Avro: {type(error).__name__} {error}") from None
             if source.tell() < len(data):
                 raise ValueError("broken Avro: it is longer than its schema says")
-            return (found if plain else _without_decimals(found)) if isinstance(found, dict) else {"": found}
+            return found if isinstance(found, dict) else {"": found}
 
         from .avro_plain import plain_reader
 
-        quickly = None if recursive else plain_reader(parsed, named)
-        return (lambda data: quickly(data) or fields(data)) if quickly else fields
+        whole = parsed["fields"][0]["type"]
+        if recursive or not isinstance(whole, dict) or not (quickly := plain_reader(whole, named)):
+            return fields
+        return lambda data: TypedFields.of(found, whole["name"]) if (found := quickly(data)) else fields(data)
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
@@ -65,17 +93,20 @@ class Avro(Codec):
         return lambda predictions: list(map(encode, predictions))
 
 
-def _with_logical_type(part: dict[str, Any]) -> dict[str, Any]:
-    name = part.get("connect.name")
-    return part | {"logicalType": _ISO_8601[name]} if isinstance(name, str) and name in _ISO_8601 else part
+def _for_reading(part: dict[str, Any]) -> dict[str, Any]:
+    """A writer's defaults are never used, and Java's writers do not check them."""
+    kind, name = str(part.get("type")), CONNECT_NAMES.get(str(part.get("connect.name")), part.get("logicalType"))
+    name = str(name) if (kind, str(name)) in _LOGICAL_READERS else kind
+    part = {key: own for key, own in part.items() if key not in ("default", "logicalType")}
+    return part | {"logicalType": _OURS + name} if (kind, name) in _LOGICAL_READERS else part
 
 
-def _without_decimals(value: Any) -> Any:
+def _with_base64(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: own if type(own) in (str, int, float) else _without_decimals(own) for name, own in value.items()}
+        value.update({name: _with_base64(own) for name, own in value.items() if type(own) not in (str, int, float)})
     if isinstance(value, list):
-        return list(map(_without_decimals, value))
-    return (int(value) if value.as_tuple().exponent == 0 else float(value)) if isinstance(value, Decimal) else value
+        return list(map(_with_base64, value))
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
 
 
 def _is_recursive(part: Any, named: dict[str, Any], within: tuple[str, ...], seen: set[str]) -> bool:

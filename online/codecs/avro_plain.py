@@ -36,7 +36,9 @@ def plain_reader(schema: Any, named: dict[str, Any]) -> Callable[[bytes], Fields
         if isinstance(part, list) and len(part) == 2 and "null" in part:
             part = part[1 - (null := part.index("null"))]
         part = named.get(part, {"type": part}) if isinstance(part, str) else part
-        if not isinstance(part, dict) or "logicalType" in part or len(steps) > _MOST_STEPS:
+        if not isinstance(part, dict) or len(steps) > _MOST_STEPS:
+            raise _NotPlainError
+        if not part.get("logicalType", "record").endswith("record"):
             raise _NotPlainError
         if (kind := (_PLAIN | {"enum": _ENUM, "record": _RECORD}).get(str(part["type"]))) is None:
             raise _NotPlainError

@@ -1,7 +1,7 @@
 """What a record format must do."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from ..answers import Prediction
 
@@ -11,6 +11,20 @@ if TYPE_CHECKING:
 Fields = dict[str, Any]
 Read = Callable[[bytes], Fields]  # raises ValueError with the reason
 Write = Callable[[list[Prediction]], list[bytes]]
+
+
+class TypedFields(Fields):
+    """Those of an Avro record or a Protobuf message."""
+
+    __slots__ = "record_type", "unset"
+    record_type: str  # its full name
+    unset: Collection[str]  # fields that were not sent, and hold their type's default
+
+    @classmethod
+    def of(cls, fields: Fields, record_type: str) -> Self:
+        typed = cls(fields)
+        typed.record_type, typed.unset = record_type, ()
+        return typed
 
 
 class Codec:

@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from ..answers import Prediction
-from .codec import Fields, Read, Write
+from .codec import Fields, Read, TypedFields, Write
 from .json import id_text
+from .logical_types import TIMES, decimal
 from .protobuf_schemas import described
 from .registry import Registered, Registry
 
@@ -21,11 +22,11 @@ Convert = Callable[[Any], Any]
 _DEEPEST = 32
 _WRAPPERS = "Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String"
 _WELL_KNOWN: dict[str, Convert] = {
-    "google.protobuf.Timestamp": lambda time: time.ToJsonString(),
+    "google.protobuf.Timestamp": lambda time: TIMES["timestamp-nanos"](time.seconds * 10**9 + time.nanos),
     "google.protobuf.Duration": lambda span: span.seconds + span.nanos / 1e9,
     "google.type.Date": lambda date: f"{date.year:04}-{date.month:02}-{date.day:02}",
     "google.type.Decimal": operator.attrgetter("value"),
-    "confluent.type.Decimal": lambda number: int.from_bytes(number.value, signed=True) / 10.0**number.scale,
+    "confluent.type.Decimal": lambda number: decimal(number.value, number.scale),
     **{f"google.protobuf.{name}Value": operator.attrgetter("value") for name in _WRAPPERS},
     **{f"google.protobuf.{name}": MessageToDict for name in ("Struct", "Value", "ListValue", "BytesValue")},
 }
@@ -101,10 +102,12 @@ def _fields_of(descriptor: Any, known: dict[str, Convert]) -> Convert:
     steps: dict[Any, tuple[str, Convert | None]] = {}
 
     def convert(message: Any) -> Fields:
-        fields = defaults.copy()
+        sent = {}
         for field, value in message.ListFields():
             if step := steps.get(field):  # else an extension
-                fields[step[0]] = step[1](value) if step[1] else value
+                sent[step[0]] = step[1](value) if step[1] else value
+        fields = TypedFields.of(defaults | sent, descriptor.full_name)
+        fields.unset = defaults.keys() - sent
         return fields
 
     known[descriptor.full_name] = convert

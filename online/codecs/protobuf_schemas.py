@@ -17,6 +17,8 @@ from .registry import Registered
 
 _IMPORT = re.compile(r"""\bimport\s+(?:public\s+|weak\s+)?["']([^"']+)["']""")
 _GOOGLE = re.compile(r"google/(protobuf|type)/\w+\.proto")
+# Confluent's registry prints a map's entries with this option, which protoc refuses in a text. Another stands in.
+_MAP_ENTRY, _UNUSED_OPTION = re.compile(r"\boption\s+map_entry\s*=\s*true"), "no_standard_descriptor_accessor"
 _OWN_NAME = "deepgbm-subject.proto"
 _PROTOC_SECONDS = 60
 _DECIMAL = "package confluent.type; message Decimal {bytes value = 1; uint32 precision = 2; int32 scale = 3;}"
@@ -67,10 +69,15 @@ def _add(name: str, text: str, files: dict[str, FileDescriptorProto]) -> None:
 
 def _compiled(text: str, imported: dict[str, FileDescriptorProto]) -> FileDescriptorProto:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, _OWN_NAME).write_text(text, "utf-8")
+        Path(folder, _OWN_NAME).write_text(_MAP_ENTRY.sub(f"option {_UNUSED_OPTION} = true", text), "utf-8")
         Path(folder, "in").write_bytes(FileDescriptorSet(file=imported.values()).SerializeToString())
         flags = "--descriptor_set_in=in", "--descriptor_set_out=out", "-I.", _OWN_NAME
         command = sys.executable, "-m", "grpc_tools.protoc", *flags
         if (done := subprocess.run(command, cwd=folder, capture_output=True, timeout=_PROTOC_SECONDS)).returncode:
             raise ValueError(done.stderr.decode(errors="replace").partition("\n")[0])
-        return FileDescriptorSet.FromString(Path(folder, "out").read_bytes()).file[0]
+        file = FileDescriptorSet.FromString(Path(folder, "out").read_bytes()).file[0]
+    for message in (messages := list(file.message_type)):
+        messages += message.nested_type
+        if getattr(message.options, _UNUSED_OPTION) and [field.name for field in message.field] == ["key", "value"]:
+            message.options.map_entry = True
+    return file
