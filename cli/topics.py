@@ -84,11 +84,12 @@ def tail(settings: dict[str, Any]) -> None:
 
 
 def _decoded(message: Message, formats: Formats) -> Message:
-    if not (formats.registry and message.value and not message.value[0]):
+    record: Any = message
+    if not (formats.registry and message.value and (not message.value[0] or "__value_schema_id" in message.headers)):
         return message
-    formats.resolve(formats.unresolved([message]))  # pyright: ignore[reportArgumentType]
+    formats.resolve(formats.unresolved([record]))
     try:
-        return replace(message, value=json.dumps(formats.read(message.value)).encode())
+        return replace(message, value=json.dumps(formats.read(record)).encode())
     except ValueError:
         return message
 

@@ -50,8 +50,8 @@ class _Found:
 class EventDecoder:
     def __init__(self, schema: Schema, feed: Feed | None = None) -> None:
         self._feed = feed = feed or Feed()
-        self._intake = Intake(feed, schema.id, schema.label, schema.columns)
-        self._events, self.unknown_keys = _Columns(schema, feed), UnknownKeys(schema.columns)
+        self._intake = Intake(feed, schema.id, schema.label, schema.columns, schema.weight)
+        self._events, self.unknown_keys = _Columns(schema, feed, self._intake.used), UnknownKeys(schema.columns)
         of_label = {name: getattr(schema, name) for name in ("task", "label", "classes", "id", "reading")}
         self._labels = _Columns(Schema(**of_label), feed)
 
@@ -93,7 +93,9 @@ class EventDecoder:
 class _Columns:
     """Picks one schema's columns from records."""
 
-    def __init__(self, schema: Schema, feed: Feed) -> None:
+    def __init__(self, schema: Schema, feed: Feed, used: frozenset[str] = frozenset()) -> None:
+        """`used` are fields that are no columns, and that expressions read."""
+        self._used = used
         self._schema, self._formats, self._rows = schema, feed.formats, RowDecoder(schema)
         self._known, self._names = schema.columns, sorted(schema.columns)
         self._wanted = frozenset(schema.feature_columns or [schema.label])
@@ -122,7 +124,7 @@ class _Columns:
         else:
             found.records.append(record)
             found.values.append(tuple(map(fields.get, self._names)))
-            if strangers and unknown:
+            if strangers and unknown and (strangers := strangers - self._used):
                 found.unknown_keys += len(strangers)
                 unknown.note(strangers)
 
@@ -150,9 +152,9 @@ class _Columns:
         kept, unusable, id_column = found.records, found.unusable, self._schema.id
         rows, faults = self._rows.decode(len(kept), columns.__getitem__)
         ids, bad_labels = [*columns[id_column]] if id_column else [None] * len(kept), faults.labels
-        if None in ids and any(keys := objects_of(kept, "key")):
+        if None in ids and any(objects_of(kept, "key")):
             in_key = self._formats.id_in_key
-            ids = [in_key(key, id_column) if own is None and key else own for own, key in zip(ids, keys, strict=True)]
+            ids = [in_key(r, id_column) if own is None and r.key else own for own, r in zip(ids, kept, strict=True)]
         if faults.features:
             kept = [*kept]
             unusable += [(kept[i], why) for i, why in faults.features.items()]

@@ -8,9 +8,9 @@ from ..model.data.json_objects import flatten
 from ..model.errors import DeepGBMError
 from .codecs.codec import Fields
 from .codecs.formats import Formats
-from .records import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
+from .records import CLOUDEVENT_PREFIX, MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
 from .settings import RegistrySettings, ShapingSettings
-from .shaping import Kind, Shaper
+from .shaping import Kind, Shaper, drop_unset
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,48 @@ class Feed:
 
 
 class Intake:
-    def __init__(self, feed: Feed, id_column: str | None, label: str | None, whole: frozenset[str]) -> None:
+    def __init__(
+        self, feed: Feed, id_column: str | None, label: str | None, whole: frozenset[str], weight: str | None = None
+    ) -> None:
         """An object that `whole` names is not spread out."""
         self._feed, self._whole, self._read = feed, whole, feed.formats.read
-        self._shaper = Shaper(feed.shaping, id_column, label, bool(feed.label_topic)) if feed.shaping.given else None
+        self._must_be_sent = [name for name in (id_column, label, weight) if name and feed.label_topic]
+        self._shaper = None
+        if feed.shaping.given:
+            self._shaper = Shaper(feed.shaping, id_column, label, bool(feed.label_topic), self._must_be_sent)
+        self.used = self._shaper.used if self._shaper else frozenset[str]()
 
     def sort(self, records: Iterable[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
         """Each record with its fields, or the reason why it has none, or None for a tombstone."""
-        feed, shaper = self._feed, self._shaper
+        feed = self._feed
         for record in records:
             labels = record.topic == feed.label_topic
             kind, found = Kind.LABEL if labels and not feed.shared else Kind.EVENT, _too_large(record)
             try:
-                if not (found or record.value is None) and shaper:
-                    kind, found = shaper.shape(self._read(record.value), kind is Kind.EVENT, labels, self._whole)
-                elif not (found or record.value is None):
-                    found = flatten(self._read(record.value), self._whole)
+                if not found:
+                    kind, found = self._fields(record, kind, labels)
             except ValueError as error:
                 found = str(error)
             yield record, kind, found
+
+    def _fields(self, record: Record, kind: Kind, labels: bool) -> tuple[Kind, Fields | None]:
+        attributes = _cloudevent_attributes(record) if self._shaper and record.headers else {}
+        if record.value is None and not attributes:
+            return kind, None
+        fields = self._read(record) if record.value or not attributes else {}
+        if self._shaper:
+            return self._shaper.shape(fields, attributes, kind is Kind.EVENT, labels, self._whole)
+        if kind is Kind.EVENT:
+            drop_unset(fields, self._must_be_sent)
+        return kind, flatten(fields, self._whole)
+
+
+def _cloudevent_attributes(record: Record) -> Fields:
+    return {
+        name.removeprefix(CLOUDEVENT_PREFIX): value.decode(errors="replace")
+        for name, value in record.headers
+        if name.startswith(CLOUDEVENT_PREFIX) and value is not None
+    }
 
 
 def _too_large(record: Record) -> str | None:

@@ -24,7 +24,7 @@ class Received(msgspec.Struct, gc=False):
     timestamp: int | None
     key: bytes | None
     value: bytes | None
-    headers: Sequence[tuple[str, bytes | None]]  # only those that are passed on
+    headers: Sequence[tuple[str, bytes | None]]  # only those that are read or passed on
     dropped_bytes: int = 0  # of a key and a value beyond their limits
 
 

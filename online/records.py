@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from .record_columns import numbers_of
 
 MAX_RECORD_BYTES = 512 * 1024
 MAX_KEY_BYTES = 16 * 1024
+CLOUDEVENT_PREFIX = "ce_"
 
 
 class Record(Protocol):
@@ -20,6 +21,12 @@ class Record(Protocol):
     timestamp: int | None  # milliseconds since 1970
     key: bytes | None
     value: bytes | None
+    headers: Any  # pairs of a name and bytes
+
+
+def describes_record(header: str) -> bool:
+    """Whether reading the record needs it: a schema's id, or a binary CloudEvent's attribute."""
+    return header.startswith(CLOUDEVENT_PREFIX) or header in ("__key_schema_id", "__value_schema_id")
 
 
 def record_times(records: Sequence[Record], clock: float) -> Array:

@@ -108,6 +108,7 @@ class Message:
     key: bytes | None
     value: bytes | None
     headers: dict[str, bytes]
+    topic: str = ""
 
     def json(self) -> Any:
         return json.loads(self.value or "null")
@@ -153,7 +154,7 @@ class Subscriber:
         with one_line_errors(self._settings, f"read {self._topic!r}"):
             fetched = self._consumer.poll(timeout_ms=seconds * 1000)
         return [
-            Message(r.partition, r.offset, r.timestamp / 1000, r.key, r.value, dict(r.headers))
+            Message(r.partition, r.offset, r.timestamp / 1000, r.key, r.value, dict(r.headers), r.topic)
             for records in fetched.values()
             for r in records
         ]

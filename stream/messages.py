@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from ..online.answers import Answers
 from ..online.codecs.codec import Write
 from ..online.record_columns import numbers_of, objects_of
-from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
+from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES, describes_record
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
 MAX_HEADER_BYTES = 8 * 1024
-_MOST_HEADERS = 16
+_MOST_HEADERS = 32
 _NOTES_BYTES = 512  # a dead letter's headers, but for the reason's text
 Headers = list[tuple[str, bytes | None]]
 
@@ -26,9 +26,9 @@ class Outgoing(NamedTuple):
 
 def predictions(answers: Answers, write: Write) -> Outgoing:
     records, partitions = answers.records, numbers_of(answers.records, "partition")
-    return Outgoing(
-        partitions, objects_of(records, "key"), [*write(answers.messages())], objects_of(records, "headers")
-    )
+    if any(headers := objects_of(records, "headers")):
+        headers = [[pair for pair in own if not describes_record(pair[0])] for own in headers]
+    return Outgoing(partitions, objects_of(records, "key"), [*write(answers.messages())], headers)
 
 
 def keyed(messages: Outgoing, sources: Iterable[Any]) -> Outgoing:
@@ -37,12 +37,12 @@ def keyed(messages: Outgoing, sources: Iterable[Any]) -> Outgoing:
     return messages._replace(keys=[p if key is None else key for key, p in zip(messages.keys, places, strict=True)])
 
 
-def trace_headers(headers: Iterable[tuple[str, bytes | None]]) -> Headers:
-    """Those of an event's headers that its prediction keeps."""
+def kept_headers(headers: Iterable[tuple[str, bytes | None]]) -> Headers:
+    """Those that reading a record needs, and those of a trace, which its prediction keeps."""
     kept = {
         name: value
         for name, value in headers
-        if (name.lower() in TRACE_HEADERS or name.lower().startswith("x-b3-"))
+        if (name.lower() in TRACE_HEADERS or name.lower().startswith("x-b3-") or describes_record(name))
         and len(name) + len(value or b"") <= MAX_HEADER_BYTES
     }
     return list(kept.items())[:_MOST_HEADERS]

@@ -28,7 +28,7 @@ def published_predictions(topic: str, ids: Sequence[Any], schema: Schema, settin
         formats.resolve(formats.unresolved(messages))
         for message in messages:
             with suppress(ValueError, KeyError, TypeError):  # no prediction of this task, or none of these events
-                fields = formats.read(message.value or b"")
+                fields = formats.read(message)
                 shares = fields["probabilities"] if schema.task == "multiclass" else None
                 place = places[spell(fields["id"])]
                 if np.isnan(found[place, 0]):

@@ -63,7 +63,7 @@ class TableBuilder:
     def _keep(self, record: Record, kind: Kind, fields: Fields, at: float) -> str | None:
         """Returns the reason if it cannot be kept."""
         if self._id and fields.get(self._id) is None and record.key:
-            fields[self._id] = self._formats.id_in_key(record.key, self._id)
+            fields[self._id] = self._formats.id_in_key(record, self._id)
         for name in (self._id, self._label):
             if name and isinstance(fields.get(name), list):
                 return f"field {name!r} is not a single value"

@@ -24,7 +24,8 @@ _PROTOC_SECONDS = 60
 _DECIMAL = "package confluent.type; message Decimal {bytes value = 1; uint32 precision = 2; int32 scale = 3;}"
 _META = (
     'package confluent; import "google/protobuf/descriptor.proto";'
-    "message Meta {string doc = 1; map<string, string> params = 2; repeated string tags = 3;}"
+    "message Rule {string name = 1; string doc = 2; string expr = 3; string sql = 4;}"
+    "message Meta {string doc = 1; map<string, string> params = 2; repeated string tags = 3; repeated Rule rules = 4;}"
 ) + "".join(
     f"extend google.protobuf.{owner}Options {{Meta {name}_meta = 1088;}}"
     for owner in ("File", "Message", "Field", "Enum", "EnumValue")
@@ -34,6 +35,7 @@ _META = (
 _CONFLUENT = {
     "confluent/type/decimal.proto": _DECIMAL,
     "confluent/types/decimal.proto": _DECIMAL,
+    "confluent/type/variant.proto": "package confluent.type; message Variant {bytes metadata = 1; bytes value = 2;}",
     "confluent/meta.proto": _META,
 }
 

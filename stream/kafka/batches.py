@@ -19,7 +19,7 @@ from aiokafka.record.legacy_records import LegacyRecordBatch
 
 from ...online.record_columns import OFFSET, TIMESTAMP, Received, Records
 from ...online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
-from ..messages import MAX_HEADER_BYTES, trace_headers
+from ..messages import MAX_HEADER_BYTES, kept_headers
 from .record_scan import scanned
 
 _HEAD = struct.Struct(">qiibIhiqqqhii")
@@ -133,7 +133,7 @@ class RecordBatch:
                 ((body.sized(MAX_HEADER_BYTES) or b"").decode(errors="replace"), body.sized(MAX_HEADER_BYTES))
                 for _ in range(min(body.number(), _MOST_HEADERS))
             )
-            headers = trace_headers(named)
+            headers = kept_headers(named)
             body.skip(end - body.place)
             timestamp = head.max_timestamp if head.attributes & _BROKER_TIME else timestamp
             piece.append(Received(topic, partition, offset, timestamp, key, value, headers, dropped))
@@ -164,7 +164,7 @@ class OldBatch:
 
 def _received(topic: str, partition: int, batch: Iterable[Any]) -> Iterator[list[Received]]:
     records = (
-        Received(topic, partition, r.offset, r.timestamp, r.key, r.value, r.headers and trace_headers(r.headers))
+        Received(topic, partition, r.offset, r.timestamp, r.key, r.value, r.headers and kept_headers(r.headers))
         for r in batch
     )
     while piece := list(itertools.islice(records, _PIECE_RECORDS)):
