@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from ..model.durations import Duration
 from ..model.settings import ONE_ON_EACH_LINE, Settings
@@ -12,6 +12,22 @@ from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 def fits_a_header(token: SecretStr) -> bool:
     return bool(re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()))
+
+
+def _check_token_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url):
+        raise ValueError("give an https:// URL, without a login in it")
+    return url
+
+
+def _check_pairs(text: str) -> str:
+    if not all(re.fullmatch(r"[A-Za-z-]+=[ -~]+", pair) for pair in text.split(",")):
+        raise ValueError("give NAME=VALUE, or several separated by commas")
+    return text
+
+
+TokenUrl = Annotated[str, AfterValidator(_check_token_url)]
+Pairs = Annotated[str, AfterValidator(_check_pairs)]
 
 
 class LearnerSettings(Settings):
@@ -76,6 +92,12 @@ class RegistrySettings(Settings):
     """Better given as DEEPGBM_SCHEMA_REGISTRY_PASSWORD: other users can see a command line."""
     schema_registry_token: SecretStr | None = None
     """A bearer token, in place of those two."""
+    schema_registry_token_url: TokenUrl | None = None
+    """An OAuth server's token endpoint, for tokens that expire. The user and password are then the client's there."""
+    schema_registry_scope: str | None = None
+    """The scope to ask that server for."""
+    schema_registry_headers: Pairs | None = None
+    """NAME=VALUE,... to send with each request, such as Confluent Cloud's target-sr-cluster."""
     schema_registry_ca: Path | None = None
     """PEM file of the authorities to trust, instead of the system's."""
     schema_registry_certificate: Path | None = None
@@ -92,6 +114,8 @@ class RegistrySettings(Settings):
                 raise ValueError("--schema-registry is one URL that begins with http:// or https://")
             if self.schema_registry_password and not (self.schema_registry_username or plain[1]):
                 raise ValueError("--schema-registry-password needs --schema-registry-username")
+            if self.schema_registry_token_url and not (self.schema_registry_password or plain[1]):
+                raise ValueError("--schema-registry-token-url needs --schema-registry-username and its password")
         if (token := self.schema_registry_token) and not fits_a_header(token):
             raise ValueError("--schema-registry-token has characters that no token has")
         return self

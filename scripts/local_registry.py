@@ -3,8 +3,13 @@
 import json
 import threading
 import urllib.parse
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
+
+
+def _schema_in(body: dict[str, Any]) -> dict[str, Any]:
+    return {name: body[name] for name in ("schema", "schemaType", "references") if body.get(name, "AVRO") != "AVRO"}
 
 
 class LocalRegistry(ThreadingHTTPServer):
@@ -15,8 +20,11 @@ class LocalRegistry(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.login = f"http://127.0.0.1:{self.server_port}", login
         self.status: int | None = None
+        self.read_only, self.unknown_id_status = False, 404
         self.schemas: list[dict[str, Any]] = []
         self.subjects: dict[str, list[int]] = {}
+        self.in_contexts: dict[tuple[str, int], int] = {}  # what an id means to a subject of another context
+        self.requests: list[str] = []
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -27,9 +35,7 @@ class LocalRegistry(ThreadingHTTPServer):
         self.server_close()
 
     def register(self, subject: str, body: dict[str, Any]) -> dict[str, Any]:
-        schema = {
-            name: body[name] for name in ("schema", "schemaType", "references") if body.get(name, "AVRO") != "AVRO"
-        }
+        schema = _schema_in(body)
         if schema not in self.schemas:
             self.schemas.append(schema)
         if (number := self.schemas.index(schema) + 1) not in (versions := self.subjects.setdefault(subject, [])):
@@ -40,14 +46,23 @@ class LocalRegistry(ThreadingHTTPServer):
         number = self.subjects[subject][version - 1]
         return self.schemas[number - 1] | {"subject": subject, "version": version, "id": number}
 
-    def answer(self, path: list[str], body: dict[str, Any] | None) -> tuple[int, Any]:
+    def answer(self, path: list[str], of_subject: str, body: dict[str, Any] | None) -> tuple[int, Any]:
+        """A schema's GUID is its id."""
         match path:
+            case ["schemas", "guids", guid]:
+                return self.answer(["schemas", "ids", str(uuid.UUID(guid).int)], "", None)
             case ["schemas", "ids", number] if 0 < int(number) <= len(self.schemas):
-                return 200, self.schemas[int(number) - 1]
+                return 200, self.schemas[self.in_contexts.get((of_subject, int(number)), int(number)) - 1]
             case ["schemas", "ids", _]:
+                return self.unknown_id_status, {"error_code": 40403 if self.unknown_id_status == 404 else 403}
+            case ["subjects", subject, "versions"] if body:
+                return (403, {"error_code": 40301}) if self.read_only else (200, self.register(subject, body))
+            case ["subjects", subject, "versions"] if subject in self.subjects:
+                return 200, list(range(1, len(self.subjects[subject]) + 1))
+            case ["subjects", subject] if body and subject in self.subjects:
+                if _schema_in(body) in [self.schemas[number - 1] for number in self.subjects[subject]]:
+                    return 200, self.register(subject, body)
                 return 404, {"error_code": 40403, "message": "Schema not found"}
-            case ["subjects", subject, "versions"] | ["subjects", subject] if body:
-                return 200, self.register(subject, body)
             case ["subjects", subject, "versions", version] if subject in self.subjects:
                 return 200, self._version(subject, 0 if version == "latest" else int(version))
             case ["subjects", *_]:
@@ -60,10 +75,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self) -> None:
         registry, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        path = list(map(urllib.parse.unquote, self.path.partition("?")[0].strip("/").split("/")))
+        address = urllib.parse.urlsplit(self.path)
+        path = list(map(urllib.parse.unquote, address.path.strip("/").split("/")))
+        subject = dict(urllib.parse.parse_qsl(address.query)).get("subject", "")
+        registry.requests.append(self.path)
         status = registry.status or (401 if registry.login not in (None, self.headers["Authorization"]) else None)
         status, reply = (
-            (status, {"error_code": status}) if status else registry.answer(path, json.loads(body or "null"))
+            (status, {"error_code": status}) if status else registry.answer(path, subject, json.loads(body or "null"))
         )
         self.send_response_only(status)
         self.send_header("Content-Length", str(len(data := json.dumps(reply).encode())))

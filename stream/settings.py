@@ -34,18 +34,6 @@ def _check_format(name: str) -> str:
     return codec_named(name).name
 
 
-def _check_token_url(url: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url):
-        raise ValueError("give an https:// URL, without a login in it")
-    return url
-
-
-def _check_extensions(text: str) -> str:
-    if not all(re.fullmatch(r"[A-Za-z]+=[ -~]+", pair) for pair in text.split(",")):
-        raise ValueError("give NAME=VALUE, or several separated by commas")
-    return text
-
-
 Topic = Annotated[str, AfterValidator(check_topic_name)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Start = Annotated[str, AfterValidator(_check_start)]
@@ -76,11 +64,11 @@ class KafkaSettings(Settings):
     """The SASL user, or the OAuth client's id."""
     sasl_password: SecretStr | None = None
     """Or the OAuth client's secret. Better given as DEEPGBM_SASL_PASSWORD: other users can see a command line."""
-    sasl_token_url: Annotated[str, AfterValidator(_check_token_url)] | None = None
+    sasl_token_url: TokenUrl | None = None
     """With OAUTHBEARER: the OAuth server's token endpoint."""
     sasl_scope: str | None = None
     """With OAUTHBEARER: the scope to ask for."""
-    sasl_extensions: Annotated[str, AfterValidator(_check_extensions)] | None = None
+    sasl_extensions: Pairs | None = None
     """With OAUTHBEARER: NAME=VALUE,NAME=VALUE for the brokers, such as Confluent Cloud's logicalCluster."""
 
     @field_validator("broker")

@@ -60,7 +60,12 @@ class Formats:
             return set()
         # Records that begin alike have one schema, and most of a batch does.
         unlike = {
-            (r.topic, r.value and r.value[:5], r.key and not r.key[0] and (r.key[:5], len(r.key)), r.headers and id(r)): r
+            (
+                r.topic,
+                r.value and r.value[:5],
+                r.key and not r.key[0] and (r.key[:5], len(r.key)),
+                r.headers and id(r),
+            ): r
             for r in records
         }
         named = {_framing(record, part)[0] for record in unlike.values() for part in ("key", "value")}

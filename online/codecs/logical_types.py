@@ -23,7 +23,9 @@ def decimal(unscaled: bytes | str | float, scale: int | str) -> float:
 def _counted(microseconds: float, written: Callable[[datetime], str]) -> Callable[[int], str | None]:
     def iso_8601(count: int) -> str | None:
         try:
-            return written(_EPOCH + timedelta(microseconds=count * microseconds if microseconds >= 1 else count // 1000))
+            return written(
+                _EPOCH + timedelta(microseconds=count * microseconds if microseconds >= 1 else count // 1000)
+            )
         except OverflowError:  # such as Long.MAX_VALUE, for "never"
             return None
 

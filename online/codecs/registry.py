@@ -88,7 +88,9 @@ class Registry:
             return self._registered(f"schemas/guids/{uuid.UUID(bytes=code)}", _NO_SUCH_SCHEMA, _UNKNOWN, 0)
         path = f"schemas/ids/{int.from_bytes(code)}"
         try:
-            return self._registered(f"{path}?subject={_quoted(subject)}", _NO_SUCH_SCHEMA + _NO_SUCH_SUBJECT, _UNKNOWN, 0)
+            return self._registered(
+                f"{path}?subject={_quoted(subject)}", _NO_SUCH_SCHEMA + _NO_SUCH_SUBJECT, _UNKNOWN, 0
+            )
         except ValueError:  # its subject may be named after the record, and not after the topic
             return self._registered(path, _NO_SUCH_SCHEMA, _UNKNOWN, 0)
         except RegistryError as error:
@@ -147,7 +149,9 @@ class Registry:
         return Registered(reply.schema_type or "AVRO", reply.schema, tuple(references))
 
     def _ask(self, path: str, body: dict[str, str] | None = None) -> bytes:
-        request = urllib.request.Request(f"{self.url}/{path}", json.dumps(body).encode() if body else None, self._headers)
+        request = urllib.request.Request(
+            f"{self.url}/{path}", json.dumps(body).encode() if body else None, self._headers
+        )
         try:
             if login := self._login():
                 request.add_unredirected_header("Authorization", login)

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import time
 import uuid
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -17,16 +18,19 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepgbm.model.errors import RegistryError
+from deepgbm.model.errors import DeepGBMError, RegistryError
 from deepgbm.model.model import Model
 from deepgbm.online.codecs.avro_plain import plain_reader
 from deepgbm.online.codecs.formats import Formats
-from deepgbm.online.intake import Feed
+from deepgbm.online.codecs.logical_types import unwrapped
+from deepgbm.online.intake import Feed, Intake
+from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.session import Session
 from deepgbm.online.settings import RegistrySettings
+from scripts.local_oauth import LocalOAuth
 from scripts.local_registry import LocalRegistry
 from scripts.serializers import BY_TOPIC, message_class, schema_of, serializer
-from support import encoded, mutations, records, table
+from support import Record, counts, encoded, mutations, records, table
 
 KINDS = "avro", "protobuf", "json-schema"
 FRAME = table(20, seed=1)
@@ -36,9 +40,14 @@ def formats_of(registry, **settings):
     return Formats(RegistrySettings(**{"schema_registry": registry.url} | settings))
 
 
-def read(formats, value):
-    formats.resolve(formats.unresolved(records(value)))
-    return formats.read(value)
+def read(formats, value, **more):
+    formats.resolve(formats.unresolved([sent := Record(value, **more)]))
+    return formats.read(sent)
+
+
+def ids_in(formats, *keys):
+    formats.resolve(formats.unresolved(sent := [Record(b"{}", key=key) for key in keys]))
+    return [formats.id_in_key(own, "id") for own in sent]
 
 
 def framed(registry, schema, value, **more):
@@ -181,8 +190,7 @@ def test_a_login_is_sent_and_never_shown():
 
 def test_a_key_is_the_id_or_holds_it(registry):
     keys = [b"7", b'{"id": "7", "shop": 1}', b'{"schema": {}, "payload": {"pk": "7"}}', framed(registry, "string", "7")]
-    read(formats := formats_of(registry), keys[-1])
-    assert [formats.id_in_key(key, "id") for key in keys] == ["7"] * 4
+    assert ids_in(formats_of(registry), *keys, b'"7"') == ["7"] * 5
 
 
 def test_the_short_cut_for_plain_avro_reads_what_fastavro_does():
@@ -203,3 +211,127 @@ def test_the_short_cut_for_plain_avro_reads_what_fastavro_does():
                 assert repr(found) == repr(fastavro.schemaless_reader(io.BytesIO(body), parsed))
 
     agree()
+
+
+def test_javas_number_keys_are_ids_and_cost_one_request(registry):
+    framed(registry, "string", "its id is 1, as is the start of a Long from 2**24 on")
+    numbers = [7, 2**24 + 5, *range(2**40, 2**41, 2**33), -3]
+    keys = [number.to_bytes(8, signed=True) for number in numbers]
+    assert ids_in(formats := formats_of(registry), *keys, (9).to_bytes(4)) == [*numbers, 9]
+    assert ids_in(formats, (2**50).to_bytes(8)) == [2**50] and len(registry.requests) == 1
+    registry.register("events-key", {"schema": '"string"'})
+    assert ids_in(formats_of(registry), framed(registry, "string", "ab")) == ["ab"]
+
+
+def test_an_id_that_the_registry_forbids_as_unknown_is_not_waited_for(registry):
+    registry.unknown_id_status = 403
+    registry.register("events-value", {"schema": '"string"'})
+    assert ids_in(formats_of(registry), b"\0\0\0\1\2abcd") == ["\0\0\0\1\2abcd"]
+    with pytest.raises(ValueError, match="no such schema"):
+        read(formats_of(registry), b"\0\0\0\0\x63\2")
+
+
+def test_an_id_is_that_of_its_topics_context_and_may_be_in_a_header(registry):
+    value, _ = framed(registry, record("E", x="long"), {"x": 1}), framed(registry, record("E", y="long"), {"y": 1})
+    registry.in_contexts["other-value", 1], formats = 2, formats_of(registry)
+    assert [read(formats, value), read(formats, value, topic="other")] == [{"x": 1}, {"y": 1}]
+    for header in (value[:5], b"\1" + uuid.UUID(int=1).bytes):
+        assert read(formats, value[5:], headers=[("__value_schema_id", header)]) == {"x": 1}
+
+
+def test_a_login_that_may_only_read_finds_the_predictions_schema(registry):
+    registry.read_only = True
+    with pytest.raises(DeepGBMError, match="may not register 't-value'") as raised:
+        formats_of(registry).writer("avro", "t", False)
+    assert not isinstance(raised.value, RegistryError)
+    registry.read_only = False
+    formats_of(registry).writer("avro", "t", False)
+    registry.read_only = True
+    assert formats_of(registry).writer("avro", "t", False)([]) == []
+
+
+def test_a_registrys_token_is_renewed(registry, monkeypatch):
+    with LocalOAuth("me", "secret", 100) as oauth:
+        login = {"schema_registry_username": "me", "schema_registry_password": "secret"}
+        formats, now = formats_of(registry, schema_registry_token_url=oauth.url, **login), time.time()
+        assert read(formats, framed(registry, "long", 1)) == {"": 1}
+        registry.login = f"Bearer {oauth.tokens[0]}"
+        assert read(formats, framed(registry, "int", 2)) == {"": 2}
+        monkeypatch.setattr(time, "time", lambda: now + 200)
+        with pytest.raises(RegistryError, match="401"):
+            read(formats, framed(registry, "string", "the old token is no longer sent"))
+        assert len(oauth.tokens) == 2
+
+
+def test_a_union_of_references_is_read_and_selected_by_its_branch(registry):
+    kinds = [record("shop.View", id="string", x="double"), record("shop.Ping", id="string")]
+    references = [{"name": kind["name"], "subject": kind["name"], "version": 1} for kind in kinds]
+    for kind in kinds:
+        registry.register(kind["name"], {"schema": json.dumps(kind)})
+    values = ("shop.View", {"id": "a", "x": 1.0}), ("shop.Ping", {"id": "b"})
+    sent = records(
+        *(framed(registry, ["shop.View", "shop.Ping"], v, references=references, whole=kinds) for v in values)
+    )
+    feed = Feed.of("events", None, {"schema_registry": registry.url, "where": "record_type = 'shop.View'"})
+    feed.formats.resolve(feed.formats.unresolved(sent))
+    found = [(kind.name, fields) for _, kind, fields in Intake(feed, "id", "label", frozenset()).sort(sent)]
+    assert found == [("EVENT", {"id": "a", "x": 1.0}), ("SKIPPED", {})]
+
+
+def test_avro_defaults_and_values_that_java_does_not_check(registry):
+    schema = record("E", id={"type": "string", "logicalType": "uuid"}, x=["null", "long"])
+    schema["fields"][1]["default"] = "none"
+    schema["fields"].append({"name": "until", "type": {"type": "long", "logicalType": "timestamp-millis"}})
+    whole = record("E", id="string", x=["null", "long"], until="long")
+    value = framed(registry, schema, {"id": "", "x": 1, "until": 2**63 - 1}, whole=whole)
+    assert read(formats_of(registry), value) == {"id": "", "x": 1, "until": None}
+
+
+def test_debeziums_decimals_and_times_in_json_and_avro(registry):
+    names = {
+        "price": "org.apache.kafka.connect.data.Decimal",
+        "rate": "io.debezium.data.VariableScaleDecimal",
+        "day": "io.debezium.time.Date",
+        "at": "io.debezium.time.MicroTimestamp",
+        "opens": "io.debezium.time.Time",
+    }
+    raw = {"price": b"\x01\x5e", "rate": {"scale": 1, "value": b"\xff"}, "day": 1, "at": 10**6, "opens": 60_000}
+    plain = {"price": 3.5, "rate": -0.1, "day": "1970-01-02", "at": "1970-01-01T00:00:01Z", "opens": "00:01:00"}
+    fields = [{"field": own, "name": name, "parameters": {"scale": "2"}} for own, name in names.items()]
+    schema = {"type": "struct", "fields": [{"field": "after", "type": "struct", "fields": fields}]}
+    payload = json.loads(json.dumps({"after": raw}, default=lambda data: base64.b64encode(data).decode()))
+    assert unwrapped({"schema": schema, "payload": payload}) == {"after": plain}
+    types = {"price": {"type": "bytes", "connect.parameters": {"scale": "2"}}}
+    types |= {"rate": record("Rate", scale="int", value="bytes"), "day": {"type": "int"}}
+    types |= {"at": {"type": "long"}, "opens": {"type": "int"}}
+    avro = record("E", **{own: kind | {"connect.name": names[own]} for own, kind in types.items()})
+    assert read(formats_of(registry), framed(registry, avro, raw)) == plain
+
+
+def test_protobuf_as_confluents_registry_prints_it(registry):
+    text = """syntax = "proto3"; package shop; import "confluent/meta.proto"; import "confluent/type/variant.proto";
+    message Event {
+      repeated .shop.Event.CountsEntry counts = 1 [(confluent.field_meta) = {rules: [{name: "n", expr: "true"}]}];
+      confluent.type.Variant more = 2;
+      message CountsEntry { option map_entry = true; string key = 1; int32 value = 2; }
+    }"""
+    prefix = registry.register("t", {"schemaType": "PROTOBUF", "schema": text})["id"].to_bytes(5)
+    event = message_class("message Event {map<string, int32> counts = 1;}", "Event")(counts={"b": 2})
+    found = read(formats_of(registry), prefix + b"\0" + event.SerializeToString())
+    assert (found, found.record_type) == ({"counts": {"b": 2}}, "shop.Event")
+
+
+@pytest.mark.parametrize("shaping", [{}, {"where": "x > 0"}])
+def test_a_proto3_event_that_waits_for_a_label_brings_none(registry, snapshot, shaping):
+    text = "message Event {string id = 1; double x = 2; bool label = 3;}"
+    number = registry.register("t", {"schemaType": "PROTOBUF", "schema": f'syntax = "proto3"; {text}'})["id"]
+    parts = [("events", {"id": "a", "x": 1}), ("events", {"id": "b", "x": 1}), ("labels", {"id": "a", "label": False})]
+    sent = [
+        Record(number.to_bytes(5) + b"\0" + message_class(text, "Event")(**fields).SerializeToString(), offset, topic)
+        for offset, (topic, fields) in enumerate(parts)
+    ]
+    feed = Feed.of("events", "labels", {"schema_registry": registry.url} | shaping)
+    feed.formats.resolve(feed.formats.unresolved(sent))
+    (session := LearningSession(snapshot, LearningOptions(feed=feed))).take(sent, 0)
+    session.flush()
+    assert counts(session.outcomes) == {"learned": 1}

@@ -8,6 +8,7 @@ from deepgbm.model import DeepGBMError
 from deepgbm.online.expressions import Expression
 from deepgbm.online.intake import Feed
 from deepgbm.online.learning_session import LearningOptions, LearningSession
+from deepgbm.stream.messages import predictions
 from support import Record, counts, joined, records
 
 ROW = {"id": "a", "x": 1.5, "y": 0, "city": "c2"}
@@ -120,3 +121,23 @@ def test_a_new_key_is_named_once_with_the_nearest_column(snapshot, caplog):
 def test_a_root_given_as_json_text_has_paths(snapshot):
     changes = [{"after": json.dumps(row)} for row in (ROW, ROW | {"label": 1})]
     assert taken(snapshot, *changes, root="after", labels_where="after.label IS NOT NULL")[1] == {"learned": 1}
+
+
+@pytest.mark.parametrize("root", [{"root": "data"}, {"derive": "id=id"}])
+def test_binary_cloudevents_are_read_as_structured_ones(snapshot, root):
+    def cloudevent(offset, kind, data):
+        return Record(data, offset, headers=[("ce_specversion", b"1.0"), ("ce_id", b"a"), ("ce_type", kind)])
+
+    settings = {"where": "type = 'view'", "labels_where": "type = 'click'"} | root
+    settings["derive"] = ["label=1", *filter(None, [root.get("derive")])]
+    session = LearningSession(snapshot, LearningOptions(feed=Feed.of("events", None, settings)))
+    answers = session.take([cloudevent(0, b"view", b'{"x": 1.5}'), cloudevent(1, b"click", None)], 0)
+    session.flush()
+    assert (list(answers.ids), counts(session.outcomes)) == (["a"], {"learned": 1})
+    assert answers.predictions.tolist() == taken(snapshot, {"x": 1.5})[0].predictions.tolist()
+    assert predictions(answers, lambda found: [b""] * len(found)).headers == [[]]
+
+
+def test_a_key_that_an_expression_reads_is_not_said_to_be_ignored(snapshot, caplog):
+    taken(snapshot, {"cents": 150, "colour": "red"}, derive=["euros=cents / 100", "x=euros"])
+    assert "'colour'" in caplog.text and "cents" not in caplog.text and "euros" not in caplog.text
