@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -40,6 +40,11 @@ def _framing(record: Record, part: Part) -> tuple[SchemaId | None, bytes]:
     return SchemaId(record.topic, part, data[:5], part == "key" and len(data) in _BINARY_KEY_BYTES), data[5:]
 
 
+def _beginning(record: Record) -> Hashable:
+    key = record.key and not record.key[0] and (record.key[:5], len(record.key))
+    return record.topic, record.value and record.value[:5], key, tuple(record.headers and dict(record.headers).items())
+
+
 class Formats:
     def __init__(self, settings: RegistrySettings | None = None) -> None:
         self._default, *others = CODECS
@@ -58,16 +63,7 @@ class Formats:
         """What `resolve` must be given before these records are read."""
         if not self.registry:
             return set()
-        # Records that begin alike have one schema, and most of a batch does.
-        unlike = {
-            (
-                r.topic,
-                r.value and r.value[:5],
-                r.key and not r.key[0] and (r.key[:5], len(r.key)),
-                r.headers and id(r),
-            ): r
-            for r in records
-        }
+        unlike = {_beginning(record): record for record in records}  # most of a batch has one schema
         named = {_framing(record, part)[0] for record in unlike.values() for part in ("key", "value")}
         stale = time.monotonic() - _UNKNOWN_SECONDS
         return {
@@ -110,7 +106,7 @@ class Formats:
         named, data = _framing(record, part)
         if named and (reader := self._readers.get(named)):
             return reader(data)
-        if named and (self.registry or data[:1] != b"{"):  # JSON with its id in a header needs no registry
+        if named and (self.registry or data[:1] != b"{" or data != record.value):  # JSON with a header needs none
             if not self.registry:
                 raise ValueError("it is in a schema registry's framing; give --schema-registry")
             _, why = self._unknown.get(named, (0, "the registry has no such schema"))

@@ -62,8 +62,21 @@ def test_a_value_is_read_as_what_it_meets(sql, fields, result):
 
 @pytest.mark.parametrize(
     "sql",
-    ["a =", "nonsense(a)", "sum(a)", "(select 1)", "a; drop table t", "random()", "now()", "__import__('os')", ""]
-    + ["date('now') > a", "unixepoch() > a", "julianday('now') > a", "datetime(a, 'localtime') > b"],
+    [
+        "a =",
+        "nonsense(a)",
+        "sum(a)",
+        "(select 1)",
+        "a; drop table t",
+        "random()",
+        "now()",
+        "__import__('os')",
+        "",
+        "date('now') > a",
+        "unixepoch() > a",
+        "julianday('now') > a",
+        "datetime(a, 'localtime') > b",
+    ],
 )
 def test_a_bad_expression_is_refused_at_the_start(sql):
     with pytest.raises(DeepGBMError, match="--where: cannot use"):
