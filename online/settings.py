@@ -26,6 +26,10 @@ def _check_pairs(text: str) -> str:
     return text
 
 
+def pairs_in(text: str | None) -> dict[str, str]:
+    return {name: value for name, _, value in (pair.partition("=") for pair in (text or "").split(",") if pair)}
+
+
 TokenUrl = Annotated[str, AfterValidator(_check_token_url)]
 Pairs = Annotated[str, AfterValidator(_check_pairs)]
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_valida
 from ..model.durations import Duration
 from ..model.errors import DeepGBMError
 from ..model.settings import Settings
+from ..online.settings import Pairs, TokenUrl
 
 
 def check_topic_name(name: str) -> str:

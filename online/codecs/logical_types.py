@@ -20,23 +20,21 @@ def decimal(unscaled: bytes | str | float, scale: int | str) -> float:
     return whole / 10**scale if scale > 0 else whole * 10**-scale
 
 
-def _counted(microseconds: float, written: Callable[[datetime], str]) -> Callable[[int], str | None]:
+def _counted(nanoseconds: int, written: Callable[[datetime], str]) -> Callable[[int], str | None]:
     def iso_8601(count: int) -> str | None:
         try:
-            return written(
-                _EPOCH + timedelta(microseconds=count * microseconds if microseconds >= 1 else count // 1000)
-            )
+            return written(_EPOCH + timedelta(microseconds=count * nanoseconds // 1000))
         except OverflowError:  # such as Long.MAX_VALUE, for "never"
             return None
 
     return iso_8601
 
 
-TIMES = {"date": _counted(86_400_000_000, lambda moment: moment.date().isoformat())}
-for _unit, _microseconds in {"millis": 1000, "micros": 1, "nanos": 0.001}.items():
-    TIMES[f"timestamp-{_unit}"] = _counted(_microseconds, lambda moment: moment.isoformat() + "Z")
-    TIMES[f"local-timestamp-{_unit}"] = _counted(_microseconds, datetime.isoformat)
-    TIMES[f"time-{_unit}"] = _counted(_microseconds, lambda moment: moment.time().isoformat())
+TIMES = {"date": _counted(86_400 * 10**9, lambda moment: moment.date().isoformat())}
+for _unit, _nanoseconds in {"millis": 10**6, "micros": 1000, "nanos": 1}.items():
+    TIMES[f"timestamp-{_unit}"] = _counted(_nanoseconds, lambda moment: moment.isoformat() + "Z")
+    TIMES[f"local-timestamp-{_unit}"] = _counted(_nanoseconds, datetime.isoformat)
+    TIMES[f"time-{_unit}"] = _counted(_nanoseconds, lambda moment: moment.time().isoformat())
 
 # Avro's name for each of Connect's and Debezium's.
 CONNECT_NAMES = {

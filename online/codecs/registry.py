@@ -16,7 +16,7 @@ import msgspec
 
 from ...model.errors import DeepGBMError, RegistryError
 from ..oauth import TokenError, Tokens, granted
-from ..settings import RegistrySettings
+from ..settings import RegistrySettings, pairs_in
 
 _SECONDS, _LARGEST_REPLY, _DEEPEST_REFERENCE = 10, 2**24, 32
 _NO_SUCH_SCHEMA, _NO_SUCH_SUBJECT = (40403,), (40401, 40402)
@@ -72,8 +72,9 @@ class Registry:
             scope = settings.schema_registry_scope
             tokens = Tokens(lambda: granted("--schema-registry-token-url", url, user, password, scope))
             self._login = lambda: f"Bearer {tokens.current()}"
-        pairs = (pair.split("=", 1) for pair in (settings.schema_registry_headers or "").split(",") if pair)
-        self._headers = {"Content-Type": "application/vnd.schemaregistry.v1+json", **dict(pairs)}
+        self._headers = {"Content-Type": "application/vnd.schemaregistry.v1+json"} | pairs_in(
+            settings.schema_registry_headers
+        )
         try:
             self._tls = ssl.create_default_context(cafile=settings.schema_registry_ca)
             if certificate := settings.schema_registry_certificate:

@@ -13,6 +13,7 @@ from kafka.net.sasl.oauth import AbstractTokenProvider
 
 from ...model.extras import extra
 from ...online.oauth import TokenError, Tokens, granted
+from ...online.settings import pairs_in
 from ..settings import KafkaSettings
 
 
@@ -38,10 +39,12 @@ class SaslTokens(Tokens):
     def __init__(self, settings: KafkaSettings) -> None:
         source = _from_aws if settings.sasl_mechanism == "AWS_MSK_IAM" else _from_oauth_server
         super().__init__(functools.partial(source, settings))
-        self.extensions = dict(pair.split("=", 1) for pair in (settings.sasl_extensions or "").split(",") if pair)
+        self.extensions = pairs_in(settings.sasl_extensions)
 
 
-tokens_for = functools.cache(SaslTokens)
+@functools.cache
+def tokens_for(settings: KafkaSettings) -> SaslTokens:
+    return SaslTokens(settings)
 
 
 class AsyncProvider(aiokafka.abc.AbstractTokenProvider):
