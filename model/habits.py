@@ -173,6 +173,12 @@ def _shares(sample: Array, value: float) -> tuple[float, float]:
 def _shift(kind: int, factor: float, now: Array, earlier: Array) -> str:
     (low, high), (was_low, was_high) = (np.nanquantile(own, [0.1, 0.9]).tolist() for own in (now, earlier))
     text = f"most values are from {low:.4g} to {high:.4g}, and were from {was_low:.4g} to {was_high:.4g}"
+    if kind != _UNIT and max(abs(low - was_low), abs(high - was_high)) <= (was_high - was_low) / 4:
+        now, earlier = (np.sort(own[~np.isnan(own)]) for own in (now, earlier))
+        edges = np.union1d(now, earlier)
+        shares, were = (own.searchsorted(edges, "right") / len(own) for own in (now, earlier))
+        at = np.abs(shares - were).argmax()  # the range has hardly moved, so say where the values within it have
+        text = f"{shares[at]:.0%} of its values are at most {edges[at]:.6g}, and {were[at]:.0%} were"
     if kind == _UNIT:
         return f"is {float(f'{factor:.2g}'):g} times its usual size, as if its unit had changed: {text}"
     return f"has shifted: {text}"

@@ -31,7 +31,7 @@ class History:
         self._older: Ring[KeptExamples] = Ring(self._half)
         self._rings = {"latest": self.latest, "older": self._older}
         for (name, ring), kind in zip(self._rings.items(), (KeptExamples, self._older_kind), strict=True):
-            if (own := section(state, name)) and not np.size(own.get("categories", ())):
+            if (own := section(state, name)) and not own.get("categories", np.zeros(0)).size:
                 own["categories"] = np.zeros((len(own["weights"]), columns), np.uint32)
             ring.restore(kind, own)
         self._columns = columns

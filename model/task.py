@@ -85,6 +85,10 @@ class Task:
     def weights(self, weights: Array) -> Array:
         return np.minimum(weights / self.mean_weight, _LARGEST_WEIGHT)
 
+    def unsampled_weights(self, weights: Array) -> Array:
+        """For a stage that sees every event. `mean_weight` is of those that negative sampling has kept."""
+        return np.minimum(weights / (self.usual_weight or 1.0), _LARGEST_WEIGHT)
+
     def link(self, scores: Array) -> Array:
         """The expected target: sigmoid, softmax or identity."""
         return _link_rows(np.array(scores, np.float64, order="C"), self.classifies)

@@ -260,7 +260,7 @@ class Learner:
         batch.weights = self._weights.bounded(weights)  # in place, to keep what the forecast has prepared
         self._weights.follow(weights)
         if self._units:
-            batch = self._units.review(self.model, batch)
+            batch = self._units.review(self.model, batch, self._refresher.history)
         if self._correction and self.model.task is not task:
             self._correction.take_back()
         return batch

@@ -15,7 +15,7 @@ from ..model.correction.signals import READOUT, SIGNALS, SLOW
 from ..model.gains import Evidence
 from ..model.model import Forecast, Model
 from ..model.parts.part import Part
-from ..model.parts.trees import Examples, Teacher
+from ..model.parts.trees import Examples, KeptExamples, Teacher
 from ..model.scores import event_losses
 
 log = logging.getLogger(__name__)
@@ -162,7 +162,7 @@ class Thrift:
         self.resting.end_rest()
         self.pace.start_over()
 
-    def learn(self, model: Model, batch: Forecast) -> tuple[Examples, bool]:
+    def learn(self, model: Model, batch: Forecast) -> tuple[KeptExamples, bool]:
         """As `model.learn`."""
         new_scores = model.tree_scores(batch) if self.pace.measuring else None
         examples, finite = model.learn(batch)

@@ -8,6 +8,7 @@ import logging
 import numpy as np
 
 from ..model.arrays import Array, State
+from ..model.history import History
 from ..model.model import Forecast, Model
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Units:
     def forget(self) -> None:
         self._latest = self._latest[:0]
 
-    def review(self, model: Model, batch: Forecast) -> Forecast:
+    def review(self, model: Model, batch: Forecast, history: History) -> Forecast:
         """Rescale `model` if it is time. Returns `batch` as the model should learn it."""
         task, slow = model.task, model.slow_scores(batch)[:, 0]
         targets = ((batch.labels - task.label_mean) / task.label_scale).clip(-1e30, 1e30)
@@ -39,7 +40,8 @@ class Units:
         off = np.abs(events[:, 1] - events[:, 0]) > _OFF * error
         length = int(np.append(0, (off[::-1] - 0.5).cumsum()).argmax())  # of the run that reaches the latest event
         in_run = np.arange(len(batch)) >= len(batch) - length
-        if length >= _LASTING and off[-_LASTING // 2 :].mean() > 0.5 and (unit := _new_unit(events[-length:], square)):
+        lasts = length >= _LASTING and off[-_LASTING // 2 :].mean() > 0.5
+        if lasts and (unit := _new_unit(events[-length:], square)) and _is_unheard_of(events[-length:, 1], history):
             shift, factor = unit
             log.warning("the label's spread is now %.3g times what it was, and the model changes its unit too", factor)
             model.rescale(task.label_mean + shift * task.label_scale, factor * task.label_scale)
@@ -49,10 +51,25 @@ class Units:
         errors, share = np.minimum(np.abs(targets - slow), 10 * error + 1e-6), len(batch) / (seen + len(batch))
         means = np.array([error, square]) + share * (np.array([errors.mean(), (errors**2).mean()]) - [error, square])
         self._usual = np.append(min(seen + len(batch), _USUAL_EVENTS), means)
-        if _DOUBTFUL <= length < _LASTING and off[-length:].mean() > 0.75:  # a new unit may be about to show
+        doubtful = _DOUBTFUL <= length < _LASTING and off[-length:].mean() > 0.75
+        if doubtful and _is_unheard_of(events[-length:, 1], history):  # a new unit may be about to show
             near = task.predictions(targets.clip(slow - error, slow + error)[:, None])[:, 0]
             return batch.replace(labels=np.where(in_run, near, batch.labels))
         return batch
+
+
+def _is_unheard_of(run: Array, history: History) -> bool:
+    """Whether the run's level or spread is far beyond that of every earlier stretch. If not, it is a spell."""
+    run = run[len(run) // 4 :][-_LASTING:]
+    earlier = kept.targets[:-_LASTING, 0] if (kept := history.latest.latest()) else run[:0]
+    if len(earlier) < len(run):
+        return True
+    stretches = np.vstack([earlier[len(earlier) % len(run) :].reshape(-1, len(run)), run])
+    low, levels, high = np.quantile(stretches, [0.1, 0.5, 0.9], axis=1)
+    (*levels, level), (*spreads, spread) = levels.tolist(), (high - low).tolist()
+    reach = max(levels) - min(levels)
+    usual_level = min(levels) - reach <= level <= max(levels) + reach
+    return not (usual_level and min(spreads) / _FAR <= spread <= max(spreads) * _FAR)
 
 
 def _new_unit(events: Array, noise: float) -> tuple[float, float] | None:

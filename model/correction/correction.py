@@ -73,7 +73,7 @@ class Correction:
             model.embeddings(forecast),
             np.ascontiguousarray(forecast.signals),
             targets,
-            np.zeros(len(forecast)) if weights is None else model.task.weights(weights),
+            np.zeros(len(forecast)) if weights is None else _weights(model, weights),
         )
         classifies = model.task.classifies
         scores, room = (
@@ -82,6 +82,11 @@ class Correction:
         )
         _steps(self._signals, self._weighing, events, arriving, classifies, _LARGEST_CHANGE[classifies], scores, room)
         return scores
+
+
+def _weights(model: Model, weights: Array) -> Array:
+    task = model.task
+    return task.unsampled_weights(weights) if model.settings.negative_rate < 1 else task.weights(weights)
 
 
 @compiled(allocates=False, nogil=True, error_model="numpy", fastmath=REORDERED)
