@@ -1,5 +1,6 @@
 """A table with its schema, as the bootstrap and the backtest both begin."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +21,18 @@ from .tables.source import Source, TableSource
 from .tables.survey import Clock, Survey
 from .tables.table import Table
 
+log = logging.getLogger(__name__)
 Stretch = tuple[Rows, Arrivals]
+_NEARLY_ALL = 0.99
+
+
+def _repeats(piece: Table, id_column: str) -> Array:
+    """Rows that a join in SQL has copied. Where ids recur with other values too, equal rows are equal by chance."""
+    ids = piece.column(id_column)
+    if not (recurring := (~ids.is_first_distinct() & ids.is_not_null()).to_numpy()).any():
+        return recurring
+    copies = recurring & ~piece.frame.hash_rows().is_first_distinct().to_numpy()
+    return copies & (copies.sum() >= _NEARLY_ALL * recurring.sum())
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,9 @@ class Examined:
         schema, survey, delays, first = self.schema, self.survey, None, 0
         for piece in survey.in_time_order():
             rows, events, known = self.decode(piece)
+            if schema.id and (repeats := _repeats(piece, schema.id)).any():
+                log.warning("%s rows repeat an earlier row and its id, and are not learned again", f"{repeats.sum():,}")
+                rows = rows.replace(labels=np.where(repeats, np.nan, rows.labels))
             if events is None or known is None:
                 yield rows, Arrivals.prompt(rows.labels, first)
             else:

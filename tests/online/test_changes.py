@@ -1,5 +1,6 @@
 """Lasting changes are followed, and a few events can do little harm."""
 
+import lightgbm
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from deepgbm.model import scores
 from deepgbm.model.model import Model
 from deepgbm.model.settings import OnlineSettings
+from deepgbm.online import backtest
 from deepgbm.online.learner import Learner
 from support import process, rows_of, stored, table, trained
 
@@ -101,3 +103,22 @@ def test_catnn_learns_pairs_of_ids_that_it_has_seldom_seen(task):
         snapshot = trained(frame[:4000], id=None, without=without, refit_every=0).first_version()
         losses.append(after(snapshot, frame[4000:20_000], frame[20_000:]))
     assert losses[0] < 0.8 * losses[1]
+
+
+def spells(count, seed=0):
+    """An hourly series with days on end of high values, as air pollution has."""
+    random, (wind, level) = np.random.default_rng(seed), np.zeros((2, count))
+    for hour in range(1, count):
+        wind[hour] = 0.9 * wind[hour - 1] + random.normal(0, 0.44)
+        level[hour] = 0.985 * level[hour - 1] - 0.03 * wind[hour] + random.normal(0, 0.1)
+    columns = {"wind": wind, "dew": 0.4 * level + random.normal(0, 0.6, count)}
+    return pl.DataFrame(columns | {"at": 1_600_000_000 + 3600 * np.arange(count), "label": np.exp(4.2 + level)})
+
+
+def test_a_spell_is_no_new_unit_and_leaves_a_frozen_model_as_good_as_lightgbm(caplog):
+    series = spells(12_000)
+    scores = backtest(series, label="label", time="at", warmup=0.33, peers="none", refit_every=0).scores
+    earlier, later = series[:3960], series[3960:]
+    trees = lightgbm.train({"verbose": -1}, lightgbm.Dataset(earlier[:, :2].to_numpy(), earlier["label"].to_numpy()))
+    theirs = np.sqrt(np.mean((trees.predict(later[:, :2].to_numpy()) - later["label"].to_numpy()) ** 2))
+    assert "changes its unit" not in caplog.text and scores["frozen snapshot"]["rmse"] < 1.05 * theirs
