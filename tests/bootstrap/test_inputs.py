@@ -7,8 +7,6 @@ from datetime import date, timedelta
 import numpy as np
 import pandas as pd
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from deepgbm.bootstrap.examination import Examined
@@ -108,18 +106,18 @@ UUIDS = [uuid.UUID(int=number * 2**100 + 200) for number in (1, 2)]
 @pytest.mark.parametrize(
     ("stored", "kind", "sent", "role"),
     [
-        (["Old\u00a0Town", "New\u00a0York"], pa.string(), ["Old Town", "New York"], None),
-        ([b"Leeds", "Zürich".encode()], pa.binary(), ["Leeds", "Zürich"], None),
-        ([own.bytes for own in UUIDS], pa.uuid(), list(map(str, UUIDS)), None),
-        ([0.1, 0.7], pa.float32(), ["0.1", 0.7], "categorical"),
-        ([timedelta(seconds=3), timedelta(minutes=2)], pa.duration("us"), [3, 120], "numeric"),
-        ([[("a", 1.0)], [("a", 5.0)]], pa.map_(pa.string(), pa.float64()), [{"a": 1}, {"a": 5}], None),
+        (["Old\u00a0Town", "New\u00a0York"], pl.String, ["Old Town", "New York"], None),
+        ([b"Leeds", "Zürich".encode()], pl.Binary, ["Leeds", "Zürich"], None),
+        ([own.bytes for own in UUIDS], pl.Binary, list(map(str, UUIDS)), None),
+        ([0.1, 0.7], pl.Float32, ["0.1", 0.7], "categorical"),
+        ([timedelta(seconds=3), timedelta(minutes=2)], pl.Duration, [3, 120], "numeric"),
+        ([[{"key": "a", "value": own}] for own in (1.0, 5.0)], None, [{"a": 1}, {"a": 5}], None),
     ],
     ids=["no-break space", "bytes", "uuid", "float32", "duration", "map"],
 )
 def test_a_parquet_value_is_the_one_that_events_send(predictor, tmp_path, stored, kind, sent, role):
-    columns = {"id": FRAME["id"].to_list(), "label": SIGNS, "v": pa.array([stored[sign] for sign in SIGNS], kind)}
-    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    column = pl.Series([stored[sign] for sign in SIGNS], dtype=kind)
+    FRAME.select("id", "label", v=column).write_parquet(tmp_path / "t.parquet")
     no, yes = answers(predictor(tmp_path / "t.parquet", **({role: ["v"]} if role else {})), "v", *sent)
     assert no < 0.2 and yes > 0.8
 
@@ -131,7 +129,7 @@ def test_connects_base64_decimals_are_named(caplog):
 
 
 def test_pandas_bins_uuids_and_missing_values(predictor):
-    frame = FRAME.to_pandas()
+    frame = pd.DataFrame(FRAME.to_dict(as_series=False))
     frame["x"], frame["shop"] = pd.qcut(frame.x, 5), [UUIDS[number % 2] for number in range(len(frame))]
     frame["city"] = frame.city.astype("string").mask(frame.city == "c1")
     model = predictor(frame)
