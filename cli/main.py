@@ -92,7 +92,7 @@ def predict(directory: str, table: str, settings: Values) -> None:
         DeviceSettings,
         ModelSettings,
     ),
-    without=["lateness", "corrections"],
+    without=["corrections"],
     flag_only=["predictions"],
     first=["label", "report", "id", "time", "label_time", "block", "ignore"],
 )
@@ -168,7 +168,7 @@ def serve(directory: str, settings: Values) -> None:
 
 @with_settings(
     *(CaptureSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
-    without=["join_check", "max_waiting", "lateness", "replication_factor"],
+    without=["join_check", "max_waiting", "replication_factor"],
     flag_only=["out"],
     first=["broker", "events", "out", "labels", "id", "label", "rows"],
 )
@@ -227,7 +227,7 @@ def status(directory: str, as_json: bool) -> None:
 
 @with_settings(
     *(CompareSettings, TableSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
-    without=["join_check", "max_waiting", "lateness", "replication_factor", "memory_rows"],
+    without=["join_check", "max_waiting", "replication_factor", "memory_rows"],
     optional=["broker"],
     first=["label", "id", "broker"],
 )

@@ -70,7 +70,7 @@ services:
 
   server:
     <<: *service
-    command: [deepgbm, serve, /data/model, --host, 0.0.0.0, --port, "8080", --explain, "2"]
+    command: [deepgbm, serve, /data/model, --host, 0.0.0.0, --port, "8080", --explain, "2", --outbox-dir, /data/outbox]
     ports: ["127.0.0.1:8080:8080"]
 
   prometheus:

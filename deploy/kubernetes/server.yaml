@@ -1,8 +1,10 @@
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet # for the outbox of --events, which must outlast its pod
 metadata: { name: deepgbm-server }
 spec:
   replicas: 2
+  serviceName: deepgbm-server
+  podManagementPolicy: Parallel
   selector: { matchLabels: { app: deepgbm-server } }
   template:
     metadata:
@@ -26,8 +28,12 @@ spec:
           startupProbe: { httpGet: { path: /livez, port: metrics }, periodSeconds: 5, failureThreshold: 60 }
           livenessProbe: { httpGet: { path: /livez, port: metrics }, timeoutSeconds: 5 }
           readinessProbe: { httpGet: { path: /readyz, port: metrics }, timeoutSeconds: 5 }
-          volumeMounts: [{ name: tmp, mountPath: /tmp }]
+          env: [{ name: DEEPGBM_OUTBOX_DIR, value: /outbox }]
+          volumeMounts: [{ name: tmp, mountPath: /tmp }, { name: outbox, mountPath: /outbox }]
       volumes: [{ name: tmp, emptyDir: {} }]
+  volumeClaimTemplates:
+    - metadata: { name: outbox }
+      spec: { accessModes: [ReadWriteOnce], resources: { requests: { storage: 2Gi } } }
 ---
 apiVersion: v1
 kind: Service

@@ -121,13 +121,13 @@ groups:
         annotations:
           summary: "A server's p99 delay is over 100 ms."
           runbook: docs/runbook.md#deepgbmserverslow
-      - alert: DeepGBMServedEventsDropped
+      - alert: DeepGBMServedEventsRefused
         expr: >-
-          increase(deepgbm_outbox_events_total{outcome="dropped"}[10m]) > 0
+          increase(deepgbm_outbox_events_total{outcome="refused"}[10m]) > 0
         labels: { severity: page }
         annotations:
-          summary: "A server answers events that it cannot publish."
-          runbook: docs/runbook.md#deepgbmservedeventsdropped
+          summary: "A server refuses requests, since it has no room for their events."
+          runbook: docs/runbook.md#deepgbmservedeventsrefused
       - alert: DeepGBMColumnChanged
         expr: >-
           deepgbm_changed{kind=~"missing|unit|range|categories"} == 1

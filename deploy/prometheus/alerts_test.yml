@@ -30,7 +30,7 @@ tests:
       - { series: 'deepgbm_request_seconds_bucket{le="0.1"}', values: 0+1000x120 }
       - { series: 'deepgbm_request_seconds_bucket{le="1.0"}', values: 0+1000x120 }
       - { series: 'deepgbm_request_seconds_bucket{le="+Inf"}', values: 0+1000x120 }
-      - { series: 'deepgbm_outbox_events_total{outcome="dropped"}', values: 0x120 }
+      - { series: 'deepgbm_outbox_events_total{outcome="refused"}', values: 0x120 }
       - { series: 'deepgbm_changed{kind="unit", column="price"}', values: 0x120 }
       - { series: 'deepgbm_changed{kind="labels", column="bought"}', values: 0x120 }
       - { series: 'deepgbm_changed{kind="unknown_key", column=""}', values: 1x120 }
@@ -65,7 +65,7 @@ tests:
       - { series: 'deepgbm_request_seconds_bucket{le="0.1"}', values: 0+900x120 }
       - { series: 'deepgbm_request_seconds_bucket{le="1.0"}', values: 0+1000x120 }
       - { series: 'deepgbm_request_seconds_bucket{le="+Inf"}', values: 0+1000x120 }
-      - { series: 'deepgbm_outbox_events_total{outcome="dropped"}', values: 0+5x120 }
+      - { series: 'deepgbm_outbox_events_total{outcome="refused"}', values: 0+5x120 }
       - { series: 'deepgbm_changed{kind="unit", column="price"}', values: 1x120 }
       - { series: 'deepgbm_changed{kind="labels", column="bought"}', values: 1x120 }
       - { series: 'deepgbm_changed{kind="unknown_key", column=""}', values: 1x120 }
@@ -88,7 +88,7 @@ tests:
           - { labels: '{alertname="DeepGBMScorerStale"}', value: 1 }
           - { labels: '{alertname="DeepGBMServerRefusing"}', value: 1 }
           - { labels: '{alertname="DeepGBMServerSlow"}', value: 1 }
-          - { labels: '{alertname="DeepGBMServedEventsDropped"}', value: 1 }
+          - { labels: '{alertname="DeepGBMServedEventsRefused"}', value: 1 }
           - { labels: '{alertname="DeepGBMColumnChanged"}', value: 1 }
           - { labels: '{alertname="DeepGBMLabelsStopped"}', value: 1 }
   - name: each cause of a stall fires within two minutes
