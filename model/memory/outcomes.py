@@ -41,10 +41,13 @@ def read(table: Outcomes, counted: Counted, times: Array, spans: int, hidden: in
     for event, row in enumerate(rows):
         if row == ABSENT:
             continue
-        if began[event] and (source := sources[event]) != ABSENT:
-            stamps[row], values[row], periods[row] = stamps[source], values[source], periods[source]
-        elif began[event]:
+        source = sources[event]
+        if began[event] and source == ABSENT:
             values[row] = 0
+        elif began[event]:
+            stamps[row] = stamps[source]
+            values[row] = values[source]
+            periods[row] = periods[source]
         too_new = passed[event] and stamps[row, LIVE, _LATEST] >= times[event]
         side = KEPT if too_new or periods[row] == hidden else LIVE
         if values[row, side, _SPANS] and not (too_new and stamps[row, KEPT, _LATEST] >= times[event]):
