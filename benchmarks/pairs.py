@@ -36,9 +36,9 @@ def main() -> None:
     idle = {f"one of {size}": pl.Series(random.integers(size, size=len(plain))).cast(str) for size in (5, 40, 500)}
     for name, frame in (("user and item", plain), ("with three columns of noise", plain.with_columns(**idle))):
         replay = Replay.read(frame, {"label": "label"}, Observer())
-        losses = [product(replay, settings, 1)[0] for settings in ({}, {"without": ["catnn"]})]
+        losses = [product(replay, {"without": without}, 1) for without in ([], ["catnn"], ["factors"])]
         rows.append([name, *(f"{loss:.4f}" for loss in (*losses, replay_loss(replay, chances[replay.warmup :, None])))])
-    print_markdown(["log loss", "default", "without CatNN", "the true chances"], rows)
+    print_markdown(["log loss", "default", "without CatNN", "without the Kalman factors", "the true chances"], rows)
 
 
 if __name__ == "__main__":

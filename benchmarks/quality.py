@@ -1,53 +1,68 @@
-"""Prediction quality on every Parquet table of a folder, beside the peers. Each has a column `label`.
+"""Prediction quality on Parquet tables, beside the peers. Each has a column `label`.
 
-python -m benchmarks.quality FOLDER              the product and its peers
-python -m benchmarks.quality FOLDER --ablation   the product without each of its parts
+python -m benchmarks.quality FOLDER                 the product and its peers
+python -m benchmarks.quality FOLDER --ablation      the product without each of its mechanisms
+python -m benchmarks.quality TABLE --late-labels    each label comes at its `label_time`, after its `event_time`
 """
 
 import argparse
+import itertools
 import math
 import statistics
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import polars as pl
 
 from deepgbm.bootstrap.report import Observer
+from deepgbm.model.fallback import Fallback
 from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.run import LEARNER, backtest
+from deepgbm.online.backtesting.run import FROZEN, LEARNER, backtest
 
 from .peers import PEERS, replay_loss
 from .tables import print_markdown
 
 ABLATIONS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "without the correction": {"correction": False},
-    "without the network": {"without": ["gbdt2nn", "catnn"]},
-    "without GBDT2NN": {"without": ["gbdt2nn"]},
-    "without CatNN": {"without": ["catnn"]},
-    "without the live teacher": {"without": ["teacher"]},
-    "without teacher refresh": {"refit_every": 0},
-    "without the linear part": {"without": ["linear"]},
-    "without decaying statistics": {"half_lives": []},
-    "without the guard": {"guard": False},
-    "the default's network alone": {"without": ["teacher", "linear"], "correction": False},
-    "`--preset paper`": {"preset": "paper"},
+    "nothing": {},
+    "the trees": {"without": ["teacher"]},
+    "the linear part": {"without": ["linear"]},
+    "refits": {"refit_every": 0},
+    "recent statistics": {"half_lives": []},
+    "the correction": {"correction": False},
+    "GBDT2NN": {"without": ["gbdt2nn"]},
+    "CatNN": {"without": ["catnn"]},
+    "the Kalman factors": {"without": ["factors"]},
+    "DeepGBM": {"without": ["gbdt2nn", "catnn"]},
+    "all but DeepGBM": {"preset": "paper"},
 }
+FALLBACK = "the fallback, when frozen"
+Table = tuple[Replay, dict[str, Any]]
 
 
-def product(replay: Replay, settings: dict[str, Any], seeds: int) -> tuple[float, float]:
-    """The mean loss, and the mean CPU µs for each streamed event."""
+def read(path: Path, block: int, late_labels: bool) -> Table:
+    settings: dict[str, Any] = {"label": "label", "block": block}
+    if late_labels:
+        delays = pl.read_parquet(path).select(pl.col("label_time") - pl.col("event_time")).to_series()
+        settings |= {"time": "event_time", "label_time": "label_time"}
+        settings["label_wait"] = f"{math.ceil(delays.dt.total_seconds().max() / 86_400)}d"
+        if delays.null_count():  # only positives are reported
+            settings["default_label"] = "0"
+    return Replay.read(path, settings, Observer()), settings
+
+
+def product(replay: Replay, settings: dict[str, Any], seeds: int) -> float:
     runs = (backtest(replay, settings | {"seed": seed}, Observer()) for seed in range(seeds))
-    figures = [(replay_loss(replay, run.predictions[LEARNER]), run.seconds / len(replay.stream) * 1e6) for run in runs]
-    loss, cost = np.mean(figures, axis=0).tolist()
-    return loss, cost
+    return statistics.mean(replay_loss(replay, run.predictions[LEARNER]) for run in runs)
 
 
-def compare(replays: dict[str, Replay], seeds: int, peers: list[str]) -> None:
+def compare(tables: dict[str, Table], seeds: int, peers: list[str]) -> None:
     rows, ratios = [], []
-    for name, replay in replays.items():
-        ours, theirs = product(replay, {}, seeds)[0], [PEERS[peer](replay) for peer in peers]
+    for name, (replay, settings) in tables.items():
+        ours, theirs = product(replay, settings, seeds), [PEERS[peer](replay) for peer in peers]
         ratios.append(ours / float(np.nanmin(theirs)) if peers else 1.0)
         losses = ["" if math.isnan(loss) else f"{loss:#.4g}" for loss in (ours, *theirs)]
         rows.append([f"{name}, {'log loss' if replay.schema.classes else 'RMSE'}", *losses, f"{ratios[-1]:.3f}"])
@@ -56,34 +71,45 @@ def compare(replays: dict[str, Replay], seeds: int, peers: list[str]) -> None:
     print_markdown(["stream", "deepgbm-stream", *peers, "ours / best peer"], rows)
 
 
-def ablate(replays: dict[str, Replay], seeds: int, variants: list[str]) -> None:
-    """Losses are ratios to the default's. Time is on the longest stream."""
-    longest = max(replays, key=lambda name: len(replays[name].rows))
-    rows, default = [], {}
-    for variant in dict.fromkeys(["default", *variants]):
-        figures = {name: product(replay, ABLATIONS[variant], seeds) for name, replay in replays.items()}
-        default = default or figures
-        ratios = [figures[name][0] / default[name][0] for name in replays]
-        rows.append([variant, *(f"{ratio:.3f}" for ratio in ratios), f"{figures[longest][1]:.1f}"])
-        print(*rows[-1], sep="  ", file=sys.stderr)
-    print_markdown(["loss over the default's", *replays, f"µs/event, {longest}"], rows)
+def ablate(tables: dict[str, Table], seeds: int, variants: list[str]) -> None:
+    """Each figure is the mean loss without a mechanism, over the mean loss with it."""
+    losses: dict[tuple[str, str], list[float]] = defaultdict(list)
+    variants = list(dict.fromkeys(["nothing", *variants]))
+    for seed, variant, name in itertools.product(range(seeds), variants, tables):
+        replay, own = tables[name]
+        found = backtest(replay, own | ABLATIONS[variant] | {"seed": seed}, Observer()).predictions
+        predictions = {variant: found[LEARNER]}
+        if variant == "nothing":
+            with mock.patch.object(Fallback, "best_weight", return_value=0.0):
+                alone = backtest(replay, own | {"seed": seed}, Observer()).predictions
+            predictions |= {FROZEN: found[FROZEN], FALLBACK: alone[FROZEN]}
+        for run, predicted in predictions.items():
+            losses[run, name].append(loss := replay_loss(replay, predicted))
+            print(seed, run, name, f"{loss:.5g}", sep="\t", file=sys.stderr)
+    rows = [
+        [run, *(f"{np.mean(losses[run, name]) / np.mean(losses[base, name]):.3f}" for name in tables)]
+        for run, base in [*((variant, "nothing") for variant in variants[1:]), (FALLBACK, FROZEN)]
+    ]
+    print_markdown(["Without", *tables], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("paths", type=Path, nargs="+", help="tables, or folders of them")
+    parser.add_argument("--late-labels", action="store_true")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="River takes 2 ms an event")
     parser.add_argument("--block", type=int, default=1, help="rows that are predicted before any of them is learned")
     parser.add_argument("--ablation", nargs="*", choices=ABLATIONS, metavar="VARIANT", help="by default all")
     options = parser.parse_args()
-    if not (paths := sorted(options.folder.glob("*.parquet"))):
-        parser.error(f"{options.folder} has no Parquet table")
-    replays = {path.stem: Replay.read(path, {"label": "label", "block": options.block}, Observer()) for path in paths}
+    paths = [own for path in options.paths for own in (sorted(path.glob("*.parquet")) if path.is_dir() else [path])]
+    if not paths:
+        parser.error("there is no Parquet table")
+    tables = {path.stem: read(path, options.block, options.late_labels) for path in paths}
     if options.ablation is not None:
-        ablate(replays, options.seeds, options.ablation or list(ABLATIONS))
+        ablate(tables, options.seeds, options.ablation or list(ABLATIONS))
     else:
-        compare(replays, options.seeds, options.peers)
+        compare(tables, options.seeds, options.peers)
 
 
 if __name__ == "__main__":

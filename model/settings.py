@@ -89,7 +89,7 @@ class ModelSettings(OnlineSettings):
     """The latest share of the rows, which stops the teacher early and scores both models."""
 
     without: tuple[PartName, ...] = ()
-    """Parts to leave out of the predictions: gbdt2nn, catnn, teacher, linear."""
+    """Parts to leave out of the predictions: gbdt2nn, catnn, factors, teacher, linear."""
 
     half_lives: tuple[PositiveInt, ...] = (4096, 512)
     """Half-lives, in events, of the recent label statistics."""
@@ -188,7 +188,7 @@ class ModelSettings(OnlineSettings):
 
 
 FAST: dict[str, Any] = {
-    "without": ("gbdt2nn", "catnn", "teacher"),
+    "without": ("gbdt2nn", "catnn", "factors", "teacher"),
     "half_lives": (),
     "paired_columns": 3,
     "trees": 30,

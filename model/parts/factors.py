@@ -29,7 +29,7 @@ _LEVEL_DRIFT = 4e-4
 class Factors(Part[None]):
     """A slot's row is [output, (its own weight, then its factors), (mean, share of the prior variance lost)]."""
 
-    name, switches, score_names = "factors", ("catnn",), ("factor pairs", "factor singles")
+    name, switches, score_names = "factors", ("factors",), ("factor pairs", "factor singles")
     first_say = 0
     rests_from = 65_536  # it takes long to find which ids go together
 

@@ -99,7 +99,7 @@ def test_catnn_learns_pairs_of_ids_that_it_has_seldom_seen(task):
     labels = np.digitize(score, [0] if task == "binary" else [-0.5, 0.5])
     frame = pl.DataFrame({"user": users, "item": items, "label": labels}).select(pl.all().cast(str) + "th")
     losses = []
-    for without in ((), ("catnn",)):
+    for without in ((), ("factors",)):
         snapshot = trained(frame[:4000], id=None, without=without, refit_every=0).first_version()
         losses.append(after(snapshot, frame[4000:20_000], frame[20_000:]))
     assert losses[0] < 0.8 * losses[1]
