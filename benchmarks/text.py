@@ -14,7 +14,9 @@ import polars as pl
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.backtesting.run import LEARNER, backtest
 
+from .peers import replay_loss
 from .quality import product
 from .tables import print_markdown
 from .text_streams import STREAMS
@@ -23,9 +25,10 @@ from .vowpal_text import tuned_losses
 
 def figures(name: str, frame: pl.DataFrame, options: argparse.Namespace) -> list[str]:
     replay = Replay.read(frame, {"label": "label"}, Observer())
-    loss, cost = product(replay, {}, 1)
+    run = backtest(replay, {}, Observer())
+    loss, cost = replay_loss(replay, run.predictions[LEARNER]), run.seconds / len(replay.stream) * 1e6
     theirs = (np.nan, np.nan) if options.no_peer else tuned_losses(replay)
-    singly = product(replace(replay, block=1), {}, 1)[0] if options.event_by_event else np.nan
+    singly = product(replace(replay, block=1), {}, 1) if options.event_by_event else np.nan
     losses = ["" if np.isnan(figure) else f"{figure:#.4g}" for figure in (loss, theirs[0], singly, theirs[1])]
     return [f"{name}, {'log loss' if replay.schema.classes else 'RMSE'}", *losses, f"{cost:.0f}"]
 

@@ -198,7 +198,9 @@ class _Judge:
     def _for_keys(self, keys: dict[str, int], whole: Array) -> Reordering | str:
         for name, sign in keys.items():
             words = not self._table.column(name).cast(pl.String).str.contains(r"\d").any()
-            if _TIME_NAME.fullmatch(name) and name != self._schema.label and not (words and sign):
+            # From May to August the months' names fall by chance, and for up to three months they may rise.
+            alphabetical = words and sign and self._ranked[name].ranks.max() > (3 if sign > 0 else 4)
+            if _TIME_NAME.fullmatch(name) and name != self._schema.label and not alphabetical:
                 return self._within_periods(name, self._ranked[name].ranks)
         names, groups = self._refined(whole)
         names = names or list(keys)
@@ -222,6 +224,8 @@ class _Judge:
             self._table.column(name).cast(pl.String).str.contains(r"\d").any() for name in keys
         ):
             return False  # words in alphabetical order
+        if all(not sign and self._is_measurement(name) for name, sign in keys.items()):
+            return True  # such as a monthly index. No sort or partitioning leaves fractions in runs, and in no order
         table = self._windows()
         ranked = {name: Ranked.of(table, name) for name in self._ranked}
         others = [own for name, own in ranked.items() if name not in names]
@@ -238,6 +242,10 @@ class _Judge:
             and not sort_keys.restarts(rest, groups)
             and not any(abs(self._course(name)[1]) > 0.6 for name in self._dates)
         )
+
+    def _is_measurement(self, name: str) -> bool:
+        numbers = self._table.number_text(self._table.column(name)).cast(pl.Float64, strict=False)
+        return self._ranked[name].numeric and bool((numbers % 1 != 0).any())
 
     def _windows(self) -> Table:
         """Runs of consecutive rows from all over the table, since a random sample has no neighbours."""

@@ -61,6 +61,11 @@ def test_a_rising_column_that_behaves_as_time_keeps_the_order():
     assert "time" in examined(series).notes["wear"]
 
 
+def test_a_monthly_index_is_no_sort_key():
+    index = np.random.default_rng(0).normal(93, 1, 12).round(3).repeat(50)
+    np.testing.assert_allclose(learned_x(FRAME.with_columns(prices=index)), FRAME["x"], rtol=1e-6)
+
+
 @pytest.mark.parametrize("written", [str, lambda day: day, lambda day: day.strftime("%d/%m/%Y")])
 def test_a_table_with_the_newest_rows_first_is_learned_oldest_first(written):
     days = pl.Series([written(date(2024, 1, 1) + timedelta(number)) for number in range(len(FRAME))])
