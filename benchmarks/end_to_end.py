@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from deepgbm.model.scores import loss
+from deepgbm.model.losses import loss_for
+from deepgbm.model.scores import mean_loss
 from deepgbm.online import Predictor
 from scripts.harness import DEEPGBM, Broker, Process, wait_until
 from scripts.local_kafka import LocalKafka
@@ -62,7 +63,7 @@ def main() -> None:
         bootstrap = *DEEPGBM, "bootstrap", folder / "offline.parquet", *columns, "--out", folder / "snapshot"
         print(subprocess.run(bootstrap, check=True, capture_output=True, text=True).stdout)
         frozen = Predictor(folder / "snapshot").predict(stream)["prediction"].to_numpy()[:, None]
-        rows = [["frozen snapshot", f"{loss('binary', frozen, labels):.4f}", ""]]
+        rows = [["frozen snapshot", f"{mean_loss(loss_for('binary'), frozen, labels):.4f}", ""]]
         for name, partitions, scorers, pace in (
             ("`run`, 1 partition", 1, 0, ()),
             ("`run`, 4 partitions", 4, 0, ()),
@@ -70,14 +71,18 @@ def main() -> None:
             ("the same, `feed --rate 2000`", 4, 2, ("--rate", "2000")),
         ):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers, *pace)
-            rows.append([name, f"{loss('binary', predicted, labels):.4f}", f"{rate:,.0f}"])
+            rows.append([name, f"{mean_loss(loss_for('binary'), predicted, labels):.4f}", f"{rate:,.0f}"])
         (stream := stream[:_SLOW_ROWS]).with_row_index("row").write_parquet(folder / "stream.parquet")
         for name, scorers in (("`run`", 0), ("two scorers", 2)):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), 4, scorers, "--rate", "200")
-            first = loss("binary", predicted, labels[:_SLOW_ROWS])
+            first = mean_loss(loss_for("binary"), predicted, labels[:_SLOW_ROWS])
             rows.append([f"{name}, the first {len(stream):,} at `--rate 200`", f"{first:.4f}", f"{rate:,.0f}"])
         rows.append(
-            ["frozen snapshot, the same", f"{loss('binary', frozen[:_SLOW_ROWS], labels[:_SLOW_ROWS]):.4f}", ""]
+            [
+                "frozen snapshot, the same",
+                f"{mean_loss(loss_for('binary'), frozen[:_SLOW_ROWS], labels[:_SLOW_ROWS]):.4f}",
+                "",
+            ]
         )
     print_markdown(["", "log loss", "events/s, with `feed`"], rows)
 

@@ -22,9 +22,10 @@ import polars as pl
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
+from deepgbm.model.losses import loss_for
 from deepgbm.model.scores import score
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.run import LEARNER, backtest
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.run import LEARNER, backtest
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 
@@ -79,7 +80,7 @@ def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> Array:
 def average_precision(rows: pl.DataFrame, week: datetime, predicted: Array) -> str:
     """`predicted` is of the last rows."""
     counted, labels = scored(rows, week)[-len(predicted) :], rows["label"].to_numpy()[-len(predicted) :]
-    return f"{score('binary', predicted[counted], labels[counted])['pr_auc']:.3f}"
+    return f"{score(loss_for('binary'), predicted[counted], labels[counted])['pr_auc']:.3f}"
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ import polars as pl
 import psutil
 
 from deepgbm.bootstrap import bootstrap
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 

@@ -17,11 +17,12 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.training import train
 from deepgbm.bootstrap.workers import join_workers
 from deepgbm.model.arrays import Array
-from deepgbm.model.scores import loss
+from deepgbm.model.losses import loss_for
+from deepgbm.model.scores import mean_loss
 from deepgbm.model.settings import ModelSettings, OnlineSettings
 from deepgbm.model.threads import one_blas_thread
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.run import LEARNER, backtest, stream
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.run import LEARNER, backtest, stream
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 
 from .peers import lightgbm_retrained, replay_loss, vowpal_wabbit
@@ -49,7 +50,9 @@ class Stream:
         with one_blas_thread():
             session = LearningSession(self._snapshot, LearningOptions(changes=OnlineSettings(guard=guard)))
             predicted = stream(replay, session, Observer())[0]
-        return np.array([loss(replay.schema.task, predicted[span], replay.stream.labels[span]) for span in spans])
+        return np.array(
+            [mean_loss(loss_for(replay.schema.task), predicted[span], replay.stream.labels[span]) for span in spans]
+        )
 
 
 def floods(table: Path) -> None:

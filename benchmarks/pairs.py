@@ -11,7 +11,7 @@ import polars as pl
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
-from deepgbm.online.backtesting.replay import Replay
+from deepgbm.online.evaluation.replay import Replay
 
 from .peers import replay_loss
 from .quality import product

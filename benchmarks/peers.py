@@ -10,8 +10,8 @@ import polars as pl
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.retrained import retrained_lightgbm
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.retrained import retrained_lightgbm
 
 from . import vowpal
 

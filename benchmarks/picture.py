@@ -7,11 +7,11 @@ import argparse
 from pathlib import Path
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.online.backtesting.charts import drawing
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.report import loss_line
-from deepgbm.online.backtesting.retrained import retrained_lightgbm
-from deepgbm.online.backtesting.run import FROZEN, LEARNER, backtest
+from deepgbm.online.evaluation.charts import drawing
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.report import loss_line
+from deepgbm.online.evaluation.retrained import retrained_lightgbm
+from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
 
 
 def main() -> None:

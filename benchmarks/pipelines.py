@@ -74,11 +74,11 @@ def faust(broker: str, events: str, predictions: str, model: str, table: str) ->
     import faust
     import numpy as np
 
-    from deepgbm.model.decoding import RowDecoder
-    from deepgbm.model.store.directory import VersionStore
+    from deepgbm.learner.learner import Learner
+    from deepgbm.learner.sources import Sources
+    from deepgbm.model.features.decoding import RowDecoder
     from deepgbm.model.threads import one_blas_thread
-    from deepgbm.online.learner import Learner
-    from deepgbm.online.records import Sources
+    from deepgbm.store.directory import VersionStore
 
     learner = Learner(VersionStore(model).latest())
     learner.model.warm_up()

@@ -20,8 +20,8 @@ import polars as pl
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.fallback import Fallback
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.run import FROZEN, LEARNER, backtest
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
 
 from .peers import PEERS, replay_loss
 from .tables import print_markdown
@@ -48,7 +48,7 @@ def read(path: Path, block: int, late_labels: bool) -> Table:
     if late_labels:
         delays = pl.read_parquet(path).select(pl.col("label_time") - pl.col("event_time")).to_series()
         settings |= {"time": "event_time", "label_time": "label_time"}
-        settings["label_wait"] = f"{math.ceil(delays.dt.total_seconds().max() / 86_400)}d"
+        settings["label_wait"] = f"{math.ceil(np.nanmax(delays.dt.total_seconds().to_numpy()) / 86_400)}d"
         if delays.null_count():  # only positives are reported
             settings["default_label"] = "0"
     return Replay.read(path, settings, Observer()), settings

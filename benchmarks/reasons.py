@@ -12,9 +12,9 @@ import numpy as np
 import polars as pl
 
 from deepgbm.bootstrap import bootstrap
+from deepgbm.learner.policy.alert_rate import AlertRate
 from deepgbm.model.arrays import Array
 from deepgbm.online import Predictor
-from deepgbm.online.alert_rate import AlertRate
 from scripts.harness import Broker
 from scripts.local_kafka import LocalKafka
 

@@ -20,10 +20,10 @@ import polars as pl
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.source import read_table
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.learner.learner import Learner
+from deepgbm.learner.sources import Sources
 from deepgbm.model.threads import one_blas_thread
-from deepgbm.online.learner import Learner
-from deepgbm.online.records import Sources
+from deepgbm.store.directory import VersionStore
 from scripts.harness import Broker
 from scripts.local_kafka import LocalKafka
 

@@ -32,8 +32,8 @@ _TURN_SECONDS = 2.0
 _NO_MODEL = """
 import msgspec
 from deepgbm.cli.main import main
-from deepgbm.online.answers import Reply
-from deepgbm.stream.http.desk import Desk, Replies
+from deepgbm.online.records.answers import Reply
+from deepgbm.stream.http.handler import Desk, Replies
 
 async def answer(self, values, explain, in_list):
     return Replies([Reply(msgspec.json.decode(value).get("id"), 0.5, 1) for value in values], None, 1)

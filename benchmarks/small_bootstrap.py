@@ -13,7 +13,8 @@ from pathlib import Path
 
 import polars as pl
 
-from deepgbm.model.scores import loss
+from deepgbm.model.losses import loss_for
+from deepgbm.model.scores import mean_loss
 from scripts.harness import DEEPGBM, clean_environment
 
 from .tables import print_markdown
@@ -44,7 +45,7 @@ def main() -> None:
                 seconds[path].append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
                 if run == _RUNS - 1:
                     predicted = pl.read_csv(io.BytesIO(deepgbm("predict", model, "later.csv"))).to_numpy()
-                    losses[path] = loss("binary", predicted, later["label"].to_numpy())
+                    losses[path] = mean_loss(loss_for("binary"), predicted, later["label"].to_numpy())
     rows = (
         [path or "this one", f"{own[0]:.1f}", f"{statistics.median(own[1:]):.1f}", f"{losses[path]:.4f}"]
         for path, own in seconds.items()

@@ -13,8 +13,8 @@ import numpy as np
 import polars as pl
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.run import LEARNER, backtest
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.run import LEARNER, backtest
 
 from .peers import replay_loss
 from .quality import product

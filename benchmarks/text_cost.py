@@ -13,7 +13,7 @@ from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.threads import one_blas_thread
 from deepgbm.online.learning_session import LearningSession
-from deepgbm.online.record_columns import Received
+from deepgbm.online.records.record_batch import Received
 from deepgbm.online.session import Session
 
 from .tables import print_markdown

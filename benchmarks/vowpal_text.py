@@ -11,8 +11,9 @@ from vowpalwabbit import pyvw
 from deepgbm.model import scores
 from deepgbm.model.arrays import Array
 from deepgbm.model.data.schema import Schema
-from deepgbm.model.tokens.lists import items
-from deepgbm.online.backtesting.replay import Replay
+from deepgbm.model.features.text.lists import items
+from deepgbm.model.losses import loss_for
+from deepgbm.online.evaluation.replay import Replay
 
 from .vowpal import Vowpal
 
@@ -71,4 +72,4 @@ def _loss(lines: list[str], schema: Schema, labels: Array, setting: str, warmup:
         for line in labelled[start : start + block]:
             run(calls.learn, line)
     vw.finish()
-    return scores.loss(schema.task, np.array(predictions) * scale + mean, labels[warmup:])
+    return scores.mean_loss(loss_for(schema.task), np.array(predictions) * scale + mean, labels[warmup:])

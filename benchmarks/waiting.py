@@ -21,11 +21,11 @@ import xxhash
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.source import read_table
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.learner.labels.stamps import Stamps
+from deepgbm.learner.sources import Sources
 from deepgbm.model.threads import one_blas_thread
-from deepgbm.online.join.stamps import Stamps
 from deepgbm.online.learning_session import LearningSession
-from deepgbm.online.records import Sources
+from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 

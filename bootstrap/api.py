@@ -12,15 +12,15 @@ from ..model.data.reading import label_reader, speller
 from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, Settings
-from ..model.store.directory import VersionStore
-from ..model.store.version import Progress
+from ..store.directory import VersionStore
+from ..store.version import Progress
+from .entities import with_entities
 from .examination import Examined
-from .keys import with_keys
 from .long_table import split, train_long
 from .report import Observer, Report
 from .settings import ColumnSettings, DeviceSettings, TableSettings
 from .tables.captured import Captured
-from .tables.inference import named_keys
+from .tables.inference import named_entities
 from .tables.source import TableSource
 from .training import Trained
 from .workers import join_workers
@@ -63,7 +63,7 @@ def train_on_table(source: TableSource, values: dict[str, Any], observer: Observ
         survey, notes = examined.survey, examined.notes
         captured, total, clock = survey.source.captured, survey.rows, survey.clock
         head, rest = split(examined.stretches(), survey.source.settings.memory_rows)
-        schema = with_keys(examined.schema, *head, named_keys(survey.sample, examined.columns), settings)
+        schema = with_entities(examined.schema, *head, named_entities(survey.sample, examined.columns), settings)
         observer.schema(schema, notes, int(np.isnan(head[0].labels).sum()))
         if survey.is_whole:
             rest = iter(())  # so that the table's own memory is let go

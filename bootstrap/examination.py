@@ -17,7 +17,7 @@ from .settings import ColumnSettings, TableSettings
 from .tables.inference import infer_schema
 from .tables.objects import raw_values
 from .tables.order import infer_order
-from .tables.source import Source, TableSource
+from .tables.source import TableReader, TableSource
 from .tables.survey import Clock, Survey
 from .tables.table import Table
 
@@ -44,7 +44,7 @@ class Examined:
 
     @classmethod
     def of(cls, table: TableSource, values: dict[str, Any]) -> "Examined":
-        source = Source(table, TableSettings.among(values), ColumnSettings.among(values).names)
+        source = TableReader(table, TableSettings.among(values), ColumnSettings.among(values).names)
         given = {name: value for name, value in values.items() if value is not None}
         columns = ColumnSettings.among((source.captured.defaults(given) if source.captured else {}) | given)
         survey = Survey.of(source, columns.clock and Clock(*columns.clock, columns.time_format), columns.label)

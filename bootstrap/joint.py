@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..model.arrays import Array
-from ..model.data.schema import TaskName
+from ..model.losses import Loss
 from ..model.network.deepgbm import DeepGBM, embedding_loss, offline_loss, task_loss
 from ..model.network.descent import Descent
 from ..model.parts.trees import Examples
@@ -27,12 +27,12 @@ class JointTraining:
         network: DeepGBM,
         embeddings: Tensor,
         leaf_embedding: LeafEmbedding | None,
-        task: TaskName,
+        loss: Loss,
         settings: ModelSettings,
         workers: Workers,
     ) -> None:
         self._network, self._embeddings, self._leaf_embedding = network, embeddings, leaf_embedding
-        self._task: TaskName = task
+        self._loss = loss
         self._settings, self._workers = settings, workers
         self._optimizer = Optimizer(network.parameters(), Descent.offline(settings), workers, embeddings)
 
@@ -45,7 +45,7 @@ class JointTraining:
         def loss(share: Array) -> Tensor:
             part = batch[share]
             scores, embedded = self._network(tensor(part.dense), torch.embedding(rows, tensor(places[share])))
-            task = task_loss(self._task, scores, tensor(part.targets), tensor(part.weights.astype(np.float32)))
+            task = task_loss(self._loss, scores, tensor(part.targets), tensor(part.weights.astype(np.float32)))
             imitation = torch.zeros_like(task)
             if self._leaf_embedding and embedded is not None:
                 imitation = embedding_loss(embedded, self._leaf_embedding.targets(part.dense))

@@ -10,6 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..learner.learner import Learner
+from ..learner.monitoring.reference_profile import ReferenceProfile
+from ..learner.training.rare_replay_buffer import replay_buffer_for
+from ..learner.training.refits import Replays
+from ..learner.training.replay_buffer import ReplayBuffer
+from ..learner.training.teacher import fit_fallback, train_teacher
 from ..model import scores
 from ..model.arrays import Array, State, nest, without
 from ..model.blueprint import Blueprint
@@ -17,12 +23,9 @@ from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
 from ..model.fallback import Fallback
-from ..model.features.encoder import Lesson
+from ..model.features.encoder import TrainingBatch
+from ..model.features.entities import entity_features_of
 from ..model.features.layout import Layout
-from ..model.habits import Habits
-from ..model.history import History
-from ..model.memory import memory_of
-from ..model.mix import Mix
 from ..model.model import Counts, Model, first_weights
 from ..model.network.catnn import CatNN
 from ..model.network.deepgbm import DeepGBM
@@ -32,25 +35,25 @@ from ..model.parts import PARTS
 from ..model.parts.forest import Forest
 from ..model.parts.network import Network
 from ..model.parts.part import Encoded, Part
-from ..model.parts.trees import Examples, KeptExamples, Teacher, Trees
-from ..model.rare_history import history_for
+from ..model.parts.trees import Examples, ReplayExamples, Teacher, Trees
 from ..model.settings import ModelSettings
-from ..model.store.version import Header, Progress, Version
+from ..model.stacker import Stacker
 from ..model.task import Task
 from ..model.threads import one_blas_thread
+from ..store.version import Header, Progress, Version
 from .arrivals import Arrivals
 from .distillation import distil, fit_encoding, scrambled
 from .doubts import doubt_scores
+from .encoding import blocks, encode, remember
 from .groups import group_trees
 from .joint import JointTraining, offline_batches
 from .leaf_embedding import LeafEmbedding
-from .remembering import blocks, encode, remember
+from .replay import NOT_IN_THE_TABLE, TableReplay
 from .report import Observer, Report
-from .teacher import fit_fallback, train_teacher
 from .workers import Workers
 
 if TYPE_CHECKING:
-    from ..model.memory.memory import Memory
+    from ..model.features.entities.entity_features import EntityFeatures
     from .tables.survey import Clock
 
 MIN_ROWS = 20
@@ -64,11 +67,11 @@ _LARGEST_VALIDATION_SHARE = 0.25
 @dataclass(frozen=True)
 class Trained:
     model: Model
-    memory: "Memory | None"
-    history: History
+    entities: "EntityFeatures | None"
+    replay_buffer: ReplayBuffer
     report: Report
     awaited: State  # the rows whose labels are still to come
-    habits: Habits
+    profile: ReferenceProfile
     held_out: Array  # the numbers of the validation rows
     held_out_predictions: Array
     progress: Progress = field(default_factory=Progress)  # where a captured table ends
@@ -76,20 +79,32 @@ class Trained:
     early: State = field(default_factory=dict)  # its labels whose events are still to come
 
     def first_version(self) -> Version:
-        header = Header(
-            version=1,
-            parent=None,
-            model_id=str(uuid.uuid4()),
-            reason="bootstrap",
-            snapshot=1,
-            last_promoted=1,
-            scores=self.report.latest_scores or self.report.model_scores,
-            progress=self.progress,
-            model=self.model.describe(),
-        )
-        arrays = nest(model=self.model.state(), history=self.history.state(), awaited=self.awaited, early=self.early)
-        arrays |= nest(lookout=nest(habits=self.habits.state()))
-        return Version(header, arrays | nest(memory=self.memory.state() if self.memory else {}))
+        scored = self.report.latest_scores or self.report.model_scores
+        version = first_version(self.model, self.replay_buffer, self.entities, scored, self.progress)
+        arrays = nest(awaited=self.awaited, early=self.early, drift_monitor=nest(profile=self.profile.state()))
+        return Version(version.header, version.arrays | arrays)
+
+
+def first_version(
+    model: Model,
+    replay_buffer: ReplayBuffer,
+    entities: "EntityFeatures | None" = None,
+    scored: dict[str, float] | None = None,
+    progress: Progress | None = None,
+) -> Version:
+    header = Header(
+        version=1,
+        parent=None,
+        model_id=str(uuid.uuid4()),
+        reason="bootstrap",
+        snapshot=1,
+        last_promoted=1,
+        scores=scored or {},
+        progress=progress or Progress(),
+        model=model.describe(),
+    )
+    states = {"model": model.state(), "replay_buffer": replay_buffer.state()}
+    return Version(header, nest(**states, entities=entities.state() if entities else {}))
 
 
 def train(
@@ -123,15 +138,15 @@ def train(
     del sample
     if settings.preset != "paper":
         task = task.with_rarity(rows.labels[labelled])
-    if memory := memory_of(schema, {}):
+    if entities := entity_features_of(schema, {}):
         spans = blocks(len(rows), max(1, min(settings.online_batch_size, len(rows) // 32)))
-        rows = remember(memory, rows, arrivals, task, observer.track("Memory of keys", spans, len(spans)))
+        rows = remember(entities, rows, arrivals, task, observer.track("Memory of keys", spans, len(spans)))
     rows = rows.replace(weights=weights)
     if not used.all():
         rows, arrivals = rows[used], arrivals[used]
     with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
         torch.manual_seed(settings.seed)
-        trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(memory)
+        trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(entities)
     return replace(trained, held_out=np.flatnonzero(used)[trained.held_out])
 
 
@@ -175,7 +190,7 @@ class _Training:
         self.known = arrivals.known_before(self.split)
         self.block = max(1, min(max(self.settings.online_batch_size, len(labelled) // 4096), len(labelled) // 32))
 
-    def run(self, memory: "Memory | None") -> Trained:
+    def run(self, entities: "EntityFeatures | None") -> Trained:
         blueprint, settings, task, rows = self.blueprint, self.settings, self.task, self.rows
         layout = Layout.fit(blueprint, rows[: self.split])
         dense = np.empty((len(rows), len(layout.features)), np.float32)
@@ -212,19 +227,14 @@ class _Training:
         trees = Trees(blueprint, layout, Teacher(forest, task).state())
         ready = {Trees: trees, Network: Network(blueprint, layout, student.state())}
         parts = [ready.get(kind) or self._train_part(kind, layout, trees, examples) for kind in self.kinds]
-        mix, known = Mix.start(task, np.array(list(first_weights(parts).values()))), len(self.known)
+        stacker, known = Stacker.start(task, np.array(list(first_weights(parts).values()))), len(self.known)
         counts = Counts(learned=known, refitted_at=len(training), clock=known, taught_at=known)
-        model = Model(blueprint, layout, trees, parts, mix, Fallback({}), counts)
-        history = history_for(task, settings)
-        for span in blocks(len(training), _CHUNK if task.rare_share else len(training)):
-            chances = task.predictions(forest.scores(training.dense[span])) if task.rare_share else None
-            own = rows[_as_span(self.earlier[span])]
-            history.add(KeptExamples.of(training[span], own.categories), span.stop, chances)
-            if model.has_fallback:
-                model.fallback.add(task, layout.arrays(own), training.targets[span], training.weights[span])
-        predicted, awaited = self._go_live(model, history, dense)
+        model = Model(blueprint, layout, trees, parts, stacker, Fallback({}), counts)
+        learner = Learner(first_version(model, self._first_replay_buffer(model, examples)), stages=[Replays])
+        predicted, awaited = self._go_live(learner, dense)
+        model, replay_buffer = learner.model, learner.needed(Replays).buffer
         if model.has_fallback:
-            kept = KeptExamples.of(examples, rows.categories)[_as_span(np.append(self.earlier, self.latest))]
+            kept = ReplayExamples.of(examples, rows.categories)[_as_span(np.append(self.earlier, self.latest))]
             model.fallback.install(fit_fallback(kept, layout, task, settings), model.counts.learned)
 
         truth = latest_rows.labels, latest_rows.weights
@@ -233,44 +243,46 @@ class _Training:
             validation_rows=len(validation),
             trees=len(forest.roots),
             groups=len(gbdt2nn.feature_index) if gbdt2nn else 0,
-            teacher_scores=scores.score(task.name, task.predictions(taught), *truth),
-            student_scores=scores.score(task.name, task.predictions(learned), *truth),
+            teacher_scores=scores.score(task.loss, task.predictions(taught), *truth),
+            student_scores=scores.score(task.loss, task.predictions(learned), *truth),
             distillation_r2=r_squared,
-            model_scores=scores.score(task.name, predicted, *truth),
+            model_scores=scores.score(task.loss, predicted, *truth),
             validation_positives=int(latest_rows.labels.sum()) if task.name == "binary" else None,
-            assumes_prompt_labels=bool(memory) and not self.arrivals.timed,
+            assumes_prompt_labels=bool(entities) and not self.arrivals.timed,
             awaited_rows=len(awaited.get("ids", ())),
         )
         doubt_scores(model, report.model_scores, rows.labels[self.earlier], *truth)
-        habits = Habits.of_table(blueprint.schema, layout, rows)
+        profile = ReferenceProfile.of_table(blueprint.schema, layout, rows)
         # Aged, since the stream starts an unknown while later.
-        return Trained(model.aged(), memory, history, report, awaited, habits, self.latest, predicted)
+        return Trained(model.decayed(), entities, replay_buffer, report, awaited, profile, self.latest, predicted)
 
     def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:
         spans = blocks(stop, self.block, start)
         return self.observer.track(step, spans, len(spans))
 
-    def _go_live(self, model: Model, history: History, dense: Array) -> tuple[Array, State]:
+    def _first_replay_buffer(self, model: Model, examples: Examples) -> ReplayBuffer:
+        """Of the rows that `model` has learned. It also fills the fallback's sample."""
+        task, forest, known = self.task, model.trees.teacher.forest, np.sort(self.known)
+        buffer = replay_buffer_for(task, self.settings)
+        for span in blocks(len(known), _CHUNK if task.rare_share else max(len(known), 1)):
+            rows, own = self.rows[_as_span(known[span])], examples[_as_span(known[span])]
+            chances = task.predictions(forest.scores(own.dense)) if task.rare_share else None
+            buffer.add(ReplayExamples.of(own, rows.categories), span.stop, chances)
+            if model.has_fallback:
+                model.fallback.add(task, model.layout.arrays(rows), own.targets, own.weights)
+        return buffer
+
+    def _go_live(self, learner: Learner, dense: Array) -> tuple[Array, State]:
         """Run the latest rows as the stream will run, so that none is wasted. Returns the predictions of those
         that have labels, and what a learner needs of the rows that are still to get theirs."""
-        rows, split = self.rows, self.split
-        unlearned = np.setdiff1d(np.arange(len(rows)), self.known)
-        forecasts = model.predict(rows[:1])[np.arange(0)].with_room(len(unlearned))
-        for span in blocks(len(unlearned) - (len(rows) - split), _CHUNK):  # they were waiting when `split` came
-            late = unlearned[span]
-            forecasts[span] = model.predict(rows[late], dense[late, rows.numbers.shape[1] :])
-        kept = len(self.earlier)
-        for span, labelled in self.arrivals.after_each(self._blocks("Latest rows", split, len(rows))):
-            forecasts[unlearned.searchsorted(np.arange(span.start, span.stop))] = model.predict(rows[span])
-            for came in (labelled[piece] for piece in blocks(len(labelled), self.block)):
-                batch, new = forecasts[unlearned.searchsorted(came)], came >= split
-                examples, kept = model.learn(batch)[0], kept + int(new.sum())
-                history.add(examples[new], kept, batch.predictions[new])
-        predicted, arrivals = forecasts.predictions[unlearned.searchsorted(self.latest)], self.arrivals
-        if arrivals.ids is None or not (waiting := np.isnan(forecasts.labels)).any():
-            return predicted, {}
-        stamps = {"ids": arrivals.ids[unlearned[waiting]], "times": arrivals.events[unlearned[waiting]]}
-        return predicted, nest(events=forecasts[waiting].state()) | stamps
+        rows, split, replay = self.rows, self.split, TableReplay(learner, self.block)
+        coming = np.where(np.isnan(rows.labels), NOT_IN_THE_TABLE, self.arrivals.labels)
+        arrivals, waiting = replace(self.arrivals, labels=coming), np.setdiff1d(np.arange(split), self.known)
+        for late in (waiting[span] for span in blocks(len(waiting), _CHUNK)):
+            replay.hold(learner.model.predict(rows[late], dense[late, rows.numbers.shape[1] :]), arrivals[late])
+        predicted = replay.take(rows[split:], arrivals[split:], self._blocks("Latest rows", 0, len(rows) - split))
+        awaited = replay.finish()
+        return predicted[self.latest - split], {} if arrivals.ids is None else awaited
 
     def _distil(self, forest: Forest, dense: Array) -> tuple[GBDT2NN, LeafEmbedding]:
         settings, workers = self.settings, self.workers
@@ -304,7 +316,7 @@ class _Training:
         rows = np.zeros((len(layout.tables), outputs + settings.embedding_size), np.float32)
         rows[:, outputs:] = self.random.normal(0, _EMBEDDING_SCALE, (len(rows), settings.embedding_size))
         embeddings = workers.tensor(rows)
-        joint = JointTraining(network, embeddings, leaf_embedding, self.task.name, settings, workers)
+        joint = JointTraining(network, embeddings, leaf_embedding, self.task.loss, settings, workers)
         for epoch in range(settings.epochs if (gbdt2nn or catnn) and len(self.known) else 0):
             batches = [self.known[batch] for batch in offline_batches(len(self.known), settings, self.random)]
             for index, batch in enumerate(batches):
@@ -324,7 +336,7 @@ class _Training:
             rows, own = self.rows[self.known[span]], examples[self.known[span]]
             slots = layout.slots(rows)
             work = part.prepare(Encoded(rows, own.dense, slots, span.start))
-            part.learn(Lesson(rows, slots, own.targets, own.weights, span.start), work)
+            part.learn(TrainingBatch(rows, slots, own.targets, own.weights, span.start), work)
         return part
 
 

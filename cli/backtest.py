@@ -8,7 +8,7 @@ from typing import IO, Any
 import click
 
 from ..model.errors import DeepGBMError
-from ..online.backtesting.api import backtest_observed
+from ..online.evaluation.api import backtest_observed
 from .display import Display, print_scores
 from .offline import write_csv
 from .settings import BacktestOutputSettings

@@ -15,11 +15,12 @@ from ..bootstrap.tables.labels import infer_task
 from ..bootstrap.tables.objects import raw_values
 from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
+from ..learner.monitoring.comparison import compare
 from ..model.arrays import Array
-from ..model.comparison import compare
 from ..model.data.schema import Reading, Schema
 from ..model.data.values import BINARY_CLASSES
 from ..model.errors import DeepGBMError
+from ..model.losses import loss_for
 from ..model.scores import score
 from ..online.predictor import Predictor, predictions_of, schema_of
 from .display import Display, print_scores, printable
@@ -58,10 +59,10 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
             ids = raw_values(table.column(id_column or "", "--id"))
             by_name[name] = published_predictions(name.removeprefix(_TOPIC), ids, schema, settings)
     first, second = (by_name[name] for name in names)
-    if not (comparison := compare(task, second, first, truth.labels, truth.weights)):
+    if not (comparison := compare(loss_for(task), second, first, truth.labels, truth.weights)):
         raise DeepGBMError("fewer than 20 labelled events have a prediction from both; check --id and --label")
     labels = np.where(np.isnan(first[:, 0] + second[:, 0]), np.nan, truth.labels)
-    scores = {name: score(task, predicted, labels, truth.weights) for name, predicted in by_name.items()}
+    scores = {name: score(loss_for(task), predicted, labels, truth.weights) for name, predicted in by_name.items()}
     if as_json:
         return click.echo(json.dumps({"verdict": comparison.verdict, **asdict(comparison), "scores": scores}, indent=2))
     click.echo(printable(comparison.sentence(names[1], names[0])))

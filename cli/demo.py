@@ -19,8 +19,9 @@ from ..bootstrap.api import bootstrap_observed
 from ..model import scores
 from ..model.arrays import Array
 from ..model.errors import DeepGBMError
-from ..model.store.directory import VersionStore
+from ..model.losses import loss_for
 from ..online.predictor import Predictor
+from ..store.directory import VersionStore
 from ..stream.clients import Subscriber
 from ..stream.feed import feed
 from ..stream.kafka.embedded import BROKER_VERSION, embedded_broker
@@ -58,7 +59,9 @@ def demo() -> None:
     labels = stream.get_column("label").to_numpy()
     click.echo(f"Version {last.version} has learned {last.progress.outcomes['learned']:,} events.\n")
     by_model = {"learning model": live, "frozen snapshot": frozen}
-    print_scores("on the streamed flights", {n: scores.score("binary", p, labels) for n, p in by_model.items()})
+    print_scores(
+        "on the streamed flights", {n: scores.score(loss_for("binary"), p, labels) for n, p in by_model.items()}
+    )
 
 
 @contextlib.contextmanager
@@ -109,6 +112,8 @@ def _stream(flights: pl.DataFrame, broker: str, agent: subprocess.Popen[bytes], 
                 raise ChildProcessError
             done = ~np.isnan(live[:, 0])
             if received := int(done.sum()):
-                losses = [scores.loss("binary", predicted[done], labels[done]) for predicted in (live, frozen)]
+                losses = [
+                    scores.mean_loss(loss_for("binary"), predicted[done], labels[done]) for predicted in (live, frozen)
+                ]
                 display.advance("Flights", received, len(flights), "log loss {:.4f}, frozen {:.4f}".format(*losses))
     return live

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ..bootstrap.report import Observer
-from ..model.data.schema import Key, Schema
+from ..model.data.schema import Entity, Schema
 from ..model.data.values import BINARY_CLASSES
-from ..model.memory.names import span_name
+from ..model.features.entities.names import span_name
 
 _LONGEST_SILENCE = 5.0
 
@@ -38,7 +38,7 @@ def print_scores(title: str, by_model: Mapping[str, Mapping[str, float]]) -> Non
     print_table([[title, *by_model], *rows])
 
 
-def _key_row(key: Key) -> tuple[str, str, str]:
+def _key_row(key: Entity) -> tuple[str, str, str]:
     return key.name, ", ".join(map(span_name, key.half_lives)), ", ".join(key.numbers)
 
 

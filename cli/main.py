@@ -10,16 +10,11 @@ import click
 from click.core import ParameterSource
 
 from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
+from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, OnlineSettings
-from ..online.settings import (
-    AdviceSettings,
-    BacktestSettings,
-    JoinSettings,
-    LearnerSettings,
-    RegistrySettings,
-    ShapingSettings,
-)
+from ..online.evaluation.settings import BacktestSettings
+from ..online.records.settings import RegistrySettings, TransformSettings
 from ..stream.http.settings import ServeSettings
 from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings
 from . import logs
@@ -34,7 +29,7 @@ from .settings import (
 )
 
 if TYPE_CHECKING:
-    from ..model.store.requests import Action
+    from ..store.requests import Action
 
 Values = dict[str, Any]
 
@@ -108,7 +103,7 @@ def backtest(table: str, settings: Values) -> None:
 
 
 @with_settings(
-    *(RunSettings, KafkaSettings, AdviceSettings, RegistrySettings, ShapingSettings),
+    *(RunSettings, KafkaSettings, PolicySettings, RegistrySettings, TransformSettings),
     *(JoinSettings, LearnerSettings, OnlineSettings),
     first=["broker", "events", "predictions", "labels", "label_wait", "alert_rate", "explain", "metrics_port"],
 )
@@ -127,9 +122,9 @@ def run(directory: str, settings: Values) -> None:
 @with_settings(
     ScoreSettings,
     KafkaSettings,
-    AdviceSettings,
+    PolicySettings,
     RegistrySettings,
-    ShapingSettings,
+    TransformSettings,
     first=["broker", "events", "predictions", "alert_rate", "explain", "metrics_port"],
 )
 @deepgbm.command(
@@ -147,8 +142,8 @@ def score(directory: str, settings: Values) -> None:
 
 @with_settings(
     ServeSettings,
-    AdviceSettings,
-    ShapingSettings,
+    PolicySettings,
+    TransformSettings,
     KafkaSettings,
     without=["labels_where"],
     optional=["broker"],
@@ -167,7 +162,7 @@ def serve(directory: str, settings: Values) -> None:
 
 
 @with_settings(
-    *(CaptureSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
+    *(CaptureSettings, KafkaSettings, RegistrySettings, TransformSettings, JoinSettings),
     without=["join_check", "max_waiting", "replication_factor"],
     flag_only=["out"],
     first=["broker", "events", "out", "labels", "id", "label", "rows"],
@@ -226,7 +221,7 @@ def status(directory: str, as_json: bool) -> None:
 
 
 @with_settings(
-    *(CompareSettings, TableSettings, KafkaSettings, RegistrySettings, ShapingSettings, JoinSettings),
+    *(CompareSettings, TableSettings, KafkaSettings, RegistrySettings, TransformSettings, JoinSettings),
     without=["join_check", "max_waiting", "replication_factor", "memory_rows"],
     optional=["broker"],
     first=["label", "id", "broker"],

@@ -8,8 +8,8 @@ import polars as pl
 
 from ..bootstrap.report import POSITIVES_TO_RELY_ON, Report
 from ..bootstrap.settings import TableSettings
-from ..model.store.directory import VersionStore
 from ..online.predictor import Predictor, predict_pieces
+from ..store.directory import VersionStore
 from .display import Display, print_scores, printable
 from .operate import operate
 from .settings import OutputSettings, PredictSettings
@@ -21,7 +21,7 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
 
     store = VersionStore(output.out)
     if output.replace and store.stamps():
-        from ..online.replacement import doubt_replacement
+        from ..online.evaluation.replacement import doubt_replacement
 
         with Display() as display:
             trained, leads = train_on_table(table, values := _same_meaning(store, settings) | settings, display)

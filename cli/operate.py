@@ -3,10 +3,10 @@
 import click
 
 from ..model.errors import DeepGBMError
-from ..model.store.directory import VersionStore
-from ..model.store.requests import Action, new_request
-from ..model.store.version import Version
-from ..online.claim import submit
+from ..online.fencing import submit
+from ..store.directory import VersionStore
+from ..store.requests import Action, new_request
+from ..store.version import Version
 
 _RESULTS: dict[Action, str] = {
     "rollback": "it has the model of version {}",

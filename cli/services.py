@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.settings import OnlineSettings
-from ..model.store.directory import VersionStore
 from ..model.threads import one_blas_thread
-from ..online.intake import Feed
 from ..online.learning_session import LearningOptions
-from ..online.settings import AdviceSettings, JoinSettings, LearnerSettings
+from ..online.records.router import InputSettings
+from ..store.directory import VersionStore
 from ..stream.agent import Agent
 from ..stream.following import Following
 from ..stream.learning import LearningAgent
@@ -25,7 +25,7 @@ from . import logs
 
 def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
-    feed = Feed.of(service.events, service.labels, settings)
+    feed = InputSettings.of(service.events, service.labels, settings)
     service = service.model_copy(update={"labels": feed.label_topic})
     if "default_label" in settings and not service.labels:
         raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
@@ -42,15 +42,15 @@ def run(directory: str, settings: dict[str, Any]) -> None:
         OnlineSettings.among(settings),
         feed,
         ThreadPoolExecutor(1, "refit"),
-        advice=AdviceSettings.among(settings),
+        policy=PolicySettings.among(settings),
     )
     _serve(service, lambda: LearningAgent(store, kafka, service, options))
 
 
 def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:
     kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
-    feed = Feed.of(service.events, service.labels, settings)
-    store, advice = VersionStore(directory), AdviceSettings.among(settings)
+    feed = InputSettings.of(service.events, service.labels, settings)
+    store, advice = VersionStore(directory), PolicySettings.among(settings)
 
     def scorer() -> Agent:
         return ScoringAgent(Following(store, ScoringAgent.role, feed, advice), kafka, service, feed, shared_group)

@@ -4,8 +4,8 @@ import json
 
 import click
 
-from ..model.store.directory import VersionStore
-from ..online.status import status_of
+from ..learner.monitoring.status import status_of
+from ..store.directory import VersionStore
 from .display import print_table
 
 _TITLES = {

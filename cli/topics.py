@@ -11,8 +11,8 @@ import click
 
 from ..bootstrap.settings import TableSettings
 from ..model.errors import DeepGBMError
-from ..online.codecs.formats import Formats
-from ..online.settings import RegistrySettings
+from ..online.records.codecs.formats import Formats
+from ..online.records.settings import RegistrySettings
 from ..stream.clients import Message, Subscriber
 from ..stream.settings import CaptureSettings, KafkaSettings
 from .display import Display
@@ -22,7 +22,7 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 def feed(source: str, settings: dict[str, Any]) -> None:
-    from ..bootstrap.tables.source import Source
+    from ..bootstrap.tables.source import TableReader
     from ..bootstrap.tables.survey import Clock, Survey
     from ..stream.feed import feed, labels_apart, whole_rows
     from ..stream.kafka.sender import Sender
@@ -30,7 +30,7 @@ def feed(source: str, settings: dict[str, Any]) -> None:
     own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)
     names = filter(None, (own.id, own.time, own.label, own.label_time))
     clock = Clock(own.time, "--time", own.time_format) if own.time else None
-    survey = Survey.of(Source(source, TableSettings.among(settings), names), clock)
+    survey = Survey.of(TableReader(source, TableSettings.among(settings), names), clock)
     table, pieces = survey.sample, survey.in_time_order()
     if own.id:
         table.column(own.id, "--id")
@@ -55,12 +55,14 @@ def feed(source: str, settings: dict[str, Any]) -> None:
 
 
 def capture_counting(settings: dict[str, Any], display: Display) -> Counter[str]:
-    from ..online.intake import Feed
-    from ..online.settings import JoinSettings
+    from ..learner.settings import JoinSettings
+    from ..online.records.router import InputSettings
     from ..stream.capture import capture
 
     own, kafka = CaptureSettings.among(settings), KafkaSettings.among(settings)
-    return capture(kafka, own, Feed.of(own.events, own.labels, settings), JoinSettings.among(settings), display)
+    return capture(
+        kafka, own, InputSettings.of(own.events, own.labels, settings), JoinSettings.among(settings), display
+    )
 
 
 def capture(settings: dict[str, Any]) -> None:

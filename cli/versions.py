@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from ..model.errors import DamagedVersionError, MissingVersionError
-from ..model.store.directory import VersionStore
-from ..model.store.version import Header
+from ..store.directory import VersionStore
+from ..store.version import Header
 from .display import print_table
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,8 @@ sample of the events that were learned. After a spell it fits few of them, and s
 import numpy as np
 
 from .arrays import Array, State, nest, section
-from .history import draws
-from .parts.forest import Forest
-from .parts.plain_trees import MOST_CATEGORIES, PlainTrees
+from .data.sampling import draws
+from .parts.plain_trees import PlainTrees
 from .task import Task
 
 _SAMPLE_ROWS = 1024
@@ -23,17 +22,6 @@ class Fallback:
         self.sample = section(state, "sample")  # the encoders' arrays, `targets` and `weights`
         self.fitted_at, self._seen = state.get("counts", np.zeros(2, int)).tolist()
         self.first_weight = state.get("first_weight", np.ones(1))  # of the trees, while there is no sample
-
-    @classmethod
-    def of_older_version(cls, state: State, recent: Array) -> "Fallback":
-        """There the teacher was its own fallback, with the `recent` features hidden and a weight that two sums give."""
-        curvature, weighted = state["blend.sums"].tolist()
-        if not (curvature and state["trees.knows_long_run"][0]):
-            return cls({})
-        weight = np.clip([(weighted + 75) / (curvature + 150)], 0, 0.5)
-        no_categories = np.zeros((0, MOST_CATEGORIES), np.uint32), np.zeros((0, 32), np.uint8)
-        trees = PlainTrees(Forest(**section(state, "trees.forest")), recent, *no_categories)
-        return cls(nest(trees=trees.state()) | {"first_weight": weight})
 
     def state(self) -> State:
         own = {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}

@@ -12,18 +12,16 @@ from .arrays import Array, State, copied, nest, section, side_by_side, without
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows
-from .decoding import RowDecoder
 from .fallback import Fallback
-from .features.encoder import Lesson
+from .features.decoding import RowDecoder
+from .features.encoder import TrainingBatch
 from .features.layout import Layout
-from .mix import Mix
 from .parts import PARTS
 from .parts.part import Encoded, Part
-from .parts.trees import Examples, KeptExamples, Teacher, Trees
+from .parts.trees import Examples, ReplayExamples, Teacher, Trees
 from .settings import ModelSettings
-from .store.version import Version
+from .stacker import Stacker
 
-_LARGEST_SCORE = {True: 30.0, False: 1e6}  # by whether the task classifies
 _SERVING_AGE = 32_768
 _NO_STAND_INS = np.zeros((0, 0), np.float32)
 
@@ -34,7 +32,7 @@ class _Prepared(NamedTuple):
     work: dict[Part[Any], Any]  # each part's, but for those that rest
 
 
-class Forecast(Rows):
+class LoggedPredictions(Rows):
     """Rows with what the model saw and said on their arrival, before their labels touched anything."""
 
     __slots__ = ("prepared",)  # a slot, so that it is left behind when rows are taken or joined
@@ -42,10 +40,10 @@ class Forecast(Rows):
     derived: Array  # float32 [n, derived features]
     scores: Array  # float32 [n, the mix's weights, outputs]
     predictions: Array  # float64 [n, outputs]
-    signals: Array  # float32 [n, signals, outputs]: what the correction knew, if there was one
-    corrected: Array  # and the predictions with it
-    stood_in: Array  # float32 [n]: there if some parts' scores were stand-ins
-    flagged: Array  # float32 [n]: the decision that was published, if there was one
+    signals: Array | None = None  # float32 [n, signals, outputs]: what the correction knew, if there was one
+    corrected: Array | None = None  # and the predictions with it
+    stood_in: Array | None = None  # float32 [n], if some parts were disabled
+    flagged: Array | None = None  # float32 [n]: the decision that was published, if there was one
 
     def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
         super().__init__(**arrays)
@@ -66,11 +64,11 @@ class Forecast(Rows):
 
         return super().join(list(map(filled, pieces)))
 
-    def as_answered(self) -> "Forecast":
+    def as_answered(self) -> "LoggedPredictions":
         """With the corrected predictions in place of the slow ones."""
-        corrected = vars(self).get("corrected", self.predictions)
+        corrected = self.predictions if self.corrected is None else self.corrected
         predictions = np.where(np.isnan(corrected), self.predictions, corrected)
-        return Forecast(
+        return LoggedPredictions(
             **without(self.state(), "signals", "corrected", "stood_in", "flagged") | {"predictions": predictions}
         )
 
@@ -83,18 +81,18 @@ class Counts:
     taught_at: int  # the clock after the last update
 
 
-class Rest(NamedTuple):
+class Disabled(NamedTuple):
     """Parts that add nothing. The other parts' scores stand in for theirs, so that the mix need not change."""
 
     parts: Array  # bool, for each of the model's
-    stand_ins: Array  # as `Mix.stand_ins` gives them
+    stand_ins: Array  # as `Stacker.stand_ins` gives them
     warming: Array  # bool [1]: they learn again, and are not yet listened to
 
 
 def first_weights(parts: list[Part[Any]]) -> dict[str, float]:
     """The scores that the mix weighs, in order, with the weights that they start from."""
-    total = sum(part.first_say for part in parts)
-    return {name: part.first_say / total for part in parts for name in part.score_names} | {"constant": 0.0}
+    total = sum(part.first_share for part in parts)
+    return {name: part.first_share / total for part in parts for name in part.score_names} | {"constant": 0.0}
 
 
 class Model:
@@ -104,19 +102,19 @@ class Model:
         layout: Layout,
         trees: Trees,
         parts: list[Part[Any]],
-        mix: Mix,
+        stacker: Stacker,
         fallback: Fallback,
         counts: Counts,
     ) -> None:
         """`trees` also tell which columns matter, so a model has them even if they are not among its `parts`."""
         self._blueprint, self.schema, self.task = blueprint, blueprint.schema, blueprint.task
-        self.layout, self.trees, self._parts, self._mix, self.fallback = layout, trees, parts, mix, fallback
+        self.layout, self.trees, self._parts, self._stacker, self.fallback = layout, trees, parts, stacker, fallback
         self.counts = counts
         spans = side_by_side(len(part.score_names) for part in parts)
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
         self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
         self._revision = object()
-        self.rest: Rest | None = None
+        self.disabled: Disabled | None = None
 
     @property
     def settings(self) -> ModelSettings:
@@ -135,46 +133,46 @@ class Model:
         """A model that is asked to predict without trees gets none."""
         return self.trees in self.places
 
-    def predict(self, rows: Rows, derived: Array | None = None) -> Forecast:
+    def predict(self, rows: Rows, derived: Array | None = None) -> LoggedPredictions:
         """Changes no weight, and does not read the labels. `derived` is for rows that arrived earlier."""
         slots = self.layout.slots(rows)
         derived = self.layout.derive(rows, slots, self.counts.clock) if derived is None else derived
         _, encoded, work = prepared = self._prepare(rows, derived, slots)
-        scores = np.zeros((len(rows), len(self._mix.weights), self.task.outputs), np.float32)
+        scores = np.zeros((len(rows), len(self._stacker.weights), self.task.outputs), np.float32)
         for part in self._heard():
             scores[:, self.places[part]] = part.scores(encoded, work[part])
-        stand_ins = self.rest.stand_ins if self.rest else _NO_STAND_INS
-        mixed = self._mix.finish(scores, stand_ins, _LARGEST_SCORE[self.task.classifies])
+        stand_ins = self.disabled.stand_ins if self.disabled else _NO_STAND_INS
+        mixed = self._stacker.finish(scores, stand_ins, self.task.loss.largest_score)
         if self._fallback_weight and self.fallback.trees:
             mixed += self._fallback_weight * (self.fallback.trees.scores(encoded.dense, rows.categories) - mixed)
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed)}
-        if self.rest:
+        if self.disabled:
             said["stood_in"] = np.ones(len(rows), np.float32)
-        return Forecast(prepared, **rows.state() | said)
+        return LoggedPredictions(prepared, **rows.state() | said)
 
     def _heard(self) -> list[Part[Any]]:
-        return list(itertools.compress(self._parts, ~self.rest.parts)) if self.rest else self._parts
+        return list(itertools.compress(self._parts, ~self.disabled.parts)) if self.disabled else self._parts
 
-    def put_to_rest(self, parts: Collection[Part[Any]]) -> None:
+    def disable(self, parts: Collection[Part[Any]]) -> None:
         """Only these rest from now on."""
-        absent = np.zeros(len(self._mix.weights), bool)
+        absent = np.zeros(len(self._stacker.weights), bool)
         for part in parts:
             absent[self.places[part]] = True
         marks = np.array([part in parts for part in self._parts])
-        self.rest = Rest(marks, self._mix.stand_ins(absent), np.zeros(1, bool)) if parts else None
+        self.disabled = Disabled(marks, self._stacker.stand_ins(absent), np.zeros(1, bool)) if parts else None
         self._revision = object()
 
-    def rouse(self) -> None:
+    def warm_up_disabled(self) -> None:
         """The resting parts learn again, so that they are not stale when they are next heard."""
-        self.rest, self._revision = self.rest and self.rest._replace(warming=np.ones(1, bool)), object()
+        self.disabled, self._revision = self.disabled and self.disabled._replace(warming=np.ones(1, bool)), object()
 
-    def predictions_now(self, forecast: Forecast) -> Array:
+    def predictions_now(self, logged: LoggedPredictions) -> Array:
         """For rows that arrived earlier, what `predictions` gives."""
-        return forecast.predictions if self._still_prepared(forecast) else self.predictions(forecast)
+        return logged.predictions if self._still_prepared(logged) else self.predictions(logged)
 
-    def _still_prepared(self, forecast: Forecast) -> _Prepared | None:
-        """The work behind `forecast`, unless this model has changed since."""
-        prepared = forecast.prepared
+    def _still_prepared(self, logged: LoggedPredictions) -> _Prepared | None:
+        """The work behind `logged`, unless this model has changed since."""
+        prepared = logged.prepared
         return prepared if prepared and prepared.revision is self._revision else None
 
     def predictions(self, rows: Rows) -> Array:
@@ -182,61 +180,63 @@ class Model:
         spans = [self.predict(rows[start : start + 256]).predictions for start in range(0, len(rows), 256)]
         return np.concatenate(spans) if spans else np.zeros((0, self.task.outputs))
 
-    def slow_scores(self, forecast: Forecast) -> Array:
+    def base_margins(self, logged: LoggedPredictions) -> Array:
         """[n, outputs]: the mix of the scores that the parts gave, before the link and in no unit."""
-        return self._mix.scores(forecast.scores)
+        return self._stacker.scores(logged.scores)
 
-    def keys(self, forecast: Forecast) -> Array:
-        slots = forecast.prepared.encoded.slots if forecast.prepared else self.layout.slots(forecast)
-        return self.layout.keys(forecast, slots)
+    def keys(self, logged: LoggedPredictions) -> Array:
+        slots = logged.prepared.encoded.slots if logged.prepared else self.layout.slots(logged)
+        return self.layout.keys(logged, slots)
 
     @property
     def embedding_size(self) -> int:
         return sum(part.embedding_size for part in self._parts)
 
-    def embeddings(self, forecast: Forecast) -> Array:
+    def embeddings(self, logged: LoggedPredictions) -> Array:
         """float32 [n, `embedding_size`], or [n, 0] for a forecast that has been stored or cut, or if they rest."""
-        work = forecast.prepared.work if forecast.prepared else {}
+        work = logged.prepared.work if logged.prepared else {}
         found = [part.embeddings(work[part]) for part in self._heard() if part.embedding_size and part in work]
-        return np.concatenate([np.empty((len(forecast), 0), np.float32), *found], axis=1)
+        return np.concatenate([np.empty((len(logged), 0), np.float32), *found], axis=1)
 
     def rescale(self, mean: float, scale: float) -> None:
         """The parts learn a regression's standardised label, so all that they know holds in its new unit."""
         self.task = self._blueprint.task = replace(self.task, label_mean=mean, label_scale=scale)
 
-    def learn(self, batch: Forecast) -> tuple[KeptExamples, bool]:
+    def learn(self, batch: LoggedPredictions) -> tuple[ReplayExamples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""
         counts = self.counts
         prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
         self._revision = object()
-        targets, weights = self.task.tempered_targets(batch.labels, batch.predictions), self.task.weights(batch.weights)
-        lesson = Lesson(batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock)
-        finite = [part.learn(lesson, work) for part, work in prepared.work.items()]
-        self.layout.learn(lesson)
+        targets, weights = self.task.clipped_targets(batch.labels, batch.predictions), self.task.weights(batch.weights)
+        training = TrainingBatch(
+            batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock
+        )
+        finite = [part.learn(training, work) for part, work in prepared.work.items()]
+        self.layout.learn(training)
         if batch.scores.shape[1] > 2:  # one score and the constant leave nothing to weigh
-            self._mix.learn(np.ascontiguousarray(batch.scores), targets, weights)
+            self._stacker.learn(np.ascontiguousarray(batch.scores), targets, weights)
         if self.has_fallback:
             self.fallback.add(self.task, self.layout.arrays(batch), targets, weights)
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
-        return KeptExamples.of(Examples(prepared.encoded.dense, targets, weights), batch.categories), all(finite)
+        return ReplayExamples.of(Examples(prepared.encoded.dense, targets, weights), batch.categories), all(finite)
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
         encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)
-        working = self._parts if self.rest and self.rest.warming[0] else self._heard()
+        working = self._parts if self.disabled and self.disabled.warming[0] else self._heard()
         return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 
-    def tree_scores(self, forecast: Forecast) -> Array:
+    def tree_scores(self, logged: LoggedPredictions) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""
-        if self._still_prepared(forecast):
-            return forecast.scores[:, self.places[self.trees]]
+        if self._still_prepared(logged):
+            return logged.scores[:, self.places[self.trees]]
         teacher = self.trees.teacher
-        return teacher.scores(teacher.forest.leaves(self.layout.dense(forecast, forecast.derived)))
+        return teacher.scores(teacher.forest.leaves(self.layout.dense(logged, logged.derived)))
 
     def install(self, teacher: Teacher, fitted_at: int) -> None:
         self.trees.teacher, self.counts.refitted_at, self._revision = teacher, fitted_at, object()
 
-    def aged(self, events: int = 4096) -> "Model":
+    def decayed(self, events: int = 4096) -> "Model":
         """This model `events` after it last learned: what was true only of the latest events has faded."""
         model = copy.copy(self)
         model.counts = copy.copy(self.counts)
@@ -245,12 +245,12 @@ class Model:
 
     def for_serving(self) -> "Model":
         """This model as it should predict for an unknown time without learning."""
-        model = self.aged(_SERVING_AGE)
+        model = self.decayed(_SERVING_AGE)
         fallback, model._fallback_weight = self.fallback, 0.0
         if fallback.trees and fallback.sample:
             seen = model.predict(Rows(**without(fallback.sample, "targets")))
             own = fallback.trees.scores(self.layout.dense(seen, seen.derived), seen.categories)
-            model._fallback_weight = fallback.best_weight(self.task, own, self.slow_scores(seen))
+            model._fallback_weight = fallback.best_weight(self.task, own, self.base_margins(seen))
         elif fallback.trees:
             model._fallback_weight = float(fallback.first_weight[0])
         return model
@@ -258,14 +258,14 @@ class Model:
     def warm_up(self) -> None:
         """Compile the inner loops now, on a copy, rather than while an event waits."""
         model = self.copy()
-        model.put_to_rest(())
+        model.disable(())
         for count in (2, 64):  # the trees have a loop for few rows, and one for many
-            forecast = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
-            model.learn(forecast)
+            logged = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
+            model.learn(logged)
         model.for_serving()
 
-    def mix_weights(self) -> dict[str, float]:
-        return dict(zip(first_weights(self._parts), self._mix.weights.tolist(), strict=True))
+    def stacker_weights(self) -> dict[str, float]:
+        return dict(zip(first_weights(self._parts), self._stacker.weights.tolist(), strict=True))
 
     def importance(self) -> dict[str, float]:
         """Each column's share of the teacher's gain, greatest first."""
@@ -283,10 +283,9 @@ class Model:
         return nest(
             layout=self.layout.state(),
             **parts,
-            rest=self.rest._asdict() if self.rest else {},
-            mix=self._mix.state(),
+            disabled=self.disabled._asdict() if self.disabled else {},
+            stacker=self._stacker.state(),
             fallback=self.fallback.state(),
-            blend={"sums": np.zeros(2)},  # format 2 requires it
         )
 
     def touched(self) -> dict[str, Touched]:
@@ -306,16 +305,11 @@ class Model:
             trees if name == Trees.name else kinds[name](blueprint, layout, section(state, name))
             for name in description["parts"]
         ]
-        saved = section(state, "fallback")
-        fallback = Fallback(saved) if saved else Fallback.of_older_version(state, layout.recent)
-        mix, counts = Mix(blueprint.task, section(state, "mix")), Counts(**description["counts"])
-        model = cls(blueprint, layout, trees, parts, mix, fallback, counts)
-        model.rest = Rest(**rest) if (rest := section(state, "rest")) else None
+        fallback = Fallback(section(state, "fallback"))
+        stacker, counts = Stacker(blueprint.task, section(state, "stacker")), Counts(**description["counts"])
+        model = cls(blueprint, layout, trees, parts, stacker, fallback, counts)
+        model.disabled = Disabled(**disabled) if (disabled := section(state, "disabled")) else None
         return model
-
-    @classmethod
-    def of(cls, version: Version) -> "Model":
-        return cls.restore(version.header.model, copied(section(version.arrays, "model")))
 
     def copy(self) -> "Model":
         return Model.restore(self.describe(), copied(self.state()))

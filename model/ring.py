@@ -55,10 +55,9 @@ class Ring(Generic[A]):
         return self._rows[: self._used].state() | {"cursor": np.array([self._end, self._count])}
 
     def restore(self, kind: type[A], state: State) -> None:
-        """Without a cursor, the rows are in order."""
         if state:
             self.add(kind(**{name: array for name, array in state.items() if name != "cursor"}))
-            self._end, self._count = map(int, state.get("cursor", (self._end, self._count)))
+            self._end, self._count = map(int, state["cursor"])
 
     def drop_latest(self, count: int) -> None:
         if count := min(count, self._count):

@@ -3,43 +3,25 @@
 import numpy as np
 
 from .arrays import Array
-from .data.schema import TaskName
-
-_SMALLEST_PROBABILITY = 1e-15
+from .losses import Loss
 
 
-def loss_name(task: TaskName) -> str:
-    return "rmse" if task == "regression" else "log_loss"
+def mean_loss(loss: Loss, predictions: Array, labels: Array, weights: Array | None = None) -> float:
+    """As `loss.metric`, such as the RMSE."""
+    return loss.report(float(np.average(loss.event_losses(predictions, labels), weights=weights)))
 
 
-def event_losses(task: TaskName, predictions: Array, labels: Array) -> Array:
-    """Each event's squared error or log loss."""
-    if task == "regression":
-        return (predictions[:, 0] - labels) ** 2
-    if task == "binary":
-        likelihood = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
-    else:
-        likelihood = predictions[np.arange(len(labels)), labels.astype(int)]
-    return -np.log(np.maximum(likelihood, _SMALLEST_PROBABILITY))
-
-
-def loss(task: TaskName, predictions: Array, labels: Array, weights: Array | None = None) -> float:
-    """RMSE or log loss."""
-    mean = float(np.average(event_losses(task, predictions, labels), weights=weights))
-    return mean**0.5 if task == "regression" else mean
-
-
-def score(task: TaskName, predictions: Array, labels: Array, weights: Array | None = None) -> dict[str, float]:
+def score(loss: Loss, predictions: Array, labels: Array, weights: Array | None = None) -> dict[str, float]:
     """Rows without a label, a prediction or any weight do not count."""
     weights = np.ones(len(labels)) if weights is None else weights
     counted = (weights > 0) & ~np.isnan(labels) & ~np.isnan(predictions[:, 0])
     predictions, labels, weights = predictions[counted], labels[counted], weights[counted]
     if not len(labels):
         return {}
-    scores = {loss_name(task): loss(task, predictions, labels, weights)}
-    if task == "multiclass":
+    scores = {loss.metric: mean_loss(loss, predictions, labels, weights)}
+    if predictions.shape[1] > 1:
         scores["accuracy"] = float(np.average(predictions.argmax(axis=1) == labels, weights=weights))
-    if task == "binary" and labels.min() < labels.max():
+    elif "binary" in loss.tasks and labels.min() < labels.max():
         scores |= _ranking(predictions[:, 0], labels, weights)
     return scores
 

@@ -168,7 +168,7 @@ class ModelSettings(OnlineSettings):
     """What is left of beta after each pass."""
 
     @property
-    def history_rows(self) -> int:
+    def replay_buffer_rows(self) -> int:
         return 0 if "teacher" in self.without else self.refit_rows
 
     @model_validator(mode="before")

@@ -1,13 +1,13 @@
 """The three tasks: what the model's raw scores are fitted to, and how they become predictions."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from .arrays import Array
-from .compiled import compiled
 from .data.schema import Rows, Schema, TaskName
-from .scores import event_losses
+from .losses import Loss, loss_for
 
 _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _LARGEST_WEIGHT = 1e4  # in mean weights
@@ -30,13 +30,15 @@ class Task:
     zero_share: float = 0.0  # of a regression's table, whose label was exactly 0
     usual_weight: float = 0.0  # in a table that had weights, before any negatives were sampled out
     heaviest_weight: float = 0.0  # that is believed
+    loss_name: str = ""  # by default the first of `LOSSES` that suits it
 
     @classmethod
     def fit(cls, schema: Schema, rows: Rows) -> "Task":
-        weight = float(rows.weights.mean()) or 1.0
-        if schema.task == "regression":
-            return cls("regression", 1, float(rows.labels.mean()), float(rows.labels.std()) or 1.0, weight)
-        return cls(schema.task, len(schema.classes) if schema.task == "multiclass" else 1, mean_weight=weight)
+        outputs, weight = len(schema.classes) if schema.task == "multiclass" else 1, float(rows.weights.mean()) or 1.0
+        task = cls(schema.task, outputs, mean_weight=weight, loss_name=loss_for(schema.task).name)
+        if not task.loss.free_variance:
+            return task
+        return replace(task, label_mean=float(rows.labels.mean()), label_scale=float(rows.labels.std()) or 1.0)
 
     def with_rarity(self, labels: Array) -> "Task":
         """This task, with a note of it if one class has nearly all of `labels`, or of how many amounts are 0."""
@@ -51,6 +53,10 @@ class Task:
         few = min(_FEW_ROWS, len(weights) // 100)
         heaviest = 4 * float(np.partition(weights, -1 - few)[-1 - few])
         return replace(self, usual_weight=float(np.minimum(weights, heaviest).mean()), heaviest_weight=heaviest)
+
+    @cached_property
+    def loss(self) -> Loss:
+        return loss_for(self.name, self.loss_name)
 
     @property
     def classifies(self) -> bool:
@@ -71,7 +77,7 @@ class Task:
         standardised = (labels[:, None] - self.label_mean) / self.label_scale
         return standardised.clip(-_LARGEST_TARGET, _LARGEST_TARGET).astype(np.float32)
 
-    def tempered_targets(self, labels: Array, predictions: Array) -> Array:
+    def clipped_targets(self, labels: Array, predictions: Array) -> Array:
         """As `targets`, with a lone absurd value pulled towards its prediction. A shift of many passes."""
         targets = self.targets(labels)
         if self.classifies:
@@ -91,36 +97,13 @@ class Task:
 
     def link(self, scores: Array) -> Array:
         """The expected target: sigmoid, softmax or identity."""
-        return _link_rows(np.array(scores, np.float64, order="C"), self.classifies)
+        return self.loss.expected(scores)
 
     def losses(self, scores: Array, targets: Array) -> Array:
         """[n]: the log loss, or the squared error of the standardised label."""
         labels = targets.argmax(axis=1) if self.outputs > 1 else targets[:, 0]
-        return event_losses(self.name, self.link(scores), labels)
+        return self.loss.event_losses(self.link(scores), labels)
 
     def predictions(self, scores: Array) -> Array:
         """Probabilities, or the value in the label's own units."""
         return self.link(scores) * self.label_scale + self.label_mean
-
-
-@compiled(inline="always")
-def link_in_place(scores: Array, classifies: bool) -> None:
-    """`Task.link` for one event's scores, for the loops that step event by event."""
-    if classifies and len(scores) == 1:
-        scores[0] = 1 / (1 + np.exp(-scores[0]))
-    elif classifies:
-        top, total = scores[0], 0.0
-        for output in range(len(scores)):
-            top = max(top, scores[output])
-        for output in range(len(scores)):
-            scores[output] = np.exp(scores[output] - top)
-            total += scores[output]
-        for output in range(len(scores)):
-            scores[output] /= total
-
-
-@compiled(error_model="numpy")
-def _link_rows(scores: Array, classifies: bool) -> Array:
-    for row in scores:
-        link_in_place(row, classifies)
-    return scores

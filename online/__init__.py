@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
-    from .backtesting.api import BacktestResult, backtest
+    from .evaluation.api import BacktestResult, backtest
     from .online_model import OnlineModel
     from .predictor import Predictor
 
@@ -13,7 +13,7 @@ __all__ = ["BacktestResult", "OnlineModel", "Predictor", "backtest"]
 __getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
     submod_attrs={
-        "backtesting.api": ["BacktestResult", "backtest"],
+        "evaluation.api": ["BacktestResult", "backtest"],
         "online_model": ["OnlineModel"],
         "predictor": ["Predictor"],
     },

@@ -11,24 +11,29 @@ from typing import Any
 
 import numpy as np
 
+from ..learner.labels.join import Joined, LabelJoin, compile_rules
+from ..learner.labels.stamps import NO_ID, Stamps
+from ..learner.learner import Learner, Vitals
+from ..learner.monitoring.drift_monitor import DriftMonitor
+from ..learner.monitoring.recent_scores import RecentScores
+from ..learner.monitoring.window import Recent
+from ..learner.policy.decisions import DecisionPolicy
+from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
+from ..learner.sources import Sources
 from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
+from ..model.data.reading import speller
 from ..model.data.schema import Rows
+from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
-from ..model.model import Forecast, Model
+from ..model.model import LoggedPredictions, Model
 from ..model.settings import OnlineSettings
-from ..model.store.version import Capture, Header, JoinCounts, Logs, Version
-from .advice import Adviser
-from .answers import Answers, Rejected
-from .events import Events
-from .intake import Feed
-from .join.join import Joined, LabelJoin, compile_rules
-from .join.stamps import NO_ID, Stamps
-from .learner import Learner, Vitals
-from .records import Record, Sources
+from ..store.version import Header, IncrementalVersion, JoinCounts, Logs, Version
+from .records.answers import Answers, Rejected
+from .records.events import Events
+from .records.record import Record, record_times, sources_of
+from .records.router import InputSettings
 from .session import Session
-from .settings import AdviceSettings, JoinSettings, LearnerSettings
-from .window import Recent
 
 _SLICE = 512  # records; within a slice, labels are learned after all its events are predicted
 
@@ -38,10 +43,10 @@ class LearningOptions:
     learner: LearnerSettings = field(default_factory=LearnerSettings)
     join: JoinSettings = field(default_factory=JoinSettings)
     changes: OnlineSettings | None = None  # they override the version's online settings
-    feed: Feed = field(default_factory=Feed)
+    inputs: InputSettings = field(default_factory=InputSettings)
     executor: Executor | None = None  # refits run on it, or else in line
     free_bytes: Callable[[], int] | None = None  # the room for waiting events, if they go to a disk
-    advice: AdviceSettings = field(default_factory=AdviceSettings)
+    policy: PolicySettings = field(default_factory=PolicySettings)
 
     @property
     def lateness(self) -> float:
@@ -60,20 +65,20 @@ class LearningSession(Session):
     ) -> None:
         """`earlier` is the session that `version` was made from. It hands over its index of waiting events."""
         options, header = options or LearningOptions(), version.header
-        advice = options.advice
-        adviser = Adviser(advice, header.origin.schema, section(version.arrays, "advice")) if advice.given else None
-        self._learner = learner = Learner(version, options.learner, options.changes, options.executor, pinned, adviser)
-        learner.one_class.enforced = options.join.join_check
+        given = options.learner, options.changes, options.executor, pinned, options.policy, options.join
+        self._learner = learner = Learner(version, *given)
         self.progress = progress = learner.progress
-        super().__init__(learner.model, progress.pinned or header.version, learner.memory, options.feed, adviser)
-        self.outcomes, self._label_topic, schema = progress.outcomes, options.feed.label_topic, self.schema
+        policy = learner.stage(DecisionPolicy)
+        super().__init__(learner.model, progress.pinned or header.version, None, options.inputs, policy)
+        self._pipeline = learner.pipeline
+        self.outcomes, self._label_topic, schema = progress.outcomes, options.inputs.label_topic, self.schema
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
-        self._lookout = learner.lookout
+        self._drift_monitor = learner.needed(DriftMonitor)
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap"):
-            learner.carry_on_from(earlier._learner)
+            learner.needed(RecentScores).carry_on_from(earlier._learner.needed(RecentScores))  # they still hold
         if not self._label_topic:
             progress.join = JoinCounts(only_class=progress.join.only_class)
         if earlier and earlier._join.origin == header.origin:
@@ -93,8 +98,8 @@ class LearningSession(Session):
         """A bootstrap's version may hold rows whose labels were still to come. They wait as any event does."""
         if awaited := section(version.arrays, "awaited"):
             stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
-            forecast, nowhere = Forecast(**section(awaited, "events")), np.full(len(stamps), -1)
-            self._absorb(self._join.add((forecast, Sources(nowhere, nowhere), stamps), None, self.model.predict))
+            logged, nowhere = LoggedPredictions(**section(awaited, "events")), np.full(len(stamps), -1)
+            self._absorb(self._join.add((logged, Sources(nowhere, nowhere), stamps), None, self.model.predict))
         if early := section(version.arrays, "early"):  # labels that were captured before their events
             self.take_labels(Stamps(early["ids"], early["times"]), early["labels"])
 
@@ -105,7 +110,7 @@ class LearningSession(Session):
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         if not self._label_topic:
             events = self._counted(self._decoder.decode(records))
-            return self._answers(events, self.take_rows(events.rows, Sources.of(events.records)))
+            return self._answers(events, self.take_rows(events.rows, sources_of(events.records)))
         pieces = []
         for start in range(0, max(len(records), 1), _SLICE):
             events, labels = self._decoder.decode_both(records[start : start + _SLICE])
@@ -120,9 +125,6 @@ class LearningSession(Session):
         """The pinned model, or else the live one."""
         return self._learner.pinned or self.model
 
-    def predict(self, rows: Rows) -> Array:
-        return self._learner.preview(self.recall(rows))
-
     def take_rows(self, rows: Rows, sources: Sources) -> Array:
         """Each row's label is known before the next row is predicted."""
         return self._learner.process(rows, sources)
@@ -134,21 +136,21 @@ class LearningSession(Session):
 
         With `stamps`, those without a label wait for it. `labels` are the late ones that came among them.
         """
-        forecast, predictions = self._learner.predict(rows)
+        logged = (answer := self._learner.predict(rows)).logged
         if stamps is None:
-            self._learner.absorb(forecast, sources)
+            self._learner.absorb(logged, sources)
         else:
             learnable = (stamps.ids != NO_ID) | ~np.isnan(rows.labels)
-            self._add_to_join((forecast[learnable], sources[learnable], stamps[learnable]), labels)
-        return predictions
+            self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
+        return answer.predictions
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
         self._add_to_join(None, (stamps, labels))
 
     def _add_to_join(
-        self, events: tuple[Forecast, Sources, Stamps] | None, labels: tuple[Stamps, Array] | None
+        self, events: tuple[LoggedPredictions, Sources, Stamps] | None, labels: tuple[Stamps, Array] | None
     ) -> None:
-        self._lookout.note_labels(len(labels[1]) if labels else 0)
+        self._drift_monitor.count_late_labels(len(labels[1]) if labels else 0)
         self._absorb(self._join.add(events, labels, self.model.predict))
         if self._join.over_cap:
             self.advance(-math.inf)
@@ -202,23 +204,28 @@ class LearningSession(Session):
     def vitals(self) -> Vitals:
         return self._learner.vitals()
 
+    def waiting_logs(self) -> Logs:
+        return self._join.save()
+
     def save(self, parent: Header, number: int, reason: str) -> Version:
         """A copy of everything, which later learning does not change."""
         return replace(self._learner.save(parent, number, reason), logs=self._join.save())
 
-    def capture(self, parent: Header, number: int, reason: str) -> Capture:
-        """As `save`, for a writer that has noted every earlier capture. It copies only what they lack."""
-        return Capture(self._learner.header(parent, number, reason), self._learner.changes(), self._join.save())
+    def save_changes(self, parent: Header, number: int, reason: str) -> IncrementalVersion:
+        """As `save`, for a writer that has noted every earlier one. It copies only what they lack."""
+        return IncrementalVersion(
+            self._learner.header(parent, number, reason), self._learner.changes(), self._join.save()
+        )
 
-    def capture_model(self) -> Changes:
-        """The part of `capture` that predicts. The same writer must note it."""
-        return self._learner.model_changes()
+    def model_changes(self) -> Changes:
+        """The part of `save_changes` that predicts. The same writer must note it."""
+        return self._learner.changes(predicting=True)
 
     def describe_model(self) -> tuple[dict[str, Any], Coarse]:
         """What a delta needs beside the arrays."""
         return self.model.describe(), nest(model=self.model.coarse())
 
-    def note_written(self, version: Version | Capture, logs: Logs) -> None:
+    def note_written(self, version: Version | IncrementalVersion, logs: Logs) -> None:
         """`version` is safe, and its waiting events are in the segments of `logs`, so memory can let them go."""
         self.version = self.progress.pinned or version.header.version
         self._join.note_written(version.logs, logs)
@@ -230,28 +237,31 @@ class LearningSession(Session):
         if not self._label_topic:
             self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
         self.arrivals.add(events.rows)
-        self._lookout.note_keys(self._decoder.unknown_keys)
+        self._drift_monitor.note_keys(self._decoder.unknown_keys)
         return events
 
     def _answers(self, events: Events, predictions: Array) -> Answers:
         rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
-        self._lookout.note_dead_letters(why for _, why in rejected)
-        advice = self._learner.collect_advice()
-        return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected, advice)
+        self._drift_monitor.note_dead_letters(why for _, why in rejected)
+        decisions = self._learner.collect_decisions()
+        return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected, decisions)
+
+    def _stamps(self, events: Events, clock: float) -> Stamps:
+        return Stamps(id_hashes(events.ids, speller(self.schema)), record_times(events.records, clock))
 
     def _take_events(self, events: Events, labels: tuple[Stamps, Array], clock: float) -> Answers:
         if not events.records:
             self.take_labels(*labels)
             return self._answers(events, np.zeros((0, self.model.task.outputs)))
-        stamps = Stamps.of(events, self.schema, clock)
+        stamps = self._stamps(events, clock)
         stamps.ids[list(events.bad_labels)] = NO_ID  # such an event is not learned, so it need not wait
         unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
         self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
-        return self._answers(events, self.take_block(events.rows, Sources.of(events.records), stamps, labels))
+        return self._answers(events, self.take_block(events.rows, sources_of(events.records), stamps, labels))
 
     def _usable_labels(self, decoded: Events, clock: float) -> tuple[tuple[Stamps, Array], Rejected]:
         schema = self.schema
-        stamps, labels = Stamps.of(decoded, schema, clock), decoded.rows.labels
+        stamps, labels = self._stamps(decoded, clock), decoded.rows.labels
         usable, rejected = (stamps.ids != NO_ID) & ~np.isnan(labels), decoded.unusable
         for position in np.flatnonzero(~usable).tolist():
             missing = schema.id if stamps.ids[position] == NO_ID else schema.label
@@ -259,5 +269,5 @@ class LearningSession(Session):
             rejected.append((decoded.records[position], why))
         self.progress.label_outcomes["tombstone"] += decoded.tombstones
         self.progress.label_outcomes["unusable"] += len(rejected)
-        self._lookout.note_dead_letters(why for _, why in rejected)
+        self._drift_monitor.note_dead_letters(why for _, why in rejected)
         return (stamps[usable], labels[usable]), rejected

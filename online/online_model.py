@@ -8,32 +8,33 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ..bootstrap.remembering import blocks
+from ..bootstrap.encoding import blocks
 from ..bootstrap.settings import TableSettings
 from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
 from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
+from ..learner.policy.reasons import Explainer
+from ..learner.sources import Sources
+from ..learner.stage import Arrival
 from ..model.arrays import nest, section
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
-from ..model.explanation import Explainer
 from ..model.features import encoders_of
 from ..model.settings import OnlineSettings, Settings
-from ..model.store.directory import VersionStore
-from ..model.store.lease import Lease
-from ..model.store.version import Progress, Version
 from ..model.threads import one_blas_thread
-from .claim import try_to_claim
+from ..store.directory import VersionStore
+from ..store.lease import Lease
+from ..store.version import Progress, Version
+from .fencing import try_to_claim
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
-from .records import Sources
 from .resume import open_session
 
 _LEASE_SECONDS = 10.0
 _LONGEST_BLOCK = 65_536
 _ROWS_TO_JUDGE_ORDER = 200  # fewer are a moment of a stream rather than a table
-_NOT_THE_SESSIONS = "awaited", "early", "advice"  # sections of a version that only `run` uses
+_NOT_THE_SESSIONS = "awaited", "early", "policy"  # sections of a version that only `run` uses
 
 
 class OnlineModel:
@@ -75,11 +76,12 @@ class OnlineModel:
         session, table = self._session, self._table(rows)
         self._predicted = decoded = table.rows(session.schema, labelled=False)
         with one_blas_thread():
-            frame = prediction_frame(session.schema, table, predictions := session.predict(decoded))
+            answer = session.answer(session.observe(decoded, Arrival.QUESTION), Arrival.QUESTION)
+            frame = prediction_frame(session.schema, table, answer.predictions)
             if explain:
                 self._explainer = self._explainer or Explainer(session.schema)
-                amounts = self._explainer.contributions(session.answering, session.recall(decoded), predictions)
-                frame = frame.hstack(contribution_frame(self._explainer, session.answering, amounts, predictions))
+                amounts = self._explainer.contributions(answer.model, answer.logged, answer.predictions)
+                frame = frame.hstack(contribution_frame(self._explainer, answer.model, amounts, answer.predictions))
         return like(rows, frame)
 
     def learn(self, rows: Any) -> Any:

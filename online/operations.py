@@ -5,14 +5,15 @@ import copy
 import numpy as np
 from msgspec.structs import replace
 
+from ..learner.labels.carry_over import carried_labels, carried_over
+from ..learner.stages import STAGES
 from ..model.arrays import State, nest, section
-from ..model.carry_over import carried_labels, carried_over
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
-from ..model.memory import memory_of
 from ..model.model import Model
-from ..model.store.requests import Request
-from ..model.store.version import Logs, Origin, Progress, Version
+from ..store.models import model_of
+from ..store.requests import Request
+from ..store.version import Logs, Origin, Progress, Version
 
 
 def carry_out(request: Request, current: Version, subject: Version | None) -> Version:
@@ -46,11 +47,9 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     header, held = current.header, nest(pending=section(current.arrays, "pending"))
     if snapshot != header.snapshot:
         header.progress.pinned = None
-        held = _converted(held, header.origin.schema, Model.of(source))
+        held = _converted(held, header.origin.schema, model_of(source))
         _check_waiting(current.logs, source.header.origin.schema)
-    model = nest(model=section(source.arrays, "model"), history=section(source.arrays, "history"))
-    model |= nest(memory=_memory(current, source))
-    model |= nest(advice=section(current.arrays, "advice"), lookout=section(source.arrays, "lookout"))
+    model = nest(model=section(source.arrays, "model"), **{own.name: own.state_with(current, source) for own in STAGES})
     if not header.progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
         model |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))
         header.progress.offsets, header.progress.topic_ids = (
@@ -63,22 +62,13 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     )
 
 
-def _memory(current: Version, source: Version) -> State:
-    """Labels go with the model that learned them. Events did happen, so the later count of them stays."""
-    if not (memory := memory_of(source.header.origin.schema, section(source.arrays, "memory"))):
-        return {}
-    if running := memory_of(current.header.origin.schema, section(current.arrays, "memory")):
-        memory.take_events_of(running)
-    return memory.state()
-
-
 def _converted(held: State, old: Schema, model: Model) -> State:
     """The open mini-batch as another bootstrap's model sees it."""
     if not (saved := section(held, "pending.events")):
         return held
-    forecast = model.predict(carried_over(Rows(**saved), old, model.schema))
+    logged = model.predict(carried_over(Rows(**saved), old, model.schema))
     others = {name: array for name, array in held.items() if not name.startswith("pending.events.")}
-    return others | nest(pending=nest(events=forecast.state()))
+    return others | nest(pending=nest(events=logged.state()))
 
 
 def _check_waiting(logs: Logs, new: Schema) -> None:

@@ -10,16 +10,18 @@ import numpy as np
 import polars as pl
 
 from ..bootstrap.settings import TableSettings
-from ..bootstrap.tables.source import Source, TableSource, read_table
+from ..bootstrap.tables.source import TableReader, TableSource, read_table
 from ..bootstrap.tables.survey import Clock, Survey
 from ..bootstrap.tables.table import Table
+from ..learner.policy.reasons import Explainer, scores_of
+from ..learner.stage import Arrival
 from ..model.arrays import Array, section
 from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
-from ..model.explanation import Explainer, scores_of
-from ..model.memory import memory_of
+from ..model.features.entities import entity_features_of
 from ..model.model import Model
-from ..model.store.directory import VersionStore
+from ..store.directory import VersionStore
+from ..store.models import model_of
 from .session import Session
 
 
@@ -30,12 +32,12 @@ class Predictor:
         store = VersionStore(directory)
         saved = store.latest_model() if version is None else store.read_model(version).version
         self.version = saved.header.version
-        model = Model.of(saved).for_serving()
-        self._memory, self._unknown = (
-            memory_of(model.schema, section(saved.arrays, "memory")),
+        model = model_of(saved).for_serving()
+        self._entities, self._unknown = (
+            entity_features_of(model.schema, section(saved.arrays, "entities")),
             UnknownKeys(model.schema.columns),
         )
-        self._session = Session(model, self.version, self._memory)
+        self._session = Session(model, self.version, self._entities)
 
     def predict(self, table: TableSource, *, explain: bool = False, **settings: Any) -> pl.DataFrame:
         """One row for each of `table`'s, in its order. `settings` are `separator` and the like.
@@ -56,13 +58,13 @@ class Predictor:
         schema = self._session.schema
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
             self._unknown.note([name for name in table.frame.columns if name not in schema.columns])
-        rows = self._session.recall(table.rows(schema, labelled=False))
+        rows = self._session.observe(table.rows(schema, labelled=False), Arrival.QUESTION)
         return self._frame(table, self._figures(rows, explain), explain)
 
     def _figures(self, rows: Rows, explain: bool) -> Array:
         """[n, outputs], and with `explain` each column's contribution after them."""
         model = self._session.model
-        predictions = model.predictions(rows)
+        predictions = self._session.answer_all(rows, Arrival.QUESTION)[0]
         if not explain:
             return predictions
         return np.hstack([predictions, self._explainer.contributions(model, rows, predictions)])
@@ -86,19 +88,19 @@ def predict_pieces(
     predictor: Predictor, table: TableSource, settings: TableSettings, explain: bool = False
 ) -> Iterator[pl.DataFrame]:
     """As `predict`, in bounded memory. It uses `predictor` up."""
-    session, memory, schema = predictor._session, predictor._memory, predictor._session.schema
-    source = Source(table, settings, schema.columns)
-    clock = Clock(schema.time, "the model", schema.time_format or "seconds") if memory and schema.time else None
+    session, entities, schema = predictor._session, predictor._entities, predictor._session.schema
+    source = TableReader(table, settings, schema.columns)
+    clock = Clock(schema.time, "the model", schema.time_format or "seconds") if entities and schema.time else None
     if (survey := Survey.of(source, clock)).is_whole:
         yield predictor._predict(survey.sample, explain)
-    elif not memory:
+    elif not entities:
         yield from (predictor._predict(piece, explain) for piece in survey.in_time_order())
     else:
         with tempfile.TemporaryFile() as file:
             width = session.model.task.outputs + (len(predictor._explainer.columns) if explain else 0)
             figures = np.memmap(file, np.float64, "w+", shape=(survey.rows, width))
             for piece in survey.in_time_order():
-                rows = session.recall(piece.rows(schema, labelled=False), counting=True)
+                rows = session.observe(piece.rows(schema, labelled=False), Arrival.EVENT)
                 figures[piece.places] = predictor._figures(rows, explain)
             for piece in source.pieces():
                 yield predictor._frame(piece.with_all_of(survey.sample), np.asarray(figures[piece.places]), explain)

@@ -4,9 +4,9 @@ import logging
 from contextlib import suppress
 
 from ..model.errors import DamagedVersionError, DeepGBMError, MissingVersionError
-from ..model.model import Model
-from ..model.store.directory import VersionStore
-from ..model.store.version import Header, Version
+from ..store.directory import VersionStore
+from ..store.models import model_of
+from ..store.version import Header, Version
 from .learning_session import LearningOptions, LearningSession
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ def open_session(
     pinned = None
     if number := version.header.progress.pinned:
         try:
-            pinned = Model.of(store.read_model(number).version).for_serving()
+            pinned = model_of(store.read_model(number).version).for_serving()
         except (DamagedVersionError, MissingVersionError) as error:
             raise DeepGBMError(f"{error}, and it is pinned; `deepgbm unpin` goes on without it") from None
     return LearningSession(version, options, pinned, earlier)

@@ -3,17 +3,26 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from ..learner.entities import SavedEntities
+from ..learner.pipeline import Pipeline
+from ..learner.policy.decisions import DecisionPolicy, Decisions
+from ..learner.policy.reasons import Explainer
+from ..learner.stage import Answer, Arrival
 from ..model.arrays import Array
 from ..model.data.schema import Rows, Schema
+from ..model.features.decoding import RowDecoder
 from ..model.model import Model
-from .advice import Adviser
-from .answers import Answers
-from .events import EventDecoder, Events
-from .intake import Feed
-from .records import Record
+from .records.answers import Answers
+from .records.events import EventDecoder, Events
+from .records.record import Record
+from .records.router import InputSettings
 
 if TYPE_CHECKING:
-    from ..model.memory.memory import Memory, OwnEvents
+    from ..model.features.entities.entity_features import EntityFeatures
+
+_AT_ONCE = 256  # rows
 
 
 class Session:
@@ -21,14 +30,14 @@ class Session:
         self,
         model: Model,
         version: int,
-        memory: "Memory | None" = None,
-        feed: Feed | None = None,
-        adviser: Adviser | None = None,
+        entities: "EntityFeatures | None" = None,
+        inputs: InputSettings | None = None,
+        policy: DecisionPolicy | None = None,
     ) -> None:
-        """A model with keys needs its `memory`, which this session only reads."""
-        self._served, self._memory, self._feed, self.adviser = model, memory, feed, adviser
-        self._decoder = EventDecoder(model.schema, feed)
-        self._own_events: OwnEvents | None = None
+        """A model with keys needs its `entities`, which this session only reads."""
+        self._served, self._entities, self._inputs, self.policy = model, SavedEntities(entities), inputs, policy
+        self._pipeline = Pipeline([self._entities, *filter(None, [policy])])
+        self._decoder = EventDecoder(model.schema, inputs)
         self.version = version  # the number that answers carry
         self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0}
 
@@ -40,44 +49,51 @@ class Session:
     def schema(self) -> Schema:
         return self.model.schema
 
-    def use(self, model: Model, version: int, memory: "Memory | None" = None) -> None:
-        """Predict with another state from now on."""
-        if model is not self.model and model.schema != self.schema:
-            self._decoder, self._own_events = EventDecoder(model.schema, self._feed), None
-        self._served, self.version, self._memory = model, version, memory
+    def use(self, model: Model, version: int, entities: "EntityFeatures | None" = None) -> None:
+        """Predict with another state of the same schema from now on."""
+        self._served, self.version, self._entities.features = model, version, entities
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""
         self.model.warm_up()
+        self._entities.warm_up()
         self._decoder.decode([])
-        if self._memory:
-            self._memory.warm_up()
-        if self.adviser:
-            self.adviser.warm_up(self.model)
+        if self.policy:
+            self.policy.warm_up()
+            if self.policy.settings.explain:
+                rows = RowDecoder(self.schema).blank(1)
+                Explainer(self.schema).contributions(self.model, rows, self.model.predictions(rows))
 
     def decode(self, records: Sequence[Record]) -> Events:
         return self._decoder.decode(records)
 
-    def recall(self, rows: Rows, counting: bool = False) -> Rows:
-        """With what is remembered of their keys. With `counting`, they also count for the rows of later calls."""
-        if not (self._memory and counting):
-            return self._memory.recall_table(rows) if self._memory else rows
-        self._own_events = self._own_events or self._memory.no_own_events()
-        return self._memory.recall(rows, self._own_events)
+    def observe(self, rows: Rows, arrival: Arrival) -> Rows:
+        """With their entity features. Questions are counted in time order, and for this call alone."""
+        return self._pipeline.observe(rows, arrival)
+
+    def answer(self, rows: Rows, arrival: Arrival, reasons: int | None = None, model: Model | None = None) -> Answer:
+        """For observed rows. `model` is for a caller that must stay with one while the session moves on."""
+        return self._pipeline.answer(model or self.model, rows, arrival, reasons)
+
+    def answer_all(self, rows: Rows, arrival: Arrival) -> tuple[Array, Decisions | None]:
+        """The predictions and decisions for any number of observed rows, in bounded working memory."""
+        predictions, decisions = np.empty((len(rows), self.model.task.outputs)), []
+        for start in range(0, len(rows), _AT_ONCE):
+            answer = self.answer(rows[(span := slice(start, start + _AT_ONCE))], arrival)
+            predictions[span] = answer.predictions
+            decisions += [] if answer.decisions is None else [answer.decisions]
+        return predictions, Decisions.join(decisions) if decisions else None
 
     def predict(self, rows: Rows) -> Array:
         """[n, outputs], for rows that are taken to come next, in time order. It changes nothing."""
-        return self.model.predictions(self.recall(rows))
+        return self.answer_all(self.observe(rows, Arrival.QUESTION), Arrival.QUESTION)[0]
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         """`records` are in time order, and `clock` is the time of day."""
         events = self._counted(self._decoder.decode(records))
         self.outcomes["predicted"] += len(events.records)
-        predictions, advice = self.model.predictions(rows := self.recall(events.rows, counting=True)), None
-        if adviser := self.adviser:
-            advice = adviser.decide(predictions)
-            adviser.explain(advice, adviser.wanting_reasons(advice), self.model, rows, predictions)
-        return Answers(self.schema, self.version, events.records, events.ids, predictions, events.unusable, advice)
+        predictions, decisions = self.answer_all(self.observe(events.rows, Arrival.EVENT), Arrival.EVENT)
+        return Answers(self.schema, self.version, events.records, events.ids, predictions, events.unusable, decisions)
 
     def _counted(self, events: Events) -> Events:
         self.outcomes["skipped"] += events.skipped

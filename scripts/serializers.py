@@ -12,8 +12,8 @@ from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf.message_factory import GetMessageClass
 
-from deepgbm.online.codecs.protobuf_schemas import described
-from deepgbm.online.codecs.registry import Registered
+from deepgbm.online.records.codecs.protobuf_schemas import described
+from deepgbm.online.records.codecs.registry import Registered
 
 BY_TOPIC: dict[str, Any] = {"subject.name.strategy.type": "TOPIC"}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from deepgbm.cli.main import main
-from deepgbm.model.store.folders import DiskFolder
+from deepgbm.store.folders import DiskFolder
 
 
 def hanging(method: Callable[..., Any], word: str) -> Callable[..., Any]:

@@ -12,8 +12,8 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
 
 from ..model.errors import DeepGBMError
-from ..online.codecs import codec_named
-from ..online.codecs.formats import Formats
+from ..online.records.codecs import codec_named
+from ..online.records.codecs.formats import Formats
 from .kafka.cluster import BrokerError, Cluster, Partition, TopicShape
 from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
 from .kafka.reader import Batch

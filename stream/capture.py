@@ -11,10 +11,10 @@ from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import KafkaError
 
 from ..bootstrap.report import Observer
+from ..learner.settings import JoinSettings
 from ..model.errors import DeepGBMError
 from ..online.capture.builder import TableBuilder
-from ..online.intake import Feed
-from ..online.settings import JoinSettings
+from ..online.records.router import InputSettings
 from .kafka import positions, unpacking
 from .kafka.cluster import BrokerError, Cluster, Partition
 from .kafka.reader import BATCH_RECORDS, OrderedReader
@@ -27,19 +27,19 @@ Offsets = dict[Partition, int]
 
 
 def capture(
-    kafka: KafkaSettings, settings: CaptureSettings, feed: Feed, join: JoinSettings, observer: Observer
+    kafka: KafkaSettings, settings: CaptureSettings, inputs: InputSettings, join: JoinSettings, observer: Observer
 ) -> Counter[str]:
     """Returns what became of the records."""
     if (out := settings.out).suffix.lower() not in (".parquet", ".pq") or not out.parent.is_dir() or out.is_dir():
         raise DeepGBMError(f"cannot write {out}: give a .parquet file in a folder that exists")
     try:
         with tempfile.TemporaryDirectory(prefix=".capture-", dir=out.parent) as folder:
-            builder = TableBuilder(feed, settings.id, settings.label, join, Path(folder))
+            builder = TableBuilder(inputs, settings.id, settings.label, join, Path(folder))
             with Cluster(kafka) as cluster:
-                shapes = cluster.require({settings.events, feed.label_topic or settings.events})
+                shapes = cluster.require({settings.events, inputs.label_topic or settings.events})
                 first = positions.first_offsets(cluster, shapes, settings.start)
                 ends = cluster.offsets(first, "latest")
-            reached = asyncio.run(_read(kafka, first, ends, builder, feed, settings.rows, join.lateness, observer))
+            reached = asyncio.run(_read(kafka, first, ends, builder, inputs, settings.rows, join.lateness, observer))
             offsets = {topic: {index: at for (own, index), at in reached.items() if own == topic} for topic in shapes}
             builder.write(out, offsets, {topic: shape.id for topic, shape in shapes.items() if shape.id})
     except OSError as error:
@@ -54,7 +54,7 @@ async def _read(
     first: Offsets,
     ends: Offsets,
     builder: TableBuilder,
-    feed: Feed,
+    inputs: InputSettings,
     rows: int | None,
     lateness: float,
     observer: Observer,
@@ -65,7 +65,7 @@ async def _read(
     health = Health(min(_REGISTRY_SECONDS, kafka.broker_timeout))
     reader.waits_for_stalled = True
     schemas, total = (
-        Schemas(feed.formats, health, lambda: bool(health.stalls())),
+        Schemas(inputs.formats, health, lambda: bool(health.stalls())),
         sum(ends.values()) - sum(first.values()),
     )
     options = {"isolation_level": "read_committed", "auto_offset_reset": "none", "fetch_max_wait_ms": 50}

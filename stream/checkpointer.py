@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from ..model.changes import Coarse
 from ..model.errors import DiskFullError, StorageError
-from ..model.store.log_files import spilled
-from ..model.store.version import Capture, Header, Logs
-from ..online.claim import Claim
+from ..online.fencing import Fence
 from ..online.learning_session import LearningSession
-from ..online.recorder import Recorder
+from ..store.log_files import spilled
+from ..store.version import Header, IncrementalVersion, Logs
+from ..store.writer import VersionWriter
 from .monitoring.health import Health
 from .settings import RunSettings
 
@@ -41,15 +41,15 @@ class Checkpointer:
     def __init__(
         self,
         session: LearningSession,
-        recorder: Recorder,
-        claim: Claim,
+        writer: VersionWriter,
+        claim: Fence,
         settings: RunSettings,
         health: Health,
         settle: Callable[[], Awaitable[None]],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         """`settle()` is done once all that was published since its last call is safe with the broker."""
-        self._session, self._recorder, self._claim, self._settings = session, recorder, claim, settings
+        self._session, self._writer, self._fence, self._settings = session, writer, claim, settings
         self._health, self._settle, self._spawn = health, settle, spawn
         self.failed_writes = 0
         self._failure: StorageError | None = None  # of the last version
@@ -60,7 +60,7 @@ class Checkpointer:
         self._writing: asyncio.Task[None] | None = None
         self._spilling: asyncio.Task[None] | None = None
         self._held: Logs = {}  # those of the version that is on its way
-        self._answer: Capture | None = None  # to an operator's request, until it is written
+        self._answer: IncrementalVersion | None = None  # to an operator's request, until it is written
         self._records = self._unspilled = 0
         self._versioned = self._committed = self._deltas_pruned = time.monotonic()
         self._delta_due = self._versioned if settings.delta_seconds else math.inf
@@ -73,9 +73,11 @@ class Checkpointer:
     def _idle(self) -> bool:
         return not any(map(_running, (self._offering, self._writing, self._spilling)))
 
-    def go_on_with(self, session: LearningSession, recorder: Recorder, answer: Capture, now: float) -> None:
-        """`recorder` has noted `answer`, the first version of `session`. No other is written before it."""
-        self._session, self._recorder, self._answer = session, recorder, answer
+    def go_on_with(
+        self, session: LearningSession, writer: VersionWriter, answer: IncrementalVersion, now: float
+    ) -> None:
+        """`writer` has noted `answer`, the first version of `session`. No other is written before it."""
+        self._session, self._writer, self._answer = session, writer, answer
         self.start(answer.header.reason, now)
 
     def after_batch(self, records: int, now: float) -> None:
@@ -84,13 +86,13 @@ class Checkpointer:
         if self._idle and (reason := self._version_due(now)):
             return self.start(reason, now)
         if not _running(self._offering) and (described := self._delta(now)):
-            note = functools.partial(self._recorder.note_model, self._session.capture_model())
+            note = functools.partial(self._writer.note_model, self._session.model_changes())
             self._offering = self._beside(self._offer(note, described))
         if not _running(self._committing) and now - self._committed >= _COMMIT_SECONDS:
             self._commit(now)
         overdue = self._failure or _running(self._writing)
         if overdue and self._unspilled >= _SPILL_RECORDS and not _running(self._spilling):
-            logs = self._session._join.save()
+            logs = self._session.waiting_logs()
             self._spilling, self._unspilled = self._beside(self._spill(logs, self._held)), 0
 
     def _version_due(self, now: float) -> str | None:
@@ -99,7 +101,7 @@ class Checkpointer:
         if self._records >= self._settings.version_every_events:
             return "events"
         old = now - self._versioned >= self._settings.version_every_seconds
-        return "time" if old and self._session.progress != self._claim.saved.progress else None
+        return "time" if old and self._session.progress != self._fence.saved.progress else None
 
     def _delta(self, now: float) -> Described | None:
         """If one is due. One that the guard holds back stays due, and goes as soon as it may."""
@@ -115,15 +117,15 @@ class Checkpointer:
     def start(self, reason: str, now: float) -> None:
         """Start a version. No version or delta may be on its way."""
         self._check()
-        described, number, recorder = self._delta(now), self._claim.next_number, self._recorder
+        described, number, writer = self._delta(now), self._fence.next_number, self._writer
         if self._answer:
             capture, note = _renumbered(self._answer, number), lambda: None
         else:
-            capture = self._session.capture(self._claim.saved, number, reason)
-            note = functools.partial(recorder.note_version, capture)
+            capture = self._session.save_changes(self._fence.saved, number, reason)
+            note = functools.partial(writer.note_version, capture)
         self._versioned, self._records, self._held = now, 0, capture.logs
         self._unspilled = self._unspilled if self._failure else 0
-        self._offering = self._beside(self._offer(note, described, recorder.pack_version))
+        self._offering = self._beside(self._offer(note, described, writer.pack_version))
         self._writing = self._beside(self._write(self._offering, self._commit(now), capture.header, capture.logs))
 
     def _commit(self, now: float) -> asyncio.Task[None]:
@@ -143,26 +145,26 @@ class Checkpointer:
         try:
             with self._health.attempt("store", "a version is not yet written"):
                 # 3. The segments are written. They are orphans until a manifest names them.
-                written = await asyncio.to_thread(self._recorder.write_segments, header)
+                written = await asyncio.to_thread(self._writer.write_segments, header)
                 # 4. The manifest makes the version exist, and says that these events are done.
-                await asyncio.to_thread(self._recorder.write_manifest, header, written)
+                await asyncio.to_thread(self._writer.write_manifest, header, written)
         except StorageError as error:
             self.failed_writes, self._failure = self.failed_writes + 1, error
             self._held = logs if self._answer else {}
             if isinstance(error, DiskFullError):
                 with suppress(StorageError):
-                    await asyncio.to_thread(self._claim.prune, _KEPT_ON_A_FULL_DISK)
-                    await asyncio.to_thread(self._recorder.prune_deltas, True)
+                    await asyncio.to_thread(self._fence.prune, _KEPT_ON_A_FULL_DISK)
+                    await asyncio.to_thread(self._writer.prune_deltas, True)
             return log.error("%s; going on, and trying again with the next version", error)
         self._failure, self._answer, self._held = None, None, {}
-        self._claim.note_written(header)
-        self._session.note_written(Capture(header, {}, logs), written.logs)
+        self._fence.note_written(header)
+        self._session.note_written(IncrementalVersion(header, {}, logs), written.logs)
         # 5. Only now may older files go. If that fails, the next version prunes again.
         with suppress(StorageError):
-            await asyncio.to_thread(self._claim.prune)
+            await asyncio.to_thread(self._fence.prune)
             if (last := header.reason == "shutdown") or self._versioned - self._deltas_pruned >= _DELTAS_KEPT_SECONDS:
                 self._deltas_pruned = self._versioned
-                await asyncio.to_thread(self._recorder.prune_deltas, last)
+                await asyncio.to_thread(self._writer.prune_deltas, last)
 
     async def _offer(
         self, note: Callable[[], None], described: Described | None, then: Callable[[], None] = lambda: None
@@ -173,7 +175,7 @@ class Checkpointer:
             note()
             try:
                 if described:
-                    self._recorder.write_delta(*described)
+                    self._writer.write_delta(*described)
                     self._deltas_fail = False
             except StorageError as error:
                 if not self._deltas_fail:
@@ -222,7 +224,7 @@ class Checkpointer:
         await self.wait()
         await self._after(self._commit(time.monotonic()))
         failed = self.failed_writes
-        while self._answer or self._session.progress != self._claim.saved.progress:
+        while self._answer or self._session.progress != self._fence.saved.progress:
             if self.failed_writes == failed + 2:  # the first failure may have made room
                 raise StorageError(str(self._failure))
             last = not self._answer
@@ -232,8 +234,8 @@ class Checkpointer:
                 return
 
 
-def _renumbered(answer: Capture, number: int) -> Capture:
+def _renumbered(answer: IncrementalVersion, number: int) -> IncrementalVersion:
     """A write whose fate is unknown uses up its number."""
     header = answer.header
     own = [name for name in ("version", "snapshot", "last_promoted") if getattr(header, name) == header.version]
-    return Capture(replace(header, **dict.fromkeys(own, number)), answer.arrays, answer.logs)
+    return IncrementalVersion(replace(header, **dict.fromkeys(own, number)), answer.arrays, answer.logs)

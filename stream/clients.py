@@ -12,7 +12,7 @@ from kafka.structs import TopicPartition
 
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
-from ..online.codecs.json import encode_event
+from ..online.records.codecs.json import encode_event
 from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
 

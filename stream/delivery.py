@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from ..online.answers import Answers
+from ..online.records.answers import Answers
 from . import messages
 from .kafka.cluster import Partition
 from .kafka.publisher import Publisher, Sent

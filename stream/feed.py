@@ -16,7 +16,7 @@ from ..bootstrap.tables.inference import twins
 from ..bootstrap.tables.table import Table
 from ..model.arrays import Array
 from ..model.data.values import is_missing
-from ..online.codecs.json import encode_event
+from ..online.records.codecs.json import encode_event
 from .kafka.sender import Sender
 
 _AT_ONCE, _RUNS_A_SECOND = 1024, 200

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..learner.policy.decisions import DecisionPolicy, check_policy
+from ..learner.policy.kept_threshold import KeptThreshold
+from ..learner.settings import PolicySettings
 from ..model.arrays import State
 from ..model.errors import DeepGBMError, StorageError
-from ..model.store.directory import VersionStore
-from ..online.advice import Adviser, check_advice
-from ..online.intake import Feed
-from ..online.kept_threshold import KeptThreshold
-from ..online.serving import Follower, Served
+from ..online.follower import Follower, Served
+from ..online.records.router import InputSettings
 from ..online.session import Session
-from ..online.settings import AdviceSettings
+from ..store.directory import VersionStore
 from .monitoring.health import Health
 from .monitoring.metrics import by_label, decision_metrics, version_metrics
 
@@ -35,10 +35,10 @@ def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
 
 
 class Following:
-    def __init__(self, store: VersionStore, role: str, feed: Feed, advice: AdviceSettings) -> None:
-        self._follower = Follower(store, lambda schema: check_advice(advice, schema))
-        self._threshold = KeptThreshold(store, role, advice.alert_rate) if advice.alert_rate else None
-        self.directory, self._feed, self._advice = store.directory, feed, advice
+    def __init__(self, store: VersionStore, role: str, inputs: InputSettings, settings: PolicySettings) -> None:
+        self._follower = Follower(store, lambda schema: check_policy(settings, schema))
+        self._threshold = KeptThreshold(store, role, settings.alert_rate) if settings.alert_rate else None
+        self.directory, self._inputs, self._settings = store.directory, inputs, settings
         self._start(self.current, self._threshold.read() if self._threshold else {})
         self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
         self._decided = 0  # when the threshold was last kept
@@ -48,21 +48,23 @@ class Following:
         return self._follower.current
 
     def _start(self, served: Served, threshold: State) -> None:
-        self._model_id, self.adviser = served.header.model_id, Adviser(self._advice, served.model.schema, threshold)
-        adviser = self.adviser if self._advice.given else None
-        self._session = Session(served.model, served.header.version, served.memory, self._feed, adviser)
+        self._model_id, self.policy = (
+            served.header.model_id,
+            DecisionPolicy(self._settings, served.model.schema, threshold),
+        )
+        self._session = Session(served.model, served.header.version, served.entities, self._inputs, self.policy)
 
     def session(self, served: Served | None = None) -> Session:
         """It predicts with `served`, by default the current state, until the next call.
 
         Another model gets a new session and adviser, as the entity counts and the threshold were the old one's.
         """
-        served, session, adviser = served or self.current, self._session, self.adviser
+        served, session, policy = served or self.current, self._session, self.policy
         same = served.header.model_id == self._model_id
         if not same or (served.model is not session.model and served.model.schema != session.schema):
-            self._start(served, adviser.state() if same else {})
-            self._session.outcomes, self.adviser.decisions = session.outcomes, adviser.decisions
-        self._session.use(served.model, served.header.version, served.memory)
+            self._start(served, policy.state() if same else {})
+            self._session.outcomes, self.policy.decisions = session.outcomes, policy.decisions
+        self._session.use(served.model, served.header.version, served.entities)
         return self._session
 
     async def follow(self, health: Health, period: float) -> None:
@@ -78,10 +80,10 @@ class Following:
                 await self.keep_threshold()
 
     async def keep_threshold(self) -> None:
-        decided = sum(self.adviser.decisions.values())
+        decided = sum(self.policy.decisions.values())
         if self._threshold and decided != self._decided and self._model_id == self.current.header.model_id:
             self._decided = decided
-            await asyncio.to_thread(self._threshold.write, self.adviser.state())
+            await asyncio.to_thread(self._threshold.write, self.policy.state())
 
     async def _look(self, health: Health, subject: str, look: Callable[[], None]) -> None:
         try:
@@ -100,7 +102,7 @@ class Following:
             CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", self._session.outcomes
         )
         yield from version_metrics(self.current.header)
-        yield from decision_metrics(self.adviser)
+        yield from decision_metrics(self.policy)
         refused = len(self._follower.refused)
         yield CounterMetricFamily("deepgbm_refused_versions", "Versions that were damaged or too new to load.", refused)
         yield GaugeMetricFamily("deepgbm_live", "1 while it follows a learner's deltas.", self._follower.live)

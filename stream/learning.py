@@ -13,17 +13,17 @@ import msgspec
 from aiokafka.errors import CommitFailedError
 from msgspec.structs import replace
 
+from ..learner.monitoring.status import Note
 from ..model.errors import DeepGBMError, DiskFullError, StorageError
-from ..model.model import Model
-from ..model.store.directory import VersionStore
-from ..model.store.lease import Lease
-from ..model.store.requests import Request
-from ..model.store.version import Capture, Header, Version
-from ..online.claim import Claim, Subject, answer_with, make_room, read_subject, refusal, try_to_claim
+from ..online.fencing import Fence, Subject, answer_with, make_room, read_subject, refusal, try_to_claim
 from ..online.learning_session import LearningOptions, LearningSession
-from ..online.recorder import Recorder
 from ..online.resume import open_session, resume
-from ..online.status import Note
+from ..store.directory import VersionStore
+from ..store.lease import Lease
+from ..store.models import model_of
+from ..store.requests import Request
+from ..store.version import Header, IncrementalVersion, Version
+from ..store.writer import VersionWriter
 from .agent import Agent
 from .checkpointer import Checkpointer
 from .delivery import Delivery, ExactDelivery
@@ -57,7 +57,7 @@ class LearningAgent(Agent):
         # A bad setting is refused now, and not when a standby takes over.
         self._session = open_session(store, Version(latest.header, latest.arrays), options)
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
-        super().__init__(kafka, settings, settings.group or self._identity, options.feed.formats)
+        super().__init__(kafka, settings, settings.group or self._identity, options.inputs.formats)
 
     async def begin(self) -> OrderedReader:
         store, settings = self._store, self._settings
@@ -65,9 +65,9 @@ class LearningAgent(Agent):
         if settings.predictions:  # now, so that no transaction waits for the registry
             await self.schemas.writer(settings.predictions_format, settings.predictions, self._session.schema)
         # 1. Claim the model by writing its next version.
-        self._claim, recorder = await self._wait_to_claim()
-        await asyncio.to_thread(self._claim.start, self.fail_from_thread, self._looking_at_store)
-        self._free_bytes = lambda: self._claim.free_bytes  # events must not wait for the store's answer
+        self._fence, writer = await self._wait_to_claim()
+        await asyncio.to_thread(self._fence.start, self.fail_from_thread, self._looking_at_store)
+        self._free_bytes = lambda: self._fence.free_bytes  # events must not wait for the store's answer
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
         transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
         publisher = Publisher(self.kafka, self.rules, self.health, transactions if settings.exactly_once else None)
@@ -87,9 +87,9 @@ class LearningAgent(Agent):
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, self.schemas, published, self.commit)
         self._checkpointer = Checkpointer(
-            self._session, recorder, self._claim, settings, self.health, self._settle, self.spawn
+            self._session, writer, self._fence, settings, self.health, self._settle, self.spawn
         )
-        self.monitor.add(LearnerMetrics(lambda: self._session, self._claim, self._checkpointer, store))
+        self.monitor.add(LearnerMetrics(lambda: self._session, self._fence, self._checkpointer, store))
         self.spawn(self._tell_status())
         log.info("learning from %r as the group %r", settings.events, self.group)
         if not settings.labels and (waiting := self._session.progress.waiting):
@@ -113,14 +113,14 @@ class LearningAgent(Agent):
             self._reader.waits_for_stalled = session.join_is_full
         session.tick(now)
         self._note_offsets(batch.offsets)
-        if (request := self._claim.request) and request.name != session.progress.last_request:
+        if (request := self._fence.request) and request.name != session.progress.last_request:
             await self._attend_to(request, now)
         self._checkpointer.after_batch(len(batch.records), now)
 
     async def finish(self) -> None:
         self._session.flush()
         await self._checkpointer.finish()
-        await asyncio.to_thread(self._claim.release)
+        await asyncio.to_thread(self._fence.release)
 
     async def _tell_status(self) -> None:
         told, learned, moved = None, self._session.progress.outcomes["learned"], None
@@ -139,7 +139,7 @@ class LearningAgent(Agent):
                 moved,
                 self._settings.labels,
             )
-            self._claim.tell(msgspec.json.encode(note), told != (told := [*progress.changes, *progress.dead_letters]))
+            self._fence.tell(msgspec.json.encode(note), told != (told := [*progress.changes, *progress.dead_letters]))
             await asyncio.sleep(_NOTE_SECONDS)
 
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
@@ -176,8 +176,8 @@ class LearningAgent(Agent):
         if self._subject and self._subject[0] == request:
             if self._checkpointer.takes_request:
                 subject, self._subject = self._subject[1], None
-                self._session, recorder, first = await asyncio.to_thread(self._answer, request, subject)
-                self._checkpointer.go_on_with(self._session, recorder, first, now)
+                self._session, writer, first = await asyncio.to_thread(self._answer, request, subject)
+                self._checkpointer.go_on_with(self._session, writer, first, now)
         elif not self._reading_subject or self._reading_subject.done():
             self._reading_subject = self.spawn(self._read_subject(request))
 
@@ -186,36 +186,38 @@ class LearningAgent(Agent):
             self._subject = request, await asyncio.to_thread(read_subject, self._store, request)
         except StorageError as error:
             log.error("%s; the request to %s waits", error, request.action)
-            self._claim.request = None
+            self._fence.request = None
 
-    def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, Recorder, Capture]:
+    def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, VersionWriter, IncrementalVersion]:
         """It asks nothing of the store, since events wait for it."""
-        saved, earlier = self._claim.saved, self._session
+        saved, earlier = self._fence.saved, self._session
 
         def opened(version: Version) -> LearningSession:
             pinned = earlier.answering if version.header.progress.pinned else None
             if version.header.reason == "pin" and isinstance(subject, Version):
-                pinned = Model.of(subject).for_serving()
+                pinned = model_of(subject).for_serving()
             return LearningSession(version, self._options, pinned, earlier)
 
-        current = earlier.save(saved, self._claim.next_number, "request")
+        current = earlier.save(saved, self._fence.next_number, "request")
         try:
             session = opened(version := answer_with(subject, request, current))
         except DeepGBMError as error:
             session = opened(version := refusal(request, current, error))
         session.version = session.progress.pinned or saved.version  # answers name only versions that exist
-        first = session.capture(saved, version.header.version, "request")
+        first = session.save_changes(saved, version.header.version, "request")
         header = replace(version.header, progress=first.header.progress)
-        recorder = Recorder(self._store, Capture(header, first.arrays, first.logs), self._settings.delta_seconds)
-        return session, recorder, Capture(header, {}, first.logs)
+        writer = VersionWriter(
+            self._store, IncrementalVersion(header, first.arrays, first.logs), self._settings.delta_seconds
+        )
+        return session, writer, IncrementalVersion(header, {}, first.logs)
 
-    async def _wait_to_claim(self) -> tuple[Claim, Recorder]:
+    async def _wait_to_claim(self) -> tuple[Fence, VersionWriter]:
         store, lease = self._store, Lease(self._store, self._settings.lease_seconds)
 
-        def write(start: tuple[Capture, Recorder]) -> None:
+        def write(start: tuple[IncrementalVersion, VersionWriter]) -> None:
             self._session.note_written(start[0], start[1].write_first())
 
-        def claim() -> tuple[Capture, Recorder] | None:
+        def claim() -> tuple[IncrementalVersion, VersionWriter] | None:
             for keep in (2, 1):
                 try:
                     return try_to_claim(store, lease, self._prepare_start, write)
@@ -232,11 +234,11 @@ class LearningAgent(Agent):
             self.monitor.standby = True
             await asyncio.sleep(_STANDBY_SECONDS)
         self.monitor.standby = False
-        first, recorder = start
+        first, writer = start
         log.info("version %d (start): this learner writes the model", first.header.version)
-        return Claim(store, lease, first.header, self._settings.keep_versions), recorder
+        return Fence(store, lease, first.header, self._settings.keep_versions), writer
 
-    def _prepare_start(self, number: int) -> tuple[Capture, Recorder]:
+    def _prepare_start(self, number: int) -> tuple[IncrementalVersion, VersionWriter]:
         """The version holds the offsets to start from, so that a crash cannot move --start."""
         self._parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
         progress, settings = self._session.progress, self._settings
@@ -246,8 +248,8 @@ class LearningAgent(Agent):
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
-        first = self._session.capture(self._parent, number, "start")
-        return first, Recorder(self._store, first, settings.delta_seconds)
+        first = self._session.save_changes(self._parent, number, "start")
+        return first, VersionWriter(self._store, first, settings.delta_seconds)
 
     def _published(self) -> dict[Partition, int]:
         offsets = self._offsets()

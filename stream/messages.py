@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..online.answers import Answers
-from ..online.codecs.codec import Write
-from ..online.record_columns import numbers_of, objects_of
-from ..online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES, describes_record
+from ..online.records.answers import Answers
+from ..online.records.codecs.codec import Write
+from ..online.records.record import MAX_KEY_BYTES, MAX_RECORD_BYTES, describes_record
+from ..online.records.record_batch import numbers_of, objects_of
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
 MAX_HEADER_BYTES = 8 * 1024

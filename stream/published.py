@@ -10,8 +10,8 @@ import numpy as np
 from ..model.arrays import Array
 from ..model.data.reading import speller
 from ..model.data.schema import Schema
-from ..online.codecs.formats import Formats
-from ..online.settings import RegistrySettings
+from ..online.records.codecs.formats import Formats
+from ..online.records.settings import RegistrySettings
 from .clients import Subscriber
 from .kafka.cluster import Cluster
 from .settings import KafkaSettings

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from ..model.data.schema import Schema
 from ..model.errors import DeepGBMError, RegistryError
-from ..online.codecs.codec import Write
-from ..online.codecs.formats import Formats
+from ..online.records.codecs.codec import Write
+from ..online.records.codecs.formats import Formats
 from .monitoring.health import Health
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import CommitFailedError, IllegalStateError
 
-from ..online.intake import Feed
+from ..online.records.router import InputSettings
 from .agent import Agent
 from .delivery import Delivery
 from .following import Following
@@ -26,13 +26,18 @@ class ScoringAgent(Agent):
     role = "scorer"
 
     def __init__(
-        self, following: Following, kafka: KafkaSettings, settings: ScoreSettings, feed: Feed, shared_group: bool
+        self,
+        following: Following,
+        kafka: KafkaSettings,
+        settings: ScoreSettings,
+        inputs: InputSettings,
+        shared_group: bool,
     ) -> None:
         """`shared_group` says that the group comes from settings which a learner reads too."""
         self._settings, self._following, served = settings, following, following.current
         self._shared_group = settings.group if shared_group else None
         stem = self._shared_group or f"deepgbm-{served.header.model_id}"
-        super().__init__(kafka, settings, (not shared_group and settings.group) or f"{stem}-scorer", feed.formats)
+        super().__init__(kafka, settings, (not shared_group and settings.group) or f"{stem}-scorer", inputs.formats)
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_valida
 from ..model.durations import Duration
 from ..model.errors import DeepGBMError
 from ..model.settings import Settings
-from ..online.settings import Pairs, TokenUrl
+from ..online.records.settings import Pairs, TokenUrl
 
 
 def check_topic_name(name: str) -> str:
@@ -30,7 +30,7 @@ def _check_start(start: str) -> str:
 
 
 def _check_format(name: str) -> str:
-    from ..online.codecs import codec_named  # too slow an import for --help
+    from ..online.records.codecs import codec_named  # too slow an import for --help
 
     return codec_named(name).name
 

@@ -12,7 +12,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each of some 200 process
 import hypothesis
 import pytest
 
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import KafkaUnavailableError, LocalKafka
 from scripts.local_registry import LocalRegistry

@@ -17,11 +17,11 @@ from deepgbm.bootstrap.api import train_on_table
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.source import read_table
-from deepgbm.model.store.directory import VersionStore, file_name
-from deepgbm.online.intake import Feed
+from deepgbm.learner.settings import JoinSettings
+from deepgbm.learner.sources import Sources
 from deepgbm.online.learning_session import LearningOptions, LearningSession
-from deepgbm.online.records import Sources
-from deepgbm.online.settings import JoinSettings
+from deepgbm.online.records.router import InputSettings
+from deepgbm.store.directory import VersionStore, file_name
 from scripts.harness import DEEPGBM, clean_environment, get
 
 QUICK = {"trees": 12, "refit_trees": 8, "distill_steps": 30}
@@ -75,7 +75,7 @@ def process(learner, frame, first=0):
 
 
 def joining(version, label_topic="labels", **settings):
-    return LearningSession(version, LearningOptions(join=JoinSettings(**settings), feed=Feed(label_topic)))
+    return LearningSession(version, LearningOptions(join=JoinSettings(**settings), inputs=InputSettings(label_topic)))
 
 
 def encoded(frame):

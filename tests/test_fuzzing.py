@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepgbm.model.errors import DamagedVersionError, DeepGBMError
-from deepgbm.model.store import deltas, requests, segments
-from deepgbm.model.store.directory import VersionStore, file_name
-from deepgbm.model.store.manifest import Manifest, _checksum
-from deepgbm.online.claim import answer
-from deepgbm.online.codecs.json import encode_predictions
-from deepgbm.online.intake import Feed
+from deepgbm.online.fencing import answer
 from deepgbm.online.learning_session import LearningOptions
+from deepgbm.online.records.codecs.json import encode_predictions
+from deepgbm.online.records.router import InputSettings
 from deepgbm.online.resume import resume
+from deepgbm.store import deltas, requests, segments
+from deepgbm.store.directory import VersionStore, file_name
+from deepgbm.store.manifest import Manifest, _checksum
 from deepgbm.stream import messages
 from support import Record, assert_same_arrays, event, joined, joining, mutations, posts, stored, trained
 
@@ -96,7 +96,7 @@ def test_damage_to_any_file_of_a_version_is_noticed(directory, data):
     whole = directory.read(2)
     name = data.draw(st.sampled_from([file_name(2), *sorted(directory.manifest(2).contents.names())]))
     with replaced(directory, name, data.draw(mutations(directory.folder.read(name)))):
-        header, session = resume(directory, LearningOptions(feed=Feed("labels")), accept_gap=True)
+        header, session = resume(directory, LearningOptions(inputs=InputSettings("labels")), accept_gap=True)
         assert header.version == 1 or session.progress.waiting + session.progress.outcomes["lost"] == 5
         if header.version == 2:
             assert_same_arrays(directory.read(2).arrays, whole.arrays)

@@ -14,14 +14,15 @@ import pytest
 from deepgbm.model import scores
 from deepgbm.model.features import ENCODERS
 from deepgbm.model.features.encoder import Encoder, Feature
+from deepgbm.model.losses import loss_for
 from deepgbm.model.parts import PARTS
 from deepgbm.model.parts.part import Part
-from deepgbm.online.codecs import CODECS
-from deepgbm.online.codecs.codec import Codec
+from deepgbm.online.records.codecs import CODECS
+from deepgbm.online.records.codecs.codec import Codec
 from support import encoded, joining, label, records, stored, table, trained
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "model", "bootstrap", "online", "stream", "cli"
+LAYERS = "model", "store", "learner", "bootstrap", "online", "stream", "cli"
 
 
 def imports(path):
@@ -73,8 +74,8 @@ class BaseRate(Part[None]):
     def scores(self, encoded, work):
         return np.full((len(encoded.rows), 1, 1), np.log(self.counts[1] / self.counts[0]))
 
-    def learn(self, lesson, work):
-        self.counts += np.bincount(lesson.rows.labels.astype(int), minlength=2)
+    def learn(self, batch, work):
+        self.counts += np.bincount(batch.rows.labels.astype(int), minlength=2)
         return True
 
 
@@ -84,7 +85,7 @@ def test_a_new_part_is_trained_weighed_saved_and_restored(register):
     session.take(records(*encoded(table(256, seed=1))), 0)
     session = joining(stored(session.save(snapshot.header, 2, "time")))
     assert session.model.state()["base_rate.counts"].sum() == 2 + 400 + 256
-    assert "base rate" in session.model.mix_weights()
+    assert "base rate" in session.model.stacker_weights()
 
 
 class Addresses(Encoder):
@@ -120,7 +121,7 @@ def test_a_new_kind_of_column_is_recognised_learned_and_kept_by_waiting_events(r
     register(ENCODERS, Addresses)
     session, stream = joining(snapshot := trained(visits(1000, 0)).first_version()), visits(200, 1)
     predictions = session.take(records(*encoded(stream.drop("label"))), 0).predictions
-    assert scores.loss("binary", predictions, stream["label"].to_numpy()) < 0.3
+    assert scores.mean_loss(loss_for("binary"), predictions, stream["label"].to_numpy()) < 0.3
     session = joining(stored(session.save(snapshot.header, 2, "time")))
     session.take([label("e7", 0)], 0)
     session.flush()

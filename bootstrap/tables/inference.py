@@ -86,7 +86,7 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
             table.column(name, f"--{flag}")
             if flags.setdefault(name, "ignore") != "ignore":
                 raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
-    for name in itertools.chain.from_iterable(named_keys(table, options)):
+    for name in itertools.chain.from_iterable(named_entities(table, options)):
         if flags.setdefault(name, "categorical") != "categorical":
             raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --entity")
     arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
@@ -108,7 +108,7 @@ def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSetti
     return (options.max_tokens or token_columns.tokens_needed(texts, lists)) if texts or lists else 0
 
 
-def named_keys(table: Table, options: ColumnSettings) -> list[tuple[str, ...]]:
+def named_entities(table: Table, options: ColumnSettings) -> list[tuple[str, ...]]:
     """The columns of each --entity."""
     if options.entity and not options.time:
         raise DeepGBMError("--entity needs --time, to say when each row happened")

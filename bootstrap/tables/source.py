@@ -24,10 +24,10 @@ _FEWEST_ROWS = 50_000  # in a piece
 
 
 def read_table(source: TableSource, settings: TableSettings, names: Iterable[str] = ()) -> Table:
-    return Table.join(list(Source(source, settings, names).pieces()))
+    return Table.join(list(TableReader(source, settings, names).pieces()))
 
 
-class Source:
+class TableReader:
     def __init__(self, source: TableSource, settings: TableSettings, names: Iterable[str] = ()) -> None:
         """A column that differs from one of `names` only by the spaces around it gets that name."""
         self.settings, self._source, self._names = settings, source, {name.strip(): name for name in names}

@@ -11,7 +11,7 @@ import polars as pl
 
 from ...model.arrays import Array
 from ...model.errors import DeepGBMError
-from .source import Source
+from .source import TableReader
 from .table import Table
 
 _SAMPLE_ROWS = 100_000
@@ -39,7 +39,7 @@ class Clock:
 
 @dataclass(frozen=True)
 class Survey:
-    source: Source
+    source: TableReader
     sample: Table  # in the table's order
     rows: int
     clock: Clock | None
@@ -50,7 +50,7 @@ class Survey:
         return len(self.sample) == self.rows
 
     @classmethod
-    def of(cls, source: Source, clock: Clock | None = None, label: str | None = None) -> "Survey":
+    def of(cls, source: TableReader, clock: Clock | None = None, label: str | None = None) -> "Survey":
         held, rows = [], 0
         for piece in (pieces := source.pieces()):
             held.append(piece)

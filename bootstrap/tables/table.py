@@ -13,8 +13,8 @@ from ...model.data import amounts, columns, values
 from ...model.data.columns import Column
 from ...model.data.names import nearest
 from ...model.data.schema import Rows, Schema
-from ...model.decoding import RowDecoder
 from ...model.errors import DeepGBMError
+from ...model.features.decoding import RowDecoder
 from . import objects
 from .times import refuse_ambiguous
 
@@ -98,7 +98,7 @@ class Table:
         self.require(*schema.feature_columns, *filter(None, [schema.time]))
         decoder, chunks = RowDecoder(schema), []
         numeric = {*schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label}
-        numeric -= set(schema.reading.amounts if schema.reading else ())  # the model knows how they are written
+        numeric -= set(schema.reading.amounts)  # the model knows how they are written
         unread = () if labelled else (schema.label, schema.weight, schema.baseline)
         for start in range(0, max(len(self), 1), _ROWS_PER_CHUNK):
             chunk = self.take(slice(start, start + _ROWS_PER_CHUNK))

@@ -35,8 +35,8 @@ def role_of_strings(column: pl.Series) -> Finding | None:
     """None for a column of mere names."""
     if not (sample := _sample(column := column.cast(pl.String))):
         return None
-    from ...model.tokens.lists import TUPLE
-    from ...model.tokens.markup import without_markup
+    from ...model.features.text.lists import TUPLE
+    from ...model.features.text.markup import without_markup
 
     sample = [text if re.match(_BRACKETED, text) else without_markup(text) for text in sample]
 
@@ -68,7 +68,7 @@ def often_repeats(column: pl.Series) -> bool:
 
 def tokens_needed(texts: list[pl.Series], lists: list[pl.Series]) -> int:
     """Room for all but the longest values, and for somewhat longer ones to come."""
-    from ...model.tokens.words import hashed_words
+    from ...model.features.text.words import hashed_words
 
     words = (hashed_words(list(map(str, _sample(column))), _MOST_TOKENS) for column in texts)
     lengths = [np.count_nonzero(own, axis=1) for own in words]
@@ -119,7 +119,7 @@ def _sample(column: pl.Series) -> list[Any]:
 
 def _as_lists(raw: list[Any]) -> list[list[Any]]:
     """Those of the values that can be read as lists."""
-    from ...model.tokens.lists import items
+    from ...model.features.text.lists import items
 
     rows = []
     for value in raw:

@@ -6,14 +6,13 @@ import numpy as np
 
 from ..arrays import Array, State, copied, nest, section
 from ..compiled import REORDERED, compiled
-from ..model import Forecast, Model
-from ..task import link_in_place
+from ..losses import Loss
+from ..model import LoggedPredictions, Model
 from . import signals as news
 from . import weighing
-from .signals import IDLE, SIGNALS, SLOW, Signals
+from .signals import BASE, IDLE, SIGNALS, Signals
 from .weighing import PROPOSAL, Weighing
 
-_LARGEST_CHANGE = {True: 15.0, False: 1e6}  # by whether the task classifies
 _ROOM_ROWS = 8
 
 
@@ -47,40 +46,40 @@ class Correction:
         """Forget the labels since the last `keep`."""
         self._signals, self._weighing = Signals.start(*self._sizes), Weighing(**copied(self._kept._asdict()))
 
-    def correct(self, model: Model, forecast: Forecast, weights: Array | None = None) -> None:
+    def correct(self, model: Model, logged: LoggedPredictions, weights: Array | None = None) -> Array:
         """Add `signals` and `corrected` to a new forecast. With `weights`, each label counts from the next event on."""
-        forecast.signals = np.zeros((len(forecast), SIGNALS + 1, model.task.outputs), np.float32)
-        forecast.signals[:, SLOW] = model.slow_scores(forecast)
-        forecast.corrected = model.task.predictions(self._run(model, forecast, weights, arriving=True))
+        logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
+        logged.signals[:, BASE] = model.base_margins(logged)
+        logged.corrected = model.task.predictions(self._run(model, logged, weights, arriving=True))
+        return logged.corrected
 
-    def preview(self, model: Model, forecast: Forecast) -> Array:
+    def preview(self, model: Model, logged: LoggedPredictions) -> Array:
         """The corrected predictions, without counting the events."""
         idle = self._signals.counts[IDLE]
-        self.correct(model, forecast)
+        predictions = self.correct(model, logged)
         self._signals.counts[IDLE] = idle
-        return forecast.corrected
+        return predictions
 
-    def learn(self, model: Model, forecast: Forecast, weights: Array) -> None:
+    def learn(self, model: Model, logged: LoggedPredictions, weights: Array) -> None:
         """Labels that have come some time after their events were corrected."""
-        if "signals" in vars(forecast):
-            self._run(model, forecast, weights, arriving=False)
+        if logged.signals is not None:
+            self._run(model, logged, weights, arriving=False)
 
-    def _run(self, model: Model, forecast: Forecast, weights: Array | None, arriving: bool) -> Array:
-        targets = model.task.targets(forecast.labels).astype(np.float64)
-        targets[np.isnan(forecast.labels) | (True if weights is None else weights <= 0)] = np.nan
+    def _run(self, model: Model, logged: LoggedPredictions, weights: Array | None, arriving: bool) -> Array:
+        targets = model.task.targets(logged.labels).astype(np.float64)
+        targets[np.isnan(logged.labels) | (True if weights is None else weights <= 0)] = np.nan
         events = _Events(
-            news.filter_rows(model.keys(forecast), len(self._signals.filters)),
-            model.embeddings(forecast),
-            np.ascontiguousarray(forecast.signals),
+            news.filter_rows(model.keys(logged), len(self._signals.filters)),
+            model.embeddings(logged),
+            np.ascontiguousarray(logged.signals),
             targets,
-            np.zeros(len(forecast)) if weights is None else _weights(model, weights),
+            np.zeros(len(logged)) if weights is None else _weights(model, weights),
         )
-        classifies = model.task.classifies
         scores, room = (
             np.zeros(targets.shape),
             np.empty((_ROOM_ROWS, max(SIGNALS + targets.shape[1], len(self._signals.covariance)))),
         )
-        _steps(self._signals, self._weighing, events, arriving, classifies, _LARGEST_CHANGE[classifies], scores, room)
+        _steps(self._signals, self._weighing, events, arriving, model.task.loss, scores, room)
         return scores
 
 
@@ -95,15 +94,14 @@ def _steps(
     weighed: Weighing,
     events: _Events,
     arriving: bool,
-    classifies: bool,
-    limit: float,
+    loss: Loss,
     scores: Array,
     room: Array,
 ) -> None:
     """Fill in the corrected `scores`, if the events are `arriving`. The steps share the first rows of `room`."""
-    count, outputs = events.targets.shape
+    (count, outputs), limit = events.targets.shape, loss.largest_score / 2
     embedded = events.embeddings.shape[1] > 0
-    slow, expected, inputs = (
+    base, expected, inputs = (
         room[-1, :outputs],
         room[-2, :outputs],
         room[-3, : len(state.centre) + 1 if embedded else 0],
@@ -111,23 +109,23 @@ def _steps(
     for event in range(count):
         signals, rows, target = events.signals[event], events.rows[event], events.targets[event]
         for output in range(outputs):
-            slow[output] = expected[output] = signals[SLOW, output]
-        link_in_place(expected, classifies)
+            base[output] = expected[output] = signals[BASE, output]
+        loss.link(expected)
         if embedded:
             news.place(state, events.embeddings[event], inputs)
         if arriving:
-            news.read(state, rows, inputs, slow, expected, signals)
+            news.read(state, rows, inputs, base, expected, signals)
             for output in range(outputs):
                 signals[PROPOSAL, output] = min(max(weighing.propose(weighed, signals, output), -limit), limit)
-                scores[event, output] = slow[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
+                scores[event, output] = base[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
             state.counts[IDLE] += 1
-        if np.isnan(target[0] + slow[0]):
+        if np.isnan(target[0] + base[0]):
             continue
-        if not classifies:
-            target[0] = weighing.tempered(weighed, slow[0], target[0])
+        if loss.free_variance:
+            target[0] = weighing.clipped(weighed, base[0], target[0])
         weight = events.weights[event]
-        weighing.learn(weighed, signals, target, weight, classifies, room)
-        news.learn_filters(state, rows, slow, target, weight, classifies, room)
+        weighing.learn(weighed, signals, target, weight, loss, room)
+        news.learn_filters(state, rows, base, target, weight, loss, room)
         if embedded:
-            news.learn_readout(state, events.embeddings[event], inputs, slow, target, weight, classifies, room)
-        news.learn_means(state, slow, expected, target, weight)
+            news.learn_readout(state, events.embeddings[event], inputs, base, target, weight, loss, room)
+        news.learn_means(state, base, expected, target, weight)

@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays import Array
 from ..compiled import REORDERED, compiled
 from ..fading import left_after
-from ..task import link_in_place
+from ..losses import Loss
 
 _HALF_LIVES = 0.25, 2.0, 16.0
 _RATES = tuple(1 - 0.5 ** (1 / half_life) for half_life in _HALF_LIVES)
@@ -21,7 +21,7 @@ _WIDEST_READOUT = 64
 _CENTRE_EVENTS = 4096
 _ROWS = 2**14
 
-SLOW, _CONSTANT, _MEANS = range(3)
+BASE, _CONSTANT, _MEANS = range(3)
 _FILTERS = _MEANS + 3 * len(_HALF_LIVES)
 READOUT = _FILTERS + len(_FILTER_EVENTS)
 SIGNALS = READOUT + 1
@@ -74,18 +74,18 @@ def _fading(rate: float, events: float) -> float:
 
 
 @compiled(error_model="numpy", inline="always")
-def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Array, signals: Array) -> None:
+def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Array, signals: Array) -> None:
     """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its slow score through the link."""
-    outputs, idle, table = len(slow), state.counts[IDLE], state.filters
+    outputs, idle, table = len(base), state.counts[IDLE], state.filters
     now, means = state.counts[_LABELS] + idle, state.means
     for output in range(outputs):
-        signals[SLOW, output], signals[_CONSTANT, output] = slow[output], 1.0
+        signals[BASE, output], signals[_CONSTANT, output] = base[output], 1.0
         for span in range(len(_RATES)):
             left = _fading(_RATES[span], idle) if idle else 1.0
             left = left if left > 1e-6 and state.counts[_LABELS] else 0.0
             signals[_MEANS + 3 * span, output] = left * means[span, 0, output]
             signals[_MEANS + 3 * span + 1, output] = left * (means[span, 1, output] - expected[output])
-            signals[_MEANS + 3 * span + 2, output] = left * (means[span, 2, output] - slow[output])
+            signals[_MEANS + 3 * span + 2, output] = left * (means[span, 2, output] - base[output])
         for speed in range(len(_FILTER_EVENTS)):
             total, column = 0.0, 1 + 2 * (speed * outputs + output)
             for row in rows:
@@ -98,28 +98,28 @@ def read(state: Signals, rows: Array, inputs: Array, slow: Array, expected: Arra
 
 
 @compiled(error_model="numpy", inline="always")
-def learn_means(state: Signals, slow: Array, expected: Array, target: Array, weight: float) -> None:
+def learn_means(state: Signals, base: Array, expected: Array, target: Array, weight: float) -> None:
     """Call it last for each label, as it moves the time on."""
     means, seen = state.means, state.counts[_LABELS]
     for span in range(len(_RATES)):
         rate = max(_RATES[span] * min(weight, 1.0), 1 / (seen + 1))
-        for output in range(len(slow)):
+        for output in range(len(base)):
             means[span, 0, output] += rate * (target[output] - expected[output] - means[span, 0, output])
             means[span, 1, output] += rate * (target[output] - means[span, 1, output])
-            means[span, 2, output] += rate * (slow[output] - means[span, 2, output])
+            means[span, 2, output] += rate * (base[output] - means[span, 2, output])
     state.counts[_LABELS], state.counts[IDLE] = seen + 1, 0
 
 
 @compiled(error_model="numpy", inline="always")
 def learn_filters(
-    state: Signals, rows: Array, slow: Array, target: Array, weight: float, classifies: bool, room: Array
+    state: Signals, rows: Array, base: Array, target: Array, weight: float, loss: Loss, room: Array
 ) -> None:
-    outputs, table, now = len(slow), state.filters, state.counts[_LABELS]
+    outputs, table, now = len(base), state.filters, state.counts[_LABELS]
     expected, variances = room[0, :outputs], room[1]
     for speed in range(len(_FILTER_EVENTS)):
         prior = _FILTER_PRIORS[speed] / len(rows)
         for output in range(outputs):
-            expected[output], variances[output] = slow[output], 0.0
+            expected[output], variances[output] = base[output], 0.0
         for row in rows:
             left = left_after(now - table[row, 0], _FILTER_EVENTS[speed])
             for output in range(outputs):
@@ -128,10 +128,10 @@ def learn_filters(
                 table[row, column + 1] *= left * left
                 expected[output] += table[row, column]
                 variances[output] += prior * (1 - table[row, column + 1])
-        link_in_place(expected, classifies)
+        loss.link(expected)
         for output in range(outputs):
             column = 1 + 2 * (speed * outputs + output)
-            curvature = weight * (expected[output] * (1 - expected[output]) if classifies else 1.0)
+            curvature = weight * loss.curvature(expected[output])
             damping = prior / (1 + curvature * variances[output])
             step, certainty = weight * (target[output] - expected[output]) * damping, curvature * damping
             for row in rows:
@@ -147,14 +147,14 @@ def learn_readout(
     state: Signals,
     embedding: Array,
     inputs: Array,
-    slow: Array,
+    base: Array,
     target: Array,
     weight: float,
-    classifies: bool,
+    loss: Loss,
     room: Array,
 ) -> None:
     """The outputs share one covariance."""
-    readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), len(slow)
+    readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), len(base)
     expected, gain, variance = room[0, :outputs], room[1], 0.0
     for i in range(width):
         total = 0.0
@@ -162,13 +162,13 @@ def learn_readout(
             total += covariance[i, j] * inputs[j]
         gain[i], variance = total, variance + total * inputs[i]
     for output in range(outputs):
-        expected[output] = slow[output]
+        expected[output] = base[output]
         for i in range(width):
             expected[output] += readout[output, i] * inputs[i]
-    link_in_place(expected, classifies)
+    loss.link(expected)
     curvature = 0.0
     for output in range(outputs):
-        curvature = max(curvature, weight * (expected[output] * (1 - expected[output]) if classifies else 1.0))
+        curvature = max(curvature, weight * loss.curvature(expected[output]))
     damping, left = 1 / (1 + curvature * variance), 1 - 1 / _READOUT_EVENTS
     for output in range(outputs):
         step = weight * (target[output] - expected[output]) * damping

@@ -10,16 +10,16 @@ import numpy as np
 
 from ..arrays import Array
 from ..compiled import REORDERED, compiled
-from ..task import link_in_place
-from .signals import SIGNALS, SLOW
+from ..losses import Loss, centred_curvature
+from .signals import BASE, SIGNALS
 
 PROPOSAL = SIGNALS  # its place after the signals
 _PRIOR, _DRIFT_EVENTS = 0.3, 1e5  # of the weights: a variance, and the events in which as much is added
-_TRUST_EVENTS, _TRUST_PULL = 16_384, 4.0
+_TRUST_EVENTS, _TRUST_RIDGE = 16_384, 4.0
 _DOUBT = 2.0  # standard errors, which are taken off the trust
 _NOISE_EVENTS, _LEAST_NOISE = 512, 1e-6
 _LARGEST_SURPRISE = 6.0  # in standard deviations
-_SEEN, _SLOW_NOISE, _NOISE, _CURVATURE, _WEIGHTED, _BURST, _SCATTER = range(7)
+_SEEN, _BASE_NOISE, _NOISE, _CURVATURE, _WEIGHTED, _BURST, _SCATTER = range(7)
 
 
 class Weighing(NamedTuple):
@@ -38,7 +38,7 @@ def trust(state: Weighing) -> float:
     sums = state.sums
     sums[_SCATTER], sums[_BURST] = sums[_SCATTER] + sums[_BURST] ** 2, 0.0
     sure = sums[_WEIGHTED] - _DOUBT * np.sqrt(sums[_SCATTER])
-    return min(max(sure / (sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
+    return min(max(sure / (sums[_CURVATURE] + _TRUST_RIDGE), 0.0), 1.0)
 
 
 @compiled(inline="always")
@@ -50,24 +50,24 @@ def propose(state: Weighing, signals: Array, output: int) -> float:
 
 
 @compiled(error_model="numpy", inline="always")
-def tempered(state: Weighing, slow: float, target: float) -> float:
+def clipped(state: Weighing, base: float, target: float) -> float:
     """A regression's target, so near its slow score that one absurd label cannot throw the next prediction."""
     sums = state.sums
-    limit = _LARGEST_SURPRISE * np.sqrt(sums[_SLOW_NOISE] + _LEAST_NOISE)
-    residual = min(max(target - slow, -limit), limit)
-    sums[_SLOW_NOISE] += (residual * residual - sums[_SLOW_NOISE]) / min(sums[_SEEN] + 2, _NOISE_EVENTS)
-    return slow + residual
+    limit = _LARGEST_SURPRISE * np.sqrt(sums[_BASE_NOISE] + _LEAST_NOISE)
+    residual = min(max(target - base, -limit), limit)
+    sums[_BASE_NOISE] += (residual * residual - sums[_BASE_NOISE]) / min(sums[_SEEN] + 2, _NOISE_EVENTS)
+    return base + residual
 
 
 @compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
-def learn(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
+def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: Loss, room: Array) -> None:
     """`signals` are one event's, with its proposal. It works in five rows of `room`."""
     outputs, covariance, sums = len(target), state.covariance, state.sums
     expected, centres, values, gain, slope = room[0, :outputs], room[1], room[2], room[3], room[4]
     for output in range(outputs):
-        expected[output] = signals[SLOW, output] + propose(state, signals, output)
-    link_in_place(expected, classifies)
-    if not classifies:
+        expected[output] = signals[BASE, output] + propose(state, signals, output)
+    loss.link(expected)
+    if loss.free_variance:
         sums[_NOISE] += ((target[0] - expected[0]) ** 2 - sums[_NOISE]) / min(sums[_SEEN] + 2, _NOISE_EVENTS)
         weight /= sums[_NOISE] + _LEAST_NOISE
     sums[_SEEN] += 1
@@ -83,10 +83,10 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, classif
             for j in range(SIGNALS):
                 total += covariance[i, j] * values[j]
             gain[i], variance = total, variance + total * values[i]
-        bend = weight * _bend(expected, output, error, classifies)
-        bend /= 1 + bend * variance
+        hessian = weight * centred_curvature(loss, expected, output, error)
+        hessian /= 1 + hessian * variance
         for i in range(SIGNALS):
-            lost = gain[i] * bend
+            lost = gain[i] * hessian
             for j in range(SIGNALS):
                 covariance[i, j] -= lost * gain[j]
     for i in range(SIGNALS):
@@ -95,23 +95,23 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, classif
             total += covariance[i, j] * slope[j]
         state.weights[i] += total
         covariance[i, i] += max(_PRIOR - covariance[i, i], 0.0) / _DRIFT_EVENTS
-    _learn_trust(state, signals, target, weight, classifies, expected)
+    _learn_trust(state, signals, target, weight, loss, expected)
 
 
 @compiled(error_model="numpy", inline="always")
-def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, classifies: bool, room: Array) -> None:
+def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, loss: Loss, room: Array) -> None:
     sums, expected, left = state.sums, room, 1 - 1 / _TRUST_EVENTS
-    share = min(max(sums[_WEIGHTED] / (sums[_CURVATURE] + _TRUST_PULL), 0.0), 1.0)
+    share = min(max(sums[_WEIGHTED] / (sums[_CURVATURE] + _TRUST_RIDGE), 0.0), 1.0)
     for output in range(len(target)):
-        expected[output] = signals[SLOW, output] + share * signals[PROPOSAL, output]
-    link_in_place(expected, classifies)
+        expected[output] = signals[BASE, output] + share * signals[PROPOSAL, output]
+    loss.link(expected)
     centre = _centre(signals, PROPOSAL, expected)
     sums[_CURVATURE] *= left
     sums[_WEIGHTED] *= left
     sums[_SCATTER] *= left * left
     for output in range(len(target)):
         error, value = target[output] - expected[output], signals[PROPOSAL, output] - centre
-        curvature = weight * _bend(expected, output, error, classifies) * value * value
+        curvature = weight * centred_curvature(loss, expected, output, error) * value * value
         sums[_CURVATURE] += curvature
         sums[_WEIGHTED] += curvature * share + weight * error * value
         sums[_BURST] += curvature * share + weight * error * value
@@ -124,10 +124,3 @@ def _centre(signals: Array, signal: int, expected: Array) -> float:
     for output in range(len(expected) if len(expected) > 1 else 0):
         total += signals[signal, output] * expected[output]
     return total
-
-
-@compiled(inline="always")
-def _bend(expected: Array, output: int, error: float, classifies: bool) -> float:
-    """A confident mistake has almost no curvature, and alone would send the step far off."""
-    spread = expected[output] if len(expected) > 1 else expected[0] * (1 - expected[0])
-    return max(spread, 0.25 * error * error) if classifies else 1.0

@@ -15,13 +15,13 @@ from .schema import Reading, Schema
 _DATES = 1e8, 7.3e9  # from 1973 to 2200, in seconds
 
 
-def missing_words(reading: Reading | None, name: str) -> Collection[str]:
-    words = reading and reading.missing_in.get(name, reading.missing)
+def missing_words(reading: Reading, name: str) -> Collection[str]:
+    words = reading.missing_in.get(name, reading.missing)
     return values.MISSING_WORDS if words is None else words
 
 
 def speller(schema: Schema) -> Callable[[Any], str]:
-    return values.exact_spelling if schema.reading else values.spelling
+    return values.spelling if schema.reading.plain_categories else values.exact_spelling
 
 
 def label_reader(schema: Schema) -> values.LabelReader:
@@ -29,7 +29,7 @@ def label_reader(schema: Schema) -> values.LabelReader:
 
 
 def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:
-    if not schema.reading:
+    if schema.reading.plain_categories:
         return values.CategoryHashes(name)
     words, is_flag = missing_words(schema.reading, name), name in schema.reading.flags
 
@@ -43,7 +43,7 @@ def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:
 
 
 def number_reader(schema: Schema, name: str) -> Callable[[Column, Reasons], Column]:
-    reading = schema.reading or Reading()
+    reading = schema.reading
     words, is_flag = missing_words(reading, name), name in reading.flags
 
     def read(value: Any) -> float:
@@ -64,7 +64,7 @@ def number_reader(schema: Schema, name: str) -> Callable[[Column, Reasons], Colu
 def event_times(schema: Schema, raw: Column, faults: Reasons) -> Array:
     """Where the table had dates, 20240301 must not pass for a day in 1970."""
     seconds = columns.times(raw, schema.time or "", schema.time_format, faults)
-    if schema.reading and schema.reading.dated and not isinstance(raw, columns.Seconds):
+    if schema.reading.dated and not isinstance(raw, columns.Seconds):
         for position in np.flatnonzero((seconds < _DATES[0]) | (seconds > _DATES[1])).tolist():
             if values.spelling(raw[position]).replace(".", "").isdigit() and seconds[position]:
                 faults.setdefault(position, f"field {schema.time!r} is not a time as the table's: {raw[position]}")

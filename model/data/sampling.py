@@ -9,6 +9,8 @@ from .schema import Rows
 
 R = TypeVar("R", bound=Rows)
 
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and follow no cycle in the stream
+
 
 def sample_negatives(rows: R, rate: float, seen: int) -> tuple[R, Array]:
     """Keep every positive and `rate` of the negatives. Returns those rows, and which of `rows` they are.
@@ -21,3 +23,8 @@ def sample_negatives(rows: R, rate: float, seen: int) -> tuple[R, Array]:
     kept = (rows.labels == 1) | (mixed / 2.0**64 < rate)
     rows = rows[kept]
     return rows.replace(weights=np.where(rows.labels == 1, rows.weights, rows.weights / rate)), kept
+
+
+def draws(numbers: Array) -> Array:
+    """A number from 0 to 1 for each event, by which it is sampled."""
+    return (numbers * _GOLDEN) % 1

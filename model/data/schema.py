@@ -10,7 +10,7 @@ TaskName = Literal["binary", "regression", "multiclass"]
 TEXT, LIST = "text", "list"  # the kinds of column that are read as tokens
 
 
-class Key(msgspec.Struct, frozen=True, kw_only=True):
+class Entity(msgspec.Struct, frozen=True, kw_only=True):
     """An entity whose past is remembered."""
 
     columns: tuple[str, ...]  # categorical; several make one key together
@@ -32,6 +32,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     amounts: tuple[str, ...] = ()  # columns of numbers with thousands separators or a currency
     decimal_comma: bool = False  # in those
     dated: bool = False  # the times are dates, and not a count of seconds from some start
+    plain_categories: bool = False  # "3.10" is "3.1", no word is a missing category, and accents are not composed
 
 
 class Schema(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,8 +49,8 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     time_format: str | None = None
     weight: str | None = None
     baseline: str | None = None
-    keys: tuple[Key, ...] = ()
-    reading: Reading | None = None  # None in a model from before there was one, which so keeps its ids
+    keys: tuple[Entity, ...] = ()
+    reading: Reading = Reading()
 
     @property
     def category_names(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from ..blueprint import Blueprint
 from ..data import columns
 from ..data.reading import category_hashes, event_times
 from ..data.schema import Rows, Schema
-from .encoder import Encoder, Feature, Lesson, Reader
+from .encoder import Encoder, Feature, Reader, TrainingBatch
 from .slots import SlotTables
 from .statistics import LAST, SIGHTINGS, LabelStatistics
 from .vocabulary import UNKNOWN, Vocabulary
@@ -84,9 +84,9 @@ class Categories(Encoder):
         self._tables.make_room(self._vocabulary.size)
         return self._tables.reserved + ids
 
-    def learn(self, lesson: Lesson, slots: Array) -> None:
-        now = lesson.clock + len(slots)
-        self._statistics.add(self._tables["statistics"], slots.copy(), lesson.targets, lesson.weights, now)
+    def learn(self, batch: TrainingBatch, slots: Array) -> None:
+        now = batch.clock + len(slots)
+        self._statistics.add(self._tables["statistics"], slots.copy(), batch.targets, batch.weights, now)
         self._tables.touched.add(self._fallbacks)
         self._evict()
 

@@ -28,7 +28,7 @@ class Feature(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """Labelled rows, at the moment when they are learned."""
 
     rows: Rows
@@ -111,7 +111,7 @@ class Encoder:
         """Give slots to the values of labelled rows that have none. Returns the rows' slots."""
         return slots
 
-    def learn(self, lesson: Lesson, slots: Array) -> None:
+    def learn(self, batch: TrainingBatch, slots: Array) -> None:
         """Take in the labels, after the parts have."""
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:

@@ -13,8 +13,7 @@ from ..changes import Touched
 from ..data.schema import Rows
 from . import encoders_of
 from .categories import Categories
-from .encoder import Encoder, Feature, Lesson
-from .numbers import Numbers
+from .encoder import Encoder, Feature, TrainingBatch
 from .remembered import Remembered
 from .slots import SlotTables
 
@@ -38,7 +37,7 @@ class Layout:
         self.recent = np.array([feature.recent for feature in self.features], bool)
         self.table_shares = state.get("table_shares", np.zeros(0))  # of the table that the model was made from
         self.table_variety = state.get("table_variety", np.zeros(0))  # how many values recurred there in each field
-        self._schema, self._sample = blueprint.schema, section(state, "sample")
+        self.sample = section(state, "sample")  # the encoders' arrays for a few ordinary rows
 
     @classmethod
     def fit(cls, blueprint: Blueprint, rows: Rows) -> "Layout":
@@ -50,24 +49,14 @@ class Layout:
         layout.table_shares = np.array(list(layout.shares(sample).values()))
         keys = layout.keys(sample, layout.slots(sample))
         layout.table_variety = np.array([(np.unique(own, return_counts=True)[1] > 2).sum() for own in keys.T])
-        layout._keep_sample(rows[len(rows) // 2 :])  # by then the memory of keys has filled
+        later = rows[len(rows) // 2 :]  # by then the entity features have filled
+        chosen = np.random.default_rng(0).choice(len(later), _KEPT_ROWS, replace=len(later) < _KEPT_ROWS)
+        layout.sample = layout.arrays(later[chosen])
         return layout
-
-    def _keep_sample(self, rows: Rows) -> None:
-        chosen = np.random.default_rng(0).choice(len(rows), _KEPT_ROWS, replace=len(rows) < _KEPT_ROWS)
-        self._sample = self.arrays(rows[chosen])
 
     def arrays(self, rows: Rows) -> State:
         """Those of `rows` that the encoders read."""
         return {encoder.array: getattr(rows, encoder.array) for encoder in self._encoders}
-
-    def sample(self) -> State:
-        """The encoders' arrays for a few ordinary rows. A model in format 1 has only medians, until it learns."""
-        if self._sample:
-            return self._sample
-        blank = {e.array: e.reader(self._schema)(1, lambda name: [None], {}) for e in self._encoders}
-        blank[Numbers.array][0] = self.locate(Numbers)[0].medians()
-        return blank
 
     @property
     def id_count(self) -> int:
@@ -76,7 +65,7 @@ class Layout:
     def state(self) -> State:
         own = {encoder.kind: encoder.state() for encoder in self._encoders}
         of_table = {"table_shares": self.table_shares, "table_variety": self.table_variety}
-        return nest(tables=self.tables.state(), sample=self._sample, **own) | of_table
+        return nest(tables=self.tables.state(), sample=self.sample, **own) | of_table
 
     def touched(self) -> dict[str, Touched]:
         own = {encoder.kind: encoder.touched() for encoder in self._encoders}
@@ -112,13 +101,11 @@ class Layout:
     def admit(self, rows: Rows, slots: Array) -> Array:
         return self._each(slots, lambda encoder, own: encoder.admit(rows, own))
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, batch: TrainingBatch) -> None:
         """It may evict ids, so slots from before it no longer hold."""
-        self.tables.touched.add(lesson.slots)
-        if not self._sample and len(lesson.rows) >= _KEPT_ROWS:
-            self._keep_sample(lesson.rows)
+        self.tables.touched.add(batch.slots)
         for encoder, span in self._spans:
-            encoder.learn(lesson, lesson.slots[:, span])
+            encoder.learn(batch, batch.slots[:, span])
 
     def _each(self, slots: Array, output: Callable[[Encoder, Array], Array]) -> Array:
         return np.concatenate([output(encoder, slots[:, span]) for encoder, span in self._spans], axis=1)

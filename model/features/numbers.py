@@ -60,10 +60,6 @@ class Numbers(Encoder):
     def state(self) -> State:
         return {"edges": self._edges}
 
-    def medians(self) -> Array:
-        inner = (edges[np.isfinite(edges)] for edges in self._edges)
-        return np.array([edges[(len(edges) - 1) // 2] if len(edges) else np.nan for edges in inner])
-
     def slots(self, rows: Rows) -> Array:
         return _bucket_slots(np.ascontiguousarray(rows.numbers), self._edges, self._first)
 

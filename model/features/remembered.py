@@ -5,8 +5,8 @@ import numpy as np
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..data.schema import Rows, Schema
-from ..memory.names import ValueName, value_names
 from .encoder import Encoder, Feature, Reader
+from .entities.names import ValueName, value_names
 from .slots import SlotTables
 
 
@@ -30,7 +30,7 @@ class Remembered(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
-        """The values are missing until the rows have been through a `Memory`."""
+        """The values are missing until the rows have been through a `EntityFeatures`."""
         width = len(_names(schema))
         return lambda count, column, faults: np.full((count, width), np.nan, np.float32)
 

@@ -9,7 +9,7 @@ from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.schema import TEXT, Rows, Schema
-from .encoder import Encoder, Feature, Lesson, Reader
+from .encoder import Encoder, Feature, Reader, TrainingBatch
 from .numbers import Numbers
 from .slots import SlotTables
 
@@ -25,7 +25,7 @@ class Tokens(Encoder):
     kind, array = TEXT, "tokens"
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
-        from ..tokens.filter import TokenFilter
+        from .text.filter import TokenFilter
 
         schema, self._outputs = blueprint.schema, blueprint.task.outputs
         self.fields = schema.token_columns
@@ -42,13 +42,13 @@ class Tokens(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
-        from ..tokens.reading import TokenReader
+        from .text.reading import TokenReader
 
         return TokenReader(schema)
 
     @classmethod
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
-        from ..tokens.filter import TokenFilter
+        from .text.filter import TokenFilter
 
         context = sample.numbers.shape[1] + sample.categories.shape[1]
         first = TokenFilter.first_state(blueprint.task, sample.tokens, context, blueprint.settings.token_megabytes)
@@ -68,9 +68,9 @@ class Tokens(Encoder):
         by_column = np.concatenate([self._filter.scores(rows.tokens, clock), lengths], axis=2, dtype=np.float32)
         return by_column.reshape(len(rows), len(self.features))
 
-    def learn(self, lesson: Lesson, slots: Array) -> None:
-        rows = lesson.rows
-        self._filter.learn(rows.tokens, self._context(rows), lesson.targets, lesson.weights, lesson.clock)
+    def learn(self, batch: TrainingBatch, slots: Array) -> None:
+        rows = batch.rows
+        self._filter.learn(rows.tokens, self._context(rows), batch.targets, batch.weights, batch.clock)
 
     def linear_scores(self, rows: Rows, derived: Array, clock: int) -> Array:
         """[n, 2, outputs]: the filter's own prediction, as the share of the tokens and that of the other columns."""

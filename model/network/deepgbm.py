@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..arrays import State, nest
-from ..data.schema import TaskName
+from ..losses import Loss
 from .catnn import CatNN
 from .gbdt2nn import GBDT2NN
 
@@ -37,12 +36,9 @@ class DeepGBM(nn.Module):
         )
 
 
-def task_loss(task: TaskName, scores: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def task_loss(loss: Loss, scores: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     """It is all of the online loss."""
-    if task == "multiclass":
-        return weights @ functional.cross_entropy(scores, targets, reduction="none")
-    loss = functional.binary_cross_entropy_with_logits if task == "binary" else functional.mse_loss
-    return weights @ loss(scores, targets, reduction="none")[:, 0]
+    return weights @ loss.torch_losses(scores, targets)
 
 
 def embedding_loss(embedded: Tensor, leaf_embeddings: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..compiled import compiled
-from ..features.encoder import Lesson
+from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
-from ..task import link_in_place
+from ..losses import Loss, safe_curvature
 from .part import Encoded, Part
 
 _FIELDS = 4  # that have factors: those with the most values, whose pairs are too many to learn one by one
@@ -30,8 +30,8 @@ class Factors(Part[None]):
     """A slot's row is [output, (its own weight, then its factors), (mean, share of the prior variance lost)]."""
 
     name, switches, score_names = "factors", ("factors",), ("factor pairs", "factor singles")
-    first_say = 0
-    rests_from = 65_536  # it takes long to find which ids go together
+    first_share = 0
+    optional_from = 65_536  # it takes long to find which ids go together
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._task, self._layout, self._tables = blueprint.task, layout, layout.tables
@@ -62,11 +62,9 @@ class Factors(Part[None]):
     def scores(self, encoded: Encoded, work: None) -> Array:
         return _scores(self._rows(), encoded.slots, self._paired, self._level)
 
-    def learn(self, lesson: Lesson, work: None) -> bool:
-        keys, rows = self._layout.keys(lesson.rows, lesson.slots), self._rows()
-        _learn(
-            rows, lesson.slots, keys, self._paired, self._level, lesson.targets, lesson.weights, self._task.classifies
-        )
+    def learn(self, batch: TrainingBatch, work: None) -> bool:
+        keys, rows = self._layout.keys(batch.rows, batch.slots), self._rows()
+        _learn(rows, batch.slots, keys, self._paired, self._level, batch.targets, batch.weights, self._task.loss)
         return True
 
     def _rows(self) -> Array:
@@ -111,7 +109,7 @@ def _learn(
     level: Array,
     targets: Array,
     weights: Array,
-    classifies: bool,
+    loss: Loss,
 ) -> None:
     outputs, size, fields = len(level), table.shape[2], slots.shape[1]
     prior, single = _FACTOR_PRIOR / (len(paired) * (len(paired) - 1) / 2) ** 0.25, _SINGLE_PRIOR / fields
@@ -137,10 +135,10 @@ def _learn(
                     variance += prior * (1 - table[slot, output, factor, 1]) * others * others
                 sums[output, factor] = total
             expected[output], variances[output] = mean, variance
-        link_in_place(expected, classifies)
+        loss.link(expected)
         for output in range(outputs):
             error = targets[event, output] - expected[output]
-            spread = max(expected[output] * (1 - expected[output]), 0.25 * error * error) if classifies else 1.0
+            spread = safe_curvature(loss, loss.curvature(expected[output]), error)
             damping = weights[event] / (1 + weights[event] * spread * variances[output])
             step, certainty = error * damping, spread * damping
             kept = 1 - level[output, 1]

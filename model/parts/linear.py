@@ -13,9 +13,9 @@ from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..compiled import REORDERED, compiled
 from ..fading import left_after
-from ..features.encoder import Lesson
+from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
-from ..task import link_in_place
+from ..losses import Loss
 from .part import Encoded, Part
 
 
@@ -64,9 +64,9 @@ class Linear(Part[Array]):
         weights = self._tables["linear"], encoded.slots.view(np.uint64), self._bias, self._pairs, work
         return _scores(*weights, float(encoded.clock), self._task.outputs)
 
-    def learn(self, lesson: Lesson, work: Array) -> bool:
-        weights = self._tables["linear"], lesson.slots.view(np.uint64), self._bias, self._pairs, work
-        _learn(*weights, float(lesson.clock), lesson.targets, lesson.weights, self._task.classifies)
+    def learn(self, batch: TrainingBatch, work: Array) -> bool:
+        weights = self._tables["linear"], batch.slots.view(np.uint64), self._bias, self._pairs, work
+        _learn(*weights, float(batch.clock), batch.targets, batch.weights, self._task.loss)
         return True
 
 
@@ -122,7 +122,7 @@ def _learn(
     clock: float,
     targets: Array,
     weights: Array,
-    classifies: bool,
+    loss: Loss,
 ) -> None:
     outputs, fields, pair_count = targets.shape[1], slots.shape[1], pair_slots.shape[1]
     slow, fast, paired = _SLOW.prior / fields, _FAST.prior / fields, _PAIRS.prior / max(pair_count, 1)
@@ -161,10 +161,10 @@ def _learn(
                 a = age(pairs, pair_slots[event, pair], first, now, _PAIRS.events, paired)
                 mean, variance = mean + a[0], variance + a[1]
             expected[output], variances[output] = mean, variance
-        link_in_place(expected, classifies)
+        loss.link(expected)
         for output in range(outputs):
             first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            curvature = weights[event] * (expected[output] * (1 - expected[output]) if classifies else 1.0)
+            curvature = weights[event] * loss.curvature(expected[output])
             damping = 1 / (1 + curvature * variances[output])
             step, certainty = (
                 weights[event] * (targets[event, output] - expected[output]) * damping,

@@ -7,7 +7,7 @@ import numpy as np
 from ..arrays import Array, State, nest
 from ..blueprint import Blueprint
 from ..changes import ALL_COLUMNS, NO_COLUMNS, Coarse
-from ..features.encoder import Lesson
+from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..network.descent import Descent
 from ..network.student import Activations, Student
@@ -21,7 +21,7 @@ class _Forward(NamedTuple):
 
 class Network(Part[_Forward]):
     name, switches, score_names = "network", ("gbdt2nn", "catnn"), ("DeepGBM",)
-    rests_from = 0
+    optional_from = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._blueprint, self._layout, self._tables = blueprint, layout, layout.tables
@@ -48,14 +48,14 @@ class Network(Part[_Forward]):
         assert work.activations.gbdt2nn
         return np.concatenate(work.activations.gbdt2nn.values[-1], axis=1)
 
-    def learn(self, lesson: Lesson, work: _Forward) -> bool:
+    def learn(self, batch: TrainingBatch, work: _Forward) -> bool:
         settings, embeddings = self._blueprint.settings, self._tables["embeddings"]
         with np.errstate(all="ignore"):
-            by_row = self._student.backward(work.activations, lesson.targets, lesson.weights)
+            by_row = self._student.backward(work.activations, batch.targets, batch.weights)
         # A mini-batch that closed early has a noisier gradient, and takes a shorter step.
-        scale = min(1.0, len(lesson.targets) / settings.online_batch_size) ** 0.5
+        scale = min(1.0, len(batch.targets) / settings.online_batch_size) ** 0.5
         finite = self._student.step(by_row, embeddings, work.slots, Descent.online(settings), scale)
         # An id starts from its fallback, so that its predictions do not jump when it earns an embedding.
-        young = work.slots != lesson.slots
-        embeddings[lesson.slots[young]] = embeddings[work.slots[young]]
+        young = work.slots != batch.slots
+        embeddings[batch.slots[young]] = embeddings[work.slots[young]]
         return finite

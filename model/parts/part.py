@@ -8,7 +8,7 @@ from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse, Touched
 from ..data.schema import Rows
-from ..features.encoder import Lesson
+from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 
 Work = TypeVar("Work")
@@ -30,8 +30,8 @@ class Part(Generic[Work]):
     name: ClassVar[str]  # of its state in a version
     switches: ClassVar[tuple[str, ...]]  # the names in --without that together leave it out
     score_names: ClassVar[tuple[str, ...]]  # the mix has a weight for each
-    first_say: ClassVar[int] = 1  # its share of the mix before any label, beside the other parts' shares
-    rests_from: ClassVar[float] = math.inf  # the learned events from which it may rest, if it adds nothing
+    first_share: ClassVar[int] = 1  # its share of the mix before any label, beside the other parts' shares
+    optional_from: ClassVar[float] = math.inf  # the learned events from which it may rest, if it adds nothing
     embedding_size = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
@@ -69,6 +69,6 @@ class Part(Generic[Work]):
         """float32 [n, `embedding_size`]: places at which events that this part treats alike lie close together."""
         raise NotImplementedError
 
-    def learn(self, lesson: Lesson, work: Work) -> bool:
+    def learn(self, batch: TrainingBatch, work: Work) -> bool:
         """One update. False if it was discarded for not being finite."""
         raise NotImplementedError

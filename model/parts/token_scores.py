@@ -3,7 +3,7 @@
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import NO_COLUMNS, Coarse
-from ..features.encoder import Lesson
+from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.tokens import Tokens
 from .part import Encoded, Part
@@ -13,7 +13,7 @@ class TokenScores(Part[None]):
     """The weights are the encoder's, which must learn them before the trees are fitted."""
 
     name, switches, score_names = "tokens", ("linear",), ("texts and lists", "columns beside them")
-    first_say = 9  # it alone sees the words, and it sees the other columns too
+    first_share = 9  # it alone sees the words, and it sees the other columns too
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._encoder, self._features = layout.locate(Tokens)
@@ -31,5 +31,5 @@ class TokenScores(Part[None]):
     def scores(self, encoded: Encoded, work: None) -> Array:
         return self._encoder.linear_scores(encoded.rows, encoded.dense[:, self._features], encoded.clock)
 
-    def learn(self, lesson: Lesson, work: None) -> bool:
+    def learn(self, batch: TrainingBatch, work: None) -> bool:
         return True

@@ -8,9 +8,10 @@ from ..arrays import Aligned, Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..compiled import compiled
-from ..features.encoder import Lesson
+from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
-from ..task import Task, link_in_place
+from ..losses import Loss
+from ..task import Task
 from .forest import Forest
 from .part import Encoded, Part
 
@@ -28,13 +29,13 @@ class Examples(Aligned):
 
 
 @dataclass(frozen=True, eq=False)
-class KeptExamples(Examples):
+class ReplayExamples(Examples):
     """As the history keeps them, with what the fallback's trees need too."""
 
     categories: Array  # uint32 [n, categorical columns]: the low half of each hash
 
     @classmethod
-    def of(cls, examples: Examples, categories: Array) -> "KeptExamples":
+    def of(cls, examples: Examples, categories: Array) -> "ReplayExamples":
         return cls(**examples.state(), categories=categories.astype(np.uint32))
 
 
@@ -48,8 +49,7 @@ class Teacher:
         )
 
     def state(self) -> State:
-        # Format 2 requires `knows_long_run`, which only `Fallback.of_older_version` reads.
-        return nest(forest=self.forest.state()) | {"updates": self._leaves[:, 1:], "knows_long_run": np.zeros(1, bool)}
+        return nest(forest=self.forest.state()) | {"updates": self._leaves[:, 1:]}
 
     @classmethod
     def restore(cls, state: State, task: Task) -> "Teacher":
@@ -60,7 +60,7 @@ class Teacher:
         return _scores(leaves, self._leaves, self._task.outputs, _EARLY_ROUNDS)
 
     def learn(self, leaves: Array, targets: Array, weights: Array) -> None:
-        _learn(leaves, self._leaves, targets, weights, self._task.classifies, _RATE)
+        _learn(leaves, self._leaves, targets, weights, self._task.loss, _RATE)
 
 
 class Trees(Part[Array]):
@@ -86,8 +86,8 @@ class Trees(Part[Array]):
     def scores(self, encoded: Encoded, work: Array) -> Array:
         return self.teacher.scores(work)
 
-    def learn(self, lesson: Lesson, work: Array) -> bool:
-        self.teacher.learn(work, lesson.targets, lesson.weights)
+    def learn(self, batch: TrainingBatch, work: Array) -> bool:
+        self.teacher.learn(work, batch.targets, batch.weights)
         return True
 
     def gains(self) -> dict[str | None, float]:
@@ -108,7 +108,7 @@ def _scores(leaves: Array, table: Array, outputs: int, early_rounds: int) -> Arr
 
 
 @compiled(nogil=True, error_model="numpy")
-def _learn(leaves: Array, table: Array, targets: Array, weights: Array, classifies: bool, rate: float) -> None:
+def _learn(leaves: Array, table: Array, targets: Array, weights: Array, loss: Loss, rate: float) -> None:
     outputs = targets.shape[1]
     expected = np.empty(outputs)
     for event in range(len(targets)):
@@ -117,7 +117,7 @@ def _learn(leaves: Array, table: Array, targets: Array, weights: Array, classifi
             for tree in range(output, len(leaves), outputs):
                 total += table[leaves[tree, event], 0] + table[leaves[tree, event], 1]
             expected[output] = total
-        link_in_place(expected, classifies)
+        loss.link(expected)
         for output in range(outputs):
             error = weights[event] * (targets[event, output] - expected[output])
             for tree in range(output, len(leaves), outputs):

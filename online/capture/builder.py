@@ -14,13 +14,13 @@ import xxhash
 
 from ...bootstrap.tables.captured import EVENT_TIME, LABEL_TIME, METADATA_KEY, Captured
 from ...bootstrap.tables.objects import JSON, as_json, frame_of_objects
+from ...learner.settings import JoinSettings
 from ...model.data import values
 from ...model.errors import DeepGBMError
-from ..codecs.codec import Fields
-from ..intake import Feed, Intake
-from ..records import Record
-from ..settings import JoinSettings
-from ..shaping import Kind
+from ..records.codecs.codec import Fields
+from ..records.record import Record
+from ..records.router import InputSettings, Router
+from ..records.transform import Kind
 from .columns import KeyCounts
 from .late_labels import LateLabels
 
@@ -31,11 +31,13 @@ _PART_VALUES, _PART_BYTES = 2**21, 2**25
 class TableBuilder:
     """Rows go to `folder` as they come. Only ids, labels and times stay in memory."""
 
-    def __init__(self, feed: Feed, id_column: str | None, label: str | None, join: JoinSettings, folder: Path) -> None:
-        self._late, self._id, self._label = bool(feed.label_topic), id_column, label or ""
+    def __init__(
+        self, inputs: InputSettings, id_column: str | None, label: str | None, join: JoinSettings, folder: Path
+    ) -> None:
+        self._late, self._id, self._label = bool(inputs.label_topic), id_column, label or ""
         if self._late and not (id_column and label):
             raise DeepGBMError("to join late labels, give --id and --label")
-        self._intake, self._formats = Intake(feed, id_column, label, frozenset()), feed.formats
+        self._router, self._formats = Router(inputs, id_column, label, frozenset()), inputs.formats
         self._join, self._folder = join, folder
         self.counts = Counter(events=0)
         self._rows: list[Fields] = []
@@ -46,7 +48,7 @@ class TableBuilder:
     def add(self, records: Sequence[Record], most: int | None) -> int:
         """Returns how many were taken: all that come before event number `most` + 1."""
         now = time.time()
-        for place, (record, kind, fields) in enumerate(self._intake.sort(records)):
+        for place, (record, kind, fields) in enumerate(self._router.sort(records)):
             if isinstance(fields, dict) and kind is not Kind.SKIPPED:
                 if kind is Kind.EVENT and self.counts["events"] == most:
                     return place

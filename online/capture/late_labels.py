@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ...learner.labels import rules
+from ...learner.labels.index import EARLY, HELD
+from ...learner.labels.matcher import Matcher, arrivals
+from ...learner.settings import JoinSettings
 from ...model.arrays import Array
 from ...model.data.values import id_hashes
-from ..join import rules
-from ..join.index import EARLY, HELD
-from ..join.matcher import Matcher, arrivals
-from ..settings import JoinSettings
 
 _MOST_EARLY_LABELS = 100_000
 _AT_ONCE = 4096

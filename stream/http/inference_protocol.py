@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from ...learner.settings import PolicySettings
 from ...model.data.schema import LIST, Schema
 from ...model.data.values import shown
-from ...online.records import MAX_RECORD_BYTES
-from ...online.settings import AdviceSettings
-from .desk import Replies, check_count
+from ...online.records.record import MAX_RECORD_BYTES
+from .handler import Replies, check_count
 from .json_bodies import with_nulls
 from .refusal import RefusalError
 
@@ -182,7 +182,7 @@ def _outputs(schema: Schema, decides: bool, explains: bool) -> list[dict[str, An
     return outputs + [_described("reasons", "BYTES")] * explains
 
 
-def metadata(name: str, version: int, schema: Schema, advice: AdviceSettings) -> dict[str, Any]:
+def metadata(name: str, version: int, schema: Schema, advice: PolicySettings) -> dict[str, Any]:
     inputs = [
         _described(
             column, "FP64" if column in schema.numeric else "BYTES", *[-1] * (column in schema.other.get(LIST, ()))

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .desk import check_count
+from .handler import check_count
 from .refusal import RefusalError
 
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode

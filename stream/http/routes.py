@@ -14,7 +14,7 @@ from ...model.data.values import shown
 from ..following import Following
 from ..monitoring.monitor import PROBES, Monitor
 from . import inference_protocol
-from .desk import Desk
+from .handler import Handler
 from .json_bodies import split_list
 from .refusal import RefusalError
 
@@ -32,9 +32,9 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 class Routes:
-    def __init__(self, desk: Desk, following: Following, monitor: Monitor) -> None:
-        self._desk, self._following, self._monitor = desk, following, monitor
-        self._advice = following.adviser.settings
+    def __init__(self, handler: Handler, following: Following, monitor: Monitor) -> None:
+        self._handler, self._following, self._monitor = handler, following, monitor
+        self._settings = following.policy.settings
 
     def table(self) -> list[web.RouteDef]:
         """It serves one model, under any name."""
@@ -45,12 +45,12 @@ class Routes:
         return routes + [web.get(route, self._probe) for route in OPEN_PROBES]
 
     async def _predict(self, request: web.Request) -> web.Response:
-        explain = request.query.get("explain", str(self._advice.explain))
+        explain = request.query.get("explain", str(self._settings.explain))
         if not (explain.isascii() and explain.isdigit() and len(explain) < 9):
             raise RefusalError(400, f"explain is a count of reasons, and not {shown(explain)}")
         body = (await _body(request)).removeprefix(b"\xef\xbb\xbf").lstrip()
         in_list = body.startswith(b"[")
-        replies = await self._desk.answer(split_list(body) if in_list else [body], int(explain), in_list)
+        replies = await self._handler.answer(split_list(body) if in_list else [body], int(explain), in_list)
         return json_response(replies.each if in_list else replies.each[0])
 
     async def _infer(self, request: web.Request) -> web.Response:
@@ -62,9 +62,11 @@ class Routes:
         read = functools.partial(inference_protocol.read_request, body, header_length, schema)
         asked, events = await asyncio.to_thread(read) if len(body) > _LARGE_BYTES else read()
         explain = asked.parameters and asked.parameters.explain
-        explain = self._advice.explain if explain is None else explain
-        inference_protocol.check_outputs(asked, schema, self._advice.decides, bool(explain))
-        return json_response(inference_protocol.response(name, asked, await self._desk.answer(events, explain, True)))
+        explain = self._settings.explain if explain is None else explain
+        inference_protocol.check_outputs(asked, schema, self._settings.decides, bool(explain))
+        return json_response(
+            inference_protocol.response(name, asked, await self._handler.answer(events, explain, True))
+        )
 
     def _model_name(self, request: web.Request) -> str:
         served = str(self._following.current.header.version)
@@ -75,7 +77,7 @@ class Routes:
     async def _metadata(self, request: web.Request) -> web.Response:
         name, served = self._model_name(request), self._following.current
         return json_response(
-            inference_protocol.metadata(name, served.header.version, served.model.schema, self._advice)
+            inference_protocol.metadata(name, served.header.version, served.model.schema, self._settings)
         )
 
     async def _ready(self, request: web.Request) -> web.Response:

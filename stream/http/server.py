@@ -15,8 +15,8 @@ from ..monitoring.health import Health
 from ..monitoring.monitor import Monitor
 from ..settings import KafkaSettings
 from .connections import Connections
-from .desk import Desk
-from .gate import Gate
+from .handler import Handler
+from .middleware import Middleware
 from .routes import Routes
 from .settings import ServeSettings
 
@@ -38,10 +38,10 @@ class Server:
             self._monitor.add(self._outbox)
             if not following.current.model.schema.id:
                 log.warning("the model was bootstrapped without --id, so late labels cannot join these events")
-        self._desk, self._gate = Desk(following, self._outbox), Gate(settings)
+        self._handler, self._middleware = Handler(following, self._outbox), Middleware(settings)
         self._connections = Connections(max(_FEWEST_CONNECTIONS, _CONNECTIONS_PER_REQUEST * settings.max_requests))
         self._monitor.add(following)
-        self._monitor.add(self._gate)
+        self._monitor.add(self._middleware)
 
     def _obstacle(self) -> str | None:
         return "stopping" if self._stopping.is_set() else None
@@ -62,9 +62,9 @@ class Server:
 
     async def _listen(self) -> tuple[web.AppRunner, asyncio.Server]:
         settings = self._settings
-        middlewares = [self._connections.track, self._gate.admit]
+        middlewares = [self._connections.track, self._middleware.admit]
         app = web.Application(middlewares=middlewares, client_max_size=int(settings.max_body_megabytes * 2**20))
-        app.add_routes(Routes(self._desk, self._following, self._monitor).table())
+        app.add_routes(Routes(self._handler, self._following, self._monitor).table())
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         assert runner.server
@@ -83,15 +83,15 @@ class Server:
 
     async def _finish_when_told(self, runner: web.AppRunner, listener: asyncio.Server) -> None:
         await self._stopping.wait()
-        self._gate.closing, outbox = True, self._outbox
+        self._middleware.closing, outbox = True, self._outbox
         listener.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.stop_seconds):
-                while self._gate.in_hand:  # aiohttp's own shutdown would no longer read their bodies
+                while self._middleware.in_hand:  # aiohttp's own shutdown would no longer read their bodies
                     await asyncio.sleep(0.005)
                 await runner.cleanup()
                 await asyncio.gather(self._following.keep_threshold(), *([outbox.drain()] if outbox else []))
         if outbox and outbox.held:
             log.warning("%d answered events stay in %s, for the next server to publish", outbox.held, outbox.path)
-        if self._gate.in_hand:
-            raise DeepGBMError(f"stopped after --stop-seconds, with {self._gate.in_hand:,} requests unanswered")
+        if self._middleware.in_hand:
+            raise DeepGBMError(f"stopped after --stop-seconds, with {self._middleware.in_hand:,} requests unanswered")

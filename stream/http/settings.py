@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt, SecretStr, field_validator
 
 from ...model.durations import Duration
-from ...online.settings import fits_a_header
+from ...online.records.settings import fits_a_header
 from ..settings import Port, ProcessSettings, Topic
 
 

@@ -17,8 +17,8 @@ from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.legacy_records import LegacyRecordBatch
 
-from ...online.record_columns import OFFSET, TIMESTAMP, Received, Records
-from ...online.records import MAX_KEY_BYTES, MAX_RECORD_BYTES
+from ...online.records.record import MAX_KEY_BYTES, MAX_RECORD_BYTES
+from ...online.records.record_batch import OFFSET, TIMESTAMP, Received, RecordBatch
 from ..messages import MAX_HEADER_BYTES, kept_headers
 from .record_scan import scanned
 
@@ -55,15 +55,15 @@ class _Head(NamedTuple):
     records: int
 
 
-def split(data: bytes) -> Iterator["RecordBatch | OldBatch"]:
+def split(data: bytes) -> Iterator["WireBatch | OldBatch"]:
     """The batches of a fetch, which may end with part of one."""
     start = 0
     while (end := start + 12 + int.from_bytes(data[start + 8 : start + 12])) <= len(data):
         batch, start = data[start:end], end
-        yield RecordBatch(batch) if len(batch) >= _HEAD.size and batch[_MAGIC_BYTE] >= 2 else OldBatch(batch)
+        yield WireBatch(batch) if len(batch) >= _HEAD.size and batch[_MAGIC_BYTE] >= 2 else OldBatch(batch)
 
 
-class RecordBatch:
+class WireBatch:
     def __init__(self, data: bytes) -> None:
         self.data, self._head = data, (head := _Head._make(_HEAD.unpack_from(data)))
         self.base_offset, self.next_offset = head.base_offset, head.base_offset + head.last_offset_delta + 1
@@ -93,7 +93,7 @@ class RecordBatch:
                 return
         yield from self._careful_pieces(topic, partition)
 
-    def _scanned(self, body: bytes | memoryview, topic: str, partition: int) -> Records | None:
+    def _scanned(self, body: bytes | memoryview, topic: str, partition: int) -> RecordBatch | None:
         head = self._head
         usual = head.records >= _FEWEST_TO_SCAN and abs(head.first_timestamp) + abs(head.base_offset) < 2**62
         if not (usual and (records := scanned(body, head.records, topic, partition))):

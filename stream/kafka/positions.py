@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from ...model.data.values import epoch_seconds
-from ...model.store.version import Progress
+from ...store.version import Progress
 from ..settings import ServiceSettings
 from .cluster import Cluster, Partition, TopicShape
 from .reader import GapError

@@ -12,9 +12,9 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
 
 from ...model.errors import DeepGBMError
-from ...online.merge import Merger, StreamClock
-from ...online.record_columns import NO_RECORDS, OFFSET, Records
-from ...online.timestamps import Timekeeper, compile_timekeeper
+from ...online.records.merge import Merger, StreamClock
+from ...online.records.record_batch import NO_RECORDS, OFFSET, RecordBatch
+from ...online.records.timestamps import Timekeeper, compile_timekeeper
 from .cluster import Partition
 from .unpacking import Unpacked, share_of
 
@@ -50,7 +50,7 @@ async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> di
     return fetched
 
 
-def _offset(records: Records, place: int) -> int:
+def _offset(records: RecordBatch, place: int) -> int:
     return int(records.fields[place, OFFSET])
 
 
@@ -166,7 +166,7 @@ class GroupReader(ConsumerRebalanceListener):
     def __init__(self, topics: Sequence[str], first: Mapping[Partition, int], accept_gap: bool) -> None:
         self._topics, self._first, self._accept_gap = topics, first, accept_gap
         self._read: dict[TopicPartition, int] = {}  # the offsets up to which this process has had the records
-        self._unread: deque[tuple[TopicPartition, Records]] = deque()
+        self._unread: deque[tuple[TopicPartition, RecordBatch]] = deque()
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         consumer.subscribe(list(self._topics), listener=self)
@@ -194,7 +194,9 @@ class GroupReader(ConsumerRebalanceListener):
             # A position also passes over transaction markers; it is known once the partition has been fetched.
             offsets[partition] = await consumer.position(partition)
         waiting = consumer.assignment() - busy - fetched.keys()
-        return Batch(Records.join(pieces), offsets, dict(ends.items()), silent=_silent(consumer, waiting, time.time()))
+        return Batch(
+            RecordBatch.join(pieces), offsets, dict(ends.items()), silent=_silent(consumer, waiting, time.time())
+        )
 
     async def _fetch(self, consumer: AIOKafkaConsumer) -> dict[TopicPartition, Unpacked]:
         try:

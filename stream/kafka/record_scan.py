@@ -6,7 +6,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
-from ...online.record_columns import (
+from ...online.records.record_batch import (
     FIELDS,
     KEY_SIZE,
     NONE,
@@ -15,7 +15,7 @@ from ...online.record_columns import (
     PARTITION,
     START,
     TIMESTAMP,
-    Records,
+    RecordBatch,
     copy_bytes,
 )
 
@@ -23,7 +23,7 @@ _SMALLEST_RECORD = 7
 _BROKEN = -(2**62)
 
 
-def scanned(body: bytes | memoryview, count: int, topic: str, partition: int) -> Records | None:
+def scanned(body: bytes | memoryview, count: int, topic: str, partition: int) -> RecordBatch | None:
     """Offsets and timestamps are from the batch's first. None if a record has headers, or anything is amiss."""
     if not 0 <= count <= len(body) // _SMALLEST_RECORD:
         return None
@@ -34,7 +34,7 @@ def scanned(body: bytes | memoryview, count: int, topic: str, partition: int) ->
     topics, headers = np.empty(count, object), np.empty(count, object)
     topics.fill(topic)
     headers.fill([])
-    return Records(fields, data, topics, headers)
+    return RecordBatch(fields, data, topics, headers)
 
 
 @compiled(allocates=False)

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import time
+from collections.abc import Callable
 
 import aiokafka.abc
 import aiokafka.errors
@@ -12,8 +13,8 @@ import kafka.errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
 
 from ...model.extras import extra
-from ...online.oauth import TokenError, Tokens, granted
-from ...online.settings import pairs_in
+from ...online.records.oauth import TokenError, Tokens, granted
+from ...online.records.settings import pairs_in
 from ..settings import KafkaSettings
 
 
@@ -42,9 +43,7 @@ class SaslTokens(Tokens):
         self.extensions = pairs_in(settings.sasl_extensions)
 
 
-@functools.cache
-def tokens_for(settings: KafkaSettings) -> SaslTokens:
-    return SaslTokens(settings)
+tokens_for: Callable[[KafkaSettings], SaslTokens] = functools.cache(SaslTokens)
 
 
 class AsyncProvider(aiokafka.abc.AbstractTokenProvider):

@@ -13,8 +13,8 @@ from typing import Any
 from aiokafka import TopicPartition
 from aiokafka.consumer import fetcher
 
-from ...online.record_columns import NO_RECORDS, OFFSET, Received, Records
-from .batches import RECORD_OVERHEAD, UNREADABLE, OldBatch, Piece, RecordBatch, split
+from ...online.records.record_batch import NO_RECORDS, OFFSET, Received, RecordBatch
+from .batches import RECORD_OVERHEAD, UNREADABLE, OldBatch, Piece, WireBatch, split
 from .record_scan import scanned
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def share_of(partitions: int) -> int:
 class Unpacked:
     """One partition's records from one poll."""
 
-    records: Records
+    records: RecordBatch
     size: int = 0
     damage: int | None = None  # the offset of a batch among them that fails its checksum
 
@@ -75,10 +75,10 @@ class _Partition:
                 yield from self._unread(batch)
             self.next_fetch_offset = max(self.next_fetch_offset, batch.next_offset)
 
-    def _unread(self, batch: RecordBatch | OldBatch) -> Iterator[Piece]:
+    def _unread(self, batch: WireBatch | OldBatch) -> Iterator[Piece]:
         try:
             for records, size in batch.pieces(*self._partition):
-                if isinstance(records, Records):  # the scan has checked their order
+                if isinstance(records, RecordBatch):  # the scan has checked their order
                     offsets = records.fields[:, OFFSET]
                 else:
                     offsets = [record.offset for record in records]
@@ -93,7 +93,7 @@ class _Partition:
                 log.warning("the batch at %s cannot be unpacked, and is one dead letter: %s", where, error)
                 yield self._as_one_record(batch)
 
-    def _as_one_record(self, batch: RecordBatch | OldBatch) -> Piece:
+    def _as_one_record(self, batch: WireBatch | OldBatch) -> Piece:
         """No codec reads it, so it ends as a dead letter."""
         self.next_fetch_offset += 1
         return [Received(*self._partition, self.next_fetch_offset - 1, None, None, batch.data, [])], len(batch.data)
@@ -114,14 +114,14 @@ class _Result(fetcher.FetchResult):
             if (total := total + size + RECORD_OVERHEAD * len(records)) >= share:
                 break
         self._update_position()
-        found, source.damage = Unpacked(Records.join(pieces), total, source.damage), None
+        found, source.damage = Unpacked(RecordBatch.join(pieces), total, source.damage), None
         self._partition_records = source if total >= share else None
         return found
 
 
 def install() -> None:
-    one = Records.of([Received("", 0, 0, 0, None, None, [])])
-    Records.join([one, one])  # these two are compiled now, rather than while an event waits
+    one = RecordBatch.of([Received("", 0, 0, 0, None, None, [])])
+    RecordBatch.join([one, one])  # these two are compiled now, rather than while an event waits
     scanned(b"", 0, "", 0)
     module: Any = fetcher
     module.MemoryRecords, module.PartitionRecords, module.FetchResult = _Fetched, _Partition, _Result

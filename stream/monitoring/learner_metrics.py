@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ...learner.learner import Vitals
+from ...learner.monitoring.drift import feature_drift
+from ...learner.monitoring.drift_monitor import KINDS
 from ...model import scores
 from ...model.errors import DeepGBMError, StorageError
 from ...model.model import Model
-from ...model.store.directory import VersionStore
-from ...online.claim import Claim
-from ...online.drift import feature_drift
-from ...online.learner import Vitals
+from ...online.fencing import Fence
 from ...online.learning_session import LearningSession
-from ...online.lookout import KINDS
+from ...store.directory import VersionStore
+from ...store.models import model_of
 from ..checkpointer import Checkpointer
 from .metrics import by_label, decision_metrics, version_metrics
 
@@ -22,17 +23,17 @@ log = logging.getLogger(__name__)
 
 class LearnerMetrics:
     def __init__(
-        self, session: Callable[[], LearningSession], claim: Claim, checkpointer: Checkpointer, store: VersionStore
+        self, session: Callable[[], LearningSession], claim: Fence, checkpointer: Checkpointer, store: VersionStore
     ) -> None:
-        self._session, self._claim, self._checkpointer, self._store = session, claim, checkpointer, store
+        self._session, self._fence, self._checkpointer, self._store = session, claim, checkpointer, store
         self._frozen: tuple[int, Model | DeepGBMError] | None = None  # by its number
         self._complaint = ""
 
     def collect(self) -> Iterator[Metric]:
-        session, saved = self._session(), self._claim.saved
+        session, saved = self._session(), self._fence.saved
         vitals, progress = session.vitals(), session.progress
         yield from version_metrics(saved)
-        yield from decision_metrics(session.adviser)
+        yield from decision_metrics(session.policy)
         yield by_label(
             CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
         )
@@ -91,7 +92,7 @@ class LearnerMetrics:
                 predictions[name] = model.predictions(events)
         by_score: dict[str, dict[str, float]] = {}
         for model, predicted in predictions.items():
-            for name, value in scores.score(vitals.model.task.name, predicted, events.labels, events.weights).items():
+            for name, value in scores.score(vitals.model.task.loss, predicted, events.labels, events.weights).items():
                 by_score.setdefault(name, {})[model] = value
         for name, values in by_score.items():
             about = f"{name} on the latest labelled events, measured before learning them."
@@ -101,7 +102,7 @@ class LearnerMetrics:
         """A store that fails is asked again at the next scrape."""
         if not self._frozen or self._frozen[0] != number or isinstance(self._frozen[1], StorageError):
             try:
-                self._frozen = number, Model.of(self._store.read_model(number).version).for_serving()
+                self._frozen = number, model_of(self._store.read_model(number).version).for_serving()
             except DeepGBMError as error:
                 self._frozen = number, error
         if isinstance(frozen := self._frozen[1], Model) and frozen.schema == live.schema:

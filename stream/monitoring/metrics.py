@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from ...learner.policy.decisions import DecisionPolicy
 from ...model.arrays import Array
-from ...model.store.version import Header
-from ...online.advice import Adviser
-from ...online.record_columns import numbers_of
+from ...online.records.record_batch import numbers_of
+from ...store.version import Header
 
 if TYPE_CHECKING:
     from ..kafka.reader import Batch
@@ -38,15 +38,15 @@ def version_metrics(header: Header) -> Iterator[Metric]:
     yield GaugeMetricFamily("deepgbm_model_version_age_seconds", "Time since that version was written.", age)
 
 
-def decision_metrics(adviser: Adviser | None) -> Iterator[Metric]:
-    if adviser and adviser.settings.decides:
-        yield by_label(CounterMetricFamily, "deepgbm_decisions", "Decisions made.", "decision", adviser.decisions)
-        if adviser.threshold is not None:
-            yield GaugeMetricFamily("deepgbm_threshold", "The threshold of the latest decision.", adviser.threshold)
-        if any((outcomes := adviser.outcomes).values()):
+def decision_metrics(policy: DecisionPolicy | None) -> Iterator[Metric]:
+    if policy and policy.settings.decides:
+        yield by_label(CounterMetricFamily, "deepgbm_decisions", "Decisions made.", "decision", policy.decisions)
+        if policy.threshold is not None:
+            yield GaugeMetricFamily("deepgbm_threshold", "The threshold of the latest decision.", policy.threshold)
+        if any((outcomes := policy.outcomes).values()):
             about = "Decisions whose labels have come, by how they turned out."
             yield by_label(CounterMetricFamily, "deepgbm_labelled_decisions", about, "outcome", outcomes)
-        for name, value in adviser.rolling.items():
+        for name, value in policy.rolling.items():
             yield by_label(
                 GaugeMetricFamily,
                 f"deepgbm_rolling_{name}",

@@ -12,9 +12,10 @@ import pytest
 from deepgbm.bootstrap.examination import Examined
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.values import epoch_seconds
-from deepgbm.model.scores import loss
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.model.losses import loss_for
+from deepgbm.model.scores import mean_loss
 from deepgbm.online import Predictor, backtest
+from deepgbm.store.directory import VersionStore
 from support import QUICK, rows_of, table, trained
 
 FRAME = table(600)
@@ -49,7 +50,8 @@ def test_a_sorted_table_gives_the_unsorted_tables_model(keys, caplog):
     whole, later = table(3000), table(3000, seed=1)
     models = trained(whole).model, trained(whole.sort(keys)).model
     usual, found = (
-        loss("binary", own.predictions(rows_of(later, own.schema)), later["label"].to_numpy()) for own in models
+        mean_loss(loss_for("binary"), own.predictions(rows_of(later, own.schema)), later["label"].to_numpy())
+        for own in models
     )
     assert found < 1.1 * usual and "shuffled" in caplog.text
 

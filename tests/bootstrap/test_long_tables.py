@@ -9,12 +9,12 @@ from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables import files, source
 from deepgbm.bootstrap.tables.source import Source, read_table
 from deepgbm.bootstrap.tables.survey import Clock, Survey
-from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.retrained import retrained_lightgbm
-from deepgbm.online.backtesting.run import LEARNER, backtest
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.retrained import retrained_lightgbm
+from deepgbm.online.evaluation.run import LEARNER, backtest
 from deepgbm.online.predictor import predict_pieces
+from deepgbm.store.directory import VersionStore
 from deepgbm.stream.feed import labels_apart
 from support import QUICK, assert_same_arrays, table, trained
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from deepgbm.bootstrap.examination import Examined
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.values import epoch_seconds
-from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
-from deepgbm.online.events import EventDecoder
+from deepgbm.online.records.events import EventDecoder
+from deepgbm.store.directory import VersionStore
 from support import assert_same_arrays, records, table, trained
 
 FRAME = table(240).with_columns(pl.col("x", "y").round(2))

@@ -11,8 +11,8 @@ from deepgbm.bootstrap.tables.inference import infer_schema
 from deepgbm.bootstrap.tables.source import read_table
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
-from deepgbm.online.codecs.json import encode_event
-from deepgbm.online.events import EventDecoder
+from deepgbm.online.records.codecs.json import encode_event
+from deepgbm.online.records.events import EventDecoder
 from deepgbm.stream.feed import events_of
 from support import assert_same_arrays, posts, records, rows_of
 

@@ -10,8 +10,8 @@ from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.joint import offline_batches
 from deepgbm.model import DeepGBMError
 from deepgbm.model.settings import ModelSettings
-from deepgbm.model.store.directory import VersionStore
 from deepgbm.online import Predictor
+from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM
 from scripts.local_kafka import free_port
 from support import QUICK, table, trained

@@ -6,7 +6,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from deepgbm.model.comparison import compare
+from deepgbm.learner.monitoring.comparison import compare
+from deepgbm.model.losses import loss_for
 from deepgbm.online import OnlineModel
 from support import deepgbm, encoded, refusal, table
 
@@ -17,9 +18,9 @@ def test_two_equal_models_are_seldom_told_apart_even_if_their_luck_comes_in_spel
     for _ in range(200):
         luck = np.convolve(random.normal(size=10_000 + spell - 1), np.ones(spell), "valid") / spell**0.5
         ours, theirs = (random.normal(size=(10_000, 1)) * np.exp(sign * luck[:, None] / 8) for sign in (1, -1))
-        verdicts.append(compare("regression", ours, theirs, labels, np.ones(10_000)).verdict)
+        verdicts.append(compare(loss_for("regression"), ours, theirs, labels, np.ones(10_000)).verdict)
     assert verdicts.count("no different") >= 180
-    clear = compare("regression", ours * 0.7, ours, labels, np.ones(10_000))
+    clear = compare(loss_for("regression"), ours * 0.7, ours, labels, np.ones(10_000))
     assert (clear.verdict, clear.change) == ("better", pytest.approx(-0.3))
 
 

@@ -15,11 +15,11 @@ from deepgbm.bootstrap.workers import Workers
 from deepgbm.model import scores
 from deepgbm.model.blueprint import Blueprint
 from deepgbm.model.data.schema import Schema
-from deepgbm.model.decoding import RowDecoder
-from deepgbm.model.features.encoder import Lesson
+from deepgbm.model.features.decoding import RowDecoder
+from deepgbm.model.features.encoder import TrainingBatch
 from deepgbm.model.features.layout import Layout
 from deepgbm.model.features.statistics import LabelStatistics
-from deepgbm.model.mix import Mix
+from deepgbm.model.losses import loss_for
 from deepgbm.model.network.catnn import CatNN
 from deepgbm.model.network.deepgbm import DeepGBM, embedding_loss, offline_loss, task_loss
 from deepgbm.model.network.descent import Descent, adamw, step_rows
@@ -30,6 +30,7 @@ from deepgbm.model.parts.linear import Linear
 from deepgbm.model.parts.part import Encoded
 from deepgbm.model.parts.trees import Teacher
 from deepgbm.model.settings import ModelSettings
+from deepgbm.model.stacker import Stacker
 from deepgbm.model.task import Task
 
 SETTINGS = ModelSettings(group_features=3, group_layers=(5, 4), leaf_embedding_size=2, input_pieces=3, deep_layers=(6,))
@@ -202,7 +203,9 @@ def test_the_linear_parts_first_step_is_a_kalman_update():
     rows = RowDecoder(blueprint.schema).blank(1)
     layout = Layout.fit(blueprint, rows)
     linear, encoded = Linear.start(blueprint, layout, {"x": 1}), Encoded(rows, rows.numbers, layout.slots(rows), 0)
-    linear.learn(Lesson(rows, encoded.slots, np.ones((1, 1), np.float32), np.ones(1), 0), linear.prepare(encoded))
+    linear.learn(
+        TrainingBatch(rows, encoded.slots, np.ones((1, 1), np.float32), np.ones(1), 0), linear.prepare(encoded)
+    )
     # The prior variances are 2 and 0.3 for the slot, and 2 and 0.2 for the bias. The noise's is 1.
     learned = linear.scores(encoded, linear.prepare(encoded))
     np.testing.assert_allclose(learned[0, :, 0], np.array([4, 0.3, 0.2]) / 5.5)
@@ -216,18 +219,20 @@ def test_leaves_move_by_an_adagrad_step(random):
 
 
 def test_the_mix_finds_the_weights_that_made_the_labels(random):
-    mix = Mix.start(Task("binary"), np.array([0.5, 0.5]))
+    stacker = Stacker.start(Task("binary"), np.array([0.5, 0.5]))
     for _ in range(100):
         parts = random.normal(size=(256, 2, 1)).astype(np.float32)
         labels = random.random(256) < 1 / (1 + np.exp(-parts[:, :, 0] @ [1.5, -0.5]))
-        mix.learn(parts, labels[:, None].astype(np.float32), np.ones(256))
-    np.testing.assert_allclose(mix.weights, [1.5, -0.5], atol=0.08)
+        stacker.learn(parts, labels[:, None].astype(np.float32), np.ones(256))
+    np.testing.assert_allclose(stacker.weights, [1.5, -0.5], atol=0.08)
 
 
 def test_scores_by_hand():
     predictions, labels = np.array([[0.9], [0.8], [0.8], [0.1]]), np.array([1.0, 0, 1, 0])
     log_loss = -math.log(0.9 * 0.2 * 0.8 * 0.9) / 4
     expected = {"log_loss": log_loss, "auc": 3.5 / 4, "pr_auc": (1 + 2 / 3) / 2}
-    assert scores.score("binary", predictions, labels) == pytest.approx(expected)
-    assert scores.score("binary", predictions, np.ones(4)).keys() == {"log_loss"}
-    assert scores.score("regression", np.array([[1.0], [5.0]]), np.ones(2), np.array([3.0, 1.0])) == {"rmse": 2}
+    assert scores.score(loss_for("binary"), predictions, labels) == pytest.approx(expected)
+    assert scores.score(loss_for("binary"), predictions, np.ones(4)).keys() == {"log_loss"}
+    assert scores.score(loss_for("regression"), np.array([[1.0], [5.0]]), np.ones(2), np.array([3.0, 1.0])) == {
+        "rmse": 2
+    }

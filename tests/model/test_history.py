@@ -2,13 +2,14 @@ import numpy as np
 import polars as pl
 import pytest
 
+from deepgbm.learner.learner import Learner
+from deepgbm.learner.training.replay_buffer import ReplayBuffer
 from deepgbm.model import scores
-from deepgbm.model.history import History
 from deepgbm.model.long_run import LongRunBlend
-from deepgbm.model.model import Model
+from deepgbm.model.losses import loss_for
 from deepgbm.model.parts.trees import Examples
 from deepgbm.model.task import Task
-from deepgbm.online.learner import Learner
+from deepgbm.store.models import model_of
 from support import assert_same_arrays, process, rows_of, table
 
 RECENCY = np.array([False, True])
@@ -16,7 +17,7 @@ RECENCY = np.array([False, True])
 
 def filled(count, step, capacity=200):
     """Both features of an event are its number."""
-    history = History(capacity)
+    history = ReplayBuffer(capacity)
     for start in range(0, count, step):
         numbers = np.arange(start, stop := min(start + step, count), dtype=np.float32)[:, None]
         history.add(Examples(numbers.repeat(2, axis=1), numbers, np.ones(len(numbers))), stop)
@@ -61,13 +62,13 @@ def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapsh
     learner = Learner(snapshot)
     process(learner, table(8192, seed=1))
     process(learner, table(1024, seed=2).with_columns(label=pl.col("label") * (pl.col("y") > 0)))
-    model = Model.of(learner.save(snapshot.header, 2, "time"))
+    model = model_of(learner.save(snapshot.header, 2, "time"))
     rows = rows_of(usual, model.schema)
-    live, aged, served = (
-        scores.loss("binary", each.predictions(rows), rows.labels)
-        for each in (model, model.aged(32_768), model.for_serving())
+    live, decayed, served = (
+        scores.mean_loss(loss_for("binary"), each.predictions(rows), rows.labels)
+        for each in (model, model.decayed(32_768), model.for_serving())
     )
-    assert served < aged < live
+    assert served < decayed < live
 
 
 def test_the_blend_falls_when_the_long_history_no_longer_holds():

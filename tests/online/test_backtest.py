@@ -4,11 +4,11 @@ import pytest
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model import DeepGBMError
-from deepgbm.online.backtesting import api
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.report import html_report
-from deepgbm.online.backtesting.retrained import retrained_lightgbm
-from deepgbm.online.backtesting.run import BASELINE, FROZEN, LEARNER, backtest
+from deepgbm.online.evaluation import api
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.report import html_report
+from deepgbm.online.evaluation.retrained import retrained_lightgbm
+from deepgbm.online.evaluation.run import BASELINE, FROZEN, LEARNER, backtest
 from support import QUICK, table
 
 

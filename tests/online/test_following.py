@@ -5,13 +5,13 @@ import polars as pl
 import pytest
 
 from deepgbm.model.errors import DamagedVersionError, NewerFormatError
-from deepgbm.model.model import Model
-from deepgbm.model.store.directory import VersionStore, file_name
-from deepgbm.model.store.manifest import Manifest
-from deepgbm.model.store.version import Version
+from deepgbm.online.follower import Follower
 from deepgbm.online.learning_session import LearningSession
-from deepgbm.online.recorder import Recorder
-from deepgbm.online.serving import Follower
+from deepgbm.store.directory import VersionStore, file_name
+from deepgbm.store.manifest import Manifest
+from deepgbm.store.models import model_of
+from deepgbm.store.version import Version
+from deepgbm.store.writer import VersionWriter
 from support import encoded, records, rows_of, table, trained
 
 
@@ -20,9 +20,9 @@ class Pair:
 
     def __init__(self, store):
         self.store, self.session, self.now, self.probe = store, LearningSession(store.latest()), 0.0, table(50, seed=9)
-        first = self.session.capture(store.latest().header, store.numbers()[-1] + 1, "start")
-        self.recorder, self.header = Recorder(store, first, 1.0), first.header
-        self.recorder.write_first()
+        first = self.session.save_changes(store.latest().header, store.numbers()[-1] + 1, "start")
+        self.writer, self.header = VersionWriter(store, first, 1.0), first.header
+        self.writer.write_first()
         self.follower = Follower(VersionStore(store.directory))
         self.second()
 
@@ -32,15 +32,15 @@ class Pair:
             self.session.take(records(*encoded(frame)), 0)
             self.session.flush()
         if version:
-            self.recorder.note_version(capture := self.session.capture(self.header, self.header.version + 1, "time"))
+            self.writer.note_version(capture := self.session.save_changes(self.header, self.header.version + 1, "time"))
             self.header = capture.header
         else:
-            self.recorder.note_model(self.session.capture_model())
+            self.writer.note_model(self.session.model_changes())
         if self.session.promotable:
-            self.recorder.write_delta(*self.session.describe_model())
+            self.writer.write_delta(*self.session.describe_model())
         if version:
-            self.recorder.write_manifest(self.header, self.recorder.write_segments(self.header))
-            self.recorder.prune_deltas()
+            self.writer.write_manifest(self.header, self.writer.write_segments(self.header))
+            self.writer.prune_deltas()
         if look:
             self.look()
 
@@ -53,7 +53,7 @@ class Pair:
         return np.allclose(self.follower.current.model.predictions(rows), model.predictions(rows), atol=1e-4)
 
     def serves_version(self, number):
-        return not self.follower.live and self.serves(Model.of(self.store.read(number)).for_serving())
+        return not self.follower.live and self.serves(model_of(self.store.read(number)).for_serving())
 
 
 def new_cities(seed):

@@ -19,14 +19,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepgbm.model.errors import DeepGBMError, RegistryError
-from deepgbm.model.model import Model
-from deepgbm.online.codecs.avro_plain import plain_reader
-from deepgbm.online.codecs.formats import Formats
-from deepgbm.online.codecs.logical_types import unwrapped
-from deepgbm.online.intake import Feed, Intake
 from deepgbm.online.learning_session import LearningOptions, LearningSession
+from deepgbm.online.records.codecs.avro_plain import plain_reader
+from deepgbm.online.records.codecs.formats import Formats
+from deepgbm.online.records.codecs.logical_types import unwrapped
+from deepgbm.online.records.router import InputSettings, Router
+from deepgbm.online.records.settings import RegistrySettings
 from deepgbm.online.session import Session
-from deepgbm.online.settings import RegistrySettings
+from deepgbm.store.models import model_of
 from scripts.local_oauth import LocalOAuth
 from scripts.local_registry import LocalRegistry
 from scripts.serializers import BY_TOPIC, message_class, schema_of, serializer
@@ -68,11 +68,11 @@ def test_the_same_events_get_the_same_predictions_while_their_schema_changes(reg
     writers = [serializer(kind, registry.url, "t", schema_of(kind, frame)) for frame in frames]
     sent = records(*(write(row) for write, frame in zip(writers, frames, strict=True) for row in frame.to_dicts()))
     (formats := formats_of(registry)).resolve(formats.unresolved(sent))
-    session = Session(Model.of(snapshot), 1, feed=Feed(formats=formats))
+    session = Session(model_of(snapshot), 1, inputs=InputSettings(formats=formats))
     found, plain = session.take(sent, 0), session.take(records(*encoded(frames[0]), *encoded(frames[1])), 0)
     np.testing.assert_array_equal(found.predictions, plain.predictions)
     assert list(found.ids) == list(plain.ids) and len(found.ids) == 40
-    assert "--schema-registry" in Session(Model.of(snapshot), 1).take(sent, 0).rejected[0][1]
+    assert "--schema-registry" in Session(model_of(snapshot), 1).take(sent, 0).rejected[0][1]
 
     @settings(max_examples=300)
     @given(mutations(sent[0].value[5:]))
@@ -146,7 +146,7 @@ def test_protobuf_texts_references_message_indexes_and_presence(registry):
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_predictions_are_published_in_each_format(registry, snapshots, kind, task):
-    answers, formats = Session(Model.of(snapshots(task)), 1).take(records({"id": "a", "x": 1}), 0), formats_of(registry)
+    answers, formats = Session(model_of(snapshots(task)), 1).take(records({"id": "a", "x": 1}), 0), formats_of(registry)
     [plain], [value] = (formats.writer(name, "t", task == "multiclass")(answers.messages()) for name in ("json", kind))
     client, context = SchemaRegistryClient({"url": registry.url}), SerializationContext("t", MessageField.VALUE)
     found = read(formats, value)
@@ -272,9 +272,9 @@ def test_a_union_of_references_is_read_and_selected_by_its_branch(registry):
     sent = records(
         *(framed(registry, ["shop.View", "shop.Ping"], v, references=references, whole=kinds) for v in values)
     )
-    feed = Feed.of("events", None, {"schema_registry": registry.url, "where": "record_type = 'shop.View'"})
-    feed.formats.resolve(feed.formats.unresolved(sent))
-    found = [(kind.name, fields) for _, kind, fields in Intake(feed, "id", "label", frozenset()).sort(sent)]
+    inputs = InputSettings.of("events", None, {"schema_registry": registry.url, "where": "record_type = 'shop.View'"})
+    inputs.formats.resolve(inputs.formats.unresolved(sent))
+    found = [(kind.name, fields) for _, kind, fields in Router(inputs, "id", "label", frozenset()).sort(sent)]
     assert found == [("EVENT", {"id": "a", "x": 1.0}), ("SKIPPED", {})]
 
 
@@ -322,7 +322,7 @@ def test_protobuf_as_confluents_registry_prints_it(registry):
 
 
 @pytest.mark.parametrize("shaping", [{}, {"where": "x > 0"}])
-def test_a_proto3_event_that_waits_for_a_label_brings_none(registry, snapshot, shaping):
+def test_a_proto3_event_that_waits_for_a_label_brings_none(registry, snapshot, transform):
     text = "message Event {string id = 1; double x = 2; bool label = 3;}"
     number = registry.register("t", {"schemaType": "PROTOBUF", "schema": f'syntax = "proto3"; {text}'})["id"]
     parts = [("events", {"id": "a", "x": 1}), ("events", {"id": "b", "x": 1}), ("labels", {"id": "a", "label": False})]
@@ -330,8 +330,8 @@ def test_a_proto3_event_that_waits_for_a_label_brings_none(registry, snapshot, s
         Record(number.to_bytes(5) + b"\0" + message_class(text, "Event")(**fields).SerializeToString(), offset, topic)
         for offset, (topic, fields) in enumerate(parts)
     ]
-    feed = Feed.of("events", "labels", {"schema_registry": registry.url} | shaping)
-    feed.formats.resolve(feed.formats.unresolved(sent))
-    (session := LearningSession(snapshot, LearningOptions(feed=feed))).take(sent, 0)
+    inputs = InputSettings.of("events", "labels", {"schema_registry": registry.url} | transform)
+    inputs.formats.resolve(inputs.formats.unresolved(sent))
+    (session := LearningSession(snapshot, LearningOptions(inputs=inputs))).take(sent, 0)
     session.flush()
     assert counts(session.outcomes) == {"learned": 1}

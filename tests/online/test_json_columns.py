@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from deepgbm.model.data.schema import LIST, TEXT, Reading, Schema
-from deepgbm.online.codecs.json_columns import JsonColumns, Plain
-from deepgbm.online.events import EventDecoder
+from deepgbm.online.records.codecs.json_columns import JsonColumns, Plain
+from deepgbm.online.records.events import EventDecoder
 from support import mutations, records
 
 SCHEMA = Schema(

@@ -11,9 +11,9 @@ import pytest
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.model import DeepGBMError
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.lease import Lease
 from deepgbm.online import OnlineModel, Predictor, backtest
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.lease import Lease
 from support import QUICK, progress, table
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import polars as pl
 import pytest
 
+from deepgbm.learner.learner import Learner
 from deepgbm.model import DeepGBMError
 from deepgbm.model.arrays import section
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.requests import new_request, waiting
-from deepgbm.online.claim import submit
-from deepgbm.online.learner import Learner
+from deepgbm.online.fencing import submit
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.requests import new_request, waiting
 from support import Record, assert_same_arrays, encoded, joining, process, records, table, trained
 
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
-from deepgbm.online.codecs.json import encode_predictions
-from deepgbm.online.events import EventDecoder
-from deepgbm.online.merge import Merger, StreamClock
-from deepgbm.online.records import MAX_RECORD_BYTES
+from deepgbm.online.records.codecs.json import encode_predictions
+from deepgbm.online.records.events import EventDecoder
+from deepgbm.online.records.merge import Merger, StreamClock
+from deepgbm.online.records.record import MAX_RECORD_BYTES
 from deepgbm.stream import messages
 from support import (
     assert_same_arrays,

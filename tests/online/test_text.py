@@ -10,20 +10,20 @@ import pytest
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.cli.display import Display
+from deepgbm.learner.learner import Learner
 from deepgbm.model import scores
 from deepgbm.model.arrays import section
-from deepgbm.model.model import Model
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.requests import new_request
 from deepgbm.online import Predictor
-from deepgbm.online.backtesting.replay import Replay
-from deepgbm.online.backtesting.retrained import retrained_lightgbm
-from deepgbm.online.backtesting.run import FROZEN, LEARNER, backtest
-from deepgbm.online.claim import submit
-from deepgbm.online.learner import Learner
-from deepgbm.online.recorder import Recorder
-from deepgbm.online.serving import Follower
+from deepgbm.online.evaluation.replay import Replay
+from deepgbm.online.evaluation.retrained import retrained_lightgbm
+from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
+from deepgbm.online.fencing import submit
+from deepgbm.online.follower import Follower
 from deepgbm.online.session import Session
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.models import model_of
+from deepgbm.store.requests import new_request
+from deepgbm.store.writer import VersionWriter
 from support import (
     QUICK,
     Record,
@@ -55,7 +55,7 @@ def store(tmp_path):
 
 
 def loss(model, predictions, frame):
-    return scores.loss(model.task.name, predictions, rows_of(frame, model.schema).labels)
+    return scores.mean_loss(model.task.loss, predictions, rows_of(frame, model.schema).labels)
 
 
 def served_loss(model, frame):
@@ -73,7 +73,7 @@ def test_new_words_and_items_are_learned_and_both_count(task):
     later = stream[3000:]
     learned = served_loss(learner.model, later)
     assert learner.progress.refits
-    assert learned < 0.7 * served_loss(Model.of(first_version(task)), later)
+    assert learned < 0.7 * served_loss(model_of(first_version(task)), later)
     for column in ("title", "tags"):
         assert learned < 0.9 * served_loss(learner.model, later.with_columns(later[column].shuffle(0)))
     assert set(list(learner.model.importance())[:2]) == {"title", "tags"}
@@ -118,7 +118,7 @@ def test_a_file_an_event_and_the_backtest_give_one_prediction(tmp_path, capsys):
     for source in (tmp_path / "t.csv", stream, stream.to_dicts()):
         predicted = Predictor(tmp_path / "model").predict(source)["prediction"]
         np.testing.assert_array_equal(predicted, result.predictions[FROZEN][:, 0])
-    scored = Session(Model.of(version).for_serving(), 1).take(events, 0).predictions
+    scored = Session(model_of(version).for_serving(), 1).take(events, 0).predictions
     np.testing.assert_array_equal(scored, result.predictions[FROZEN])
     np.testing.assert_array_equal(joining(version, None).take(events, 0).predictions, result.predictions[LEARNER])
     assert replay.score(retrained_lightgbm(replay, Observer(), times=1))["log_loss"] < 0.65  # the peer reads them too
@@ -137,13 +137,13 @@ def test_late_labels_teach_the_words_of_events_that_waited_through_a_restart():
 
 def test_scorers_follow_new_words_by_small_deltas(store):
     session, stream = joining(first_version(), None), posts(1024, seed=1, dialect="new")
-    recorder = Recorder(store, session.capture(first_version().header, 2, "start"), 1.0)
-    recorder.write_first()
+    writer = VersionWriter(store, session.save_changes(first_version().header, 2, "start"), 1.0)
+    writer.write_first()
     follower, rows = Follower(store), rows_of(stream, session.schema)
     for second, part in enumerate(stream.iter_slices(256)):
         session.take(records(*encoded(part)), 0)
-        recorder.note_model(changes := session.capture_model())
-        recorder.write_delta(*session.describe_model())
+        writer.note_model(changes := session.model_changes())
+        writer.write_delta(*session.describe_model())
         follower.follow(second)
         table = "layout.text.filter.table"
         assert 0 < len(changes[f"model.{table}"].rows) < len(session.model.state()[table]) / 10
@@ -183,7 +183,7 @@ def test_a_flood_of_words_neither_grows_the_model_nor_drives_out_the_busy_ones()
 
 
 def test_an_absurd_label_does_not_spoil_its_words():
-    stream, model = posts(1500, "regression", seed=1), Model.of(first_version("regression"))
+    stream, model = posts(1500, "regression", seed=1), model_of(first_version("regression"))
     hit = stream.with_columns(stream["label"].clone().scatter(200, 1e25))
     clean, harmed = (process(Learner(first_version("regression")), frame)[-500:] for frame in (stream, hit))
     assert loss(model, harmed, stream[-500:]) < 1.2 * loss(model, clean, stream[-500:])
@@ -192,4 +192,4 @@ def test_an_absurd_label_does_not_spoil_its_words():
 def test_a_model_without_them_loads_none_of_their_code(model):
     program = "import sys; from deepgbm.online import Predictor; Predictor(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program, model], capture_output=True, text=True, check=True).stdout
-    assert "deepgbm.model.features" in loaded and "deepgbm.model.tokens" not in loaded
+    assert "deepgbm.model.features" in loaded and "deepgbm.model.features.text" not in loaded

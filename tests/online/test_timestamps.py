@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from deepgbm.online.timestamps import Timekeeper
+from deepgbm.online.records.timestamps import Timekeeper
 from support import event
 
 NOW = 100_000

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from deepgbm.model.store.version import FORMAT
 from deepgbm.online import Predictor
+from deepgbm.store.version import FORMAT
 from support import answers, deepgbm, encoded, table
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

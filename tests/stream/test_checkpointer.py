@@ -11,23 +11,23 @@ import pytest
 from msgspec.structs import replace
 
 from deepgbm.model.errors import DeepGBMError, StorageError, VersionTakenError
-from deepgbm.model.store.chunks import MemoryChunk
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.folders import DiskFolder
-from deepgbm.model.store.lease import Lease
-from deepgbm.model.store.version import Capture
-from deepgbm.online.claim import Claim
-from deepgbm.online.intake import Feed
+from deepgbm.online.fencing import Fence
 from deepgbm.online.learning_session import LearningOptions
-from deepgbm.online.recorder import Recorder
+from deepgbm.online.records.router import InputSettings
 from deepgbm.online.resume import resume
+from deepgbm.store.chunks import MemoryChunk
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.folders import DiskFolder
+from deepgbm.store.lease import Lease
+from deepgbm.store.version import IncrementalVersion
+from deepgbm.store.writer import VersionWriter
 from deepgbm.stream import checkpointer
 from deepgbm.stream.checkpointer import Checkpointer
 from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.settings import RunSettings
 from support import assert_same_arrays, checksum, encoded, label, records, table
 
-OPTIONS = LearningOptions(feed=Feed("labels"))
+OPTIONS = LearningOptions(feed=InputSettings("labels"))
 EVENTS = records(*encoded(table(900, seed=1).drop("label")))
 STEPS = "delta", "settle", "model segment", "events segment", "manifest", "prune"
 
@@ -42,14 +42,14 @@ class Run:
     def __init__(self, directory, **settings):
         self.store, self.failing, self.fault, self.steps = VersionStore(directory), None, None, []
         parent, self.session = resume(self.store, OPTIONS, False)
-        first = self.session.capture(parent, self.store.numbers()[-1] + 1, "start")
+        first = self.session.save_changes(parent, self.store.numbers()[-1] + 1, "start")
         settings = RunSettings(events="events", publish=False, **{"keep_versions": 2} | settings)
-        recorder = Recorder(self.store, first, settings.delta_seconds)
-        self.session.note_written(first, recorder.write_first())
-        claim = Claim(self.store, Lease(self.store, 10), first.header, settings.keep_versions)
+        writer = VersionWriter(self.store, first, settings.delta_seconds)
+        self.session.note_written(first, writer.write_first())
+        claim = Fence(self.store, Lease(self.store, 10), first.header, settings.keep_versions)
         self.health = Health(0)
         self.checkpointer = Checkpointer(
-            self.session, recorder, claim, settings, self.health, self.settle, asyncio.create_task
+            self.session, writer, claim, settings, self.health, self.settle, asyncio.create_task
         )
         self.clock, self.hanging, self.released = 1e12, None, threading.Event()
         for action in ("create", "replace", "delete"):
@@ -240,11 +240,11 @@ def test_a_scorer_that_is_many_versions_behind_finds_its_deltas_and_old_ones_go(
 @pytest.mark.parametrize("step", ["model segment", "manifest"])
 def test_the_answer_to_a_request_is_the_next_version_however_many_writes_fail(model, step):
     async def go_on(run):
-        first = run.session.capture(run.store.header(2), 3, "bootstrap")
+        first = run.session.save_changes(run.store.header(2), 3, "bootstrap")
         whole = run.session.save(run.store.header(2), 3, "bootstrap").arrays
-        first = Capture(replace(first.header, snapshot=3), whole, first.logs)
+        first = IncrementalVersion(replace(first.header, snapshot=3), whole, first.logs)
         run.failing, run.fault = step, OSError("timed out")
-        run.checkpointer.go_on_with(run.session, Recorder(run.store, first, 1), first, run.clock)
+        run.checkpointer.go_on_with(run.session, VersionWriter(run.store, first, 1), first, run.clock)
         await run.checkpointer.wait()
         run.take(300)
         assert not run.checkpointer.takes_request

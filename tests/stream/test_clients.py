@@ -20,7 +20,7 @@ from confluent_kafka.admin import (
 )
 
 from deepgbm.model.errors import DeepGBMError
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.store.directory import VersionStore
 from deepgbm.stream import Producer, Subscriber
 from deepgbm.stream.kafka.tokens import tokens_for
 from deepgbm.stream.settings import KafkaSettings

@@ -11,10 +11,10 @@ import pytest
 from aiokafka import TopicPartition
 from aiokafka.errors import OffsetOutOfRangeError
 
-from deepgbm.model.model import Model
-from deepgbm.online.codecs.formats import Formats
-from deepgbm.online.record_columns import Records
+from deepgbm.online.records.codecs.formats import Formats
+from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.online.session import Session
+from deepgbm.store.models import model_of
 from deepgbm.stream.delivery import Delivery, ExactDelivery
 from deepgbm.stream.kafka import reader
 from deepgbm.stream.kafka.cluster import TopicRules
@@ -62,7 +62,7 @@ def deliver(snapshot):
         delivery = kind(
             publisher, settings, Traffic(False), Schemas(Formats(), Health(1)), {EVENTS: published}, publisher.commit
         )
-        answers = Session(Model.of(snapshot), 1).take(records({"x": 1}, b"first", {"x": 2}, b"second"), 0)
+        answers = Session(model_of(snapshot), 1).take(records({"x": 1}, b"first", {"x": 2}, b"second"), 0)
         return publisher, delivery, asyncio.ensure_future(delivery.publish(answers, {EVENTS: 4}))
 
     return publish
@@ -123,7 +123,7 @@ class Consumer:
             raise OffsetOutOfRangeError(gone)
         fetched = {p: self.logs[p][at:] for p, at in self.positions.items() if p.partition not in self.stalled}
         self.positions.update({partition: len(self.logs[partition]) for partition in fetched})
-        return {partition: Unpacked(Records.of(found)) for partition, found in fetched.items() if found}
+        return {partition: Unpacked(RecordBatch.of(found)) for partition, found in fetched.items() if found}
 
     async def position(self, partition):
         return self.positions[partition]

@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from deepgbm.model.model import Model
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.requests import leave, new_request
 from deepgbm.online import Predictor
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.models import model_of
+from deepgbm.store.requests import leave, new_request
 from scripts import slow_store
 from scripts.local_kafka import free_port
 from support import answers, deepgbm, encoded, metrics, places, progress, rows_of, sources, table
@@ -34,7 +34,7 @@ def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, bro
     deepgbm("pause", model)
     assert not np.allclose(published()[0], snapshot, atol=0.05)  # it had learned behind the pin
     deepgbm("rollback", model, 1)
-    restored = Model.of(VersionStore(model).read(1))
+    restored = model_of(VersionStore(model).read(1))
     assert np.allclose(published()[0], restored.predictions(rows_of(stream, restored.schema))[:, 0], atol=1e-5)
     deepgbm("resume", model)
     stream.write_parquet(tmp_path / "wider.parquet")

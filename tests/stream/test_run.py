@@ -8,10 +8,10 @@ import pytest
 from confluent_kafka.admin import NewPartitions
 from confluent_kafka.cimpl import TopicPartition
 
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.learner.learner import Learner
 from deepgbm.online import Predictor
-from deepgbm.online.learner import Learner
-from deepgbm.online.records import MAX_RECORD_BYTES
+from deepgbm.online.records.record import MAX_RECORD_BYTES
+from deepgbm.store.directory import VersionStore
 from scripts.harness import get, wait_until
 from scripts.local_kafka import free_port
 from support import answers, checksum, encoded, metrics, places, process, progress, refusal, sources, table

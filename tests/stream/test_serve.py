@@ -21,10 +21,10 @@ import pytest
 import tritonclient.http as triton
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.requests import new_request
 from deepgbm.online import Predictor
-from deepgbm.online.claim import submit
+from deepgbm.online.fencing import submit
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.requests import new_request
 from deepgbm.stream.http.inference_protocol import read_request
 from scripts.harness import DEEPGBM, Broker, Process, get
 from scripts.local_kafka import free_port

@@ -12,9 +12,9 @@ import pytest
 from aiokafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 
-from deepgbm.model.store.directory import VersionStore
-from deepgbm.model.store.version import Version
-from deepgbm.online.records import MAX_RECORD_BYTES
+from deepgbm.online.records.record import MAX_RECORD_BYTES
+from deepgbm.store.directory import VersionStore
+from deepgbm.store.version import Version
 from deepgbm.stream import Producer
 from deepgbm.stream.kafka.cluster import TopicRules
 from deepgbm.stream.kafka.publisher import Publisher
@@ -143,7 +143,7 @@ def test_sequence_numbers_wrap_as_kafkas_do(broker):
 SMALL_DISK = """
 import errno, pathlib, sys
 from deepgbm.cli.main import main
-from deepgbm.model.store.folders import DiskFolder
+from deepgbm.store.folders import DiskFolder
 
 def used():
     return sum(path.stat().st_size for path in pathlib.Path(sys.argv[2]).rglob("v*") if path.is_file())

@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from deepgbm.model.store.directory import VersionStore
+from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM, get
 from scripts.local_kafka import free_port
 from scripts.serializers import schema_of, serializer

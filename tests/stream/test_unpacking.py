@@ -15,8 +15,8 @@ from aiokafka.record.util import calc_crc32c, encode_varint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepgbm.online.record_columns import Records
-from deepgbm.online.records import MAX_RECORD_BYTES
+from deepgbm.online.records.record import MAX_RECORD_BYTES
+from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.stream.kafka import batches, unpacking
 from support import mutations
 
@@ -130,4 +130,4 @@ def test_the_scan_of_a_batch_gives_what_the_other_readers_do(packed, attributes)
     scanned, _ = read(data, 9)
     with mock.patch.object(batches, "scanned", lambda *_: None):
         assert scanned == read(data, 9)[0]
-    assert packed != MANY or isinstance(next(partition(data).pieces)[0], Records)
+    assert packed != MANY or isinstance(next(partition(data).pieces)[0], RecordBatch)

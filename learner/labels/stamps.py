@@ -1,0 +1,41 @@
+"""What a join goes by: an id, a record time, and a hash of the content."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ...model.arrays import Aligned, Array
+from ...model.data.schema import Rows, Schema
+from ...model.data.values import id_hashes
+from ...model.features import encoders_of
+
+NO_ID = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Stamps(Aligned):
+    ids: Array  # uint64 hashes, or NO_ID
+    times: Array  # seconds
+
+    @classmethod
+    def numbered(cls, rows: Array, times: Array) -> Self:
+        """For rows of a table, which go by their numbers."""
+        return cls(rows.astype(np.uint64) + 1, times)
+
+
+def digests(rows: Rows, schema: Schema) -> Array:
+    """A hash of each row's features, by which an event that is sent again is told from the next one of its id."""
+    arrays = [getattr(rows, encoder.array) for encoder in encoders_of(schema)] + ([rows.times] if schema.keys else [])
+    total = np.zeros(len(rows), np.uint64)
+    for place, array in enumerate(arrays):
+        words = np.ascontiguousarray(array).reshape(len(rows), math.prod(array.shape[1:])).view(np.uint32)
+        total += words @ _factors(place, words.shape[1])
+    return (total >> np.uint64(32)).astype(np.uint32) | np.uint32(1)  # 0 stands for a digest that is not known
+
+
+@functools.cache
+def _factors(place: int, count: int) -> Array:
+    return id_hashes([f"{place} {column}" for column in range(count)], str)

@@ -1,0 +1,1 @@
+"""What has changed in the events, and how well the model does."""

@@ -1,0 +1,184 @@
+"""What each column has lately been like, and which have just broken with that.
+
+Events are taken in windows. Each departs a little from the ones before it, and some columns, such as the weather,
+depart a lot. So a departure counts only if it is far beyond that column's own usual ones, and lasts.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...model.arrays import Array, State, copied
+from ...model.compiled import compiled
+from ...model.data.schema import Rows, Schema
+from ...model.features.decoding import RowDecoder
+from ...model.features.layout import Layout
+
+WINDOW = 2048  # events
+STRIDE = 4  # of which every fourth is looked at
+_QUANTILES, _KEPT_WINDOWS, _FEWEST_WINDOWS = 32, 16, 3
+_FEWEST_VALUES = 24
+_LASTING, _ACCEPTED = 2, 50  # windows in a row, after which a departure is told, and is the new habit
+_FADING = 0.998  # of the usual departures, at each window
+_LEAST_FACTOR = 2.5
+KINDS = "missing", "unit", "range", "categories"
+_MISSING, _UNIT, _RANGE, _CATEGORIES = range(4)
+
+
+class Departure(NamedTuple):
+    kind: str
+    column: str
+    text: str
+
+
+class ReferenceProfile:
+    """Arrays are by column: the numbers, the categories, and then the texts and lists."""
+
+    def __init__(self, schema: Schema, state: State) -> None:
+        self._names = *schema.numeric, *schema.category_names, *schema.token_columns
+        self._numeric = slice(len(schema.numeric))
+        self._categorical = slice(len(schema.numeric), len(schema.numeric) + len(schema.category_names))
+        self._calendar = np.isin(self._names, schema.category_names[len(schema.categorical) :])
+        self._no_category = RowDecoder(schema).blank(1).categories
+        count = len(self._names)
+        self._state = copied(state) or {
+            "windows": np.zeros(count, np.int64),  # that have been taken in
+            "strikes": np.zeros(count, np.int64),  # windows in a row that departed
+            "usual": np.zeros((len(KINDS), count)),  # the greatest departures of late
+            "quantiles": np.full((len(schema.numeric), _KEPT_WINDOWS, _QUANTILES), np.nan, np.float32),
+            "sizes": np.full((len(schema.numeric), _KEPT_WINDOWS), np.nan),  # the typical size of a value that is not 0
+            "newest_slots": np.full(len(schema.category_names), -1),  # ids are numbered in order of first sight
+        }
+
+    @classmethod
+    def of_table(cls, schema: Schema, layout: Layout, rows: Rows) -> "ReferenceProfile":
+        """From windows that are spread over `rows`, all of whose ids `layout` knows."""
+        habits, size = cls(schema, {}), min(WINDOW, max(len(rows) // 6, 1))
+        starts, done = np.linspace(0, len(rows) - size, min(_KEPT_WINDOWS, len(rows) // size)).astype(int).tolist(), 0
+        for start in starts:
+            if start > done:
+                newest = habits._state["newest_slots"]
+                np.maximum(newest, layout.category_slots(rows[done:start])[0].max(axis=0), out=newest)
+            habits.look(layout, rows[start : (done := start + size) : STRIDE if size == WINDOW else 1], trusting=True)
+        return habits
+
+    def state(self) -> State:
+        """A copy."""
+        return copied(self._state)
+
+    @property
+    def stirred(self) -> bool:
+        """Whether the latest window was the first to depart in some column."""
+        return bool((self._state["strikes"] == 1).any())
+
+    def look(self, layout: Layout, rows: Rows, trusting: bool = False) -> list[Departure]:
+        """Take in a window's rows. Returns the departures that stand now."""
+        state, found = self._state, np.zeros((len(KINDS), len(self._names)))
+        absent = [np.isnan(rows.numbers), rows.categories == self._no_category]
+        found[_MISSING] = np.hstack(absent + ([rows.tokens[:, :, 0] == 0] if "tokens" in vars(rows) else [])).mean(
+            axis=0
+        )
+        slots, unknown = layout.category_slots(rows)
+        np.minimum(state["newest_slots"], len(layout.tables) - 1, out=state["newest_slots"])  # after an eviction
+        found[_CATEGORIES, self._categorical] = ((unknown | (slots > state["newest_slots"])) & ~absent[1]).mean(axis=0)
+        found[_CATEGORIES, self._calendar] = 0
+        numbers = np.ascontiguousarray(rows.numbers.T)
+        quantiles, sizes = (
+            _quantiles(numbers, _QUANTILES),
+            np.log(_quantiles(np.where(numbers, np.abs(numbers), np.nan), 1)[:, 0]),
+        )
+        known = ~np.isnan(state["sizes"])
+        factors = sizes - np.where(known.any(axis=1), state["sizes"].sum(axis=1, where=known), np.nan) / known.sum(
+            axis=1
+        ).clip(1)
+        found[_UNIT, self._numeric] = np.nan_to_num(np.abs(factors))
+        earlier = state["quantiles"].reshape(len(numbers), _KEPT_WINDOWS * _QUANTILES)
+        found[_RANGE, self._numeric] = _distances(quantiles, earlier)
+
+        beyond = (found > _limits(state["usual"])) & (state["windows"] >= _FEWEST_WINDOWS) & (not trusting)
+        state["strikes"] = np.where(beyond.any(axis=0), state["strikes"] + 1, 0)
+        departures = []
+        for column in np.flatnonzero((state["strikes"] >= _LASTING) & (state["strikes"] < _ACCEPTED)).tolist():
+            kind = int(beyond[:, column].argmax())
+            if kind in (_UNIT, _RANGE):
+                text = _shift(kind, float(np.exp(factors[column])), quantiles[column], earlier[column])
+            else:
+                what = "is missing" if kind == _MISSING else "has a value that is new to the model"
+                usual = state["usual"][kind, column]
+                text = f"{what} in {found[kind, column]:.0%} of the events, and before in at most {usual:.0%}"
+            departures.append(Departure(KINDS[kind], self._names[column], f"the column {self._names[column]!r} {text}"))
+        self._take_in(found, quantiles, sizes, np.where(unknown, -1, slots).max(axis=0))
+        return departures
+
+    def _take_in(self, found: Array, quantiles: Array, sizes: Array, newest_slots: Array) -> None:
+        state = self._state
+        anew = state["strikes"] >= _ACCEPTED
+        state["windows"][anew], state["strikes"][anew], state["usual"][:, anew] = 0, 0, 0
+        state["quantiles"][anew[self._numeric]] = state["sizes"][anew[self._numeric]] = np.nan
+        found[_CATEGORIES, state["windows"] == 0] = 0  # to a first window everything is new
+        steady = state["strikes"] == 0
+        state["usual"] = np.where(steady, np.maximum(_FADING * state["usual"], found), state["usual"])
+        columns = np.flatnonzero(steady[self._numeric])
+        places = state["windows"][columns] % _KEPT_WINDOWS
+        state["quantiles"][columns, places], state["sizes"][columns, places] = quantiles[columns], sizes[columns]
+        newest = np.maximum(newest_slots, state["newest_slots"])
+        state["newest_slots"] = np.where(steady[self._categorical], newest, state["newest_slots"])
+        state["windows"] += steady
+
+
+def _limits(usual: Array) -> Array:
+    missing, unit, spread, categories = usual
+    return np.array(
+        [
+            missing + np.maximum(0.4 * (1 - missing), 0.1),
+            np.log(_LEAST_FACTOR) + 1.5 * unit,
+            0.1 + 1.5 * spread,
+            categories + np.maximum(0.4 * (1 - categories), 0.1),
+        ]
+    )
+
+
+def _quantiles(columns: Array, count: int) -> Array:
+    """[columns, count], evenly spaced by rank. NaN for a column with few values."""
+    present = np.count_nonzero(~np.isnan(columns), axis=1, keepdims=True)
+    ranks = (present * (np.arange(count) + 0.5) / count).astype(int)
+    return np.where(present >= _FEWEST_VALUES, np.take_along_axis(np.sort(columns), ranks, axis=1), np.nan)
+
+
+@compiled(error_model="numpy")
+def _distances(now: Array, earlier: Array) -> Array:
+    """Kolmogorov and Smirnov's, for each column's two samples. NaN is no value."""
+    distances = np.zeros(len(now))
+    for column in range(len(now)):
+        for value in now[column]:
+            (below, up_to), (was_below, was_up_to) = _shares(now[column], value), _shares(earlier[column], value)
+            distance = max(abs(below - was_below), abs(up_to - was_up_to))
+            if distance > distances[column]:
+                distances[column] = distance
+    return distances
+
+
+@compiled(allocates=False, error_model="numpy")
+def _shares(sample: Array, value: float) -> tuple[float, float]:
+    below = up_to = count = 0
+    for place in range(len(sample)):
+        below, up_to, count = (
+            below + (sample[place] < value),
+            up_to + (sample[place] <= value),
+            count + (sample[place] == sample[place]),
+        )
+    return below / count, up_to / count
+
+
+def _shift(kind: int, factor: float, now: Array, earlier: Array) -> str:
+    (low, high), (was_low, was_high) = (np.nanquantile(own, [0.1, 0.9]).tolist() for own in (now, earlier))
+    text = f"most values are from {low:.4g} to {high:.4g}, and were from {was_low:.4g} to {was_high:.4g}"
+    if kind != _UNIT and max(abs(low - was_low), abs(high - was_high)) <= (was_high - was_low) / 4:
+        now, earlier = (np.sort(own[~np.isnan(own)]) for own in (now, earlier))
+        edges = np.union1d(now, earlier)
+        shares, were = (own.searchsorted(edges, "right") / len(own) for own in (now, earlier))
+        at = np.abs(shares - were).argmax()  # the range has hardly moved, so say where the values within it have
+        text = f"{shares[at]:.0%} of its values are at most {edges[at]:.6g}, and {were[at]:.0%} were"
+    if kind == _UNIT:
+        return f"is {float(f'{factor:.2g}'):g} times its usual size, as if its unit had changed: {text}"
+    return f"has shifted: {text}"

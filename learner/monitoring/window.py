@@ -1,0 +1,23 @@
+"""The latest events, for the scores and the drift that are worked out on another thread."""
+
+import threading
+from typing import Generic
+
+from ...model.arrays import A
+from ...model.ring import Ring
+
+
+class Recent(Generic[A]):
+    """One thread adds; any thread may read."""
+
+    def __init__(self, size: int) -> None:
+        self._ring: Ring[A] = Ring(size)
+        self._lock = threading.Lock()
+
+    def add(self, rows: A) -> None:
+        with self._lock:
+            self._ring.add(rows)
+
+    def latest(self, count: int | None = None) -> A | None:
+        with self._lock:
+            return self._ring.latest(count)

@@ -1,0 +1,1 @@
+"""What goes with a prediction: a decision, and its reasons."""

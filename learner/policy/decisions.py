@@ -1,0 +1,133 @@
+"""What goes with a prediction if the user asks for it: a decision, and the reasons."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from ...model.arrays import Aligned, Array, State, nest, section
+from ...model.data.schema import Schema
+from ...model.errors import DeepGBMError
+from ...model.model import LoggedPredictions, Model
+from ...store.version import Version
+from ..settings import PolicySettings
+from ..stage import Answer, Context, Stage
+from .alert_rate import AlertRate
+from .reasons import Explainer
+
+OUTCOMES = "true_negative", "false_negative", "false_positive", "true_positive"
+_ROLLING = 500  # flagged events for the precision, and positives for the recall
+
+
+class Reason(msgspec.Struct, gc=False):
+    column: str
+    contribution: float
+
+
+@dataclass(frozen=True, eq=False)
+class Decisions(Aligned):
+    thresholds: Array  # NaN where no decision is asked for
+    flagged: Array
+    reasons: Array  # of objects: a list of `Reason`, or None
+
+
+def check_policy(settings: PolicySettings, schema: Schema) -> None:
+    if settings.decides and schema.task == "multiclass":
+        raise DeepGBMError("--threshold and --alert-rate need a binary task or a regression")
+    if schema.task == "binary" and not 0 <= (settings.threshold or 0) <= 1:
+        raise DeepGBMError(f"--threshold is a probability, from 0 to 1, and not {settings.threshold:g}")
+    if settings.explain:
+        Explainer(schema)  # which refuses too many columns
+
+
+class DecisionPolicy(Stage):
+    """Scorers and servers have one too, so it needs no learner."""
+
+    name, copies_state = "policy", True
+
+    def __init__(self, settings: PolicySettings, schema: Schema, state: State) -> None:
+        self.settings = settings
+        self._rate = AlertRate(settings.alert_rate, section(state, "rate")) if settings.alert_rate else None
+        self._outcomes = state.get("outcomes", np.zeros(len(OUTCOMES), np.int64))
+        self._rolling = state.get("rolling", np.zeros((2, 2)))  # (precision, recall) by (hits, tries)
+        self.decisions = {"false": 0, "true": 0}
+        self.threshold = settings.threshold  # the latest
+        check_policy(settings, schema)
+        self._schema, self._explainer = schema, Explainer(schema) if settings.explain else None
+
+    @classmethod
+    def start(cls, context: Context, state: State) -> Self | None:
+        return cls(context.policy, context.model.schema, state) if context.policy.given else None
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        return section(current.arrays, cls.name)
+
+    def state(self) -> State:
+        """Arrays that are never changed in place."""
+        counts = {"outcomes": self._outcomes, "rolling": self._rolling}
+        return counts | nest(rate=self._rate.state() if self._rate else {})
+
+    def warm_up(self) -> None:
+        if self._rate:
+            AlertRate(0.5, {}).thresholds(np.zeros(1))
+
+    def answer(self, answer: Answer) -> None:
+        """Reasons are worked out now, since they must come from the weights that made the prediction."""
+        most = self.settings.explain if answer.reasons is None else answer.reasons
+        if not (most or self.settings.decides):
+            return
+        answer.decisions = decisions = self.decide(answer.predictions)
+        if self.settings.decides:
+            answer.logged.flagged = decisions.flagged.astype(np.float32)
+        if most:
+            # On a topic with decisions, only the flagged events pay for reasons.
+            wanted = decisions.flagged | (not self.settings.decides or answer.reasons is not None)
+            if answer.stand_in:
+                self._explain(answer, decisions, wanted & answer.stand_in[1], answer.stand_in[0], most)
+                wanted &= ~answer.stand_in[1]
+            self._explain(answer, decisions, wanted, answer.model, most)
+
+    def decide(self, predictions: Array) -> Decisions:
+        """Without reasons. With --alert-rate, each prediction moves the threshold for the next."""
+        count, scores = len(predictions), predictions[:, 0].copy()
+        thresholds = self._rate.thresholds(scores) if self._rate else np.full(count, self.threshold, np.float64)
+        flagged = scores >= thresholds
+        if count and self.settings.decides:
+            self.threshold, alerts = float(thresholds[-1]), int(np.count_nonzero(flagged))
+            self.decisions["true"] += alerts
+            self.decisions["false"] += count - alerts
+        return Decisions(thresholds, flagged, np.empty(count, object))
+
+    def _explain(self, answer: Answer, decisions: Decisions, among: Array, model: Model, most: int) -> None:
+        """Fill in the reasons of the rows that `among` marks, which `model` has predicted."""
+        if not len(places := np.flatnonzero(among)):
+            return
+        explainer = self._explainer = self._explainer or Explainer(self._schema)
+        amounts = explainer.contributions(model, answer.logged[places], answer.predictions[places])
+        ranks = np.argsort(-np.abs(amounts), axis=1, kind="stable")[:, :most]
+        for place, own, ranked in zip(places.tolist(), amounts.tolist(), ranks.tolist(), strict=True):
+            decisions.reasons[place] = [Reason(explainer.columns[column], own[column]) for column in ranked]
+
+    def score(self, batch: LoggedPredictions) -> None:
+        flagged, labels = batch.flagged, batch.labels  # NaN for an event that had no decision
+        if flagged is not None and self._schema.task == "binary":
+            counts = np.bincount((2 * flagged + labels)[~np.isnan(flagged)].astype(int), minlength=len(OUTCOMES))
+            _, missed, false_alarms, hits = counts.tolist()
+            new = np.array([[hits, hits + false_alarms], [hits, hits + missed]])
+            self._outcomes, self._rolling = (
+                self._outcomes + counts,
+                self._rolling * np.exp(-new[:, 1:] / _ROLLING) + new,
+            )
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        """Of the decisions whose labels have come."""
+        return dict(zip(OUTCOMES, self._outcomes.tolist(), strict=True))
+
+    @property
+    def rolling(self) -> dict[str, float]:
+        """One that is undefined is left out."""
+        both = zip(("precision", "recall"), self._rolling.tolist(), strict=True)
+        return {name: hits / tries for name, (hits, tries) in both if tries}

@@ -1,0 +1,1 @@
+"""Stages that keep wrong labels and weights from spoiling the model."""

@@ -1,0 +1,59 @@
+"""Settings of a running learner. Unlike the model's, they are not saved in a version."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from ..model.durations import Duration
+from ..model.settings import Settings
+
+
+class LearnerSettings(Settings):
+    """Learner"""
+
+    batch_wait: Annotated[Duration, Field(ge=0)] = 2.0
+    """How long a mini-batch may stay open before it is learned, full or not."""
+    score_window: Annotated[int, Field(ge=1, le=1_000_000)] = 5000
+    """The rolling scores cover this many of the latest labelled events."""
+
+
+class JoinSettings(Settings):
+    """Late labels"""
+
+    label_wait: Annotated[Duration, Field(ge=0)] = 3600.0
+    """How long an event waits for its label, by the records' times."""
+    default_label: str | None = None
+    """The label of an event whose wait ends. Every event is then learned when its wait ends."""
+    corrections: bool = False
+    """Labels may be corrected, so learn every event only when its wait ends, with its latest label."""
+    join_check: bool = True
+    """Promote nothing while the labels miss their events. --no-join-check only warns."""
+    lateness: Annotated[Duration, Field(ge=0)] = 5.0
+    """How far a record may be out of order, or slow to arrive, and still be joined as if it were not."""
+    max_waiting: PositiveInt | None = None
+    """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
+
+
+class PolicySettings(Settings):
+    """Decisions and reasons"""
+
+    threshold: float | None = None
+    """Add `decision`, which is true where the prediction is at least this."""
+    alert_rate: Annotated[float, Field(ge=0.0001, le=0.9999)] | None = None
+    """Add `decision`, and move the threshold so that it is true for this share of the events, such as 0.01."""
+    explain: Annotated[int, Field(ge=0, le=1000)] = 0
+    """Add `reasons`: this many columns that moved the score most. On a topic with decisions, for flagged events."""
+
+    @model_validator(mode="after")
+    def _one_way_to_decide(self) -> Self:
+        if self.threshold is not None and self.alert_rate:
+            raise ValueError("give --threshold or --alert-rate, and not both")
+        return self
+
+    @property
+    def decides(self) -> bool:
+        return self.threshold is not None or bool(self.alert_rate)
+
+    @property
+    def given(self) -> bool:
+        return self.decides or bool(self.explain)

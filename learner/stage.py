@@ -1,0 +1,130 @@
+"""What a stage of the learner may do. Each hears what happens to the events, and names its state."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+
+from ..model.arrays import Array, State
+from ..model.changes import Touched
+from ..model.data.schema import Rows
+from ..model.model import LoggedPredictions, Model
+from ..model.parts.trees import ReplayExamples
+from ..model.task import Task
+from ..store.version import Header, Progress, Version
+from .settings import JoinSettings, LearnerSettings, PolicySettings
+
+if TYPE_CHECKING:
+    from .policy.decisions import Decisions
+
+S = TypeVar("S", bound="Stage")
+
+
+class Arrival(Enum):
+    QUESTION = auto()  # it has not happened, so it is not counted
+    EVENT = auto()
+    LABELLED_EVENT = auto()  # its label, if it has one, counts from the next row on
+
+
+@dataclass
+class Answer:
+    """For a batch of rows, on its way through the pipeline."""
+
+    logged: LoggedPredictions  # what the live model saw and said
+    arrival: Arrival
+    predictions: Array  # to publish
+    model: Model  # whose weights give the reasons
+    stand_in: tuple[Model, Array] | None = None  # another model, and a mark on the rows that it has predicted
+    reasons: int | None = None  # how many for every row, in place of what the settings ask
+    decisions: "Decisions | None" = None
+
+
+class Review(NamedTuple):
+    """A stage's advice on a mini-batch, which the learner carries out before the next stage sees it."""
+
+    batch: LoggedPredictions  # as it should be learned
+    kept: Array | None = None  # which of its rows, if they are not all
+    good: bool = False  # all that has been learned so far is good, so every stage may `keep` it
+    roll_back_to: Model | None = None
+    rescale_to: Task | None = None  # the label has another mean and spread
+
+
+@dataclass
+class Context:
+    """What a learner's stages share."""
+
+    header: Header  # of the version that it started from
+    model: Model  # the live one. A rollback replaces it
+    progress: Progress
+    settings: LearnerSettings
+    join: JoinSettings
+    policy: PolicySettings
+    pinned: Model | None
+    executor: Executor | None  # for work that must not hold up predictions
+    stages: dict[type, Any] = field(default_factory=dict)
+
+    def stage(self, kind: type[S]) -> S | None:
+        return self.stages.get(kind)
+
+
+class Stage:
+    """Every method is optional. They are listed in the order in which an event meets them."""
+
+    name: ClassVar[str]  # of its state in a version
+    copies_state: ClassVar[bool] = False  # `state` gives arrays that are never changed in place, so saving copies none
+
+    def __init__(self, context: Context, state: State) -> None:
+        """`state` is its own to change, and is empty the first time. Other stages may not exist yet."""
+        self.context = context
+
+    @classmethod
+    def start(cls, context: Context, state: State) -> Self | None:
+        """None if this learner has no use for it."""
+        return cls(context, state)
+
+    def warm_up(self) -> None:
+        """Compile its inner loops now, rather than while an event waits. It changes nothing."""
+
+    def observe(self, rows: Rows, arrival: Arrival) -> Rows:
+        """Before the model predicts. It may add features."""
+        return rows
+
+    def answer(self, answer: Answer) -> None:
+        """After the model has predicted. It may change what is published, but not by that row's own label."""
+
+    def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
+        """Labels that have come some time after their events. `serials` number the events as they came."""
+
+    def score(self, batch: LoggedPredictions) -> None:
+        """A mini-batch is complete. It comes here even while learning is paused."""
+
+    def review(self, batch: LoggedPredictions) -> Review:
+        """Before the model learns the mini-batch."""
+        return Review(batch)
+
+    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
+        """After the model has learned it."""
+
+    def tick(self) -> None:
+        """After each update, and a few times a second without one."""
+
+    def keep(self) -> None:
+        """What was learned so far is good."""
+
+    def roll_back(self, undone: int) -> None:
+        """Forget the labels since the last `keep`. The live model is about to lose its latest `undone` events."""
+
+    def rescale(self) -> None:
+        """The label has a new unit, so the latest labels were misread."""
+
+    def state(self) -> State:
+        return {}
+
+    def touched(self) -> dict[str, Touched]:
+        """For each array of `state` that is too large to copy at every version, its changed rows."""
+        return {}
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        """Its state once an operator has brought in the model of `source`. By default it starts anew."""
+        return {}

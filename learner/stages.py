@@ -1,0 +1,33 @@
+"""The learner's stages, in the order in which each hears of an event."""
+
+from .correction import CorrectionStage
+from .entities import Entities
+from .labels.one_class import OneClassCheck
+from .monitoring.drift_monitor import DriftMonitor
+from .monitoring.recent_scores import RecentScores
+from .policy.decisions import DecisionPolicy
+from .safety.guard import Guard
+from .safety.pin import Pin
+from .safety.target_scale import TargetScale
+from .safety.weight_bound import WeightBound
+from .stage import Stage
+from .training.compute_budget import ComputeBudget
+from .training.negative_sampling import NegativeSampling
+from .training.refits import Refits, Replays
+
+STAGES: list[type[Stage]] = [
+    DriftMonitor,
+    RecentScores,
+    OneClassCheck,
+    CorrectionStage,
+    Guard,
+    Pin,
+    DecisionPolicy,
+    WeightBound,
+    TargetScale,
+    Entities,
+    NegativeSampling,
+    ComputeBudget,
+    Replays,
+    Refits,
+]

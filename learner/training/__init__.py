@@ -1,0 +1,1 @@
+"""Refits of the teacher, the events that they are fitted on, and how much CPU they get."""

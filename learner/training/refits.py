@@ -1,0 +1,130 @@
+"""Refits the teacher on the latest events, so that its trees do not go stale."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ...model.arrays import State, section
+from ...model.changes import Touched
+from ...model.features.layout import Layout
+from ...model.model import LoggedPredictions, Model
+from ...model.parts.forest import Forest
+from ...model.parts.plain_trees import PlainTrees
+from ...model.parts.trees import ReplayExamples, Teacher
+from ...model.settings import ModelSettings, OnlineSettings
+from ...model.task import Task
+from ...store.version import Version
+from ..stage import Context, Stage
+from .compute_budget import ComputeBudget
+from .rare_replay_buffer import replay_buffer_for
+from .replay_buffer import ReplayBuffer
+from .teacher import fit_fallback, refit_interval, refit_teacher
+
+_LONGEST_FALLBACK_INTERVAL = 2**19
+
+
+def _fallback_due(model: Model) -> bool:
+    """Seldom, since the learner itself gains nothing by it."""
+    fitted_at = model.fallback.fitted_at
+    return model.counts.learned - fitted_at >= min(fitted_at, _LONGEST_FALLBACK_INTERVAL)
+
+
+def _fit(
+    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, fallback: bool
+) -> tuple[Forest, PlainTrees | None]:
+    forest = refit_teacher(examples, task, settings)
+    return forest, fit_fallback(examples, layout, task, settings, quick=True) if fallback else None
+
+
+@dataclass(frozen=True)
+class _Refit:
+    trees: Future[tuple[Forest, PlainTrees | None]]  # the teacher's, and the fallback's if they were due too
+    learned: int  # the model's count when it began
+
+
+class Replays(Stage):
+    """Keeps the replay buffer."""
+
+    name = "replay_buffer"
+
+    def __init__(self, context: Context, state: State) -> None:
+        self.context, self.buffer = context, replay_buffer_for(context.model.task, context.model.settings, state)
+
+    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
+        self.buffer.add(examples, self.context.model.counts.learned, batch.predictions)
+
+    def roll_back(self, undone: int) -> None:
+        self.buffer.forget(undone, self.context.model.counts.learned)
+
+    def state(self) -> State:
+        return self.buffer.state()
+
+    def touched(self) -> dict[str, Touched]:
+        return self.buffer.touched()
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        return section(source.arrays, cls.name)
+
+
+class Refits(Stage):
+    """With an executor, a refit runs beside the learner. Until it is installed it changes nothing, so a
+    restarted learner simply finds it due again."""
+
+    name = "refits"
+
+    def __init__(self, context: Context, state: State) -> None:
+        self.context, self._executor = context, context.executor
+        self._running: _Refit | None = None
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        return self.context.stages[Replays].buffer
+
+    def tick(self) -> None:
+        model, budget = self.context.model, self.context.stage(ComputeBudget)
+        old, fitted_at = model.trees.teacher, model.counts.refitted_at
+        if self._advance(model, budget.pace.next_stretch(model) if budget else 1.0):
+            self.context.progress.refits += 1
+            if budget:
+                budget.pace.note_refit(model, old, len(self.replay_buffer) / (model.counts.refitted_at - fitted_at))
+
+    def _advance(self, model: Model, stretch: float) -> bool:
+        """Start a refit that is due, and install one that is done. True if `model` has new trees.
+
+        `stretch` lengthens the interval, but not beyond a --refit-every that the user has chosen.
+        """
+        if not self._running and self._due(model, stretch) and (examples := self.replay_buffer.for_refit()):
+            work = partial(_fit, examples, model.layout, model.task, model.settings, _fallback_due(model))
+            if self._executor:
+                trees = self._executor.submit(work)
+            else:
+                (trees := Future()).set_result(work())
+            self._running = _Refit(trees, model.counts.learned)
+        if not (self._running and self._running.trees.done()):
+            return False
+        refit, self._running = self._running, None
+        forest, fallback = refit.trees.result()
+        if fallback:
+            model.fallback.install(fallback, refit.learned)
+        teacher = Teacher(forest, model.task)
+        if since := self.replay_buffer.latest.latest(model.counts.learned - refit.learned):
+            teacher.learn(teacher.forest.leaves(np.ascontiguousarray(since.dense)), since.targets, since.weights)
+        model.install(teacher, refit.learned)
+        return True
+
+    def roll_back(self, undone: int) -> None:
+        self._running = None  # it has seen those events
+
+    def _due(self, model: Model, stretch: float) -> bool:
+        settings = model.settings
+        if not settings.refit_every or "teacher" in settings.without:
+            return False
+        # After a rollback the history may be nearly empty, and trees fitted on it would know little.
+        enough = len(self.replay_buffer) >= min(model.counts.learned, settings.refit_rows) // 2
+        interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
+        if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:
+            interval = min(interval, settings.refit_every)
+        return enough and model.counts.learned - model.counts.refitted_at >= interval

@@ -1,0 +1,18 @@
+"""The memory of each key: what a customer, a terminal or an item has done so far."""
+
+from typing import TYPE_CHECKING
+
+from ...arrays import State
+from ...data.schema import Schema
+
+if TYPE_CHECKING:
+    from .entity_features import EntityFeatures
+
+
+def entity_features_of(schema: Schema, state: State) -> "EntityFeatures | None":
+    """It works on `state` itself. A schema without keys has no memory, and loads none of its code."""
+    if not schema.keys:
+        return None
+    from .entity_features import EntityFeatures
+
+    return EntityFeatures(schema, state)

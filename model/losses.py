@@ -1,0 +1,187 @@
+"""The losses that a model can minimise. Every part takes one, and knows nothing else of the task.
+
+`link` and `curvature` are also compiled into the loops that step event by event, so they use only what numba takes.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numba.core import types
+from numba.extending import overload_method
+
+from .arrays import Array
+from .compiled import compiled
+from .data.schema import TaskName
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SMALLEST_PROBABILITY = 1e-15
+_NEAREST_TO_SURE = 1e-15
+
+
+class _Constants(NamedTuple):
+    """A tuple, since that is what compiled code can be given."""
+
+    # The label's variance is unknown, so a filter must estimate it, and the label is learned in standard deviations.
+    free_variance: bool
+    # Times the squared error. A confident mistake has almost no curvature, and alone would send a Newton step far off.
+    least_curvature: float
+    largest_score: float
+    largest_leaf: float  # LightGBM's max_delta_step, or 0
+
+
+class Loss(_Constants):
+    """A negative log likelihood. With its link, the gradient in a score is the expected value less the target."""
+
+    __slots__ = ()
+    name = ""
+    tasks: tuple[str, ...] = ()  # that it suits
+    metric = title = ""  # the name of the score that is reported: in metrics, and in a sentence
+
+    def link(self, scores: Array) -> None:
+        """Turn one event's scores into the target's expected values, in place."""
+        raise NotImplementedError
+
+    def curvature(self, expected: Any) -> Any:
+        """The Hessian's diagonal, for an output with that expected value."""
+        raise NotImplementedError
+
+    def margins(self, expected: Array) -> Array:
+        """The score that each expected value would have by itself. Reasons add up to it."""
+        raise NotImplementedError
+
+    def event_losses(self, predictions: Array, labels: Array) -> Array:
+        """[n], for predictions [n, outputs]."""
+        raise NotImplementedError
+
+    def report(self, mean: float) -> float:
+        """`metric`, from the mean of `event_losses`."""
+        return mean
+
+    def objective(self, outputs: int) -> dict[str, Any]:
+        """LightGBM's parameters."""
+        raise NotImplementedError
+
+    def torch_losses(self, scores: "Tensor", targets: "Tensor") -> "Tensor":
+        """[n], for the network's offline training."""
+        raise NotImplementedError
+
+    def expected(self, scores: Array) -> Array:
+        """`link` for [n, outputs]."""
+        return _linked(self, np.array(scores, np.float64, order="C"))
+
+
+class LogLoss(Loss):
+    """The sigmoid of one score, or the softmax of one for each class."""
+
+    __slots__ = ()
+    name, tasks, metric, title = "log", ("binary", "multiclass"), "log_loss", "log loss"
+
+    def link(self, scores: Array) -> None:
+        if len(scores) == 1:
+            scores[0] = 1 / (1 + np.exp(-scores[0]))
+        else:
+            top, total = scores[0], 0.0
+            for output in range(len(scores)):
+                top = max(top, scores[output])
+            for output in range(len(scores)):
+                scores[output] = np.exp(scores[output] - top)
+                total += scores[output]
+            for output in range(len(scores)):
+                scores[output] /= total
+
+    def curvature(self, expected: Any) -> Any:
+        return expected * (1 - expected)
+
+    def margins(self, expected: Array) -> Array:
+        return np.log(np.maximum(expected, _NEAREST_TO_SURE) / np.maximum(1 - expected, _NEAREST_TO_SURE))
+
+    def event_losses(self, predictions: Array, labels: Array) -> Array:
+        if predictions.shape[1] == 1:
+            likelihood = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
+        else:
+            likelihood = predictions[np.arange(len(labels)), labels.astype(int)]
+        return -np.log(np.maximum(likelihood, _SMALLEST_PROBABILITY))
+
+    def objective(self, outputs: int) -> dict[str, Any]:
+        return {"objective": "binary"} if outputs == 1 else {"objective": "multiclass", "num_class": outputs}
+
+    def torch_losses(self, scores: "Tensor", targets: "Tensor") -> "Tensor":
+        from torch.nn import functional  # a learner never loads torch
+
+        if scores.shape[1] > 1:
+            return functional.cross_entropy(scores, targets, reduction="none")
+        return functional.binary_cross_entropy_with_logits(scores, targets, reduction="none")[:, 0]
+
+
+class SquaredLoss(Loss):
+    __slots__ = ()
+    name, tasks, metric, title = "squared", ("regression",), "rmse", "RMSE"
+
+    def link(self, scores: Array) -> None:
+        pass
+
+    def curvature(self, expected: Any) -> Any:
+        return 1.0
+
+    def margins(self, expected: Array) -> Array:
+        return expected
+
+    def event_losses(self, predictions: Array, labels: Array) -> Array:
+        return (predictions[:, 0] - labels) ** 2
+
+    def report(self, mean: float) -> float:
+        return mean**0.5
+
+    def objective(self, outputs: int) -> dict[str, Any]:
+        return {"objective": "regression"}
+
+    def torch_losses(self, scores: "Tensor", targets: "Tensor") -> "Tensor":
+        return (scores - targets)[:, 0] ** 2
+
+
+# A task's default is the first that suits it.
+LOSSES: list[Loss] = [
+    LogLoss(free_variance=False, least_curvature=0.25, largest_score=30.0, largest_leaf=2.0),
+    SquaredLoss(free_variance=True, least_curvature=0.0, largest_score=1e6, largest_leaf=0.0),
+]
+
+
+def loss_for(task: TaskName, name: str = "") -> Loss:
+    return next(loss for loss in LOSSES if task in loss.tasks and name in ("", loss.name))
+
+
+@overload_method(types.BaseNamedTuple, "link", inline="always")
+def _compiled_link(self: Any, scores: Any) -> Any:
+    return _with_any_types(self.instance_class.link)
+
+
+@overload_method(types.BaseNamedTuple, "curvature", inline="always")
+def _compiled_curvature(self: Any, expected: Any) -> Any:
+    return _with_any_types(self.instance_class.curvature)
+
+
+def _with_any_types(method: Any) -> Any:
+    """numba wants the signature of the function that chose it."""
+    copy = type(method)(method.__code__, method.__globals__)
+    copy.__annotations__ = dict.fromkeys(["self", *method.__annotations__], Any)
+    return copy
+
+
+@compiled(inline="always")
+def safe_curvature(loss: Loss, curvature: float, error: float) -> float:
+    return max(curvature, loss.least_curvature * error * error)
+
+
+@compiled(inline="always")
+def centred_curvature(loss: Loss, expected: Array, output: int, error: float) -> float:
+    """For inputs from which their mean under `expected` is taken, which gives softmax its full Hessian."""
+    return safe_curvature(loss, expected[output] if len(expected) > 1 else loss.curvature(expected[0]), error)
+
+
+@compiled(error_model="numpy")
+def _linked(loss: Loss, scores: Array) -> Array:
+    for row in scores:
+        loss.link(row)
+    return scores

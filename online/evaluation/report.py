@@ -1,0 +1,124 @@
+"""A backtest as one HTML page, with its charts as inline SVG."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ...bootstrap.report import POSITIVES_TO_RELY_ON
+from ...model import scores
+from ...model.arrays import Array
+from ...model.losses import loss_for
+from .charts import chart
+from .replay import Replay
+from .run import LEARNER, Backtest
+from .segments import worst_segments
+from .verdict import rivals, verdicts
+
+_POINTS = 60
+_SCORE_NAMES = {
+    "log_loss": "Log loss",
+    "rmse": "RMSE",
+    "auc": "AUC",
+    "pr_auc": "Average precision",
+    "accuracy": "Accuracy",
+}
+_RARE, _ALERT_RATES, _FEWEST_ALERTS = 0.1, (0.001, 0.01, 0.05), 10
+_PAGES = Environment(loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined)
+
+
+def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> str:
+    replay, others = result.replay, rivals(result)
+    models = {name: result.predictions[name] for name in (LEARNER, *others)}
+    loss = "RMSE" if replay.schema.task == "regression" else "Log loss"
+    spans = _spans(len(result.stacker["constant"]), 4 * _POINTS)
+    rows = replay.warmup + np.array([span.stop for span in spans]) * len(replay.stream) / spans[-1].stop
+    stacker = {
+        part: (rows, np.array([weights[span].mean() for span in spans])) for part, weights in result.stacker.items()
+    }
+    return _PAGES.get_template("report.html").render(
+        title=title,
+        replay=replay,
+        loss=loss,
+        verdicts=verdicts(result),
+        rival=others[0],
+        rare_share=_rare_share(replay),
+        by_model={name: _scores(replay, predicted) for name, predicted in models.items()},
+        calibration_chart=chart(
+            {name: _calibration(result, p) for name, p in models.items()}, "predicted", "observed", True
+        ),
+        loss_chart=chart({name: loss_line(result, p) for name, p in models.items()}, "row", loss),
+        segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
+        important=list(result.importance.items())[:15],
+        warnings=[*warnings, *_doubts(result)],
+        mix_chart=chart(stacker, "row", "weight"),
+    )
+
+
+def _rare_share(replay: Replay) -> float | None:
+    labels = replay.stream.labels[~np.isnan(replay.stream.labels)]
+    return float(labels.mean()) if replay.schema.task == "binary" and labels.any() and labels.mean() < _RARE else None
+
+
+def _scores(replay: Replay, predictions: Array) -> dict[str, float]:
+    """The ones that suit the task come first."""
+    named = {_SCORE_NAMES[name]: value for name, value in replay.score(predictions).items()}
+    rows, usable = replay.stream, np.flatnonzero(~np.isnan(replay.stream.labels + predictions[:, 0]))
+    if not (_rare_share(replay) and "Average precision" in named):
+        return named
+    first, ranked = (
+        {"Average precision": named["Average precision"]},
+        usable[np.argsort(-predictions[usable, 0], kind="stable")],
+    )
+    weights, hits = rows.weights[ranked].cumsum(), (rows.weights * rows.labels)[ranked].cumsum()
+    for rate in (rate for rate in _ALERT_RATES if rate * len(ranked) >= _FEWEST_ALERTS):
+        last = weights.searchsorted(rate * weights[-1])
+        first[f"Precision at an alert rate of {rate:.1%}"] = float(hits[last] / weights[last])
+        first[f"Recall at {rate:.1%}"] = float(hits[last] / hits[-1])
+    return first | named
+
+
+def _doubts(result: Backtest) -> Iterator[str]:
+    replay = result.replay
+    if unlabelled := int(np.isnan(replay.rows.labels).sum()):
+        yield f"{unlabelled:,} rows have no label, or repeat another"
+    if replay.schema.task == "binary" and (positives := int(np.nansum(replay.stream.labels))) < POSITIVES_TO_RELY_ON:
+        yield f"the scores rest on {positives} positives, which is too few to rely on them"
+    if not (replay.schema.time or replay.event_times is not None):
+        yield "the rows were taken to be in time order. If they are not, give --time"
+    if replay.event_times is None:
+        yield "each label was taken to be known right after its block. If labels come later, give --label-time"
+    for column, note in replay.notes.items():
+        yield f"the column {column!r}{' is ignored' * (column in replay.schema.ignored)}: {note}"
+
+
+def _spans(count: int, most: int) -> list[slice]:
+    edges = np.unique(np.linspace(0, count, most + 1).astype(int)).tolist()
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def loss_line(result: Backtest, predictions: Array) -> tuple[Array, Array]:
+    rows, task = result.replay.stream, result.replay.schema.task
+    spans = _spans(len(rows), min(_POINTS, max(2, len(rows) // 100)))
+    found = [scores.score(loss_for(task), predictions[span], rows.labels[span], rows.weights[span]) for span in spans]
+    losses = [own.get(loss_for(task).metric, np.nan) for own in found]
+    return np.array([span.stop for span in spans]) + result.replay.warmup, np.array(losses)
+
+
+def _calibration(result: Backtest, predictions: Array) -> tuple[Array, Array]:
+    """With several classes, the likeliest one's probability against how often it was right."""
+    rows = result.replay.stream
+    predicted, observed = predictions.max(axis=1), rows.labels
+    if result.replay.schema.task == "multiclass":
+        observed = predictions.argmax(axis=1) == rows.labels
+    usable = np.flatnonzero(~np.isnan(predicted + rows.labels) & (rows.weights > 0))
+    order = usable[predicted[usable].argsort()]
+    groups = [order[span] for span in _spans(len(order), 10)]
+    if _rare_share(result.replay):  # all that matters is in the top tenth
+        edges = [len(order) - (len(order) >> halvings) for halvings in range(1, 12) if len(order) >> halvings >= 50]
+        groups = np.split(order, edges) if edges else groups
+    x, y = (
+        np.array([np.average(v[group], weights=rows.weights[group]) for group in groups]) for v in (predicted, observed)
+    )
+    return x, y

@@ -1,0 +1,203 @@
+"""The right to write a model: how it is claimed, kept and used, by a learner or by an operator's command."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TypeVar
+
+from ..model.errors import DeepGBMError, StorageError, VersionTakenError
+from ..store import requests
+from ..store.damage import parsing
+from ..store.deltas import delete_deltas
+from ..store.directory import VersionStore
+from ..store.lease import Lease
+from ..store.models import model_of
+from ..store.requests import Request
+from ..store.version import Header, Version
+from .operations import carry_out
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Attempt = Callable[[], AbstractContextManager[object]]
+Subject = Version | DeepGBMError | None  # the version that a request names, or why it cannot be had
+_LOOK_SECONDS = 0.5
+_ANSWER_SECONDS = 120.0
+_COMMAND_LEASE_SECONDS = 10.0
+
+
+def try_to_claim(
+    store: VersionStore, lease: Lease, prepare: Callable[[int], T], write: Callable[[T], object]
+) -> T | None:
+    """If the lease is free, prepare and write the next version. None if the model is, or has just become, another's."""
+    number = store.numbers()[-1] + 1  # before the lease is read, so that a live writer's version wins
+    if not lease.is_free():
+        return None
+    prepared = prepare(number)
+    try:
+        lease.renew()
+        write(prepared)
+    except VersionTakenError:
+        return None
+    return prepared
+
+
+def make_room(store: VersionStore, saved: Header, keep: int) -> None:
+    """For a claim on a full disk. `saved` is the version to go on from."""
+    log.warning("the disk is full; deleting all but the latest %d of the versions that nothing needs", keep)
+    store.delete_leftovers()
+    delete_deltas(store)
+    store.prune(keep, _needed(saved))
+
+
+def _needed(saved: Header) -> set[int | None]:
+    return {saved.version, saved.snapshot, saved.last_promoted, saved.progress.pinned}
+
+
+class Fence:
+    """Held by the learner that writes the model. A thread renews the lease and looks for requests."""
+
+    def __init__(self, store: VersionStore, lease: Lease, claimed: Header, keep: int) -> None:
+        self._store, self._lease, self._keep = store, lease, keep
+        self.saved = claimed
+        self._previous = claimed.version  # the next version builds on its segments
+        self.request: Request | None = None  # the oldest that no saved version answers
+        self.free_bytes = 0  # as of the latest look, since asking may hang
+        self._note, self._urgent = b"null", False
+        self._released = threading.Event()
+        self._renewing = threading.Lock()
+
+    @property
+    def next_number(self) -> int:
+        return self._store.next_number(self.saved.version)
+
+    def tell(self, note: bytes, urgent: bool) -> None:
+        """It goes out with the lease's next renewal, which is at once if it is `urgent`."""
+        self._note, self._urgent = note, self._urgent or urgent
+
+    def start(self, on_error: Callable[[Exception], None], attempt: Attempt = nullcontext) -> None:
+        """Each look at the store runs within `attempt()`, which so learns of one that fails or hangs."""
+        with suppress(StorageError):
+            self._store.delete_leftovers()
+        self._measure()
+        threading.Thread(target=self._watch, args=[on_error, attempt], name="claim", daemon=True).start()
+
+    def _watch(self, on_error: Callable[[Exception], None], attempt: Attempt) -> None:
+        renewed = time.monotonic()
+        while not self._released.wait(min(_LOOK_SECONDS, self._lease.seconds / 4)):
+            try:
+                with attempt():
+                    self._store.check_claim()
+                    with self._renewing:
+                        due = self._urgent or time.monotonic() - renewed >= self._lease.seconds / 4
+                        if due and not self._released.is_set():
+                            self._urgent = False
+                            self._lease.renew(self._note)
+                            renewed = time.monotonic()
+                    self.request = _next_request(self._store, self.saved)
+                    self._measure()
+            except StorageError as error:
+                log.debug("%s", error)  # the next version's write reports it
+            except Exception as error:
+                return on_error(error)
+
+    def _measure(self) -> None:
+        with suppress(OSError):
+            self.free_bytes = self._store.folder.free_bytes()
+
+    def note_written(self, header: Header) -> None:
+        self._previous, self.saved = self.saved.version, header
+        log.info("version %d (%s): %s", header.version, header.reason, _summary(header))
+
+    def prune(self, keep: int | None = None) -> None:
+        wanted = self.request and self.request.version
+        self._store.prune(keep or self._keep, {*_needed(self.saved), self._previous, wanted})
+
+    def release(self) -> None:
+        with self._renewing, suppress(StorageError):  # the lease then runs out
+            self._released.set()
+            self._lease.release()
+
+
+def _summary(header: Header) -> str:
+    counts = header.progress.outcomes | {"waiting": header.progress.waiting}
+    text = f"{counts.pop('learned'):,} events learned"
+    text += "".join(f", {count:,} {outcome}" for outcome, count in counts.items() if count)
+    if header.scored_events:
+        scores = ", ".join(f"{name} {value:.4g}" for name, value in header.scores.items())
+        text += f"; on the latest {header.scored_events:,}, {scores}"
+    return text
+
+
+def _next_request(store: VersionStore, saved: Header) -> Request | None:
+    waiting = requests.waiting(store)
+    for request in waiting:  # first, since one from a clock that is behind may stand before it
+        if request.name == saved.progress.last_request:
+            requests.remove(store, request)
+    return next((request for request in waiting if request.name != saved.progress.last_request), None)
+
+
+def read_subject(store: VersionStore, request: Request) -> Subject:
+    try:
+        with parsing():
+            if (subject := requests.subject(store, request)) and request.action == "bootstrap":
+                model_of(subject)
+        return subject
+    except StorageError:
+        raise
+    except DeepGBMError as error:
+        return error
+
+
+def answer(store: VersionStore, request: Request, current: Version) -> Version:
+    return answer_with(read_subject(store, request), request, current)
+
+
+def answer_with(subject: Subject, request: Request, current: Version) -> Version:
+    """As `carry_out`, but a request that cannot be carried out gives a version that says so."""
+    if isinstance(subject, DeepGBMError):
+        return refusal(request, current, subject)
+    try:
+        return carry_out(request, current, subject)
+    except DeepGBMError as error:
+        return refusal(request, current, error)
+
+
+def refusal(request: Request, current: Version, error: DeepGBMError) -> Version:
+    log.warning("refusing the request to %s: %s", request.action, error)
+    current.header.reason, current.header.progress.last_request = "refused", request.name
+    return current
+
+
+def submit(store: VersionStore, request: Request, model: Version | None = None) -> Header:
+    """Have the learner carry out `request`, or do it here if none runs. Returns the version that results."""
+
+    def next_version(latest: Version, number: int) -> Version:
+        return Version(latest.header.successor(number, "request"), latest.arrays, latest.logs)
+
+    def answer_oldest(number: int) -> Version:
+        latest = store.latest()
+        oldest, current = _next_request(store, latest.header), next_version(latest, number)
+        return answer(store, oldest, current) if oldest else current
+
+    before = store.latest()
+    subject = store.read(request.version) if request.version else model
+    carry_out(request, next_version(before, before.header.version + 1), subject)  # a refusal is best given here
+    requests.leave(store, request, model)
+    lease, deadline = Lease(store, _COMMAND_LEASE_SECONDS), time.monotonic() + _ANSWER_SECONDS
+    while request in requests.waiting(store):
+        if written := try_to_claim(store, lease, answer_oldest, store.write):
+            _next_request(store, written.header)
+            lease.release()
+        elif time.monotonic() > deadline:
+            raise DeepGBMError(f"the learner has not answered yet; the request stays in {store.directory} for it")
+        time.sleep(0.1)
+    for number in store.numbers():
+        with suppress(DeepGBMError):
+            if (
+                number > before.header.version
+                and (header := store.header(number)).progress.last_request == request.name
+            ):
+                return header
+    return store.latest_model().header

@@ -1,0 +1,101 @@
+"""What there is to publish for some records, in no particular format."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...learner.policy.decisions import Decisions, Reason
+from ...model.arrays import Array
+from ...model.data.schema import Schema
+from .record_batch import RecordBatch, numbers_of, objects_of
+
+Rejected = list[tuple[Any, str]]  # records, each with the reason
+
+
+class Source(msgspec.Struct, gc=False):
+    topic: str
+    partition: int
+    offset: int
+
+
+class Prediction(msgspec.Struct, omit_defaults=True, gc=False):
+    id: Any
+    prediction: float | str
+    model_version: int
+    source: Source
+    probabilities: dict[str, float] | None = None
+    decision: bool | None = None
+    threshold: float | None = None
+    reasons: list[Reason] | None = None
+
+
+class Reply(msgspec.Struct, omit_defaults=True, gc=False):
+    """A prediction for a caller, which has no place in a topic."""
+
+    id: Any
+    prediction: float | str
+    model_version: int
+    probabilities: dict[str, float] | None = None
+    decision: bool | None = None
+    threshold: float | None = None
+    reasons: list[Reason] | None = None
+
+
+@dataclass(frozen=True)
+class Answers:
+    """`records`, `ids` and `predictions` are aligned."""
+
+    schema: Schema
+    version: int  # of the model, as the messages give it
+    records: Sequence[Any]
+    ids: Sequence[Any]
+    predictions: Array
+    rejected: Rejected
+    decisions: Decisions | None = None
+
+    def only(self, wanted: Callable[[Any], bool]) -> "Answers":
+        chosen = list(map(wanted, self.records))
+        records, ids = (list(itertools.compress(column, chosen)) for column in (self.records, self.ids))
+        predictions, rejected = self.predictions[np.array(chosen, bool)], [p for p in self.rejected if wanted(p[0])]
+        decisions = None if self.decisions is None else self.decisions[np.array(chosen, bool)]
+        return replace(self, records=records, ids=ids, predictions=predictions, rejected=rejected, decisions=decisions)
+
+    @staticmethod
+    def join(pieces: Sequence["Answers"]) -> "Answers":
+        decisions = [piece.decisions for piece in pieces if piece.decisions]
+        return replace(
+            pieces[0],
+            decisions=Decisions.join(decisions) if decisions else None,
+            records=RecordBatch.join(piece.records for piece in pieces),
+            ids=[name for piece in pieces for name in piece.ids],
+            predictions=np.concatenate([piece.predictions for piece in pieces]),
+            rejected=[pair for piece in pieces for pair in piece.rejected],
+        )
+
+    def messages(self) -> list[Prediction]:
+        answers, *extras = columns_of(self.schema, self.predictions, self.decisions)
+        places = (numbers_of(self.records, name).tolist() for name in ("partition", "offset"))
+        sources = map(Source, objects_of(self.records, "topic"), *places)
+        return list(map(Prediction, self.ids, answers, itertools.repeat(self.version), sources, *extras))
+
+
+def columns_of(schema: Schema, predictions: Array, decisions: Decisions | None) -> list[list[Any]]:
+    """The field `prediction` of each message, and then the fields from `probabilities` on."""
+    nothing = [None] * len(predictions)
+    if schema.task == "multiclass":
+        answers = [schema.classes[index] for index in predictions.argmax(axis=1).tolist()]
+        columns = [answers, [dict(zip(schema.classes, row, strict=True)) for row in predictions.tolist()]]
+    else:
+        columns = [predictions[:, 0].tolist(), nothing]
+    if not decisions:
+        return columns
+    decided = (
+        [nothing] * 2
+        if np.isnan(decisions.thresholds[0])
+        else [decisions.flagged.tolist(), decisions.thresholds.tolist()]
+    )
+    return [*columns, *decided, decisions.reasons.tolist()]

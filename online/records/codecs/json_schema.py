@@ -1,0 +1,29 @@
+"""JSON behind a schema's id. The producer has checked it against the schema, so it is only read."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ....model.data.json_objects import parse_object
+from ..answers import Prediction
+from .codec import Codec, Read, Write
+from .json import encode_predictions
+
+if TYPE_CHECKING:
+    from .registry import Registered, Registry
+
+
+class JsonSchema(Codec):
+    name, schema_type = "json-schema", "JSON"
+
+    @staticmethod
+    def reader(schema: "Registered") -> Read:
+        return parse_object
+
+    @staticmethod
+    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+        assert registry
+        _, types = msgspec.json.schema_components([Prediction], ref_template="#/definitions/{name}")
+        schema = {"$schema": "http://json-schema.org/draft-07/schema#", **types.pop("Prediction"), "definitions": types}
+        prefix = registry.register(subject, "JSON", msgspec.json.encode(schema).decode())
+        return lambda predictions: [prefix + value for value in encode_predictions(predictions)]

@@ -1,0 +1,28 @@
+"""Protobuf. After the schema's id, a record says which of the schema's messages it is."""
+
+from typing import TYPE_CHECKING
+
+from ....model.extras import extra
+from .codec import Codec, Read, Write
+
+if TYPE_CHECKING:
+    from .registry import Registered, Registry
+
+
+class Protobuf(Codec):
+    name, schema_type = "protobuf", "PROTOBUF"
+
+    @staticmethod
+    def reader(schema: "Registered") -> Read:
+        extra("grpc_tools.protoc", "protobuf")
+        from .protobuf_messages import reader
+
+        return reader(schema)
+
+    @staticmethod
+    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+        assert registry
+        extra("grpc_tools.protoc", "protobuf")
+        from .protobuf_messages import writer
+
+        return writer(registry, subject, multiclass)

@@ -1,0 +1,187 @@
+"""Records in any format to `Rows`, with the reason for each one that cannot be used."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ...model.data.columns import Column
+from ...model.data.names import UnknownKeys
+from ...model.data.schema import Rows, Schema
+from ...model.features.decoding import RowDecoder
+from .answers import Rejected
+from .codecs.codec import Fields
+from .codecs.json_columns import JsonColumns
+from .record import Record
+from .record_batch import RecordBatch, objects_of
+from .router import InputSettings, Router
+from .transform import Kind
+
+
+@dataclass(frozen=True)
+class Events:
+    """`records`, `ids` and `rows` are aligned, and hold the events that can be predicted."""
+
+    records: Sequence[Any]
+    ids: Sequence[Any]  # the id column's raw values, or else the records' keys
+    rows: Rows
+    unusable: Rejected  # cannot be predicted
+    bad_labels: dict[int, str]  # by position: can be predicted, but not learned
+    tombstones: int
+    skipped: int
+    unknown_keys: int
+
+
+@dataclass
+class _Found:
+    """`records` and `values` are aligned."""
+
+    records: Any = field(default_factory=list)  # a list while it is filled
+    values: list[Sequence[Any]] = field(default_factory=list)
+    unusable: Rejected = field(default_factory=list)
+    tombstones: int = 0
+    skipped: int = 0
+    unknown_keys: int = 0
+
+
+class EventDecoder:
+    def __init__(self, schema: Schema, inputs: InputSettings | None = None) -> None:
+        self._inputs = inputs = inputs or InputSettings()
+        self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight)
+        self._events, self.unknown_keys = _Columns(schema, inputs, self._router.used), UnknownKeys(schema.columns)
+        of_label = {name: getattr(schema, name) for name in ("task", "label", "classes", "id", "reading")}
+        self._labels = _Columns(Schema(**of_label), inputs)
+
+    def decode(self, records: Sequence[Record]) -> Events:
+        """Only the events among `records`. The labels count as skipped."""
+        if self._inputs.transform.given:
+            events, labels = self._transformed(records)
+            events.skipped += len(labels.records) + len(labels.unusable)
+            return self._events.decode(events)
+        events, labels = self._by_topic(records)
+        return replace(self._events.read(events, self._router, self.unknown_keys), skipped=len(labels))
+
+    def decode_both(self, records: Sequence[Record]) -> tuple[Events, Events]:
+        """The events, and the late labels."""
+        if self._inputs.transform.given:
+            events, labels = self._transformed(records)
+            return self._events.decode(events), self._labels.decode(labels)
+        events, labels = self._by_topic(records)
+        return self._events.read(events, self._router, self.unknown_keys), self._labels.read(labels, self._router, None)
+
+    def _by_topic(self, records: Sequence[Record]) -> tuple[Sequence[Record], Sequence[Record]]:
+        if not (topic := self._inputs.label_topic):
+            return records, ()
+        are_labels = (records := RecordBatch.of(records)).topics == topic
+        return records[~are_labels], records[are_labels]
+
+    def _transformed(self, records: Sequence[Record]) -> tuple[_Found, _Found]:
+        events, labels = _Found(), _Found()
+        for record, kind, fields in self._router.sort(records):
+            if kind is Kind.SKIPPED:
+                events.skipped += 1
+            elif kind is Kind.LABEL:
+                self._labels.add(record, fields, labels, None)
+            else:
+                self._events.add(record, fields, events, self.unknown_keys)
+        return events, labels
+
+
+class _Columns:
+    """Picks one schema's columns from records."""
+
+    def __init__(self, schema: Schema, inputs: InputSettings, used: frozenset[str] = frozenset()) -> None:
+        """`used` are fields that are no columns, and that expressions read."""
+        self._used = used
+        self._schema, self._formats, self._rows = schema, inputs.formats, RowDecoder(schema)
+        self._known, self._names = schema.columns, sorted(schema.columns)
+        self._wanted = frozenset(schema.feature_columns or [schema.label])
+        self._json = JsonColumns(schema)
+
+    def read(self, records: Sequence[Record], router: Router, unknown: UnknownKeys | None) -> Events:
+        """For records that need no shaping."""
+        taken, columns = self._json.read(records)
+        if len(records) and taken.all():
+            return self._decode_columns(_Found(records), columns)
+        others, records = _Found(), [*records]
+        for record, _, fields in router.sort(itertools.compress(records, ~taken)):
+            self.add(record, fields, others, unknown)
+        if not taken.any():
+            return self.decode(others)
+        plain = self._decode_columns(_Found([*itertools.compress(records, taken)]), columns)
+        return _merged(plain, self.decode(others), records)
+
+    def add(self, record: Record, fields: Fields | str | None, found: _Found, unknown: UnknownKeys | None) -> None:
+        if fields is None:
+            found.tombstones += 1
+        elif isinstance(fields, str):
+            found.unusable.append((record, fields))
+        elif why := self._objection(fields, strangers := fields.keys() - self._known):
+            found.unusable.append((record, why))
+        else:
+            found.records.append(record)
+            found.values.append(tuple(map(fields.get, self._names)))
+            if strangers and unknown and (strangers := strangers - self._used):
+                found.unknown_keys += len(strangers)
+                unknown.note(strangers)
+
+    def _objection(self, fields: Fields, strangers: set[str]) -> str | None:
+        schema = self._schema
+        if strangers and 2 * (present := len(self._wanted.intersection(fields))) < len(self._wanted):
+            ends = ((name[:dot], name[dot + 1 :]) for name in strangers for dot in _dots(name))
+            within = Counter(start for start, end in ends if end in self._wanted)
+            if within and (most := max(within.values())) > present:
+                root = min(start for start, count in within.items() if count == most)
+                return f"the model's columns are inside {root!r}; give --root {root}"
+            if "specversion" in strangers and not present:
+                return "it is a CloudEvent without the model's columns; give --root data, and --where"
+        if len(strangers) == len(fields):
+            return f"no key is a column of the model, such as {(*schema.feature_columns, schema.label)[0]!r}"
+        if schema.id and isinstance(fields.get(schema.id), list | dict):
+            return f"field {schema.id!r} is not a single value"
+        return None
+
+    def decode(self, found: _Found) -> Events:
+        columns = zip(*found.values, strict=True) if found.values else [()] * len(self._names)
+        return self._decode_columns(found, dict(zip(self._names, columns, strict=True)))
+
+    def _decode_columns(self, found: _Found, columns: Mapping[str, Column]) -> Events:
+        kept, unusable, id_column = found.records, found.unusable, self._schema.id
+        rows, faults = self._rows.decode(len(kept), columns.__getitem__)
+        ids, bad_labels = [*columns[id_column]] if id_column else [None] * len(kept), faults.labels
+        if None in ids and any(objects_of(kept, "key")):
+            in_key = self._formats.id_in_key
+            ids = [in_key(r, id_column) if own is None and r.key else own for own, r in zip(ids, kept, strict=True)]
+        if faults.features:
+            kept = [*kept]
+            unusable += [(kept[i], why) for i, why in faults.features.items()]
+            good = [i for i in range(len(kept)) if i not in faults.features]
+            kept, ids, rows = [kept[i] for i in good], [ids[i] for i in good], rows[np.array(good, int)]
+            bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
+        return Events(kept, ids, rows, unusable, bad_labels, found.tombstones, found.skipped, found.unknown_keys)
+
+
+def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:
+    """Both, in the order of `records`. Only `others` has counts."""
+    places, both = {id(record): place for place, record in enumerate(records)}, [*plain.records, *others.records]
+    order, ids = np.argsort([places[id(record)] for record in both]), [*plain.ids, *others.ids]
+    bad_labels = plain.bad_labels | {len(plain.records) + place: why for place, why in others.bad_labels.items()}
+    return replace(
+        others,
+        records=[both[place] for place in order.tolist()],
+        ids=[ids[place] for place in order.tolist()],
+        rows=Rows.join([plain.rows, others.rows])[order.astype(int)],
+        unusable=sorted(plain.unusable + others.unusable, key=lambda pair: places[id(pair[0])]),
+        bad_labels={new: bad_labels[old] for new, old in enumerate(order.tolist()) if old in bad_labels},
+    )
+
+
+def _dots(name: str) -> list[int]:
+    """Where the first few are."""
+    places = [name.find(".")]
+    while places[-1] >= 0 and len(places) <= 4:
+        places.append(name.find(".", places[-1] + 1))
+    return places[:-1]

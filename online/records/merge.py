@@ -1,0 +1,81 @@
+"""Puts the records of several partitions in time order, so that a backlog is met as it was sent."""
+
+import bisect
+from collections.abc import Collection, Hashable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from ...model.arrays import Array
+from .record import Record
+from .record_batch import NO_RECORDS, RecordBatch
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Merger(Generic[Key]):
+    def __init__(self) -> None:
+        self._records: dict[Key, RecordBatch] = {}
+        self._times: dict[Key, Array] = {}
+        self._latest: dict[Key, float] = {}
+
+    def add(self, partition: Key, records: Sequence[Record], times: Array) -> None:
+        times = np.maximum.accumulate(np.maximum(times, self.latest(partition)))
+        self._latest[partition] = times[-1]
+        self._records[partition] = RecordBatch.join([self.held(partition), records])
+        self._times[partition] = np.concatenate([self._times.get(partition, ()), times])
+
+    def latest(self, partition: Key) -> float:
+        return self._latest.get(partition, -np.inf)
+
+    def held(self, partition: Key) -> RecordBatch:
+        return self._records.get(partition, NO_RECORDS)
+
+    def next_time(self, partition: Key) -> float:
+        """No record of `partition` that is still to be released is before this."""
+        return self._times[partition][0] if self.held(partition) else self.latest(partition)
+
+    def release(self, unfinished: Collection[Key], limit: int) -> RecordBatch:
+        """Up to `limit` records that no record still to come can precede.
+
+        `unfinished` are the partitions that have not been read to their end.
+        """
+        horizon = min(map(self.latest, unfinished), default=np.inf)
+        keys = [key for key, records in self._records.items() if records]
+        ready = [min(limit, int(self._times[key].searchsorted(horizon, side="right"))) for key in keys]
+        if not any(ready):
+            return NO_RECORDS
+        times = np.concatenate([self._times[key][:count] for key, count in zip(keys, ready, strict=True)])
+        order = times.argsort(kind="stable")[:limit]
+        taken = np.bincount(np.repeat(np.arange(len(keys)), ready)[order], minlength=len(keys))
+        pieces = []
+        for key, count in zip(keys, taken.tolist(), strict=True):
+            held, self._times[key] = self._records[key], self._times[key][count:]
+            pieces.append(held[:count])
+            self._records[key] = held[count:] if count < len(held) else NO_RECORDS  # which lets their bytes go
+        records = RecordBatch.join(pieces)
+        return records if len(keys) == 1 else records[order.argsort().argsort()]
+
+
+class StreamClock:
+    """The time that a stream has reached: its newest record's, plus the seconds for which none newer has come.
+
+    Live, that is the time of day. In a replay of old records it is their time, and so no wait ends early.
+    """
+
+    def __init__(self, newest: float, now: float) -> None:
+        self._marks = [(now, newest)]  # when each newest record was seen
+
+    def note(self, newest: float, now: float) -> None:
+        if newest > self._marks[-1][1]:
+            self._marks.append((now, newest))
+
+    def reached(self, now: float) -> float:
+        seen, newest = self._marks[-1]
+        return min(now, newest + now - seen)
+
+    def at(self, moment: float) -> float:
+        """The stream's time at `moment`. What came before it is forgotten."""
+        del self._marks[: max(0, bisect.bisect(self._marks, (moment, np.inf)) - 1)]
+        seen, newest = self._marks[0]
+        return min(moment, newest + moment - seen) if seen <= moment else -np.inf

@@ -1,0 +1,102 @@
+"""Settings for reading records: the schema registry, and the expressions that find events and labels."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, SecretStr, field_validator, model_validator
+
+from ...model.settings import ONE_ON_EACH_LINE, Settings
+
+
+def fits_a_header(token: SecretStr) -> bool:
+    return bool(re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()))
+
+
+def _check_token_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url):
+        raise ValueError("give an https:// URL, without a login in it")
+    return url
+
+
+def _check_pairs(text: str) -> str:
+    if not all(re.fullmatch(r"[A-Za-z-]+=[ -~]+", pair) for pair in text.split(",")):
+        raise ValueError("give NAME=VALUE, or several separated by commas")
+    return text
+
+
+def pairs_in(text: str | None) -> dict[str, str]:
+    return {name: value for name, _, value in (pair.partition("=") for pair in (text or "").split(",") if pair)}
+
+
+TokenUrl = Annotated[str, AfterValidator(_check_token_url)]
+Pairs = Annotated[str, AfterValidator(_check_pairs)]
+
+
+class RegistrySettings(Settings):
+    """Schema registry"""
+
+    schema_registry: SecretStr | None = None
+    """Its URL. Records in Avro, Protobuf or JSON Schema are then read."""
+    schema_registry_username: str | None = None
+    """The user, or the API key."""
+    schema_registry_password: SecretStr | None = None
+    """Better given as DEEPGBM_SCHEMA_REGISTRY_PASSWORD: other users can see a command line."""
+    schema_registry_token: SecretStr | None = None
+    """A bearer token, in place of those two."""
+    schema_registry_token_url: TokenUrl | None = None
+    """An OAuth server's token endpoint, for tokens that expire. The user and password are then the client's there."""
+    schema_registry_scope: str | None = None
+    """The scope to ask that server for."""
+    schema_registry_headers: Pairs | None = None
+    """NAME=VALUE,... to send with each request, such as Confluent Cloud's target-sr-cluster."""
+    schema_registry_ca: Path | None = None
+    """PEM file of the authorities to trust, instead of the system's."""
+    schema_registry_certificate: Path | None = None
+    """PEM file of this client's certificate."""
+    schema_registry_key: Path | None = None
+    """PEM file of this client's key, if it is not in the certificate's file."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.schema_registry:
+            url = self.schema_registry.get_secret_value()
+            plain = re.fullmatch(r"https?://([^/?#\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#@\s]*)?", url)
+            if not (plain and url.isascii() and int((plain[3] or ":0")[1:]) < 2**16):
+                raise ValueError("--schema-registry is one URL that begins with http:// or https://")
+            if self.schema_registry_password and not (self.schema_registry_username or plain[1]):
+                raise ValueError("--schema-registry-password needs --schema-registry-username")
+            if self.schema_registry_token_url and not (self.schema_registry_password or plain[1]):
+                raise ValueError("--schema-registry-token-url needs --schema-registry-username and its password")
+        if (token := self.schema_registry_token) and not fits_a_header(token):
+            raise ValueError("--schema-registry-token has characters that no token has")
+        return self
+
+
+class TransformSettings(Settings):
+    """Shaping records"""
+
+    root: str | None = None
+    """The object inside a record that holds the columns, such as `data` or `after`."""
+    where: str | None = None
+    """An SQL condition: which records are events. The others are skipped and counted."""
+    labels_where: str | None = None
+    """An SQL condition: which records are late labels. Without --labels, they are on the events' topic."""
+    derive: Annotated[tuple[str, ...], ONE_ON_EACH_LINE] = ()
+    """NAME=SQL: a computed column, which may be the label or the id. Repeatable."""
+
+    @field_validator("derive", mode="before")
+    @classmethod
+    def _named(cls, given: object) -> object:
+        for own in given if isinstance(given := [given] if isinstance(given, str) else given, list | tuple) else ():
+            if not re.fullmatch(r"(?s)[^=]*[^=<>!\s]\s*=.+", str(own)):
+                raise ValueError(f"{own!r} is not NAME=SQL")
+        return given
+
+    @property
+    def derived(self) -> list[tuple[str, str]]:
+        return [(name.strip(), sql) for name, _, sql in (own.partition("=") for own in self.derive)]
+
+    @property
+    def given(self) -> bool:
+        return bool(self.root or self.where or self.labels_where or self.derive)

@@ -1,0 +1,120 @@
+"""Finds an event or a label in a record: --root, --where, --labels-where and --derive."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from ...model.data.json_objects import flatten, parse_object
+from .codecs.codec import Fields, TypedFields
+from .codecs.logical_types import unwrapped
+from .settings import TransformSettings
+
+if TYPE_CHECKING:
+    from .expressions import Expression, Path
+
+_ABSENT: Any = object()
+
+
+class Kind(Enum):
+    EVENT = auto()
+    LABEL = auto()
+    SKIPPED = auto()
+
+
+def _expression(flag: str, sql: str, is_condition: bool = False) -> "Expression":
+    from .expressions import Expression  # sqlglot is a slow import
+
+    return Expression(flag, sql, is_condition)
+
+
+def _at(fields: Any, path: "Path") -> Any:
+    for depth, name in enumerate(path):
+        if not isinstance(fields, dict):
+            return None if fields is None else _ABSENT
+        if name not in fields:
+            if name == "record_type" and isinstance(fields, TypedFields):
+                return fields.record_type
+            return fields.get(".".join(path[depth:]), _ABSENT)  # as `inputs` sends a nested field
+        fields = fields[name]
+    return fields
+
+
+def _with(fields: Fields, path: "Path", value: Any) -> Fields:
+    if len(path) == 1 or path[0] not in fields:
+        return fields | {".".join(path): value}
+    return fields | {path[0]: _with(fields[path[0]], path[1:], value)}
+
+
+def drop_unset(fields: Fields, names: Sequence[str]) -> None:
+    """Protobuf's default for a field that was not sent is no label, id or weight of an event that waits for a label."""
+    for name in names if isinstance(fields, TypedFields) else ():
+        *path, last = name.split(".")
+        if isinstance(parent := _at(fields, tuple(path)), TypedFields) and last in parent.unset:
+            parent[last] = None
+
+
+class Transform:
+    def __init__(
+        self, settings: TransformSettings, id_column: str | None, label: str | None, late: bool, must_be_sent: list[str]
+    ) -> None:
+        """`late` says that labels come in records of their own, so that an event's is not derived."""
+        self._id, self._root_name, self._must_be_sent = id_column, settings.root, must_be_sent
+        self._root = tuple(settings.root.split(".")) if settings.root else ()
+        self._is_event = _expression("--where", settings.where, True) if settings.where else None
+        self._is_label = _expression("--labels-where", settings.labels_where, True) if settings.labels_where else None
+        derived = [(name, _expression(f"--derive {name}", sql)) for name, sql in settings.derived]
+        self._derived = {Kind.EVENT: [pair for pair in derived if not (late and pair[0] == label)], Kind.LABEL: []}
+        needed = {id_column, label}
+        for name, expression in reversed(derived):  # another column's may well fail on a label
+            if name in needed:
+                self._derived[Kind.LABEL].insert(0, (name, expression))
+                needed |= {".".join(path) for path in expression.paths}
+        expressions = filter(None, [self._is_event, self._is_label, *(own for _, own in derived)])
+        paths = {".".join(path) for own in expressions for path in own.paths}
+        self.used = frozenset({*paths, *(own.removeprefix(f"{settings.root}.") for own in paths), *dict(derived)})
+
+    def shape(
+        self, record: Fields, attributes: Fields, events: bool, labels: bool, whole: frozenset[str]
+    ) -> tuple[Kind, Fields]:
+        """Raises `ValueError` with the reason.
+
+        `attributes` are a binary CloudEvent's, and `events` and `labels` say what the record's topic holds.
+        """
+        envelope = attributes and attributes | ({"data": record} if record else {})
+        if attributes and self._root[:1] == ("data",) and "data" not in record:
+            record = envelope  # as its structured form has it
+        if (payload := unwrapped(record)) is not record:
+            record = {"payload": payload} | payload
+        root, made = _at(record, self._root), {}
+        if isinstance(root, str) and root.lstrip()[:1] == "{":  # as an outbox table holds it
+            root = parse_object(root.encode(errors="replace"))
+            record = _with(record, self._root, root)
+
+        def value(expression: "Expression") -> Any:
+            return expression([_look_up(path, made, record, root, envelope) for path in expression.paths])
+
+        if labels and (not self._is_label or value(self._is_label)):
+            kind, root = Kind.LABEL, record if root is _ABSENT else root
+        elif events and (not self._is_event or value(self._is_event)):
+            kind = Kind.EVENT
+        else:
+            return Kind.SKIPPED, made
+        if root is None:  # a deleted row
+            return Kind.SKIPPED, made
+        if not isinstance(root, dict):
+            raise ValueError(f"it has no object at --root {self._root_name!r}")
+        if kind is Kind.EVENT:
+            drop_unset(root, self._must_be_sent)
+        for name, expression in self._derived[kind]:
+            made[name] = value(expression)
+        fields = flatten(root | made, whole)
+        if self._id and fields.get(self._id) is None and self._id not in made:
+            fields[self._id] = _look_up(tuple(self._id.split(".")), record)
+        return kind, fields
+
+
+def _look_up(path: "Path", *places: Any) -> Any:
+    for place in places:
+        if (found := _at(place, path)) is not _ABSENT:
+            return found
+    return None

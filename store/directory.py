@@ -1,0 +1,226 @@
+"""A model directory: numbered, immutable versions, each created atomically and exclusively."""
+
+import errno
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from ..model.arrays import State, section, without
+from ..model.double_buffer import detached
+from ..model.errors import (
+    DamagedVersionError,
+    DeepGBMError,
+    DiskFullError,
+    MissingVersionError,
+    NewerFormatError,
+    StorageError,
+    VersionTakenError,
+)
+from . import segments
+from .damage import parsing
+from .folders import PARTIAL, open_folder
+from .log import Alive
+from .log_files import open_log
+from .manifest import ArraySegment, Contents, Manifest, unpack
+from .migrations import upgraded
+from .segment_writer import MODEL, SegmentWriter, Written
+from .version import FORMAT, Header, Logs, Version
+
+log = logging.getLogger(__name__)
+_NAME = re.compile(r"v(\d{8,})\.safetensors")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The part of a version that predicts, and which writer's step it stands at."""
+
+    version: Version
+    writer: str
+    step: int
+
+
+def file_name(number: int) -> str:
+    return f"v{number:08d}.safetensors"
+
+
+class VersionStore:
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.directory = os.fspath(directory)
+        with self.doing("open"):
+            self.folder = open_folder(self.directory)
+        self.claimed = 0  # the highest number that this writer has made
+        self._unsure: dict[int, bytearray] = {}  # manifests on their way, or whose write failed and may yet take effect
+        self._named: dict[tuple[int, str], set[str] | None] = {}  # each kept version's files, by its number and stamp
+
+    @contextmanager
+    def doing(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else StorageError
+            raise kind(f"cannot {action} {self.directory}: {error.strerror or error}") from None
+
+    def stamps(self) -> dict[int, str]:
+        """Each version's stamp, oldest first, damaged versions included."""
+        with self.doing("list"):
+            files = self.folder.listing().items()
+        return dict(sorted((int(match[1]), stamp) for name, stamp in files if (match := _NAME.fullmatch(name))))
+
+    def numbers(self) -> list[int]:
+        if numbers := list(self.stamps()):
+            return numbers
+        raise DeepGBMError(f"there is no model in {self.directory}; `deepgbm bootstrap` makes one")
+
+    def header(self, number: int) -> Header:
+        return self.manifest(number).header
+
+    def manifest(self, number: int) -> Manifest:
+        with self._reading(number):
+            return Manifest.from_bytes(self.folder.read(file_name(number)))
+
+    def read(self, number: int) -> Version:
+        """The whole version. Its logs are read only when they are scanned."""
+        with self._reading(number):
+            manifest = Manifest.from_bytes(data := self.folder.read(file_name(number)))
+            if not (contents := manifest.contents).chains:
+                return unpack(data)
+            arrays = {n: array for chain in contents.chains.values() for n, array in self._follow(chain, {}).items()}
+            alive = {name: Alive(section(arrays, f"alive.{name}")) for name in contents.logs}
+            logs = {name: open_log(named, alive[name], self.folder) for name, named in contents.logs.items()}
+            return upgraded(Version(manifest.header, without(arrays, "alive"), logs))
+
+    def read_model(self, number: int, earlier: Loaded | None = None) -> Loaded:
+        """Only what predicts, and of that only what has changed since `earlier`."""
+        with self._reading(number):
+            manifest = Manifest.from_bytes(data := self.folder.read(file_name(number)))
+            if not (contents := manifest.contents).chains:
+                return Loaded(unpack(data), "", 0)
+            chain, arrays = contents.chains[MODEL], {}
+            if manifest.header.format != FORMAT:  # converted arrays are no base for its later segments
+                return Loaded(upgraded(Version(manifest.header, self._follow(chain, arrays))), "", 0)
+            if earlier and earlier.writer == contents.writer and chain[0].step <= earlier.step <= contents.step:
+                chain, arrays = [link for link in chain if link.step > earlier.step], earlier.version.arrays
+            return Loaded(Version(manifest.header, self._follow(chain, arrays)), contents.writer, contents.step)
+
+    def _follow(self, chain: list[ArraySegment], arrays: State) -> State:
+        followed = bool(arrays)
+        for link in chain:
+            arrays = segments.applied(arrays, segments.read(self.folder, link))
+        return arrays if followed else {name: detached(array) for name, array in arrays.items()}
+
+    @contextmanager
+    def _reading(self, number: int) -> Iterator[None]:
+        with self.doing(f"read version {number} in"):
+            try:
+                with parsing():
+                    yield
+            except (FileNotFoundError, NotADirectoryError):
+                if number not in self.numbers():
+                    raise MissingVersionError(f"{self.directory} has no version {number}") from None
+                raise DamagedVersionError(f"version {number} in {self.directory} lacks one of its segments") from None
+            except DamagedVersionError as error:
+                raise DamagedVersionError(f"version {number} in {self.directory} is damaged: {error}") from None
+
+    def latest(self) -> Version:
+        """The newest readable version. Damaged ones after it are reported."""
+        return self._newest(self.read)
+
+    def latest_model(self) -> Version:
+        """As `latest`, with only what predicts."""
+        return self._newest(lambda number: self.read_model(number).version)
+
+    def _newest(self, read: Callable[[int], Version]) -> Version:
+        for number in reversed(self.numbers()):
+            try:
+                return read(number)
+            except DamagedVersionError as error:
+                log.warning("%s; trying the version before it", error)
+        raise DamagedVersionError(f"every version in {self.directory} is damaged")
+
+    def write(self, version: Version) -> Logs:
+        """A version that shares no arrays with another. Returns its logs as they are stored."""
+        writer = SegmentWriter(self.folder)
+        writer.note_version(version.arrays, version.logs)
+        written = self.write_segments(version.header.version, writer)
+        self.write_manifest(version.header, written.contents)
+        return written.logs
+
+    def write_segments(self, number: int, writer: SegmentWriter) -> Written:
+        """A crash after this leaves only orphans."""
+        with self.doing(f"write version {number} in"):
+            return writer.write(number)
+
+    def next_number(self, saved: int) -> int:
+        """It passes over a number whose write failed, since the store may have only lost its reply."""
+        return max(saved, self.claimed, *self._unsure) + 1
+
+    def write_manifest(self, header: Header, contents: Contents) -> None:
+        """After a crash at any point the version is either whole or absent."""
+        number, data = header.version, Manifest(header, contents).to_bytes()
+        # Pruning frees old numbers, so a free name alone does not prove that this writer is current.
+        if (top := max(self.stamps(), default=0)) >= number:
+            raise self._taken(top)
+        if self._unsure and self.claimed:  # a rival may have the number that was passed over
+            self.check_claim()
+        self._unsure = self._unsure | {number: data}
+        with self.doing(f"write version {number} in"):
+            try:
+                self.folder.create(file_name(number), data)
+            except FileExistsError:
+                self._unsure = {}
+                raise self._taken(number) from None
+        self.claimed = number
+        self._unsure = {}
+        self.check_claim()
+
+    def check_claim(self) -> None:
+        """Raise if another writer has gone on from this one's last version."""
+        # Read in this order, since this writer may be adding a version on another thread.
+        top, unsure, claimed = max(self.stamps(), default=0), self._unsure, self.claimed
+        with self.doing(f"read version {top} in"):
+            if top > claimed and (top not in unsure or self.folder.read(file_name(top)) != unsure[top]):
+                raise self._taken(top)
+
+    def _taken(self, number: int) -> VersionTakenError:
+        return VersionTakenError(f"another writer has made version {number} in {self.directory}")
+
+    def prune(self, keep: int, spared: Collection[int | None]) -> None:
+        """Delete what is older than the newest `keep` readable versions, but for the first and `spared`.
+
+        It reads manifests only, and each of them once.
+        """
+        stamps, kept, readable = self.stamps(), {}, 0
+        first = min(stamps, default=None)
+        with self.doing("prune"), suppress(MissingVersionError, NewerFormatError):  # a later writer is at work
+            for number, stamp in reversed(stamps.items()):
+                if readable < keep or number == first or number in spared:
+                    kept[number, stamp] = names = self._named.get((number, stamp)) or self._segments_of(number)
+                    readable += names is not None
+                else:
+                    self.folder.delete(file_name(number))
+            self._named = kept
+            self._sweep({name for names in kept.values() for name in names or ()}, max(stamps, default=0))
+
+    def _segments_of(self, number: int) -> set[str] | None:
+        """The version's files. None if its manifest is damaged."""
+        try:
+            return {file_name(number), *map(sys.intern, self.manifest(number).contents.names())}
+        except DamagedVersionError:
+            return None
+
+    def _sweep(self, named: set[str], newest: int) -> None:
+        """A segment for a later version than `newest` may belong to a rival that is about to name it."""
+        for name in self.folder.listing(segments.FOLDER).keys() - named:
+            if (number := segments.version_of(name)) is not None and number <= newest:
+                self.folder.delete(name)
+
+    def delete_leftovers(self) -> None:
+        """Delete the unfinished files that writers left when they died. No other writer may be at work."""
+        with self.doing("tidy"):
+            for name in self.folder.listing() | self.folder.listing(segments.FOLDER):
+                if name.rpartition("/")[2].startswith(PARTIAL + "v"):
+                    self.folder.delete(name)

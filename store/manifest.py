@@ -1,0 +1,98 @@
+"""The file that makes a version exist: a header, and the names of the segments that hold the rest.
+
+It is a safetensors file with a checksum, as a whole version was in format 1, so that any release can read the
+format's number. It may also hold arrays itself, as a request with a new model does.
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from ..model.arrays import State
+from ..model.errors import DamagedVersionError, NewerFormatError
+from .damage import parsing
+from .migrations import upgraded, upgraded_manifest
+from .version import FORMAT, Header, Version
+
+_CHECKSUM_KEY = b'"sha256":"'
+_BLANK_CHECKSUM = "0" * 64
+
+
+class ArraySegment(msgspec.Struct, frozen=True):
+    """What changed between two of a writer's steps. A base holds everything."""
+
+    name: str
+    checksum: str
+    size: int
+    since: int  # 0 for a base
+    step: int
+
+
+class LogSegment(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    form: int  # its place among the log's forms
+    count: int
+    first: int  # serial numbers
+    last: int
+
+
+class LogContents(msgspec.Struct, frozen=True):
+    forms: list[str]
+    segments: list[LogSegment]
+
+
+class Contents(msgspec.Struct, frozen=True, kw_only=True):
+    writer: str = ""  # steps compare only within one writer
+    step: int = 0
+    chains: dict[str, list[ArraySegment]] = {}  # for each group of arrays, a base and its deltas
+    logs: dict[str, LogContents] = {}
+    deltas_from: int | None = None  # the step from which the writer's next delta for scorers leads on
+
+    def names(self) -> set[str]:
+        lists = *self.chains.values(), *(log.segments for log in self.logs.values())
+        return {segment.name for segments in lists for segment in segments}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    header: Header
+    contents: Contents = field(default_factory=Contents)
+
+    def to_bytes(self, arrays: State | None = None) -> bytearray:
+        texts = {name: msgspec.json.encode(value).decode() for name, value in vars(self).items()}
+        own = {name: np.ascontiguousarray(array) for name, array in (arrays or {}).items()}
+        data = bytearray(safetensors.numpy.save(own, texts | {"sha256": _BLANK_CHECKSUM}))
+        place, checksum = _checksum(data)
+        data[place] = checksum
+        return data
+
+    @classmethod
+    @parsing()
+    def from_bytes(cls, data: bytes) -> "Manifest":
+        place, checksum = _checksum(data)
+        if data[place] != checksum:
+            raise DamagedVersionError("its checksum does not match")
+        texts = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        if (number := msgspec.json.decode(texts["header"])["format"]) > FORMAT:
+            raise NewerFormatError(f"the model has format {number}, which needs a newer deepgbm-stream")
+        contents = msgspec.json.decode(texts.get("contents", "{}"), type=Contents)
+        return cls(*upgraded_manifest(msgspec.json.decode(texts["header"], type=Header), contents))
+
+
+@parsing()
+def unpack(data: bytes) -> Version:
+    """The version in a file that names no segments."""
+    return upgraded(Version(Manifest.from_bytes(data).header, safetensors.numpy.load(data)))
+
+
+def _checksum(data: bytes | bytearray) -> tuple[slice, bytes]:
+    """Where the checksum stands, and the SHA-256 of every other byte."""
+    # The rest is JSON text within JSON, so its quotes are escaped and it cannot contain the key.
+    start = data.find(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
+    end = start + len(_BLANK_CHECKSUM)
+    digest = hashlib.sha256(memoryview(data)[:start])
+    digest.update(memoryview(data)[end:])
+    return slice(start, end), digest.hexdigest().encode()

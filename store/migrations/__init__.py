@@ -1,0 +1,48 @@
+"""All that is known of older formats. A version is converted when it is read, and its files stay as they are."""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ..version import FORMAT, Header, Version
+
+if TYPE_CHECKING:
+    from ..manifest import Contents
+
+
+def upgraded_manifest(header: Header, contents: "Contents") -> tuple[Header, "Contents"]:
+    """What can be converted without the arrays. The header still names its format."""
+    if header.format == FORMAT:
+        return header, contents
+    names = {"watch": "status", "good": "last_good"}
+    guard = {names[name]: own for name, own in header.guard.items()}
+    if "contest" in guard.get("status", ()):
+        guard["status"]["selection"] = guard["status"].pop("contest")
+    for description in filter(None, (header.model, guard.get("last_good"))):
+        _add_reading(description["schema"])
+    logs = {name: replace(log, forms=list(map(_upgraded_form, log.forms))) for name, log in contents.logs.items()}
+    # Its learner's deltas are in its own format, so a scorer follows only its versions.
+    return replace(header, guard=guard), replace(contents, logs=logs, deltas_from=None)
+
+
+def _add_reading(schema: dict[str, Any]) -> None:
+    """Its ids are hashes, so categories must go on being read as they were."""
+    schema["reading"] = schema.get("reading") or {"plain_categories": True}
+
+
+def _upgraded_form(text: str) -> str:
+    origin = msgspec.json.decode((form := msgspec.json.decode(text))["origin"])
+    _add_reading(origin["schema"])
+    return msgspec.json.encode(form | {"origin": msgspec.json.encode(origin).decode()}).decode()
+
+
+def upgraded(version: Version) -> Version:
+    """For a version whose manifest has been upgraded. It may have only the arrays that predict."""
+    if version.header.format == FORMAT:
+        return version
+    from . import format1, format2  # they load the model's code, which `deepgbm versions` does without
+
+    for step in (format1, format2)[version.header.format - 1 :]:
+        version = step.upgraded(version)
+    return Version(replace(version.header, format=FORMAT), version.arrays, version.logs)

@@ -1,0 +1,81 @@
+"""Segments of arrays: their names, their bytes, and how one is applied to the state before it."""
+
+import re
+import uuid
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from ..model.arrays import Array, State
+from ..model.changes import ChangedRows, Changes
+from ..model.double_buffer import changed
+from ..model.errors import DamagedVersionError
+from .damage import parsing
+from .folders import Folder
+from .manifest import ArraySegment
+
+FOLDER = "segments/"
+GONE = ChangedRows(np.zeros(0, np.int64), np.zeros(0), -1)  # stands for an array that no longer exists
+_NAME = re.compile(rf"{FOLDER}v(\d{{8,}})-[\da-f]+-[a-z]+")
+
+
+def new_name(version: int, holds: str) -> str:
+    """Rival writers of one version never choose the same name."""
+    return f"{FOLDER}v{version:08d}-{uuid.uuid4().hex[:12]}-{holds}"
+
+
+def version_of(name: str) -> int | None:
+    """The version for which a segment was written. None for a file that is not a segment."""
+    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def flattened(changes: Changes) -> State:
+    arrays: State = {}
+    for name, change in changes.items():
+        if isinstance(change, ChangedRows):
+            arrays[f"{name}#rows"] = np.append(change.rows, change.length).astype(np.int32)
+            arrays[f"{name}#values"] = np.ascontiguousarray(change.values)
+        else:
+            arrays[name] = np.ascontiguousarray(change)
+    return arrays
+
+
+def unflattened(arrays: State) -> Changes:
+    changes: dict[str, Array | ChangedRows] = {}
+    for key, array in arrays.items():
+        name, _, role = key.partition("#")
+        if role == "rows":
+            changes[name] = ChangedRows(array[:-1], arrays[f"{name}#values"], int(array[-1]))
+        elif not role:
+            changes[name] = array
+    return changes
+
+
+def to_bytes(changes: Changes) -> bytes:
+    return safetensors.numpy.save(flattened(changes))
+
+
+@parsing()
+def read(folder: Folder, segment: ArraySegment) -> Changes:
+    if checksum(data := folder.read(segment.name)) != segment.checksum:
+        raise DamagedVersionError(f"the checksum of {segment.name} does not match")
+    return unflattened(safetensors.numpy.load(data))
+
+
+@parsing()
+def applied(before: State, changes: Changes) -> State:
+    """`before` stays as it is, since a model may be predicting with it."""
+    after = dict(before)
+    for name, change in changes.items():
+        if not isinstance(change, ChangedRows):
+            after[name] = change
+        elif change.length == GONE.length:
+            after.pop(name, None)
+        else:
+            after[name] = changed(before[name], change)
+    return after

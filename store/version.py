@@ -1,0 +1,133 @@
+"""A version in memory: its header, its arrays and its logs."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from ..model.arrays import State
+from ..model.changes import Changes
+from ..model.data.schema import Schema
+from .log import SavedLog
+
+FORMAT = 3
+PREDICTING = ("model", "entities")  # the sections of a version's arrays that a scorer needs
+Logs = dict[str, SavedLog]
+
+
+class JoinCounts(msgspec.Struct, kw_only=True):
+    """The evidence on whether labels find their events. The first four fade as further labels come."""
+
+    matched: float = 0.0
+    stray: float = 0.0  # labels that found no event
+    in_time: float = 0.0  # these two are of a sample of the events
+    late: float = 0.0
+    silent_for: int = 0  # events in a row that got the default label
+    expected: float = 0.0  # how many other labels the first of those were predicted to get
+    failing: bool = False  # nothing is promoted
+    mislabelling: bool = False  # and events get a default label that is not theirs
+    only_class: str = ""  # the one class that is reported, while the other events get no label
+
+    @property
+    def misleading(self) -> bool:
+        """The labels that are being learned are not the truth."""
+        return self.mislabelling or bool(self.only_class)
+
+    @property
+    def withholds(self) -> bool:
+        return self.failing or bool(self.only_class)
+
+
+class Change(msgspec.Struct, frozen=True):
+    """Something about the events that is not as it was."""
+
+    kind: str
+    column: str  # of the model; for an unknown key its nearest one, if any
+    text: str
+    time: datetime
+    key: str = ""  # the unknown one
+    ongoing: bool = True
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    """How far the stream has been taken in. The version also holds the events that are not yet learned."""
+
+    offsets: dict[str, dict[int, int]] = {}  # topic -> partition -> next offset
+    topic_ids: dict[str, str] = {}
+    outcomes: dict[str, int] = {}
+    label_outcomes: dict[str, int] = {}
+    pending: int = 0  # events in the open mini-batch
+    waiting: int = 0  # events that wait for their labels
+    learned_checksum: int = 0
+    unknown_keys: int = 0
+    updates: int = 0
+    discarded_updates: int = 0
+    refits: int = 0
+    rollbacks: int = 0
+    undone: int = 0  # learned events that a rollback took back
+    paused: bool = False
+    pinned: int | None = None
+    last_request: str = ""
+    changes: list[Change] = []  # the latest, oldest first
+    dead_letters: dict[str, int] = {}  # by reason
+    join: JoinCounts = msgspec.field(default_factory=JoinCounts)
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The bootstrap under whose model something was logged, so that a later one's can still read it."""
+
+    snapshot: int
+    schema: Schema
+
+    @classmethod
+    def from_text(cls, text: str) -> "Origin":
+        return msgspec.json.decode(text, type=cls)
+
+    def to_text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class Header(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    version: int
+    parent: int | None
+    model_id: str
+    reason: str  # why it was written: start, events, time, shutdown, or a request's action
+    time: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
+    snapshot: int  # the version, made by bootstrap, that this model has learned on from
+    last_promoted: int  # the latest version that passed the guard's check; it may be this one
+    scores: dict[str, float]
+    scored_events: int = 0  # how many events `scores` cover; 0 while they are bootstrap's
+    progress: Progress
+    model: dict[str, Any]
+    guard: dict[str, Any] = {}
+
+    @property
+    def serving(self) -> int:
+        """The version that scorers load."""
+        return self.progress.pinned or self.last_promoted
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.snapshot, msgspec.convert(self.model["schema"], Schema))
+
+    def successor(self, number: int, reason: str, **changes: Any) -> "Header":
+        succession = {"format": FORMAT, "version": number, "parent": self.version, "time": datetime.now(UTC)}
+        return msgspec.structs.replace(self, reason=reason, **succession, **changes)
+
+
+@dataclass(frozen=True)
+class Version:
+    header: Header
+    arrays: State = field(repr=False)
+    logs: Logs = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class IncrementalVersion:
+    """A learner's next version, with only the changed rows of its large tables."""
+
+    header: Header
+    arrays: Changes = field(repr=False)
+    logs: Logs = field(repr=False)
