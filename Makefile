@@ -2,10 +2,13 @@ PYTHON ?= python3
 PORT ?= 9092
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test soak kafka
+.PHONY: demo unit test soak kafka
 
 demo: .venv/product.installed
 	.venv/bin/deepgbm demo
+
+unit: .venv/dev.installed
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "not slow and not integration"
 
 test: .venv/dev.installed
 	.venv/bin/ruff check .

@@ -181,7 +181,7 @@ class _Training:
         self.blueprint, self.settings, self.task = blueprint, blueprint.settings, blueprint.task
         self.random = np.random.default_rng(self.settings.seed)
         self.kinds = [kind for kind in PARTS if kind.used_by(blueprint)]
-        if not self.kinds:
+        if not any(kind.first_share for kind in self.kinds):
             raise DeepGBMError("--without leaves no part to predict with")
         labelled = np.flatnonzero(~np.isnan(rows.labels))
         held_out = _validation_size(rows.labels[labelled], self.task, self.settings.validation_share)

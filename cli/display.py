@@ -43,13 +43,13 @@ def _key_row(key: Entity) -> tuple[str, str, str]:
 
 
 class Display(Observer):
-    """A bar for each step on a terminal; elsewhere a line at each quarter of it."""
+    """A bar for each step on a terminal; elsewhere a line when it ends."""
 
     def __init__(self) -> None:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         self._bars = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False)
         self._tasks: dict[str, TaskID] = {}
-        self._quarters: dict[str, int] = {}
+        self._done: set[str] = set()
         self._ended, self._started = threading.Event(), time.monotonic()
         self._spoke = self._started
 
@@ -60,7 +60,7 @@ class Display(Observer):
     def _break_silences(self) -> None:
         """Imports and the first compilation of a loop make no progress that could be shown."""
         while not self._ended.wait(0.5):
-            if (now := time.monotonic()) - self._spoke > _LONGEST_SILENCE:
+            if (now := time.monotonic()) - self._spoke > _LONGEST_SILENCE * (1 if sys.stderr.isatty() else 6):
                 self._spoke = now
                 self._bars.console.print(f"Still working, after {now - self._started:.0f} s", highlight=False)
 
@@ -76,8 +76,9 @@ class Display(Observer):
                 self._tasks[step] = self._bars.add_task(step)
             self._bars.update(self._tasks[step], completed=done, total=total, description=f"{step} {note}")
             self._spoke = time.monotonic()
-        elif (quarter := 4 * done // max(total, 1)) > self._quarters.get(step, 0):
-            self._quarters[step], self._spoke = quarter, time.monotonic()
+        elif done >= total and step not in self._done:
+            self._done.add(step)
+            self._spoke = time.monotonic()
             click.echo(f"{step}: {done:,}/{total:,} {note}".rstrip(), err=True)
 
     def schema(self, schema: Schema, notes: dict[str, str], unlabelled_rows: int) -> None:
@@ -101,8 +102,8 @@ class Display(Observer):
             click.echo(f"A text or list is read up to {schema.max_tokens} words or items; --max-tokens changes that.")
         if schema.keys:
             click.echo()
-            print_table([("remembered key", "half-lives", "compared with its usual"), *map(_key_row, schema.keys)])
-            click.echo("--entity names the keys, and --no-memory remembers none.")
+            print_table([("entity", "half-lives", "compared with its usual"), *map(_key_row, schema.keys)])
+            click.echo("--entity names the entities, and --no-memory uses none.")
         if unlabelled_rows and schema.keys:
             click.echo(f"Rows that are counted but have no label: {unlabelled_rows:,}")
         elif unlabelled_rows:

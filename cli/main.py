@@ -105,7 +105,17 @@ def backtest(table: str, settings: Values) -> None:
 @with_settings(
     *(RunSettings, KafkaSettings, PolicySettings, RegistrySettings, TransformSettings),
     *(JoinSettings, LearnerSettings, OnlineSettings),
-    first=["broker", "events", "predictions", "labels", "label_wait", "alert_rate", "explain", "metrics_port"],
+    first=[
+        "broker",
+        "events",
+        "predictions",
+        "labels",
+        "label_wait",
+        "default_label",
+        "alert_rate",
+        "explain",
+        "metrics_port",
+    ],
 )
 @deepgbm.command(
     cls=Command,

@@ -3,7 +3,7 @@
 import click
 
 from ..model.errors import DeepGBMError
-from ..online.fencing import submit
+from ..online.requests import submit
 from ..store.directory import VersionStore
 from ..store.requests import Action, new_request
 from ..store.version import Version

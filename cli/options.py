@@ -16,6 +16,7 @@ from ..model.errors import DeepGBMError
 from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 _ALL_NAMES: set[str] = set()
+_MOST_USED, _ALL = "Most used", "deepgbm.help_all"
 
 
 class _Setting(click.Option):
@@ -23,7 +24,7 @@ class _Setting(click.Option):
 
 
 class Command(click.Command):
-    """Shows its examples and its flags in sections, and hands on only the settings that were given."""
+    """Shows its examples and the flags that most users need, and hands on only the settings that were given."""
 
     def __init__(self, *arguments: Any, examples: Sequence[str], **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -34,8 +35,11 @@ class Command(click.Command):
             formatter.write("".join(f"  {example}\n" for example in self._examples))
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in sorted(self.get_params(ctx), key=lambda own: getattr(own, "rank", math.inf)):
-            if record := parameter.get_help_record(ctx):
-                sections.setdefault(getattr(parameter, "section", "General"), []).append(record)
+            section = getattr(parameter, "section", "General")
+            if (ctx.meta.get(_ALL) or section in (_MOST_USED, "General")) and (
+                record := parameter.get_help_record(ctx)
+            ):
+                sections.setdefault(section, []).append(record)
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
@@ -72,7 +76,7 @@ def with_settings(
     optional: Iterable[str] = (),
     first: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
-    """Give a `Command` a flag for each field of `classes`. The help shows the `first` ones first.
+    """Give a `Command` a flag for each field of `classes`. --help shows only the `first` ones.
 
     The `flag_only` ones mean something else to other commands, so variables and the file do not set them.
     """
@@ -85,14 +89,23 @@ def with_settings(
                     command.params.append(option := _option(name, field, name in optional))
                     option.section = settings.__doc__ or option.section
                     if name in first:
-                        option.section, option.rank = "Most used", first.index(name)
+                        option.section, option.rank = _MOST_USED, first.index(name)
                     option.envvar = None if name in flag_only else option.envvar
         about = "A TOML file of settings, named as the flags are."
         path = click.Path(path_type=Path)
         command.params.append(click.Option(["--config"], type=path, envvar="DEEPGBM_CONFIG", help=about))
+        quiet: dict[str, Any] = {"is_flag": True, "is_eager": True, "expose_value": False}
+        command.params.append(click.Option(["--help-all"], callback=_help_all, help="Show every flag.", **quiet))
         return command
 
     return decorate
+
+
+def _help_all(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked:
+        ctx.meta[_ALL] = True
+        click.echo(ctx.get_help())
+        ctx.exit()
 
 
 def _option(name: str, field: FieldInfo, optional: bool) -> _Setting:

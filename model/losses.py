@@ -165,7 +165,7 @@ def _compiled_curvature(self: Any, expected: Any) -> Any:
 def _with_any_types(method: Any) -> Any:
     """numba wants the signature of the function that chose it."""
     copy = type(method)(method.__code__, method.__globals__)
-    copy.__annotations__ = dict.fromkeys(["self", *method.__annotations__], Any)
+    copy.__annotations__ = dict.fromkeys([*method.__code__.co_varnames[:2], "return"], Any)
     return copy
 
 

@@ -24,9 +24,9 @@ from ..model.features import encoders_of
 from ..model.settings import OnlineSettings, Settings
 from ..model.threads import one_blas_thread
 from ..store.directory import VersionStore
+from ..store.fencing import try_to_claim
 from ..store.lease import Lease
 from ..store.version import Progress, Version
-from .fencing import try_to_claim
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
 from .resume import open_session

@@ -1,5 +1,6 @@
-"""Turns the captures of one session into versions, and into deltas for scorers."""
+"""A learner's one way to the model directory: it claims the model, gathers what has changed, and writes it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,24 +10,72 @@ from ..model.changes import Changes, Coarse
 from ..model.errors import DiskFullError
 from .deltas import DeltaWriter, delete_deltas
 from .directory import VersionStore
+from .fencing import Fence, make_room, try_to_claim
+from .lease import Lease
 from .segment_writer import SegmentWriter, Written
 from .version import Header, IncrementalVersion, Logs
 
 
 class VersionWriter:
-    """Its methods are slow, so they run off the event loop. It must note every capture.
+    """Its methods are slow, so they run off the event loop. It must note all changes that its session hands over.
 
     Once a version is packed, later changes may be noted and passed on as deltas while it is written.
     """
 
-    def __init__(self, store: VersionStore, first: IncrementalVersion, delta_seconds: float) -> None:
-        self._store, self._writer, self._first = store, SegmentWriter(store.folder), first.header
+    def __init__(
+        self,
+        store: VersionStore,
+        first: IncrementalVersion,
+        delta_seconds: float,
+        lease: Lease | None = None,
+        keep: int = 10,
+    ) -> None:
+        self._store, self._delta_seconds = store, delta_seconds
+        self.fence = Fence(store, lease or Lease(store, 0), first.header, keep)
+        self.start_anew(first)
+
+    @classmethod
+    def claim(
+        cls,
+        store: VersionStore,
+        lease: Lease,
+        prepare: Callable[[int], tuple[Header, IncrementalVersion]],
+        delta_seconds: float,
+        keep: int,
+    ) -> "tuple[VersionWriter, IncrementalVersion, Logs] | None":
+        """Write the next version, unless another learner holds the model. Also returns that, and its stored logs.
+
+        `prepare` takes its number, and gives the version that it goes on from and the new one.
+        """
+        parents, claimed = [], None
+
+        def prepared(number: int) -> IncrementalVersion:
+            parent, first = prepare(number)
+            parents.append(parent)
+            return first
+
+        def write(first: IncrementalVersion) -> None:
+            nonlocal claimed
+            writer = cls(store, first, delta_seconds, lease, keep)
+            claimed = writer, first, writer.write_first()
+
+        for spared in (2, 1, 0):
+            try:
+                return claimed if try_to_claim(store, lease, prepared, write) else None
+            except DiskFullError:
+                if not spared:
+                    raise
+                make_room(store, parents[-1], spared)
+
+    def start_anew(self, first: IncrementalVersion) -> None:
+        """For another session, whose arrays owe nothing to the earlier ones."""
+        self._writer, self._first = SegmentWriter(self._store.folder), first.header
         self._deltas_from = 0  # of the last version
         self.note_version(first)
-        self._deltas = DeltaWriter(store, self._writer, delta_seconds) if delta_seconds else None
+        self._deltas = DeltaWriter(self._store, self._writer, self._delta_seconds) if self._delta_seconds else None
 
-    def note_version(self, capture: IncrementalVersion) -> None:
-        self._writer.note_version(capture.arrays, capture.logs)
+    def note_version(self, version: IncrementalVersion) -> None:
+        self._writer.note_version(version.arrays, version.logs)
 
     def note_model(self, arrays: Changes) -> None:
         self._writer.note_model(arrays)

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from ..model.changes import Coarse
 from ..model.errors import DiskFullError, StorageError
-from ..online.fencing import Fence
 from ..online.learning_session import LearningSession
 from ..store.log_files import spilled
 from ..store.version import Header, IncrementalVersion, Logs
@@ -42,14 +41,13 @@ class Checkpointer:
         self,
         session: LearningSession,
         writer: VersionWriter,
-        claim: Fence,
         settings: RunSettings,
         health: Health,
         settle: Callable[[], Awaitable[None]],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         """`settle()` is done once all that was published since its last call is safe with the broker."""
-        self._session, self._writer, self._fence, self._settings = session, writer, claim, settings
+        self._session, self._writer, self._fence, self._settings = session, writer, writer.fence, settings
         self._health, self._settle, self._spawn = health, settle, spawn
         self.failed_writes = 0
         self._failure: StorageError | None = None  # of the last version
@@ -73,11 +71,9 @@ class Checkpointer:
     def _idle(self) -> bool:
         return not any(map(_running, (self._offering, self._writing, self._spilling)))
 
-    def go_on_with(
-        self, session: LearningSession, writer: VersionWriter, answer: IncrementalVersion, now: float
-    ) -> None:
-        """`writer` has noted `answer`, the first version of `session`. No other is written before it."""
-        self._session, self._writer, self._answer = session, writer, answer
+    def go_on_with(self, session: LearningSession, answer: IncrementalVersion, now: float) -> None:
+        """The writer has noted `answer`, the first version of `session`. No other is written before it."""
+        self._session, self._answer = session, answer
         self.start(answer.header.reason, now)
 
     def after_batch(self, records: int, now: float) -> None:
@@ -119,14 +115,14 @@ class Checkpointer:
         self._check()
         described, number, writer = self._delta(now), self._fence.next_number, self._writer
         if self._answer:
-            capture, note = _renumbered(self._answer, number), lambda: None
+            version, note = _renumbered(self._answer, number), lambda: None
         else:
-            capture = self._session.save_changes(self._fence.saved, number, reason)
-            note = functools.partial(writer.note_version, capture)
-        self._versioned, self._records, self._held = now, 0, capture.logs
+            version = self._session.save_changes(self._fence.saved, number, reason)
+            note = functools.partial(writer.note_version, version)
+        self._versioned, self._records, self._held = now, 0, version.logs
         self._unspilled = self._unspilled if self._failure else 0
         self._offering = self._beside(self._offer(note, described, writer.pack_version))
-        self._writing = self._beside(self._write(self._offering, self._commit(now), capture.header, capture.logs))
+        self._writing = self._beside(self._write(self._offering, self._commit(now), version.header, version.logs))
 
     def _commit(self, now: float) -> asyncio.Task[None]:
         async def commit(earlier: asyncio.Task[None] | None, settled: Awaitable[None]) -> None:

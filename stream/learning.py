@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,8 +16,8 @@ from msgspec.structs import replace
 
 from ..learner.monitoring.status import Note
 from ..model.errors import DeepGBMError, DiskFullError, StorageError
-from ..online.fencing import Fence, Subject, answer_with, make_room, read_subject, refusal, try_to_claim
 from ..online.learning_session import LearningOptions, LearningSession
+from ..online.requests import Subject, answer_with, read_subject, refusal
 from ..online.resume import open_session, resume
 from ..store.directory import VersionStore
 from ..store.lease import Lease
@@ -65,7 +66,8 @@ class LearningAgent(Agent):
         if settings.predictions:  # now, so that no transaction waits for the registry
             await self.schemas.writer(settings.predictions_format, settings.predictions, self._session.schema)
         # 1. Claim the model by writing its next version.
-        self._fence, writer = await self._wait_to_claim()
+        self._writer = await self._wait_to_claim()
+        self._fence = self._writer.fence
         await asyncio.to_thread(self._fence.start, self.fail_from_thread, self._looking_at_store)
         self._free_bytes = lambda: self._fence.free_bytes  # events must not wait for the store's answer
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
@@ -86,9 +88,7 @@ class LearningAgent(Agent):
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, self.schemas, published, self.commit)
-        self._checkpointer = Checkpointer(
-            self._session, writer, self._fence, settings, self.health, self._settle, self.spawn
-        )
+        self._checkpointer = Checkpointer(self._session, self._writer, settings, self.health, self._settle, self.spawn)
         self.monitor.add(LearnerMetrics(lambda: self._session, self._fence, self._checkpointer, store))
         self.spawn(self._tell_status())
         log.info("learning from %r as the group %r", settings.events, self.group)
@@ -176,8 +176,8 @@ class LearningAgent(Agent):
         if self._subject and self._subject[0] == request:
             if self._checkpointer.takes_request:
                 subject, self._subject = self._subject[1], None
-                self._session, writer, first = await asyncio.to_thread(self._answer, request, subject)
-                self._checkpointer.go_on_with(self._session, writer, first, now)
+                self._session, first = await asyncio.to_thread(self._answer, request, subject)
+                self._checkpointer.go_on_with(self._session, first, now)
         elif not self._reading_subject or self._reading_subject.done():
             self._reading_subject = self.spawn(self._read_subject(request))
 
@@ -188,7 +188,7 @@ class LearningAgent(Agent):
             log.error("%s; the request to %s waits", error, request.action)
             self._fence.request = None
 
-    def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, VersionWriter, IncrementalVersion]:
+    def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, IncrementalVersion]:
         """It asks nothing of the store, since events wait for it."""
         saved, earlier = self._fence.saved, self._session
 
@@ -206,25 +206,18 @@ class LearningAgent(Agent):
         session.version = session.progress.pinned or saved.version  # answers name only versions that exist
         first = session.save_changes(saved, version.header.version, "request")
         header = replace(version.header, progress=first.header.progress)
-        writer = VersionWriter(
-            self._store, IncrementalVersion(header, first.arrays, first.logs), self._settings.delta_seconds
+        self._writer.start_anew(IncrementalVersion(header, first.arrays, first.logs))
+        return session, IncrementalVersion(header, {}, first.logs)
+
+    async def _wait_to_claim(self) -> VersionWriter:
+        store, settings = self._store, self._settings
+        given = (
+            Lease(store, settings.lease_seconds),
+            self._prepare_start,
+            settings.delta_seconds,
+            settings.keep_versions,
         )
-        return session, writer, IncrementalVersion(header, {}, first.logs)
-
-    async def _wait_to_claim(self) -> tuple[Fence, VersionWriter]:
-        store, lease = self._store, Lease(self._store, self._settings.lease_seconds)
-
-        def write(start: tuple[IncrementalVersion, VersionWriter]) -> None:
-            self._session.note_written(start[0], start[1].write_first())
-
-        def claim() -> tuple[IncrementalVersion, VersionWriter] | None:
-            for keep in (2, 1):
-                try:
-                    return try_to_claim(store, lease, self._prepare_start, write)
-                except DiskFullError:
-                    make_room(store, self._parent, keep)
-            return try_to_claim(store, lease, self._prepare_start, write)
-
+        claim = functools.partial(VersionWriter.claim, store, *given)
         # A first failure is more likely a missing right, which waiting does not mend.
         while not (
             start := await (self._until_the_store_answers if self.monitor.standby else asyncio.to_thread)(claim)
@@ -234,13 +227,14 @@ class LearningAgent(Agent):
             self.monitor.standby = True
             await asyncio.sleep(_STANDBY_SECONDS)
         self.monitor.standby = False
-        first, writer = start
+        writer, first, logs = start
+        self._session.note_written(first, logs)
         log.info("version %d (start): this learner writes the model", first.header.version)
-        return Fence(store, lease, first.header, self._settings.keep_versions), writer
+        return writer
 
-    def _prepare_start(self, number: int) -> tuple[IncrementalVersion, VersionWriter]:
+    def _prepare_start(self, number: int) -> tuple[Header, IncrementalVersion]:
         """The version holds the offsets to start from, so that a crash cannot move --start."""
-        self._parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
+        parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
         progress, settings = self._session.progress, self._settings
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
@@ -248,8 +242,7 @@ class LearningAgent(Agent):
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
-        first = self._session.save_changes(self._parent, number, "start")
-        return first, VersionWriter(self._store, first, settings.delta_seconds)
+        return parent, self._session.save_changes(parent, number, "start")
 
     def _published(self) -> dict[Partition, int]:
         offsets = self._offsets()

@@ -23,6 +23,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_s3 = "store" in item.fixturenames and item.callspec.params.get("store") == "s3"
+        if on_s3 or {"local_kafka", "s3_server", "spawn"} & set(item.fixturenames):
+            item.add_marker("integration")
+
+
 @pytest.fixture(scope="session")
 def snapshots():
     """The first version of a small model. It is shared, so tests must not change it."""

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepgbm.model.errors import DamagedVersionError, DeepGBMError
-from deepgbm.online.fencing import answer
 from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.records.codecs.json import encode_predictions
 from deepgbm.online.records.router import InputSettings
+from deepgbm.online.requests import answer
 from deepgbm.online.resume import resume
 from deepgbm.store import deltas, requests, segments
 from deepgbm.store.directory import VersionStore, file_name

@@ -1,4 +1,4 @@
-"""Imports point one way, and a part, a kind of column or a format is one class and one line."""
+"""Imports point one way, and a part, a stage, a loss, a kind of column or a format is one class and one line."""
 
 import ast
 import importlib.util
@@ -11,10 +11,12 @@ import numpy as np
 import polars as pl
 import pytest
 
+from deepgbm.learner.stage import Stage
+from deepgbm.learner.stages import STAGES
 from deepgbm.model import scores
 from deepgbm.model.features import ENCODERS
 from deepgbm.model.features.encoder import Encoder, Feature
-from deepgbm.model.losses import loss_for
+from deepgbm.model.losses import LOSSES, Loss, loss_for
 from deepgbm.model.parts import PARTS
 from deepgbm.model.parts.part import Part
 from deepgbm.online.records.codecs import CODECS
@@ -86,6 +88,77 @@ def test_a_new_part_is_trained_weighed_saved_and_restored(register):
     session = joining(stored(session.save(snapshot.header, 2, "time")))
     assert session.model.state()["base_rate.counts"].sum() == 2 + 400 + 256
     assert "base rate" in session.model.stacker_weights()
+
+
+class BiasCorrection(Stage):
+    """Adds the mean error of the recent events to each prediction."""
+
+    name = "bias"
+
+    def __init__(self, context, state):
+        self.context = context
+        self.bias = state.get("bias", np.zeros(2))  # now, and at the last `keep`
+
+    def state(self):
+        return {"bias": self.bias}
+
+    def answer(self, answer):
+        answer.predictions = answer.predictions + self.bias[0]
+
+    def learn(self, batch, examples):
+        self.bias[0] += 0.5 * ((batch.labels - batch.predictions[:, 0]).mean() - self.bias[0])
+
+    def keep(self):
+        self.bias[1] = self.bias[0]
+
+    def roll_back(self, undone):
+        self.bias[0] = self.bias[1]
+
+
+def test_a_new_stage_answers_learns_and_is_saved(register, snapshots):
+    snapshot, higher = snapshots("regression"), table(256, "regression", 1).with_columns(pl.col("label") + 10)
+    plain = joining(snapshot, None)
+    register(STAGES, BiasCorrection)
+    for session in (plain, biased := joining(snapshot, None)):
+        session.take(records(*encoded(higher)), 0)
+    restarted = joining(stored(biased.save(snapshot.header, 2, "time")), None)
+    ours, theirs = (own.take(records({"x": 1}), 0).predictions[0, 0] for own in (restarted, plain))
+    assert ours - theirs == pytest.approx(5, abs=1)
+
+
+class Poisson(Loss):
+    __slots__ = ()
+    name, tasks, metric, title = "toy", ("regression",), "deviance", "deviance"
+
+    def link(self, scores):
+        scores[0] = np.exp(scores[0])
+
+    def curvature(self, expected):
+        return expected
+
+    def margins(self, expected):
+        return np.log(expected)
+
+    def event_losses(self, predictions, labels):
+        return predictions[:, 0] - labels + labels * np.log(np.maximum(labels, 1e-9) / predictions[:, 0])
+
+    def objective(self, outputs):
+        return {"objective": "poisson"}
+
+    def torch_losses(self, scores, targets):
+        return (scores.exp() - targets * scores)[:, 0]
+
+
+@pytest.mark.slow  # every loop is compiled for it
+def test_a_new_loss_reaches_every_part(monkeypatch):
+    def counts(seed):
+        frame = table(2000, "regression", seed)
+        return frame.with_columns(label=np.random.default_rng(seed).poisson(np.exp(frame["x"].to_numpy())))
+
+    monkeypatch.setattr("deepgbm.model.losses.LOSSES", [Poisson(False, 0.0, 10.0, 0.7), *LOSSES])
+    session, stream = joining(trained(counts(0), task="regression").first_version(), None), counts(1)
+    predictions = session.take(records(*encoded(stream)), 0).predictions[:, 0]
+    assert predictions.min() > 0 and np.corrcoef(np.log(predictions), stream["x"])[0, 1] > 0.95
 
 
 class Addresses(Encoder):

@@ -1,4 +1,4 @@
-"""Format 2 to 3: the sections have other names, and a model that stops learning has trees of its own to fall back on."""
+"""Format 2 to 3: the sections have other names, and a model that stops learning has its own trees to fall back on."""
 
 from typing import Any
 

@@ -11,9 +11,9 @@ from ...learner.monitoring.drift_monitor import KINDS
 from ...model import scores
 from ...model.errors import DeepGBMError, StorageError
 from ...model.model import Model
-from ...online.fencing import Fence
 from ...online.learning_session import LearningSession
 from ...store.directory import VersionStore
+from ...store.fencing import Fence
 from ...store.models import model_of
 from ..checkpointer import Checkpointer
 from .metrics import by_label, decision_metrics, version_metrics
@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 
 class LearnerMetrics:
     def __init__(
-        self, session: Callable[[], LearningSession], claim: Fence, checkpointer: Checkpointer, store: VersionStore
+        self, session: Callable[[], LearningSession], fence: Fence, checkpointer: Checkpointer, store: VersionStore
     ) -> None:
-        self._session, self._fence, self._checkpointer, self._store = session, claim, checkpointer, store
+        self._session, self._fence, self._checkpointer, self._store = session, fence, checkpointer, store
         self._frozen: tuple[int, Model | DeepGBMError] | None = None  # by its number
         self._complaint = ""
 

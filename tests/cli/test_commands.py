@@ -10,6 +10,7 @@ import click
 import polars as pl
 import pytest
 
+from deepgbm.cli.display import Display
 from deepgbm.cli.main import deepgbm as command_line
 from deepgbm.online import Predictor
 from support import deepgbm, refusal, table
@@ -89,7 +90,7 @@ def test_the_manual_names_only_flags_that_exist():
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     source.mkdir()
-    parts = "pyproject.toml", "README.md", "model", "bootstrap", "online", "stream", "cli"
+    parts = "pyproject.toml", "README.md", "model", "store", "learner", "bootstrap", "online", "stream", "cli"
     subprocess.run(["cp", "-r", *(ROOT / part for part in parts), source], check=True)
     install = "install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", source
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
@@ -118,3 +119,16 @@ def test_the_help_begins_with_an_example_that_parses(name):
     assert example[:2] == ["deepgbm", name]
     command.make_context(name, example[2:])
     assert len(command.params) < 5 or sections[1].startswith("Most used:")
+
+
+def test_the_help_has_the_usual_flags_and_help_all_the_rest():
+    short, whole = (deepgbm("run", flag).stdout for flag in ("--help", "--help-all"))
+    assert "--events" in short and "--help-all" in short and "--sasl-mechanism" not in short
+    assert all(option.opts[0] in whole for option in command_line.commands["run"].params[1:])
+
+
+def test_away_from_a_terminal_each_step_is_one_line(capsys):
+    with Display() as display:
+        for _ in display.track("Features", range(100), 100):
+            pass
+    assert capsys.readouterr().err == "Features: 100/100\n"

@@ -5,7 +5,7 @@ import pytest
 from deepgbm.learner.learner import Learner
 from deepgbm.model import DeepGBMError
 from deepgbm.model.arrays import section
-from deepgbm.online.fencing import submit
+from deepgbm.online.requests import submit
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.requests import new_request, waiting
 from support import Record, assert_same_arrays, encoded, joining, process, records, table, trained

@@ -17,8 +17,8 @@ from deepgbm.online import Predictor
 from deepgbm.online.evaluation.replay import Replay
 from deepgbm.online.evaluation.retrained import retrained_lightgbm
 from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
-from deepgbm.online.fencing import submit
 from deepgbm.online.follower import Follower
+from deepgbm.online.requests import submit
 from deepgbm.online.session import Session
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.models import model_of

@@ -11,7 +11,6 @@ import pytest
 from msgspec.structs import replace
 
 from deepgbm.model.errors import DeepGBMError, StorageError, VersionTakenError
-from deepgbm.online.fencing import Fence
 from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.records.router import InputSettings
 from deepgbm.online.resume import resume
@@ -44,13 +43,11 @@ class Run:
         parent, self.session = resume(self.store, OPTIONS, False)
         first = self.session.save_changes(parent, self.store.numbers()[-1] + 1, "start")
         settings = RunSettings(events="events", publish=False, **{"keep_versions": 2} | settings)
-        writer = VersionWriter(self.store, first, settings.delta_seconds)
+        lease = Lease(self.store, 10)
+        self.writer = writer = VersionWriter(self.store, first, settings.delta_seconds, lease, settings.keep_versions)
         self.session.note_written(first, writer.write_first())
-        claim = Fence(self.store, Lease(self.store, 10), first.header, settings.keep_versions)
         self.health = Health(0)
-        self.checkpointer = Checkpointer(
-            self.session, writer, claim, settings, self.health, self.settle, asyncio.create_task
-        )
+        self.checkpointer = Checkpointer(self.session, writer, settings, self.health, self.settle, asyncio.create_task)
         self.clock, self.hanging, self.released = 1e12, None, threading.Event()
         for action in ("create", "replace", "delete"):
             setattr(self.store.folder, action, self.watched(action, getattr(self.store.folder, action)))
@@ -244,7 +241,8 @@ def test_the_answer_to_a_request_is_the_next_version_however_many_writes_fail(mo
         whole = run.session.save(run.store.header(2), 3, "bootstrap").arrays
         first = IncrementalVersion(replace(first.header, snapshot=3), whole, first.logs)
         run.failing, run.fault = step, OSError("timed out")
-        run.checkpointer.go_on_with(run.session, VersionWriter(run.store, first, 1), first, run.clock)
+        run.writer.start_anew(first)
+        run.checkpointer.go_on_with(run.session, first, run.clock)
         await run.checkpointer.wait()
         run.take(300)
         assert not run.checkpointer.takes_request

@@ -22,7 +22,7 @@ import tritonclient.http as triton
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from deepgbm.online import Predictor
-from deepgbm.online.fencing import submit
+from deepgbm.online.requests import submit
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.requests import new_request
 from deepgbm.stream.http.inference_protocol import read_request

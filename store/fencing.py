@@ -1,4 +1,4 @@
-"""The right to write a model: how it is claimed, kept and used, by a learner or by an operator's command."""
+"""The right to write a model: it is claimed by writing the next version, and kept by renewing the lease."""
 
 import logging
 import threading
@@ -7,24 +7,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
-from ..model.errors import DeepGBMError, StorageError, VersionTakenError
-from ..store import requests
-from ..store.damage import parsing
-from ..store.deltas import delete_deltas
-from ..store.directory import VersionStore
-from ..store.lease import Lease
-from ..store.models import model_of
-from ..store.requests import Request
-from ..store.version import Header, Version
-from .operations import carry_out
+from ..model.errors import StorageError, VersionTakenError
+from . import requests
+from .deltas import delete_deltas
+from .directory import VersionStore
+from .lease import Lease
+from .requests import Request
+from .version import Header
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Attempt = Callable[[], AbstractContextManager[object]]
-Subject = Version | DeepGBMError | None  # the version that a request names, or why it cannot be had
 _LOOK_SECONDS = 0.5
-_ANSWER_SECONDS = 120.0
-_COMMAND_LEASE_SECONDS = 10.0
 
 
 def try_to_claim(
@@ -95,7 +89,7 @@ class Fence:
                             self._urgent = False
                             self._lease.renew(self._note)
                             renewed = time.monotonic()
-                    self.request = _next_request(self._store, self.saved)
+                    self.request = next_request(self._store, self.saved)
                     self._measure()
             except StorageError as error:
                 log.debug("%s", error)  # the next version's write reports it
@@ -130,74 +124,9 @@ def _summary(header: Header) -> str:
     return text
 
 
-def _next_request(store: VersionStore, saved: Header) -> Request | None:
+def next_request(store: VersionStore, saved: Header) -> Request | None:
     waiting = requests.waiting(store)
     for request in waiting:  # first, since one from a clock that is behind may stand before it
         if request.name == saved.progress.last_request:
             requests.remove(store, request)
     return next((request for request in waiting if request.name != saved.progress.last_request), None)
-
-
-def read_subject(store: VersionStore, request: Request) -> Subject:
-    try:
-        with parsing():
-            if (subject := requests.subject(store, request)) and request.action == "bootstrap":
-                model_of(subject)
-        return subject
-    except StorageError:
-        raise
-    except DeepGBMError as error:
-        return error
-
-
-def answer(store: VersionStore, request: Request, current: Version) -> Version:
-    return answer_with(read_subject(store, request), request, current)
-
-
-def answer_with(subject: Subject, request: Request, current: Version) -> Version:
-    """As `carry_out`, but a request that cannot be carried out gives a version that says so."""
-    if isinstance(subject, DeepGBMError):
-        return refusal(request, current, subject)
-    try:
-        return carry_out(request, current, subject)
-    except DeepGBMError as error:
-        return refusal(request, current, error)
-
-
-def refusal(request: Request, current: Version, error: DeepGBMError) -> Version:
-    log.warning("refusing the request to %s: %s", request.action, error)
-    current.header.reason, current.header.progress.last_request = "refused", request.name
-    return current
-
-
-def submit(store: VersionStore, request: Request, model: Version | None = None) -> Header:
-    """Have the learner carry out `request`, or do it here if none runs. Returns the version that results."""
-
-    def next_version(latest: Version, number: int) -> Version:
-        return Version(latest.header.successor(number, "request"), latest.arrays, latest.logs)
-
-    def answer_oldest(number: int) -> Version:
-        latest = store.latest()
-        oldest, current = _next_request(store, latest.header), next_version(latest, number)
-        return answer(store, oldest, current) if oldest else current
-
-    before = store.latest()
-    subject = store.read(request.version) if request.version else model
-    carry_out(request, next_version(before, before.header.version + 1), subject)  # a refusal is best given here
-    requests.leave(store, request, model)
-    lease, deadline = Lease(store, _COMMAND_LEASE_SECONDS), time.monotonic() + _ANSWER_SECONDS
-    while request in requests.waiting(store):
-        if written := try_to_claim(store, lease, answer_oldest, store.write):
-            _next_request(store, written.header)
-            lease.release()
-        elif time.monotonic() > deadline:
-            raise DeepGBMError(f"the learner has not answered yet; the request stays in {store.directory} for it")
-        time.sleep(0.1)
-    for number in store.numbers():
-        with suppress(DeepGBMError):
-            if (
-                number > before.header.version
-                and (header := store.header(number)).progress.last_request == request.name
-            ):
-                return header
-    return store.latest_model().header

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from deepgbm.model.errors import VersionTakenError
-from deepgbm.online.fencing import Fence, try_to_claim
 from deepgbm.store import requests
 from deepgbm.store.directory import VersionStore
+from deepgbm.store.fencing import Fence, try_to_claim
 from deepgbm.store.lease import Lease
 from deepgbm.store.version import Version
 from scripts.harness import wait_until
