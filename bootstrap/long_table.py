@@ -13,7 +13,7 @@ from ..learner.monitoring.reference_profile import WINDOW, ReferenceProfile
 from ..learner.safety.weight_bound import WeightBound
 from ..learner.settings import LearnerSettings
 from ..learner.training.negative_sampling import NegativeSampling
-from ..learner.training.refits import Refits, Replays
+from ..learner.training.refits import Refits, ReplayBufferStage
 from ..model import scores
 from ..model.arrays import State, section, without
 from ..model.data.schema import Rows, Schema
@@ -28,7 +28,7 @@ from .training import Trained, train
 from .workers import Workers
 
 _SCORED_ROWS = 100_000
-_STAGES = RecentScores, WeightBound, Entities, NegativeSampling, Replays, Refits
+_STAGES = RecentScores, WeightBound, Entities, NegativeSampling, ReplayBufferStage, Refits
 
 
 def split(stretches: Iterator[Stretch], size: int) -> tuple[Stretch, Iterator[Stretch]]:
@@ -93,5 +93,5 @@ def _as_learned(head: Trained, learner: Learner, awaited: State) -> Trained:
     )
     if entities := learner.stage(Entities):
         entities.keep()
-    learned = {"entities": entities and entities.features, "replay_buffer": learner.needed(Replays).buffer}
+    learned = {"entities": entities and entities.features, "replay_buffer": learner.needed(ReplayBufferStage).buffer}
     return replace(head, model=model.decayed(), report=report, awaited=awaited, **learned)

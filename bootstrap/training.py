@@ -13,7 +13,7 @@ import torch
 from ..learner.learner import Learner
 from ..learner.monitoring.reference_profile import ReferenceProfile
 from ..learner.training.rare_replay_buffer import replay_buffer_for
-from ..learner.training.refits import Replays
+from ..learner.training.refits import ReplayBufferStage
 from ..learner.training.replay_buffer import ReplayBuffer
 from ..learner.training.teacher import fit_fallback, train_teacher
 from ..model import scores
@@ -117,7 +117,7 @@ def train(
 ) -> Trained:
     """Train on rows in time order. Without `arrivals`, each label is known before the next row.
 
-    Rows without a label only move the memory. Those that `arrivals` says are to get one are saved to wait for it.
+    Rows without a label only move the entity features. Those that are yet to get one are saved to wait for it.
     """
     settings.check_task(schema.task)
     if not schema.keys:
@@ -140,7 +140,7 @@ def train(
         task = task.with_rarity(rows.labels[labelled])
     if entities := entity_features_of(schema, {}):
         spans = blocks(len(rows), max(1, min(settings.online_batch_size, len(rows) // 32)))
-        rows = remember(entities, rows, arrivals, task, observer.track("Memory of keys", spans, len(spans)))
+        rows = remember(entities, rows, arrivals, task, observer.track("Entity features", spans, len(spans)))
     rows = rows.replace(weights=weights)
     if not used.all():
         rows, arrivals = rows[used], arrivals[used]
@@ -230,9 +230,9 @@ class _Training:
         stacker, known = Stacker.start(task, np.array(list(first_weights(parts).values()))), len(self.known)
         counts = Counts(learned=known, refitted_at=len(training), clock=known, taught_at=known)
         model = Model(blueprint, layout, trees, parts, stacker, Fallback({}), counts)
-        learner = Learner(first_version(model, self._first_replay_buffer(model, examples)), stages=[Replays])
+        learner = Learner(first_version(model, self._first_replay_buffer(model, examples)), stages=[ReplayBufferStage])
         predicted, awaited = self._go_live(learner, dense)
-        model, replay_buffer = learner.model, learner.needed(Replays).buffer
+        model, replay_buffer = learner.model, learner.needed(ReplayBufferStage).buffer
         if model.has_fallback:
             kept = ReplayExamples.of(examples, rows.categories)[_as_span(np.append(self.earlier, self.latest))]
             model.fallback.install(fit_fallback(kept, layout, task, settings), model.counts.learned)
@@ -253,7 +253,7 @@ class _Training:
         )
         doubt_scores(model, report.model_scores, rows.labels[self.earlier], *truth)
         profile = ReferenceProfile.of_table(blueprint.schema, layout, rows)
-        # Aged, since the stream starts an unknown while later.
+        # Decayed, since the stream starts an unknown while later.
         return Trained(model.decayed(), entities, replay_buffer, report, awaited, profile, self.latest, predicted)
 
     def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:

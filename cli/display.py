@@ -38,7 +38,7 @@ def print_scores(title: str, by_model: Mapping[str, Mapping[str, float]]) -> Non
     print_table([[title, *by_model], *rows])
 
 
-def _key_row(key: Entity) -> tuple[str, str, str]:
+def _entity_row(key: Entity) -> tuple[str, str, str]:
     return key.name, ", ".join(map(span_name, key.half_lives)), ", ".join(key.numbers)
 
 
@@ -102,7 +102,7 @@ class Display(Observer):
             click.echo(f"A text or list is read up to {schema.max_tokens} words or items; --max-tokens changes that.")
         if schema.keys:
             click.echo()
-            print_table([("entity", "half-lives", "compared with its usual"), *map(_key_row, schema.keys)])
+            print_table([("entity", "half-lives", "compared with its usual"), *map(_entity_row, schema.keys)])
             click.echo("--entity names the entities, and --no-memory uses none.")
         if unlabelled_rows and schema.keys:
             click.echo(f"Rows that are counted but have no label: {unlabelled_rows:,}")

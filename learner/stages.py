@@ -13,7 +13,7 @@ from .safety.weight_bound import WeightBound
 from .stage import Stage
 from .training.compute_budget import ComputeBudget
 from .training.negative_sampling import NegativeSampling
-from .training.refits import Refits, Replays
+from .training.refits import Refits, ReplayBufferStage
 
 STAGES: list[type[Stage]] = [
     DriftMonitor,
@@ -28,6 +28,6 @@ STAGES: list[type[Stage]] = [
     Entities,
     NegativeSampling,
     ComputeBudget,
-    Replays,
+    ReplayBufferStage,
     Refits,
 ]

@@ -29,7 +29,7 @@ _NO_STAND_INS = np.zeros((0, 0), np.float32)
 class _Prepared(NamedTuple):
     revision: object  # the model's, which every update replaces
     encoded: Encoded
-    work: dict[Part[Any], Any]  # each part's, but for those that rest
+    work: dict[Part[Any], Any]  # each part's, but for the disabled ones
 
 
 class LoggedPredictions(Rows):
@@ -38,7 +38,7 @@ class LoggedPredictions(Rows):
     __slots__ = ("prepared",)  # a slot, so that it is left behind when rows are taken or joined
 
     derived: Array  # float32 [n, derived features]
-    scores: Array  # float32 [n, the mix's weights, outputs]
+    scores: Array  # float32 [n, the stacker's weights, outputs]
     predictions: Array  # float64 [n, outputs]
     signals: Array | None = None  # float32 [n, signals, outputs]: what the correction knew, if there was one
     corrected: Array | None = None  # and the predictions with it
@@ -82,7 +82,7 @@ class Counts:
 
 
 class Disabled(NamedTuple):
-    """Parts that add nothing. The other parts' scores stand in for theirs, so that the mix need not change."""
+    """Parts that add nothing. The other parts' scores stand in for theirs, so that the stacker need not change."""
 
     parts: Array  # bool, for each of the model's
     stand_ins: Array  # as `Stacker.stand_ins` gives them
@@ -90,7 +90,7 @@ class Disabled(NamedTuple):
 
 
 def first_weights(parts: list[Part[Any]]) -> dict[str, float]:
-    """The scores that the mix weighs, in order, with the weights that they start from."""
+    """The scores that the stacker weighs, in order, with the weights that they start from."""
     total = sum(part.first_share for part in parts)
     return {name: part.first_share / total for part in parts for name in part.score_names} | {"constant": 0.0}
 
@@ -139,7 +139,7 @@ class Model:
         derived = self.layout.derive(rows, slots, self.counts.clock) if derived is None else derived
         _, encoded, work = prepared = self._prepare(rows, derived, slots)
         scores = np.zeros((len(rows), len(self._stacker.weights), self.task.outputs), np.float32)
-        for part in self._heard():
+        for part in self._enabled():
             scores[:, self.places[part]] = part.scores(encoded, work[part])
         stand_ins = self.disabled.stand_ins if self.disabled else _NO_STAND_INS
         mixed = self._stacker.finish(scores, stand_ins, self.task.loss.largest_score)
@@ -150,11 +150,11 @@ class Model:
             said["stood_in"] = np.ones(len(rows), np.float32)
         return LoggedPredictions(prepared, **rows.state() | said)
 
-    def _heard(self) -> list[Part[Any]]:
+    def _enabled(self) -> list[Part[Any]]:
         return list(itertools.compress(self._parts, ~self.disabled.parts)) if self.disabled else self._parts
 
     def disable(self, parts: Collection[Part[Any]]) -> None:
-        """Only these rest from now on."""
+        """Only these are disabled from now on."""
         absent = np.zeros(len(self._stacker.weights), bool)
         for part in parts:
             absent[self.places[part]] = True
@@ -163,7 +163,7 @@ class Model:
         self._revision = object()
 
     def warm_up_disabled(self) -> None:
-        """The resting parts learn again, so that they are not stale when they are next heard."""
+        """The disabled parts learn again, so that they are not stale when they next count."""
         self.disabled, self._revision = self.disabled and self.disabled._replace(warming=np.ones(1, bool)), object()
 
     def predictions_now(self, logged: LoggedPredictions) -> Array:
@@ -181,7 +181,7 @@ class Model:
         return np.concatenate(spans) if spans else np.zeros((0, self.task.outputs))
 
     def base_margins(self, logged: LoggedPredictions) -> Array:
-        """[n, outputs]: the mix of the scores that the parts gave, before the link and in no unit."""
+        """[n, outputs]: the stacker of the scores that the parts gave, before the link and in no unit."""
         return self._stacker.scores(logged.scores)
 
     def keys(self, logged: LoggedPredictions) -> Array:
@@ -193,9 +193,9 @@ class Model:
         return sum(part.embedding_size for part in self._parts)
 
     def embeddings(self, logged: LoggedPredictions) -> Array:
-        """float32 [n, `embedding_size`], or [n, 0] for a forecast that has been stored or cut, or if they rest."""
+        """float32 [n, `embedding_size`], or [n, 0] for rows that were stored or cut, or if those parts are disabled."""
         work = logged.prepared.work if logged.prepared else {}
-        found = [part.embeddings(work[part]) for part in self._heard() if part.embedding_size and part in work]
+        found = [part.embeddings(work[part]) for part in self._enabled() if part.embedding_size and part in work]
         return np.concatenate([np.empty((len(logged), 0), np.float32), *found], axis=1)
 
     def rescale(self, mean: float, scale: float) -> None:
@@ -223,7 +223,7 @@ class Model:
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
         encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)
-        working = self._parts if self.disabled and self.disabled.warming[0] else self._heard()
+        working = self._parts if self.disabled and self.disabled.warming[0] else self._enabled()
         return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 
     def tree_scores(self, logged: LoggedPredictions) -> Array:

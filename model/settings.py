@@ -67,7 +67,7 @@ class OnlineSettings(Settings):
     refit_every: Annotated[int, Field(ge=0)] = 65_536
     """Most events between two refits of the teacher; 0 never refits. --thrift may stretch only the default."""
     thrift: bool = True
-    """Rest the parts that add nothing, and space out the refits that gain nothing."""
+    """Disable the parts that add nothing, and space out the refits that gain nothing."""
     guard: bool = True
     """Roll back when the model turns clearly worse than its last good state."""
     guard_patience: PositiveInt = 10_000

@@ -1,7 +1,7 @@
 """Follows the state that scorers should use.
 
 While a learner's deltas keep coming, that is its live model. Otherwise it is the pinned version, or else the
-latest that was promoted, aged as `Predictor` ages it.
+latest that was promoted, decayed as `Predictor` decays it.
 """
 
 import logging
@@ -103,7 +103,7 @@ class Follower:
                 self._leave_deltas()
 
     def _leave_deltas(self) -> None:
-        if self._live:  # aged at once, since the version to go back to may be out of reach
+        if self._live:  # decayed at once, since the version to go back to may be out of reach
             self.current = Served(self.current.header, self.current.model.for_serving(), self.current.entities)
             self._live, self._found = None, False
 

@@ -44,7 +44,7 @@ class Predictor:
 
         The column `prediction` is the positive class's probability, the value, or the class's name. A
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
-        A model with keys counts the rows in time order, as if they came after the version's events.
+        A model with entities counts the rows in time order, as if they came after the version's events.
 
         `explain` adds `base` and `contribution_<column>`, which add up to the log odds or the value.
         """

@@ -34,7 +34,7 @@ class Session:
         inputs: InputSettings | None = None,
         policy: DecisionPolicy | None = None,
     ) -> None:
-        """A model with keys needs its `entities`, which this session only reads."""
+        """A model with entities needs its `entities`, which this session only reads."""
         self._served, self._entities, self._inputs, self.policy = model, SavedEntities(entities), inputs, policy
         self._pipeline = Pipeline([self._entities, *filter(None, [policy])])
         self._decoder = EventDecoder(model.schema, inputs)

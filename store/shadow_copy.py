@@ -33,7 +33,7 @@ class ShadowCopy:
         return sum(copy.rows[: copy.length].nbytes for copy in self._copies.values())
 
     def note(self, changes: Changes, step: int) -> None:
-        """`changes` name every array that exists at `step`. The mirror keeps them, and may write into them."""
+        """`changes` name every array that exists at `step`. The shadow copy keeps them, and may write into them."""
         for name in self._copies.keys() - changes.keys():
             del self._copies[name]
             self._gone[name] = step

@@ -57,7 +57,7 @@ class Following:
     def session(self, served: Served | None = None) -> Session:
         """It predicts with `served`, by default the current state, until the next call.
 
-        Another model gets a new session and adviser, as the entity counts and the threshold were the old one's.
+        Another model gets a new session and policy, as the entity counts and the threshold were the old one's.
         """
         served, session, policy = served or self.current, self._session, self.policy
         same = served.header.model_id == self._model_id

@@ -11,7 +11,7 @@ from deepgbm.learner.settings import PolicySettings
 from deepgbm.learner.sources import Sources
 from deepgbm.learner.stage import Arrival, Review, Stage
 from deepgbm.learner.stages import STAGES
-from deepgbm.learner.training.refits import Replays
+from deepgbm.learner.training.refits import ReplayBufferStage
 from deepgbm.model.losses import LOSSES
 from deepgbm.model.parts import PARTS
 from deepgbm.model.settings import OnlineSettings
@@ -50,7 +50,7 @@ class Case:
         return Learner(
             version or first,
             changes=OnlineSettings(online_batch_size=BATCH, refit_every=4 * BATCH),
-            pinned=model_of(first) if [own.name for own in self.stages] == ["pin", Replays.name] else None,
+            pinned=model_of(first) if [own.name for own in self.stages] == ["pin", ReplayBufferStage.name] else None,
             policy=PolicySettings(alert_rate=None if self.task == "multiclass" else 0.1),
             stages=[*more_stages, *self.stages],
         )
@@ -63,7 +63,7 @@ CASES = {
     **{f"part {part.name}": Case(without=SWITCHES - {*part.switches, "teacher"}) for part in PARTS},
     **{f"loss {loss.name}, {task}": Case(task) for loss in LOSSES for task in loss.tasks},
     **{
-        f"stage {stage.name}, {task}": Case(task, stages=list(dict.fromkeys([stage, Replays])))
+        f"stage {stage.name}, {task}": Case(task, stages=list(dict.fromkeys([stage, ReplayBufferStage])))
         for stage in STAGES
         for task in ("binary", "regression")
     },

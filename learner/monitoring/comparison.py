@@ -33,11 +33,13 @@ class Comparison:
         return "better" if self.high < 0 else "worse" if self.low > 0 else "no different"
 
     def sentence(self, ours: str, theirs: str) -> str:
-        return (
-            f"{ours} is {self.verdict} than {theirs}: its {self.loss_name} is {abs(self.change):.1%} "
-            f"{'lower' if self.change < 0 else 'higher'} ({self.ours:.4g} against {self.theirs:.4g}), "
-            f"with a 95% interval from {self.low:+.1%} to {self.high:+.1%}, on {self.events:,} events."
-        )
+        change = f"its {self.loss_name} is {abs(self.change):.1%} {'lower' if self.change < 0 else 'higher'}"
+        figures = f"{self.ours:.4g} against {self.theirs:.4g} on {self.events:,} events."
+        if self.verdict == "no different":
+            interval = f"the 95% interval, {self.low:+.1%} to {self.high:+.1%}, includes 0"
+            return f"{ours} against {theirs} is inconclusive: {change}, but {interval}; {figures}"
+        least, most = sorted(map(abs, (self.low, self.high)))
+        return f"{ours} is {self.verdict} than {theirs}: {change} (95% interval: {least:.1%} to {most:.1%}), {figures}"
 
 
 def compare(loss: Loss, ours: Array, theirs: Array, labels: Array, weights: Array) -> Comparison | None:

@@ -70,7 +70,7 @@ class DriftMonitor(Stage):
             self._events, start = self._events + stop - start, stop
             if self._events == WINDOW:
                 self._close_window(self.context.model.layout)
-                self.has_just_drifted |= self._profile.stirred
+                self.has_just_drifted |= self._profile.has_new_alert
         return rows
 
     def note_keys(self, unknown: UnknownKeys) -> None:
@@ -91,7 +91,7 @@ class DriftMonitor(Stage):
 
     def _close_window(self, layout: Layout) -> None:
         now = datetime.now(UTC)
-        found = [Change(*departure, now) for departure in self._profile.look(layout, Rows.join(self._window))]
+        found = [Change(*alert, now) for alert in self._profile.look(layout, Rows.join(self._window))]
         self._unknown = {key: (near, age + 1) for key, (near, age) in self._unknown.items() if age < _KEY_WINDOWS}
         found += self._unknown_keys()
         if self._labels_stopped():

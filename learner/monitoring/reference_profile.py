@@ -18,14 +18,14 @@ WINDOW = 2048  # events
 STRIDE = 4  # of which every fourth is looked at
 _QUANTILES, _KEPT_WINDOWS, _FEWEST_WINDOWS = 32, 16, 3
 _FEWEST_VALUES = 24
-_LASTING, _ACCEPTED = 2, 50  # windows in a row, after which a departure is told, and is the new habit
-_FADING = 0.998  # of the usual departures, at each window
+_LASTING, _ACCEPTED = 2, 50  # windows in a row, after which an alert is raised, and is the new reference profile
+_FADING = 0.998  # of the usual distances, at each window
 _LEAST_FACTOR = 2.5
 KINDS = "missing", "unit", "range", "categories"
 _MISSING, _UNIT, _RANGE, _CATEGORIES = range(4)
 
 
-class Departure(NamedTuple):
+class Alert(NamedTuple):
     kind: str
     column: str
     text: str
@@ -43,8 +43,8 @@ class ReferenceProfile:
         count = len(self._names)
         self._state = copied(state) or {
             "windows": np.zeros(count, np.int64),  # that have been taken in
-            "strikes": np.zeros(count, np.int64),  # windows in a row that departed
-            "usual": np.zeros((len(KINDS), count)),  # the greatest departures of late
+            "strikes": np.zeros(count, np.int64),  # windows in a row that were far from it
+            "usual": np.zeros((len(KINDS), count)),  # the greatest distances of late
             "quantiles": np.full((len(schema.numeric), _KEPT_WINDOWS, _QUANTILES), np.nan, np.float32),
             "sizes": np.full((len(schema.numeric), _KEPT_WINDOWS), np.nan),  # the typical size of a value that is not 0
             "newest_slots": np.full(len(schema.category_names), -1),  # ids are numbered in order of first sight
@@ -67,12 +67,12 @@ class ReferenceProfile:
         return copied(self._state)
 
     @property
-    def stirred(self) -> bool:
-        """Whether the latest window was the first to depart in some column."""
+    def has_new_alert(self) -> bool:
+        """Whether the latest window was the first to drift in some column."""
         return bool((self._state["strikes"] == 1).any())
 
-    def look(self, layout: Layout, rows: Rows, trusting: bool = False) -> list[Departure]:
-        """Take in a window's rows. Returns the departures that stand now."""
+    def look(self, layout: Layout, rows: Rows, trusting: bool = False) -> list[Alert]:
+        """Take in a window's rows. Returns the alerts that stand now."""
         state, found = self._state, np.zeros((len(KINDS), len(self._names)))
         absent = [np.isnan(rows.numbers), rows.categories == self._no_category]
         found[_MISSING] = np.hstack(absent + ([rows.tokens[:, :, 0] == 0] if "tokens" in vars(rows) else [])).mean(
@@ -97,7 +97,7 @@ class ReferenceProfile:
 
         beyond = (found > _limits(state["usual"])) & (state["windows"] >= _FEWEST_WINDOWS) & (not trusting)
         state["strikes"] = np.where(beyond.any(axis=0), state["strikes"] + 1, 0)
-        departures = []
+        alerts = []
         for column in np.flatnonzero((state["strikes"] >= _LASTING) & (state["strikes"] < _ACCEPTED)).tolist():
             kind = int(beyond[:, column].argmax())
             if kind in (_UNIT, _RANGE):
@@ -106,9 +106,9 @@ class ReferenceProfile:
                 what = "is missing" if kind == _MISSING else "has a value that is new to the model"
                 usual = state["usual"][kind, column]
                 text = f"{what} in {found[kind, column]:.0%} of the events, and before in at most {usual:.0%}"
-            departures.append(Departure(KINDS[kind], self._names[column], f"the column {self._names[column]!r} {text}"))
+            alerts.append(Alert(KINDS[kind], self._names[column], f"the column {self._names[column]!r} {text}"))
         self._take_in(found, quantiles, sizes, np.where(unknown, -1, slots).max(axis=0))
-        return departures
+        return alerts
 
     def _take_in(self, found: Array, quantiles: Array, sizes: Array, newest_slots: Array) -> None:
         state = self._state

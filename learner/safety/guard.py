@@ -1,4 +1,4 @@
-"""Keeps the model's last good state, holds the trials, and acts on their verdicts."""
+"""Keeps the model's last good state, holds the evaluations, and acts on their verdicts."""
 
 import logging
 from typing import Any
@@ -17,7 +17,7 @@ from .verdict import EVALUATION_EVENTS, JUMP, Evaluation, GuardState, Outcome, j
 log = logging.getLogger(__name__)
 KEEP_EVERY = 4096  # events between two good states
 _USUAL_SPAN = 8192
-_RARE_PER_EVALUATION = 32  # with fewer, a trial's loss is a matter of how many rare events happened to fall in it
+_RARE_PER_EVALUATION = 32  # with fewer, an evaluation's loss is a matter of how many rare events happened to fall in it
 _LONGEST_STRETCH = 256
 _EVALUATIONS_BETWEEN_RENEWALS = 8  # at least
 
@@ -38,7 +38,7 @@ class Guard(Stage):
         self._keep_every = max(KEEP_EVERY, _EVALUATIONS_BETWEEN_RENEWALS * self._evaluation_events)
         if "last_good" in description:
             self._last_good = Model.restore(description["last_good"], section(state, "last_good"))
-        # A row: the live loss, the good state's loss, what that state expected, and the target.
+        # A row: the live loss, the last good state's loss, what that state expected, and the target.
         self._evaluation = state.get("evaluation", np.zeros((0, 2 + 2 * live.task.outputs)))
         if not live.settings.guard:
             self._last_good, self._status = None, self._status.settled()
@@ -48,7 +48,7 @@ class Guard(Stage):
         return {"status": msgspec.to_builtins(self._status)} | last_good
 
     def state(self) -> State:
-        """The good state is never changed in place, so these arrays need no copy."""
+        """The last good state is never changed in place, so these arrays need no copy."""
         return nest(last_good=self._last_good.state() if self._last_good else {}) | {"evaluation": self._evaluation}
 
     @property
@@ -58,7 +58,7 @@ class Guard(Stage):
 
     @property
     def doubts_labels(self) -> bool:
-        """They contradict the good state, or have long been unlike what it expects."""
+        """They contradict the last good state, or have long been unlike what it expects."""
         return self._status.distrusted or (self._status.flooded and self._status.unsettled_for >= KEEP_EVERY)
 
     @property
@@ -141,7 +141,7 @@ class Guard(Stage):
             return None
         rows, self._evaluation = self._evaluation, self._evaluation[:0]
         expected, targets = np.hsplit(rows[:, 2:], 2)
-        if rare := self._stretch > 1:  # the running mean would take long to show what a short trial has shown
+        if rare := self._stretch > 1:  # the running mean would take long to show what a short evaluation has shown
             self._status = replace(self._status, recent_loss=float(rows[:, 0].mean()))
         evaluation = Evaluation(
             rows[:, 0], rows[:, 1], expected, targets, self._status, due, live.settings.guard_patience, rare
@@ -156,7 +156,7 @@ class Guard(Stage):
 
     @property
     def _evaluation_is_over(self) -> bool:
-        """A stretched trial ends early once either model has lost twice what a whole one usually does."""
+        """A stretched evaluation ends early once either model has lost twice what a whole one usually does."""
         count, usual_total = len(self._evaluation), self._status.usual_loss * self._evaluation_events
         return count >= self._evaluation_events or (
             count >= EVALUATION_EVENTS and self._evaluation[:, :2].sum(axis=0).max() > 2 * usual_total

@@ -1,4 +1,4 @@
-"""While the guard has not decided, which of the live model and its good state predicts better right now."""
+"""While the guard has not decided, which of the live model and its last good state predicts better right now."""
 
 import msgspec
 import numpy as np

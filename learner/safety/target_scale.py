@@ -12,7 +12,7 @@ import numpy as np
 from ...model.arrays import Array, State
 from ...model.model import LoggedPredictions
 from ..stage import Context, Review, Stage
-from ..training.refits import Replays
+from ..training.refits import ReplayBufferStage
 from ..training.replay_buffer import ReplayBuffer
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class TargetScale(Stage):
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
-        self._latest = state.get("latest", np.zeros((0, 2)))  # standardised: the slow score and the label
+        self._latest = state.get("latest", np.zeros((0, 2)))  # standardised: the base margin and the label
         # The events seen, their mean error and its mean square. They start as those of a model that knows nothing.
         self._usual = state.get("usual", np.array([16, 0.8, 1.0]))
 
@@ -43,7 +43,7 @@ class TargetScale(Stage):
         self._latest = self._latest[:0]
 
     def review(self, batch: LoggedPredictions) -> Review:
-        model, replay_buffer = self.context.model, self.context.stages[Replays].buffer
+        model, replay_buffer = self.context.model, self.context.stages[ReplayBufferStage].buffer
         task, base = model.task, model.base_margins(batch)[:, 0]
         targets = ((batch.labels - task.label_mean) / task.label_scale).clip(-1e30, 1e30)
         events = np.vstack([self._latest, np.column_stack([base, targets])])
@@ -88,7 +88,7 @@ def _is_unheard_of(run: Array, replay_buffer: ReplayBuffer) -> bool:
 
 
 def _new_unit(events: Array, noise: float) -> tuple[float, float] | None:
-    """The shift and the factor that take the slow scores to the labels' mean and spread, if they are far off."""
+    """The shift and the factor that take the base margins to the labels' mean and spread, if they are far off."""
     events = events[len(events) // 4 :]  # the run may have begun by chance, a little before the change
     base, targets = events.clip(*np.quantile(events, [0.05, 0.95], axis=0)).T
     if targets.min() == targets.max():  # a stuck value has no unit

@@ -1,7 +1,7 @@
-"""What the guard concludes from a trial. Nothing here touches a model.
+"""What the guard concludes from an evaluation. Nothing here touches a model.
 
-A trial sets the live model against the last good state, on events that neither has learned. Wrong labels and a
-true change both surprise the good state, so a surprise only makes the labels suspect. Time tells them apart.
+A evaluation sets the live model against the last good state, on events that neither has learned. Wrong labels and a
+true change both surprise the last good state, so a surprise only makes the labels suspect. Time tells them apart.
 """
 
 from dataclasses import dataclass
@@ -26,12 +26,12 @@ class GuardState(msgspec.Struct, frozen=True):
     recent_loss: float = 0.0
     usual_loss: float = 0.0
     seen: int = 0
-    unsettled_for: int = 0  # events since a trial first failed
+    unsettled_for: int = 0  # events since an evaluation first failed
     worse_for: int = 0  # events in a row for which the live model was worse
     suspect_for: int = 0  # and for which the labels were suspect
-    agreement: float = 0.0  # the sum, over the suspect events, of their correlation with the good state
+    agreement: float = 0.0  # the sum, over the suspect events, of their correlation with the last good state
     flooded: bool = False  # the labels have been suspect for long
-    distrusted: bool = False  # they were the opposite of what the good state expects, or far off its scale
+    distrusted: bool = False  # they were the opposite of what the last good state expects, or far off its scale
     quarantined: bool = False  # the live model has learned labels that are known to be wrong
     selection: ModelSelection = ModelSelection()
 
@@ -43,21 +43,21 @@ class GuardState(msgspec.Struct, frozen=True):
 class Evaluation:
     live_losses: Array  # [events]
     good_losses: Array
-    expected: Array  # [events, outputs]: the good state's predictions
+    expected: Array  # [events, outputs]: the last good state's predictions
     targets: Array
     before: GuardState
-    renewal_due: bool  # the good state is old enough to be replaced
+    renewal_due: bool  # the last good state is old enough to be replaced
     patience: int  # events after which a change is taken to be real
     rare: bool = (
-        False  # a class is so rare that the trial, however long, says only as much as `EVALUATION_EVENTS` would
+        False  # a class is so rare that the evaluation, however long, says only as much as `EVALUATION_EVENTS` would
     )
 
 
 class Outcome(Enum):
-    PASS = auto()  # all is well, and the good state stays
-    RENEW = auto()  # all is well, and the live model becomes the good state
+    PASS = auto()  # all is well, and the last good state stays
+    RENEW = auto()  # all is well, and the live model becomes the last good state
     WAIT = auto()  # promote nothing, and try again
-    ACCEPT = auto()  # the change has lasted, so the live model becomes the good state
+    ACCEPT = auto()  # the change has lasted, so the live model becomes the last good state
     ROLL_BACK = auto()
 
 

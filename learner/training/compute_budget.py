@@ -1,4 +1,4 @@
-"""Spends CPU where it buys loss: a part that adds nothing rests, and refits that gain nothing come more seldom.
+"""Saves CPU: a part that adds nothing is disabled, and refits that gain nothing come more seldom.
 
 It goes by counts of events and by losses, and keeps all of that in the versions, so that a replay decides the same.
 """
@@ -53,7 +53,7 @@ def _as_published(batch: LoggedPredictions) -> tuple[Array, Array]:
 class PartSwitch:
     def __init__(self, state: State) -> None:
         self._evidence = LeaveOneOut.restore(section(state, "evidence"))
-        # The length of the latest rest, or 0 if the parts have been of use since; and what is left of it.
+        # The length of the latest pause, or 0 if the parts have been of use since; and what is left of it.
         self._length, self._left = state.get("counts", np.zeros(2, np.int64)).tolist()
 
     def state(self) -> State:
@@ -78,7 +78,7 @@ class PartSwitch:
 
     @staticmethod
     def _candidates(model: Model) -> list[Part[Any]]:
-        """Some part must be left that never rests."""
+        """Some part must be left that is never disabled."""
         found = [part for part in model.places if model.counts.learned >= part.optional_from]
         return found if any(part.optional_from == np.inf for part in model.places) else []
 
@@ -90,7 +90,7 @@ class PartSwitch:
             own += [mixed + READOUT - BASE - 1] * (bool(part.embedding_size) and len(evidence.gradient) > mixed)
             gain = evidence.lost_without(model.task, own, absent)
             log.debug("at %d events, the %s part saves %.2f%% of the loss", model.counts.learned, part.name, 100 * gain)
-            if gain < _LEAST_GAIN * (2 if self._length else 1):  # one short trial must show more
+            if gain < _LEAST_GAIN * (2 if self._length else 1):  # one short evaluation must show more
                 idle, absent = [*idle, part], absent + own
         self._length = self._left = min(max(2 * self._length, _FIRST_PAUSE), _LONGEST_PAUSE) if idle else 0
         self._evidence = LeaveOneOut.none() if idle else evidence.faded(0.5)
@@ -116,7 +116,7 @@ class RefitPace:
         self._old, self._evidence, self._stretch, self._gain, self._loss = None, LeaveOneOut.none(), 1.0, 0.0, 0.0
 
     def next_stretch(self, model: Model) -> float:
-        """Trees that were fitted beside a fast stream come late, and the next refit waits for their trial."""
+        """Trees that were fitted beside a fast stream come late, and the next refit waits for their evaluation."""
         usual = refit_interval(model.counts.refitted_at, model.settings.refit_every)
         return math.inf if self._old and self._evidence.events < usual else self._stretch
 

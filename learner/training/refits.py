@@ -44,7 +44,7 @@ class _Refit:
     learned: int  # the model's count when it began
 
 
-class Replays(Stage):
+class ReplayBufferStage(Stage):
     """Keeps the replay buffer."""
 
     name = "replay_buffer"
@@ -81,7 +81,7 @@ class Refits(Stage):
 
     @property
     def replay_buffer(self) -> ReplayBuffer:
-        return self.context.stages[Replays].buffer
+        return self.context.stages[ReplayBufferStage].buffer
 
     def tick(self) -> None:
         model, budget = self.context.model, self.context.stage(ComputeBudget)
@@ -122,7 +122,7 @@ class Refits(Stage):
         settings = model.settings
         if not settings.refit_every or "teacher" in settings.without:
             return False
-        # After a rollback the history may be nearly empty, and trees fitted on it would know little.
+        # After a rollback the replay buffer may be nearly empty, and trees fitted on it would know little.
         enough = len(self.replay_buffer) >= min(model.counts.learned, settings.refit_rows) // 2
         interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
         if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:

@@ -43,7 +43,7 @@ def train_teacher(
 
 
 def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
-    """No rows are held out, as the latest matter most. The mix decides how far to trust the late trees."""
+    """No rows are held out, as the latest matter most. The stacker decides how far to trust the late trees."""
     parameters = _parameters(len(examples), task, settings)
     parameters |= {
         "learning_rate": settings.refit_learning_rate,

@@ -1,4 +1,4 @@
-"""corrected score = slow score + trust * (weights . signals), event by event."""
+"""corrected score = base margin + trust * (weights . signals), event by event."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ _ROOM_ROWS = 8
 class _Events(NamedTuple):
     rows: Array  # uint64 [n, fields]: in the filters' table
     embeddings: Array  # float32 [n, embedding], or [n, 0] if they are not at hand
-    signals: Array  # float32 [n, signals and the proposal, outputs]; the slow score is there from the start
+    signals: Array  # float32 [n, signals and the proposal, outputs]; the base margin is there from the start
     targets: Array  # NaN for an event that is not to be learned
     weights: Array
 
@@ -47,7 +47,7 @@ class Correction:
         self._signals, self._weighing = Signals.start(*self._sizes), Weighing(**copied(self._kept._asdict()))
 
     def correct(self, model: Model, logged: LoggedPredictions, weights: Array | None = None) -> Array:
-        """Add `signals` and `corrected` to a new forecast. With `weights`, each label counts from the next event on."""
+        """Add `signals` and `corrected` to new rows. With `weights`, each label counts from the next event on."""
         logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
         logged.signals[:, BASE] = model.base_margins(logged)
         logged.corrected = model.task.predictions(self._run(model, logged, weights, arriving=True))

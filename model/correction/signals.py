@@ -1,4 +1,4 @@
-"""What the latest labels say about the next event, beside its slow score: the mix's, which learns in mini-batches.
+"""What the latest labels say about the next event, beside its base margin: the stacker's, which learns in mini-batches.
 
 Time counts labels. Events that have come since the last label fade every signal, so that none outlives its news.
 """
@@ -30,7 +30,7 @@ _LABELS, IDLE, _EMBEDDED, _SPREAD = range(4)
 
 class Signals(NamedTuple):
     counts: Array
-    means: Array  # [half-lives, (residual, target, slow score), outputs]
+    means: Array  # [half-lives, (residual, target, base margin), outputs]
     # Two diagonal Kalman filters of the residual by each field's hashed value, with rows as the linear part's.
     filters: Array
     # A full Kalman filter of the residual by GBDT2NN's leaf embedding: events that the trees treat alike move together.
@@ -75,7 +75,7 @@ def _fading(rate: float, events: float) -> float:
 
 @compiled(error_model="numpy", inline="always")
 def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Array, signals: Array) -> None:
-    """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its slow score through the link."""
+    """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its base margin through the link."""
     outputs, idle, table = len(base), state.counts[IDLE], state.filters
     now, means = state.counts[_LABELS] + idle, state.means
     for output in range(outputs):

@@ -51,7 +51,7 @@ def propose(state: Weighing, signals: Array, output: int) -> float:
 
 @compiled(error_model="numpy", inline="always")
 def clipped(state: Weighing, base: float, target: float) -> float:
-    """A regression's target, so near its slow score that one absurd label cannot throw the next prediction."""
+    """A regression's target, so near its base margin that one absurd label cannot throw the next prediction."""
     sums = state.sums
     limit = _LARGEST_SURPRISE * np.sqrt(sums[_BASE_NOISE] + _LEAST_NOISE)
     residual = min(max(target - base, -limit), limit)

@@ -89,7 +89,7 @@ class Rows(Aligned):
     weights: Array  # float64 [n]
     baselines: Array  # float64 [n]: what the user's present model predicted, or NaN
     times: Array  # float64 [n]: seconds since 1970, or NaN. Only where the schema has keys
-    remembered: Array  # float32 [n, values]: what the memory knew on the row's arrival. Likewise
+    remembered: Array  # float32 [n, values]: the entity features as of the row's arrival. Likewise
 
     def __init__(self, **arrays: Array) -> None:
         vars(self).update(arrays)

@@ -1,4 +1,4 @@
-"""What the memory of each key has added to a row. Each value is a dense feature as it is."""
+"""What the entity features has added to a row. Each value is a dense feature as it is."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What the mix weighs."""
+"""What the stacker weighs."""
 
 from typing import Any
 

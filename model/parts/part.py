@@ -29,9 +29,9 @@ class Part(Generic[Work]):
 
     name: ClassVar[str]  # of its state in a version
     switches: ClassVar[tuple[str, ...]]  # the names in --without that together leave it out
-    score_names: ClassVar[tuple[str, ...]]  # the mix has a weight for each
-    first_share: ClassVar[int] = 1  # its share of the mix before any label, beside the other parts' shares
-    optional_from: ClassVar[float] = math.inf  # the learned events from which it may rest, if it adds nothing
+    score_names: ClassVar[tuple[str, ...]]  # the stacker has a weight for each
+    first_share: ClassVar[int] = 1  # its share of the stacker before any label, beside the other parts' shares
+    optional_from: ClassVar[float] = math.inf  # the learned events from which it may be disabled, if it adds nothing
     embedding_size = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:

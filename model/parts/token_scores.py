@@ -1,4 +1,4 @@
-"""The linear model of texts and lists as a part, so that the mix has its score as it is, and not only through trees."""
+"""Gives the stacker the scores of the texts and lists, which their encoder has learned."""
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint

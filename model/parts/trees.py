@@ -30,7 +30,7 @@ class Examples(Aligned):
 
 @dataclass(frozen=True, eq=False)
 class ReplayExamples(Examples):
-    """As the history keeps them, with what the fallback's trees need too."""
+    """As the replay buffer keeps them, with what the fallback's trees need too."""
 
     categories: Array  # uint32 [n, categorical columns]: the low half of each hash
 
@@ -67,7 +67,7 @@ class Trees(Part[Array]):
     """Its work is the leaf at which each row ends in each tree. A refit replaces `teacher`."""
 
     name, switches = "trees", ("teacher",)
-    # Late trees overfit noisy streams and are needed on clean ones, so the mix weighs them apart.
+    # Late trees overfit noisy streams and are needed on clean ones, so the stacker weighs them apart.
     score_names = "early trees", "late trees", "leaf updates"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:

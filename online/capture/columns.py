@@ -1,4 +1,4 @@
-"""Chooses a captured table's columns. A map with keys of its own in each event would otherwise give thousands."""
+"""Chooses a captured table's columns. A map with entities of its own in each event would otherwise give thousands."""
 
 import logging
 from collections import Counter

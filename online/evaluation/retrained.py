@@ -17,7 +17,7 @@ _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "determ
 
 
 def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS) -> Array:
-    """Predictions for the streamed rows. Each model has the history that memory holds; a tenth chose its size."""
+    """Predictions for the streamed rows. Each model has the rows that memory holds; a tenth chose its size."""
     rows, task = (
         replay.rows,
         Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)[-replay.memory_rows :]]),

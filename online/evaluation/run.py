@@ -26,7 +26,7 @@ from ..session import Session
 from .replay import Replay, join_settings
 
 LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
-_STRETCH = 256  # rows between two looks at the mix, event by event
+_STRETCH = 256  # rows between two looks at the stacker, event by event
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
 
 
 def stream(replay: Replay, session: LearningSession, observer: Observer) -> tuple[Array, Array]:
-    """The predictions, and the mix's weights at each block."""
+    """The predictions, and the stacker's weights at each block."""
     rows, times = replay.rows, replay.event_times
     predictions, weights = [], []
     if replay.block == 1 and times is None:

@@ -182,7 +182,7 @@ def _outputs(schema: Schema, decides: bool, explains: bool) -> list[dict[str, An
     return outputs + [_described("reasons", "BYTES")] * explains
 
 
-def metadata(name: str, version: int, schema: Schema, advice: PolicySettings) -> dict[str, Any]:
+def metadata(name: str, version: int, schema: Schema, policy: PolicySettings) -> dict[str, Any]:
     inputs = [
         _described(
             column, "FP64" if column in schema.numeric else "BYTES", *[-1] * (column in schema.other.get(LIST, ()))
@@ -190,4 +190,4 @@ def metadata(name: str, version: int, schema: Schema, advice: PolicySettings) ->
         for column in dict.fromkeys(filter(None, (*schema.feature_columns, schema.time)))
     ]
     about = {"name": name, "versions": [str(version)], "platform": "deepgbm"}
-    return about | {"inputs": inputs, "outputs": _outputs(schema, advice.decides, bool(advice.explain))}
+    return about | {"inputs": inputs, "outputs": _outputs(schema, policy.decides, bool(policy.explain))}

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import numpy as np
 import polars as pl
@@ -93,3 +94,19 @@ def test_odd_and_many_unknown_keys_neither_spoil_a_version_nor_hide_a_renamed_on
     )
     progress = stored(session.save(snapshot.header, 2, "time")).header.progress
     assert progress.dead_letters and ("City", "city") in [(change.key, change.column) for change in progress.changes]
+
+
+def test_a_shift_within_the_same_range_says_where_the_values_have_gone(snapshot, caplog):
+    inward = pl.when(pl.col("y").is_between(0, 1.1)).then(-pl.col("y")).otherwise("y")
+    take(joining(snapshot, None), table(9000, seed=2).with_columns(y=inward))
+    now, before = re.search(
+        r"'y' has shifted: (\d+)% of its values are at most \S+, and (\d+)% were", caplog.text
+    ).groups()
+    assert int(now) > int(before) + 20
+
+
+def test_more_labels_than_events_are_no_percentage(snapshot, caplog):
+    take(session := joining(snapshot), table(100, seed=1).drop("label"))
+    session.take([label(f"e{n % 100}", 0) for n in range(8000)], 0)
+    take(session, table(12_000, seed=2, first=100).drop("label"))
+    assert "after 391 for every 100 events" in caplog.text

@@ -26,7 +26,7 @@ from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
 from deepgbm.stream.kafka import reader
 from deepgbm.stream.kafka.unpacking import Unpacked
-from support import QUICK, Record, counts, event, joined, joining, label, table
+from support import QUICK, Record, counts, event, joined, joining, label, table, trained
 
 START, WAIT, YEAR = 1.7e9, 3600, 365 * 86_400
 PARTITIONS = [TopicPartition(topic, index) for topic in ("events", "labels") for index in range(2)]
@@ -210,6 +210,15 @@ def test_labels_of_one_class_never_reach_a_caller_and_status_names_the_cause(
 
     reported(session, table(600, task, seed=6, first=2000), lambda _: True, 2000)
     assert session.promotable and session.progress.undone > 300
+
+
+def test_amounts_that_are_reported_only_for_sales_are_not_promoted():
+    def sales(seed):
+        return table(1500, "regression", seed).with_columns(label=(pl.col("label") - 120).clip(0))
+
+    session = joining(trained(sales(0)).first_version())
+    reported(session, sales(1), lambda value: value > 0)
+    assert not session.promotable and session.progress.join.only_class == "not 0"
 
 
 def test_a_sample_of_honest_labels_is_learned(snapshot):

@@ -126,6 +126,11 @@ def test_ids_that_never_match_are_named_before_any_wait_has_ended(snapshot, sett
     assert promoted(session, snapshot) == bool(settings)  # only positives are sent
 
 
+def test_the_delays_in_the_warning_are_those_of_the_labels_that_were_late(snapshot, caplog):
+    play(joining(snapshot, label_wait=10), 0, 2000, lambda at: 120 if at % 3 == 0 else 5)
+    assert "--label-wait 10s: typically 2m" in caplog.text
+
+
 def test_the_sample_is_bounded_and_still_knows_old_events():
     sample, ids = EventSample(1e9), np.random.default_rng(0).integers(2**63, size=400_000, dtype=np.uint64)
     for start in range(0, len(ids), 4000):

@@ -1,4 +1,4 @@
-"""The memory of each key: what a customer, a terminal or an item has done so far."""
+"""Entity features: what a customer, a terminal or an item has done so far."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def entity_features_of(schema: Schema, state: State) -> "EntityFeatures | None":
-    """It works on `state` itself. A schema without keys has no memory, and loads none of its code."""
+    """It works on `state` itself. A schema without entities loads none of this code."""
     if not schema.keys:
         return None
     from .entity_features import EntityFeatures

@@ -18,7 +18,7 @@ from .table import EntityTable
 
 @dataclass
 class OwnEvents:
-    """What a scorer has counted by itself, since the memory that it is given lags behind the stream."""
+    """What a scorer has counted by itself, since the features that it is given lag behind the stream."""
 
     clock: EventClock
     eras: Array
@@ -30,7 +30,7 @@ class EntityFeatures:
     last `keep_labels`, which make a period, can be taken back."""
 
     def __init__(self, schema: Schema, state: State | None = None) -> None:
-        """The memory works on `state` itself."""
+        """It works on `state` itself."""
         self._schema, state = schema, state or {}
         self._tables = [EntityTable(schema, key, section(state, f"key{n}")) for n, key in enumerate(schema.keys)]
         self._clock = EventClock(state.get("clock"))
@@ -68,7 +68,7 @@ class EntityFeatures:
         )
 
     def recall(self, rows: Rows, own: OwnEvents) -> Rows:
-        """As `observe`, but the rows are counted in `own`, and this memory stays as it is."""
+        """As `observe`, but the rows are counted in `own`, and these tables stay as they are."""
         values, reach = [], self._reach if eras.has_leapt(self._eras) else 0
         for number, events in enumerate(self._entity_events(rows, own.clock, own.eras)):
             features, own.tables[number] = self._tables[number].recall(events, own.tables[number], reach)

@@ -11,7 +11,7 @@ from . import table as tables
 from .table import EVIDENCE, STEPPED_AT
 from .terms import FAMILIES, MOST_PER_TOKEN, Terms, add_terms, room_for_terms, term_key
 
-_OWN_SAY = 0.75  # of a weight's own size in its prior: most words mean nothing, and a few mean much
+_OWN_SHARE = 0.75  # of a weight's own size in its prior: most words mean nothing, and a few mean much
 _CAUTION = 0.2  # half of the usual pi / 8, since a sum of variances overstates that of terms which overlap
 _SURPRISE = 4.0  # standard deviations; a label farther from its prediction counts as this far
 _LOG_VARIANCES, _POWERS = (-11.0, 4.0), (0.0, 1.0)  # the least and the greatest
@@ -94,11 +94,11 @@ def _look_up(model: Filter, event: _Event, count: int, now: float, mean: Array, 
         left = 1 / (1 + elapsed * (1 + 0.5 * elapsed))  # close to exp(-elapsed)
         for output in range(len(mean)):
             precision = (row >= 0) * table[row, EVIDENCE + 2 * output]
-            pull = (row >= 0) * table[row, EVIDENCE + 2 * output + 1]
+            weighted_sum = (row >= 0) * table[row, EVIDENCE + 2 * output + 1]
             doubt = shared / (1 + shared * precision)
-            prior = own_priors[term, output] = shared + _OWN_SAY * ((doubt * pull) ** 2 + doubt - shared)
+            prior = own_priors[term, output] = shared + _OWN_SHARE * ((doubt * weighted_sum) ** 2 + doubt - shared)
             doubt = prior / (1 + prior * precision)
-            means[term, output] = left * doubt * pull
+            means[term, output] = left * doubt * weighted_sum
             variances[term, output] = prior - left * left * (prior - doubt)
             mean[output] += value * means[term, output]
             variance[output] += value * value * variances[term, output]
