@@ -76,7 +76,8 @@ def refuse_second_header(frame: pl.DataFrame, separator: str, settings: TableSet
     if strays >= 2:
         raise ValueError(
             f"line {settings.skip_rows + 2}, {as_written(frame.row(0), separator)}, is unlike the rows below it. "
-            "If it holds units or a second header, delete it; if it is the header, give --skip-rows"
+            "If it holds units or a second header, delete it; if it is the header, and "
+            f"{as_written(frame.columns, separator)} is a title, give --skip-rows"
         )
 
 

@@ -11,7 +11,7 @@ from .table import Table
 _BY_CHANCE = 10  # the breaks in an order that shuffling must cause, before their absence means anything
 _MOST_PARTITIONS, _FEWEST_PARTITION_ROWS = 100, 10
 _LONGEST_LAG = 48
-_CLOSER, _SIGNIFICANT = 0.8, 4.0  # a ratio of distances, and a t statistic
+_CLOSER, _SIGNIFICANT = 0.6, 4.0  # a ratio of distances, and a t statistic
 
 
 @dataclass(frozen=True)

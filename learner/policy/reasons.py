@@ -33,7 +33,7 @@ class Explainer:
         self._chosen_for: object = None
 
     def contributions(self, model: Model, rows: Rows, predictions: Array) -> Array:
-        """[n, columns], for rows that have their entity features. With several classes, for the one in `predictions`."""
+        """[n, columns], for rows with their entity features. With several classes, for the one in `predictions`."""
         if (state := (model.layout, model.counts.learned // _CHOOSE_EVERY)) != self._chosen_for:
             self._chosen_for, self._typical = state, self._typical_event(model)
         count, found = len(self.columns), np.empty((len(rows), len(self.columns)))

@@ -129,10 +129,10 @@ def test_a_parquet_value_is_the_one_that_events_send(predictor, tmp_path, stored
     assert no < 0.2 and yes > 0.8
 
 
-def test_connects_base64_decimals_are_named(caplog):
+def test_connects_base64_decimals_are_named():
     prices = [base64.b64encode(int(1000 + 100 * x).to_bytes(2)).decode() for x in FRAME["x"].round(1)]
-    found = examined(FRAME.with_columns(price=pl.Series(prices)))
-    assert "decimal.handling.mode" in caplog.text + found.notes.get("price", "")
+    with pytest.raises(DeepGBMError, match=r"'price'.*Base64.*decimal.handling.mode"):
+        examined(FRAME.with_columns(price=pl.Series(prices)))
 
 
 def test_pandas_bins_uuids_and_missing_values(predictor):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from deepgbm.bootstrap.examination import Examined
 from deepgbm.model import DeepGBMError
+from deepgbm.model.data.schema import Reading
 from deepgbm.model.data.values import epoch_seconds
 from deepgbm.online import Predictor
 from deepgbm.online.records.events import EventDecoder
@@ -121,7 +122,7 @@ def test_versions_stay_apart_and_an_earlier_model_keeps_its_ids(examine):
     examined = examine(frame, categorical="version")
     assert len(set(sent(examined, "version", "3.1", "3.10"))) == 2
     assert len(set(sent(examined, "version", 7, 7.0, "7", "7.0"))) == 1
-    earlier = replace(examined.schema, reading=None)
+    earlier = replace(examined.schema, reading=Reading(plain_categories=True))
     assert len(set(sent(examined, "version", "3.1", "3.10", schema=earlier))) == 1
     assert len(set(sent(examined, "version", "NULL", None, schema=earlier))) == 2
 

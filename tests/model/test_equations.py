@@ -130,10 +130,10 @@ def test_deepgbm_is_the_weighted_sum_of_groups_fm_and_deep(random):
 
 def test_losses_by_hand():
     t = torch.tensor
-    binary = task_loss("binary", t([[0.0], [math.log(3)]]), t([[1.0], [0.0]]), t([1.0, 2.0]))
+    binary = task_loss(loss_for("binary"), t([[0.0], [math.log(3)]]), t([[1.0], [0.0]]), t([1.0, 2.0]))
     assert binary.item() == pytest.approx(math.log(2) + 2 * math.log(4))
-    assert task_loss("regression", t([[1.0]]), t([[4.0]]), t([1.0])).item() == 9
-    multiclass = task_loss("multiclass", t([[0.0, math.log(2), 0.0]]), t([[0.0, 1.0, 0.0]]), t([1.0]))
+    assert task_loss(loss_for("regression"), t([[1.0]]), t([[4.0]]), t([1.0])).item() == 9
+    multiclass = task_loss(loss_for("multiclass"), t([[0.0, math.log(2), 0.0]]), t([[0.0, 1.0, 0.0]]), t([1.0]))
     assert multiclass.item() == pytest.approx(math.log(2))
     assert embedding_loss(t([[[1.0, 3.0]], [[0.0, 2.0]]]), torch.zeros(2, 1, 2)).item() == 5 + 2
     assert offline_loss(t(2.0), t(7.0), alpha=3, beta=0.5).item() == 9.5
@@ -147,7 +147,7 @@ def test_an_online_step_follows_autograd_on_the_task_loss_alone(random, task):
     rows = torch.randn(7, task.outputs + 4, requires_grad=True)
     targets, weights = task.targets(random.integers(2, size=16).astype(float)), random.random(16).astype(np.float32)
     expected = network(torch.from_numpy(dense), rows[slots])[0]
-    (task_loss(task.name, expected, torch.from_numpy(targets), torch.from_numpy(weights)) / 16).backward()
+    (task_loss(task.loss, expected, torch.from_numpy(targets), torch.from_numpy(weights)) / 16).backward()
 
     student, embeddings = Student(task, network.export()), embedding_table(rows.detach().numpy())
     forward = student.forward(dense, embeddings, slots)
