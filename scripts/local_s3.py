@@ -40,7 +40,7 @@ def local_s3() -> Iterator[dict[str, str]]:
         try:
             if not client.list_buckets()["Buckets"]:
                 client.create_bucket(Bucket=BUCKET)
-            return bool(client.put_object(Bucket=BUCKET, Entity="probe", Body=b"1"))
+            return bool(client.put_object(Bucket=BUCKET, Key="probe", Body=b"1"))
         except (BotoCoreError, ClientError):
             return False
 

@@ -56,11 +56,11 @@ class S3Folder:
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=self._prefix + subfolder, Delimiter="/"
         )
-        return {o["Entity"].removeprefix(self._prefix): o["ETag"] for page in pages for o in page.get("Contents", ())}
+        return {o["Key"].removeprefix(self._prefix): o["ETag"] for page in pages for o in page.get("Contents", ())}
 
     @_as_os_errors()
     def read(self, name: str) -> bytes:
-        return self._client.get_object(Bucket=self._bucket, Entity=self._prefix + name)["Body"].read()
+        return self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"].read()
 
     def open(self, name: str, content: bytes | None = None) -> int:
         """A local copy without a name, so that it goes when the process does."""
@@ -82,15 +82,15 @@ class S3Folder:
 
     @_as_os_errors()
     def _put_if_absent(self, name: str, data: bytes | bytearray) -> None:
-        self._client.put_object(Bucket=self._bucket, Entity=self._prefix + name, Body=data, IfNoneMatch="*")
+        self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=data, IfNoneMatch="*")
 
     @_as_os_errors()
     def replace(self, name: str, data: bytes) -> None:
-        self._client.put_object(Bucket=self._bucket, Entity=self._prefix + name, Body=data)
+        self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=data)
 
     @_as_os_errors()
     def delete(self, name: str) -> None:
-        self._client.delete_object(Bucket=self._bucket, Entity=self._prefix + name)
+        self._client.delete_object(Bucket=self._bucket, Key=self._prefix + name)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(tempfile.gettempdir()).free

@@ -227,6 +227,8 @@ def _written_time(text: str) -> datetime:
     clock = re.sub(r"(?<![\d.,])\d(?!\d)", r"0\g<0>", clock or "00")
     moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{clock}{'Z' if offset.isalpha() else offset}")
     if half:
+        if not 1 <= moment.hour <= 12:
+            raise ValueError(text)
         moment = moment.replace(hour=moment.hour % 12 + 12 * (half in "Pp"))
     if offset and not (zone and text.endswith(offset + zone)):
         return moment

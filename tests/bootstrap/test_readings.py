@@ -158,7 +158,7 @@ def test_times_as_warehouses_export_them(text):
     assert epoch_seconds(text) == datetime(2024, 3, 1, 10, tzinfo=UTC).timestamp()
 
 
-@pytest.mark.parametrize("time", ["2024-03-01 10:00:00 CST", "2024-03-01 10:00 GMT+1", "2024-03-01 10:00 PM", 20240301])
+@pytest.mark.parametrize("time", ["2024-03-01 10:00:00 CST", "2024-03-01 10:00 GMT+1", "2024-03-01 22:00 AM", 20240301])
 def test_an_events_time_that_would_be_misread_is_a_dead_letter(examine, time):
     schema = examine(FRAME.with_columns(at=1_700_000_000 + NUMBER), time="at").schema
     assert "'at'" in EventDecoder(schema).decode(records({"x": 1, "at": time})).unusable[0][1]

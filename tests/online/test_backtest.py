@@ -82,6 +82,6 @@ def test_the_report_opens_with_a_verdict_and_names_what_is_wrong():
     assert "Precision at an alert rate of 1.0%" in page and "<b>city</b> is &lt;img src=x&gt;" in page
     assert "&#39;y&#39; is 1000 times its usual size" in page and "<img" not in page
     assert (
-        "sorted by the label"
+        "they are shuffled"
         in api.backtest(table(600).sort("x").with_columns(label="x"), label="label", peers="none").html()
     )
