@@ -25,8 +25,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        on_s3 = "store" in item.fixturenames and item.callspec.params.get("store") == "s3"
-        if on_s3 or {"local_kafka", "s3_server", "spawn"} & set(item.fixturenames):
+        if "[s3" in item.name or {"local_kafka", "s3_server", "spawn"} & set(item.fixturenames):
             item.add_marker("integration")
 
 

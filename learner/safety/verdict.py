@@ -48,9 +48,7 @@ class Evaluation:
     before: GuardState
     renewal_due: bool  # the last good state is old enough to be replaced
     patience: int  # events after which a change is taken to be real
-    rare: bool = (
-        False  # a class is so rare that the evaluation, however long, says only as much as `EVALUATION_EVENTS` would
-    )
+    rare: bool = False  # a class is so rare that these events say only as much as `EVALUATION_EVENTS` would
 
 
 class Outcome(Enum):

@@ -7,7 +7,7 @@ import pytest
 from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables import files, source
-from deepgbm.bootstrap.tables.source import Source, read_table
+from deepgbm.bootstrap.tables.source import TableReader, read_table
 from deepgbm.bootstrap.tables.survey import Clock, Survey
 from deepgbm.online import Predictor
 from deepgbm.online.evaluation.replay import Replay
@@ -39,7 +39,7 @@ def saved(frame, folder, kind="parquet"):
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_the_pieces_are_the_table_in_time_order(tmp_path, kind):
     frame = FRAME.with_columns(note=pl.lit('two\n"lines"')).sample(fraction=1, shuffle=True, seed=0)
-    survey = Survey.of(Source(saved(frame, tmp_path, kind), SHORT), Clock("at", "--time", None), "label")
+    survey = Survey.of(TableReader(saved(frame, tmp_path, kind), SHORT), Clock("at", "--time", None), "label")
     pieces = [piece.frame for piece in survey.in_time_order()]
     assert max(map(len, [*pieces, survey.sample])) <= 1000
     assert pl.concat(pieces).cast(frame.schema).equals(frame.sort("at", maintain_order=True))
@@ -78,4 +78,4 @@ def test_feed_sends_the_same_from_pieces(tmp_path):
         return list(labels_apart(pieces, "el", "id", ("label", "known"), lambda t: (t.times("at"), t.times("known"))))
 
     path = saved(FRAME, tmp_path, "csv")
-    assert sends(Source(path, SHORT).pieces()) == sends([read_table(path, SHORT)])
+    assert sends(TableReader(path, SHORT).pieces()) == sends([read_table(path, SHORT)])

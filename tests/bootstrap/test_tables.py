@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deepgbm.bootstrap.settings import ColumnSettings, TableSettings
 from deepgbm.bootstrap.tables.inference import infer_schema
-from deepgbm.bootstrap.tables.source import Source, read_table
+from deepgbm.bootstrap.tables.source import TableReader, read_table
 from deepgbm.bootstrap.tables.survey import Clock, Survey
 from deepgbm.model import DeepGBMError
 from support import assert_same_arrays, table
@@ -96,7 +96,7 @@ def test_roles_and_exact_codes(tmp_path):
 def test_time_sorts_and_adds_hour_and_weekday():
     frame = pl.DataFrame({"at": ["2024-01-08T10:00:00", "2024-01-01T11:30:00+01:00", "1704186000"], "label": [0, 1, 0]})
     schema, rows = read(frame, time="at")
-    survey = Survey.of(Source(frame, TableSettings()), Clock("at", "--time", None))
+    survey = Survey.of(TableReader(frame, TableSettings()), Clock("at", "--time", None))
     assert next(survey.in_time_order()).places.tolist() == [1, 2, 0]
     assert schema.category_names == ("at (hour)", "at (weekday)")
     assert (rows.categories[0] == rows.categories[1]).all() and (rows.categories[0] != rows.categories[2]).all()

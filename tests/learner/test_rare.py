@@ -9,7 +9,7 @@ from deepgbm.learner.training.rare_replay_buffer import replay_buffer_for
 from deepgbm.learner.training.replay_buffer import ReplayBuffer
 from deepgbm.learner.training.teacher import refit_teacher
 from deepgbm.model.losses import loss_for
-from deepgbm.model.parts.trees import Examples
+from deepgbm.model.parts.trees import Examples, ReplayExamples
 from deepgbm.model.scores import mean_loss
 from deepgbm.model.settings import ModelSettings
 from deepgbm.model.task import Task
@@ -31,7 +31,11 @@ def filled(history, count=300_000):
     dense, targets = (frame.select(names).to_numpy().astype(np.float32) for names in (["x", "y"], "label"))
     examples = Examples(dense, targets, np.ones(count))
     for start in range(0, count, 5000):
-        history.add(examples[start : start + 5000], start + 5000, chances[start : start + 5000, None])
+        history.add(
+            ReplayExamples.of(examples[start : start + 5000], np.zeros((len(examples[start : start + 5000]), 0))),
+            start + 5000,
+            chances[start : start + 5000, None],
+        )
     return history, frame
 
 
@@ -44,7 +48,7 @@ def test_a_refit_keeps_the_rare_class_and_stays_calibrated():
     settings, test = ModelSettings(refit_rows=8192), rare(200_000, 2)[0]
     predicted, positives = [], []
     for history in (replay_buffer_for(TASK, settings), ReplayBuffer(8192)):
-        seen, examples = filled(history)[1], history.for_refit(np.zeros(2, bool))[0]
+        seen, examples = filled(history)[1], history.for_refit()
         positives.append(examples.targets.sum())
         forest = refit_teacher(examples, TASK, settings)
         predicted.append(TASK.predictions(forest.scores(test.select("x", "y").to_numpy(order="c").astype("f4"))))
@@ -57,7 +61,7 @@ def test_a_rollback_takes_the_same_events_out_of_the_sample_after_a_restart():
     history, frame = filled(replay_buffer_for(TASK, ModelSettings()), 60_000)
     restored = replay_buffer_for(TASK, ModelSettings(), history.state())
     restored.forget(20_000, 60_000)
-    assert restored.for_refit(np.zeros(2, bool))[0].targets.sum() == frame["label"][:40_000].sum()
+    assert restored.for_refit().targets.sum() == frame["label"][:40_000].sum()
 
 
 def test_early_stopping_is_not_left_to_a_handful_of_positives(bootstrapped):

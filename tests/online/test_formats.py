@@ -321,7 +321,7 @@ def test_protobuf_as_confluents_registry_prints_it(registry):
     assert (found, found.record_type) == ({"counts": {"b": 2}}, "shop.Event")
 
 
-@pytest.mark.parametrize("shaping", [{}, {"where": "x > 0"}])
+@pytest.mark.parametrize("transform", [{}, {"where": "x > 0"}])
 def test_a_proto3_event_that_waits_for_a_label_brings_none(registry, snapshot, transform):
     text = "message Event {string id = 1; double x = 2; bool label = 3;}"
     number = registry.register("t", {"schemaType": "PROTOBUF", "schema": f'syntax = "proto3"; {text}'})["id"]

@@ -26,7 +26,7 @@ from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.settings import RunSettings
 from support import assert_same_arrays, checksum, encoded, label, records, table
 
-OPTIONS = LearningOptions(feed=InputSettings("labels"))
+OPTIONS = LearningOptions(inputs=InputSettings("labels"))
 EVENTS = records(*encoded(table(900, seed=1).drop("label")))
 STEPS = "delta", "settle", "model segment", "events segment", "manifest", "prune"
 
