@@ -93,7 +93,9 @@ class Follower:
             if self.expects_deltas and (head := deltas.read_head(self._store)) and head != self._head:
                 # The first head may be a dead learner's last, so only a change shows that one is running.
                 self._head, beating = head, self._head is not None
-                if beating and head.writer == self._newest.contents.writer and self._catch_up(head):
+                if self._live and head.writer == self._live.writer and head.step < self._live.step:
+                    self._fresh_until = -math.inf  # a backup has been put in place
+                elif beating and head.writer == self._newest.contents.writer and self._catch_up(head):
                     self._fresh_until = now + max(_MISSED_BEATS * head.seconds, _SHORTEST_PATIENCE)
         except DamagedVersionError:
             self._dead_end, self._fresh_until = self._newest.header.version, -math.inf

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from deepgbm.learner.learner import Learner
-from deepgbm.learner.training import compute_budget as thrift
+from deepgbm.learner.training import compute_budget
 from deepgbm.learner.training.importance import LeaveOneOut
 from deepgbm.model import scores
 from deepgbm.model.losses import loss_for
@@ -53,8 +53,8 @@ def test_an_idle_network_rests_and_refits_thin_out_at_no_cost_in_loss(snapshot, 
     assert loss(process(thrifty, EVENTS[16_384:]), EVENTS[16_384:]) < 0.46
 
 
-def test_a_resting_part_is_tried_again_and_a_restart_decides_the_same(snapshot, monkeypatch):
-    monkeypatch.setattr(thrift, "_FIRST_REST", 3072)
+def test_a_disabled_part_is_tried_again_and_a_restart_decides_the_same(snapshot, monkeypatch):
+    monkeypatch.setattr(compute_budget, "_FIRST_PAUSE", 3072)
     straight, restarted, states = Learner(snapshot), Learner(snapshot), []
     for first in range(0, len(EVENTS), 1024):
         expected = process(straight, piece := EVENTS[first : first + 1024], first)

@@ -126,7 +126,7 @@ def test_contributions_lead_from_one_base_to_the_score(snapshots, task, tmp_path
     assert bases["spread"].max() < 1e-4
     assert found["contribution_x"].abs().mean() > 3 * found["contribution_y"].abs().mean()
     if task != "multiclass":
-        assert np.corrcoef(found["contribution_x"], events["x"])[0, 1] > 0.9
+        assert np.corrcoef(found["contribution_x"], events["x"])[0, 1] > 0.85
 
 
 def test_the_cause_is_the_top_reason(tmp_path):

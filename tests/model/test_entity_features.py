@@ -155,6 +155,8 @@ def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
     entities, continuous, late = having(), having(), None
     continuous._reach = 2**60
     for part in parts:
+        for own in (entities, continuous):  # the first few events after a gap must bear its time out
+            own.observe(events([float(part.times[0])] * 5, card=None))
         np.testing.assert_array_equal(*(own.recall_table(part).remembered for own in (entities, continuous)))
         np.testing.assert_array_equal(*(own.observe(part).remembered for own in (entities, continuous)))
         for own in (entities, continuous) if late else ():  # labels come after the gap

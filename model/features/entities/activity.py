@@ -117,7 +117,9 @@ def observe(
                 _read_passed(saved_values[theirs].copy(), same, numbers[event], features[event])
                 passed[event] = True
                 continue
-        if era >= 0 and not start <= clock <= end:
+        if time - clock > long >= abs(clock - forked_at):  # a leap ahead that too few events have yet borne out
+            time = clock
+        elif era >= 0 and not start <= clock <= end:
             clock = end  # the clock is still in another era
         if time == NO_TIME:
             time = clock
@@ -128,6 +130,8 @@ def observe(
             if row == ABSENT:
                 row = _new_row(table, own_key, time, long, cap)
                 source = ABSENT if source == row else source  # it has just made way
+            elif source != ABSENT and latest[source] == latest[row]:
+                source = row  # a copy that has since counted events at the clock's time
             if source == ABSENT:
                 stamps[row, LATEST], values[row] = time, np.nan
                 values[row, _COUNTS:_MEANS] = 0
