@@ -19,6 +19,7 @@ _ENOUGH_AT_FIRST, _ENOUGH_LATER, _MOST = 10.0, 100.0, 120.0
 _MOST_OF_A_LABEL, _AGAINST = 3.0, 5.0
 _WHILE_SUSPECT = 0.25  # the model then expects that class; so the suspicion ends once one label in 20 is another
 _MOST_LABELLED = 0.8  # of the events that a run spans
+_ALONE = 256  # labels
 _LEAST_ZEROS = 0.2  # of a regression's table, for "not 0" to be a class
 _CLASS, _EVIDENCE, _LABELS, _FIRST, _LAST, _MIXED, _SUSPECT, _EVENTS = range(8)
 
@@ -63,7 +64,7 @@ class OneClassCheck(Stage):
 
 def one_class_text(name: str) -> str:
     return (
-        f"nearly every label is {name!r}, and many events get none. "
+        f"nearly every label is {name!r}, against the model's predictions. "
         "If only that outcome is reported, give --labels and --default-label"
     )
 
@@ -85,5 +86,7 @@ def _follow(run: Array, labels: Array, chances: Array, serials: Array) -> None:
         run[_EVIDENCE], run[_LABELS] = min(run[_EVIDENCE] + evidence, _MOST), run[_LABELS] + 1
         run[_FIRST], run[_LAST] = min(run[_FIRST], serial), max(run[_LAST], serial)
         sparse = run[_LABELS] < _MOST_LABELLED * (run[_LAST] - run[_FIRST])
-        if sparse and run[_EVIDENCE] >= (_ENOUGH_LATER if run[_MIXED] else _ENOUGH_AT_FIRST):
+        # A topic may also hold no events but the clicks. Then a binary task never sees its other class.
+        alone = chances.shape[1] == 1 and not run[_MIXED] and run[_LABELS] >= _ALONE and run[_EVIDENCE] >= _ENOUGH_LATER
+        if alone or (sparse and run[_EVIDENCE] >= (_ENOUGH_LATER if run[_MIXED] else _ENOUGH_AT_FIRST)):
             run[_SUSPECT] = 1

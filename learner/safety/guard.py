@@ -1,15 +1,17 @@
 """Keeps the model's last good state, holds the evaluations, and acts on their verdicts."""
 
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from ...model.arrays import Array, State, nest, section
+from ...model.arrays import Array, State, copied, nest, section
 from ...model.data.schema import Rows
 from ...model.model import LoggedPredictions, Model
+from ...model.parts.trees import ReplayExamples
 from ..stage import Answer, Arrival, Context, Review, Stage
 from .model_selection import ModelSelection
 from .verdict import EVALUATION_EVENTS, JUMP, Evaluation, GuardState, Outcome, judge
@@ -20,6 +22,7 @@ _USUAL_SPAN = 8192
 _RARE_PER_EVALUATION = 32  # with fewer, an evaluation's loss is a matter of how many rare events happened to fall in it
 _LONGEST_STRETCH = 256
 _EVALUATIONS_BETWEEN_RENEWALS = 8  # at least
+_COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a refit may occupy
 
 
 class Guard(Stage):
@@ -29,6 +32,7 @@ class Guard(Stage):
         self.context, live, description = context, context.model, context.header.guard
         self._status = msgspec.convert(description.get("status", {}), GuardState)
         self._last_good: Model | None = None
+        self._copying: Future[Model] | None = None
         # Where a class is rare, every span of events is this many times as long.
         rare_share = live.task.rare_share
         self._stretch = (
@@ -107,12 +111,21 @@ class Guard(Stage):
         return status.recent_loss / status.usual_loss if status.usual_loss else None
 
     def review(self, batch: LoggedPredictions) -> Review:
-        before, restored = self._last_good, None
+        before, restored, copying, self._copying = self._last_good, None, self._copying, None
+        if self._status.renewing:
+            self._last_good = copying.result() if copying else self.context.model.copy()
+            self._status = replace(self._status, renewing=False)
         if self.context.progress.join.misleading:
             self._quarantine()
         else:
             restored = self._judge(self.context.model, batch)
         return Review(batch, good=self._last_good is not before, roll_back_to=restored)
+
+    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
+        """Predicting changes no weight, so a thread can copy a large model until the next update."""
+        if self._status.renewing and self.context.executor:
+            description, views = self.context.model.describe(), self.context.model.state()
+            self._copying = _COPIER.submit(lambda: Model.restore(description, copied(views)))
 
     def _quarantine(self) -> None:
         """For labels that are known to be wrong. They are taken back once right ones come."""
@@ -167,7 +180,7 @@ class Guard(Stage):
         self._status = verdict.after
         match verdict.outcome:
             case Outcome.RENEW:
-                self._last_good = live.copy()
+                self._status = replace(self._status, renewing=True)
             case Outcome.ACCEPT:
                 log.info("the change in the labels has lasted, and is taken to be real")
                 self._last_good = live.copy()

@@ -33,6 +33,7 @@ class GuardState(msgspec.Struct, frozen=True):
     flooded: bool = False  # the labels have been suspect for long
     distrusted: bool = False  # they were the opposite of what the last good state expects, or far off its scale
     quarantined: bool = False  # the live model has learned labels that are known to be wrong
+    renewing: bool = False  # the live model becomes the last good state before its next update
     selection: ModelSelection = ModelSelection()
 
     def settled(self) -> "GuardState":

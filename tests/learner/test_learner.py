@@ -1,7 +1,7 @@
 """What holds for every task and preset, and then the learner's parts."""
 
 import itertools
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,7 @@ from deepgbm.learner.monitoring.drift import feature_drift
 from deepgbm.learner.safety.guard import Guard
 from deepgbm.model import scores
 from deepgbm.model.arrays import section
+from deepgbm.model.model import Model
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.store.models import model_of
 from support import assert_same_arrays, checksum, process, rows_of, stored, table, trained
@@ -177,7 +178,7 @@ def test_a_version_says_what_its_scores_cover_and_warns_of_positives_alone(snaps
     assert learner.save(snapshot.header, 2, "start").header.scored_events == 0
     process(learner, table(256).with_columns(label=1))
     assert learner.save(snapshot.header, 2, "time").header.scored_events == 256
-    assert "--default-label" in caplog.text
+    assert "--default-label" in caplog.text and not learner.promotable
 
 
 def test_drift_names_the_feature_that_moved(snapshot):
@@ -212,3 +213,17 @@ class TestGuard:
         predictions = process(learner, stream)
         assert loss(learner, predictions[-2000:], stream[-2000:]) < 0.5
         assert learner.progress.rollbacks == 0
+
+
+def test_a_running_learner_renews_its_last_good_state_on_another_thread(snapshot, monkeypatch):
+    in_line = Learner(snapshot, changes=OnlineSettings(refit_every=0))
+    with ThreadPoolExecutor(1) as executor:
+        beside = Learner(snapshot, changes=OnlineSettings(refit_every=0), executor=executor)
+        for learner in (in_line, beside):
+            process(learner, table(256, seed=1))  # the first copy
+        process(in_line, stream := table(9000, seed=2))
+        monkeypatch.setattr(Model, "copy", None)
+        process(beside, stream)
+    saved = [own.save(snapshot.header, 2, "time") for own in (in_line, beside)]
+    assert saved[1].header.guard["last_good"]["counts"]["learned"] > 1500 + 8000
+    assert_same_arrays(*(section(own.arrays, "guard") for own in saved))
