@@ -38,6 +38,7 @@ def every_kind():
 
 
 @pytest.mark.parametrize("label_topic", [None, "labels"])
+@pytest.mark.integration
 def test_no_record_stops_a_session_or_spoils_its_model(every_kind, label_topic):
     session = joining(every_kind, label_topic)
     changed = st.dictionaries(st.sampled_from(list(EVENT)), VALUES).map(lambda d: json.dumps(EVENT | d).encode())
@@ -92,6 +93,7 @@ def signed(data):
 
 @settings(max_examples=100)
 @given(st.data())
+@pytest.mark.integration
 def test_damage_to_any_file_of_a_version_is_noticed(directory, data):
     whole = directory.read(2)
     name = data.draw(st.sampled_from([file_name(2), *sorted(directory.manifest(2).contents.names())]))
@@ -104,6 +106,7 @@ def test_damage_to_any_file_of_a_version_is_noticed(directory, data):
 
 @settings(max_examples=600)
 @given(st.data())
+@pytest.mark.integration
 def test_a_manifest_with_a_right_checksum_and_wrong_contents_is_an_error(directory, data):
     with (
         replaced(directory, file_name(2), signed(data.draw(mutations(directory.folder.read(file_name(2)))))),

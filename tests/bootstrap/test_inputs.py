@@ -46,6 +46,7 @@ def answers(model, column, *values):
 
 
 @pytest.mark.parametrize("keys", [["city"], ["x"], ["label"], ["city", "x"]])
+@pytest.mark.integration
 def test_a_sorted_table_gives_the_unsorted_tables_model(keys, caplog):
     whole, later = table(3000), table(3000, seed=1)
     models = trained(whole).model, trained(whole.sort(keys)).model
@@ -122,6 +123,7 @@ UUIDS = [uuid.UUID(int=number * 2**100 + 200) for number in (1, 2)]
     ],
     ids=["no-break space", "bytes", "uuid", "float32", "duration", "map"],
 )
+@pytest.mark.integration
 def test_a_parquet_value_is_the_one_that_events_send(predictor, tmp_path, stored, kind, sent, role):
     column = pl.Series([stored[sign] for sign in SIGNS], dtype=kind)
     FRAME.select("id", "label", v=column).write_parquet(tmp_path / "t.parquet")

@@ -37,6 +37,7 @@ def saved(frame, folder, kind="parquet"):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.integration
 def test_the_pieces_are_the_table_in_time_order(tmp_path, kind):
     frame = FRAME.with_columns(note=pl.lit('two\n"lines"')).sample(fraction=1, shuffle=True, seed=0)
     survey = Survey.of(TableReader(saved(frame, tmp_path, kind), SHORT), Clock("at", "--time", None), "label")
@@ -46,6 +47,7 @@ def test_the_pieces_are_the_table_in_time_order(tmp_path, kind):
 
 
 @pytest.mark.parametrize("settings", [{"ignore": ["at", "known"]}, LATE], ids=["prompt", "late"])
+@pytest.mark.integration
 def test_every_row_is_learned_once_and_the_latest_wait(tmp_path, settings):
     frame = FRAME.with_columns(label=pl.when(pl.int_range(pl.len()) < 5950).then(pl.col("label")))
     frame = frame.with_columns(
@@ -63,6 +65,7 @@ def test_every_row_is_learned_once_and_the_latest_wait(tmp_path, settings):
     np.testing.assert_allclose(pieces["prediction"], whole["prediction"], atol=1e-4)
 
 
+@pytest.mark.integration
 def test_a_long_backtest_has_the_same_rows_and_about_the_same_loss(tmp_path):
     path, settings = saved(FRAME.reverse(), tmp_path), {"label": "label", "id": "id"} | LATE | QUICK
     replays = [Replay.read(path, settings | more, Observer()) for more in ({}, {"memory_rows": 1000})]

@@ -30,6 +30,7 @@ def test_a_table_with_nothing_to_split_on_gives_the_base_rate(tmp_path):
     assert Predictor(tmp_path).predict([{"x": 1}])["prediction"][0] == pytest.approx(0.25, abs=0.05)
 
 
+@pytest.mark.integration
 def test_gbdt2nn_imitates_the_teacher_on_real_flights():
     flights = pl.read_parquet(Path(deepgbm.cli.__file__).with_name("flights_sample.parquet"))[:20_000]
     assert trained(flights, id=None, trees=100, distill_steps=2000).report.distillation_r2 >= 0.9

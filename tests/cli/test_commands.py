@@ -18,6 +18,7 @@ from support import deepgbm, refusal, table
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.integration
 def test_bootstrap_predict_and_versions(tmp_path):
     frame = table(400, "multiclass").with_columns(id="=" + pl.col("id"))
     frame.with_columns(label=pl.when(pl.int_range(400) >= 3).then("label")).write_csv(data := tmp_path / "t.csv")
@@ -37,6 +38,7 @@ def test_bootstrap_predict_and_versions(tmp_path):
     assert (version["version"], version["events_learned"], version["learned_checksum"]) == (1, 0, 0)
 
 
+@pytest.mark.integration
 def test_a_replacement_keeps_the_positive_class_and_the_id(tmp_path):
     flags = "--label", "label", "--out", tmp_path / "model", "--distill-steps", 20
     for edge, more in ((0.5, ("--id", "id")), (-0.5, ("--replace",))):  # first `won` is the rarer, and then `lost`
@@ -47,6 +49,7 @@ def test_a_replacement_keeps_the_positive_class_and_the_id(tmp_path):
     assert predicted["id"][0] == "a" and predicted["prediction"][0] > 0.8
 
 
+@pytest.mark.integration
 def test_backtest_writes_a_row_for_each_predicted_row_and_a_report(tmp_path):
     table(600).write_parquet(data := tmp_path / "t.parquet")
     outputs = "--predictions", tmp_path / "p.csv", "--report", tmp_path / "r.html"
@@ -68,6 +71,7 @@ def test_backtest_writes_a_row_for_each_predicted_row_and_a_report(tmp_path):
         ("run model --broker 127.0.0.1:1 --events a --predictions b --start 20270101", "write a date as"),
     ],
 )
+@pytest.mark.integration
 def test_a_bad_setting_is_named(arguments, cause):
     assert cause in refusal(*arguments.split())
 

@@ -24,6 +24,7 @@ def test_two_equal_models_are_seldom_told_apart_even_if_their_luck_comes_in_spel
     assert (clear.verdict, clear.change) == ("better", pytest.approx(-0.3))
 
 
+@pytest.mark.integration
 def test_two_versions_are_compared_on_a_table(model, tmp_path):
     def reversed_labels(seed):
         return table(3000, seed=seed).with_columns(label=1 - pl.col("label"))
@@ -49,6 +50,7 @@ def test_two_topics_are_compared_on_the_events_that_both_predicted(broker):
     assert (found["ours"], found["theirs"]) == pytest.approx((-np.log(0.9), np.log(2)))
 
 
+@pytest.mark.integration
 def test_a_worse_replacement_is_warned_of(model, tmp_path):
     table(2000, seed=1).write_csv(data := tmp_path / "t.csv")
     result = deepgbm("bootstrap", data, "--label", "label", "--out", model, "--replace", "--ignore", "x")

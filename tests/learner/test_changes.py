@@ -26,6 +26,7 @@ def after(snapshot, *frames, **changes):
 
 
 @pytest.mark.parametrize("task", ["binary", "regression"])
+@pytest.mark.integration
 def test_the_guard_costs_little_after_a_true_reversal(snapshots, task):
     mirror = 1 if task == "binary" else 200
     frames = table(2000, task, seed=1), table(6000, task, seed=2).with_columns(label=mirror - pl.col("label"))
@@ -42,6 +43,7 @@ def test_the_good_state_predicts_within_a_few_events_of_a_floods_end(snapshots):
 
 @pytest.mark.parametrize(("factor", "shift"), [(100, 0), (0.01, 0), (1, 500), (10, -1000)])
 @pytest.mark.parametrize("batch", [16, 256])
+@pytest.mark.integration
 def test_a_new_unit_is_followed_and_saved(snapshots, factor, shift, batch):
     snapshot, before = snapshots("regression", refit_every=4096), table(1000, "regression", seed=1)
     plain = [table(1000, "regression", seed=seed) for seed in (2, 3)]
@@ -93,6 +95,7 @@ def test_weights_in_a_new_unit_still_count_against_each_other(unit):
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
+@pytest.mark.integration
 def test_catnn_learns_pairs_of_ids_that_it_has_seldom_seen(task):
     random = np.random.default_rng(0)
     users, items = random.integers(150, size=(2, 24_000))

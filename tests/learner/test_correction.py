@@ -40,6 +40,7 @@ def backtested(frame, **settings):
 
 @pytest.mark.parametrize("task", TASKS)
 class TestEveryTask:
+    @pytest.mark.integration
     def test_it_follows_short_spells_and_costs_nothing_without_them(self, snapshots, task):
         ratios = []
         for stream in (spells(4000, task), table(4000, task, seed=1)):
@@ -70,6 +71,7 @@ def test_when_labels_stop_their_news_fades(snapshot):
     assert gaps[:5].mean() > 0.2 and np.abs(gaps[-500:]).mean() < 0.05
 
 
+@pytest.mark.integration
 def test_late_labels_get_only_the_trust_that_they_earn():
     frame = spells(6000).with_columns(at=pl.int_range(6000))
     ratios = []

@@ -29,6 +29,7 @@ def take(session, rows):
 
 
 @pytest.mark.parametrize("kind", CHANGES)
+@pytest.mark.integration
 def test_a_change_is_named_once_outlives_a_restart_and_ends(snapshot, kind, caplog):
     change, column, text = CHANGES[kind]
     take(session := joining(snapshot, None), table(3000, seed=1))
@@ -96,6 +97,7 @@ def test_odd_and_many_unknown_keys_neither_spoil_a_version_nor_hide_a_renamed_on
     assert progress.dead_letters and ("City", "city") in [(change.key, change.column) for change in progress.changes]
 
 
+@pytest.mark.integration
 def test_a_shift_within_the_same_range_says_where_the_values_have_gone(snapshot, caplog):
     inward = pl.when(pl.col("y").is_between(0, 1.1)).then(-pl.col("y")).otherwise("y")
     take(joining(snapshot, None), table(9000, seed=2).with_columns(y=inward))
@@ -105,6 +107,7 @@ def test_a_shift_within_the_same_range_says_where_the_values_have_gone(snapshot,
     assert int(now) > int(before) + 20
 
 
+@pytest.mark.integration
 def test_more_labels_than_events_are_no_percentage(snapshot, caplog):
     take(session := joining(snapshot), table(100, seed=1).drop("label"))
     session.take([label(f"e{n % 100}", 0) for n in range(8000)], 0)

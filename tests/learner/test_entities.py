@@ -86,6 +86,7 @@ def chosen(frame, **settings):
 
 
 class TestChoosing:
+    @pytest.mark.integration
     def test_keys_and_time_scales_follow_from_the_data(self):
         random = np.random.default_rng(0)
         noise = {"weather": random.choice(["dry", "wet"], len(PAYMENTS)), "shop": ["the only"] * len(PAYMENTS)}
@@ -126,6 +127,7 @@ class TestChoosing:
             trained(HISTORY[:500], **COLUMNS | settings)
 
 
+@pytest.mark.integration
 def test_no_later_row_and_no_label_that_is_not_yet_known_moves_a_prediction():
     frame, cut = PAYMENTS[:16_000], 9001  # within a block, and after the first refit
     later, unknown = pl.int_range(len(frame)) >= cut, pl.col("judged_at") >= frame["paid_at"][cut - 1]
@@ -141,6 +143,7 @@ def test_no_later_row_and_no_label_that_is_not_yet_known_moves_a_prediction():
         assert before.replay.warmup + differs.argmax() == cut
 
 
+@pytest.mark.integration
 def test_the_memory_finds_frauds_that_no_column_shows():
     results = run(PAYMENTS, warmup=0.5), run(PAYMENTS, warmup=0.5, memory=False)
     with_memory, without = (result.replay.score(result.predictions[LEARNER])["pr_auc"] for result in results)
@@ -148,6 +151,7 @@ def test_the_memory_finds_frauds_that_no_column_shows():
 
 
 class TestLabelTime:
+    @pytest.mark.integration
     def test_the_estimate_is_near_the_live_score_and_without_it_far_above(self, bootstrapped, first):
         report, hopeful = (
             bootstrapped.report,
@@ -172,6 +176,7 @@ class TestLabelTime:
         assert report.rows + report.awaited_rows == len(HISTORY) and 3500 < report.awaited_rows < 4500
 
 
+@pytest.mark.integration
 def test_a_restart_counts_nothing_twice_and_late_labels_still_reach_their_keys(first, stored):
     records, steady, crashing = stream(4), joining(first, label_wait=WAIT), joining(first, label_wait=WAIT)
     expected = take(steady, records)

@@ -124,6 +124,7 @@ def learned(session):
         (5, 40 * 60, 600, True),
     ],
 )
+@pytest.mark.integration
 def test_every_command_pairs_the_same(snapshot, tmp_path, monkeypatch, seed, gap, delay, wrong_clocks, default):
     logs, truth, spoilt = simulated(seed, gap, delay, wrong_clocks)
     settings, pairs = {"label_wait": WAIT, "default_label": default}, {}
@@ -193,6 +194,7 @@ def reported(session, frame, kept, first=0):
 
 @pytest.mark.parametrize("label_topic", ["labels", None])
 @pytest.mark.parametrize(("task", "only"), [("binary", 1), ("binary", 0), ("multiclass", "mid")])
+@pytest.mark.integration
 def test_labels_of_one_class_never_reach_a_caller_and_status_names_the_cause(
     snapshots, task, only, label_topic, tmp_path
 ):
@@ -229,6 +231,7 @@ def test_a_sample_of_honest_labels_is_learned(snapshot):
 
 
 @pytest.mark.parametrize("fan_out", [False, True])
+@pytest.mark.integration
 def test_a_backtest_never_scores_a_repeated_row(fan_out):
     noise = table(1500).with_columns(label=table(1500, seed=9)["label"], city=pl.int_range(1500).cast(str).str.tail(2))
     frame = noise[np.arange(1500).repeat(2)]

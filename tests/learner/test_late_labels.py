@@ -88,6 +88,7 @@ def promoted(session, snapshot):
     return session.save(snapshot.header, 2, "time").header.last_promoted == 2
 
 
+@pytest.mark.integration
 def test_labels_that_all_come_too_late_are_named_and_do_no_harm(snapshot, caplog):
     healthy = joining(snapshot, label_wait=10, default_label="0")
     usual = play(healthy, 0, 3000, lambda _: 5)

@@ -34,6 +34,7 @@ def loss(learner, predictions, frame):
 class TestEveryModel:
     @given(stops=st.sets(st.integers(1, 1199), min_size=1, max_size=3))
     @settings(max_examples=3)
+    @pytest.mark.integration
     def test_save_load_and_continue_equals_never_stopping(self, snapshots, task, preset, stops):
         snapshot, stream = snapshots(task, preset=preset), table(1200, task, seed=1)
         steady, stopping = Learner(snapshot), Learner(snapshot)
@@ -46,10 +47,12 @@ class TestEveryModel:
         assert_same_arrays(ours.arrays, theirs.arrays)
         assert ours.header.progress == theirs.header.progress
 
+    @pytest.mark.integration
     def test_a_seed_reproduces(self, snapshots, task, preset):
         again = trained(table(1500, task), preset=preset).first_version()
         assert_same_arrays(again.arrays, snapshots(task, preset=preset).arrays)
 
+    @pytest.mark.integration
     def test_it_learns_new_categories(self, snapshots, task, preset):
         snapshot = snapshots(task, preset=preset)
         stream = table(8000, task, seed=1).with_columns(city="new " + pl.col("city"))
@@ -76,6 +79,7 @@ class TestEveryModel:
         assert loss(hit, predictions[512:], stream[512:]) < 1.1 * loss(clean, usual[512:], stream[512:])
 
 
+@pytest.mark.integration
 def test_restarts_change_nothing_through_evictions_refits_trials_and_a_rollback(snapshots):
     snapshot = snapshots(max_ids=500, refit_rows=1000, refit_every=1024)
     flipped = pl.int_range(pl.len()).is_between(5000, 6600)

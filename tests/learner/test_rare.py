@@ -70,6 +70,7 @@ def test_early_stopping_is_not_left_to_a_handful_of_positives(bootstrapped):
     assert report.trees == 40
 
 
+@pytest.mark.integration
 def test_the_guard_promotes_through_chance_clusters_and_undoes_a_flood(bootstrapped):
     learner, passing = Learner(bootstrapped.first_version()), []
     for seed in range(10, 50):

@@ -21,6 +21,7 @@ print(double(21))
 
 
 @pytest.mark.parametrize("fault", ["no folder", "no room"])
+@pytest.mark.integration
 def test_code_is_compiled_where_no_cache_can_be_written(tmp_path, fault):
     (program := tmp_path / "program.py").write_text(PROGRAM)
     if fault == "no folder":

@@ -18,6 +18,7 @@ def run(frame, **settings):
 
 
 @pytest.mark.parametrize("task", ["binary", "regression", "multiclass"])
+@pytest.mark.integration
 def test_no_label_of_a_block_and_nothing_after_it_reaches_its_predictions(task):
     frame, other = (
         table(2500, task),
@@ -64,12 +65,14 @@ def test_after_a_change_the_learner_beats_the_frozen_snapshot_and_retrained_ligh
 
 
 @pytest.mark.parametrize("task", ["regression", "multiclass"])
+@pytest.mark.integration
 def test_the_report_keeps_column_names_as_text(task):
     page = html_report(run(table(600, task).rename({"x": "<script>x"})), "<b>.csv")
     assert "&lt;script&gt;x" in page and "<script" not in page and "<b>.csv" not in page
     assert page.count("<svg") == 6 and "nan" not in page
 
 
+@pytest.mark.integration
 def test_the_report_opens_with_a_verdict_and_names_what_is_wrong():
     rare = table(9000).with_columns(
         label=(pl.col("x") > 2) ^ ((pl.col("city") == "c3") & (pl.col("y") > 1.3)),

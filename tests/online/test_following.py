@@ -76,6 +76,7 @@ def test_a_scorer_equals_the_live_model_through_refits_and_versions_and_reads_no
     assert pair.serves_version(5)
 
 
+@pytest.mark.integration
 def test_what_the_guard_withholds_reaches_no_scorer(model):
     pair = Pair(VersionStore(model))
     pair.second(table(1024, seed=1), version=True)

@@ -63,6 +63,7 @@ def record(name, **types):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.integration
 def test_the_same_events_get_the_same_predictions_while_their_schema_changes(registry, snapshot, kind):
     frames = FRAME.drop("city"), FRAME.select("city", "y", "x", "id", extra=1)
     writers = [serializer(kind, registry.url, "t", schema_of(kind, frame)) for frame in frames]

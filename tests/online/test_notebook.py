@@ -25,6 +25,7 @@ def test_the_docstring_examples_run(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("keys", [{}, {"time": "at", "entity": "city"}], ids=["plain", "keys"])
+@pytest.mark.integration
 def test_a_table_gets_the_backtests_predictions(tmp_path, keys):
     rows, settings = table(1500).with_columns(at=1_700_000_000 + 60 * pl.int_range(1500)), QUICK | keys | {"id": "id"}
     rows = rows if keys else rows.drop("at")
@@ -100,6 +101,7 @@ def test_saving_is_refused_while_a_learner_runs(model, pipeline):
     assert learner.stop() == 0
 
 
+@pytest.mark.integration
 def test_it_needs_no_torch(model):
     code = f"from deepgbm.online import OnlineModel; OnlineModel({model!r}).learn({{'x': 1, 'label': 1}})"
     code += "; import sys; print('torch' in sys.modules)"

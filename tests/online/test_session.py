@@ -106,6 +106,7 @@ def test_an_unusable_record_is_named_and_the_rest_go_on(value, reason):
 @given(
     st.lists(st.none() | st.binary(max_size=9) | st.dictionaries(st.sampled_from([*GOOD, "z"]), ANY_JSON), max_size=6)
 )
+@pytest.mark.integration
 def test_whatever_comes_is_answered_and_counted_once(snapshots, task, label_topic, values):
     session = joining(snapshots(task), label_topic)
     answers = session.take(records(*values), 0)
@@ -162,6 +163,7 @@ def test_late_labels_need_an_id_column(snapshots):
     size=st.sampled_from([1, 2, 5, 30]),
     restart=st.booleans(),
 )
+@pytest.mark.integration
 def test_the_pairs_do_not_depend_on_batches_or_restarts(snapshot, plan, size, restart):
     log = [event(n, at, n) for n, (at, _) in enumerate(plan)]
     log += [label(n, at + delay) for n, (at, delays) in enumerate(plan) for delay in delays]

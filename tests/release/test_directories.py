@@ -28,6 +28,7 @@ def versions(directory):
 
 
 @pytest.mark.parametrize(("form", "case"), CASES)
+@pytest.mark.integration
 def test_every_version_is_listed_and_predicts_as_it_did(form, case, tmp_path):
     expected = opened(form, case, tmp_path)
     for listed, before in zip(versions(tmp_path), expected["versions"], strict=True):

@@ -114,6 +114,7 @@ def test_the_steps_come_in_order(model):
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.integration
 def test_a_crash_at_any_step_only_repeats_work(model, step):
     async def crash():
         run = Run(model)
@@ -131,6 +132,7 @@ def test_a_crash_at_any_step_only_repeats_work(model, step):
 
 
 @pytest.mark.parametrize("step", [step for step in STEPS if step != "settle"])
+@pytest.mark.integration
 def test_after_a_full_disk_the_next_version_is_whole(model, step):
     async def go_on(run):
         await run.checkpoint(300)
@@ -173,6 +175,7 @@ def test_a_version_is_due_by_events_or_by_time_if_anything_has_happened(model):
 
 
 @pytest.mark.parametrize("step", [step for step in STEPS if step != "settle"])
+@pytest.mark.integration
 def test_commits_and_deltas_go_on_while_any_write_hangs_and_the_next_version_has_everything(model, step):
     async def go_on(run):
         await run.checkpoint(100)

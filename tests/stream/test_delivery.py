@@ -30,6 +30,11 @@ from support import Record, records
 EVENTS = "events", 0
 
 
+@pytest.fixture(autouse=True)
+def no_wait_after_a_leap_in_time(monkeypatch):
+    monkeypatch.setattr("deepgbm.online.records.timestamps._HOLD_SECONDS", 0)
+
+
 class Publisher:
     """Writes down what happens, in order."""
 

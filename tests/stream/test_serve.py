@@ -405,6 +405,7 @@ def test_after_a_replacement_reasons_have_the_new_columns_and_a_model_that_canno
     assert deciding.predict({"x": 3})["decision"]
 
 
+@pytest.mark.integration
 def test_bad_settings_are_refused(model, server):
     assert "--events needs --broker" in refusal("serve", model, "--port", free_port(), "--events", "e")
     unwritable = "--broker", f"127.0.0.1:{free_port()}", "--events", "e", "--outbox-dir", Path(__file__)

@@ -111,6 +111,7 @@ def test_a_batch_that_cannot_be_unpacked_is_one_bad_record_and_one_that_fails_it
 
 @settings(max_examples=1500)
 @given(st.integers(0, 7), st.booleans(), st.integers(-1, 4), st.data())
+@pytest.mark.integration
 def test_no_bytes_stop_the_unpacking(codec, inside, count, data):
     plain, pack = body(b"first", None, b"third", headers=[(b"b3", b"trace")]), CODECS[codec % 5]
     packed = pack(data.draw(mutations(plain))) if inside else data.draw(mutations(bytes(pack(plain))))
