@@ -79,6 +79,7 @@ def outside(spawn, broker, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_the_compose_services_run_and_prometheus_answers_every_query(outside, spawn, tmp_path):
     require("prometheus", "promtool")
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
@@ -141,6 +142,7 @@ def test_the_price_example_follows_the_change(broker):
     assert list(map(float, chances)) == pytest.approx([0.92, 0.5, 0.5, 0.08], abs=0.15)  # the simulation's true chances
 
 
+@pytest.mark.slow
 def test_the_fraud_example_is_as_good_live_as_its_bootstrap_said(broker):
     printed = succeeds("bash", "examples/fraud.sh", broker.address)
     live = {name: float(value) for name, value in re.findall(r'"(\w+)": ([\d.]+)', printed)}

@@ -143,7 +143,7 @@ def test_no_later_row_and_no_label_that_is_not_yet_known_moves_a_prediction():
         assert before.replay.warmup + differs.argmax() == cut
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_the_memory_finds_frauds_that_no_column_shows():
     results = run(PAYMENTS, warmup=0.5), run(PAYMENTS, warmup=0.5, memory=False)
     with_memory, without = (result.replay.score(result.predictions[LEARNER])["pr_auc"] for result in results)

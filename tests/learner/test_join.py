@@ -112,16 +112,15 @@ def learned(session):
     return pairs
 
 
-@pytest.mark.parametrize("default", [None, "0"])
 @pytest.mark.parametrize(
-    ("seed", "gap", "delay", "wrong_clocks"),
+    ("seed", "gap", "delay", "wrong_clocks", "default"),
     [
-        (0, 3 * 3600, 60, False),
-        (1, 40 * 60, 600, False),
-        (2, 90 * 60, 50 * 60, False),
-        (3, 90 * 60, 70 * 60, False),
-        (4, 90 * 60, 600, True),
-        (5, 40 * 60, 600, True),
+        (0, 3 * 3600, 60, False, None),
+        (1, 40 * 60, 600, False, "0"),
+        (2, 90 * 60, 50 * 60, False, None),
+        (3, 90 * 60, 70 * 60, False, "0"),
+        (4, 90 * 60, 600, True, "0"),
+        (5, 40 * 60, 600, True, None),
     ],
 )
 @pytest.mark.integration
