@@ -26,7 +26,7 @@ def with_entities(
         if named:
             raise DeepGBMError(f"--entity needs times that move on, and those of {schema.time!r} do not")
         return schema
-    from .entity_choice import KeyChoice  # a model without a time loads none of the memory's code
+    from .entity_choice import KeyChoice  # a model without a time loads none of their code
 
     # The latest labels say most, and rows after them can be tried on nothing.
     labelled = ~np.isnan(rows.labels)

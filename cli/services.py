@@ -50,10 +50,10 @@ def run(directory: str, settings: dict[str, Any]) -> None:
 def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:
     kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
     feed = InputSettings.of(service.events, service.labels, settings)
-    store, advice = VersionStore(directory), PolicySettings.among(settings)
+    store, policy = VersionStore(directory), PolicySettings.among(settings)
 
     def scorer() -> Agent:
-        return ScoringAgent(Following(store, ScoringAgent.role, feed, advice), kafka, service, feed, shared_group)
+        return ScoringAgent(Following(store, ScoringAgent.role, feed, policy), kafka, service, feed, shared_group)
 
     _serve(service, scorer)
 

@@ -70,7 +70,7 @@ class Learner:
         self._use(model)
         for kind in stages:
             saved = section(version.arrays, kind.name)
-            if stage := kind.start(context, saved if kind.copies_state else copied(saved)):
+            if stage := kind.start(context, saved if kind.immutable_state else copied(saved)):
                 context.stages[kind] = stage
         self.stage, self._stages = context.stage, list[Stage](context.stages.values())
         self.pipeline, self._ticking = Pipeline(self._stages), hearing(self._stages, "tick")
@@ -188,17 +188,25 @@ class Learner:
         """One update, on labelled events."""
         progress = self.progress
         for stage in self._stages:
-            stage.score(batch)
+            stage.note_batch(batch)
         if progress.paused:
             progress.outcomes["paused"] += len(batch)
             return
+        good = False
         for stage in self._stages:
-            batch = self._act_on(review := stage.review(batch))
-            if review.kept is not None:
-                progress.outcomes["sampled_out"] += len(sources) - len(batch)
-                sources = sources[review.kept]
-            if not len(batch):
-                return
+            if len(batch):
+                batch = self._act_on(review := stage.review(batch))
+                good |= review.good_with_batch
+                if review.sampled is not None:
+                    progress.outcomes["sampled_out"] += len(sources) - len(batch)
+                    sources = sources[review.sampled]
+        if len(batch):
+            self._update(batch, sources)
+        for stage in self._stages if good else ():
+            stage.keep()
+
+    def _update(self, batch: LoggedPredictions, sources: Sources) -> None:
+        progress = self.progress
         examples, finite = self.model.learn(batch)
         progress.updates += 1
         progress.discarded_updates += not finite
@@ -254,9 +262,9 @@ class Learner:
         Unless it is `whole`, it has of a large table only the rows that were touched since the last such call.
         """
         stages = [stage for stage in self._stages if stage.name in PREDICTING or not predicting]
-        views = nest(model=self.model.state(), **{own.name: own.state() for own in stages if not own.copies_state})
+        views = nest(model=self.model.state(), **{own.name: own.state() for own in stages if not own.immutable_state})
         touched = {} if whole else nest(model=self.model.touched(), **{own.name: own.touched() for own in stages})
-        copies: State = nest(**{own.name: own.state() for own in stages if own.copies_state})
+        copies: State = nest(**{own.name: own.state() for own in stages if own.immutable_state})
         if self._pending and not predicting:
             logged, sources = self._joined_pending()
             copies |= nest(pending=nest(events=logged.state(), sources=sources.state()))

@@ -43,8 +43,9 @@ class Review(NamedTuple):
     """A stage's advice on a mini-batch, which the learner carries out before the next stage sees it."""
 
     batch: LoggedPredictions  # as it should be learned
-    kept: Array | None = None  # which of its rows, if they are not all
+    sampled: Array | None = None  # which of its rows, if they are not all
     good: bool = False  # all that has been learned so far is good, so every stage may `keep` it
+    good_with_batch: bool = False  # and so is this batch, so they may `keep` once it is learned
     roll_back_to: Model | None = None
     rescale_to: Task | None = None  # the label has another mean and spread
 
@@ -71,7 +72,7 @@ class Stage:
     """Every method is optional. They are listed in the order in which an event meets them."""
 
     name: ClassVar[str]  # of its state in a version
-    copies_state: ClassVar[bool] = False  # `state` gives arrays that are never changed in place, so saving copies none
+    immutable_state: ClassVar[bool] = False  # the arrays of `state` never change in place, so saving need not copy them
 
     def __init__(self, context: Context, state: State) -> None:
         """`state` is its own to change, and is empty the first time. Other stages may not exist yet."""
@@ -95,7 +96,7 @@ class Stage:
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
         """Labels that have come some time after their events. `serials` number the events as they came."""
 
-    def score(self, batch: LoggedPredictions) -> None:
+    def note_batch(self, batch: LoggedPredictions) -> None:
         """A mini-batch is complete. It comes here even while learning is paused."""
 
     def review(self, batch: LoggedPredictions) -> Review:

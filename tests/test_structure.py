@@ -106,7 +106,8 @@ class BiasCorrection(Stage):
         answer.predictions = answer.predictions + self.bias[0]
 
     def learn(self, batch, examples):
-        self.bias[0] += 0.5 * ((batch.labels - batch.predictions[:, 0]).mean() - self.bias[0])
+        errors = batch.labels - batch.as_answered().predictions[:, 0]
+        self.bias[0] += 0.5 * (errors.mean() - self.bias[0])
 
     def keep(self):
         self.bias[1] = self.bias[0]
@@ -116,7 +117,10 @@ class BiasCorrection(Stage):
 
 
 def test_a_new_stage_answers_learns_and_is_saved(register, snapshots):
-    snapshot, higher = snapshots("regression"), table(256, "regression", 1).with_columns(pl.col("label") + 10)
+    snapshot, higher = (
+        snapshots("regression", correction=False),
+        table(256, "regression", 1).with_columns(pl.col("label") + 10),
+    )
     plain = joining(snapshot, None)
     register(STAGES, BiasCorrection)
     for session in (plain, biased := joining(snapshot, None)):

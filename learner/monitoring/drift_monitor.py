@@ -25,7 +25,7 @@ _KEY_WINDOWS = 2  # a batch is decoded this far ahead
 
 
 class DriftMonitor(Stage):
-    name, copies_state = "drift_monitor", True
+    name, immutable_state = "drift_monitor", True
 
     def __init__(self, context: Context, state: State) -> None:
         self.context, self._progress = context, context.progress

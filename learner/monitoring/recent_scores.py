@@ -9,13 +9,13 @@ _SAVED_EVENTS = 2000
 
 
 class RecentScores(Stage):
-    name, copies_state = "recent", True
+    name, immutable_state = "recent", True
 
     def __init__(self, context: Context, state: State) -> None:
         self.events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
         self._saved = state
 
-    def score(self, batch: LoggedPredictions) -> None:
+    def note_batch(self, batch: LoggedPredictions) -> None:
         self.events.add(batch.as_answered())
 
     def state(self) -> State:

@@ -18,7 +18,7 @@ WINDOW = 2048  # events
 STRIDE = 4  # of which every fourth is looked at
 _QUANTILES, _KEPT_WINDOWS, _FEWEST_WINDOWS = 32, 16, 3
 _FEWEST_VALUES = 24
-_LASTING, _ACCEPTED = 2, 50  # windows in a row, after which an alert is raised, and is the new reference profile
+_LASTING, _ACCEPTED = 2, 50  # windows in a row, after which an alert is raised, and after which it is dropped
 _FADING = 0.998  # of the usual distances, at each window
 _LEAST_FACTOR = 2.5
 KINDS = "missing", "unit", "range", "categories"
@@ -53,14 +53,14 @@ class ReferenceProfile:
     @classmethod
     def of_table(cls, schema: Schema, layout: Layout, rows: Rows) -> "ReferenceProfile":
         """From windows that are spread over `rows`, all of whose ids `layout` knows."""
-        habits, size = cls(schema, {}), min(WINDOW, max(len(rows) // 6, 1))
+        profile, size = cls(schema, {}), min(WINDOW, max(len(rows) // 6, 1))
         starts, done = np.linspace(0, len(rows) - size, min(_KEPT_WINDOWS, len(rows) // size)).astype(int).tolist(), 0
         for start in starts:
             if start > done:
-                newest = habits._state["newest_slots"]
+                newest = profile._state["newest_slots"]
                 np.maximum(newest, layout.category_slots(rows[done:start])[0].max(axis=0), out=newest)
-            habits.look(layout, rows[start : (done := start + size) : STRIDE if size == WINDOW else 1], trusting=True)
-        return habits
+            profile.look(layout, rows[start : (done := start + size) : STRIDE if size == WINDOW else 1], trusting=True)
+        return profile
 
     def state(self) -> State:
         """A copy."""

@@ -44,7 +44,7 @@ def check_policy(settings: PolicySettings, schema: Schema) -> None:
 class DecisionPolicy(Stage):
     """Scorers and servers have one too, so it needs no learner."""
 
-    name, copies_state = "policy", True
+    name, immutable_state = "policy", True
 
     def __init__(self, settings: PolicySettings, schema: Schema, state: State) -> None:
         self.settings = settings
@@ -110,7 +110,7 @@ class DecisionPolicy(Stage):
         for place, own, ranked in zip(places.tolist(), amounts.tolist(), ranks.tolist(), strict=True):
             decisions.reasons[place] = [Reason(explainer.columns[column], own[column]) for column in ranked]
 
-    def score(self, batch: LoggedPredictions) -> None:
+    def note_batch(self, batch: LoggedPredictions) -> None:
         flagged, labels = batch.flagged, batch.labels  # NaN for an event that had no decision
         if flagged is not None and self._schema.task == "binary":
             counts = np.bincount((2 * flagged + labels)[~np.isnan(flagged)].astype(int), minlength=len(OUTCOMES))

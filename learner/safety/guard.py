@@ -26,7 +26,7 @@ _COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a 
 
 
 class Guard(Stage):
-    name, copies_state = "guard", True
+    name, immutable_state = "guard", True
 
     def __init__(self, context: Context, state: State) -> None:
         self.context, live, description = context, context.model, context.header.guard
@@ -111,15 +111,18 @@ class Guard(Stage):
         return status.recent_loss / status.usual_loss if status.usual_loss else None
 
     def review(self, batch: LoggedPredictions) -> Review:
-        before, restored, copying, self._copying = self._last_good, None, self._copying, None
+        copying, self._copying = self._copying, None
         if self._status.renewing:
             self._last_good = copying.result() if copying else self.context.model.copy()
             self._status = replace(self._status, renewing=False)
+        before, restored = self._last_good, None
         if self.context.progress.join.misleading:
             self._quarantine()
         else:
             restored = self._judge(self.context.model, batch)
-        return Review(batch, good=self._last_good is not before, roll_back_to=restored)
+        return Review(
+            batch, good=self._last_good is not before, good_with_batch=self._status.renewing, roll_back_to=restored
+        )
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
         """Predicting changes no weight, so a thread can copy a large model until the next update."""

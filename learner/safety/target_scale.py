@@ -23,7 +23,7 @@ _USUAL_EVENTS = 4096
 
 
 class TargetScale(Stage):
-    name, copies_state = "target_scale", True
+    name, immutable_state = "target_scale", True
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context

@@ -1,6 +1,6 @@
 """What the guard concludes from an evaluation. Nothing here touches a model.
 
-A evaluation sets the live model against the last good state, on events that neither has learned. Wrong labels and a
+An evaluation sets the live model against the last good state, on events that neither has learned. Wrong labels and a
 true change both surprise the last good state, so a surprise only makes the labels suspect. Time tells them apart.
 """
 

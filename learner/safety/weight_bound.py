@@ -13,7 +13,7 @@ _TOLERATED = 2.0  # a level within this factor of the table's is chance
 
 
 class WeightBound(Stage):
-    name, copies_state = "weights", True
+    name, immutable_state = "weights", True
 
     def __init__(self, context: Context, state: State) -> None:
         self._usual, self._heaviest = context.model.task.usual_weight, context.model.task.heaviest_weight

@@ -1,4 +1,4 @@
-"""What the entity features has added to a row. Each value is a dense feature as it is."""
+"""The entity features that were added to a row. Each value is a dense feature as it is."""
 
 import numpy as np
 

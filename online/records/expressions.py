@@ -24,10 +24,8 @@ _COMPARISONS += exp.Is, exp.Nullif, exp.Greatest, exp.Least
 _RENAMED = {exp.TimeToUnix: "epoch", exp.Mod: "remainder", exp.IntDiv: "quotient", exp.Round: "rounded"}
 _NOT_OF_ONE_RECORD = exp.Query, exp.AggFunc, exp.Window, exp.Star, exp.Placeholder, exp.Parameter, exp.Alias
 _NOT_REPEATABLE = {"random", "randomblob", "current_date", "current_time", "current_timestamp"}
-_READS_THE_CLOCK = re.compile(
-    r"\b(date|time|datetime|julianday|unixepoch|strftime|timediff)\((\)|[^)]*'(now|localtime|utc)')|strftime\('[^']*'\)",
-    re.IGNORECASE,
-)
+_TIME_CALL = r"(?i)\b(?:date|time|datetime|julianday|unixepoch|strftime|timediff)\("
+_READS_THE_CLOCK = re.compile(_TIME_CALL + r"(\)|[^)]*'(now|localtime|utc)')|strftime\('[^']*'\)")
 _BOUND_AS_IT_IS = {str, float, bool, type(None)}
 _MOST_PARTS = 20_000
 
@@ -53,6 +51,8 @@ class Expression:
             self._query = "SELECT " + self._translated(tree).sql("sqlite", unsupported_level=ErrorLevel.RAISE)
             if _READS_THE_CLOCK.search(self._query):
                 raise ValueError("it depends on this machine's clock, and a replay must decide the same")
+            for number in re.findall(r"\?(\d+)", " ".join(re.findall(_TIME_CALL + "[^)]*", self._query))):
+                self._parameters[int(number) - 1] = self._parameters[int(number) - 1][0], _no_clock
             self._run = self._database.cursor().execute
             self._run("EXPLAIN " + self._query, [None] * len(self._parameters))
         except (SqlglotError, ValueError, sqlite3.Error, RecursionError) as error:
@@ -83,10 +83,14 @@ class Expression:
 
     def _translated(self, tree: Any) -> Any:
         """Innermost first. A value is read as what it meets: SQLite would put the text '3.5' above every number."""
+        for dot in list(tree.find_all(exp.Dot, bfs=False))[::-1]:  # a column has at most four parts
+            if isinstance(dot.this, exp.Column):
+                dot.this.meta["deeper"] = (*dot.this.meta.get("deeper", ()), dot.name)
+                dot.replace(dot.this)
         nodes = list(tree.dfs())
         readings = {id(node): _reading(node) for node in nodes}
         for node in [node for node in nodes if isinstance(node, exp.Column)]:
-            if (path := tuple(part.name for part in node.parts)) not in self.paths:
+            if (path := (*(part.name for part in node.parts), *node.meta.get("deeper", ()))) not in self.paths:
                 self.paths.append(path)
             if (parameter := (self.paths.index(path), _binding(node))) not in self._parameters:
                 self._parameters.append(parameter)
@@ -115,7 +119,7 @@ def _as_in_duckdb(node: Any) -> Any:
         return exp.var(node.meta["parameter"])
     if type(node) in _RENAMED:
         return _call(_RENAMED[type(node)], *node.iter_expressions())
-    if isinstance(node, exp.Length) and isinstance(node.this.unnest(), exp.Var):  # bound as its length
+    if isinstance(node, exp.Length) and isinstance(node.this, exp.Var):  # bound as its length
         return node.this
     if isinstance(node, exp.Boolean) and _type_wanted(node) == "as_text":
         return exp.Literal.string(str(node.this).lower())
@@ -192,12 +196,12 @@ def _read_alike(operands: list[Any]) -> None:
 
 def _binding(column: Any) -> Callable[[Any], Any]:
     """SQLite has no lists and no booleans, so what depends on them is settled before it sees the value."""
-    while isinstance(column.parent, exp.Paren):
-        column = column.parent
     if isinstance(column.parent, exp.Length):
         return _length
+    while isinstance(column.parent, exp.Paren | exp.Coalesce):
+        column = column.parent
     is_text = _type_wanted(column) == "as_text" and not any(own.name in ("0", "1") for own in _compared_with(column))
-    return _spelled if is_text else _bindable
+    return _spelled if is_text or isinstance(column.parent, exp.Lower | exp.Upper | exp.Like | exp.ILike) else _bindable
 
 
 def _bindable(value: Any) -> Any:
@@ -206,6 +210,11 @@ def _bindable(value: Any) -> Any:
     if isinstance(value, int):
         return value if -(2**63) <= value < 2**63 else str(value)
     return json.dumps(value)
+
+
+def _no_clock(value: Any) -> Any:
+    """SQLite would take the text 'now' for this machine's time."""
+    return None if isinstance(value, str) and value.strip().lower() == "now" else _bindable(value)
 
 
 def _spelled(value: Any) -> Any:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def upgraded_manifest(header: Header, contents: "Contents") -> tuple[Header, "Contents"]:
     """What can be converted without the arrays. The header still names its format."""
-    if header.format == FORMAT:
+    if header.format >= 3:
         return header, contents
     names = {"watch": "status", "good": "last_good"}
     guard = {names[name]: own for name, own in header.guard.items()}

@@ -12,7 +12,7 @@ from . import CODECS, codec_named
 from .codec import Fields, Read, Write
 from .logical_types import unwrapped
 
-Part = Literal["key", "value"]
+Side = Literal["key", "value"]
 _ID_BYTES = {b"\0": 5, b"\1": 17}  # a zero and a number, or a one and a GUID
 _BINARY_KEY_BYTES = 8, 16  # Java's Long and a UUID, which may begin with a zero by chance
 _REMEMBERED_UNKNOWN = 10_000
@@ -24,20 +24,20 @@ class SchemaId(NamedTuple):
     """The same number is another schema in another context of the registry, which the topic decides."""
 
     topic: str
-    part: Part
+    side: Side
     code: bytes
     doubtful: bool  # it is an id only if the topic's keys have a subject
 
 
-def _framing(record: Record, part: Part) -> tuple[SchemaId | None, bytes]:
+def _framing(record: Record, side: Side) -> tuple[SchemaId | None, bytes]:
     """The schema's id, if there is one, and the bytes that it describes."""
-    data = (record.key if part == "key" else record.value) or b""
-    if record.headers and (header := dict(record.headers).get(f"__{part}_schema_id")):
+    data = (record.key if side == "key" else record.value) or b""
+    if record.headers and (header := dict(record.headers).get(f"__{side}_schema_id")):
         size = _ID_BYTES.get(header[:1], len(header))
-        return SchemaId(record.topic, part, header[:size], False), header[size:] + data
+        return SchemaId(record.topic, side, header[:size], False), header[size:] + data
     if len(data) < 5 or data[0]:
         return None, data
-    return SchemaId(record.topic, part, data[:5], part == "key" and len(data) in _BINARY_KEY_BYTES), data[5:]
+    return SchemaId(record.topic, side, data[:5], side == "key" and len(data) in _BINARY_KEY_BYTES), data[5:]
 
 
 def _beginning(record: Record) -> Hashable:
@@ -64,7 +64,7 @@ class Formats:
         if not self.registry:
             return set()
         unlike = {_beginning(record): record for record in records}  # most of a batch has one schema
-        named = {_framing(record, part)[0] for record in unlike.values() for part in ("key", "value")}
+        named = {_framing(record, side)[0] for record in unlike.values() for side in ("key", "value")}
         stale = time.monotonic() - _UNKNOWN_SECONDS
         return {
             own
@@ -95,15 +95,15 @@ class Formats:
         assert self.registry
         if len(named.code) != _ID_BYTES.get(named.code[:1]) or (not named.code[0] and named.code[1] >= 128):
             raise ValueError("no registry has such an id")
-        schema = self.registry.schema(named.code[1:], f"{named.topic}-{named.part}")
+        schema = self.registry.schema(named.code[1:], f"{named.topic}-{named.side}")
         for codec in CODECS:
             if codec.schema_type == schema.schema_type:
                 return codec.reader(schema)
         raise ValueError(f"its type, {schema.schema_type}, is not read")
 
-    def read(self, record: Record, part: Part = "value") -> Fields:
+    def read(self, record: Record, side: Side = "value") -> Fields:
         """Raises `ValueError` with the reason. A record that is a bare value has it under the empty name."""
-        named, data = _framing(record, part)
+        named, data = _framing(record, side)
         if named and (reader := self._readers.get(named)):
             return reader(data)
         if named and (self.registry or data[:1] != b"{" or data != record.value):  # JSON with a header needs none
