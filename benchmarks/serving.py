@@ -28,17 +28,17 @@ from scripts.local_kafka import LocalKafka, free_port
 from .tables import print_markdown
 
 _TURN_SECONDS = 2.0
-# The product's own command, with a desk that only parses the event.
+# The product's own command, with a handler that only parses the event.
 _NO_MODEL = """
 import msgspec
 from deepgbm.cli.main import main
 from deepgbm.online.records.answers import Reply
-from deepgbm.stream.http.handler import Desk, Replies
+from deepgbm.stream.http.handler import Handler, Replies
 
 async def answer(self, values, explain, in_list):
     return Replies([Reply(msgspec.json.decode(value).get("id"), 0.5, 1) for value in values], None, 1)
 
-Desk.answer = answer
+Handler.answer = answer
 main()
 """
 
@@ -98,6 +98,9 @@ def main() -> None:
         rows = measure("at rest", servers, values, options.turns)
         broker = Broker(stack.enter_context(LocalKafka()).address)
         topic, common = broker.topic(), ("--broker", broker.address)
+        outbox = "--events", broker.topic(), "--outbox-dir", folder / "outbox"
+        publishing = servers | {"deepgbm serve": start(*DEEPGBM, "serve", model, *common, *outbox)}
+        rows += measure("at rest, with --events", publishing, values, options.turns)
         stack.enter_context(Process(*DEEPGBM, "run", model, *common, "--events", topic, "--no-publish"))
         stack.enter_context(
             Process(*DEEPGBM, "feed", folder / "stream.parquet", *common, "--topic", topic, "--rate", options.rate)
