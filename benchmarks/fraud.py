@@ -48,9 +48,9 @@ def scored(rows: pl.DataFrame, week: datetime) -> Array:
     return rows.select((day >= week) & (first_fraud > day - WEEK - DAY).fill_null(True)).to_series().to_numpy()
 
 
-def by_backtest(rows: pl.DataFrame, memory: bool) -> tuple[Array, float]:
+def by_backtest(rows: pl.DataFrame, memory: bool, seed: int = 0) -> tuple[Array, float]:
     """The predictions after the warm-up, and the CPU µs for each."""
-    settings = COLUMNS | {"memory": memory}
+    settings = COLUMNS | {"memory": memory, "seed": seed}
     result = backtest(Replay.read(rows, settings, Observer()), settings, Observer())
     predicted = result.predictions[LEARNER]
     return predicted, result.seconds / len(predicted) * 1e6
@@ -87,8 +87,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path)
     parser.add_argument("--week", nargs="+", type=datetime.fromisoformat, default=[HANDBOOK_WEEK], help="first days")
+    parser.add_argument("--seed", type=int, default=0, help="of the backtest")
     parser.add_argument("--kafka", action="store_true", help="also send the events and labels through Apache Kafka")
-    parser.add_argument("--no-memory", dest="memory", action="store_false", help="remember no keys")
+    parser.add_argument("--no-memory", dest="memory", action="store_false", help="use no entity features")
     parser.add_argument("--keep-frauds", type=float, default=1.0, help="drop the others, to make them rarer")
     options = parser.parse_args()
     table, lines = pl.read_parquet(options.table), []
@@ -100,7 +101,7 @@ def main() -> None:
             rows = eight_weeks(table, week)
             if not (test := rows.filter(scored(rows, week)))["label"].sum():
                 parser.error(f"the table has no fraud in the week from {week:%Y-%m-%d}")
-            predicted, cost = by_backtest(rows, options.memory)
+            predicted, cost = by_backtest(rows, options.memory, options.seed)
             live = average_precision(rows, week, through_kafka(rows, broker, options.memory)) if broker else ""
             expected = predicted[scored(rows, week)[-len(predicted) :]].sum()
             sizes = f"{len(test):,}", str(test["label"].sum()), f"{expected:.0f}"
