@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from typing import Any
 
 import aiokafka.abc
 import aiokafka.errors
@@ -43,7 +44,7 @@ class SaslTokens(Tokens):
         self.extensions = pairs_in(settings.sasl_extensions)
 
 
-tokens_for: Callable[[KafkaSettings], SaslTokens] = functools.cache(SaslTokens)
+tokens_for: Callable[[Any], SaslTokens] = functools.cache(SaslTokens)  # one for each set of settings
 
 
 class AsyncProvider(aiokafka.abc.AbstractTokenProvider):
