@@ -54,7 +54,8 @@ def test_waiting_events_and_their_labels_are_still_joined(form, pipeline, broker
     flags = "--labels", labels, "--default-label", 0, "--lateness", 0
     topics.finish(topics.start("run", first, *flags))  # they also outlive a version in today's format
     model = shutil.move(first, tmp_path / "moved")
-    for event in encoded(table(10, first=95).drop("label")):  # five repeats, and the five whose labels came first
+    repeats, labelled_first = table(100, seed=2)[95:], table(5, first=100)
+    for event in encoded(repeats.vstack(labelled_first).drop("label")):
         producer.produce(topics.events, event, timestamp=START + 2000)
     for number in range(10, 50):  # ten repeats
         producer.produce(labels, json.dumps({"id": f"e{number}", "label": 1}), timestamp=START + 2000)
