@@ -118,6 +118,7 @@ def test_the_compose_services_run_and_prometheus_answers_every_query(outside, sp
         assert running[name].stop() == 0, running[name].log
 
 
+@pytest.mark.slow
 def test_the_kubernetes_commands_run_on_s3_and_pass_their_probes(outside, broker, s3, tmp_path):
     manifests = {
         path.stem: next(yaml.safe_load_all(path.read_text())) for path in (DEPLOY / "kubernetes").glob("*.yaml")

@@ -71,7 +71,7 @@ def test_when_labels_stop_their_news_fades(snapshot):
     assert gaps[:5].mean() > 0.2 and np.abs(gaps[-500:]).mean() < 0.05
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_late_labels_get_only_the_trust_that_they_earn():
     frame = spells(6000).with_columns(at=pl.int_range(6000))
     ratios = []

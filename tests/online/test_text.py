@@ -67,7 +67,7 @@ def labels(frame):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.integration
+@pytest.mark.slow
 def test_new_words_and_items_are_learned_and_both_count(task):
     learner, stream = Learner(first_version(task)), posts(4000, task, seed=1, dialect="new")
     process(learner, stream[:3000])

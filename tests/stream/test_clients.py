@@ -121,6 +121,7 @@ def secured(local_kafka, tmp_path_factory):
     ("protocol", "mechanism"),
     [("SSL", None), ("SASL_SSL", "PLAIN"), ("SASL_SSL", "SCRAM-SHA-512"), ("SASL_PLAINTEXT", "SCRAM-SHA-256")],
 )
+@pytest.mark.slow
 def test_every_command_works_on_a_secured_cluster(secured, spawn, model, tmp_path, protocol, mechanism):
     env, topic = secured(protocol, mechanism), f"{protocol}-{mechanism}"
     table(5).write_csv(tmp_path / "t.csv")
@@ -219,6 +220,7 @@ def test_a_wrong_password_is_named_and_not_shown(secured):
 
 
 @pytest.mark.parametrize("command", ["run", "run --exactly-once", "score"])
+@pytest.mark.slow
 def test_the_documented_acls_are_enough(secured, spawn, model, tmp_path, command):
     admin, topic = secured.broker.admin, secured.broker.topic()
     env = secured("SASL_PLAINTEXT", "PLAIN") | {"DEEPGBM_SASL_USERNAME": "limited"}

@@ -78,6 +78,7 @@ def test_an_unreachable_store_is_a_stall_and_a_stop_takes_no_longer_than_it_may(
 
 # 70 s are beyond the clients' own timeouts, and the coordinator's look for old transactions.
 @pytest.mark.parametrize("seconds", [0, pytest.param(70, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_each_stall_of_a_cluster_is_named_and_outlasted(brokers, spawn, model, seconds):
     broker, port = Broker(brokers[1].address), free_port()
     events, predictions = broker.topic(2), broker.topic(2, min_insync_replicas="3")

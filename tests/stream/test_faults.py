@@ -24,6 +24,7 @@ def test_sigkill_loses_nothing_and_learns_nothing_twice(pipeline, broker, store)
     assert set(sources(answers(broker, topics.predictions))) == set(sent)
 
 
+@pytest.mark.slow
 def test_a_standby_takes_over_and_the_woken_learner_can_do_nothing(pipeline, broker, store):
     topics, flags = pipeline(2), ("--exactly-once", "--lease-seconds", 4)
     first = topics.start("run", store.directory, *flags)

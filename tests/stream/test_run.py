@@ -123,6 +123,7 @@ def test_start_applies_to_the_first_run_only_and_new_partitions_are_picked_up(pi
     assert progress(model).learned_checksum == checksum([*((0, n) for n in range(10, 18)), (1, 0), (1, 1), (1, 2)])
 
 
+@pytest.mark.slow
 def test_lost_offsets_and_a_topic_made_anew_stop_it_until_the_gap_is_accepted(pipeline, broker, model):
     topics = pipeline()
     broker.send(topics.events, encoded(table(10)))
