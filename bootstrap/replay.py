@@ -67,8 +67,7 @@ class TableReplay:
 
     def _learn(self, logged: LoggedPredictions) -> None:
         for span in blocks(len(logged), self._block):
-            nowhere = np.full(span.stop - span.start, -1)
-            self._learner.learn(logged[span], Sources(nowhere, nowhere))
+            self._learner.learn(batch := logged[span], Sources.nowhere(len(batch)))
 
     def finish(self) -> State:
         """Learn the labels that the table still has. Returns what a learner needs of the rows that wait for theirs."""

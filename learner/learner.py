@@ -99,8 +99,7 @@ class Learner:
             model.disable(())
 
     def warm_up(self) -> None:
-        """Compile the inner loops now, rather than while an event waits."""
-        self.model.warm_up()
+        """Compile the stages' inner loops now, rather than while an event waits. The session does the model's."""
         for stage in self._stages:
             stage.warm_up()
 

@@ -1,6 +1,7 @@
 """Where events stand in their topic, by which a checksum shows that each was learned once."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,11 @@ from ..model.arrays import Aligned, Array
 class Sources(Aligned):
     partitions: Array
     offsets: Array
+
+    @classmethod
+    def nowhere(cls, count: int) -> Self:
+        """For events that came from no topic. They add nothing to the checksum."""
+        return cls(np.full(count, -1), np.full(count, -1))
 
     def checksum(self) -> int:
         """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""

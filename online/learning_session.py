@@ -98,8 +98,8 @@ class LearningSession(Session):
         """A bootstrap's version may hold rows whose labels were still to come. They wait as any event does."""
         if awaited := section(version.arrays, "awaited"):
             stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
-            logged, nowhere = LoggedPredictions(**section(awaited, "events")), np.full(len(stamps), -1)
-            self._absorb(self._join.add((logged, Sources(nowhere, nowhere), stamps), None, self.model.predict))
+            logged = LoggedPredictions(**section(awaited, "events"))
+            self._absorb(self._join.add((logged, Sources.nowhere(len(stamps)), stamps), None, self.model.predict))
         if early := section(version.arrays, "early"):  # labels that were captured before their events
             self.take_labels(Stamps(early["ids"], early["times"]), early["labels"])
 

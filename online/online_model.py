@@ -92,8 +92,8 @@ class OnlineModel:
         """
         session, table, schema = self._session, self._table(rows), self._session.schema
         table.require(schema.label)
-        decoded, nowhere = table.rows(schema), np.full(len(table), -1)
-        times = table.times(schema.time, schema.time_format) if schema.time in table.frame.columns else nowhere
+        decoded, no_times = table.rows(schema), np.zeros(len(table))
+        times = table.times(schema.time, schema.time_format) if schema.time in table.frame.columns else no_times
         order, as_block = np.argsort(times, kind="stable"), len(table) > 1 and self._was_predicted(decoded)
         if not (schema.time or as_block) and len(table) >= _ROWS_TO_JUDGE_ORDER:
             reordering, _ = infer_order(table, schema, len(table), lambda: [table])
@@ -102,7 +102,7 @@ class OnlineModel:
         with one_blas_thread():
             for places in (order[span] for span in blocks(len(table), _LONGEST_BLOCK)):
                 take = session.take_block if as_block else session.take_rows
-                predictions[places] = take(decoded[places], Sources(nowhere[places], nowhere[places]))
+                predictions[places] = take(decoded[places], Sources.nowhere(len(places)))
             if len(table) > 1:  # single rows gather into mini-batches
                 session.flush()
         return like(rows, prediction_frame(schema, table, predictions))

@@ -35,7 +35,7 @@ class Session:
         policy: DecisionPolicy | None = None,
     ) -> None:
         """A model with entities needs its `entities`, which this session only reads."""
-        self._served, self._entities, self._inputs, self.policy = model, SavedEntities(entities), inputs, policy
+        self._served, self._entities, self.policy = model, SavedEntities(entities), policy
         self._pipeline = Pipeline([self._entities, *filter(None, [policy])])
         self._decoder = EventDecoder(model.schema, inputs)
         self.version = version  # the number that answers carry

@@ -62,7 +62,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "as_text": as_text,
     "as_flag": as_flag,
     "as_the_others": as_the_others,
-    "epoch": lambda time: values.epoch_seconds(time),
+    "epoch": values.epoch_seconds,
     "remainder": _of_numbers(_remainder),
     "quotient": _of_numbers(_quotient),
     "rounded": _of_numbers(_rounded),

@@ -34,7 +34,7 @@ def _at(fields: Any, path: "Path") -> Any:
         if name not in fields:
             if name == "record_type" and isinstance(fields, TypedFields):
                 return fields.record_type
-            return fields.get(".".join(path[depth:]), _ABSENT)  # as `inputs` sends a nested field
+            return fields.get(".".join(path[depth:]), _ABSENT)  # as `feed` sends a nested field
         fields = fields[name]
     return fields
 
