@@ -17,7 +17,7 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.bootstrap.training import train
 from deepgbm.bootstrap.workers import join_workers
 from deepgbm.model.arrays import Array
-from deepgbm.model.losses import loss_for
+from deepgbm.model.losses import loss_of
 from deepgbm.model.scores import mean_loss
 from deepgbm.model.settings import ModelSettings, OnlineSettings
 from deepgbm.model.threads import one_blas_thread
@@ -51,7 +51,7 @@ class Stream:
             session = LearningSession(self._snapshot, LearningOptions(changes=OnlineSettings(guard=guard)))
             predicted = stream(replay, session, Observer())[0]
         return np.array(
-            [mean_loss(loss_for(replay.schema.task), predicted[span], replay.stream.labels[span]) for span in spans]
+            [mean_loss(loss_of(replay.schema), predicted[span], replay.stream.labels[span]) for span in spans]
         )
 
 

@@ -7,19 +7,28 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from msgspec import structs
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
+from deepgbm.model.losses import loss_of
 from deepgbm.online.evaluation.replay import Replay
 from deepgbm.online.evaluation.retrained import retrained_lightgbm
 
 from . import vowpal
+from .hand_made import with_hand_made_features
 
 _MOST_RIVER_CATEGORIES = 200
 
 
 def replay_loss(replay: Replay, predictions: Array) -> float:
-    return next(iter(replay.score(predictions).values()))
+    scores = replay.score(predictions)
+    return scores["log_loss" if replay.schema.classes else "rmse"]
+
+
+def with_loss(replay: Replay, name: str) -> Replay:
+    """For LightGBM, whose objective follows the schema."""
+    return replace(replay, schema=structs.replace(replay.schema, loss=name))
 
 
 def _prequential(replay: Replay, predict: Callable[[int], Any], learn: Callable[[int], object]) -> float:
@@ -34,11 +43,17 @@ def _prequential(replay: Replay, predict: Callable[[int], Any], learn: Callable[
 
 
 def lightgbm_frozen(replay: Replay) -> float:
-    return replay_loss(replay, retrained_lightgbm(replay, Observer(), times=1))
+    return replay_loss(replay, retrained_lightgbm(with_loss(replay, ""), Observer(), times=1))
 
 
 def lightgbm_retrained(replay: Replay) -> float:
-    return replay_loss(replay, retrained_lightgbm(replay, Observer()))
+    return replay_loss(replay, retrained_lightgbm(with_loss(replay, ""), Observer()))
+
+
+def lightgbm_with_hand_made_features(replay: Replay) -> float:
+    """For counts, with the Tweedie objective."""
+    peer = with_loss(with_hand_made_features(replay), "tweedie" * loss_of(replay.schema).log_link)
+    return replay_loss(replay, retrained_lightgbm(peer, Observer()))
 
 
 def lightgbm_with_latest_labels(replay: Replay) -> float:
@@ -105,5 +120,6 @@ PEERS = {
     "LightGBM retrained": lightgbm_retrained,
     "Vowpal Wabbit": vowpal_wabbit,
     "LightGBM with latest labels": lightgbm_with_latest_labels,
+    "LightGBM with hand-made features": lightgbm_with_hand_made_features,
     "River ARF": river_forest,
 }

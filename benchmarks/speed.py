@@ -25,7 +25,7 @@ import psutil
 from deepgbm.bootstrap import bootstrap
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.source import read_table
-from deepgbm.model.losses import loss_for
+from deepgbm.model.losses import loss_of
 from deepgbm.model.scores import mean_loss
 from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM, Broker, Process
@@ -137,7 +137,7 @@ class Bench:
                 "events/s": count / seconds,
                 "CPU µs/event": (running.cpu_seconds() - cpu) / count * 1e6,
                 "peak MB": peak_megabytes(running.process.popen.pid),
-                "loss": mean_loss(loss_for(self.schema.task), predicted, np.resize(self._labels, count)),
+                "loss": mean_loss(loss_of(self.schema), predicted, np.resize(self._labels, count)),
             }
 
     def delays(self, name: str, rate: float, seconds: float) -> np.ndarray:

@@ -12,7 +12,7 @@ from deepgbm.model import scores
 from deepgbm.model.arrays import Array
 from deepgbm.model.data.schema import Schema
 from deepgbm.model.features.text.lists import items
-from deepgbm.model.losses import loss_for
+from deepgbm.model.losses import loss_of
 from deepgbm.online.evaluation.replay import Replay
 
 from .vowpal import Vowpal
@@ -72,4 +72,4 @@ def _loss(lines: list[str], schema: Schema, labels: Array, setting: str, warmup:
         for line in labelled[start : start + block]:
             run(calls.learn, line)
     vw.finish()
-    return scores.mean_loss(loss_for(schema.task), np.array(predictions) * scale + mean, labels[warmup:])
+    return scores.mean_loss(loss_of(schema), np.array(predictions) * scale + mean, labels[warmup:])

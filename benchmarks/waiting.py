@@ -80,9 +80,8 @@ def measure(
         arrived, _ = play(broker, plan, topics[2], len(plan) // 2)
         peak = peak_megabytes(learner.popen.pid)
     last = store.numbers()[-1]
-    if (progress := store.header(last).progress).label_outcomes["joined"] < len(
-        plan
-    ) // 4 or progress.waiting < waiting:
+    progress = store.header(last).progress  # a version may end between a label and the event that follows it
+    if progress.label_outcomes["joined"] < len(plan) // 4 or progress.waiting < 0.9 * waiting:
         raise RuntimeError(f"the load was not as planned: {progress}")
     written = sum(path.stat().st_size for path in set(model.rglob("v*")) - before)
     p50, p99 = np.percentile(arrived - np.arange(len(arrived)) / options.rate, [50, 99]) * 1000

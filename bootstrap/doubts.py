@@ -8,7 +8,7 @@ import polars as pl
 from ..model import scores
 from ..model.arrays import Array
 from ..model.data.schema import Schema
-from ..model.losses import loss_for
+from ..model.losses import loss_of
 from ..model.model import Model
 from .tables.survey import Clock
 from .tables.table import Table
@@ -46,12 +46,12 @@ def doubt_order(sample: Table, clock: Clock | None, schema: Schema) -> None:
 
 def doubt_scores(model: Model, found: dict[str, float], earlier: Array, labels: Array, weights: Array) -> None:
     """`found` are the model's scores on `labels`, and `earlier` are the labels that it was trained on."""
-    schema, name = model.schema, loss_for(model.schema.task).metric
+    schema, name = model.schema, loss_of(model.schema).metric
     if name not in found or len(labels) < _FEWEST_ROWS // 5:
         return
     shares = np.bincount(earlier.astype(int), minlength=len(schema.classes)) / len(earlier) if schema.classes else None
     constant = shares if shares is not None and schema.task == "multiclass" else [earlier.mean()]
-    plain = scores.score(loss_for(schema.task), np.tile(constant, (len(labels), 1)), labels, weights)[name]
+    plain = scores.score(loss_of(schema), np.tile(constant, (len(labels), 1)), labels, weights)[name]
     if found[name] >= (1 - _LEAST_GAIN) * plain:
         about = "the model is no better than a constant: its %s is %.4g, and the constant's %.4g. Check the columns"
         log.warning(about, name, found[name], plain)

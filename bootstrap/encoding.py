@@ -26,7 +26,7 @@ def remember(entities: "EntityFeatures", rows: Rows, arrivals: Arrivals, task: T
     values = []
     for span, labelled in arrivals.after_each(spans):
         values.append(entities.observe(rows[span]).remembered)
-        entities.learn(rows[labelled], task.targets(rows.labels[labelled]))
+        entities.learn(known := rows[labelled], task.targets(known))
     entities.keep_labels()
     return rows.replace(remembered=np.concatenate(values))
 

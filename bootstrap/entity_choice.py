@@ -92,7 +92,9 @@ class KeyChoice:
         return self._with_numbers(keys[:_MOST_KEYS])
 
     def _with_numbers(self, keys: list[Entity]) -> list[Entity]:
-        names, single = list(self._schema.numeric), [key for key in keys if len(key.columns) == 1]
+        # A monotone column compared with its usual would be a second way for it into the prediction.
+        names = [name for name in self._schema.numeric if name not in self._schema.monotone]
+        single = [key for key in keys if len(key.columns) == 1]
         if single and len(names) > _TRIED_NUMBERS:
             gains = self._gains([])
             names = sorted(names, key=lambda name: -gains[name])[:_TRIED_NUMBERS]
@@ -145,14 +147,14 @@ class KeyChoice:
             return False
         rows, layout = self._rows, Layout.fit(Blueprint(self._schema, self._settings, task), self._rows)
         usual = np.empty((len(rows), len(layout.features)), np.float32)
-        examples = Examples(usual, task.targets(rows.labels), task.weights(rows.weights))
+        examples = Examples(usual, task.targets(rows), task.weights(rows))
         encode(layout, rows, self._arrivals, examples, self._spans)
         quarters, losses = np.array_split(self._labelled, 4), []
         for candidates in (keys, others):
             dense, predicted = np.hstack([usual, self._remembered(candidates, self._arrivals, task)]), []
             for past in range(1, len(quarters)):
                 forest = self._fit(dense, np.concatenate(quarters[:past]), task)
-                predicted.append(task.predictions(forest.scores(dense[quarters[past]])))
+                predicted.append(task.predictions(forest.scores(dense[quarters[past]]), rows[quarters[past]]))
             losses.append(mean_loss(task.loss, np.concatenate(predicted), rows.labels[np.concatenate(quarters[1:])]))
         return losses[0] < _WORTHWHILE * losses[1]
 
@@ -167,5 +169,6 @@ class KeyChoice:
         labels, step = self._rows.labels[rows], -(-len(rows) // _FITTED_ROWS)
         rare = task.is_rare(labels)
         kept = rare | (np.arange(len(rows)) % step == 0)
-        weights = np.where(rare[kept] | (not task.rare_share), 1.0, step)
-        return trial_trees(Examples(dense[rows[kept]], task.targets(labels[kept]), weights), task, self._settings)
+        weights, chosen = np.where(rare[kept] | (not task.rare_share), 1.0, step), self._rows[rows[kept]]
+        weights = weights if chosen.exposures is None else task.weights(chosen)
+        return trial_trees(Examples(dense[rows[kept]], task.targets(chosen), weights), task, self._settings)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..learner.entities import Entities
 from ..learner.learner import Learner
-from ..learner.monitoring.recent_scores import RecentScores
+from ..learner.monitoring.recent_scores import RecentScores, inherited
 from ..learner.monitoring.reference_profile import WINDOW, ReferenceProfile
 from ..learner.safety.weight_bound import WeightBound
 from ..learner.settings import LearnerSettings
@@ -94,4 +94,5 @@ def _as_learned(head: Trained, learner: Learner, awaited: State) -> Trained:
     if entities := learner.stage(Entities):
         entities.keep()
     learned = {"entities": entities and entities.features, "replay_buffer": learner.needed(ReplayBufferStage).buffer}
-    return replace(head, model=model.decayed(), report=report, awaited=awaited, **learned)
+    recent = inherited(seen) if seen and head.recent else head.recent
+    return replace(head, model=model.decayed(), report=report, awaited=awaited, recent=recent, **learned)

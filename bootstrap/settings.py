@@ -59,6 +59,12 @@ class ColumnSettings(Settings):
     """The column to predict."""
     task: TaskName | None = None
     """By default inferred from the labels."""
+    loss: str | None = None
+    """squared, poisson for counts, or tweedie for amounts that are often 0. By default inferred from the labels."""
+    exposure: str | None = None
+    """The column with the time or size that a count was observed over. The prediction is in proportion to it."""
+    monotone: tuple[str, ...] = ()
+    """COLUMN=up or COLUMN=down: as this number rises, the prediction never falls, or never rises. Repeatable."""
     positive: str | None = None
     """The class whose probability is predicted, if binary labels are not 0/1, true/false or yes/no."""
     id: str | None = None
@@ -100,11 +106,23 @@ class ColumnSettings(Settings):
         return (self.event_time, "--event-time") if self.event_time else (self.time, "--time") if self.time else None
 
     @property
+    def directions(self) -> dict[str, int]:
+        """Of the monotone columns: 1 for up, and -1 for down."""
+        directions: dict[str, int] = {}
+        for name, equals, word in (own.rpartition("=") for own in self.monotone):
+            if not name or not (direction := {"up": 1, "down": -1}.get(word.strip().lower())):
+                raise DeepGBMError(f"--monotone takes COLUMN=up or COLUMN=down, and not {name + equals + word!r}")
+            if directions.setdefault(name, direction) != direction:
+                raise DeepGBMError(f"--monotone gives the column {name!r} both up and down")
+        return directions
+
+    @property
     def names(self) -> tuple[str, ...]:
         """Every column that is named."""
         single = self.label, self.id, self.time, self.label_time, self.event_time, self.weight, self.baseline_column
         return (
-            *filter(None, single),
+            *filter(None, (*single, self.exposure)),
+            *self.directions,
             *self.entity,
             *self.ignore,
             *self.categorical,
@@ -113,9 +131,11 @@ class ColumnSettings(Settings):
             *self.list,
         )
 
-    @field_validator("ignore", "categorical", "numeric", "text", "list", "entity", mode="before")
+    @field_validator("ignore", "categorical", "numeric", "text", "list", "entity", "monotone", mode="before")
     @classmethod
     def _one_or_many(cls, names: object) -> object:
+        if isinstance(names, dict):
+            return tuple(f"{name}={value}" for name, value in names.items())
         return (names,) if isinstance(names, str) else names
 
     @classmethod

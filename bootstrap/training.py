@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..learner.learner import Learner
+from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import ReferenceProfile
 from ..learner.training.rare_replay_buffer import replay_buffer_for
 from ..learner.training.refits import ReplayBufferStage
@@ -26,7 +27,7 @@ from ..model.fallback import Fallback
 from ..model.features.encoder import TrainingBatch
 from ..model.features.entities import entity_features_of
 from ..model.features.layout import Layout
-from ..model.model import Counts, Model, first_weights
+from ..model.model import Counts, LoggedPredictions, Model, first_weights
 from ..model.network.catnn import CatNN
 from ..model.network.deepgbm import DeepGBM
 from ..model.network.gbdt2nn import GBDT2NN
@@ -74,6 +75,7 @@ class Trained:
     profile: ReferenceProfile
     held_out: Array  # the numbers of the validation rows
     held_out_predictions: Array
+    recent: State  # a regression's latest rows, with what was predicted before they were learned
     progress: Progress = field(default_factory=Progress)  # where a captured table ends
     clock: "Clock | None" = None  # what put the table's rows in order
     early: State = field(default_factory=dict)  # its labels whose events are still to come
@@ -82,7 +84,7 @@ class Trained:
         scored = self.report.latest_scores or self.report.model_scores
         version = first_version(self.model, self.replay_buffer, self.entities, scored, self.progress)
         arrays = nest(awaited=self.awaited, early=self.early, drift_monitor=nest(profile=self.profile.state()))
-        return Version(version.header, version.arrays | arrays)
+        return Version(version.header, version.arrays | arrays | nest(recent=self.recent))
 
 
 def first_version(
@@ -194,7 +196,7 @@ class _Training:
         blueprint, settings, task, rows = self.blueprint, self.settings, self.task, self.rows
         layout = Layout.fit(blueprint, rows[: self.split])
         dense = np.empty((len(rows), len(layout.features)), np.float32)
-        examples = Examples(dense, task.targets(rows.labels), task.weights(rows.weights))
+        examples = Examples(dense, task.targets(rows), task.weights(rows))
         earned = encode(layout, rows, self.arrivals, examples, self._blocks("Features", 0, self.split))
         spans = self._blocks("Validation features", self.split, len(rows))
         encode(copy.deepcopy(layout), rows, self.arrivals, examples, spans)
@@ -227,7 +229,10 @@ class _Training:
         trees = Trees(blueprint, layout, Teacher(forest, task).state())
         ready = {Trees: trees, Network: Network(blueprint, layout, student.state())}
         parts = [ready.get(kind) or self._train_part(kind, layout, trees, examples) for kind in self.kinds]
-        stacker, known = Stacker.start(task, np.array(list(first_weights(parts).values()))), len(self.known)
+        stacker, known = (
+            Stacker.start(task, np.array(list(first_weights(parts, blueprint.schema).values()))),
+            len(self.known),
+        )
         counts = Counts(learned=known, refitted_at=len(training), clock=known, taught_at=known)
         model = Model(blueprint, layout, trees, parts, stacker, Fallback({}), counts)
         learner = Learner(first_version(model, self._first_replay_buffer(model, examples)), stages=[ReplayBufferStage])
@@ -243,8 +248,8 @@ class _Training:
             validation_rows=len(validation),
             trees=len(forest.roots),
             groups=len(gbdt2nn.feature_index) if gbdt2nn else 0,
-            teacher_scores=scores.score(task.loss, task.predictions(taught), *truth),
-            student_scores=scores.score(task.loss, task.predictions(learned), *truth),
+            teacher_scores=scores.score(task.loss, task.predictions(taught, latest_rows), *truth),
+            student_scores=scores.score(task.loss, task.predictions(learned, latest_rows), *truth),
             distillation_r2=r_squared,
             model_scores=scores.score(task.loss, predicted, *truth),
             validation_positives=int(latest_rows.labels.sum()) if task.name == "binary" else None,
@@ -253,8 +258,11 @@ class _Training:
         )
         doubt_scores(model, report.model_scores, rows.labels[self.earlier], *truth)
         profile = ReferenceProfile.of_table(blueprint.schema, layout, rows)
+        recent = {} if task.classifies else inherited(LoggedPredictions(**latest_rows.state(), predictions=predicted))
         # Decayed, since the stream starts an unknown while later.
-        return Trained(model.decayed(), entities, replay_buffer, report, awaited, profile, self.latest, predicted)
+        return Trained(
+            model.decayed(), entities, replay_buffer, report, awaited, profile, self.latest, predicted, recent
+        )
 
     def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:
         spans = blocks(stop, self.block, start)

@@ -20,7 +20,7 @@ from ..model.arrays import Array
 from ..model.data.schema import Reading, Schema
 from ..model.data.values import BINARY_CLASSES
 from ..model.errors import DeepGBMError
-from ..model.losses import loss_for
+from ..model.losses import loss_of
 from ..model.scores import score
 from ..online.predictor import Predictor, predictions_of, schema_of
 from .display import Display, print_scores, printable
@@ -45,10 +45,11 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
     if known:
         task, classes, reading = known.task, known.classes, known.reading
     else:
-        (task, classes), reading = infer_task(table, ColumnSettings.among(settings)), Reading()
+        (task, classes, _), reading = infer_task(table, ColumnSettings.among(settings)), Reading()
         if task == "binary" and classes != BINARY_CLASSES and own.positive is None:
             raise DeepGBMError(f"give --positive: are the predictions the chance of {classes[0]!r} or {classes[1]!r}?")
-    schema = Schema(task=task, label=label, classes=classes, reading=reading, weight=known.weight if known else None)
+    own_scoring = {"loss": known.loss, "weight": known.weight} if known else {}
+    schema = Schema(task=task, label=label, classes=classes, reading=reading, **own_scoring)
     truth, by_name = table.rows(schema), {}
     for name in names:
         if name in models:
@@ -59,10 +60,10 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
             ids = raw_values(table.column(id_column or "", "--id"))
             by_name[name] = published_predictions(name.removeprefix(_TOPIC), ids, schema, settings)
     first, second = (by_name[name] for name in names)
-    if not (comparison := compare(loss_for(task), second, first, truth.labels, truth.weights)):
+    if not (comparison := compare(loss_of(schema), second, first, truth.labels, truth.weights)):
         raise DeepGBMError("fewer than 20 labelled events have a prediction from both; check --id and --label")
     labels = np.where(np.isnan(first[:, 0] + second[:, 0]), np.nan, truth.labels)
-    scores = {name: score(loss_for(task), predicted, labels, truth.weights) for name, predicted in by_name.items()}
+    scores = {name: score(loss_of(schema), predicted, labels, truth.weights) for name, predicted in by_name.items()}
     if as_json:
         return click.echo(json.dumps({"verdict": comparison.verdict, **asdict(comparison), "scores": scores}, indent=2))
     click.echo(printable(comparison.sentence(names[1], names[0])))

@@ -15,8 +15,13 @@ from ..bootstrap.report import Observer
 from ..model.data.schema import Entity, Schema
 from ..model.data.values import BINARY_CLASSES
 from ..model.features.entities.names import span_name
+from ..model.losses import loss_of
 
 _LONGEST_SILENCE = 5.0
+_REGRESSIONS = {
+    "poisson": "counts, with the poisson loss; --loss squared or --task multiclass overrides",
+    "tweedie": "amounts, with the tweedie loss; --loss overrides",
+}
 
 
 def printable(text: str) -> str:
@@ -87,13 +92,19 @@ class Display(Observer):
             task = f"binary; the positive class is {schema.classes[1]!r}, and --positive overrides"
         elif task == "multiclass":
             task = f"{len(schema.classes)} classes; --task overrides"
+        elif task == "regression":
+            task = _REGRESSIONS.get(schema.loss, f"regression, with the {loss_of(schema).name} loss; --loss overrides")
         rows = [
             ("column", "role", ""),
             (schema.label, "label", ". ".join(filter(None, (task, notes.get(schema.label))))),
         ]
         rows += [(schema.id, "id", "")] if schema.id else []
         rows += [(schema.time, "time", "its hour and weekday are features")] if schema.time else []
-        rows += [(name, role, "") for role in ("weight", "baseline") if (name := getattr(schema, role))]
+        rows += [(name, role, "") for role in ("weight", "baseline", "exposure") if (name := getattr(schema, role))]
+        for name, direction in schema.monotone.items():
+            notes = notes | {
+                name: f"monotone: as it rises, the prediction never {'falls' if direction > 0 else 'rises'}"
+            }
         for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
             rows += [(name, role, notes.get(name, "")) for name in names]
         print_table(rows)

@@ -66,7 +66,7 @@ def bootstrap(table: str, settings: Values) -> None:
     bootstrap(table, settings)
 
 
-@with_settings(PredictSettings, TableSettings, flag_only=["explain"], first=["version", "explain"])
+@with_settings(PredictSettings, TableSettings, flag_only=["explain"], first=["version", "explain", "quantiles"])
 @deepgbm.command(cls=Command, examples=["deepgbm predict orders-model new-orders.csv > predictions.csv"])
 @click.argument("directory")
 @click.argument("table")

@@ -40,7 +40,7 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
 def _same_meaning(store: VersionStore, settings: dict[str, Any]) -> dict[str, Any]:
     """What subscribers rely on is not inferred anew: another table may have another rarer class."""
     old = store.latest_model().header.origin.schema
-    if settings.get("task", old.task) != old.task:
+    if settings.get("task", "regression" if settings.keys() & {"loss", "exposure"} else old.task) != old.task:
         return {"id": old.id}
     return {"id": old.id, "task": old.task, "positive": old.classes[1] if old.task == "binary" else None}
 
@@ -68,7 +68,8 @@ def print_report(report: Report) -> None:
 def predict(directory: str, table: str, settings: dict[str, Any]) -> None:
     own = PredictSettings.among(settings)
     predictor = Predictor(directory, own.version)
-    for number, frame in enumerate(predict_pieces(predictor, table, TableSettings.among(settings), own.explain)):
+    frames = predict_pieces(predictor, table, TableSettings.among(settings), own.explain, own.quantiles)
+    for number, frame in enumerate(frames):
         write_csv(frame, sys.stdout.buffer, header=not number)
 
 

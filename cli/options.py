@@ -126,7 +126,7 @@ def _option(name: str, field: FieldInfo, optional: bool) -> _Setting:
     if kind == tuple[str, ...]:
         return _Setting([f"--{flag}"], multiple=True, metavar="COLUMN", type=_CommaSeparatedInVariable(), **common)
     if get_origin(kind) is tuple:
-        metavar = "N,N" if _bare(get_args(kind)[0]) is int else "NAME,NAME"
+        metavar = {int: "N,N", float: "X,X"}.get(_bare(get_args(kind)[0]), "NAME,NAME")
         return _Setting(
             [f"--{flag}"], type=lambda text: tuple(filter(None, text.split(","))), metavar=metavar, **common
         )

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ..learner.settings import QuantileSettings
 from ..model.data.schema import TaskName
 from ..model.durations import Duration
 from ..model.settings import Settings
@@ -29,7 +30,7 @@ class BacktestOutputSettings(Settings):
     """Write an HTML page of charts to this file."""
 
 
-class PredictSettings(Settings):
+class PredictSettings(QuantileSettings):
     """Predicting"""
 
     version: PositiveInt | None = None

@@ -12,6 +12,7 @@ _TITLES = {
     "learner": "Learner",
     "behind": "Behind by",
     "against_frozen": "Quality",
+    "quantiles": "Quantiles",
     "served": "Served",
     "join": "Label join",
 }
@@ -24,7 +25,7 @@ def print_status(directory: str, as_json: bool) -> None:
         return click.echo(json.dumps(status, indent=2))
     ongoing, ended = ([own for own in status["changes"] if own["ongoing"] == wanted] for wanted in (True, False))
     letters = sorted(status["dead_letters"].items(), key=lambda pair: -pair[1])
-    sections = {title: [status[name]["text"]] for name, title in _TITLES.items()}
+    sections = {title: [status[name]["text"]] for name, title in _TITLES.items() if name in status}
     sections["Changed"] = list(map(_change, ongoing)) or ["nothing"]
     sections["Earlier"] = list(map(_change, ended[-_SHOWN_ENDED:]))
     sections["Dead letters"] = [f"{count:,}: {reason}" for reason, count in letters] or ["none"]

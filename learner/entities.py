@@ -36,7 +36,7 @@ class Entities(Stage):
 
     def review(self, batch: LoggedPredictions) -> Review:
         """Here, since it must also have the labels that negative sampling drops."""
-        self.features.learn(batch, self.context.model.task.clipped_targets(batch.labels, batch.predictions))
+        self.features.learn(batch, self.context.model.task.clipped_targets(batch, batch.predictions))
         return Review(batch)
 
     def keep(self) -> None:

@@ -66,12 +66,13 @@ class Learner:
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
         progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
         shared = self.settings, join or JoinSettings(), policy or PolicySettings(), pinned, executor
-        self._context = context = Context(version.header, model, progress, *shared)
+        self._context = context = Context(version.header, model, progress, *shared, version)
         self._use(model)
         for kind in stages:
             saved = section(version.arrays, kind.name)
             if stage := kind.start(context, saved if kind.immutable_state else copied(saved)):
                 context.stages[kind] = stage
+        context.version = None  # so that its arrays can be let go
         self.stage, self._stages = context.stage, list[Stage](context.stages.values())
         self.pipeline, self._ticking = Pipeline(self._stages), hearing(self._stages, "tick")
         self._decisions: list[Decisions] = []

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ..model.durations import Duration
 from ..model.settings import Settings
@@ -34,8 +34,25 @@ class JoinSettings(Settings):
     """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
 
 
-class PolicySettings(Settings):
-    """Decisions and reasons"""
+class QuantileSettings(Settings):
+    """Quantiles"""
+
+    quantiles: Annotated[tuple[Annotated[float, Field(ge=0.001, le=0.999)], ...], Field(max_length=99)] = ()
+    """Add these quantiles of a regression's label to each prediction, such as 0.1,0.9."""
+
+    @field_validator("quantiles", mode="before")
+    @classmethod
+    def _one_or_many(cls, levels: object) -> object:
+        return levels.split(",") if isinstance(levels, str) else (levels,) if isinstance(levels, float) else levels
+
+    @field_validator("quantiles")
+    @classmethod
+    def _in_order(cls, levels: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(sorted({round(level, 6) for level in levels}))
+
+
+class PolicySettings(QuantileSettings):
+    """Decisions, reasons and quantiles"""
 
     threshold: float | None = None
     """Add `decision`, which is true where the prediction is at least this."""
@@ -56,4 +73,4 @@ class PolicySettings(Settings):
 
     @property
     def given(self) -> bool:
-        return self.decides or bool(self.explain)
+        return self.decides or bool(self.explain or self.quantiles)

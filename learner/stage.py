@@ -36,6 +36,7 @@ class Answer:
     model: Model  # whose weights give the reasons
     stand_in: tuple[Model, Array] | None = None  # another model, and a mark on the rows that it has predicted
     reasons: int | None = None  # how many for every row, in place of what the settings ask
+    quantiles: Array | None = None  # structured [n], with a field for each level
     decisions: "Decisions | None" = None
 
 
@@ -62,6 +63,7 @@ class Context:
     policy: PolicySettings
     pinned: Model | None
     executor: Executor | None  # for work that must not hold up predictions
+    version: Version | None = None  # that it started from, while the stages start
     stages: dict[type, Any] = field(default_factory=dict)
 
     def stage(self, kind: type[S]) -> S | None:

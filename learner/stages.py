@@ -6,6 +6,7 @@ from .labels.one_class import OneClassCheck
 from .monitoring.drift_monitor import DriftMonitor
 from .monitoring.recent_scores import RecentScores
 from .policy.decisions import DecisionPolicy
+from .policy.quantiles import Quantiles
 from .safety.guard import Guard
 from .safety.pin import Pin
 from .safety.target_scale import TargetScale
@@ -22,6 +23,7 @@ STAGES: list[type[Stage]] = [
     CorrectionStage,
     Guard,
     Pin,
+    Quantiles,
     DecisionPolicy,
     WeightBound,
     TargetScale,

@@ -11,12 +11,13 @@ import numpy as np
 from .arrays import Array, State, copied, nest, section, side_by_side, without
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
-from .data.schema import Rows
+from .data.schema import Rows, Schema
 from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
 from .features.layout import Layout
 from .parts import PARTS
+from .parts.monotone import SCORE_NAMES, Monotone
 from .parts.part import Encoded, Part
 from .parts.trees import Examples, ReplayExamples, Teacher, Trees
 from .settings import ModelSettings
@@ -44,6 +45,9 @@ class LoggedPredictions(Rows):
     corrected: Array | None = None  # and the predictions with it
     stood_in: Array | None = None  # float32 [n], if some parts were disabled
     flagged: Array | None = None  # float32 [n]: the decision that was published, if there was one
+    bounds: Array | None = None  # float64 [n, values]: how its quantiles were made, if it had any
+    uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
+    inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
 
     def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
         super().__init__(**arrays)
@@ -51,14 +55,15 @@ class LoggedPredictions(Rows):
 
     @classmethod
     def join(cls, pieces: Sequence[Any]) -> Self:
-        """Where only some were corrected or decided on, the others get NaN."""
+        """Where only some were corrected or decided on, the others get NaN. So do earlier bounds of another width."""
         names = vars(pieces[0]).keys()
-        if all(vars(piece).keys() == names for piece in pieces):
+        if "bounds" not in names and all(vars(piece).keys() == names for piece in pieces):
             return super().join(pieces)
         fullest = {name: array for piece in pieces for name, array in vars(piece).items()}
 
         def filled(piece: Self) -> Self:
-            lacking = {name: array for name, array in fullest.items() if name not in vars(piece)}
+            own = vars(piece)
+            lacking = {name: a for name, a in fullest.items() if name not in own or own[name].shape[1:] != a.shape[1:]}
             blanks = {name: np.full((len(piece), *a.shape[1:]), np.nan, a.dtype) for name, a in lacking.items()}
             return piece.replace(**blanks) if blanks else piece
 
@@ -68,9 +73,8 @@ class LoggedPredictions(Rows):
         """With the corrected predictions in place of the slow ones."""
         corrected = self.predictions if self.corrected is None else self.corrected
         predictions = np.where(np.isnan(corrected), self.predictions, corrected)
-        return LoggedPredictions(
-            **without(self.state(), "signals", "corrected", "stood_in", "flagged") | {"predictions": predictions}
-        )
+        arrays = without(self.state(), "signals", "corrected", "stood_in", "flagged", "bounds")
+        return LoggedPredictions(**arrays | {"predictions": predictions, "uncorrected": self.predictions})
 
 
 @dataclass
@@ -89,10 +93,11 @@ class Disabled(NamedTuple):
     warming: Array  # bool [1]: they learn again, and are not yet listened to
 
 
-def first_weights(parts: list[Part[Any]]) -> dict[str, float]:
+def first_weights(parts: list[Part[Any]], schema: Schema) -> dict[str, float]:
     """The scores that the stacker weighs, in order, with the weights that they start from."""
     total = sum(part.first_share for part in parts)
-    return {name: part.first_share / total for part in parts for name in part.score_names} | {"constant": 0.0}
+    weights = {name: part.first_share / total for part in parts for name in part.score_names}
+    return weights | dict.fromkeys(SCORE_NAMES if schema.monotone else (), 1.0) | {"constant": 0.0}
 
 
 class Model:
@@ -112,6 +117,7 @@ class Model:
         self.counts = counts
         spans = side_by_side(len(part.score_names) for part in parts)
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
+        self._monotone = Monotone(blueprint, layout.sample) if self.schema.monotone else None
         self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
         self._revision = object()
         self.disabled: Disabled | None = None
@@ -135,20 +141,27 @@ class Model:
 
     def predict(self, rows: Rows, derived: Array | None = None) -> LoggedPredictions:
         """Changes no weight, and does not read the labels. `derived` is for rows that arrived earlier."""
-        slots = self.layout.slots(rows)
-        derived = self.layout.derive(rows, slots, self.counts.clock) if derived is None else derived
-        _, encoded, work = prepared = self._prepare(rows, derived, slots)
-        scores = np.zeros((len(rows), len(self._stacker.weights), self.task.outputs), np.float32)
+        slots = self.layout.slots(held := self.held(rows))
+        derived = self.layout.derive(held, slots, self.counts.clock) if derived is None else derived
+        _, encoded, work = prepared = self._prepare(held, derived, slots)
+        dense, scores = encoded.dense, np.zeros((len(rows), len(self._stacker.weights), self.task.outputs), np.float32)
         for part in self._enabled():
             scores[:, self.places[part]] = part.scores(encoded, work[part])
+        if self._monotone:  # the parts learn from the true values, and so not from this work
+            dense, prepared = self.layout.dense(rows, derived), prepared._replace(revision=None)
+            scores[:, self._stacker.monotone] = self._monotone.scores(self.trees.teacher, dense, encoded.dense)
         stand_ins = self.disabled.stand_ins if self.disabled else _NO_STAND_INS
         mixed = self._stacker.finish(scores, stand_ins, self.task.loss.largest_score)
         if self._fallback_weight and self.fallback.trees:
-            mixed += self._fallback_weight * (self.fallback.trees.scores(encoded.dense, rows.categories) - mixed)
-        said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed)}
+            mixed += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - mixed)
+        said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed, rows)}
         if self.disabled:
             said["stood_in"] = np.ones(len(rows), np.float32)
         return LoggedPredictions(prepared, **rows.state() | said)
+
+    def held(self, rows: Rows) -> Rows:
+        """`rows` as all but the monotone scores see them."""
+        return self._monotone.held(rows) if self._monotone else rows
 
     def _enabled(self) -> list[Part[Any]]:
         return list(itertools.compress(self._parts, ~self.disabled.parts)) if self.disabled else self._parts
@@ -185,7 +198,7 @@ class Model:
         return self._stacker.scores(logged.scores)
 
     def keys(self, logged: LoggedPredictions) -> Array:
-        slots = logged.prepared.encoded.slots if logged.prepared else self.layout.slots(logged)
+        slots = logged.prepared.encoded.slots if logged.prepared else self.layout.slots(self.held(logged))
         return self.layout.keys(logged, slots)
 
     @property
@@ -207,7 +220,9 @@ class Model:
         counts = self.counts
         prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
         self._revision = object()
-        targets, weights = self.task.clipped_targets(batch.labels, batch.predictions), self.task.weights(batch.weights)
+        targets, weights = self.task.clipped_targets(batch, batch.predictions), self.task.weights(batch)
+        if self.task.nonnegative and batch.labels.min() < 0:
+            self.task = self._blueprint.task = replace(self.task, nonnegative=False)
         training = TrainingBatch(
             batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock
         )
@@ -265,7 +280,7 @@ class Model:
         model.for_serving()
 
     def stacker_weights(self) -> dict[str, float]:
-        return dict(zip(first_weights(self._parts), self._stacker.weights.tolist(), strict=True))
+        return dict(zip(first_weights(self._parts, self.schema), self._stacker.weights.tolist(), strict=True))
 
     def importance(self) -> dict[str, float]:
         """Each column's share of the teacher's gain, greatest first."""

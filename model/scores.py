@@ -3,12 +3,12 @@
 import numpy as np
 
 from .arrays import Array
-from .losses import Loss
+from .losses import Loss, loss_for
 
 
 def mean_loss(loss: Loss, predictions: Array, labels: Array, weights: Array | None = None) -> float:
     """As `loss.metric`, such as the RMSE."""
-    return loss.report(float(np.average(loss.event_losses(predictions, labels), weights=weights)))
+    return float(np.average(loss.event_losses(predictions, labels), weights=weights)) ** loss.power
 
 
 def score(loss: Loss, predictions: Array, labels: Array, weights: Array | None = None) -> dict[str, float]:
@@ -19,7 +19,9 @@ def score(loss: Loss, predictions: Array, labels: Array, weights: Array | None =
     if not len(labels):
         return {}
     scores = {loss.metric: mean_loss(loss, predictions, labels, weights)}
-    if predictions.shape[1] > 1:
+    if loss.log_link:
+        scores["rmse"] = mean_loss(loss_for("regression"), predictions, labels, weights)
+    elif predictions.shape[1] > 1:
         scores["accuracy"] = float(np.average(predictions.argmax(axis=1) == labels, weights=weights))
     elif "binary" in loss.tasks and labels.min() < labels.max():
         scores |= _ranking(predictions[:, 0], labels, weights)
@@ -36,6 +38,16 @@ def _ranking(probabilities: Array, labels: Array, weights: Array) -> dict[str, f
         "auc": float(negatives @ above / (positives.sum() * negatives.sum())),
         "pr_auc": float(positives @ precision / positives.sum()),
     }
+
+
+def quantile_scores(quantiles: dict[str, Array], labels: Array, weights: Array) -> dict[str, float]:
+    """For each level, the pinball loss, and the share of the labels that are at or below its bounds."""
+    counted, scores = (weights > 0) & ~np.isnan(labels), {}
+    for level, bounds in quantiles.items() if counted.any() else ():
+        excess = (labels - bounds)[counted]
+        scores[f"pinball_{level}"] = float((excess * (float(level) - (excess <= 0))).mean())
+        scores[f"coverage_{level}"] = float((excess <= 0).mean())
+    return scores
 
 
 def r_squared(estimate: Array, truth: Array) -> float | None:

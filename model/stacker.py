@@ -5,6 +5,7 @@ import numpy as np
 from .arrays import Array, State
 from .compiled import compiled
 from .losses import Loss, centred_curvature
+from .parts.monotone import SCORE_NAMES
 from .task import Task
 
 _HALF_LIFE = 32_768.0
@@ -25,6 +26,7 @@ class Stacker:
         self._task = task
         self._first, self.weights = state["first"], state["weights"]
         self._curvature, self._slope = state["curvature"], state["slope"]
+        self.monotone = slice(-1 - len(SCORE_NAMES) * bool(task.directions), -1)  # those scores, before the constant
 
     @classmethod
     def start(cls, task: Task, weights: Array) -> "Stacker":
@@ -45,10 +47,9 @@ class Stacker:
 
     def stand_ins(self, absent: Array) -> Array:
         """[weights, weights]: gives the scores that `absent` marks by the others, as well as of late they could."""
-        given, curvature = np.diag(~absent).astype(float), self._curvature
-        given[np.ix_(absent, ~absent)] = solved(
-            curvature[np.ix_(~absent, ~absent)], curvature[np.ix_(~absent, absent)]
-        ).T
+        given, curvature, others = np.diag(~absent).astype(float), self._curvature, ~absent
+        others[self.monotone] = False  # a stand-in might turn them round
+        given[np.ix_(absent, others)] = solved(curvature[np.ix_(others, others)], curvature[np.ix_(others, absent)]).T
         return given.astype(np.float32)
 
     def learn(self, parts: Array, targets: Array, weights: Array) -> None:
@@ -63,6 +64,8 @@ class Stacker:
             self._curvature + ridge * np.eye(len(slope)), slope + ridge * (self.weights - self._first)
         )
         step /= max(1.0, np.abs(step).max() / _LONGEST_STEP)
+        if self._task.directions:
+            step[self.monotone] = np.maximum(step[self.monotone], -self.weights[self.monotone])
         self.weights = self.weights + step
         self._slope = slope + self._curvature @ step
 
@@ -110,8 +113,8 @@ def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, lo
                 for output in range(outputs):
                     centres[part] += parts[event, part, output] * expected[output]
         for output in range(outputs):
-            error = expected[output] - targets[event, output]
-            hessian = weights[event] * centred_curvature(loss, expected, output, error)
+            error = loss.gradient(expected[output], targets[event, output])
+            hessian = weights[event] * centred_curvature(loss, expected, output, targets[event, output])
             for part in range(size):
                 value = parts[event, part, output] - centres[part]
                 slope[part] += weights[event] * error * value

@@ -17,7 +17,8 @@ from ..learner.learner import Learner, Vitals
 from ..learner.monitoring.drift_monitor import DriftMonitor
 from ..learner.monitoring.recent_scores import RecentScores
 from ..learner.monitoring.window import Recent
-from ..learner.policy.decisions import DecisionPolicy
+from ..learner.policy.decisions import DecisionPolicy, Decisions
+from ..learner.policy.quantiles import Quantiles
 from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ..learner.sources import Sources
 from ..model.arrays import Array, nest, section
@@ -69,7 +70,9 @@ class LearningSession(Session):
         self._learner = learner = Learner(version, *given)
         self.progress = progress = learner.progress
         policy = learner.stage(DecisionPolicy)
-        super().__init__(learner.model, progress.pinned or header.version, None, options.inputs, policy)
+        super().__init__(
+            learner.model, progress.pinned or header.version, None, options.inputs, policy, learner.stage(Quantiles)
+        )
         self._pipeline = learner.pipeline
         self.outcomes, self._label_topic, schema = progress.outcomes, options.inputs.label_topic, self.schema
         if self._label_topic and not schema.id:
@@ -143,6 +146,10 @@ class LearningSession(Session):
             learnable = (stamps.ids != NO_ID) | ~np.isnan(rows.labels)
             self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
         return answer.predictions
+
+    def collect_decisions(self) -> Decisions | None:
+        """For the rows that `take_rows` and `take_block` have had since the last call."""
+        return self._learner.collect_decisions()
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
         self._add_to_join(None, (stamps, labels))

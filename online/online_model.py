@@ -14,7 +14,9 @@ from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
 from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
+from ..learner.policy.quantiles import by_level
 from ..learner.policy.reasons import Explainer
+from ..learner.settings import PolicySettings, QuantileSettings
 from ..learner.sources import Sources
 from ..learner.stage import Arrival
 from ..model.arrays import nest, section
@@ -38,7 +40,8 @@ _NOT_THE_SESSIONS = "awaited", "early", "policy"  # sections of a version that o
 
 
 class OnlineModel:
-    """The latest version in `directory`, learning as `deepgbm run` does. `settings` are its online ones.
+    """The latest version in `directory`, learning as `deepgbm run` does. `settings` are its online ones, and
+    `quantiles`, such as `[0.1, 0.9]`, which it then adds to each prediction and keeps calibrated.
 
     Rows are a pandas or polars frame, a list of dictionaries, one dictionary, or a file's path. Results are pandas
     frames for pandas, and else polars frames, with the columns that `Predictor.predict` gives.
@@ -57,12 +60,13 @@ class OnlineModel:
     """
 
     def __init__(self, directory: str | os.PathLike[str], **settings: Any) -> None:
-        Settings.refuse_unknown(settings, OnlineSettings)
+        Settings.refuse_unknown(settings, OnlineSettings, QuantileSettings)
         self._store = VersionStore(directory)
         self._newest = self._store.numbers()[-1]  # it may be damaged, and so not the one that is read
         saved = self._store.latest()
         self._header, self._kept = saved.header, nest(**{n: section(saved.arrays, n) for n in _NOT_THE_SESSIONS})
-        self._session = open_session(self._store, saved, LearningOptions(changes=OnlineSettings.parse(settings)))
+        options = LearningOptions(changes=OnlineSettings.among(settings), policy=PolicySettings.among(settings))
+        self._session = open_session(self._store, saved, options)
         self._explainer: Explainer | None = None
         self._predicted: Rows | None = None
 
@@ -77,7 +81,7 @@ class OnlineModel:
         self._predicted = decoded = table.rows(session.schema, labelled=False)
         with one_blas_thread():
             answer = session.answer(session.observe(decoded, Arrival.QUESTION), Arrival.QUESTION)
-            frame = prediction_frame(session.schema, table, answer.predictions)
+            frame = prediction_frame(session.schema, table, answer.predictions, by_level(answer.quantiles))
             if explain:
                 self._explainer = self._explainer or Explainer(session.schema)
                 amounts = self._explainer.contributions(answer.model, answer.logged, answer.predictions)
@@ -105,7 +109,8 @@ class OnlineModel:
                 predictions[places] = take(decoded[places], Sources.nowhere(len(places)))
             if len(table) > 1:  # single rows gather into mini-batches
                 session.flush()
-        return like(rows, prediction_frame(schema, table, predictions))
+        quantiles = decisions.quantiles[order.argsort()] if (decisions := session.collect_decisions()) else None
+        return like(rows, prediction_frame(schema, table, predictions, by_level(quantiles)))
 
     def save(self, directory: str | os.PathLike[str] | None = None) -> int:
         """Write the next version, and return its number. It refuses if anyone else writes the model, or has since.

@@ -8,6 +8,7 @@ import numpy as np
 from ..learner.entities import SavedEntities
 from ..learner.pipeline import Pipeline
 from ..learner.policy.decisions import DecisionPolicy, Decisions
+from ..learner.policy.quantiles import Quantiles
 from ..learner.policy.reasons import Explainer
 from ..learner.stage import Answer, Arrival
 from ..model.arrays import Array
@@ -33,10 +34,11 @@ class Session:
         entities: "EntityFeatures | None" = None,
         inputs: InputSettings | None = None,
         policy: DecisionPolicy | None = None,
+        quantiles: Quantiles | None = None,
     ) -> None:
         """A model with entities needs its `entities`, which this session only reads."""
         self._served, self._entities, self.policy = model, SavedEntities(entities), policy
-        self._pipeline = Pipeline([self._entities, *filter(None, [policy])])
+        self.use_quantiles(quantiles)
         self._decoder = EventDecoder(model.schema, inputs)
         self.version = version  # the number that answers carry
         self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0}
@@ -52,6 +54,10 @@ class Session:
     def use(self, model: Model, version: int, entities: "EntityFeatures | None" = None) -> None:
         """Predict with another state of the same schema from now on."""
         self._served, self.version, self._entities.features = model, version, entities
+
+    def use_quantiles(self, quantiles: Quantiles | None) -> None:
+        self.quantiles = quantiles
+        self._pipeline = Pipeline([self._entities, *filter(None, [quantiles, self.policy])])
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""

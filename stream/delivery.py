@@ -44,7 +44,8 @@ class Delivery:
     async def _send(self, answers: Answers, offsets: Offsets) -> None:
         rejected = answers.rejected
         if (topic := self._settings.predictions) and answers.records:
-            write = await self._schemas.writer(self._settings.predictions_format, topic, answers.schema)
+            quantiles = bool(answers.decisions and answers.decisions.quantiles.dtype.names)
+            write = await self._schemas.writer(self._settings.predictions_format, topic, answers.schema, quantiles)
             sent = await self._send_to(topic, messages.predictions(answers, write), answers.records)
             self._traffic.note_latency(answers.records, sent.acknowledgements)
             reason = f"its prediction, with its key, id and headers, is larger than {topic!r} takes"

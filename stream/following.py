@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..learner.policy.decisions import DecisionPolicy, check_policy
 from ..learner.policy.kept_threshold import KeptThreshold
+from ..learner.policy.quantiles import Quantiles
 from ..learner.settings import PolicySettings
 from ..model.arrays import State
 from ..model.errors import DeepGBMError, StorageError
@@ -22,6 +23,7 @@ from .monitoring.metrics import by_label, decision_metrics, version_metrics
 log = logging.getLogger(__name__)
 _DELTA_POLL_SECONDS = 0.2
 _KEEP_SECONDS = 5.0
+_REST_AFTER_READ = 10  # times its length
 
 
 def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
@@ -39,6 +41,8 @@ class Following:
         self._follower = Follower(store, lambda schema: check_policy(settings, schema))
         self._threshold = KeptThreshold(store, role, settings.alert_rate) if settings.alert_rate else None
         self.directory, self._inputs, self._settings = store.directory, inputs, settings
+        self._store, self._quantiles, self._quantiles_of, self._quantiles_due = store, None, None, 0.0
+        self._renew_quantiles()
         self._start(self.current, self._threshold.read() if self._threshold else {})
         self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
         self._decided = 0  # when the threshold was last kept
@@ -65,7 +69,19 @@ class Following:
             self._start(served, policy.state() if same else {})
             self._session.outcomes, self.policy.decisions = session.outcomes, policy.decisions
         self._session.use(served.model, served.header.version, served.entities)
+        if self._session.quantiles is not self._quantiles:
+            self._session.use_quantiles(self._quantiles)
         return self._session
+
+    def _renew_quantiles(self) -> None:
+        """It reads a whole version, so after a slow read it skips some of the same bootstrap."""
+        served, before, started = self.current, self._quantiles_of, time.monotonic()
+        if not self._settings.quantiles or (before and before.time == served.header.time):
+            return
+        if not before or started >= self._quantiles_due or before.origin != served.header.origin:
+            self._quantiles = Quantiles(self._settings.quantiles, served.model, self._store.read(served.header.version))
+            self._quantiles_of = served.header
+            self._quantiles_due = started + _REST_AFTER_READ * (time.monotonic() - started) * bool(before)
 
     async def follow(self, health: Health, period: float) -> None:
         follower, refreshed, kept = self._follower, time.monotonic(), time.monotonic()
@@ -74,6 +90,8 @@ class Following:
             if time.monotonic() - refreshed >= period:
                 refreshed = time.monotonic()
                 await self._look(health, "versions", follower.refresh)
+                if self._settings.quantiles:
+                    await self._look(health, "quantiles", self._renew_quantiles)
             await self._look(health, "deltas", lambda: follower.follow(time.monotonic()))
             if time.monotonic() - kept >= _KEEP_SECONDS:
                 kept = time.monotonic()

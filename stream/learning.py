@@ -64,7 +64,8 @@ class LearningAgent(Agent):
         store, settings = self._store, self._settings
         await asyncio.to_thread(self._session.warm_up)
         if settings.predictions:  # now, so that no transaction waits for the registry
-            await self.schemas.writer(settings.predictions_format, settings.predictions, self._session.schema)
+            schema, quantiles = self._session.schema, bool(self._session.quantiles)
+            await self.schemas.writer(settings.predictions_format, settings.predictions, schema, quantiles)
         # 1. Claim the model by writing its next version.
         self._writer = await self._wait_to_claim()
         self._fence = self._writer.fence

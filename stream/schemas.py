@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ..model.data.schema import Schema
 from ..model.errors import DeepGBMError, RegistryError
-from ..online.records.codecs.codec import Write
+from ..online.records.codecs.codec import Outputs, Write
 from ..online.records.codecs.formats import Formats
 from .monitoring.health import Health
 
@@ -24,8 +24,8 @@ class Schemas:
         if prefixes := self._formats.unresolved(records):
             await self._answer(lambda: self._formats.resolve(prefixes))
 
-    async def writer(self, name: str, topic: str, schema: Schema) -> Write:
-        wanted = name, topic, schema.task == "multiclass"
+    async def writer(self, name: str, topic: str, schema: Schema, quantiles: bool) -> Write:
+        wanted = name, topic, Outputs(schema.task == "multiclass", quantiles)
         if self._formats.has_writer(*wanted):
             return self._formats.writer(*wanted)
         return await self._answer(lambda: self._formats.writer(*wanted))

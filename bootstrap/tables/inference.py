@@ -36,8 +36,9 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     given = _given_roles(table, options)
     roles: dict[Role, list[str]] = {"numeric": [], "categorical": [], "ignored": []}
     notes = {}
+    not_features = options.label, options.id, options.time, options.weight, options.baseline_column, options.exposure
     for name in table.frame.columns:
-        if name not in (options.label, options.id, options.time, options.weight, options.baseline_column):
+        if name not in not_features:
             role, notes[name] = (given[name], "") if name in given else _infer_role(table, name, options)
             roles.setdefault(role, []).append(name)
             if role == TEXT and name not in given and token_columns.often_repeats(table.column(name)):
@@ -45,7 +46,9 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     ignored = roles.pop("ignored")
     if not (any(roles.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
-    task, classes = infer_task(table, options)
+    task, classes, loss = infer_task(table, options)
+    if options.monotone and task == "multiclass":
+        raise DeepGBMError("--monotone is for a binary or a regression task, and this one is multiclass")
     if options.baseline_column and task == "multiclass":
         raise DeepGBMError("--baseline-column is for a binary or a regression task, and this one is multiclass")
     schema = Schema(
@@ -62,6 +65,9 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         time_format=options.time_format,
         weight=options.weight,
         baseline=options.baseline_column,
+        loss=loss,
+        exposure=options.exposure,
+        monotone=options.directions,
     )
     schema = replace(schema, reading=spellings.infer_reading(table, schema, options))
     for name in (schema.label, *schema.numeric, *schema.categorical):
@@ -74,7 +80,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
 def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     flags: dict[str, str] = {}
     roles = {"ignore": "ignored", "list": LIST} | {encoder.kind: encoder.kind for encoder in ENCODERS}
-    for flag in ("label", "id", "time", "weight", "baseline-column", *roles):
+    for flag in ("label", "id", "time", "weight", "baseline-column", "exposure", *roles):
         given = getattr(options, flag.replace("-", "_"), None)  # a kind of column need not have a flag
         names = (given,) if isinstance(given, str) else given or ()
         for name in _with_fields(table, names) if flag == "ignore" else names:
@@ -89,6 +95,10 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     for name in itertools.chain.from_iterable(named_entities(table, options)):
         if flags.setdefault(name, "categorical") != "categorical":
             raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --entity")
+    for name in options.directions:
+        table.column(name, "--monotone")
+        if flags.setdefault(name, "numeric") != "numeric":
+            raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --monotone")
     arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
     return {name: roles[flag] for name, flag in flags.items() if flag in roles} | arrays
 

@@ -1,4 +1,4 @@
-"""Infers the task and the classes from a table's labels."""
+"""Infers the task, the classes and the loss from a table's labels."""
 
 import re
 from collections import Counter
@@ -11,8 +11,10 @@ from ...model.data import values
 from ...model.data.reading import missing_words
 from ...model.data.schema import Reading, TaskName
 from ...model.errors import DeepGBMError
+from ...model.losses import LOSSES
 from ..settings import ColumnSettings
 from . import spellings
+from .counts import Histogram
 from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
@@ -20,7 +22,8 @@ MAX_CLASSES = 100
 MOST_NUMBERED_CLASSES = 10
 
 
-def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[str, ...]]:
+def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[str, ...], str]:
+    """Also the classes, and the name of a regression's loss."""
     column, name = table.column(options.label), options.label
     if column.dtype.is_nested():
         raise DeepGBMError(f"the label {name!r} holds lists, not single values")
@@ -37,7 +40,7 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
         numbers = pl.Series(list(counts)).cast(pl.Float64)
     declared_text = table.typed and not (column.dtype.is_numeric() or table.amounts)
     usual_binary = meanings == {0.0, 1.0} and not {"0", "-1"} <= counts.keys()
-    task = options.task
+    task, amounts = _asked_task(options), Histogram.of(name, numbers, counts.values())
     if task is None and (usual_binary or len(counts) == 2):
         task = "binary"
     elif task is None and meanings >= {0.0, 1.0} and _mostly_binary(counts):
@@ -55,20 +58,33 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
             raise formatted(table, name, values.shown(list(counts)[numbers.is_null().arg_true()[0]]))
         named = declared_text or numbers.null_count() > len(numbers) / 2
         few_whole = len(counts) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()
-        task = "multiclass" if named or few_whole else "regression"
+        task = "multiclass" if named or (few_whole and not amounts.are_counts) else "regression"
 
     if options.positive is not None and task != "binary":
         raise DeepGBMError(f"--positive is for a binary task, and this one is {task}")
     if task == "regression":
-        return task, ()
+        return task, (), options.loss or amounts.loss(bool(options.exposure))
     if task == "binary":
-        return task, _binary_classes(counts, usual_binary, options)
+        return task, _binary_classes(counts, usual_binary, options), ""
     if len(counts) > MAX_CLASSES:
         raise DeepGBMError(
             f"the label {name!r} has {len(counts):,} classes, such as {values.shown(min(counts))}, and the "
             f"limit is {MAX_CLASSES}. If it is a number, give --task regression and check --decimal-comma and --amounts"
         )
-    return task, tuple(sorted(counts, key=None if numbers.null_count() or table.decimal_comma else float))
+    return task, tuple(sorted(counts, key=None if numbers.null_count() or table.decimal_comma else float)), ""
+
+
+def _asked_task(options: ColumnSettings) -> TaskName | None:
+    if not (options.loss or options.exposure):
+        return options.task
+    if options.task not in (None, "regression"):
+        raise DeepGBMError(f"--loss and --exposure are for a regression, and --task is {options.task}")
+    losses = {loss.name: loss for loss in LOSSES if "regression" in loss.tasks}
+    if options.loss and options.loss not in losses:
+        raise DeepGBMError(f"--loss: {options.loss!r} is not one of {', '.join(losses)}")
+    if options.loss and options.exposure and not losses[options.loss].log_link:
+        raise DeepGBMError("--exposure needs --loss poisson or --loss tweedie")
+    return "regression"
 
 
 def _mostly_binary(counts: Counter[str]) -> bool:

@@ -95,9 +95,15 @@ class Table:
 
     def rows(self, schema: Schema, *, labelled: bool = True) -> Rows:
         """Decode every row. A value that does not fit the schema is an error that names its row."""
-        self.require(*schema.feature_columns, *filter(None, [schema.time]))
+        self.require(*schema.inputs)
         decoder, chunks = RowDecoder(schema), []
-        numeric = {*schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label}
+        numeric = {
+            *schema.numeric,
+            schema.weight,
+            schema.baseline,
+            schema.exposure,
+            None if schema.classes else schema.label,
+        }
         numeric -= set(schema.reading.amounts)  # the model knows how they are written
         unread = () if labelled else (schema.label, schema.weight, schema.baseline)
         for start in range(0, max(len(self), 1), _ROWS_PER_CHUNK):

@@ -29,6 +29,7 @@ class Stamps(Aligned):
 def digests(rows: Rows, schema: Schema) -> Array:
     """A hash of each row's features, by which an event that is sent again is told from the next one of its id."""
     arrays = [getattr(rows, encoder.array) for encoder in encoders_of(schema)] + ([rows.times] if schema.keys else [])
+    arrays += [] if rows.exposures is None else [rows.exposures]
     total = np.zeros(len(rows), np.uint64)
     for place, array in enumerate(arrays):
         words = np.ascontiguousarray(array).reshape(len(rows), math.prod(array.shape[1:])).view(np.uint32)

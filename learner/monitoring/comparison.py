@@ -57,6 +57,5 @@ def compare(loss: Loss, ours: Array, theirs: Array, labels: Array, weights: Arra
     agreement = np.clip(luck[1:] @ luck[:-1] / (luck @ luck + 1e-300), 0, _MOST_AGREEMENT)
     margin = _STUDENTS_T * luck.std(ddof=1) * np.sqrt((1 + agreement) / (1 - agreement) / _STRETCHES)
     figures = np.array([our_sums.sum(), their_sums.sum(), ratio, max(ratio - margin, 0), ratio + margin])
-    name, power = loss.title, np.log2(loss.report(2))
-    our_loss, their_loss, change, low, high = (figures**power - [0, 0, 1, 1, 1]).tolist()
-    return Comparison(name, our_loss, their_loss, change, low, high, count)
+    our_loss, their_loss, change, low, high = (figures**loss.power - [0, 0, 1, 1, 1]).tolist()
+    return Comparison(loss.title, our_loss, their_loss, change, low, high, count)

@@ -1,11 +1,21 @@
-"""Keeps the latest labelled events with their predictions, for the metrics and for `deepgbm status`."""
+"""Keeps the latest labelled events with their predictions, for the metrics, `deepgbm status` and the quantiles."""
 
-from ...model.arrays import State, without
+import numpy as np
+
+from ...model.arrays import State, section, without
 from ...model.model import LoggedPredictions
+from ...store.version import Version
 from ..stage import Context, Stage
 from .window import Recent
 
 _SAVED_EVENTS = 2000
+_TABLE_ROWS = 4096
+
+
+def inherited(events: LoggedPredictions) -> State:
+    """The stage's state, for labelled rows that the live model did not predict. Only the quantiles use them."""
+    events = events[-_TABLE_ROWS:]
+    return without(events.state(), "derived", "scores") | {"inherited": np.ones(len(events), np.float32)}
 
 
 class RecentScores(Stage):
@@ -13,16 +23,21 @@ class RecentScores(Stage):
 
     def __init__(self, context: Context, state: State) -> None:
         self.events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
-        self._saved = state
+        self._saved, self._unused = state, ("derived", "scores", *["uncorrected"] * context.model.task.classifies)
 
     def note_batch(self, batch: LoggedPredictions) -> None:
         self.events.add(batch.as_answered())
 
     def state(self) -> State:
         latest = self.events.latest(_SAVED_EVENTS)
-        pieces = self._saved, without(latest.state(), "derived", "scores") if latest else {}
+        pieces = self._saved, without(latest.state(), *self._unused) if latest else {}
         known = [LoggedPredictions(**arrays) for arrays in pieces if arrays]
         return LoggedPredictions.join(known)[-_SAVED_EVENTS:].state() if known else {}
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        arrays = section(source.arrays, cls.name)
+        return inherited(LoggedPredictions(**arrays)) if arrays and not source.header.origin.schema.classes else {}
 
     def carry_on_from(self, earlier: "RecentScores") -> None:
         self.events, self._saved = earlier.events, earlier._saved

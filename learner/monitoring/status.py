@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ...model.arrays import section
+from ...model.arrays import State, section
 from ...model.errors import DamagedVersionError, MissingVersionError
 from ...model.model import LoggedPredictions
 from ...store.directory import VersionStore
@@ -15,6 +15,7 @@ from ...store.lease import Lease
 from ...store.models import model_of
 from ...store.version import Header, Progress, Version
 from ..labels.one_class import one_class_text
+from ..policy.quantiles import Quantiles, coverage
 from .comparison import compare
 
 _IDLE_SECONDS = 60
@@ -44,7 +45,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
         "dead_letters": progress.dead_letters,
-    }
+    } | _coverage(version)
 
 
 def _fresh_note(store: VersionStore) -> Note | None:
@@ -89,9 +90,9 @@ def _against_frozen(store: VersionStore, version: Version, progress: Progress) -
     if progress.join.misleading or version.header.progress.join.misleading:
         return {"verdict": None, "text": "not known, since the latest labels are not the whole truth"}
     number, comparison = version.header.snapshot, None
-    if arrays := section(version.arrays, "recent"):
+    if events := _streamed(section(version.arrays, "recent")):
         try:
-            frozen, events = model_of(store.read_model(number).version).for_serving(), LoggedPredictions(**arrays)
+            frozen = model_of(store.read_model(number).version).for_serving()
         except (DamagedVersionError, MissingVersionError) as error:
             return {"verdict": None, "text": str(error)}
         comparison = compare(
@@ -101,6 +102,18 @@ def _against_frozen(store: VersionStore, version: Version, progress: Progress) -
         return {"verdict": None, "text": "not known until a version holds labelled events"}
     text = comparison.sentence(f"up to version {version.header.version}, the live model", f"frozen version {number}")
     return {"verdict": comparison.verdict, **asdict(comparison), "text": text.removesuffix(".")}
+
+
+def _streamed(arrays: State) -> LoggedPredictions | None:
+    events = LoggedPredictions(**arrays) if arrays else None
+    return events[events.inherited != 1] if events and events.inherited is not None else events
+
+
+def _coverage(version: Version) -> dict[str, Any]:
+    if not (shares := coverage(section(version.arrays, Quantiles.name))):
+        return {}
+    text = ", ".join(f"{share:.1%} for {level}" for level, share in shares.items())
+    return {"quantiles": {"coverage": shares, "text": f"the latest labels at or below each: {text}"}}
 
 
 def _served(header: Header, progress: Progress, note: Note | None) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What goes with a prediction: a decision, and its reasons."""
+"""What goes with a prediction: a decision, its reasons, and quantiles."""

@@ -1,4 +1,4 @@
-"""What goes with a prediction if the user asks for it: a decision, and the reasons."""
+"""What goes with a prediction if the user asks for it: a decision, the reasons, and quantiles."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +14,7 @@ from ...store.version import Version
 from ..settings import PolicySettings
 from ..stage import Answer, Context, Stage
 from .alert_rate import AlertRate
+from .quantiles import check_quantiles
 from .reasons import Explainer
 
 OUTCOMES = "true_negative", "false_negative", "false_positive", "true_positive"
@@ -30,6 +31,7 @@ class Decisions(Aligned):
     thresholds: Array  # NaN where no decision is asked for
     flagged: Array
     reasons: Array  # of objects: a list of `Reason`, or None
+    quantiles: Array  # structured, with a field for each level
 
 
 def check_policy(settings: PolicySettings, schema: Schema) -> None:
@@ -37,6 +39,7 @@ def check_policy(settings: PolicySettings, schema: Schema) -> None:
         raise DeepGBMError("--threshold and --alert-rate need a binary task or a regression")
     if schema.task == "binary" and not 0 <= (settings.threshold or 0) <= 1:
         raise DeepGBMError(f"--threshold is a probability, from 0 to 1, and not {settings.threshold:g}")
+    check_quantiles(settings.quantiles, schema)
     if settings.explain:
         Explainer(schema)  # which refuses too many columns
 
@@ -76,9 +79,9 @@ class DecisionPolicy(Stage):
     def answer(self, answer: Answer) -> None:
         """Reasons are worked out now, since they must come from the weights that made the prediction."""
         most = self.settings.explain if answer.reasons is None else answer.reasons
-        if not (most or self.settings.decides):
+        if not (most or self.settings.decides or self.settings.quantiles):
             return
-        answer.decisions = decisions = self.decide(answer.predictions)
+        answer.decisions = decisions = self.decide(answer.predictions, answer.quantiles)
         if self.settings.decides:
             answer.logged.flagged = decisions.flagged.astype(np.float32)
         if most:
@@ -89,7 +92,7 @@ class DecisionPolicy(Stage):
                 wanted &= ~answer.stand_in[1]
             self._explain(answer, decisions, wanted, answer.model, most)
 
-    def decide(self, predictions: Array) -> Decisions:
+    def decide(self, predictions: Array, quantiles: Array | None = None) -> Decisions:
         """Without reasons. With --alert-rate, each prediction moves the threshold for the next."""
         count, scores = len(predictions), predictions[:, 0].copy()
         thresholds = self._rate.thresholds(scores) if self._rate else np.full(count, self.threshold, np.float64)
@@ -98,7 +101,9 @@ class DecisionPolicy(Stage):
             self.threshold, alerts = float(thresholds[-1]), int(np.count_nonzero(flagged))
             self.decisions["true"] += alerts
             self.decisions["false"] += count - alerts
-        return Decisions(thresholds, flagged, np.empty(count, object))
+        return Decisions(
+            thresholds, flagged, np.empty(count, object), np.empty(count, []) if quantiles is None else quantiles
+        )
 
     def _explain(self, answer: Answer, decisions: Decisions, among: Array, model: Model, most: int) -> None:
         """Fill in the reasons of the rows that `among` marks, which `model` has predicted."""

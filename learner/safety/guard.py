@@ -150,9 +150,8 @@ class Guard(Stage):
         if due or self._jumped or self._status.unsettled_for or len(self._evaluation):
             ours, theirs = live.predictions_now(batch), last_good.decayed().predictions(batch)
             losses = [live.task.loss.event_losses(predicted, batch.labels) for predicted in (ours, theirs)]
-            self._evaluation = np.vstack(
-                [self._evaluation, np.column_stack([*losses, theirs, live.task.targets(batch.labels)])]
-            )
+            rows = np.column_stack([*losses, live.task.scaled(theirs, batch), live.task.targets(batch)])
+            self._evaluation = np.vstack([self._evaluation, rows])
         if not self._evaluation_is_over:
             return None
         rows, self._evaluation = self._evaluation, self._evaluation[:0]

@@ -33,8 +33,9 @@ class TargetScale(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        model = context.model
-        return cls(context, state) if model.task.loss.free_variance and model.settings.preset != "paper" else None
+        """Under a log link, a new unit only adds a constant to the scores."""
+        loss, paper = context.model.task.loss, context.model.settings.preset == "paper"
+        return cls(context, state) if loss.free_variance and not (loss.log_link or paper) else None
 
     def state(self) -> State:
         return {"latest": self._latest, "usual": self._usual}

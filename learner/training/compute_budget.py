@@ -43,11 +43,12 @@ def _decisive(evidence: LeaveOneOut, model: Model, evaluations: int = 1) -> bool
     return telling and evidence.events >= _EVALUATION_EVENTS * evaluations
 
 
-def _as_published(batch: LoggedPredictions) -> tuple[Array, Array]:
-    """The scores that made the predictions, the correction's signals last, and those predictions."""
+def _as_published(model: Model, batch: LoggedPredictions) -> tuple[Array, Array]:
+    """The scores that made the predictions, the correction's signals last, and those predictions as targets."""
     if batch.signals is None or batch.corrected is None or np.isnan(batch.corrected).any():
-        return batch.scores, batch.predictions
-    return np.concatenate([batch.scores, batch.signals[:, BASE + 1 : SIGNALS]], axis=1), batch.corrected
+        return batch.scores, model.task.scaled(batch.predictions, batch)
+    scores = np.concatenate([batch.scores, batch.signals[:, BASE + 1 : SIGNALS]], axis=1)
+    return scores, model.task.scaled(batch.corrected, batch)
 
 
 class PartSwitch:
@@ -72,7 +73,9 @@ class PartSwitch:
             elif self._left <= _WARMING_EVENTS:
                 model.warm_up_disabled()
         elif self._candidates(model) and not np.any(batch.stood_in == 1):
-            self._evidence = self._evidence.plus(model.task, *_as_published(batch), examples.targets, examples.weights)
+            self._evidence = self._evidence.plus(
+                model.task, *_as_published(model, batch), examples.targets, examples.weights
+            )
             if _decisive(self._evidence, model, evaluations=1 if self._length else 2):
                 self._judge(model)
 
@@ -128,11 +131,11 @@ class RefitPace:
     def note(self, model: Model, batch: LoggedPredictions, examples: Examples, new_scores: Array | None) -> None:
         """`new_scores` are the present trees' for `batch`, from before they learned it."""
         if self._old and new_scores is not None:
-            scores, predictions = _as_published(batch)
+            scores, expected = _as_published(model, batch)
             leaves = self._old.forest.leaves(examples.dense)
             others = np.delete(scores, model.places[model.trees], axis=1)
             both = np.concatenate([new_scores, self._old.scores(leaves), others], axis=1)
-            self._evidence = self._evidence.plus(model.task, both, predictions, examples.targets, examples.weights)
+            self._evidence = self._evidence.plus(model.task, both, expected, examples.targets, examples.weights)
             self._old.learn(leaves, examples.targets, examples.weights)
             evaluations = refit_interval(model.counts.refitted_at, model.settings.refit_every) // (
                 2 * _EVALUATION_EVENTS

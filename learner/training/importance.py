@@ -39,17 +39,17 @@ class LeaveOneOut(NamedTuple):
     def loss(self) -> float:
         return float(self.totals[1])
 
-    def plus(self, task: Task, scores: Array, predictions: Array, targets: Array, weights: Array) -> "LeaveOneOut":
+    def plus(self, task: Task, scores: Array, expected: Array, targets: Array, weights: Array) -> "LeaveOneOut":
         """`scores` are [n, scores, outputs]. Evidence on another count of scores is dropped."""
-        loss, expected = task.loss, (predictions - task.label_mean) / task.label_scale
-        labels = targets.argmax(axis=1) if task.outputs > 1 else targets[:, 0]
-        errors, losses = targets - expected, loss.event_losses(expected, labels) / (2 if loss.free_variance else 1)
+        loss, labels = task.loss, targets.argmax(axis=1) if task.outputs > 1 else targets[:, 0]
+        errors, losses = -loss.gradient(expected, targets), loss.event_losses(expected, labels)
+        losses /= 2 * loss.dispersion if loss.free_variance else 1
         if task.outputs > 1:  # softmax sees only the differences between the classes' scores
             curvature, published = expected, np.log(expected.clip(_SUREST))
             scores = scores - np.einsum("npk,nk->np", scores, expected)[:, :, None]
             published -= (published * expected).sum(axis=1, keepdims=True)
         else:
-            curvature, published = loss.curvature(expected), loss.margins(expected)
+            curvature, published = loss.curvature(expected, expected), loss.margins(expected)
         hessians = np.maximum(curvature, loss.least_curvature * errors**2)
         flat = scores.transpose(0, 2, 1).reshape(-1, scores.shape[1]).astype(np.float64)
         curvature = flat.T @ (flat * (weights[:, None] * hessians).reshape(-1, 1))
@@ -64,7 +64,7 @@ class LeaveOneOut(NamedTuple):
         """As a share of the loss. The scores `beside` are taken to be absent anyway."""
         chance = 0.5 * len(scores) * (2 * self.loss / max(self.events, 1) if task.loss.free_variance else 1)
         gain = self._saved(beside) - self._saved([*beside, *scores]) - chance
-        return gain / max(self.loss, 1e-12) / (2 if task.loss.free_variance else 1)  # a root halves a share
+        return gain / max(self.loss, 1e-12) * task.loss.power
 
     def _saved(self, absent: Sequence[int]) -> float:
         kept = np.setdiff1d(np.arange(len(self.gradient)), absent)

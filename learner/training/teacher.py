@@ -6,6 +6,7 @@ from typing import Any
 import lightgbm
 import numpy as np
 
+from ...model.arrays import Array
 from ...model.features.layout import Layout
 from ...model.parts.forest import Forest
 from ...model.parts.plain_trees import PlainTrees, commonest, plain_inputs
@@ -33,7 +34,7 @@ def train_teacher(
     else:
         callbacks.append(lightgbm.early_stopping(_PATIENCE, verbose=False))
     booster = lightgbm.train(
-        _parameters(len(training), task, settings),
+        _parameters(training.dense, task, settings),
         data,
         rounds,
         valid_sets=[_dataset(validation, data)],
@@ -44,7 +45,7 @@ def train_teacher(
 
 def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
     """No rows are held out, as the latest matter most. The stacker decides how far to trust the late trees."""
-    parameters = _parameters(len(examples), task, settings)
+    parameters = _parameters(examples.dense, task, settings)
     parameters |= {
         "learning_rate": settings.refit_learning_rate,
         "num_threads": 1,
@@ -72,7 +73,7 @@ def fit_fallback(
     inputs = plain_inputs(examples.dense, examples.categories, hidden, known)
     places, count = np.arange(len(examples)), len(examples)
     held_out = places * 40 // count % 10 == 4 if quick else places * 15 // count % 5 == 4
-    parameters = _parameters(count, task, settings) | {"max_bin": 255, "lambda_l2": 20.0 if task.rare_share else 0.0}
+    parameters = _parameters(inputs, task, settings) | {"max_bin": 255, "lambda_l2": 20.0 if task.rare_share else 0.0}
     if quick:
         parameters |= {"learning_rate": settings.refit_learning_rate, "num_threads": 1}
         rounds, patience = settings.trees, _PATIENCE // 2
@@ -95,7 +96,7 @@ def fit_fallback(
 
 def trial_trees(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
     """A few small trees, to tell which features help. The seed is fixed so that it does not change the schema."""
-    parameters = _parameters(len(examples), task, settings) | {"learning_rate": 0.2, "num_leaves": 15, "seed": 0}
+    parameters = _parameters(examples.dense, task, settings) | {"learning_rate": 0.2, "num_leaves": 15, "seed": 0}
     booster = lightgbm.train(parameters, _dataset(examples), _TRIAL_ROUNDS)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
@@ -107,22 +108,33 @@ def _dataset(examples: Examples, like: lightgbm.Dataset | None = None) -> lightg
     return lightgbm.Dataset(examples.dense, labels, like, None if (weights == 1).all() else weights + 1e-9)
 
 
-def _parameters(rows: int, task: Task, settings: ModelSettings) -> dict[str, Any]:
-    return task.loss.objective(task.outputs) | {
-        "num_leaves": settings.leaves,
-        "learning_rate": settings.teacher_learning_rate,
-        "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
-        "lambda_l2": 5.0,
-        "max_delta_step": task.loss.largest_leaf,  # a pure leaf would else be sure of itself
-        "max_bin": 255 if task.rare_share else 63,  # a rare class lives in the tails, which few bins would blur
-        "bin_construct_sample_cnt": 10_000,
-        "feature_pre_filter": False,  # else a table with nothing to split on is an error
-        "seed": settings.seed,
-        "num_threads": int(rows < _ROWS_FOR_THREADS),  # 0 is all; on a small table they would only spin
-        "deterministic": True,
-        "force_col_wise": True,
-        "verbosity": -1,
-    }
+def monotone_constraints(task: Task, features: int) -> dict[str, Any]:
+    """LightGBM's parameters, for features that begin with the numeric columns."""
+    directions = [*task.directions, *[0] * (features - len(task.directions))]
+    return {"monotone_constraints": directions} if task.directions else {}
+
+
+def _parameters(dense: Array, task: Task, settings: ModelSettings) -> dict[str, Any]:
+    rows, features = dense.shape
+    return (
+        task.loss.objective(task.outputs)
+        | monotone_constraints(task, features)
+        | {
+            "num_leaves": settings.leaves,
+            "learning_rate": settings.teacher_learning_rate,
+            "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
+            "lambda_l2": 5.0 * task.dispersion,
+            "max_delta_step": task.loss.largest_leaf,  # a pure leaf would else be sure of itself
+            "max_bin": 255 if task.rare_share else 63,  # a rare class lives in the tails, which few bins would blur
+            "bin_construct_sample_cnt": 10_000,
+            "feature_pre_filter": False,  # else a table with nothing to split on is an error
+            "seed": settings.seed,
+            "num_threads": int(rows < _ROWS_FOR_THREADS),  # 0 is all; on a small table they would only spin
+            "deterministic": True,
+            "force_col_wise": True,
+            "verbosity": -1,
+        }
+    )
 
 
 def refit_interval(learned: int, longest: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..arrays import Array, State, copied, nest, section
 from ..compiled import REORDERED, compiled
-from ..losses import Loss
+from ..losses import Loss, largest_surprise
 from ..model import LoggedPredictions, Model
 from . import signals as news
 from . import weighing
@@ -32,7 +32,8 @@ class Correction:
         self._sizes = model.task.outputs, model.embedding_size
         self._signals = Signals(**section(state, "signals")) if state else Signals.start(*self._sizes)
         self._weighing, self._kept = (
-            Weighing(**section(state, name)) if state else Weighing.start() for name in ("weighing", "kept")
+            Weighing(**section(state, name)) if state else Weighing.start(bool(model.schema.monotone))
+            for name in ("weighing", "kept")
         )
 
     def state(self) -> State:
@@ -50,7 +51,7 @@ class Correction:
         """Add `signals` and `corrected` to new rows. With `weights`, each label counts from the next event on."""
         logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
         logged.signals[:, BASE] = model.base_margins(logged)
-        logged.corrected = model.task.predictions(self._run(model, logged, weights, arriving=True))
+        logged.corrected = model.task.predictions(self._run(model, logged, weights, arriving=True), logged)
         return logged.corrected
 
     def preview(self, model: Model, logged: LoggedPredictions) -> Array:
@@ -66,14 +67,14 @@ class Correction:
             self._run(model, logged, weights, arriving=False)
 
     def _run(self, model: Model, logged: LoggedPredictions, weights: Array | None, arriving: bool) -> Array:
-        targets = model.task.targets(logged.labels).astype(np.float64)
+        targets = model.task.targets(logged).astype(np.float64)
         targets[np.isnan(logged.labels) | (True if weights is None else weights <= 0)] = np.nan
         events = _Events(
             news.filter_rows(model.keys(logged), len(self._signals.filters)),
             model.embeddings(logged),
             np.ascontiguousarray(logged.signals),
             targets,
-            np.zeros(len(logged)) if weights is None else _weights(model, weights),
+            np.zeros(len(logged)) if weights is None else _weights(model, logged, weights),
         )
         scores, room = (
             np.zeros(targets.shape),
@@ -83,9 +84,9 @@ class Correction:
         return scores
 
 
-def _weights(model: Model, weights: Array) -> Array:
+def _weights(model: Model, logged: LoggedPredictions, weights: Array) -> Array:
     task = model.task
-    return task.unsampled_weights(weights) if model.settings.negative_rate < 1 else task.weights(weights)
+    return task.unsampled_weights(weights) if model.settings.negative_rate < 1 else task.weights(logged, weights)
 
 
 @compiled(allocates=False, nogil=True, error_model="numpy", fastmath=REORDERED)
@@ -114,18 +115,20 @@ def _steps(
         if embedded:
             news.place(state, events.embeddings[event], inputs)
         if arriving:
-            news.read(state, rows, inputs, base, expected, signals)
+            news.read(state, rows, inputs, base, expected, loss, signals)
             for output in range(outputs):
                 signals[PROPOSAL, output] = min(max(weighing.propose(weighed, signals, output), -limit), limit)
                 scores[event, output] = base[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
             state.counts[IDLE] += 1
         if np.isnan(target[0] + base[0]):
             continue
-        if loss.free_variance:
-            target[0] = weighing.clipped(weighed, base[0], target[0])
         weight = events.weights[event]
+        if loss.log_link:
+            target[0] = min(target[0], expected[0] + largest_surprise(loss, expected[0], weight))
+        elif loss.free_variance:
+            target[0] = weighing.clipped(weighed, base[0], target[0])
         weighing.learn(weighed, signals, target, weight, loss, room)
         news.learn_filters(state, rows, base, target, weight, loss, room)
         if embedded:
             news.learn_readout(state, events.embeddings[event], inputs, base, target, weight, loss, room)
-        news.learn_means(state, base, expected, target, weight)
+        news.learn_means(state, base, expected, target, weight, loss)

@@ -25,6 +25,8 @@ BASE, _CONSTANT, _MEANS = range(3)
 _FILTERS = _MEANS + 3 * len(_HALF_LIVES)
 READOUT = _FILTERS + len(_FILTER_EVENTS)
 SIGNALS = READOUT + 1
+# The signals that move with the event's own base margin.
+OF_THE_BASE = [BASE, *(signal for signal in range(_MEANS, _FILTERS) if (signal - _MEANS) % 3)]
 _LABELS, IDLE, _EMBEDDED, _SPREAD = range(4)
 
 
@@ -74,7 +76,13 @@ def _fading(rate: float, events: float) -> float:
 
 
 @compiled(error_model="numpy", inline="always")
-def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Array, signals: Array) -> None:
+def _residual(loss: Loss, expected: float, target: float) -> float:
+    """Where effects multiply, it is close to the logarithm of their ratio, and is bounded."""
+    return 2 * (target - expected) / (target + expected) if loss.log_link else target - expected
+
+
+@compiled(error_model="numpy", inline="always")
+def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Array, loss: Loss, signals: Array) -> None:
     """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its base margin through the link."""
     outputs, idle, table = len(base), state.counts[IDLE], state.filters
     now, means = state.counts[_LABELS] + idle, state.means
@@ -84,7 +92,7 @@ def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Arra
             left = _fading(_RATES[span], idle) if idle else 1.0
             left = left if left > 1e-6 and state.counts[_LABELS] else 0.0
             signals[_MEANS + 3 * span, output] = left * means[span, 0, output]
-            signals[_MEANS + 3 * span + 1, output] = left * (means[span, 1, output] - expected[output])
+            signals[_MEANS + 3 * span + 1, output] = left * _residual(loss, expected[output], means[span, 1, output])
             signals[_MEANS + 3 * span + 2, output] = left * (means[span, 2, output] - base[output])
         for speed in range(len(_FILTER_EVENTS)):
             total, column = 0.0, 1 + 2 * (speed * outputs + output)
@@ -98,13 +106,15 @@ def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Arra
 
 
 @compiled(error_model="numpy", inline="always")
-def learn_means(state: Signals, base: Array, expected: Array, target: Array, weight: float) -> None:
+def learn_means(state: Signals, base: Array, expected: Array, target: Array, weight: float, loss: Loss) -> None:
     """Call it last for each label, as it moves the time on."""
     means, seen = state.means, state.counts[_LABELS]
     for span in range(len(_RATES)):
         rate = max(_RATES[span] * min(weight, 1.0), 1 / (seen + 1))
         for output in range(len(base)):
-            means[span, 0, output] += rate * (target[output] - expected[output] - means[span, 0, output])
+            means[span, 0, output] += rate * (
+                _residual(loss, expected[output], target[output]) - means[span, 0, output]
+            )
             means[span, 1, output] += rate * (target[output] - means[span, 1, output])
             means[span, 2, output] += rate * (base[output] - means[span, 2, output])
     state.counts[_LABELS], state.counts[IDLE] = seen + 1, 0
@@ -131,9 +141,9 @@ def learn_filters(
         loss.link(expected)
         for output in range(outputs):
             column = 1 + 2 * (speed * outputs + output)
-            curvature = weight * loss.curvature(expected[output])
+            curvature = weight * loss.curvature(expected[output], target[output])
             damping = prior / (1 + curvature * variances[output])
-            step, certainty = weight * (target[output] - expected[output]) * damping, curvature * damping
+            step, certainty = -weight * loss.gradient(expected[output], target[output]) * damping, curvature * damping
             for row in rows:
                 kept = 1 - table[row, column + 1]
                 table[row, column] += kept * step
@@ -168,10 +178,10 @@ def learn_readout(
     loss.link(expected)
     curvature = 0.0
     for output in range(outputs):
-        curvature = max(curvature, weight * loss.curvature(expected[output]))
+        curvature = max(curvature, weight * loss.curvature(expected[output], target[output]))
     damping, left = 1 / (1 + curvature * variance), 1 - 1 / _READOUT_EVENTS
     for output in range(outputs):
-        step = weight * (target[output] - expected[output]) * damping
+        step = -weight * loss.gradient(expected[output], target[output]) * damping
         for i in range(width):
             readout[output, i] = left * (readout[output, i] + gain[i] * step)
     for i in range(width):

@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Array
 from ..compiled import REORDERED, compiled
 from ..losses import Loss, centred_curvature
-from .signals import BASE, SIGNALS
+from .signals import BASE, OF_THE_BASE, SIGNALS
 
 PROPOSAL = SIGNALS  # its place after the signals
 _PRIOR, _DRIFT_EVENTS = 0.3, 1e5  # of the weights: a variance, and the events in which as much is added
@@ -28,8 +28,11 @@ class Weighing(NamedTuple):
     sums: Array
 
     @classmethod
-    def start(cls) -> Self:
-        return cls(np.zeros(SIGNALS), np.eye(SIGNALS) * _PRIOR, np.array([0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]))
+    def start(cls, monotone: bool) -> Self:
+        """With `monotone` columns, a signal that could turn their effect round has no variance, and so no weight."""
+        priors = np.full(SIGNALS, _PRIOR)
+        priors[OF_THE_BASE] *= not monotone
+        return cls(np.zeros(SIGNALS), np.diag(priors), np.array([0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]))
 
 
 @compiled(error_model="numpy", inline="always")
@@ -68,13 +71,18 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: L
         expected[output] = signals[BASE, output] + propose(state, signals, output)
     loss.link(expected)
     if loss.free_variance:
-        sums[_NOISE] += ((target[0] - expected[0]) ** 2 - sums[_NOISE]) / min(sums[_SEEN] + 2, _NOISE_EVENTS)
-        weight /= sums[_NOISE] + _LEAST_NOISE
+        before, square = (
+            sums[_NOISE],
+            loss.gradient(expected[0], target[0]) ** 2 / loss.curvature(expected[0], target[0]),
+        )
+        sums[_NOISE] += (square - before) / min(sums[_SEEN] + 2, _NOISE_EVENTS)
+        # A skewed label must not set its own weight, or the large ones would count for less.
+        weight /= (before if loss.log_link else sums[_NOISE]) + _LEAST_NOISE
     sums[_SEEN] += 1
     for signal in range(SIGNALS):
         centres[signal], slope[signal] = _centre(signals, signal, expected), 0.0
     for output in range(outputs):
-        error, variance = target[output] - expected[output], 0.0
+        error, variance = -loss.gradient(expected[output], target[output]), 0.0
         for signal in range(SIGNALS):
             values[signal] = signals[signal, output] - centres[signal]
             slope[signal] += weight * error * values[signal]
@@ -83,7 +91,7 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: L
             for j in range(SIGNALS):
                 total += covariance[i, j] * values[j]
             gain[i], variance = total, variance + total * values[i]
-        hessian = weight * centred_curvature(loss, expected, output, error)
+        hessian = weight * centred_curvature(loss, expected, output, target[output])
         hessian /= 1 + hessian * variance
         for i in range(SIGNALS):
             lost = gain[i] * hessian
@@ -94,7 +102,8 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: L
         for j in range(SIGNALS):
             total += covariance[i, j] * slope[j]
         state.weights[i] += total
-        covariance[i, i] += max(_PRIOR - covariance[i, i], 0.0) / _DRIFT_EVENTS
+        if covariance[i, i]:
+            covariance[i, i] += max(_PRIOR - covariance[i, i], 0.0) / _DRIFT_EVENTS
     _learn_trust(state, signals, target, weight, loss, expected)
 
 
@@ -110,8 +119,8 @@ def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, 
     sums[_WEIGHTED] *= left
     sums[_SCATTER] *= left * left
     for output in range(len(target)):
-        error, value = target[output] - expected[output], signals[PROPOSAL, output] - centre
-        curvature = weight * centred_curvature(loss, expected, output, error) * value * value
+        error, value = -loss.gradient(expected[output], target[output]), signals[PROPOSAL, output] - centre
+        curvature = weight * centred_curvature(loss, expected, output, target[output]) * value * value
         sums[_CURVATURE] += curvature
         sums[_WEIGHTED] += curvature * share + weight * error * value
         sums[_BURST] += curvature * share + weight * error * value

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
+from ..losses import loss_of
 from . import columns, values
 from .columns import Column, Reasons
 from .schema import Reading, Schema
@@ -25,7 +26,8 @@ def speller(schema: Schema) -> Callable[[Any], str]:
 
 
 def label_reader(schema: Schema) -> values.LabelReader:
-    return values.LabelReader(schema.classes, missing_words(schema.reading, schema.label), speller(schema))
+    words = missing_words(schema.reading, schema.label)
+    return values.LabelReader(schema.classes, words, speller(schema), loss_of(schema).log_link)
 
 
 def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:

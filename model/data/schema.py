@@ -49,6 +49,11 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     time_format: str | None = None
     weight: str | None = None
     baseline: str | None = None
+    loss: str = ""  # by default the first that suits the task
+    exposure: str | None = None
+    monotone: dict[
+        str, int
+    ] = {}  # numeric columns: 1 if the prediction never falls as it rises, and -1 for the reverse
     keys: tuple[Entity, ...] = ()
     reading: Reading = Reading()
 
@@ -72,9 +77,14 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(name for names in self.by_kind.values() for name in names)
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a prediction rests on."""
+        return tuple(dict.fromkeys(filter(None, (*self.feature_columns, self.time, self.exposure))))
+
+    @property
     def columns(self) -> frozenset[str]:
         """Every column of the table that the model was made from."""
-        named = (self.label, self.id, self.time, self.weight, self.baseline)
+        named = (self.label, self.id, self.time, self.weight, self.baseline, self.exposure)
         named += self.feature_columns + self.ignored
         return frozenset(name for name in named if name is not None)
 
@@ -88,6 +98,7 @@ class Rows(Aligned):
     labels: Array  # float64 [n]: the value or the class's index; NaN is no label
     weights: Array  # float64 [n]
     baselines: Array  # float64 [n]: what the user's present model predicted, or NaN
+    exposures: Array | None = None  # float64 [n], if the schema has such a column
     times: Array  # float64 [n]: seconds since 1970, or NaN. Only where the schema has keys
     remembered: Array  # float32 [n, values]: the entity features as of the row's arrival. Likewise
 

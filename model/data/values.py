@@ -153,9 +153,13 @@ class LabelReader:
     """Turns a raw label into the value or the index of its class; NaN means no label."""
 
     def __init__(
-        self, classes: tuple[str, ...], missing: Collection[str] = MISSING_WORDS, spell: Callable[[Any], str] = spelling
+        self,
+        classes: tuple[str, ...],
+        missing: Collection[str] = MISSING_WORDS,
+        spell: Callable[[Any], str] = spelling,
+        nonnegative: bool = False,
     ) -> None:
-        self._classes, self._missing, self._spell = classes, missing, spell
+        self._classes, self._missing, self._spell, self._nonnegative = classes, missing, spell, nonnegative
         self._indices = {class_key(name, spell): float(index) for index, name in enumerate(classes)}
 
     def all(self, raw: Sequence[Any] | Array) -> Array:
@@ -165,7 +169,7 @@ class LabelReader:
             labels = {value: self(value) for value in set(raw)}
             return np.fromiter(map(labels.__getitem__, raw), np.float64, len(raw))
         numbers = np.asarray(raw, np.float64)
-        if numbers.ndim != 1 or (np.abs(numbers) > LARGEST_NUMBER).any():
+        if numbers.ndim != 1 or (np.abs(numbers) > LARGEST_NUMBER).any() or (self._nonnegative and (numbers < 0).any()):
             raise ValueError("a label is not a usable number")
         return numbers
 
@@ -175,6 +179,8 @@ class LabelReader:
         if not self._classes:
             if abs(label := number(value)) > LARGEST_NUMBER:
                 raise ValueError(f"is too large: {shown(value)}")
+            if self._nonnegative and label < 0:
+                raise ValueError(f"is negative, which only a model with --loss squared can learn: {label:g}")
             return label
         if self._classes == BINARY_CLASSES:
             if (label := binary_word(value)) is None:

@@ -42,6 +42,8 @@ class RowDecoder:
             given = np.array(columns.numbers(column(schema.baseline), schema.baseline, {}), np.float64)
             usable = np.abs(given - 0.5) <= (0.5 if schema.classes else values.LARGEST_NUMBER)
             baselines[usable] = given[usable]
+        if schema.exposure:
+            features["exposures"] = _exposures(column(schema.exposure), schema.exposure, faults.features)
         return Rows(**features, labels=labels, weights=weights, baselines=baselines), faults
 
     def blank(self, count: int) -> Rows:
@@ -65,3 +67,12 @@ class RowDecoder:
             return self._label.all(raw.values)[raw.codes] if isinstance(raw, columns.Coded) else self._label.all(raw)
         except (TypeError, ValueError, OverflowError):
             return np.array(columns.each(self._label, raw, self._schema.label, faults), np.float64)
+
+
+def _exposures(raw: Column, name: str, faults: Reasons) -> Array:
+    given = np.array(columns.numbers(raw, name, faults), np.float64)
+    usable = (given >= 1 / values.LARGEST_NUMBER) & (given <= values.LARGEST_NUMBER)
+    for position in np.flatnonzero(~usable).tolist():
+        why = "is missing" if np.isnan(given[position]) else f"is not an exposure above 0: {given[position]:g}"
+        faults.setdefault(position, f"field {name!r} {why}")
+    return np.where(usable, given, 1.0)

@@ -57,7 +57,8 @@ class Student:
 
     def backward(self, forward: Activations, targets: Array, weights: Array) -> Array | None:
         """Fill in `gradients` for the mean task loss. Returns the gradients of the looked-up rows."""
-        errors = (self._task.link(forward.scores) - targets) * (2 if self._task.loss.free_variance else 1)
+        loss = self._task.loss
+        errors = loss.gradient(loss.expected(forward.scores), targets) * (2 if loss.free_variance else 1)
         upstream = (errors * weights[:, None] / len(targets)).astype(np.float32)
         if self._gbdt2nn and forward.gbdt2nn:
             self.gradients["w1"][:] = np.vdot(upstream, forward.gbdt2nn.scores)

@@ -137,8 +137,8 @@ def _learn(
             expected[output], variances[output] = mean, variance
         loss.link(expected)
         for output in range(outputs):
-            error = targets[event, output] - expected[output]
-            spread = safe_curvature(loss, loss.curvature(expected[output]), error)
+            error = -loss.gradient(expected[output], targets[event, output])
+            spread = safe_curvature(loss, loss.curvature(expected[output], targets[event, output]), error)
             damping = weights[event] / (1 + weights[event] * spread * variances[output])
             step, certainty = error * damping, spread * damping
             kept = 1 - level[output, 1]

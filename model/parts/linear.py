@@ -164,12 +164,10 @@ def _learn(
         loss.link(expected)
         for output in range(outputs):
             first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            curvature = weights[event] * loss.curvature(expected[output])
+            curvature = weights[event] * loss.curvature(expected[output], targets[event, output])
             damping = 1 / (1 + curvature * variances[output])
-            step, certainty = (
-                weights[event] * (targets[event, output] - expected[output]) * damping,
-                curvature * damping,
-            )
+            step = -weights[event] * loss.gradient(expected[output], targets[event, output]) * damping
+            certainty = curvature * damping
             move(bias, 0, first, now, _SLOW.prior, step, certainty)
             move(bias, 0, second, now, _LEVEL.prior, step, certainty)
             for field in range(fields):

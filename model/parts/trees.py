@@ -119,7 +119,7 @@ def _learn(leaves: Array, table: Array, targets: Array, weights: Array, loss: Lo
             expected[output] = total
         loss.link(expected)
         for output in range(outputs):
-            error = weights[event] * (targets[event, output] - expected[output])
+            error = -weights[event] * loss.gradient(expected[output], targets[event, output])
             for tree in range(output, len(leaves), outputs):
                 leaf = leaves[tree, event]
                 table[leaf, 2] += error * error

@@ -12,6 +12,7 @@ from ...bootstrap.api import SETTINGS
 from ...bootstrap.report import Observer
 from ...bootstrap.tables.pandas_frames import like
 from ...learner.settings import JoinSettings
+from ...model.scores import quantile_scores
 from ...model.settings import ModelSettings, Settings
 from ..predictor import prediction_frame
 from . import run
@@ -30,8 +31,9 @@ class BacktestResult:
         self.verdict = verdicts(result)[0]
         self._title = Path(table).name if isinstance(table, str | os.PathLike) else "a table"
         self.scores = {name: replay.score(predicted) for name, predicted in result.predictions.items()}
+        self.scores[run.LEARNER] |= quantile_scores(result.quantiles, replay.stream.labels, replay.stream.weights)
         streamed = replay.table.take(slice(replay.warmup, None))
-        frame = prediction_frame(replay.schema, streamed, result.predictions[run.LEARNER])
+        frame = prediction_frame(replay.schema, streamed, result.predictions[run.LEARNER], result.quantiles)
         self.predictions = like(table, frame, streamed.places)
 
     def html(self) -> str:

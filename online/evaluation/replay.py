@@ -28,7 +28,7 @@ from ...model.data.schema import Rows, Schema
 from ...model.data.values import CategoryHashes, exact_spelling, id_hashes
 from ...model.durations import spelled
 from ...model.errors import DeepGBMError
-from ...model.losses import loss_for
+from ...model.losses import loss_of
 from ...model.settings import ModelSettings
 from .repeats import repeated
 from .settings import BacktestSettings
@@ -181,4 +181,4 @@ class Replay:
             yield slice(*span), arrivals[slice(*came)]
 
     def score(self, predictions: Array) -> dict[str, float]:
-        return scores.score(loss_for(self.schema.task), predictions, self.stream.labels, self.stream.weights)
+        return scores.score(loss_of(self.schema), predictions, self.stream.labels, self.stream.weights)

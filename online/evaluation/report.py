@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ...bootstrap.report import POSITIVES_TO_RELY_ON
 from ...model import scores
 from ...model.arrays import Array
-from ...model.losses import loss_for
+from ...model.losses import LOSSES, loss_of
 from .charts import chart
 from .replay import Replay
 from .run import LEARNER, Backtest
@@ -17,13 +17,8 @@ from .segments import worst_segments
 from .verdict import rivals, verdicts
 
 _POINTS = 60
-_SCORE_NAMES = {
-    "log_loss": "Log loss",
-    "rmse": "RMSE",
-    "auc": "AUC",
-    "pr_auc": "Average precision",
-    "accuracy": "Accuracy",
-}
+_SCORE_NAMES = {loss.metric: loss.title[0].upper() + loss.title[1:] for loss in LOSSES}
+_SCORE_NAMES |= {"auc": "AUC", "pr_auc": "Average precision", "accuracy": "Accuracy"}
 _RARE, _ALERT_RATES, _FEWEST_ALERTS = 0.1, (0.001, 0.01, 0.05), 10
 _PAGES = Environment(loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined)
 
@@ -31,7 +26,7 @@ _PAGES = Environment(loader=PackageLoader(__package__ or "", "."), autoescape=Tr
 def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> str:
     replay, others = result.replay, rivals(result)
     models = {name: result.predictions[name] for name in (LEARNER, *others)}
-    loss = "RMSE" if replay.schema.task == "regression" else "Log loss"
+    loss = _SCORE_NAMES[loss_of(replay.schema).metric]
     spans = _spans(len(result.stacker["constant"]), 4 * _POINTS)
     rows = replay.warmup + np.array([span.stop for span in spans]) * len(replay.stream) / spans[-1].stop
     stacker = {
@@ -49,6 +44,8 @@ def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> s
             {name: _calibration(result, p) for name, p in models.items()}, "predicted", "observed", True
         ),
         loss_chart=chart({name: loss_line(result, p) for name, p in models.items()}, "row", loss),
+        quantiles=_quantile_scores(result, slice(None)),
+        coverage_chart=result.quantiles and chart(_coverage_lines(result), "row", "coverage"),
         segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
         important=list(result.importance.items())[:15],
         warnings=[*warnings, *_doubts(result)],
@@ -99,11 +96,24 @@ def _spans(count: int, most: int) -> list[slice]:
 
 
 def loss_line(result: Backtest, predictions: Array) -> tuple[Array, Array]:
-    rows, task = result.replay.stream, result.replay.schema.task
+    rows, loss = result.replay.stream, loss_of(result.replay.schema)
     spans = _spans(len(rows), min(_POINTS, max(2, len(rows) // 100)))
-    found = [scores.score(loss_for(task), predictions[span], rows.labels[span], rows.weights[span]) for span in spans]
-    losses = [own.get(loss_for(task).metric, np.nan) for own in found]
+    found = [scores.score(loss, predictions[span], rows.labels[span], rows.weights[span]) for span in spans]
+    losses = [own.get(loss.metric, np.nan) for own in found]
     return np.array([span.stop for span in spans]) + result.replay.warmup, np.array(losses)
+
+
+def _quantile_scores(result: Backtest, span: slice) -> dict[str, tuple[float, float]]:
+    """By level: the pinball loss and the coverage."""
+    rows, bounds = result.replay.stream[span], {level: own[span] for level, own in result.quantiles.items()}
+    found = scores.quantile_scores(bounds, rows.labels, rows.weights)
+    return {own: (found.get(f"pinball_{own}", np.nan), found.get(f"coverage_{own}", np.nan)) for own in bounds}
+
+
+def _coverage_lines(result: Backtest) -> dict[str, tuple[Array, Array]]:
+    spans = _spans(count := len(result.replay.stream), min(_POINTS, max(2, count // 500)))
+    rows, found = [span.stop + result.replay.warmup for span in spans], [_quantile_scores(result, s) for s in spans]
+    return {level: (np.array(rows), np.array([own[level][1] for own in found])) for level in result.quantiles}
 
 
 def _calibration(result: Backtest, predictions: Array) -> tuple[Array, Array]:

@@ -1,11 +1,13 @@
 """What most users run today: LightGBM with native categoricals, trained again from scratch now and then."""
 
 import itertools
+from typing import Any
 
 import lightgbm
 import numpy as np
 
 from ...bootstrap.report import Observer
+from ...learner.training.teacher import monotone_constraints
 from ...model.arrays import Array
 from ...model.data.schema import Rows
 from ...model.task import Task
@@ -16,18 +18,23 @@ _COUNTED_TOKENS = 250
 _PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "deterministic": True, "force_col_wise": True}
 
 
-def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS) -> Array:
-    """Predictions for the streamed rows. Each model has the rows that memory holds; a tenth chose its size."""
+def retrained_lightgbm(
+    replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS, **overrides: Any
+) -> Array:
+    """Predictions for the streamed rows. Each model has the rows that memory holds; a tenth chose its size.
+
+    `overrides` are LightGBM's parameters.
+    """
     rows, task = (
         replay.rows,
         Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)[-replay.memory_rows :]]),
     )
     categorical = (rows.numbers.shape[1] + np.arange(rows.categories.shape[1])).tolist()
-    labels = rows.labels if task.classifies else task.targets(rows.labels)[:, 0]
+    labels = rows.labels if task.classifies else task.targets(rows)[:, 0]
     parameters = task.loss.objective(task.outputs) | _PARAMETERS | {"seed": seed, "feature_pre_filter": False}
 
     def dataset(features: Array, chosen: Array, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
-        weights = rows.weights[chosen] + 1e-9 if replay.schema.weight else None
+        weights = task.weights(rows[chosen]) + 1e-9 if replay.schema.weight or replay.schema.exposure else None
         return lightgbm.Dataset(features, labels[chosen], like, weights, categorical_feature=categorical)
 
     edges = np.unique(np.linspace(replay.warmup, len(rows), times + 1).astype(int)).tolist()
@@ -35,13 +42,14 @@ def retrained_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times:
     for start, stop in observer.track("Retrained LightGBM", itertools.pairwise(edges), len(edges) - 1):
         known = replay.known_before(start)[-replay.memory_rows :]
         features, cut = _features(rows[np.append(known, np.arange(start, stop))], len(known)), len(known) * 9 // 10
+        parameters |= monotone_constraints(task, features.shape[1]) | overrides
         training = dataset(features[:cut], known[:cut])
         latest = dataset(features[cut : len(known)], known[cut:], training)
         stopping = lightgbm.early_stopping(30, verbose=False)
         rounds = lightgbm.train(parameters, training, 1000, [latest], callbacks=[stopping]).best_iteration
         booster = lightgbm.train(parameters, dataset(features[: len(known)], known), max(rounds, 1))
         raw = np.asarray(booster.predict(features[len(known) :], raw_score=True))
-        predictions.append(task.predictions(raw.reshape(stop - start, -1)))
+        predictions.append(task.predictions(raw.reshape(stop - start, -1), rows[start:stop]))
     return np.concatenate(predictions)
 
 

@@ -14,6 +14,8 @@ from ...bootstrap.report import Observer, Report
 from ...bootstrap.settings import DeviceSettings
 from ...bootstrap.workers import join_workers
 from ...learner.labels.stamps import NO_ID, Stamps
+from ...learner.policy.quantiles import by_level, check_quantiles
+from ...learner.settings import PolicySettings, QuantileSettings
 from ...learner.sources import Sources
 from ...model.arrays import Array
 from ...model.errors import DeepGBMError
@@ -38,10 +40,12 @@ class Backtest:
     importance: dict[str, float]
     progress: Progress
     seconds: float  # of CPU, for predicting and learning
+    quantiles: dict[str, Array]  # the learning model's, by level
 
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
-    settings = ModelSettings.among(values)
+    settings, policy = ModelSettings.among(values), PolicySettings.among(QuantileSettings.own(values))
+    check_quantiles(policy.quantiles, replay.schema)
     offline, arrivals = replay.offline()
     if len(np.unique(offline.labels[~np.isnan(offline.labels)])) == 1:
         late = ", or give --label-wait and --default-label if only one class has label times"
@@ -56,7 +60,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()
-        session = LearningSession(snapshot, LearningOptions(join=join_settings(values)))
+        session = LearningSession(snapshot, LearningOptions(join=join_settings(values), policy=policy))
         session.await_table_rows(snapshot, math.inf)
         predicted, weights = stream(replay, session, observer)
         seconds = time.process_time() - started
@@ -65,7 +69,9 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
     stacker = dict(zip(session.model.stacker_weights(), weights.T, strict=True))
-    return Backtest(replay, trained.report, predictions, stacker, session.model.importance(), session.progress, seconds)
+    quantiles = by_level(decisions.quantiles if (decisions := session.collect_decisions()) else None)
+    importance = session.model.importance()
+    return Backtest(replay, trained.report, predictions, stacker, importance, session.progress, seconds, quantiles)
 
 
 def stream(replay: Replay, session: LearningSession, observer: Observer) -> tuple[Array, Array]:

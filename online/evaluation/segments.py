@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...model.arrays import Array
-from ...model.losses import loss_for
+from ...model.losses import loss_of
 from ...model.scores import mean_loss
 from .replay import Replay
 
@@ -26,17 +26,15 @@ class Segment(NamedTuple):
 def worst_segments(replay: Replay, predictions: list[Array]) -> list[Segment]:
     """By the loss of the first of `predictions`."""
     counted = np.flatnonzero(~np.isnan(replay.stream.labels) & (replay.stream.weights > 0))
-    task, labels, weights = replay.schema.task, replay.stream.labels[counted], replay.stream.weights[counted]
-    losses, found = weights * loss_for(task).event_losses(predictions[0][counted], labels), []
+    loss, labels, weights = loss_of(replay.schema), replay.stream.labels[counted], replay.stream.weights[counted]
+    losses, found = weights * loss.event_losses(predictions[0][counted], labels), []
     for column, groups, names in _groupings(replay, counted) if len(counted) else ():
         sizes = np.bincount(groups)
         means = np.bincount(groups, losses) / np.maximum(np.bincount(groups, weights), 1e-300)
         usable = np.flatnonzero((sizes >= max(_FEWEST_ROWS, _LEAST_SHARE * len(counted))) & (sizes < len(counted)))
         for group in usable[np.argsort(-means[usable], kind="stable")[:_SHOWN_OF_A_COLUMN]].tolist():
             own = groups == group
-            by_model = [
-                mean_loss(loss_for(task), model[counted[own]], labels[own], weights[own]) for model in predictions
-            ]
+            by_model = [mean_loss(loss, model[counted[own]], labels[own], weights[own]) for model in predictions]
             found.append(Segment(column, names[group], float(own.mean()), by_model))
     return sorted(found, key=lambda segment: -segment.losses[0])[:_SHOWN]
 

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from ...model.settings import Settings
+from ...learner.settings import QuantileSettings
 
 
-class BacktestSettings(Settings):
+class BacktestSettings(QuantileSettings):
     """Backtest"""
 
     warmup: Annotated[float, Field(gt=0, lt=1)] = 0.2

@@ -1,7 +1,7 @@
 """A backtest's answer to whether one should switch."""
 
 from ...learner.monitoring.comparison import compare
-from ...model.losses import loss_for
+from ...model.losses import loss_of
 from .run import BASELINE, FROZEN, LEARNER, RETRAINED, Backtest
 
 _IN_A_SENTENCE = {RETRAINED: "retrained LightGBM", BASELINE: "your baseline", FROZEN: "the frozen snapshot"}
@@ -14,10 +14,10 @@ def rivals(result: Backtest) -> list[str]:
 
 def verdicts(result: Backtest) -> list[str]:
     """A sentence for each of `rivals`."""
-    rows, task, ours, sentences = result.replay.stream, result.replay.schema.task, result.predictions[LEARNER], []
+    rows, loss, ours, sentences = result.replay.stream, loss_of(result.replay.schema), result.predictions[LEARNER], []
     for name in rivals(result):
         comparison, rival = (
-            compare(loss_for(task), ours, result.predictions[name], rows.labels, rows.weights),
+            compare(loss, ours, result.predictions[name], rows.labels, rows.weights),
             _IN_A_SENTENCE[name],
         )
         too_few = f"There are too few labelled rows to compare the learning model with {rival}."

@@ -31,6 +31,7 @@ class Prediction(msgspec.Struct, omit_defaults=True, gc=False):
     decision: bool | None = None
     threshold: float | None = None
     reasons: list[Reason] | None = None
+    quantiles: dict[str, float] | None = None
 
 
 class Reply(msgspec.Struct, omit_defaults=True, gc=False):
@@ -43,6 +44,7 @@ class Reply(msgspec.Struct, omit_defaults=True, gc=False):
     decision: bool | None = None
     threshold: float | None = None
     reasons: list[Reason] | None = None
+    quantiles: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -98,4 +100,6 @@ def columns_of(schema: Schema, predictions: Array, decisions: Decisions | None) 
         if np.isnan(decisions.thresholds[0])
         else [decisions.flagged.tolist(), decisions.thresholds.tolist()]
     )
-    return [*columns, *decided, decisions.reasons.tolist()]
+    levels = decisions.quantiles.dtype.names
+    quantiles = [dict(zip(levels, row, strict=True)) for row in decisions.quantiles.tolist()] if levels else nothing
+    return [*columns, *decided, decisions.reasons.tolist(), quantiles]

@@ -52,7 +52,7 @@ class EventDecoder:
         self._inputs = inputs = inputs or InputSettings()
         self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight)
         self._events, self.unknown_keys = _Columns(schema, inputs, self._router.used), UnknownKeys(schema.columns)
-        of_label = {name: getattr(schema, name) for name in ("task", "label", "classes", "id", "reading")}
+        of_label = {name: getattr(schema, name) for name in ("task", "loss", "label", "classes", "id", "reading")}
         self._labels = _Columns(Schema(**of_label), inputs)
 
     def decode(self, records: Sequence[Record]) -> Events:

@@ -140,17 +140,17 @@ def _texts(binary: bytes) -> Iterator[str]:
         yield binary[place + 4 : (place := end)].decode()
 
 
-def check_outputs(request: Inference, schema: Schema, decides: bool, explains: bool) -> None:
+def check_outputs(request: Inference, schema: Schema, policy: PolicySettings, explains: bool) -> None:
     """Before the events are kept, since a refused request must change nothing."""
-    names = [output["name"] for output in _outputs(schema, decides, explains)] + ["id"]
+    names = [output["name"] for output in _outputs(schema, policy, explains)] + ["id"]
     if unknown := [output.name for output in request.outputs or () if output.name not in names]:
         raise RefusalError(400, f"there is no output {shown(unknown[0])}; there are {', '.join(names)}")
 
 
-def response(name: str, request: Inference, replies: Replies) -> dict[str, Any]:
+def response(name: str, request: Inference, replies: Replies, policy: PolicySettings) -> dict[str, Any]:
     outputs, count = {}, len(replies.each)
     wanted = dict.fromkeys(output.name for output in request.outputs or ())
-    for output in [*_outputs(replies.schema, True, True), _described("id", "BYTES")]:
+    for output in [*_outputs(replies.schema, policy, True), _described("id", "BYTES")]:
         values = [getattr(reply, output["name"]) for reply in replies.each]
         if any(value is not None for value in values) or output["name"] in ("prediction", *wanted):
             outputs[output["name"]] = output | {"shape": [count, *output["shape"][1:]], "data": _data(output, values)}
@@ -160,7 +160,7 @@ def response(name: str, request: Inference, replies: Replies) -> dict[str, Any]:
 
 def _data(output: dict[str, Any], values: list[Any]) -> list[Any]:
     match output["name"]:
-        case "probabilities":
+        case "probabilities" | "quantiles":
             return [share for shares in values for share in shares.values()]
         case "reasons":
             return [msgspec.json.encode(reasons).decode() for reasons in values]
@@ -173,21 +173,26 @@ def _described(name: str, datatype: str, *width: int) -> dict[str, Any]:
     return {"name": name, "datatype": datatype, "shape": [-1, *width]}
 
 
-def _outputs(schema: Schema, decides: bool, explains: bool) -> list[dict[str, Any]]:
+def _outputs(schema: Schema, policy: PolicySettings, explains: bool) -> list[dict[str, Any]]:
     outputs = [_described("prediction", "BYTES" if schema.task == "multiclass" else "FP64")]
     if schema.task == "multiclass":
         classes = {"parameters": {"classes": msgspec.json.encode(schema.classes).decode()}}
         outputs.append(_described("probabilities", "FP64", len(schema.classes)) | classes)
-    outputs += [_described("decision", "BOOL"), _described("threshold", "FP64")] * decides
+    outputs += [_described("decision", "BOOL"), _described("threshold", "FP64")] * policy.decides
+    if levels := policy.quantiles:
+        parameters = {"levels": msgspec.json.encode(levels).decode()}
+        outputs.append(_described("quantiles", "FP64", len(levels)) | {"parameters": parameters})
     return outputs + [_described("reasons", "BYTES")] * explains
 
 
 def metadata(name: str, version: int, schema: Schema, policy: PolicySettings) -> dict[str, Any]:
     inputs = [
         _described(
-            column, "FP64" if column in schema.numeric else "BYTES", *[-1] * (column in schema.other.get(LIST, ()))
+            column,
+            "FP64" if column in (*schema.numeric, schema.exposure) else "BYTES",
+            *[-1] * (column in schema.other.get(LIST, ())),
         )
-        for column in dict.fromkeys(filter(None, (*schema.feature_columns, schema.time)))
+        for column in schema.inputs
     ]
     about = {"name": name, "versions": [str(version)], "platform": "deepgbm"}
-    return about | {"inputs": inputs, "outputs": _outputs(schema, policy.decides, bool(policy.explain))}
+    return about | {"inputs": inputs, "outputs": _outputs(schema, policy, bool(policy.explain))}

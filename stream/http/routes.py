@@ -63,10 +63,9 @@ class Routes:
         asked, events = await asyncio.to_thread(read) if len(body) > _LARGE_BYTES else read()
         explain = asked.parameters and asked.parameters.explain
         explain = self._settings.explain if explain is None else explain
-        inference_protocol.check_outputs(asked, schema, self._settings.decides, bool(explain))
-        return json_response(
-            inference_protocol.response(name, asked, await self._handler.answer(events, explain, True))
-        )
+        inference_protocol.check_outputs(asked, schema, self._settings, bool(explain))
+        replies = await self._handler.answer(events, explain, True)
+        return json_response(inference_protocol.response(name, asked, replies, self._settings))
 
     def _model_name(self, request: web.Request) -> str:
         served = str(self._following.current.header.version)

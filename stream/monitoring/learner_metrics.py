@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from ...learner.learner import Vitals
 from ...learner.monitoring.drift import feature_drift
 from ...learner.monitoring.drift_monitor import KINDS
+from ...learner.policy.quantiles import coverage
 from ...model import scores
 from ...model.errors import DeepGBMError, StorageError
 from ...model.model import Model
@@ -34,6 +35,9 @@ class LearnerMetrics:
         vitals, progress = session.vitals(), session.progress
         yield from version_metrics(saved)
         yield from decision_metrics(session.policy)
+        if session.quantiles and (shares := coverage(session.quantiles.state())):
+            about = "The share of the latest labels that were at or below each quantile."
+            yield by_label(GaugeMetricFamily, "deepgbm_quantile_coverage", about, "level", shares)
         yield by_label(
             CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
         )

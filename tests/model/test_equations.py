@@ -14,7 +14,7 @@ from deepgbm.bootstrap.leaf_embedding import LeafEmbedding
 from deepgbm.bootstrap.workers import Workers
 from deepgbm.model import scores
 from deepgbm.model.blueprint import Blueprint
-from deepgbm.model.data.schema import Schema
+from deepgbm.model.data.schema import Rows, Schema
 from deepgbm.model.features.decoding import RowDecoder
 from deepgbm.model.features.encoder import TrainingBatch
 from deepgbm.model.features.layout import Layout
@@ -145,7 +145,10 @@ def test_an_online_step_follows_autograd_on_the_task_loss_alone(random, task):
     dense[0, 1] = np.nan
     network, slots = network_for(task, dense), random.integers(5, size=(16, 2))
     rows = torch.randn(7, task.outputs + 4, requires_grad=True)
-    targets, weights = task.targets(random.integers(2, size=16).astype(float)), random.random(16).astype(np.float32)
+    targets, weights = (
+        task.targets(Rows(labels=random.integers(2, size=16).astype(float))),
+        random.random(16).astype(np.float32),
+    )
     expected = network(torch.from_numpy(dense), rows[slots])[0]
     (task_loss(task.loss, expected, torch.from_numpy(targets), torch.from_numpy(weights)) / 16).backward()
 

@@ -18,9 +18,11 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepgbm.learner.settings import PolicySettings
 from deepgbm.model.errors import DeepGBMError, RegistryError
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records.codecs.avro_plain import plain_reader
+from deepgbm.online.records.codecs.codec import Outputs
 from deepgbm.online.records.codecs.formats import Formats
 from deepgbm.online.records.codecs.logical_types import unwrapped
 from deepgbm.online.records.router import InputSettings, Router
@@ -144,11 +146,13 @@ def test_protobuf_texts_references_message_indexes_and_presence(registry):
         read(formats, prefix + b"\2\x10")
 
 
-@pytest.mark.parametrize("task", ["binary", "multiclass"])
+@pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_predictions_are_published_in_each_format(registry, snapshots, kind, task):
-    answers, formats = Session(model_of(snapshots(task)), 1).take(records({"id": "a", "x": 1}), 0), formats_of(registry)
-    [plain], [value] = (formats.writer(name, "t", task == "multiclass")(answers.messages()) for name in ("json", kind))
+    outputs, formats = Outputs(task == "multiclass", task == "regression"), formats_of(registry)
+    options = LearningOptions(policy=PolicySettings(quantiles=[0.1, 0.9] * outputs.quantiles))
+    answers = LearningSession(snapshots(task), options).take(records({"id": "a", "x": 1}), 0)
+    [plain], [value] = (formats.writer(name, "t", outputs)(answers.messages()) for name in ("json", kind))
     client, context = SchemaRegistryClient({"url": registry.url}), SerializationContext("t", MessageField.VALUE)
     found = read(formats, value)
     if kind != "protobuf":
@@ -243,12 +247,12 @@ def test_an_id_is_that_of_its_topics_context_and_may_be_in_a_header(registry):
 def test_a_login_that_may_only_read_finds_the_predictions_schema(registry):
     registry.read_only = True
     with pytest.raises(DeepGBMError, match="may not register 't-value'") as raised:
-        formats_of(registry).writer("avro", "t", False)
+        formats_of(registry).writer("avro", "t", Outputs())
     assert not isinstance(raised.value, RegistryError)
     registry.read_only = False
-    formats_of(registry).writer("avro", "t", False)
+    formats_of(registry).writer("avro", "t", Outputs())
     registry.read_only = True
-    assert formats_of(registry).writer("avro", "t", False)([]) == []
+    assert formats_of(registry).writer("avro", "t", Outputs())([]) == []
 
 
 def test_a_registrys_token_is_renewed(registry, monkeypatch):

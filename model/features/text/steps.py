@@ -105,6 +105,11 @@ def _look_up(model: Filter, event: _Event, count: int, now: float, mean: Array, 
 
 
 @compiled(inline="always")
+def _estimates_noise(loss: Loss) -> bool:
+    return loss.free_variance and not loss.log_link
+
+
+@compiled(inline="always")
 def _caution(variance: float, loss: Loss) -> float:
     """An uncertain score makes a probability nearer to even, about as if it were multiplied by this."""
     return 1.0 if loss.free_variance else 1 / np.sqrt(1 + _CAUTION * variance)
@@ -167,9 +172,9 @@ def _surprise(
     mean *= caution
     model.loss.link(mean)
     for output in range(len(mean)):
-        error = target[output] - mean[output]
-        if not model.loss.free_variance:
-            curvature = caution**2 * model.loss.curvature(mean[output])
+        error = -model.loss.gradient(mean[output], target[output])
+        if not _estimates_noise(model.loss):
+            curvature = caution**2 * model.loss.curvature(mean[output], target[output])
             trust = weight / (1 + max(weight - 1, 0) * curvature * variance[output])
             slope[output], hessian[output] = trust * caution * error, min(trust * curvature, 0.999 / variance[output])
         else:
@@ -223,6 +228,6 @@ def _step_priors(model: Filter, event: _Event, count: int, slope: Array, hessian
     for column in range(columns):
         _climb(model.length_powers, column, -by_scale[column] * log_lengths[column], _POWER_RATE, _POWERS)
         _climb(model.repeat_powers, column, by_repeats[column], _POWER_RATE, _POWERS)
-    if model.loss.free_variance:
+    if _estimates_noise(model.loss):
         in_noise = 0.5 * (slope[0] ** 2 - hessian[0]) * np.exp(model.noise[0, _VALUE]) / weight
         _climb(model.noise, 0, in_noise, _VARIANCE_RATE, _LOG_VARIANCES)

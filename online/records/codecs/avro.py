@@ -11,7 +11,7 @@ import msgspec
 
 from ....model.extras import extra
 from ..answers import Prediction
-from .codec import Codec, Fields, Read, TypedFields, Write
+from .codec import Codec, Fields, Outputs, Read, TypedFields, Write
 from .json import id_text
 from .logical_types import CONNECT_NAMES, TIMES, decimal
 
@@ -80,9 +80,9 @@ class Avro(Codec):
         return lambda data: TypedFields.of(found, whole["name"]) if (found := quickly(data)) else fields(data)
 
     @staticmethod
-    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+    def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
         assert registry
-        fastavro, schema = extra("fastavro", "avro"), _prediction_schema(multiclass)
+        fastavro, schema = extra("fastavro", "avro"), _prediction_schema(outputs)
         prefix, parsed = registry.register(subject, "AVRO", json.dumps(schema)), fastavro.parse_schema(schema)
 
         def encode(prediction: Prediction) -> bytes:
@@ -136,7 +136,7 @@ def _is_empty(part: Any, named: dict[str, Any]) -> bool:
     return part["type"] == "null" or part.get("size") == 0
 
 
-def _prediction_schema(multiclass: bool) -> dict[str, Any]:
+def _prediction_schema(outputs: Outputs) -> dict[str, Any]:
     def record(name: str, **types: Any) -> dict[str, Any]:
         optional = {own: {"default": None} for own, kind in types.items() if isinstance(kind, list)}
         fields = [{"name": own, "type": kind} | optional.get(own, {}) for own, kind in types.items()]
@@ -145,11 +145,12 @@ def _prediction_schema(multiclass: bool) -> dict[str, Any]:
     return record(
         "Prediction",
         id=["null", "string"],
-        prediction="string" if multiclass else "double",
+        prediction="string" if outputs.multiclass else "double",
         model_version="long",
         source=record("Source", topic="string", partition="int", offset="long"),
         probabilities=["null", {"type": "map", "values": "double"}],
         decision=["null", "boolean"],
         threshold=["null", "double"],
         reasons=["null", {"type": "array", "items": record("Reason", column="string", contribution="double")}],
+        **({"quantiles": ["null", {"type": "map", "values": "double"}]} if outputs.quantiles else {}),
     )

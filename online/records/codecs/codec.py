@@ -1,7 +1,7 @@
 """What a record format must do."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from ..answers import Prediction
 
@@ -11,6 +11,13 @@ if TYPE_CHECKING:
 Fields = dict[str, Any]
 Read = Callable[[bytes], Fields]  # raises ValueError with the reason
 Write = Callable[[list[Prediction]], list[bytes]]
+
+
+class Outputs(NamedTuple):
+    """What the predictions' schema depends on."""
+
+    multiclass: bool = False
+    quantiles: bool = False  # only then is it a field, so that a registered schema stays as it is
 
 
 class TypedFields(Fields):
@@ -49,6 +56,6 @@ class Codec:
         raise NotImplementedError
 
     @staticmethod
-    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+    def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
         """For predictions. It registers their schema, if they need one."""
         raise NotImplementedError

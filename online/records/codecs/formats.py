@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from ..record import Record
 from ..settings import RegistrySettings
 from . import CODECS, codec_named
-from .codec import Fields, Read, Write
+from .codec import Fields, Outputs, Read, Write
 from .logical_types import unwrapped
 
 Side = Literal["key", "value"]
@@ -52,7 +52,7 @@ class Formats:
         self._readers: dict[SchemaId, Read] = {}
         self._unknown: dict[SchemaId, tuple[float, str]] = {}  # when the registry was asked, and why it is unusable
         self._plain_keys: dict[str, float] = {}  # topics whose keys have no subject, and when the registry said so
-        self._writers: dict[tuple[str, str, bool], Write] = {}
+        self._writers: dict[tuple[str, str, Outputs], Write] = {}
         self.registry = None
         if settings and settings.schema_registry:
             from .registry import Registry
@@ -131,11 +131,11 @@ class Formats:
         # As Java's IntegerSerializer and LongSerializer write a number.
         return int.from_bytes(key, signed=True) if len(key) in (4, 8) else key.decode(errors="backslashreplace")
 
-    def has_writer(self, name: str, topic: str, multiclass: bool) -> bool:
-        return (name, topic, multiclass) in self._writers or not codec_named(name).schema_type
+    def has_writer(self, name: str, topic: str, outputs: Outputs) -> bool:
+        return (name, topic, outputs) in self._writers or not codec_named(name).schema_type
 
-    def writer(self, name: str, topic: str, multiclass: bool) -> Write:
+    def writer(self, name: str, topic: str, outputs: Outputs) -> Write:
         """The first call may ask the registry."""
-        if (key := (name, topic, multiclass)) not in self._writers:
-            self._writers[key] = codec_named(name).writer(self.registry, f"{topic}-value", multiclass)
+        if (key := (name, topic, outputs)) not in self._writers:
+            self._writers[key] = codec_named(name).writer(self.registry, f"{topic}-value", outputs)
         return self._writers[key]

@@ -8,7 +8,7 @@ import msgspec
 from ....model.data.json_objects import parse_object
 from ....model.errors import DeepGBMError
 from ..answers import Prediction
-from .codec import Codec, Fields, Write
+from .codec import Codec, Fields, Outputs, Write
 
 if TYPE_CHECKING:
     from .registry import Registry
@@ -24,7 +24,7 @@ class Json(Codec):
         return parse_object(value)
 
     @staticmethod
-    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+    def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
         return encode_predictions
 
 

@@ -38,7 +38,13 @@ class JsonColumns:
                 self._hashes[slot], self._columns[slot] = hashed, column
         self._takes_list = np.array([name in schema.other.get(LIST, ()) for name in self._names])
         # Values are parsed for a column of numbers only if one is none, and for an unused one only to check them.
-        numbers = *schema.numeric, schema.weight, schema.baseline, None if schema.classes else schema.label
+        numbers = (
+            *schema.numeric,
+            schema.weight,
+            schema.baseline,
+            schema.exposure,
+            None if schema.classes else schema.label,
+        )
         others = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time}
         categories = [name for name in schema.categorical if name not in (schema.id, schema.time)]
         self._categories = JsonCategories(schema, {name: self._names.index(name) for name in categories})

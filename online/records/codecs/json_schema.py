@@ -6,7 +6,7 @@ import msgspec
 
 from ....model.data.json_objects import parse_object
 from ..answers import Prediction
-from .codec import Codec, Read, Write
+from .codec import Codec, Outputs, Read, Write
 from .json import encode_predictions
 
 if TYPE_CHECKING:
@@ -21,9 +21,11 @@ class JsonSchema(Codec):
         return parse_object
 
     @staticmethod
-    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+    def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
         assert registry
         _, types = msgspec.json.schema_components([Prediction], ref_template="#/definitions/{name}")
         schema = {"$schema": "http://json-schema.org/draft-07/schema#", **types.pop("Prediction"), "definitions": types}
+        # A registry refuses a new property of an open object, and without it the object takes one anyway.
+        del schema["properties"]["quantiles"]
         prefix = registry.register(subject, "JSON", msgspec.json.encode(schema).decode())
         return lambda predictions: [prefix + value for value in encode_predictions(predictions)]

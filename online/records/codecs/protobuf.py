@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ....model.extras import extra
-from .codec import Codec, Read, Write
+from .codec import Codec, Outputs, Read, Write
 
 if TYPE_CHECKING:
     from .registry import Registered, Registry
@@ -20,9 +20,9 @@ class Protobuf(Codec):
         return reader(schema)
 
     @staticmethod
-    def writer(registry: "Registry | None", subject: str, multiclass: bool) -> Write:
+    def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
         assert registry
         extra("grpc_tools.protoc", "protobuf")
         from .protobuf_messages import writer
 
-        return writer(registry, subject, multiclass)
+        return writer(registry, subject, outputs)

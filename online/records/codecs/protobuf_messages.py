@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from ..answers import Prediction
-from .codec import Fields, Read, TypedFields, Write
+from .codec import Fields, Outputs, Read, TypedFields, Write
 from .json import id_text
 from .logical_types import TIMES, decimal
 from .protobuf_schemas import described
@@ -51,7 +51,7 @@ message Prediction {
   optional bool decision = 6;
   optional double threshold = 7;
   repeated Reason reasons = 8;
-}
+%s}
 """
 
 
@@ -136,8 +136,9 @@ def _value_of(field: Any, known: dict[str, Convert]) -> Convert | None:
     return (lambda data: base64.b64encode(data).decode()) if field.type == field.TYPE_BYTES else None
 
 
-def writer(registry: Registry, subject: str, multiclass: bool) -> Write:
-    text = _PREDICTION % ("string" if multiclass else "double")
+def writer(registry: Registry, subject: str, outputs: Outputs) -> Write:
+    quantiles = "  map<string, double> quantiles = 9;\n" * outputs.quantiles
+    text = _PREDICTION % ("string" if outputs.multiclass else "double", quantiles)
     message = GetMessageClass(described(Registered("PROTOBUF", text))[0].message_types_by_name["Prediction"])
     prefix = registry.register(subject, "PROTOBUF", text) + b"\0"  # the first message
 

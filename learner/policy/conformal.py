@@ -1,0 +1,103 @@
+"""Quantiles of the label around a prediction, by adaptive conformal inference on a predicted spread.
+
+    bound = prediction + spread * offset
+
+The spread's logarithm, and each level's offset, are sums of weights: one for the stream, one for each of the event's
+values, and some for the size of its prediction. A label above the bound that was given raises that bound's weights, and
+one below lowers them, so the coverage comes right in every group of events that shares a weight.
+"""
+
+from statistics import NormalDist
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ...model.arrays import Array
+from ...model.compiled import compiled
+
+ROWS = 2**14  # of the table. The first is the stream's
+_SEEN, _SPREAD, _OFFSETS = range(3)  # its columns
+KEY, CENTRE, SPREAD, OFFSETS = range(4)  # those of what was given for an event
+_PER_DEVIATION = 1.25  # a normal's standard deviation over its mean absolute one
+_STREAM_RATES = 0.02, 0.01  # the spread's and the offsets'
+_FIRST_RATES, _LAST_RATES = (0.05, 0.3), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
+_LARGEST_RESIDUAL = 5.0  # in spreads
+_LOG_SPREADS = -70.0, 70.0
+
+
+class Conformal(NamedTuple):
+    levels: Array
+    densities: Array  # for each level: how fast the coverage grows with the offset, about
+    table: Array
+
+    @classmethod
+    def start(cls, levels: Array, spread: float) -> Self:
+        """As if the errors were normal, with that mean size."""
+        normal, table = NormalDist(0, _PER_DEVIATION), np.zeros((ROWS, _OFFSETS + len(levels)))
+        table[0, _SPREAD], table[0, _OFFSETS:] = np.log(spread), list(map(normal.inv_cdf, levels))
+        return cls(levels, np.array(list(map(normal.pdf, table[0, _OFFSETS:]))), table)
+
+    def give(self, rows: Array, centres: Array, labels: Array) -> Array:
+        """[n, OFFSETS + levels]. Each of `labels` that is not NaN counts from the next event on."""
+        given = np.empty((len(rows), OFFSETS + len(self.levels)))
+        given[:, KEY], given[:, CENTRE] = self.key, centres
+        _steps(self, rows, given, labels, True)
+        return given
+
+    def learn(self, rows: Array, given: Array, labels: Array) -> None:
+        """Labels that have come some time after their bounds were given."""
+        _steps(self, rows, given, labels, False)
+
+    def recentre(self, rows: Array, centres: Array, labels: Array) -> None:
+        """Split conformal prediction: move each level's bounds together, until they cover its share of these labels."""
+        given = self.give(rows, centres, np.full(len(rows), np.nan))
+        excess = ((labels - centres) / given[:, SPREAD])[:, None] - given[:, OFFSETS:]
+        shifts = (np.quantile(own, level, method="weibull") for own, level in zip(excess.T, self.levels, strict=True))
+        self.table[0, _OFFSETS:] += list(shifts)
+
+    @property
+    def key(self) -> float:
+        """It tells what was given for other levels, before a restart."""
+        return hash(tuple(self.levels.tolist())) % 2**52
+
+
+def bounds(given: Array) -> Array:
+    """[n, levels], in order."""
+    return given[:, [CENTRE]] + given[:, [SPREAD]] * given[:, OFFSETS:]
+
+
+@compiled(nogil=True, error_model="numpy")
+def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving: bool) -> None:
+    levels, densities, table = state
+    sums, steps, share = np.empty(table.shape[1]), np.empty(table.shape[1]), 1 / np.sqrt(max(rows.shape[1], 1))
+    for event in range(len(rows)):
+        own = given[event]
+        for column in range(_SPREAD, table.shape[1]):
+            sums[column] = table[0, column]
+            for row in rows[event]:
+                sums[column] += table[row, column]
+        spread = np.exp(min(max(sums[_SPREAD], _LOG_SPREADS[0]), _LOG_SPREADS[1]))
+        if arriving:
+            own[SPREAD] = spread
+            for level in range(len(levels)):  # sorted as they are put in, so that they never cross
+                place = OFFSETS + level
+                while place > OFFSETS and own[place - 1] > sums[_OFFSETS + level]:
+                    own[place], place = own[place - 1], place - 1
+                own[place] = sums[_OFFSETS + level]
+        residual = labels[event] - own[CENTRE]
+        if np.isnan(residual):
+            continue
+        steps[_SPREAD] = min(abs(residual) / spread, _LARGEST_RESIDUAL) - 1 if residual else 0.0
+        for level in range(len(levels)):
+            covered = 1.0 * (residual <= own[SPREAD] * own[OFFSETS + level])
+            # Labels that were on their way all ask for the same step. What has been taken since counts towards it.
+            since = 0.0 if arriving else densities[level] * (sums[_OFFSETS + level] - own[OFFSETS + level])
+            steps[_OFFSETS + level] = levels[level] - covered - min(max(since, -1.0), 1.0)
+        for column in range(_SPREAD, table.shape[1]):
+            table[0, column] += _STREAM_RATES[min(column - _SPREAD, 1)] * steps[column]
+        for row in rows[event]:
+            table[row, _SEEN] += 1
+            young = 1 / np.sqrt(table[row, _SEEN] + 30)
+            for column in range(_SPREAD, table.shape[1]):
+                kind = min(column - _SPREAD, 1)
+                table[row, column] += share * max(_FIRST_RATES[kind] * young, _LAST_RATES[kind]) * steps[column]

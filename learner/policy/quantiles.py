@@ -1,0 +1,179 @@
+"""Adds quantiles of the label to a regression's predictions."""
+
+from typing import Self
+
+import numpy as np
+
+from ...model.arrays import Array, State, copied, section
+from ...model.correction.signals import filter_rows
+from ...model.data.schema import Rows, Schema
+from ...model.errors import DeepGBMError
+from ...model.features.numbers import Numbers
+from ...model.model import LoggedPredictions, Model
+from ...store.version import Version
+from ..stage import Answer, Arrival, Context, Stage
+from ..training.replay_buffer import ReplayBuffer
+from .conformal import KEY, ROWS, Conformal, bounds
+
+_CELLS_PER_UNIT = np.array([1, 4])  # of a prediction, in the unit of the scores
+_FEWEST_TO_RECENTRE = 30
+_COVERAGE_EVENTS = 5000
+
+
+def check_quantiles(levels: tuple[float, ...], schema: Schema) -> None:
+    if levels and schema.classes:
+        raise DeepGBMError(f"--quantiles is for a regression, and this model's task is {schema.task}")
+
+
+def by_level(quantiles: Array | None) -> dict[str, Array]:
+    """An answer's, as columns."""
+    return {} if quantiles is None else {level: quantiles[level] for level in quantiles.dtype.names or ()}
+
+
+def coverage(state: State) -> dict[str, float]:
+    """For each level, the share of the latest labels that were at or below its bound."""
+    if not state or not (events := state["covered"][-1]):
+        return {}
+    return dict(zip(map(str, state["levels"].tolist()), (state["covered"][:-1] / events).tolist(), strict=True))
+
+
+class Quantiles(Stage):
+    """A label that has never been negative is bounded by way of its square root, whose errors are more even.
+
+    Scorers and servers have one too, which is made anew from each version and does not learn.
+    """
+
+    name = "quantiles"
+
+    def __init__(self, levels: tuple[float, ...], model: Model, version: Version, learns: bool = False) -> None:
+        """It goes on from what `version` holds for these levels, or else starts from the events that it holds."""
+        check_quantiles(levels, model.schema)
+        self._context: Context | None = None
+        self._columns = np.dtype([(str(level), np.float64) for level in levels])
+        state, recent = copied(section(version.arrays, self.name)), _recent(version, corrected=learns)
+        if resumes := bool(state) and state["levels"].tolist() == list(levels):
+            self._rooted, self._covered = state["rooted"], state["covered"]
+            self._conformal, self._kept = Conformal(state["levels"], state["densities"], state["table"]), state["kept"]
+        else:
+            self._rooted, self._covered = np.array([model.task.nonnegative]), np.zeros(len(levels) + 1)
+            if not (examples := _replayed(model, version)) and recent:
+                examples, recent = recent[: len(recent) // 2], recent[len(recent) // 2 :]
+            self._conformal = self._fitted(np.array(levels), model, examples, version)
+        # Those examples were not new to the trees, and a learner's own bounds are around corrected predictions.
+        if recent and len(recent) >= _FEWEST_TO_RECENTRE and not (learns and resumes):
+            self._conformal.recentre(*self._inputs(model, recent, recent.predictions), self._root(recent.labels))
+        if not resumes:
+            self.keep()
+
+    def _fitted(self, levels: Array, model: Model, examples: LoggedPredictions | None, version: Version) -> Conformal:
+        if not examples:
+            self._rooted[0] = False
+            return Conformal.start(levels, 0.8 * version.header.scores.get("rmse", 0) or model.task.label_scale)
+        (rows, centres), labels = self._inputs(model, examples, examples.predictions), self._root(examples.labels)
+        sizes = np.abs(labels - centres)
+        conformal = Conformal.start(levels, float(sizes.clip(max=np.quantile(sizes, 0.99)).mean()) or 1e-9)
+        conformal.give(rows, centres, labels)
+        return conformal
+
+    @classmethod
+    def start(cls, context: Context, state: State) -> Self | None:
+        if not (levels := context.policy.quantiles):
+            return None
+        assert context.version
+        stage = cls(levels, context.model, context.version, learns=True)
+        stage._context = context
+        return stage
+
+    def _root(self, values: Array) -> Array:
+        return np.sign(values) * np.sqrt(np.abs(values)) if self._rooted[0] else values
+
+    def _bounds(self, model: Model, given: Array) -> Array:
+        found = bounds(given)
+        found = found * np.abs(found) if self._rooted[0] else found
+        return np.maximum(found, 0) if model.task.nonnegative else found
+
+    def _inputs(self, model: Model, rows: Rows, predictions: Array) -> tuple[Array, Array]:
+        """Each event's rows in the table, and the centre of its bounds."""
+        task, keys = model.task, [model.layout.locate(Numbers)[0].slots(model.held(rows)), rows.categories]
+        if not model.schema.monotone:  # there the bounds must move as the prediction does
+            scores = task.loss.margins((predictions - task.label_mean) / task.label_scale)
+            keys.append(np.floor(scores.clip(-10, 10) * _CELLS_PER_UNIT).astype(np.int64) << 8)
+        # The replay buffer keeps the low half of each hash.
+        keys = np.concatenate([own.astype(np.uint32) for own in keys], axis=1).astype(np.uint64) << np.uint64(16)
+        return 1 + filter_rows(keys, ROWS - 1), self._root(predictions[:, 0])
+
+    def _labels(self, logged: LoggedPredictions, wanted: bool) -> Array:
+        learns = wanted and self._context and not self._context.progress.paused
+        return np.where(logged.weights > 0, logged.labels, np.nan) if learns else np.full(len(logged), np.nan)
+
+    def answer(self, answer: Answer) -> None:
+        model, logged = answer.model, answer.logged
+        labels = self._labels(logged, answer.arrival is Arrival.LABELLED_EVENT)
+        given = self._conformal.give(*self._inputs(model, logged, answer.predictions), self._root(labels))
+        found = self._bounds(model, given)
+        answer.quantiles = found.view(self._columns)[:, 0]
+        if answer.arrival is Arrival.LABELLED_EVENT:
+            self._count(found, labels)
+        else:
+            logged.bounds = given
+
+    def around(self, model: Model, rows: Rows, predictions: Array) -> Array:
+        """[n, levels]. It changes nothing."""
+        given = self._conformal.give(*self._inputs(model, rows, predictions), np.full(len(rows), np.nan))
+        return self._bounds(model, given)
+
+    def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
+        if logged.bounds is None or not self._context:
+            return
+        model, labels = self._context.model, self._labels(logged, True)
+        if (own := (logged.bounds[:, KEY] == self._conformal.key) & ~np.isnan(labels)).any():
+            logged, labels, given = logged[own], labels[own], logged.bounds[own]
+            self._conformal.learn(
+                self._inputs(model, logged, logged.as_answered().predictions)[0], given, self._root(labels)
+            )
+            self._count(self._bounds(model, given), labels)
+
+    def _count(self, found: Array, labels: Array) -> None:
+        if events := np.count_nonzero(~np.isnan(labels)):
+            new = np.append((labels[:, None] <= found).sum(axis=0), events)
+            self._covered = self._covered * np.exp(-events / _COVERAGE_EVENTS) + new
+
+    def warm_up(self) -> None:
+        self._conformal.give(filter_rows(np.zeros((0, 1), np.uint64), ROWS), np.zeros(0), np.zeros(0))
+
+    def keep(self) -> None:
+        self._kept = self._conformal.table.copy()
+
+    def roll_back(self, undone: int) -> None:
+        self._conformal.table[:] = self._kept
+
+    def state(self) -> State:
+        return self._conformal._asdict() | {"kept": self._kept, "rooted": self._rooted, "covered": self._covered}
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        return section(source.arrays, cls.name)
+
+
+def _recent(version: Version, corrected: bool) -> LoggedPredictions | None:
+    """The latest labelled events, with what was predicted before they were learned."""
+    if not (arrays := section(version.arrays, "recent")):
+        return None
+    events = LoggedPredictions(**arrays)
+    if not corrected and events.uncorrected is not None:
+        events.predictions = np.where(np.isnan(events.uncorrected), events.predictions, events.uncorrected)
+    return events[events.weights > 0]
+
+
+def _replayed(model: Model, version: Version) -> LoggedPredictions | None:
+    """The replay buffer's events, with what the trees make of them."""
+    buffer, task = ReplayBuffer(model.settings.replay_buffer_rows, section(version.arrays, "replay_buffer")), model.task
+    if not (kept := buffer.for_refit()):
+        return None
+    sizes = kept.weights[:, None] * task.mean_weight if model.schema.exposure else 1.0
+    return LoggedPredictions(
+        numbers=kept.dense[:, : len(model.schema.numeric)],
+        categories=kept.categories,
+        labels=((kept.targets * task.label_scale + task.label_mean) * sizes)[:, 0],
+        predictions=task.predictions(model.trees.teacher.forest.scores(kept.dense)) * sizes,
+    )
