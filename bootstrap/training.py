@@ -208,6 +208,7 @@ class _Training:
         forest = train_teacher(training, validation, task, settings, on_round)
         on_round(settings.trees)
         taught = _in_chunks(lambda span: forest.scores(validation.dense[span]), len(validation))
+        task = self.task = blueprint.task = task.with_dispersion(taught, validation.targets, validation.weights)
 
         gbdt2nn = leaf_embedding = r_squared = None
         if "gbdt2nn" not in settings.without:

@@ -14,6 +14,7 @@ _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _SMALLEST_RATE = 1e-6  # in mean labels; LightGBM refuses counts that are all 0
 _LARGEST_WEIGHT = 1e4  # in mean weights
 _LARGEST_SURPRISE = 10.0
+_LEAST_UNEXPLAINED = 0.1  # of the dispersion, since a stream drifts from its table
 _RARE = 0.02
 _FEW_ROWS = 50
 
@@ -54,6 +55,15 @@ class Task:
             return replace(task, label_mean=float(rows.labels.mean()), label_scale=float(rows.labels.std()) or 1.0)
         task = replace(task, label_scale=float((rows.weights * rows.labels).mean()) / weight or 1.0)
         return replace(task, dispersion=float((task.weights(rows) * (task.targets(rows)[:, 0] - 1) ** 2).mean()) or 1.0)
+
+    def with_dispersion(self, scores: Array, targets: Array, weights: Array) -> "Task":
+        """This task, with the dispersion that is left around `scores`, if its loss has one."""
+        if not self.loss.log_link:
+            return self
+        expected, targets = self.loss.expected(scores)[:, 0], targets[:, 0]
+        pearson = self.loss.gradient(expected, targets) ** 2 / self.loss.curvature(expected, expected)
+        share = np.clip((weights * pearson).mean(), _LEAST_UNEXPLAINED, 1)
+        return replace(self, dispersion=float(share * self.dispersion))
 
     def with_rarity(self, labels: Array) -> "Task":
         """This task, with a note of it if one class has nearly all of `labels`, or of how many amounts are 0."""
