@@ -10,6 +10,7 @@ from deepgbm.model.arrays import Array
 from deepgbm.online.evaluation.replay import Replay
 
 _HALF_LIVES = 3, 30, 1000  # in labels
+_FEW_VALUES = 32  # a key with more is known by its past alone, or the trees would learn it by heart
 _PAIRED = 3  # keys, those with the most values
 
 
@@ -21,7 +22,9 @@ def with_hand_made_features(replay: Replay) -> Replay:
     pairs = [first * np.uint64(3) + second for first, second in itertools.combinations(single[:_PAIRED], 2)]
     features = [_past(keys, times, replay) for keys in (np.zeros(len(rows), np.uint64), *single, *pairs)]
     features[0] = features[0][:, 2:]  # the stream's count and age would only tell the date
-    return replace(replay, rows=rows.replace(numbers=np.hstack([rows.numbers, *features], dtype=np.float32)))
+    few = [len(np.unique(keys)) <= _FEW_VALUES for keys in rows.categories.T]
+    numbers = np.hstack([rows.numbers, *features], dtype=np.float32)
+    return replace(replay, rows=rows.replace(numbers=numbers, categories=rows.categories[:, few]))
 
 
 def _past(keys: Array, times: Array, replay: Replay) -> Array:

@@ -3,7 +3,7 @@
 python -m benchmarks.quantiles taxi.parquet bike_hourly.parquet    # labels are late if a table has `label_time`
 
 The last two columns give the coverage that is furthest from its level: in the thirds of the predictions, and in every
-value of a column that has at least 4% of the rows.
+value with at least 4% of the rows, in the columns of categories or whole numbers.
 """
 
 import argparse
@@ -29,7 +29,7 @@ _LARGE = 0.04
 
 
 def large_categories(rows: Rows) -> Iterator[Array]:
-    for column in (*rows.categories.T, *rows.numbers.T):
+    for column in (*rows.categories.T, *(own for own in rows.numbers.T if not (own % 1 > 0).any())):
         values, counts = np.unique(column, return_counts=True, equal_nan=False)
         yield from (column == value for value in values[counts >= _LARGE * len(rows)])
 

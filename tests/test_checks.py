@@ -12,7 +12,7 @@ from deepgbm.learner.sources import Sources
 from deepgbm.learner.stage import Arrival, Review, Stage
 from deepgbm.learner.stages import STAGES
 from deepgbm.learner.training.refits import ReplayBufferStage
-from deepgbm.model.losses import LOSSES
+from deepgbm.model.losses import LOSSES, loss_for
 from deepgbm.model.parts import PARTS
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.store.models import model_of
@@ -23,45 +23,48 @@ BATCH = 64
 SWITCHES = {switch for part in PARTS for switch in part.switches}
 
 
-def events(count, task, seed, labels_seed=None):
+def events(count, case, seed, labels_seed=None):
     """With a column for every part and stage to work on."""
-    frame = posts(count, task, seed).with_columns(
+    frame = posts(count, case.task, seed).with_columns(
         city=table(count, seed=seed)["city"],
         shop=pl.int_range(count) % 5,
         weight=1.0 + pl.int_range(count) % 2,
         at=1_700_000_000 + 60 * (1000 * seed + pl.int_range(count)),
     )
+    frame = frame.with_columns(pl.col("label").clip(0).round()) if case.loss and case.loss.log_link else frame
     return frame if labels_seed is None else frame.with_columns(pl.col("label").shuffle(labels_seed))
 
 
 @functools.cache
-def first_version(task, without):
+def first_version(task, loss, without):
     columns = {"time": "at", "entity": ["city"], "weight": "weight", "categorical": ["shop"]}
-    sampled = {"negative_rate": 0.5} if task == "binary" else {}
-    return trained(events(400, task, 0), without=without, token_megabytes=1, **columns | sampled).first_version()
+    own = {"binary": {"negative_rate": 0.5}, "regression": {"loss": loss}}.get(task, {})
+    frame = events(400, Case(task, loss_for(task, loss)), 0)
+    return trained(frame, without=without, token_megabytes=1, **columns | own).first_version()
 
 
 class Case:
-    def __init__(self, task="binary", without=(), stages=STAGES):
-        self.task, self._without, self.stages = task, tuple(sorted(without)), stages
+    def __init__(self, task="binary", loss=None, without=(), stages=STAGES):
+        self.task, self.loss, self.stages = task, loss, stages
+        self._first = functools.partial(first_version, task, (loss or loss_for(task)).name, tuple(sorted(without)))
 
     def learner(self, version=None, more_stages=()):
-        first = first_version(self.task, self._without)
+        first, levels = self._first(), [0.2, 0.8] * (self.task == "regression")
         return Learner(
             version or first,
             changes=OnlineSettings(online_batch_size=BATCH, refit_every=4 * BATCH),
             pinned=model_of(first) if [own.name for own in self.stages] == ["pin", ReplayBufferStage.name] else None,
-            policy=PolicySettings(alert_rate=None if self.task == "multiclass" else 0.1),
+            policy=PolicySettings(alert_rate=None if self.task == "multiclass" else 0.1, quantiles=levels),
             stages=[*more_stages, *self.stages],
         )
 
     def save(self, learner):
-        return learner.save(first_version(self.task, self._without).header, 2, "time")
+        return learner.save(self._first().header, 2, "time")
 
 
 CASES = {
     **{f"part {part.name}": Case(without=SWITCHES - {*part.switches, "teacher"}) for part in PARTS},
-    **{f"loss {loss.name}, {task}": Case(task) for loss in LOSSES for task in loss.tasks},
+    **{f"loss {loss.name}, {task}": Case(task, loss) for loss in LOSSES for task in loss.tasks},
     **{
         f"stage {stage.name}, {task}": Case(task, stages=list(dict.fromkeys([stage, ReplayBufferStage])))
         for stage in STAGES
@@ -82,7 +85,7 @@ def test_every_part_and_stage_is_at_work_in_some_case():
 
 
 def test_it_saves_and_restores(case):
-    steady, first, second = case.learner(), events(300, case.task, 1), events(300, case.task, 2)
+    steady, first, second = case.learner(), events(300, case, 1), events(300, case, 2)
     process(steady, first)
     restarted = case.learner(stored(case.save(steady)))
     np.testing.assert_allclose(process(restarted, second), process(steady, second), rtol=1e-4, atol=1e-5)
@@ -93,13 +96,13 @@ def test_it_follows_deltas(case):
     learner = case.learner()
     arrays = applied({}, learner.changes())
     for seed in (1, 2):
-        process(learner, events(200, case.task, seed))
+        process(learner, events(200, case, seed))
         arrays = applied(arrays, changes := learner.changes())
     assert_same_arrays({name: arrays[name] for name in changes}, case.save(learner).arrays)
 
 
 def test_it_reads_no_label_early(case):
-    frames = events(100, case.task, 1), events(100, case.task, 1, labels_seed=1)
+    frames = events(100, case, 1), events(100, case, 1, labels_seed=1)
     changed = int(np.argmax((frames[0]["label"] != frames[1]["label"]).to_numpy()[70:])) + 70
     one, other = (process(case.learner(), pl.concat([frames[0][:changed], own[changed:]])) for own in frames)
     np.testing.assert_array_equal(one[: changed + 1], other[: changed + 1])
@@ -130,11 +133,11 @@ def test_a_rollback_leaves_nothing_of_the_labels_that_it_takes_back(case):
     def after(labels_seed):
         learner = case.learner(more_stages=[Undo])
         for seed, count, shuffled in ((1, BATCH, None), (2, 2 * BATCH, labels_seed)):
-            frame = rows_of(events(count, case.task, seed, shuffled), learner.model.schema)
+            frame = rows_of(events(count, case, seed, shuffled), learner.model.schema)
             learn_late(learner, frame)
         # The mini-batch that brings the rollback has no weight, as its own features came from the undone labels.
-        learn_late(learner, rows_of(events(BATCH, case.task, 3).with_columns(weight=0.0), learner.model.schema))
+        learn_late(learner, rows_of(events(BATCH, case, 3).with_columns(weight=0.0), learner.model.schema))
         assert learner.progress.rollbacks == 1
-        return learner.predict(rows_of(events(50, case.task, 4), learner.model.schema), Arrival.QUESTION).predictions
+        return learner.predict(rows_of(events(50, case, 4), learner.model.schema), Arrival.QUESTION).predictions
 
     np.testing.assert_allclose(after(None), after(1), atol=1e-3)

@@ -130,37 +130,42 @@ def test_a_new_stage_answers_learns_and_is_saved(register, snapshots):
     assert ours - theirs == pytest.approx(5, abs=1)
 
 
-class Poisson(Loss):
+class Gamma(Loss):
     __slots__ = ()
-    name, tasks, metric, title = "toy", ("regression",), "deviance", "deviance"
+    name, tasks, metric, title = "gamma", ("regression",), "deviance", "deviance"
 
     def link(self, scores):
         scores[0] = np.exp(scores[0])
 
-    def curvature(self, expected):
-        return expected
+    def gradient(self, expected, target):
+        return 1 - target / expected
+
+    def curvature(self, expected, target):
+        return (1 + target / expected) / 2
 
     def margins(self, expected):
         return np.log(expected)
 
     def event_losses(self, predictions, labels):
-        return predictions[:, 0] - labels + labels * np.log(np.maximum(labels, 1e-9) / predictions[:, 0])
+        return 2 * (labels / predictions[:, 0] - 1 - np.log(labels / predictions[:, 0]))
 
     def objective(self, outputs):
-        return {"objective": "poisson"}
+        return {"objective": "gamma"}
 
     def torch_losses(self, scores, targets):
-        return (scores.exp() - targets * scores)[:, 0]
+        return 2 * (scores + targets / scores.exp())[:, 0]
 
 
 @pytest.mark.slow  # every loop is compiled for it
 def test_a_new_loss_reaches_every_part(monkeypatch):
-    def counts(seed):
+    def amounts(seed):
         frame = table(2000, "regression", seed)
-        return frame.with_columns(label=np.random.default_rng(seed).poisson(np.exp(frame["x"].to_numpy())))
+        return frame.with_columns(label=np.random.default_rng(seed).gamma(4, np.exp(frame["x"].to_numpy())))
 
-    monkeypatch.setattr("deepgbm.model.losses.LOSSES", [Poisson(False, 0.0, 10.0, 0.7), *LOSSES])
-    session, stream = joining(trained(counts(0), task="regression").first_version(), None), counts(1)
+    gamma = Gamma(True, 0.0, 10.0, 4.0, log_link=True)
+    for module in ("model.losses", "bootstrap.tables.labels"):
+        monkeypatch.setattr(f"deepgbm.{module}.LOSSES", [*LOSSES, gamma])
+    session, stream = joining(trained(amounts(0), loss="gamma").first_version(), None), amounts(1)
     predictions = session.take(records(*encoded(stream)), 0).predictions[:, 0]
     assert predictions.min() > 0 and np.corrcoef(np.log(predictions), stream["x"])[0, 1] > 0.95
 

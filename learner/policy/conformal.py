@@ -19,8 +19,9 @@ ROWS = 2**14  # of the table. The first is the stream's
 _SEEN, _SPREAD, _OFFSETS = range(3)  # its columns
 KEY, CENTRE, SPREAD, OFFSETS = range(4)  # those of what was given for an event
 _PER_DEVIATION = 1.25  # a normal's standard deviation over its mean absolute one
-_STREAM_RATES = 0.02, 0.01  # the spread's and the offsets'
-_FIRST_RATES, _LAST_RATES = (0.05, 0.3), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
+_STREAM_RATES = 0.005, 0.01  # the spread's and the offsets'
+_FIRST_RATES, _LAST_RATES = (0.02, 0.6), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
+_HALVING_EVENTS = 300
 _LARGEST_RESIDUAL = 5.0  # in spreads
 _LOG_SPREADS = -70.0, 70.0
 
@@ -37,16 +38,19 @@ class Conformal(NamedTuple):
         table[0, _SPREAD], table[0, _OFFSETS:] = np.log(spread), list(map(normal.inv_cdf, levels))
         return cls(levels, np.array(list(map(normal.pdf, table[0, _OFFSETS:]))), table)
 
-    def give(self, rows: Array, centres: Array, labels: Array) -> Array:
-        """[n, OFFSETS + levels]. Each of `labels` that is not NaN counts from the next event on."""
+    def give(self, rows: Array, centres: Array, labels: Array, pace: float = 1.0) -> Array:
+        """[n, OFFSETS + levels]. Each of `labels` that is not NaN counts from the next event on.
+
+        `pace` multiplies the offsets' steps.
+        """
         given = np.empty((len(rows), OFFSETS + len(self.levels)))
         given[:, KEY], given[:, CENTRE] = self.key, centres
-        _steps(self, rows, given, labels, True)
+        _steps(self, rows, given, labels, True, pace)
         return given
 
     def learn(self, rows: Array, given: Array, labels: Array) -> None:
         """Labels that have come some time after their bounds were given."""
-        _steps(self, rows, given, labels, False)
+        _steps(self, rows, given, labels, False, 1.0)
 
     def recentre(self, rows: Array, centres: Array, labels: Array) -> None:
         """Split conformal prediction: move each level's bounds together, until they cover its share of these labels."""
@@ -67,7 +71,7 @@ def bounds(given: Array) -> Array:
 
 
 @compiled(nogil=True, error_model="numpy")
-def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving: bool) -> None:
+def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving: bool, pace: float) -> None:
     levels, densities, table = state
     sums, steps, share = np.empty(table.shape[1]), np.empty(table.shape[1]), 1 / np.sqrt(max(rows.shape[1], 1))
     for event in range(len(rows)):
@@ -91,13 +95,14 @@ def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving:
         for level in range(len(levels)):
             covered = 1.0 * (residual <= own[SPREAD] * own[OFFSETS + level])
             # Labels that were on their way all ask for the same step. What has been taken since counts towards it.
-            since = 0.0 if arriving else densities[level] * (sums[_OFFSETS + level] - own[OFFSETS + level])
-            steps[_OFFSETS + level] = levels[level] - covered - min(max(since, -1.0), 1.0)
+            moved = sums[_OFFSETS + level] - own[OFFSETS + level] * own[SPREAD] / spread
+            since = 0.0 if arriving else densities[level] * moved
+            steps[_OFFSETS + level] = pace * (levels[level] - covered - min(max(since, -1.0), 1.0))
         for column in range(_SPREAD, table.shape[1]):
             table[0, column] += _STREAM_RATES[min(column - _SPREAD, 1)] * steps[column]
         for row in rows[event]:
             table[row, _SEEN] += 1
-            young = 1 / np.sqrt(table[row, _SEEN] + 30)
+            young = 1 / (1 + table[row, _SEEN] / _HALVING_EVENTS)
             for column in range(_SPREAD, table.shape[1]):
                 kind = min(column - _SPREAD, 1)
                 table[row, column] += share * max(_FIRST_RATES[kind] * young, _LAST_RATES[kind]) * steps[column]

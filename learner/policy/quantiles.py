@@ -16,7 +16,9 @@ from ..training.replay_buffer import ReplayBuffer
 from .conformal import KEY, ROWS, Conformal, bounds
 
 _CELLS_PER_UNIT = np.array([1, 4])  # of a prediction, in the unit of the scores
+_LARGEST_CODE = 60  # a whole number up to this, such as an hour, has weights of its own. Others share their bucket's
 _FEWEST_TO_RECENTRE = 30
+_STEADY_PACE = 0.1  # for bounds that no later label will put right
 _COVERAGE_EVENTS = 5000
 
 
@@ -45,44 +47,43 @@ class Quantiles(Stage):
 
     name = "quantiles"
 
-    def __init__(self, levels: tuple[float, ...], model: Model, version: Version, learns: bool = False) -> None:
-        """It goes on from what `version` holds for these levels, or else starts from the events that it holds."""
+    def __init__(
+        self, levels: tuple[float, ...], model: Model, version: Version, learner: Context | None = None
+    ) -> None:
+        """A `learner` goes on from its saved state for these levels. Any other starts from the events in `version`."""
         check_quantiles(levels, model.schema)
-        self._context: Context | None = None
-        self._columns = np.dtype([(str(level), np.float64) for level in levels])
-        state, recent = copied(section(version.arrays, self.name)), _recent(version, corrected=learns)
-        if resumes := bool(state) and state["levels"].tolist() == list(levels):
-            self._rooted, self._covered = state["rooted"], state["covered"]
-            self._conformal, self._kept = Conformal(state["levels"], state["densities"], state["table"]), state["kept"]
+        self._learner, self._columns = learner, np.dtype([(str(level), np.float64) for level in levels])
+        state = copied(section(version.arrays, self.name)) if learner else {}
+        if state and state["levels"].tolist() == list(levels):
+            self._rooted, self._covered, self._kept = state["rooted"], state["covered"], state["kept"]
+            self._conformal = Conformal(state["levels"], state["densities"], state["table"])
         else:
-            self._rooted, self._covered = np.array([model.task.nonnegative]), np.zeros(len(levels) + 1)
-            if not (examples := _replayed(model, version)) and recent:
-                examples, recent = recent[: len(recent) // 2], recent[len(recent) // 2 :]
-            self._conformal = self._fitted(np.array(levels), model, examples, version)
-        # Those examples were not new to the trees, and a learner's own bounds are around corrected predictions.
-        if recent and len(recent) >= _FEWEST_TO_RECENTRE and not (learns and resumes):
-            self._conformal.recentre(*self._inputs(model, recent, recent.predictions), self._root(recent.labels))
-        if not resumes:
+            self._covered = np.zeros(len(levels) + 1)
+            self._fit(np.array(levels), model, version)
             self.keep()
 
-    def _fitted(self, levels: Array, model: Model, examples: LoggedPredictions | None, version: Version) -> Conformal:
+    def _fit(self, levels: Array, model: Model, version: Version) -> None:
+        """The replay buffer shows how the spread varies. The trees have seen it, so later events set the width."""
+        examples, recent = _replayed(model, version), _recent(version, corrected=bool(self._learner))
+        if recent and not examples:
+            examples, recent = recent[: len(recent) // 2], recent[len(recent) // 2 :]
+        self._rooted = np.array([model.task.nonnegative and bool(examples)])
         if not examples:
-            self._rooted[0] = False
-            return Conformal.start(levels, 0.8 * version.header.scores.get("rmse", 0) or model.task.label_scale)
+            self._conformal = Conformal.start(
+                levels, 0.8 * version.header.scores.get("rmse", 0) or model.task.label_scale
+            )
+            return
         (rows, centres), labels = self._inputs(model, examples, examples.predictions), self._root(examples.labels)
         sizes = np.abs(labels - centres)
-        conformal = Conformal.start(levels, float(sizes.clip(max=np.quantile(sizes, 0.99)).mean()) or 1e-9)
-        conformal.give(rows, centres, labels)
-        return conformal
+        self._conformal = Conformal.start(levels, float(sizes.clip(max=np.quantile(sizes, 0.99)).mean()) or 1e-9)
+        self._conformal.give(rows, centres, labels, 1.0 if self._learner else _STEADY_PACE)
+        if recent and len(recent) >= _FEWEST_TO_RECENTRE:
+            self._conformal.recentre(*self._inputs(model, recent, recent.predictions), self._root(recent.labels))
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        if not (levels := context.policy.quantiles):
-            return None
-        assert context.version
-        stage = cls(levels, context.model, context.version, learns=True)
-        stage._context = context
-        return stage
+        levels, version = context.policy.quantiles, context.version
+        return cls(levels, context.model, version, context) if levels and version else None
 
     def _root(self, values: Array) -> Array:
         return np.sign(values) * np.sqrt(np.abs(values)) if self._rooted[0] else values
@@ -94,7 +95,12 @@ class Quantiles(Stage):
 
     def _inputs(self, model: Model, rows: Rows, predictions: Array) -> tuple[Array, Array]:
         """Each event's rows in the table, and the centre of its bounds."""
-        task, keys = model.task, [model.layout.locate(Numbers)[0].slots(model.held(rows)), rows.categories]
+        task, numbers = model.task, (rows := model.held(rows)).numbers
+        codes = (np.abs(numbers) <= _LARGEST_CODE) & (numbers == np.floor(numbers))
+        keys = [
+            np.where(codes, numbers, model.layout.locate(Numbers)[0].slots(rows) + 2 * _LARGEST_CODE).astype(int),
+            rows.categories,
+        ]
         if not model.schema.monotone:  # there the bounds must move as the prediction does
             scores = task.loss.margins((predictions - task.label_mean) / task.label_scale)
             keys.append(np.floor(scores.clip(-10, 10) * _CELLS_PER_UNIT).astype(np.int64) << 8)
@@ -103,7 +109,7 @@ class Quantiles(Stage):
         return 1 + filter_rows(keys, ROWS - 1), self._root(predictions[:, 0])
 
     def _labels(self, logged: LoggedPredictions, wanted: bool) -> Array:
-        learns = wanted and self._context and not self._context.progress.paused
+        learns = wanted and self._learner and not self._learner.progress.paused
         return np.where(logged.weights > 0, logged.labels, np.nan) if learns else np.full(len(logged), np.nan)
 
     def answer(self, answer: Answer) -> None:
@@ -123,9 +129,9 @@ class Quantiles(Stage):
         return self._bounds(model, given)
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
-        if logged.bounds is None or not self._context:
+        if logged.bounds is None or not self._learner:
             return
-        model, labels = self._context.model, self._labels(logged, True)
+        model, labels = self._learner.model, self._labels(logged, True)
         if (own := (logged.bounds[:, KEY] == self._conformal.key) & ~np.isnan(labels)).any():
             logged, labels, given = logged[own], labels[own], logged.bounds[own]
             self._conformal.learn(

@@ -22,6 +22,7 @@ class _Events(NamedTuple):
     signals: Array  # float32 [n, signals and the proposal, outputs]; the base margin is there from the start
     targets: Array  # NaN for an event that is not to be learned
     weights: Array
+    fade: bool  # each one fades the signals, until the next label
 
 
 class Correction:
@@ -75,6 +76,7 @@ class Correction:
             np.ascontiguousarray(logged.signals),
             targets,
             np.zeros(len(logged)) if weights is None else _weights(model, logged, weights),
+            not model.schema.monotone,  # else two events that differ only in such a column would be corrected unlike
         )
         scores, room = (
             np.zeros(targets.shape),
@@ -119,7 +121,7 @@ def _steps(
             for output in range(outputs):
                 signals[PROPOSAL, output] = min(max(weighing.propose(weighed, signals, output), -limit), limit)
                 scores[event, output] = base[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
-            state.counts[IDLE] += 1
+            state.counts[IDLE] += events.fade
         if np.isnan(target[0] + base[0]):
             continue
         weight = events.weights[event]

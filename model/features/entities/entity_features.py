@@ -78,7 +78,14 @@ class EntityFeatures:
     def recall_table(self, rows: Rows) -> Rows:
         """As if `rows` came next, in time order. Nothing of them is kept."""
         order = np.argsort(rows.times, kind="stable")
-        return rows.replace(remembered=self.recall(rows[order], self.no_own_events()).remembered[order.argsort()])
+        if not self._schema.monotone:
+            return rows.replace(remembered=self.recall(rows[order], self.no_own_events()).remembered[order.argsort()])
+        # Rows that differ only in monotone columns, such as one offer at several prices, are one event.
+        others = rows.numbers[:, [name not in self._schema.monotone for name in self._schema.numeric]]
+        alike = np.column_stack([rows.times.view(np.uint64), others.copy().view(np.uint32), rows.categories])
+        _, first, places = np.unique(alike[order], axis=0, return_index=True, return_inverse=True)
+        found = self.recall(rows[order[np.sort(first)]], self.no_own_events()).remembered
+        return rows.replace(remembered=found[first.argsort().argsort()[places]][order.argsort()])
 
     def _entity_events(self, rows: Rows, clock: EventClock, known: Array) -> list[EntityEvents]:
         times, numbers = milliseconds(rows.times), rows.numbers.view(np.int32).sum(axis=1, dtype=np.int64)
