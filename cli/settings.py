@@ -36,7 +36,7 @@ class PredictSettings(QuantileSettings):
     version: PositiveInt | None = None
     """The version to use. By default the latest."""
     explain: bool = False
-    """Add `base` and `contribution_<column>`, which add up to the log odds or the value."""
+    """Add `base` and `contribution_<column>`, which add up to the log odds, the value or its logarithm."""
 
 
 class CompareSettings(Settings):

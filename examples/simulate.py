@@ -1,6 +1,6 @@
 """Writes the examples' tables, history.csv and live.csv. All of their data is simulated.
 
-python examples/simulate.py clicks|prices FOLDER [LIVE_ROWS]
+python examples/simulate.py clicks|prices|demand|deliveries FOLDER [LIVE_ROWS]
 """
 
 import sys
@@ -48,9 +48,49 @@ def prices(count: int, random: np.random.Generator) -> pl.DataFrame:
     return pl.DataFrame({"offer": np.arange(count), "segment": segment, "price": price, "bought": bought})
 
 
+def demand(count: int, random: np.random.Generator) -> pl.DataFrame:
+    """The units that 200 products sell in a day. Most sell none, and some days the shop closes early."""
+    day, product = np.divmod(np.arange(count), 200)
+    appeal, usual_price = random.normal(-1.5, 1.2, 200), random.uniform(2, 20, 200)
+    discount, hours = random.choice([0, 0, 0, 10, 20, 40], count), random.choice([4, 8, 12], day.max() + 1)[day]
+    hourly = np.exp(appeal[product] + discount / 40 + 0.5 * (day % 7 == 5)) / 8
+    return pl.DataFrame(
+        {
+            "day": np.datetime64("2026-01-05") + day,
+            "product": [f"p{n}" for n in product],
+            "price": usual_price[product].round(2),
+            "discount": discount,
+            "open_hours": hours,
+            "units": random.poisson(hours * hourly * random.gamma(4, 0.25, count)),
+        }
+    )
+
+
+def deliveries(count: int, random: np.random.Generator) -> pl.DataFrame:
+    """An order a minute. Vans are less sure than bikes. Roadworks begin a third of the way through the live rows."""
+    km, van, ordered_at = (
+        random.uniform(1, 9, count).round(1),
+        random.random(count) < 0.4,
+        1_767_225_600 + 60 * np.arange(count),
+    )
+    roadworks = np.arange(count) > HISTORY_ROWS + (count - HISTORY_ROWS) // 3
+    minutes = (10 + 3 * km + random.gamma(2, np.where(van, 4 + 4 * roadworks, 1.5))).round(1)
+    return pl.DataFrame(
+        {
+            "order": np.arange(count),
+            "ordered_at": ordered_at,
+            "km": km,
+            "vehicle": np.where(van, "van", "bike"),
+            "minutes": minutes,
+            "delivered_at": ordered_at + (60 * minutes).astype(int),
+        }
+    )
+
+
 if __name__ == "__main__":
     name, folder, *rest = sys.argv[1:]
-    table = {"clicks": clicks, "prices": prices}[name](HISTORY_ROWS + int(*rest or [30_000]), np.random.default_rng(0))
+    simulation = {own.__name__: own for own in (clicks, prices, demand, deliveries)}[name]
+    table = simulation(HISTORY_ROWS + int(*rest or [30_000]), np.random.default_rng(0))
     Path(folder).mkdir(parents=True, exist_ok=True)
     table[:HISTORY_ROWS].write_csv(Path(folder, "history.csv"))
     table[HISTORY_ROWS:].write_csv(Path(folder, "live.csv"))

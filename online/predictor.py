@@ -52,7 +52,7 @@ class Predictor:
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
         A model with entities counts the rows in time order, as if they came after the version's events.
 
-        `explain` adds `base` and `contribution_<column>`, which add up to the log odds or the value.
+        `explain` adds `base` and `contribution_<column>`, which add up to the log odds, the value or its logarithm.
         `quantiles`, such as `[0.1, 0.9]`, adds the columns `quantile_0.1` and `quantile_0.9` to a regression's.
         """
         self._ask_for(QuantileSettings.parse({"quantiles": quantiles}).quantiles)

@@ -66,8 +66,8 @@ class Conformal(NamedTuple):
 
 
 def bounds(given: Array) -> Array:
-    """[n, levels], in order."""
-    return given[:, [CENTRE]] + given[:, [SPREAD]] * given[:, OFFSETS:]
+    """[n, levels]. Sorted only here: a level that learned from another's bound would never come back."""
+    return given[:, [CENTRE]] + given[:, [SPREAD]] * np.sort(given[:, OFFSETS:], axis=1)
 
 
 @compiled(nogil=True, error_model="numpy")
@@ -83,11 +83,8 @@ def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving:
         spread = np.exp(min(max(sums[_SPREAD], _LOG_SPREADS[0]), _LOG_SPREADS[1]))
         if arriving:
             own[SPREAD] = spread
-            for level in range(len(levels)):  # sorted as they are put in, so that they never cross
-                place = OFFSETS + level
-                while place > OFFSETS and own[place - 1] > sums[_OFFSETS + level]:
-                    own[place], place = own[place - 1], place - 1
-                own[place] = sums[_OFFSETS + level]
+            for level in range(len(levels)):
+                own[OFFSETS + level] = sums[_OFFSETS + level]
         residual = labels[event] - own[CENTRE]
         if np.isnan(residual):
             continue

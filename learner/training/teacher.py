@@ -73,7 +73,9 @@ def fit_fallback(
     inputs = plain_inputs(examples.dense, examples.categories, hidden, known)
     places, count = np.arange(len(examples)), len(examples)
     held_out = places * 40 // count % 10 == 4 if quick else places * 15 // count % 5 == 4
-    parameters = _parameters(inputs, task, settings) | {"max_bin": 255, "lambda_l2": 20.0 if task.rare_share else 0.0}
+    parameters = _parameters(inputs, task, settings) | {"max_bin": 255}
+    if not task.loss.log_link:  # there, leaves that fit a run of zeros would make the total too low
+        parameters["lambda_l2"] = 20.0 if task.rare_share else 0.0
     if quick:
         parameters |= {"learning_rate": settings.refit_learning_rate, "num_threads": 1}
         rounds, patience = settings.trees, _PATIENCE // 2

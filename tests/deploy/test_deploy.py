@@ -160,3 +160,16 @@ def test_the_click_example_joins_clicks_and_defaults_the_rest(broker):
     }
     assert counts["events_learned"] + counts["events_waiting"] == 30_000
     assert counts["joined"] > 4000 and counts["defaulted"] > 20_000
+
+
+@pytest.mark.slow
+def test_the_demand_example_follows_the_discount_and_the_hours():
+    lines = succeeds("bash", "examples/demand.sh").splitlines()
+    none, some, deep, half_day = (float(line.split(",")[0]) for line in lines[-4:])
+    assert 0 < none < some < deep == pytest.approx(2 * half_day)
+
+
+@pytest.mark.slow
+def test_the_delivery_example_keeps_its_promise(broker):
+    [share] = re.findall(r"([\d.]+)% for 0.9", succeeds("bash", "examples/delivery.sh", broker.address))
+    assert float(share) == pytest.approx(90, abs=1)

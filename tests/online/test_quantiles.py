@@ -74,6 +74,13 @@ def test_they_never_cross(directory):
     assert np.diff(predicted[:, 2:].to_numpy()).min() >= 0
 
 
+def test_levels_that_share_a_value_do_not_push_each_other_away(directory):
+    random, stream = np.random.default_rng(0), deliveries(6000, 1)
+    mostly_zero = stream.with_columns(pl.col("label") * (random.random(len(stream)) < 0.2))
+    predicted = OnlineModel(directory, quantiles=[0.1, 0.5, 0.7, 0.9], guard=False).learn(mostly_zero)[-2000:]
+    assert predicted["quantile_0.5"].median() < 1 and 60 < predicted["quantile_0.9"].median() < 100
+
+
 def test_they_follow_a_drift_and_are_saved(directory, tmp_path):
     model = OnlineModel(copy := shutil.copytree(directory, tmp_path / "copy"), quantiles=LEVELS)
     predicted = model.learn(noisier := deliveries(6000, 1, noise=3))

@@ -416,3 +416,24 @@ def test_bad_settings_are_refused(model, server):
 def test_it_loads_no_library_that_it_does_not_need():
     code = "import sys, deepgbm.cli.serve; print(*{'torch', 'polars', 'lightgbm', 'kafka'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
+
+
+def test_a_learner_a_scorer_and_a_server_give_quantiles(pipeline, spawn, snapshots, tmp_path):
+    VersionStore(model := tmp_path / "model").write(snapshots("regression"))
+    line, flags, port = pipeline(), ("--quantiles", "0.9,0.1"), free_port()
+    wider = table(3000, "regression", 1).with_columns(label=pl.col("label") + np.tile([-40, 40], 1500))
+    server, scorer = Caller(spawn, model, *flags), line.start("score", model, *flags)
+    before = server.predict({"x": 0})["quantiles"]
+    assert before == pytest.approx({"0.1": 90, "0.9": 110}, abs=12)
+    learner = line.start("run", model, *flags, "--metrics-port", port, "--no-guard")
+    line.broker.send(line.events, encoded(wider))
+    line.catch_up(learner)
+    assert metrics(port)["deepgbm_quantile_coverage 0.9"] == pytest.approx(0.9, abs=0.05)
+    assert learner.stop() == 0
+    scorer.wait_for(lambda: len(answers(line.broker, line.predictions)) == 6000, "the scorer's predictions")
+    assert all(own["quantiles"]["0.1"] <= own["quantiles"]["0.9"] for own in answers(line.broker, line.predictions))
+    server.process.wait_for(lambda: server.predict({"x": 0})["quantiles"]["0.9"] > before["0.9"] + 20, "wider bounds")
+    request = {"inputs": [{"name": "x", "shape": [2], "datatype": "FP64", "data": [0, 1]}]}
+    output = server.predict(request, "/v2/models/m/infer")["outputs"][1]
+    assert (output["name"], output["shape"], output["parameters"]) == ("quantiles", [2, 2], {"levels": "[0.1,0.9]"})
+    assert output["data"][:2] == pytest.approx(list(server.predict({"x": 0})["quantiles"].values()))
