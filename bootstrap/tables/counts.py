@@ -77,4 +77,4 @@ class Histogram:
     def _is_skewed(self) -> bool:
         """It has a tail to the right."""
         distances = self.values - self._mean
-        return self._shares @ distances**3 > 0.25 * (self._shares @ distances**2) ** 1.5
+        return bool(self._shares @ distances**3 > 0.25 * (self._shares @ distances**2) ** 1.5)

@@ -10,7 +10,8 @@ import numpy as np
 from ...model.arrays import Aligned, Array
 from ...model.data.schema import Rows, Schema
 from ...model.data.values import id_hashes
-from ...model.features import encoders_of
+from ...model.features import ENCODERS
+from ...model.features.remembered import Remembered
 
 NO_ID = 0
 
@@ -28,8 +29,9 @@ class Stamps(Aligned):
 
 def digests(rows: Rows, schema: Schema) -> Array:
     """A hash of each row's features, by which an event that is sent again is told from the next one of its id."""
-    arrays = [getattr(rows, encoder.array) for encoder in encoders_of(schema)] + ([rows.times] if schema.keys else [])
-    arrays += [] if rows.exposures is None else [rows.exposures]
+    # Not its entity features, which have counted the first sending.
+    names = *(encoder.array for encoder in ENCODERS if encoder is not Remembered), *["times"] * bool(schema.keys)
+    arrays = [vars(rows)[name] for name in (*names, "exposures") if name in vars(rows)]
     total = np.zeros(len(rows), np.uint64)
     for place, array in enumerate(arrays):
         words = np.ascontiguousarray(array).reshape(len(rows), math.prod(array.shape[1:])).view(np.uint32)

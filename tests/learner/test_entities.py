@@ -277,3 +277,10 @@ def test_a_model_without_keys_loads_none_of_the_memorys_code(snapshot, monkeypat
     assert not section(learner.save(snapshot.header, 2, "time").arrays, "entities")
     with pytest.raises(ImportError):
         entity_features_of(Replay.read(PAYMENTS[:5000], COLUMNS, Observer()).schema, {})
+
+
+def test_an_event_that_is_sent_again_is_a_duplicate_though_its_entities_have_counted_it(first):
+    session, [payment] = joining(first, label_wait=WAIT), encoded(LIVE.drop("fraud", "judged_at")[:1].cast(pl.String))
+    now = int(EXPORTED.timestamp()) * 1000
+    session.take([Record(payment, 0, timestamp=now), Record(payment, 1, timestamp=now + 60_000)], 2e9)
+    assert session.outcomes["duplicate"] == 1
