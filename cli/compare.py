@@ -20,7 +20,7 @@ from ..model.arrays import Array
 from ..model.data.schema import Reading, Schema
 from ..model.data.values import BINARY_CLASSES
 from ..model.errors import DeepGBMError
-from ..model.losses import loss_of
+from ..model.losses import shared_loss
 from ..model.scores import score
 from ..online.predictor import Predictor, predictions_of, schema_of
 from .display import Display, print_scores, printable
@@ -48,8 +48,8 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
         (task, classes, _), reading = infer_task(table, ColumnSettings.among(settings)), Reading()
         if task == "binary" and classes != BINARY_CLASSES and own.positive is None:
             raise DeepGBMError(f"give --positive: are the predictions the chance of {classes[0]!r} or {classes[1]!r}?")
-    own_scoring = {"loss": known.loss, "weight": known.weight} if known else {}
-    schema = Schema(task=task, label=label, classes=classes, reading=reading, **own_scoring)
+    schema = Schema(task=task, label=label, classes=classes, reading=reading, weight=known.weight if known else None)
+    loss = shared_loss(*(schema_of(models[name]) if name in models else schema for name in names))
     truth, by_name = table.rows(schema), {}
     for name in names:
         if name in models:
@@ -60,10 +60,10 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
             ids = raw_values(table.column(id_column or "", "--id"))
             by_name[name] = published_predictions(name.removeprefix(_TOPIC), ids, schema, settings)
     first, second = (by_name[name] for name in names)
-    if not (comparison := compare(loss_of(schema), second, first, truth.labels, truth.weights)):
+    if not (comparison := compare(loss, second, first, truth.labels, truth.weights)):
         raise DeepGBMError("fewer than 20 labelled events have a prediction from both; check --id and --label")
     labels = np.where(np.isnan(first[:, 0] + second[:, 0]), np.nan, truth.labels)
-    scores = {name: score(loss_of(schema), predicted, labels, truth.weights) for name, predicted in by_name.items()}
+    scores = {name: score(loss, predicted, labels, truth.weights) for name, predicted in by_name.items()}
     if as_json:
         return click.echo(json.dumps({"verdict": comparison.verdict, **asdict(comparison), "scores": scores}, indent=2))
     click.echo(printable(comparison.sentence(names[1], names[0])))

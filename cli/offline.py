@@ -8,6 +8,7 @@ import polars as pl
 
 from ..bootstrap.report import POSITIVES_TO_RELY_ON, Report
 from ..bootstrap.settings import TableSettings
+from ..model.losses import loss_of
 from ..online.predictor import Predictor, predict_pieces
 from ..store.directory import VersionStore
 from .display import Display, print_scores, printable
@@ -42,7 +43,8 @@ def _same_meaning(store: VersionStore, settings: dict[str, Any]) -> dict[str, An
     old = store.latest_model().header.origin.schema
     if settings.get("task", "regression" if settings.keys() & {"loss", "exposure"} else old.task) != old.task:
         return {"id": old.id}
-    return {"id": old.id, "task": old.task, "positive": old.classes[1] if old.task == "binary" else None}
+    loss = None if old.classes or ("exposure" in settings and not old.exposure) else loss_of(old).name
+    return {"id": old.id, "task": old.task, "positive": old.classes[1] if old.task == "binary" else None, "loss": loss}
 
 
 def print_report(report: Report) -> None:

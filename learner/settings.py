@@ -43,6 +43,8 @@ class QuantileSettings(Settings):
     @field_validator("quantiles", mode="before")
     @classmethod
     def _one_or_many(cls, levels: object) -> object:
+        if levels is None:
+            return ()
         return levels.split(",") if isinstance(levels, str) else (levels,) if isinstance(levels, float) else levels
 
     @field_validator("quantiles")

@@ -217,6 +217,12 @@ def loss_of(schema: Schema) -> Loss:
     return loss_for(schema.task, schema.loss)
 
 
+def shared_loss(*schemas: Schema) -> Loss:
+    """By which to compare models of one task. A deviance would be unfair to one that may predict 0."""
+    losses = {loss_of(schema).name for schema in schemas}
+    return loss_for(schemas[0].task, losses.pop() if len(losses) == 1 else "")
+
+
 @overload_method(types.BaseNamedTuple, "link", inline="always")
 def _compiled_link(self: Any, scores: Any) -> Any:
     return _with_any_types(self.instance_class.link)

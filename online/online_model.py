@@ -96,6 +96,8 @@ class OnlineModel:
         """
         session, table, schema = self._session, self._table(rows), self._session.schema
         table.require(schema.label)
+        if not len(table):
+            return self.predict(rows)
         decoded, no_times = table.rows(schema), np.zeros(len(table))
         times = table.times(schema.time, schema.time_format) if schema.time in table.frame.columns else no_times
         order, as_block = np.argsort(times, kind="stable"), len(table) > 1 and self._was_predicted(decoded)
@@ -109,7 +111,8 @@ class OnlineModel:
                 predictions[places] = take(decoded[places], Sources.nowhere(len(places)))
             if len(table) > 1:  # single rows gather into mini-batches
                 session.flush()
-        quantiles = decisions.quantiles[order.argsort()] if (decisions := session.collect_decisions()) else None
+        decisions = session.collect_decisions()
+        quantiles = None if decisions is None else decisions.quantiles[order.argsort()]
         return like(rows, prediction_frame(schema, table, predictions, by_level(quantiles)))
 
     def save(self, directory: str | os.PathLike[str] | None = None) -> int:

@@ -10,9 +10,11 @@ import polars as pl
 
 from ...model.arrays import Array
 
-_COUNT_WORDS = {"count", "counts", "cnt", "n", "nb", "num", "number", "qty", "quantity", "units"}
-_CLASS_WORDS = {"class", "category", "code", "type", "kind", "status", "group", "grade", "level", "severity"}
-_RATING_WORDS = {"rating", "stars", "score"}
+# Of a name in snake case. A leading "num" counts things, and a trailing one numbers them.
+_COUNT_NAME = re.compile(r"(^|_)(counts?|cnt|nb|qty|quantity|units)(_|$)|^(n|num|number)_")
+_CLASS_NAME = re.compile(
+    r"(^|_)(class|category|code|type|kind|status|group|grade|level|severity|rating|stars|score)(_|$)"
+)
 _MANY_VALUES = 12  # a scale from 0 to 10 has fewer
 _RARE, _UNCOMMON = 0.01, 0.03  # shares of the rows
 _OFTEN_ZERO = 0.1
@@ -20,7 +22,7 @@ _OFTEN_ZERO = 0.1
 
 @dataclass(frozen=True)
 class Histogram:
-    words: set[str]  # of the column's name
+    name: str  # of the column, in snake case
     values: Array  # distinct, in order
     rows: Array  # how many have each
 
@@ -28,21 +30,29 @@ class Histogram:
     def of(cls, name: str, values: pl.Series, rows: Iterable[int]) -> Self:
         numbers = values.to_numpy()
         order = np.argsort(numbers)[: np.isfinite(numbers).sum()]
-        words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
-        return cls(words, numbers[order], np.fromiter(rows, float)[order])
+        words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+        return cls("_".join(words).lower(), numbers[order], np.fromiter(rows, float)[order])
+
+    @property
+    def is_named_a_count(self) -> bool:
+        return bool(_COUNT_NAME.search(self.name))
 
     def loss(self, has_exposure: bool) -> str:
         if self.are_counts or (has_exposure and self._are_whole and self._mean < 10):
             return "poisson"
         often_zero = len(self.values) >= _MANY_VALUES and not self.values[0] and self._shares[0] >= _OFTEN_ZERO
-        return "tweedie" if has_exposure or (often_zero and self._is_skewed) else "squared"
+        return (
+            "tweedie"
+            if has_exposure or (often_zero and self._is_skewed and not _CLASS_NAME.search(self.name))
+            else "squared"
+        )
 
     @property
     def are_counts(self) -> bool:
         if len(self.values) < 3 or not self._are_whole or self.values[0] < 0:
             return False
-        if self.words & (_CLASS_WORDS | _RATING_WORDS) or self.words & _COUNT_WORDS:
-            return bool(self.words & _COUNT_WORDS) and not self.words & (_CLASS_WORDS | _RATING_WORDS)
+        if self.is_named_a_count or _CLASS_NAME.search(self.name):
+            return self.is_named_a_count
         if len(self.values) < _MANY_VALUES:
             return not self.values[0] and self._thins_out
         # Where many are 0 and the others large, they are amounts in whole cents.

@@ -58,7 +58,11 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
             raise formatted(table, name, values.shown(list(counts)[numbers.is_null().arg_true()[0]]))
         named = declared_text or numbers.null_count() > len(numbers) / 2
         few_whole = len(counts) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()
-        task = "multiclass" if named or (few_whole and not amounts.are_counts) else "regression"
+        task = (
+            "multiclass"
+            if named or (few_whole and not (amounts.are_counts or amounts.is_named_a_count))
+            else "regression"
+        )
 
     if options.positive is not None and task != "binary":
         raise DeepGBMError(f"--positive is for a binary task, and this one is {task}")

@@ -22,6 +22,7 @@ _PER_DEVIATION = 1.25  # a normal's standard deviation over its mean absolute on
 _STREAM_RATES = 0.005, 0.01  # the spread's and the offsets'
 _FIRST_RATES, _LAST_RATES = (0.02, 0.6), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
 _HALVING_EVENTS = 300
+_FEWEST_TO_RECENTRE = 50
 _LARGEST_RESIDUAL = 5.0  # in spreads
 _LOG_SPREADS = -70.0, 70.0
 
@@ -53,8 +54,14 @@ class Conformal(NamedTuple):
         _steps(self, rows, given, labels, False, 1.0)
 
     def recentre(self, rows: Array, centres: Array, labels: Array) -> None:
-        """Split conformal prediction: move each level's bounds together, until they cover its share of these labels."""
+        """Split conformal prediction: move each level's bounds together, until they cover its share of these labels.
+
+        Too few labels for that still show how wide the spread should be.
+        """
         given = self.give(rows, centres, np.full(len(rows), np.nan))
+        if len(labels) < _FEWEST_TO_RECENTRE:
+            self.table[0, _SPREAD] += np.log(max((np.abs(labels - centres) / given[:, SPREAD]).mean(), 1.0))
+            return
         excess = ((labels - centres) / given[:, SPREAD])[:, None] - given[:, OFFSETS:]
         shifts = (np.quantile(own, level, method="weibull") for own, level in zip(excess.T, self.levels, strict=True))
         self.table[0, _OFFSETS:] += list(shifts)

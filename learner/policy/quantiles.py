@@ -15,9 +15,8 @@ from ..stage import Answer, Arrival, Context, Stage
 from ..training.replay_buffer import ReplayBuffer
 from .conformal import KEY, ROWS, Conformal, bounds
 
-_CELLS_PER_UNIT = np.array([1, 4])  # of a prediction, in the unit of the scores
+_CELLS_PER_UNIT, _LAST_CELL = 4, 40  # into which predictions fall, in the unit of the scores
 _LARGEST_CODE = 60  # a whole number up to this, such as an hour, has weights of its own. Others share their bucket's
-_FEWEST_TO_RECENTRE = 30
 _STEADY_PACE = 0.1  # for bounds that no later label will put right
 _COVERAGE_EVENTS = 5000
 
@@ -56,9 +55,10 @@ class Quantiles(Stage):
         state = copied(section(version.arrays, self.name)) if learner else {}
         if state and state["levels"].tolist() == list(levels):
             self._rooted, self._covered, self._kept = state["rooted"], state["covered"], state["kept"]
+            self._cells = state["cells"]
             self._conformal = Conformal(state["levels"], state["densities"], state["table"])
         else:
-            self._covered = np.zeros(len(levels) + 1)
+            self._covered, self._cells = np.zeros(len(levels) + 1), np.array([-_LAST_CELL, _LAST_CELL])
             self._fit(np.array(levels), model, version)
             self.keep()
 
@@ -69,15 +69,18 @@ class Quantiles(Stage):
             examples, recent = recent[: len(recent) // 2], recent[len(recent) // 2 :]
         self._rooted = np.array([model.task.nonnegative and bool(examples)])
         if not examples:
+            self._cells *= not model.schema.monotone
             self._conformal = Conformal.start(
                 levels, 0.8 * version.header.scores.get("rmse", 0) or model.task.label_scale
             )
             return
+        if model.schema.monotone:  # `_least` looks at each cell, so only at those that have been seen
+            self._cells = np.quantile(self._cells_of(model, examples.predictions), [0.01, 0.99], method="nearest")
         (rows, centres), labels = self._inputs(model, examples, examples.predictions), self._root(examples.labels)
         sizes = np.abs(labels - centres)
         self._conformal = Conformal.start(levels, float(sizes.clip(max=np.quantile(sizes, 0.99)).mean()) or 1e-9)
         self._conformal.give(rows, centres, labels, 1.0 if self._learner else _STEADY_PACE)
-        if recent and len(recent) >= _FEWEST_TO_RECENTRE:
+        if recent:
             self._conformal.recentre(*self._inputs(model, recent, recent.predictions), self._root(recent.labels))
 
     @classmethod
@@ -93,20 +96,32 @@ class Quantiles(Stage):
         found = found * np.abs(found) if self._rooted[0] else found
         return np.maximum(found, 0) if model.task.nonnegative else found
 
+    def _cells_of(self, model: Model, predictions: Array) -> Array:
+        scores = model.task.loss.margins((predictions - model.task.label_mean) / model.task.label_scale)
+        return np.floor(scores * _CELLS_PER_UNIT).clip(*self._cells).astype(int)
+
     def _inputs(self, model: Model, rows: Rows, predictions: Array) -> tuple[Array, Array]:
         """Each event's rows in the table, and the centre of its bounds."""
-        task, numbers = model.task, (rows := model.held(rows)).numbers
+        numbers, cells = (rows := model.held(rows)).numbers, self._cells_of(model, predictions)
         codes = (np.abs(numbers) <= _LARGEST_CODE) & (numbers == np.floor(numbers))
-        keys = [
-            np.where(codes, numbers, model.layout.locate(Numbers)[0].slots(rows) + 2 * _LARGEST_CODE).astype(int),
-            rows.categories,
-        ]
-        if not model.schema.monotone:  # there the bounds must move as the prediction does
-            scores = task.loss.margins((predictions - task.label_mean) / task.label_scale)
-            keys.append(np.floor(scores.clip(-10, 10) * _CELLS_PER_UNIT).astype(np.int64) << 8)
+        buckets = np.where(codes, numbers, model.layout.locate(Numbers)[0].slots(rows) + 2 * _LARGEST_CODE).astype(int)
+        keys = buckets, rows.categories, cells // _CELLS_PER_UNIT, cells
         # The replay buffer keeps the low half of each hash.
         keys = np.concatenate([own.astype(np.uint32) for own in keys], axis=1).astype(np.uint64) << np.uint64(16)
         return 1 + filter_rows(keys, ROWS - 1), self._root(predictions[:, 0])
+
+    def _unlearned(self, model: Model, rows: Rows, predictions: Array) -> Array:
+        given = self._conformal.give(*self._inputs(model, rows, predictions), np.full(len(rows), np.nan))
+        return self._bounds(model, given)
+
+    def _least(self, model: Model, rows: Rows, predictions: Array) -> Array:
+        """With monotone columns, no bound may be below the one that a lower prediction for that event would get."""
+        least = np.full((len(rows), len(self._columns)), -np.inf)
+        for cell in range(*self._cells) if model.schema.monotone else ():
+            top = model.task.predictions(np.full((1, 1), (cell + 1) / _CELLS_PER_UNIT - 1e-9))
+            if count := np.count_nonzero(above := predictions[:, 0] > top[0, 0]):
+                least[above] = np.maximum(least[above], self._unlearned(model, rows[above], top.repeat(count, axis=0)))
+        return least
 
     def _labels(self, logged: LoggedPredictions, wanted: bool) -> Array:
         learns = wanted and self._learner and not self._learner.progress.paused
@@ -115,8 +130,9 @@ class Quantiles(Stage):
     def answer(self, answer: Answer) -> None:
         model, logged = answer.model, answer.logged
         labels = self._labels(logged, answer.arrival is Arrival.LABELLED_EVENT)
+        least = self._least(model, logged, answer.predictions)
         given = self._conformal.give(*self._inputs(model, logged, answer.predictions), self._root(labels))
-        found = self._bounds(model, given)
+        found = np.maximum(self._bounds(model, given), least)
         answer.quantiles = found.view(self._columns)[:, 0]
         if answer.arrival is Arrival.LABELLED_EVENT:
             self._count(found, labels)
@@ -125,8 +141,7 @@ class Quantiles(Stage):
 
     def around(self, model: Model, rows: Rows, predictions: Array) -> Array:
         """[n, levels]. It changes nothing."""
-        given = self._conformal.give(*self._inputs(model, rows, predictions), np.full(len(rows), np.nan))
-        return self._bounds(model, given)
+        return np.maximum(self._unlearned(model, rows, predictions), self._least(model, rows, predictions))
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
         if logged.bounds is None or not self._learner:
@@ -154,7 +169,8 @@ class Quantiles(Stage):
         self._conformal.table[:] = self._kept
 
     def state(self) -> State:
-        return self._conformal._asdict() | {"kept": self._kept, "rooted": self._rooted, "covered": self._covered}
+        own = {"kept": self._kept, "rooted": self._rooted, "cells": self._cells, "covered": self._covered}
+        return self._conformal._asdict() | own
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
@@ -174,7 +190,8 @@ def _recent(version: Version, corrected: bool) -> LoggedPredictions | None:
 def _replayed(model: Model, version: Version) -> LoggedPredictions | None:
     """The replay buffer's events, with what the trees make of them."""
     buffer, task = ReplayBuffer(model.settings.replay_buffer_rows, section(version.arrays, "replay_buffer")), model.task
-    if not (kept := buffer.for_refit()):
+    # It keeps only the product of a weight and an exposure.
+    if (model.schema.weight and model.schema.exposure) or not (kept := buffer.for_refit()):
         return None
     sizes = kept.weights[:, None] * task.mean_weight if model.schema.exposure else 1.0
     return LoggedPredictions(

@@ -74,7 +74,7 @@ class CatnnBranch:
 
     def forward(self, table: Array, slots: Array) -> Pass:
         embeddings, linear, sums, pairs = _look_up(table, slots, self._outputs)
-        deep = self._deep.forward(embeddings.reshape(1, len(slots), -1))
+        deep = self._deep.forward(embeddings.reshape(1, len(slots), slots.shape[1] * embeddings.shape[2]))
         scores = self._weights["bias"] + linear + pairs @ self._pair_weights(pairs) + deep[-1][0]
         return Pass(scores, [embeddings, sums, pairs, *deep])
 

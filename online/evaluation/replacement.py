@@ -15,7 +15,7 @@ from ...learner.monitoring.comparison import compare
 from ...model.arrays import section
 from ...model.errors import DeepGBMError
 from ...model.features.entities import entity_features_of
-from ...model.losses import loss_of
+from ...model.losses import shared_loss
 from ...store.models import model_of
 from ...store.version import Version
 
@@ -48,7 +48,9 @@ def doubt_replacement(old: Version, new: Trained, source: TableSource, values: d
             model.learn(logged)
     ours = new.held_out_predictions[-_MOST_ROWS:]
     if not (
-        comparison := compare(loss_of(new.model.schema), ours, np.concatenate(predictions), truth.labels, truth.weights)
+        comparison := compare(
+            shared_loss(schema, new.model.schema), ours, np.concatenate(predictions), truth.labels, truth.weights
+        )
     ):
         return "There are too few rows to compare it with the model that it replaces."
     number = old.header.version

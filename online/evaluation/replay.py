@@ -77,6 +77,7 @@ class Replay:
         if "default_label" in values and "label_wait" not in values:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
         table, rows, times, label_times = decoded(examined)
+        rows.labels = rows.labels.copy()  # it may be the table's own memory
         repeats, unlabelled = np.zeros(len(rows), bool), int(np.isnan(rows.labels).sum())
         if schema.id:
             ids = id_hashes(raw_values(table.column(schema.id)), speller(schema))

@@ -107,4 +107,7 @@ def test_a_backtest_with_blocks_of_one_gives_what_run_publishes(pipeline, broker
 def test_a_sampled_streams_events_weigh_one_in_the_correction():
     rare = table(6000).with_columns(label=(pl.col("x") > 2).cast(int))
     model = trained(rare, negative_rate=0.05).model
-    assert model.task.mean_weight > 10 and _weights(model, rows_of(rare[:2], model.schema), np.ones(2)).tolist() == [1, 1]
+    assert model.task.mean_weight > 10 and _weights(model, rows_of(rare[:2], model.schema), np.ones(2)).tolist() == [
+        1,
+        1,
+    ]

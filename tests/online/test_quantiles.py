@@ -15,7 +15,7 @@ from deepgbm.online import OnlineModel, Predictor, backtest
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
-from support import QUICK, encoded, records, stored
+from support import QUICK, encoded, process, records, stored, trained
 
 LEVELS = [0.1, 0.9]
 
@@ -128,3 +128,35 @@ def test_a_classifier_and_a_level_out_of_range_are_refused(model, directory):
         Predictor(model).predict([{"x": 1}], quantiles=LEVELS)
     with pytest.raises(DeepGBMError, match=r"--quantiles: .* less than or equal to 0\.999"):
         OnlineModel(directory, quantiles=[10, 90])
+
+
+def test_with_a_monotone_column_the_spread_still_grows_with_it():
+    def trips(count, seed):
+        km = (random := np.random.default_rng(seed)).uniform(0.5, 20, count)
+        return pl.DataFrame({"id": range(count), "km": km, "label": 10 + 3 * km + km * random.gamma(2, 0.5, count)})
+
+    session = late_session(trained(trips(4000, 0), monotone="km=up", trees=50).first_version())
+    stream = trips(6000, 1)
+    process(session._learner, stream)
+    bounds = session.collect_decisions().quantiles
+    for own in ((stream["km"] < 7).to_numpy(), (stream["km"] > 14).to_numpy()):
+        for level in LEVELS:
+            assert (stream["label"].to_numpy() <= bounds[str(level)])[own].mean() == pytest.approx(level, abs=0.05)
+
+
+def test_weights_beside_an_exposure_do_not_widen_them(tmp_path):
+    def sales(count, seed):
+        hours = (random := np.random.default_rng(seed)).uniform(1, 9, count)
+        columns = {"x": random.normal(size=count), "hours": hours, "w": random.choice([1, 100], count)}
+        return pl.DataFrame(columns | {"label": random.poisson(8 * hours)})
+
+    bootstrap(sales(3000, 0), label="label", exposure="hours", weight="w", out=tmp_path, **QUICK)
+    predicted = Predictor(tmp_path).predict(later := sales(2000, 1), quantiles=LEVELS)
+    assert (predicted["quantile_0.9"] - predicted["quantile_0.1"]).mean() < 22  # 16 for the true distribution
+    assert (later["label"] <= predicted["quantile_0.9"]).mean() == pytest.approx(0.9, abs=0.06)
+
+
+def test_no_rows_give_an_empty_frame(directory):
+    model = OnlineModel(directory, quantiles=0.5)
+    for call in (model.predict, model.learn):
+        assert call(deliveries(0, 0)).columns == ["id", "prediction", "quantile_0.5"]

@@ -68,7 +68,20 @@ class EntityFeatures:
         )
 
     def recall(self, rows: Rows, own: OwnEvents) -> Rows:
-        """As `observe`, but the rows are counted in `own`, and these tables stay as they are."""
+        """As `observe`, but the rows are counted in `own`, and these tables stay as they are.
+
+        Rows that differ only in monotone columns or their exposure, such as one offer at several prices, are one event.
+        """
+        if len(rows) < 2 or not (self._schema.monotone or self._schema.exposure):
+            return self._recall(rows, own)
+        others = rows.numbers[:, [name not in self._schema.monotone for name in self._schema.numeric]]
+        tokens = rows.tokens.sum(axis=2, dtype=np.uint64) if self._schema.token_columns else rows.categories[:, :0]
+        alike = np.column_stack([rows.times.view(np.uint64), others.copy().view(np.uint32), rows.categories, tokens])
+        _, first, places = np.unique(alike, axis=0, return_index=True, return_inverse=True)
+        found = self._recall(rows[np.sort(first)], own).remembered
+        return rows.replace(remembered=found[first.argsort().argsort()[places]])
+
+    def _recall(self, rows: Rows, own: OwnEvents) -> Rows:
         values, reach = [], self._reach if eras.has_leapt(self._eras) else 0
         for number, events in enumerate(self._entity_events(rows, own.clock, own.eras)):
             features, own.tables[number] = self._tables[number].recall(events, own.tables[number], reach)
@@ -78,14 +91,7 @@ class EntityFeatures:
     def recall_table(self, rows: Rows) -> Rows:
         """As if `rows` came next, in time order. Nothing of them is kept."""
         order = np.argsort(rows.times, kind="stable")
-        if not self._schema.monotone:
-            return rows.replace(remembered=self.recall(rows[order], self.no_own_events()).remembered[order.argsort()])
-        # Rows that differ only in monotone columns, such as one offer at several prices, are one event.
-        others = rows.numbers[:, [name not in self._schema.monotone for name in self._schema.numeric]]
-        alike = np.column_stack([rows.times.view(np.uint64), others.copy().view(np.uint32), rows.categories])
-        _, first, places = np.unique(alike[order], axis=0, return_index=True, return_inverse=True)
-        found = self.recall(rows[order[np.sort(first)]], self.no_own_events()).remembered
-        return rows.replace(remembered=found[first.argsort().argsort()[places]][order.argsort()])
+        return rows.replace(remembered=self.recall(rows[order], self.no_own_events()).remembered[order.argsort()])
 
     def _entity_events(self, rows: Rows, clock: EventClock, known: Array) -> list[EntityEvents]:
         times, numbers = milliseconds(rows.times), rows.numbers.view(np.int32).sum(axis=1, dtype=np.int64)
