@@ -7,6 +7,7 @@ value with at least 4% of the rows, in the columns of categories or whole number
 """
 
 import argparse
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,8 +58,14 @@ def main() -> None:
                 by_model["LightGBM"] = peer[:, 0]
             for name, bounds in by_model.items():
                 rows.append(
-                    [path.stem, level, name, *figures(level, bounds, result.predictions[LEARNER][:, 0], replay.stream)]
+                    [
+                        path.stem,
+                        str(level),
+                        name,
+                        *figures(level, bounds, result.predictions[LEARNER][:, 0], replay.stream),
+                    ]
                 )
+                print(*rows[-1], sep="  ", file=sys.stderr)
     print_markdown(["Stream", "Level", "By", "Pinball loss", "Coverage", "Worst third", "Worst category"], rows)
 
 
