@@ -75,10 +75,10 @@ def train_on_table(source: TableSource, values: dict[str, Any], observer: Observ
 
 
 def _going_on_from(captured: Captured, trained: Trained) -> Trained:
-    schema, early = trained.model.schema, {}
+    schema, early = trained.model.schema, trained.early
     if captured.early_labels:
         ids, raw, times = zip(*captured.early_labels, strict=True)
         labels = np.array(columns.each(label_reader(schema), raw, schema.label, {}))
         arrays = {"ids": id_hashes(ids, speller(schema)), "labels": labels, "times": np.array(times)}
-        early = {name: array[~np.isnan(labels)] for name, array in arrays.items()}
+        early = {name: np.append(early.get(name, own[:0]), own[~np.isnan(labels)]) for name, own in arrays.items()}
     return replace(trained, progress=Progress(offsets=captured.offsets, topic_ids=captured.topic_ids), early=early)

@@ -20,6 +20,7 @@ class Arrivals:
     labels: Array  # infinite for a label that never comes. A row without a label may be yet to get it
     ids: Array | None = None  # by which such a row can be joined with its label
     timed: bool = True  # False if the labels are only taken to be prompt
+    reports: Array | None = None  # [n, (label, time)]: as the table has them, also where they cannot be learned yet
 
     @classmethod
     def prompt(cls, labels: Array, first: int = 0) -> "Arrivals":
@@ -33,10 +34,12 @@ class Arrivals:
             None if pieces[0].ids is None else np.concatenate([piece.ids for piece in pieces if piece.ids is not None])
         )
         events, labels = np.concatenate([p.events for p in pieces]), np.concatenate([p.labels for p in pieces])
-        return cls(events, labels, ids, pieces[0].timed)
+        reports = [piece.reports for piece in pieces if piece.reports is not None]
+        return cls(events, labels, ids, pieces[0].timed, np.concatenate(reports) if reports else None)
 
     def __getitem__(self, rows: Array | slice) -> "Arrivals":
-        return Arrivals(self.events[rows], self.labels[rows], None if self.ids is None else self.ids[rows], self.timed)
+        ids, reports = (None if own is None else own[rows] for own in (self.ids, self.reports))
+        return Arrivals(self.events[rows], self.labels[rows], ids, self.timed, reports)
 
     def only(self, labelled: Array) -> "Arrivals":
         """Without the labels that are yet to come."""
@@ -92,11 +95,11 @@ class Delays:
     ) -> tuple[Arrivals, Array]:
         """Also returns the labels that can be relied on."""
         events = np.nan_to_num(event_times, nan=self.last_event)
-        delays = np.maximum(label_times - events, 0)
+        delays, reports = np.maximum(label_times - events, 0), np.column_stack([labels, label_times])
         if self.default_wait is not None:
             due = events + self.default_wait
             labels = np.where(due <= self.end, labels, np.nan)
         else:
             due = events + np.where(np.isnan(labels) | np.isnan(delays), self.longest, delays)
         may_come = (events + self.wait >= self.last_event) & (False if ids is None else ids != 0)
-        return Arrivals(events, np.where(~np.isnan(labels) | may_come, due, np.inf), ids), labels
+        return Arrivals(events, np.where(~np.isnan(labels) | may_come, due, np.inf), ids, True, reports), labels

@@ -26,6 +26,7 @@ from .replay import TableReplay
 from .report import Observer
 from .training import Trained, train
 from .workers import Workers
+from .young_rows import delay_model, without_early_labels
 
 _SCORED_ROWS = 100_000
 _STAGES = RecentScores, WeightBound, Entities, NegativeSampling, ReplayBufferStage, Refits
@@ -55,8 +56,11 @@ def train_long(
     workers: Workers,
 ) -> Trained:
     rows, arrivals = head
+    delays, early = delay_model(schema, rows, arrivals), {}
     if total <= len(rows):
-        return train(rows, schema, settings, observer, workers, arrivals)
+        if delays:
+            rows, arrivals, early = without_early_labels(delays, rows, arrivals)
+        return replace(train(rows, schema, settings, observer, workers, arrivals), delays=delays, early=early)
     # Labels that come after the head must not reach it. Their rows wait, under their numbers.
     later = arrivals.timed & (arrivals.labels > arrivals.events[-1])
     numbered = replace(arrivals, ids=np.arange(len(rows)) + 1)
@@ -79,7 +83,7 @@ def train_long(
             observer.advance("Further rows", done := done + len(rows), total)
         trained = _as_learned(trained, learner, replay.finish())
     profile = ReferenceProfile.of_table(schema, trained.model.layout, latest) if latest else trained.profile
-    return replace(trained, profile=profile)
+    return replace(trained, profile=profile, delays=delays)
 
 
 def _as_learned(head: Trained, learner: Learner, awaited: State) -> Trained:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..learner.labels.delays import DelayModel
 from ..learner.learner import Learner
 from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import ReferenceProfile
@@ -78,13 +79,17 @@ class Trained:
     recent: State  # a regression's latest rows, with what was predicted before they were learned
     progress: Progress = field(default_factory=Progress)  # where a captured table ends
     clock: "Clock | None" = None  # what put the table's rows in order
-    early: State = field(default_factory=dict)  # its labels whose events are still to come
+    early: State = field(default_factory=dict)  # its labels whose events wait, or are still to come
+    delays: DelayModel | None = None
 
     def first_version(self) -> Version:
         scored = self.report.latest_scores or self.report.model_scores
         version = first_version(self.model, self.replay_buffer, self.entities, scored, self.progress)
+        delays = self.delays.state() if self.delays else {}
         arrays = nest(awaited=self.awaited, early=self.early, drift_monitor=nest(profile=self.profile.state()))
-        return Version(version.header, version.arrays | arrays | nest(recent=self.recent))
+        return Version(
+            version.header, version.arrays | arrays | nest(recent=self.recent, slow_outcomes=nest(delays=delays))
+        )
 
 
 def first_version(

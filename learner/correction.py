@@ -26,7 +26,7 @@ class CorrectionStage(Stage):
 
     def answer(self, answer: Answer) -> None:
         model, logged = self.context.model, answer.logged
-        if self.context.progress.paused:
+        if self.context.progress.paused or model.nowcast is not None:  # that has fresher labels than this gets
             return
         if answer.arrival is Arrival.QUESTION:
             answer.predictions = self._correction.preview(model, logged)

@@ -24,7 +24,7 @@ class Pipeline:
 
     def answer(self, model: Model, rows: Rows, arrival: Arrival, reasons: int | None = None) -> Answer:
         """For rows that were observed: the model, then the correction, the guard's choice and the decisions."""
-        logged = model.predict(rows)
+        logged = model.predict(rows, new=True)
         answer = Answer(logged, arrival, logged.predictions, model, reasons=reasons)
         for stage in self._answering:
             stage.answer(answer)

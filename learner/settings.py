@@ -21,7 +21,7 @@ class JoinSettings(Settings):
     """Late labels"""
 
     label_wait: Annotated[Duration, Field(ge=0)] = 3600.0
-    """How long an event waits for its label, by the records' times."""
+    """How long an event waits for its label. A model from a table with --label-time has its own default."""
     default_label: str | None = None
     """The label of an event whose wait ends. Every event is then learned when its wait ends."""
     corrections: bool = False

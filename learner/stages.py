@@ -3,6 +3,7 @@
 from .correction import CorrectionStage
 from .entities import Entities
 from .labels.one_class import OneClassCheck
+from .labels.slow_outcomes import SlowOutcomes
 from .monitoring.drift_monitor import DriftMonitor
 from .monitoring.recent_scores import RecentScores
 from .policy.decisions import DecisionPolicy
@@ -20,6 +21,7 @@ STAGES: list[type[Stage]] = [
     DriftMonitor,
     RecentScores,
     OneClassCheck,
+    SlowOutcomes,
     CorrectionStage,
     Guard,
     Pin,

@@ -16,6 +16,7 @@ from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
 from .features.layout import Layout
+from .offsets import offset_rows
 from .parts import PARTS
 from .parts.monotone import SCORE_NAMES, Monotone
 from .parts.part import Encoded, Part
@@ -121,6 +122,7 @@ class Model:
         self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
         self._revision = object()
         self.disabled: Disabled | None = None
+        self.nowcast: Array | None = None  # offsets for what has changed since the events that it has learned
 
     @property
     def settings(self) -> ModelSettings:
@@ -139,8 +141,11 @@ class Model:
         """A model that is asked to predict without trees gets none."""
         return self.trees in self.places
 
-    def predict(self, rows: Rows, derived: Array | None = None) -> LoggedPredictions:
-        """Changes no weight, and does not read the labels. `derived` is for rows that arrived earlier."""
+    def predict(self, rows: Rows, derived: Array | None = None, *, new: bool = False) -> LoggedPredictions:
+        """Changes no weight, and does not read the labels.
+
+        `derived` is for rows that arrived earlier. Only `new` ones get the nowcast.
+        """
         slots = self.layout.slots(held := self.held(rows))
         derived = self.layout.derive(held, slots, self.counts.clock) if derived is None else derived
         _, encoded, work = prepared = self._prepare(held, derived, slots)
@@ -154,6 +159,8 @@ class Model:
         mixed = self._stacker.finish(scores, stand_ins, self.task.loss.largest_score)
         if self._fallback_weight and self.fallback.trees:
             mixed += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - mixed)
+        if new and self.nowcast is not None:
+            mixed += self.nowcast[offset_rows(self.layout.keys(held, slots))].sum(axis=1, keepdims=True)
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed, rows)}
         if self.disabled:
             said["stood_in"] = np.ones(len(rows), np.float32)
@@ -261,7 +268,7 @@ class Model:
     def for_serving(self) -> "Model":
         """This model as it should predict for an unknown time without learning."""
         model = self.decayed(_SERVING_AGE)
-        fallback, model._fallback_weight = self.fallback, 0.0
+        fallback, model._fallback_weight, model.nowcast = self.fallback, 0.0, None
         if fallback.trees and fallback.sample:
             seen = model.predict(Rows(**without(fallback.sample, "targets")))
             own = fallback.trees.scores(self.layout.dense(seen, seen.derived), seen.categories)
@@ -299,6 +306,7 @@ class Model:
             layout=self.layout.state(),
             **parts,
             disabled=self.disabled._asdict() if self.disabled else {},
+            nowcast={} if self.nowcast is None else {"offsets": self.nowcast},
             stacker=self._stacker.state(),
             fallback=self.fallback.state(),
         )
@@ -324,6 +332,7 @@ class Model:
         stacker, counts = Stacker(blueprint.task, section(state, "stacker")), Counts(**description["counts"])
         model = cls(blueprint, layout, trees, parts, stacker, fallback, counts)
         model.disabled = Disabled(**disabled) if (disabled := section(state, "disabled")) else None
+        model.nowcast = state.get("nowcast.offsets")
         return model
 
     def copy(self) -> "Model":

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..learner.labels.join import Joined, LabelJoin, compile_rules
+from ..learner.labels.slow_outcomes import SlowOutcomes, with_table_wait
 from ..learner.labels.stamps import NO_ID, Stamps
 from ..learner.learner import Learner, Vitals
 from ..learner.monitoring.drift_monitor import DriftMonitor
@@ -66,7 +67,8 @@ class LearningSession(Session):
     ) -> None:
         """`earlier` is the session that `version` was made from. It hands over its index of waiting events."""
         options, header = options or LearningOptions(), version.header
-        given = options.learner, options.changes, options.executor, pinned, options.policy, options.join
+        joining = with_table_wait(options.join, version)
+        given = options.learner, options.changes, options.executor, pinned, options.policy, joining
         self._learner = learner = Learner(version, *given)
         self.progress = progress = learner.progress
         policy = learner.stage(DecisionPolicy)
@@ -77,7 +79,8 @@ class LearningSession(Session):
         self.outcomes, self._label_topic, schema = progress.outcomes, options.inputs.label_topic, self.schema
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
-        self._drift_monitor = learner.needed(DriftMonitor)
+        self._drift_monitor, self._slow_outcomes = learner.needed(DriftMonitor), learner.needed(SlowOutcomes)
+        self.label_wait = joining.label_wait
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap"):
@@ -87,9 +90,9 @@ class LearningSession(Session):
         if earlier and earlier._join.origin == header.origin:
             self._join, progress.join = earlier._join, earlier.progress.join
             return
-        self._join = LabelJoin(options.join, header.origin, version.logs, options.free_bytes)
+        self._join = LabelJoin(joining, header.origin, version.logs, options.free_bytes)
         self._join.counts = progress.join
-        events, labels = self._join.lost.values()
+        events, labels = self._join.lost["events"] | self._join.lost["held"], self._join.lost["labels"]
         self.damaged = events | labels
         self._absorb(
             Joined(outcomes=Counter(lost=sum(events.values())), label_outcomes=Counter(lost=sum(labels.values())))
@@ -102,7 +105,7 @@ class LearningSession(Session):
         if awaited := section(version.arrays, "awaited"):
             stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
             logged = LoggedPredictions(**section(awaited, "events"))
-            self._absorb(self._join.add((logged, Sources.nowhere(len(stamps)), stamps), None, self.model.predict))
+            self._add_to_join((logged, Sources.nowhere(len(stamps)), stamps), None)
         if early := section(version.arrays, "early"):  # labels that were captured before their events
             self.take_labels(Stamps(early["ids"], early["times"]), early["labels"])
 
@@ -158,16 +161,25 @@ class LearningSession(Session):
         self, events: tuple[LoggedPredictions, Sources, Stamps] | None, labels: tuple[Stamps, Array] | None
     ) -> None:
         self._drift_monitor.count_late_labels(len(labels[1]) if labels else 0)
-        self._absorb(self._join.add(events, labels, self.model.predict))
+        joined, new = self._join.add(events, labels, self.model.predict), events and (events[0], events[2])
+        if new and joined.duplicates is not None:
+            new = new[0][~joined.duplicates], new[1][~joined.duplicates]
+        self._absorb(self._held_back(joined, new))
         if self._join.over_cap:
             self.advance(-math.inf)
 
     def advance(self, watermark: float, steps: int = sys.maxsize) -> None:
         """No record before `watermark` is still to come. End those waits, some thousands in each of `steps`."""
         for _ in range(steps):
-            self._absorb(joined := self._join.expire(watermark, self.model.predict))
-            if not joined.more:
+            self._absorb(self._held_back(joined := self._join.expire(watermark, self.model.predict), None))
+            self._absorb(released := self._join.release(watermark, self.model.predict))
+            if not (joined.more or released.more):
                 break
+
+    def _held_back(self, joined: Joined, events: tuple[LoggedPredictions, Stamps] | None) -> Joined:
+        """Without the events whose labels have come sooner than another outcome's would."""
+        due = self._slow_outcomes.note_join(events, joined)
+        return joined if due is None else self._join.hold(joined, due)
 
     def _absorb(self, joined: Joined) -> None:
         progress = self.progress

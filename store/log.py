@@ -120,7 +120,7 @@ class Log:
         if not count:
             return
         self._alive.add(serials)
-        if self._form and columns.keys() != {name for name, _, _ in self._form.columns}:
+        if self._form and (columns.keys() != {name for name, _, _ in self._form.columns} or not self._fits(columns)):
             self._close_chunk()
             self._form = None
         form = self._form = self._form or Form.of(self._origin, columns)
@@ -128,6 +128,11 @@ class Log:
             self._make_room(count, form.width)
         span = slice(self._count, self._count + count)
         self._tail[span], self._serials[span], self._count = form.pack(serials, columns), serials, span.stop
+
+    def _fits(self, columns: State) -> bool:
+        return bool(self._form) and all(
+            columns[name].shape[1:] == tuple(shape) for name, _, shape in self._form.columns
+        )
 
     def _make_room(self, more: int, width: int) -> None:
         """Dropped records go first, so a log that is never saved holds little more than its live ones."""

@@ -15,6 +15,7 @@ from aiokafka.errors import CommitFailedError
 from msgspec.structs import replace
 
 from ..learner.monitoring.status import Note
+from ..model.durations import spelled
 from ..model.errors import DeepGBMError, DiskFullError, StorageError
 from ..online.learning_session import LearningOptions, LearningSession
 from ..online.requests import Subject, answer_with, read_subject, refusal
@@ -93,6 +94,8 @@ class LearningAgent(Agent):
         self.monitor.add(LearnerMetrics(lambda: self._session, self._fence, self._checkpointer, store))
         self.spawn(self._tell_status())
         log.info("learning from %r as the group %r", settings.events, self.group)
+        if settings.labels:
+            log.info("an event waits up to %s for its label", spelled(self._session.label_wait))
         if not settings.labels and (waiting := self._session.progress.waiting):
             log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
         limit = min(BATCH_RECORDS, settings.version_every_events)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...model.arrays import Array, nest, section
+from ...model.arrays import Array, nest, section, without
 from ...model.data.reading import label_reader
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
@@ -21,13 +21,15 @@ from . import rules
 from .capacity import Capacity
 from .carry_over import carried_labels, carried_over
 from .health import JoinHealth
-from .index import WAITING, add_all
+from .hold import Schedule
+from .index import HELD, WAITING, add_all
 from .matcher import Matcher, arrivals, interleaved
 from .stamps import Stamps, digests
 
 log = logging.getLogger(__name__)
 Labelled = tuple[LoggedPredictions, Sources]
 Predict = Callable[[Rows], LoggedPredictions]  # for events that began to wait under another bootstrap's model
+_RELEASED_AT_ONCE = 4096
 _EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
 _LABEL_OUTCOMES = {
     rules.JOINS: "joined",
@@ -66,6 +68,9 @@ class Joined:
     serials: Array | None = None  # of those, which count the events as they came. None if all get a label
     outcomes: Counter[str] = field(default_factory=Counter)
     label_outcomes: Counter[str] = field(default_factory=Counter)
+    times: tuple[Array, Array] | None = None  # of those: their events', and their labels' or NaN
+    held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
+    duplicates: Array | None = None  # bool, for each event that was added
     more: bool = False  # further waits are due to end
 
 
@@ -77,8 +82,11 @@ class LabelJoin:
         self._settings, self.origin, self._origin_text = settings, origin, origin.to_text()
         default = default_label(origin.schema, settings)
         self._default = math.nan if default is None else default
-        self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels")}
-        self._events, self._labels = self._logs.values()
+        self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels", "held")}
+        self._events, self._labels, self._held = self._logs.values()
+        self._schedule = Schedule()
+        for records in self._held.scan():
+            self._schedule.add(records.serials, records.columns["due"])
         self._matcher = Matcher(settings, self._default)
         self._index = self._matcher.index
         for records in self._events.scan():
@@ -100,11 +108,11 @@ class LabelJoin:
         add_all(self._index, kinds, arrivals(records.columns | {"label": labels, "serial": records.serials}))
 
     def __len__(self) -> int:
-        return self._index.size(WAITING)
+        return self._index.size(WAITING) + len(self._schedule)
 
     @property
     def full(self) -> bool:
-        return len(self) >= self._capacity.events
+        return self._index.size(WAITING) >= self._capacity.events
 
     @property
     def over_cap(self) -> bool:
@@ -117,11 +125,12 @@ class LabelJoin:
     @property
     def newest(self) -> float:
         """The time of the last event that began to wait."""
-        return float(self._index.entries["time"][self._index.orders["newest"][WAITING]]) if len(self) else -math.inf
+        newest = self._index.orders["newest"][WAITING]
+        return float(self._index.entries["time"][newest]) if self._index.size(WAITING) else -math.inf
 
     @property
     def lost(self) -> dict[str, dict[str, int]]:
-        """How many saved `events` and `labels` could not be read, by segment."""
+        """How many saved `events`, `labels` and `held` events could not be read, by segment."""
         return {name: own.lost for name, own in self._logs.items()}
 
     def add(
@@ -143,7 +152,38 @@ class LabelJoin:
             came[0] = arrivals(keys | {"label": own_labels, "serial": serials})
         if labels:
             came[1] = arrivals({"id": labels[0].ids, "time": labels[0].times, "label": labels[1]})
-        return self._settle(self._matcher.add(interleaved(*came), self._labels.next_serial), predict)
+        joined = self._settle(notes := self._matcher.add(interleaved(*came), self._labels.next_serial), predict)
+        if joined.outcomes["duplicate"]:
+            joined.duplicates = np.isin(came[0]["serial"], notes["serial"][notes["what"] == rules.DUPLICATE])
+        return joined
+
+    def hold(self, joined: Joined, due: Array) -> Joined:
+        """Keep its labelled events for `release`, also those that are `due` now, so that the classes stay mixed."""
+        if joined.labelled:
+            (logged, sources), first = joined.labelled, self._held.next_serial
+            events = nest(events=without(logged.state(), "labels"), sources=sources.state())
+            self._held.append({"due": due, "label": logged.labels} | events)
+            self._schedule.add(np.arange(first, self._held.next_serial), due)
+        return replace(joined, labelled=None)
+
+    def release(self, watermark: float, predict: Predict) -> Joined:
+        """The held events that are due."""
+        if not len(serials := self._schedule.take(watermark, _RELEASED_AT_ONCE)):
+            return Joined()
+        joined = Joined(more=len(serials) >= _RELEASED_AT_ONCE)
+        if found := self._fetch(self._held, serials, predict):
+            logged, sources, pieces, places = found
+            labels = (
+                carried_labels(own.columns["label"], Origin.from_text(own.origin).schema, self.origin.schema)
+                if own.origin != self._origin_text
+                else own.columns["label"]
+                for own in pieces
+            )
+            order = places.argsort()
+            joined.labelled = logged.replace(labels=np.concatenate(list(labels)))[order], sources[order]
+        joined.outcomes["lost"] = len(serials) - (len(found[0]) if found else 0)
+        self._held.drop(serials)
+        return joined
 
     def expire(self, watermark: float, predict: Predict) -> Joined:
         """No record before `watermark` is still to come. Beyond the cap, the oldest entries go too."""
@@ -163,10 +203,15 @@ class LabelJoin:
         if counts[rules.REMEMBERED]:
             new = np.flatnonzero(what == rules.REMEMBERED)
             self._labels.append({name: notes[name][new] for name in ("id", "time", "label", "kind", "digest")})
+            joined.held = notes[new[notes["kind"][new] == HELD]]
         if counts[rules.FORGOTTEN]:
             self._labels.drop(serials[what == rules.FORGOTTEN])
         if len(ready := np.flatnonzero(what <= rules.DEFAULTED)):
-            joined.labelled = self._fetch(serials[ready], notes["label"][ready], predict)
+            if found := self._fetch(self._events, serials[ready], predict):
+                logged, sources, pieces, places = found
+                own, order = notes[ready[np.sort(places)]], places.argsort()
+                joined.labelled = logged[order].replace(labels=own["label"].copy()), sources[order]
+                joined.times = np.concatenate([piece.columns["time"] for piece in pieces])[order], own["time"]
             if lost := len(ready) - (len(joined.labelled[0]) if joined.labelled else 0):
                 log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
                 joined.outcomes["lost"] = lost
@@ -182,16 +227,17 @@ class LabelJoin:
             self._told_of_corrections = True
         return joined
 
-    def _fetch(self, serials: Array, labels: Array, predict: Predict) -> Labelled | None:
-        pieces = [records for records in self._events.read(serials) if len(records.serials)]
-        if not pieces:
+    def _fetch(
+        self, kept: Log, serials: Array, predict: Predict
+    ) -> tuple[LoggedPredictions, Sources, list[LogRecords], Array] | None:
+        """Those that are whole, as they lie in the log. Last come their records, and their places among `serials`."""
+        if not (pieces := [records for records in kept.read(serials) if len(records.serials)]):
             return None
         logged = LoggedPredictions.join([self._forecast(records, predict) for records in pieces])
         sources = Sources.join([Sources(**section(records.columns, "sources")) for records in pieces])
         by_serial = serials.argsort()
         places = by_serial[serials[by_serial].searchsorted(np.concatenate([records.serials for records in pieces]))]
-        order = places.argsort()
-        return logged[order].replace(labels=labels[places[order]]), sources[order]
+        return logged, sources, pieces, places
 
     def _forecast(self, records: LogRecords, predict: Predict) -> LoggedPredictions:
         saved = LoggedPredictions(**section(records.columns, "events"), labels=np.full(len(records.serials), np.nan))
@@ -200,8 +246,8 @@ class LabelJoin:
         return predict(carried_over(saved, origin.schema, self.origin.schema))
 
     def save(self) -> Logs:
-        return {name: own.save() for name, own in self._logs.items()}
+        return {name: own.save() for name, own in self._logs.items() if name != "held" or own.next_serial}
 
     def note_written(self, saved: Logs, written: Logs) -> None:
-        for name, own in self._logs.items():
-            own.note_written(saved[name], written[name])
+        for name, own in saved.items():
+            self._logs[name].note_written(own, written[name])

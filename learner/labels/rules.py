@@ -109,9 +109,9 @@ def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
     if evicted:
         _note(step, EVICTED, serial, np.nan)  # not defaulted, since its label may still come
     elif held != NONE:
-        _note(step, READY, serial, index.entries[held]["label"])
+        _note(step, READY, serial, index.entries[held]["label"])["time"] = index.entries[held]["time"]
     else:
-        _note(step, EXPIRED if np.isnan(step.default) else DEFAULTED, serial, step.default)
+        _note(step, EXPIRED if np.isnan(step.default) else DEFAULTED, serial, step.default)["time"] = np.nan
     _forget(index, step, held)
     remove(index, place)
 

@@ -144,7 +144,9 @@ class Replay:
             return rows, None
         times = self.event_times[: self.warmup]
         ids = Stamps.numbered(np.arange(self.warmup), times).ids
-        return rows, Arrivals(times, self.settled_times[: self.warmup], ids)
+        reports = np.column_stack([self.rows.labels[: self.warmup], self.label_times[: self.warmup]])
+        reports[reports[:, 1] >= self.now(self.warmup)] = np.nan
+        return rows, Arrivals(times, self.settled_times[: self.warmup], ids, True, reports)
 
     @property
     def waiting(self) -> Array:

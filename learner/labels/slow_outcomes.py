@@ -1,0 +1,72 @@
+"""Learns how late the labels come, and keeps that from misleading the model."""
+
+import math
+
+import numpy as np
+
+from ...model.arrays import Array, State, nest, section
+from ...model.model import LoggedPredictions
+from ...store.version import Version
+from ..settings import JoinSettings
+from ..stage import Context, Stage
+from .delays import DelayModel
+from .join import Joined, default_label
+from .nowcast import Nowcast
+from .stamps import Stamps
+
+_SHORTEST_WAIT = 60.0
+
+
+def with_table_wait(settings: JoinSettings, version: Version) -> JoinSettings:
+    """Without --label-wait, the wait is the one that the bootstrap's table asks for."""
+    waits = version.arrays.get(f"{SlowOutcomes.name}.delays.waits", np.full(2, np.nan))
+    wait = float(waits[int(settings.default_label is not None or settings.corrections)])
+    if "label_wait" in settings.model_fields_set or math.isnan(wait):
+        return settings
+    least = _SHORTEST_WAIT if settings.default_label is not None else settings.label_wait
+    return settings.model_copy(update={"label_wait": max(wait, least)})
+
+
+class SlowOutcomes(Stage):
+    """The session tells it what the join does, so it costs nothing where events bring their labels."""
+
+    name = "slow_outcomes"
+
+    def __init__(self, context: Context, state: State) -> None:
+        self.context, schema = context, context.model.schema
+        self._delays = DelayModel(**saved) if (saved := section(state, "delays")) else None
+        self._default = default_label(schema, context.join)
+        nowcasts = schema.task == "binary" and self._default is not None and context.model.settings.correction
+        self._nowcast = Nowcast(section(state, "nowcast")) if nowcasts else None
+        if not nowcasts:
+            context.model.nowcast = None
+
+    def note_join(self, events: tuple[LoggedPredictions, Stamps] | None, joined: Joined) -> Array | None:
+        """Returns when each of `joined.labelled` may be learned, unless all may be now."""
+        model, settings, due = self.context.model, self.context.join, None
+        delays = self._delays = self._delays or DelayModel.start(model.schema)
+        if joined.labelled and joined.times is not None:
+            (logged, _), (happened, reported) = joined.labelled, joined.times
+            if (timed := np.isfinite(reported)).any():
+                delays.add(logged[timed], (reported - happened)[timed])
+            if self._default is None and not settings.corrections:  # with those, every event sits out its wait
+                fair = delays.fair_delays(logged, np.maximum(reported - happened, 0))
+                due = None if fair is None else happened + fair
+        if nowcast := self._nowcast:
+            if events:
+                nowcast.add_events(*events, model)
+            if len(joined.held):
+                nowcast.add_labels(joined.held["id"], joined.held["time"], joined.held["label"])
+            if nowcast.due() and not self.context.progress.paused:
+                model.nowcast = nowcast.run(model, delays, int(self._default or 0), settings.label_wait)
+        return due
+
+    def state(self) -> State:
+        delays, nowcast = (own.state() if own else {} for own in (self._delays, self._nowcast))
+        return nest(delays=delays, nowcast=nowcast)
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        """Delays and waiting events are facts, but another bootstrap has other columns."""
+        same = current.header.origin == source.header.origin
+        return section((current if same and source.header.reason != "bootstrap" else source).arrays, cls.name)
