@@ -35,7 +35,7 @@ def _table(
 
 
 def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
-    """Only purchases are reported, after a median of a day. On day 22 a sale begins, and a third of the products change."""
+    """Only purchases are reported, after about a day. On day 22 a sale begins, and a third of the products change."""
     random, times = np.random.default_rng(seed), np.arange(count := 36 * per_day) * DAY / per_day
     product, price, before = random.integers(50, size=count), random.normal(size=count), random.normal(0, 0.8, 50)
     after = np.where(random.random(50) < 1 / 3, random.normal(0, 0.8, 50), before) + 0.8

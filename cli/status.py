@@ -15,6 +15,7 @@ _TITLES = {
     "quantiles": "Quantiles",
     "served": "Served",
     "join": "Label join",
+    "delays": "Delays",
 }
 _SHOWN_ENDED = 5
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..learner.labels.delays import DelayModel
 from ..learner.labels.join import Joined, LabelJoin, compile_rules
 from ..learner.labels.slow_outcomes import SlowOutcomes, with_table_wait
 from ..learner.labels.stamps import NO_ID, Stamps
@@ -210,6 +211,10 @@ class LearningSession(Session):
     @property
     def promotable(self) -> bool:
         return self._learner.promotable
+
+    @property
+    def delays(self) -> DelayModel | None:
+        return self._slow_outcomes.delays
 
     @property
     def join_is_full(self) -> bool:

@@ -112,7 +112,9 @@ class DelayModel:
         if column == _NO_COLUMN:
             return 1 + self.scales[classes, 0]
         mean, least, intercept, slope = self.scales[classes].T
-        return 1 + np.where(np.isnan(values := rows.numbers[:, column]), mean, np.maximum(intercept + slope * values, least))
+        return 1 + np.where(
+            np.isnan(values := rows.numbers[:, column]), mean, np.maximum(intercept + slope * values, least)
+        )
 
     def _positions(self, rows: Rows, delays: Array, classes: Array | int | None = None) -> Array:
         """On the factors' axis, where bin n runs from n to n + 1."""

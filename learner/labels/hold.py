@@ -7,6 +7,8 @@ import numpy as np
 
 from ...model.arrays import Array
 
+_MOST_RUNS = 256
+
 
 class Schedule:
     """Serial numbers by the time at which each is due. It keeps sorted runs, so a step costs what it releases."""
@@ -20,7 +22,15 @@ class Schedule:
 
     def add(self, serials: Array, due: Array) -> None:
         self._count += len(serials)
-        self._push(serials[order := due.argsort(kind="stable")], due[order])
+        if len(self._runs) >= _MOST_RUNS:  # a slow stream adds one event at a time
+            self._runs.sort(key=lambda run: len(run[2]))
+            shortest, self._runs = self._runs[: _MOST_RUNS // 2], self._runs[_MOST_RUNS // 2 :]
+            heapq.heapify(self._runs)
+            serials, due = (
+                np.concatenate([own, *(run[place] for run in shortest)]) for own, place in ((serials, 2), (due, 3))
+            )
+        order = np.lexsort((serials, due))
+        self._push(serials[order], due[order])
 
     def _push(self, serials: Array, due: Array) -> None:
         if len(serials):

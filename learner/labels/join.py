@@ -162,7 +162,8 @@ class LabelJoin:
         if joined.labelled:
             (logged, sources), first = joined.labelled, self._held.next_serial
             events = nest(events=without(logged.state(), "labels"), sources=sources.state())
-            self._held.append({"due": due, "label": logged.labels} | events)
+            numbers = np.full(len(due), -1) if joined.serials is None else joined.serials
+            self._held.append({"due": due, "label": logged.labels, "number": numbers} | events)
             self._schedule.add(np.arange(first, self._held.next_serial), due)
         return replace(joined, labelled=None)
 
@@ -181,6 +182,8 @@ class LabelJoin:
             )
             order = places.argsort()
             joined.labelled = logged.replace(labels=np.concatenate(list(labels)))[order], sources[order]
+            numbers = np.concatenate([own.columns["number"] for own in pieces])[order]
+            joined.serials = numbers if numbers.min() >= 0 else None
         joined.outcomes["lost"] = len(serials) - (len(found[0]) if found else 0)
         self._held.drop(serials)
         return joined

@@ -2,8 +2,8 @@
 
 The model learns an event once, when its wait ends, so it is a wait behind. Meanwhile a purchase is evidence when it
 comes, and a silence as it lengthens: an event with the chance p has been reported with the chance p F(age). A Kalman
-filter on that likelihood runs over a sample of the waiting events, and gives offsets to the model's present scores. Each
-run starts from nothing, so no evidence counts twice, and a label that was corrected or held back counts as it now is.
+filter on that likelihood runs over a sample of the waiting events, and gives offsets to the model's present scores.
+Each run starts from nothing, so no evidence counts twice, and a corrected or delayed label counts as it now is.
 """
 
 import numpy as np
@@ -20,32 +20,38 @@ _MOST_EVENTS, _WIDEST_STRIDE = 16_384, 2**20
 _FEWEST_BETWEEN_RUNS, _RUNS_PER_SAMPLE = 256, 32
 _RESCORED = 1024  # events at each run, beside the new ones
 # For each filter: the variance that the level gains in one wait, and that the fields' offsets gain together.
-_DRIFTS = np.array([[0.003, 0.003], [0.1, 0.03], [0.1, 0.5], [1.5, 0.5]])
-_FIRST_WEIGHTS = np.log([0.7, 0.1, 0.1, 0.1])
-_HEAD_START = 0.5  # in waits: how long the stream had drifted from the model when the oldest event came
-_MEMORY = 0.5  # in waits, of the filters' likelihoods
-_STRIDE, _CLOCK, _SINCE_RUN, _CURSOR, _OPEN = range(5)
+_DRIFTS = np.array([[0.01, 0.003], [0.2, 0.05], [0.3, 0.2], [2.0, 0.4]])
+_HEAD_START = 1.0  # in waits: how long the stream had drifted from the model when the oldest event came
+_MEMORY = 0.25  # in waits, of the filters' likelihoods
+_OWN_DOUBT, _SHARED_DOUBT = 0.1, 0.3  # the variances of a trust around 1, before any evidence
+_STRIDE, _CLOCK, _SINCE_RUN, _TURN, _OPEN = range(5)
 
 
 class _Sample(Rows):
     ids: Array
     came: Array  # the record's time
     margins: Array  # the model's score, as it was last asked. NaN if it has not been yet
+    first_margins: Array  # when the event came
+    proposals: Array  # [n, 1 + fields]: the filters' offsets then
 
 
 class Nowcast:
     def __init__(self, state: State) -> None:
         self._counts = state.get("counts", np.array([1, -np.inf, 0, 0, np.nan]))
-        self._pieces = [_Sample(**arrays)] if (arrays := without(state, "counts")) else []
+        self._pieces = [_Sample(**arrays)] if (arrays := without(state, "counts", "offsets")) else []
+        self._offsets = state.get("offsets", np.zeros(ROWS, np.float32))  # the filters', before their trust
         self._reports: list[tuple[Array, Array]] = []
 
     def state(self) -> State:
-        return (sample.state() if (sample := self._gathered()) else {}) | {"counts": self._counts}
+        return (sample.state() if (sample := self._gathered()) else {}) | {
+            "counts": self._counts,
+            "offsets": self._offsets,
+        }
 
     @property
-    def open_share(self) -> float:
-        """Of the positives among the waiting events, the share that is still to be reported. NaN if it is not known."""
-        return float(self._counts[_OPEN])
+    def open_share(self) -> float | None:
+        """Of the positives among the waiting events, the share that is still to be reported."""
+        return None if np.isnan(share := float(self._counts[_OPEN])) else share
 
     def _chosen(self, ids: Array) -> Array:
         return ((ids * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) % np.uint64(self._counts[_STRIDE]) == 0
@@ -53,7 +59,8 @@ class Nowcast:
     def add_events(self, logged: LoggedPredictions, stamps: Stamps, model: Model) -> None:
         if (chosen := self._chosen(stamps.ids) & (stamps.ids != NO_ID)).any():
             arrays = model.layout.arrays(logged) | {"weights": logged.weights, "ids": stamps.ids, "came": stamps.times}
-            unknown = np.full(len(logged), np.nan)
+            unknown, proposals = np.full(len(logged), np.nan), self._offsets[offset_rows(model.keys(logged))]
+            arrays |= {"first_margins": model.base_margins(logged)[:, 0], "proposals": proposals}
             self._pieces.append(_Sample(**arrays, labels=unknown, margins=unknown)[chosen])
             self._counts[_SINCE_RUN] += chosen.sum()
 
@@ -97,7 +104,10 @@ class Nowcast:
         rows = offset_rows(model.layout.keys(held := model.held(sample), model.layout.slots(held)))
         times = np.maximum.accumulate(sample.came - sample.came[0]) / wait
         weights = np.minimum(sample.weights / (model.task.usual_weight or 1.0), 4.0)
-        return sign * _filtered(rows, times, sign * sample.margins, shares, came, weights, _DRIFTS, _FIRST_WEIGHTS)
+        self._offsets = sign * _filtered(rows, times, sign * sample.margins, shares, came, weights, _DRIFTS)
+        trusted = np.zeros(ROWS, np.float32)
+        trusted[rows] = self._offsets[rows] * _trust(sign * sample.first_margins, sign * sample.proposals, shares, came)
+        return trusted
 
     def _thinned(self, wait: float) -> _Sample | None:
         """Of the events that still wait, with a stride that keeps them within bounds."""
@@ -116,7 +126,7 @@ class Nowcast:
     def _rescore(self, model: Model, sample: _Sample) -> None:
         """The model has learned since. Some events are scored again, and the others move as those did on average."""
         step, new = -(-len(sample) // _RESCORED), np.isnan(sample.margins)
-        self._counts[_CURSOR] = turn = (int(self._counts[_CURSOR]) + 1) % step
+        self._counts[_TURN] = turn = (int(self._counts[_TURN]) + 1) % step
         asked = np.flatnonzero(new | (np.arange(len(sample)) % step == turn))
         margins = model.task.loss.margins(model.predictions(sample[asked]))[:, 0]
         if (old := ~new[asked]).any():
@@ -124,9 +134,25 @@ class Nowcast:
         sample.margins[asked] = margins
 
 
+def _trust(margins: Array, proposals: Array, shares: Array, came: Array) -> Array:
+    """For the level and each field, from 0 to 1: how far its offsets have held for the events that came after them.
+
+    A customer's events are all reported at her next visit, so her silence says far less than the filters think.
+    """
+    trust = np.ones(proposals.shape[1])
+    prior = np.linalg.inv(_OWN_DOUBT * np.eye(len(trust)) + _SHARED_DOUBT)
+    for _ in range(2):
+        chances = (1 / (1 + np.exp(-(margins + proposals @ trust)))).clip(1e-6, 1 - 1e-6)
+        so_far = chances * shares
+        slopes, information = np.array([came - so_far, so_far * (1 - chances)]) * (1 - chances) / (1 - so_far)
+        curvature = (proposals.T * information) @ proposals + prior
+        trust += np.linalg.solve(curvature, slopes @ proposals + prior @ (1 - trust))
+    return trust.clip(0, 1)
+
+
 @compiled(nogil=True, error_model="numpy")
 def _filtered(
-    rows: Array, times: Array, margins: Array, shares: Array, came: Array, weights: Array, drifts: Array, first: Array
+    rows: Array, times: Array, margins: Array, shares: Array, came: Array, weights: Array, drifts: Array
 ) -> Array:
     """Several filters, each for a pace of drift, are averaged by how well they have predicted of late."""
     count, fields = len(drifts), rows.shape[1]
@@ -151,5 +177,5 @@ def _filtered(
                 doubt = (each if field else level) - lost[row, own]
                 means[row, own] += doubt * weights[event] * slope * damping
                 lost[row, own] += doubt * doubt * information * damping
-    trust = np.exp(first + scores - scores.max())
+    trust = np.exp(scores - scores.max())
     return (means * (trust / trust.sum())).sum(axis=1).astype(np.float32)

@@ -1,20 +1,24 @@
 """Learns how late the labels come, and keeps that from misleading the model."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from ...model.arrays import Array, State, nest, section
+from ...model.arrays import Array, State, nest, section, without
+from ...model.data.schema import Rows
+from ...model.durations import spelled
 from ...model.model import LoggedPredictions
 from ...store.version import Version
 from ..settings import JoinSettings
-from ..stage import Context, Stage
+from ..stage import Context, Review, Stage
 from .delays import DelayModel
 from .join import Joined, default_label
 from .nowcast import Nowcast
 from .stamps import Stamps
 
 _SHORTEST_WAIT = 60.0
+_SHARES = 0.5, 0.9, 0.99
 
 
 def with_table_wait(settings: JoinSettings, version: Version) -> JoinSettings:
@@ -27,6 +31,27 @@ def with_table_wait(settings: JoinSettings, version: Version) -> JoinSettings:
     return settings.model_copy(update={"label_wait": max(wait, least)})
 
 
+def delay_summary(version: Version) -> dict[str, Any]:
+    """For `status`. Nothing, if no delay is known."""
+    state, schema = section(version.arrays, SlowOutcomes.name), version.header.origin.schema
+    if not ((saved := section(state, "delays")) and (delays := DelayModel(**saved)).known):
+        return {}
+    names, column = schema.classes or (schema.label,), delays.column_name(schema)
+    curves = {names[label]: delays.quantiles(label, np.array(_SHARES)).tolist() for label in delays.known}
+    lines = (
+        f"{name!r}: "
+        + ", ".join(f"{share:.0%} within {spelled(own)}" for share, own in zip(_SHARES, curve, strict=True))
+        for name, curve in curves.items()
+    )
+    text, share = (
+        "; ".join(lines) + f". They depend on {column!r}" * bool(column),
+        Nowcast(section(state, "nowcast")).open_share,
+    )
+    if share is not None:
+        text += f". {share:.0%} of the waiting events' positives are still to come"
+    return {"delays": {"shares": _SHARES, "seconds": curves, "column": column, "open_share": share, "text": text}}
+
+
 class SlowOutcomes(Stage):
     """The session tells it what the join does, so it costs nothing where events bring their labels."""
 
@@ -34,7 +59,7 @@ class SlowOutcomes(Stage):
 
     def __init__(self, context: Context, state: State) -> None:
         self.context, schema = context, context.model.schema
-        self._delays = DelayModel(**saved) if (saved := section(state, "delays")) else None
+        self.delays = DelayModel(**saved) if (saved := section(state, "delays")) else None
         self._default = default_label(schema, context.join)
         nowcasts = schema.task == "binary" and self._default is not None and context.model.settings.correction
         self._nowcast = Nowcast(section(state, "nowcast")) if nowcasts else None
@@ -44,7 +69,7 @@ class SlowOutcomes(Stage):
     def note_join(self, events: tuple[LoggedPredictions, Stamps] | None, joined: Joined) -> Array | None:
         """Returns when each of `joined.labelled` may be learned, unless all may be now."""
         model, settings, due = self.context.model, self.context.join, None
-        delays = self._delays = self._delays or DelayModel.start(model.schema)
+        delays = self.delays = self.delays or DelayModel.start(model.schema)
         if joined.labelled and joined.times is not None:
             (logged, _), (happened, reported) = joined.labelled, joined.times
             if (timed := np.isfinite(reported)).any():
@@ -57,12 +82,21 @@ class SlowOutcomes(Stage):
                 nowcast.add_events(*events, model)
             if len(joined.held):
                 nowcast.add_labels(joined.held["id"], joined.held["time"], joined.held["label"])
-            if nowcast.due() and not self.context.progress.paused:
+            if self.context.progress.join.withholds:  # then a silence says nothing
+                model.nowcast = None
+            elif nowcast.due() and not self.context.progress.paused:
                 model.nowcast = nowcast.run(model, delays, int(self._default or 0), settings.label_wait)
         return due
 
+    def review(self, batch: LoggedPredictions) -> Review:
+        """The stacker must not make up for what the parts lacked a wait ago, as they and the nowcast now have it."""
+        if self.context.model.nowcast is None:
+            return Review(batch)
+        rows = Rows(**without(batch.state(), "signals", "corrected", "stood_in"))
+        return Review(self.context.model.predict(rows, batch.derived))
+
     def state(self) -> State:
-        delays, nowcast = (own.state() if own else {} for own in (self._delays, self._nowcast))
+        delays, nowcast = (own.state() if own else {} for own in (self.delays, self._nowcast))
         return nest(delays=delays, nowcast=nowcast)
 
     @classmethod

@@ -15,6 +15,7 @@ from ...store.lease import Lease
 from ...store.models import model_of
 from ...store.version import Header, Progress, Version
 from ..labels.one_class import one_class_text
+from ..labels.slow_outcomes import delay_summary
 from ..policy.quantiles import Quantiles, coverage
 from .comparison import compare
 
@@ -45,7 +46,9 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
         "dead_letters": progress.dead_letters,
-    } | _coverage(version)
+        **_coverage(version),
+        **delay_summary(version),
+    }
 
 
 def _fresh_note(store: VersionStore) -> Note | None:

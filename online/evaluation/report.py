@@ -46,6 +46,8 @@ def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> s
         loss_chart=chart({name: loss_line(result, p) for name, p in models.items()}, "row", loss),
         quantiles=_quantile_scores(result, slice(None)),
         coverage_chart=result.quantiles and chart(_coverage_lines(result), "row", "coverage"),
+        delay_chart=(lines := _delay_lines(result)) and chart(lines, "hours after the event", "share that has come"),
+        waiting=result.progress.waiting,
         segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
         important=list(result.importance.items())[:15],
         warnings=[*warnings, *_doubts(result)],
@@ -114,6 +116,12 @@ def _coverage_lines(result: Backtest) -> dict[str, tuple[Array, Array]]:
     spans = _spans(count := len(result.replay.stream), min(_POINTS, max(2, count // 500)))
     rows, found = [span.stop + result.replay.warmup for span in spans], [_quantile_scores(result, s) for s in spans]
     return {level: (np.array(rows), np.array([own[level][1] for own in found])) for level in result.quantiles}
+
+
+def _delay_lines(result: Backtest) -> dict[str, tuple[Array, Array]]:
+    shares, schema, delays = np.linspace(0, 0.99, 100), result.replay.schema, result.delays
+    names = schema.classes or (schema.label,)
+    return {names[own]: (delays.quantiles(own, shares) / 3600, shares) for own in delays.known} if delays else {}
 
 
 def _calibration(result: Backtest, predictions: Array) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from ...bootstrap.long_table import split, train_long
 from ...bootstrap.report import Observer, Report
 from ...bootstrap.settings import DeviceSettings
 from ...bootstrap.workers import join_workers
+from ...learner.labels.delays import DelayModel
 from ...learner.labels.stamps import NO_ID, Stamps
 from ...learner.policy.quantiles import by_level, check_quantiles
 from ...learner.settings import PolicySettings, QuantileSettings
@@ -41,6 +42,7 @@ class Backtest:
     progress: Progress
     seconds: float  # of CPU, for predicting and learning
     quantiles: dict[str, Array]  # the learning model's, by level
+    delays: DelayModel | None  # at the end
 
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
@@ -71,7 +73,9 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     stacker = dict(zip(session.model.stacker_weights(), weights.T, strict=True))
     quantiles = by_level(decisions.quantiles if (decisions := session.collect_decisions()) else None)
     importance = session.model.importance()
-    return Backtest(replay, trained.report, predictions, stacker, importance, session.progress, seconds, quantiles)
+    return Backtest(
+        replay, trained.report, predictions, stacker, importance, session.progress, seconds, quantiles, session.delays
+    )
 
 
 def stream(replay: Replay, session: LearningSession, observer: Observer) -> tuple[Array, Array]:
