@@ -1,6 +1,6 @@
 """How long each outcome takes to be reported: delay = scale(event) * factor, as in an accelerated failure time model.
 
-The scale is fitted on the bootstrap's table, by one column if that explains the delays. Each class has a histogram of its
+The scale is fitted on the table, by one column if that explains the delays. Each class has a histogram of its
 factors, which follows the stream.
 """
 
@@ -35,14 +35,15 @@ class DelayModel:
     # category's scale.
     scales: Array
     factors: Array  # [classes, bins]
+    places: Array  # [classes, bins]: the sum of those factors' places within their bins
     seconds: Array  # [classes, bins]: the histogram of the delays themselves
     waits: Array  # that suit the table: without a default label, and with one. NaN if there was none
 
     @classmethod
     def start(cls, schema: Schema) -> Self:
         classes, no_column = len(schema.classes) or 1, np.array([_NO_COLUMN])
-        factors, seconds = np.zeros((2, classes, _BINS))
-        return cls(no_column, np.zeros(0, np.uint64), np.zeros((classes, 2)), factors, seconds, np.full(2, np.nan))
+        histograms = np.zeros((3, classes, _BINS))
+        return cls(no_column, np.zeros(0, np.uint64), np.zeros((classes, 2)), *histograms, waits=np.full(2, np.nan))
 
     @classmethod
     def of_table(cls, schema: Schema, rows: Rows, delays: Array, ages: Array) -> Self:
@@ -74,7 +75,7 @@ class DelayModel:
             scales, mean = fitted.scales[label], np.average(seconds, weights=shares)
             scales[:3] = mean, np.quantile(seconds, 0.01), mean
             if column >= numeric:
-                places, size = fitted._places(own), len(fitted.categories) + 1
+                places, size = fitted._category_places(own), len(fitted.categories) + 1
                 sums, counts = (np.bincount(places, values, size) for values in (shares * seconds, shares))
                 scales[2 : 2 + size] = (sums + _PRIOR_LABELS * mean) / (counts + _PRIOR_LABELS)
             elif column != _NO_COLUMN and (known := ~np.isnan(values := own.numbers[:, column].astype(float))).any():
@@ -99,7 +100,7 @@ class DelayModel:
     def _classes(self, rows: Rows) -> Array:
         return rows.labels.astype(int) if len(self.scales) > 1 else np.zeros(len(rows), int)
 
-    def _places(self, rows: Rows) -> Array:
+    def _category_places(self, rows: Rows) -> Array:
         values = rows.categories[:, self.column[0] - rows.numbers.shape[1]]
         places = self.categories.searchsorted(values).clip(max=len(self.categories) - 1)
         return np.where(self.categories[places] == values, places, len(self.categories))
@@ -108,7 +109,7 @@ class DelayModel:
         """Plus a second, so that a delay of 0 has a logarithm."""
         classes, column = np.broadcast_to(classes, len(rows)), self.column[0]
         if len(self.categories):
-            return 1 + self.scales[classes, 2 + self._places(rows)]
+            return 1 + self.scales[classes, 2 + self._category_places(rows)]
         if column == _NO_COLUMN:
             return 1 + self.scales[classes, 0]
         mean, least, intercept, slope = self.scales[classes].T
@@ -124,9 +125,16 @@ class DelayModel:
     def add(self, rows: Rows, delays: Array, weights: Array | float = 1.0) -> None:
         """Of labelled rows. Older delays fade."""
         classes, bins = self._classes(rows), np.minimum(np.log1p(np.maximum(delays, 0)) / _BIN, _BINS - 1)
-        for histogram, positions in ((self.factors, self._positions(rows, delays)), (self.seconds, bins)):
-            np.add.at(histogram, (classes, positions.astype(int)), weights)
-            histogram *= _MEMORY / np.maximum(histogram.sum(axis=1, keepdims=True), _MEMORY)
+        places, factor_bins = np.modf(self._positions(rows, delays))
+        for sums, own, values in (
+            (self.factors, factor_bins, 1),
+            (self.places, factor_bins, places),
+            (self.seconds, bins, 1),
+        ):
+            np.add.at(sums, (classes, own.astype(int)), weights * values)
+        left = _MEMORY / np.maximum(self.seconds.sum(axis=1, keepdims=True), _MEMORY)
+        for sums in (self.factors, self.places, self.seconds):
+            sums *= left
 
     @property
     def known(self) -> list[int]:
@@ -159,7 +167,10 @@ class DelayModel:
             within = draws((own.categories.sum(axis=1) + own.numbers.view(np.uint32).sum(axis=1)) % 1_000_003)
             positions = np.floor(self._positions(own, delays[places])) + within
             ranks = np.interp(positions, np.arange(_BINS + 1), _curve(self.factors[label]))
-            factors = np.exp(_FIRST_FACTOR + _BIN * _inverse(_curve(self.factors[slowest]), ranks))
+            # Exactly, where the slow label comes on a known day: else a new month's first labels would be of one class.
+            bins = _inverse(_curve(self.factors[slowest]), ranks).astype(int).clip(max=_BINS - 1)
+            within = self.places[slowest, bins] / np.maximum(self.factors[slowest, bins], 1e-300)
+            factors = np.exp(_FIRST_FACTOR + _BIN * (bins + within))
             fair[places] = factors * self._scales(slowest, own) - 1
         return np.maximum(fair, delays)
 
