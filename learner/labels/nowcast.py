@@ -53,6 +53,11 @@ class Nowcast:
         """Of the positives among the waiting events, the share that is still to be reported."""
         return None if np.isnan(share := float(self._counts[_OPEN])) else share
 
+    @staticmethod
+    def warm_up() -> None:
+        none = np.zeros(0)
+        _filtered(np.zeros((0, 1), np.int64), none, none, none, none > 0, none, _DRIFTS)
+
     def _chosen(self, ids: Array) -> Array:
         return ((ids * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) % np.uint64(self._counts[_STRIDE]) == 0
 

@@ -66,6 +66,10 @@ class SlowOutcomes(Stage):
         if not nowcasts:
             context.model.nowcast = None
 
+    def warm_up(self) -> None:
+        if self._nowcast:
+            self._nowcast.warm_up()
+
     def note_join(self, events: tuple[LoggedPredictions, Stamps] | None, joined: Joined) -> Array | None:
         """Returns when each of `joined.labelled` may be learned, unless all may be now."""
         model, settings, due = self.context.model, self.context.join, None
@@ -101,6 +105,10 @@ class SlowOutcomes(Stage):
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
-        """Delays and waiting events are facts, but another bootstrap has other columns."""
-        same = current.header.origin == source.header.origin
-        return section((current if same and source.header.reason != "bootstrap" else source).arrays, cls.name)
+        """Delays and waiting events are facts, but another bootstrap has other columns. The wait is never forgotten."""
+        ours, theirs = section(current.arrays, cls.name), section(source.arrays, cls.name)
+        if current.header.origin == source.header.origin and source.header.reason != "bootstrap":
+            return ours
+        if theirs or "delays.waits" not in ours:
+            return theirs
+        return nest(delays=DelayModel.start(source.header.origin.schema).state() | {"waits": ours["delays.waits"]})

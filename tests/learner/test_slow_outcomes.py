@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from benchmarks.slow_outcomes import DAY, START, bookings, purchases
 from deepgbm.learner.labels.hold import Schedule
 from deepgbm.learner.labels.slow_outcomes import delay_summary
+from deepgbm.online.operations import carry_out
 from deepgbm.store.models import model_of
+from deepgbm.store.requests import new_request
 from support import Record, checksum, encoded, joining, rows_of, stored, trained
 
 COLUMNS = {"event_time": "at", "label_time": "reported_at", "ignore": "chance", "preset": "fast"}
@@ -113,3 +115,10 @@ def test_the_schedule_gives_each_once_and_none_early(batches, most):
             taken += serials.tolist()
         assert sorted(taken) == np.flatnonzero((due > before) & (due <= now)).tolist()
     assert not len(schedule)
+
+
+def test_a_new_bootstrap_without_label_times_keeps_the_wait(shop):
+    table, version = shop
+    plain = trained(table.drop("reported_at")[:500], ignore="chance", preset="fast").first_version()
+    replaced = carry_out(new_request("bootstrap"), version, plain)
+    assert joining(replaced).label_wait == joining(version).label_wait > DAY
