@@ -116,7 +116,7 @@ class Quantiles(Stage):
 
     def _least(self, model: Model, rows: Rows, predictions: Array) -> Array:
         """With monotone columns, no bound may be below the one that a lower prediction for that event would get."""
-        least = np.full((len(rows), len(self._columns)), -np.inf)
+        least = np.full((len(rows), len(self._conformal.levels)), -np.inf)
         for cell in range(*self._cells) if model.schema.monotone else ():
             top = model.task.predictions(np.full((1, 1), (cell + 1) / _CELLS_PER_UNIT - 1e-9))
             if count := np.count_nonzero(above := predictions[:, 0] > top[0, 0]):
