@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ class Verdict:
     events: int
     lost: int  # labelled events that were not learned
     learned_twice: int
-    checksum_matches: bool  # so a loss cannot hide behind a duplicate
+    checksum_matches: bool  # for the events and for their corrections, so a loss cannot hide behind a duplicate
     unpredicted: int
     duplicate_predictions: int
     missing_dead_letters: int
@@ -39,8 +39,10 @@ def check(
     broker: Broker, model: str, events: str, predictions: str, labels: str | None = None, scores: str | None = None
 ) -> Verdict:
     """Events and labels are objects with `id` and `label`. Anything else should be a dead letter."""
-    labelled = {json.loads(record.value())["id"] for record in broker.read(labels)} if labels else set()
-    good, bad, expected, checksum = set(), set(), 0, 0
+    labelled: dict[str, set[int]] = defaultdict(set)
+    for late in (json.loads(record.value()) for record in (broker.read(labels) if labels else ())):
+        labelled[late["id"]].add(late["label"])
+    good, bad, expected, checksum, of_corrections = set(), set(), 0, 0, 0
     for record in broker.read(events):
         partition, offset = place = record.partition(), record.offset()
         try:
@@ -51,7 +53,8 @@ def check(
         good.add(place)
         if "label" in event or event["id"] in labelled:
             expected += 1
-            checksum += (partition + 1) * (offset + 1) ** 2
+            checksum += (term := (partition + 1) * (offset + 1) ** 2)
+            of_corrections += term * (len(labelled.get(event["id"], ())) > 1)
 
     predicted, scored = _answered(broker, predictions), _answered(broker, scores) if scores else Counter(good)
     notes = (dict(record.headers()) for record in broker.read(f"{events}.dead-letters"))
@@ -61,7 +64,8 @@ def check(
         events=len(good),
         lost=max(0, expected - last["events_learned"]),
         learned_twice=max(0, last["events_learned"] - expected),
-        checksum_matches=last["learned_checksum"] == checksum % 2**64,
+        checksum_matches=(last["learned_checksum"], last["corrected_checksum"])
+        == (checksum % 2**64, of_corrections % 2**64),
         unpredicted=len(good - predicted.keys()),
         duplicate_predictions=predicted.total() - len(predicted),
         missing_dead_letters=len(bad - lettered),

@@ -41,12 +41,14 @@ def simulated(generator: random.Random) -> Iterator[tuple[dict[str, object], int
 
 
 def traffic(generator: random.Random, count: int) -> Iterator[tuple[bool, bytes]]:
-    """Whether each record is a label, and its value. Labels come late, early, twice or never."""
+    """Whether each record is a label, and its value. Labels come late, early, twice or never, and some are corrected."""
     due: list[tuple[int, bytes]] = []
     for number, (event, label) in enumerate(itertools.islice(simulated(generator), count)):
-        for _ in range(generator.choices((0, 1, 2), (2, 96, 2))[0]):
+        for _ in range(copies := generator.choices((0, 1, 2), (2, 96, 2))[0]):
             late = json.dumps({"id": event["id"], "label": label}).encode()
             heapq.heappush(due, (number + generator.randrange(-100, _LONGEST_DELAY), late))
+        if copies == 1 and generator.random() < 0.01 and (at := number + 2 * _LONGEST_DELAY + count // 20) < count:
+            heapq.heappush(due, (at, json.dumps({"id": event["id"], "label": 1 - label}).encode()))
         while due and due[0][0] <= number:
             yield True, heapq.heappop(due)[1]
         yield False, json.dumps(event).encode()

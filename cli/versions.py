@@ -52,6 +52,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "reason": header.reason,
         "events_learned": progress.outcomes.get("learned", 0),
         "learned_checksum": progress.learned_checksum,
+        "corrected_checksum": progress.corrected_checksum,
         "promoted": header.last_promoted == header.version,
         "pinned": progress.pinned,
         "paused": progress.paused,

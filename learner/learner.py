@@ -45,6 +45,10 @@ class Vitals:
     loss_ratio: float | None  # the recent loss over the usual loss
 
 
+def _events(sources: Sources) -> int:
+    return len(sources) - int(sources.corrects.sum())
+
+
 class Learner:
     def __init__(
         self,
@@ -190,7 +194,7 @@ class Learner:
         for stage in self._stages:
             stage.note_batch(batch)
         if progress.paused:
-            progress.outcomes["paused"] += len(batch)
+            progress.outcomes["paused"] += _events(sources)
             return
         good = False
         for stage in self._stages:
@@ -198,7 +202,7 @@ class Learner:
                 batch = self._act_on(review := stage.review(batch))
                 good |= review.good_with_batch
                 if review.sampled is not None:
-                    progress.outcomes["sampled_out"] += len(sources) - len(batch)
+                    progress.outcomes["sampled_out"] += _events(sources) - _events(sources[review.sampled])
                     sources = sources[review.sampled]
         if len(batch):
             self._update(batch, sources)
@@ -210,7 +214,10 @@ class Learner:
         examples, finite = self.model.learn(batch)
         progress.updates += 1
         progress.discarded_updates += not finite
-        progress.outcomes["learned"] += len(batch)
+        if (corrects := sources.corrects).any():
+            corrections, sources = sources[corrects].corrections(), sources[~corrects]
+            progress.corrected_checksum = (progress.corrected_checksum + corrections.checksum()) % 2**64
+        progress.outcomes["learned"] += len(sources)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
         for stage in self._stages:
             stage.learn(batch, examples)

@@ -25,7 +25,7 @@ class JoinSettings(Settings):
     default_label: str | None = None
     """The label of an event whose wait ends. Every event is then learned when its wait ends."""
     corrections: bool = False
-    """Labels may be corrected, so learn every event only when its wait ends, with its latest label."""
+    """Learn every event only when its wait ends, with its latest label. By default a correction is learned too."""
     join_check: bool = True
     """Promote nothing while the labels miss their events. --no-join-check only warns."""
     lateness: Annotated[Duration, Field(ge=0)] = 5.0

@@ -18,6 +18,14 @@ class Sources(Aligned):
         """For events that came from no topic. They add nothing to the checksum."""
         return cls(np.full(count, -1), np.full(count, -1))
 
+    def corrections(self) -> Self:
+        """For these events' corrected labels, whose partitions count down from -2. Twice gives these back."""
+        return type(self)(-3 - self.partitions, self.offsets)
+
+    @property
+    def corrects(self) -> Array:
+        return self.partitions < -1
+
     def checksum(self) -> int:
         """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""
         return int(((self.partitions + 1).astype(np.uint64) * (self.offsets + 1).astype(np.uint64) ** 2).sum())

@@ -50,6 +50,7 @@ class LearningOptions:
     executor: Executor | None = None  # refits run on it, or else in line
     free_bytes: Callable[[], int] | None = None  # the room for waiting events, if they go to a disk
     policy: PolicySettings = field(default_factory=PolicySettings)
+    final_labels: bool = False  # none will be corrected, as in a table
 
     @property
     def lateness(self) -> float:
@@ -91,12 +92,12 @@ class LearningSession(Session):
         if earlier and earlier._join.origin == header.origin:
             self._join, progress.join = earlier._join, earlier.progress.join
             return
-        self._join = LabelJoin(joining, header.origin, version.logs, options.free_bytes)
+        self._join = LabelJoin(joining, header.origin, version.logs, options.free_bytes, options.final_labels)
         self._join.counts = progress.join
         events, labels = self._join.lost["events"] | self._join.lost["held"], self._join.lost["labels"]
         self.damaged = events | labels
         self._absorb(
-            Joined(outcomes=Counter(lost=sum(events.values())), label_outcomes=Counter(lost=sum(labels.values())))
+            Joined(outcomes=Counter(lost=self._join.lost_events), label_outcomes=Counter(lost=sum(labels.values())))
         )
         if self._label_topic:
             self.await_table_rows(version, time.time())
@@ -190,6 +191,8 @@ class LearningSession(Session):
         progress.waiting = len(self._join)
         if joined.labelled:
             self._learner.absorb(*joined.labelled, joined.serials)
+        if joined.corrections:
+            self._learner.absorb(*joined.corrections)
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -60,6 +60,7 @@ class Progress(msgspec.Struct, kw_only=True):
     pending: int = 0  # events in the open mini-batch
     waiting: int = 0  # events that wait for their labels
     learned_checksum: int = 0
+    corrected_checksum: int = 0  # likewise, with a term for each correction of a learned event
     unknown_keys: int = 0
     updates: int = 0
     discarded_updates: int = 0

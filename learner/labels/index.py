@@ -16,7 +16,8 @@ WAITING = 0  # an event
 EARLY = 1  # a label without an event
 JOINED = 2  # an event that has its label, by which a repeat of either is known
 HELD = 3  # the label of an event that sits out its wait
-KINDS = 4
+CORRECTED = 4  # the latest label of a joined event, if that is not its first
+KINDS = 5
 NONE = 0  # no entry has this place
 _GROWTH = 2**16
 

@@ -20,9 +20,10 @@ from ..sources import Sources
 from . import rules
 from .capacity import Capacity
 from .carry_over import carried_labels, carried_over
+from .corrections import as_corrections
 from .health import JoinHealth
 from .hold import Schedule
-from .index import HELD, WAITING, add_all
+from .index import HELD, JOINED, WAITING, add_all
 from .matcher import Matcher, arrivals, interleaved
 from .stamps import Stamps, digests
 
@@ -30,13 +31,13 @@ log = logging.getLogger(__name__)
 Labelled = tuple[LoggedPredictions, Sources]
 Predict = Callable[[Rows], LoggedPredictions]  # for events that began to wait under another bootstrap's model
 _RELEASED_AT_ONCE = 4096
+_INDEXED = {"id", "time", "digest"}
 _EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
 _LABEL_OUTCOMES = {
     rules.JOINS: "joined",
     rules.DEFAULTED: "defaulted",
     rules.REPEATED: "duplicate",
     rules.CORRECTS: "corrected",
-    rules.CORRECTS_TOO_LATE: "corrected_too_late",
     rules.UNMATCHED: "unmatched",
 }
 
@@ -60,6 +61,11 @@ def compile_rules() -> None:
     matcher.expire(0.0)
 
 
+def _events_of(labels: LogRecords) -> Array:
+    """For each record, the serial number of the learned event that is kept for it, or -1."""
+    return labels.columns.get("event", np.full(len(labels.serials), -1))
+
+
 @dataclass
 class Joined:
     """What one call on the join has settled."""
@@ -70,15 +76,25 @@ class Joined:
     label_outcomes: Counter[str] = field(default_factory=Counter)
     times: tuple[Array, Array] | None = None  # of those: their events', and their labels' or NaN
     held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
+    corrections: Labelled | None = None  # to be learned too: they make up for the labels that these events had first
     duplicates: Array | None = None  # bool, for each event that was added
     more: bool = False  # further waits are due to end
 
 
 class LabelJoin:
     def __init__(
-        self, settings: JoinSettings, origin: Origin, saved: Logs, free_bytes: Callable[[], int] | None
+        self,
+        settings: JoinSettings,
+        origin: Origin,
+        saved: Logs,
+        free_bytes: Callable[[], int] | None,
+        final_labels: bool = False,
     ) -> None:
-        """`free_bytes` tells the room on the disk that the logs are written to, if they are."""
+        """`free_bytes` tells the room on the disk that the logs are written to, if they are.
+
+        A learned event stays in its log until its wait ends, for a correction, unless there are only `final_labels`.
+        """
+        self._final_labels = final_labels
         self._settings, self.origin, self._origin_text = settings, origin, origin.to_text()
         default = default_label(origin.schema, settings)
         self._default = math.nan if default is None else default
@@ -89,19 +105,33 @@ class LabelJoin:
             self._schedule.add(records.serials, records.columns["due"])
         self._matcher = Matcher(settings, self._default)
         self._index = self._matcher.index
-        for records in self._events.scan():
-            count = len(records.serials)
-            self._load(records, np.full(count, WAITING, np.uint8), np.full(count, np.nan))
-        for records in self._labels.scan():
-            if len(records.serials):
-                labels = carried_labels(
-                    records.columns["label"], Origin.from_text(records.origin).schema, origin.schema
-                )
-                self._load(records, records.columns["kind"], labels)
+        self._restore_index()
         self._capacity = Capacity(settings.max_waiting, free_bytes, self._most_of_a_kind)
         self._health = JoinHealth(settings, origin.schema, self._default)
         self.counts = JoinCounts()  # its owner replaces them with those that it saves
-        self._told_of_corrections = False
+
+    def _restore_index(self) -> None:
+        kept = [np.zeros(0, np.int64)]
+        for records in self._labels.scan():
+            if len(records.serials):
+                self._load(records, records.columns["kind"], self._labels_of(records))
+                kept.append(_events_of(records))
+        learned = np.sort(np.concatenate(kept))
+        self._lost_after_learning = int((learned >= 0).sum())
+        for records in self._events.scan():
+            waits = learned.searchsorted(records.serials) == learned.searchsorted(records.serials, "right")
+            columns, count = (
+                {name: records.columns[name][waits] for name in _INDEXED & records.columns.keys()},
+                waits.sum(),
+            )
+            own = LogRecords(records.origin, records.serials[waits], columns)
+            self._load(own, np.full(count, WAITING, np.uint8), np.full(count, np.nan))
+            self._lost_after_learning -= len(waits) - int(count)
+
+    def _labels_of(self, records: LogRecords) -> Array:
+        if records.origin == self._origin_text:
+            return records.columns["label"]
+        return carried_labels(records.columns["label"], Origin.from_text(records.origin).schema, self.origin.schema)
 
     def _load(self, records: LogRecords, kinds: Array, labels: Array) -> None:
         self._index.make_room(len(kinds))
@@ -132,6 +162,11 @@ class LabelJoin:
     def lost(self) -> dict[str, dict[str, int]]:
         """How many saved `events`, `labels` and `held` events could not be read, by segment."""
         return {name: own.lost for name, own in self._logs.items()}
+
+    @property
+    def lost_events(self) -> int:
+        """Those of them that were still to be learned."""
+        return max(0, sum([*self._events.lost.values(), *self._held.lost.values()]) - self._lost_after_learning)
 
     def add(
         self,
@@ -174,14 +209,8 @@ class LabelJoin:
         joined = Joined(more=len(serials) >= _RELEASED_AT_ONCE)
         if found := self._fetch(self._held, serials, predict):
             logged, sources, pieces, places = found
-            labels = (
-                carried_labels(own.columns["label"], Origin.from_text(own.origin).schema, self.origin.schema)
-                if own.origin != self._origin_text
-                else own.columns["label"]
-                for own in pieces
-            )
-            order = places.argsort()
-            joined.labelled = logged.replace(labels=np.concatenate(list(labels)))[order], sources[order]
+            labels, order = np.concatenate([*map(self._labels_of, pieces)]), places.argsort()
+            joined.labelled = logged.replace(labels=labels)[order], sources[order]
             numbers = np.concatenate([own.columns["number"] for own in pieces])[order]
             joined.serials = numbers if numbers.min() >= 0 else None
         joined.outcomes["lost"] = len(serials) - (len(found[0]) if found else 0)
@@ -203,12 +232,23 @@ class LabelJoin:
         counts = np.bincount(what, minlength=rules.FORGOTTEN + 1).tolist()
         joined.outcomes.update({name: counts[code] for code, name in _EVENT_OUTCOMES.items()})
         joined.label_outcomes.update({name: counts[code] for code, name in _LABEL_OUTCOMES.items()})
+        leaving = serials[what <= rules.EVICTED]
         if counts[rules.REMEMBERED]:
-            new = np.flatnonzero(what == rules.REMEMBERED)
-            self._labels.append({name: notes[name][new] for name in ("id", "time", "label", "kind", "digest")})
-            joined.held = notes[new[notes["kind"][new] == HELD]]
+            new = notes[what == rules.REMEMBERED]
+            if self._final_labels:
+                new["event"] = -1
+            self._labels.append({name: new[name].copy() for name in ("id", "time", "label", "kind", "digest", "event")})
+            joined.held, leaving = new[new["kind"] == HELD], np.setdiff1d(leaving, new["event"])
+        if counts[rules.CORRECTS_LEARNED]:
+            joined.corrections = self._corrections(notes[what == rules.CORRECTS_LEARNED], predict)
+            made = len(joined.corrections[0]) if joined.corrections else 0
+            joined.label_outcomes.update(corrected=made, corrected_too_late=counts[rules.CORRECTS_LEARNED] - made)
         if counts[rules.FORGOTTEN]:
-            self._labels.drop(serials[what == rules.FORGOTTEN])
+            forgotten = notes[what == rules.FORGOTTEN]
+            if not self._final_labels:
+                ended = self._labels.read(forgotten["serial"][forgotten["kind"] == JOINED])
+                leaving = np.concatenate([leaving, *map(_events_of, ended)])
+            self._labels.drop(forgotten["serial"])
         if len(ready := np.flatnonzero(what <= rules.DEFAULTED)):
             if found := self._fetch(self._events, serials[ready], predict):
                 logged, sources, pieces, places = found
@@ -221,14 +261,28 @@ class LabelJoin:
             elif joined.labelled:
                 joined.serials = serials[ready] if math.isnan(self._default) else None
                 self._health.note_ready(self.counts, what[ready] == rules.DEFAULTED, joined.labelled[0].predictions)
-        self._events.drop(serials[what <= rules.EVICTED])
+        self._events.drop(leaving[leaving >= 0])
         if counts[rules.JOINS] or counts[rules.STRAY]:
             self._health.note_labels(self.counts, notes[what == rules.JOINS], notes[what == rules.STRAY])
         self._health.judge(self.counts)
-        if counts[rules.CORRECTS_TOO_LATE] and not self._told_of_corrections:
-            log.warning("a label corrects an event that is already learned; --corrections waits for such labels")
-            self._told_of_corrections = True
         return joined
+
+    def _corrections(self, notes: Array, predict: Predict) -> Labelled | None:
+        """Of those whose events are still in the log."""
+        events = {
+            label: event
+            for records in self._labels.read(np.unique(notes["serial"]))
+            for label, event in zip(records.serials.tolist(), _events_of(records).tolist(), strict=True)
+        }
+        wanted = np.array([events.get(serial, -1) for serial in notes["serial"].tolist()])
+        serials = np.unique(wanted[wanted >= 0])
+        if not (found := self._fetch(self._events, serials, predict)):
+            return None
+        logged, sources, _, places = found
+        at_hand = np.isin(wanted, serials[places])
+        rows = places.argsort()[np.sort(serials[places]).searchsorted(wanted[at_hand])]
+        relabelled = logged[rows].replace(labels=notes["label"][at_hand])
+        return as_corrections(relabelled, notes["earlier"][at_hand], self.origin.schema), sources[rows].corrections()
 
     def _fetch(
         self, kept: Log, serials: Array, predict: Predict

@@ -9,7 +9,7 @@ one with its id and comes within the wait, or if it follows that one within the 
 
 With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
 the impressions that got none, and a model would see nothing but clicks at its start. For as long as an event
-waits, a later label replaces an earlier one.
+waits, a later label replaces an earlier one. One that comes after the event was learned is noted as a correction.
 """
 
 from typing import Any, NamedTuple
@@ -18,16 +18,18 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
-from .index import ARRIVAL, EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
+from .index import ARRIVAL, CORRECTED, EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
 from .stamps import NO_ID
 
 # What a step can do. Each is a note in the journal.
 READY, DEFAULTED, DUPLICATE, EXPIRED, EVICTED = range(5)  # the event with this serial number leaves
-JOINS, REPEATED, CORRECTS, CORRECTS_TOO_LATE, UNMATCHED = range(5, 10)  # a label is counted
+JOINS, REPEATED, CORRECTS, UNMATCHED = range(5, 9)  # a label is counted
+CORRECTS_LEARNED = 9  # likewise. Its serial number is that of the JOINED entry
 STRAY = 10  # a label finds no event, so far
 REMEMBERED, FORGOTTEN = range(11, 13)  # the entry with this serial number, of a kind other than WAITING, comes or goes
-NOTES_PER_RECORD = 8
-NOTE = np.dtype([*ARRIVAL.descr, ("what", "u1"), ("kind", "u1")])
+NOTES_PER_RECORD = 10
+# `event` is the serial number of a JOINED entry's event, and `earlier` the label that a correction replaces.
+NOTE = np.dtype([*ARRIVAL.descr, ("event", "i8"), ("earlier", "f8"), ("what", "u1"), ("kind", "u1")])
 A_LABEL = -1  # as the serial number of an arrival
 
 
@@ -59,7 +61,7 @@ def _near(index: Index, place: int, time: float, step: Step) -> bool:
 @compiled()
 def _forget(index: Index, step: Step, place: int) -> None:
     if place != NONE:
-        _note(step, FORGOTTEN, index.entries[place]["serial"], np.nan)
+        _note(step, FORGOTTEN, index.entries[place]["serial"], np.nan)["kind"] = index.entries[place]["kind"]
         remove(index, place)
 
 
@@ -68,8 +70,21 @@ def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label:
     _forget(index, step, find(index, kind, key))
     add(index, kind, key, time, label, step.counts[1], digest)
     note = _note(step, REMEMBERED, step.counts[1], label)
-    note["id"], note["time"], note["kind"], note["digest"] = key, time, kind, digest
+    note["id"], note["time"], note["kind"], note["digest"], note["event"] = key, time, kind, digest, -1
     step.counts[1] += 1
+
+
+@compiled()
+def _remember_joined(index: Index, step: Step, key: Any, time: float, label: float, digest: int, serial: int) -> None:
+    _forget(index, step, find(index, CORRECTED, key))
+    _remember(index, step, JOINED, key, time, label, digest)
+    step.notes[step.counts[0] - 1]["event"] = serial
+
+
+@compiled()
+def _note_ready(step: Step, serial: int, key: Any, time: float, label: float) -> None:
+    note = _note(step, READY, serial, label)
+    note["id"], note["time"] = key, time
 
 
 @compiled()
@@ -89,6 +104,20 @@ def _repeat(index: Index, step: Step, place: int, time: float, label: float) -> 
 
 
 @compiled()
+def _correct(index: Index, step: Step, place: int, time: float, label: float) -> None:
+    """Another label for the joined event at `place`, which has gone on to be learned."""
+    key, serial = index.entries[place]["id"], index.entries[place]["serial"]
+    corrected = find(index, CORRECTED, key)
+    latest = index.entries[place if corrected == NONE else corrected]
+    if label == latest["label"] or (corrected != NONE and time < latest["time"]):
+        _note(step, REPEATED, 0, np.nan)
+        return
+    note = _note(step, CORRECTS_LEARNED, serial, label)
+    note["id"], note["time"], note["earlier"] = key, time, latest["label"]
+    _remember(index, step, CORRECTED, key, time, label, 0)
+
+
+@compiled()
 def _join(index: Index, step: Step, place: int, time: float, label: float) -> None:
     """A label with this time for the waiting event at `place`."""
     event = index.entries[place]
@@ -98,9 +127,9 @@ def _join(index: Index, step: Step, place: int, time: float, label: float) -> No
     _note_label(step, JOINS, key, time)
     if step.corrections or not np.isnan(step.default):
         return _remember(index, step, HELD, key, time, label, 0)
-    _note(step, READY, event["serial"], label)["time"] = time
+    _note_ready(step, event["serial"], key, time, label)
     remove(index, place)
-    _remember(index, step, JOINED, key, event["time"], label, np.int64(event["digest"]))  # pyright: ignore[reportArgumentType]
+    _remember_joined(index, step, key, event["time"], label, np.int64(event["digest"]), event["serial"])  # pyright: ignore[reportArgumentType]
 
 
 @compiled()
@@ -109,7 +138,8 @@ def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
     if evicted:
         _note(step, EVICTED, serial, np.nan)  # not defaulted, since its label may still come
     elif held != NONE:
-        _note(step, READY, serial, index.entries[held]["label"])["time"] = index.entries[held]["time"]
+        label = index.entries[held]
+        _note_ready(step, serial, label["id"], label["time"], label["label"])
     else:
         _note(step, EXPIRED if np.isnan(step.default) else DEFAULTED, serial, step.default)["time"] = np.nan
     _forget(index, step, held)
@@ -135,8 +165,8 @@ def _add_event(index: Index, step: Step, key: Any, time: float, own_label: float
     slot, tag = key % np.uint64(len(step.past_ids)), np.uint32(key >> np.uint64(32)) | np.uint32(1)
     recurs, step.past_ids[slot] = step.past_ids[slot] == tag, tag
     if not (np.isnan(own_label) or step.corrections):
-        _note(step, READY, serial, own_label)["time"] = time
-        return _remember(index, step, JOINED, key, time, own_label, digest)
+        _note_ready(step, serial, key, time, own_label)
+        return _remember_joined(index, step, key, time, own_label, digest, serial)
     place, early = add(index, WAITING, key, time, np.nan, serial, digest), find(index, EARLY, key)
     # Where the id has had an event before, a label from well before this one is that event's, and came too late.
     if _near(index, early, time, step) and not (recurs and time - index.entries[early]["time"] > step.lateness):
@@ -152,7 +182,7 @@ def _add_label(index: Index, step: Step, key: Any, time: float, label: float) ->
     if _near(index, event, time, step):
         _join(index, step, event, time, label)
     elif _near(index, joined, time, step):
-        _note(step, REPEATED if label == index.entries[joined]["label"] else CORRECTS_TOO_LATE, 0, np.nan)
+        _correct(index, step, joined, time, label)
     elif _near(index, early, time, step):
         _repeat(index, step, early, time, label)
     else:
@@ -169,7 +199,7 @@ def arrive(index: Index, step: Step, arrivals: Array) -> None:
         if own["serial"] == A_LABEL:
             _add_label(index, step, own["id"], own["time"], own["label"])
         elif own["id"] == NO_ID:
-            _note(step, READY, own["serial"], own["label"])["time"] = own["time"]
+            _note_ready(step, own["serial"], own["id"], own["time"], own["label"])
         else:
             _add_event(index, step, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]
 
@@ -186,7 +216,9 @@ def expire(index: Index, step: Step, limit: float, cap: int, most: int) -> bool:
             if kind == WAITING:
                 _end_wait(index, step, order["oldest"], bool(index.entries[order["oldest"]]["time"] >= limit))
                 continue
-            _forget(index, step, order["oldest"])
             if kind == EARLY:
                 _note(step, UNMATCHED, 0, np.nan)
+            else:
+                _forget(index, step, find(index, CORRECTED, index.entries[order["oldest"]]["id"]))
+            _forget(index, step, order["oldest"])
     return False

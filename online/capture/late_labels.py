@@ -69,7 +69,7 @@ class LateLabels:
             self._new = []
 
     def _keep(self, notes: Array) -> None:
-        self._journal.append(notes[notes["what"] <= rules.DUPLICATE])
+        self._journal.append(notes[(notes["what"] <= rules.DUPLICATE) | (notes["what"] == rules.CORRECTS_LEARNED)])
 
     def joined(self) -> JoinedLabels:
         self._match()
@@ -79,7 +79,7 @@ class LateLabels:
         while more:
             notes, more = self._matcher.expire(math.nextafter(reached, math.inf))
             self._keep(notes)
-        notes, duplicates = np.concatenate(self._journal), np.zeros(len(events), bool)
+        notes, duplicates = _corrected(np.concatenate(self._journal)), np.zeros(len(events), bool)
         duplicates[notes["serial"][notes["what"] == rules.DUPLICATE]] = True
         ready = notes[notes["what"] != rules.DUPLICATE]
         numbers, times = np.full((2, len(events)), np.nan)
@@ -98,6 +98,18 @@ class LateLabels:
         times = np.where(np.isfinite(held["time"]), held["time"], self._newest)  # an event's own label has none
         pairs = sorted(zip(times.tolist(), held["label"].astype(int).tolist(), strict=True))
         return [(self._ids[number], self._texts[number], at) for at, number in pairs]
+
+
+def _corrected(notes: Array) -> Array:
+    """Without the corrections, each of which has replaced the label of the latest event before it with its id."""
+    corrects, latest = notes["what"] == rules.CORRECTS_LEARNED, {}
+    concerned = np.isin(notes["id"], notes["id"][corrects]) & (corrects | (notes["what"] == rules.READY))
+    for place, name in zip(np.flatnonzero(concerned).tolist(), notes["id"][concerned].tolist(), strict=True):
+        if corrects[place]:
+            notes[["label", "time"]][latest[name]] = notes[["label", "time"]][place]
+        else:
+            latest[name] = place
+    return notes[~corrects]
 
 
 def _as_numbers(labels: pl.Series) -> pl.Series:

@@ -108,7 +108,7 @@ def learned(session):
     if not (recent := session.vitals().recent):
         return {}
     pairs = dict(zip(recent.numbers[:, 0].astype(int).tolist(), recent.labels.tolist(), strict=True))
-    assert len(pairs) == len(recent)
+    assert len(recent) - len(pairs) == session.progress.label_outcomes["corrected"] < 5  # by wrong clocks
     return pairs
 
 

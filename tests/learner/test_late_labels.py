@@ -13,7 +13,7 @@ from deepgbm.model import DeepGBMError, scores
 from deepgbm.model.losses import loss_for
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records.router import InputSettings
-from support import Record, counts, event, joined, joining, label, rows_of, stored, table
+from support import Record, checksum, counts, event, joined, joining, label, rows_of, stored, table, trained
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,33 @@ def test_with_corrections_a_chargeback_overrules_the_events_own_label(snapshot):
     assert counts(session.outcomes) == {"learned": 2, "expired": 1}
 
 
-def test_an_event_that_is_learned_is_not_learned_again_for_a_correction(snapshot, caplog):
-    session = joined(snapshot, [event("a", 0), label("a", 1, 0)], [label("a", 5, 1)])
-    assert session.vitals().recent.labels.tolist() == [0]
-    assert counts(session.progress.label_outcomes) == {"joined": 1, "corrected_too_late": 1}
-    assert "--corrections" in caplog.text
+def test_a_correction_of_a_learned_event_counts_once_across_restarts_and_the_event_goes_with_its_wait(snapshot):
+    first = [event("a", 0, 4), event("b", 0, 5), label("a", 1, 0), label("b", 1, 0)]
+    steps = first, "restart", [label("a", 5, 1)], "restart", [label("a", 6, 1), label("a", 4, 0), label("b", 7, 0)]
+    session = joined(snapshot, *steps, 100, [label("b", 100, 1)])
+    progress = session.progress
+    assert counts(progress.label_outcomes) == {"joined": 2, "corrected": 1, "duplicate": 3}
+    assert (counts(session.outcomes), progress.waiting) == ({"learned": 2}, 0)
+    assert (progress.learned_checksum, progress.corrected_checksum) == (checksum([(0, 4), (0, 5)]), checksum([(0, 4)]))
+    assert not len(session.waiting_logs()["events"].alive.within(0, 9))
+
+
+@pytest.mark.parametrize("task", ["binary", "regression", "multiclass"])
+def test_corrected_labels_bring_the_level_to_the_truth(task):
+    """At first, half of the highest labels are reported as the lowest."""
+    version, frame = trained(table(2000, task), preset="fast").first_version(), table(12_000, task, seed=1)
+    low, high = {"binary": (0, 1), "regression": (80, 100), "multiclass": ("low", "high")}[task]
+    log = []
+    for at, row in enumerate(frame.iter_rows(named=True)):
+        wrong = at % 2 and (row["label"] >= high if task == "regression" else row["label"] == high)
+        log.append(Record(json.dumps(row | {"label": low} if wrong else row).encode(), at, "events", at * 1000))
+        log += [label(row["id"], at + 300, row["label"])] * bool(wrong)
+    log, session = sorted(log, key=lambda record: record.timestamp), joining(version)
+    log = [record for record in log if record.timestamp < 12_000_000]
+    predicted = np.concatenate([session.take(log[n : n + 100], 1e9).predictions for n in range(0, len(log), 100)])
+    place = session.schema.classes.index(high) if task == "multiclass" else 0
+    truth = (frame["label"] == high if task == "multiclass" else frame["label"])[-6000:].mean()
+    assert predicted[-6000:, place].mean() == pytest.approx(truth, abs=1.0 if task == "regression" else 0.04)
 
 
 def play(session, first, count, delay, name="{}"):
