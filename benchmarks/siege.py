@@ -41,7 +41,7 @@ def simulated(generator: random.Random) -> Iterator[tuple[dict[str, object], int
 
 
 def traffic(generator: random.Random, count: int) -> Iterator[tuple[bool, bytes]]:
-    """Whether each record is a label, and its value. Labels come late, early, twice or never, and some are corrected."""
+    """Whether each record is a label, and its value. Labels come late, early, twice, corrected or never."""
     due: list[tuple[int, bytes]] = []
     for number, (event, label) in enumerate(itertools.islice(simulated(generator), count)):
         for _ in range(copies := generator.choices((0, 1, 2), (2, 96, 2))[0]):

@@ -29,7 +29,7 @@ _SCALES = np.array([1, 10, 60, 600, 3600, 6 * 3600, _DAY, 7 * _DAY, 30 * _DAY, 1
 _RETURNING_SHARE = 0.05  # of the rows, whose key has been seen before
 _MOST_KEYS, _MOST_NUMBERS, _MOST_PAIRS = 5, 6, 2  # each costs CPU for every event
 _TRIED_KEYS, _TRIED_NUMBERS, _PAIRED_KEYS = 16, 8, 4
-_USEFUL_PAIR = 0.05  # of all the gain
+_USEFUL_PAIR, _LEAST_GAIN = 0.05, 0.01  # of all the keys' gain, and of all the gain
 _FEW_VALUES = 32
 _WORTHWHILE = 0.99  # a ratio of held-out losses
 _FITTED_ROWS = 30_000
@@ -81,7 +81,7 @@ class KeyChoice:
 
     def _key(self, columns: tuple[str, ...]) -> Entity:
         spans = half_lives(self._gaps(columns), float(np.ptp(self._rows.times)))
-        return Entity(columns=columns, half_lives=spans, cap=self._settings.max_keys)
+        return Entity(columns=columns, half_lives=spans, cap=self._settings.max_keys, label_means=len(columns) > 1)
 
     def _best_of(self, names: list[str]) -> list[Entity]:
         """The most telling first, if there are many."""
@@ -112,7 +112,8 @@ class KeyChoice:
             return []
         gains = self._gains(keys + pairs)
         pairs.sort(key=lambda pair: -gains[pair.name])
-        return [pair for pair in pairs[:_MOST_PAIRS] if gains[pair.name] >= _USEFUL_PAIR]
+        least = max(_USEFUL_PAIR * sum(gains[key.name] for key in keys + pairs), _LEAST_GAIN)
+        return [pair for pair in pairs[:_MOST_PAIRS] if gains[pair.name] >= least]
 
     def _gaps(self, columns: tuple[str, ...]) -> Array:
         """The seconds from each event to the one before it with the same key."""

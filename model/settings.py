@@ -118,9 +118,9 @@ class ModelSettings(OnlineSettings):
     """LightGBM's shrinkage."""
     refit_rows: Annotated[int, Field(ge=20, le=10_000_000)] = 32_768
     """Events that a version keeps for refitting the teacher: half the latest, half a sample of older ones."""
-    refit_trees: PositiveInt = 60
-    """Boosting rounds of a refit."""
-    refit_learning_rate: Annotated[float, Field(gt=0)] = 0.2
+    refit_trees: PositiveInt = 100
+    """Boosting rounds of a refit. A young model, which refits often, takes fewer and longer steps."""
+    refit_learning_rate: Annotated[float, Field(gt=0)] = 0.12
     """LightGBM's shrinkage in a refit."""
     groups: PositiveInt = 4
     """Tree groups, each distilled into one network; at least one per class."""

@@ -21,6 +21,7 @@ KEEP_EVERY = 4096  # events between two good states
 _USUAL_SPAN = 8192
 _RARE_PER_EVALUATION = 32  # with fewer, an evaluation's loss is a matter of how many rare events happened to fall in it
 _LONGEST_STRETCH = 256
+_HEDGE = 0.6  # the last good state's share of a prediction, since labels are more often wrong than reversed
 _EVALUATIONS_BETWEEN_RENEWALS = 8  # at least
 _COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a refit may occupy
 
@@ -81,6 +82,8 @@ class Guard(Stage):
         if self.context.pinned or not (self._last_good and (status.unsettled_for or status.quarantined)):
             return
         if not (prompt or status.quarantined) and status.selection.lead >= 0:
+            if status.distrusted:  # these labels may have ended already, and the next would tell too late
+                answer.predictions = live + _HEDGE * (self._last_good.decayed().predictions(rows) - live)
             return
         answer.predictions = (stand_in := self._last_good.decayed()).predictions(rows)
         if prompt and not status.quarantined:  # each label counts for the choice from the next row on

@@ -141,13 +141,16 @@ class RefitPace:
                 2 * _EVALUATION_EVENTS
             )
             if _decisive(self._evidence, model, min(max(evaluations, 1), 4)):  # a long interval deserves a long look
-                self._judge(model)
+                old = self._old
+                if self._judge(model) < -_LEAST_GAIN:  # a bootstrap's trees have seen more rows than a refit does
+                    model.install(old, model.counts.refitted_at)
 
     @property
     def measuring(self) -> bool:
         return self._old is not None
 
-    def _judge(self, model: Model) -> None:
+    def _judge(self, model: Model) -> float:
+        """Returns the share of the loss that the new trees have saved."""
         evidence, count = self._evidence, len(model.trees.score_names)
         new, old = range(count), range(count, 2 * count)
         gain = evidence.lost_without(model.task, new) - evidence.lost_without(model.task, old)
@@ -160,6 +163,7 @@ class RefitPace:
         )
         self._stretch = float(np.clip(self._stretch * step, 1, _LONGEST_STRETCH))
         self._old, self._evidence = None, LeaveOneOut.none()
+        return gain
 
 
 class ComputeBudget(Stage):

@@ -20,6 +20,7 @@ _MATURE = 200_000  # a model that has learned this many events would wait for as
 _RARE_TO_STOP_ON = 20
 _ROUNDS_WITHOUT_STOPPING = 40
 _TRIAL_ROUNDS = 25
+_QUICK_SHARE = 0.6  # of the rounds, whose steps are longer in proportion
 _ROWS_FOR_THREADS = 20_000
 
 
@@ -46,8 +47,9 @@ def train_teacher(
 def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
     """No rows are held out, as the latest matter most. The stacker decides how far to trust the late trees."""
     parameters = _parameters(examples.dense, task, settings)
+    share = 1.0 if len(examples) >= settings.refit_rows - 1 else _QUICK_SHARE
     parameters |= {
-        "learning_rate": settings.refit_learning_rate,
+        "learning_rate": settings.refit_learning_rate / share,
         "num_threads": 1,
         "metric": "none",
         "feature_fraction": 0.6,
@@ -56,7 +58,8 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Fo
     }
     if task.rare_share:  # else a leaf that holds one or two rare events takes them for a rule
         parameters["lambda_l2"] = 20.0
-    booster = lightgbm.train(parameters, _dataset(examples), settings.refit_trees, keep_training_booster=True)
+    rounds = round(share * settings.refit_trees)
+    booster = lightgbm.train(parameters, _dataset(examples), rounds, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
 
@@ -77,7 +80,7 @@ def fit_fallback(
     if not task.loss.log_link:  # there, leaves that fit a run of zeros would make the total too low
         parameters["lambda_l2"] = 20.0 if task.rare_share else 0.0
     if quick:
-        parameters |= {"learning_rate": settings.refit_learning_rate, "num_threads": 1}
+        parameters |= {"learning_rate": settings.refit_learning_rate / _QUICK_SHARE, "num_threads": 1}
         rounds, patience = settings.trees, _PATIENCE // 2
     else:
         parameters["num_leaves"] = 2 * settings.leaves + 1

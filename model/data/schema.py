@@ -17,6 +17,7 @@ class Entity(msgspec.Struct, frozen=True, kw_only=True):
     half_lives: tuple[int, int, int]  # in seconds, shortest first
     cap: int  # on its values
     numbers: dict[str, float] = {}  # those to compare with their usual, each with the largest size that is believed
+    label_means: bool = False  # for several columns; a single one always has them
 
     @property
     def name(self) -> str:

@@ -21,8 +21,8 @@ def span_name(seconds: int) -> str:
 
 
 def label_half_lives(schema: Schema, key: Entity) -> tuple[int, ...]:
-    """A combination of columns is only counted. Many classes get one span, as each needs a mean of its own."""
-    if len(key.columns) > 1:
+    """Many classes get one span, as each needs a mean of its own."""
+    if len(key.columns) > 1 and not key.label_means:
         return ()
     return key.half_lives[1:2] if schema.task == "multiclass" else key.half_lives
 
