@@ -68,7 +68,7 @@ class KeyChoice:
         those are kept only if they predict later rows better.
         """
         count = len(self._rows)
-        returns = {name: len(self._gaps((name,))) for name in self._schema.categorical}
+        returns = {name: len(self._gaps((name,))) for name in self._schema.categorical if name != self._schema.position}
         values = {name: len(np.unique(EntityReader(self._schema, (name,))(self._rows))) for name in returns}
         names = [name for name, times in returns.items() if _RETURNING_SHARE * count <= times < count - 1]
         names = sorted(names, key=lambda name: -values[name])[:_TRIED_KEYS]

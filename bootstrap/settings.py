@@ -65,6 +65,10 @@ class ColumnSettings(Settings):
     """The column with the time or size that a count was observed over. The prediction is in proportion to it."""
     monotone: tuple[str, ...] = ()
     """COLUMN=up or COLUMN=down: as this number rises, the prediction never falls, or never rises. Repeatable."""
+    candidate: tuple[str, ...] = ()
+    """A column that differs among one request's candidates, such as the product. For /choose. Repeatable."""
+    position: str | None = None
+    """The column with the slot that a candidate was shown in, from 1. It may be constant."""
     positive: str | None = None
     """The class whose probability is predicted, if binary labels are not 0/1, true/false or yes/no."""
     id: str | None = None
@@ -121,7 +125,8 @@ class ColumnSettings(Settings):
         """Every column that is named."""
         single = self.label, self.id, self.time, self.label_time, self.event_time, self.weight, self.baseline_column
         return (
-            *filter(None, (*single, self.exposure)),
+            *filter(None, (*single, self.exposure, self.position)),
+            *self.candidate,
             *self.directions,
             *self.entity,
             *self.ignore,
@@ -131,7 +136,9 @@ class ColumnSettings(Settings):
             *self.list,
         )
 
-    @field_validator("ignore", "categorical", "numeric", "text", "list", "entity", "monotone", mode="before")
+    @field_validator(
+        "ignore", "categorical", "numeric", "text", "list", "entity", "monotone", "candidate", mode="before"
+    )
     @classmethod
     def _one_or_many(cls, names: object) -> object:
         if isinstance(names, dict):

@@ -62,6 +62,7 @@ MIN_ROWS = 20
 _DISTILL_BATCH, _FEWEST_STEPS = 256, 80
 _EMBEDDING_SCALE = 0.02
 _CHUNK = 4096
+_ROWS_TO_START_ON = 16_384
 _RARE_TO_VALIDATE_ON = 100
 _LARGEST_VALIDATION_SHARE = 0.25
 
@@ -345,7 +346,9 @@ class _Training:
 
     def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, examples: Examples) -> Part[Any]:
         """A part that needs no training of its own learns the table as it will learn the stream."""
-        part = kind.start(self.blueprint, layout, trees.gains())
+        rows, own = self.rows[latest := np.sort(self.known)[-_ROWS_TO_START_ON:]], examples[latest]
+        table = TrainingBatch(rows, layout.slots(rows), own.targets, own.weights, 0)
+        part = kind.start(self.blueprint, layout, trees.gains(), table)
         for span in self._blocks(f"{kind.name.capitalize()} part", 0, len(self.known)):
             rows, own = self.rows[self.known[span]], examples[self.known[span]]
             slots = layout.slots(rows)

@@ -105,6 +105,9 @@ class Display(Observer):
             notes = notes | {
                 name: f"monotone: as it rises, the prediction never {'falls' if direction > 0 else 'rises'}"
             }
+        for name in (*schema.candidates, *filter(None, [schema.position])):
+            about = "the position that it was shown in" if name == schema.position else "of the candidate"
+            notes = notes | {name: ". ".join(filter(None, (about, notes.get(name))))}
         for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
             rows += [(name, role, notes.get(name, "")) for name in names]
         print_table(rows)

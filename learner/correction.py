@@ -28,7 +28,7 @@ class CorrectionStage(Stage):
         model, logged = self.context.model, answer.logged
         if self.context.progress.paused or model.nowcast is not None:  # that has fresher labels than this gets
             return
-        if answer.arrival is Arrival.QUESTION:
+        if not answer.arrival.happened:
             answer.predictions = self._correction.preview(model, logged)
         else:
             weights = self._weights(logged) if answer.arrival is Arrival.LABELLED_EVENT else None

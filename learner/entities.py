@@ -29,8 +29,8 @@ class Entities(Stage):
         self.features.warm_up()
 
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
-        if arrival is Arrival.QUESTION:
-            return self.features.recall_table(rows)
+        if not arrival.happened:
+            return self.features.recall_table(rows, in_turn=arrival is Arrival.QUESTION)
         guard = self.context.stage(Guard)
         return self.features.observe(rows, doubt_labels=bool(guard and guard.quarantined))
 
@@ -75,7 +75,7 @@ class SavedEntities(Stage):
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
         if not self.features:
             return rows
-        if arrival is Arrival.QUESTION:
-            return self.features.recall_table(rows)
+        if not arrival.happened:
+            return self.features.recall_table(rows, in_turn=arrival is Arrival.QUESTION)
         self._own_events: OwnEvents | None = self._own_events or self.features.no_own_events()
         return self.features.recall(rows, self._own_events)

@@ -53,6 +53,17 @@ class QuantileSettings(Settings):
         return tuple(sorted({round(level, 6) for level in levels}))
 
 
+class ChoiceSettings(Settings):
+    """Choosing among candidates"""
+
+    top: Annotated[int, Field(ge=1, le=100)] = 1
+    """How many candidates are chosen, unless a request has its own `top`."""
+    value: str | None = None
+    """What to rank by: SQL of `prediction` and the fields, such as "prediction * price". By default the prediction."""
+    explore: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The largest share of the requests that may get other than the best predicted choice. 0 never explores."""
+
+
 class PolicySettings(QuantileSettings):
     """Decisions, reasons and quantiles"""
 

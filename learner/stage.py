@@ -21,9 +21,14 @@ S = TypeVar("S", bound="Stage")
 
 
 class Arrival(Enum):
+    CANDIDATE = auto()  # one of several that might be next, so it is not counted even for the others
     QUESTION = auto()  # it has not happened, so it is not counted
     EVENT = auto()
     LABELLED_EVENT = auto()  # its label, if it has one, counts from the next row on
+
+    @property
+    def happened(self) -> bool:
+        return self not in (Arrival.CANDIDATE, Arrival.QUESTION)
 
 
 @dataclass

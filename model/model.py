@@ -11,6 +11,7 @@ import numpy as np
 from .arrays import Array, State, copied, nest, section, side_by_side, without
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
+from .data.choices import PREDICTION
 from .data.schema import Rows, Schema
 from .fallback import Fallback
 from .features.decoding import RowDecoder
@@ -71,9 +72,11 @@ class LoggedPredictions(Rows):
         return super().join(list(map(filled, pieces)))
 
     def as_answered(self) -> "LoggedPredictions":
-        """With the corrected predictions in place of the slow ones."""
+        """With the corrected predictions in place of the slow ones, or those that were logged with a choice."""
         corrected = self.predictions if self.corrected is None else self.corrected
         predictions = np.where(np.isnan(corrected), self.predictions, corrected)
+        if self.choices is not None:
+            predictions = np.where(np.isnan(given := self.choices[:, [PREDICTION]]), predictions, given)
         arrays = without(self.state(), "signals", "corrected", "stood_in", "flagged", "bounds")
         return LoggedPredictions(**arrays | {"predictions": predictions, "uncorrected": self.predictions})
 
@@ -207,6 +210,16 @@ class Model:
     def keys(self, logged: LoggedPredictions) -> Array:
         slots = logged.prepared.encoded.slots if logged.prepared else self.layout.slots(self.held(logged))
         return self.layout.keys(logged, slots)
+
+    def optimistic(self, logged: LoggedPredictions, predictions: Array) -> Array:
+        """For rows that have just been predicted: `predictions`, a standard deviation of their scores higher."""
+        prepared = None if self._monotone else logged.prepared
+        if not prepared:  # the doubt is about the true values of monotone columns
+            prepared = self._prepare(logged, logged.derived, self.layout.slots(logged))
+            for part, work in prepared.work.items():
+                part.scores(prepared.encoded, work)
+        deviations = np.reshape(sum(part.deviations(work) for part, work in prepared.work.items()), (-1, 1))
+        return self.task.predictions(self.task.loss.margins(self.task.scaled(predictions, logged)) + deviations, logged)
 
     @property
     def embedding_size(self) -> int:

@@ -89,7 +89,7 @@ class ModelSettings(OnlineSettings):
     """The latest share of the rows, which stops the teacher early and scores both models."""
 
     without: tuple[PartName, ...] = ()
-    """Parts to leave out of the predictions: gbdt2nn, catnn, factors, teacher, linear."""
+    """Parts to leave out of the predictions: gbdt2nn, catnn, factors, teacher, linear, interactions."""
 
     half_lives: tuple[PositiveInt, ...] = (4096, 512)
     """Half-lives, in events, of the recent label statistics."""

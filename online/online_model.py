@@ -2,9 +2,10 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -16,10 +17,11 @@ from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
 from ..learner.policy.quantiles import by_level
 from ..learner.policy.reasons import Explainer
-from ..learner.settings import PolicySettings, QuantileSettings
+from ..learner.settings import ChoiceSettings, PolicySettings, QuantileSettings
 from ..learner.sources import Sources
 from ..learner.stage import Arrival
 from ..model.arrays import nest, section
+from ..model.data.json_objects import flatten
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
 from ..model.features import encoders_of
@@ -29,6 +31,7 @@ from ..store.directory import VersionStore
 from ..store.fencing import try_to_claim
 from ..store.lease import Lease
 from ..store.version import Progress, Version
+from .chooser import Chooser
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
 from .resume import open_session
@@ -69,6 +72,7 @@ class OnlineModel:
         self._session = open_session(self._store, saved, options)
         self._explainer: Explainer | None = None
         self._predicted: Rows | None = None
+        self._chooser: tuple[ChoiceSettings, Chooser] | None = None
 
     @property
     def version(self) -> int:
@@ -87,6 +91,34 @@ class OnlineModel:
                 amounts = self._explainer.contributions(answer.model, answer.logged, answer.predictions)
                 frame = frame.hstack(contribution_frame(self._explainer, answer.model, amounts, answer.predictions))
         return like(rows, frame)
+
+    def choose(
+        self,
+        requests: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        top: int = 1,
+        value: str | None = None,
+        *,
+        explore: float = 1.0,
+        explain: int = 0,
+    ) -> Any:
+        """The answer of POST /choose to a request, or a list of them for a list. It learns and counts nothing.
+
+        Give `learn` the rows that were then shown: each request's fields, a candidate's, the position and the label.
+        """
+        session, settings = self._session, ChoiceSettings.parse({"top": top, "value": value, "explore": explore})
+        if not self._chooser or self._chooser[0] != settings:
+            self._chooser = settings, Chooser(session.schema, settings)
+        chooser, one, answers = self._chooser[1], isinstance(requests, Mapping), []
+        with one_blas_thread():
+            for place, fields in enumerate([requests] if one else requests):
+                try:
+                    if not isinstance(fields, Mapping):
+                        raise ValueError("it is not a dictionary")
+                    request = chooser.decode(flatten(dict(fields), session.schema.columns))
+                    answers.append(msgspec.to_builtins(chooser.choose(session, request, explain).answer))
+                except ValueError as error:
+                    raise DeepGBMError(f"request {place}: " * (not one) + str(error)) from None
+        return answers[0] if one else answers
 
     def learn(self, rows: Any) -> Any:
         """Learn the labelled rows, and return what each row was predicted to be before its label counted.

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from ...model.data import amounts, values
+from ...model.data import amounts, choices, values
 from ...model.data.reading import missing_words
 from ...model.data.schema import LIST, TEXT, Schema
 from ...model.errors import DeepGBMError
@@ -49,6 +49,10 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     task, classes, loss = infer_task(table, options)
     if options.monotone and task == "multiclass":
         raise DeepGBMError("--monotone is for a binary or a regression task, and this one is multiclass")
+    if options.candidate and task == "multiclass":
+        raise DeepGBMError("--candidate is for a binary or a regression task, and this one is multiclass")
+    if options.candidate and not set(options.candidate) - {*ignored, *not_features}:
+        raise DeepGBMError("no column of --candidate is a feature; name one with --categorical or --numeric too")
     if options.baseline_column and task == "multiclass":
         raise DeepGBMError("--baseline-column is for a binary or a regression task, and this one is multiclass")
     schema = Schema(
@@ -68,6 +72,8 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         loss=loss,
         exposure=options.exposure,
         monotone=options.directions,
+        candidates=tuple(dict.fromkeys(options.candidate)),
+        position=options.position,
     )
     schema = replace(schema, reading=spellings.infer_reading(table, schema, options))
     for name in (schema.label, *schema.numeric, *schema.categorical):
@@ -99,6 +105,16 @@ def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
         table.column(name, "--monotone")
         if flags.setdefault(name, "numeric") != "numeric":
             raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --monotone")
+    for name in options.candidate:
+        table.column(name, "--candidate")
+        if name in (options.label, options.position):
+            raise DeepGBMError(f"the column {name!r} is given to both --{flags.get(name, 'position')} and --candidate")
+    if name := options.position:
+        table.column(name, "--position")
+        if not options.candidate:
+            raise DeepGBMError("--position needs --candidate, the columns of what was shown there")
+        if flags.setdefault(name, "categorical") != "categorical":
+            raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --position")
     arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
     return {name: roles[flag] for name, flag in flags.items() if flag in roles} | arrays
 
@@ -133,6 +149,8 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role,
     column = table.column(name)
     if _is_row_index(table, name):
         return "ignored", "it has no name, or numbers the rows; --numeric or --categorical overrides"
+    if name in choices.COLUMNS and (options.candidate or choices.REQUEST_ID in table.frame.columns):
+        return "ignored", "it tells how the row was chosen"
     for encoder in ENCODERS:
         if reason := encoder.recognise(column):
             return encoder.kind, reason

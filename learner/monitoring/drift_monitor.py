@@ -58,7 +58,7 @@ class DriftMonitor(Stage):
         self._labels += count
 
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
-        start, self.has_just_drifted = len(rows) if arrival is Arrival.QUESTION else 0, False
+        start, self.has_just_drifted = 0 if arrival.happened else len(rows), False
         while start < len(rows):
             stop = min(len(rows), start + WINDOW - self._events)
             self._labels += int(np.count_nonzero(~np.isnan(rows.labels[start:stop])))

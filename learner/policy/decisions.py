@@ -12,7 +12,7 @@ from ...model.errors import DeepGBMError
 from ...model.model import LoggedPredictions, Model
 from ...store.version import Version
 from ..settings import PolicySettings
-from ..stage import Answer, Context, Stage
+from ..stage import Answer, Arrival, Context, Stage
 from .alert_rate import AlertRate
 from .quantiles import check_quantiles
 from .reasons import Explainer
@@ -61,7 +61,8 @@ class DecisionPolicy(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        return cls(context.policy, context.model.schema, state) if context.policy.given else None
+        schema = context.model.schema  # a request with candidates may ask for reasons
+        return cls(context.policy, schema, state) if context.policy.given or schema.candidates else None
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
@@ -79,7 +80,7 @@ class DecisionPolicy(Stage):
     def answer(self, answer: Answer) -> None:
         """Reasons are worked out now, since they must come from the weights that made the prediction."""
         most = self.settings.explain if answer.reasons is None else answer.reasons
-        if not (most or self.settings.decides or self.settings.quantiles):
+        if answer.arrival is Arrival.CANDIDATE or not (most or self.settings.decides or self.settings.quantiles):
             return
         answer.decisions = decisions = self.decide(answer.predictions, answer.quantiles)
         if self.settings.decides:

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from ..arrays import Aligned, Array
+from . import choices
 
 TaskName = Literal["binary", "regression", "multiclass"]
 TEXT, LIST = "text", "list"  # the kinds of column that are read as tokens
@@ -55,6 +56,8 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     monotone: dict[
         str, int
     ] = {}  # numeric columns: 1 if the prediction never falls as it rises, and -1 for the reverse
+    candidates: tuple[str, ...] = ()  # the columns that differ among one request's candidates
+    position: str | None = None  # a categorical column
     keys: tuple[Entity, ...] = ()
     reading: Reading = Reading()
 
@@ -84,9 +87,9 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def columns(self) -> frozenset[str]:
-        """Every column of the table that the model was made from."""
+        """Every column of the table that the model was made from, and those that are logged with a choice."""
         named = (self.label, self.id, self.time, self.weight, self.baseline, self.exposure)
-        named += self.feature_columns + self.ignored
+        named += self.feature_columns + self.ignored + choices.COLUMNS * bool(self.candidates)
         return frozenset(name for name in named if name is not None)
 
 
@@ -100,6 +103,7 @@ class Rows(Aligned):
     weights: Array  # float64 [n]
     baselines: Array  # float64 [n]: what the user's present model predicted, or NaN
     exposures: Array | None = None  # float64 [n], if the schema has such a column
+    choices: Array | None = None  # float64 [n, fields], if the schema has candidates
     times: Array  # float64 [n]: seconds since 1970, or NaN. Only where the schema has keys
     remembered: Array  # float32 [n, values]: the entity features as of the row's arrival. Likewise
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..data import columns, values
+from ..data.choices import decode_choices
 from ..data.columns import Column, Reasons
 from ..data.reading import event_times, label_reader, number_reader
 from ..data.schema import Rows, Schema
@@ -44,6 +45,8 @@ class RowDecoder:
             baselines[usable] = given[usable]
         if schema.exposure:
             features["exposures"] = _exposures(column(schema.exposure), schema.exposure, faults.features)
+        if schema.candidates:
+            features["choices"] = decode_choices(count, column, schema.position, faults.features)
         return Rows(**features, labels=labels, weights=weights, baselines=baselines), faults
 
     def blank(self, count: int) -> Rows:

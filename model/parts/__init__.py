@@ -3,6 +3,7 @@
 from typing import Any
 
 from .factors import Factors
+from .interactions import Interactions
 from .linear import Linear
 from .network import Network
 from .part import Part
@@ -15,4 +16,5 @@ PARTS: list[type[Part[Any]]] = [
     Linear,
     TokenScores,
     Factors,
+    Interactions,
 ]

@@ -43,7 +43,7 @@ class Factors(Part[None]):
         return several_ids and blueprint.settings.preset != "paper" and super().used_by(blueprint)
 
     @classmethod
-    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float]) -> Self:
+    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
         outputs = blueprint.task.outputs
         width = 2 * outputs * (1 + max(_FACTORS // outputs, _FEWEST_FACTORS))
         layout.tables["factors"] = np.zeros((len(layout.tables), width), np.float32)

@@ -42,7 +42,7 @@ class Linear(Part[Array]):
         self._bias, self._pairs, self._paired = state["bias"], state["pairs"], state["paired"]
 
     @classmethod
-    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float]) -> Self:
+    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
         outputs = blueprint.task.outputs
         paired = np.argsort([-gains[column] for column in layout.fields], kind="stable")[
             : blueprint.settings.paired_columns

@@ -43,8 +43,11 @@ class Part(Generic[Work]):
         return not set(cls.switches) <= set(blueprint.settings.without)
 
     @classmethod
-    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float]) -> Self:
-        """A part that knows nothing yet; bootstrap then has it learn the table. `gains` are the teacher's by column."""
+    def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
+        """A part that knows nothing yet; bootstrap then has it learn the table.
+
+        `gains` are the teacher's by column, and `table` has its latest rows.
+        """
         return cls(blueprint, layout, {})
 
     def state(self) -> State:
@@ -68,6 +71,10 @@ class Part(Generic[Work]):
     def embeddings(self, work: Work) -> Array:
         """float32 [n, `embedding_size`]: places at which events that this part treats alike lie close together."""
         raise NotImplementedError
+
+    def deviations(self, work: Work) -> Array | float:
+        """[n]: how unsure it is of the scores that it has just given, if it can tell. Exploration goes by it."""
+        return 0.0
 
     def learn(self, batch: TrainingBatch, work: Work) -> bool:
         """One update. False if it was discarded for not being finite."""

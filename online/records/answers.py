@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -47,6 +47,32 @@ class Reply(msgspec.Struct, omit_defaults=True, gc=False):
     quantiles: dict[str, float] | None = None
 
 
+class Chosen(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str  # of the event that it becomes
+    index: int  # among the request's candidates
+    position: int
+    prediction: float
+    propensity: float
+    reasons: list[Reason] | None = None
+
+
+class Choice(msgspec.Struct, omit_defaults=True, gc=False):
+    """The answer to a request with candidates."""
+
+    id: Any
+    model_version: int
+    chosen: list[Chosen]
+    source: Source | None = None
+
+
+class Request(NamedTuple):
+    """One that came on a topic."""
+
+    record: Any
+    answer: Choice
+    events: list[bytes]  # for that same topic, one for each of the chosen
+
+
 @dataclass(frozen=True)
 class Answers:
     """`records`, `ids` and `predictions` are aligned."""
@@ -58,13 +84,17 @@ class Answers:
     predictions: Array
     rejected: Rejected
     decisions: Decisions | None = None
+    requests: Sequence[Request] = ()
 
     def only(self, wanted: Callable[[Any], bool]) -> "Answers":
-        chosen = list(map(wanted, self.records))
-        records, ids = (list(itertools.compress(column, chosen)) for column in (self.records, self.ids))
-        predictions, rejected = self.predictions[np.array(chosen, bool)], [p for p in self.rejected if wanted(p[0])]
-        decisions = None if self.decisions is None else self.decisions[np.array(chosen, bool)]
-        return replace(self, records=records, ids=ids, predictions=predictions, rejected=rejected, decisions=decisions)
+        rejected, requests = ([own for own in some if wanted(own[0])] for some in (self.rejected, self.requests))
+        return replace(self.marked(np.array([*map(wanted, self.records)], bool)), rejected=rejected, requests=requests)
+
+    def marked(self, marks: Array) -> "Answers":
+        """With only these of the predictions."""
+        records, ids = (list(itertools.compress(column, marks)) for column in (self.records, self.ids))
+        decisions = None if self.decisions is None else self.decisions[marks]
+        return replace(self, records=records, ids=ids, predictions=self.predictions[marks], decisions=decisions)
 
     @staticmethod
     def join(pieces: Sequence["Answers"]) -> "Answers":
@@ -76,6 +106,7 @@ class Answers:
             ids=[name for piece in pieces for name in piece.ids],
             predictions=np.concatenate([piece.predictions for piece in pieces]),
             rejected=[pair for piece in pieces for pair in piece.rejected],
+            requests=[request for piece in pieces for request in piece.requests],
         )
 
     def messages(self) -> list[Prediction]:

@@ -82,9 +82,16 @@ def with_room_for(table: Activity, events: int, cap: int) -> Activity:
 
 @compiled(nogil=True, error_model="numpy")
 def observe(
-    table: Activity, saved: Activity, reach: int, half_lives: Array, cap: int, events: EntityEvents, features: Array
+    table: Activity,
+    saved: Activity,
+    reach: int,
+    half_lives: Array,
+    cap: int,
+    counts: bool,
+    events: EntityEvents,
+    features: Array,
 ) -> Counted:
-    """Fill in each event's `features`, and then count it in `table`.
+    """Fill in each event's `features`, and then, if it `counts`, count it in `table`.
 
     `saved` is empty for a learner. For a scorer it is the learner's table, which is only read: a key's row is
     taken from it whenever it has counted more. `reach` is that of its eras, or 0 if it has but one.
@@ -140,7 +147,7 @@ def observe(
             began[event], sources[event] = source != row, source
         if theirs != ABSENT:
             their_lead = (saved_stamps[theirs, LATEST] - stamps[row, LATEST]) / long
-            blank = began[event] and sources[event] == ABSENT
+            blank = not counts or (began[event] and sources[event] == ABSENT)
             if blank or saved_values[theirs, _LONG_COUNT] * np.exp2(their_lead) >= values[row, _LONG_COUNT]:
                 stamps[row], values[row] = saved_stamps[theirs], saved_values[theirs]
         if stamps[row, LATEST] - max(time, clock) > short:
@@ -152,7 +159,8 @@ def observe(
             _age(values, row, elapsed, left)
             stamps[row, LATEST], stamps[row, _FINGERPRINT] = time, fingerprints[event]
         _read(values[row], numbers[event], features[event])
-        _count(values, row, numbers, event, left)
+        if counts:
+            _count(values, row, numbers, event, left)
         rows[event] = row
     return Counted(rows, began, sources, saved_rows, passed)
 

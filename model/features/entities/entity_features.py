@@ -81,15 +81,17 @@ class EntityFeatures:
         found = self._recall(rows[np.sort(first)], own).remembered
         return rows.replace(remembered=found[first.argsort().argsort()[places]])
 
-    def _recall(self, rows: Rows, own: OwnEvents) -> Rows:
+    def _recall(self, rows: Rows, own: OwnEvents, counts: bool = True) -> Rows:
         values, reach = [], self._reach if eras.has_leapt(self._eras) else 0
         for number, events in enumerate(self._entity_events(rows, own.clock, own.eras)):
-            features, own.tables[number] = self._tables[number].recall(events, own.tables[number], reach)
+            features, own.tables[number] = self._tables[number].recall(events, own.tables[number], reach, counts)
             values.append(features)
         return rows.replace(remembered=np.concatenate(values, axis=1))
 
-    def recall_table(self, rows: Rows) -> Rows:
-        """As if `rows` came next, in time order. Nothing of them is kept."""
+    def recall_table(self, rows: Rows, in_turn: bool = True) -> Rows:
+        """As if `rows` came next: `in_turn` by their times, or else each by itself. Nothing of them is kept."""
+        if not in_turn:
+            return self._recall(rows, self.no_own_events(), counts=False)
         order = np.argsort(rows.times, kind="stable")
         return rows.replace(remembered=self.recall(rows[order], self.no_own_events()).remembered[order.argsort()])
 

@@ -72,7 +72,7 @@ class EntityTable:
         """float32 [n, values]. Each event is counted once it has been read."""
         self._activity = table = activity.with_room_for(self._activity, len(events.keys), self._cap)
         features = np.full((len(events.keys), self._width), np.nan, np.float32)
-        counted = activity.observe(table, self._nothing, 0, self._half_lives, self._cap, events, features)
+        counted = activity.observe(table, self._nothing, 0, self._half_lives, self._cap, True, events, features)
         self._touched.add(counted.rows[counted.rows != ABSENT])
         if self._labelled:
             if len(self._outcomes.periods) < len(table.keys):
@@ -81,11 +81,11 @@ class EntityTable:
             self._read_labels(events, counted, hidden_period, features)
         return features
 
-    def recall(self, events: EntityEvents, own: Activity, reach: int) -> tuple[Array, Activity]:
+    def recall(self, events: EntityEvents, own: Activity, reach: int, counts: bool) -> tuple[Array, Activity]:
         """As `observe`, but the events are counted in `own`, which is returned, and this table stays as it is."""
         own = activity.with_room_for(own, len(events.keys), self._cap)
         features = np.full((len(events.keys), self._width), np.nan, np.float32)
-        counted = activity.observe(own, self._activity, reach, self._half_lives, self._cap, events, features)
+        counted = activity.observe(own, self._activity, reach, self._half_lives, self._cap, counts, events, features)
         if self._labelled:
             saved = counted._replace(rows=counted.saved_rows, began=np.zeros_like(counted.began))
             self._read_labels(events, saved, NO_PERIOD, features)

@@ -36,7 +36,7 @@ def encode_predictions(predictions: list[Prediction]) -> list[bytes]:
 
 
 def encode_event(event: Mapping[str, Any]) -> bytes:
-    return msgspec.json.encode(event, enc_hook=_plain)
+    return msgspec.json.encode(event, enc_hook=plain)
 
 
 def id_text(message: Prediction) -> str | None:
@@ -50,7 +50,7 @@ def _with_escaped_id(message: Prediction) -> Prediction:
     return message
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         return value.tolist()
     raise DeepGBMError(f"an event cannot hold a value of type {type(value).__name__}")

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from ....model.arrays import Array
+from ....model.data import choices
 from ....model.data.columns import Coded, Column
 from ....model.data.schema import LIST, Schema
 from ..record import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
@@ -43,12 +44,15 @@ class JsonColumns:
             schema.weight,
             schema.baseline,
             schema.exposure,
+            *(*choices.NUMBERS, choices.SLOT) * bool(schema.candidates),
             None if schema.classes else schema.label,
         )
-        others = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time}
-        categories = [name for name in schema.categorical if name not in (schema.id, schema.time)]
+        others = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time, choices.REQUEST_ID}
+        categories = [name for name in schema.categorical if name not in (schema.id, schema.time, schema.position)]
         self._categories = JsonCategories(schema, {name: self._names.index(name) for name in categories})
-        least = dict.fromkeys(schema.ignored, json_scan.INTRICATE) | dict.fromkeys(numbers, json_scan.TEXT)
+        least = dict.fromkeys((*schema.ignored, choices.REQUEST), json_scan.INTRICATE) | dict.fromkeys(
+            numbers, json_scan.TEXT
+        )
         self._least_kinds = np.array(
             [json_scan.ABSENT if n in others else least.get(n, json_scan.ABSENT) for n in self._names]
         )
