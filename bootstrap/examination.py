@@ -69,12 +69,17 @@ class Examined:
         events = times if clock.column == schema.time else piece.times(clock.column, clock.time_format, clock.flag)
         return rows, events, piece.times(label_time, schema.time_format, "--label-time")
 
+    @property
+    def id_column(self) -> str | None:
+        """A model that chooses gives its events ids, even if the table has none."""
+        return self.schema.id if self.schema.id in self.survey.sample.frame.columns else None
+
     def stretches(self) -> Iterator[Stretch]:
         """In time order."""
-        schema, survey, delays, first = self.schema, self.survey, None, 0
+        schema, survey, id_column, delays, first = self.schema, self.survey, self.id_column, None, 0
         for piece in survey.in_time_order():
             rows, events, known = self.decode(piece)
-            if schema.id and (repeats := _repeats(piece, schema.id)).any():
+            if id_column and (repeats := _repeats(piece, id_column)).any():
                 log.warning("%s rows repeat an earlier row and its id, and are not learned again", f"{repeats.sum():,}")
                 rows = rows.replace(labels=np.where(repeats, np.nan, rows.labels))
             if events is None or known is None:
@@ -83,7 +88,7 @@ class Examined:
                 delays = delays or self._delays(
                     (rows, events, known) if survey.is_whole else self.decode(survey.sample)
                 )
-                ids = id_hashes(raw_values(piece.column(schema.id)), speller(schema)) if schema.id else None
+                ids = id_hashes(raw_values(piece.column(id_column)), speller(schema)) if id_column else None
                 arrivals, labels = delays.arrivals(rows.labels, events, known, ids)
                 yield rows.replace(labels=labels), arrivals
             first += len(rows)

@@ -1,19 +1,15 @@
 """`deepgbm compare`."""
 
 import json
-import re
-import tempfile
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from ..bootstrap.settings import ColumnSettings, TableSettings
+from ..bootstrap.settings import ColumnSettings
 from ..bootstrap.tables.labels import infer_task
 from ..bootstrap.tables.objects import raw_values
-from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
 from ..learner.monitoring.comparison import compare
 from ..model.arrays import Array
@@ -23,22 +19,21 @@ from ..model.errors import DeepGBMError
 from ..model.losses import shared_loss
 from ..model.scores import score
 from ..online.predictor import Predictor, predictions_of, schema_of
-from .display import Display, print_scores, printable
+from .display import print_scores, printable
 from .settings import CompareSettings
-
-_TOPIC = "topic:"
+from .sources import TOPIC, named_predictor, named_table
 
 
 def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any], as_json: bool) -> None:
     own = CompareSettings.among(settings)
-    models = {name: _predictor(name) for name in names if not name.startswith(_TOPIC)}
+    models = {name: named_predictor(name) for name in names if not name.startswith(TOPIC)}
     known = next(map(schema_of, models.values()), None)
     label, id_column = own.label or (known and known.label), own.id or (known and known.id)
     if not label:
         raise DeepGBMError("--label is required to compare two topics")
-    if not id_column and any(name.startswith(_TOPIC) for name in (*names, source)):
+    if not id_column and any(name.startswith(TOPIC) for name in (*names, source)):
         raise DeepGBMError("--id is required, to join a topic's records with the labels")
-    table = _table(source, settings | {"label": label, "id": id_column})
+    table = named_table(source, settings | {"label": label, "id": id_column})
     table.column(label, "--label")
     if time := own.time or (known and known.time):
         table = table.take(np.argsort(table.times(time, known.time_format if known else None), kind="stable"))
@@ -58,7 +53,7 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
             from ..stream.published import published_predictions  # only topics need the Kafka clients
 
             ids = raw_values(table.column(id_column or "", "--id"))
-            by_name[name] = published_predictions(name.removeprefix(_TOPIC), ids, schema, settings)
+            by_name[name] = published_predictions(name.removeprefix(TOPIC), ids, schema, settings)
     first, second = (by_name[name] for name in names)
     if not (comparison := compare(loss, second, first, truth.labels, truth.weights)):
         raise DeepGBMError("fewer than 20 labelled events have a prediction from both; check --id and --label")
@@ -70,22 +65,6 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
     print_scores("", scores)
     if left_out := int((np.isnan(labels) & ~np.isnan(truth.labels)).sum()):
         click.echo(f"{left_out:,} labelled events lack a prediction from one of the two, and are left out.")
-
-
-def _predictor(name: str) -> Predictor:
-    versioned = re.fullmatch(r"(?s)(.+)@(\d{1,9})", name)
-    return Predictor(versioned[1], int(versioned[2])) if versioned and not Path(name).exists() else Predictor(name)
-
-
-def _table(source: str, settings: dict[str, Any]) -> Table:
-    if not source.startswith(_TOPIC):
-        return read_table(source, TableSettings.among(settings))
-    from .topics import capture_counting
-
-    with tempfile.TemporaryDirectory() as folder, Display() as display:
-        out = Path(folder, "events.parquet")
-        capture_counting(settings | {"events": source.removeprefix(_TOPIC), "out": out}, display)
-        return read_table(out, TableSettings())
 
 
 def _by_model(name: str, predictor: Predictor, table: Table, wanted: Schema) -> Array:

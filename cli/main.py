@@ -10,10 +10,10 @@ import click
 from click.core import ParameterSource
 
 from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
-from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
+from ..learner.settings import ChoiceSettings, JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, OnlineSettings
-from ..online.evaluation.settings import BacktestSettings
+from ..online.evaluation.settings import BacktestSettings, EvaluateSettings
 from ..online.records.settings import RegistrySettings, TransformSettings
 from ..stream.http.settings import ServeSettings
 from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings
@@ -23,6 +23,7 @@ from .settings import (
     BacktestOutputSettings,
     CompareSettings,
     FeedSettings,
+    LabelTopicSettings,
     OutputSettings,
     PredictSettings,
     TailSettings,
@@ -103,7 +104,7 @@ def backtest(table: str, settings: Values) -> None:
 
 
 @with_settings(
-    *(RunSettings, KafkaSettings, PolicySettings, RegistrySettings, TransformSettings),
+    *(RunSettings, KafkaSettings, PolicySettings, ChoiceSettings, RegistrySettings, TransformSettings),
     *(JoinSettings, LearnerSettings, OnlineSettings),
     first=[
         "broker",
@@ -133,6 +134,7 @@ def run(directory: str, settings: Values) -> None:
     ScoreSettings,
     KafkaSettings,
     PolicySettings,
+    ChoiceSettings,
     RegistrySettings,
     TransformSettings,
     first=["broker", "events", "predictions", "alert_rate", "explain", "metrics_port"],
@@ -153,11 +155,12 @@ def score(directory: str, settings: Values) -> None:
 @with_settings(
     ServeSettings,
     PolicySettings,
+    ChoiceSettings,
     TransformSettings,
     KafkaSettings,
     without=["labels_where"],
     optional=["broker"],
-    first=["port", "host", "token", "threshold", "alert_rate", "explain", "broker", "events"],
+    first=["port", "host", "token", "top", "value", "threshold", "alert_rate", "explain", "broker", "events"],
 )
 @deepgbm.command(
     cls=Command,
@@ -165,7 +168,7 @@ def score(directory: str, settings: Values) -> None:
 )
 @click.argument("directory")
 def serve(directory: str, settings: Values) -> None:
-    """Answer HTTP requests with the promoted model in DIRECTORY: POST /predict, and KServe's V2 protocol."""
+    """Answer HTTP requests with the promoted model in DIRECTORY: POST /predict and /choose, and KServe's V2."""
     from .serve import serve
 
     serve(directory, settings)
@@ -231,7 +234,15 @@ def status(directory: str, as_json: bool) -> None:
 
 
 @with_settings(
-    *(CompareSettings, TableSettings, KafkaSettings, RegistrySettings, TransformSettings, JoinSettings),
+    *(
+        CompareSettings,
+        LabelTopicSettings,
+        TableSettings,
+        KafkaSettings,
+        RegistrySettings,
+        TransformSettings,
+        JoinSettings,
+    ),
     without=["join_check", "max_waiting", "replication_factor", "memory_rows"],
     optional=["broker"],
     first=["label", "id", "broker"],
@@ -255,6 +266,27 @@ def compare(first: str, second: str, table: str, as_json: bool, settings: Values
     from .compare import run_comparison
 
     run_comparison((first, second), table, settings, as_json)
+
+
+@with_settings(
+    *(ChoiceSettings, EvaluateSettings, LabelTopicSettings, JoinSettings),
+    *(TableSettings, KafkaSettings, RegistrySettings, TransformSettings),
+    without=["top", "join_check", "max_waiting", "replication_factor", "memory_rows"],
+    optional=["broker"],
+    first=["value", "gain", "explore", "propensity", "broker", "labels", "label_wait", "default_label"],
+)
+@deepgbm.command(cls=Command, examples=["deepgbm evaluate shop-model@1 last-week.parquet --value 'prediction * price'"])
+@click.argument("model")
+@click.argument("log")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
+def evaluate(model: str, log: str, as_json: bool, settings: Values) -> None:
+    """Estimate what MODEL would have gained, had it made the choices in LOG.
+
+    MODEL is a directory or DIRECTORY@VERSION. LOG is a table with propensities, as `capture` writes, or topic:NAME.
+    """
+    from .evaluate import run_evaluation
+
+    run_evaluation(model, log, settings, as_json)
 
 
 def _add_operation(action: "Action", about: str, takes_version: bool = False) -> None:

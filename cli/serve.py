@@ -4,7 +4,7 @@ import asyncio
 import sys
 from typing import Any
 
-from ..learner.settings import PolicySettings
+from ..learner.settings import ChoiceSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.threads import one_blas_thread
 from ..online.records.router import InputSettings
@@ -24,7 +24,7 @@ def serve(directory: str, settings: dict[str, Any]) -> None:
     kafka = KafkaSettings.among(settings) if own.events else None
     if own.log_format == "json":
         logs.use_json()
-    feed = InputSettings(transform=TransformSettings.among(settings))
+    feed = InputSettings(transform=TransformSettings.among(settings), choosing=ChoiceSettings.among(settings))
     following = Following(VersionStore(directory), ROLE, feed, PolicySettings.among(settings))
     sys.setswitchinterval(0.0001)  # a request waits this long for the thread that loads a new state
     with one_blas_thread():

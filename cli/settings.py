@@ -52,8 +52,13 @@ class CompareSettings(Settings):
     """For two topics. By default inferred from the labels."""
     positive: str | None = None
     """For two topics: the class whose probability they hold, if binary labels are not 0/1, true/false or yes/no."""
+
+
+class LabelTopicSettings(Settings):
+    """Late labels"""
+
     labels: Topic | None = None
-    """If TABLE is topic:NAME, the topic of its late labels."""
+    """If the events are topic:NAME, the topic of their late labels."""
 
 
 class FeedSettings(Settings):

@@ -13,6 +13,7 @@ _TITLES = {
     "behind": "Behind by",
     "against_frozen": "Quality",
     "quantiles": "Quantiles",
+    "choices": "Choices",
     "served": "Served",
     "join": "Label join",
     "delays": "Delays",

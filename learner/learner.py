@@ -26,11 +26,11 @@ from .stages import STAGES
 
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone", "skipped"),
-    *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost"),
+    *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost", "request", "not_shown"),
 )
 LABEL_OUTCOMES = (
     *("joined", "defaulted", "duplicate", "corrected", "corrected_too_late"),
-    *("unmatched", "unusable", "tombstone", "lost"),
+    *("unmatched", "unusable", "tombstone", "lost", "report"),
 )
 
 

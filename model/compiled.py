@@ -2,15 +2,18 @@
 
 import functools
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from numba import njit
 from numba.core.caching import FunctionCache
+from numba.core.errors import NumbaIRAssumptionWarning
 
 log = logging.getLogger(__name__)
 Function = Callable[..., Any]
 REORDERED = {"arcp", "contract", "reassoc"}  # as `fastmath`: the last digit may change, and NaN keeps its meaning
+warnings.filterwarnings("ignore", category=NumbaIRAssumptionWarning)  # numba's note to itself on inlined variables
 
 
 @functools.cache

@@ -53,12 +53,13 @@ class Chooser:
 
     def __init__(self, schema: Schema, settings: ChoiceSettings, derive: Derive | None = None) -> None:
         self._schema, self._settings, self._value = schema, settings, Value(settings.value)
-        self._decoder, self.positions = RequestDecoder(schema, derive), Positions(schema)
+        self._decoder, self._positions = RequestDecoder(schema, derive), Positions(schema)
 
     def warm_up(self) -> None:
         rankings(np.zeros(1), np.zeros(1), np.zeros(1, np.uint64), 0, 1, 1.0)
 
     def decode(self, fields: Fields, key: Any = None) -> ChoiceRequest:
+        """`key` is the id, if the fields have none. Raises `ValueError` with the reason."""
         return self._decoder.decode(fields, self._settings.top, key)
 
     def rank(self, session: "Session", request: ChoiceRequest) -> Ranked:
@@ -78,7 +79,7 @@ class Chooser:
         ranked, name = self.rank(session, request), _printable(exact_spelling(request.id))
         ranking = drawn(ranked.rankings, xxhash.xxh3_64_intdigest(name.encode()))
         places, slots = ranking.places, np.arange(1, len(ranking.places) + 1)
-        rows, predictions = self.positions.moved(ranked.rows[places], slots), ranked.predictions[places]
+        rows, predictions = self._positions.moved(ranked.rows[places], slots), ranked.predictions[places]
         why: Sequence[Any] = [None] * len(places)
         if len(places) and (reasons or (self._schema.position and len(places) > 1)):
             answer = session.answer(rows, Arrival.QUESTION, reasons)
@@ -101,7 +102,9 @@ class Chooser:
             fields |= dict(
                 zip(choices.NUMBERS, (len(answer.chosen), own.prediction, int(explored), value, slope), strict=True)
             )
-            fields |= {schema.position or choices.SLOT: own.position, choices.PROPENSITY: own.propensity}
+            fields |= {choices.SLOT: own.position, choices.INDEX: int(place), choices.PROPENSITY: own.propensity}
+            if schema.position:
+                fields |= {schema.position: own.position, choices.POSITION_COLUMN: schema.position}
             fields |= {choices.REQUEST_ID: answer.id, choices.MODEL_VERSION: answer.model_version}
             fields |= {schema.id: own.id} if schema.id else {}
             if not events:

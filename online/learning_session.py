@@ -25,6 +25,7 @@ from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ..learner.sources import Sources
 from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
+from ..model.data.choices import reported_slots
 from ..model.data.reading import speller
 from ..model.data.schema import Rows
 from ..model.data.values import id_hashes
@@ -118,7 +119,7 @@ class LearningSession(Session):
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         if not self._label_topic:
             events = self._counted(self._decoder.decode(records))
-            return self._answers(events, self.take_rows(events.rows, sources_of(events.records)))
+            return self._learners_answers(events, self.take_rows(events.rows, sources_of(events.records)))
         pieces = []
         for start in range(0, max(len(records), 1), _SLICE):
             events, labels = self._decoder.decode_both(records[start : start + _SLICE])
@@ -267,11 +268,11 @@ class LearningSession(Session):
         self._drift_monitor.note_keys(self._decoder.unknown_keys)
         return events
 
-    def _answers(self, events: Events, predictions: Array) -> Answers:
+    def _learners_answers(self, events: Events, predictions: Array) -> Answers:
         rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
-        self._drift_monitor.note_dead_letters(why for _, why in rejected)
-        decisions = self._learner.collect_decisions()
-        return Answers(self.schema, self.version, events.records, events.ids, predictions, rejected, decisions)
+        answers = self._answers(events, predictions, rejected, self._learner.collect_decisions())
+        self._drift_monitor.note_dead_letters(why for _, why in answers.rejected)
+        return answers
 
     def _stamps(self, events: Events, clock: float) -> Stamps:
         return Stamps(id_hashes(events.ids, speller(self.schema)), record_times(events.records, clock))
@@ -279,18 +280,27 @@ class LearningSession(Session):
     def _take_events(self, events: Events, labels: tuple[Stamps, Array], clock: float) -> Answers:
         if not events.records:
             self.take_labels(*labels)
-            return self._answers(events, np.zeros((0, self.model.task.outputs)))
+            return self._learners_answers(events, np.zeros((0, self.model.task.outputs)))
         stamps = self._stamps(events, clock)
         stamps.ids[list(events.bad_labels)] = NO_ID  # such an event is not learned, so it need not wait
         unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
         self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
-        return self._answers(events, self.take_block(events.rows, sources_of(events.records), stamps, labels))
+        predictions = self.take_block(events.rows, sources_of(events.records), stamps, labels)
+        return self._learners_answers(events, predictions)
 
     def _usable_labels(self, decoded: Events, clock: float) -> tuple[tuple[Stamps, Array], Rejected]:
         schema = self.schema
         stamps, labels = self._stamps(decoded, clock), decoded.rows.labels
         usable, rejected = (stamps.ids != NO_ID) & ~np.isnan(labels), decoded.unusable
-        for position in np.flatnonzero(~usable).tolist():
+        understood = usable
+        if schema.candidates:
+            slots = reported_slots(*decoded.rows.numbers.T)
+            reports = (stamps.ids != NO_ID) & ~np.isnan(slots)
+            reports[list(decoded.bad_labels)] = False
+            joined = self._join.add_reports(stamps[reports], slots[reports], self.model.predict)
+            self._absorb(self._held_back(joined, None))
+            understood = usable | reports
+        for position in np.flatnonzero(~understood).tolist():
             missing = schema.id if stamps.ids[position] == NO_ID else schema.label
             why = decoded.bad_labels.get(position, f"field {missing!r} is missing")
             rejected.append((decoded.records[position], why))

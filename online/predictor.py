@@ -91,6 +91,10 @@ class Predictor:
         return frame.hstack(contribution_frame(self._explainer, model, amounts, predictions)) if explain else frame
 
 
+def session_of(predictor: Predictor) -> Session:
+    return predictor._session
+
+
 def schema_of(predictor: Predictor) -> Schema:
     return predictor._session.schema
 

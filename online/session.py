@@ -1,8 +1,9 @@
 """Records in, answers out, with no Kafka. This session only predicts; `LearningSession` also learns."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
 from ..learner.entities import SavedEntities
@@ -10,12 +11,16 @@ from ..learner.pipeline import Pipeline
 from ..learner.policy.decisions import DecisionPolicy, Decisions
 from ..learner.policy.quantiles import Quantiles
 from ..learner.policy.reasons import Explainer
+from ..learner.settings import ChoiceSettings
 from ..learner.stage import Answer, Arrival
 from ..model.arrays import Array
+from ..model.data.choices import COUNT
 from ..model.data.schema import Rows, Schema
 from ..model.features.decoding import RowDecoder
 from ..model.model import Model
-from .records.answers import Answers
+from .chooser import Chooser
+from .records.answers import Answers, Rejected, Request, Source
+from .records.codecs.codec import Fields
 from .records.events import EventDecoder, Events
 from .records.record import Record
 from .records.router import InputSettings
@@ -39,9 +44,11 @@ class Session:
         """A model with entities needs its `entities`, which this session only reads."""
         self._served, self._entities, self.policy = model, SavedEntities(entities), policy
         self.use_quantiles(quantiles)
+        self._inputs = inputs = inputs or InputSettings()
         self._decoder = EventDecoder(model.schema, inputs)
+        self.chooser = Chooser(model.schema, inputs.choosing or ChoiceSettings(), self._decoder.derive)
         self.version = version  # the number that answers carry
-        self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0}
+        self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0, "request": 0}
 
     @property
     def model(self) -> Model:
@@ -64,6 +71,8 @@ class Session:
         self.model.warm_up()
         self._entities.warm_up()
         self._decoder.decode([])
+        if self.schema.candidates:
+            self.chooser.warm_up()
         if self.policy:
             self.policy.warm_up()
             if self.policy.settings.explain:
@@ -72,6 +81,9 @@ class Session:
 
     def decode(self, records: Sequence[Record]) -> Events:
         return self._decoder.decode(records)
+
+    def fields(self, record: Record) -> Fields | str:
+        return self._decoder.fields(record)
 
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
         """With their entity features. Questions are counted in time order, and for this call alone."""
@@ -99,7 +111,30 @@ class Session:
         events = self._counted(self._decoder.decode(records))
         self.outcomes["predicted"] += len(events.records)
         predictions, decisions = self.answer_all(self.observe(events.rows, Arrival.EVENT), Arrival.EVENT)
-        return Answers(self.schema, self.version, events.records, events.ids, predictions, events.unusable, decisions)
+        return self._answers(events, predictions, events.unusable, decisions)
+
+    def _answers(self, events: Events, predictions: Array, rejected: Rejected, decisions: Decisions | None) -> Answers:
+        requests, refused = self._choose(events.requests) if self._inputs.choosing else ([], [])
+        self.outcomes["request"] += len(events.requests) - len(refused)
+        self.outcomes["unusable"] += len(refused)
+        given = events.records, events.ids, predictions, rejected + refused, decisions, requests
+        answers, logged = Answers(self.schema, self.version, *given), events.rows.choices
+        # The answer to its request had a chosen candidate's prediction.
+        return answers if logged is None else answers.marked(np.isnan(logged[:, COUNT]))
+
+    def _choose(self, asked: Sequence[tuple[Any, Fields]]) -> tuple[list[Request], Rejected]:
+        requests, refused, reasons = [], [], self.policy.settings.explain if self.policy else 0
+        for record, fields in asked:
+            source = Source(record.topic, record.partition, record.offset)
+            name = "/".join(map(str, msgspec.structs.astuple(source)))  # the same after a crash
+            try:
+                key = self._inputs.formats.id_in_key(record, self.schema.id) if record.key else name
+                decided = self.chooser.choose(self, self.chooser.decode(fields, key), reasons)
+                decided.answer.source = source
+                requests.append(Request(record, decided.answer, self.chooser.events(decided)))
+            except ValueError as error:
+                refused.append((record, str(error)))
+        return requests, refused
 
     def _counted(self, events: Events) -> Events:
         self.outcomes["skipped"] += events.skipped

@@ -14,7 +14,7 @@ from aiokafka.errors import KafkaError, ProducerFenced
 from ..model.errors import DeepGBMError
 from ..online.records.codecs import codec_named
 from ..online.records.codecs.formats import Formats
-from .kafka.cluster import BrokerError, Cluster, Partition, TopicShape
+from .kafka.cluster import BrokerError, Cluster, Partition, TopicRules, TopicShape
 from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
 from .kafka.reader import Batch
 from .kafka.watch import Watch
@@ -33,7 +33,10 @@ class Agent:
 
     role: ClassVar[str]
 
-    def __init__(self, kafka: KafkaSettings, settings: ServiceSettings, group: str, formats: Formats) -> None:
+    def __init__(
+        self, kafka: KafkaSettings, settings: ServiceSettings, group: str, formats: Formats, chooses: bool
+    ) -> None:
+        """One that `chooses` writes the chosen candidates to the topic of events."""
         self.kafka, self.group, self._stop_seconds = kafka, group, settings.stop_seconds
         self.health = Health(settings.stall_seconds)
         self.schemas = Schemas(formats, self.health)
@@ -44,6 +47,7 @@ class Agent:
             events = self.inputs[settings.events]
             self._outputs = {topic: cluster.ensure(topic, events) for topic in settings.output_topics}
             self.rules = {topic: cluster.rules(topic) for topic in settings.output_topics}
+            self.rules[settings.events] = cluster.rules(settings.events) if chooses else TopicRules()
         if settings.predictions and (count := self._outputs[settings.predictions].partitions) != events.partitions:
             about = "%r has %d partitions and %r has %d, so the two cannot be joined partition by partition"
             log.warning(about, settings.predictions, count, settings.events, events.partitions)

@@ -1,11 +1,12 @@
 """Publishes answers, and keeps the consumer group's offsets at what has been published."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from ..online.records.answers import Answers
+from ..online.records.answers import Answers, Rejected, Request
 from . import messages
 from .kafka.cluster import Partition
 from .kafka.publisher import Publisher, Sent
@@ -50,6 +51,8 @@ class Delivery:
             self._traffic.note_latency(answers.records, sent.acknowledgements)
             reason = f"its prediction, with its key, id and headers, is larger than {topic!r} takes"
             rejected = [*rejected, *((answers.records[place], reason) for place in sent.too_large)]
+        if answers.requests:
+            rejected = [*rejected, *await self._send_choices(answers.requests)]
         if rejected:
             topic = self._settings.dead_letter_topic
             if not self._told_of_dead_letters:
@@ -59,6 +62,22 @@ class Delivery:
                 self._told_of_dead_letters = True
             letters = messages.dead_letters(rejected, self._publisher.rules[topic].largest_record)
             await self._send_to(topic, letters, [record for record, _ in rejected])
+
+    async def _send_choices(self, requests: Sequence[Request]) -> Rejected:
+        """An answer goes out only if the learner will hear of what it chose."""
+        settings, rules = self._settings, self._publisher.rules
+        if settings.predictions_format != "json":
+            return [(own.record, "a request with candidates needs --predictions-format json") for own in requests]
+        largest = rules[settings.events].largest_record - messages.MOST_KEY_BYTES
+        fits = [max(map(len, own.events), default=0) <= largest for own in requests]
+        why = f"the events of its choice are larger than {settings.events!r} takes"
+        rejected = [(own.record, why) for own, fitting in zip(requests, fits, strict=True) if not fitting]
+        requests, topic = [*itertools.compress(requests, fits)], settings.predictions or ""
+        sent = await self._send_to(topic, messages.choices(requests), records := [own.record for own in requests])
+        self._traffic.note_latency(records, sent.acknowledgements)
+        answered = [own for place, own in enumerate(requests) if place not in sent.too_large]
+        await self._publisher.send(settings.events, messages.chosen_events(answered))
+        return rejected + [(records[place], f"its answer is larger than {topic!r} takes") for place in sent.too_large]
 
     async def _send_to(self, topic: str, outgoing: messages.Outgoing, sources: Sequence[Any]) -> Sent:
         compacted = self._publisher.rules[topic].compacted

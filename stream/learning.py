@@ -59,7 +59,8 @@ class LearningAgent(Agent):
         # A bad setting is refused now, and not when a standby takes over.
         self._session = open_session(store, Version(latest.header, latest.arrays), options)
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
-        super().__init__(kafka, settings, settings.group or self._identity, options.inputs.formats)
+        chooses = bool(self._session.schema.candidates and settings.publish)
+        super().__init__(kafka, settings, settings.group or self._identity, options.inputs.formats, chooses)
 
     async def begin(self) -> OrderedReader:
         store, settings = self._store, self._settings

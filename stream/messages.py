@@ -1,16 +1,20 @@
-"""Predictions and dead letters as Kafka records."""
+"""Predictions, choices and dead letters as Kafka records."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..online.records.answers import Answers
+import msgspec
+
+from ..online.records.answers import Answers, Request
 from ..online.records.codecs.codec import Write
 from ..online.records.record import MAX_KEY_BYTES, MAX_RECORD_BYTES, describes_record
 from ..online.records.record_batch import numbers_of, objects_of
+from .kafka.partitioning import key_hashes
 
 TRACE_HEADERS = frozenset({"traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"})
 MAX_HEADER_BYTES = 8 * 1024
-_MOST_HEADERS = 32
+_MOST_HEADERS, _KEY_CHARACTERS = 32, 1024
+MOST_KEY_BYTES = 6 * _KEY_CHARACTERS  # of `event_key`
 _NOTES_BYTES = 512  # a dead letter's headers, but for the reason's text
 Headers = list[tuple[str, bytes | None]]
 
@@ -29,6 +33,25 @@ def predictions(answers: Answers, write: Write) -> Outgoing:
     if any(headers := objects_of(records, "headers")):
         headers = [[pair for pair in own if not describes_record(pair[0])] for own in headers]
     return Outgoing(partitions, objects_of(records, "key"), [*write(answers.messages())], headers)
+
+
+def choices(requests: Sequence[Request]) -> Outgoing:
+    records = [request.record for request in requests]
+    headers = [[pair for pair in record.headers if not describes_record(pair[0])] for record in records]
+    values: list[bytes | None] = [msgspec.json.encode(request.answer) for request in requests]
+    return Outgoing([record.partition for record in records], [record.key for record in records], values, headers)
+
+
+def chosen_events(requests: Sequence[Request]) -> Outgoing:
+    """Each is keyed by its id, as the server's are."""
+    keys: list[Any] = [event_key(own.id) for request in requests for own in request.answer.chosen]
+    values: list[bytes | None] = [event for request in requests for event in request.events]
+    return Outgoing(key_hashes(keys), keys, values, [[]] * len(keys))
+
+
+def event_key(name: Any) -> bytes:
+    """An event without an id is joined by its key."""
+    return str(name)[:_KEY_CHARACTERS].encode(errors="backslashreplace")
 
 
 def keyed(messages: Outgoing, sources: Iterable[Any]) -> Outgoing:

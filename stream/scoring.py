@@ -37,7 +37,8 @@ class ScoringAgent(Agent):
         self._settings, self._following, served = settings, following, following.current
         self._shared_group = settings.group if shared_group else None
         stem = self._shared_group or f"deepgbm-{served.header.model_id}"
-        super().__init__(kafka, settings, (not shared_group and settings.group) or f"{stem}-scorer", inputs.formats)
+        group = (not shared_group and settings.group) or f"{stem}-scorer"
+        super().__init__(kafka, settings, group, inputs.formats, bool(served.model.schema.candidates))
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None

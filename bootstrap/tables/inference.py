@@ -44,6 +44,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
             if role == TEXT and name not in given and token_columns.often_repeats(table.column(name)):
                 roles["categorical"].append(name)
     ignored = roles.pop("ignored")
+    used = [name for names in roles.values() for name in names]
     if not (any(roles.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
     task, classes, loss = infer_task(table, options)
@@ -64,7 +65,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         other={kind: tuple(names) for kind, names in roles.items()},
         max_tokens=_max_tokens(table, roles, options),
         ignored=tuple(ignored),
-        id=options.id,
+        id=options.id or (choices.ID if options.candidate and choices.ID not in {*used, *not_features} else None),
         time=options.time,
         time_format=options.time_format,
         weight=options.weight,

@@ -23,6 +23,8 @@ def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
                 wanted[shared] = given[shared]
     if old.keys and new.keys and old.time == new.time:
         carried.times = rows.times
+    if new.candidates and old.candidates:
+        carried.choices = rows.choices
     if new.exposure and old.exposure == new.exposure:
         carried.exposures = rows.exposures
     return carried.replace(labels=carried_labels(rows.labels, old, new), weights=rows.weights, baselines=rows.baselines)

@@ -17,7 +17,8 @@ EARLY = 1  # a label without an event
 JOINED = 2  # an event that has its label, by which a repeat of either is known
 HELD = 3  # the label of an event that sits out its wait
 CORRECTED = 4  # the latest label of a joined event, if that is not its first
-KINDS = 5
+SHOWN = 5  # where a caller has shown a chosen candidate. Its label is the position, or 0 for nowhere
+KINDS = 6
 NONE = 0  # no entry has this place
 _GROWTH = 2**16
 

@@ -25,6 +25,7 @@ from .health import JoinHealth
 from .hold import Schedule
 from .index import HELD, JOINED, WAITING, add_all
 from .matcher import Matcher, arrivals, interleaved
+from .shown import in_slots
 from .stamps import Stamps, digests
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ class Joined:
     times: tuple[Array, Array] | None = None  # of those: their events', and their labels' or NaN
     held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
     corrections: Labelled | None = None  # to be learned too: they make up for the labels that these events had first
+    unseen: Array | None = None  # the ids of events that are now known not to have been shown
     duplicates: Array | None = None  # bool, for each event that was added
     more: bool = False  # further waits are due to end
 
@@ -192,6 +194,13 @@ class LabelJoin:
             joined.duplicates = np.isin(came[0]["serial"], notes["serial"][notes["what"] == rules.DUPLICATE])
         return joined
 
+    def add_reports(self, stamps: Stamps, slots: Array, predict: Predict) -> Joined:
+        """Where chosen candidates were really shown, or 0 for nowhere. It counts for those not yet learned."""
+        reports = arrivals({"id": stamps.ids, "time": stamps.times, "label": slots, "serial": rules.A_REPORT})
+        joined = self._settle(self._matcher.add(reports, self._labels.next_serial), predict)
+        joined.label_outcomes["report"] = len(slots)
+        return joined
+
     def hold(self, joined: Joined, due: Array) -> Joined:
         """Keep its labelled events for `release`, also those that are `due` now, so that the classes stay mixed."""
         if joined.labelled:
@@ -230,6 +239,7 @@ class LabelJoin:
             return joined
         what, serials = notes["what"].copy(), notes["serial"].copy()
         counts = np.bincount(what, minlength=rules.FORGOTTEN + 1).tolist()
+        joined.unseen = notes["id"][what == rules.UNSEEN] if counts[rules.UNSEEN] else None
         joined.outcomes.update({name: counts[code] for code, name in _EVENT_OUTCOMES.items()})
         joined.label_outcomes.update({name: counts[code] for code, name in _LABEL_OUTCOMES.items()})
         leaving = serials[what <= rules.EVICTED]
@@ -240,7 +250,8 @@ class LabelJoin:
             self._labels.append({name: new[name].copy() for name in ("id", "time", "label", "kind", "digest", "event")})
             joined.held, leaving = new[new["kind"] == HELD], np.setdiff1d(leaving, new["event"])
         if counts[rules.CORRECTS_LEARNED]:
-            joined.corrections = self._corrections(notes[what == rules.CORRECTS_LEARNED], predict)
+            wanted = (what == rules.CORRECTS_LEARNED) & (notes["slot"] != 0)
+            joined.corrections = self._corrections(notes[wanted], predict) if wanted.any() else None
             made = len(joined.corrections[0]) if joined.corrections else 0
             joined.label_outcomes.update(corrected=made, corrected_too_late=counts[rules.CORRECTS_LEARNED] - made)
         if counts[rules.FORGOTTEN]:
@@ -249,11 +260,15 @@ class LabelJoin:
                 ended = self._labels.read(forgotten["serial"][forgotten["kind"] == JOINED])
                 leaving = np.concatenate([leaving, *map(_events_of, ended)])
             self._labels.drop(forgotten["serial"])
-        if len(ready := np.flatnonzero(what <= rules.DEFAULTED)):
+        ready = np.flatnonzero(what <= rules.DEFAULTED)
+        if (unseen := notes["slot"][ready] == 0).any():
+            joined.outcomes["not_shown"], ready = int(unseen.sum()), ready[~unseen]
+        if len(ready):
             if found := self._fetch(self._events, serials[ready], predict):
                 logged, sources, pieces, places = found
                 own, order = notes[ready[np.sort(places)]], places.argsort()
-                joined.labelled = logged[order].replace(labels=own["label"].copy()), sources[order]
+                logged = in_slots(logged[order], own["slot"], self.origin.schema, predict)
+                joined.labelled = logged.replace(labels=own["label"].copy()), sources[order]
                 joined.times = np.concatenate([piece.columns["time"] for piece in pieces])[order], own["time"]
             if lost := len(ready) - (len(joined.labelled[0]) if joined.labelled else 0):
                 log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
@@ -281,7 +296,8 @@ class LabelJoin:
         logged, sources, _, places = found
         at_hand = np.isin(wanted, serials[places])
         rows = places.argsort()[np.sort(serials[places]).searchsorted(wanted[at_hand])]
-        relabelled = logged[rows].replace(labels=notes["label"][at_hand])
+        logged = in_slots(logged[rows], notes["slot"][at_hand], self.origin.schema, predict)
+        relabelled = logged.replace(labels=notes["label"][at_hand])
         return as_corrections(relabelled, notes["earlier"][at_hand], self.origin.schema), sources[rows].corrections()
 
     def _fetch(

@@ -24,6 +24,7 @@ _DRIFTS = np.array([[0.01, 0.003], [0.2, 0.05], [0.3, 0.2], [2.0, 0.4]])
 _HEAD_START = 1.0  # in waits: how long the stream had drifted from the model when the oldest event came
 _MEMORY = 0.25  # in waits, of the filters' likelihoods
 _OWN_DOUBT, _SHARED_DOUBT = 0.1, 0.3  # the variances of a trust around 1, before any evidence
+_DROPPED = -1.0  # as a label
 _STRIDE, _CLOCK, _SINCE_RUN, _TURN, _OPEN = range(5)
 
 
@@ -76,6 +77,11 @@ class Nowcast:
             self._reports.append((ids[chosen], labels[chosen]))
             self._counts[_SINCE_RUN] += chosen.sum()
 
+    def drop(self, ids: Array) -> None:
+        """These events were never shown, so their silence says nothing."""
+        if (chosen := self._chosen(ids)).any():
+            self._reports.append((ids[chosen], np.full(chosen.sum(), _DROPPED)))
+
     def _gathered(self) -> _Sample | None:
         if not self._pieces:
             return None
@@ -89,6 +95,8 @@ class Nowcast:
             found = sample.ids[places] == ids
             sample.labels[places[found]] = labels[found]
             self._reports = []
+            if (dropped := sample.labels == _DROPPED).any():
+                self._pieces = [sample := sample[~dropped]] * (not dropped.all())
         return sample
 
     def due(self) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
-from .index import ARRIVAL, CORRECTED, EARLY, HELD, JOINED, NONE, WAITING, Index, add, find, remove
+from .index import ARRIVAL, CORRECTED, EARLY, HELD, JOINED, NONE, SHOWN, WAITING, Index, add, find, remove
 from .stamps import NO_ID
 
 # What a step can do. Each is a note in the journal.
@@ -26,11 +26,13 @@ READY, DEFAULTED, DUPLICATE, EXPIRED, EVICTED = range(5)  # the event with this 
 JOINS, REPEATED, CORRECTS, UNMATCHED = range(5, 9)  # a label is counted
 CORRECTS_LEARNED = 9  # likewise. Its serial number is that of the JOINED entry
 STRAY = 10  # a label finds no event, so far
-REMEMBERED, FORGOTTEN = range(11, 13)  # the entry with this serial number, of a kind other than WAITING, comes or goes
-NOTES_PER_RECORD = 10
+UNSEEN = 11  # the event with this id was not shown
+REMEMBERED, FORGOTTEN = range(12, 14)  # the entry with this serial number, of a kind other than WAITING, comes or goes
+NOTES_PER_RECORD = 12
 # `event` is the serial number of a JOINED entry's event, and `earlier` the label that a correction replaces.
-NOTE = np.dtype([*ARRIVAL.descr, ("event", "i8"), ("earlier", "f8"), ("what", "u1"), ("kind", "u1")])
-A_LABEL = -1  # as the serial number of an arrival
+# `slot` is the position that was reported for an event that is learned, or NaN.
+NOTE = np.dtype([*ARRIVAL.descr, ("event", "i8"), ("earlier", "f8"), ("slot", "f4"), ("what", "u1"), ("kind", "u1")])
+A_LABEL, A_REPORT = -1, -2  # as the serial number of an arrival
 
 
 class Step(NamedTuple):
@@ -82,9 +84,10 @@ def _remember_joined(index: Index, step: Step, key: Any, time: float, label: flo
 
 
 @compiled()
-def _note_ready(step: Step, serial: int, key: Any, time: float, label: float) -> None:
-    note = _note(step, READY, serial, label)
-    note["id"], note["time"] = key, time
+def _note_event(index: Index, step: Step, what: int, serial: int, key: Any, time: float, label: float) -> Any:
+    note, report = _note(step, what, serial, label), find(index, SHOWN, key) if index.orders[SHOWN]["size"] else NONE
+    note["id"], note["time"], note["slot"] = key, time, np.nan if report == NONE else index.entries[report]["label"]
+    return note
 
 
 @compiled()
@@ -112,8 +115,7 @@ def _correct(index: Index, step: Step, place: int, time: float, label: float) ->
     if label == latest["label"] or (corrected != NONE and time < latest["time"]):
         _note(step, REPEATED, 0, np.nan)
         return
-    note = _note(step, CORRECTS_LEARNED, serial, label)
-    note["id"], note["time"], note["earlier"] = key, time, latest["label"]
+    _note_event(index, step, CORRECTS_LEARNED, serial, key, time, label)["earlier"] = latest["label"]
     _remember(index, step, CORRECTED, key, time, label, 0)
 
 
@@ -127,7 +129,7 @@ def _join(index: Index, step: Step, place: int, time: float, label: float) -> No
     _note_label(step, JOINS, key, time)
     if step.corrections or not np.isnan(step.default):
         return _remember(index, step, HELD, key, time, label, 0)
-    _note_ready(step, event["serial"], key, time, label)
+    _note_event(index, step, READY, event["serial"], key, time, label)
     remove(index, place)
     _remember_joined(index, step, key, event["time"], label, np.int64(event["digest"]), event["serial"])  # pyright: ignore[reportArgumentType]
 
@@ -139,9 +141,10 @@ def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
         _note(step, EVICTED, serial, np.nan)  # not defaulted, since its label may still come
     elif held != NONE:
         label = index.entries[held]
-        _note_ready(step, serial, label["id"], label["time"], label["label"])
+        _note_event(index, step, READY, serial, label["id"], label["time"], label["label"])
     else:
-        _note(step, EXPIRED if np.isnan(step.default) else DEFAULTED, serial, step.default)["time"] = np.nan
+        what = EXPIRED if np.isnan(step.default) else DEFAULTED
+        _note_event(index, step, what, serial, index.entries[place]["id"], np.nan, step.default)
     _forget(index, step, held)
     remove(index, place)
 
@@ -155,6 +158,14 @@ def _is_duplicate(index: Index, step: Step, place: int, time: float, digest: int
 
 
 @compiled()
+def _add_report(index: Index, step: Step, key: Any, time: float, slot: float) -> None:
+    event = find(index, WAITING, key)
+    _remember(index, step, SHOWN, key, time if event == NONE else max(time, index.entries[event]["time"]), slot, 0)
+    if slot == 0:
+        _note_label(step, UNSEEN, key, time)
+
+
+@compiled()
 def _add_event(index: Index, step: Step, key: Any, time: float, own_label: float, serial: int, digest: int) -> None:
     twin = find(index, WAITING, key)
     if _is_duplicate(index, step, twin or find(index, JOINED, key), time, digest):
@@ -164,8 +175,13 @@ def _add_event(index: Index, step: Step, key: Any, time: float, own_label: float
         _end_wait(index, step, twin, False)
     slot, tag = key % np.uint64(len(step.past_ids)), np.uint32(key >> np.uint64(32)) | np.uint32(1)
     recurs, step.past_ids[slot] = step.past_ids[slot] == tag, tag
+    report = find(index, SHOWN, key) if index.orders[SHOWN]["size"] else NONE
+    if report != NONE and recurs and time - index.entries[report]["time"] > step.lateness:
+        _forget(index, step, report)
+    elif report != NONE:  # it must last as long as the event
+        _add_report(index, step, key, max(time, index.entries[report]["time"]), index.entries[report]["label"])
     if not (np.isnan(own_label) or step.corrections):
-        _note_ready(step, serial, key, time, own_label)
+        _note_event(index, step, READY, serial, key, time, own_label)
         return _remember_joined(index, step, key, time, own_label, digest, serial)
     place, early = add(index, WAITING, key, time, np.nan, serial, digest), find(index, EARLY, key)
     # Where the id has had an event before, a label from well before this one is that event's, and came too late.
@@ -198,8 +214,10 @@ def arrive(index: Index, step: Step, arrivals: Array) -> None:
         own = arrivals[place]
         if own["serial"] == A_LABEL:
             _add_label(index, step, own["id"], own["time"], own["label"])
+        elif own["serial"] == A_REPORT:
+            _add_report(index, step, own["id"], own["time"], own["label"])
         elif own["id"] == NO_ID:
-            _note_ready(step, own["serial"], own["id"], own["time"], own["label"])
+            _note_event(index, step, READY, own["serial"], own["id"], own["time"], own["label"])
         else:
             _add_event(index, step, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]
 
@@ -207,7 +225,7 @@ def arrive(index: Index, step: Step, arrivals: Array) -> None:
 @compiled(nogil=True)
 def expire(index: Index, step: Step, limit: float, cap: int, most: int) -> bool:
     """Drop what is older than `limit`, and the oldest beyond `cap`. True if `most` entries were not enough."""
-    for kind in (WAITING, EARLY, JOINED):
+    for kind in (WAITING, EARLY, JOINED, SHOWN):
         order = index.orders[kind]
         while order["size"] > cap or (order["size"] and index.entries[order["oldest"]]["time"] < limit):
             if not most:
@@ -218,7 +236,7 @@ def expire(index: Index, step: Step, limit: float, cap: int, most: int) -> bool:
                 continue
             if kind == EARLY:
                 _note(step, UNMATCHED, 0, np.nan)
-            else:
+            elif kind == JOINED:
                 _forget(index, step, find(index, CORRECTED, index.entries[order["oldest"]]["id"]))
             _forget(index, step, order["oldest"])
     return False

@@ -84,6 +84,8 @@ class SlowOutcomes(Stage):
         if nowcast := self._nowcast:
             if events:
                 nowcast.add_events(*events, model)
+            if joined.unseen is not None:
+                nowcast.drop(joined.unseen)
             if len(joined.held):
                 nowcast.add_labels(joined.held["id"], joined.held["time"], joined.held["label"])
             if self.context.progress.join.withholds:  # then a silence says nothing

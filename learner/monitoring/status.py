@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from ...model.arrays import State, section
-from ...model.errors import DamagedVersionError, MissingVersionError
-from ...model.model import LoggedPredictions
+from ...model.arrays import Array, State, section
+from ...model.errors import DamagedVersionError, DeepGBMError, MissingVersionError
+from ...model.losses import loss_of
+from ...model.model import LoggedPredictions, Model
 from ...store.directory import VersionStore
 from ...store.lease import Lease
 from ...store.models import model_of
@@ -17,6 +18,7 @@ from ...store.version import Header, Progress, Version
 from ..labels.one_class import one_class_text
 from ..labels.slow_outcomes import delay_summary
 from ..policy.quantiles import Quantiles, coverage
+from .choice_scores import choice_summary, unshown_hint
 from .comparison import compare
 
 _IDLE_SECONDS = 60
@@ -38,15 +40,18 @@ def status_of(store: VersionStore) -> dict[str, Any]:
     version, note = store.latest(), _fresh_note(store)
     header = version.header
     progress = note.progress if note else header.progress
+    events, frozen = _streamed(section(version.arrays, "recent")), _frozen(store, header)
+    expected = frozen.predictions(events) if events and isinstance(frozen, Model) else None
     return {
         "learner": _learner(header, progress, note),
         "behind": _behind(note),
-        "against_frozen": _against_frozen(store, version, progress),
+        "against_frozen": _against_frozen(header, progress, frozen, events, expected),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
         "dead_letters": progress.dead_letters,
         **_coverage(version),
+        **_choices(version, progress, events, expected),
         **delay_summary(version),
     }
 
@@ -89,22 +94,43 @@ def _behind(note: Note | None) -> dict[str, Any]:
     return {"records": note.lag, "text": ", ".join(f"{lag:,} records of {topic!r}" for topic, lag in note.lag.items())}
 
 
-def _against_frozen(store: VersionStore, version: Version, progress: Progress) -> dict[str, Any]:
-    if progress.join.misleading or version.header.progress.join.misleading:
+def _frozen(store: VersionStore, header: Header) -> Model | DeepGBMError:
+    try:
+        return model_of(store.read_model(header.snapshot).version).for_serving()
+    except (DamagedVersionError, MissingVersionError) as error:
+        return error
+
+
+def _against_frozen(
+    header: Header,
+    progress: Progress,
+    frozen: Model | DeepGBMError,
+    events: LoggedPredictions | None,
+    expected: Array | None,
+) -> dict[str, Any]:
+    """`expected` is what the frozen model predicts for `events`."""
+    if progress.join.misleading or header.progress.join.misleading:
         return {"verdict": None, "text": "not known, since the latest labels are not the whole truth"}
-    number, comparison = version.header.snapshot, None
-    if events := _streamed(section(version.arrays, "recent")):
-        try:
-            frozen = model_of(store.read_model(number).version).for_serving()
-        except (DamagedVersionError, MissingVersionError) as error:
-            return {"verdict": None, "text": str(error)}
-        comparison = compare(
-            frozen.task.loss, events.predictions, frozen.predictions(events), events.labels, events.weights
-        )
+    if events and isinstance(frozen, DeepGBMError):
+        return {"verdict": None, "text": str(frozen)}
+    comparison = None
+    if events and expected is not None:
+        comparison = compare(loss_of(header.origin.schema), events.predictions, expected, events.labels, events.weights)
     if not comparison:
         return {"verdict": None, "text": "not known until a version holds labelled events"}
-    text = comparison.sentence(f"up to version {version.header.version}, the live model", f"frozen version {number}")
+    text = comparison.sentence(f"up to version {header.version}, the live model", f"frozen version {header.snapshot}")
     return {"verdict": comparison.verdict, **asdict(comparison), "text": text.removesuffix(".")}
+
+
+def _choices(
+    version: Version, progress: Progress, events: LoggedPredictions | None, expected: Array | None
+) -> dict[str, Any]:
+    defaulted = progress.label_outcomes.get("defaulted") and not progress.join.misleading
+    if not (events and (defaulted or events.choices is not None)):
+        return {}
+    model = model_of(version)
+    hint = unshown_hint(model, events, expected) if defaulted and expected is not None else {}
+    return choice_summary(model, events) or hint
 
 
 def _streamed(arrays: State) -> LoggedPredictions | None:

@@ -1,7 +1,7 @@
 """Ranks candidates, and gives those a chance whose values are in doubt.
 
-A candidate's value is raised by part of its doubt, as in UCB, and moved by some noise, as in Thompson sampling. A request
-has a fixed number of such rankings, and its id picks one. So a propensity is an exact count, and no estimate.
+A candidate's value is raised by part of its doubt, as in UCB, and moved by some noise, as in Thompson sampling.
+A request has a fixed number of such rankings, and its id picks one. So a propensity is an exact count.
 """
 
 from statistics import NormalDist

@@ -165,7 +165,7 @@ def _ready(state: BlockFilter, group: int, key: np.uint64) -> int:
 
 @compiled(nogil=True, error_model="numpy")
 def _watch(state: BlockFilter, blocks: Array, inputs: Array, step: float, certainty: float) -> None:
-    """A CUSUM test of whether the recent errors predict this one. The first group, which all events share, is left out."""
+    """A CUSUM test of whether the recent errors predict this one. The group that all events share is left out."""
     trend, groups = 0.0, state.groups
     for group in range(1, len(blocks)):
         for place in range(min(_TREND_SIZE, groups[group, SIZE])):

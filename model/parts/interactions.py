@@ -1,8 +1,8 @@
 """Which candidate suits which context, and how sure that is. Only a model with --candidate has this part.
 
 Each value of each candidate column has a linear model of its own on the context's embedding, as in LinUCB. One more is
-shared by all: of the context, the position, and the candidate's numbers. So an untried price starts from the trend of the
-tried ones, and a new product from its kind.
+shared by all: of the context, the position, and the candidate's numbers. So an untried price starts from the trend of
+the tried ones, and a new product from its kind.
 """
 
 import itertools
@@ -14,7 +14,6 @@ import numpy as np
 from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import NO_COLUMNS, Coarse, Touched
-from ..data.schema import Rows
 from ..features.context import ContextEmbedding, standardised
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout

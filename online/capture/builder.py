@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 import xxhash
 
 from ...bootstrap.tables.captured import EVENT_TIME, LABEL_TIME, METADATA_KEY, Captured
 from ...bootstrap.tables.objects import JSON, as_json, frame_of_objects
 from ...learner.settings import JoinSettings
-from ...model.data import values
+from ...model.arrays import Array
+from ...model.data import choices, columns, values
 from ...model.errors import DeepGBMError
 from ..records.codecs.codec import Fields
 from ..records.record import Record
@@ -50,6 +52,9 @@ class TableBuilder:
         now = time.time()
         for place, (record, kind, fields) in enumerate(self._router.sort(records)):
             if isinstance(fields, dict) and kind is not Kind.SKIPPED:
+                if kind is Kind.EVENT and _is_request(fields):  # the chosen follow as events
+                    self.counts["skipped"] += 1
+                    continue
                 if kind is Kind.EVENT and self.counts["events"] == most:
                     return place
                 fields = self._keep(record, kind, fields, min((record.timestamp or 0) / 1000, now)) or fields
@@ -71,9 +76,12 @@ class TableBuilder:
                 return f"field {name!r} is not a single value"
         name, label = (_text(fields.get(column or "")) for column in (self._id, self._label))
         if self._late_labels and kind is Kind.LABEL:
-            if not (name and label):
+            slot = _reported_slot(fields)
+            if (reported := not np.isnan(slot)) and name:
+                self._late_labels.add_report(name, at, slot)
+            if not (name and (label or reported)):
                 return f"field {self._label if name else self._id!r} is missing"
-            return self._late_labels.add_label(name, at, label)
+            return self._late_labels.add_label(name, at, label) if label else None
         if self._late_labels:
             content = repr(sorted(pair for pair in fields.items() if pair[0] != self._label))
             self._late_labels.add_event(name, at, label, xxhash.xxh32_intdigest(content.encode()) | 1)
@@ -108,17 +116,20 @@ class TableBuilder:
             for name, value in (pair for row in rows for pair in row.items() if pair[0] in kinds):
                 kinds[name].add(str if type(value) is int and abs(value) >= 2**63 else type(value))
         joined, parts, start = self._late_labels and self._late_labels.joined(), [], 0
+        unseen = (joined.slots == 0) & (choices.REQUEST_ID in kinds) if joined else np.zeros(0, bool)
         for rows in self._spilled_rows(part_rows):
             part = self._typed(frame_of_objects({n: v for n, v in row.items() if n in kinds} for row in rows), kinds)
             if joined:
                 own = slice(start, start := start + len(rows))
                 known = _moments(pl.Series(LABEL_TIME, joined.times[own], nan_to_null=True))
-                part = part.with_columns(joined.labels[own].alias(self._label), known).filter(~joined.duplicates[own])
+                part = part.with_columns(joined.labels[own].alias(self._label), known)
+                part = _as_shown(part, joined.slots[own]).filter(~(joined.duplicates | unseen)[own])
             parts.append(self._folder / f"{len(parts)}.parquet")
             part.write_parquet(parts[-1])
         if joined:
-            self.counts["events"] -= (duplicates := int(joined.duplicates.sum()))
-            self.counts |= {"with a label": joined.labels.count(), "repeated ids": duplicates}
+            self.counts["events"] -= (duplicates := int(joined.duplicates.sum())) + int(unseen.sum())
+            labelled = joined.labels.filter(~unseen).count()
+            self.counts |= {"with a label": labelled, "repeated ids": duplicates, "not shown": int(unseen.sum())}
             if not self.counts["with a label"]:
                 log.warning("no event has a label; check --id, --label and --label-wait")
         about = Captured(
@@ -152,6 +163,26 @@ class TableBuilder:
             return text.cast(pl.Float64) if kinds in ({float}, {int, float}) and name != self._id else text
 
         return pl.DataFrame([column(name, own) for name, own in kinds.items()])
+
+
+def _is_request(fields: Fields) -> bool:
+    return isinstance(given := fields.get(choices.CANDIDATES), list) and all(isinstance(own, dict) for own in given)
+
+
+def _reported_slot(fields: Fields) -> float:
+    if fields.keys().isdisjoint(choices.REPORT):
+        return np.nan
+    given = (np.asarray(columns.numbers([fields.get(name)], name, {})) for name in choices.REPORT)
+    return float(choices.reported_slots(*given)[0])
+
+
+def _as_shown(part: pl.DataFrame, slots: Array) -> pl.DataFrame:
+    """The column of --position gets what the callers have reported."""
+    names = part[choices.POSITION_COLUMN].drop_nulls().unique() if choices.POSITION_COLUMN in part.columns else ()
+    reported = pl.Series(slots, nan_to_null=True).cast(pl.Int64)
+    return part.with_columns(
+        reported.cast(part[n].dtype).fill_null(part[n]).alias(n) for n in names if n in part.columns
+    )
 
 
 def _text(value: Any) -> str | None:

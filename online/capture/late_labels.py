@@ -22,11 +22,12 @@ _AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class JoinedLabels:
-    """The first three have a value for each event."""
+    """The first four have a value for each event."""
 
     labels: pl.Series
     times: Array  # when a learner would have learned each
     duplicates: Array
+    slots: Array  # the position that a caller has reported, 0 if it was not shown, or NaN
     early: list[tuple[Any, Any, float]]  # labels that a learner would still hold: the id, the label and the time
 
 
@@ -49,6 +50,9 @@ class LateLabels:
 
     def add_label(self, name: str, at: float, label: str) -> None:
         self._add(name, at, self._number(name, label), rules.A_LABEL, 0)
+
+    def add_report(self, name: str, at: float, slot: float) -> None:
+        self._add(name, at, slot, rules.A_REPORT, 0)
 
     def _number(self, name: str | None, label: str) -> float:
         self._ids.append(name)
@@ -82,7 +86,8 @@ class LateLabels:
         notes, duplicates = _corrected(np.concatenate(self._journal)), np.zeros(len(events), bool)
         duplicates[notes["serial"][notes["what"] == rules.DUPLICATE]] = True
         ready = notes[notes["what"] != rules.DUPLICATE]
-        numbers, times = np.full((2, len(events)), np.nan)
+        numbers, times, slots = np.full((3, len(events)), np.nan)
+        slots[ready["serial"]] = ready["slot"]
         numbers[ready["serial"]], times[ready["serial"]] = (
             ready["label"],
             np.maximum(ready["time"], events[ready["serial"]]),
@@ -90,7 +95,7 @@ class LateLabels:
         if settings.corrections or settings.default_label is not None:
             times[ready["serial"]] = events[ready["serial"]] + settings.label_wait
         labels = pl.Series(self._texts, dtype=pl.String).gather(pl.Series(numbers, nan_to_null=True).cast(pl.Int64))
-        return JoinedLabels(_as_numbers(labels), times, duplicates, self._held())
+        return JoinedLabels(_as_numbers(labels), times, duplicates, slots, self._held())
 
     def _held(self) -> list[tuple[Any, Any, float]]:
         index = self._matcher.index

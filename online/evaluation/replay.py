@@ -79,8 +79,8 @@ class Replay:
         table, rows, times, label_times = decoded(examined)
         rows.labels = rows.labels.copy()  # it may be the table's own memory
         repeats, unlabelled = np.zeros(len(rows), bool), int(np.isnan(rows.labels).sum())
-        if schema.id:
-            ids = id_hashes(raw_values(table.column(schema.id)), speller(schema))
+        if examined.id_column:
+            ids = id_hashes(raw_values(table.column(examined.id_column)), speller(schema))
             clock = vars(rows).get("times") if times is None else times
             repeats = repeated(rows, ids, None if clock is None else np.fmax.accumulate(clock), schema, joining)
         if count := int(repeats.sum()):

@@ -7,8 +7,10 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ...bootstrap.report import POSITIVES_TO_RELY_ON
+from ...learner.monitoring.choice_scores import choice_scores
 from ...model import scores
 from ...model.arrays import Array
+from ...model.data.schema import Rows
 from ...model.losses import LOSSES, loss_of
 from .charts import chart
 from .replay import Replay
@@ -47,6 +49,8 @@ def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> s
         quantiles=_quantile_scores(result, slice(None)),
         coverage_chart=result.quantiles and chart(_coverage_lines(result), "row", "coverage"),
         delay_chart=(lines := _delay_lines(result)) and chart(lines, "hours after the event", "share that has come"),
+        choices=(choices := choice_scores(replay.stream)),
+        gain_chart=choices and chart({"logged choices": gain_line(replay.stream)}, "row", "gain for each request"),
         waiting=result.progress.waiting,
         segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
         important=list(result.importance.items())[:15],
@@ -103,6 +107,12 @@ def loss_line(result: Backtest, predictions: Array) -> tuple[Array, Array]:
     found = [scores.score(loss, predictions[span], rows.labels[span], rows.weights[span]) for span in spans]
     losses = [own.get(loss.metric, np.nan) for own in found]
     return np.array([span.stop for span in spans]) + result.replay.warmup, np.array(losses)
+
+
+def gain_line(rows: Rows) -> tuple[Array, Array]:
+    spans = _spans(len(rows), min(_POINTS, max(2, len(rows) // 2000)))
+    gains = [choice_scores(rows[span]).get("gain_per_request", np.nan) for span in spans]
+    return np.array([span.stop for span in spans]), np.array(gains)
 
 
 def _quantile_scores(result: Backtest, span: slice) -> dict[str, tuple[float, float]]:

@@ -1,10 +1,11 @@
-"""Settings of a backtest."""
+"""Settings of a backtest, and of `deepgbm evaluate`."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
 from ...learner.settings import QuantileSettings
+from ...model.settings import Settings
 
 
 class BacktestSettings(QuantileSettings):
@@ -16,3 +17,12 @@ class BacktestSettings(QuantileSettings):
     """Rows that are predicted together before their labels are learned. 1 is how `run` meets a labelled topic."""
     peers: Literal["lightgbm", "none"] = "lightgbm"
     """What to compare with: LightGBM retrained 20 times, or nothing."""
+
+
+class EvaluateSettings(Settings):
+    """Evaluating"""
+
+    gain: str | None = None
+    """What to count: SQL in which `prediction` stands for the label. By default --value."""
+    propensity: str = "propensity"
+    """The log's column with the chance that each row had of being shown in its position."""

@@ -16,7 +16,7 @@ from ...model.errors import DeepGBMError
 
 def decoded(examined: Examined) -> tuple[Table, Rows, Array | None, Array | None]:
     """As `Examined.decode`, for the whole table."""
-    survey, id_column = examined.survey, examined.schema.id
+    survey, id_column = examined.survey, examined.id_column
     if survey.is_whole:
         return (table := next(survey.in_time_order())), *examined.decode(table)
     files, last, ids = defaultdict(tempfile.TemporaryFile), {}, []

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from ...model.arrays import Array
-from ...model.data.choices import CANDIDATES, MOST_SLOTS
+from ...model.data.choices import CANDIDATES, ID, MOST_SLOTS
 from ...model.data.columns import Coded, Column
 from ...model.data.json_objects import flatten
 from ...model.data.schema import Rows, Schema
@@ -56,13 +56,13 @@ class RequestDecoder:
         schema, context = self._schema, dict(fields)
         if not schema.candidates:
             raise ValueError("the model cannot choose, as it was bootstrapped without --candidate")
-        given, name = context.pop(CANDIDATES, None), context.pop(schema.id or "id", None)
+        given, name = context.pop(CANDIDATES, None), context.pop(schema.id or ID, None)
         if "top" not in self._whole and (own := context.pop("top", None)) is not None:
             top = own
         if type(top) is not int or not 1 <= top <= MOST_SLOTS:
             raise ValueError(f"field 'top' is a whole number from 1 to {MOST_SLOTS}, and not {shown(top)}")
         if isinstance(name, list | dict):
-            raise ValueError(f"field {schema.id or 'id'!r} is not a single value")
+            raise ValueError(f"field {schema.id or ID!r} is not a single value")
         context.pop(schema.label, None)
         candidates, indices, keys = self._distinct(given, context)
         named, same = set[str]().union(*candidates), np.zeros(len(candidates), int)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...model.data.choices import CANDIDATES, REPORT
 from ...model.data.columns import Column
 from ...model.data.names import UnknownKeys
 from ...model.data.schema import Rows, Schema
@@ -33,6 +34,7 @@ class Events:
     tombstones: int
     skipped: int
     unknown_keys: int
+    requests: Sequence[tuple[Any, Fields]] = ()  # the records with candidates
 
 
 @dataclass
@@ -45,6 +47,7 @@ class _Found:
     tombstones: int = 0
     skipped: int = 0
     unknown_keys: int = 0
+    requests: list[tuple[Any, Fields]] = field(default_factory=list)
 
 
 class EventDecoder:
@@ -53,7 +56,13 @@ class EventDecoder:
         self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight)
         self._events, self.unknown_keys = _Columns(schema, inputs, self._router.used), UnknownKeys(schema.columns)
         of_label = {name: getattr(schema, name) for name in ("task", "loss", "label", "classes", "id", "reading")}
-        self._labels = _Columns(Schema(**of_label), inputs)
+        self._labels = _Columns(Schema(**of_label, numeric=REPORT * bool(schema.candidates)), inputs)
+        self.derive = self._router.derive
+
+    def fields(self, record: Record) -> Fields | str:
+        """An event's, or the reason why it has none."""
+        [(_, kind, fields)] = self._router.sort([record])
+        return "it is no event by --where" if kind is Kind.SKIPPED or fields is None else fields
 
     def decode(self, records: Sequence[Record]) -> Events:
         """Only the events among `records`. The labels count as skipped."""
@@ -119,6 +128,8 @@ class _Columns:
             found.tombstones += 1
         elif isinstance(fields, str):
             found.unusable.append((record, fields))
+        elif unknown and self._is_request(fields):
+            found.requests.append((record, fields))
         elif why := self._objection(fields, strangers := fields.keys() - self._known):
             found.unusable.append((record, why))
         else:
@@ -127,6 +138,14 @@ class _Columns:
             if strangers and unknown and (strangers := strangers - self._used):
                 found.unknown_keys += len(strangers)
                 unknown.note(strangers)
+
+    def _is_request(self, fields: Fields) -> bool:
+        """To a model that cannot choose, other things of that name stay an unknown key."""
+        if (given := fields.get(CANDIDATES)) is None or CANDIDATES in self._known:
+            return False
+        if self._schema.candidates:
+            return True
+        return isinstance(given, list) and any(isinstance(own, dict) and own.keys() & self._wanted for own in given)
 
     def _objection(self, fields: Fields, strangers: set[str]) -> str | None:
         schema = self._schema
@@ -161,7 +180,8 @@ class _Columns:
             good = [i for i in range(len(kept)) if i not in faults.features]
             kept, ids, rows = [kept[i] for i in good], [ids[i] for i in good], rows[np.array(good, int)]
             bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
-        return Events(kept, ids, rows, unusable, bad_labels, found.tombstones, found.skipped, found.unknown_keys)
+        counts = found.tombstones, found.skipped, found.unknown_keys
+        return Events(kept, ids, rows, unusable, bad_labels, *counts, found.requests)
 
 
 def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:

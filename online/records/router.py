@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ...learner.settings import ChoiceSettings
+from ...model.data.choices import is_logged
 from ...model.data.json_objects import flatten
 from ...model.errors import DeepGBMError
 from .codecs.codec import Fields
@@ -21,6 +23,7 @@ class InputSettings:
     shared: bool = False  # it is the events' topic too
     transform: TransformSettings = field(default_factory=TransformSettings)
     formats: Formats = field(default_factory=Formats)
+    choosing: ChoiceSettings | None = field(default_factory=ChoiceSettings)  # None if others answer the requests
 
     @classmethod
     def of(cls, events: str, labels: str | None, settings: dict[str, Any]) -> Self:
@@ -28,7 +31,8 @@ class InputSettings:
         if labels == events and not transform.labels_where:
             raise DeepGBMError("events and labels each need a topic of their own, unless --labels-where is given")
         labels = labels or (events if transform.labels_where else None)
-        return cls(labels, labels == events, transform, Formats(RegistrySettings.among(settings)))
+        choosing = None if settings.get("publish") is False else ChoiceSettings.among(settings)
+        return cls(labels, labels == events, transform, Formats(RegistrySettings.among(settings)), choosing)
 
 
 class Router:
@@ -49,6 +53,7 @@ class Router:
                 inputs.transform, id_column, label, bool(inputs.label_topic), self._must_be_sent
             )
         self.used = self._transform.used if self._transform else frozenset[str]()
+        self.derive = self._transform.for_candidate if self._transform and inputs.transform.derive else None
 
     def sort(self, records: Iterable[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
         """Each record with its fields, or the reason why it has none, or None for a tombstone."""
@@ -68,7 +73,7 @@ class Router:
         if record.value is None and not attributes:
             return kind, None
         fields = self._read(record) if record.value or not attributes else {}
-        if self._transform:
+        if self._transform and not (kind is Kind.EVENT and is_logged(fields)):  # that one was shaped as a request
             return self._transform.shape(fields, attributes, kind is Kind.EVENT, labels, self._whole)
         if kind is Kind.EVENT:
             drop_unset(fields, self._must_be_sent)

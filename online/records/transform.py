@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from ...model.data.choices import CANDIDATES
 from ...model.data.json_objects import flatten, parse_object
 from .codecs.codec import Fields, TypedFields
 from .codecs.logical_types import unwrapped
@@ -107,10 +108,22 @@ class Transform:
             drop_unset(root, self._must_be_sent)
         for name, expression in self._derived[kind]:
             made[name] = value(expression)
+        if kind is Kind.EVENT and CANDIDATES in root:  # `for_candidate` does not see the envelope
+            paths = (path for _, own in self._derived[kind] for path in own.paths if _at(root, path) is _ABSENT)
+            outer = {".".join(path): _look_up(path, record, envelope) for path in paths}
+            made = {name: own for name, own in outer.items() if own is not None} | made
         fields = flatten(root | made, whole)
         if self._id and fields.get(self._id) is None and self._id not in made:
             fields[self._id] = _look_up(tuple(self._id.split(".")), record)
         return kind, fields
+
+    def for_candidate(self, request: Fields, candidate: Fields) -> Fields:
+        """`candidate`, with the derived columns that rest on its fields. Both are flat."""
+        for name, expression in self._derived[Kind.EVENT]:
+            if any(".".join(path) in candidate for path in expression.paths):
+                given = [candidate.get(own, request.get(own)) for own in map(".".join, expression.paths)]
+                candidate = candidate | {name: expression(given)}
+        return candidate
 
 
 def _look_up(path: "Path", *places: Any) -> Any:

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...learner.policy.reasons import Explainer
 from ...learner.stage import Arrival
 from ...model.data.schema import Rows, Schema
-from ...online.records.answers import Reply, columns_of
+from ...online.records.answers import Choice, Reply, columns_of
+from ...online.records.choice_requests import TooManyError
 from ...online.records.events import Events
 from ...online.records.record_batch import Received
 from ...online.session import Session
 from ..following import Following
+from ..messages import event_key
 from .refusal import RefusalError
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 _MOST_EVENTS = 10_000
 _SLICE, _EXPLAINED_SLICE = 256, 16  # events, after which other requests get a turn
 _DECODED_BYTES = 2**16  # likewise
-_KEY_CHARACTERS = 1024
 
 
 def check_count(events: int) -> None:
@@ -50,7 +51,7 @@ class Handler:
         asked, ids, rows = await self._decode(session, values, in_list)
         if outbox and asked:
             ids = [uuid.uuid4().hex if name is None else name for name in ids]
-            await outbox.add(list(map(_key, ids)), asked)
+            await outbox.add(list(map(event_key, ids)), asked)
         session.outcomes["predicted"] += len(asked)
         session.use(served.model, version, served.entities)  # another request may have moved it on meanwhile
         # Only a published event has happened for the learner too. Any other is a question, and changes nothing.
@@ -64,6 +65,31 @@ class Handler:
             answers, *extras = columns_of(schema, answer.predictions, answer.decisions)
             replies += map(Reply, ids[start : start + size], answers, itertools.repeat(version), *extras)
         return Replies(replies, schema, version)
+
+    async def choose(self, values: Iterable[bytes], explain: int, in_list: bool) -> list[Choice]:
+        """`values` are JSON requests with candidates. If one is refused, none is answered or logged."""
+        served, outbox, made, events, work = self._following.current, self._outbox, [], [], 0
+        for place, value in enumerate(values):
+            if work >= _SLICE:
+                work = 0
+                await asyncio.sleep(0)
+            session = self._following.session(served)
+            try:
+                if isinstance(fields := session.fields(Received("", 0, place, None, None, value, ())), str):
+                    raise ValueError(fields)
+                made.append(decided := session.chooser.choose(session, session.chooser.decode(fields), explain))
+                events += session.chooser.events(decided) if outbox else ()
+            except ValueError as error:
+                session.outcomes["unusable"] += 1
+                status = 413 if isinstance(error, TooManyError) else 422
+                raise RefusalError(status, f"request {place}: " * in_list + str(error)) from None
+            work += _SLICE // 8 + len(decided.ranked.rows)
+        answers = [decided.answer for decided in made]
+        if outbox and events:
+            await outbox.add([event_key(own.id) for answer in answers for own in answer.chosen], events)
+            self._following.session(served).observe(Rows.join([decided.rows for decided in made]), Arrival.EVENT)
+        self._following.session(served).outcomes["request"] += len(answers)
+        return answers
 
     async def _decode(
         self, session: Session, values: Iterable[bytes], in_list: bool
@@ -84,6 +110,7 @@ class Handler:
 
     def _faults(self, records: list[Received], events: Events) -> dict[int, str]:
         faults = {record.offset: why for record, why in events.unusable}
+        faults |= {record.offset: "it has candidates, so POST it to /choose" for record, _ in events.requests}
         if events.skipped:
             skipped = {record.offset for record in records}.difference(record.offset for record in events.records)
             faults = dict.fromkeys(skipped, "it is no event by --where") | faults
@@ -102,8 +129,3 @@ def _slices(values: Iterable[bytes]) -> Iterator[list[Received]]:
         records.append(Received("", 0, place, None, None, value, ()))
         size += len(value)
     yield records
-
-
-def _key(name: Any) -> bytes:
-    """An event without an id is joined by its key."""
-    return str(name)[:_KEY_CHARACTERS].encode(errors="backslashreplace")

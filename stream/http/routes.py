@@ -38,20 +38,31 @@ class Routes:
 
     def table(self) -> list[web.RouteDef]:
         """It serves one model, under any name."""
-        routes = [web.post("/predict", self._predict), web.get("/metrics", self._metrics), web.get("/v2", self._about)]
+        routes = [web.post("/predict", self._predict), web.post("/choose", self._choose)]
+        routes += web.get("/metrics", self._metrics), web.get("/v2", self._about)
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
             routes += web.get(model, self._metadata), web.get(f"{model}/ready", self._ready)
             routes.append(web.post(f"{model}/infer", self._infer))
         return routes + [web.get(route, self._probe) for route in OPEN_PROBES]
 
     async def _predict(self, request: web.Request) -> web.Response:
+        values, explain, in_list = await self._asked(request)
+        replies = await self._handler.answer(values, explain, in_list)
+        return json_response(replies.each if in_list else replies.each[0])
+
+    async def _choose(self, request: web.Request) -> web.Response:
+        values, explain, in_list = await self._asked(request)
+        answers = await self._handler.choose(values, explain, in_list)
+        return json_response(answers if in_list else answers[0])
+
+    async def _asked(self, request: web.Request) -> tuple[list[bytes], int, bool]:
+        """The JSON objects, how many reasons each gets, and whether they came in a list."""
         explain = request.query.get("explain", str(self._settings.explain))
         if not (explain.isascii() and explain.isdigit() and len(explain) < 9):
             raise RefusalError(400, f"explain is a count of reasons, and not {shown(explain)}")
         body = (await _body(request)).removeprefix(b"\xef\xbb\xbf").lstrip()
         in_list = body.startswith(b"[")
-        replies = await self._handler.answer(split_list(body) if in_list else [body], int(explain), in_list)
-        return json_response(replies.each if in_list else replies.each[0])
+        return split_list(body) if in_list else [body], int(explain), in_list
 
     async def _infer(self, request: web.Request) -> web.Response:
         name, body = self._model_name(request), await _body(request)

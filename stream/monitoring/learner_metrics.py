@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...learner.learner import Vitals
+from ...learner.monitoring.choice_scores import choice_scores
 from ...learner.monitoring.drift import feature_drift
 from ...learner.monitoring.drift_monitor import KINDS
 from ...learner.policy.quantiles import coverage
@@ -20,6 +21,11 @@ from ..checkpointer import Checkpointer
 from .metrics import by_label, decision_metrics, version_metrics
 
 log = logging.getLogger(__name__)
+_OF_CHOICES = {
+    "gain_per_request": "What a request gained, by --value with the label in place of the prediction",
+    "exploring_share": "The share that were not the best by their predicted value",
+    "ndcg": "The NDCG of the order within a request",
+}
 
 
 class LearnerMetrics:
@@ -90,6 +96,8 @@ class LearnerMetrics:
     def _rolling_scores(vitals: Vitals, frozen: Model | None) -> Iterator[Metric]:
         if not (events := vitals.recent):
             return
+        for name, value in choice_scores(events).items():
+            yield GaugeMetricFamily(f"deepgbm_choice_{name}", _OF_CHOICES[name] + ", among the latest choices.", value)
         predictions = {"live": events.predictions, "baseline": events.baselines[:, None]}
         for name, model in (("frozen", frozen), ("pinned", vitals.pinned)):
             if model and model.schema == vitals.model.schema:

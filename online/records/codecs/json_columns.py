@@ -44,7 +44,7 @@ class JsonColumns:
             schema.weight,
             schema.baseline,
             schema.exposure,
-            *(*choices.NUMBERS, choices.SLOT) * bool(schema.candidates),
+            *(*choices.NUMBERS, choices.SLOT, choices.INDEX, choices.PROPENSITY) * bool(schema.candidates),
             None if schema.classes else schema.label,
         )
         others = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time, choices.REQUEST_ID}
