@@ -13,12 +13,11 @@ from typing import Any
 from deepgbm.bootstrap import bootstrap
 from deepgbm.model.arrays import Array
 from deepgbm.online import OnlineModel
+from examples import worlds
+from examples.worlds import SIMULATED, Row, World
 
-from . import worlds
 from .tables import print_markdown
-from .worlds import Row, World
 
-SIMULATED = {"shop": worlds.shop, "prices": worlds.prices}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "exploration": {"explore": 0},
     "the interactions": {"without": ["interactions"]},

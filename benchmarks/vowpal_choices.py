@@ -8,8 +8,7 @@ import polars as pl
 from vowpalwabbit import pyvw
 
 from deepgbm.model.arrays import Array
-
-from .worlds import Row, World
+from examples.worlds import Row, World
 
 _PAIRS, _TRIPLES = "-q ua -q na", "-q ua -q na --cubic nna"
 _GREEDY = "-l 0.1", "-l 0.5", "-l 2", "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.06"

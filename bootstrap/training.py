@@ -346,7 +346,8 @@ class _Training:
 
     def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, examples: Examples) -> Part[Any]:
         """A part that needs no training of its own learns the table as it will learn the stream."""
-        rows, own = self.rows[latest := np.sort(self.known)[-_ROWS_TO_START_ON:]], examples[latest]
+        latest = (np.sort(self.known) if len(self.known) >= MIN_ROWS else self.earlier)[-_ROWS_TO_START_ON:]
+        rows, own = self.rows[latest], examples[latest]
         table = TrainingBatch(rows, layout.slots(rows), own.targets, own.weights, 0)
         part = kind.start(self.blueprint, layout, trees.gains(), table)
         for span in self._blocks(f"{kind.name.capitalize()} part", 0, len(self.known)):

@@ -1,6 +1,5 @@
 """Answers a request with the best of its candidates, and makes the events by which the learner hears of them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +79,7 @@ class Chooser:
         ranking = drawn(ranked.rankings, xxhash.xxh3_64_intdigest(name.encode()))
         places, slots = ranking.places, np.arange(1, len(ranking.places) + 1)
         rows, predictions = self._positions.moved(ranked.rows[places], slots), ranked.predictions[places]
-        why: Sequence[Any] = [None] * len(places)
+        why: Any = [None] * len(places)
         if len(places) and (reasons or (self._schema.position and len(places) > 1)):
             answer = session.answer(rows, Arrival.QUESTION, reasons)
             predictions, why = answer.predictions[:, 0], answer.decisions.reasons if answer.decisions else why

@@ -17,7 +17,7 @@ from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import KafkaUnavailableError, LocalKafka
 from scripts.local_registry import LocalRegistry
 from scripts.local_s3 import BUCKET, local_s3
-from support import require, table, trained, unavailable
+from support import require, shown_items, table, trained, unavailable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -38,6 +38,11 @@ def snapshots():
 @pytest.fixture(scope="session")
 def snapshot(snapshots):
     return snapshots()
+
+
+@pytest.fixture(scope="session")
+def chooser():
+    return trained(shown_items(4000), id=None, candidate=["item", "price"], position="slot").first_version()
 
 
 @pytest.fixture

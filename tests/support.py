@@ -61,6 +61,18 @@ def posts(count, task="binary", seed=0, dialect="old"):
     )
 
 
+ITEMS = [{"item": f"i{n}", "price": 1.0 + n % 2} for n in range(6)]
+
+
+def shown_items(count, seed=0):
+    """Segment n likes item n, and the second slot is seen half as often."""
+    random = np.random.default_rng(seed)
+    segments, items, slots = random.integers(3, size=count), random.integers(6, size=count), 1 + np.arange(count) % 2
+    labels = random.random(count) < np.where(segments == items, 0.7, 0.2) / slots
+    shown = zip(segments, items, slots.tolist(), labels.tolist(), strict=True)
+    return pl.DataFrame([{"segment": f"s{s}", **ITEMS[i], "slot": slot, "label": int(y)} for s, i, slot, y in shown])
+
+
 def trained(source, **settings):
     return train_on_table(source, {"label": "label", "id": "id"} | QUICK | settings, Observer())[0]
 

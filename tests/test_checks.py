@@ -39,6 +39,7 @@ def events(count, case, seed, labels_seed=None):
 def first_version(task, loss, without):
     columns = {"time": "at", "entity": ["city"], "weight": "weight", "categorical": ["shop"]}
     own = {"binary": {"negative_rate": 0.5}, "regression": {"loss": loss}}.get(task, {})
+    own |= {} if task == "multiclass" else {"candidate": ["shop"]}
     frame = events(400, Case(task, loss_for(task, loss)), 0)
     return trained(frame, without=without, token_megabytes=1, **columns | own).first_version()
 

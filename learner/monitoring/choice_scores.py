@@ -65,6 +65,6 @@ def unshown_hint(model: Model, rows: Rows, expected: Array) -> dict[str, Any]:
         return {}
     text = (
         f"the events come in groups of about {min(grouped):.0f}, and few are positive. If they are candidates "
-        "that were ranked with /predict, the unshown ones are learned as negatives. POST /choose logs only what it chose"
+        "that were ranked with /predict, the unshown ones are learned as negatives. Use POST /choose"
     )
     return {"choices": {"text": text}}

@@ -93,7 +93,7 @@ class DriftMonitor(Stage):
         now = datetime.now(UTC)
         found = [Change(*alert, now) for alert in self._profile.look(layout, Rows.join(self._window))]
         chosen = (*self._schema.candidates, self._schema.position)  # the model itself shifts these
-        found = [change for change in found if not (change.kind == "shift" and change.column in chosen)]
+        found = [change for change in found if change.kind == "missing" or change.column not in chosen]
         self._unknown = {key: (near, age + 1) for key, (near, age) in self._unknown.items() if age < _KEY_WINDOWS}
         found += self._unknown_keys()
         if self._labels_stopped():

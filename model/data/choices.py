@@ -27,7 +27,7 @@ def decode_choices(count: int, column: Callable[[str], Column], position: str | 
         found[:, place] = columns.numbers(column(name), name, {})
     found[:, REQUEST_HASH] = np.nan
     if (logged := ~np.isnan(found[:, COUNT])).any():
-        hashes = values.id_hashes(column(REQUEST_ID), repr) >> np.uint64(64 - _HASH_BITS)
+        hashes = values.id_hashes([*column(REQUEST_ID)], repr) >> np.uint64(64 - _HASH_BITS)
         found[logged, REQUEST_HASH] = hashes[logged]
     slots = found[:, POSITION] = np.asarray(columns.numbers(column(name := position or SLOT), name, faults))
     for row in np.flatnonzero((slots < 1) | (slots != np.floor(slots)) & ~np.isnan(slots)).tolist():

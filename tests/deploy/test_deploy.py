@@ -163,6 +163,15 @@ def test_the_click_example_joins_clicks_and_defaults_the_rest(broker):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["search", "shipping_fee"])
+def test_the_examples_of_choosing_beat_the_old_rule(broker, tmp_path, name):
+    printed = succeeds("bash", f"examples/{name}.sh", broker.address, tmp_path / "gain.svg", "1000")
+    [(gain, old)] = re.findall(r"gained ([\d.]+)\. The old rule gained ([\d.]+)", printed)
+    assert float(gain) > float(old) and "best possible" in (tmp_path / "gain.svg").read_text()
+    assert "gained for each request" in printed and "1,000 requests" in printed
+
+
+@pytest.mark.slow
 def test_the_demand_example_follows_the_discount_and_the_hours():
     lines = succeeds("bash", "examples/demand.sh").splitlines()
     none, some, deep, half_day = (float(line.split(",")[0]) for line in lines[-4:])

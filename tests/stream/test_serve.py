@@ -28,7 +28,7 @@ from deepgbm.store.requests import new_request
 from deepgbm.stream.http.inference_protocol import read_request
 from scripts.harness import DEEPGBM, Broker, Process, get
 from scripts.local_kafka import free_port
-from support import answers, encoded, metrics, progress, refusal, table, trained
+from support import ITEMS, answers, encoded, metrics, progress, refusal, table, trained
 
 
 @pytest.fixture(autouse=True)
@@ -437,3 +437,18 @@ def test_a_learner_a_scorer_and_a_server_give_quantiles(pipeline, spawn, snapsho
     output = server.predict(request, "/v2/models/m/infer")["outputs"][1]
     assert (output["name"], output["shape"], output["parameters"]) == ("quantiles", [2, 2], {"levels": "[0.1,0.9]"})
     assert output["data"][:2] == pytest.approx(list(server.predict({"x": 0})["quantiles"].values()))
+
+
+def test_it_chooses_and_logs_only_the_chosen(spawn, chooser, broker, tmp_path):
+    VersionStore(tmp_path / "model").write(chooser)
+    flags = "--top", 2, "--broker", broker.address, "--events", (topic := broker.topic())
+    caller, asked = Caller(spawn, tmp_path / "model", *flags), {"segment": "s1", "candidates": ITEMS}
+    assert caller.post(asked) == (422, {"error": "it has candidates, so POST it to /choose"})
+    assert caller.post([asked, {}], "/choose") == (422, {"error": "request 1: field 'candidates' is missing"})
+    assert caller.post(asked | {"candidates": [{}] * 10_001}, "/choose")[0] == 413
+    assert caller.predict(asked | {"candidates": []}, "/choose")["chosen"] == []
+    one, two = caller.predict([asked | {"id": "q"}, asked | {"top": 1}], "/choose?explain=1")
+    assert (one["id"], one["chosen"][0]["id"], len(two["chosen"][0]["reasons"])) == ("q", "q/1", 1)
+    assert caller.process.stop() == 0
+    given = [(own["id"], own["prediction"], own["propensity"]) for own in one["chosen"] + two["chosen"]]
+    assert [(own["id"], own["choice_prediction"], own["propensity"]) for own in answers(broker, topic)] == given

@@ -1,6 +1,6 @@
 """Worlds in which a chooser sees only the labels of what it chose. The true chances are known, and so is its regret."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,17 +57,26 @@ class World:
 
     @property
     def _gains(self) -> Array:
-        return (self.chances if self.worths is None else self.chances * self.worths)[self.logged :]
+        return self.chances if self.worths is None else self.chances * self.worths
 
-    def gains(self, choices: Array) -> Array:
-        """The expected gain of each request after the log."""
-        return np.take_along_axis(self._gains[: len(choices)], choices, axis=1) @ self.seen
+    @property
+    def best(self) -> Array:
+        return np.argsort(-self._gains[self.logged :])[:, : self.top]
+
+    @property
+    def old_gain(self) -> float:
+        return float(self.gains(self.old_choices, 0).mean())
+
+    def gains(self, choices: Array, first: int | None = None) -> Array:
+        """The expected gain of each request from `first` on, by default after the log."""
+        first = self.logged if first is None else first
+        return np.take_along_axis(self._gains[first : first + len(choices)], choices, axis=1) @ self.seen
 
     def regret(self, choices: Array) -> float:
         """The expected gain that is missed, as a share of the best possible."""
-        return float(1 - self.gains(choices).sum() / self.gains(np.argsort(-self._gains)[:, : self.top]).sum())
+        return float(1 - self.gains(choices).sum() / self.gains(self.best).sum())
 
-    def play(self, choose: Callable[[int, list[Row]], Sequence[Any]], learn: Callable[[list[Row]], object]) -> Array:
+    def play(self, choose: Callable[[int, list[Row]], Any], learn: Callable[[list[Row]], object]) -> Array:
         """Returns the choices. `choose` gets the first request's number, and gives each one's indices by slot."""
         choices = []
         for first in range(self.logged, len(self.requests), LABELS_EVERY):
@@ -125,6 +134,9 @@ def prices(seed: int, logged: int = 4000, offers: int = 24_000) -> World:
     chances, old = _logistic(scores[:, None] - slopes[:, None] * fees), random.integers(3, size=(logged, 1))
     value = "prediction * (0.25 * basket + fee)"
     return World(requests, chances, old, worths=0.25 * baskets[:, None] + fees, value=value, seed=seed)
+
+
+SIMULATED = {"shop": shop, "prices": prices}
 
 
 def classes(path: Path, seed: int) -> World:

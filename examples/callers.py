@@ -1,0 +1,80 @@
+"""Plays a simulated shop against `deepgbm serve`: it asks POST /choose, shows the answer, and reports clicks late.
+
+python -m examples.callers shop --log log.parquet
+python -m examples.callers shop --port 8080 --broker HOST:PORT --labels clicks --chart gain.svg
+"""
+
+import argparse
+import heapq
+import http.client
+import json
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from deepgbm.model.arrays import Array
+from deepgbm.online.evaluation.charts import drawing
+from deepgbm.stream import Producer
+
+from .worlds import SIMULATED, World
+
+DELAYS = 1.0, 3.0  # seconds, from an answer to its click
+
+
+def call(world: World, port: int, labels: Producer, rate: float, count: int | None = None) -> Array:
+    """Returns the indices that were chosen for each request."""
+    random, choices, clicks, started = np.random.default_rng(world.seed), [], [], time.monotonic()
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+        for place, request in enumerate(world.requests[world.logged :][:count]):
+            time.sleep(max(0.0, started + place / rate - time.monotonic()))
+            server.request("POST", "/choose", json.dumps(request | {"id": (number := world.logged + place)}))
+            chosen = json.load(server.getresponse())["chosen"]
+            choices.append([own["index"] for own in chosen])
+            for own, row in zip(chosen, world.shown(number, np.array(choices[-1:])), strict=True):
+                if row["label"]:
+                    heapq.heappush(clicks, (time.monotonic() + random.uniform(*DELAYS), own["id"]))
+            while clicks and clicks[0][0] <= time.monotonic():
+                name = heapq.heappop(clicks)[1]
+                labels.send({"id": name, "label": 1}, key=name)
+    for _, name in clicks:
+        labels.send({"id": name, "label": 1}, key=name)
+    return np.array(choices)
+
+
+def chart(world: World, choices: Array) -> str:
+    gains = {"chosen": world.gains(choices), "best possible": world.gains(world.best[: len(choices)])}
+    gains["the old rule, on average"] = np.full(len(choices), world.old_gain)
+    ends = np.linspace(0, len(choices), 21).astype(int)
+    lines = {name: (ends[1:], np.array([*map(np.mean, np.split(own, ends[1:-1]))])) for name, own in gains.items()}
+    return drawing(lines, "request", "expected gain for each request", (8, 3.4), legend=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("world", choices=SIMULATED)
+    parser.add_argument("--log", type=Path, help="only write what the old rule showed to this Parquet file")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--broker")
+    parser.add_argument("--labels", help="the topic for clicks")
+    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--rate", type=float, default=100, help="requests a second")
+    parser.add_argument("--requests", type=int, help="by default all")
+    options = parser.parse_args()
+    world = SIMULATED[options.world](0)
+    if options.log:
+        return pl.DataFrame(world.log).write_parquet(options.log)
+    with Producer(options.broker, options.labels) as labels:
+        choices = call(world, options.port, labels, options.rate, options.requests)
+    options.chart.write_text(chart(world, choices), "utf-8")
+    gain, best = (world.gains(own).mean() for own in (choices, world.best[: len(choices)]))
+    print(
+        f"A request gained {gain:.3f}. The old rule gained {world.old_gain:.3f}, and the best possible is {best:.3f}."
+    )
+    print(f"The chart is in {options.chart}")
+
+
+if __name__ == "__main__":
+    main()

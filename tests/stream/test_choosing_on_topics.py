@@ -1,0 +1,32 @@
+"""Requests with candidates on the topic of events."""
+
+import json
+
+import pytest
+
+from deepgbm.store.directory import VersionStore
+from scripts.local_kafka import free_port
+from support import ITEMS, answers, counts, metrics, progress
+
+
+@pytest.mark.parametrize("flags", [("run", "--exactly-once"), ("score",)])
+def test_a_request_is_answered_and_its_chosen_are_learned(pipeline, chooser, broker, tmp_path, flags):
+    VersionStore(model := tmp_path / "model").write(chooser)
+    topics, labels, port = pipeline(2), broker.topic(), free_port()
+    learning = "--labels", labels, "--metrics-port", port, "--batch-wait", 0
+    if flags[0] == "run":
+        learner = topics.start("run", model, *flags[1:], *learning, "--top", 2)
+    else:
+        topics.start("score", model, "--top", 2)
+        learner = topics.start("run", model, *learning, "--no-publish")
+    asked = [{"id": n, "segment": "s2", "candidates": ITEMS} for n in range(20)]
+    broker.send(topics.events, [json.dumps(own).encode() for own in asked], 2)
+    given = learner.wait_for(lambda: len(found := answers(broker, topics.predictions)) >= 20 and found, "the answers")
+    outcomes = [{"id": own["id"], "label": own["position"] == 2} for answer in given for own in answer["chosen"]]
+    broker.send(labels, [json.dumps(own).encode() for own in outcomes])
+    learner.wait_for(lambda: metrics(port)["deepgbm_events_total learned"] == 40, "the chosen to be learned")
+    assert metrics(port)["deepgbm_choice_gain_per_request"] == pytest.approx(1)
+    assert metrics(port)["deepgbm_choice_ndcg"] == pytest.approx(0.631, abs=1e-3)
+    assert learner.stop() == 0
+    assert counts(progress(model).outcomes) == {"request": 20, "learned": 40}
+    assert sorted(own["id"] for own in answers(broker, topics.predictions)) == list(range(20))
