@@ -81,7 +81,7 @@ def main() -> None:
     with LocalKafka() as kafka:
         for name, world in ((name, make(seed)) for name, make in SIMULATED.items() for seed in range(options.seeds)):
             alone, live = world.gains(play(world)).mean(), live_gain(world, Broker(kafka.address), options.rate)
-            rows.append([name, world.seed, f"{alone:.4f}", f"{live:.4f}", f"{live / alone:.3f}"])
+            rows.append([name, str(world.seed), f"{alone:.4f}", f"{live:.4f}", f"{live / alone:.3f}"])
     print_markdown(["Gain for each request", "seed", "in one process", "through Kafka and HTTP", "ratio"], rows)
 
 

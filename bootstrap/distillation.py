@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..model.arrays import Array
-from ..model.features.numbers import quantiles
+from ..model.network.backprop import fit_ramps
 from ..model.network.deepgbm import embedding_loss
 from ..model.network.descent import Descent
 from ..model.network.gbdt2nn import GBDT2NN, InputEncoding
@@ -20,18 +20,9 @@ _SWAPPED_SHARE = 0.3
 
 
 def fit_encoding(encoding: InputEncoding, dense: Array, pieces: int) -> None:
-    """Each ramp runs from -1 to 1 between two quantiles. With no pieces, features are standardised."""
+    """While the network is still on the CPU."""
     for index, column in enumerate(dense[:: max(1, len(dense) // 100_000)].T):
-        present = column[~np.isnan(column)].astype(np.float64)
-        if pieces:
-            edges = quantiles(present, pieces)
-            centres, half_widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
-        elif len(present) and present.std():
-            centres, half_widths = present.mean(keepdims=True), present.std(keepdims=True)
-        else:
-            continue
-        encoding.centres[index, : len(centres)] = torch.from_numpy(centres)
-        encoding.slopes[index, : len(centres)] = torch.from_numpy(1 / np.maximum(half_widths, 1e-30))
+        fit_ramps(encoding.centres[index].numpy(), encoding.slopes[index].numpy(), column, pieces)
 
 
 def scrambled(dense: Array, count: int, random: np.random.Generator) -> Array:

@@ -2,17 +2,20 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from ..bootstrap.settings import ColumnSettings
+from ..bootstrap.settings import ColumnSettings, TableSettings
 from ..bootstrap.tables.labels import infer_task
 from ..bootstrap.tables.objects import raw_values
+from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
 from ..learner.monitoring.comparison import compare
 from ..model.arrays import Array
+from ..model.data.reading import speller
 from ..model.data.schema import Reading, Schema
 from ..model.data.values import BINARY_CLASSES
 from ..model.errors import DeepGBMError
@@ -26,17 +29,18 @@ from .sources import TOPIC, named_predictor, named_table
 
 def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any], as_json: bool) -> None:
     own = CompareSettings.among(settings)
-    models = {name: named_predictor(name) for name in names if not name.startswith(TOPIC)}
+    models = {name: named_predictor(name) for name in names if not (name.startswith(TOPIC) or Path(name).is_file())}
     known = next(map(schema_of, models.values()), None)
     label, id_column = own.label or (known and known.label), own.id or (known and known.id)
     if not label:
-        raise DeepGBMError("--label is required to compare two topics")
+        raise DeepGBMError("--label is required to compare two topics or files")
     if not id_column and any(name.startswith(TOPIC) for name in (*names, source)):
         raise DeepGBMError("--id is required, to join a topic's records with the labels")
     table = named_table(source, settings | {"label": label, "id": id_column})
     table.column(label, "--label")
+    places = np.arange(len(table))
     if time := own.time or (known and known.time):
-        table = table.take(np.argsort(table.times(time, known.time_format if known else None), kind="stable"))
+        table = table.take(places := table.times(time, known.time_format if known else None).argsort(kind="stable"))
     if known:
         task, classes, reading = known.task, known.classes, known.reading
     else:
@@ -49,6 +53,8 @@ def run_comparison(names: tuple[str, str], source: str, settings: dict[str, Any]
     for name in names:
         if name in models:
             by_name[name] = _by_model(name, models[name], table, schema)
+        elif not name.startswith(TOPIC):
+            by_name[name] = _in_file(name, table, places, id_column, schema)
         else:
             from ..stream.published import published_predictions  # only topics need the Kafka clients
 
@@ -71,3 +77,19 @@ def _by_model(name: str, predictor: Predictor, table: Table, wanted: Schema) -> 
     if schema_of(predictor).classes != wanted.classes:
         raise DeepGBMError(f"{name} has another task or other classes than the first model")
     return predictions_of(predictor, table)
+
+
+def _in_file(path: str, table: Table, places: Array, id_column: str | None, schema: Schema) -> Array:
+    """As `deepgbm predict` prints them. Without ids, its rows are those of the table before it took `places`."""
+    file = read_table(path, TableSettings())
+    names = [f"probability_{name}" for name in schema.classes] if schema.task == "multiclass" else ["prediction"]
+    found = file.rows(Schema(task="regression", label="", numeric=tuple(names)), labelled=False).numbers.astype(float)
+    if schema.classes and (wrong := (np.abs(found - 0.5) > 0.5).any(axis=1)).any():
+        raise DeepGBMError(f"row {wrong.argmax() + 1:,} of {path} holds no probability")
+    if id_column and id_column in file.frame.columns and id_column in table.frame.columns:
+        theirs, ours = (list(map(speller(schema), raw_values(own.column(id_column)))) for own in (file, table))
+        rows = {name: row for row, name in reversed(list(enumerate(theirs))) if name}
+        return np.vstack([found, np.full(len(names), np.nan)])[[rows.get(name, -1) for name in ours]]
+    if len(file) != len(table):
+        raise DeepGBMError(f"{path} has {len(file):,} rows and the table {len(table):,}; give both an id, and --id")
+    return found[places]

@@ -261,7 +261,8 @@ def status(directory: str, as_json: bool) -> None:
 def compare(first: str, second: str, table: str, as_json: bool, settings: Values) -> None:
     """Say whether SECOND predicts the labelled events in TABLE better than FIRST does.
 
-    Each is a model's directory, DIRECTORY@VERSION, or topic:NAME for published predictions. TABLE may be a topic too.
+    Each is a model's directory, DIRECTORY@VERSION, a file of predictions, or topic:NAME for published ones.
+    TABLE may be a topic too.
     """
     from .compare import run_comparison
 
@@ -307,6 +308,24 @@ _add_operation("pin", "Have VERSION make the predictions, while learning goes on
 _add_operation("unpin", "Have the learning model make the predictions again.")
 _add_operation("pause", "Stop learning. Events are still predicted.")
 _add_operation("resume", "Learn again after a pause.")
+
+
+@deepgbm.command(cls=Command, examples=["deepgbm columns orders-model --add coupon:categorical --rename price=amount"])
+@click.argument("directory")
+@click.option(
+    "--add",
+    multiple=True,
+    metavar="NAME:ROLE",
+    help="numeric, categorical, text, list, entity, ignored, or class for a label's new class. "
+    "Without a role, the one that `status` proposes.",
+)
+@click.option("--rename", multiple=True, metavar="OLD=NEW", help="Both names are then read.")
+@click.option("--drop", multiple=True, metavar="NAME", help="It is then ignored.")
+def columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop: tuple[str, ...]) -> None:
+    """Change the columns of the model in DIRECTORY, and keep what it has learned. Each flag is repeatable."""
+    from .operate import change_columns
+
+    change_columns(directory, add, rename, drop)
 
 
 @deepgbm.command(cls=Command, examples=["deepgbm demo"])

@@ -22,14 +22,15 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
 
     store = VersionStore(output.out)
     if output.replace and store.stamps():
-        from ..online.evaluation.replacement import doubt_replacement
+        from ..online.evaluation.replacement import doubt_replacement, what_is_lost
 
         with Display() as display:
             trained, leads = train_on_table(table, values := _same_meaning(store, settings) | settings, display)
         if leads:
             print_report(trained.report)
-            click.echo(printable(doubt_replacement(store.latest_model(), trained, table, values)))
-            operate(output.out, "bootstrap", model=trained.first_version())
+            click.echo(printable(doubt_replacement(old := store.latest_model(), trained, table, values)))
+            click.echo(what_is_lost(old))
+            operate(output.out, "bootstrap", enclosed=trained.first_version())
         return
     with Display() as display:
         report = bootstrap_observed(table, store, settings, display)

@@ -30,8 +30,13 @@ def print_status(directory: str, as_json: bool) -> None:
     sections = {title: [status[name]["text"]] for name, title in _TITLES.items() if name in status}
     sections["Changed"] = list(map(_change, ongoing)) or ["nothing"]
     sections["Earlier"] = list(map(_change, ended[-_SHOWN_ENDED:]))
-    sections["Dead letters"] = [f"{count:,}: {reason}" for reason, count in letters] or ["none"]
+    sections["Unknown keys"] = [own["text"] for own in status["unknown_keys"]]
+    sections["Dead letters"] = [f"{count:,}: {reason}{_advice(reason)}" for reason, count in letters] or ["none"]
     print_table([title * (not place), line] for title, lines in sections.items() for place, line in enumerate(lines))
+
+
+def _advice(reason: str) -> str:
+    return "; `deepgbm columns --add NAME:class` adds one" * reason.endswith("the model's classes")
 
 
 def _change(change: dict[str, str]) -> str:

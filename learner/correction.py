@@ -3,6 +3,7 @@
 from typing import Self
 
 from ..model.arrays import Array, State
+from ..model.column_map import ColumnMap
 from ..model.correction.correction import Correction
 from ..model.features.decoding import RowDecoder
 from ..model.model import LoggedPredictions
@@ -52,3 +53,8 @@ class CorrectionStage(Stage):
 
     def state(self) -> State:
         return self._correction.state()
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        alike = bool(columns.old.schema.monotone) == bool(columns.new.schema.monotone)
+        return state if alike and not columns.added_classes else {}

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Self
 
 from ..model.arrays import State, section
 from ..model.changes import Touched
+from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
 from ..model.features.entities import entity_features_of
 from ..model.model import LoggedPredictions
@@ -60,6 +61,11 @@ class Entities(Stage):
         if theirs and running:
             theirs.take_events_of(running)
         return theirs.state() if theirs else {}
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        features = entity_features_of(columns.new.schema, {})
+        return features.state() | features.state_with_columns(state, columns) if features else {}
 
 
 class SavedEntities(Stage):

@@ -192,7 +192,7 @@ class Learner:
         """One update, on labelled events."""
         progress = self.progress
         for stage in self._stages:
-            stage.note_batch(batch)
+            stage.note_batch(batch, sources)
         if progress.paused:
             progress.outcomes["paused"] += _events(sources)
             return

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from ..model.arrays import Array, State
 from ..model.changes import Touched
+from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
 from ..model.model import LoggedPredictions, Model
 from ..model.parts.trees import ReplayExamples
 from ..model.task import Task
 from ..store.version import Header, Progress, Version
 from .settings import JoinSettings, LearnerSettings, PolicySettings
+from .sources import Sources
 
 if TYPE_CHECKING:
     from .policy.decisions import Decisions
@@ -103,7 +105,7 @@ class Stage:
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
         """Labels that have come some time after their events. `serials` number the events as they came."""
 
-    def note_batch(self, batch: LoggedPredictions) -> None:
+    def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         """A mini-batch is complete. It comes here even while learning is paused."""
 
     def review(self, batch: LoggedPredictions) -> Review:
@@ -135,4 +137,9 @@ class Stage:
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
         """Its state once an operator has brought in the model of `source`. By default it starts anew."""
+        return {}
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        """Its state once an operator has added or dropped columns, or added classes. By default it starts anew."""
         return {}

@@ -6,6 +6,7 @@ from .labels.one_class import OneClassCheck
 from .labels.slow_outcomes import SlowOutcomes
 from .monitoring.drift_monitor import DriftMonitor
 from .monitoring.recent_scores import RecentScores
+from .monitoring.unknown_keys import UnknownKeySample
 from .policy.decisions import DecisionPolicy
 from .policy.quantiles import Quantiles
 from .safety.guard import Guard
@@ -20,6 +21,7 @@ from .training.refits import Refits, ReplayBufferStage
 STAGES: list[type[Stage]] = [
     DriftMonitor,
     RecentScores,
+    UnknownKeySample,
     OneClassCheck,
     SlowOutcomes,
     CorrectionStage,

@@ -6,8 +6,10 @@ sample of the events that were learned. After a spell it fits few of them, and s
 
 import numpy as np
 
-from .arrays import Array, State, nest, section
+from .arrays import Array, State, nest, section, without
+from .column_map import ColumnMap
 from .data.sampling import draws
+from .features.decoding import carried_arrays
 from .parts.plain_trees import PlainTrees
 from .task import Task
 
@@ -26,6 +28,17 @@ class Fallback:
     def state(self) -> State:
         own = {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}
         return nest(trees=self.trees.state() if self.trees else {}, sample=self.sample) | own
+
+    def with_columns(self, columns: ColumnMap) -> "Fallback":
+        changed = Fallback(without(self.state(), "sample", "trees"))
+        changed.trees = self.trees and self.trees.with_columns(columns)
+        if sample := self.sample:
+            changed.sample = carried_arrays(sample, columns.old.schema, columns.new.schema)
+            changed.sample |= {
+                "targets": columns.with_classes(sample["targets"], columns.outputs),
+                "weights": sample["weights"],
+            }
+        return changed
 
     def install(self, trees: PlainTrees, fitted_at: int) -> None:
         self.trees, self.fitted_at = trees, fitted_at

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .arrays import Array, State, copied, nest, section, side_by_side, without
+from .arrays import Array, State, copied, nest, section, side_by_side, with_room, without
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
+from .column_map import ADDED, ColumnMap, sources, taken
 from .data.choices import PREDICTION
 from .data.schema import Rows, Schema
 from .fallback import Fallback
@@ -87,6 +88,7 @@ class Counts:
     refitted_at: int  # what `learned` was when the trees were fitted
     clock: int  # as `learned`, but it also moves when the model ages without learning
     taught_at: int  # the clock after the last update
+    changed_at: int | None = None  # what `learned` was when a column or a class was last added or dropped
 
 
 class Disabled(NamedTuple):
@@ -163,7 +165,7 @@ class Model:
         if self._fallback_weight and self.fallback.trees:
             mixed += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - mixed)
         if new and self.nowcast is not None:
-            mixed += self.nowcast[offset_rows(self.layout.keys(held, slots))].sum(axis=1, keepdims=True)
+            mixed += self.nowcast[offset_rows(self.layout.filter_keys(held, slots))].sum(axis=1, keepdims=True)
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed, rows)}
         if self.disabled:
             said["stood_in"] = np.ones(len(rows), np.float32)
@@ -209,7 +211,7 @@ class Model:
 
     def keys(self, logged: LoggedPredictions) -> Array:
         slots = logged.prepared.encoded.slots if logged.prepared else self.layout.slots(self.held(logged))
-        return self.layout.keys(logged, slots)
+        return self.layout.filter_keys(logged, slots)
 
     def optimistic(self, logged: LoggedPredictions, predictions: Array) -> Array:
         """For rows that have just been predicted: `predictions`, a standard deviation of their scores higher."""
@@ -347,6 +349,47 @@ class Model:
         model.disabled = Disabled(**disabled) if (disabled := section(state, "disabled")) else None
         model.nowcast = state.get("nowcast.offsets")
         return model
+
+    def with_columns(self, schema: Schema) -> tuple["Model", ColumnMap]:
+        """A copy for `schema`, in which columns are added or dropped, or classes are added."""
+        old, outputs = self.copy(), len(schema.classes) if self.task.outputs > 1 else 1
+        directions = [schema.monotone.get(name, 0) for name in schema.numeric] if schema.monotone else []
+        blueprint = Blueprint(schema, self.settings, replace(self.task, outputs=outputs, directions=directions))
+        layout = old.layout.with_columns(columns := ColumnMap(old._blueprint, blueprint))
+        wanted = [kind for kind in PARTS if kind.used_by(blueprint)]
+        kept = [part for part in old._parts if type(part) in wanted or not part.used_by(old._blueprint)]
+        changed = {
+            part: type(part)(blueprint, layout, part.state_with_columns(columns, layout))
+            for part in dict.fromkeys([old.trees, *kept])
+        }
+        trees, parts = changed[old.trees], [changed[part] for part in kept]
+        assert isinstance(trees, Trees)
+        rows, none = Rows(**layout.sample)[:0], np.zeros(0)
+        table = TrainingBatch(rows, layout.slots(rows), none, none, 0)
+        parts += [
+            kind.start(blueprint, layout, trees.gains(), table) for kind in wanted if not kind.used_by(old._blueprint)
+        ]
+        scores = sources(old.stacker_weights(), first_weights(parts, schema))
+        stacker, counts = (
+            old._stacker.with_scores(blueprint.task, scores),
+            replace(old.counts, changed_at=old.counts.learned),
+        )
+        model = Model(blueprint, layout, trees, parts, stacker, old.fallback.with_columns(columns), counts)
+        model.nowcast = old.nowcast
+        if old.disabled and len(kept) == len(old._parts):
+            stand_ins = taken(taken(old.disabled.stand_ins, scores), scores, 1) + np.diag(scores == ADDED)
+            model.disabled = Disabled(
+                with_room(old.disabled.parts, len(parts))[: len(parts)], stand_ins, np.ones(1, bool)
+            )
+        return model, columns
+
+    def imitate(self, other: "Model") -> None:
+        """Weigh the parts so as to predict like `other`, which has the same sample of events with more columns."""
+        if (weights := self.fallback.sample.get("weights", np.zeros(1))).any():
+            ours, theirs = (own.predict(Rows(**without(own.fallback.sample, "targets"))) for own in (self, other))
+            wanted = np.pad(other.base_margins(theirs), ((0, 0), (0, self.task.outputs - other.task.outputs)))
+            wanted[:, other.task.outputs :] = self.base_margins(ours)[:, other.task.outputs :]
+            self._stacker.imitate(ours.scores, wanted, weights)
 
     def copy(self) -> "Model":
         return Model.restore(self.describe(), copied(self.state()))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .arrays import Array, State
+from .column_map import taken
 from .compiled import compiled
 from .losses import Loss, centred_curvature
 from .parts.monotone import SCORE_NAMES
@@ -35,6 +36,20 @@ class Stacker:
 
     def state(self) -> State:
         return {"first": self._first, "weights": self.weights, "curvature": self._curvature, "slope": self._slope}
+
+    def with_scores(self, task: Task, sources: Array) -> "Stacker":
+        """An added score starts without any weight."""
+        state = {name: taken(array, sources) for name, array in self.state().items()}
+        return Stacker(task, state | {"curvature": taken(state["curvature"], sources, 1)})
+
+    def imitate(self, parts: Array, wanted: Array, weights: Array) -> None:
+        """Move the weights so that the scores for `parts` come near to `wanted`."""
+        errors = wanted - self.scores(parts)
+        if errors.shape[1] > 1:  # softmax sees only the differences between the classes' scores
+            parts = parts - parts.mean(axis=2, keepdims=True)
+        curvature = np.einsum("n,nio,njo->ij", weights, parts, parts) + _RIDGE * np.eye(len(self.weights))
+        self.weights = self.weights + np.linalg.solve(curvature, np.einsum("n,nio,no->i", weights, parts, errors))
+        self.weights[self.monotone] = self.weights[self.monotone].clip(0)
 
     def scores(self, parts: Array) -> Array:
         """[n, weights, outputs] -> [n, outputs]"""

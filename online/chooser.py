@@ -1,5 +1,6 @@
 """Answers a request with the best of its candidates, and makes the events by which the learner hears of them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from ..model.data import choices
 from ..model.data.schema import Rows, Schema
 from ..model.data.values import exact_spelling
 from ..model.features.positions import Positions
-from .records.answers import Choice, Chosen
+from .records.answers import Choice, Chosen, ignored_keys
 from .records.choice_requests import ChoiceRequest, Derive, RequestDecoder, TooManyError
 from .records.choice_value import Value
 from .records.codecs.codec import Fields
@@ -50,9 +51,13 @@ class Decided:
 class Chooser:
     """For models with one schema."""
 
-    def __init__(self, schema: Schema, settings: ChoiceSettings, derive: Derive | None = None) -> None:
+    def __init__(
+        self, schema: Schema, settings: ChoiceSettings, derive: Derive | None = None, used: Iterable[str] = ()
+    ) -> None:
+        """`used` are fields that are no columns, and that expressions read."""
         self._schema, self._settings, self._value = schema, settings, Value(settings.value)
         self._decoder, self._positions = RequestDecoder(schema, derive), Positions(schema)
+        self._read = schema.columns.union(used, self._value.names, *schema.former_names.values())
 
     def warm_up(self) -> None:
         rankings(np.zeros(1), np.zeros(1), np.zeros(1, np.uint64), 0, 1, 1.0)
@@ -87,7 +92,8 @@ class Chooser:
         figures = slots.tolist(), predictions.tolist(), ranking.propensities.tolist()
         chosen = list(map(Chosen, (f"{name}/{index}" for index in indices), indices, *figures, why))
         own_id = _printable(request.id) if isinstance(request.id, str) else request.id
-        return Decided(ranked, ranking, rows, Choice(own_id, session.version, chosen))
+        ignored = ignored_keys({*request.context}.union(*request.candidates) - self._read)
+        return Decided(ranked, ranking, rows, Choice(own_id, session.version, chosen, ignored=ignored))
 
     def events(self, decided: Decided) -> list[bytes]:
         """An ordinary event for each of the chosen. The first also has the whole request, for `deepgbm evaluate`."""

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +18,7 @@ from ..learner.labels.stamps import NO_ID, Stamps
 from ..learner.learner import Learner, Vitals
 from ..learner.monitoring.drift_monitor import DriftMonitor
 from ..learner.monitoring.recent_scores import RecentScores
+from ..learner.monitoring.unknown_keys import UnknownKeySample
 from ..learner.monitoring.window import Recent
 from ..learner.policy.decisions import DecisionPolicy, Decisions
 from ..learner.policy.quantiles import Quantiles
@@ -86,7 +87,7 @@ class LearningSession(Session):
         self.label_wait = joining.label_wait
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
-        if earlier and header.reason not in ("rollback", "bootstrap"):
+        if earlier and header.reason not in ("rollback", "bootstrap", "columns"):
             learner.needed(RecentScores).carry_on_from(earlier._learner.needed(RecentScores))  # they still hold
         if not self._label_topic:
             progress.join = JoinCounts(only_class=progress.join.only_class)
@@ -266,7 +267,13 @@ class LearningSession(Session):
             self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
         self.arrivals.add(events.rows)
         self._drift_monitor.note_keys(self._decoder.unknown_keys)
+        if events.unknown_fields or self.progress.unknown_columns:
+            self.note_unknown(events.rows, sources_of(events.records), events.unknown_by_place())
         return events
+
+    def note_unknown(self, rows: Rows, sources: Sources, fields: Mapping[int, Mapping[str, Any]]) -> None:
+        """`fields` are those that are no column, by the place of their row."""
+        self._learner.needed(UnknownKeySample).add(rows, sources, fields)
 
     def _learners_answers(self, events: Events, predictions: Array) -> Answers:
         rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,16 +11,19 @@ from msgspec.structs import replace
 
 from ..bootstrap.encoding import blocks
 from ..bootstrap.settings import TableSettings
+from ..bootstrap.tables.objects import raw_values
 from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
 from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
+from ..learner.monitoring.unknown_keys import SAMPLED
 from ..learner.policy.quantiles import by_level
 from ..learner.policy.reasons import Explainer
 from ..learner.settings import ChoiceSettings, PolicySettings, QuantileSettings
 from ..learner.sources import Sources
 from ..learner.stage import Arrival
-from ..model.arrays import nest, section
+from ..model.arrays import Array, nest, section
+from ..model.data.column_change import dropped_and_added, renamed
 from ..model.data.json_objects import flatten
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
@@ -30,10 +33,13 @@ from ..model.threads import one_blas_thread
 from ..store.directory import VersionStore
 from ..store.fencing import try_to_claim
 from ..store.lease import Lease
+from ..store.requests import new_request
 from ..store.version import Progress, Version
 from .chooser import Chooser
+from .column_request import column_change
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
+from .requests import submit
 from .resume import open_session
 
 _LEASE_SECONDS = 10.0
@@ -64,7 +70,12 @@ class OnlineModel:
 
     def __init__(self, directory: str | os.PathLike[str], **settings: Any) -> None:
         Settings.refuse_unknown(settings, OnlineSettings, QuantileSettings)
-        self._store = VersionStore(directory)
+        self._store, self._settings = VersionStore(directory), settings
+        self._open()
+
+    def _open(self) -> None:
+        settings = self._settings
+        self._taken = self._saved_at = 0  # rows that were given to `learn`
         self._newest = self._store.numbers()[-1]  # it may be damaged, and so not the one that is read
         saved = self._store.latest()
         self._header, self._kept = saved.header, nest(**{n: section(saved.arrays, n) for n in _NOT_THE_SESSIONS})
@@ -140,10 +151,12 @@ class OnlineModel:
         with one_blas_thread():
             for places in (order[span] for span in blocks(len(table), _LONGEST_BLOCK)):
                 take = session.take_block if as_block else session.take_rows
-                predictions[places] = take(decoded[places], Sources.nowhere(len(places)))
+                sources = Sources(np.full(len(places), -1), self._taken + places)
+                self._note_unknown(table, decoded, places, sources)
+                predictions[places] = take(decoded[places], sources)
             if len(table) > 1:  # single rows gather into mini-batches
                 session.flush()
-        decisions = session.collect_decisions()
+        decisions, self._taken = session.collect_decisions(), self._taken + len(table)
         quantiles = None if decisions is None else decisions.quantiles[order.argsort()]
         return like(rows, prediction_frame(schema, table, predictions, by_level(quantiles)))
 
@@ -175,7 +188,33 @@ class OnlineModel:
         if not written:
             raise VersionTakenError(f"a learner is writing {store.directory}; {way_out}")
         self._header, self._newest = written.header, written.header.version
+        self._saved_at = self._taken
         return self.version
+
+    def change_columns(
+        self, add: Iterable[str] = (), rename: Mapping[str, str] | None = None, drop: Iterable[str] = ()
+    ) -> int:
+        """As `deepgbm columns`: `add=["coupon:categorical"], rename={"price": "amount"}, drop=["fax"]`.
+
+        What was learned here is saved first. Returns the number of the new version, with which this model goes on.
+        """
+        add, drop = ([own] if isinstance(own, str) else own for own in (add, drop))
+        schema = self._session.schema
+        change = column_change(add, (rename or {}).items(), drop, schema, self._session.progress)
+        dropped_and_added(renamed(schema, change), change, 1)  # so that a refusal saves nothing
+        if self._taken > self._saved_at:
+            self.save()
+        if submit(self._store, new_request("columns"), change).reason == "refused":
+            raise DeepGBMError("the learner refused the change; its log says why")
+        self._open()
+        return self.version
+
+    def _note_unknown(self, table: Table, rows: Rows, places: Array, sources: Sources) -> None:
+        schema, some = self._session.schema, places[:SAMPLED]
+        read = schema.columns.union(*schema.former_names.values())
+        if unknown := {own.name: raw_values(own.gather(some)) for own in table.frame if own.name not in read}:
+            fields = (dict(zip(unknown, own, strict=True)) for own in zip(*unknown.values(), strict=True))
+            self._session.note_unknown(rows[some], sources[: len(some)], dict(enumerate(fields)))
 
     def _save_copy(self, store: VersionStore) -> int:
         if store.stamps():
@@ -194,7 +233,7 @@ class OnlineModel:
     def _table(self, rows: Any) -> Table:
         one = isinstance(rows, Mapping) and not all(isinstance(v, list) or np.ndim(v) for v in rows.values())
         source: Any = [dict(rows)] if one else rows
-        return read_table(source, TableSettings(), self._session.schema.columns)
+        return read_table(source, TableSettings(), (schema := self._session.schema).columns).with_present_names(schema)
 
     def _was_predicted(self, rows: Rows) -> bool:
         arrays = (encoder.array for encoder in encoders_of(self._session.schema))

@@ -2,21 +2,25 @@
 
 import copy
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from ..learner.labels.carry_over import carried_labels, carried_over
+from ..learner.safety.guard import Guard
 from ..learner.stages import STAGES
-from ..model.arrays import State, nest, section
+from ..learner.training.refits import ReplayBufferStage, refit_now
+from ..model.arrays import State, nest, section, without
+from ..model.data.column_change import ColumnChange, dropped_and_added, renamed
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
 from ..model.model import Model
 from ..store.models import model_of
-from ..store.requests import Request
-from ..store.version import Logs, Origin, Progress, Version
+from ..store.requests import Request, Subject
+from ..store.version import Header, Logs, Origin, Progress, Version
 
 
-def carry_out(request: Request, current: Version, subject: Version | None) -> Version:
+def carry_out(request: Request, current: Version, subject: Subject) -> Version:
     """`current` is today's state under the next version's number. `subject` is what the request names."""
     progress = copy.deepcopy(current.header.progress)
     progress.last_request = request.name
@@ -25,9 +29,13 @@ def carry_out(request: Request, current: Version, subject: Version | None) -> Ve
         progress.paused = request.action == "pause"
     elif subject is None:
         progress.pinned = None
+    elif isinstance(subject, ColumnChange):
+        return _with_columns(Version(header, current.arrays, current.logs), subject)
     elif request.action == "pin":
         if subject.header.snapshot != header.snapshot:
-            raise DeepGBMError(f"version {request.version} is from another bootstrap; roll back to it instead")
+            raise DeepGBMError(
+                f"version {request.version} is from another bootstrap, or has other columns; roll back to it instead"
+            )
         progress.pinned = request.version
     else:
         if request.action == "rollback":
@@ -47,7 +55,8 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     header, held = current.header, nest(pending=section(current.arrays, "pending"))
     if snapshot != header.snapshot:
         header.progress.pinned = None
-        held = _converted(held, header.origin.schema, model_of(source))
+        held = _without_unknown_classes(held, header, source.header.origin.schema)
+        held = _converted(held, "pending", header.origin.schema, model_of(source))
         _check_waiting(current.logs, source.header.origin.schema)
     model = nest(model=section(source.arrays, "model"), **{own.name: own.state_with(current, source) for own in STAGES})
     if not header.progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
@@ -62,17 +71,55 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     )
 
 
-def _converted(held: State, old: Schema, model: Model) -> State:
-    """The open mini-batch as another bootstrap's model sees it."""
-    if not (saved := section(held, "pending.events")):
-        return held
+def _with_columns(current: Version, change: ColumnChange) -> Version:
+    """It is a snapshot of its own, so waiting events are carried over when their labels come."""
+    header, progress, old = current.header, current.header.progress, current.header.origin.schema
+    description = header.model | {"schema": msgspec.to_builtins(renamed(old, change))}
+    model, arrays = Model.restore(description, section(current.arrays, "model")), without(current.arrays, Guard.name)
+    schema = dropped_and_added(model.schema, change, model.settings.max_keys)
+    if replace(schema, ignored=()) == replace(model.schema, ignored=()):
+        model = Model.restore(description | {"schema": msgspec.to_builtins(schema)}, model.state())
+    else:
+        changed, columns = model.with_columns(schema)
+        stages = {own.name: own.state_with_columns(section(arrays, own.name), columns) for own in STAGES}
+        if change.drop:
+            refit_now(changed, stages[ReplayBufferStage.name])
+            changed.imitate(model)
+        model, arrays = changed, without(arrays, "model", *stages) | nest(model=changed.state(), **stages)
+    for name in ("pending", "awaited"):
+        arrays = _converted(arrays, name, old, model)
+    known = schema.columns
+    progress.pinned, progress.unknown_columns = None, [own for own in progress.unknown_columns if own.key not in known]
+    progress.changes = [replace(own, ongoing=False) if own.key in known else own for own in progress.changes]
+    anew = {"snapshot": header.version, "last_promoted": header.version, "guard": {}}
+    return Version(replace(header, model=model.describe(), **anew), arrays, current.logs)
+
+
+def _converted(arrays: State, name: str, old: Schema, model: Model) -> State:
+    """With the events of the section `name` as a model with other columns sees them."""
+    if not (saved := section(arrays, f"{name}.events")):
+        return arrays
     logged = model.predict(carried_over(Rows(**saved), old, model.schema))
-    others = {name: array for name, array in held.items() if not name.startswith("pending.events.")}
-    return others | nest(pending=nest(events=logged.state()))
+    others = {own: array for own, array in arrays.items() if not own.startswith(f"{name}.events.")}
+    return others | nest(**{name: nest(events=logged.state())})
+
+
+def _without_unknown_classes(held: State, header: Header, new: Schema) -> State:
+    """When an added class is rolled back, its events in the open mini-batch count as having a bad label."""
+    old, progress = header.origin.schema.classes, header.progress
+    if not (held and 2 < len(new.classes) < len(old) and new.classes == old[: len(new.classes)]):
+        return held
+    kept = held["pending.events.labels"] < len(new.classes)
+    progress.pending, progress.outcomes["bad_label"] = (
+        int(kept.sum()),
+        progress.outcomes["bad_label"] + int((~kept).sum()),
+    )
+    return {name: array[kept] for name, array in held.items()} if kept.any() else {}
 
 
 def _check_waiting(logs: Logs, new: Schema) -> None:
     """Waiting events are carried over one by one, when their labels come. That must be possible."""
     live = (chunk for log in logs.values() for chunk in log.chunks if len(log.alive.within(chunk.first, chunk.last)))
     for origin in {chunk.form.origin for chunk in live}:
-        carried_labels(np.zeros(0), Origin.from_text(origin).schema, new)
+        old = Origin.from_text(origin).schema
+        carried_labels(np.arange(len(old.classes), dtype=float), old, new)

@@ -69,8 +69,9 @@ class Predictor:
 
     def _predict(self, table: Table, explain: bool) -> pl.DataFrame:
         schema = self._session.schema
+        read = schema.columns.union(*schema.former_names.values())
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
-            self._unknown.note([name for name in table.frame.columns if name not in schema.columns])
+            self._unknown.note([name for name in table.frame.columns if name not in read])
         rows = self._session.observe(table.rows(schema, labelled=False), Arrival.QUESTION)
         return self._frame(table, self._figures(rows, explain), explain)
 

@@ -16,7 +16,7 @@ from ..store.version import Header, Version
 from .operations import carry_out
 
 log = logging.getLogger(__name__)
-Subject = Version | DeepGBMError | None  # the version that a request names, or why it cannot be had
+Subject = requests.Subject | DeepGBMError  # what a request is about, or why it cannot be had
 _ANSWER_SECONDS = 120.0
 _COMMAND_LEASE_SECONDS = 10.0
 
@@ -24,7 +24,7 @@ _COMMAND_LEASE_SECONDS = 10.0
 def read_subject(store: VersionStore, request: Request) -> Subject:
     try:
         with parsing():
-            if (subject := requests.subject(store, request)) and request.action == "bootstrap":
+            if isinstance(subject := requests.subject(store, request), Version) and request.action == "bootstrap":
                 model_of(subject)
         return subject
     except StorageError:
@@ -53,7 +53,7 @@ def refusal(request: Request, current: Version, error: DeepGBMError) -> Version:
     return current
 
 
-def submit(store: VersionStore, request: Request, model: Version | None = None) -> Header:
+def submit(store: VersionStore, request: Request, enclosed: requests.Subject = None) -> Header:
     """Have the learner carry out `request`, or do it here if none runs. Returns the version that results."""
 
     def next_version(latest: Version, number: int) -> Version:
@@ -65,9 +65,9 @@ def submit(store: VersionStore, request: Request, model: Version | None = None) 
         return answer(store, oldest, current) if oldest else current
 
     before = store.latest()
-    subject = store.read(request.version) if request.version else model
+    subject = store.read(request.version) if request.version else enclosed
     carry_out(request, next_version(before, before.header.version + 1), subject)  # a refusal is best given here
-    requests.leave(store, request, model)
+    requests.leave(store, request, enclosed)
     lease, deadline = Lease(store, _COMMAND_LEASE_SECONDS), time.monotonic() + _ANSWER_SECONDS
     while request in requests.waiting(store):
         if written := try_to_claim(store, lease, answer_oldest, store.write):

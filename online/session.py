@@ -46,7 +46,9 @@ class Session:
         self.use_quantiles(quantiles)
         self._inputs = inputs = inputs or InputSettings()
         self._decoder = EventDecoder(model.schema, inputs)
-        self.chooser = Chooser(model.schema, inputs.choosing or ChoiceSettings(), self._decoder.derive)
+        self.chooser = Chooser(
+            model.schema, inputs.choosing or ChoiceSettings(), self._decoder.derive, self._decoder.used
+        )
         self.version = version  # the number that answers carry
         self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0, "request": 0}
 

@@ -50,6 +50,16 @@ class Change(msgspec.Struct, frozen=True):
     ongoing: bool = True
 
 
+class UnknownKey(msgspec.Struct, frozen=True):
+    """What a sample says of a key that is no column. It holds none of the values, which may be secrets."""
+
+    key: str
+    share: float  # of the events
+    role: str
+    replaces: str | None  # a column
+    gain: float | None  # the share of the loss that it would save; None until enough labels have come
+
+
 class Progress(msgspec.Struct, kw_only=True):
     """How far the stream has been taken in. The version also holds the events that are not yet learned."""
 
@@ -71,12 +81,13 @@ class Progress(msgspec.Struct, kw_only=True):
     pinned: int | None = None
     last_request: str = ""
     changes: list[Change] = []  # the latest, oldest first
+    unknown_columns: list[UnknownKey] = []
     dead_letters: dict[str, int] = {}  # by reason
     join: JoinCounts = msgspec.field(default_factory=JoinCounts)
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """The bootstrap under whose model something was logged, so that a later one's can still read it."""
+    """The snapshot under whose model something was logged, so that a later one's can still read it."""
 
     snapshot: int
     schema: Schema
@@ -96,7 +107,7 @@ class Header(msgspec.Struct, kw_only=True):
     model_id: str
     reason: str  # why it was written: start, events, time, shutdown, or a request's action
     time: datetime = msgspec.field(default_factory=lambda: datetime.now(UTC))
-    snapshot: int  # the version, made by bootstrap, that this model has learned on from
+    snapshot: int  # the version, made by bootstrap or a change of columns, that this model has learned on from
     last_promoted: int  # the latest version that passed the guard's check; it may be this one
     scores: dict[str, float]
     scored_events: int = 0  # how many events `scores` cover; 0 while they are bootstrap's

@@ -8,6 +8,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from ...model.data import amounts, choices, values
+from ...model.data.names import ID_NAME
 from ...model.data.reading import missing_words
 from ...model.data.schema import LIST, TEXT, Schema
 from ...model.errors import DeepGBMError
@@ -19,7 +20,6 @@ from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
 _ROWS_TO_JUDGE_UNIQUENESS = 100
-ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
 _WHOLE = r"^[+-]?\d+(\.0*)?$"
 _CODE = r"^0\d+$|^[+-]?\d{17,}$"  # leading zeros, or more digits than a float holds
 DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"

@@ -93,8 +93,18 @@ class Table:
         parsed = text.cast(pl.Float64, strict=False)
         return parsed.to_numpy() if parsed.null_count() == text.null_count() else text.to_list()
 
+    def with_present_names(self, schema: Schema) -> "Table":
+        """A column that has been renamed is read under each of its names."""
+        frame = self.frame
+        for name, formers in schema.former_names.items():
+            given = [own for own in dict.fromkeys((name, *reversed(formers))) if own in frame.columns]
+            if given and given != [name]:
+                frame = frame.with_columns(pl.coalesce(pl.lit(frame.get_column(own)) for own in given).alias(name))
+        return self if frame is self.frame else replace(self, frame=frame)
+
     def rows(self, schema: Schema, *, labelled: bool = True) -> Rows:
         """Decode every row. A value that does not fit the schema is an error that names its row."""
+        self = self.with_present_names(schema)
         self.require(*schema.inputs)
         decoder, chunks = RowDecoder(schema), []
         numeric = {

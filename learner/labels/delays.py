@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Array, State
+from ...model.column_map import ColumnMap, destinations, sources
 from ...model.data.sampling import draws
 from ...model.data.schema import Rows, Schema
 
@@ -93,6 +94,13 @@ class DelayModel:
 
     def state(self) -> State:
         return dict(vars(self))
+
+    def with_columns(self, columns: ColumnMap) -> Self:
+        before, after = ((*own.schema.numeric, *own.schema.categorical) for own in (columns.old, columns.new))
+        column = destinations(sources(before, after), self.column)  # or _NO_COLUMN
+        by_class = ("scales", "factors", "places", "seconds")
+        widened = {name: columns.with_classes(getattr(self, name), len(self.scales), axis=0) for name in by_class}
+        return replace(self, column=column, categories=self.categories[: None if column[0] >= 0 else 0], **widened)
 
     def column_name(self, schema: Schema) -> str | None:
         return None if self.column[0] == _NO_COLUMN else (*schema.numeric, *schema.categorical)[self.column[0]]

@@ -9,8 +9,11 @@ Each run starts from nothing, so no evidence counts twice, and a corrected or de
 import numpy as np
 
 from ...model.arrays import Array, State, without
+from ...model.column_map import ADDED, ColumnMap, taken
 from ...model.compiled import compiled
 from ...model.data.schema import Rows
+from ...model.features import ENCODERS
+from ...model.features.decoding import carried_arrays
 from ...model.model import LoggedPredictions, Model
 from ...model.offsets import ROWS, offset_rows
 from .delays import DelayModel
@@ -48,6 +51,16 @@ class Nowcast:
             "counts": self._counts,
             "offsets": self._offsets,
         }
+
+    @staticmethod
+    def state_with_columns(state: State, columns: ColumnMap) -> State:
+        if "proposals" not in state:
+            return state
+        rows = carried_arrays(state, columns.old.schema, columns.new.schema)
+        proposals = taken(
+            state["proposals"], np.append(0, np.where(columns.fields == ADDED, ADDED, columns.fields + 1)), 1
+        )
+        return without(state, *(kind.array for kind in ENCODERS)) | rows | {"proposals": proposals}
 
     @property
     def open_share(self) -> float | None:
@@ -114,7 +127,7 @@ class Nowcast:
         shares, sign = seen / np.maximum(ever, 1e-9), 1 if reported else -1
         chances, came = 1 / (1 + np.exp(-sign * sample.margins)), sample.labels == reported
         self._counts[_OPEN] = 1 - chances @ shares / chances.sum()
-        rows = offset_rows(model.layout.keys(held := model.held(sample), model.layout.slots(held)))
+        rows = offset_rows(model.layout.filter_keys(held := model.held(sample), model.layout.slots(held)))
         times = np.maximum.accumulate(sample.came - sample.came[0]) / wait
         weights = np.minimum(sample.weights / (model.task.usual_weight or 1.0), 4.0)
         self._offsets = sign * _filtered(rows, times, sign * sample.margins, shares, came, weights, _DRIFTS)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...model.arrays import Array, State, nest, section, without
+from ...model.column_map import ColumnMap
 from ...model.data.schema import Rows
 from ...model.durations import spelled
 from ...model.model import LoggedPredictions
@@ -114,3 +115,8 @@ class SlowOutcomes(Stage):
         if theirs or "delays.waits" not in ours:
             return theirs
         return nest(delays=DelayModel.start(source.header.origin.schema).state() | {"waits": ours["delays.waits"]})
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        delays = DelayModel(**saved).with_columns(columns).state() if (saved := section(state, "delays")) else {}
+        return nest(delays=delays, nowcast=Nowcast.state_with_columns(section(state, "nowcast"), columns))

@@ -15,5 +15,6 @@ def feature_drift(model: Model, rows: Rows) -> dict[str, float]:
         return {}
     indices = {}
     for (column, now), then in zip(model.layout.shares(rows).items(), model.layout.table_shares, strict=False):
-        indices[column] = float((now - then) @ np.log((now + _FLOOR) / (then + _FLOOR)))
+        if not np.isnan(then[0]):  # else the column was added since
+            indices[column] = float((now - then) @ np.log((now + _FLOOR) / (then + _FLOOR)))
     return indices

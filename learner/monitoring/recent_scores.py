@@ -3,8 +3,11 @@
 import numpy as np
 
 from ...model.arrays import State, section, without
+from ...model.column_map import ColumnMap
 from ...model.model import LoggedPredictions
 from ...store.version import Version
+from ..labels.carry_over import carried_over
+from ..sources import Sources
 from ..stage import Context, Stage
 from .window import Recent
 
@@ -25,7 +28,7 @@ class RecentScores(Stage):
         self.events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
         self._saved, self._unused = state, ("derived", "scores", *["uncorrected"] * context.model.task.classifies)
 
-    def note_batch(self, batch: LoggedPredictions) -> None:
+    def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         self.events.add(batch.as_answered())
 
     def state(self) -> State:
@@ -38,6 +41,13 @@ class RecentScores(Stage):
     def state_with(cls, current: Version, source: Version) -> State:
         arrays = section(source.arrays, cls.name)
         return inherited(LoggedPredictions(**arrays)) if arrays and not source.header.origin.schema.classes else {}
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        if not state or columns.new.task.classifies:
+            return {}
+        rows = carried_over(events := LoggedPredictions(**state), columns.old.schema, columns.new.schema)
+        return inherited(LoggedPredictions(**rows.state(), predictions=events.predictions))
 
     def carry_on_from(self, earlier: "RecentScores") -> None:
         self.events, self._saved = earlier.events, earlier._saved

@@ -20,6 +20,7 @@ from ..labels.slow_outcomes import delay_summary
 from ..policy.quantiles import Quantiles, coverage
 from .choice_scores import choice_summary, unshown_hint
 from .comparison import compare
+from .unknown_keys import proposals
 
 _IDLE_SECONDS = 60
 
@@ -49,11 +50,16 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
+        "unknown_keys": proposals(progress, str(store.directory)),
         "dead_letters": progress.dead_letters,
         **_coverage(version),
         **_choices(version, progress, events, expected),
         **delay_summary(version),
     }
+
+
+def latest_progress(store: VersionStore) -> Progress:
+    return note.progress if (note := _fresh_note(store)) else store.latest_model().header.progress
 
 
 def _fresh_note(store: VersionStore) -> Note | None:

@@ -7,11 +7,13 @@ import msgspec
 import numpy as np
 
 from ...model.arrays import Aligned, Array, State, nest, section
+from ...model.column_map import ColumnMap
 from ...model.data.schema import Schema
 from ...model.errors import DeepGBMError
 from ...model.model import LoggedPredictions, Model
 from ...store.version import Version
 from ..settings import PolicySettings
+from ..sources import Sources
 from ..stage import Answer, Arrival, Context, Stage
 from .alert_rate import AlertRate
 from .quantiles import check_quantiles
@@ -68,6 +70,10 @@ class DecisionPolicy(Stage):
     def state_with(cls, current: Version, source: Version) -> State:
         return section(current.arrays, cls.name)
 
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        return state
+
     def state(self) -> State:
         """Arrays that are never changed in place."""
         counts = {"outcomes": self._outcomes, "rolling": self._rolling}
@@ -116,7 +122,7 @@ class DecisionPolicy(Stage):
         for place, own, ranked in zip(places.tolist(), amounts.tolist(), ranks.tolist(), strict=True):
             decisions.reasons[place] = [Reason(explainer.columns[column], own[column]) for column in ranked]
 
-    def note_batch(self, batch: LoggedPredictions) -> None:
+    def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         flagged, labels = batch.flagged, batch.labels  # NaN for an event that had no decision
         if flagged is not None and self._schema.task == "binary":
             counts = np.bincount((2 * flagged + labels)[~np.isnan(flagged)].astype(int), minlength=len(OUTCOMES))

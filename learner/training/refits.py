@@ -8,6 +8,8 @@ import numpy as np
 
 from ...model.arrays import State, section
 from ...model.changes import Touched
+from ...model.column_map import ADDED, ColumnMap, taken
+from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
 from ...model.model import LoggedPredictions, Model
 from ...model.parts.forest import Forest
@@ -23,12 +25,16 @@ from .replay_buffer import ReplayBuffer
 from .teacher import fit_fallback, refit_interval, refit_teacher
 
 _LONGEST_FALLBACK_INTERVAL = 2**19
+_FIRST_AFTER_CHANGE = 512  # events from a change of columns to a refit. The later ones follow as those events double
 
 
 def _fallback_due(model: Model) -> bool:
     """Seldom, since the learner itself gains nothing by it."""
     fitted_at = model.fallback.fitted_at
-    return model.counts.learned - fitted_at >= min(fitted_at, _LONGEST_FALLBACK_INTERVAL)
+    age = (
+        fitted_at if model.counts.changed_at is None else max(fitted_at - model.counts.changed_at, _FIRST_AFTER_CHANGE)
+    )
+    return model.counts.learned - fitted_at >= min(age, _LONGEST_FALLBACK_INTERVAL)
 
 
 def _fit(
@@ -67,6 +73,27 @@ class ReplayBufferStage(Stage):
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
         return section(source.arrays, cls.name)
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        state, missing = dict(state), RowDecoder(columns.new.schema).blank(1).categories.astype(np.uint32)
+        for half in {name.partition(".")[0] for name in state}:
+            dense, categories, targets = (f"{half}.{name}" for name in ("dense", "categories", "targets"))
+            state[dense] = taken(state[dense], columns.features, 1, np.nan)
+            state[categories] = np.where(
+                columns.categories == ADDED, missing, taken(state[categories], columns.categories, 1)
+            )
+            state[targets] = columns.with_classes(state[targets], columns.outputs)
+        return state
+
+
+def refit_now(model: Model, replay_buffer: State) -> None:
+    """For a model that has lost a column."""
+    examples = replay_buffer_for(model.task, model.settings, replay_buffer).for_refit()
+    if examples and len(examples) >= min(model.counts.learned, model.settings.refit_rows) // 2 and model.has_fallback:
+        forest, fallback = _fit(examples, model.layout, model.task, model.settings, True)
+        model.install(Teacher(forest, model.task), model.counts.learned)
+        model.fallback.trees = fallback
 
 
 class Refits(Stage):
@@ -127,4 +154,7 @@ class Refits(Stage):
         interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
         if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:
             interval = min(interval, settings.refit_every)
+        if (changed_at := model.counts.changed_at) is not None:
+            since = max(model.counts.refitted_at - changed_at, 0)
+            interval = min(interval, changed_at + max(2 * since, _FIRST_AFTER_CHANGE) - model.counts.refitted_at)
         return enough and model.counts.learned - model.counts.refitted_at >= interval

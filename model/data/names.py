@@ -2,12 +2,14 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Collection, Iterable
 
 from .values import shown
 
 log = logging.getLogger(__name__)
 _MOST_NAMED, _MOST_TRIED = 50, 1000
+ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:

@@ -32,7 +32,7 @@ def label_reader(schema: Schema) -> values.LabelReader:
 
 def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:
     if schema.reading.plain_categories:
-        return values.CategoryHashes(name)
+        return values.CategoryHashes(schema.first_name(name))
     words, is_flag = missing_words(schema.reading, name), name in schema.reading.flags
 
     def read(value: Any) -> str:
@@ -41,7 +41,7 @@ def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:
         text = "" if values.is_missing(value, words) else values.category(value, values.exact_spelling)
         return unicodedata.normalize("NFC", text)  # an accent may be a character of its own, as macOS writes it
 
-    return values.CategoryHashes(name, read)
+    return values.CategoryHashes(schema.first_name(name), read)
 
 
 def number_reader(schema: Schema, name: str) -> Callable[[Column, Reasons], Column]:

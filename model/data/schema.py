@@ -1,6 +1,6 @@
 """Which columns a model reads, and the arrays that they become."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -60,6 +60,21 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     position: str | None = None  # a categorical column
     keys: tuple[Entity, ...] = ()
     reading: Reading = Reading()
+    former_names: dict[str, tuple[str, ...]] = {}  # of each column that was renamed, oldest first. They are read too
+
+    def first_name(self, name: str) -> str:
+        """A category's hash includes it, so that a rename changes no hash."""
+        if self.time in self.former_names and name in self.category_names[len(self.categorical) :]:
+            return self.first_name(self.time or "") + name.removeprefix(self.time or "")
+        return self.former_names.get(name, (name,))[0]
+
+    def with_present_names(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """`fields`, and under a column's name what has come under a former one."""
+        for name, formers in self.former_names.items():
+            for former in reversed(formers):
+                if former in fields and fields.get(name) is None:
+                    fields = fields | {name: fields[former]}
+        return fields
 
     @property
     def category_names(self) -> tuple[str, ...]:

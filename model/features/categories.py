@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arrays import Array, State
+from ..arrays import Array, State, section
 from ..blueprint import Blueprint
+from ..column_map import ColumnMap
 from ..data import columns
 from ..data.reading import category_hashes, event_times
 from ..data.schema import Rows, Schema
-from .encoder import Encoder, Feature, Reader, TrainingBatch
+from .encoder import Encoder, Reader, TrainingBatch
 from .slots import SlotTables
 from .statistics import LAST, SIGHTINGS, LabelStatistics
 from .vocabulary import UNKNOWN, Vocabulary
@@ -21,6 +22,7 @@ class Categories(Encoder):
     """Each column reserves one slot, the fallback for its ids that have none of their own."""
 
     kind, array = "categorical", "categories"
+    reserved = 1
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         self._settings, self._tables = blueprint.settings, tables
@@ -30,8 +32,7 @@ class Categories(Encoder):
         self._vocabulary = Vocabulary(state["keys"])
         tables.ids = self._vocabulary.size
         self._statistics = LabelStatistics(blueprint.task.outputs, self._settings, state.get("overall"))
-        owners, recent = self._statistics.owners(len(self.fields)), self._statistics.recency(len(self.fields))
-        self.features = tuple(map(Feature, (self.fields[i] if i >= 0 else None for i in owners), recent.tolist()))
+        self.features = self._statistics.features(self.fields)
 
     @classmethod
     def columns(cls, schema: Schema) -> tuple[str, ...]:
@@ -55,6 +56,12 @@ class Categories(Encoder):
     @classmethod
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
         return {"keys": np.zeros(0, np.uint64)}
+
+    @classmethod
+    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
+        """The ids of a dropped column stay until they are evicted, as a hash does not tell its column."""
+        state = section(layout, cls.kind)
+        return state | {"overall": LabelStatistics.with_classes(state["overall"], columns)}
 
     def add_tables(self) -> None:
         self._tables.add("statistics", self._statistics.width)

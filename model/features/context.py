@@ -7,6 +7,7 @@ little of the likeness of all the columns at once. Three segments give two axes,
 import numpy as np
 
 from ..arrays import Array, State
+from ..column_map import ColumnMap, destinations
 from ..compiled import compiled
 from ..data.schema import Rows, Schema
 
@@ -57,6 +58,11 @@ class ContextEmbedding:
         own.state |= {"centre": centre.astype(np.float32), "axes": axes.astype(np.float32, order="C")}
         return own
 
+    def state_with_columns(self, columns: ColumnMap) -> State:
+        categorical = destinations(columns.categories, self.state["categorical"])
+        own = {"categorical": categorical[categorical >= 0], "categories": self.state["categories"][categorical >= 0]}
+        return self.state | own | {"numeric": destinations(columns.numbers, self.state["numeric"])}
+
     @property
     def size(self) -> int:
         return 1 + self.state["axes"].shape[1]
@@ -81,11 +87,11 @@ class ContextEmbedding:
 
 @compiled(nogil=True)
 def standardised(numbers: Array, columns: Array, scales: Array, furthest: float) -> Array:
-    """float32 [n, columns]. A missing number is the mean."""
+    """float32 [n, columns]. A missing number is the mean, and so is that of the column -1, which was dropped."""
     found = np.zeros((len(numbers), len(columns)), np.float32)
     for row in range(len(numbers)):
         for place, column in enumerate(columns):
-            value = (numbers[row, column] - scales[0, place]) / scales[1, place]
+            value = (numbers[row, column] - scales[0, place]) / scales[1, place] if column >= 0 else np.nan
             if not np.isnan(value):
                 found[row, place] = min(max(value, -furthest), furthest)
     return found

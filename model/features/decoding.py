@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, State
+from ..column_map import ADDED, sources
 from ..data import columns, values
 from ..data.choices import decode_choices
+from ..data.column_change import as_first_named
 from ..data.columns import Column, Reasons
 from ..data.reading import event_times, label_reader, number_reader
 from ..data.schema import Rows, Schema
 from . import encoders_of
+from .numbers import Numbers
 
 
 @dataclass
@@ -70,6 +73,21 @@ class RowDecoder:
             return self._label.all(raw.values)[raw.codes] if isinstance(raw, columns.Coded) else self._label.all(raw)
         except (TypeError, ValueError, OverflowError):
             return np.array(columns.each(self._label, raw, self._schema.label, faults), np.float64)
+
+
+def carried_arrays(arrays: State, old: Schema, new: Schema) -> State:
+    """The encoders' arrays of rows that were decoded for `old`, as `new` has them. A column new to them is missing."""
+    carried, firsts = RowDecoder(new).blank(len(arrays["numbers"])).state(), (as_first_named(old), as_first_named(new))
+    for encoder in encoders_of(new):
+        before, after = (encoder.columns(own) or () for own in firsts)
+        places = sources(before, after)
+        if encoder is Numbers:  # they are not hashed, so a new bootstrap's can be had by their present names too
+            places = np.where(places == ADDED, sources(old.numeric, new.numeric), places)
+        for index in np.flatnonzero(places != ADDED).tolist():
+            given, wanted = arrays[encoder.array][:, places[index]], carried[encoder.array][:, index]
+            shared = tuple(map(slice, np.minimum(given.shape, wanted.shape)))  # the room for tokens may differ
+            wanted[shared] = given[shared]
+    return {encoder.array: carried[encoder.array] for encoder in encoders_of(new)}
 
 
 def _exposures(raw: Column, name: str, faults: Reasons) -> Array:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, State
+from ..arrays import Array, State, section
 from ..blueprint import Blueprint
 from ..changes import Touched
+from ..column_map import ColumnMap
 from ..data.columns import Column, Reasons
 from ..data.schema import Rows, Schema
 from .slots import SlotTables
@@ -25,6 +26,7 @@ class Feature(NamedTuple):
 
     column: str | None  # the one that it comes from; None for the whole stream
     recent: bool = False  # it tells of the latest labels, and so says nothing in a model that has stopped learning
+    detail: object = None  # tells it from its column's other features
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Encoder:
 
     features: tuple[Feature, ...] = ()  # one for each value that `derive` gives
     fields: tuple[str, ...] = ()  # the column of each slot that `slots` gives
+    reserved = 0  # slots for each field
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         """`state` is from `fit` or from `state`."""
@@ -76,6 +79,11 @@ class Encoder:
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
         """The state before any label is learned."""
         return {}
+
+    @classmethod
+    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
+        """Its state once the columns have changed. `layout` is the old state of all encoders, by their kinds."""
+        return section(layout, cls.kind)
 
     def add_tables(self) -> None:
         """Called once, on a new model, when every encoder has reserved its slots."""

@@ -10,15 +10,19 @@ import numpy as np
 from ..arrays import Array, State, nest, section, side_by_side
 from ..blueprint import Blueprint
 from ..changes import Touched
+from ..column_map import ADDED, ColumnMap, sources, taken
 from ..data.schema import Rows
 from . import encoders_of
 from .categories import Categories
+from .decoding import carried_arrays
 from .encoder import Encoder, Feature, TrainingBatch
 from .remembered import Remembered
 from .slots import SlotTables
+from .statistics import LabelStatistics
 
 _MOST_SAMPLED = 100_000
 _KEPT_ROWS = 31
+_FRESH = 2**20  # from the keys in use to those of an added field
 E = TypeVar("E", bound=Encoder)
 
 
@@ -38,6 +42,8 @@ class Layout:
         self.table_shares = state.get("table_shares", np.zeros(0))  # of the table that the model was made from
         self.table_variety = state.get("table_variety", np.zeros(0))  # how many values recurred there in each field
         self.sample = section(state, "sample")  # the encoders' arrays for a few ordinary rows
+        # Once columns have changed: what to add to each field's keys, and to its place, for them to be as they were.
+        self._shifts = section(state, "shifts")
 
     @classmethod
     def fit(cls, blueprint: Blueprint, rows: Rows) -> "Layout":
@@ -54,6 +60,39 @@ class Layout:
         layout.sample = layout.arrays(later[chosen])
         return layout
 
+    def with_columns(self, columns: ColumnMap) -> "Layout":
+        """It also fills in the rest of `columns`. The parts widen their own tables for added classes."""
+        old, schema = self.state(), columns.new.schema
+        own = {kind.kind: kind.state_with_columns(old, columns) for kind in encoders_of(schema)}
+        new = Layout(columns.new, nest(**own, sample=carried_arrays(self.sample, columns.old.schema, schema)))
+        columns.fields = fields = sources(self._reserved(), new._reserved())
+        columns.features = sources(self.features, new.features)
+        slots = sources(
+            *([(name, n) for name, size in own._reserved().items() for n in range(size)] for own in (self, new))
+        )
+        slots = np.append(slots, np.arange(self.tables.reserved, len(self.tables)))
+        for name, table in self.tables.state().items():
+            new.tables[name] = taken(table, slots)
+        new.tables["statistics"] = LabelStatistics.with_classes(new.tables["statistics"], columns)
+        measured = sources(*(own.shares(Rows(**own.sample)) for own in (self, new)))
+        if len(self.table_shares):
+            new.table_shares = taken(self.table_shares, measured, fill=np.nan)
+        # An added category may be an id with many values.
+        variety = self.table_variety if len(self.table_variety) else np.zeros(len(self.fields))
+        new.table_variety = taken(variety, fields, fill=variety.max(initial=0) + 1)
+        new.table_variety[: len(schema.numeric)][columns.numbers == ADDED] = 0
+        for name, before in self._unshifted().items():
+            was, now = before + self._shifts.get(name, 0), new._unshifted()[name]
+            new._shifts[name] = np.where(fields == ADDED, was.max(initial=0) + _FRESH + now, taken(was, fields)) - now
+        new._shifts["keys"][dict(new._spans)[new.locate(Categories)[0]]] = 0  # their keys are hashes
+        return new
+
+    def _reserved(self) -> dict[tuple[str, str], int]:
+        return {(encoder.kind, name): encoder.reserved for encoder in self._encoders for name in encoder.fields}
+
+    def _unshifted(self) -> State:
+        return {"keys": np.cumsum([0, *self._reserved().values()])[:-1], "places": np.arange(len(self.fields))}
+
     def arrays(self, rows: Rows) -> State:
         """Those of `rows` that the encoders read."""
         return {encoder.array: getattr(rows, encoder.array) for encoder in self._encoders}
@@ -65,7 +104,7 @@ class Layout:
     def state(self) -> State:
         own = {encoder.kind: encoder.state() for encoder in self._encoders}
         of_table = {"table_shares": self.table_shares, "table_variety": self.table_variety}
-        return nest(tables=self.tables.state(), sample=self.sample, **own) | of_table
+        return nest(tables=self.tables.state(), sample=self.sample, shifts=self._shifts, **own) | of_table
 
     def touched(self) -> dict[str, Touched]:
         own = {encoder.kind: encoder.touched() for encoder in self._encoders}
@@ -90,7 +129,13 @@ class Layout:
         return np.concatenate([rows.numbers, derived], axis=1)
 
     def keys(self, rows: Rows, slots: Array) -> Array:
-        return self._each(slots, lambda encoder, own: encoder.keys(rows, own))
+        keys = self._each(slots, lambda encoder, own: encoder.keys(rows, own))
+        return keys + self._shifts["keys"].view(np.uint64) if self._shifts else keys
+
+    def filter_keys(self, rows: Rows, slots: Array) -> Array:
+        """As `keys`, for a hash that also adds each field's place."""
+        keys = self.keys(rows, slots)
+        return keys + self._shifts["places"].view(np.uint64) if self._shifts else keys
 
     def fallback_slots(self, slots: Array) -> Array:
         return self._each(slots, lambda encoder, own: encoder.fallback_slots(own))

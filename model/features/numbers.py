@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arrays import Array, State
+from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
+from ..column_map import ColumnMap, taken
 from ..compiled import compiled
 from ..data import columns
 from ..data.reading import number_reader
 from ..data.schema import Rows, Schema
 from ..data.values import LARGEST_NUMBER
-from .encoder import Encoder, Reader
+from .encoder import Encoder, Reader, TrainingBatch
+from .first_values import FirstValues
 from .slots import SlotTables
 
 
@@ -26,6 +28,11 @@ def quantiles(column: Array, count: int) -> Array:
     return np.unique(np.quantile(present, np.linspace(0, 1, count + 1), method="nearest"))
 
 
+def _fit_edges(edges: Array, column: Array) -> None:
+    inner = quantiles(column, len(edges) + 1)[1 : len(edges) + 1]
+    edges[: len(inner)], edges[len(inner) :] = inner, np.inf
+
+
 class Numbers(Encoder):
     """Each column has a slot for each bucket, and one for a missing value."""
 
@@ -34,7 +41,8 @@ class Numbers(Encoder):
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         self.fields = blueprint.schema.numeric
         self._edges = state["edges"]  # [columns, buckets - 1], padded with infinity
-        self._first = tables.reserve(len(self._edges) * (blueprint.settings.buckets + 1))
+        self.reserved, self._added = blueprint.settings.buckets + 1, FirstValues(section(state, "added"))
+        self._first = tables.reserve(len(self._edges) * self.reserved)
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
@@ -53,12 +61,21 @@ class Numbers(Encoder):
         buckets = blueprint.settings.buckets
         edges = np.full((sample.numbers.shape[1], buckets - 1), np.inf, np.float32)
         for index, column in enumerate(sample.numbers.T):
-            inner = quantiles(column, buckets)[1:buckets]
-            edges[index, : len(inner)] = inner
+            _fit_edges(edges[index], column)
         return {"edges": edges}
 
+    @classmethod
+    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
+        state = section(layout, cls.kind)
+        added = FirstValues(section(state, "added")).with_columns(columns.numbers)
+        return nest(added=added) | {"edges": taken(state["edges"], columns.numbers, fill=np.inf)}
+
     def state(self) -> State:
-        return {"edges": self._edges}
+        return nest(added=self._added.state) | {"edges": self._edges}
+
+    def learn(self, batch: TrainingBatch, slots: Array) -> None:
+        for column, values in self._added.add(batch.rows.numbers):
+            _fit_edges(self._edges[column], values)
 
     def slots(self, rows: Rows) -> Array:
         return _bucket_slots(np.ascontiguousarray(rows.numbers), self._edges, self._first)

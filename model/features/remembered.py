@@ -18,7 +18,7 @@ class Remembered(Encoder):
     kind, array = "remembered", "remembered"
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
-        self.features = tuple(Feature(name.subject) for name in _names(blueprint.schema))
+        self.features = tuple(Feature(name.subject, detail=name.detail) for name in _names(blueprint.schema))
 
     @classmethod
     def columns(cls, schema: Schema) -> tuple[str, ...] | None:

@@ -4,11 +4,16 @@ Time counts learned events. A row of the table is LAST, SIGHTINGS and SETTLED, a
 weight and the weighted sums of the outputs. The first span is the long run; the others decay.
 """
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..arrays import Array
+from ..column_map import ColumnMap
 from ..compiled import compiled
 from ..settings import ModelSettings
+from .encoder import Feature
 
 LAST, SIGHTINGS, SETTLED, _SPANS = range(4)
 PRIOR_EVENTS = 10.0  # a span's mean starts at the next longer span's, which counts as this many events
@@ -33,15 +38,16 @@ class LabelStatistics:
         self.width = _SPANS + len(self._rates) * (1 + outputs)
         self.overall = np.zeros((1, self.width)) if overall is None else overall
 
-    def owners(self, columns: int) -> Array:
-        """For each feature that `read` gives, its category column, or -1 for the stream's level."""
-        own = np.repeat(np.arange(columns), self._per_column)
-        return np.append(own, np.full(self._levels, -1))
+    def features(self, columns: Sequence[str]) -> tuple[Feature, ...]:
+        """Those that `read` gives. All but the frequency and the long-run means decay."""
+        means = list(itertools.product(range(len(self._rates)), range(self._outputs)))
+        own = [(False, "frequency"), *((span > 0, (span, output)) for span, output in means)]
+        levels = (Feature(None, True, span) for span in range(self._levels))
+        return *(Feature(column, *kind) for column in columns for kind in own), *levels
 
-    def recency(self, columns: int) -> Array:
-        """For each feature that `read` gives, whether it decays."""
-        own = np.arange(self._per_column) > self._outputs
-        return np.append(np.tile(own, columns), np.ones(self._levels, bool))
+    @staticmethod
+    def with_classes(table: Array, columns: ColumnMap) -> Array:
+        return columns.with_classes(table, np.arange(table.shape[1], _SPANS, -1 - columns.outputs))
 
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""

@@ -8,6 +8,7 @@ import numpy as np
 from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Touched
+from ..column_map import ColumnMap
 from ..data.schema import TEXT, Rows, Schema
 from .encoder import Encoder, Feature, Reader, TrainingBatch
 from .numbers import Numbers
@@ -23,15 +24,18 @@ class Tokens(Encoder):
     """
 
     kind, array = TEXT, "tokens"
+    reserved = len(_LENGTH_EDGES) + 1
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         from .text.filter import TokenFilter
 
         schema, self._outputs = blueprint.schema, blueprint.task.outputs
         self.fields = schema.token_columns
-        self.features = tuple(Feature(name) for name in self.fields for _ in range(self._outputs + 2))
-        buckets = len(_LENGTH_EDGES) + 1
-        self._first_slots = tables.reserve(buckets * len(self.fields)) + buckets * np.arange(len(self.fields))
+        details = *range(self._outputs), "variance", "length"
+        self.features = tuple(Feature(name, detail=detail) for name in self.fields for detail in details)
+        self._first_slots = tables.reserve(self.reserved * len(self.fields)) + self.reserved * np.arange(
+            len(self.fields)
+        )
         self._numbers = Numbers(blueprint, SlotTables({}), section(state, "numbers"))
         is_text = np.array([name in schema.other.get(TEXT, ()) for name in self.fields])
         self._filter = TokenFilter(blueprint.task, is_text, section(state, "filter"))
@@ -54,6 +58,14 @@ class Tokens(Encoder):
         first = TokenFilter.first_state(blueprint.task, sample.tokens, context, blueprint.settings.token_megabytes)
         return nest(numbers=Numbers.fit(blueprint, sample), filter=first)
 
+    @classmethod
+    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
+        from .text.filter import TokenFilter
+
+        own = section(layout, cls.kind)
+        numbers = Numbers.state_with_columns(nest(numeric=section(own, "numbers")) if own else layout, columns)
+        return nest(numbers=numbers, filter=TokenFilter.state_with_columns(section(own, "filter"), columns))
+
     def state(self) -> State:
         return nest(numbers=self._numbers.state(), filter=self._filter.state())
 
@@ -71,6 +83,7 @@ class Tokens(Encoder):
     def learn(self, batch: TrainingBatch, slots: Array) -> None:
         rows = batch.rows
         self._filter.learn(rows.tokens, self._context(rows), batch.targets, batch.weights, batch.clock)
+        self._numbers.learn(batch, slots)
 
     def linear_scores(self, rows: Rows, derived: Array, clock: int) -> Array:
         """[n, 2, outputs]: the filter's own prediction, as the share of the tokens and that of the other columns."""

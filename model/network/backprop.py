@@ -10,6 +10,7 @@ import numpy as np
 
 from ..arrays import Array, State, section, side_by_side
 from ..compiled import compiled
+from ..features.numbers import quantiles
 
 
 class Layers:
@@ -90,6 +91,19 @@ class CatnnBranch:
 
     def _pair_weights(self, pairs: Array) -> Array:
         return self._weights.get("class_weights", np.ones((pairs.shape[1], 1), np.float32))
+
+
+def fit_ramps(centres: Array, slopes: Array, column: Array, pieces: int) -> None:
+    """One feature's. Each ramp runs from -1 to 1 between two quantiles. With no pieces, it is standardised."""
+    present = column[~np.isnan(column)].astype(np.float64)
+    if pieces:
+        edges = quantiles(present, pieces)
+        middles, half_widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
+    elif len(present) and present.std():
+        middles, half_widths = present.mean(keepdims=True), present.std(keepdims=True)
+    else:
+        return
+    centres[: len(middles)], slopes[: len(middles)] = middles, 1 / np.maximum(half_widths, 1e-30)
 
 
 def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:

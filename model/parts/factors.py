@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..column_map import UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import compiled
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -52,6 +53,15 @@ class Factors(Part[None]):
 
     def state(self) -> State:
         return {"level": self._level, "paired": self._paired}
+
+    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        table, paired = layout.tables["factors"], destinations(columns.fields, self._paired)
+        layout.tables["factors"] = columns.with_classes(table, table.shape[1], table.shape[1] // columns.outputs)
+        best = np.argsort(-layout.table_variety, kind="stable")[:_FIELDS].tolist()
+        paired = list(dict.fromkeys([*paired[paired >= 0].tolist(), *best]))[: 2 * _FIELDS]
+        level = columns.with_classes(self._level, columns.outputs, axis=0)
+        level[columns.outputs :, 0] = UNSEEN_SCORE
+        return {"level": level, "paired": np.array(paired)}
 
     def coarse(self) -> Coarse:
         return {"layout.tables.factors": slice(1, None, 2)}  # the variances

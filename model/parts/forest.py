@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array, State
+from ..column_map import UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import compiled
 
 # Bits of LightGBM's `decision_type` (include/LightGBM/tree.h).
@@ -61,6 +62,37 @@ class Forest:
 
     def state(self) -> State:
         return dict(vars(self))
+
+    def with_columns(self, features: Array, columns: ColumnMap) -> "Forest":
+        """`features` are each new feature's source. A split on a dropped one takes every value to be missing.
+
+        An added class gets a leaf for each round.
+        """
+        places, outputs, added = (
+            destinations(features, self.features.astype(int)),
+            columns.outputs,
+            columns.added_classes,
+        )
+        children = np.where((places < 0)[:, None], self.children[:, 2:], self.children)
+        ends, tree_ends = self.round_ends(outputs), np.arange(outputs, len(self.roots) + 1, outputs)
+        moved = np.arange(len(places)) + added * ends.searchsorted(np.arange(len(places)), "right")
+        new = np.setdiff1d(np.arange(len(places) + added * len(ends)), moved)
+        values, children = columns.with_classes(self.values, ends), columns.with_classes(moved[children], ends, axis=0)
+        values[new[:added]], children[new] = UNSEEN_SCORE, new[:, None]
+        return Forest(
+            roots := np.sort(np.append(moved[self.roots], new)),
+            np.arange(len(roots)) % (outputs + added),
+            columns.with_classes(self.depths, tree_ends),
+            columns.with_classes(places.clip(0).astype(np.uint32), ends),
+            columns.with_classes(self.thresholds, ends),
+            children.astype(np.uint32),
+            columns.with_classes(self.gains * (places >= 0), ends),
+            values,
+        )
+
+    def round_ends(self, outputs: int) -> Array:
+        """The node after each round of trees."""
+        return np.append(self.roots[outputs::outputs], len(self.values))
 
     def leaves(self, dense: Array) -> Array:
         """uint32 [trees, n]: the node at which each row ends in each tree."""

@@ -14,6 +14,7 @@ import numpy as np
 from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import NO_COLUMNS, Coarse, Touched
+from ..column_map import ColumnMap, destinations
 from ..features.context import ContextEmbedding, standardised
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -97,6 +98,17 @@ class Interactions(Part[_Work]):
 
     def state(self) -> State:
         return nest(context=self._context.state, columns=self._columns, filter=self._filter._asdict())
+
+    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        """An added column is left to the other parts."""
+        fields, exact = (destinations(columns.fields, self._columns[name]) for name in ("fields", "exact"))
+        own = {"fields": fields[fields >= 0], "exact": exact[exact >= 0]}
+        own["slopes"] = destinations(columns.numbers, self._columns["slopes"])
+        groups = {
+            name: getattr(self._filter, name)[np.append(True, fields >= 0)] for name in ("groups", "priors", "drifts")
+        }
+        context = self._context.state_with_columns(columns)
+        return nest(context=context, columns=self._columns | own, filter=self._filter._asdict() | groups)
 
     def touched(self) -> dict[str, Touched]:
         return nest(filter=dict.fromkeys(("keys", "times", "trends"), self._blocks) | {"pool": self._rows})

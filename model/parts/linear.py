@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..column_map import ADDED, UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import REORDERED, compiled
 from ..fading import left_after
 from ..features.encoder import TrainingBatch
@@ -40,6 +41,8 @@ class Linear(Part[Array]):
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._task, self._layout, self._tables = blueprint.task, layout, layout.tables
         self._bias, self._pairs, self._paired = state["bias"], state["pairs"], state["paired"]
+        # For each paired field, the first row and the rows of its pairs with the earlier ones.
+        self._spans = state.get("spans", np.tile([0, len(self._pairs)], (len(self._paired), 1)))
 
     @classmethod
     def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
@@ -52,13 +55,29 @@ class Linear(Part[Array]):
         return cls(blueprint, layout, {"bias": np.zeros((1, 1 + 4 * outputs)), "pairs": pairs, "paired": paired})
 
     def state(self) -> State:
-        return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired}
+        return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired, "spans": self._spans}
+
+    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        """The pairs of added fields get rows of their own, or they would start from the weights of others."""
+        paired, ends = destinations(columns.fields, self._paired), 1 + 2 * columns.outputs * np.arange(1, 3)
+        room = max(0, 2 * columns.new.settings.paired_columns - int((paired >= 0).sum()))
+        added = np.flatnonzero(columns.fields == ADDED)[:room]
+        rows = _PAIR_ROWS // 2 // columns.outputs * bool(len(added))
+        layout.tables["linear"] = columns.with_classes(layout.tables["linear"], ends, 2)
+        bias = columns.with_classes(self._bias, ends, 2)
+        bias[0, ends[0] : ends[0] + 2 * columns.added_classes : 2] = UNSEEN_SCORE
+        return {
+            "bias": bias,
+            "pairs": np.pad(columns.with_classes(self._pairs, ends[0], 2), ((0, rows), (0, 0))),
+            "paired": np.append(paired[paired >= 0], added),
+            "spans": np.vstack([self._spans[paired >= 0], np.tile([len(self._pairs), rows], (len(added), 1))]),
+        }
 
     def coarse(self) -> Coarse:
         return dict.fromkeys(("layout.tables.linear", "linear.pairs"), slice(2, None, 2))  # the variances
 
     def prepare(self, encoded: Encoded) -> Array:
-        return _hash_pairs(self._layout.keys(encoded.rows, encoded.slots), self._paired, len(self._pairs))
+        return _hash_pairs(self._layout.keys(encoded.rows, encoded.slots), self._paired, self._spans)
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
         weights = self._tables["linear"], encoded.slots.view(np.uint64), self._bias, self._pairs, work
@@ -71,7 +90,7 @@ class Linear(Part[Array]):
 
 
 @compiled(nogil=True)
-def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
+def _hash_pairs(keys: Array, paired: Array, spans: Array) -> Array:
     u = np.uint64
     hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.uint64)
     for event in range(len(keys)):
@@ -79,7 +98,7 @@ def _hash_pairs(keys: Array, paired: Array, rows: int) -> Array:
         for index, first in enumerate(paired):
             for second in paired[:index]:
                 mixed = (keys[event, first] * u(0x9E3779B97F4A7C15) + keys[event, second]) * u(0xBF58476D1CE4E5B9)
-                hashed[event, place] = ((mixed >> u(32)) * u(rows)) >> u(32)
+                hashed[event, place] = u(spans[index, 0]) + (((mixed >> u(32)) * u(spans[index, 1])) >> u(32))
                 place += 1
     return hashed
 

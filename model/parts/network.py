@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, State, nest
+from ..arrays import Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import ALL_COLUMNS, NO_COLUMNS, Coarse
+from ..column_map import ColumnMap
 from ..features.encoder import TrainingBatch
+from ..features.first_values import FirstValues
 from ..features.layout import Layout
+from ..network import surgery
+from ..network.backprop import fit_ramps
 from ..network.descent import Descent
 from ..network.student import Activations, Student
 from .part import Encoded, Part
@@ -17,6 +21,7 @@ from .part import Encoded, Part
 class _Forward(NamedTuple):
     slots: Array  # whose embeddings were looked up
     activations: Activations
+    dense: Array
 
 
 class Network(Part[_Forward]):
@@ -28,9 +33,16 @@ class Network(Part[_Forward]):
         self._student = Student(blueprint.task, state)
         readout = self._student.weights.get("gbdt2nn.readout.weight")
         self.embedding_size = 0 if readout is None else readout.size
+        self._added = FirstValues(section(state, "added"))
 
     def state(self) -> State:
-        return self._student.state()
+        return self._student.state() | nest(added=self._added.state)
+
+    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        table = layout.tables["embeddings"]
+        layout.tables["embeddings"] = columns.with_classes(table, columns.outputs + table.shape[1] // 3 * np.arange(3))
+        added = self._added.with_columns(columns.features) if self.embedding_size else {}
+        return surgery.with_columns(self._student.state(), columns) | nest(added=added)
 
     def coarse(self) -> Coarse:
         weights = dict.fromkeys(nest(network=nest(weights=self._student.weights)), NO_COLUMNS)
@@ -39,7 +51,7 @@ class Network(Part[_Forward]):
 
     def prepare(self, encoded: Encoded) -> _Forward:
         slots = self._layout.embedding_slots(encoded.slots)
-        return _Forward(slots, self._student.forward(encoded.dense, self._tables["embeddings"], slots))
+        return _Forward(slots, self._student.forward(encoded.dense, self._tables["embeddings"], slots), encoded.dense)
 
     def scores(self, encoded: Encoded, work: _Forward) -> Array:
         return work.activations.scores[:, None]
@@ -58,4 +70,7 @@ class Network(Part[_Forward]):
         # An id starts from its fallback, so that its predictions do not jump when it earns an embedding.
         young = work.slots != batch.slots
         embeddings[batch.slots[young]] = embeddings[work.slots[young]]
+        for feature, values in self._added.add(work.dense):
+            ramps = section(self._student.state(), "constants.gbdt2nn.encoding")
+            fit_ramps(ramps["centres"][feature], ramps["slopes"][feature], values, settings.input_pieces)
         return finite

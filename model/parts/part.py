@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 from ..arrays import Array, State
 from ..blueprint import Blueprint
 from ..changes import Coarse, Touched
+from ..column_map import ColumnMap
 from ..data.schema import Rows
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -52,6 +53,10 @@ class Part(Generic[Work]):
 
     def state(self) -> State:
         return {}
+
+    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        """Its state once the columns have changed, in which an added one does nothing yet. `layout` is the new."""
+        return self.state()
 
     def touched(self) -> dict[str, Touched]:
         """For each array of `state` that is too large to copy at every version, its changed rows."""

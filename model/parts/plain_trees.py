@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array, State, nest, section, without
+from ..column_map import ADDED, ColumnMap, taken
 from ..compiled import compiled
 from .forest import Forest
 
 MOST_CATEGORIES = 255  # of a column; any other is read as missing, which goes right at every split
+_NO_CATEGORY = np.iinfo(np.uint32).max
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ class PlainTrees:
     def restore(cls, state: State) -> "PlainTrees":
         return cls(Forest(**section(state, "forest")), **without(state, "forest"))
 
+    def with_columns(self, columns: ColumnMap) -> "PlainTrees":
+        categories = np.where(columns.categories < len(self.known), columns.categories, ADDED)
+        features = np.append(columns.features, np.where(categories == ADDED, ADDED, len(self.hidden) + categories))
+        hidden, known = (
+            taken(self.hidden, columns.features, fill=True),
+            taken(self.known, categories, fill=_NO_CATEGORY),
+        )
+        return PlainTrees(self.forest.with_columns(features, columns), hidden, known, self.goes_left)
+
     def scores(self, dense: Array, categories: Array) -> Array:
         """Raw scores [n, outputs]."""
         forest, inputs = self.forest, plain_inputs(dense, categories, self.hidden, self.known)
@@ -50,7 +61,7 @@ class PlainTrees:
 
 def commonest(categories: Array) -> tuple[Array, Array]:
     """The `known` categories of each column, and whether those are all that it has."""
-    known = np.full((categories.shape[1], MOST_CATEGORIES), np.iinfo(np.uint32).max, np.uint32)
+    known = np.full((categories.shape[1], MOST_CATEGORIES), _NO_CATEGORY, np.uint32)
     whole = np.zeros(len(known), bool)
     for column, own in enumerate(categories.T):
         values, counts = np.unique(own, return_counts=True)

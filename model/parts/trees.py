@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Aligned, Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Coarse
+from ..column_map import ColumnMap
 from ..compiled import compiled
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -76,6 +77,11 @@ class Trees(Part[Array]):
 
     def state(self) -> State:
         return self.teacher.state()
+
+    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        forest = self.teacher.forest
+        updates = columns.with_classes(self.state()["updates"], forest.round_ends(columns.outputs), axis=0)
+        return Teacher(forest.with_columns(columns.features, columns), columns.new.task, updates).state()
 
     def coarse(self) -> Coarse:
         return {"trees.updates": slice(1, None)}

@@ -1,7 +1,7 @@
 """What there is to publish for some records, in no particular format."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ...model.data.schema import Schema
 from .record_batch import RecordBatch, numbers_of, objects_of
 
 Rejected = list[tuple[Any, str]]  # records, each with the reason
+_MOST_IGNORED = 20
 
 
 class Source(msgspec.Struct, gc=False):
@@ -45,6 +46,11 @@ class Reply(msgspec.Struct, omit_defaults=True, gc=False):
     threshold: float | None = None
     reasons: list[Reason] | None = None
     quantiles: dict[str, float] | None = None
+    ignored: list[str] | None = None  # the event's keys that are no column
+
+
+def ignored_keys(keys: Iterable[str]) -> list[str] | None:
+    return [key[:200].encode(errors="backslashreplace").decode() for key in sorted(keys)[:_MOST_IGNORED]] or None
 
 
 class Chosen(msgspec.Struct, omit_defaults=True, gc=False):
@@ -63,6 +69,7 @@ class Choice(msgspec.Struct, omit_defaults=True, gc=False):
     model_version: int
     chosen: list[Chosen]
     source: Source | None = None
+    ignored: list[str] | None = None
 
 
 class Request(NamedTuple):

@@ -53,7 +53,7 @@ class RequestDecoder:
 
     def decode(self, fields: Fields, top: int, key: Any = None) -> ChoiceRequest:
         """`fields` are flat. `key` is the id, if they have none. Raises `ValueError` with the reason."""
-        schema, context = self._schema, dict(fields)
+        schema, context = self._schema, dict(self._schema.with_present_names(fields))
         if not schema.candidates:
             raise ValueError("the model cannot choose, as it was bootstrapped without --candidate")
         given, name = context.pop(CANDIDATES, None), context.pop(schema.id or ID, None)
@@ -94,4 +94,6 @@ class RequestDecoder:
         candidates = [flatten(given[index], self._whole) for index in firsts.values()]
         if self._derive:
             candidates = [self._derive(context, candidate) for candidate in candidates]
+        if self._schema.former_names:
+            candidates = list(map(self._schema.with_present_names, candidates))
         return candidates, list(firsts.values()), np.fromiter(firsts, np.uint64, len(firsts))

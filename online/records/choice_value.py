@@ -18,12 +18,13 @@ class Value:
             from .expressions import Expression  # sqlglot is a slow import
 
             self._expression = Expression(flag, sql)
+        self.names = [".".join(path) for path in self._expression.paths] if self._expression else []
 
     def __call__(self, request: ChoiceRequest, predictions: Array) -> Array:
         """`predictions` are [cases, candidates], as the values are. Raises `ValueError` with the reason."""
         if not (expression := self._expression):
             return predictions
-        names, found = [".".join(path) for path in expression.paths], np.empty(predictions.shape)
+        names, found = self.names, np.empty(predictions.shape)
         columns = [request.values(name) for name in names]
         for case, predicted in enumerate(predictions.tolist()):
             given = [predicted if name == _PREDICTION else own for name, own in zip(names, columns, strict=True)]

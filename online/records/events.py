@@ -35,6 +35,11 @@ class Events:
     skipped: int
     unknown_keys: int
     requests: Sequence[tuple[Any, Fields]] = ()  # the records with candidates
+    unknown_fields: Sequence[tuple[Any, Fields]] = ()  # of the records that have some
+
+    def unknown_by_place(self) -> dict[int, Fields]:
+        found = {id(record): fields for record, fields in self.unknown_fields}
+        return {place: found[id(own)] for place, own in enumerate(self.records if found else ()) if id(own) in found}
 
 
 @dataclass
@@ -48,6 +53,7 @@ class _Found:
     skipped: int = 0
     unknown_keys: int = 0
     requests: list[tuple[Any, Fields]] = field(default_factory=list)
+    unknown_fields: list[tuple[Any, Fields]] = field(default_factory=list)
 
 
 class EventDecoder:
@@ -57,7 +63,7 @@ class EventDecoder:
         self._events, self.unknown_keys = _Columns(schema, inputs, self._router.used), UnknownKeys(schema.columns)
         of_label = {name: getattr(schema, name) for name in ("task", "loss", "label", "classes", "id", "reading")}
         self._labels = _Columns(Schema(**of_label, numeric=REPORT * bool(schema.candidates)), inputs)
-        self.derive = self._router.derive
+        self.derive, self.used = self._router.derive, self._router.used
 
     def fields(self, record: Record) -> Fields | str:
         """An event's, or the reason why it has none."""
@@ -104,7 +110,7 @@ class _Columns:
 
     def __init__(self, schema: Schema, inputs: InputSettings, used: frozenset[str] = frozenset()) -> None:
         """`used` are fields that are no columns, and that expressions read."""
-        self._used = used
+        self._used = used.union(*schema.former_names.values())
         self._schema, self._formats, self._rows = schema, inputs.formats, RowDecoder(schema)
         self._known, self._names = schema.columns, sorted(schema.columns)
         self._wanted = frozenset(schema.feature_columns or [schema.label])
@@ -124,6 +130,8 @@ class _Columns:
         return _merged(plain, self.decode(others), records)
 
     def add(self, record: Record, fields: Fields | str | None, found: _Found, unknown: UnknownKeys | None) -> None:
+        if self._schema.former_names and isinstance(fields, dict):
+            fields = self._schema.with_present_names(fields)
         if fields is None:
             found.tombstones += 1
         elif isinstance(fields, str):
@@ -137,6 +145,7 @@ class _Columns:
             found.values.append(tuple(map(fields.get, self._names)))
             if strangers and unknown and (strangers := strangers - self._used):
                 found.unknown_keys += len(strangers)
+                found.unknown_fields.append((record, {key: fields[key] for key in strangers}))
                 unknown.note(strangers)
 
     def _is_request(self, fields: Fields) -> bool:
@@ -181,7 +190,7 @@ class _Columns:
             kept, ids, rows = [kept[i] for i in good], [ids[i] for i in good], rows[np.array(good, int)]
             bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
         counts = found.tombstones, found.skipped, found.unknown_keys
-        return Events(kept, ids, rows, unusable, bad_labels, *counts, found.requests)
+        return Events(kept, ids, rows, unusable, bad_labels, *counts, found.requests, found.unknown_fields)
 
 
 def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...learner.policy.reasons import Explainer
 from ...learner.stage import Arrival
 from ...model.data.schema import Rows, Schema
-from ...online.records.answers import Choice, Reply, columns_of
+from ...online.records.answers import Choice, Reply, columns_of, ignored_keys
 from ...online.records.choice_requests import TooManyError
 from ...online.records.events import Events
 from ...online.records.record_batch import Received
@@ -48,7 +48,7 @@ class Handler:
         schema, version = served.model.schema, served.header.version
         if explain and not policy.settings.explain:
             Explainer(schema)  # which refuses too many columns, and must do so before the events are kept
-        asked, ids, rows = await self._decode(session, values, in_list)
+        asked, ids, rows, ignored = await self._decode(session, values, in_list)
         if outbox and asked:
             ids = [uuid.uuid4().hex if name is None else name for name in ids]
             await outbox.add(list(map(event_key, ids)), asked)
@@ -64,6 +64,8 @@ class Handler:
             answer = session.answer(rows[start : start + size], arrival, explain, served.model)
             answers, *extras = columns_of(schema, answer.predictions, answer.decisions)
             replies += map(Reply, ids[start : start + size], answers, itertools.repeat(version), *extras)
+        for place, keys in ignored.items():
+            replies[place].ignored = keys
         return Replies(replies, schema, version)
 
     async def choose(self, values: Iterable[bytes], explain: int, in_list: bool) -> list[Choice]:
@@ -93,9 +95,9 @@ class Handler:
 
     async def _decode(
         self, session: Session, values: Iterable[bytes], in_list: bool
-    ) -> tuple[list[bytes], list[Any], Rows]:
-        """The values, their ids and their rows. It stops soon after the first fault."""
-        asked, ids, rows = [], [], []
+    ) -> tuple[list[bytes], list[Any], Rows, dict[int, list[str] | None]]:
+        """The values, their ids, their rows, and by place their ignored keys. It stops soon after the first fault."""
+        asked, ids, rows, ignored = [], [], [], {}
         for records in _slices(values):
             if asked:
                 await asyncio.sleep(0)
@@ -105,8 +107,9 @@ class Handler:
                 raise RefusalError(422, f"event {min(faults)}: " * in_list + faults[min(faults)])
             asked += (record.value for record in records)
             ids += events.ids
+            ignored |= {record.offset: ignored_keys(fields) for record, fields in events.unknown_fields}
             rows.append(events.rows)
-        return asked, ids, rows[0] if len(rows) == 1 else Rows.join(rows)
+        return asked, ids, rows[0] if len(rows) == 1 else Rows.join(rows), ignored
 
     def _faults(self, records: list[Received], events: Events) -> dict[int, str]:
         faults = {record.offset: why for record, why in events.unusable}

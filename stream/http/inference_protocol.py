@@ -11,6 +11,7 @@ import numpy as np
 from ...learner.settings import PolicySettings
 from ...model.data.schema import LIST, Schema
 from ...model.data.values import shown
+from ...online.records.answers import ignored_keys
 from ...online.records.record import MAX_RECORD_BYTES
 from .handler import Replies, check_count
 from .json_bodies import with_nulls
@@ -154,7 +155,9 @@ def response(name: str, request: Inference, replies: Replies, policy: PolicySett
         values = [getattr(reply, output["name"]) for reply in replies.each]
         if any(value is not None for value in values) or output["name"] in ("prediction", *wanted):
             outputs[output["name"]] = output | {"shape": [count, *output["shape"][1:]], "data": _data(output, values)}
-    named = {"model_name": name, "model_version": str(replies.version), "id": request.id or ""}
+    named: dict[str, Any] = {"model_name": name, "model_version": str(replies.version), "id": request.id or ""}
+    if ignored := ignored_keys({key for reply in replies.each for key in reply.ignored or ()}):
+        named |= {"parameters": {"ignored": msgspec.json.encode(ignored).decode()}}
     return named | {"outputs": [outputs[own] for own in wanted or outputs if own in outputs]}
 
 

@@ -197,8 +197,8 @@ def test_label_statistics_halve_with_their_half_life():
 def test_the_streams_level_is_a_feature_only_with_one_output(outputs, owners):
     statistics = LabelStatistics(outputs, ModelSettings(half_lives=(100,)))
     features = statistics.read(np.zeros((1, statistics.width)), np.zeros((5, 1), np.int64), 0)
-    assert statistics.owners(1).tolist() == owners
-    assert features.shape == (5, len(owners)) == (5, len(statistics.recency(1)))
+    assert [0 if own.column else -1 for own in statistics.features(["a"])] == owners
+    assert features.shape == (5, len(owners))
 
 
 def test_the_linear_parts_first_step_is_a_kalman_update():

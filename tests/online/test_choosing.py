@@ -226,7 +226,7 @@ class TestEvaluate:
         assert own.self_normalised.gain == pytest.approx(own.logged.gain) == pytest.approx(0.5)
         other = evaluated(directory, log, value="-prediction")
         assert other.doubly_robust is None and "has tried only" in other.cannot_tell
-        assert trained(log, candidate=["item", "price"], position="slot").schema.feature_columns == (
+        assert trained(log, candidate=["item", "price"], position="slot").model.schema.feature_columns == (
             "price",
             "segment",
             "item",

@@ -28,7 +28,7 @@ from deepgbm.store.requests import new_request
 from deepgbm.stream.http.inference_protocol import read_request
 from scripts.harness import DEEPGBM, Broker, Process, get
 from scripts.local_kafka import free_port
-from support import ITEMS, answers, encoded, metrics, progress, refusal, table, trained
+from support import ITEMS, answers, deepgbm, encoded, metrics, progress, refusal, table, trained
 
 
 @pytest.fixture(autouse=True)
@@ -452,3 +452,25 @@ def test_it_chooses_and_logs_only_the_chosen(spawn, chooser, broker, tmp_path):
     assert caller.process.stop() == 0
     given = [(own["id"], own["prediction"], own["propensity"]) for own in one["chosen"] + two["chosen"]]
     assert [(own["id"], own["choice_prediction"], own["propensity"]) for own in answers(broker, topic)] == given
+
+
+def test_a_running_learner_changes_its_columns_and_the_server_follows(spawn, model, pipeline, broker):
+    topics, caller = pipeline(), Caller(spawn, model)
+    learner, frame = topics.start("run", model, "--no-publish"), table(3000, seed=1).rename({"x": "size"})
+    broker.send(topics.events, encoded(frame.with_columns(coupon=pl.col("label").cast(pl.String) + "c")))
+    topics.catch_up(learner)
+    asked = {"size": 2, "city": "c7", "coupon": "0c"}
+    assert caller.predict(asked)["ignored"] == ["coupon", "size"]
+    learner.wait_for(lambda: "--rename x=size" in deepgbm("status", model).stdout, "the proposal")
+    with ThreadPoolExecutor(1) as pool:
+        changing = pool.submit(deepgbm, "columns", model, "--add", "coupon", "--rename", "x=size")
+        while "ignored" in caller.predict(asked):
+            assert not changing.done() or changing.result()
+    assert "added as categorical" in changing.result().stdout
+    assert caller.predict({"x": 2, "city": "c7"})["prediction"] > 0.7
+    broker.send(topics.events, encoded(frame))
+    topics.catch_up(learner)
+    deepgbm("rollback", model, 1)
+    learner.wait_for(lambda: "ignored" in caller.predict(asked), "the old columns")
+    topics.finish(learner)
+    assert progress(model).outcomes["learned"] == 6000

@@ -60,6 +60,11 @@ def width(numbers: int) -> int:
     return _MEANS + _PER_NUMBER * numbers
 
 
+def with_numbers(values: Array, kept: Array) -> Array:
+    """`values` with only these of their numbers."""
+    return values.take(np.append(np.arange(_MEANS), width(0) + _PER_NUMBER * kept[:, None] + np.arange(_PER_NUMBER)), 1)
+
+
 def empty(numbers: int) -> Activity:
     stamps, values = np.zeros((0, 2), np.int64), np.zeros((0, width(numbers)), np.float32)
     return restored({"keys": np.zeros(0, np.uint64), "stamps": stamps, "values": values, "fill": np.zeros(2, np.int64)})

@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...arrays import Array, State, nest, section
+from ...arrays import Array, State, nest, section, without
 from ...changes import Touched
+from ...column_map import ColumnMap, sources
+from ...data.column_change import as_first_named
 from ...data.schema import Entity, Rows, Schema
 from ..decoding import RowDecoder
-from . import eras
+from . import activity, eras
 from .activity import Activity, EntityEvents
 from .clock import EventClock, milliseconds
-from .names import output_names
+from .names import label_half_lives, output_names
 from .outcomes import NO_PERIOD
 from .table import EntityTable
 
@@ -38,6 +40,20 @@ class EntityFeatures:
         # An event that is further than this from an era's latest is not of that era.
         self._reach = min([eras.LONGEST_REACH, *(1000 * key.half_lives[-1] for key in schema.keys)])
         self._period = state.get("period", np.ones(1, np.int64))
+
+    @staticmethod
+    def state_with_columns(state: State, columns: ColumnMap) -> State:
+        old, tables = columns.old.schema.keys, {}
+        for number, key in enumerate(columns.new.schema.keys):
+            for source in (place for place, own in enumerate(old) if own.columns == key.columns):
+                tables[f"key{number}"] = own = section(state, f"key{source}")
+                kept = sources(old[source].numbers, key.numbers)
+                own["activity.values"] = activity.with_numbers(own["activity.values"], kept)
+                if label_half_lives(columns.new.schema, key):  # several classes have one span
+                    own["outcomes.values"] = columns.with_classes(
+                        own["outcomes.values"], own["outcomes.values"].shape[2]
+                    )
+        return without(state, *(f"key{number}" for number in range(len(old)))) | nest(**tables)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -120,10 +136,11 @@ class EntityFeatures:
 
     def take_events_of(self, other: "EntityFeatures") -> None:
         """If `other` has got further, have its events for each key that it counts in the same way."""
-        if other._schema.time != self._schema.time or eras.stream_time(other._eras) < eras.stream_time(self._eras):
+        ours, others = as_first_named(self._schema), as_first_named(other._schema)
+        if others.time != ours.time or eras.stream_time(other._eras) < eras.stream_time(self._eras):
             return
-        theirs = dict(zip(map(_way_of_counting, other._schema.keys), other._tables, strict=True))
-        for key, table in zip(self._schema.keys, self._tables, strict=True):
+        theirs = dict(zip(map(_way_of_counting, others.keys), other._tables, strict=True))
+        for key, table in zip(ours.keys, self._tables, strict=True):
             if (later := theirs.get(_way_of_counting(key))) and later.size <= key.cap:
                 table.take_events_of(later, eras.has_leapt(other._eras) or eras.has_leapt(self._eras))
         self._clock, self._eras = other._clock, other._eras

@@ -4,8 +4,8 @@ import numpy as np
 
 from ...arrays import Array, State, nest, section, with_room
 from ...changes import Touched
+from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
-from ...data.values import CategoryHashes
 from . import activity, eras, outcomes
 from .activity import LATEST, NO_ENTITY, Activity, Counted, EntityEvents
 from .clock import NO_TIME
@@ -20,7 +20,7 @@ class EntityReader:
     """Each row's key as one hash, or NO_KEY if any of its columns is missing."""
 
     def __init__(self, schema: Schema, columns: tuple[str, ...]) -> None:
-        self._columns = [(schema.categorical.index(name), CategoryHashes(name)[None]) for name in columns]
+        self._columns = [(schema.categorical.index(name), category_hashes(schema, name)[None]) for name in columns]
 
     def __call__(self, rows: Rows) -> Array:
         keys, present = np.zeros(len(rows), np.uint64), np.ones(len(rows), bool)

@@ -30,6 +30,7 @@ class Filter(NamedTuple):
     noise: Array  # tuned: the logarithm of a regression's own variance
     time_constants: Array  # for each group
     usual_lengths: Array  # for each column
+    salts: Array  # for each group: its place when it was made, which is part of its terms' keys
     is_text: Array  # for each column
     loss: Loss
 
@@ -60,7 +61,7 @@ def _room(model: Filter, width: int) -> _Event:
 @compiled(nogil=True, error_model="numpy")
 def _add_column(model: Filter, event: _Event, count: int, column: int, tokens: Array) -> int:
     length, values, repeats = np.count_nonzero(tokens), event.values, event.terms.repeats
-    end = add_terms(event.terms, count, tokens[:length], model.is_text[column], column * FAMILIES)
+    end = add_terms(event.terms, count, tokens[:length], model.is_text[column], column * FAMILIES, model.salts)
     event.log_lengths[column] = np.log(max(length, 1) / model.usual_lengths[column])
     scale = np.exp(-model.length_powers[column, _VALUE] * event.log_lengths[column])
     power = model.repeat_powers[column, _VALUE]
@@ -74,7 +75,7 @@ def _add_context(model: Filter, event: _Event, count: int, context: Array) -> in
     first = len(model.is_text) * FAMILIES
     for group in range(first, len(model.priors)):
         value = context[group - first] if group - first < len(context) else np.uint64(0)
-        event.terms.keys[count], event.terms.groups[count] = term_key(group, value), group
+        event.terms.keys[count], event.terms.groups[count] = term_key(model.salts[group], value), group
         event.values[count] = event.terms.repeats[count] = 1
         count += 1
     return count

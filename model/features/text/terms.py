@@ -31,14 +31,14 @@ def room_for_terms(columns: int, width: int, extra: int) -> Terms:
 
 
 @compiled(inline="always")
-def term_key(group: int, value: np.uint64) -> np.uint64:
+def term_key(salt: int, value: np.uint64) -> np.uint64:
     u = np.uint64
-    mixed = (value + u(group + 1) * u(0xD6E8FEB86659FD93)) * u(0x9E3779B97F4A7C15)
+    mixed = (value + u(salt + 1) * u(0xD6E8FEB86659FD93)) * u(0x9E3779B97F4A7C15)
     return (mixed ^ (mixed >> u(32))) * u(0xBF58476D1CE4E5B9)
 
 
 @compiled(nogil=True)
-def add_terms(terms: Terms, count: int, tokens: Array, is_text: bool, first_group: int) -> int:
+def add_terms(terms: Terms, count: int, tokens: Array, is_text: bool, first_group: int, salts: Array) -> int:
     """Append the distinct terms of `tokens` to the `count` that are there. Returns their new count."""
     u, (keys, groups, repeats, index) = np.uint64, terms
     size = 1
@@ -47,7 +47,7 @@ def add_terms(terms: Terms, count: int, tokens: Array, is_text: bool, first_grou
     index[:size] = 0
 
     def add(count: int, family: int, first: int, second: int) -> int:
-        key = term_key(first_group + family, u(first) << u(32) | u(second))
+        key = term_key(salts[first_group + family], u(first) << u(32) | u(second))
         place = np.int64(key >> u(40)) & (size - 1)
         while index[place] and keys[index[place] - 1] != key:
             place = (place + 1) & (size - 1)

@@ -1,0 +1,135 @@
+"""Samples the values of keys that are no column, so that `status` can propose what to do with each.
+
+The sample stays in memory, since such a key may hold a secret. A version has only what was concluded.
+"""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...model.arrays import Array, State
+from ...model.data.column_change import IGNORED
+from ...model.data.schema import Rows
+from ...model.data.values import is_missing, shown
+from ...model.model import LoggedPredictions
+from ...store.version import Progress, UnknownKey
+from ..sources import Sources
+from ..stage import Context, Stage
+from .key_judgement import gone_columns, likely_gain, likely_role, replaced_column
+
+SAMPLED, _MOST_KEYS = 4096, 50
+_LONGEST = 200  # characters of a value, or items of a list and their characters together
+_REST = 500_000  # events from one sample to the next, unless another key comes
+_WORTHWHILE = 0.002  # of the loss
+
+
+class UnknownKeySample(Stage):
+    name = "unknown_keys"
+
+    def __init__(self, context: Context, state: State) -> None:
+        self.context, self._keys = context, dict[str, None]()
+        self._begin(first_judged_at=1)
+
+    def _begin(self, first_judged_at: int) -> None:
+        self._fields: list[dict[str, Any]] = []
+        self._rows: list[Rows] = []
+        self._unlabelled: dict[tuple[int, int], int] = {}  # by its source, an event's place in `_fields`
+        self._outcomes: dict[
+            int, tuple[Array, Array, float]
+        ] = {}  # by that place: the score, the target and the weight
+        self._events = self._rested = 0
+        self._judged_at = first_judged_at  # events and labels together
+
+    def add(self, rows: Rows, sources: Sources, unknown: Mapping[int, Mapping[str, Any]]) -> None:
+        """`unknown` has those fields of `rows`, by their place."""
+        if len(self._keys) < _MOST_KEYS and (
+            new := {key for own in unknown.values() for key in own} - self._keys.keys()
+        ):
+            self._keys |= dict.fromkeys(sorted(key for key in new if len(key) <= _LONGEST and key.isprintable()))
+            self._keys = dict.fromkeys([*self._keys][:_MOST_KEYS])
+            if len(self._fields) == SAMPLED and not new.isdisjoint(self._keys):
+                self._begin(1)
+        if len(self._fields) == SAMPLED:
+            self._rested += len(rows)
+            if self._rested < _REST * (1 if self._outcomes else 20):  # labels may take long
+                return
+            self._begin(SAMPLED)
+        places = np.array(sorted(unknown)[: SAMPLED - len(self._fields)], int)
+        if len(places):
+            self._rows.append(Rows(**self.context.model.layout.arrays(rows[places])))
+            for place, source in zip(places.tolist(), _pairs(sources[places]), strict=True):
+                self._unlabelled[source] = len(self._fields)
+                self._fields.append({key: _short(own) for key, own in unknown[place].items() if key in self._keys})
+        if self._fields:
+            self._events += len(rows) if len(self._fields) < SAMPLED else int(places[-1]) + 1
+            self._judge_if_due()
+
+    def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
+        if not self._unlabelled:
+            return
+        found = {row: self._unlabelled.pop(own) for row, own in enumerate(_pairs(sources)) if own in self._unlabelled}
+        if found:
+            task, batch = self.context.model.task, batch[np.array([*found])].as_answered()
+            scores = task.loss.margins(task.scaled(batch.predictions, batch))
+            if task.outputs > 1:
+                scores = np.log(np.maximum(batch.predictions, 1e-9))
+            outcomes = zip(scores, task.targets(batch), task.weights(batch).tolist(), strict=True)
+            self._outcomes.update(zip(found.values(), outcomes, strict=True))
+            self._judge_if_due()
+
+    def _judge_if_due(self) -> None:
+        if (size := len(self._fields) + len(self._outcomes)) < self._judged_at:
+            return
+        self._judged_at = size + 1 + min(size // 2, max(2 * SAMPLED - size - 1, SAMPLED // 4))
+        progress, rows = self.context.progress, Rows.join(self._rows)
+        known, self._rows = {own.key: own for own in progress.unknown_columns}, [rows]
+        for own in filter(None, (self._judged(key, rows) for key in self._keys)):
+            if own.gain is not None or own.key not in known or known[own.key].gain is None:
+                known[own.key] = own
+        progress.unknown_columns = [*known.values()][-_MOST_KEYS:]
+
+    def _judged(self, key: str, rows: Rows) -> UnknownKey | None:
+        model, column = self.context.model, [fields.get(key) for fields in self._fields]
+        if not (present := [place for place, own in enumerate(column) if not is_missing(own)]):
+            return None
+        given = [column[place] for place in present]
+        role, share = likely_role(key, given), len(present) / self._events
+        replaces, gain = replaced_column(model, key, given, gone_columns(model, rows[np.array(present)])), None
+        if self._outcomes and role != IGNORED:
+            outcomes = map(np.array, zip(*self._outcomes.values(), strict=True))
+            gain = likely_gain(model, role, [column[place] for place in self._outcomes], *outcomes)
+        return UnknownKey(key, share, role, replaces, gain)
+
+
+def _pairs(sources: Sources) -> list[tuple[int, int]]:
+    return list(zip(sources.partitions.tolist(), sources.offsets.tolist(), strict=True))
+
+
+def _short(value: Any) -> Any:
+    if isinstance(value, list):
+        return [{} if isinstance(own, list | dict) else str(own)[:20] for own in value[: _LONGEST // 20]]
+    return {} if isinstance(value, dict) else value[:_LONGEST] if isinstance(value, str) else value
+
+
+def proposals(progress: Progress, directory: str) -> list[dict[str, Any]]:
+    """For `status`: the keys that still come, with the most promising first."""
+    ended, found = {change.key for change in progress.changes if not change.ongoing}, []
+    for own in sorted(progress.unknown_columns, key=lambda own: (not own.replaces, -(own.gain or 0))):
+        if own.key in ended:
+            continue
+        useless = own.role == IGNORED or (own.gain is not None and own.gain < _WORTHWHILE)
+        flag = ["--rename", f"{own.replaces}={own.key}"] if own.replaces else ["--add", f"{own.key}:{own.role}"]
+        command = shlex.join(["deepgbm", "columns", directory, *flag])
+        what = f"seems to replace {shown(own.replaces)}" if own.replaces else f"seems {own.role}"
+        what = "seems to be no feature" if own.role == IGNORED and not own.replaces else what
+        gain = (
+            ""
+            if own.gain is None
+            else f", and would save {'nothing' if useless else f'about {own.gain:.1%} of the loss'}"
+        )
+        text = f"{shown(own.key)} is in {own.share:.0%} of the events. It {what}{gain}: {command}"
+        found.append(msgspec.structs.asdict(own) | {"command": command, "text": text})
+    return found
