@@ -73,9 +73,7 @@ def main() -> None:
         found, withheld = [], ["coupon", "rating"] * (name == "simulated")
         for seed in range(options.seeds):
             with tempfile.TemporaryDirectory() as folder:
-                table = (
-                    simulated(seed) if name == "simulated" else pl.read_parquet(name).select(pl.exclude(pl.Datetime))
-                )
+                table = simulated(seed) if name == "simulated" else pl.read_parquet(name)
                 withheld = withheld or most_useful(table, Path(folder, "all"))
                 found.append(losses(table, withheld, Path(folder), seed))
         means = np.mean(found, axis=0)

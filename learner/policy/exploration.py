@@ -13,7 +13,7 @@ from ...model.arrays import Array
 from ...model.compiled import compiled
 
 RANKINGS = 256
-_OPTIMISM = 0.8  # these three are in standard deviations
+_OPTIMISM = 0.5  # these three are in standard deviations
 _NOISE, _WIDE_NOISE = 0.1, 1.2
 _WIDE_EVERY = 32  # rankings. Their choices find what the model is wrongly sure of
 _NORMAL = np.array([NormalDist().inv_cdf((place + 0.5) / 256) for place in range(256)])
