@@ -9,7 +9,7 @@ import polars as pl
 
 from ...model.data import values
 from ...model.data.reading import missing_words
-from ...model.data.schema import Reading, TaskName
+from ...model.data.schema import MAX_CLASSES, Reading, TaskName
 from ...model.errors import DeepGBMError
 from ...model.losses import LOSSES
 from ..settings import ColumnSettings
@@ -18,7 +18,6 @@ from .counts import Histogram
 from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
-MAX_CLASSES = 100
 MOST_NUMBERED_CLASSES = 10
 
 

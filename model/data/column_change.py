@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..errors import DeepGBMError
 from .names import nearest
-from .schema import LIST, TEXT, Entity, Schema
+from .schema import LIST, MAX_CLASSES, TEXT, Entity, Schema
 from .values import class_key, is_missing, shown
 
 ENTITY, IGNORED, CLASS = "entity", "ignored", "class"
@@ -144,4 +144,6 @@ def _with_class(schema: Schema, name: str) -> Schema:
         raise DeepGBMError(f"{shown(name)} cannot be the name of a class")
     if class_key(name) in map(class_key, schema.classes):
         raise DeepGBMError(f"the name {shown(name)} is taken: it is a class of the model")
+    if len(schema.classes) >= MAX_CLASSES:
+        raise DeepGBMError(f"a model takes up to {MAX_CLASSES} classes")
     return replace(schema, classes=(*schema.classes, name))

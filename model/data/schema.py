@@ -8,6 +8,7 @@ from ..arrays import Aligned, Array
 from . import choices
 
 TaskName = Literal["binary", "regression", "multiclass"]
+MAX_CLASSES = 100
 TEXT, LIST = "text", "list"  # the kinds of column that are read as tokens
 
 

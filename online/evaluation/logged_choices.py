@@ -63,7 +63,7 @@ def evaluate(session: Session, log: Table, choosing: ChoiceSettings, settings: E
         raise DeepGBMError("no choice in the log has its label; if only positives are reported, give --default-label")
     shown = Shown.join(pieces)
     shown = shown.replace(requests=np.unique(shown.requests, return_inverse=True)[1])
-    return estimate(shown, np.bincount(shown.slots).max() if flat else None)
+    return estimate(shown, flat)
 
 
 def _numbers(log: Table, name: str, flag: str) -> Array:

@@ -46,12 +46,13 @@ class Evaluation:
     cannot_tell: str | None
 
 
-def estimate(shown: Shown, requests: float | None = None) -> Evaluation:
-    """`requests` is how many the rows stand for, if they are not each a whole one's."""
+def estimate(shown: Shown, flat: bool = False) -> Evaluation:
+    """In a `flat` log the rows are not grouped by their requests, each of which is taken to fill every slot."""
     count, weights = int(shown.requests.max()) + 1, shown.weights
     effective = float(weights.sum() ** 2 / ((weights**2).sum() or 1.0))
     slots = np.unique(shown.slots, return_inverse=True)[1]
     sizes, totals = np.bincount(slots), np.bincount(slots, weights)
+    shares, requests = (1 / sizes[slots], int(sizes.max())) if flat else (1 / count, count)
     support = float(np.minimum(totals, sizes).sum() / len(shown))
 
     def estimated(weights: Array, predicted: Array, anew: Array, doubt: float) -> Estimate:
@@ -59,8 +60,9 @@ def estimate(shown: Shown, requests: float | None = None) -> Evaluation:
         errors, totals = shown.gains - predicted, np.maximum(np.bincount(slots, weights), 1e-300)
         levels = np.bincount(slots, weights * errors) / totals
         terms = anew + levels[slots] + weights * (sizes / totals)[slots] * (errors - levels[slots])
-        gain, spread = terms.sum() / (requests or count), np.bincount(shown.requests, terms).std() * np.sqrt(count)
-        margin = _Z * spread / (requests or count) + doubt * abs(gain)
+        by_request = np.bincount(shown.requests, shares * terms)
+        gain = by_request.sum()
+        margin = _Z * by_request.std() * np.sqrt(count) + doubt * abs(gain)
         return Estimate(float(gain), float(gain - margin), float(gain + margin))
 
     nothing = np.zeros(len(shown))
@@ -70,11 +72,11 @@ def estimate(shown: Shown, requests: float | None = None) -> Evaluation:
     elif effective < FEWEST_EFFECTIVE:
         why = f"its effective sample size for these choices is {effective:.0f}, and {FEWEST_EFFECTIVE} are needed"
     if why:
-        return Evaluation(round(requests or count), logged, None, None, effective, support, why)
+        return Evaluation(requests, logged, None, None, effective, support, why)
     # The guesses are for the first position, so they are scaled to each slot's outcomes.
     scales = np.bincount(slots, shown.gains * shown.predicted) / np.maximum(
         np.bincount(slots, shown.predicted**2), 1e-300
     )
     plain = estimated(weights, nothing, nothing, 1 - support)
     robust = estimated(weights, shown.predicted * scales[slots], shown.predicted_anew * scales[slots], 1 - support)
-    return Evaluation(round(requests or count), logged, plain, robust, effective, support, None)
+    return Evaluation(requests, logged, plain, robust, effective, support, None)
