@@ -61,7 +61,7 @@ def test_a_version_costs_what_changed(model):
     waiting = versions.after(table(5000, first=10**6).drop("label"))["events"]
     versions.after(table(1, first=10**5).drop("label"))
     later = versions.after(pl.concat([table(256, first=10**7), table(50, first=10**8).with_columns(label=None)]))
-    assert later["model"] < whole / 5 and later["events"] == waiting / 100
+    assert later["model"] < whole / 5 and later["events"] == waiting / 5000 * 306
 
 
 def test_one_damaged_file_spares_the_version_before(model):
