@@ -36,6 +36,9 @@ def main() -> None:
             )
         enveloped = [b'{"type": "view", "data": %s}' % value for value in bench.values]
         cases["JSON with `--root` and `--where`"] = enveloped, ("--root", "data", "--where", "type = 'view'")
+        extra = b', "trace_id": "%032x", "client": {"version": "4.2", "screen": [390, 844], "beta": false}}'
+        more = [value[:-1] + extra % number for number, value in enumerate(bench.values)]
+        cases["JSON with a trace id and a nested object"] = more, ()
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
         for _ in range(options.rounds):
             for name, (bench.values, flags) in cases.items():

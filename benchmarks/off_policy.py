@@ -59,7 +59,7 @@ def coverage(world: World, old: Array, new: Array, predictions: Array, seeds: in
         shares = [(own[asked] == chosen[:, None]).mean(axis=1) for own in (new, old)]
         at = asked[:, None], chosen
         gains = (random.random(chosen.shape) < chances[at] * world.seen) * worths[at]
-        given = *np.indices(chosen.shape), gains, shares[0] / shares[1], (predictions * worths)[at], anew[asked]
+        given = [*np.indices(chosen.shape), gains, shares[0] / shares[1], (predictions * worths)[at], anew[asked]]
         found = estimate(Shown(*(own.ravel() for own in given)))
         if found.self_normalised and found.doubly_robust:
             told.append([own.low <= truth <= own.high for own in (found.self_normalised, found.doubly_robust)])

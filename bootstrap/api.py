@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..model.data import columns
+from ..model.data.column_change import with_names_of
 from ..model.data.reading import label_reader, speller
+from ..model.data.schema import Schema
 from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings, Settings
@@ -54,12 +56,15 @@ def bootstrap_observed(source: TableSource, store: VersionStore, values: dict[st
     return replace(trained.report, version=1)
 
 
-def train_on_table(source: TableSource, values: dict[str, Any], observer: Observer) -> tuple[Trained, bool]:
+def train_on_table(
+    source: TableSource, values: dict[str, Any], observer: Observer, replaced: Schema | None = None
+) -> tuple[Trained, bool]:
     """Also says whether this is the worker that saves the model."""
     settings, _ = ModelSettings.among(values), ColumnSettings.among(values)
     with join_workers(DeviceSettings.among(values).device) as workers:
         observer = Observer() if workers.rank else observer
         examined = Examined.of(source, values)
+        examined = replace(examined, schema=with_names_of(examined.schema, replaced)) if replaced else examined
         survey, notes = examined.survey, examined.notes
         captured, total, clock = survey.source.captured, survey.rows, survey.clock
         head, rest = split(examined.stretches(), survey.source.settings.memory_rows)

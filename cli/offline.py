@@ -8,6 +8,7 @@ import polars as pl
 
 from ..bootstrap.report import POSITIVES_TO_RELY_ON, Report
 from ..bootstrap.settings import TableSettings
+from ..model.data.schema import Schema
 from ..model.losses import loss_of
 from ..online.predictor import Predictor, predict_pieces
 from ..store.directory import VersionStore
@@ -24,8 +25,9 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
     if output.replace and store.stamps():
         from ..online.evaluation.replacement import doubt_replacement, what_is_lost
 
+        values = _same_meaning(schema := store.latest_model().header.origin.schema, settings) | settings
         with Display() as display:
-            trained, leads = train_on_table(table, values := _same_meaning(store, settings) | settings, display)
+            trained, leads = train_on_table(table, values, display, schema)
         if leads:
             print_report(trained.report)
             click.echo(printable(doubt_replacement(old := store.latest_model(), trained, table, values)))
@@ -39,9 +41,8 @@ def bootstrap(table: str, settings: dict[str, Any]) -> None:
         print_report(report)
 
 
-def _same_meaning(store: VersionStore, settings: dict[str, Any]) -> dict[str, Any]:
+def _same_meaning(old: Schema, settings: dict[str, Any]) -> dict[str, Any]:
     """What subscribers rely on is not inferred anew: another table may have another rarer class."""
-    old = store.latest_model().header.origin.schema
     if settings.get("task", "regression" if settings.keys() & {"loss", "exposure"} else old.task) != old.task:
         return {"id": old.id}
     loss = None if old.classes or ("exposure" in settings and not old.exposure) else loss_of(old).name

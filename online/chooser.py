@@ -55,7 +55,7 @@ class Chooser:
         self, schema: Schema, settings: ChoiceSettings, derive: Derive | None = None, used: Iterable[str] = ()
     ) -> None:
         """`used` are fields that are no columns, and that expressions read."""
-        self._schema, self._settings, self._value = schema, settings, Value(settings.value)
+        self._schema, self._settings, self._value = schema, settings, Value(settings.value, schema)
         self._decoder, self._positions = RequestDecoder(schema, derive), Positions(schema)
         self._read = schema.columns.union(used, self._value.names, *schema.former_names.values())
 

@@ -118,6 +118,7 @@ class LearningSession(Session):
         return self._learner.model
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
+        self._decoder.want_unknown_values(self._learner.needed(UnknownKeySample).has_room)
         if not self._label_topic:
             events = self._counted(self._decoder.decode(records))
             return self._learners_answers(events, self.take_rows(events.rows, sources_of(events.records)))

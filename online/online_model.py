@@ -39,6 +39,7 @@ from .chooser import Chooser
 from .column_request import column_change
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
+from .records.codecs.json import plain
 from .requests import submit
 from .resume import open_session
 
@@ -117,15 +118,17 @@ class OnlineModel:
         Give `learn` the rows that were then shown: each request's fields, a candidate's, the position and the label.
         """
         session, settings = self._session, ChoiceSettings.parse({"top": top, "value": value, "explore": explore})
+        explain = PolicySettings.parse({"explain": int(explain)}).explain
         if not self._chooser or self._chooser[0] != settings:
             self._chooser = settings, Chooser(session.schema, settings)
-        chooser, one, answers = self._chooser[1], isinstance(requests, Mapping), []
+        chooser, one, answers = self._chooser[1], not isinstance(requests, Sequence), []
         with one_blas_thread():
             for place, fields in enumerate([requests] if one else requests):
                 try:
                     if not isinstance(fields, Mapping):
                         raise ValueError("it is not a dictionary")
-                    request = chooser.decode(flatten(dict(fields), session.schema.columns))
+                    as_sent = msgspec.to_builtins(dict(fields), enc_hook=plain, str_keys=True)
+                    request = chooser.decode(flatten(as_sent, session.schema.columns))
                     answers.append(msgspec.to_builtins(chooser.choose(session, request, explain).answer))
                 except ValueError as error:
                     raise DeepGBMError(f"request {place}: " * (not one) + str(error)) from None

@@ -46,6 +46,7 @@ class Session:
         self.use_quantiles(quantiles)
         self._inputs = inputs = inputs or InputSettings()
         self._decoder = EventDecoder(model.schema, inputs)
+        self._decoder.want_unknown_values(False)
         self.chooser = Chooser(
             model.schema, inputs.choosing or ChoiceSettings(), self._decoder.derive, self._decoder.used
         )
@@ -82,6 +83,8 @@ class Session:
                 Explainer(self.schema).contributions(self.model, rows, self.model.predictions(rows))
 
     def decode(self, records: Sequence[Record]) -> Events:
+        """For a caller, who is told of unknown keys."""
+        self._decoder.want_unknown_values(True)
         return self._decoder.decode(records)
 
     def fields(self, record: Record) -> Fields | str:

@@ -108,11 +108,13 @@ def is_map(column: pl.Series) -> bool:
     return isinstance(dtype, pl.Map)
 
 
-def unnest(frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+def unnest(frame: pl.DataFrame, has_json: bool = False) -> tuple[pl.DataFrame, bool]:
     """The columns as JSON would give them: fields under dotted names, and plain values. Also whether it had a map."""
     maps = []
 
     def leaves(column: pl.Series) -> list[pl.Series]:
+        if has_json and column.dtype == JSON:
+            return [column]
         if column.dtype == pl.Struct:
             fields = column.struct.unnest().get_columns()
         elif is_map(column) and (fields := _by_key(column)) is not None:

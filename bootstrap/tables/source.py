@@ -84,7 +84,7 @@ class TableReader:
             yield from frame.iter_slices(2**18) if len(frame) else [frame]
 
     def _unnested(self, frame: pl.DataFrame) -> pl.DataFrame:
-        frame, has_map = objects.unnest(frame)
+        frame, has_map = objects.unnest(frame, has_json=is_pandas(self._source))
         if has_map:  # as in JSON, a key that no row has is a missing value
             self._blank = replace(self._blank, sparse=True)
         return frame

@@ -99,13 +99,15 @@ class Table:
         for name, formers in schema.former_names.items():
             given = [own for own in dict.fromkeys((name, *reversed(formers))) if own in frame.columns]
             if given and given != [name]:
-                frame = frame.with_columns(pl.coalesce(pl.lit(frame.get_column(own)) for own in given).alias(name))
+                frame = frame.with_columns(
+                    pl.coalesce(pl.lit(_with_nulls(frame.get_column(own))) for own in given).alias(name)
+                )
         return self if frame is self.frame else replace(self, frame=frame)
 
     def rows(self, schema: Schema, *, labelled: bool = True) -> Rows:
         """Decode every row. A value that does not fit the schema is an error that names its row."""
         self = self.with_present_names(schema)
-        self.require(*schema.inputs)
+        self.require(*(name for name in schema.inputs if name not in schema.added))
         decoder, chunks = RowDecoder(schema), []
         numeric = {
             *schema.numeric,
@@ -150,3 +152,9 @@ class Table:
             hint = ". Check --decimal-comma and --amounts" if "," in value else ""
             hint = hint or ". Check --amounts and --missing" * bool(value)
             raise DeepGBMError(f"row {self.places[row] + 1:,} of the table: {fault}{hint}")
+
+
+def _with_nulls(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:
+        return column.set((column.str.strip_chars() == "").fill_null(False), None)
+    return column.fill_nan(None) if column.dtype.is_float() else column

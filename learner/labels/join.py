@@ -262,6 +262,7 @@ class LabelJoin:
             self._labels.drop(forgotten["serial"])
         ready = np.flatnonzero(what <= rules.DEFAULTED)
         if (unseen := notes["slot"][ready] == 0).any():
+            joined.label_outcomes["defaulted"] -= int((what[ready[unseen]] == rules.DEFAULTED).sum())
             joined.outcomes["not_shown"], ready = int(unseen.sum()), ready[~unseen]
         if len(ready):
             if found := self._fetch(self._events, serials[ready], predict):

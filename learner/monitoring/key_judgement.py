@@ -84,7 +84,8 @@ def likely_gain(
     slopes = (weights[:, None] * loss.gradient(expected, targets))[events]
     curvatures = (weights[:, None] * loss.curvature(expected, targets) * np.ones_like(scores))[events]
     sums = np.zeros((2, groups.max(initial=0) + 1, task.outputs))
-    np.add.at(sums, (slice(None), groups), np.array([slopes, curvatures]))
+    np.add.at(sums[0], groups, slopes)
+    np.add.at(sums[1], groups, curvatures)
     # An error that all events share is no merit of this key.
     level = -slopes.sum(axis=0) / (curvatures.sum(axis=0) + 1)
     for ridge, step in itertools.product((1, 4, 16), (0.25, 1)):

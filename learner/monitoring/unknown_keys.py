@@ -43,6 +43,10 @@ class UnknownKeySample(Stage):
         self._events = self._rested = 0
         self._judged_at = first_judged_at  # events and labels together
 
+    @property
+    def has_room(self) -> bool:
+        return len(self._fields) < SAMPLED
+
     def add(self, rows: Rows, sources: Sources, unknown: Mapping[int, Mapping[str, Any]]) -> None:
         """`unknown` has those fields of `rows`, by their place."""
         if len(self._keys) < _MOST_KEYS and (

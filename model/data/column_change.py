@@ -39,6 +39,13 @@ def as_first_named(schema: Schema) -> Schema:
     return replace(_with_names(schema, {new: old[0] for new, old in schema.former_names.items()}), former_names={})
 
 
+def with_names_of(schema: Schema, old: Schema) -> Schema:
+    """For a new bootstrap's: a column is still read under every name that it had in `old`."""
+    histories = [(*formers, name) for name, formers in old.former_names.items()]
+    named = ((schema.columns.intersection(names), names) for names in histories)
+    return replace(schema, former_names={min(own): names for own, names in named if len(own) == 1})
+
+
 def dropped_and_added(schema: Schema, change: ColumnChange, entity_cap: int) -> Schema:
     for name in change.drop:
         schema = _dropped(schema, name)
@@ -63,7 +70,7 @@ def _with_names(schema: Schema, names: Mapping[str, str]) -> Schema:
     return replace(
         schema,
         **of(schema, "numeric", "categorical", "ignored", "time", "weight", "baseline", "exposure"),
-        **of(schema, "monotone", "candidates", "position"),
+        **of(schema, "monotone", "candidates", "position", "added"),
         other={kind: within(own) for kind, own in schema.other.items()},
         keys=tuple(replace(key, **of(key, "columns", "numbers")) for key in schema.keys),
         reading=replace(schema.reading, **of(schema.reading, "missing_in", "flags", "amounts")),
@@ -85,9 +92,8 @@ def _check_free(schema: Schema, name: str) -> None:
     if name in schema.columns or name in schema.category_names:
         what = {schema.label: "the label", schema.id: "the id"}.get(name, "a column of the model")
         raise DeepGBMError(f"the name {shown(name)} is taken: it is {what}")
-    for present, formers in schema.former_names.items():
-        if name in formers:
-            raise DeepGBMError(f"the name {shown(name)} is taken: it is still read as {shown(present)}")
+    if (present := schema.present_name(name)) != name:
+        raise DeepGBMError(f"the name {shown(name)} is taken: it is still read as {shown(present)}")
 
 
 def check_addable(schema: Schema, name: str) -> None:
@@ -123,11 +129,15 @@ def _added(schema: Schema, name: str, role: str, entity_cap: int) -> Schema:
         raise DeepGBMError(f"{shown(role)} is no role; give one of {', '.join(ROLES)}")
     if role == ENTITY and not schema.time:
         raise DeepGBMError(f"{shown(name)} cannot be an entity, as the model was bootstrapped without --time")
-    becomes_entity = role == ENTITY and name in schema.categorical and (name,) not in (k.columns for k in schema.keys)
+    if role == ENTITY and (name,) in (key.columns for key in schema.keys):
+        raise DeepGBMError(f"{shown(name)} is an entity already")
+    becomes_entity = role == ENTITY and name in schema.categorical
     if name in schema.ignored and role != IGNORED and name not in (schema.id, schema.time):
         schema = replace(schema, ignored=tuple(own for own in schema.ignored if own != name))
     elif not becomes_entity:
         _check_free(schema, name)
+    if role != IGNORED and not becomes_entity:
+        schema = replace(schema, added=(*schema.added, name))
     if role in _LEAST_TOKENS:
         other = schema.other | {role: (*schema.other.get(role, ()), name)}
         return replace(schema, other=other, max_tokens=max(schema.max_tokens, _LEAST_TOKENS[role]))

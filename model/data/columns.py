@@ -28,6 +28,11 @@ class Coded(Sequence[Any]):
     def __iter__(self) -> Iterator[Any]:
         return map(self.values.__getitem__, self.codes.tolist())
 
+    def where(self, marks: Array) -> "Coded":
+        """Without the values that only the other rows have."""
+        used, codes = np.unique(self.codes[marks], return_inverse=True)
+        return Coded([self.values[code] for code in used.tolist()], codes)
+
 
 def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, missing: Any = math.nan) -> list[Any]:
     """A value that `read` refuses with a `ValueError` becomes `missing`, and a fault."""

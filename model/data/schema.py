@@ -62,6 +62,10 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     keys: tuple[Entity, ...] = ()
     reading: Reading = Reading()
     former_names: dict[str, tuple[str, ...]] = {}  # of each column that was renamed, oldest first. They are read too
+    added: tuple[str, ...] = ()  # the columns that came after the bootstrap, which a table may lack
+
+    def present_name(self, name: str) -> str:
+        return next((present for present, formers in self.former_names.items() if name in formers), name)
 
     def first_name(self, name: str) -> str:
         """A category's hash includes it, so that a rename changes no hash."""

@@ -1,5 +1,6 @@
 """Records to a Parquet table, with each late label in its event's row."""
 
+import itertools
 import logging
 import pickle
 import time
@@ -117,7 +118,11 @@ class TableBuilder:
                 kinds[name].add(str if type(value) is int and abs(value) >= 2**63 else type(value))
         joined, parts, start = self._late_labels and self._late_labels.joined(), [], 0
         unseen = (joined.slots == 0) & (choices.REQUEST_ID in kinds) if joined else np.zeros(0, bool)
+        requests = self._requests_of(unseen, part_rows) if unseen.any() else {}
         for rows in self._spilled_rows(part_rows):
+            for place, row in enumerate(rows if requests else (), start):
+                if not unseen[place] and (request := requests.pop(repr(row.get(choices.REQUEST_ID)), None)):
+                    row[choices.REQUEST] = request
             part = self._typed(frame_of_objects({n: v for n, v in row.items() if n in kinds} for row in rows), kinds)
             if joined:
                 own = slice(start, start := start + len(rows))
@@ -144,6 +149,11 @@ class TableBuilder:
         metadata, whole = {METADATA_KEY: msgspec.json.encode(about).decode()}, self._folder / "whole"
         pl.scan_parquet(parts, glob=False).sink_parquet(whole, metadata=metadata, row_group_size=part_rows)
         whole.replace(out)
+
+    def _requests_of(self, unseen: Array, part_rows: int) -> dict[str, Any]:
+        """By their ids, the requests that were logged with rows which are left out. Another row must have each."""
+        rows = itertools.compress(itertools.chain.from_iterable(self._spilled_rows(part_rows)), unseen)
+        return {repr(row.get(choices.REQUEST_ID)): row[choices.REQUEST] for row in rows if choices.REQUEST in row}
 
     def _typed(self, texts: pl.DataFrame, kinds: dict[str, set[type]]) -> pl.DataFrame:
         """A column keeps its type if every record agrees on it. Otherwise it is text, and a list is JSON."""

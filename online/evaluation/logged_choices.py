@@ -29,7 +29,7 @@ def evaluate(session: Session, log: Table, choosing: ChoiceSettings, settings: E
     schema, flat = session.schema, choices.REQUEST not in log.frame.columns
     if not schema.candidates:
         raise DeepGBMError("the model cannot choose, as it was bootstrapped without --candidate")
-    log.require(schema.label)
+    (log := log.with_present_names(schema)).require(schema.label)
     labels = log.rows(
         Schema(**{name: getattr(schema, name) for name in ("task", "label", "classes", "reading")})
     ).labels
@@ -44,7 +44,7 @@ def evaluate(session: Session, log: Table, choosing: ChoiceSettings, settings: E
         if (wrong := wrong & known).any():
             raise DeepGBMError(f"row {log.places[wrong.argmax()] + 1:,} of the log: {name!r} is not {wanted}")
     chooser, pieces = Chooser(schema, choosing.model_copy(update={"top": choices.MOST_SLOTS})), []
-    gain_of = Value(settings.gain, "--gain") if settings.gain else Value(choosing.value)
+    gain_of = Value(settings.gain, schema, "--gain") if settings.gain else Value(choosing.value, schema)
     for fields, rows, indices in _flat_requests(log, schema, known) if flat else _logged_requests(log, known):
         own = slots[rows].astype(int)
         try:
@@ -95,7 +95,7 @@ def _logged_requests(log: Table, known: Array) -> Iterator[Asked]:
 
 def _flat_requests(log: Table, schema: Schema, known: Array) -> Iterator[Asked]:
     """Rows with the same context are one request, so that it is ranked once."""
-    log.require(*schema.inputs)
+    log.require(*(name for name in schema.inputs if name not in schema.added))
     columns = {name: raw_values(log.column(name)) for name in log.frame.columns if name in schema.columns}
     varying = [name for name in schema.candidates if name in columns]
     shared = [name for name in schema.inputs if name in columns and name not in (*varying, schema.position)]

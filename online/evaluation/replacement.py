@@ -59,7 +59,7 @@ def doubt_replacement(old: Version, new: Trained, source: TableSource, values: d
     ):
         return "There are too few rows to compare it with the model that it replaces."
     number = old.header.version
-    sentence = comparison.sentence("The new model", f"version {number}, which it replaces")
+    sentence = comparison.sentence("The new model", f"the replaced version {number}")
     sentence += "".join(f" The table's {new!r} is taken to be its {old!r}." for old, new in renames.items())
     if comparison.verdict != "worse":
         return sentence

@@ -17,11 +17,10 @@ from ...model.data.schema import Rows, Schema
 from ...model.data.values import shown
 from ...model.features.decoding import RowDecoder
 from .codecs.codec import Fields
-from .codecs.json import plain
 
 MOST_CANDIDATES = 10_000
 Derive = Callable[[Fields, Fields], Fields]  # from a request's fields and a candidate's, the latter with derived ones
-_content = msgspec.json.Encoder(enc_hook=plain, order="deterministic").encode
+_content = msgspec.json.Encoder(order="deterministic").encode
 
 
 class TooManyError(ValueError):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ...model.arrays import Array
+from ...model.data.schema import Schema
 from ...model.data.values import shown
 from .choice_requests import ChoiceRequest
 
@@ -12,13 +13,15 @@ _PREDICTION = "prediction"
 
 
 class Value:
-    def __init__(self, sql: str | None, flag: str = "--value") -> None:
+    def __init__(self, sql: str | None, schema: Schema, flag: str = "--value") -> None:
         self._expression, self._flag = None, flag
         if sql is not None and sql.strip() != _PREDICTION:
             from .expressions import Expression  # sqlglot is a slow import
 
             self._expression = Expression(flag, sql)
-        self.names = [".".join(path) for path in self._expression.paths] if self._expression else []
+        self.names = (
+            [schema.present_name(".".join(path)) for path in self._expression.paths] if self._expression else []
+        )
 
     def __call__(self, request: ChoiceRequest, predictions: Array) -> Array:
         """`predictions` are [cases, candidates], as the values are. Raises `ValueError` with the reason."""

@@ -2,12 +2,13 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ...model.arrays import Array
 from ...model.data.choices import CANDIDATES, REPORT
 from ...model.data.columns import Column
 from ...model.data.names import UnknownKeys
@@ -15,7 +16,7 @@ from ...model.data.schema import Rows, Schema
 from ...model.features.decoding import RowDecoder
 from .answers import Rejected
 from .codecs.codec import Fields
-from .codecs.json_columns import JsonColumns
+from .column_reader import ColumnReader
 from .record import Record
 from .record_batch import RecordBatch, objects_of
 from .router import InputSettings, Router
@@ -60,7 +61,7 @@ class EventDecoder:
     def __init__(self, schema: Schema, inputs: InputSettings | None = None) -> None:
         self._inputs = inputs = inputs or InputSettings()
         self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight)
-        self._events, self.unknown_keys = _Columns(schema, inputs, self._router.used), UnknownKeys(schema.columns)
+        self._events, self.unknown_keys = _Columns(schema, inputs, self._router), UnknownKeys(schema.columns)
         of_label = {name: getattr(schema, name) for name in ("task", "loss", "label", "classes", "id", "reading")}
         self._labels = _Columns(Schema(**of_label, numeric=REPORT * bool(schema.candidates)), inputs)
         self.derive, self.used = self._router.derive, self._router.used
@@ -70,12 +71,15 @@ class EventDecoder:
         [(_, kind, fields)] = self._router.sort([record])
         return "it is no event by --where" if kind is Kind.SKIPPED or fields is None else fields
 
+    def want_unknown_values(self, wanted: bool) -> None:
+        """Without them in `Events.unknown_fields`, records with unknown keys are read much faster."""
+        self._events.reader.leaves_unknown = wanted
+
     def decode(self, records: Sequence[Record]) -> Events:
         """Only the events among `records`. The labels count as skipped."""
         if self._inputs.transform.given:
             events, labels = self._transformed(records)
-            events.skipped += len(labels.records) + len(labels.unusable)
-            return self._events.decode(events)
+            return replace(events, skipped=events.skipped + len(labels.records) + len(labels.unusable))
         events, labels = self._by_topic(records)
         return replace(self._events.read(events, self._router, self.unknown_keys), skipped=len(labels))
 
@@ -83,7 +87,7 @@ class EventDecoder:
         """The events, and the late labels."""
         if self._inputs.transform.given:
             events, labels = self._transformed(records)
-            return self._events.decode(events), self._labels.decode(labels)
+            return events, self._labels.decode(labels)
         events, labels = self._by_topic(records)
         return self._events.read(events, self._router, self.unknown_keys), self._labels.read(labels, self._router, None)
 
@@ -93,41 +97,61 @@ class EventDecoder:
         are_labels = (records := RecordBatch.of(records)).topics == topic
         return records[~are_labels], records[are_labels]
 
-    def _transformed(self, records: Sequence[Record]) -> tuple[_Found, _Found]:
-        events, labels = _Found(), _Found()
-        for record, kind, fields in self._router.sort(records):
-            if kind is Kind.SKIPPED:
-                events.skipped += 1
-            elif kind is Kind.LABEL:
+    def _transformed(self, records: Sequence[Record]) -> tuple[Events, _Found]:
+        on_events, on_labels = (records, ()) if self._inputs.shared else self._by_topic(records)
+        labels = _Found()
+
+        def other(record: Record, kind: Kind, fields: Fields | str | None) -> None:
+            if kind is Kind.LABEL:
                 self._labels.add(record, fields, labels, None)
-            else:
-                self._events.add(record, fields, events, self.unknown_keys)
-        return events, labels
+
+        events = self._events.read(on_events, self._router, self.unknown_keys, other)
+        skipped = events.skipped
+        for record, kind, fields in self._router.sort(on_labels):
+            other(record, kind, fields)
+            skipped += kind is Kind.SKIPPED
+        return replace(events, skipped=skipped), labels
 
 
 class _Columns:
     """Picks one schema's columns from records."""
 
-    def __init__(self, schema: Schema, inputs: InputSettings, used: frozenset[str] = frozenset()) -> None:
-        """`used` are fields that are no columns, and that expressions read."""
-        self._used = used.union(*schema.former_names.values())
+    def __init__(self, schema: Schema, inputs: InputSettings, router: Router | None = None) -> None:
+        """Events have a `router`, and late labels do not."""
+        self._used = (router.used if router else frozenset[str]()).union(*schema.former_names.values())
         self._schema, self._formats, self._rows = schema, inputs.formats, RowDecoder(schema)
         self._known, self._names = schema.columns, sorted(schema.columns)
         self._wanted = frozenset(schema.feature_columns or [schema.label])
-        self._json = JsonColumns(schema)
+        self.reader = ColumnReader(schema, inputs, router)
+        self.reader.leaves_unknown = bool(router)
 
-    def read(self, records: Sequence[Record], router: Router, unknown: UnknownKeys | None) -> Events:
-        """For records that need no shaping."""
-        taken, columns = self._json.read(records)
-        if len(records) and taken.all():
-            return self._decode_columns(_Found(records), columns)
-        others, records = _Found(), [*records]
-        for record, _, fields in router.sort(itertools.compress(records, ~taken)):
-            self.add(record, fields, others, unknown)
+    def read(
+        self,
+        records: Sequence[Record],
+        router: Router,
+        unknown: UnknownKeys | None,
+        on_label: Callable[[Record, Kind, Fields | str | None], None] | None = None,
+    ) -> Events:
+        """`on_label` gets the late labels among events."""
+        taken, columns, skipped, unknown_keys = self.reader.read(records)
+        others, left = _Found(skipped=int(skipped.sum())), ~(taken | skipped)
+        records = [*records] if left.any() else records  # so that each is one object, by which it is put in order
+        quick = _Found(records if taken.all() else _marked(records, taken))
+        if unknown and unknown_keys:
+            others.unknown_keys = sum(unknown_keys.values())
+            unknown.note(unknown_keys)
+        for record, kind, fields in router.sort(_marked(records, left) if left.any() else ()):
+            if kind is Kind.SKIPPED:
+                others.skipped += 1
+            elif on_label and kind is Kind.LABEL:
+                on_label(record, kind, fields)
+            else:
+                self.add(record, fields, others, unknown)
         if not taken.any():
             return self.decode(others)
-        plain = self._decode_columns(_Found([*itertools.compress(records, taken)]), columns)
-        return _merged(plain, self.decode(others), records)
+        if not (others.records or others.unusable):
+            return self._decode_columns(replace(others, records=quick.records), columns)
+        return _merged(self._decode_columns(quick, columns), self.decode(others), records)
 
     def add(self, record: Record, fields: Fields | str | None, found: _Found, unknown: UnknownKeys | None) -> None:
         if self._schema.former_names and isinstance(fields, dict):
@@ -181,8 +205,8 @@ class _Columns:
         rows, faults = self._rows.decode(len(kept), columns.__getitem__)
         ids, bad_labels = [*columns[id_column]] if id_column else [None] * len(kept), faults.labels
         if None in ids and any(objects_of(kept, "key")):
-            in_key = self._formats.id_in_key
-            ids = [in_key(r, id_column) if own is None and r.key else own for own, r in zip(ids, kept, strict=True)]
+            in_keys = self._formats.ids_in_keys(kept, id_column)
+            ids = [in_key if own is None else own for own, in_key in zip(ids, in_keys, strict=True)]
         if faults.features:
             kept = [*kept]
             unusable += [(kept[i], why) for i, why in faults.features.items()]
@@ -191,6 +215,10 @@ class _Columns:
             bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
         counts = found.tombstones, found.skipped, found.unknown_keys
         return Events(kept, ids, rows, unusable, bad_labels, *counts, found.requests, found.unknown_fields)
+
+
+def _marked(records: Sequence[Record], marks: Array) -> Sequence[Record]:
+    return records[marks] if isinstance(records, RecordBatch) else [*itertools.compress(records, marks)]
 
 
 def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:

@@ -46,14 +46,12 @@ class Router:
     ) -> None:
         """An object that `whole` names is not spread out."""
         self._inputs, self._whole, self._read = inputs, whole, inputs.formats.read
-        self._must_be_sent = [name for name in (id_column, label, weight) if name and inputs.label_topic]
-        self._transform = None
+        self.must_be_sent = [name for name in (id_column, label, weight) if name and inputs.label_topic]
+        self.transform = None
         if inputs.transform.given:
-            self._transform = Transform(
-                inputs.transform, id_column, label, bool(inputs.label_topic), self._must_be_sent
-            )
-        self.used = self._transform.used if self._transform else frozenset[str]()
-        self.derive = self._transform.for_candidate if self._transform and inputs.transform.derive else None
+            self.transform = Transform(inputs.transform, id_column, label, bool(inputs.label_topic), self.must_be_sent)
+        self.used = self.transform.used if self.transform else frozenset[str]()
+        self.derive = self.transform.for_candidate if self.transform and inputs.transform.derive else None
 
     def sort(self, records: Iterable[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
         """Each record with its fields, or the reason why it has none, or None for a tombstone."""
@@ -69,14 +67,14 @@ class Router:
             yield record, kind, found
 
     def _fields(self, record: Record, kind: Kind, labels: bool) -> tuple[Kind, Fields | None]:
-        attributes = _cloudevent_attributes(record) if self._transform and record.headers else {}
+        attributes = _cloudevent_attributes(record) if self.transform and record.headers else {}
         if record.value is None and not attributes:
             return kind, None
         fields = self._read(record) if record.value or not attributes else {}
-        if self._transform and not (kind is Kind.EVENT and is_logged(fields)):  # that one was shaped as a request
-            return self._transform.shape(fields, attributes, kind is Kind.EVENT, labels, self._whole)
+        if self.transform and not (kind is Kind.EVENT and is_logged(fields)):  # that one was shaped as a request
+            return self.transform.shape(fields, attributes, kind is Kind.EVENT, labels, self._whole)
         if kind is Kind.EVENT:
-            drop_unset(fields, self._must_be_sent)
+            drop_unset(fields, self.must_be_sent)
         return kind, flatten(fields, self._whole)
 
 

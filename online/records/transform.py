@@ -1,11 +1,16 @@
 """Finds an event or a label in a record: --root, --where, --labels-where and --derive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ...model.arrays import Array
 from ...model.data.choices import CANDIDATES
+from ...model.data.columns import Coded
 from ...model.data.json_objects import flatten, parse_object
+from .codecs.cells import ABSENT
 from .codecs.codec import Fields, TypedFields
 from .codecs.logical_types import unwrapped
 from .settings import TransformSettings
@@ -73,6 +78,11 @@ class Transform:
         expressions = filter(None, [self._is_event, self._is_label, *(own for _, own in derived)])
         paths = {".".join(path) for own in expressions for path in own.paths}
         self.used = frozenset({*paths, *(own.removeprefix(f"{settings.root}.") for own in paths), *dict(derived)})
+        self.prefix = f"{settings.root}." if settings.root else ""
+        # Where `shape_columns` looks for each field.
+        self.paths = [
+            start + own for own in sorted({*paths, *filter(None, [id_column])}) for start in {"", self.prefix}
+        ]
 
     def shape(
         self, record: Fields, attributes: Fields, events: bool, labels: bool, whole: frozenset[str]
@@ -117,6 +127,51 @@ class Transform:
             fields[self._id] = _look_up(tuple(self._id.split(".")), record)
         return kind, fields
 
+    def shape_columns(
+        self, fields: Mapping[str, tuple[Coded, Array]], count: int, labels: bool
+    ) -> tuple[Array, Array, dict[str, Coded]]:
+        """As `shape`, for many records on a topic of events. `fields` have the values at `paths`, and their kinds.
+
+        Returns which are events, which are skipped, and the derived columns. The others are left to `shape`.
+        """
+        made, failed = dict[str, Coded](), np.zeros(count, bool)
+
+        def field(name: str) -> Coded:
+            return (
+                made[name]
+                if name in made
+                else _either(fields[name][1] != ABSENT, fields[name][0], fields[self.prefix + name][0])
+            )
+
+        def evaluated(expression: "Expression") -> Coded:
+            """Once for each distinct set of arguments."""
+            arguments, codes = [field(".".join(path)) for path in expression.paths], np.zeros(count, np.int64)
+            firsts, results, faults = np.zeros(min(count, 1), int), [], []
+            for own in arguments:
+                _, firsts, codes = np.unique(
+                    codes * len(own.values) + own.codes, return_index=True, return_inverse=True
+                )
+            for row in firsts.tolist():
+                try:
+                    results.append(expression([own[row] for own in arguments]))
+                except ValueError:
+                    faults.append(len(results))
+                    results.append(None)
+            failed[np.isin(codes, faults)] = True
+            return Coded(results, codes)
+
+        def holds(condition: "Expression | None") -> Array:
+            return _marks(evaluated(condition), bool) if condition else np.ones(count, bool)
+
+        others, events = holds(self._is_label) if labels else np.zeros(count, bool), holds(self._is_event)
+        skipped = ~(others | events | failed)
+        for name, expression in self._derived[Kind.EVENT]:
+            made[name] = evaluated(expression)
+        if self._id and self._id not in made and self.prefix:
+            inner = fields[self.prefix + self._id][0]
+            made[self._id] = _either(_marks(inner, lambda own: own is not None), inner, fields[self._id][0])
+        return events & ~(others | failed), skipped, made
+
     def for_candidate(self, request: Fields, candidate: Fields) -> Fields:
         """`candidate`, with the derived columns that rest on its fields. Both are flat."""
         for name, expression in self._derived[Kind.EVENT]:
@@ -124,6 +179,14 @@ class Transform:
                 given = [candidate.get(own, request.get(own)) for own in map(".".join, expression.paths)]
                 candidate = candidate | {name: expression(given)}
         return candidate
+
+
+def _marks(column: Coded, test: Callable[[Any], bool]) -> Array:
+    return np.array([*map(test, column.values)], bool)[column.codes]
+
+
+def _either(first_holds: Array, first: Coded, second: Coded) -> Coded:
+    return Coded([*first.values, *second.values], np.where(first_holds, first.codes, len(first.values) + second.codes))
 
 
 def _look_up(path: "Path", *places: Any) -> Any:

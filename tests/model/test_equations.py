@@ -205,7 +205,10 @@ def test_the_linear_parts_first_step_is_a_kalman_update():
     blueprint = Blueprint(Schema(task="regression", label="y", numeric=("x",)), SETTINGS, Task("regression"))
     rows = RowDecoder(blueprint.schema).blank(1)
     layout = Layout.fit(blueprint, rows)
-    linear, encoded = Linear.start(blueprint, layout, {"x": 1}, None), Encoded(rows, rows.numbers, layout.slots(rows), 0)
+    linear, encoded = (
+        Linear.start(blueprint, layout, {"x": 1}, None),
+        Encoded(rows, rows.numbers, layout.slots(rows), 0),
+    )
     linear.learn(
         TrainingBatch(rows, encoded.slots, np.ones((1, 1), np.float32), np.ones(1), 0), linear.prepare(encoded)
     )

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -72,6 +73,10 @@ class TestAnswers:
         frame = shown_items(600).filter(segment="s2").select("item", "label")
         VersionStore(tmp_path / "bare").write(trained(frame, id=None, candidate=["item"]).first_version())
         assert indices(OnlineModel(tmp_path / "bare").choose({"candidates": ITEMS}, explore=0)) == [2]
+
+    def test_numpys_numbers_are_numbers(self, model):
+        asked = request(candidates=[own | {"price": np.int64(own["price"]), 7: pd.Timestamp(0)} for own in ITEMS])
+        assert indices(model.choose(asked | {"top": np.int64(1)}, value="prediction * price")) == [0]
 
     def test_reasons_come_if_asked(self, model):
         assert len(model.choose(request(), explain=2)["chosen"][0]["reasons"]) == 2
@@ -216,13 +221,13 @@ class TestEvaluate:
         asked = [request(n, f"s{n % 3}", top=2) for n in range(300)]
         events = logged(chooser, *asked)
         names = [json.loads(own.value)["id"] for own in events]
-        reports = [late(1, id=names[1], shown=False), late(1, id=names[3], position=1)]
+        reports = [late(1, id=names[1], shown=False), late(1, id=names[3], position=1), late(1, id=names[6], shown=0)]
         joins = JoinSettings(label_wait=10, default_label="0")
         builder = TableBuilder(InputSettings("labels"), "id", "label", joins, tmp_path)
         builder.add([*records(asked[0]), *events, *reports, *(late(2, id=own, label=1) for own in names[::4])], None)
         builder.write(log := tmp_path / "log.parquet", {}, {})
-        assert pl.read_parquet(log)["slot"][:4].to_list() == [1, 1, 1, 1] and builder.counts["not shown"] == 1
-        own = evaluated(directory, log)
+        assert pl.read_parquet(log)["slot"][:4].to_list() == [1, 1, 1, 1] and builder.counts["not shown"] == 2
+        assert (own := evaluated(directory, log)).requests == 300
         assert own.self_normalised.gain == pytest.approx(own.logged.gain) == pytest.approx(0.5)
         other = evaluated(directory, log, value="-prediction")
         assert other.doubly_robust is None and "has tried only" in other.cannot_tell

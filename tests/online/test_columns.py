@@ -4,6 +4,7 @@ import functools
 import json
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -22,6 +23,7 @@ from support import (
     ITEMS,
     assert_same_arrays,
     counts,
+    deepgbm,
     encoded,
     joining,
     label,
@@ -126,6 +128,35 @@ def test_both_names_are_read_after_a_rename(old):
         assert session.progress.unknown_keys == new.header.progress.unknown_keys
 
 
+def test_a_table_may_have_both_names_and_lack_an_added_column(model):
+    frame = table(100, seed=1)
+    before = (online := OnlineModel(model)).predict(frame)["prediction"]
+    online.change_columns(add=["tags:list"], rename={"x": "w", "city": "town"})
+    halves = [pd.DataFrame(own.to_dicts()) for own in (frame[:50], frame[50:].rename({"x": "w", "city": "town"}))]
+    for own in (pd.concat(halves), pd.concat(halves).assign(tags=[["a"]] * 100)):
+        np.testing.assert_allclose(online.predict(own)["prediction"], before, atol=0.01)
+
+
+def test_a_new_bootstrap_says_what_is_lost_and_follows_renames(model, tmp_path):
+    OnlineModel(model).change_columns(rename={"x": "w"})
+    table(1500, seed=1).rename({"x": "w", "city": "town"}).write_csv(tmp_path / "new.csv")
+    flags = "--label", "label", "--out", model, "--replace", "--trees", 12, "--distill-steps", 30
+    printed = deepgbm("bootstrap", tmp_path / "new.csv", *flags)
+    assert "'town' is taken to be its 'city'" in printed.stdout + printed.stderr and "is lost" in printed.stdout
+    old, new = (Predictor(model).predict([{name: 2, "town": "c7"}])["prediction"][0] for name in "xw")
+    assert old == new > 0.9
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_compare_takes_a_file_of_predictions(model, tmp_path, by_id):
+    (frame := table(600, seed=1)).write_csv(tmp_path / "rows.csv")
+    nightly = frame.select("id", prediction=0.01 + 0.98 * pl.col("label"))
+    (nightly.reverse() if by_id else nightly.drop("id")).write_csv(tmp_path / "nightly.csv")
+    found = json.loads(deepgbm("compare", tmp_path / "nightly.csv", model, tmp_path / "rows.csv", "--json").stdout)
+    assert found["verdict"] == "worse"
+    assert found["scores"][str(tmp_path / "nightly.csv")]["log_loss"] == pytest.approx(0.01, abs=1e-3)
+
+
 @pytest.mark.parametrize("default", [{}, {"default_label": "0"}])
 def test_waiting_events_carry_over_a_change_and_its_rollback(default):
     version, frame = first(), events(600).drop(*ROLES)
@@ -158,7 +189,8 @@ def test_a_model_that_chooses_goes_on_after_a_change(chooser, tmp_path):
     VersionStore(tmp_path).write(chooser)
     (model := OnlineModel(tmp_path)).change_columns(["z:numeric"], {"item": "sku"}, ["price"])
     model.learn(shown_items(300, 1).with_columns(z=1.0))
-    answer = model.choose({"segment": "s1", "candidates": ITEMS, "colour": 1})
+    renamed = [{"sku": own["item"]} for own in ITEMS]
+    answer = model.choose({"segment": "s1", "candidates": renamed, "colour": 1}, value="prediction * length(item)")
     assert (answer["chosen"][0]["index"], answer["ignored"]) == (1, ["colour"])
 
 

@@ -16,12 +16,10 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from deepgbm.learner.settings import PolicySettings
 from deepgbm.model.errors import DeepGBMError, RegistryError
 from deepgbm.online.learning_session import LearningOptions, LearningSession
-from deepgbm.online.records.codecs.avro_plain import plain_reader
 from deepgbm.online.records.codecs.codec import Outputs
 from deepgbm.online.records.codecs.formats import Formats
 from deepgbm.online.records.codecs.logical_types import unwrapped
@@ -196,26 +194,6 @@ def test_a_login_is_sent_and_never_shown():
 def test_a_key_is_the_id_or_holds_it(registry):
     keys = [b"7", b'{"id": "7", "shop": 1}', b'{"schema": {}, "payload": {"pk": "7"}}', framed(registry, "string", "7")]
     assert ids_in(formats_of(registry), *keys, b'"7"') == ["7"] * 5
-
-
-def test_the_short_cut_for_plain_avro_reads_what_fastavro_does():
-    inner = record("Inner", city={"type": "enum", "name": "City", "symbols": ["A", "B"]}, flag="boolean")
-    types = {"n": "long", "x": ["double", "null"], "y": "float", "text": ["null", "string"], "again": "City"}
-    parsed = fastavro.parse_schema(record("E", inner=["null", inner], **types), named := {})
-    quickly, cities = plain_reader(parsed, named), st.sampled_from("AB")
-    values = {"n": st.integers(-(2**63), 2**63 - 1), "x": st.none() | st.floats(), "y": st.floats(width=32)}
-    values |= {"inner": st.none() | st.fixed_dictionaries({"city": cities, "flag": st.booleans()}), "again": cities}
-
-    @settings(max_examples=400)
-    @given(st.fixed_dictionaries(values | {"text": st.none() | st.text()}), st.data())
-    def agree(value, data):
-        fastavro.schemaless_writer(written := io.BytesIO(), parsed, value)
-        assert quickly(written.getvalue())
-        for body in (written.getvalue(), data.draw(mutations(written.getvalue()))):
-            if found := quickly(body):
-                assert repr(found) == repr(fastavro.schemaless_reader(io.BytesIO(body), parsed))
-
-    agree()
 
 
 def test_javas_number_keys_are_ids_and_cost_one_request(registry):

@@ -1,6 +1,7 @@
 """Avro, read by the schema that wrote it, so that a schema may change in the middle of a topic."""
 
 import base64
+import functools
 import io
 import json
 import uuid
@@ -11,6 +12,9 @@ import msgspec
 
 from ....model.extras import extra
 from ..answers import Prediction
+from . import avro_scan
+from .avro_scan import OURS
+from .cells import Scanner
 from .codec import Codec, Fields, Outputs, Read, TypedFields, Write
 from .json import id_text
 from .logical_types import CONNECT_NAMES, TIMES, decimal
@@ -18,7 +22,6 @@ from .logical_types import CONNECT_NAMES, TIMES, decimal
 if TYPE_CHECKING:
     from .registry import Registered, Registry
 
-_OURS = "deepgbm:"  # fastavro's own logical types refuse a record for one value that it may not need
 _TOP = "TopLevelValueForDeepGBM"
 
 
@@ -45,39 +48,28 @@ class Avro(Codec):
 
     @staticmethod
     def reader(schema: "Registered") -> Read:
-        fastavro, named = extra("fastavro", "avro"), {}
-        readers = {f"{kind}-{_OURS}{name}": own for (kind, name), own in _LOGICAL_READERS.items()}
-        fastavro.read.LOGICAL_READERS.update(readers)
-        try:
-            *needed, own = (json.loads(own.text, object_hook=_for_reading) for own in (*schema.dependencies(), schema))
-            for reference in needed:
-                fastavro.parse_schema(reference, named)
-            # Only a record remembers the schemas that it refers to, and this may be a union of them.
-            top = {"type": "record", "name": _TOP, "namespace": "", "fields": [{"name": "value", "type": own}]}
-            parsed = fastavro.parse_schema(top, named)
-            recursive = _is_recursive(parsed, named, (), set())
-        except Exception as error:  # it raises many kinds
-            raise ValueError(f"{type(error).__name__}: {error}") from None
+        fastavro, (parsed, _, recursive) = extra("fastavro", "avro"), _parsed(schema)
         # The compiled reader would overflow the stack on a record that nests itself deeply enough.
         read = (extra("fastavro._read_py", "avro") if recursive else fastavro).schemaless_reader
-        has_bytes = any(word in json.dumps([own, needed]) for word in ('"bytes"', '"fixed"'))
+        has_bytes = any(word in own.text for own in (*schema.dependencies(), schema) for word in ('"bytes"', '"fixed"'))
 
         def fields(data: bytes) -> Fields:
             try:
                 found = read(source := io.BytesIO(data), parsed)["value"]
                 found = _with_base64(found) if has_bytes else found
             except Exception as error:
-                raise ValueError(f"broken Avro: {type(error).__name__} {error}") from None
+                why = str(error).partition(" from <")[0]  # what follows is an address
+                raise ValueError(f"broken Avro: {type(error).__name__} {why}") from None
             if source.tell() < len(data):
                 raise ValueError("broken Avro: it is longer than its schema says")
             return found if isinstance(found, dict) else {"": found}
 
-        from .avro_plain import plain_reader
+        return fields
 
-        whole = parsed["fields"][0]["type"]
-        if recursive or not isinstance(whole, dict) or not (quickly := plain_reader(whole, named)):
-            return fields
-        return lambda data: TypedFields.of(found, whole["name"]) if (found := quickly(data)) else fields(data)
+    @staticmethod
+    def scanner(schema: "Registered") -> Scanner:
+        parsed, named, _ = _parsed(schema)
+        return functools.partial(avro_scan.scan_of, parsed["fields"][0]["type"], named)
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
@@ -93,12 +85,30 @@ class Avro(Codec):
         return lambda predictions: list(map(encode, predictions))
 
 
+def _parsed(schema: "Registered") -> tuple[dict[str, Any], dict[str, Any], bool]:
+    """A record whose one field is of `schema`, the types by their names, and whether one holds itself."""
+    fastavro, named = extra("fastavro", "avro"), {}
+    fastavro.read.LOGICAL_READERS.update(
+        {f"{kind}-{OURS}{name}": own for (kind, name), own in _LOGICAL_READERS.items()}
+    )
+    try:
+        *needed, own = (json.loads(own.text, object_hook=_for_reading) for own in (*schema.dependencies(), schema))
+        for reference in needed:
+            fastavro.parse_schema(reference, named)
+        # Only a record remembers the schemas that it refers to, and this may be a union of them.
+        top = {"type": "record", "name": _TOP, "namespace": "", "fields": [{"name": "value", "type": own}]}
+        parsed = fastavro.parse_schema(top, named)
+        return parsed, named, _is_recursive(parsed, named, (), set())
+    except Exception as error:  # it raises many kinds
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+
+
 def _for_reading(part: dict[str, Any]) -> dict[str, Any]:
     """A writer's defaults are never used, and Java's writers do not check them."""
     kind, name = str(part.get("type")), CONNECT_NAMES.get(str(part.get("connect.name")), part.get("logicalType"))
     name = str(name) if (kind, str(name)) in _LOGICAL_READERS else kind
     part = {key: own for key, own in part.items() if key not in ("default", "logicalType")}
-    return part | {"logicalType": _OURS + name} if (kind, name) in _LOGICAL_READERS else part
+    return part | {"logicalType": OURS + name} if (kind, name) in _LOGICAL_READERS else part
 
 
 def _with_base64(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from ..answers import Prediction
+from .cells import Scanner
 
 if TYPE_CHECKING:
     from .registry import Registered, Registry
@@ -54,6 +55,11 @@ class Codec:
     def reader(schema: "Registered") -> Read:
         """For the bytes that follow the id of `schema`. Raises `ValueError` if the schema cannot be used."""
         raise NotImplementedError
+
+    @staticmethod
+    def scanner(schema: "Registered") -> Scanner | None:
+        """A quick way to read many records of a schema that `reader` has taken, if there is one."""
+        return None
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:

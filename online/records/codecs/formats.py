@@ -6,9 +6,14 @@ from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from ..record import Record
+import numpy as np
+
+from ....model.arrays import Array
+from ..record import Record, describes_record
+from ..record_batch import KEY_SIZE, START, VALUE_SIZE, RecordBatch
 from ..settings import RegistrySettings
 from . import CODECS, codec_named
+from .cells import Scanner, compile_now
 from .codec import Fields, Outputs, Read, Write
 from .logical_types import unwrapped
 
@@ -45,11 +50,38 @@ def _beginning(record: Record) -> Hashable:
     return record.topic, record.value and record.value[:5], key, tuple(record.headers and dict(record.headers).items())
 
 
+def schema_numbers(records: RecordBatch, side: Side) -> Array:
+    """The id that each one's bytes begin with, or -1."""
+    starts, sizes = (records.value_starts, VALUE_SIZE) if side == "value" else (records.fields[:, START], KEY_SIZE)
+    first = records.data[starts[:, None] + np.arange(5)].astype(np.int64)
+    return np.where((records.fields[:, sizes] >= 5) & (first[:, 0] == 0), first @ 256 ** np.arange(4, -1, -1), -1)
+
+
+def with_describing_headers(records: RecordBatch) -> Array:
+    if not any(headers := records.headers.tolist()):
+        return np.zeros(len(records), bool)
+    return np.array([any(describes_record(name) for name, _ in own) for own in headers])
+
+
+def _samples(records: Sequence[Record]) -> Sequence[Record]:
+    """At least one that begins in each way. Most of a batch has one schema."""
+    if not (isinstance(records, RecordBatch) and len(records)):
+        return records
+    keys, wanted = schema_numbers(records, "key"), with_describing_headers(records)
+    ways = schema_numbers(records, "value"), keys, (keys >= 0) & np.isin(records.fields[:, KEY_SIZE], _BINARY_KEY_BYTES)
+    for topic in set(records.topics.tolist()):
+        own = np.flatnonzero(records.topics == topic)
+        wanted[own[np.unique(ways[0][own], return_index=True)[1]]] = True
+        wanted[own[np.unique(2 * ways[1][own] + ways[2][own], return_index=True)[1]]] = True
+    return records[wanted]
+
+
 class Formats:
     def __init__(self, settings: RegistrySettings | None = None) -> None:
         self._default, *others = CODECS
         self._recognised = [codec for codec in others if not codec.schema_type]
         self._readers: dict[SchemaId, Read] = {}
+        self.scanners: dict[SchemaId, Scanner] = {}  # for values
         self._unknown: dict[SchemaId, tuple[float, str]] = {}  # when the registry was asked, and why it is unusable
         self._plain_keys: dict[str, float] = {}  # topics whose keys have no subject, and when the registry said so
         self._writers: dict[tuple[str, str, Outputs], Write] = {}
@@ -63,7 +95,7 @@ class Formats:
         """What `resolve` must be given before these records are read."""
         if not self.registry:
             return set()
-        unlike = {_beginning(record): record for record in records}  # most of a batch has one schema
+        unlike = {_beginning(record): record for record in _samples(records)}
         named = {_framing(record, side)[0] for record in unlike.values() for side in ("key", "value")}
         stale = time.monotonic() - _UNKNOWN_SECONDS
         return {
@@ -98,7 +130,11 @@ class Formats:
         schema = self.registry.schema(named.code[1:], f"{named.topic}-{named.side}")
         for codec in CODECS:
             if codec.schema_type == schema.schema_type:
-                return codec.reader(schema)
+                read = codec.reader(schema)
+                if named.side == "value" and (scanner := codec.scanner(schema)):
+                    compile_now(scanner)
+                    self.scanners[named] = scanner
+                return read
         raise ValueError(f"its type, {schema.schema_type}, is not read")
 
     def read(self, record: Record, side: Side = "value") -> Fields:
@@ -113,6 +149,18 @@ class Formats:
             shown = named.code[1:17].hex() if named.code[0] else int.from_bytes(named.code)
             raise ValueError(f"cannot use its schema, id {shown}: {why}")
         return next((codec for codec in self._recognised if codec.recognises(data)), self._default).read(data)
+
+    def ids_in_keys(self, records: Sequence[Record], column: str | None) -> list[Any]:
+        """As `id_in_key`, and None for a record without a key."""
+        records = RecordBatch.of(records)
+        ids: list[Any] = [key.decode("latin-1") if key else None for key in records.keys]
+        odd = [bool(own) and (not (own.isascii() and own.isprintable()) or own[0] in '{"') for own in ids]
+        places = np.flatnonzero(
+            np.array(odd, bool) | with_describing_headers(records) & (records.fields[:, KEY_SIZE] > 0)
+        )
+        for place, record in zip(places.tolist(), records[places], strict=True):
+            ids[place] = self.id_in_key(record, column)
+        return ids
 
     def id_in_key(self, record: Record, column: str | None) -> Any:
         """A key is the id, or an object that has it under the id's name or as its only field."""

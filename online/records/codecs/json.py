@@ -53,4 +53,6 @@ def _with_escaped_id(message: Prediction) -> Prediction:
 def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         return value.tolist()
+    if hasattr(value, "isoformat"):  # pandas' Timestamp
+        return value.isoformat()
     raise DeepGBMError(f"an event cannot hold a value of type {type(value).__name__}")

@@ -9,6 +9,7 @@ from ....model.data.reading import category_hashes
 from ....model.data.schema import Schema
 from ....model.features.vocabulary import UNKNOWN, Vocabulary
 from . import json_scan
+from .cells import START
 
 _MOST_SPELLINGS = 2**18
 _decode = msgspec.json.Decoder().decode
@@ -34,7 +35,7 @@ class JsonCategories:
         if len(new := np.flatnonzero(rows == UNKNOWN)):
             distinct, first, again = np.unique(spellings.ravel()[new], return_index=True, return_inverse=True)
             columns, records = np.divmod(new[first], len(cells))
-            spans, text = cells[records, self.places[columns], json_scan.START :].tolist(), data.data
+            spans, text = cells[records, self.places[columns], START:].tolist(), data.data
             values = _decode(b"[%b]" % b",".join([text[start:stop] or b"null" for start, stop in spans]))
             ids = [self._hashes[column].of(value) for column, value in zip(columns.tolist(), values, strict=True)]
             added = self._spellings.add(distinct)

@@ -9,12 +9,9 @@ import numpy as np
 
 from ....model.arrays import Array
 from ....model.compiled import compiled
+from .cells import ABSENT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TEXT, UNKNOWN, Scan, Wanted
 
-# What a cell holds. Only a full parser can tell whether an INTRICATE one is valid: it has an escape, a byte beyond
-# ASCII, a list or an extreme number.
-ABSENT, NULL, NUMBER, TEXT, INTRICATE = range(5)
-KIND, START, STOP = range(3)
-_DEEPEST = 4
+_DEEPEST = 8
 _SPACES = sum(1 << byte for byte in b" \t\r\n")
 _FIRST_HASH, _HASH_STEP = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)  # FNV-1a
 _POWERS = np.array([float(10**exponent) for exponent in range(64)])
@@ -23,7 +20,20 @@ _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _SMALL_E, _CAPITAL_E = b"{}[]eE"
 _NULL, _TRUE, _FALS = (int.from_bytes(word, "little") for word in (b"null", b"true", b"fals"))
 
 
-def name_hash(name: bytes) -> int:
+def scan_of(wanted: Wanted) -> Scan:
+    size = 4 << len(wanted.columns).bit_length()
+    hashes, columns = np.zeros(size, np.uint64), np.full(size, UNKNOWN)
+    for name, column in wanted.columns.items():
+        if not any("\ud800" <= character <= "\udfff" for character in name):
+            slot = (hashed := _name_hash(name.encode())) % size
+            while columns[slot] != UNKNOWN:
+                slot = (slot + 1) % size
+            hashes[slot], columns[slot] = hashed, column
+    rules = wanted.whole, wanted.takes_list, wanted.depths
+    return lambda found, records: _scan(found.data, *found[2:], records, hashes, columns, *rules)
+
+
+def _name_hash(name: bytes) -> int:
     hashed = int(_FIRST_HASH)
     for byte in name:
         hashed = (hashed ^ byte) * int(_HASH_STEP) % 2**64
@@ -127,26 +137,26 @@ def _word(data: Array, place: int) -> tuple[int, int, float]:
 
 
 @compiled(nogil=True)
-def scan(
+def _scan(
     data: Array,
     starts: Array,
     ends: Array,
-    hashes: Array,
-    columns: Array,
-    takes_list: Array,
     cells: Array,
     numbers: Array,
-    plain: Array,
+    taken: Array,
+    records: Array,
+    hashes: Array,
+    columns: Array,
+    whole: Array,
+    takes_list: Array,
+    depths: Array,
 ) -> None:
-    """Fill in `cells` [n, columns, 3] and `numbers` [n, columns], and unmark the records that are not `plain`.
-
-    `hashes` and `columns` are a hash table from a dotted name to its column, with -1 in its empty places.
-    """
+    """`hashes` and `columns` are a hash table from a dotted name to its column."""
     prefixes, mask = np.empty(_DEEPEST + 1, np.uint64), np.uint64(len(hashes) - 1)
     prefixes[0] = _FIRST_HASH
-    for record in range(len(ends)):
+    for record in records:
         place = _after_spaces(data, starts[record])
-        depth, found, byte = 0, 0, _COMMA if plain[record] and _byte(data, place) == _OPEN else 0
+        depth, found, byte = 0, 0, _COMMA if _byte(data, place) == _OPEN else 0
         while byte == _COMMA:
             place = _after_spaces(data, place + 1)
             if _byte(data, place) != _QUOTE:
@@ -161,11 +171,11 @@ def scan(
             while columns[slot] >= 0 and hashes[slot] != hashed:
                 slot = (slot + np.uint64(1)) & mask
             column, byte, value = columns[slot], _byte(data, start), np.nan
-            if byte == _OPEN and column < 0 and depth < _DEEPEST:
+            if byte == _OPEN and (column < 0 or not whole[column]) and depth < _DEEPEST:
                 depth, place, byte = depth + 1, start, _COMMA
                 prefixes[depth] = (hashed ^ np.uint64(_DOT)) * _HASH_STEP
                 continue
-            if column < 0 or cells[record, column, KIND] != ABSENT:
+            if column < 0 or cells[record, column, KIND] != ABSENT or depth < depths[column]:
                 break
             if byte == _QUOTE:
                 kind, place = _text(data, start)
@@ -184,9 +194,8 @@ def scan(
                 depth, place = depth - 1, _after_spaces(data, place + 1)
             byte = _byte(data, place)
             if depth < 0:
-                plain[record] &= place == ends[record] and found > 0
+                taken[record] = place == ends[record] and found > 0
                 break
-        plain[record] &= depth < 0
 
 
 @compiled(allocates=False)
@@ -217,7 +226,7 @@ def distinct(data: Array, cells: Array, least_kinds: Array, codes: Array, counts
     for column in range(cells.shape[1]):
         wanted = False
         for record in range(len(cells) if least_kinds[column] <= INTRICATE else 0):
-            wanted |= cells[record, column, KIND] >= least_kinds[column]
+            wanted |= max(cells[record, column, KIND], ABSENT) >= least_kinds[column]
         for slot in range(size if wanted else 0):
             numbered[slot] = -1
         for record in range(len(cells) if wanted else 0):

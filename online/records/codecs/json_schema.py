@@ -6,6 +6,8 @@ import msgspec
 
 from ....model.data.json_objects import parse_object
 from ..answers import Prediction
+from . import json_scan
+from .cells import Scanner
 from .codec import Codec, Outputs, Read, Write
 from .json import encode_predictions
 
@@ -19,6 +21,10 @@ class JsonSchema(Codec):
     @staticmethod
     def reader(schema: "Registered") -> Read:
         return parse_object
+
+    @staticmethod
+    def scanner(schema: "Registered") -> Scanner:
+        return json_scan.scan_of
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:

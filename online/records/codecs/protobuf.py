@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ....model.extras import extra
+from .cells import Scanner
 from .codec import Codec, Outputs, Read, Write
 
 if TYPE_CHECKING:
@@ -18,6 +19,12 @@ class Protobuf(Codec):
         from .protobuf_messages import reader
 
         return reader(schema)
+
+    @staticmethod
+    def scanner(schema: "Registered") -> Scanner:
+        from .protobuf_messages import scanner
+
+        return scanner(schema)
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:

@@ -12,6 +12,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from ..answers import Prediction
+from . import protobuf_scan
+from .cells import Scanner
 from .codec import Fields, Outputs, Read, TypedFields, Write
 from .json import id_text
 from .logical_types import TIMES, decimal
@@ -77,6 +79,12 @@ def reader(schema: Registered) -> Read:
             raise ValueError(f"broken Protobuf: {error}") from None
 
     return fields
+
+
+def scanner(schema: Registered) -> Scanner:
+    file, outline = described(schema)
+    messages = [file.message_types_by_name[own.name] for own in outline.message_type]
+    return functools.partial(protobuf_scan.scan_of, messages, _WELL_KNOWN.keys())
 
 
 def _indexes(data: bytes) -> tuple[tuple[int, ...], int]:
