@@ -44,7 +44,10 @@ def run(directory: str, settings: dict[str, Any]) -> None:
         ThreadPoolExecutor(1, "refit"),
         policy=PolicySettings.among(settings),
     )
-    _serve(service, lambda: LearningAgent(store, kafka, service, options))
+    kind = LearningAgent
+    if service.distributed:
+        from ..stream.distributed.agent import DistributedAgent as kind
+    _serve(service, lambda: kind(store, kafka, service, options))
 
 
 def score(directory: str, settings: dict[str, Any], shared_group: bool) -> None:

@@ -28,6 +28,7 @@ def print_status(directory: str, as_json: bool) -> None:
     ongoing, ended = ([own for own in status["changes"] if own["ongoing"] == wanted] for wanted in (True, False))
     letters = sorted(status["dead_letters"].items(), key=lambda pair: -pair[1])
     sections = {title: [status[name]["text"]] for name, title in _TITLES.items() if name in status}
+    sections["Learners"] = [own["text"] for own in status.get("learners", ())]
     sections["Changed"] = list(map(_change, ongoing)) or ["nothing"]
     sections["Earlier"] = list(map(_change, ended[-_SHOWN_ENDED:]))
     sections["Unknown keys"] = [own["text"] for own in status["unknown_keys"]]

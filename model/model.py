@@ -239,9 +239,7 @@ class Model:
 
     def learn(self, batch: LoggedPredictions) -> tuple[ReplayExamples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""
-        counts = self.counts
-        prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
-        self._revision = object()
+        counts, prepared = self.counts, self.prepared_to_learn(batch)
         targets, weights = self.task.clipped_targets(batch, batch.predictions), self.task.weights(batch)
         if self.task.nonnegative and batch.labels.min() < 0:
             self.task = self._blueprint.task = replace(self.task, nonnegative=False)
@@ -257,6 +255,12 @@ class Model:
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
         return ReplayExamples.of(Examples(prepared.encoded.dense, targets, weights), batch.categories), all(finite)
+
+    def prepared_to_learn(self, batch: LoggedPredictions) -> _Prepared:
+        """The work for an update that follows at once, and that ends the use of all earlier work."""
+        prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
+        self._revision = object()
+        return prepared
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
         encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)

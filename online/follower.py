@@ -4,6 +4,7 @@ While a learner's deltas keep coming, that is its live model. Otherwise it is th
 latest that was promoted, decayed as `Predictor` decays it.
 """
 
+import dataclasses
 import logging
 import math
 from collections.abc import Callable
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from ..model.features.entities.entity_features import EntityFeatures
 
 log = logging.getLogger(__name__)
+MERGED = "merged"  # in a delta's description of the model
 _MISSED_BEATS = 5  # after which the live model counts as stale
 _SHORTEST_PATIENCE = 5.0
 _OUTRUN = 1024  # events learned for each delta, beyond which its recent statistics are stale on arrival
@@ -37,6 +39,7 @@ class Served:
     header: Header  # of the promoted version, which a live model is ahead of
     model: Model
     entities: "EntityFeatures | None" = None
+    live: "tuple[Model, dict[str, int]] | None" = None  # never decayed, and the contributions that it has merged
 
 
 class Follower:
@@ -117,7 +120,7 @@ class Follower:
                 newest = self._store.manifest(number)
                 number = newest.header.serving
                 if self._live and self._live.writer == newest.contents.writer and _leads_to_deltas(newest):
-                    self.current = Served(self._store.header(number), self.current.model, self.current.entities)
+                    self.current = dataclasses.replace(self.current, header=self._store.header(number))
                 else:
                     self._serve_version(number)
                     if newest.header.progress.pinned and self.current.entities:
@@ -167,7 +170,8 @@ class Follower:
         outrun = self.live and pace > _OUTRUN * max(count, 1)
         if not self._live or step > start.step or outrun != self._outrun:
             model, entities = _restored(header.model, arrays)
-            self.current = Served(self.current.header, model.for_serving() if outrun else model, entities)
+            live = model, header.model.get(MERGED, {})
+            self.current = Served(self.current.header, model.for_serving() if outrun else model, entities, live)
             self._served_number, self._outrun = 0, outrun
         self._live = Loaded(Version(header, arrays), head.writer, step)
         return True

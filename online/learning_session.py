@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,17 +26,15 @@ from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ..learner.sources import Sources
 from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
-from ..model.data.choices import reported_slots
-from ..model.data.reading import speller
 from ..model.data.schema import Rows
-from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
 from ..model.model import LoggedPredictions, Model
 from ..model.settings import OnlineSettings
 from ..store.version import Header, IncrementalVersion, JoinCounts, Logs, Version
-from .records.answers import Answers, Rejected
+from .late_labels import late_labels, stamps_of
+from .records.answers import Answers
 from .records.events import Events
-from .records.record import Record, record_times, sources_of
+from .records.record import Record, sources_of
 from .records.router import InputSettings
 from .session import Session
 
@@ -84,7 +82,7 @@ class LearningSession(Session):
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
         self._drift_monitor, self._slow_outcomes = learner.needed(DriftMonitor), learner.needed(SlowOutcomes)
-        self.label_wait = joining.label_wait
+        self.label_wait, self.snapshot = joining.label_wait, header.snapshot
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap", "columns"):
@@ -125,7 +123,11 @@ class LearningSession(Session):
         pieces = []
         for start in range(0, max(len(records), 1), _SLICE):
             events, labels = self._decoder.decode_both(records[start : start + _SLICE])
-            usable, rejected = self._usable_labels(labels, clock)
+            usable, reports, rejected = late_labels(labels, self.schema, clock)
+            self.progress.label_outcomes["tombstone"] += labels.tombstones
+            self.progress.label_outcomes["unusable"] += len(rejected)
+            self._drift_monitor.note_dead_letters(why for _, why in rejected)
+            self.take_reports(*reports)
             answers = self._take_events(self._counted(events), usable, clock)
             answers.rejected.extend(rejected)
             pieces.append(answers)
@@ -147,13 +149,27 @@ class LearningSession(Session):
 
         With `stamps`, those without a label wait for it. `labels` are the late ones that came among them.
         """
-        logged = (answer := self._learner.predict(rows)).logged
+        self.take_predicted((answer := self._learner.predict(rows)).logged, sources, stamps, labels)
+        return answer.predictions
+
+    def take_predicted(
+        self, logged: LoggedPredictions, sources: Sources, stamps: Stamps | None, labels: tuple[Stamps, Array] | None
+    ) -> None:
         if stamps is None:
             self._learner.absorb(logged, sources)
         else:
-            learnable = (stamps.ids != NO_ID) | ~np.isnan(rows.labels)
+            learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
             self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
-        return answer.predictions
+
+    def take_reports(self, stamps: Stamps, slots: Array) -> None:
+        if len(slots):
+            self._absorb(self._held_back(self._join.add_reports(stamps, slots, self.model.predict), None))
+
+    def note_others(self, dead_letters: Iterable[str], unknown_keys: Collection[str]) -> None:
+        """What another learner has found in its records."""
+        self._drift_monitor.note_dead_letters(dead_letters)
+        self._decoder.unknown_keys.note(unknown_keys)
+        self._drift_monitor.note_keys(self._decoder.unknown_keys)
 
     def collect_decisions(self) -> Decisions | None:
         """For the rows that `take_rows` and `take_block` have had since the last call."""
@@ -257,7 +273,7 @@ class LearningSession(Session):
 
     def note_written(self, version: Version | IncrementalVersion, logs: Logs) -> None:
         """`version` is safe, and its waiting events are in the segments of `logs`, so memory can let them go."""
-        self.version = self.progress.pinned or version.header.version
+        self.version, self.snapshot = self.progress.pinned or version.header.version, version.header.snapshot
         self._join.note_written(version.logs, logs)
 
     def _counted(self, events: Events) -> Events:
@@ -282,37 +298,12 @@ class LearningSession(Session):
         self._drift_monitor.note_dead_letters(why for _, why in answers.rejected)
         return answers
 
-    def _stamps(self, events: Events, clock: float) -> Stamps:
-        return Stamps(id_hashes(events.ids, speller(self.schema)), record_times(events.records, clock))
-
     def _take_events(self, events: Events, labels: tuple[Stamps, Array], clock: float) -> Answers:
         if not events.records:
             self.take_labels(*labels)
             return self._learners_answers(events, np.zeros((0, self.model.task.outputs)))
-        stamps = self._stamps(events, clock)
-        stamps.ids[list(events.bad_labels)] = NO_ID  # such an event is not learned, so it need not wait
+        stamps = stamps_of(events, self.schema, clock)
         unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
         self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
         predictions = self.take_block(events.rows, sources_of(events.records), stamps, labels)
         return self._learners_answers(events, predictions)
-
-    def _usable_labels(self, decoded: Events, clock: float) -> tuple[tuple[Stamps, Array], Rejected]:
-        schema = self.schema
-        stamps, labels = self._stamps(decoded, clock), decoded.rows.labels
-        usable, rejected = (stamps.ids != NO_ID) & ~np.isnan(labels), decoded.unusable
-        understood = usable
-        if schema.candidates:
-            slots = reported_slots(*decoded.rows.numbers.T)
-            reports = (stamps.ids != NO_ID) & ~np.isnan(slots)
-            reports[list(decoded.bad_labels)] = False
-            joined = self._join.add_reports(stamps[reports], slots[reports], self.model.predict)
-            self._absorb(self._held_back(joined, None))
-            understood = usable | reports
-        for position in np.flatnonzero(~understood).tolist():
-            missing = schema.id if stamps.ids[position] == NO_ID else schema.label
-            why = decoded.bad_labels.get(position, f"field {missing!r} is missing")
-            rejected.append((decoded.records[position], why))
-        self.progress.label_outcomes["tombstone"] += decoded.tombstones
-        self.progress.label_outcomes["unusable"] += len(rejected)
-        self._drift_monitor.note_dead_letters(why for _, why in rejected)
-        return (stamps[usable], labels[usable]), rejected

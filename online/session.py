@@ -12,7 +12,7 @@ from ..learner.policy.decisions import DecisionPolicy, Decisions
 from ..learner.policy.quantiles import Quantiles
 from ..learner.policy.reasons import Explainer
 from ..learner.settings import ChoiceSettings
-from ..learner.stage import Answer, Arrival
+from ..learner.stage import Answer, Arrival, Stage
 from ..model.arrays import Array
 from ..model.data.choices import COUNT
 from ..model.data.schema import Rows, Schema
@@ -32,6 +32,8 @@ _AT_ONCE = 256  # rows
 
 
 class Session:
+    _correction: Stage | None = None
+
     def __init__(
         self,
         model: Model,
@@ -67,7 +69,7 @@ class Session:
 
     def use_quantiles(self, quantiles: Quantiles | None) -> None:
         self.quantiles = quantiles
-        self._pipeline = Pipeline([self._entities, *filter(None, [quantiles, self.policy])])
+        self._pipeline = Pipeline([self._entities, *filter(None, [self._correction, quantiles, self.policy])])
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""

@@ -27,6 +27,7 @@ _DELTAS_KEPT_SECONDS = 30.0  # at least: a scorer that loads a large model must 
 _SPILL_RECORDS = 100_000
 _KEPT_ON_A_FULL_DISK = 2
 Described = tuple[dict[str, Any], Coarse]
+Describe = Callable[[LearningSession], Described]
 
 
 def _running(task: asyncio.Task[None] | None) -> bool:
@@ -45,10 +46,11 @@ class Checkpointer:
         health: Health,
         settle: Callable[[], Awaitable[None]],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        describe: Describe = LearningSession.describe_model,
     ) -> None:
         """`settle()` is done once all that was published since its last call is safe with the broker."""
         self._session, self._writer, self._fence, self._settings = session, writer, writer.fence, settings
-        self._health, self._settle, self._spawn = health, settle, spawn
+        self._health, self._settle, self._spawn, self._describe = health, settle, spawn, describe
         self.failed_writes = 0
         self._failure: StorageError | None = None  # of the last version
         self._broken: Exception | None = None
@@ -108,7 +110,7 @@ class Checkpointer:
         if not session.promotable:  # the guard objects to what was just learned
             return None
         self._delta_due = now + self._settings.delta_seconds
-        return session.describe_model()
+        return self._describe(session)
 
     def start(self, reason: str, now: float) -> None:
         """Start a version. No version or delta may be on its way."""

@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 Offsets = Mapping[Partition, int]
 
 
+def partition_transactions(stem: str, partition: Partition) -> str:
+    """With several learners each partition has a transactional id, by which its next owner fences off its last."""
+    return "{}-{}-{}".format(stem, *partition)
+
+
 class Delivery:
     """At least once: offsets are committed some time after the broker has acknowledged what precedes them."""
 

@@ -37,7 +37,15 @@ def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
 
 
 class Following:
-    def __init__(self, store: VersionStore, role: str, inputs: InputSettings, settings: PolicySettings) -> None:
+    def __init__(
+        self,
+        store: VersionStore,
+        role: str,
+        inputs: InputSettings,
+        settings: PolicySettings,
+        kind: type[Session] = Session,
+    ) -> None:
+        self._kind = kind
         self._follower = Follower(store, lambda schema: check_policy(settings, schema))
         self._threshold = KeptThreshold(store, role, settings.alert_rate) if settings.alert_rate else None
         self.directory, self._inputs, self._settings = store.directory, inputs, settings
@@ -56,7 +64,7 @@ class Following:
             served.header.model_id,
             DecisionPolicy(self._settings, served.model.schema, threshold),
         )
-        self._session = Session(served.model, served.header.version, served.entities, self._inputs, self.policy)
+        self._session = self._kind(served.model, served.header.version, served.entities, self._inputs, self.policy)
 
     def session(self, served: Served | None = None) -> Session:
         """It predicts with `served`, by default the current state, until the next call.

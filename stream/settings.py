@@ -193,14 +193,16 @@ class RunSettings(ServiceSettings):
 
     publish: bool = True
     """--no-publish only learns, and leaves the predictions to scorers."""
+    distributed: bool = False
+    """Share the partitions with every other learner that has this flag. Without it, a second learner is a standby."""
     exactly_once: bool = False
     """Publish predictions, dead letters and offsets in Kafka transactions."""
     version_every_events: PositiveInt = 50_000
-    """Write a version after this many records. With --no-publish the default is 5000."""
+    """Write a version after this many records. It is 5000 with --no-publish, and 250,000 with --distributed."""
     version_every_seconds: Annotated[Duration, Field(gt=0)] = 60.0
     """Write a version after this long, if anything has happened."""
     delta_seconds: Annotated[Duration, Field(ge=0)] = 0.0
-    """Pass what was learned on to scorers this often, between versions. 0 is never; with --no-publish it is 1."""
+    """Pass what was learned on to scorers this often, between versions. 0 is never. With several processes it is 1."""
     keep_versions: Annotated[int, Field(ge=2)] = 10
     """How many of the latest versions pruning leaves, beside the first, the pinned and the promoted one."""
     lease_seconds: Annotated[Duration, Field(ge=1)] = 10.0
@@ -213,12 +215,20 @@ class RunSettings(ServiceSettings):
     @model_validator(mode="before")
     @classmethod
     def _somewhere_to_publish(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("distributed"):
+            values = {"version_every_events": 250_000, "delta_seconds": 1.0} | values
         if values.get("publish") is False:
             # One settings file may also serve the scorers, and name their topic.
             return {"version_every_events": 5000, "delta_seconds": 1.0} | values | {"predictions": None}
         if "events" in values and not values.get("predictions"):
             raise ValueError("--predictions is required, unless --no-publish is given")
         return values
+
+    @model_validator(mode="after")
+    def _learners_share_a_model(self) -> Self:
+        if self.distributed and not self.delta_seconds:
+            raise ValueError("--distributed needs deltas, so --delta-seconds cannot be 0")
+        return self
 
 
 class CaptureSettings(Settings):

@@ -98,7 +98,7 @@ def _check_header(names: list[str], separator: str) -> None:
                 f"two columns are named {twin[1]!r} in the header, {headers.as_written(names, separator)}. "
                 "If the header is a line below that, give --skip-rows"
             )
-    if len(names) == 1:
+    if len(names) == 1 and names != ["prediction"]:  # which is what `deepgbm predict` may print
         raise ValueError(
             f"it has one column, {names[0][:60]!r}. If the fields are not separated by {separator!r}, give --separator"
         )

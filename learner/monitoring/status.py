@@ -25,6 +25,15 @@ from .unknown_keys import proposals
 _IDLE_SECONDS = 60
 
 
+class LearnerNote(msgspec.Struct, kw_only=True):
+    """Of one of several."""
+
+    name: str
+    partitions: dict[str, list[int]]
+    lag: dict[str, int]
+    staleness: float  # seconds since it last heard from the reducer
+
+
 class Note(msgspec.Struct):
     time: datetime
     lease_seconds: float
@@ -34,6 +43,7 @@ class Note(msgspec.Struct):
     stalls: list[str]
     learned_at: datetime | None  # when this run last learned
     label_topic: str | None
+    learners: list[LearnerNote] = []
 
 
 def status_of(store: VersionStore) -> dict[str, Any]:
@@ -46,6 +56,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
     return {
         "learner": _learner(header, progress, note),
         "behind": _behind(note),
+        **({"learners": list(map(_one_of_several, note.learners))} if note and note.learners else {}),
         "against_frozen": _against_frozen(header, progress, frozen, events, expected),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
@@ -98,6 +109,12 @@ def _behind(note: Note | None) -> dict[str, Any]:
     if not (note and note.lag):
         return {"records": None, "text": "known only while a learner reads"}
     return {"records": note.lag, "text": ", ".join(f"{lag:,} records of {topic!r}" for topic, lag in note.lag.items())}
+
+
+def _one_of_several(own: LearnerNote) -> dict[str, Any]:
+    partitions = ", ".join(f"{topic!r} {numbers}" for topic, numbers in own.partitions.items()) or "no partition"
+    text = f"{own.name}: {partitions}; {sum(own.lag.values()):,} records behind; {own.staleness:.1f} s stale"
+    return msgspec.structs.asdict(own) | {"text": text}
 
 
 def _frozen(store: VersionStore, header: Header) -> Model | DeepGBMError:

@@ -20,7 +20,7 @@ from ..sources import Sources
 from ..stage import Context, Stage
 from .key_judgement import gone_columns, likely_gain, likely_role, replaced_column
 
-SAMPLED, _MOST_KEYS = 4096, 50
+SAMPLED, MOST_KEYS = 4096, 50
 _LONGEST = 200  # characters of a value, or items of a list and their characters together
 _REST = 500_000  # events from one sample to the next, unless another key comes
 _WORTHWHILE = 0.002  # of the loss
@@ -47,13 +47,17 @@ class UnknownKeySample(Stage):
     def has_room(self) -> bool:
         return len(self._fields) < SAMPLED
 
+    @property
+    def awaits_labels(self) -> bool:
+        return bool(self._unlabelled)
+
     def add(self, rows: Rows, sources: Sources, unknown: Mapping[int, Mapping[str, Any]]) -> None:
         """`unknown` has those fields of `rows`, by their place."""
-        if len(self._keys) < _MOST_KEYS and (
+        if len(self._keys) < MOST_KEYS and (
             new := {key for own in unknown.values() for key in own} - self._keys.keys()
         ):
             self._keys |= dict.fromkeys(sorted(key for key in new if len(key) <= _LONGEST and key.isprintable()))
-            self._keys = dict.fromkeys([*self._keys][:_MOST_KEYS])
+            self._keys = dict.fromkeys([*self._keys][:MOST_KEYS])
             if len(self._fields) == SAMPLED and not new.isdisjoint(self._keys):
                 self._begin(1)
         if len(self._fields) == SAMPLED:
@@ -93,7 +97,7 @@ class UnknownKeySample(Stage):
         for own in filter(None, (self._judged(key, rows) for key in self._keys)):
             if own.gain is not None or own.key not in known or known[own.key].gain is None:
                 known[own.key] = own
-        progress.unknown_columns = [*known.values()][-_MOST_KEYS:]
+        progress.unknown_columns = [*known.values()][-MOST_KEYS:]
 
     def _judged(self, key: str, rows: Rows) -> UnknownKey | None:
         model, column = self.context.model, [fields.get(key) for fields in self._fields]

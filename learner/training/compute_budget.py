@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...model.arrays import Array, State, nest, section
-from ...model.correction.signals import BASE, READOUT, SIGNALS
+from ...model.correction.signals import OF_THE_BASE, READOUT, SIGNALS
 from ...model.data.schema import Rows
 from ...model.model import LoggedPredictions, Model
 from ...model.parts.part import Part
@@ -31,6 +31,8 @@ _EVALUATION_EVENTS, _EVALUATION_LOSS, _LONGEST_EVALUATION = (
 _WARMING_EVENTS = 1024
 _FIRST_PAUSE, _LONGEST_PAUSE = 65_536, 262_144
 _LONGEST_STRETCH = 16.0
+# Through one that holds the base margin, a part that is left out would come back in, and seem to add nothing.
+_SIGNALS = [signal for signal in range(SIGNALS) if signal not in OF_THE_BASE]
 _JUMP, _USUAL_EVENTS = 1.5, 65_536
 
 
@@ -47,7 +49,7 @@ def _as_published(model: Model, batch: LoggedPredictions) -> tuple[Array, Array]
     """The scores that made the predictions, the correction's signals last, and those predictions as targets."""
     if batch.signals is None or batch.corrected is None or np.isnan(batch.corrected).any():
         return batch.scores, model.task.scaled(batch.predictions, batch)
-    scores = np.concatenate([batch.scores, batch.signals[:, BASE + 1 : SIGNALS]], axis=1)
+    scores = np.concatenate([batch.scores, batch.signals[:, _SIGNALS]], axis=1)
     return scores, model.task.scaled(batch.corrected, batch)
 
 
@@ -90,7 +92,7 @@ class PartSwitch:
         mixed = len(model.stacker_weights())
         for part in self._candidates(model):
             own = list(range(mixed))[model.places[part]]
-            own += [mixed + READOUT - BASE - 1] * (bool(part.embedding_size) and len(evidence.gradient) > mixed)
+            own += [mixed + _SIGNALS.index(READOUT)] * (bool(part.embedding_size) and len(evidence.gradient) > mixed)
             gain = evidence.lost_without(model.task, own, absent)
             log.debug("at %d events, the %s part saves %.2f%% of the loss", model.counts.learned, part.name, 100 * gain)
             if gain < _LEAST_GAIN * (2 if self._length else 1):  # one short evaluation must show more

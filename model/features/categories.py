@@ -95,9 +95,29 @@ class Categories(Encoder):
         now = batch.clock + len(slots)
         self._statistics.add(self._tables["statistics"], slots.copy(), batch.targets, batch.weights, now)
         self._tables.touched.add(self._fallbacks)
-        self._evict()
+        self.evict()
 
-    def _evict(self) -> None:
+    def evidence(self, base: "Categories", slots: Array, clock: int) -> State:
+        """What the labels since it was a copy of `base` have added to `slots`, which are in order."""
+        tables, statistics = self._tables, self._statistics
+        return {
+            "reserved": slots[slots < tables.reserved],
+            "ids": self._vocabulary.keys[slots[slots >= tables.reserved] - tables.reserved],  # their slots are its own
+            "sums": statistics.sums_between(base._tables.rows("statistics", slots), tables["statistics"][slots], clock),
+            "overall": statistics.sums_between(base._statistics.overall, statistics.overall, clock),
+        }
+
+    def add_evidence(self, evidence: State, clock: int) -> Array:
+        """Returns this model's slots for it."""
+        slots = np.append(evidence["reserved"], self._tables.reserved + self._vocabulary.add(evidence["ids"]))
+        self._tables.make_room(self._vocabulary.size)
+        table, seen = self._tables["statistics"], evidence["sums"][:, SIGHTINGS] > 0
+        table[slots[seen]] = self._statistics.with_sums(table[slots[seen]], evidence["sums"][seen], clock)
+        self._statistics.add_overall(evidence["overall"], clock)
+        self._tables.touched.add(slots)
+        return slots
+
+    def evict(self) -> None:
         """Over the cap, forget the idlest ids. Each doubling of its sightings lets an id idle for longer."""
         cap, tables = self._settings.max_ids, self._tables
         if not cap or tables.ids <= cap:

@@ -1,9 +1,20 @@
 """The tables that hold what the model keeps for each bucket and each id."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..arrays import Array, State, with_room
 from ..changes import Touched
+
+
+class Touches(NamedTuple):
+    """The slots that some labels have touched."""
+
+    slots: Array
+    sightings: Array  # how many of the labels had each
+    events: int  # how many labels there were
+    clock: int  # the model's, after them
 
 
 class SlotTables:
@@ -27,6 +38,10 @@ class SlotTables:
 
     def __setitem__(self, name: str, table: Array) -> None:
         self._tables[name] = table
+
+    def rows(self, name: str, slots: Array) -> Array:
+        """A copy, with zeros for the slots that it does not have yet."""
+        return self._tables[name].take(slots, axis=0, mode="clip") * (slots < len(self))[:, None]
 
     def state(self) -> State:
         return {name: table[: len(self)] for name, table in self._tables.items()}

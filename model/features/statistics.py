@@ -49,6 +49,28 @@ class LabelStatistics:
     def with_classes(table: Array, columns: ColumnMap) -> Array:
         return columns.with_classes(table, np.arange(table.shape[1], _SPANS, -1 - columns.outputs))
 
+    def sums_between(self, before: Array, after: Array, clock: int) -> Array:
+        """What was added to some rows. In place of the time of the last label is its age at `clock`."""
+        sums = after - self._aged(before, after[:, LAST])
+        sums[:, LAST] = clock - after[:, LAST]
+        return sums.astype(np.float32)
+
+    def with_sums(self, rows: Array, sums: Array, clock: int) -> Array:
+        now = np.maximum(rows[:, LAST], clock - sums[:, LAST].astype(float))
+        added, settled = self._aged(rows, now) + sums, rows[:, SETTLED] > 0
+        long_run = slice(SETTLED, _SPANS + 1 + self._outputs)
+        added[:, LAST], added[settled, long_run] = now, rows[settled, long_run]
+        added[~settled, SETTLED] = (added[:, SIGHTINGS] * (added[:, SIGHTINGS] >= self._settle_after) / clock)[~settled]
+        return added
+
+    def add_overall(self, sums: Array, clock: int) -> None:
+        self.overall[:, _SPANS:] = (self._aged(self.overall, np.array([clock])) + sums)[:, _SPANS:]
+        self.overall[:, LAST], self.overall[:, SIGHTINGS] = clock, self.overall[:, SIGHTINGS] + sums[:, SIGHTINGS]
+
+    def _aged(self, rows: Array, now: Array) -> Array:
+        left = np.exp(np.minimum(rows[:, LAST] - now, 0)[:, None] * self._rates).repeat(1 + self._outputs, axis=1)
+        return np.hstack([rows[:, :_SPANS], rows[:, _SPANS:] * left])
+
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""
         width = slots.shape[1] * self._per_column + self._levels

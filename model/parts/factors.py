@@ -14,8 +14,10 @@ from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..column_map import UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import compiled
+from ..evidence import evidence_between, with_evidence
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
+from ..features.slots import Touches
 from ..losses import Loss, safe_curvature
 from .part import Encoded, Part
 
@@ -31,7 +33,7 @@ class Factors(Part[None]):
     """A slot's row is [output, (its own weight, then its factors), (mean, share of the prior variance lost)]."""
 
     name, switches, score_names = "factors", ("factors",), ("factor pairs", "factor singles")
-    first_share = 0
+    first_share, learns_from = 0, "evidence"
     optional_from = 65_536  # it takes long to find which ids go together
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
@@ -77,9 +79,28 @@ class Factors(Part[None]):
         _learn(rows, batch.slots, keys, self._paired, self._level, batch.targets, batch.weights, self._task.loss)
         return True
 
+    def evidence(self, base: Self, touched: Touches) -> State:
+        after = self._rows()[touched.slots]
+        before = base._tables.rows("factors", touched.slots).reshape(after.shape)
+        return {
+            "slots": evidence_between(_drifted(before, _DRIFT, touched.sightings[:, None, None]), after),
+            "level": evidence_between(_drifted(base._level, _LEVEL_DRIFT, touched.events), self._level),
+        }
+
+    def add_evidence(self, evidence: State, touched: Touches) -> None:
+        rows, slots = self._rows(), touched.slots
+        rows[slots] = with_evidence(_drifted(rows[slots], _DRIFT, touched.sightings[:, None, None]), evidence["slots"])
+        self._level[:] = with_evidence(_drifted(self._level, _LEVEL_DRIFT, touched.events), evidence["level"])
+
     def _rows(self) -> Array:
         table = self._tables["factors"]
         return table.reshape(len(table), self._task.outputs, -1, 2)
+
+
+def _drifted(weights: Array, drift: float, labels: Array | int) -> Array:
+    drifted = weights.astype(np.float64)
+    drifted[..., 1] *= (1 - drift) ** labels
+    return drifted
 
 
 @compiled(nogil=True)

@@ -13,9 +13,11 @@ from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..column_map import ADDED, UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import REORDERED, compiled
+from ..evidence import aged, evidence_between, with_evidence
 from ..fading import left_after
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
+from ..features.slots import Touches
 from ..losses import Loss
 from .part import Encoded, Part
 
@@ -27,6 +29,7 @@ class _Drift(NamedTuple):
 
 _PAIR_ROWS = 2**16
 _SLOW, _FAST, _LEVEL, _PAIRS = _Drift(2.0, 1e6), _Drift(0.3, 1e3), _Drift(0.2, 500.0), _Drift(0.5, 1e5)
+_DRIFTS = {"slots": (_SLOW, _FAST), "pairs": (_PAIRS,), "bias": (_SLOW, _LEVEL)}
 
 
 class Linear(Part[Array]):
@@ -37,6 +40,7 @@ class Linear(Part[Array]):
     """
 
     name, switches, score_names = "linear", ("linear",), ("slow linear", "fast linear", "level")
+    learns_from = "evidence"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._task, self._layout, self._tables = blueprint.task, layout, layout.tables
@@ -87,6 +91,36 @@ class Linear(Part[Array]):
         weights = self._tables["linear"], batch.slots.view(np.uint64), self._bias, self._pairs, work
         _learn(*weights, float(batch.clock), batch.targets, batch.weights, self._task.loss)
         return True
+
+    def evidence(self, base: Self, touched: Touches) -> State:
+        pairs, outputs = np.flatnonzero(self._pairs[:, 0] != base._pairs[:, 0]), self._task.outputs
+        both = {
+            "slots": (base._tables.rows("linear", touched.slots), self._tables["linear"][touched.slots]),
+            "pairs": (base._pairs[pairs], self._pairs[pairs]),
+            "bias": (base._bias, self._bias),
+        }
+        found = {"pair_rows": pairs.astype(np.int32)}
+        for name, (before, after) in both.items():
+            now = after[:, 0]
+            found[name] = evidence_between(_aged(before, now, name, outputs), _aged(after, now, name, outputs))
+            found[f"{name}_ages"] = (touched.clock - now).astype(np.float32)
+        return found
+
+    def add_evidence(self, evidence: State, touched: Touches) -> None:
+        tables = {"slots": self._tables["linear"], "pairs": self._pairs, "bias": self._bias}
+        for (name, table), rows in zip(tables.items(), (touched.slots, evidence["pair_rows"], [0]), strict=True):
+            before = table[rows]
+            now = before[:, 0] = np.maximum(before[:, 0], touched.clock - evidence[f"{name}_ages"].astype(float))
+            weights = with_evidence(_aged(table[rows], now, name, self._task.outputs), evidence[name])
+            before[:, 1:] = weights.reshape(len(before), table.shape[1] - 1)
+            table[rows] = before
+
+
+def _aged(rows: Array, now: Array, name: str, outputs: int) -> Array:
+    """[rows, speeds, outputs, 2]"""
+    time_constants = np.array([drift.events for drift in _DRIFTS[name]])
+    left = left_after((now - rows[:, 0])[:, None, None] / time_constants[:, None], 1.0)
+    return aged(rows[:, 1:].reshape(len(rows), len(time_constants), outputs, 2), left)
 
 
 @compiled(nogil=True)

@@ -26,7 +26,7 @@ class _Forward(NamedTuple):
 
 class Network(Part[_Forward]):
     name, switches, score_names = "network", ("gbdt2nn", "catnn"), ("DeepGBM",)
-    optional_from = 0
+    optional_from, learns_from = 0, "a sample"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._blueprint, self._layout, self._tables = blueprint, layout, layout.tables

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import ClassVar, Generic, Literal, Self, TypeVar
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
@@ -11,6 +11,7 @@ from ..column_map import ColumnMap
 from ..data.schema import Rows
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
+from ..features.slots import Touches
 
 Work = TypeVar("Work")
 
@@ -33,6 +34,8 @@ class Part(Generic[Work]):
     score_names: ClassVar[tuple[str, ...]]  # the stacker has a weight for each
     first_share: ClassVar[int] = 1  # its share of the stacker before any label, beside the other parts' shares
     optional_from: ClassVar[float] = math.inf  # the learned events from which it may be disabled, if it adds nothing
+    # With several learners, a part has `evidence`, or learns from a sample of the events, or else needs them all.
+    learns_from: ClassVar[Literal["evidence", "a sample", "every event"]] = "every event"
     embedding_size = 0
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
@@ -83,4 +86,12 @@ class Part(Generic[Work]):
 
     def learn(self, batch: TrainingBatch, work: Work) -> bool:
         """One update. False if it was discarded for not being finite."""
+        raise NotImplementedError
+
+    def evidence(self, base: Self, touched: Touches) -> State:
+        """What it has learned since it was a copy of `base`."""
+        raise NotImplementedError
+
+    def add_evidence(self, evidence: State, touched: Touches) -> None:
+        """Another learner's. `touched` has this model's slots for that one's."""
         raise NotImplementedError

@@ -11,7 +11,7 @@ import numpy as np
 from ...learner.policy.decisions import Decisions, Reason
 from ...model.arrays import Array
 from ...model.data.schema import Schema
-from .record_batch import RecordBatch, numbers_of, objects_of
+from .record_batch import RecordBatch, marked, numbers_of, objects_of
 
 Rejected = list[tuple[Any, str]]  # records, each with the reason
 _MOST_IGNORED = 20
@@ -97,9 +97,21 @@ class Answers:
         rejected, requests = ([own for own in some if wanted(own[0])] for some in (self.rejected, self.requests))
         return replace(self.marked(np.array([*map(wanted, self.records)], bool)), rejected=rejected, requests=requests)
 
+    def of_partition(self, topic: str, partition: int) -> "Answers":
+        here = (numbers_of(self.records, "partition") == partition) & (
+            np.array(objects_of(self.records, "topic"), object) == topic
+        )
+        rejected, requests = (
+            [own for own in some if (own[0].topic, own[0].partition) == (topic, partition)]
+            for some in (self.rejected, self.requests)
+        )
+        return replace(self.marked(here), rejected=rejected, requests=requests)
+
     def marked(self, marks: Array) -> "Answers":
         """With only these of the predictions."""
-        records, ids = (list(itertools.compress(column, marks)) for column in (self.records, self.ids))
+        if marks.all():
+            return self
+        records, ids = marked(self.records, marks), marked(self.ids, marks)
         decisions = None if self.decisions is None else self.decisions[marks]
         return replace(self, records=records, ids=ids, predictions=self.predictions[marks], decisions=decisions)
 

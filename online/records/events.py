@@ -1,6 +1,5 @@
 """Records in any format to `Rows`, with the reason for each one that cannot be used."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...model.arrays import Array
 from ...model.data.choices import CANDIDATES, REPORT
 from ...model.data.columns import Column
 from ...model.data.names import UnknownKeys
@@ -18,7 +16,7 @@ from .answers import Rejected
 from .codecs.codec import Fields
 from .column_reader import ColumnReader
 from .record import Record
-from .record_batch import RecordBatch, objects_of
+from .record_batch import RecordBatch, marked, objects_of
 from .router import InputSettings, Router
 from .transform import Kind
 
@@ -136,11 +134,11 @@ class _Columns:
         taken, columns, skipped, unknown_keys = self.reader.read(records)
         others, left = _Found(skipped=int(skipped.sum())), ~(taken | skipped)
         records = [*records] if left.any() else records  # so that each is one object, by which it is put in order
-        quick = _Found(records if taken.all() else _marked(records, taken))
+        quick = _Found(records if taken.all() else marked(records, taken))
         if unknown and unknown_keys:
             others.unknown_keys = sum(unknown_keys.values())
             unknown.note(unknown_keys)
-        for record, kind, fields in router.sort(_marked(records, left) if left.any() else ()):
+        for record, kind, fields in router.sort(marked(records, left) if left.any() else ()):
             if kind is Kind.SKIPPED:
                 others.skipped += 1
             elif on_label and kind is Kind.LABEL:
@@ -215,10 +213,6 @@ class _Columns:
             bad_labels = {place: bad_labels[i] for place, i in enumerate(good) if i in bad_labels}
         counts = found.tombstones, found.skipped, found.unknown_keys
         return Events(kept, ids, rows, unusable, bad_labels, *counts, found.requests, found.unknown_fields)
-
-
-def _marked(records: Sequence[Record], marks: Array) -> Sequence[Record]:
-    return records[marks] if isinstance(records, RecordBatch) else [*itertools.compress(records, marks)]
 
 
 def _merged(plain: Events, others: Events, records: Sequence[Record]) -> Events:

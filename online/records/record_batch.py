@@ -108,6 +108,10 @@ class RecordBatch(Sequence[Received]):
 NO_RECORDS = RecordBatch.of([])
 
 
+def marked(records: Sequence[Any], marks: Array) -> Sequence[Any]:
+    return records[marks] if isinstance(records, RecordBatch) else [*itertools.compress(records, marks)]
+
+
 def numbers_of(records: Sequence[Any], name: str) -> Array:
     """The `partition`, `offset` or `timestamp` of each. No timestamp is 0."""
     if not isinstance(records, RecordBatch):

@@ -201,6 +201,11 @@ class Cluster:
         nothing_since = [partition for partition, offset in offsets.items() if offset < 0]
         return offsets | (self.offsets(nothing_since, "latest") if nothing_since else {})
 
+    def has_members(self, group: str) -> bool:
+        with one_line_errors(self._settings, f"describe the group {group!r}"), suppress(errors.GroupIdNotFoundError):
+            return bool(self._patiently(lambda: self._admin.describe_groups([group]))[group]["members"])
+        return False
+
     def committed(self, group: str, partitions: Collection[Partition]) -> dict[Partition, int]:
         with one_line_errors(self._settings, f"read the offsets of the group {group!r}"):
             asked = {group: [TopicPartition(*partition) for partition in partitions]}

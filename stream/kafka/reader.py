@@ -37,6 +37,7 @@ class Batch:
     ends: dict[Partition, int] = field(default_factory=dict)  # of the partitions, where known
     watermark: float = -math.inf  # no record of an earlier time is still to come
     silent: Sequence[Partition] = ()  # for which the brokers have answered no fetch of late
+    reader: object = None  # that it came from, where one may be replaced
 
 
 async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> dict[TopicPartition, Unpacked]:
@@ -92,6 +93,13 @@ class OrderedReader:
         for partition in self.wanted:
             self._positions.setdefault(TopicPartition(*partition), 0)
         consumer.assign(list(self._positions))
+        self.seek(consumer)
+
+    def note_time(self, newest: float) -> None:
+        """A record time that other readers of the stream have seen."""
+        self._clock.note(newest, time.time())
+
+    def seek(self, consumer: AIOKafkaConsumer) -> None:
         for partition, offset in self._positions.items():
             consumer.seek(partition, offset)
         self._moved = dict.fromkeys(self._positions, time.time())

@@ -1,0 +1,1 @@
+"""Several learners on one model: each maps its partitions to contributions, and one of them also reduces those."""

@@ -1,0 +1,60 @@
+"""What a learner hands to the reducer about a stretch of its partitions, and what the reducer answers."""
+
+import msgspec
+import numpy as np
+import xxhash
+
+from ...learner.monitoring.status import LearnerNote
+from ...model.arrays import State
+from ...store.version import UnknownKey
+
+Offsets = dict[str, dict[int, int]]  # topic -> partition -> next offset
+
+
+class Contribution(msgspec.Struct, kw_only=True):
+    """It is merged only if it starts where the model ends in every partition, so each event counts once."""
+
+    run: str  # names a learner's work from one start in the model's offsets
+    number: int  # within that run, from 1
+    starts: Offsets
+    ends: Offsets
+    watermark: float  # no record of an earlier time is still to come in these partitions
+    note: LearnerNote
+    snapshot: int
+    label_unit: tuple[float, float]  # the model's, in which the evidence is
+    checksum: int = 0  # of the events in the evidence
+    outcomes: dict[str, int] = {}  # of the events that it does not hold as rows
+    label_outcomes: dict[str, int] = {}
+    dead_letters: list[bytes] = []  # their reasons
+    unknown_keys: int = 0
+    named_keys: list[bytes] = []
+    unknown_columns: list[UnknownKey] = []
+    packed: dict[str, tuple[str, list[int], memoryview]] = {}  # each array's type, shape and bytes
+
+    @property
+    def arrays(self) -> State:
+        return {n: np.frombuffer(data, kind).reshape(shape).copy() for n, (kind, shape, data) in self.packed.items()}
+
+    def to_bytes(self, arrays: State) -> bytes:
+        packed = {n: (own.dtype.str, list(own.shape), own.ravel().view(np.uint8).data) for n, own in arrays.items()}
+        data = msgspec.msgpack.encode(msgspec.structs.replace(self, packed=packed))
+        return xxhash.xxh3_64_digest(data) + data
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Contribution":
+        """Raises `ValueError` if it is damaged."""
+        if xxhash.xxh3_64_digest(body := memoryview(data)[8:]) != data[:8]:
+            raise ValueError("it fails its checksum")
+        return msgspec.msgpack.decode(body, type=cls)
+
+
+class Receipt(msgspec.Struct, kw_only=True):
+    """The reducer renews it a few times a second, which shows that it lives."""
+
+    time: float
+    offsets: Offsets  # of the model, with all that it has merged
+    snapshot: int
+    paused: bool
+    newest: float  # the latest record time that it knows of
+    merged: dict[str, int]  # by run, the number of its latest contribution
+    refused: list[str]  # runs, whose learners must start again from `offsets`

@@ -1,0 +1,1 @@
+"""`deepgbm run --distributed`."""

@@ -1,0 +1,215 @@
+"""What an agent does that writes the model: it claims it, carries out requests, and tells `status` how it goes."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from ..learner.monitoring.status import LearnerNote, Note
+from ..model.durations import spelled
+from ..model.errors import DeepGBMError, DiskFullError, StorageError
+from ..online.learning_session import LearningOptions, LearningSession
+from ..online.requests import Subject, answer_with, read_subject, refusal
+from ..online.resume import open_session, resume
+from ..store.directory import VersionStore
+from ..store.lease import Lease
+from ..store.models import model_of
+from ..store.requests import Request
+from ..store.version import Header, IncrementalVersion, Logs, Version
+from ..store.writer import VersionWriter
+from .agent import Agent
+from .checkpointer import Checkpointer, Describe
+from .kafka import positions
+from .kafka.cluster import Cluster, Partition
+from .monitoring.learner_metrics import LearnerMetrics
+from .settings import KafkaSettings, RunSettings
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_STANDBY_SECONDS = _NOTE_SECONDS = 0.25
+EXPIRY_STEPS = 2  # at a time, so that a flood of ending waits does not hold up the predictions
+
+
+class WritingAgent(Agent):
+    role = "learner"
+
+    def __init__(
+        self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, options: LearningOptions
+    ) -> None:
+        self._store, self._settings = store, settings
+        self._free_bytes: Callable[[], int] = store.folder.free_bytes
+        self._options = dataclasses.replace(options, free_bytes=lambda: self._free_bytes())
+        self._subject: tuple[Request, Subject] | None = None
+        self._reading_subject: asyncio.Task[None] | None = None
+        latest = store.latest()
+        # A bad setting is refused now, and not when a standby takes over.
+        self._session = open_session(store, Version(latest.header, latest.arrays), options)
+        self._identity = f"deepgbm-{latest.header.model_id}-learner"
+        chooses = bool(self._session.schema.candidates and settings.publish)
+        super().__init__(kafka, settings, settings.group or self._identity, options.inputs.formats, chooses)
+        self._transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
+
+    async def _claim(self) -> None:
+        """By writing the model's next version. It waits for as long as another learner holds the model."""
+        self._writer = await self._wait_to_claim()
+        self._fence = self._writer.fence
+        await asyncio.to_thread(self._fence.start, self.fail_from_thread, self._looking_at_store)
+        self._free_bytes = lambda: self._fence.free_bytes  # events must not wait for the store's answer
+
+    def _begin_writing(self, settle: Callable[[], Awaitable[None]], describe: Describe) -> None:
+        settings = self._settings
+        self._checkpointer = Checkpointer(
+            self._session, self._writer, settings, self.health, settle, self.spawn, describe
+        )
+        self.monitor.add(LearnerMetrics(lambda: self._session, self._fence, self._checkpointer, self._store))
+        self.spawn(self._tell_status())
+        if settings.labels:
+            log.info("an event waits up to %s for its label", spelled(self._session.label_wait))
+        if not settings.labels and (waiting := self._session.progress.waiting):
+            log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
+
+    async def _after_records(self, records: int, now: float) -> None:
+        """The session has taken them, and has their offsets."""
+        if (request := self._fence.request) and request.name != self._session.progress.last_request:
+            await self._attend_to(request, now)
+        self._checkpointer.after_batch(records, now)
+
+    async def _end_writing(self) -> None:
+        self._session.flush()
+        await self._checkpointer.finish()
+        await asyncio.to_thread(self._fence.release)
+
+    def _lags(self) -> tuple[dict[str, int], list[LearnerNote]]:
+        """The offsets that are not yet handled, and the notes of the learners if there are several."""
+        return self.traffic.lag, []
+
+    def _may_claim(self) -> bool:
+        return True
+
+    def _stand_by(self, waiting: bool) -> None:
+        """Another learner holds the model, or no longer does."""
+
+    async def _tell_status(self) -> None:
+        told, learned, moved = None, self._session.progress.outcomes["learned"], None
+        while True:
+            progress, now = self._session.progress, datetime.now(UTC)
+            if learned != (learned := progress.outcomes["learned"]):
+                moved = now
+            lag, learners = self._lags()
+            stalls = list(self.health.stalls().values())
+            note = Note(
+                now,
+                self._settings.lease_seconds,
+                progress,
+                self._session.promotable,
+                lag,
+                stalls,
+                moved,
+                self._settings.labels,
+                learners,
+            )
+            self._fence.tell(msgspec.json.encode(note), told != (told := [*progress.changes, *progress.dead_letters]))
+            await asyncio.sleep(_NOTE_SECONDS)
+
+    def _looking_at_store(self) -> AbstractContextManager[None]:
+        return self.health.attempt("store", f"{self._store.directory} does not answer")
+
+    async def _until_the_store_answers(self, work: Callable[[], T]) -> T:
+        """It has answered before, so it is worth waiting for as a broker is. A full disk stays full."""
+        deadline = time.monotonic() + self.kafka.broker_timeout
+        while True:
+            try:
+                with self._looking_at_store():
+                    return await asyncio.to_thread(work)
+            except StorageError as error:
+                if isinstance(error, DiskFullError) or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(1)
+
+    async def _attend_to(self, request: Request, now: float) -> None:
+        """Its file stays until a version answers it, so after a crash it is carried out again."""
+        if self._subject and self._subject[0] == request:
+            if self._checkpointer.takes_request:
+                subject, self._subject = self._subject[1], None
+                self._session, first = await asyncio.to_thread(self._answer, request, subject)
+                self._checkpointer.go_on_with(self._session, first, now)
+        elif not self._reading_subject or self._reading_subject.done():
+            self._reading_subject = self.spawn(self._read_subject(request))
+
+    async def _read_subject(self, request: Request) -> None:
+        try:
+            self._subject = request, await asyncio.to_thread(read_subject, self._store, request)
+        except StorageError as error:
+            log.error("%s; the request to %s waits", error, request.action)
+            self._fence.request = None
+
+    def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, IncrementalVersion]:
+        """It asks nothing of the store, since events wait for it."""
+        saved, earlier = self._fence.saved, self._session
+
+        def opened(version: Version) -> LearningSession:
+            pinned = earlier.answering if version.header.progress.pinned else None
+            if version.header.reason == "pin" and isinstance(subject, Version):
+                pinned = model_of(subject).for_serving()
+            return LearningSession(version, self._options, pinned, earlier)
+
+        current = earlier.save(saved, self._fence.next_number, "request")
+        try:
+            session = opened(version := answer_with(subject, request, current))
+        except DeepGBMError as error:
+            session = opened(version := refusal(request, current, error))
+        session.version = session.progress.pinned or saved.version  # answers name only versions that exist
+        first = session.save_changes(saved, version.header.version, "request")
+        header = replace(version.header, progress=first.header.progress)
+        self._writer.start_anew(IncrementalVersion(header, first.arrays, first.logs))
+        return session, IncrementalVersion(header, {}, first.logs)
+
+    async def _wait_to_claim(self) -> VersionWriter:
+        store, settings = self._store, self._settings
+        given = (
+            Lease(store, settings.lease_seconds),
+            self._prepare_start,
+            settings.delta_seconds,
+            settings.keep_versions,
+        )
+
+        def claim() -> tuple[VersionWriter, IncrementalVersion, Logs] | None:
+            return VersionWriter.claim(store, *given) if self._may_claim() else None
+
+        waiting = False
+        # A first failure is more likely a missing right, which waiting does not mend.
+        while not (start := await (self._until_the_store_answers if waiting else asyncio.to_thread)(claim)):
+            self._stand_by(waiting := True)
+            await asyncio.sleep(_STANDBY_SECONDS)
+        self._stand_by(False)
+        writer, first, logs = start
+        self._session.note_written(first, logs)
+        log.info("version %d (start): this learner writes the model", first.header.version)
+        return writer
+
+    def _prepare_start(self, number: int) -> tuple[Header, IncrementalVersion]:
+        """The version holds the offsets to start from, so that a crash cannot move --start."""
+        parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
+        progress, settings = self._session.progress, self._settings
+        with Cluster(self.kafka) as cluster:
+            self.inputs = cluster.require(settings.input_topics)
+            offsets = positions.place(progress, cluster, self.inputs, settings, self.group)
+        progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
+        self._note_offsets(offsets)
+        progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
+        return parent, self._session.save_changes(parent, number, "start")
+
+    def _offsets(self) -> dict[Partition, int]:
+        saved = self._session.progress.offsets
+        return {(topic, index): offset for topic in self.inputs for index, offset in saved[topic].items()}
+
+    def _note_offsets(self, offsets: Mapping[Partition, int]) -> None:
+        for (topic, index), offset in offsets.items():
+            self._session.progress.offsets.setdefault(topic, {})[index] = offset
