@@ -3,7 +3,7 @@
 python -m benchmarks.several pairs flights.parquet ratings.parquet [--learners 2 4] [--round 1000 16384]
 
 The learners take turns in one process, with the product's sessions, contributions, deltas and versions. A round is that
-many events for each, and a learner gets the reducer's model a round late. 16,384 is the round of a backlog.
+many events for each, and every second one has a delta. 16,384 is the round of a backlog.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import polars as pl
 
 from deepgbm.bootstrap import bootstrap
 from deepgbm.learner.monitoring.status import LearnerNote
+from deepgbm.learner.settings import JoinSettings
 from deepgbm.model.arrays import Array
 from deepgbm.model.losses import loss_of
 from deepgbm.model.scores import mean_loss
@@ -30,11 +31,13 @@ from deepgbm.online.distributed.contribution import Contribution
 from deepgbm.online.distributed.mapper import MapperSession
 from deepgbm.online.distributed.reducer import Reducer
 from deepgbm.online.follower import Follower
-from deepgbm.online.learning_session import LearningSession
-from deepgbm.online.records.record_batch import OFFSET, Received, RecordBatch
+from deepgbm.online.learning_session import LearningOptions, LearningSession
+from deepgbm.online.records.record_batch import OFFSET, Received, RecordBatch, numbers_of
+from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.writer import VersionWriter
 
+from . import fraud
 from .pairs import pairs
 from .tables import print_markdown
 
@@ -42,34 +45,48 @@ _NOTE = LearnerNote(name="", partitions={}, lag={}, staleness=0)
 _VERSION_EVERY = 250_000
 
 
+def _records(topic: str, rows: pl.DataFrame, time_column: str) -> list[Received]:
+    """A record's offset is its row."""
+    times = rows[time_column].dt.epoch("ms").to_list() if time_column else [0] * len(rows)
+    values = map(msgspec.json.encode, rows.with_columns(pl.selectors.temporal().cast(pl.String)).iter_rows(named=True))
+    return [Received(topic, 0, row, times[row], None, value, ()) for row, value in enumerate(values)]
+
+
 class Stream:
-    def __init__(self, table: pl.DataFrame, folder: Path, key: str | None) -> None:
+    def __init__(self, table: pl.DataFrame, folder: Path, key: str | None, late: bool = False) -> None:
         """Events with the same `key` share a partition. Without one they are dealt out in turn."""
-        columns: dict[str, Any] = {"id": "id", "time": "event_time"} if "terminal" in table.columns else {}
-        table, first = table.with_columns(pl.selectors.temporal().cast(pl.String)), len(table) // 5
-        bootstrap(table[:first], label="label", out=folder / "first", **columns)
-        self.folder, self.version, rest = folder, VersionStore(folder / "first").latest(), table[first:]
-        self._values, self._labels = [*map(msgspec.json.encode, rest.iter_rows(named=True))], rest["label"].to_numpy()
+        offline, rest, columns = table[: len(table) // 5], table[len(table) // 5 :], dict[str, Any](label="label")
+        columns |= {"task": "regression", "loss": "squared"} if table["label"].dtype.is_float() else {}
         self._keys = rest[key].hash().to_numpy() if key else np.arange(len(rest))
+        self._labels, self.options = rest["label"].to_numpy(), LearningOptions()
+        self._records = _records("events", rest.drop("label", "label_time") if late else rest, "event_time" * late)
+        if late:
+            columns, self.options = (
+                fraud.COLUMNS,
+                LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels")),
+            )
+            self._records += _records("labels", rest.select("id", "label", "label_time"), "label_time")
+            self._records.sort(key=lambda record: record.timestamp or 0)
+        bootstrap(offline, out=folder / "first", **columns)
+        self.folder, self.version = folder, VersionStore(folder / "first").latest()
         self.spent, self.bytes = Counter[str](), 0
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
         began = time.process_time()
         yield
-        self.spent[name] += 1e6 * (time.process_time() - began) / len(self._values)
+        self.spent[name] += 1e6 * (time.process_time() - began) / len(self._labels)
 
     def rounds(self, learners: int, size: int) -> list[list[RecordBatch]]:
-        """A record's offset is its place in the whole stream."""
-        records = [Received("events", 0, place, 0, None, value, ()) for place, value in enumerate(self._values)]
-        whole, step = RecordBatch.of(records), size * learners
-        spans = [slice(start, start + step) for start in range(0, len(whole), step)]
-        return [[whole[span][self._keys[span] % learners == own] for own in range(learners)] for span in spans]
+        whole, step = RecordBatch.of(self._records), size * learners
+        pieces = (whole[start : start + step] for start in range(0, len(whole), step))
+        return [[own[self._keys[own.fields[:, OFFSET]] % learners == n] for n in range(learners)] for own in pieces]
 
     def take(self, session: Any, records: RecordBatch, predictions: Array, account: str) -> None:
         for own in (records[start : start + 4096] for start in range(0, len(records), 4096)):
             with self.timed(account):
-                predictions[own.fields[:, OFFSET]] = session.take(own, 2e9).predictions
+                answers = session.take(own, 2e9)
+            predictions[numbers_of(answers.records, "offset")] = answers.predictions
 
     def loss(self, predictions: Array) -> float:
         return mean_loss(loss_of(self.version.header.origin.schema), predictions, self._labels.astype(float))
@@ -77,8 +94,8 @@ class Stream:
     def apart(self, learners: int) -> float:
         """Learners that share nothing."""
         sessions, predictions = (
-            [LearningSession(self.version) for _ in range(learners)],
-            np.empty((len(self._values), 1)),
+            [LearningSession(self.version, self.options) for _ in range(learners)],
+            np.empty((len(self._labels), 1)),
         )
         for shares in self.rounds(learners, 4096):
             for session, records in zip(sessions, shares, strict=True):
@@ -88,13 +105,16 @@ class Stream:
     def together(self, learners: int, size: int) -> float:
         shutil.rmtree(self.folder / "model", ignore_errors=True)
         store, reducer = VersionStore(shutil.copytree(self.folder / "first", self.folder / "model")), Reducer()
-        session, predictions = LearningSession(self.version), np.empty((len(self._values), 1))
+        session, predictions = LearningSession(self.version, self.options), np.empty((len(self._labels), 1))
         (writer := VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)).write_first()
         follower, versioned = Follower(store), 0
         for _ in range(2):  # only a second beat shows that the learner lives
             writer.write_delta(*reducer.described(session))
             follower.follow(0)
-        mappers = [MapperSession((served := follower.current).model, 2, served.entities) for _ in range(learners)]
+        mappers = [
+            MapperSession((served := follower.current).model, 2, served.entities, self.options.inputs)
+            for _ in range(learners)
+        ]
         for number, mapper in enumerate(mappers):
             mapper.begin(str(number), follower.current, False)
         for number, shares in enumerate(self.rounds(learners, size), 1):
@@ -103,7 +123,7 @@ class Stream:
                 with self.timed("mappers"):
                     place = {"starts": {"events": {own: number - 1}}, "ends": {"events": {own: number}}}
                     contribution, arrays = mapper.end_round(number, note=_NOTE, watermark=0, **place)
-                    self.bytes += len(data := contribution.to_bytes(arrays)) / len(self._values)
+                    self.bytes += len(data := contribution.to_bytes(arrays)) / len(self._labels)
                     mapper.use((served := follower.current).model, 2, served.entities)
                     mapper.begin_round(served, False)
                 with self.timed("reducer"):
@@ -113,11 +133,12 @@ class Stream:
                 if versioned != (versioned := number * size * learners // _VERSION_EVERY):
                     writer.note_version(version := session.save_changes(self.version.header, 2 + versioned, "events"))
                     writer.write_manifest(version.header, writer.write_segments(version.header))
-                writer.note_model(session.model_changes())
-                writer.write_delta(*reducer.described(session))
+                if not number % 2:
+                    writer.note_model(session.model_changes())
+                    writer.write_delta(*reducer.described(session))
             with self.timed("following"):
                 follower.follow(0)
-        assert session.outcomes["learned"] == len(self._values)
+        assert session.outcomes["learned"] + session.progress.waiting == len(self._labels)
         return self.loss(predictions)
 
 
@@ -128,12 +149,13 @@ def main() -> None:
     )
     parser.add_argument("--learners", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--round", type=int, nargs="+", default=[1000, 16_384])
-    parser.add_argument("--rows", type=int, help="of each table; by default all")
+    parser.add_argument("--fraud", action="store_true", help="the table is as for benchmarks.fraud, with late labels")
     options, rows = parser.parse_args(), []
     for name, _, key in (own.partition(":") for own in options.tables):
         table = pairs(200_000, 1000, 300, np.random.default_rng(0))[0] if name == "pairs" else pl.read_parquet(name)
         with tempfile.TemporaryDirectory() as folder:
-            stream = Stream(table[: options.rows], Path(folder), key or None)
+            table = fraud.eight_weeks(table, fraud.HANDBOOK_WEEK) if options.fraud else table
+            stream = Stream(table, Path(folder), key or None, options.fraud)
             LearningSession(stream.version).warm_up()
             alone, cost = stream.apart(1), stream.spent["1 apart"]
             for learners in options.learners:
@@ -150,7 +172,7 @@ def main() -> None:
                     )
                     rows.append(
                         [
-                            Path(name).stem,
+                            Path(name).stem + f", by {key}" * bool(key),
                             str(learners),
                             f"{size:,}",
                             *figures,

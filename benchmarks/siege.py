@@ -65,6 +65,7 @@ class Siege:
         self._directory, self._model = directory, str(directory / "model")
         self._random = random.Random(options.seed)
         self._events, self._labels, self._predictions = (self._broker.topic(PARTITIONS) for _ in range(3))
+        self._late: str | None = self._labels
         self._group, self._scores = f"{self._events}-group", ""
         self._flags: list[object] = [] if options.at_least_once else ["--exactly-once"]
         self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
@@ -92,14 +93,20 @@ class Siege:
         self._producer.flush(300)
         wait_until(self._caught_up, "the learner to catch up", 900)
         self._end()
-        return check(self._broker, self._model, self._events, self._predictions, self._labels, self._scores)
+        return check(self._broker, self._model, self._events, self._predictions, self._late, self._scores)
 
     def _end(self) -> None:
         if self._learner.stop():
             raise ChildProcessError(self._learner.log)
 
     def _start(self) -> Process:
-        topics = "--events", self._events, "--labels", self._labels, "--predictions", self._predictions
+        topics = (
+            "--events",
+            self._events,
+            *("--labels", self._labels) * bool(self._late),
+            "--predictions",
+            self._predictions,
+        )
         flags = "--version-every-events", max(1000, self._options.events // 20), "--version-every-seconds", 3
         command = sys.executable, "-m", "benchmarks.trapped_learner", "run", self._model, "--label-wait", "1d"
         return self._stack.enter_context(Process(*command, *topics, *flags, *self._flags, env=self._variables))
@@ -126,7 +133,7 @@ class Siege:
 
     def _caught_up(self) -> bool:
         self._revive()
-        ends = {topic: self._broker.ends(topic) for topic in (self._events, self._labels)}
+        ends = {topic: self._broker.ends(topic) for topic in (self._events, self._late) if topic}
         time.sleep(1)
         saved = versions(self._model)[-1]["offsets"]
         return all(own and sum(saved[topic].values()) == sum(own) for topic, own in ends.items())
