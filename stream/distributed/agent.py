@@ -1,7 +1,6 @@
 """`deepgbm run --distributed`: an agent that predicts and learns its share of the partitions, for the reducer."""
 
 import asyncio
-import functools
 import logging
 import math
 import os
@@ -140,7 +139,7 @@ class DistributedAgent(ReducingAgent):
                 own,
                 *shared,
                 {partition: published.get(partition, 0)},
-                functools.partial(own.add_offsets, group=self.group),
+                lambda offsets, own=own: own.add_offsets(offsets, self.group),
             )
             for partition, own in publishers.items()
         } or {None: Delivery(self._publisher, *shared, published, self.commit)}
