@@ -40,14 +40,14 @@ def simulated(generator: random.Random) -> Iterator[tuple[dict[str, object], int
         )
 
 
-def traffic(generator: random.Random, count: int) -> Iterator[tuple[bool, bytes]]:
+def traffic(generator: random.Random, count: int, correction_delay: int) -> Iterator[tuple[bool, bytes]]:
     """Whether each record is a label, and its value. Labels come late, early, twice, corrected or never."""
     due: list[tuple[int, bytes]] = []
     for number, (event, label) in enumerate(itertools.islice(simulated(generator), count)):
         for _ in range(copies := generator.choices((0, 1, 2), (2, 96, 2))[0]):
             late = json.dumps({"id": event["id"], "label": label}).encode()
             heapq.heappush(due, (number + generator.randrange(-100, _LONGEST_DELAY), late))
-        if copies == 1 and generator.random() < 0.01 and (at := number + 2 * _LONGEST_DELAY + count // 20) < count:
+        if copies == 1 and generator.random() < 0.01 and (at := number + 2 * _LONGEST_DELAY + correction_delay) < count:
             heapq.heappush(due, (at, json.dumps({"id": event["id"], "label": 1 - label}).encode()))
         while due and due[0][0] <= number:
             yield True, heapq.heappop(due)[1]
@@ -71,7 +71,7 @@ class Siege:
         self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
         if options.broken:
             (directory / "broken").touch()
-        self._records = traffic(random.Random(options.seed + 1), options.events)
+        self._records = traffic(random.Random(options.seed + 1), options.events, options.events // 20)
         self._producer = self._broker.producer(**{"message.timeout.ms": 0})
 
     def _begin(self, **settings: Any) -> None:
@@ -85,11 +85,11 @@ class Siege:
         self._random.shuffle(faults)
         for number, fault in enumerate(faults, 1):
             self._revive()
-            self._send(2 * options.events // (options.faults + 1))
+            self._send_part(2 * options.events // (options.faults + 1))
             time.sleep(self._random.uniform(0, 1))
             print(f"fault {number}: {fault}", file=sys.stderr)
             getattr(self, fault)()
-        self._send(None)
+        self._send_part(None)
         self._producer.flush(300)
         wait_until(self._caught_up, "the learner to catch up", 900)
         self._end()
@@ -131,12 +131,21 @@ class Siege:
             self._producer.produce(topic, value, partition=self._random.randrange(PARTITIONS))
         return bool(records)
 
-    def _caught_up(self) -> bool:
+    def _send_part(self, count: int | None) -> None:
+        self._send(count)
+
+    def _ends(self) -> dict[str, list[int]]:
+        return {topic: self._broker.ends(topic) for topic in (self._events, self._late) if topic}
+
+    def _caught_up(self, ends: dict[str, list[int]] | None = None) -> bool:
         self._revive()
-        ends = {topic: self._broker.ends(topic) for topic in (self._events, self._late) if topic}
+        ends = ends or self._ends()
         time.sleep(1)
         saved = versions(self._model)[-1]["offsets"]
-        return all(own and sum(saved[topic].values()) == sum(own) for topic, own in ends.items())
+        return all(
+            own and all(saved.get(topic, {}).get(str(index), 0) >= end for index, end in enumerate(own))
+            for topic, own in ends.items()
+        )
 
     def _trickle_until(self, logged: Callable[[str], bool] = lambda log: False) -> None:
         """Keep the learner busy until its log is as wanted, or it ends."""

@@ -33,6 +33,7 @@ def try_to_claim(
         lease.renew()
         write(prepared)
     except VersionTakenError:
+        lease.disown()
         return None
     return prepared
 

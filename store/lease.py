@@ -68,6 +68,10 @@ class Lease:
         # Else a store that is slower than the lease would make a standby replace a learner that lives.
         self._own.seconds = self.seconds + _SLOW_RENEWALS * (time.monotonic() - started)
 
+    def disown(self) -> None:
+        """After a lost race. What it wrote then stands for the winner's lease, until the winner renews it."""
+        self._own.token = uuid.uuid4().hex
+
     def release(self) -> None:
         if (holder := self._read()) and holder.token == self._own.token:
             with self._store.doing("release the lease in"):

@@ -23,7 +23,8 @@ NONE = 0  # no entry has this place
 _GROWTH = 2**16
 
 _LINKS = [(name, "i4") for name in ("older", "newer", "same_bucket")]
-ARRIVAL = np.dtype([("id", "u8"), ("time", "f8"), ("label", "f8"), ("serial", "i8"), ("digest", "u4")])
+# `delay` is that of a JOINED entry's label. Several learners may hand on an older label after it.
+ARRIVAL = np.dtype([("id", "u8"), ("time", "f8"), ("label", "f8"), ("serial", "i8"), ("digest", "u4"), ("delay", "f4")])
 _ENTRY = np.dtype([*ARRIVAL.descr, *_LINKS, ("kind", "u1")])
 _ORDER = np.dtype([(name, "i8") for name in ("oldest", "newest", "size")])
 _ROOM = np.dtype([(name, "i8") for name in ("used", "free", "buckets", "round")])
@@ -136,4 +137,5 @@ def remove(index: Index, place: int) -> None:
 def add_all(index: Index, kinds: Array, arrivals: Array) -> None:
     for place in range(len(arrivals)):
         own, kind = arrivals[place], np.int64(kinds[place])
-        add(index, kind, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]
+        added = add(index, kind, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]
+        index.entries[added]["delay"] = own["delay"]

@@ -247,7 +247,8 @@ class LabelJoin:
             new = notes[what == rules.REMEMBERED]
             if self._final_labels:
                 new["event"] = -1
-            self._labels.append({name: new[name].copy() for name in ("id", "time", "label", "kind", "digest", "event")})
+            names = "id", "time", "label", "kind", "digest", "event", "delay"
+            self._labels.append({name: new[name].copy() for name in names})
             joined.held, leaving = new[new["kind"] == HELD], np.setdiff1d(leaving, new["event"])
         if counts[rules.CORRECTS_LEARNED]:
             wanted = (what == rules.CORRECTS_LEARNED) & (notes["slot"] != 0)

@@ -13,12 +13,13 @@ from .index import ARRIVAL, Index
 
 _PAST_IDS = 2**20
 _EXPIRY_STEP = 4096
+_ABSENT = {"id": 0, "time": 0, "label": np.nan, "serial": rules.A_LABEL, "digest": 0, "delay": -np.inf}
 
 
 def arrivals(columns: Mapping[str, Any]) -> Array:
     """From columns that are named as the fields of `ARRIVAL`. Without serial numbers they are labels."""
     found = np.empty(len(columns["id"]), ARRIVAL)
-    for name, absent in {"id": 0, "time": 0, "label": np.nan, "serial": rules.A_LABEL, "digest": 0}.items():
+    for name, absent in _ABSENT.items():
         found[name] = columns.get(name, absent)
     return found
 

@@ -77,10 +77,13 @@ def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label:
 
 
 @compiled()
-def _remember_joined(index: Index, step: Step, key: Any, time: float, label: float, digest: int, serial: int) -> None:
+def _remember_joined(
+    index: Index, step: Step, key: Any, time: float, label: float, digest: int, serial: int, delay: float
+) -> None:
     _forget(index, step, find(index, CORRECTED, key))
     _remember(index, step, JOINED, key, time, label, digest)
-    step.notes[step.counts[0] - 1]["event"] = serial
+    note, entry = step.notes[step.counts[0] - 1], index.entries[index.orders[JOINED]["newest"]]
+    note["event"], note["delay"], entry["delay"] = serial, delay, delay
 
 
 @compiled()
@@ -112,7 +115,8 @@ def _correct(index: Index, step: Step, place: int, time: float, label: float) ->
     key, serial = index.entries[place]["id"], index.entries[place]["serial"]
     corrected = find(index, CORRECTED, key)
     latest = index.entries[place if corrected == NONE else corrected]
-    if label == latest["label"] or (corrected != NONE and time < latest["time"]):
+    older = np.float32(time - latest["time"]) < latest["delay"] if corrected == NONE else time < latest["time"]
+    if label == latest["label"] or older:
         _note(step, REPEATED, 0, np.nan)
         return
     _note_event(index, step, CORRECTS_LEARNED, serial, key, time, label)["earlier"] = latest["label"]
@@ -131,7 +135,8 @@ def _join(index: Index, step: Step, place: int, time: float, label: float) -> No
         return _remember(index, step, HELD, key, time, label, 0)
     _note_event(index, step, READY, event["serial"], key, time, label)
     remove(index, place)
-    _remember_joined(index, step, key, event["time"], label, np.int64(event["digest"]), event["serial"])  # pyright: ignore[reportArgumentType]
+    came = event["time"]
+    _remember_joined(index, step, key, came, label, np.int64(event["digest"]), event["serial"], time - came)  # pyright: ignore[reportArgumentType]
 
 
 @compiled()
@@ -182,7 +187,7 @@ def _add_event(index: Index, step: Step, key: Any, time: float, own_label: float
         _add_report(index, step, key, max(time, index.entries[report]["time"]), index.entries[report]["label"])
     if not (np.isnan(own_label) or step.corrections):
         _note_event(index, step, READY, serial, key, time, own_label)
-        return _remember_joined(index, step, key, time, own_label, digest, serial)
+        return _remember_joined(index, step, key, time, own_label, digest, serial, -np.inf)
     place, early = add(index, WAITING, key, time, np.nan, serial, digest), find(index, EARLY, key)
     # Where the id has had an event before, a label from well before this one is that event's, and came too late.
     if _near(index, early, time, step) and not (recurs and time - index.entries[early]["time"] > step.lateness):

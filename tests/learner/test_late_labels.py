@@ -73,6 +73,13 @@ def test_a_correction_of_a_learned_event_counts_once_across_restarts_and_the_eve
     assert not len(session.waiting_logs()["events"].alive.within(0, 9))
 
 
+@pytest.mark.parametrize("between", [[], ["restart"]])
+def test_a_label_that_its_correction_has_overtaken_does_not_undo_it(snapshot, between):
+    session = joined(snapshot, [event("a", 0), label("a", 5, 1)], *between, [label("a", 2, 0)])
+    assert counts(session.progress.label_outcomes) == {"joined": 1, "duplicate": 1}
+    assert session.vitals().recent.labels.tolist() == [1]
+
+
 @pytest.mark.parametrize("task", ["binary", "regression", "multiclass"])
 def test_corrected_labels_bring_the_level_to_the_truth(task):
     """At first, half of the highest labels are reported as the lowest."""

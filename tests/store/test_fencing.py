@@ -48,6 +48,12 @@ def test_of_two_that_find_the_lease_free_only_one_writes(store):
     assert store.numbers() == [1, 2] and store.header(2).time == winners[0].header.time
 
 
+def test_the_loser_of_a_race_does_not_take_its_own_lease_for_a_free_one(store):
+    lease = Lease(store, 3600)
+    assert attempt(store.directory, lease, meanwhile=lambda: attempt(store.directory))[1] is None
+    assert attempt(store.directory, lease)[1] is None and store.numbers() == [1, 2]
+
+
 def test_a_holder_that_was_replaced_finds_out(model, snapshot, held):
     VersionStore(model).write(Version(snapshot.header.successor(3, "start"), snapshot.arrays))
     assert isinstance(held[1].get(timeout=60), VersionTakenError)
