@@ -2,8 +2,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: { name: deepgbm-learner }
 spec:
-  replicas: 1
-  strategy: { type: Recreate } # a second learner is a standby, which is never ready
+  replicas: 2 # at most one for each partition
   selector: { matchLabels: { app: deepgbm-learner } }
   template:
     metadata:
@@ -16,7 +15,7 @@ spec:
       containers:
         - name: learner
           image: deepgbm-stream:0.1.0-online
-          command: [deepgbm, run, $(MODEL), --no-publish]
+          command: [deepgbm, run, $(MODEL), --no-publish, --distributed]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:
             requests: { cpu: "2", memory: 1Gi }

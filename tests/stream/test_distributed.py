@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from benchmarks.distributed_chaos import distributed_chaos
 from deepgbm.learner.monitoring.status import status_of
 from deepgbm.store.directory import VersionStore
 from scripts.local_kafka import free_port
@@ -68,3 +69,10 @@ def test_late_labels_requests_and_a_frozen_learner(pipeline, model, broker, defa
     found = progress(model)
     assert (found.label_outcomes["joined"], found.outcomes["unusable"]) == (len(reported), 1)
     assert len(set(sources(answers(broker, topics.predictions)))) == 3001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("labels", [(), ("--prompt-labels",)])
+def test_chaos_with_three_learners(own_kafka, labels):
+    verdict, kept = distributed_chaos(own_kafka, "--events=100000", "--faults=6", *labels)
+    assert kept, verdict
