@@ -147,3 +147,9 @@ class Pipeline:
 @pytest.fixture
 def pipeline(broker, spawn):
     return lambda partitions=1: Pipeline(broker, spawn, partitions)
+
+
+@pytest.fixture(scope="module")
+def own_kafka(local_kafka):
+    with local_kafka() as kafka:
+        yield kafka

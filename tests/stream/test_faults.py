@@ -42,12 +42,6 @@ def test_a_standby_takes_over_and_the_woken_learner_can_do_nothing(pipeline, bro
     assert sorted(sources(answers(broker, topics.predictions))) == sorted(sent)
 
 
-@pytest.fixture(scope="module")
-def own_kafka(local_kafka):
-    with local_kafka() as kafka:
-        yield kafka
-
-
 def test_chaos_with_every_kind_of_fault(own_kafka):
     verdict, kept = chaos(own_kafka, "--events=30000", "--faults=7")
     assert kept and verdict.events == 30_000, verdict
