@@ -21,7 +21,7 @@ KEEP_EVERY = 4096  # events between two good states
 _USUAL_SPAN = 8192
 _RARE_PER_EVALUATION = 32  # with fewer, an evaluation's loss is a matter of how many rare events happened to fall in it
 _LONGEST_STRETCH = 256
-_HEDGE = 0.5  # the last good state's share of a prediction while the labels are in doubt
+_HEDGE = 0.6  # the last good state's share of a prediction, since labels are more often wrong than reversed
 _EVALUATIONS_BETWEEN_RENEWALS = 8  # at least
 _COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a refit may occupy
 

@@ -88,7 +88,7 @@ def judge(evaluation: Evaluation) -> Verdict:
     )
 
     # After opposite labels the live model may seem well, while its trees' history is still spoilt.
-    flood_is_over = not suspect and (worse or (before.distrusted and good <= live))
+    flood_is_over = not suspect and (worse or before.distrusted)
     if (before.flooded and (flood_is_over or (worse and live > _ABSURD * good))) or after.worse_for >= _PERSISTENT:
         return Verdict(Outcome.ROLL_BACK, before.settled())
     if not (worse or suspect):
