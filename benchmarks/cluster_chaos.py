@@ -57,9 +57,9 @@ class ClusterChaos(Siege):
                     print("  a scorer had stopped:", scorer.log.splitlines()[-1], file=sys.stderr)
                 self._scorers[place] = self._start_scorer()
 
-    def _caught_up(self) -> bool:
-        ends = self._broker.ends(self._events)
-        return super()._caught_up() and self._broker.committed(f"{self._group}-scorer", self._events) == ends
+    def _caught_up(self, ends: dict[str, list[int]] | None = None) -> bool:
+        last = self._broker.ends(self._events)
+        return super()._caught_up(ends) and self._broker.committed(f"{self._group}-scorer", self._events) == last
 
     def _end(self) -> None:
         super()._end()

@@ -82,7 +82,7 @@ def simulated(seeds: int) -> list[list[str]]:
             ("the default", "`--explore 0`"): (default, policy(session, requests, **asked, explore=0)[0]),
             ("the default", f"`{other}`"): (default, policy(session, requests, top=world.top, value=other)[0]),
         }
-        rows += [[name, *case, *coverage(world, *both, predictions, seeds)] for case, both in cases.items()]
+        rows += [[name, *case, *coverage(world, old, new, predictions, seeds)] for case, (old, new) in cases.items()]
     return rows
 
 

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,7 +69,7 @@ class Stream:
             self._records.sort(key=lambda record: record.timestamp or 0)
         bootstrap(offline, out=folder / "first", **columns)
         self.folder, self.version = folder, VersionStore(folder / "first").latest()
-        self.spent, self.bytes = Counter[str](), 0
+        self.spent, self.bytes = defaultdict[str, float](float), 0.0
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -161,7 +161,7 @@ def main() -> None:
             for learners in options.learners:
                 apart = stream.apart(learners)
                 for size in options.round:
-                    stream.spent, stream.bytes = Counter(), 0
+                    stream.spent, stream.bytes = defaultdict(float), 0.0
                     loss, spent = stream.together(learners, size), stream.spent
                     total = spent["mappers"] + spent["reducer"] + learners * spent["following"]
                     figures = (

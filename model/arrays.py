@@ -55,7 +55,7 @@ class Aligned:
         return len(next(iter(vars(self).values())))
 
     def __getitem__(self, index: slice | Array) -> Self:
-        if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
+        if isinstance(index, slice) and index.indices(count := len(self)) == (0, count, 1):
             return self
         return type(self)(**{name: array[index] for name, array in vars(self).items()})
 

@@ -99,7 +99,7 @@ class Linear(Part[Array]):
             "pairs": (base._pairs[pairs], self._pairs[pairs]),
             "bias": (base._bias, self._bias),
         }
-        found = {"pair_rows": pairs.astype(np.int32)}
+        found: State = {"pair_rows": pairs.astype(np.int32)}
         for name, (before, after) in both.items():
             now = after[:, 0]
             found[name] = evidence_between(_aged(before, now, name, outputs), _aged(after, now, name, outputs))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
@@ -88,7 +88,7 @@ class Part(Generic[Work]):
         """One update. False if it was discarded for not being finite."""
         raise NotImplementedError
 
-    def evidence(self, base: Self, touched: Touches) -> State:
+    def evidence(self, base: Any, touched: Touches) -> State:
         """What it has learned since it was a copy of `base`."""
         raise NotImplementedError
 

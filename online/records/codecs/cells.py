@@ -17,8 +17,9 @@ from .logical_types import TIMES
 # ASCII, a list or an extreme number. Those below ABSENT have only their number, and no spelling.
 FLOAT, ABSENT, NULL, NUMBER, TEXT, INTRICATE = range(-1, 5)
 TIME_KINDS = {name: FLOAT - 1 - place for place, name in enumerate(TIMES)}
-VALUE_OF: dict[int, Callable[[float], Any]] = {FLOAT: float} | {
-    kind: lambda count, name=name: TIMES[name](int(count)) for name, kind in TIME_KINDS.items()
+VALUE_OF: dict[int, Callable[[float], Any]] = {
+    FLOAT: float,
+    **{kind: lambda count, name=name: TIMES[name](int(count)) for name, kind in TIME_KINDS.items()},
 }
 KIND, START, STOP = range(3)
 UNKNOWN = -1  # as a field's column

@@ -45,7 +45,7 @@ def scan_of(messages: Sequence[Any], well_known: Collection[str], wanted: Wanted
     """`messages` are the descriptors of those at the schema's top level."""
     rows = [[0, _MESSAGE, 0, UNKNOWN, _NO_DEFAULT, place, 0, 0] for place in range(len(messages))]
     values: list[Any] = []
-    left = deque((row, message, ()) for row, message in zip(rows, messages, strict=True))
+    left = deque((row, message, tuple[str, ...]()) for row, message in zip(rows, messages, strict=True))
     while left:
         parent, message, path = left.popleft()
         parent[_FIRST], parent[_LAST], oneofs = len(rows), len(rows) + len(message.fields), {}
