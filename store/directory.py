@@ -151,8 +151,18 @@ class VersionStore:
 
     def write_segments(self, number: int, writer: SegmentWriter) -> Written:
         """A crash after this leaves only orphans."""
-        with self.doing(f"write version {number} in"):
+        with self._writing(number):
             return writer.write(number)
+
+    @contextmanager
+    def _writing(self, number: int) -> Iterator[None]:
+        with self.doing(f"write version {number} in"):
+            try:
+                yield
+            except FileNotFoundError:  # the winner of a race deletes unfinished files, and so the loser's too
+                if (top := max(self.stamps(), default=0)) >= number:
+                    raise self._taken(top) from None
+                raise
 
     def next_number(self, saved: int) -> int:
         """It passes over a number whose write failed, since the store may have only lost its reply."""
@@ -167,7 +177,7 @@ class VersionStore:
         if self._unsure and self.claimed:  # a rival may have the number that was passed over
             self.check_claim()
         self._unsure = self._unsure | {number: data}
-        with self.doing(f"write version {number} in"):
+        with self._writing(number):
             try:
                 self.folder.create(file_name(number), data)
             except FileExistsError:
@@ -219,7 +229,7 @@ class VersionStore:
                 self.folder.delete(name)
 
     def delete_leftovers(self) -> None:
-        """Delete the unfinished files that writers left when they died. No other writer may be at work."""
+        """Delete the unfinished files that writers left when they died. Only the current writer may call it."""
         with self.doing("tidy"):
             for name in self.folder.listing() | self.folder.listing(segments.FOLDER):
                 if name.rpartition("/")[2].startswith(PARTIAL + "v"):

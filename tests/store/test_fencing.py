@@ -1,5 +1,6 @@
 """The right to write a model."""
 
+import os
 import queue
 import time
 
@@ -52,6 +53,21 @@ def test_the_loser_of_a_race_does_not_take_its_own_lease_for_a_free_one(store):
     lease = Lease(store, 3600)
     assert attempt(store.directory, lease, meanwhile=lambda: attempt(store.directory))[1] is None
     assert attempt(store.directory, lease)[1] is None and store.numbers() == [1, 2]
+
+
+@pytest.mark.parametrize("folder", ["segments", "model"])
+def test_the_loser_of_a_race_waits_when_the_winner_has_deleted_its_unfinished_file(store, monkeypatch, folder):
+    link = os.link
+
+    def overtaken(partial, path):
+        if (path.parent.name == "segments") == (folder == "segments"):
+            monkeypatch.setattr(os, "link", link)
+            store.folder.delete("lease")
+            attempt(store.directory)[0].delete_leftovers()
+        link(partial, path)
+
+    monkeypatch.setattr(os, "link", overtaken)
+    assert attempt(store.directory)[1] is None and store.numbers() == [1, 2]
 
 
 def test_a_holder_that_was_replaced_finds_out(model, snapshot, held):
