@@ -56,8 +56,8 @@ def test_the_loser_of_a_race_does_not_take_its_own_lease_for_a_free_one(store):
 
 
 @pytest.mark.parametrize("folder", ["segments", "model"])
-def test_the_loser_of_a_race_waits_when_the_winner_has_deleted_its_unfinished_file(store, monkeypatch, folder):
-    link = os.link
+def test_the_loser_of_a_race_waits_when_the_winner_has_deleted_its_unfinished_file(model, monkeypatch, folder):
+    store, link = VersionStore(model), os.link
 
     def overtaken(partial, path):
         if (path.parent.name == "segments") == (folder == "segments"):
