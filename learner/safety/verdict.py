@@ -69,9 +69,8 @@ class Verdict:
 def judge(evaluation: Evaluation) -> Verdict:
     before, count = evaluation.before, len(evaluation.targets)
     live, good = float(evaluation.live_losses.mean()), float(evaluation.good_losses.mean())
-    worse = live - good > max(
-        _MARGIN * good, _SURE * (evaluation.live_losses - evaluation.good_losses).std() / count**0.5
-    )
+    noise = _SURE * (evaluation.live_losses - evaluation.good_losses).std() / count**0.5
+    worse, better = live - good > max(_MARGIN * good, noise), good - live > noise
     # A stale state is often surprised by honest drift, but it still ranks the labels rightly.
     agreement, surprised = _agreement(evaluation.expected, evaluation.targets), good > JUMP * before.usual_loss
     familiar = agreement >= (2 * _SURE if surprised else 0)  # these labels are of the kind that it knows
@@ -88,7 +87,7 @@ def judge(evaluation: Evaluation) -> Verdict:
     )
 
     # After opposite labels the live model may seem well, while its trees' history is still spoilt.
-    flood_is_over = not suspect and (worse or before.distrusted)
+    flood_is_over = not suspect and (worse or (before.distrusted and not better))
     if (before.flooded and (flood_is_over or (worse and live > _ABSURD * good))) or after.worse_for >= _PERSISTENT:
         return Verdict(Outcome.ROLL_BACK, before.settled())
     if not (worse or suspect):

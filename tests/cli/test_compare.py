@@ -54,6 +54,7 @@ def test_two_topics_are_compared_on_the_events_that_both_predicted(broker):
 def test_a_worse_replacement_is_warned_of(model, tmp_path):
     table(2000, seed=1).write_csv(data := tmp_path / "t.csv")
     result = deepgbm("bootstrap", data, "--label", "label", "--out", model, "--replace", "--ignore", "x")
-    assert "WARNING The new model is worse than version 1" in result.stderr and "Saved version 2" in result.stdout
+    assert "WARNING The new model is worse than the replaced version 1" in result.stderr
+    assert "Saved version 2" in result.stdout
     result = deepgbm("bootstrap", data, "--label", "label", "--out", model, "--replace")
-    assert "The new model is better than version 2" in result.stdout and "WARNING" not in result.stderr
+    assert "The new model is better than the replaced version 2" in result.stdout and "WARNING" not in result.stderr

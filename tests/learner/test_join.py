@@ -108,7 +108,9 @@ def learned(session):
     if not (recent := session.vitals().recent):
         return {}
     pairs = dict(zip(recent.numbers[:, 0].astype(int).tolist(), recent.labels.tolist(), strict=True))
-    assert len(recent) - len(pairs) == session.progress.label_outcomes["corrected"] < 5  # by wrong clocks
+    assert (corrected := (counted := session.progress.label_outcomes)["corrected"]) < 5  # by wrong clocks
+    # With a default label an event sits out its wait, so a correction replaces its label before it is learned.
+    assert len(recent) - len(pairs) == (0 if counted["defaulted"] else corrected)
     return pairs
 
 
