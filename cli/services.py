@@ -26,7 +26,7 @@ from . import logs
 def run(directory: str, settings: dict[str, Any]) -> None:
     kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
     feed = InputSettings.of(service.events, service.labels, settings)
-    service = service.model_copy(update={"labels": feed.label_topic})
+    service = RunSettings.among(settings | {"labels": feed.label_topic})
     if "default_label" in settings and not service.labels:
         raise DeepGBMError("--default-label needs --labels, the topic on which the other labels come")
     if settings.get("corrections") and not service.labels:

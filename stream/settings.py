@@ -197,8 +197,8 @@ class RunSettings(ServiceSettings):
     """Share the partitions with every other learner that has this flag. Without it, a second learner is a standby."""
     exactly_once: bool = False
     """Publish predictions, dead letters and offsets in Kafka transactions."""
-    version_every_events: PositiveInt = 50_000
-    """Write a version after this many records. It is 5000 with --no-publish, and 250,000 with --distributed."""
+    version_every_events: PositiveInt = 250_000
+    """Write a version after this many records. For one learner, 5000 with --no-publish or 50,000 with --labels."""
     version_every_seconds: Annotated[Duration, Field(gt=0)] = 60.0
     """Write a version after this long, if anything has happened."""
     delta_seconds: Annotated[Duration, Field(ge=0)] = 0.0
@@ -222,7 +222,8 @@ class RunSettings(ServiceSettings):
             return {"version_every_events": 5000, "delta_seconds": 1.0} | values | {"predictions": None}
         if "events" in values and not values.get("predictions"):
             raise ValueError("--predictions is required, unless --no-publish is given")
-        return values
+        # Waiting events leave memory with a version.
+        return {"version_every_events": 50_000} | values if values.get("labels") else values
 
     @model_validator(mode="after")
     def _learners_share_a_model(self) -> Self:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -80,4 +82,16 @@ def times(raw: Column, name: str, time_format: str | None, faults: Reasons) -> A
     """In seconds since 1970."""
     if isinstance(raw, Seconds):
         return np.asarray(raw)
+    if isinstance(raw, Coded) and not time_format:
+        with suppress(TypeError, ValueError):
+            return _iso_times(raw.values)[raw.codes]
     return np.array(each(lambda value: values.epoch_seconds(value, time_format), raw, name, faults), np.float64)
+
+
+def _iso_times(texts: list[Any]) -> Array:
+    """The usual case, many times as fast. It raises unless all have a time of day, and all or none a zone."""
+    if not (texts and all(":" in text for text in texts)):  # else it may be a Unix time
+        raise ValueError
+    moments = [*map(datetime.fromisoformat, texts)]
+    epoch = datetime(1970, 1, 1, tzinfo=UTC if moments[0].tzinfo else None)
+    return np.array([(moment - epoch).total_seconds() for moment in moments])

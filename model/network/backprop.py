@@ -33,7 +33,7 @@ class Layers:
         """Fill in the gradients. Returns the gradient at the first layer's output."""
         for depth in reversed(range(len(self._weights))):
             by_weight, by_bias = self._gradients[depth]
-            _middleware(upstream, values[depth + 1], by_bias, depth + 1 < len(self._weights))
+            _back_through_activation(upstream, values[depth + 1], by_bias, depth + 1 < len(self._weights))
             np.matmul(values[depth].mT, upstream, out=by_weight)
             if depth:
                 upstream = upstream @ self._weights[depth][0].mT
@@ -144,7 +144,7 @@ def _activate(values: Array, bias: Array, rectify: bool) -> None:
 
 
 @compiled(nogil=True)
-def _middleware(upstream: Array, outputs: Array, by_bias: Array, rectified: bool) -> None:
+def _back_through_activation(upstream: Array, outputs: Array, by_bias: Array, rectified: bool) -> None:
     floor = np.float32(0 if rectified else -np.inf)
     by_bias[:] = 0
     for group in range(upstream.shape[0]):

@@ -71,12 +71,22 @@ def commonest(categories: Array) -> tuple[Array, Array]:
 
 
 def plain_inputs(dense: Array, categories: Array, hidden: Array, known: Array) -> Array:
-    inputs = np.empty((len(dense), len(hidden) + len(known)), np.float32)
-    inputs[:, : len(hidden)] = np.where(hidden, np.nan, dense)
-    for column, (values, own) in enumerate(zip(known, categories.astype(np.uint32).T, strict=False)):
-        codes = values.searchsorted(own).clip(max=MOST_CATEGORIES - 1)
-        inputs[:, len(hidden) + column] = np.where(values[codes] == own, codes, np.nan)
-    return inputs
+    codes = _codes(categories.astype(np.uint32, order="C"), known)
+    return np.concatenate([np.where(hidden, np.nan, dense), codes], axis=1, dtype=np.float32)
+
+
+@compiled(nogil=True)
+def _codes(categories: Array, known: Array) -> Array:
+    """Each category's place among its column's `known` ones, or NaN."""
+    codes = np.empty((len(categories), len(known)), np.float32)
+    for row in range(len(categories)):
+        for column in range(len(known)):
+            place, end = 0, known.shape[1] - 1
+            while place < end:
+                middle = (place + end) // 2
+                place, end = (middle + 1, end) if known[column, middle] < categories[row, column] else (place, middle)
+            codes[row, column] = place if known[column, place] == categories[row, column] else np.nan
+    return codes
 
 
 @compiled(nogil=True)

@@ -11,6 +11,7 @@ import pytest
 
 from deepgbm.bootstrap.examination import Examined
 from deepgbm.model import DeepGBMError
+from deepgbm.model.data import columns
 from deepgbm.model.data.values import epoch_seconds
 from deepgbm.model.losses import loss_for
 from deepgbm.model.scores import mean_loss
@@ -160,3 +161,15 @@ def test_a_line_that_is_no_row_is_shown(tmp_path, place, line):
     with pytest.raises(DeepGBMError) as raised:
         examined(path)
     assert line in str(raised.value) and "_duplicated_" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "other",
+    ["2024-01-01 23:59:59.9999999", "2024-01-01T01:02+01:30", "1701011234", "2024/1/2 3:04", "24:00", None, 1.7e9],
+)
+@pytest.mark.parametrize("first", ["2023-05-06T07:08:09.123", "2023-05-06T07:08:09Z"])
+def test_a_time_is_the_same_whatever_comes_with_it(first, other):
+    together, alone = {}, {}
+    found = columns.times(columns.Coded([first, other], np.array([1, 0, 1])), "at", None, together)
+    np.testing.assert_array_equal(found, columns.times([other, first, other], "at", None, alone))
+    assert together == alone
