@@ -14,7 +14,7 @@ from .parts.plain_trees import PlainTrees
 from .task import Task
 
 _SAMPLE_ROWS = 1024
-_HORIZON = 32_768  # events; older ones fade from the sample
+_HORIZON = 8192  # events; older ones fade from the sample, so that a change which lasts is not taken for a spell
 _WEIGHTS = np.linspace(0, 1, 21)
 
 

@@ -162,6 +162,8 @@ def test_a_new_loss_reaches_every_part(monkeypatch):
         frame = table(2000, "regression", seed)
         return frame.with_columns(label=np.random.default_rng(seed).gamma(4, np.exp(frame["x"].to_numpy())))
 
+    # Saved loops would name this module, and no other process could read them.
+    monkeypatch.setattr("deepgbm.model.compiled._Cache.save_overload", lambda *_: None)
     gamma = Gamma(True, 0.0, 10.0, 4.0, log_link=True)
     for module in ("model.losses", "bootstrap.tables.labels"):
         monkeypatch.setattr(f"deepgbm.{module}.LOSSES", [*LOSSES, gamma])

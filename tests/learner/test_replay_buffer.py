@@ -7,6 +7,7 @@ from deepgbm.learner.training.replay_buffer import ReplayBuffer
 from deepgbm.model import scores
 from deepgbm.model.losses import loss_for
 from deepgbm.model.parts.trees import ReplayExamples
+from deepgbm.model.settings import OnlineSettings
 from deepgbm.store.models import model_of
 from support import assert_same_arrays, process, rows_of, table
 
@@ -65,3 +66,16 @@ def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapsh
         for each in (model, model.decayed(32_768), model.for_serving())
     )
     assert served < decayed < live
+
+
+def test_a_served_model_follows_a_change_that_has_lasted(snapshots):
+    def changed(count, seed):
+        return table(count, seed=seed).with_columns(label=pl.col("label") * (pl.col("y") > 0))
+
+    learner = Learner(snapshot := snapshots(), changes=OnlineSettings(refit_every=0))
+    process(learner, table(20_000, seed=1))
+    process(learner, changed(20_000, 2))
+    model = model_of(learner.save(snapshot.header, 2, "time"))
+    rows = rows_of(changed(2000, 3), model.schema)
+    live, served = (own.predictions(rows).mean() for own in (model, model.for_serving()))
+    assert served == pytest.approx(live, abs=0.025)
