@@ -160,9 +160,13 @@ class VersionStore:
             try:
                 yield
             except FileNotFoundError:  # the winner of a race deletes unfinished files, and so the loser's too
-                if (top := max(self.stamps(), default=0)) >= number:
-                    raise self._taken(top) from None
+                self._check_free(number)
                 raise
+
+    def _check_free(self, number: int) -> None:
+        """Pruning frees old numbers, so a free name alone does not prove that this writer is current."""
+        if (top := max(self.stamps(), default=0)) >= number:
+            raise self._taken(top)
 
     def next_number(self, saved: int) -> int:
         """It passes over a number whose write failed, since the store may have only lost its reply."""
@@ -171,9 +175,7 @@ class VersionStore:
     def write_manifest(self, header: Header, contents: Contents) -> None:
         """After a crash at any point the version is either whole or absent."""
         number, data = header.version, Manifest(header, contents).to_bytes()
-        # Pruning frees old numbers, so a free name alone does not prove that this writer is current.
-        if (top := max(self.stamps(), default=0)) >= number:
-            raise self._taken(top)
+        self._check_free(number)
         if self._unsure and self.claimed:  # a rival may have the number that was passed over
             self.check_claim()
         self._unsure = self._unsure | {number: data}

@@ -81,10 +81,7 @@ def _codes(categories: Array, known: Array) -> Array:
     codes = np.empty((len(categories), len(known)), np.float32)
     for row in range(len(categories)):
         for column in range(len(known)):
-            place, end = 0, known.shape[1] - 1
-            while place < end:
-                middle = (place + end) // 2
-                place, end = (middle + 1, end) if known[column, middle] < categories[row, column] else (place, middle)
+            place = min(np.searchsorted(known[column], categories[row, column]), MOST_CATEGORIES - 1)
             codes[row, column] = place if known[column, place] == categories[row, column] else np.nan
     return codes
 
