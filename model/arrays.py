@@ -52,7 +52,9 @@ class Aligned:
         return dict(vars(self))
 
     def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
+        for array in self.__dict__.values():
+            return len(array)
+        return 0
 
     def __getitem__(self, index: slice | Array) -> Self:
         if isinstance(index, slice) and index.indices(count := len(self)) == (0, count, 1):

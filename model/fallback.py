@@ -49,15 +49,16 @@ class Fallback:
             arrays = events | {"targets": targets, "weights": weights}
             self.sample = {name: np.zeros((_SAMPLE_ROWS, *own.shape[1:]), own.dtype) for name, own in arrays.items()}
         numbers, self._seen = self._seen + np.arange(len(targets)), self._seen + len(targets)
-        span = np.clip(numbers + 1, _SAMPLE_ROWS, _HORIZON)
+        span = np.minimum(np.maximum(numbers + 1, _SAMPLE_ROWS), _HORIZON)
         if task.rare_share:
             boost = np.minimum(span / _SAMPLE_ROWS, 0.5 / task.rare_share)
             boost[task.of_common_class(targets) > 0] = 1
             span, weights = span / boost, weights / boost
         places = np.where(numbers < _SAMPLE_ROWS, numbers, draws(numbers) * span).astype(int)
-        if len(kept := np.flatnonzero(places < _SAMPLE_ROWS)):
-            for name, own in (events | {"targets": targets, "weights": weights}).items():
-                self.sample[name][places[kept]] = own[kept]
+        (kept,) = (places < _SAMPLE_ROWS).nonzero()
+        places = places[kept]
+        for name, own in (events | {"targets": targets, "weights": weights}).items():
+            self.sample[name][places] = own.take(kept, axis=0)
 
     def best_weight(self, task: Task, own: Array, others: Array) -> float:
         """Of the trees, given their `own` scores for the sample and those of the rest of the model."""

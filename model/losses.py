@@ -1,7 +1,7 @@
 """The losses that a model can minimise. Every part takes one, and knows nothing else of the task.
 
-`link`, `gradient` and `curvature` are also compiled into the loops that step event by event, so they use only what
-numba takes.
+`outputs`, `link`, `gradient` and `curvature` are also compiled into the loops that step event by event, so they use
+only what numba takes.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,6 +46,10 @@ class Loss(_Constants):
     metric = title = ""  # the name of the score that is reported: in metrics, and in a sentence
     power = 1.0  # that score is the mean of `event_losses` to this power
 
+    def outputs(self, count: int) -> int:
+        """`count`, in a form from which the compiler knows if it is 1, and can drop the loops over the outputs."""
+        return 1
+
     def link(self, scores: Array) -> None:
         """Turn one event's scores into the target's expected values, in place."""
         raise NotImplementedError
@@ -76,27 +80,18 @@ class Loss(_Constants):
 
     def expected(self, scores: Array) -> Array:
         """`link` for [n, outputs]."""
-        return _linked(self, np.array(scores, np.float64, order="C"))
+        _link_each(self, expected := np.array(scores, np.float64, order="C"))
+        return expected
 
 
 class LogLoss(Loss):
-    """The sigmoid of one score, or the softmax of one for each class."""
+    """For the sigmoid of one score."""
 
     __slots__ = ()
-    name, tasks, metric, title = "log", ("binary", "multiclass"), "log_loss", "log loss"
+    name, tasks, metric, title = "log", ("binary",), "log_loss", "log loss"
 
     def link(self, scores: Array) -> None:
-        if len(scores) == 1:
-            scores[0] = 1 / (1 + np.exp(-scores[0]))
-        else:
-            top, total = scores[0], 0.0
-            for output in range(len(scores)):
-                top = max(top, scores[output])
-            for output in range(len(scores)):
-                scores[output] = np.exp(scores[output] - top)
-                total += scores[output]
-            for output in range(len(scores)):
-                scores[output] /= total
+        scores[0] = 1 / (1 + np.exp(-scores[0]))
 
     def curvature(self, expected: Any, target: Any) -> Any:
         return expected * (1 - expected)
@@ -105,21 +100,47 @@ class LogLoss(Loss):
         return np.log(np.maximum(expected, _NEAREST_TO_SURE) / np.maximum(1 - expected, _NEAREST_TO_SURE))
 
     def event_losses(self, predictions: Array, labels: Array) -> Array:
-        if predictions.shape[1] == 1:
-            likelihood = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
-        else:
-            likelihood = predictions[np.arange(len(labels)), labels.astype(int)]
+        likelihood = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
         return -np.log(np.maximum(likelihood, _SMALLEST_PROBABILITY))
 
     def objective(self, outputs: int) -> dict[str, Any]:
-        return {"objective": "binary"} if outputs == 1 else {"objective": "multiclass", "num_class": outputs}
+        return {"objective": "binary"}
 
     def torch_losses(self, scores: "Tensor", targets: "Tensor") -> "Tensor":
         from torch.nn import functional  # a learner never loads torch
 
-        if scores.shape[1] > 1:
-            return functional.cross_entropy(scores, targets, reduction="none")
         return functional.binary_cross_entropy_with_logits(scores, targets, reduction="none")[:, 0]
+
+
+class SoftmaxLoss(LogLoss):
+    """For a score for each class."""
+
+    __slots__ = ()
+    tasks = ("multiclass",)
+
+    def outputs(self, count: int) -> int:
+        return count
+
+    def link(self, scores: Array) -> None:
+        top, total = scores[0], 0.0
+        for output in range(len(scores)):
+            top = max(top, scores[output])
+        for output in range(len(scores)):
+            scores[output] = np.exp(scores[output] - top)
+            total += scores[output]
+        for output in range(len(scores)):
+            scores[output] /= total
+
+    def event_losses(self, predictions: Array, labels: Array) -> Array:
+        return -np.log(np.maximum(predictions[np.arange(len(labels)), labels.astype(int)], _SMALLEST_PROBABILITY))
+
+    def objective(self, outputs: int) -> dict[str, Any]:
+        return {"objective": "multiclass", "num_class": outputs}
+
+    def torch_losses(self, scores: "Tensor", targets: "Tensor") -> "Tensor":
+        from torch.nn import functional
+
+        return functional.cross_entropy(scores, targets, reduction="none")
 
 
 class SquaredLoss(Loss):
@@ -203,6 +224,7 @@ class TweedieLoss(PoissonLoss):
 # A task's default is the first that suits it.
 LOSSES: list[Loss] = [
     LogLoss(free_variance=False, least_curvature=0.25, largest_score=30.0, largest_leaf=2.0),
+    SoftmaxLoss(free_variance=False, least_curvature=0.25, largest_score=30.0, largest_leaf=2.0),
     SquaredLoss(free_variance=True, least_curvature=0.0, largest_score=1e6, largest_leaf=0.0),
     PoissonLoss(free_variance=True, least_curvature=0.0, largest_score=_LARGEST_LOG, largest_leaf=4.0, log_link=True),
     TweedieLoss(free_variance=True, least_curvature=0.0, largest_score=_LARGEST_LOG, largest_leaf=4.0, log_link=True),
@@ -221,6 +243,11 @@ def shared_loss(*schemas: Schema) -> Loss:
     """By which to compare models of one task. A deviance would be unfair to one that may predict 0."""
     losses = {loss_of(schema).name for schema in schemas}
     return loss_for(schemas[0].task, losses.pop() if len(losses) == 1 else "")
+
+
+@overload_method(types.BaseNamedTuple, "outputs", inline="always")
+def _compiled_outputs(self: Any, count: Any) -> Any:
+    return _with_any_types(self.instance_class.outputs)
 
 
 @overload_method(types.BaseNamedTuple, "link", inline="always")
@@ -254,7 +281,7 @@ def safe_curvature(loss: Loss, curvature: float, error: float) -> float:
 @compiled(inline="always")
 def centred_curvature(loss: Loss, expected: Array, output: int, target: float) -> float:
     """For inputs from which their mean under `expected` is taken, which gives softmax its full Hessian."""
-    curvature = expected[output] if len(expected) > 1 else loss.curvature(expected[0], target)
+    curvature = expected[output] if loss.outputs(len(expected)) > 1 else loss.curvature(expected[0], target)
     return safe_curvature(loss, curvature, target - expected[output])
 
 
@@ -264,8 +291,7 @@ def largest_surprise(loss: Loss, expected: Any, weight: Any) -> Any:
     return _LONGEST_TAIL * np.sqrt(loss.dispersion) * np.maximum(expected, 1.0) / np.minimum(weight + 1e-9, 1.0)
 
 
-@compiled(error_model="numpy")
-def _linked(loss: Loss, scores: Array) -> Array:
+@compiled(allocates=False, error_model="numpy")
+def _link_each(loss: Loss, scores: Array) -> None:
     for row in scores:
         loss.link(row)
-    return scores

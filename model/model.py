@@ -1,7 +1,6 @@
 """The whole model, with its two verbs: `predict` and `learn`."""
 
 import copy
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -161,11 +160,11 @@ class Model:
             dense, prepared = self.layout.dense(rows, derived), prepared._replace(revision=None)
             scores[:, self._stacker.monotone] = self._monotone.scores(self.trees.teacher, dense, encoded.dense)
         stand_ins = self.disabled.stand_ins if self.disabled else _NO_STAND_INS
-        mixed = self._stacker.finish(scores, stand_ins, self.task.loss.largest_score)
+        mixed = self._stacker.finish(scores, stand_ins)
         if self._fallback_weight and self.fallback.trees:
             mixed += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - mixed)
         if new and self.nowcast is not None:
-            mixed += self.nowcast[offset_rows(self.layout.filter_keys(held, slots))].sum(axis=1, keepdims=True)
+            mixed += self.nowcast[offset_rows(self.layout.filter_keys(encoded.keys))].sum(axis=1, keepdims=True)
         said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed, rows)}
         if self.disabled:
             said["stood_in"] = np.ones(len(rows), np.float32)
@@ -176,7 +175,7 @@ class Model:
         return self._monotone.held(rows) if self._monotone else rows
 
     def _enabled(self) -> list[Part[Any]]:
-        return list(itertools.compress(self._parts, ~self.disabled.parts)) if self.disabled else self._parts
+        return [part for part, off in zip(self._parts, self.disabled.parts.tolist(), strict=True) if not off] if self.disabled else self._parts
 
     def disable(self, parts: Collection[Part[Any]]) -> None:
         """Only these are disabled from now on."""
@@ -209,9 +208,10 @@ class Model:
         """[n, outputs]: the stacker of the scores that the parts gave, before the link and in no unit."""
         return self._stacker.scores(logged.scores)
 
-    def keys(self, logged: LoggedPredictions) -> Array:
-        slots = logged.prepared.encoded.slots if logged.prepared else self.layout.slots(self.held(logged))
-        return self.layout.filter_keys(logged, slots)
+    def filter_keys(self, rows: Rows) -> Array:
+        if isinstance(rows, LoggedPredictions) and rows.prepared:
+            return self.layout.filter_keys(rows.prepared.encoded.keys)
+        return self.layout.filter_keys(self.layout.keys(rows, self.layout.slots(self.held(rows))))
 
     def optimistic(self, logged: LoggedPredictions, predictions: Array) -> Array:
         """For rows that have just been predicted: `predictions`, a standard deviation of their scores higher."""
@@ -263,7 +263,7 @@ class Model:
         return prepared
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
-        encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.counts.clock)
+        encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.layout.keys(rows, slots), self.counts.clock)
         working = self._parts if self.disabled and self.disabled.warming[0] else self._enabled()
         return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from .arrays import Array, State
 from .column_map import taken
-from .compiled import compiled
+from .compiled import REORDERED, compiled
 from .losses import Loss, centred_curvature
 from .parts.monotone import SCORE_NAMES
 from .task import Task
@@ -53,12 +53,11 @@ class Stacker:
 
     def scores(self, parts: Array) -> Array:
         """[n, weights, outputs] -> [n, outputs]"""
-        return _weighed(parts, self.weights)
+        return _weighed(parts, self.weights, self._task.loss)
 
-    def finish(self, parts: Array, stand_ins: Array, limit: float) -> Array:
+    def finish(self, parts: Array, stand_ins: Array) -> Array:
         """As `scores`, after bounding `parts`, and filling in the constant and any `stand_ins`."""
-        _finish(parts, stand_ins, limit)
-        return _weighed(parts, self.weights)
+        return _finish(parts, self.weights, stand_ins, self._task.loss)
 
     def stand_ins(self, absent: Array) -> Array:
         """[weights, weights]: gives the scores that `absent` marks by the others, as well as of late they could."""
@@ -69,45 +68,34 @@ class Stacker:
 
     def learn(self, parts: Array, targets: Array, weights: Array) -> None:
         """`parts` are the scores from before these events were learned."""
-        left = 0.5 ** (len(targets) / _HALF_LIFE)
-        slope, curvature = _derivatives(parts, self.scores(parts), targets, weights, self._task.loss)
-        slope += left * self._slope
-        self._curvature = left * self._curvature + curvature
-        # The second term keeps the system solvable when huge scores swamp the first.
-        ridge = _RIDGE + 1e-9 * self._curvature.trace()
-        step = -np.linalg.solve(
-            self._curvature + ridge * np.eye(len(slope)), slope + ridge * (self.weights - self._first)
-        )
-        step /= max(1.0, np.abs(step).max() / _LONGEST_STEP)
-        if self._task.directions:
-            step[self.monotone] = np.maximum(step[self.monotone], -self.weights[self.monotone])
-        self.weights = self.weights + step
-        self._slope = slope + self._curvature @ step
+        before, first_monotone = (self.weights, self._slope, self._curvature), self.monotone.start
+        after = _step(parts, targets, weights, self._task.loss, self._first, *before, first_monotone)
+        self.weights, self._slope, self._curvature = after
 
 
 @compiled()
-def _finish(parts: Array, stand_ins: Array, limit: float) -> None:
-    count, size, outputs = parts.shape
-    for event in range(count):
-        for output in range(outputs):
+def _finish(parts: Array, weights: Array, stand_ins: Array, loss: Loss) -> Array:
+    size, limit = len(weights), loss.largest_score
+    for event in range(len(parts)):
+        for output in range(loss.outputs(parts.shape[2])):
             for part in range(size):
                 value = parts[event, part, output]
-                parts[event, part, output] = (
-                    1 if part == size - 1 else min(max(value, -limit), limit) if value == value else 0
-                )
+                parts[event, part, output] = min(max(value, -limit), limit) if value == value else 0
+            parts[event, size - 1, output] = 1
             for part in range(len(stand_ins)):
                 if not stand_ins[part, part]:
                     total = 0.0
                     for other in range(size):
                         total += stand_ins[part, other] * parts[event, other, output]
                     parts[event, part, output] = total
+    return _weighed(parts, weights, loss)
 
 
 @compiled()
-def _weighed(parts: Array, weights: Array) -> Array:
+def _weighed(parts: Array, weights: Array, loss: Loss) -> Array:
     scores = np.empty((parts.shape[0], parts.shape[2]))
     for event in range(parts.shape[0]):
-        for output in range(parts.shape[2]):
+        for output in range(loss.outputs(parts.shape[2])):
             total = 0.0
             for part in range(len(weights)):
                 total += weights[part] * parts[event, part, output]
@@ -115,24 +103,79 @@ def _weighed(parts: Array, weights: Array) -> Array:
     return scores
 
 
-@compiled(nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy", fastmath=REORDERED)
 def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, loss: Loss) -> tuple[Array, Array]:
-    count, size, outputs = parts.shape
-    slope, curvature, centres = np.zeros(size), np.zeros((size, size)), np.zeros(size)
+    count, size, outputs = len(parts), parts.shape[1], loss.outputs(parts.shape[2])
+    values, errors, hessians = np.empty((size, count * outputs)), np.empty(count * outputs), np.empty(count * outputs)
     for event in range(count):
-        expected = scores[event]
+        expected, first = scores[event], event * outputs
         loss.link(expected)
-        if outputs > 1:  # softmax sees only the differences between the classes' scores
-            for part in range(size):
-                centres[part] = 0
-                for output in range(outputs):
-                    centres[part] += parts[event, part, output] * expected[output]
         for output in range(outputs):
-            error = loss.gradient(expected[output], targets[event, output])
-            hessian = weights[event] * centred_curvature(loss, expected, output, targets[event, output])
-            for part in range(size):
-                value = parts[event, part, output] - centres[part]
-                slope[part] += weights[event] * error * value
-                for other in range(size):
-                    curvature[part, other] += hessian * value * (parts[event, other, output] - centres[other])
+            errors[first + output] = weights[event] * loss.gradient(expected[output], targets[event, output])
+            hessians[first + output] = weights[event] * centred_curvature(loss, expected, output, targets[event, output])
+        for part in range(size):
+            centre = 0.0  # softmax sees only the differences between the classes' scores
+            for output in range(outputs if outputs > 1 else 0):
+                centre += parts[event, part, output] * expected[output]
+            for output in range(outputs):
+                values[part, first + output] = parts[event, part, output] - centre
+    slope, curvature = np.empty(size), np.empty((size, size))
+    for part in range(size):
+        for other in range(part + 1):
+            first = second = 0.0
+            for row in range(len(errors)):
+                first += errors[row] * values[part, row]
+                second += hessians[row] * values[part, row] * values[other, row]
+            slope[part], curvature[part, other], curvature[other, part] = first, second, second
     return slope, curvature
+
+
+@compiled(error_model="numpy")
+def _step(
+    parts: Array,
+    targets: Array,
+    event_weights: Array,
+    loss: Loss,
+    first: Array,
+    weights: Array,
+    old_slope: Array,
+    old_curvature: Array,
+    first_monotone: int,
+) -> tuple[Array, Array, Array]:
+    """Returns the new weights, slope and curvature."""
+    slope, curvature = _derivatives(parts, _weighed(parts, weights, loss), targets, event_weights, loss)
+    size, left, ridge = len(weights), 0.5 ** (len(targets) / _HALF_LIFE), _RIDGE
+    system, step, longest = np.empty((size, size)), np.empty(size), _LONGEST_STEP
+    for part in range(size):
+        slope[part] += left * old_slope[part]
+        for other in range(size):
+            system[part, other] = curvature[part, other] = curvature[part, other] + left * old_curvature[part, other]
+        ridge += 1e-9 * curvature[part, part]  # keeps the system solvable when huge scores swamp the rest
+    for part in range(size):
+        system[part, part] += ridge
+        step[part] = -slope[part] - ridge * (weights[part] - first[part])
+    _solve(system, step)
+    for part in range(size):
+        longest = max(longest, abs(step[part]))
+    for part in range(size):
+        step[part] *= _LONGEST_STEP / longest
+        if size + first_monotone <= part < size - 1:
+            step[part] = max(step[part], -weights[part])
+        for other in range(size):
+            slope[other] += curvature[other, part] * step[part]
+        step[part] += weights[part]
+    return step, slope, curvature
+
+
+@compiled(allocates=False, error_model="numpy")
+def _solve(system: Array, values: Array) -> None:
+    """In place, for a positive definite `system`. numba's own solver would load SciPy."""
+    for pivot in range(len(values)):
+        for row in range(len(values)):
+            if row != pivot:
+                factor = system[row, pivot] / system[pivot, pivot]
+                values[row] -= factor * values[pivot]
+                for column in range(pivot, len(values)):
+                    system[row, column] -= factor * system[pivot, column]
+    for row in range(len(values)):
+        values[row] /= system[row, row]

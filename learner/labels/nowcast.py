@@ -78,7 +78,7 @@ class Nowcast:
     def add_events(self, logged: LoggedPredictions, stamps: Stamps, model: Model) -> None:
         if (chosen := self._chosen(stamps.ids) & (stamps.ids != NO_ID)).any():
             arrays = model.layout.arrays(logged) | {"weights": logged.weights, "ids": stamps.ids, "came": stamps.times}
-            unknown, proposals = np.full(len(logged), np.nan), self._offsets[offset_rows(model.keys(logged))]
+            unknown, proposals = np.full(len(logged), np.nan), self._offsets[offset_rows(model.filter_keys(logged))]
             arrays |= {"first_margins": model.base_margins(logged)[:, 0], "proposals": proposals}
             self._pieces.append(_Sample(**arrays, labels=unknown, margins=unknown)[chosen])
             self._counts[_SINCE_RUN] += chosen.sum()
@@ -127,7 +127,7 @@ class Nowcast:
         shares, sign = seen / np.maximum(ever, 1e-9), 1 if reported else -1
         chances, came = 1 / (1 + np.exp(-sign * sample.margins)), sample.labels == reported
         self._counts[_OPEN] = 1 - chances @ shares / chances.sum()
-        rows = offset_rows(model.layout.filter_keys(held := model.held(sample), model.layout.slots(held)))
+        rows = offset_rows(model.filter_keys(sample))
         times = np.maximum.accumulate(sample.came - sample.came[0]) / wait
         weights = np.minimum(sample.weights / (model.task.usual_weight or 1.0), 4.0)
         self._offsets = sign * _filtered(rows, times, sign * sample.margins, shares, came, weights, _DRIFTS)

@@ -60,8 +60,7 @@ class ReplayBuffer:
     def _sampled(self, start: int, stop: int) -> Array:
         """Which of the events with these numbers go into the sample."""
         numbers = np.arange(start, stop)
-        shares = 1 / np.clip(numbers / self._half, 1, _SPARSEST)  # a young model keeps all that fits
-        return draws(numbers) < shares
+        return draws(numbers) < np.maximum(self._half / np.maximum(numbers, 1), 1 / _SPARSEST)  # at first, all that fit
 
     def for_refit(self) -> ReplayExamples | None:
         """A copy, oldest first."""

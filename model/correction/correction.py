@@ -13,7 +13,7 @@ from . import weighing
 from .signals import BASE, IDLE, SIGNALS, Signals
 from .weighing import PROPOSAL, Weighing
 
-_ROOM_ROWS = 8
+_ROOM_ROWS = 9
 
 
 class _Events(NamedTuple):
@@ -71,17 +71,15 @@ class Correction:
         targets = model.task.targets(logged).astype(np.float64)
         targets[np.isnan(logged.labels) | (True if weights is None else weights <= 0)] = np.nan
         events = _Events(
-            news.filter_rows(model.keys(logged), len(self._signals.filters)),
+            news.filter_rows(model.filter_keys(logged), len(self._signals.filters)),
             model.embeddings(logged),
             np.ascontiguousarray(logged.signals),
             targets,
             np.zeros(len(logged)) if weights is None else _weights(model, logged, weights),
             not model.schema.monotone,  # else two events that differ only in such a column would be corrected unlike
         )
-        scores, room = (
-            np.zeros(targets.shape),
-            np.empty((_ROOM_ROWS, max(SIGNALS + targets.shape[1], len(self._signals.covariance)))),
-        )
+        scores, width = np.zeros(targets.shape), max(SIGNALS + 5 * targets.shape[1], len(self._signals.covariance))
+        room = np.empty((_ROOM_ROWS + events.rows.shape[1], width))
         _steps(self._signals, self._weighing, events, arriving, model.task.loss, scores, room)
         return scores
 
@@ -101,14 +99,11 @@ def _steps(
     scores: Array,
     room: Array,
 ) -> None:
-    """Fill in the corrected `scores`, if the events are `arriving`. The steps share the first rows of `room`."""
-    (count, outputs), limit = events.targets.shape, loss.largest_score / 2
+    """Fill in the corrected `scores`, if the events are `arriving`. The steps share the first five rows of `room`."""
+    count, outputs, limit = len(scores), loss.outputs(scores.shape[1]), loss.largest_score / 2
     embedded = events.embeddings.shape[1] > 0
-    base, expected, inputs = (
-        room[-1, :outputs],
-        room[-2, :outputs],
-        room[-3, : len(state.centre) + 1 if embedded else 0],
-    )
+    base, expected, sums, aged = room[5, :outputs], room[6, :outputs], room[7], room[_ROOM_ROWS:]
+    inputs = room[8, : len(state.centre) + 1 if embedded else 0]
     for event in range(count):
         signals, rows, target = events.signals[event], events.rows[event], events.targets[event]
         for output in range(outputs):
@@ -116,8 +111,10 @@ def _steps(
         loss.link(expected)
         if embedded:
             news.place(state, events.embeddings[event], inputs)
+        idle = state.counts[IDLE]
         if arriving:
-            news.read(state, rows, inputs, base, expected, loss, signals)
+            news.age_filters(state, rows, idle, outputs, aged, sums)
+            news.read(state, sums, inputs, base, expected, loss, signals)
             for output in range(outputs):
                 signals[PROPOSAL, output] = min(max(weighing.propose(weighed, signals, output), -limit), limit)
                 scores[event, output] = base[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
@@ -130,7 +127,9 @@ def _steps(
         elif loss.free_variance:
             target[0] = weighing.clipped(weighed, base[0], target[0])
         weighing.learn(weighed, signals, target, weight, loss, room)
-        news.learn_filters(state, rows, base, target, weight, loss, room)
+        if idle or not arriving:
+            news.age_filters(state, rows, 0.0, outputs, aged, sums)
+        news.learn_filters(state, rows, aged, sums, base, target, weight, loss)
         if embedded:
             news.learn_readout(state, events.embeddings[event], inputs, base, target, weight, loss, room)
         news.learn_means(state, base, expected, target, weight, loss)

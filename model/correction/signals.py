@@ -82,10 +82,27 @@ def _residual(loss: Loss, expected: float, target: float) -> float:
 
 
 @compiled(error_model="numpy", inline="always")
-def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Array, loss: Loss, signals: Array) -> None:
+def age_filters(state: Signals, rows: Array, idle: float, outputs: int, aged: Array, sums: Array) -> None:
+    """Fill in `aged` [fields, weights] with one event's rows as of now, and `sums` with their sums over the fields."""
+    table, now = state.filters, state.counts[_LABELS] + idle
+    for output in range(outputs):
+        first, second = 2 * output, 2 * (outputs + output)
+        total = 0.0, 0.0, 0.0, 0.0
+        for field in range(len(rows)):
+            row = table[rows[field]]
+            fast, slow = left_after(now - row[0], _FILTER_EVENTS[0]), left_after(now - row[0], _FILTER_EVENTS[1])
+            means = fast * row[1 + first], slow * row[1 + second]
+            lost = fast * fast * row[2 + first], slow * slow * row[2 + second]
+            aged[field, first], aged[field, first + 1] = means[0], lost[0]
+            aged[field, second], aged[field, second + 1] = means[1], lost[1]
+            total = total[0] + means[0], total[1] + lost[0], total[2] + means[1], total[3] + lost[1]
+        sums[first], sums[first + 1], sums[second], sums[second + 1] = total
+
+
+@compiled(error_model="numpy", inline="always")
+def read(state: Signals, sums: Array, inputs: Array, base: Array, expected: Array, loss: Loss, signals: Array) -> None:
     """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its base margin through the link."""
-    outputs, idle, table = len(base), state.counts[IDLE], state.filters
-    now, means = state.counts[_LABELS] + idle, state.means
+    outputs, idle, means = loss.outputs(len(base)), state.counts[IDLE], state.means
     for output in range(outputs):
         signals[BASE, output], signals[_CONSTANT, output] = base[output], 1.0
         for span in range(len(_RATES)):
@@ -95,10 +112,7 @@ def read(state: Signals, rows: Array, inputs: Array, base: Array, expected: Arra
             signals[_MEANS + 3 * span + 1, output] = left * _residual(loss, expected[output], means[span, 1, output])
             signals[_MEANS + 3 * span + 2, output] = left * (means[span, 2, output] - base[output])
         for speed in range(len(_FILTER_EVENTS)):
-            total, column = 0.0, 1 + 2 * (speed * outputs + output)
-            for row in rows:
-                total += left_after(now - table[row, 0], _FILTER_EVENTS[speed]) * table[row, column]
-            signals[_FILTERS + speed, output] = total
+            signals[_FILTERS + speed, output] = sums[2 * (speed * outputs + output)]
         total = 0.0
         for i in range(len(inputs)):
             total += state.readout[output, i] * inputs[i]
@@ -111,7 +125,7 @@ def learn_means(state: Signals, base: Array, expected: Array, target: Array, wei
     means, seen = state.means, state.counts[_LABELS]
     for span in range(len(_RATES)):
         rate = max(_RATES[span] * min(weight, 1.0), 1 / (seen + 1))
-        for output in range(len(base)):
+        for output in range(loss.outputs(len(base))):
             means[span, 0, output] += rate * (
                 _residual(loss, expected[output], target[output]) - means[span, 0, output]
             )
@@ -122,34 +136,32 @@ def learn_means(state: Signals, base: Array, expected: Array, target: Array, wei
 
 @compiled(error_model="numpy", inline="always")
 def learn_filters(
-    state: Signals, rows: Array, base: Array, target: Array, weight: float, loss: Loss, room: Array
+    state: Signals, rows: Array, aged: Array, sums: Array, base: Array, target: Array, weight: float, loss: Loss
 ) -> None:
-    outputs, table, now = len(base), state.filters, state.counts[_LABELS]
-    expected, variances = room[0, :outputs], room[1]
+    """After `age_filters`. It overwrites `sums` with the steps."""
+    outputs, table = loss.outputs(len(base)), state.filters
+    expected = sums[4 * outputs : 5 * outputs]
     for speed in range(len(_FILTER_EVENTS)):
         prior = _FILTER_PRIORS[speed] / len(rows)
         for output in range(outputs):
-            expected[output], variances[output] = base[output], 0.0
-        for row in rows:
-            left = left_after(now - table[row, 0], _FILTER_EVENTS[speed])
-            for output in range(outputs):
-                column = 1 + 2 * (speed * outputs + output)
-                table[row, column] *= left
-                table[row, column + 1] *= left * left
-                expected[output] += table[row, column]
-                variances[output] += prior * (1 - table[row, column + 1])
+            expected[output] = base[output] + sums[2 * (speed * outputs + output)]
         loss.link(expected)
         for output in range(outputs):
-            column = 1 + 2 * (speed * outputs + output)
+            place = 2 * (speed * outputs + output)
             curvature = weight * loss.curvature(expected[output], target[output])
-            damping = prior / (1 + curvature * variances[output])
-            step, certainty = -weight * loss.gradient(expected[output], target[output]) * damping, curvature * damping
-            for row in rows:
-                kept = 1 - table[row, column + 1]
-                table[row, column] += kept * step
-                table[row, column + 1] += kept * kept * certainty
-    for row in rows:
-        table[row, 0] = now
+            damping = prior / (1 + curvature * prior * (len(rows) - sums[place + 1]))
+            sums[place] = -weight * loss.gradient(expected[output], target[output]) * damping
+            sums[place + 1] = curvature * damping
+    now = state.counts[_LABELS]
+    for output in range(outputs):
+        first, second = 2 * output, 2 * (outputs + output)
+        steps = (first, sums[first], sums[first + 1]), (second, sums[second], sums[second + 1])
+        for field in range(len(rows)):
+            row = table[rows[field]]
+            row[0] = now
+            for place, step, certainty in steps:
+                mean, lost = aged[field, place], aged[field, place + 1]
+                row[1 + place], row[2 + place] = mean + (1 - lost) * step, lost + (1 - lost) ** 2 * certainty
 
 
 @compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
@@ -164,7 +176,7 @@ def learn_readout(
     room: Array,
 ) -> None:
     """The outputs share one covariance."""
-    readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), len(base)
+    readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), loss.outputs(len(base))
     expected, gain, variance = room[0, :outputs], room[1], 0.0
     for i in range(width):
         total = 0.0

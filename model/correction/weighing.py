@@ -45,11 +45,16 @@ def trust(state: Weighing) -> float:
 
 
 @compiled(inline="always")
-def propose(state: Weighing, signals: Array, output: int) -> float:
+def _dot(first: Array, second: Array) -> float:
     total = 0.0
     for signal in range(SIGNALS):
-        total += state.weights[signal] * signals[signal, output]
+        total += first[signal] * second[signal]
     return total
+
+
+@compiled(inline="always")
+def propose(state: Weighing, signals: Array, output: int) -> float:
+    return _dot(state.weights, signals[:, output])
 
 
 @compiled(error_model="numpy", inline="always")
@@ -65,7 +70,7 @@ def clipped(state: Weighing, base: float, target: float) -> float:
 @compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
 def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: Loss, room: Array) -> None:
     """`signals` are one event's, with its proposal. It works in five rows of `room`."""
-    outputs, covariance, sums = len(target), state.covariance, state.sums
+    outputs, covariance, sums = loss.outputs(len(target)), state.covariance, state.sums
     expected, centres, values, gain, slope = room[0, :outputs], room[1], room[2], room[3], room[4]
     for output in range(outputs):
         expected[output] = signals[BASE, output] + propose(state, signals, output)
@@ -80,28 +85,26 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: L
         weight /= (before if loss.log_link else sums[_NOISE]) + _LEAST_NOISE
     sums[_SEEN] += 1
     for signal in range(SIGNALS):
-        centres[signal], slope[signal] = _centre(signals, signal, expected), 0.0
+        centres[signal], slope[signal] = _centre(signals, signal, expected, loss), 0.0
     for output in range(outputs):
-        error, variance = -loss.gradient(expected[output], target[output]), 0.0
+        error, variance = -weight * loss.gradient(expected[output], target[output]), 0.0
         for signal in range(SIGNALS):
             values[signal] = signals[signal, output] - centres[signal]
-            slope[signal] += weight * error * values[signal]
+            slope[signal] += error * values[signal]
         for i in range(SIGNALS):
-            total = 0.0
-            for j in range(SIGNALS):
-                total += covariance[i, j] * values[j]
-            gain[i], variance = total, variance + total * values[i]
+            gain[i] = _dot(covariance[i], values)
+            variance += gain[i] * values[i]
         hessian = weight * centred_curvature(loss, expected, output, target[output])
-        hessian /= 1 + hessian * variance
+        damping = 1 / (1 + hessian * variance)
         for i in range(SIGNALS):
-            lost = gain[i] * hessian
+            lost = gain[i] * hessian * damping
             for j in range(SIGNALS):
                 covariance[i, j] -= lost * gain[j]
+        for i in range(SIGNALS if outputs == 1 else 0):  # a short way to the step below
+            state.weights[i] += error * damping * gain[i]
     for i in range(SIGNALS):
-        total = 0.0
-        for j in range(SIGNALS):
-            total += covariance[i, j] * slope[j]
-        state.weights[i] += total
+        if outputs > 1:
+            state.weights[i] += _dot(covariance[i], slope)
         if covariance[i, i]:
             covariance[i, i] += max(_PRIOR - covariance[i, i], 0.0) / _DRIFT_EVENTS
     _learn_trust(state, signals, target, weight, loss, expected)
@@ -111,14 +114,14 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: L
 def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, loss: Loss, room: Array) -> None:
     sums, expected, left = state.sums, room, 1 - 1 / _TRUST_EVENTS
     share = min(max(sums[_WEIGHTED] / (sums[_CURVATURE] + _TRUST_RIDGE), 0.0), 1.0)
-    for output in range(len(target)):
+    for output in range(loss.outputs(len(target))):
         expected[output] = signals[BASE, output] + share * signals[PROPOSAL, output]
     loss.link(expected)
-    centre = _centre(signals, PROPOSAL, expected)
+    centre = _centre(signals, PROPOSAL, expected, loss)
     sums[_CURVATURE] *= left
     sums[_WEIGHTED] *= left
     sums[_SCATTER] *= left * left
-    for output in range(len(target)):
+    for output in range(loss.outputs(len(target))):
         error, value = -loss.gradient(expected[output], target[output]), signals[PROPOSAL, output] - centre
         curvature = weight * centred_curvature(loss, expected, output, target[output]) * value * value
         sums[_CURVATURE] += curvature
@@ -127,9 +130,9 @@ def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, 
 
 
 @compiled(inline="always")
-def _centre(signals: Array, signal: int, expected: Array) -> float:
+def _centre(signals: Array, signal: int, expected: Array, loss: Loss) -> float:
     """Softmax sees only the differences between the classes' scores."""
     total = 0.0
-    for output in range(len(expected) if len(expected) > 1 else 0):
+    for output in range(len(expected) if loss.outputs(len(expected)) > 1 else 0):
         total += signals[signal, output] * expected[output]
     return total

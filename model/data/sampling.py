@@ -27,4 +27,5 @@ def sample_negatives(rows: R, rate: float, seen: int) -> tuple[R, Array]:
 
 def draws(numbers: Array) -> Array:
     """A number from 0 to 1 for each event, by which it is sampled."""
-    return (numbers * _GOLDEN) % 1
+    multiples = numbers * _GOLDEN
+    return multiples - np.floor(multiples)

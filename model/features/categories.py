@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Array, State, section
 from ..blueprint import Blueprint
 from ..column_map import ColumnMap
+from ..compiled import compiled
 from ..data import columns
 from ..data.reading import category_hashes, event_times
 from ..data.schema import Rows, Schema
@@ -31,7 +32,7 @@ class Categories(Encoder):
         self._fallbacks = tables.reserve(len(self.fields)) + np.arange(len(self.fields))
         self._vocabulary = Vocabulary(state["keys"])
         tables.ids = self._vocabulary.size
-        self._statistics = LabelStatistics(blueprint.task.outputs, self._settings, state.get("overall"))
+        self._statistics = LabelStatistics(blueprint.task, self._settings, state.get("overall"))
         self.features = self._statistics.features(self.fields)
 
     @classmethod
@@ -70,8 +71,7 @@ class Categories(Encoder):
         return {"keys": self._vocabulary.keys, "overall": self._statistics.overall}
 
     def slots(self, rows: Rows) -> Array:
-        ids = self._vocabulary.find(rows.categories)
-        return np.where(ids == UNKNOWN, self._fallbacks, self._tables.reserved + ids)
+        return _slots(self._vocabulary.find(rows.categories), self._fallbacks, self._tables.reserved)
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
         return self._statistics.read(self._tables["statistics"], slots.copy(), clock)
@@ -83,8 +83,7 @@ class Categories(Encoder):
         return np.tile(self._fallbacks, (len(slots), 1))
 
     def embedding_slots(self, slots: Array) -> Array:
-        earned = self._tables["statistics"][slots, SIGHTINGS] >= self._settings.min_sightings
-        return np.where(earned, slots, self._fallbacks)
+        return _earned(slots.copy(), self._tables["statistics"], self._fallbacks, self._settings.min_sightings)
 
     def admit(self, rows: Rows, slots: Array) -> Array:
         ids = self._vocabulary.add(rows.categories)
@@ -131,6 +130,24 @@ class Categories(Encoder):
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
         # The hour and the weekday come last and are left out: a short window never covers them evenly.
         return dict(zip(self._given, (rows.categories % width).astype(np.int64).T, strict=False))
+
+
+@compiled()
+def _slots(ids: Array, fallbacks: Array, first: int) -> Array:
+    """In place of `ids`."""
+    for event in range(len(ids)):
+        for column in range(len(fallbacks)):
+            ids[event, column] = fallbacks[column] if ids[event, column] == UNKNOWN else first + ids[event, column]
+    return ids
+
+
+@compiled()
+def _earned(slots: Array, statistics: Array, fallbacks: Array, sightings: int) -> Array:
+    for event in range(len(slots)):
+        for column in range(len(fallbacks)):
+            if statistics[slots[event, column], SIGHTINGS] < sightings:
+                slots[event, column] = fallbacks[column]
+    return slots
 
 
 def _hour_and_weekday(seconds: Array) -> list[columns.Column]:

@@ -1,7 +1,6 @@
 """What a kind of column must say about itself: how it is read, and what it gives the parts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,8 +28,7 @@ class Feature(NamedTuple):
     detail: object = None  # tells it from its column's other features
 
 
-@dataclass(frozen=True)
-class TrainingBatch:
+class TrainingBatch(NamedTuple):
     """Labelled rows, at the moment when they are learned."""
 
     rows: Rows

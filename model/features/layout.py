@@ -35,6 +35,7 @@ class Layout:
         self._encoders = [kind(blueprint, self.tables, section(state, kind.kind)) for kind in kinds]
         spans = side_by_side(len(encoder.fields) for encoder in self._encoders)
         self._spans = list(zip(self._encoders, spans, strict=True))
+        self._with_fields = [(encoder, span) for encoder, span in self._spans if encoder.fields] or self._spans
         self._cells = blueprint.settings.buckets + 1
         self.fields = [column for encoder in self._encoders for column in encoder.fields]
         self.features = [*map(Feature, blueprint.schema.numeric), *(f for e in self._encoders for f in e.features)]
@@ -112,7 +113,7 @@ class Layout:
 
     def slots(self, rows: Rows) -> Array:
         """int64 [n, fields]"""
-        return np.concatenate([encoder.slots(rows) for encoder in self._encoders], axis=1)
+        return np.concatenate([encoder.slots(rows) for encoder, _ in self._with_fields], axis=1)
 
     def category_slots(self, rows: Rows) -> tuple[Array, Array]:
         """For the categorical columns alone. Also which of the ids are unknown."""
@@ -121,7 +122,8 @@ class Layout:
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
         """float32 [n, derived features], for rows that have `slots`."""
-        return self._each(slots, lambda encoder, own: encoder.derive(rows, own, clock))
+        derived = [own.derive(rows, slots[:, span], clock) for own, span in self._spans if own.features]
+        return derived[0] if len(derived) == 1 else np.hstack([np.empty((len(rows), 0), np.float32), *derived])
 
     @staticmethod
     def dense(rows: Rows, derived: Array) -> Array:
@@ -132,9 +134,8 @@ class Layout:
         keys = self._each(slots, lambda encoder, own: encoder.keys(rows, own))
         return keys + self._shifts["keys"].view(np.uint64) if self._shifts else keys
 
-    def filter_keys(self, rows: Rows, slots: Array) -> Array:
-        """As `keys`, for a hash that also adds each field's place."""
-        keys = self.keys(rows, slots)
+    def filter_keys(self, keys: Array) -> Array:
+        """`keys` for a hash that also adds each field's place."""
         return keys + self._shifts["places"].view(np.uint64) if self._shifts else keys
 
     def fallback_slots(self, slots: Array) -> Array:
@@ -153,7 +154,7 @@ class Layout:
             encoder.learn(batch, batch.slots[:, span])
 
     def _each(self, slots: Array, output: Callable[[Encoder, Array], Array]) -> Array:
-        return np.concatenate([output(encoder, slots[:, span]) for encoder, span in self._spans], axis=1)
+        return np.concatenate([output(encoder, slots[:, span]) for encoder, span in self._with_fields], axis=1)
 
     def locate(self, kind: type[E]) -> tuple[E, slice]:
         """The encoder of that class, and where its features are among the dense ones."""

@@ -12,7 +12,9 @@ import numpy as np
 from ..arrays import Array
 from ..column_map import ColumnMap
 from ..compiled import compiled
+from ..losses import Loss
 from ..settings import ModelSettings
+from ..task import Task
 from .encoder import Feature
 
 LAST, SIGHTINGS, SETTLED, _SPANS = range(4)
@@ -29,8 +31,8 @@ class LabelStatistics:
     moment, and trees would learn the past by heart.
     """
 
-    def __init__(self, outputs: int, settings: ModelSettings, overall: Array | None = None) -> None:
-        self._outputs = outputs
+    def __init__(self, task: Task, settings: ModelSettings, overall: Array | None = None) -> None:
+        self._loss, self._outputs = task.loss, (outputs := task.outputs)
         self._rates = np.log(2) / np.array([np.inf, *sorted(settings.half_lives, reverse=True)])
         self._settle_after = float(settings.settle_after or np.inf)
         self._per_column = 1 + len(self._rates) * outputs
@@ -73,65 +75,87 @@ class LabelStatistics:
 
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""
-        width = slots.shape[1] * self._per_column + self._levels
-        return np.ascontiguousarray(_read(table, self.overall, slots, self._rates, self._outputs, clock)[:, :width])
+        features = np.empty((len(slots), slots.shape[1] * self._per_column + self._levels), np.float32)
+        _read(table, self.overall, slots, self._rates, self._loss, self._outputs, clock, features)
+        return features
 
     def add(self, table: Array, slots: Array, targets: Array, weights: Array, clock: int) -> None:
         """Take in labelled events, the last of which makes the time `clock`."""
-        everything = np.zeros((len(targets), 1), np.int64)
-        _add(self.overall, everything, targets, weights, self._rates, np.inf, clock)
-        level = _read(table, self.overall, slots[:1, :0].copy(), self._rates, self._outputs, clock)
-        if not level.size:
-            level = (self.overall[:, _SPANS + 1 :] / max(self.overall[0, _SPANS], 1e-9)).astype(np.float32)
-        _add(table, slots, targets - level[:, -self._outputs :], weights, self._rates, self._settle_after, clock)
+        _learn(table, self.overall, slots, targets, weights, self._rates, self._loss, self._settle_after, clock)
 
 
 @compiled(inline="always")
-def _means(row: Array, rates: Array, outputs: int, clock: int, means: Array) -> None:
+def _means(table: Array, slot: int, rates: Array, outputs: int, clock: int, means: Array) -> None:
     for span in range(len(rates)):
         start = _SPANS + span * (1 + outputs)
-        left = np.exp((row[LAST] - clock) * rates[span]) if span else 1.0
-        share = 1 / (left * row[start] + PRIOR_EVENTS)
+        left = np.exp((table[slot, LAST] - clock) * rates[span]) if span else 1.0
+        share = 1 / (left * table[slot, start] + PRIOR_EVENTS)
         for output in range(outputs):
             prior = means[(span - 1) * outputs + output] if span else 0.0
-            means[span * outputs + output] = (left * row[start + 1 + output] + PRIOR_EVENTS * prior) * share
+            means[span * outputs + output] = (left * table[slot, start + 1 + output] + PRIOR_EVENTS * prior) * share
 
 
 @compiled(nogil=True, error_model="numpy")
-def _read(table: Array, overall: Array, slots: Array, rates: Array, outputs: int, clock: int) -> Array:
-    count, columns = slots.shape
-    means, levels = np.empty(len(rates) * outputs), np.empty(len(rates) * outputs)
-    _means(overall[0], rates, outputs, clock, levels)
-    each = 1 + len(means)
-    features = np.empty((count, columns * each + len(levels) - outputs), np.float32)
-    for event in range(count):
-        for column in range(columns):
-            row = table[slots[event, column]]
-            _means(row, rates, outputs, clock, means)
-            features[event, column * each] = row[SETTLED] or row[SIGHTINGS] / max(overall[0, SIGHTINGS], 1)
-            for index in range(len(means)):
-                features[event, column * each + 1 + index] = means[index]
-        for index in range(outputs, len(levels)):
-            features[event, columns * each + index - outputs] = levels[index]
-    return features
-
-
-@compiled(allocates=False, nogil=True, error_model="numpy")
-def _add(
-    table: Array, slots: Array, values: Array, weights: Array, rates: Array, settle_after: float, clock: int
+def _read(
+    table: Array, overall: Array, slots: Array, rates: Array, loss: Loss, outputs: int, clock: int, features: Array
 ) -> None:
-    outputs = values.shape[1]
+    (count, columns), outputs = slots.shape, loss.outputs(outputs)
+    means, each, seen = np.empty(len(rates) * outputs), 1 + len(rates) * outputs, max(overall[0, SIGHTINGS], 1)
+    for column in range(columns):
+        start, earlier = column * each, np.zeros(256, np.uint32)  # by a slot's last byte, an event that may have had it
+        for event in range(count):
+            slot = slots[event, column]
+            other, earlier[slot & 255] = earlier[slot & 255], event
+            if other < event and slots[other, column] == slot:
+                for index in range(start, start + each):
+                    features[event, np.uint64(index)] = features[other, np.uint64(index)]
+                continue
+            _means(table, slot, rates, outputs, clock, means)
+            features[event, start] = table[slot, SETTLED] or table[slot, SIGHTINGS] / seen
+            for index in range(len(means)):
+                features[event, start + 1 + index] = means[index]
+    _means(overall, 0, rates, outputs, clock, means)
+    for index in range(features.shape[1] - columns * each):
+        features[:, columns * each + index] = means[outputs + index]
+
+
+@compiled(inline="always")
+def _add(table: Array, slot: int, values: Array, weight: float, rates: Array, outputs: int, clock: int) -> None:
+    for span in range(1 if table[slot, SETTLED] else 0, len(rates)):
+        start, age = np.uint64(_SPANS + span * (1 + outputs)), table[slot, LAST] - clock
+        left = np.exp(age * rates[span]) if span and age < 0 else 1.0
+        table[slot, start] = left * table[slot, start] + weight
+        for output in range(outputs):
+            place = start + np.uint64(1 + output)
+            table[slot, place] = left * table[slot, place] + weight * values[output]
+    table[slot, LAST] = clock
+    table[slot, SIGHTINGS] += 1
+
+
+@compiled(nogil=True, error_model="numpy")
+def _learn(
+    table: Array,
+    overall: Array,
+    slots: Array,
+    targets: Array,
+    weights: Array,
+    rates: Array,
+    loss: Loss,
+    settle_after: float,
+    clock: int,
+) -> None:
+    outputs = loss.outputs(targets.shape[1])
+    means, values = np.empty(len(rates) * outputs), np.empty(outputs, np.float32)
     for event in range(len(slots)):
+        _add(overall, 0, targets[event], weights[event], rates, outputs, clock)
+    _means(overall, 0, rates, outputs, clock, means)
+    for output in range(outputs if len(rates) == 1 else 0):
+        means[output] = overall[0, _SPANS + 1 + output] / max(overall[0, _SPANS], 1e-9)
+    for event in range(len(slots)):
+        for output in range(outputs):  # from the stream's level, over the shortest span
+            values[output] = targets[event, output] - np.float32(means[len(means) - outputs + output])
         for column in range(slots.shape[1]):
-            row = table[slots[event, column]]
-            for span in range(1 if row[SETTLED] else 0, len(rates)):
-                start = _SPANS + span * (1 + outputs)
-                left = np.exp((row[LAST] - clock) * rates[span]) if span and row[LAST] < clock else 1.0
-                row[start] = left * row[start] + weights[event]
-                for output in range(outputs):
-                    place = start + 1 + output
-                    row[place] = left * row[place] + weights[event] * values[event, output]
-            row[LAST] = clock
-            row[SIGHTINGS] += 1
-            if row[SIGHTINGS] == settle_after:
-                row[SETTLED] = settle_after / clock  # its frequency from now on
+            slot = np.uint64(slots[event, column])
+            _add(table, slot, values, weights[event], rates, outputs, clock)
+            if table[slot, SIGHTINGS] == settle_after:
+                table[slot, SETTLED] = settle_after / clock  # its frequency from now on

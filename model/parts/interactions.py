@@ -118,7 +118,7 @@ class Interactions(Part[_Work]):
 
     def prepare(self, encoded: Encoded) -> _Work:
         rows, columns, context = encoded.rows, self._columns, self._context(encoded.rows)
-        keys = self._layout.keys(rows, encoded.slots)
+        keys = encoded.keys.copy()
         keys[:, columns["exact"]] = (rows.numbers[:, columns["exact"]] + np.float32(0)).view(np.uint32)
         own = np.ones((len(rows), 1 + len(columns["fields"])), np.uint64)
         own[:, 1:] += keys[:, columns["fields"]]  # as 0 stands for no key

@@ -43,7 +43,7 @@ class Linear(Part[Array]):
     learns_from = "evidence"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
-        self._task, self._layout, self._tables = blueprint.task, layout, layout.tables
+        self._task, self._tables = blueprint.task, layout.tables
         self._bias, self._pairs, self._paired = state["bias"], state["pairs"], state["paired"]
         # For each paired field, the first row and the rows of its pairs with the earlier ones.
         self._spans = state.get("spans", np.tile([0, len(self._pairs)], (len(self._paired), 1)))
@@ -81,15 +81,17 @@ class Linear(Part[Array]):
         return dict.fromkeys(("layout.tables.linear", "linear.pairs"), slice(2, None, 2))  # the variances
 
     def prepare(self, encoded: Encoded) -> Array:
-        return _hash_pairs(self._layout.keys(encoded.rows, encoded.slots), self._paired, self._spans)
+        return _hash_pairs(encoded.keys, self._paired, self._spans)
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
-        weights = self._tables["linear"], encoded.slots.view(np.uint64), self._bias, self._pairs, work
+        weights = self._tables["linear"], encoded.slots, self._bias, self._pairs, work
         return _scores(*weights, float(encoded.clock), self._task.outputs)
 
     def learn(self, batch: TrainingBatch, work: Array) -> bool:
-        weights = self._tables["linear"], batch.slots.view(np.uint64), self._bias, self._pairs, work
-        _learn(*weights, float(batch.clock), batch.targets, batch.weights, self._task.loss)
+        weights = self._tables["linear"], batch.slots, self._bias, self._pairs, work
+        outputs = self._task.outputs
+        room = np.empty((outputs, 2 + 2 * batch.slots.shape[1] + work.shape[1], 2)), np.empty((2, outputs))
+        _learn(*weights, float(batch.clock), batch.targets, batch.weights, self._task.loss, *room)
         return True
 
     def evidence(self, base: Self, touched: Touches) -> State:
@@ -125,15 +127,15 @@ def _aged(rows: Array, now: Array, name: str, outputs: int) -> Array:
 
 @compiled(nogil=True)
 def _hash_pairs(keys: Array, paired: Array, spans: Array) -> Array:
-    u = np.uint64
-    hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.uint64)
-    for event in range(len(keys)):
-        place = 0
-        for index, first in enumerate(paired):
-            for second in paired[:index]:
+    u, place = np.uint64, 0
+    hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.uint32)
+    for index, first in enumerate(paired):
+        start, rows = u(spans[index, 0]), u(spans[index, 1])
+        for second in paired[:index]:
+            for event in range(len(keys)):
                 mixed = (keys[event, first] * u(0x9E3779B97F4A7C15) + keys[event, second]) * u(0xBF58476D1CE4E5B9)
-                hashed[event, place] = u(spans[index, 0]) + (((mixed >> u(32)) * u(spans[index, 1])) >> u(32))
-                place += 1
+                hashed[event, place] = start + (((mixed >> u(32)) * rows) >> u(32))
+            place += 1
     return hashed
 
 
@@ -141,31 +143,49 @@ def _hash_pairs(keys: Array, paired: Array, spans: Array) -> Array:
 def _scores(
     table: Array, slots: Array, bias: Array, pairs: Array, pair_slots: Array, now: float, outputs: int
 ) -> Array:
-    scores = np.empty((len(slots), 3, outputs))
-    # The rows lie far apart. Fetched in a loop that does nothing else, many are on their way at once.
-    pairs_left = np.empty(pair_slots.shape)
-    for event in range(len(slots)):
+    """The rows lie far apart. Fetched in loops that do nothing else, many are on their way at once."""
+    count = len(slots)
+    scores, ages, slow_means, fast_means = np.empty((count, 3, outputs)), np.empty(count), np.empty(count), np.empty(count)
+    slow, fast = np.empty(count), np.empty(count)
+    for output in range(outputs):
+        first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
+        slow.fill(left_after(now - bias[0, 0], _SLOW.events) * bias[0, first])
+        fast.fill(0)
+        for field in range(slots.shape[1]):
+            for event in range(count):
+                slot = np.uint64(slots[event, field])
+                ages[event], slow_means[event], fast_means[event] = table[slot, 0], table[slot, first], table[slot, second]
+            for event in range(count):
+                slow[event] += left_after(now - ages[event], _SLOW.events) * slow_means[event]
+                fast[event] += left_after(now - ages[event], _FAST.events) * fast_means[event]
         for pair in range(pair_slots.shape[1]):
-            pairs_left[event, pair] = pairs[pair_slots[event, pair], 0]
-    for event in range(len(slots)):
-        for pair in range(pair_slots.shape[1]):
-            pairs_left[event, pair] = left_after(now - pairs_left[event, pair], _PAIRS.events)
-    for event in range(len(slots)):
-        for output in range(outputs):
-            first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            slow, fast = left_after(now - bias[0, 0], _SLOW.events) * bias[0, first], 0.0
-            for field in range(slots.shape[1]):
-                slot = slots[event, field]
-                slow += left_after(now - table[slot, 0], _SLOW.events) * table[slot, first]
-                fast += left_after(now - table[slot, 0], _FAST.events) * table[slot, second]
-            for pair in range(pair_slots.shape[1]):
-                slow += pairs_left[event, pair] * pairs[pair_slots[event, pair], first]
-            scores[event, 0, output], scores[event, 1, output] = slow, fast
-            scores[event, 2, output] = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
+            for event in range(count):
+                slot = pair_slots[event, pair]
+                ages[event], slow_means[event] = pairs[slot, 0], pairs[slot, first]
+            for event in range(count):
+                slow[event] += left_after(now - ages[event], _PAIRS.events) * slow_means[event]
+        level = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
+        for event in range(count):
+            scores[event, 0, output], scores[event, 1, output], scores[event, 2, output] = slow[event], fast[event], level
     return scores
 
 
-@compiled(nogil=True, error_model="numpy", fastmath=REORDERED)
+@compiled(inline="always")
+def _age(rows: Array, row: int, place: int, events: float, now: float, aged: Array, copy: int) -> tuple[float, float]:
+    """Copy a weight as it has drifted until `now`. Returns its mean, and the share of its prior variance lost."""
+    left = left_after(now - rows[row, 0], events)
+    mean, lost = left * rows[row, place], left * left * rows[row, place + 1]
+    aged[copy, 0], aged[copy, 1] = mean, lost
+    return mean, lost
+
+
+@compiled(inline="always")
+def _move(rows: Array, row: int, place: int, step: float, certainty: float, aged: Array, copy: int) -> None:
+    mean, lost = aged[copy, 0], aged[copy, 1]
+    rows[row, place], rows[row, place + 1] = mean + (1 - lost) * step, lost + (1 - lost) * (1 - lost) * certainty
+
+
+@compiled(allocates=False, nogil=True, error_model="numpy", fastmath=REORDERED)
 def _learn(
     table: Array,
     slots: Array,
@@ -176,55 +196,43 @@ def _learn(
     targets: Array,
     weights: Array,
     loss: Loss,
+    room: Array,
+    sums: Array,
 ) -> None:
-    outputs, fields, pair_count = targets.shape[1], slots.shape[1], pair_slots.shape[1]
+    """`room` [outputs, weights, 2] is for one event's weights as of now, and `sums` [2, outputs] for their sums."""
+    outputs, fields, pair_count = loss.outputs(targets.shape[1]), slots.shape[1], pair_slots.shape[1]
     slow, fast, paired = _SLOW.prior / fields, _FAST.prior / fields, _PAIRS.prior / max(pair_count, 1)
-    expected, variances = np.empty(outputs), np.empty(outputs)
-
-    def age(rows: Array, slot: int, place: int, now: float, time_constant: float, prior: float) -> tuple[float, float]:
-        """Let a weight drift until `now`. Returns its mean and its variance."""
-        left = left_after(now - rows[slot, 0], time_constant)
-        rows[slot, place] *= left
-        rows[slot, place + 1] *= left * left
-        return rows[slot, place], prior * (1 - rows[slot, place + 1])
-
-    def move(rows: Array, slot: int, place: int, now: float, prior: float, step: float, certainty: float) -> None:
-        kept = 1 - rows[slot, place + 1]
-        rows[slot, 0] = now
-        rows[slot, place] += prior * kept * step
-        rows[slot, place + 1] += prior * kept * kept * certainty
-
+    expected, variances = sums[0], sums[1]
     for event in range(len(slots)):
         now = clock + event
         for output in range(outputs):
-            first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-            a, b = (
-                age(bias, 0, first, now, _SLOW.events, _SLOW.prior),
-                age(bias, 0, second, now, _LEVEL.events, _LEVEL.prior),
-            )
-            mean, variance = a[0] + b[0], a[1] + b[1]
+            first, second, aged = 1 + 2 * output, 1 + 2 * (outputs + output), room[output]
+            a, b = _age(bias, 0, first, _SLOW.events, now, aged, 0), _age(bias, 0, second, _LEVEL.events, now, aged, 1)
+            mean, variance = a[0] + b[0], _SLOW.prior * (1 - a[1]) + _LEVEL.prior * (1 - b[1])
             for field in range(fields):
-                slot = slots[event, field]
-                a, b = (
-                    age(table, slot, first, now, _SLOW.events, slow),
-                    age(table, slot, second, now, _FAST.events, fast),
-                )
-                mean, variance = mean + (a[0] + b[0]), variance + (a[1] + b[1])
+                slot = np.uint64(slots[event, field])
+                a = _age(table, slot, first, _SLOW.events, now, aged, 2 + 2 * field)
+                b = _age(table, slot, second, _FAST.events, now, aged, 3 + 2 * field)
+                mean, variance = mean + (a[0] + b[0]), variance - (slow * a[1] + fast * b[1])
             for pair in range(pair_count):
-                a = age(pairs, pair_slots[event, pair], first, now, _PAIRS.events, paired)
-                mean, variance = mean + a[0], variance + a[1]
-            expected[output], variances[output] = mean, variance
+                a = _age(pairs, pair_slots[event, pair], first, _PAIRS.events, now, aged, 2 + 2 * fields + pair)
+                mean, variance = mean + a[0], variance - paired * a[1]
+            expected[output], variances[output] = mean, variance + (slow + fast) * fields + paired * pair_count
         loss.link(expected)
         for output in range(outputs):
-            first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
+            first, second, aged = 1 + 2 * output, 1 + 2 * (outputs + output), room[output]
             curvature = weights[event] * loss.curvature(expected[output], targets[event, output])
             damping = 1 / (1 + curvature * variances[output])
             step = -weights[event] * loss.gradient(expected[output], targets[event, output]) * damping
-            certainty = curvature * damping
-            move(bias, 0, first, now, _SLOW.prior, step, certainty)
-            move(bias, 0, second, now, _LEVEL.prior, step, certainty)
+            certainty, bias[0, 0] = curvature * damping, now
+            _move(bias, 0, first, _SLOW.prior * step, _SLOW.prior * certainty, aged, 0)
+            _move(bias, 0, second, _LEVEL.prior * step, _LEVEL.prior * certainty, aged, 1)
             for field in range(fields):
-                move(table, slots[event, field], first, now, slow, step, certainty)
-                move(table, slots[event, field], second, now, fast, step, certainty)
+                slot = np.uint64(slots[event, field])
+                table[slot, 0] = now
+                _move(table, slot, first, slow * step, slow * certainty, aged, 2 + 2 * field)
+                _move(table, slot, second, fast * step, fast * certainty, aged, 3 + 2 * field)
             for pair in range(pair_count):
-                move(pairs, pair_slots[event, pair], first, now, paired, step, certainty)
+                row = pair_slots[event, pair]
+                pairs[row, 0] = now
+                _move(pairs, row, first, paired * step, paired * certainty, aged, 2 + 2 * fields + pair)

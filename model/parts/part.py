@@ -1,8 +1,7 @@
 """What a part of the model must do: give scores for encoded rows, learn, and name its state."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
@@ -16,13 +15,13 @@ from ..features.slots import Touches
 Work = TypeVar("Work")
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(NamedTuple):
     """Rows as the layout gives them to the parts."""
 
     rows: Rows
     dense: Array  # float32 [n, features]
     slots: Array  # int64 [n, fields]
+    keys: Array  # uint64 [n, fields]
     clock: int
 
 

@@ -8,7 +8,7 @@ from ..arrays import Aligned, Array, State, nest, section
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..column_map import ColumnMap
-from ..compiled import compiled
+from ..compiled import REORDERED, compiled
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..losses import Loss
@@ -106,28 +106,35 @@ class Trees(Part[Array]):
 @compiled(nogil=True)
 def _scores(leaves: Array, table: Array, outputs: int, early_rounds: int) -> Array:
     scores = np.zeros((leaves.shape[1], 3, outputs))
-    for tree in range(len(leaves)):
-        score, output = int(tree // outputs >= early_rounds), tree % outputs
-        for event in range(leaves.shape[1]):
-            scores[event, score, output] += table[leaves[tree, event], 0]
-            scores[event, 2, output] += table[leaves[tree, event], 1]
+    for event in range(leaves.shape[1]):
+        for output in range(outputs):
+            fitted = added = early = 0.0
+            for tree in range(output, len(leaves), outputs):
+                fitted, added = fitted + table[leaves[tree, event], 0], added + table[leaves[tree, event], 1]
+                early = fitted if tree < early_rounds * outputs else early
+            scores[event, 0, output], scores[event, 1, output], scores[event, 2, output] = early, fitted - early, added
     return scores
 
 
-@compiled(nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy", fastmath=REORDERED)
 def _learn(leaves: Array, table: Array, targets: Array, weights: Array, loss: Loss, rate: float) -> None:
-    outputs = targets.shape[1]
-    expected = np.empty(outputs)
+    outputs = loss.outputs(targets.shape[1])
+    rounds = len(leaves) // outputs
+    expected, own = np.empty(outputs), np.empty((outputs, rounds), np.uint32)
+    steps = np.empty((outputs, rounds), np.float32)
     for event in range(len(targets)):
         for output in range(outputs):
             total = 0.0
-            for tree in range(output, len(leaves), outputs):
-                total += table[leaves[tree, event], 0] + table[leaves[tree, event], 1]
+            for tree in range(rounds):
+                own[output, tree] = leaf = leaves[tree * outputs + output, event]
+                total, steps[output, tree] = total + (table[leaf, 0] + table[leaf, 1]), table[leaf, 2]
             expected[output] = total
         loss.link(expected)
         for output in range(outputs):
             error = -weights[event] * loss.gradient(expected[output], targets[event, output])
-            for tree in range(output, len(leaves), outputs):
-                leaf = leaves[tree, event]
-                table[leaf, 2] += error * error
-                table[leaf, 1] += np.float32(rate * error) / np.sqrt(np.float32(table[leaf, 2] + 1))
+            size, added = np.float32(rate * error), np.float32(error * error + 1)
+            for tree in range(rounds):  # in a loop of its own, the processor takes many roots at once
+                steps[output, tree] = size / np.sqrt(steps[output, tree] + added)
+            for tree in range(rounds):
+                table[own[output, tree], 1] += steps[output, tree]
+                table[own[output, tree], 2] += error * error

@@ -185,7 +185,7 @@ def test_rate_schedules():
 
 
 def test_label_statistics_halve_with_their_half_life():
-    statistics = LabelStatistics(1, ModelSettings(half_lives=(100,)))
+    statistics = LabelStatistics(Task("binary"), ModelSettings(half_lives=(100,)))
     counts, slots = np.zeros((2, statistics.width)), np.repeat([[0], [1]], 10, axis=0)
     statistics.add(counts, slots, np.repeat([[1], [-1]], 10, axis=0).astype(np.float32), np.ones(20), 20)
     # Ten labels of 1 and a prior of ten events: 0 for the long run, and the long run's mean for the recent one.
@@ -195,7 +195,7 @@ def test_label_statistics_halve_with_their_half_life():
 
 @pytest.mark.parametrize(("outputs", "owners"), [(1, [0, 0, 0, -1]), (3, [0] * 7)])
 def test_the_streams_level_is_a_feature_only_with_one_output(outputs, owners):
-    statistics = LabelStatistics(outputs, ModelSettings(half_lives=(100,)))
+    statistics = LabelStatistics(Task("multiclass" if outputs > 1 else "binary", outputs), ModelSettings(half_lives=(100,)))
     features = statistics.read(np.zeros((1, statistics.width)), np.zeros((5, 1), np.int64), 0)
     assert [0 if own.column else -1 for own in statistics.features(["a"])] == owners
     assert features.shape == (5, len(owners))
@@ -207,7 +207,7 @@ def test_the_linear_parts_first_step_is_a_kalman_update():
     layout = Layout.fit(blueprint, rows)
     linear, encoded = (
         Linear.start(blueprint, layout, {"x": 1}, None),
-        Encoded(rows, rows.numbers, layout.slots(rows), 0),
+        Encoded(rows, rows.numbers, slots := layout.slots(rows), layout.keys(rows, slots), 0),
     )
     linear.learn(
         TrainingBatch(rows, encoded.slots, np.ones((1, 1), np.float32), np.ones(1), 0), linear.prepare(encoded)
