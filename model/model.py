@@ -175,7 +175,11 @@ class Model:
         return self._monotone.held(rows) if self._monotone else rows
 
     def _enabled(self) -> list[Part[Any]]:
-        return [part for part, off in zip(self._parts, self.disabled.parts.tolist(), strict=True) if not off] if self.disabled else self._parts
+        return (
+            [part for part, off in zip(self._parts, self.disabled.parts.tolist(), strict=True) if not off]
+            if self.disabled
+            else self._parts
+        )
 
     def disable(self, parts: Collection[Part[Any]]) -> None:
         """Only these are disabled from now on."""
@@ -263,7 +267,9 @@ class Model:
         return prepared
 
     def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
-        encoded = Encoded(rows, self.layout.dense(rows, derived), slots, self.layout.keys(rows, slots), self.counts.clock)
+        encoded = Encoded(
+            rows, self.layout.dense(rows, derived), slots, self.layout.keys(rows, slots), self.counts.clock
+        )
         working = self._parts if self.disabled and self.disabled.warming[0] else self._enabled()
         return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 

@@ -112,7 +112,9 @@ def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, lo
         loss.link(expected)
         for output in range(outputs):
             errors[first + output] = weights[event] * loss.gradient(expected[output], targets[event, output])
-            hessians[first + output] = weights[event] * centred_curvature(loss, expected, output, targets[event, output])
+            hessians[first + output] = weights[event] * centred_curvature(
+                loss, expected, output, targets[event, output]
+            )
         for part in range(size):
             centre = 0.0  # softmax sees only the differences between the classes' scores
             for output in range(outputs if outputs > 1 else 0):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from deepgbm.model.errors import DamagedVersionError, DeepGBMError
 from deepgbm.online.learning_session import LearningOptions
-from deepgbm.online.records.codecs.json import encode_predictions
+from deepgbm.online.records.codecs.json_predictions import encode_predictions
 from deepgbm.online.records.router import InputSettings
 from deepgbm.online.requests import answer
 from deepgbm.online.resume import resume

@@ -145,7 +145,12 @@ def _scores(
 ) -> Array:
     """The rows lie far apart. Fetched in loops that do nothing else, many are on their way at once."""
     count = len(slots)
-    scores, ages, slow_means, fast_means = np.empty((count, 3, outputs)), np.empty(count), np.empty(count), np.empty(count)
+    scores, ages, slow_means, fast_means = (
+        np.empty((count, 3, outputs)),
+        np.empty(count),
+        np.empty(count),
+        np.empty(count),
+    )
     slow, fast = np.empty(count), np.empty(count)
     for output in range(outputs):
         first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
@@ -154,7 +159,11 @@ def _scores(
         for field in range(slots.shape[1]):
             for event in range(count):
                 slot = np.uint64(slots[event, field])
-                ages[event], slow_means[event], fast_means[event] = table[slot, 0], table[slot, first], table[slot, second]
+                ages[event], slow_means[event], fast_means[event] = (
+                    table[slot, 0],
+                    table[slot, first],
+                    table[slot, second],
+                )
             for event in range(count):
                 slow[event] += left_after(now - ages[event], _SLOW.events) * slow_means[event]
                 fast[event] += left_after(now - ages[event], _FAST.events) * fast_means[event]
@@ -166,7 +175,11 @@ def _scores(
                 slow[event] += left_after(now - ages[event], _PAIRS.events) * slow_means[event]
         level = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
         for event in range(count):
-            scores[event, 0, output], scores[event, 1, output], scores[event, 2, output] = slow[event], fast[event], level
+            scores[event, 0, output], scores[event, 1, output], scores[event, 2, output] = (
+                slow[event],
+                fast[event],
+                level,
+            )
     return scores
 
 

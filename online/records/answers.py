@@ -11,7 +11,7 @@ import numpy as np
 from ...learner.policy.decisions import Decisions, Reason
 from ...model.arrays import Array
 from ...model.data.schema import Schema
-from .record_batch import RecordBatch, marked, numbers_of, objects_of
+from .record_batch import RecordBatch, marked, numbers_of, topics_of
 
 Rejected = list[tuple[Any, str]]  # records, each with the reason
 _MOST_IGNORED = 20
@@ -98,9 +98,7 @@ class Answers:
         return replace(self.marked(np.array([*map(wanted, self.records)], bool)), rejected=rejected, requests=requests)
 
     def of_partition(self, topic: str, partition: int) -> "Answers":
-        here = (numbers_of(self.records, "partition") == partition) & (
-            np.array(objects_of(self.records, "topic"), object) == topic
-        )
+        here = (numbers_of(self.records, "partition") == partition) & (topics_of(self.records) == topic)
         rejected, requests = (
             [own for own in some if (own[0].topic, own[0].partition) == (topic, partition)]
             for some in (self.rejected, self.requests)
@@ -131,7 +129,7 @@ class Answers:
     def messages(self) -> list[Prediction]:
         answers, *extras = columns_of(self.schema, self.predictions, self.decisions)
         places = (numbers_of(self.records, name).tolist() for name in ("partition", "offset"))
-        sources = map(Source, objects_of(self.records, "topic"), *places)
+        sources = map(Source, topics_of(self.records), *places)
         return list(map(Prediction, self.ids, answers, itertools.repeat(self.version), sources, *extras))
 
 

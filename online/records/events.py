@@ -16,7 +16,7 @@ from .answers import Rejected
 from .codecs.codec import Fields
 from .column_reader import ColumnReader
 from .record import Record
-from .record_batch import RecordBatch, marked, objects_of
+from .record_batch import RecordBatch, has_keys, marked
 from .router import InputSettings, Router
 from .transform import Kind
 
@@ -202,7 +202,7 @@ class _Columns:
         kept, unusable, id_column = found.records, found.unusable, self._schema.id
         rows, faults = self._rows.decode(len(kept), columns.__getitem__)
         ids, bad_labels = [*columns[id_column]] if id_column else [None] * len(kept), faults.labels
-        if None in ids and any(objects_of(kept, "key")):
+        if has_keys(kept) and None in ids:
             in_keys = self._formats.ids_in_keys(kept, id_column)
             ids = [in_key if own is None else own for own, in_key in zip(ids, in_keys, strict=True)]
         if faults.features:

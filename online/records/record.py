@@ -11,7 +11,6 @@ from .record_batch import numbers_of
 
 MAX_RECORD_BYTES = 512 * 1024
 MAX_KEY_BYTES = 16 * 1024
-CLOUDEVENT_PREFIX = "ce_"
 
 
 class Record(Protocol):
@@ -22,11 +21,6 @@ class Record(Protocol):
     key: bytes | None
     value: bytes | None
     headers: Any  # pairs of a name and bytes
-
-
-def describes_record(header: str) -> bool:
-    """Whether reading the record needs it: a schema's id, or a binary CloudEvent's attribute."""
-    return header.startswith(CLOUDEVENT_PREFIX) or header in ("__key_schema_id", "__value_schema_id")
 
 
 def record_times(records: Sequence[Record], clock: float) -> Array:

@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from ...model.arrays import Array
-from ...model.compiled import compiled
+from .byte_column import NONE, ByteColumn, gather
+from .headers import Headers, packed_traces, unpacked
 
-PARTITION, OFFSET, TIMESTAMP, DROPPED, START, KEY_SIZE, VALUE_SIZE = range(FIELDS := 7)
-NONE = -1  # as a timestamp or a size
-PADDING = 4  # zeros at the end, for a reader that looks ahead
+PARTITION, OFFSET, TIMESTAMP, DROPPED, START, KEY_SIZE, VALUE_SIZE, TRACES_SIZE = range(FIELDS := 8)
+PADDING = 8  # zeros at the end, for a reader that looks ahead
 _NUMBERS = {"partition": PARTITION, "offset": OFFSET, "timestamp": TIMESTAMP}
 _AT_ONCE = 512
 
@@ -24,13 +24,16 @@ class Received(msgspec.Struct, gc=False):
     timestamp: int | None
     key: bytes | None
     value: bytes | None
-    headers: Sequence[tuple[str, bytes | None]]  # only those that are read or passed on
+    headers: Headers  # only those that are read or passed on
     dropped_bytes: int = 0  # of a key and a value beyond their limits
 
 
 class RecordBatch(Sequence[Received]):
     def __init__(self, fields: Array, data: Array, topics: Array, headers: Array) -> None:
-        """From its start, `data` has a record's key, its value and a zero. `topics` and `headers` hold objects."""
+        """From its start, `data` has a record's key, its value, a zero and its packed trace headers.
+
+        `topics` and `headers` hold objects. A record has its headers in one of the two places.
+        """
         self.fields, self.data, self.topics, self.headers = fields, data, topics, headers
 
     @classmethod
@@ -40,7 +43,7 @@ class RecordBatch(Sequence[Received]):
         rows, parts, start = [], [], 0
         for r in records:
             key, value = r.key or b"", r.value or b""
-            sizes = NONE if r.key is None else len(key), NONE if r.value is None else len(value)
+            sizes = NONE if r.key is None else len(key), NONE if r.value is None else len(value), 0
             rows.append(
                 (r.partition, r.offset, NONE if r.timestamp is None else r.timestamp, r.dropped_bytes, start, *sizes)
             )
@@ -64,13 +67,13 @@ class RecordBatch(Sequence[Received]):
         fields, topics, headers = (
             np.concatenate([getattr(own, name) for own in whole]) for name in ("fields", "topics", "headers")
         )
-        sizes = fields[:, KEY_SIZE:].clip(0).sum(axis=1) + 1
+        sizes = np.maximum(fields[:, KEY_SIZE], 0) + np.maximum(fields[:, VALUE_SIZE], 0) + fields[:, TRACES_SIZE] + 1
         starts, first = sizes.cumsum() - sizes, 0
         data = np.empty(sizes.sum() + PADDING, np.uint8)
         data[-PADDING:] = 0
         for own in whole:
             span = slice(first, first := first + len(own))
-            _gather(own.data, fields[span], sizes[span], starts[span], data)
+            gather(own.data, fields[span, START].copy(), sizes[span], data, starts[span])
         fields[:, START] = starts
         return cls(fields, data, topics, headers)
 
@@ -87,22 +90,30 @@ class RecordBatch(Sequence[Received]):
         for some in (self[start : start + _AT_ONCE] for start in range(0, len(self), _AT_ONCE)):
             partitions, offsets, stamps, dropped = some.fields[:, :START].T.tolist()
             stamps = [None if stamp == NONE else stamp for stamp in stamps]
-            values = some._bytes(some.value_starts, some.fields[:, VALUE_SIZE])
-            yield from map(Received, some.topics, partitions, offsets, stamps, some.keys, values, some.headers, dropped)
+            values, headers = ByteColumn(some.data, some.value_starts, some.fields[:, VALUE_SIZE]), some.headers
+            if some.fields[:, TRACES_SIZE].any():
+                headers = [unpacked(own) if own else given for own, given in zip(some._packed, headers, strict=True)]
+            yield from map(Received, some.topics, partitions, offsets, stamps, some.keys, values, headers, dropped)
 
     @property
     def value_starts(self) -> Array:
         return self.fields[:, START] + np.maximum(self.fields[:, KEY_SIZE], 0)
 
     @property
-    def keys(self) -> list[bytes | None]:
-        return self._bytes(self.fields[:, START], self.fields[:, KEY_SIZE])
+    def keys(self) -> ByteColumn:
+        return ByteColumn(self.data, self.fields[:, START], self.fields[:, KEY_SIZE])
 
-    def _bytes(self, starts: Array, sizes: Array) -> list[bytes | None]:
-        if sizes.max(initial=NONE) == NONE:
-            return [None] * len(sizes)
-        data, places = self.data.data, zip(starts.tolist(), sizes.tolist(), strict=True)
-        return [None if size == NONE else data[start : start + size].tobytes() for start, size in places]
+    @property
+    def traces(self) -> ByteColumn:
+        """The packed headers that each one's prediction keeps."""
+        if not any(headers := self.headers.tolist()):
+            return self._packed
+        return ByteColumn.of([own or packed_traces(given) for own, given in zip(self._packed, headers, strict=True)])
+
+    @property
+    def _packed(self) -> ByteColumn:
+        starts = self.value_starts + np.maximum(self.fields[:, VALUE_SIZE], 0) + 1
+        return ByteColumn(self.data, starts, self.fields[:, TRACES_SIZE])
 
 
 NO_RECORDS = RecordBatch.of([])
@@ -120,21 +131,11 @@ def numbers_of(records: Sequence[Any], name: str) -> Array:
     return np.where(numbers == NONE, 0, numbers)
 
 
-def objects_of(records: Sequence[Any], name: str) -> list[Any]:
-    """The `topic`, `key` or `headers` of each."""
-    if not isinstance(records, RecordBatch):
-        return [getattr(record, name) for record in records]
-    return records.keys if name == "key" else (records.topics if name == "topic" else records.headers).tolist()
+def topics_of(records: Sequence[Any]) -> Array:
+    return records.topics if isinstance(records, RecordBatch) else np.array([own.topic for own in records], object)
 
 
-@compiled(allocates=False, nogil=True)
-def copy_bytes(source: Array, start: int, size: int, target: Array, place: int) -> None:
-    taken, given = source[start : start + size], target[place : place + size]
-    for byte in range(len(taken)):
-        given[byte] = taken[byte]
-
-
-@compiled(allocates=False, nogil=True)
-def _gather(source: Array, fields: Array, sizes: Array, places: Array, target: Array) -> None:
-    for record in range(len(fields)):
-        copy_bytes(source, fields[record, START], sizes[record], target, places[record])
+def has_keys(records: Sequence[Any]) -> bool:
+    if isinstance(records, RecordBatch):
+        return bool(records.fields[:, KEY_SIZE].max(initial=0))
+    return any(record.key for record in records)

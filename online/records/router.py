@@ -10,7 +10,8 @@ from ...model.data.json_objects import flatten
 from ...model.errors import DeepGBMError
 from .codecs.codec import Fields
 from .codecs.formats import Formats
-from .record import CLOUDEVENT_PREFIX, MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
+from .headers import CLOUDEVENT_PREFIX
+from .record import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
 from .settings import RegistrySettings, TransformSettings
 from .transform import Kind, Transform, drop_unset
 

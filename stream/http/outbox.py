@@ -183,7 +183,7 @@ class Outbox:
         if doubted := max(map(_size, events)) > self._rules[self._topic].largest_record:
             await asyncio.to_thread(self._read_rules)  # the limit may have been raised
         times, keys, values = map(list, zip(*events, strict=True))
-        messages = Outgoing(key_hashes(keys).tolist(), keys, values, [[]] * len(keys))
+        messages = Outgoing(key_hashes(keys).tolist(), keys, values)
         too_large = (await publisher.send(self._topic, messages, times)).too_large
         await publisher.acknowledged()
         if too_large:  # answered before the topic's limit was known; left in a file, they are tried again

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import cramjam
+import google_crc32c
 import lz4.frame
 import zstandard
 from aiokafka.codec import snappy_decode
@@ -17,14 +18,14 @@ from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.legacy_records import LegacyRecordBatch
 
+from ...online.records.headers import MAX_HEADER_BYTES, kept_headers
 from ...online.records.record import MAX_KEY_BYTES, MAX_RECORD_BYTES
 from ...online.records.record_batch import OFFSET, TIMESTAMP, Received, RecordBatch
-from ..messages import MAX_HEADER_BYTES, kept_headers
 from .record_scan import scanned
 
-_HEAD = struct.Struct(">qiibIhiqqqhii")
-_CODEC_BYTE, _MAGIC_BYTE = 22, 16
-_CODEC, _BROKER_TIME, _TRANSACTIONAL, _CONTROL = 0x07, 0x08, 0x10, 0x20  # bits of the attributes
+HEAD = struct.Struct(">qiibIhiqqqhii")
+_CODEC_BYTE, _MAGIC_BYTE, CHECKED_FROM = 22, 16, 21
+_CODEC, _BROKER_TIME, TRANSACTIONAL, _CONTROL = 0x07, 0x08, 0x10, 0x20  # bits of the attributes
 _QUICK_BYTES = 2 * 2**20  # a batch up to this size is unpacked whole, by compiled code
 _PIECE_RECORDS, _PIECE_BYTES = 512, 2**18
 _MOST_HEADERS = 1024
@@ -59,33 +60,33 @@ def split(data: bytes) -> Iterator["WireBatch | OldBatch"]:
     """The batches of a fetch, which may end with part of one."""
     start = 0
     while (end := start + 12 + int.from_bytes(data[start + 8 : start + 12])) <= len(data):
-        batch, start = data[start:end], end
-        yield WireBatch(batch) if len(batch) >= _HEAD.size and batch[_MAGIC_BYTE] >= 2 else OldBatch(batch)
+        batch, start = memoryview(data)[start:end], end
+        yield WireBatch(batch) if len(batch) >= HEAD.size and batch[_MAGIC_BYTE] >= 2 else OldBatch(bytes(batch))
 
 
 class WireBatch:
-    def __init__(self, data: bytes) -> None:
-        self.data, self._head = data, (head := _Head._make(_HEAD.unpack_from(data)))
+    def __init__(self, data: memoryview) -> None:
+        self.data, self._head = data, (head := _Head._make(HEAD.unpack_from(data)))
         self.base_offset, self.next_offset = head.base_offset, head.base_offset + head.last_offset_delta + 1
-        self.producer = head.producer_id if head.attributes & _TRANSACTIONAL else None  # if in a transaction
+        self.producer = head.producer_id if head.attributes & TRANSACTIONAL else None  # if in a transaction
         self.is_control = bool(head.attributes & _CONTROL)
 
     def is_intact(self) -> bool:
-        return DefaultRecordBatch(self.data).validate_crc()
+        return google_crc32c.value(self.data[CHECKED_FROM:]) == self._head.checksum
 
     def pieces(self, topic: str, partition: int) -> Iterator[Piece]:
         """Raises one of `UNREADABLE`. A record may come twice, if the quick way fails after giving it."""
         compressed = self._head.attributes & _CODEC
-        body = self._body().read(_QUICK_BYTES + 1) if compressed else memoryview(self.data)[_HEAD.size :]
+        body = self._body().read(_QUICK_BYTES + 1) if compressed else self.data[HEAD.size :]
         if (size := len(body)) <= _QUICK_BYTES and (records := self._scanned(body, topic, partition)):
             for start in range(0, len(records), _SCANNED_PIECE):
                 yield records[start : start + _SCANNED_PIECE], 0 if start else size
             return
         if size <= _QUICK_BYTES:
-            head = bytearray(self.data[: _HEAD.size])
+            head = bytearray(self.data[: HEAD.size])
             head[_CODEC_BYTE] &= ~_CODEC
             with suppress(*UNREADABLE):  # such as a header's name that is not UTF-8
-                batch = DefaultRecordBatch(bytes(head) + body if compressed else self.data)
+                batch = DefaultRecordBatch(bytes(head) + body if compressed else bytes(self.data))
                 del body
                 for piece in _received(topic, partition, batch):
                     yield piece, size
@@ -107,7 +108,7 @@ class WireBatch:
 
     def _body(self) -> IO[bytes]:
         packed: Any = io.BytesIO(self.data)
-        packed.seek(_HEAD.size)
+        packed.seek(HEAD.size)
         openers: list[Any] = [
             lambda: packed,
             lambda: gzip.GzipFile(fileobj=packed),

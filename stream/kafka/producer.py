@@ -1,13 +1,11 @@
 """Every use of the non-public parts of aiokafka's producer. They let it outlast what a cluster does."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaError, NodeNotReadyError
-from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.producer.sender import SendProduceReqHandler
 
 _SEQUENCES = 2**31
@@ -40,15 +38,3 @@ def patient_producer(on_refusal: Callable[[TopicPartition, KafkaError], None], *
 def _can_retry(self: Any, error: KafkaError, batch: Any) -> bool:
     self._sender.on_refusal(batch.tp, error)
     return error.retriable
-
-
-def filled_batch(columns: Sequence[Sequence[Any]], start: int, most_bytes: int, transactional: bool) -> BatchBuilder:
-    """With as many messages from `start` on as fit, and at least one.
-
-    `columns` are their times, keys, values and headers. It calls aiokafka's compiled builder directly, since the
-    Python around that takes most of the time.
-    """
-    batch: Any = BatchBuilder(most_bytes, 0, is_transactional=transactional)
-    appended = map(batch._builder.append, itertools.count(), *(itertools.islice(own, start, None) for own in columns))
-    batch._relative_offset = len(list(iter(appended.__next__, None)))  # None says that the batch is full
-    return batch

@@ -11,11 +11,13 @@ import numpy as np
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import InvalidTransactionTimeout, KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError
 
+from ...online.records.byte_column import ByteColumn
 from ..messages import Outgoing
 from ..monitoring.health import Health
 from ..settings import KafkaSettings
+from .batch_writer import OutgoingBatch, compile_writer
 from .cluster import Partition, TopicRules
-from .producer import filled_batch, patient_producer
+from .producer import patient_producer
 
 _BATCH_BYTES = 512 * 1024  # a larger record travels alone
 _STOP_SECONDS = 5.0
@@ -37,6 +39,7 @@ class Publisher:
         self._kafka, self.rules, self._health, self._transactional_id = kafka, rules, health, transactional_id
         self._unacknowledged: list[asyncio.Future[Any]] = []
         self._on_their_way: Counter[Partition] = Counter()
+        compile_writer()
 
     async def start(self) -> None:
         """A transaction may stay open for as long as a broker may be away, if the brokers allow that."""
@@ -83,19 +86,18 @@ class Publisher:
         """Queue `messages`, waiting if the broker is slow. Their `times` are in milliseconds, and by default now."""
         count, largest, sent = await self._partitions(topic), self.rules[topic].largest_batch, Sent([], [])
         partitions = np.asarray(messages.partitions, np.int64) % count
-        whole = times or [int(time.time() * 1000)] * len(partitions), messages.keys, messages.values, messages.headers
+        stamps = np.array(times, np.int64) if times else np.full(len(partitions), int(time.time() * 1000))
+        given = messages.keys, messages.values, messages.headers or [b""] * len(partitions)
+        columns, most = [ByteColumn.of(own) for own in given], min(_BATCH_BYTES, largest)
         for partition in np.flatnonzero(np.bincount(partitions)).tolist():
-            places, start = np.flatnonzero(partitions == partition).tolist(), 0
-            own = (
-                whole if len(places) == len(partitions) else [list(map(column.__getitem__, places)) for column in whole]
-            )
-            while start < len(places):
-                batch = filled_batch(own, start, min(_BATCH_BYTES, largest), bool(self._transactional_id))
+            places = np.flatnonzero(partitions == partition)
+            while len(places):
+                batch = OutgoingBatch(stamps, columns, places, most, bool(self._transactional_id))
                 if batch.size() <= largest:
                     sent.acknowledgements.append(await self._send_batch(batch, topic, partition))
                 else:
-                    sent.too_large.append(places[start])
-                start += batch.record_count()
+                    sent.too_large.append(int(places[0]))
+                places = places[batch.record_count() :]
         return sent
 
     async def _partitions(self, topic: str) -> int:

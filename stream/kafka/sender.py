@@ -35,7 +35,7 @@ class Sender:
         partitions, self._topic = np.full(len(keys), next(self._turns)), topic
         if keyed := [key for key in keys if key is not None]:
             partitions[[key is not None for key in keys]] = key_hashes(keyed)
-        self._run(self._send(topic, Outgoing(partitions.tolist(), keys, values, [[]] * len(keys)), times))
+        self._run(self._send(topic, Outgoing(partitions.tolist(), keys, values), times))
 
     async def _send(self, topic: str, messages: Outgoing, times: list[int]) -> None:
         sent = await self._publisher.send(topic, messages, times)

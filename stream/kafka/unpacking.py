@@ -96,7 +96,9 @@ class _Partition:
     def _as_one_record(self, batch: WireBatch | OldBatch) -> Piece:
         """No codec reads it, so it ends as a dead letter."""
         self.next_fetch_offset += 1
-        return [Received(*self._partition, self.next_fetch_offset - 1, None, None, batch.data, [])], len(batch.data)
+        return [Received(*self._partition, self.next_fetch_offset - 1, None, None, bytes(batch.data), [])], len(
+            batch.data
+        )
 
 
 class _Result(fetcher.FetchResult):

@@ -13,7 +13,7 @@ from deepgbm.model import DeepGBMError
 from deepgbm.online import Predictor
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.operations import carry_out
-from deepgbm.online.records.codecs.json import encode_predictions
+from deepgbm.online.records.codecs.json_predictions import encode_predictions
 from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.requests import new_request
@@ -28,7 +28,7 @@ def advising(version, labels=None, pinned=None, **settings):
 
 def messages(session, frame):
     answers = session.take(records(*encoded(frame)), 0)
-    return list(map(json.loads, encode_predictions(answers.messages())))
+    return list(map(json.loads, encode_predictions(answers)))
 
 
 def predictor_of(version, folder):

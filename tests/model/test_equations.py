@@ -195,7 +195,9 @@ def test_label_statistics_halve_with_their_half_life():
 
 @pytest.mark.parametrize(("outputs", "owners"), [(1, [0, 0, 0, -1]), (3, [0] * 7)])
 def test_the_streams_level_is_a_feature_only_with_one_output(outputs, owners):
-    statistics = LabelStatistics(Task("multiclass" if outputs > 1 else "binary", outputs), ModelSettings(half_lives=(100,)))
+    statistics = LabelStatistics(
+        Task("multiclass" if outputs > 1 else "binary", outputs), ModelSettings(half_lives=(100,))
+    )
     features = statistics.read(np.zeros((1, statistics.width)), np.zeros((5, 1), np.int64), 0)
     assert [0 if own.column else -1 for own in statistics.features(["a"])] == owners
     assert features.shape == (5, len(owners))

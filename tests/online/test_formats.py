@@ -150,7 +150,7 @@ def test_predictions_are_published_in_each_format(registry, snapshots, kind, tas
     outputs, formats = Outputs(task == "multiclass", task == "regression"), formats_of(registry)
     options = LearningOptions(policy=PolicySettings(quantiles=[0.1, 0.9] * outputs.quantiles))
     answers = LearningSession(snapshots(task), options).take(records({"id": "a", "x": 1}), 0)
-    [plain], [value] = (formats.writer(name, "t", outputs)(answers.messages()) for name in ("json", kind))
+    [plain], [value] = (formats.writer(name, "t", outputs)(answers) for name in ("json", kind))
     client, context = SchemaRegistryClient({"url": registry.url}), SerializationContext("t", MessageField.VALUE)
     found = read(formats, value)
     if kind != "protobuf":

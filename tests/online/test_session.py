@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
-from deepgbm.online.records.codecs.json import encode_predictions
+from deepgbm.online.records.codecs.json_predictions import encode_predictions
 from deepgbm.online.records.events import EventDecoder
 from deepgbm.online.records.merge import Merger, StreamClock
 from deepgbm.online.records.record import MAX_RECORD_BYTES

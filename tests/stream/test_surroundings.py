@@ -131,7 +131,7 @@ def test_sequence_numbers_wrap_as_kafkas_do(broker):
         publisher._producer._txn_manager._sequence_numbers[TopicPartition(topic, 0)] = 2**31 - 3
         try:
             for _ in range(4):
-                await publisher.send(topic, Outgoing([0, 0], [None, None], [b"a", b"b"], [[], []]))
+                await publisher.send(topic, Outgoing([0, 0], [None, None], [b"a", b"b"]))
                 await asyncio.wait_for(publisher.acknowledged(), 60)
         finally:
             await publisher._producer.stop()

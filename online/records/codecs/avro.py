@@ -16,7 +16,7 @@ from . import avro_scan
 from .avro_scan import OURS
 from .cells import Scanner
 from .codec import Codec, Fields, Outputs, Read, TypedFields, Write
-from .json import id_text
+from .json_predictions import id_text
 from .logical_types import CONNECT_NAMES, TIMES, decimal
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Avro(Codec):
             fastavro.schemaless_writer(data := io.BytesIO(), parsed, msgspec.to_builtins(prediction))
             return prefix + data.getvalue()
 
-        return lambda predictions: list(map(encode, predictions))
+        return lambda answers: list(map(encode, answers.messages()))
 
 
 def _parsed(schema: "Registered") -> tuple[dict[str, Any], dict[str, Any], bool]:

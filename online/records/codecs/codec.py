@@ -1,9 +1,9 @@
 """What a record format must do."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from ..answers import Prediction
+from ..answers import Answers
 from .cells import Scanner
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 Read = Callable[[bytes], Fields]  # raises ValueError with the reason
-Write = Callable[[list[Prediction]], list[bytes]]
+Write = Callable[[Answers], Sequence[bytes | None]]  # their predictions
 
 
 class Outputs(NamedTuple):

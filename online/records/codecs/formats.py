@@ -1,6 +1,7 @@
 """Finds each record's codec, by its first bytes or its headers, and the schema that they name."""
 
 import json
+import re
 import time
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
@@ -9,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ....model.arrays import Array
-from ..record import Record, describes_record
+from ..headers import describes_record
+from ..record import Record
 from ..record_batch import KEY_SIZE, START, VALUE_SIZE, RecordBatch
 from ..settings import RegistrySettings
 from . import CODECS, codec_named
@@ -19,6 +21,7 @@ from .logical_types import unwrapped
 
 Side = Literal["key", "value"]
 _ID_BYTES = {b"\0": 5, b"\1": 17}  # a zero and a number, or a one and a GUID
+_PLAIN_KEYS = re.compile(rb'(?:\n(?![{"])[ -~]*+)*+')
 _BINARY_KEY_BYTES = 8, 16  # Java's Long and a UUID, which may begin with a zero by chance
 _REMEMBERED_UNKNOWN = 10_000
 _UNKNOWN_SECONDS = 60.0
@@ -153,6 +156,10 @@ class Formats:
     def ids_in_keys(self, records: Sequence[Record], column: str | None) -> list[Any]:
         """As `id_in_key`, and None for a record without a key."""
         records = RecordBatch.of(records)
+        lines = b"\n" + records.keys.lines()
+        plain = _PLAIN_KEYS.fullmatch(lines) and lines.count(b"\n") == 1 + len(records)
+        if plain and not with_describing_headers(records).any():
+            return [text or None for text in lines.decode().split("\n")[1:-1]]
         ids: list[Any] = [key.decode("latin-1") if key else None for key in records.keys]
         odd = [bool(own) and (not (own.isascii() and own.isprintable()) or own[0] in '{"') for own in ids]
         places = np.flatnonzero(

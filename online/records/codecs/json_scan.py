@@ -11,7 +11,7 @@ from ....model.arrays import Array
 from ....model.compiled import compiled
 from .cells import ABSENT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TEXT, UNKNOWN, Scan, Wanted
 
-_DEEPEST = 8
+_DEEPEST, _REMEMBERED = 8, 256
 _SPACES = sum(1 << byte for byte in b" \t\r\n")
 _FIRST_HASH, _HASH_STEP = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)  # FNV-1a
 _POWERS = np.array([float(10**exponent) for exponent in range(64)])
@@ -95,6 +95,21 @@ def _name(data: Array, place: int, hashed: np.uint64) -> tuple[int, np.uint64]:
         hashed = (hashed ^ np.uint64(byte)) * _HASH_STEP
 
 
+@compiled(allocates=False)
+def _eight(data: Array, place: int) -> Any:
+    word = 0
+    for shift in range(8):  # the compiler makes one load of it
+        word |= _byte(data, place + shift) << 8 * shift
+    return word
+
+
+@compiled(allocates=False)
+def _same(data: Array, place: int, other: int, size: int) -> bool:
+    while size > 8 and _eight(data, place) == _eight(data, other):
+        place, other, size = place + 8, other + 8, size - 8
+    return 0 < size <= 8 and (_eight(data, place) ^ _eight(data, other)) << 64 - 8 * size == 0
+
+
 @compiled(allocates=False, error_model="numpy")
 def _number(data: Array, place: int) -> tuple[int, int, float]:
     negative = _byte(data, place) == _MINUS
@@ -126,9 +141,7 @@ def _number(data: Array, place: int) -> tuple[int, int, float]:
 
 @compiled(allocates=False)
 def _word(data: Array, place: int) -> tuple[int, int, float]:
-    word = 0
-    for shift in range(4):
-        word |= _byte(data, place + shift) << 8 * shift
+    word = _eight(data, place) & 0xFFFFFFFF
     if word == _NULL:
         return NULL, place + 4, np.nan
     if word == _TRUE:
@@ -154,17 +167,27 @@ def _scan(
     """`hashes` and `columns` are a hash table from a dotted name to its column."""
     prefixes, mask = np.empty(_DEEPEST + 1, np.uint64), np.uint64(len(hashes) - 1)
     prefixes[0] = _FIRST_HASH
+    # A record mostly has the names of the one before, in their order. Comparing is quicker than hashing them anew.
+    spans, known = np.zeros((_REMEMBERED, 2), np.int64), np.zeros((_REMEMBERED, 2), np.uint64)
     for record in records:
         place = _after_spaces(data, starts[record])
-        depth, found, byte = 0, 0, _COMMA if _byte(data, place) == _OPEN else 0
+        depth, found, key, byte = 0, 0, 0, _COMMA if _byte(data, place) == _OPEN else 0
         while byte == _COMMA:
             place = _after_spaces(data, place + 1)
             if _byte(data, place) != _QUOTE:
                 break
-            place, hashed = _name(data, place, prefixes[depth])
-            if _byte(data, place) != _QUOTE:
-                break
-            place = _after_spaces(data, place + 1)
+            key = (key + 1) & (_REMEMBERED - 1)
+            if not (known[key, 0] == prefixes[depth] and _same(data, place, spans[key, 0], spans[key, 1])):
+                stop, hashed = _name(data, place, prefixes[depth])
+                if _byte(data, stop) != _QUOTE:
+                    break
+                spans[key, 0], spans[key, 1], known[key, 0], known[key, 1] = (
+                    place,
+                    stop + 1 - place,
+                    prefixes[depth],
+                    hashed,
+                )
+            place, hashed = _after_spaces(data, place + spans[key, 1]), known[key, 1]
             if _byte(data, place) != _COLON:
                 break
             slot, start = hashed & mask, _after_spaces(data, place + 1)

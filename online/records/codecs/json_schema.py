@@ -9,7 +9,7 @@ from ..answers import Prediction
 from . import json_scan
 from .cells import Scanner
 from .codec import Codec, Outputs, Read, Write
-from .json import encode_predictions
+from .json_predictions import compile_now, encode_predictions
 
 if TYPE_CHECKING:
     from .registry import Registered, Registry
@@ -34,4 +34,5 @@ class JsonSchema(Codec):
         # A registry refuses a new property of an open object, and without it the object takes one anyway.
         del schema["properties"]["quantiles"]
         prefix = registry.register(subject, "JSON", msgspec.json.encode(schema).decode())
-        return lambda predictions: [prefix + value for value in encode_predictions(predictions)]
+        compile_now()
+        return lambda answers: [prefix + (value or b"") for value in encode_predictions(answers)]

@@ -15,7 +15,7 @@ from ..answers import Prediction
 from . import protobuf_scan
 from .cells import Scanner
 from .codec import Fields, Outputs, Read, TypedFields, Write
-from .json import id_text
+from .json_predictions import id_text
 from .logical_types import TIMES, decimal
 from .protobuf_schemas import described
 from .registry import Registered, Registry
@@ -154,4 +154,4 @@ def writer(registry: Registry, subject: str, outputs: Outputs) -> Write:
         prediction.id = id_text(prediction)
         return prefix + message(**msgspec.to_builtins(prediction)).SerializeToString()
 
-    return lambda predictions: list(map(encode, predictions))
+    return lambda answers: list(map(encode, answers.messages()))
