@@ -100,8 +100,7 @@ class LogLoss(Loss):
         return np.log(np.maximum(expected, _NEAREST_TO_SURE) / np.maximum(1 - expected, _NEAREST_TO_SURE))
 
     def event_losses(self, predictions: Array, labels: Array) -> Array:
-        likelihood = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
-        return -np.log(np.maximum(likelihood, _SMALLEST_PROBABILITY))
+        return -np.log(np.maximum(np.abs((labels != 1) - predictions[:, 0]), _SMALLEST_PROBABILITY))
 
     def objective(self, outputs: int) -> dict[str, Any]:
         return {"objective": "binary"}

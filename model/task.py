@@ -99,6 +99,8 @@ class Task:
     def targets(self, rows: Rows) -> Array:
         if self.name == "multiclass":
             return (rows.labels[:, None] == np.arange(self.outputs)).astype(np.float32)
+        if self.name == "binary":
+            return rows.labels[:, None].astype(np.float32)
         least = _SMALLEST_RATE if self.loss.log_link else -_LARGEST_TARGET
         return self.scaled(rows.labels[:, None], rows).clip(least, _LARGEST_TARGET).astype(np.float32)
 
@@ -137,6 +139,8 @@ class Task:
 
     def predictions(self, scores: Array, rows: Rows | None = None) -> Array:
         """Probabilities, or the value in the label's own units: for the exposures of `rows`, or else for 1."""
+        if self.classifies:
+            return self.loss.expected(scores)
         values = self.loss.expected(scores) * self.label_scale + self.label_mean
         if rows is not None and rows.exposures is not None:
             values *= rows.exposures[:, None]

@@ -75,7 +75,7 @@ class Session:
         """Compile the inner loops now, rather than while an event waits."""
         self.model.warm_up()
         self._entities.warm_up()
-        self._decoder.decode([])
+        self._decoder.warm_up()
         if self.schema.candidates:
             self.chooser.warm_up()
         if self.policy:

@@ -74,24 +74,17 @@ class ReferenceProfile:
     def look(self, layout: Layout, rows: Rows, trusting: bool = False) -> list[Alert]:
         """Take in a window's rows. Returns the alerts that stand now."""
         state, found = self._state, np.zeros((len(KINDS), len(self._names)))
-        absent = [np.isnan(rows.numbers), rows.categories == self._no_category]
-        found[_MISSING] = np.hstack(absent + ([rows.tokens[:, :, 0] == 0] if "tokens" in vars(rows) else [])).mean(
-            axis=0
-        )
         slots, unknown = layout.category_slots(rows)
         np.minimum(state["newest_slots"], len(layout.tables) - 1, out=state["newest_slots"])  # after an eviction
-        found[_CATEGORIES, self._categorical] = ((unknown | (slots > state["newest_slots"])) & ~absent[1]).mean(axis=0)
-        found[_CATEGORIES, self._calendar] = 0
-        numbers = np.ascontiguousarray(rows.numbers.T)
-        quantiles, sizes = (
-            _quantiles(numbers, _QUANTILES),
-            np.log(_quantiles(np.where(numbers, np.abs(numbers), np.nan), 1)[:, 0]),
+        found[_MISSING, self._categorical], found[_CATEGORIES, self._categorical], newest_slots = _categories(
+            np.ascontiguousarray(rows.categories), self._no_category[0], slots, unknown, state["newest_slots"]
         )
-        known = ~np.isnan(state["sizes"])
-        factors = sizes - np.where(known.any(axis=1), state["sizes"].sum(axis=1, where=known), np.nan) / known.sum(
-            axis=1
-        ).clip(1)
-        found[_UNIT, self._numeric] = np.nan_to_num(np.abs(factors))
+        found[_CATEGORIES, self._calendar] = 0
+        if "tokens" in vars(rows):
+            found[_MISSING, self._categorical.stop :] = (rows.tokens[:, :, 0] == 0).mean(axis=0)
+        (numbers := rows.numbers.T.copy()).sort()
+        found[_MISSING, self._numeric], quantiles, sizes, factors = _numbers(numbers, state["sizes"])
+        found[_UNIT, self._numeric] = np.fmax(np.abs(factors), 0)
         earlier = state["quantiles"].reshape(len(numbers), _KEPT_WINDOWS * _QUANTILES)
         found[_RANGE, self._numeric] = _distances(quantiles, earlier)
 
@@ -107,7 +100,7 @@ class ReferenceProfile:
                 usual = state["usual"][kind, column]
                 text = f"{what} in {found[kind, column]:.0%} of the events, and before in at most {usual:.0%}"
             alerts.append(Alert(KINDS[kind], self._names[column], f"the column {self._names[column]!r} {text}"))
-        self._take_in(found, quantiles, sizes, np.where(unknown, -1, slots).max(axis=0))
+        self._take_in(found, quantiles, sizes, newest_slots)
         return alerts
 
     def _take_in(self, found: Array, quantiles: Array, sizes: Array, newest_slots: Array) -> None:
@@ -138,11 +131,44 @@ def _limits(usual: Array) -> Array:
     )
 
 
-def _quantiles(columns: Array, count: int) -> Array:
-    """[columns, count], evenly spaced by rank. NaN for a column with few values."""
-    present = np.count_nonzero(~np.isnan(columns), axis=1, keepdims=True)
-    ranks = (present * (np.arange(count) + 0.5) / count).astype(int)
-    return np.where(present >= _FEWEST_VALUES, np.take_along_axis(np.sort(columns), ranks, axis=1), np.nan)
+@compiled(error_model="numpy")
+def _categories(values: Array, none: Array, slots: Array, unknown: Array, newest: Array) -> tuple[Array, Array, Array]:
+    """For each column: the share that is missing, the share that is new, and the newest slot."""
+    missing, new, latest = np.zeros(len(none)), np.zeros(len(none)), np.full(len(none), -1)
+    for row in range(len(values)):
+        for column in range(len(none)):
+            absent, slot = values[row, column] == none[column], -1 if unknown[row, column] else slots[row, column]
+            missing[column] += absent
+            new[column] += (unknown[row, column] | (slot > newest[column])) & (not absent)
+            latest[column] = max(latest[column], slot)
+    for column in range(len(none)):
+        missing[column], new[column] = missing[column] / len(values), new[column] / len(values)
+    return missing, new, latest
+
+
+@compiled(error_model="numpy")
+def _numbers(columns: Array, earlier_sizes: Array) -> tuple[Array, Array, Array, Array]:
+    """For each of the sorted `columns`: the share that is missing, its quantiles, the logarithm of its typical size,
+    and how far that is from the earlier ones. NaN where it has few values."""
+    missing, quantiles = np.empty(len(columns)), np.full((len(columns), _QUANTILES), np.nan, np.float32)
+    sizes, factors = np.full(len(columns), np.nan), np.empty(len(columns))
+    for column, values in enumerate(columns):
+        negative = positive = present = 0
+        for value in values:
+            negative, positive, present = negative + (value < 0), positive + (value > 0), present + (value == value)
+        missing[column] = (len(values) - present) / len(values)
+        for place in range(_QUANTILES if present >= _FEWEST_VALUES else 0):
+            quantiles[column, place] = values[int(present * (place + 0.5) / _QUANTILES)]
+        if negative + positive >= _FEWEST_VALUES:  # walk outwards from 0, to the median size
+            below, above, size = negative - 1, present - positive, 0.0
+            for _ in range((negative + positive) // 2 + 1):
+                if above == present or (below >= 0 and -values[below] < values[above]):
+                    below, size = below - 1, -values[below]
+                else:
+                    above, size = above + 1, values[above]
+            sizes[column] = np.log(size)
+        factors[column] = sizes[column] - np.nanmean(earlier_sizes[column])
+    return missing, quantiles, sizes, factors
 
 
 @compiled(error_model="numpy")

@@ -60,18 +60,25 @@ def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float
     return each(read, raw, name, faults)
 
 
+def plain_numbers(raw: list[Column]) -> Array | None:
+    """[columns, n] in one step, if `numbers` would need no more for any of them."""
+    if Coded not in map(type, raw):
+        with suppress(TypeError, ValueError, OverflowError):
+            return converted if (converted := np.array(raw, np.float64, order="C")).ndim == 2 else None
+    return None
+
+
 class Hashed(np.ndarray):
     """A column of categories that has been read already."""
 
 
-def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Array:
+def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Column:
     if isinstance(raw, Hashed):
         return raw
     try:
-        return np.fromiter(map(hashes.__getitem__, raw), np.uint64, len(raw))
+        return [*map(hashes.__getitem__, raw)]
     except TypeError:  # a list or an object, which `spelling` names
-        hashed = each(lambda value: hashes[values.spelling(value)], raw, name, faults, hashes[None])
-        return np.array(hashed, np.uint64)
+        return each(lambda value: hashes[values.spelling(value)], raw, name, faults, hashes[None])
 
 
 class Seconds(np.ndarray):

@@ -128,4 +128,7 @@ class Rows(Aligned):
     remembered: Array  # float32 [n, values]: the entity features as of the row's arrival. Likewise
 
     def __init__(self, **arrays: Array) -> None:
-        vars(self).update(arrays)
+        self.__dict__ = arrays
+
+    def __len__(self) -> int:
+        return len(self.numbers)

@@ -1,5 +1,6 @@
 """Categorical columns. A category is a field by its id, and dense features by the labels that it has had."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -41,16 +42,15 @@ class Categories(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
-        hashes = [category_hashes(schema, name) for name in schema.category_names]
+        names = schema.category_names
+        hashes = [category_hashes(schema, name) for name in names]
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
             raw = [column(name) for name in schema.categorical]
             if schema.time:
                 raw += _hour_and_weekday(event_times(schema, column(schema.time), faults))
-            categories = np.empty((count, len(raw)), np.uint64)
-            for index, name in enumerate(schema.category_names):
-                categories[:, index] = columns.categories(raw[index], hashes[index], name, faults)
-            return categories
+            hashed = [*map(columns.categories, raw, hashes, names, itertools.repeat(faults))]
+            return np.array(hashed, np.uint64).reshape(len(raw), count).T.copy()
 
         return read
 

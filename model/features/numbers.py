@@ -49,10 +49,12 @@ class Numbers(Encoder):
         readers = [number_reader(schema, name) for name in schema.numeric]
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
-            numbers = np.empty((count, len(schema.numeric)), np.float64)
-            for index, name in enumerate(schema.numeric):
-                numbers[:, index] = readers[index](column(name), faults)
-            return numbers.clip(-LARGEST_NUMBER, LARGEST_NUMBER).astype(np.float32)
+            raw = [*map(column, schema.numeric)]
+            if schema.reading.amounts or (numbers := columns.plain_numbers(raw)) is None:
+                numbers = np.empty((len(raw), count), np.float64)
+                for index, own in enumerate(raw):
+                    numbers[index] = readers[index](own, faults)
+            return _narrowed(numbers)
 
         return read
 
@@ -82,6 +84,17 @@ class Numbers(Encoder):
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
         return dict(zip(self.fields, ((self.slots(rows) - self._first) % width).T, strict=True))
+
+
+@compiled(nogil=True)
+def _narrowed(by_column: Array) -> Array:
+    """float32 [n, columns]"""
+    numbers = np.empty((by_column.shape[1], len(by_column)), np.float32)
+    for row in range(len(numbers)):
+        for column in range(len(by_column)):
+            value = by_column[column, row]
+            numbers[row, column] = np.copysign(LARGEST_NUMBER, value) if abs(value) > LARGEST_NUMBER else value
+    return numbers
 
 
 @compiled(nogil=True)

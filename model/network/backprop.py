@@ -4,13 +4,15 @@ The torch modules define the model and train it offline. These do the same sums 
 fraction of the cost, and the tests hold them to torch's results and to autograd.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Array, State, section, side_by_side
 from ..compiled import compiled
 from ..features.numbers import quantiles
+
+_FEWEST_FOR_BLAS = 3  # rows; for fewer, calling it takes longer than the sums
 
 
 class Layers:
@@ -25,8 +27,11 @@ class Layers:
         """Each layer's input, and last the output."""
         values = [inputs]
         for depth, (weight, bias) in enumerate(self._weights, 1):
-            values.append(values[-1] @ weight)
-            _activate(values[-1], bias, depth < len(self._weights))
+            if inputs.shape[1] < _FEWEST_FOR_BLAS:
+                values.append(_layer(values[-1], weight, bias, depth < len(self._weights)))
+            else:
+                values.append(values[-1] @ weight)
+                _activate(values[-1], bias, depth < len(self._weights))
         return values
 
     def backward(self, values: list[Array], upstream: Array) -> Array:
@@ -40,8 +45,7 @@ class Layers:
         return upstream
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """A branch's scores [n, outputs], and what its backward pass needs."""
 
     scores: Array
@@ -57,8 +61,9 @@ class Gbdt2nnBranch:
         fixed, weights = self._constants, self._weights
         encoding = fixed["encoding.centres"], fixed["encoding.slopes"], fixed["encoding.limit"][0]
         values = self._layers.forward(_encode(dense, fixed["feature_index"], *encoding))
-        by_group = values[-1] @ weights["readout.weight"] + weights["readout.bias"]
-        return Pass(by_group[:, :, 0].T @ fixed["group_outputs"], values)
+        return Pass(
+            _read_out(values[-1], weights["readout.weight"], weights["readout.bias"], fixed["group_outputs"]), values
+        )
 
     def backward(self, forward: Pass, upstream: Array) -> None:
         by_group = (self._constants["group_outputs"] @ upstream.T)[:, :, None]
@@ -72,11 +77,13 @@ class CatnnBranch:
         self._weights, self._gradients = weights, gradients
         self._deep = Layers(section(weights, "deep"), section(gradients, "deep"))
         self._outputs = len(weights["bias"])
+        # With one output, the dimensions of FM's pairs weigh alike. No more of them are read than there are.
+        self._pair_weights = weights.get("class_weights", np.ones((weights["deep.0.weight"].shape[1], 1), np.float32))
 
     def forward(self, table: Array, slots: Array) -> Pass:
         embeddings, linear, sums, pairs = _look_up(table, slots, self._outputs)
         deep = self._deep.forward(embeddings.reshape(1, len(slots), slots.shape[1] * embeddings.shape[2]))
-        scores = self._weights["bias"] + linear + pairs @ self._pair_weights(pairs) + deep[-1][0]
+        scores = _add_up(linear, self._weights["bias"], pairs, self._pair_weights, deep[-1])
         return Pass(scores, [embeddings, sums, pairs, *deep])
 
     def backward(self, forward: Pass, upstream: Array) -> Array:
@@ -86,11 +93,8 @@ class CatnnBranch:
         if "class_weights" in self._gradients:
             self._gradients["class_weights"][:] = pairs.T @ upstream
         by_deep = self._deep.backward(deep, upstream[None].copy()) @ self._weights["deep.0.weight"].mT
-        by_pairs = upstream @ self._pair_weights(pairs).T
+        by_pairs = upstream @ self._pair_weights[: pairs.shape[1]].T
         return _row_gradients(embeddings, sums, upstream, by_pairs, by_deep.reshape(embeddings.shape))
-
-    def _pair_weights(self, pairs: Array) -> Array:
-        return self._weights.get("class_weights", np.ones((pairs.shape[1], 1), np.float32))
 
 
 def fit_ramps(centres: Array, slopes: Array, column: Array, pieces: int) -> None:
@@ -117,9 +121,12 @@ def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, l
     (groups, chosen), pieces = feature_index.shape, centres.shape[1]
     encoded = np.empty((groups, len(dense), (pieces + 1) * chosen), np.float32)
     values = np.empty(chosen, np.float32)
+    own_centres, own_slopes = np.empty((pieces, chosen), centres.dtype), np.empty((pieces, chosen), slopes.dtype)
     for group in range(groups):
-        own_centres = np.ascontiguousarray(centres[feature_index[group]].T)
-        own_slopes = np.ascontiguousarray(slopes[feature_index[group]].T)
+        for i in range(chosen):
+            for piece in range(pieces):
+                own_centres[piece, i] = centres[feature_index[group, i], piece]
+                own_slopes[piece, i] = slopes[feature_index[group, i], piece]
         for event in range(len(dense)):
             for i in range(chosen):
                 values[i] = dense[event, feature_index[group, i]]
@@ -141,6 +148,45 @@ def _activate(values: Array, bias: Array, rectify: bool) -> None:
             for unit in range(values.shape[2]):
                 value = values[group, event, unit] + bias[group, 0, unit]
                 values[group, event, unit] = floor if value < floor else value
+
+
+@compiled(nogil=True)
+def _layer(inputs: Array, weight: Array, bias: Array, rectify: bool) -> Array:
+    values = np.zeros((len(weight), inputs.shape[1], weight.shape[2]), np.float32)
+    for group in range(len(weight)):
+        for event in range(inputs.shape[1]):
+            for source in range(weight.shape[1]):
+                if inputs[group, event, source]:  # after ReLU, many are 0
+                    factor = inputs[group, event, source]
+                    for unit in range(weight.shape[2]):
+                        values[group, event, unit] += factor * weight[group, source, unit]
+    _activate(values, bias, rectify)
+    return values
+
+
+@compiled(nogil=True)
+def _read_out(embeddings: Array, weight: Array, bias: Array, group_outputs: Array) -> Array:
+    scores = np.zeros((embeddings.shape[1], group_outputs.shape[1]), np.float32)
+    for group in range(len(embeddings)):
+        for event in range(len(scores)):
+            total = bias[group, 0, 0]
+            for unit in range(embeddings.shape[2]):
+                total += embeddings[group, event, unit] * weight[group, unit, 0]
+            for output in range(scores.shape[1]):
+                scores[event, output] += total * group_outputs[group, output]
+    return scores
+
+
+@compiled(nogil=True)
+def _add_up(linear: Array, bias: Array, pairs: Array, pair_weights: Array, deep: Array) -> Array:
+    """CatNN's scores, in place of `linear`."""
+    for event in range(len(linear)):
+        for output in range(len(bias)):
+            total = bias[output] + deep[0, event, output]
+            for i in range(pairs.shape[1]):
+                total += pairs[event, i] * pair_weights[i, output]
+            linear[event, output] += total
+    return linear
 
 
 @compiled(nogil=True)

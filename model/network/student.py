@@ -1,6 +1,6 @@
 """The live DeepGBM network: score = w1 * GBDT2NN(x) + w2 * CatNN(x), and its online update."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from .backprop import CatnnBranch, Gbdt2nnBranch, Pass, flat_views
 from .descent import Descent, adamw, step_rows
 
 
-@dataclass(frozen=True)
-class Activations:
+class Activations(NamedTuple):
     scores: Array  # [n, outputs]
     gbdt2nn: Pass | None
     catnn: Pass | None
@@ -49,11 +48,8 @@ class Student:
     def forward(self, dense: Array, embeddings: Array, slots: Array) -> Activations:
         gbdt2nn = self._gbdt2nn.forward(dense) if self._gbdt2nn else None
         catnn = self._catnn.forward(embeddings, slots) if self._catnn else None
-        scores = np.zeros((len(dense), self._task.outputs), np.float32)
-        for weight, branch in (("w1", gbdt2nn), ("w2", catnn)):
-            if branch:
-                scores += self.weights[weight] * branch.scores
-        return Activations(scores, gbdt2nn, catnn)
+        first, *others = (self.weights[name] * own.scores for name, own in (("w1", gbdt2nn), ("w2", catnn)) if own)
+        return Activations(sum(others, first), gbdt2nn, catnn)
 
     def backward(self, forward: Activations, targets: Array, weights: Array) -> Array | None:
         """Fill in `gradients` for the mean task loss. Returns the gradients of the looked-up rows."""

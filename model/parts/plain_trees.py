@@ -71,19 +71,20 @@ def commonest(categories: Array) -> tuple[Array, Array]:
 
 
 def plain_inputs(dense: Array, categories: Array, hidden: Array, known: Array) -> Array:
-    codes = _codes(categories.astype(np.uint32, order="C"), known)
-    return np.concatenate([np.where(hidden, np.nan, dense), codes], axis=1, dtype=np.float32)
+    return _inputs(np.ascontiguousarray(dense), categories.astype(np.uint32, order="C"), hidden, known)
 
 
 @compiled(nogil=True)
-def _codes(categories: Array, known: Array) -> Array:
-    """Each category's place among its column's `known` ones, or NaN."""
-    codes = np.empty((len(categories), len(known)), np.float32)
-    for row in range(len(categories)):
+def _inputs(dense: Array, categories: Array, hidden: Array, known: Array) -> Array:
+    """A category's code is its place among its column's `known` ones, or NaN."""
+    inputs = np.empty((len(dense), len(hidden) + len(known)), np.float32)
+    for row in range(len(dense)):
+        for feature in range(len(hidden)):
+            inputs[row, feature] = np.nan if hidden[feature] else dense[row, feature]
         for column in range(len(known)):
             place = min(np.searchsorted(known[column], categories[row, column]), MOST_CATEGORIES - 1)
-            codes[row, column] = place if known[column, place] == categories[row, column] else np.nan
-    return codes
+            inputs[row, len(hidden) + column] = place if known[column, place] == categories[row, column] else np.nan
+    return inputs
 
 
 @compiled(nogil=True)

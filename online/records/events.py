@@ -20,8 +20,11 @@ from .record_batch import RecordBatch, has_keys, marked
 from .router import InputSettings, Router
 from .transform import Kind
 
+_FEWEST_FOR_COLUMNS = 12  # records; fewer are read sooner one by one
+_OnLabel = Callable[[Record, Kind, Fields | str | None], None]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Events:
     """`records`, `ids` and `rows` are aligned, and hold the events that can be predicted."""
 
@@ -64,6 +67,10 @@ class EventDecoder:
         self._labels = _Columns(Schema(**of_label, numeric=REPORT * bool(schema.candidates)), inputs)
         self.derive, self.used = self._router.derive, self._router.used
 
+    def warm_up(self) -> None:
+        """Compile the scans now, rather than while an event waits."""
+        self._events.reader.read([])
+
     def fields(self, record: Record) -> Fields | str:
         """An event's, or the reason why it has none."""
         [(_, kind, fields)] = self._router.sort([record])
@@ -79,7 +86,8 @@ class EventDecoder:
             events, labels = self._transformed(records)
             return replace(events, skipped=events.skipped + len(labels.records) + len(labels.unusable))
         events, labels = self._by_topic(records)
-        return replace(self._events.read(events, self._router, self.unknown_keys), skipped=len(labels))
+        decoded = self._events.read(events, self._router, self.unknown_keys)
+        return replace(decoded, skipped=len(labels)) if labels else decoded
 
     def decode_both(self, records: Sequence[Record]) -> tuple[Events, Events]:
         """The events, and the late labels."""
@@ -128,28 +136,38 @@ class _Columns:
         records: Sequence[Record],
         router: Router,
         unknown: UnknownKeys | None,
-        on_label: Callable[[Record, Kind, Fields | str | None], None] | None = None,
+        on_label: _OnLabel | None = None,
     ) -> Events:
         """`on_label` gets the late labels among events."""
+        if len(records) < _FEWEST_FOR_COLUMNS:
+            return self.decode(self._one_by_one(records, router, unknown, on_label))
         taken, columns, skipped, unknown_keys = self.reader.read(records)
-        others, left = _Found(skipped=int(skipped.sum())), ~(taken | skipped)
+        left = ~(taken | skipped)
         records = [*records] if left.any() else records  # so that each is one object, by which it is put in order
         quick = _Found(records if taken.all() else marked(records, taken))
+        others = self._one_by_one(marked(records, left) if left.any() else (), router, unknown, on_label)
+        others.skipped += int(skipped.sum())
         if unknown and unknown_keys:
-            others.unknown_keys = sum(unknown_keys.values())
+            others.unknown_keys += sum(unknown_keys.values())
             unknown.note(unknown_keys)
-        for record, kind, fields in router.sort(marked(records, left) if left.any() else ()):
-            if kind is Kind.SKIPPED:
-                others.skipped += 1
-            elif on_label and kind is Kind.LABEL:
-                on_label(record, kind, fields)
-            else:
-                self.add(record, fields, others, unknown)
         if not taken.any():
             return self.decode(others)
         if not (others.records or others.unusable):
             return self._decode_columns(replace(others, records=quick.records), columns)
         return _merged(self._decode_columns(quick, columns), self.decode(others), records)
+
+    def _one_by_one(
+        self, records: Sequence[Record], router: Router, unknown: UnknownKeys | None, on_label: _OnLabel | None
+    ) -> _Found:
+        found = _Found()
+        for record, kind, fields in router.sort(records):
+            if kind is Kind.SKIPPED:
+                found.skipped += 1
+            elif on_label and kind is Kind.LABEL:
+                on_label(record, kind, fields)
+            else:
+                self.add(record, fields, found, unknown)
+        return found
 
     def add(self, record: Record, fields: Fields | str | None, found: _Found, unknown: UnknownKeys | None) -> None:
         if self._schema.former_names and isinstance(fields, dict):

@@ -1,6 +1,7 @@
 """Puts the records of several partitions in time order, so that a backlog is met as it was sent."""
 
 import bisect
+from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Sequence
 from typing import Generic, TypeVar
 
@@ -15,21 +16,25 @@ Key = TypeVar("Key", bound=Hashable)
 
 class Merger(Generic[Key]):
     def __init__(self) -> None:
-        self._records: dict[Key, RecordBatch] = {}
+        self._pieces: dict[Key, deque[RecordBatch]] = defaultdict(deque)
         self._times: dict[Key, Array] = {}
         self._latest: dict[Key, float] = {}
 
     def add(self, partition: Key, records: Sequence[Record], times: Array) -> None:
         times = np.maximum.accumulate(np.maximum(times, self.latest(partition)))
         self._latest[partition] = times[-1]
-        self._records[partition] = RecordBatch.join([self.held(partition), records])
+        self._pieces[partition].append(RecordBatch.of(records))
         self._times[partition] = np.concatenate([self._times.get(partition, ()), times])
 
     def latest(self, partition: Key) -> float:
         return self._latest.get(partition, -np.inf)
 
-    def held(self, partition: Key) -> RecordBatch:
-        return self._records.get(partition, NO_RECORDS)
+    def held(self, partition: Key) -> int:
+        return len(self._times.get(partition, ()))
+
+    def first(self, partition: Key) -> RecordBatch:
+        """Some of its records, beginning with the next."""
+        return self._pieces[partition][0] if self.held(partition) else NO_RECORDS
 
     def next_time(self, partition: Key) -> float:
         """No record of `partition` that is still to be released is before this."""
@@ -41,7 +46,7 @@ class Merger(Generic[Key]):
         `unfinished` are the partitions that have not been read to their end.
         """
         horizon = min(map(self.latest, unfinished), default=np.inf)
-        keys = [key for key, records in self._records.items() if records]
+        keys = [key for key in self._times if self.held(key)]
         ready = [min(limit, int(self._times[key].searchsorted(horizon, side="right"))) for key in keys]
         if not any(ready):
             return NO_RECORDS
@@ -50,9 +55,12 @@ class Merger(Generic[Key]):
         taken = np.bincount(np.repeat(np.arange(len(keys)), ready)[order], minlength=len(keys))
         pieces = []
         for key, count in zip(keys, taken.tolist(), strict=True):
-            held, self._times[key] = self._records[key], self._times[key][count:]
-            pieces.append(held[:count])
-            self._records[key] = held[count:] if count < len(held) else NO_RECORDS  # which lets their bytes go
+            own, self._times[key] = self._pieces[key], self._times[key][count:]
+            while count:
+                if len(piece := own.popleft()) > count:
+                    own.appendleft(piece[count:])
+                pieces.append(piece[:count])
+                count -= len(pieces[-1])
         records = RecordBatch.join(pieces)
         return records if len(keys) == 1 else records[order.argsort().argsort()]
 

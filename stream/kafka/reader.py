@@ -131,7 +131,7 @@ class OrderedReader:
         self._busy = len(records) == self._limit
         offsets = {}
         for partition, position in self._positions.items():
-            held = merger.held(partition) or self._timekeepers[partition].doubted
+            held = merger.first(partition) or self._timekeepers[partition].doubted
             offsets[partition] = _offset(held, 0) if held else position
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
         silent = _silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now)
@@ -150,10 +150,12 @@ class OrderedReader:
             self._clock.note(self._merger.latest(partition), now)
 
     def _is_full(self, partition: TopicPartition) -> bool:
-        held, sizes = self._merger.held(partition), self._sizes[partition]
+        held, sizes = self._merger.first(partition), self._sizes[partition]
         while sizes and (not held or sizes[0][0] < _offset(held, 0)):
             sizes.popleft()
-        return len(held) >= 2 * self._limit or sum(size for _, size in sizes) >= 3 * share_of(len(self._positions))
+        return self._merger.held(partition) >= 2 * self._limit or sum(size for _, size in sizes) >= 3 * share_of(
+            len(self._positions)
+        )
 
     def _watermark(self, idle: Mapping[TopicPartition, float], now: float) -> float:
         """The slowest partition's time. One that is read to its end has the stream's, as of its last fetch."""

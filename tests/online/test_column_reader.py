@@ -56,6 +56,7 @@ def nothing_taken(_, batch):
     return Plain(np.zeros(len(batch), bool), {}, np.zeros(len(batch), bool), {})
 
 
+@mock.patch("deepgbm.online.records.events._FEWEST_FOR_COLUMNS", 0)
 def assert_readers_agree(values, inputs=None, schema=SCHEMA):
     """Returns how many the compiled one took."""
     batch, decoder = records(*values), EventDecoder(schema, inputs)
