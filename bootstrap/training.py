@@ -353,7 +353,7 @@ class _Training:
         for span in self._blocks(f"{kind.name.capitalize()} part", 0, len(self.known)):
             rows, own = self.rows[self.known[span]], examples[self.known[span]]
             slots = layout.slots(rows)
-            work = part.prepare(Encoded(rows, own.dense, slots, span.start))
+            work = part.prepare(Encoded(rows, own.dense, slots, layout.keys(rows, slots), span.start))
             part.learn(TrainingBatch(rows, slots, own.targets, own.weights, span.start), work)
         return part
 
