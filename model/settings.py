@@ -119,7 +119,7 @@ class ModelSettings(OnlineSettings):
     refit_rows: Annotated[int, Field(ge=20, le=10_000_000)] = 32_768
     """Events that a version keeps for refitting the teacher: half the latest, half a sample of older ones."""
     refit_trees: PositiveInt = 100
-    """Boosting rounds of a refit. A young model, which refits often, takes fewer and longer steps."""
+    """Boosting rounds of a refit. It takes fewer and longer steps while the model is young, or refits gain nothing."""
     refit_learning_rate: Annotated[float, Field(gt=0)] = 0.12
     """LightGBM's shrinkage in a refit."""
     groups: PositiveInt = 4

@@ -148,6 +148,11 @@ class RefitPace:
                     model.install(old, model.counts.refitted_at)
 
     @property
+    def gaining(self) -> bool:
+        """Whether the latest refits have lowered the loss."""
+        return self._gain > 0
+
+    @property
     def measuring(self) -> bool:
         return self._old is not None
 

@@ -19,7 +19,7 @@ from ...model.settings import ModelSettings, OnlineSettings
 from ...model.task import Task
 from ...store.version import Version
 from ..stage import Context, Stage
-from .compute_budget import ComputeBudget
+from .compute_budget import ComputeBudget, RefitPace
 from .rare_replay_buffer import replay_buffer_for
 from .replay_buffer import ReplayBuffer
 from .teacher import fit_fallback, refit_interval, refit_teacher
@@ -38,9 +38,9 @@ def _fallback_due(model: Model) -> bool:
 
 
 def _fit(
-    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, fallback: bool
+    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, fallback: bool, quick: bool = False
 ) -> tuple[Forest, PlainTrees | None]:
-    forest = refit_teacher(examples, task, settings)
+    forest = refit_teacher(examples, task, settings, quick)
     return forest, fit_fallback(examples, layout, task, settings, quick=True) if fallback else None
 
 
@@ -113,18 +113,17 @@ class Refits(Stage):
     def tick(self) -> None:
         model, budget = self.context.model, self.context.stage(ComputeBudget)
         old, fitted_at = model.trees.teacher, model.counts.refitted_at
-        if self._advance(model, budget.pace.next_stretch(model) if budget else 1.0):
+        if self._advance(model, budget.pace if budget else None):
             self.context.progress.refits += 1
             if budget:
                 budget.pace.note_refit(model, old, len(self.replay_buffer) / (model.counts.refitted_at - fitted_at))
 
-    def _advance(self, model: Model, stretch: float) -> bool:
-        """Start a refit that is due, and install one that is done. True if `model` has new trees.
-
-        `stretch` lengthens the interval, but not beyond a --refit-every that the user has chosen.
-        """
+    def _advance(self, model: Model, pace: RefitPace | None) -> bool:
+        """Start a refit that is due, and install one that is done. True if `model` has new trees."""
+        stretch = pace.next_stretch(model) if pace else 1.0
         if not self._running and self._due(model, stretch) and (examples := self.replay_buffer.for_refit()):
-            work = partial(_fit, examples, model.layout, model.task, model.settings, _fallback_due(model))
+            quick = bool(pace and not pace.gaining)
+            work = partial(_fit, examples, model.layout, model.task, model.settings, _fallback_due(model), quick)
             if self._executor:
                 trees = self._executor.submit(work)
             else:
@@ -146,6 +145,7 @@ class Refits(Stage):
         self._running = None  # it has seen those events
 
     def _due(self, model: Model, stretch: float) -> bool:
+        """`stretch` lengthens the interval, but not beyond a --refit-every that the user has chosen."""
         settings = model.settings
         if not settings.refit_every or "teacher" in settings.without:
             return False

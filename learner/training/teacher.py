@@ -44,10 +44,10 @@ def train_teacher(
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
 
-def refit_teacher(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
+def refit_teacher(examples: Examples, task: Task, settings: ModelSettings, quick: bool = False) -> Forest:
     """No rows are held out, as the latest matter most. The stacker decides how far to trust the late trees."""
     parameters = _parameters(examples.dense, task, settings)
-    share = 1.0 if len(examples) >= settings.refit_rows - 1 else _QUICK_SHARE
+    share = _QUICK_SHARE if quick or len(examples) < settings.refit_rows - 1 else 1.0
     parameters |= {
         "learning_rate": settings.refit_learning_rate / share,
         "num_threads": 1,

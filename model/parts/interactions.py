@@ -70,7 +70,7 @@ class Interactions(Part[_Work]):
             "scales": np.array([means, np.where(spreads > 0, spreads, np.maximum(np.abs(means) / 4, 1))]),
         }
         part = cls(blueprint, layout, nest(context=ContextEmbedding.fit(schema, rows).state, columns=columns))
-        work = part.prepare(Encoded(rows, np.zeros(0), table.slots, 0))
+        work = part.prepare(Encoded(rows, np.zeros(0), table.slots, layout.keys(rows, table.slots), 0))
         varieties = [
             max(len(np.unique(own)), layout.table_variety[f]) for f, own in zip(fields, work.keys.T[1:], strict=True)
         ]

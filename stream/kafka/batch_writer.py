@@ -1,6 +1,7 @@
 """Writes a record batch in compiled code, and gives it to aiokafka's producer as that one's own builder would."""
 
 import struct
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -71,7 +72,7 @@ def _size(number: int) -> int:
 @compiled(nogil=True)
 def _write(
     times: Array, keys: Column, values: Column, headers: Column, places: Array, most_bytes: int
-) -> tuple[Array, int, int]:
+) -> tuple[Array, Any, Any]:
     """The batch with room for its head, its count of records, and their latest time."""
     lengths, first_time = (
         np.empty(min(len(places), 1 + max(most_bytes, 0) // SMALLEST_RECORD), np.int64),
