@@ -18,6 +18,8 @@ from scripts.serializers import schema_of, serializer
 from .speed import Bench
 from .tables import print_markdown
 
+_TRACED = "JSON with a record key and a trace header"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -39,10 +41,11 @@ def main() -> None:
         extra = b', "trace_id": "%032x", "client": {"version": "4.2", "screen": [390, 844], "beta": false}}'
         more = [value[:-1] + extra % number for number, value in enumerate(bench.values)]
         cases["JSON with a trace id and a nested object"] = more, ()
+        cases[_TRACED] = bench.values, ()
         runs: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
         for _ in range(options.rounds):
             for name, (bench.values, flags) in cases.items():
-                runs[name].append(bench.throughput("deepgbm", len(bench.values), *flags))
+                runs[name].append(bench.throughput("deepgbm", len(bench.values), *flags, traced=name == _TRACED))
     cpu = {name: statistics.median(run["CPU µs/event"] for run in own) for name, own in runs.items()}
     rows = (
         [name, f"{cpu[name]:.1f}", f"{cpu[name] / cpu['JSON']:.2f}", f"{runs[name][0]['loss']:.4f}"] for name in cpu

@@ -29,6 +29,7 @@ from deepgbm.online.evaluation.run import LEARNER, backtest
 from scripts.harness import DEEPGBM, Broker, Process
 from scripts.local_kafka import LocalKafka
 
+from .speed import Running
 from .tables import print_markdown
 
 DAY, WEEK = timedelta(days=1), timedelta(days=7)
@@ -56,7 +57,7 @@ def by_backtest(rows: pl.DataFrame, memory: bool, seed: int = 0) -> tuple[Array,
     return predicted, result.seconds / len(predicted) * 1e6
 
 
-def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> Array:
+def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> tuple[Array, float]:
     """As the backtest: a bootstrap on what was known after a fifth of the rows, and `run` from then on."""
     start = rows["event_time"][len(rows) // 5]
     known = pl.when(pl.col("label_time") < start).then(pl.col("label", "label_time"))
@@ -71,10 +72,14 @@ def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> Array:
         subprocess.run([*DEEPGBM, "feed", table, "--topic", events, *common, *columns], check=True, capture_output=True)
         flags = "--events", events, "--predictions", predictions, "--label-wait", "8d"
         with Process(*DEEPGBM, "run", model, *common, *flags, "--start", start.isoformat()) as learner:
+            learner.wait_for(lambda: sum(broker.ends(predictions)), "its first prediction")
+            running = Running(learner, events, predictions)
+            cpu, first = running.cpu_seconds(), sum(broker.ends(predictions))
             learner.wait_for(lambda: sum(broker.ends(predictions)) >= len(rows) - len(offline), "the end", 1200)
+            cost = (running.cpu_seconds() - cpu) / (len(rows) - len(offline) - first) * 1e6
     answers = (json.loads(record.value()) for record in broker.read(predictions))
     by_id = {answer["id"]: answer["prediction"] for answer in answers}
-    return np.array([[by_id[name]] for name in rows["id"][len(offline) :]])
+    return np.array([[by_id[name]] for name in rows["id"][len(offline) :]]), cost
 
 
 def average_precision(rows: pl.DataFrame, week: datetime, predicted: Array) -> str:
@@ -102,13 +107,16 @@ def main() -> None:
             if not (test := rows.filter(scored(rows, week)))["label"].sum():
                 parser.error(f"the table has no fraud in the week from {week:%Y-%m-%d}")
             predicted, cost = by_backtest(rows, options.memory, options.seed)
-            live = average_precision(rows, week, through_kafka(rows, broker, options.memory)) if broker else ""
+            live = through_kafka(rows, broker, options.memory) if broker else None
+            through = (average_precision(rows, week, live[0]), f"{live[1]:.1f}") if live else ("", "")
             expected = predicted[scored(rows, week)[-len(predicted) :]].sum()
             sizes = f"{len(test):,}", str(test["label"].sum()), f"{expected:.0f}"
-            lines.append([f"{week:%Y-%m-%d}", *sizes, average_precision(rows, week, predicted), live, f"{cost:.1f}"])
+            lines.append(
+                [f"{week:%Y-%m-%d}", *sizes, average_precision(rows, week, predicted), f"{cost:.1f}", *through]
+            )
             print(*lines[-1], sep="  ", file=sys.stderr)
     counts = "week from", "rows", "frauds", "sum of the predictions"
-    print_markdown([*counts, "average precision", "through Kafka", "CPU µs an event"], lines)
+    print_markdown([*counts, "average precision", "CPU µs an event", "through Kafka", "CPU µs there"], lines)
 
 
 if __name__ == "__main__":

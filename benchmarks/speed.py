@@ -114,12 +114,12 @@ class Bench:
         for deletion in broker.admin.delete_topics([events, predictions]).values():
             deletion.result(60)
 
-    def throughput(self, name: str, count: int, *flags: object) -> dict[str, float]:
+    def throughput(self, name: str, count: int, *flags: object, traced: bool = False) -> dict[str, float]:
         """From a backlog of `count` events, sent while the pipeline is frozen."""
         values = self.values * -(-count // len(self.values))
         with self.running(name, *flags) as running:
             running.process.signal(signal.SIGSTOP)
-            self._broker.send(running.events, values[1:count])
+            self._broker.send(running.events, values[1:count], traced=traced)
             cpu, started = running.cpu_seconds(), time.monotonic()
             running.process.signal(signal.SIGCONT)
             running.process.wait_for(lambda: sum(self._broker.ends(running.predictions)) >= count, "the end", 3600)

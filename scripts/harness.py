@@ -128,11 +128,14 @@ class Broker:
     def consumer(self, **options: Any) -> Consumer:
         return Consumer(self.options | {"group.id": "harness", "enable.auto.commit": False} | options)
 
-    def send(self, topic: str, values: Iterable[bytes | None], partitions: int = 1, **options: Any) -> None:
-        """Deal `values` out over the first `partitions`, in turn."""
+    def send(
+        self, topic: str, values: Iterable[bytes | None], partitions: int = 1, traced: bool = False, **options: Any
+    ) -> None:
+        """Deal `values` out over the first `partitions`, in turn. `traced` gives each a key and a trace header."""
         producer = self.producer(**options)
         for index, value in enumerate(values):
-            producer.produce(topic, value, partition=index % partitions)
+            headers: Any = [("traceparent", b"00-%032x-%016x-01" % (index, index))] if traced else None
+            producer.produce(topic, value, b"%d" % index if traced else None, index % partitions, headers=headers)
         if producer.flush(120):
             raise TimeoutError("the broker did not take every record")
 

@@ -48,8 +48,11 @@ class Student:
     def forward(self, dense: Array, embeddings: Array, slots: Array) -> Activations:
         gbdt2nn = self._gbdt2nn.forward(dense) if self._gbdt2nn else None
         catnn = self._catnn.forward(embeddings, slots) if self._catnn else None
-        first, *others = (self.weights[name] * own.scores for name, own in (("w1", gbdt2nn), ("w2", catnn)) if own)
-        return Activations(sum(others, first), gbdt2nn, catnn)
+        scores = np.zeros((len(dense), self._task.outputs), np.float32)
+        for weight, branch in (("w1", gbdt2nn), ("w2", catnn)):
+            if branch:
+                scores += self.weights[weight] * branch.scores
+        return Activations(scores, gbdt2nn, catnn)
 
     def backward(self, forward: Activations, targets: Array, weights: Array) -> Array | None:
         """Fill in `gradients` for the mean task loss. Returns the gradients of the looked-up rows."""

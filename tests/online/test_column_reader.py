@@ -1,4 +1,4 @@
-"""The compiled reader of many records gives what the careful one does."""
+"""The compiled reader and writer of many records give what the careful ones do."""
 
 import json
 from unittest import mock
@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 
 from deepgbm.model.data.schema import LIST, TEXT, Reading, Schema
 from deepgbm.online.records import column_reader
+from deepgbm.online.records.answers import Answers
+from deepgbm.online.records.codecs.json_predictions import encode_predictions
 from deepgbm.online.records.column_reader import ColumnReader, Plain
 from deepgbm.online.records.events import EventDecoder
 from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.online.records.router import InputSettings
 from scripts.serializers import message_class, serializer
-from support import mutations, records
+from support import Record, mutations, records
 
 SCHEMA = Schema(
     task="binary",
@@ -197,3 +199,26 @@ def test_both_readers_agree_on_records_with_a_schema(registry, kind, settings_):
         assert_readers_agree([own[:5] + data.draw(mutations(own[5:])) for own in values], inputs, BINARY)
 
     agree()
+
+
+def test_records_whose_keys_change_their_order_and_their_nesting():
+    starts = [{"x": 1, "user": {"age": 2}}, {"user": {"x": 3, "age": 4}}, {"x": 5, "age": 6}, {"x": 7, "città": "c"}]
+    events = [own | {"città": "b", "note": "a", "tags": []} for own in starts]
+    assert assert_readers_agree(unescaped(*events * 3)) == 12
+
+
+@given(st.lists(st.none() | st.binary(max_size=3) | st.sampled_from([b"a b", b"a\nb", b'"a"', b'{"id":1}', b"12"])))
+def test_the_ids_in_many_keys_are_those_in_each(keys):
+    formats, batch = InputSettings().formats, [Record(b"{}", key=key) for key in keys]
+    assert formats.ids_in_keys(batch, "id") == [(own.key and formats.id_in_key(own, "id")) or None for own in batch]
+
+
+@given(st.lists(st.tuples(SCALARS, st.floats(), st.integers(0, 2**62)), min_size=1, max_size=4), st.text(max_size=4))
+def test_predictions_that_are_written_by_columns_have_the_same_bytes(some, topic):
+    ids, values, offsets = zip(*some * 32, strict=True)
+    batch = [Record(b"", offset, topic, partition=offset % 1000) for offset in offsets]
+    by_columns, each = (
+        encode_predictions(Answers(SCHEMA, 12, own, ids, np.array(values)[:, None], []))
+        for own in (RecordBatch.of(batch), batch)
+    )
+    assert [*by_columns] == each

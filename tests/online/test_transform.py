@@ -151,7 +151,7 @@ def test_binary_cloudevents_are_read_as_structured_ones(snapshot, root):
     session.flush()
     assert (list(answers.ids), counts(session.outcomes)) == (["a"], {"learned": 1})
     assert answers.predictions.tolist() == taken(snapshot, {"x": 1.5})[0].predictions.tolist()
-    assert predictions(answers, lambda found: [b""] * len(found)).headers == [[]]
+    assert [*predictions(answers, lambda _: [b""]).headers] == [b""]
 
 
 def test_a_key_that_an_expression_reads_is_not_said_to_be_ignored(snapshot, caplog):

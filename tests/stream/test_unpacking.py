@@ -1,4 +1,4 @@
-"""Record batches of every make, from bytes to records."""
+"""Record batches of every make, from bytes to records and back."""
 
 import gzip
 import struct
@@ -6,18 +6,24 @@ import tracemalloc
 from unittest import mock
 
 import lz4.frame
+import numpy as np
 import pytest
 import zstandard
 from aiokafka import TopicPartition
 from aiokafka.codec import snappy_encode
+from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c, encode_varint
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from deepgbm.online.records.byte_column import ByteColumn
+from deepgbm.online.records.headers import describes_record, unpacked
+from deepgbm.online.records.headers import packed as packed_headers
 from deepgbm.online.records.record import MAX_RECORD_BYTES
 from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.stream.kafka import batches, unpacking
+from deepgbm.stream.kafka.batch_writer import OutgoingBatch
 from support import mutations
 
 CODECS = [bytes, gzip.compress, snappy_encode, lz4.frame.compress, zstandard.compress]
@@ -132,3 +138,53 @@ def test_the_scan_of_a_batch_gives_what_the_other_readers_do(packed, attributes)
     with mock.patch.object(batches, "scanned", lambda *_: None):
         assert scanned == read(data, 9)[0]
     assert packed != MANY or isinstance(next(partition(data).pieces)[0], RecordBatch)
+
+
+NAMES = b"b3 B3 b33 traceparent TraceState x-b3-spanid x-b3 ce_id CE_id __value_schema_id other".split()
+HEADER = st.tuples(
+    st.sampled_from([*NAMES, b"", "x-b3-é".encode(), b"\xff"]),
+    st.sampled_from([None, b"", b"a", b"a" * 200, b"a" * 8190]),
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(HEADER, max_size=4), st.data())
+@example([(b"x-b3-%d" % n, b"") for n in range(33)], None)
+def test_the_scan_keeps_the_headers_that_the_other_readers_do(headers, data):
+    packed = body(*[b"value"] * 24, headers=headers)
+    whole = batch(0, data.draw(st.just(packed) | mutations(packed)) if data else packed, 24)
+    scanned = RecordBatch.join(piece for piece, _ in partition(whole).pieces)
+    with mock.patch.object(batches, "scanned", lambda *_: None):
+        careful = read(whole)[0]
+    assert [*scanned] == careful
+    passed_on = [[pair for pair in own.headers if not describes_record(pair[0])] for own in careful]
+    assert [unpacked(own) if own else [] for own in scanned.traces] == passed_on
+
+
+def test_a_batch_with_trace_headers_is_scanned():
+    whole = batch(0, body(*[b"value"] * 24, headers=[(b"other", b""), (b"traceparent", b"00-af")]), 24)
+    records, _ = next(partition(whole).pieces)
+    assert isinstance(records, RecordBatch) and records[23].headers == [("traceparent", b"00-af")]
+
+
+BYTES = st.none() | st.binary(max_size=200)
+MESSAGE = st.tuples(st.integers(0, 2**50), BYTES, BYTES, st.lists(st.tuples(st.text(max_size=3), BYTES), max_size=2))
+
+
+@given(st.lists(MESSAGE, min_size=1, max_size=8), st.integers(0, 1500), st.booleans())
+@example([(5, None, None, [])] * 300, 2**20, False)
+def test_a_written_batch_is_the_one_that_aiokafka_builds(messages, most_bytes, transactional):
+    times, keys, values, headers = zip(*messages, strict=True)
+    columns = [ByteColumn.of(own) for own in (keys, values, [*map(packed_headers, headers)])]
+    ours = OutgoingBatch(np.array(times), columns, np.arange(len(times)), most_bytes, transactional)
+    ours._set_producer_state(7, 2, 100)
+
+    def theirs(count):
+        builder = DefaultRecordBatchBuilder(2, 0, transactional, 7, 2, 100, 2**30)
+        for offset, message in enumerate(messages[:count]):
+            builder.append(offset, *message)
+        return bytes(builder.build())
+
+    assert ours._build() == theirs(count := ours.record_count())
+    assert count == 1 or ours.size() <= most_bytes
+    assert count == len(messages) or len(theirs(count + 1)) > most_bytes
