@@ -37,12 +37,15 @@ class Ring(Generic[A]):
 
     def latest(self, count: int | None = None) -> A | None:
         """A copy of the latest `count` rows, by default all, oldest first. None if there are none."""
+        return type(pieces[0]).join(pieces) if (pieces := self.views(count)) else None
+
+    def views(self, count: int | None = None) -> list[A]:
+        """As `latest`, in two pieces that are valid until the next change."""
         count = self._count if count is None else min(count, self._count)
         if self._rows is None or not count:
-            return None
+            return []
         start = self._end - count
-        pieces = self._rows[start:] if start < 0 else self._rows[:0], self._rows[max(start, 0) : self._end]
-        return type(self._rows).join(pieces)
+        return [self._rows[start:] if start < 0 else self._rows[:0], self._rows[max(start, 0) : self._end]]
 
     def by_age(self, places: Array) -> A | None:
         """A copy of the rows at `places`, where 0 is the oldest."""

@@ -12,6 +12,7 @@ from typing import Protocol
 from ..model.errors import DeepGBMError
 
 PARTIAL = ".partial-"
+Data = bytes | bytearray | memoryview
 
 
 class Folder(Protocol):
@@ -25,7 +26,7 @@ class Folder(Protocol):
         """A descriptor for quick reads at any place. `content`, if the caller has it, spares a download."""
         ...
 
-    def create(self, name: str, data: bytes | bytearray) -> None:
+    def create(self, name: str, data: Data) -> None:
         """The file appears whole or not at all. Raises `FileExistsError` rather than overwrite."""
 
     def replace(self, name: str, data: bytes) -> None: ...
@@ -68,7 +69,7 @@ class DiskFolder:
     def open(self, name: str, content: bytes | None = None) -> int:
         return os.open(self._directory / name, os.O_RDONLY)
 
-    def create(self, name: str, data: bytes | bytearray) -> None:
+    def create(self, name: str, data: Data) -> None:
         self._put(name, data, os.link)  # unlike a rename, a link never overwrites
         directory = os.open((self._directory / name).parent, os.O_RDONLY)
         try:
@@ -79,7 +80,7 @@ class DiskFolder:
     def replace(self, name: str, data: bytes) -> None:
         self._put(name, data, os.replace)
 
-    def _put(self, name: str, data: bytes | bytearray, place: Callable[[Path, Path], None]) -> None:
+    def _put(self, name: str, data: Data, place: Callable[[Path, Path], None]) -> None:
         path = self._directory / name
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex}")

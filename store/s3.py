@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..model.errors import DeepGBMError
-from .folders import PARTIAL
+from .folders import PARTIAL, Data
 
 try:
     import boto3
@@ -68,7 +68,7 @@ class S3Folder:
             copy.write(self.read(name) if content is None else content)
             return os.dup(copy.fileno())
 
-    def create(self, name: str, data: bytes | bytearray) -> None:
+    def create(self, name: str, data: Data) -> None:
         try:
             for pause in _CONFLICT_PAUSES:
                 try:
@@ -81,8 +81,8 @@ class S3Folder:
                 raise
 
     @_as_os_errors()
-    def _put_if_absent(self, name: str, data: bytes | bytearray) -> None:
-        self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=data, IfNoneMatch="*")
+    def _put_if_absent(self, name: str, data: Data) -> None:
+        self._client.put_object(Bucket=self._bucket, Key=self._prefix + name, Body=bytes(data), IfNoneMatch="*")
 
     @_as_os_errors()
     def replace(self, name: str, data: bytes) -> None:

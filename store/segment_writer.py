@@ -34,7 +34,7 @@ class Written:
 class _Link(NamedTuple):
     chain: list[ArraySegment]  # to add to; empty for a new base
     since: int
-    data: bytes
+    data: memoryview
 
 
 class SegmentWriter:
@@ -78,7 +78,7 @@ class SegmentWriter:
         created: list[str] = []
         contents, links = self.pack()
 
-        def create(data: bytes, holds: str) -> str:
+        def create(data: bytes | memoryview, holds: str) -> str:
             created.append(name := segments.new_name(version, holds))
             self._folder.create(name, data)
             return name

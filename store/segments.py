@@ -3,6 +3,7 @@
 import re
 import uuid
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 import xxhash
@@ -30,7 +31,7 @@ def version_of(name: str) -> int | None:
     return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
@@ -56,8 +57,16 @@ def unflattened(arrays: State) -> Changes:
     return changes
 
 
-def to_bytes(changes: Changes) -> bytes:
-    return safetensors.numpy.save(flattened(changes))
+def to_bytes(changes: Changes) -> memoryview:
+    """As safetensors' `save`, which copies twice, and meanwhile lets no other thread predict."""
+    arrays, header, end = sorted(flattened(changes).items(), key=lambda pair: -pair[1].itemsize), {}, 0
+    for name, array in arrays:
+        kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (end, end := end + array.nbytes)}
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    head = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    return np.concatenate([head, *(array.reshape(-1).view(np.uint8) for _, array in arrays)]).data
 
 
 @parsing()

@@ -64,5 +64,4 @@ class ReplayBuffer:
 
     def for_refit(self) -> ReplayExamples | None:
         """A copy, oldest first."""
-        halves = [half for half in (self._older.latest(), self.latest.latest()) if half]
-        return ReplayExamples.join(halves) if halves else None
+        return ReplayExamples.join(pieces) if (pieces := self._older.views() + self.latest.views()) else None

@@ -89,6 +89,8 @@ def _narrowed(text: str) -> str:
 
 def spelling(value: Any) -> str:
     """A scalar as text, with one spelling for 7, 7.0 and "7.0". Missing is the empty text."""
+    if type(value) is int or (type(value) is str and "." not in value):  # the usual id, many times as fast
+        return str(value).strip()
     if isinstance(value, list | dict):
         raise ValueError(f"is not a single value: {shown(value)}")
     if isinstance(value, float):
@@ -99,7 +101,7 @@ def spelling(value: Any) -> str:
 
 def exact_spelling(value: Any) -> str:
     """As `spelling`, but the texts "3.10" and "3.1" stay two."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or "." not in value:
         return spelling(value)
     if not _DECIMAL.fullmatch(text := value.strip()):
         return text
