@@ -144,7 +144,7 @@ class RefitPace:
             )
             if _decisive(self._evidence, model, min(max(evaluations, 1), 4)):  # a long interval deserves a long look
                 old = self._old
-                if self._judge(model) < -_LEAST_GAIN:  # a bootstrap's trees have seen more rows than a refit does
+                if self._judge(model) < -_LEAST_GAIN / 2:  # a bootstrap's trees have seen more rows than a refit does
                     model.install(old, model.counts.refitted_at)
 
     @property
