@@ -130,24 +130,29 @@ def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresho
     return nodes
 
 
+@compiled(inline="always")
+def _rounded_down(value: float) -> np.float32:
+    """`nextafter` would take longer than the split."""
+    near = np.float32(value)
+    return np.int32(near.view(np.int32) - (near > value) * (1 if near > 0 else -1)).view(np.float32)
+
+
 @compiled(nogil=True)
 def _sweep(columns: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
     """Puts every split to every row. That is more work than descending, but the processor does many rows at once."""
     count = columns.shape[1]
     nodes = np.empty((len(roots), count), np.uint32)
     for tree in range(len(roots)):
-        at, node = nodes[tree], np.uint32(roots[tree])
+        node = np.uint32(roots[tree])
         for row in range(count):
-            at[row] = node
+            nodes[tree, row] = node
         while children[node, 0] != node:  # the splits come first, and a parent before its children
-            values, left, right = columns[features[node]], children[node, 0], children[node, 1]
-            limit, missing = np.float32(thresholds[node]), children[node, 2]
-            if limit > thresholds[node]:
-                limit = np.nextafter(limit, np.float32(-np.inf))
+            feature, left, right, missing = features[node], children[node, 0], children[node, 1], children[node, 2]
+            limit = _rounded_down(thresholds[node])
             for row in range(count):
-                value, was = values[row], at[row]
+                value, was = columns[feature, row], nodes[tree, row]
                 child = right if value > limit else left if value <= limit else missing
-                at[row] = child if was == node else was
+                nodes[tree, row] = child if was == node else was
             node = np.uint32(node + 1)
     return nodes
 
