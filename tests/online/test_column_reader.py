@@ -134,6 +134,8 @@ BINARY = Schema(
     classes=("0", "1"),
     numeric=("x", "small", "user.age"),
     categorical=("city", "kind", "flag"),
+    other={LIST: ("tags",)},
+    max_tokens=8,
     id="id",
     time="at",
 )
@@ -153,6 +155,8 @@ AVRO = {
             "at": {"type": "long", "logicalType": "timestamp-millis"},
             "user": ["null", {"type": "record", "name": "User", "fields": [{"name": "age", "type": "int"}]}],
             "trace": "string",
+            "tags": {"type": "array", "items": "string"},
+            "links": ["null", {"type": "array", "items": {"type": "string", "avro.java.string": "String"}}],
         }.items()
     ],
 }
@@ -163,6 +167,7 @@ message Event {
   message User { sint32 age = 1; }
   int64 id = 1; double label = 2; optional double x = 3; float small = 9; string city = 5; Kind kind = 6; bool flag = 7;
   google.protobuf.Timestamp at = 8; User user = 4; oneof tracing { string trace = 300; fixed32 span = 11; }
+  repeated string tags = 12; repeated string links = 400;
 }"""
 TYPED = st.fixed_dictionaries(
     {
@@ -176,6 +181,8 @@ TYPED = st.fixed_dictionaries(
         "at": st.integers(10**12, 2 * 10**12),
         "user": st.none() | st.fixed_dictionaries({"age": st.integers(-(2**31), 2**31 - 1)}),
         "trace": st.text(max_size=4),
+        "tags": st.lists(st.text(max_size=3) | st.just("["), max_size=3),
+        "links": st.none() | st.lists(st.text(max_size=3), max_size=2),
     }
 )
 

@@ -1,4 +1,7 @@
-"""Finds the values in many Avro records of one schema. A record with an array, a map, bytes or a union is left out."""
+"""Finds the values in many Avro records of one schema.
+
+A record is left out if it has a map, bytes, a union of several types, or an array of anything but strings.
+"""
 
 from typing import Any
 
@@ -7,10 +10,10 @@ import numpy as np
 from ....model.arrays import Array
 from ....model.compiled import compiled
 from . import cells as spelling
-from .cells import EXACT, FLOAT, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Scan, Wanted
+from .cells import EXACT, FLOAT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Scan, Wanted
 
 OURS = "deepgbm:"  # before a logical type, since fastavro's own refuse a record for one value that it may not need
-_WHOLE, _STRING, _ENUM, _DOUBLE, _FLOAT, _BOOLEAN, _RECORD, _OTHER = range(8)
+_WHOLE, _STRING, _ENUM, _DOUBLE, _FLOAT, _BOOLEAN, _STRINGS, _RECORD, _OTHER = range(9)
 _TYPES = {"int": _WHOLE, "long": _WHOLE, "string": _STRING, "enum": _ENUM, "double": _DOUBLE, "float": _FLOAT}
 _TYPES |= {"boolean": _BOOLEAN, "record": _RECORD}
 # A step reads one field: its type, its union's branch for null or -1, the step after it and all within it, its column,
@@ -29,6 +32,13 @@ def scan_of(schema: Any, named: dict[str, Any], wanted: Wanted) -> Scan:
             part = part[1 - (null := part.index("null"))]
         part = named.get(part, {"type": part}) if isinstance(part, str) else part if isinstance(part, dict) else {}
         kind, logical = _TYPES.get(str(part.get("type")), _OTHER), part.get("logicalType", "record").removeprefix(OURS)
+        if (
+            part.get("type") == "array"
+            and _is_string(part["items"])
+            and column != UNKNOWN
+            and wanted.takes_list[column]
+        ):
+            kind = _STRINGS
         spread = len(steps) < _MOST_STEPS and len(path) < _DEEPEST and not (column != UNKNOWN and wanted.whole[column])
         if logical not in ("record", *TIME_KINDS) or (kind == _RECORD and not spread) or (kind != _RECORD and not path):
             kind = _OTHER
@@ -42,6 +52,27 @@ def scan_of(schema: Any, named: dict[str, Any], wanted: Wanted) -> Scan:
     add(schema, ())
     plan, texts = np.array(steps), spelling.laid_out(symbols)
     return lambda found, records: _scan(*found, records, plan, *texts)
+
+
+def _is_string(part: Any) -> bool:
+    return part == "string" or (isinstance(part, dict) and part["type"] == "string" and "logicalType" not in part)
+
+
+@compiled(allocates=False)
+def _strings(data: Array, start: int, place: int, end: int) -> tuple[int, int]:
+    """Spell an array at `start`. Returns where that stops, and the place after it: beyond `end` if it is unusual."""
+    stop = spelling.spell_list(data, start)
+    while True:  # over its blocks, of which the last is empty
+        bits, place = spelling.varint(data, place, end)
+        count = spelling.zigzag(bits)
+        if count <= 0:
+            return stop, place if count == 0 else end + 1
+        for _ in range(count):
+            bits, place = spelling.varint(data, place, end)
+            size = spelling.zigzag(bits)
+            if not 0 <= size <= end - place or stop + 6 * size + 32 > len(data):
+                return stop, end + 1
+            stop, place = spelling.append_text(data, stop, place, size), place + size
 
 
 @compiled(allocates=False, nogil=True)
@@ -86,6 +117,8 @@ def _scan(
             kind, number = NUMBER, np.nan
             if own == _STRING:
                 stop, kind = spelling.spell_text(data, start, data, place, size)
+            elif own == _STRINGS:
+                kind, (stop, place) = INTRICATE, _strings(data, start, place, end)
             elif own == _ENUM:
                 if not 0 <= whole < plan[step, _SYMBOLS]:
                     break

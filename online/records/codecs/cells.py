@@ -24,7 +24,7 @@ VALUE_OF: dict[int, Callable[[float], Any]] = {
 KIND, START, STOP = range(3)
 UNKNOWN = -1  # as a field's column
 EXACT = 2**53  # a larger count is not exact as a float
-_QUOTE, _BACKSLASH, _MINUS, _ZERO = b'"\\-0'
+_QUOTE, _BACKSLASH, _MINUS, _ZERO, _COMMA, _OPEN_LIST, _CLOSE_LIST = b'"\\-0,[]'
 _ESCAPE, _HEX = np.frombuffer(b"\\u00", np.uint8), np.frombuffer(b"0123456789abcdef", np.uint8)
 _TRUTHS = np.frombuffer(b"falsetrue", np.uint8)
 
@@ -117,6 +117,22 @@ def spell_text(data: Array, end: int, source: Array, start: int, size: int) -> t
             data[end], end, kind = byte, end + 1, INTRICATE if byte > 126 else kind
     data[end] = _QUOTE
     return end + 1, kind
+
+
+@compiled(allocates=False)
+def spell_list(data: Array, end: int) -> int:
+    """An empty one."""
+    data[end], data[end + 1] = _OPEN_LIST, _CLOSE_LIST
+    return end + 2
+
+
+@compiled(allocates=False)
+def append_text(data: Array, end: int, start: int, size: int) -> int:
+    """Add the text at `start` to the list that ends at `end`."""
+    data[end - 1] = _COMMA
+    end, _ = spell_text(data, end - (data[end - 2] == _OPEN_LIST), data, start, size)
+    data[end] = _CLOSE_LIST
+    return end + 1
 
 
 def laid_out(texts: list[str]) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Finds the values in many Protobuf records of one schema.
 
-A record is left out if it has a repeated field, bytes, or a well-known type other than `Timestamp`.
+A record is left out if it has bytes, a repeated field of anything but strings, or a well-known type but `Timestamp`.
 """
 
 from collections import deque
@@ -13,9 +13,9 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from ....model.arrays import Array
 from ....model.compiled import compiled
 from . import cells as spelling
-from .cells import EXACT, FLOAT, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Scan, Wanted
+from .cells import EXACT, FLOAT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Scan, Wanted
 
-_SIGNED, _UNSIGNED, _ZIGZAG, _BOOLEAN, _ENUM, _FLOAT, _STRING, _TIMESTAMP, _MESSAGE, _OTHER = range(10)
+_SIGNED, _UNSIGNED, _ZIGZAG, _BOOLEAN, _ENUM, _FLOAT, _STRING, _STRINGS, _TIMESTAMP, _MESSAGE, _OTHER = range(11)
 _VARINT, _EIGHT_BYTES, _SIZED, _FOUR_BYTES = 0, 1, 2, 5  # on the wire
 _TYPES = {  # with their form on the wire, and their bits
     Field.TYPE_INT32: (_SIGNED, _VARINT, 32),
@@ -56,7 +56,9 @@ def scan_of(messages: Sequence[Any], well_known: Collection[str], wanted: Wanted
                 len(rows) < _MOST_ROWS and len(path) < _DEEPEST and not (column != UNKNOWN and wanted.whole[column])
             )
             kind = _TIMESTAMP if inner == "google.protobuf.Timestamp" else _OTHER if inner in well_known else kind
-            kind = _OTHER if field.is_repeated or (kind == _MESSAGE and not spread) else kind
+            if field.is_repeated:
+                kind = _STRINGS if kind == _STRING and column != UNKNOWN and wanted.takes_list[column] else _OTHER
+            kind = _OTHER if kind == _MESSAGE and not spread else kind
             default = _NULL_DEFAULT if name in wanted.must_be_sent else _ZERO_DEFAULT
             default = _NO_DEFAULT if field.has_presence or field.is_repeated else default
             oneof = oneofs.setdefault(field.containing_oneof or field, len(rows))
@@ -82,6 +84,23 @@ def _timestamp(data: Array, place: int, end: int) -> float:
         nanos = np.int64(bits)
     fits = place == end and -EXACT // 2**20 < seconds < EXACT // 2**20 and 0 <= nanos < 10**9
     return float(seconds * 10**6 + nanos // 1000) if fits else np.nan
+
+
+@compiled(allocates=False)
+def _strings(data: Array, start: int, place: int, size: Any, end: int, tag: int) -> tuple[int, int]:
+    """Spell at `start` the string at `place`, and those with its tag that follow it.
+
+    Returns where that stops, and the place after them: beyond `end` if they are broken.
+    """
+    stop = spelling.spell_list(data, start)
+    while 0 <= size <= end - place and stop + 6 * size + 32 <= len(data):
+        stop, place = spelling.append_text(data, stop, place, size), place + size
+        bits, after = spelling.varint(data, place, end)
+        if bits != np.uint64(tag):
+            return stop, place
+        bits, place = spelling.varint(data, after, end)
+        size = np.int64(bits)
+    return stop, end + 1
 
 
 @compiled(nogil=True)
@@ -159,6 +178,11 @@ def _scan(
                 kind, number = FLOAT, spelling.as_float(bits, size)
             elif own == _STRING:
                 stop, kind = spelling.spell_text(data, start, data, place, size)
+            elif own == _STRINGS:
+                stop, after = _strings(data, start, place, size, end, plan[field, _TAG])
+                kind, size = INTRICATE, after - place
+                if after > end:
+                    break
             elif own == _TIMESTAMP:
                 kind, number = _MICROSECONDS, _timestamp(data, place, place + size)
                 if np.isnan(number):
