@@ -100,7 +100,8 @@ class LogLoss(Loss):
         return np.log(np.maximum(expected, _NEAREST_TO_SURE) / np.maximum(1 - expected, _NEAREST_TO_SURE))
 
     def event_losses(self, predictions: Array, labels: Array) -> Array:
-        return -np.log(np.maximum(np.abs((labels != 1) - predictions[:, 0]), _SMALLEST_PROBABILITY))
+        of_the_label = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
+        return -np.log(np.maximum(of_the_label, _SMALLEST_PROBABILITY))
 
     def objective(self, outputs: int) -> dict[str, Any]:
         return {"objective": "binary"}

@@ -68,7 +68,7 @@ class Stacker:
 
     def learn(self, parts: Array, targets: Array, weights: Array) -> None:
         """`parts` are the scores from before these events were learned."""
-        before, first_monotone = (self.weights, self._slope, self._curvature), self.monotone.start
+        before, first_monotone = (self.weights, self._slope, self._curvature), len(self.weights) + self.monotone.start
         after = _step(parts, targets, weights, self._task.loss, self._first, *before, first_monotone)
         self.weights, self._slope, self._curvature = after
 
@@ -117,8 +117,9 @@ def _derivatives(parts: Array, scores: Array, targets: Array, weights: Array, lo
             )
         for part in range(size):
             centre = 0.0  # softmax sees only the differences between the classes' scores
-            for output in range(outputs if outputs > 1 else 0):
-                centre += parts[event, part, output] * expected[output]
+            if outputs > 1:
+                for output in range(outputs):
+                    centre += parts[event, part, output] * expected[output]
             for output in range(outputs):
                 values[part, first + output] = parts[event, part, output] - centre
     slope, curvature = np.empty(size), np.empty((size, size))
@@ -161,12 +162,11 @@ def _step(
         longest = max(longest, abs(step[part]))
     for part in range(size):
         step[part] *= _LONGEST_STEP / longest
-        if size + first_monotone <= part < size - 1:
+        if first_monotone <= part < size - 1:
             step[part] = max(step[part], -weights[part])
         for other in range(size):
             slope[other] += curvature[other, part] * step[part]
-        step[part] += weights[part]
-    return step, slope, curvature
+    return weights + step, slope, curvature
 
 
 @compiled(allocates=False, error_model="numpy")

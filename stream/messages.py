@@ -69,4 +69,4 @@ def dead_letters(rejected: Sequence[tuple[Any, str]], largest: int) -> Outgoing:
             notes["truncated-from-bytes"] = len(record.value or b"") + len(record.key or b"") + record.dropped_bytes
         own = ((f"deepgbm-{name}", str(note).encode()) for name, note in notes.items())
         letters.append((record.partition, key, value, packed([("deepgbm-reason", why), *own, *traces])))
-    return Outgoing(*zip(*letters, strict=True))
+    return Outgoing(*zip(*letters, strict=True)) if letters else Outgoing([], [], [])

@@ -157,8 +157,9 @@ def _numbers(columns: Array, earlier_sizes: Array) -> tuple[Array, Array, Array,
         for value in values:
             negative, positive, present = negative + (value < 0), positive + (value > 0), present + (value == value)
         missing[column] = (len(values) - present) / len(values)
-        for place in range(_QUANTILES if present >= _FEWEST_VALUES else 0):
-            quantiles[column, place] = values[int(present * (place + 0.5) / _QUANTILES)]
+        if present >= _FEWEST_VALUES:
+            for place in range(_QUANTILES):
+                quantiles[column, place] = values[int(present * (place + 0.5) / _QUANTILES)]
         if negative + positive >= _FEWEST_VALUES:  # walk outwards from 0, to the median size
             below, above, size = negative - 1, present - positive, 0.0
             for _ in range((negative + positive) // 2 + 1):

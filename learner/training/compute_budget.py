@@ -23,11 +23,8 @@ from .teacher import refit_interval
 
 log = logging.getLogger(__name__)
 _LEAST_GAIN = 0.004  # a share of the loss
-_EVALUATION_EVENTS, _EVALUATION_LOSS, _LONGEST_EVALUATION = (
-    4096,
-    1000.0,
-    131_072,
-)  # a rare class has little loss to judge by
+_EVALUATION_EVENTS = 4096
+_EVALUATION_LOSS, _LONGEST_EVALUATION = 1000.0, 131_072  # a rare class has little loss to judge by
 _WARMING_EVENTS = 1024
 _FIRST_PAUSE, _LONGEST_PAUSE = 65_536, 262_144
 _LONGEST_STRETCH = 16.0

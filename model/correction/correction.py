@@ -13,7 +13,8 @@ from . import weighing
 from .signals import BASE, IDLE, SIGNALS, Signals
 from .weighing import PROPOSAL, Weighing
 
-_ROOM_ROWS = 9
+# Rows of the loop's scratch array. Its steps share the first five, and from `_AGED` on there is one for each filter.
+_BASE_SCORES, _EXPECTED, _SUMS, _INPUTS, _AGED = range(5, 10)
 
 
 class _Events(NamedTuple):
@@ -79,7 +80,7 @@ class Correction:
             not model.schema.monotone,  # else two events that differ only in such a column would be corrected unlike
         )
         scores, width = np.zeros(targets.shape), max(SIGNALS + 5 * targets.shape[1], len(self._signals.covariance))
-        room = np.empty((_ROOM_ROWS + events.rows.shape[1], width))
+        room = np.empty((_AGED + events.rows.shape[1], width))
         _steps(self._signals, self._weighing, events, arriving, model.task.loss, scores, room)
         return scores
 
@@ -99,11 +100,11 @@ def _steps(
     scores: Array,
     room: Array,
 ) -> None:
-    """Fill in the corrected `scores`, if the events are `arriving`. The steps share the first five rows of `room`."""
+    """Fill in the corrected `scores`, if the events are `arriving`."""
     count, outputs, limit = len(scores), loss.outputs(scores.shape[1]), loss.largest_score / 2
     embedded = events.embeddings.shape[1] > 0
-    base, expected, sums, aged = room[5, :outputs], room[6, :outputs], room[7], room[_ROOM_ROWS:]
-    inputs = room[8, : len(state.centre) + 1 if embedded else 0]
+    base, expected, sums, aged = room[_BASE_SCORES, :outputs], room[_EXPECTED, :outputs], room[_SUMS], room[_AGED:]
+    inputs = room[_INPUTS, : len(state.centre) + 1 if embedded else 0]
     for event in range(count):
         signals, rows, target = events.signals[event], events.rows[event], events.targets[event]
         for output in range(outputs):

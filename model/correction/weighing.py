@@ -100,8 +100,9 @@ def learn(state: Weighing, signals: Array, target: Array, weight: float, loss: L
             lost = gain[i] * hessian * damping
             for j in range(SIGNALS):
                 covariance[i, j] -= lost * gain[j]
-        for i in range(SIGNALS if outputs == 1 else 0):  # a short way to the step below
-            state.weights[i] += error * damping * gain[i]
+        if outputs == 1:  # a short way to the step below
+            for i in range(SIGNALS):
+                state.weights[i] += error * damping * gain[i]
     for i in range(SIGNALS):
         if outputs > 1:
             state.weights[i] += _dot(covariance[i], slope)
@@ -133,6 +134,7 @@ def _learn_trust(state: Weighing, signals: Array, target: Array, weight: float, 
 def _centre(signals: Array, signal: int, expected: Array, loss: Loss) -> float:
     """Softmax sees only the differences between the classes' scores."""
     total = 0.0
-    for output in range(len(expected) if loss.outputs(len(expected)) > 1 else 0):
-        total += signals[signal, output] * expected[output]
+    if loss.outputs(len(expected)) > 1:
+        for output in range(len(expected)):
+            total += signals[signal, output] * expected[output]
     return total

@@ -129,6 +129,3 @@ class Rows(Aligned):
 
     def __init__(self, **arrays: Array) -> None:
         self.__dict__ = arrays
-
-    def __len__(self) -> int:
-        return len(self.numbers)

@@ -149,8 +149,9 @@ def _learn(
     for event in range(len(slots)):
         _add(overall, 0, targets[event], weights[event], rates, outputs, clock)
     _means(overall, 0, rates, outputs, clock, means)
-    for output in range(outputs if len(rates) == 1 else 0):
-        means[output] = overall[0, _SPANS + 1 + output] / max(overall[0, _SPANS], 1e-9)
+    if len(rates) == 1:
+        for output in range(outputs):
+            means[output] = overall[0, _SPANS + 1 + output] / max(overall[0, _SPANS], 1e-9)
     for event in range(len(slots)):
         for output in range(outputs):  # from the stream's level, over the shortest span
             values[output] = targets[event, output] - np.float32(means[len(means) - outputs + output])

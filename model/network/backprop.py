@@ -77,7 +77,7 @@ class CatnnBranch:
         self._weights, self._gradients = weights, gradients
         self._deep = Layers(section(weights, "deep"), section(gradients, "deep"))
         self._outputs = len(weights["bias"])
-        # With one output, the dimensions of FM's pairs weigh alike. No more of them are read than there are.
+        # With one output, each dimension of FM's pairs weighs 1. The deep input's width is at least their number.
         self._pair_weights = weights.get("class_weights", np.ones((weights["deep.0.weight"].shape[1], 1), np.float32))
 
     def forward(self, table: Array, slots: Array) -> Pass:

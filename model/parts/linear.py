@@ -145,13 +145,8 @@ def _scores(
 ) -> Array:
     """The rows lie far apart. Fetched in loops that do nothing else, many are on their way at once."""
     count = len(slots)
-    scores, ages, slow_means, fast_means = (
-        np.empty((count, 3, outputs)),
-        np.empty(count),
-        np.empty(count),
-        np.empty(count),
-    )
-    slow, fast = np.empty(count), np.empty(count)
+    scores, slow, fast = np.empty((count, 3, outputs)), np.empty(count), np.empty(count)
+    ages, slow_means, fast_means = np.empty(count), np.empty(count), np.empty(count)
     for output in range(outputs):
         first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
         slow.fill(left_after(now - bias[0, 0], _SLOW.events) * bias[0, first])
@@ -159,11 +154,8 @@ def _scores(
         for field in range(slots.shape[1]):
             for event in range(count):
                 slot = np.uint64(slots[event, field])
-                ages[event], slow_means[event], fast_means[event] = (
-                    table[slot, 0],
-                    table[slot, first],
-                    table[slot, second],
-                )
+                ages[event] = table[slot, 0]
+                slow_means[event], fast_means[event] = table[slot, first], table[slot, second]
             for event in range(count):
                 slow[event] += left_after(now - ages[event], _SLOW.events) * slow_means[event]
                 fast[event] += left_after(now - ages[event], _FAST.events) * fast_means[event]
@@ -175,11 +167,8 @@ def _scores(
                 slow[event] += left_after(now - ages[event], _PAIRS.events) * slow_means[event]
         level = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
         for event in range(count):
-            scores[event, 0, output], scores[event, 1, output], scores[event, 2, output] = (
-                slow[event],
-                fast[event],
-                level,
-            )
+            scores[event, 0, output], scores[event, 1, output] = slow[event], fast[event]
+            scores[event, 2, output] = level
     return scores
 
 
@@ -194,6 +183,7 @@ def _age(rows: Array, row: int, place: int, events: float, now: float, aged: Arr
 
 @compiled(inline="always")
 def _move(rows: Array, row: int, place: int, step: float, certainty: float, aged: Array, copy: int) -> None:
+    """From the weight's aged copy. So two pairs of one event that share a row, which is rare, move it once."""
     mean, lost = aged[copy, 0], aged[copy, 1]
     rows[row, place], rows[row, place + 1] = mean + (1 - lost) * step, lost + (1 - lost) * (1 - lost) * certainty
 

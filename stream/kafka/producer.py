@@ -1,4 +1,4 @@
-"""Every use of the non-public parts of aiokafka's producer. They let it outlast what a cluster does."""
+"""Lets aiokafka's producer outlast what a cluster does, through its non-public parts."""
 
 import math
 from collections.abc import Callable

@@ -153,9 +153,8 @@ class OrderedReader:
         held, sizes = self._merger.first(partition), self._sizes[partition]
         while sizes and (not held or sizes[0][0] < _offset(held, 0)):
             sizes.popleft()
-        return self._merger.held(partition) >= 2 * self._limit or sum(size for _, size in sizes) >= 3 * share_of(
-            len(self._positions)
-        )
+        held_bytes = sum(size for _, size in sizes)
+        return self._merger.held(partition) >= 2 * self._limit or held_bytes >= 3 * share_of(len(self._positions))
 
     def _watermark(self, idle: Mapping[TopicPartition, float], now: float) -> float:
         """The slowest partition's time. One that is read to its end has the stream's, as of its last fetch."""

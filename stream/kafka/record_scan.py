@@ -23,8 +23,8 @@ from ...online.records.record_batch import (
 
 SMALLEST_RECORD = 7
 _BROKEN = -(2**62)
-_TRACE_NAMES = len(headers.TRACE_NAMES)
-# The names of traces, then their prefix, and then what describes a record.
+# The whole names of traces come first. From their prefix on, a name need only begin so; and after it they are unusual.
+_TRACE_PREFIX = len(headers.TRACE_NAMES)
 _NAMES, _NAME_EDGES = laid_out(
     [*headers.TRACE_NAMES, headers.TRACE_PREFIX, headers.CLOUDEVENT_PREFIX, *headers.SCHEMA_NAMES]
 )
@@ -65,11 +65,12 @@ def _kind(name: Array) -> int:
             return _UNUSUAL
     for known in range(len(_NAME_EDGES) - 1):
         start, size = _NAME_EDGES[known], _NAME_EDGES[known + 1] - _NAME_EDGES[known]
-        same = len(name) == size or (len(name) > size and known >= _TRACE_NAMES)
-        for place in range(size * same):
-            same &= name[place] + 32 * (_CAPITAL_A <= name[place] <= _CAPITAL_Z) == _NAMES[start + place]
-        if same:
-            return _TRACE if known <= _TRACE_NAMES else _UNUSUAL
+        if len(name) == size or (len(name) > size and known >= _TRACE_PREFIX):
+            same = True
+            for place in range(size):
+                same &= name[place] + 32 * (_CAPITAL_A <= name[place] <= _CAPITAL_Z) == _NAMES[start + place]
+            if same:
+                return _TRACE if known <= _TRACE_PREFIX else _UNUSUAL
     return _DROPPED
 
 
@@ -79,11 +80,12 @@ def _has(packed: Array, name: Array) -> bool:
     place = np.int64(0)
     while place < len(packed):
         size, place = _varint(packed, place)
-        same = size == len(name)
-        for index in range(size * same):
-            same &= packed[place + index] == name[index]
-        if same:
-            return True
+        if size == len(name):
+            same = True
+            for index in range(size):
+                same &= packed[place + index] == name[index]
+            if same:
+                return True
         size, place = _varint(packed, place + size)
         place += max(size, 0)
     return False

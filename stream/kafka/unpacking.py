@@ -96,9 +96,8 @@ class _Partition:
     def _as_one_record(self, batch: WireBatch | OldBatch) -> Piece:
         """No codec reads it, so it ends as a dead letter."""
         self.next_fetch_offset += 1
-        return [Received(*self._partition, self.next_fetch_offset - 1, None, None, bytes(batch.data), [])], len(
-            batch.data
-        )
+        record = Received(*self._partition, self.next_fetch_offset - 1, None, None, bytes(batch.data), [])
+        return [record], len(batch.data)
 
 
 class _Result(fetcher.FetchResult):

@@ -18,9 +18,11 @@ def test_sigkill_loses_nothing_and_learns_nothing_twice(pipeline, broker, store)
         learner.wait_for(lambda goal=before + 4000: sum(broker.ends(topics.predictions)) > goal, "predictions")
         time.sleep(pauses.uniform(0, 0.2))
         learner.kill()
+    # Without new events, the last learner might seem to have caught up before it had begun to read.
+    broker.send(topics.events, encoded(table(100, seed=3)), partitions=4)
     topics.finish(topics.start("run", store.directory, *flags))
     sent, saved = places(broker, topics.events), progress(store.directory)
-    assert (saved.outcomes["learned"], saved.learned_checksum) == (36_000, checksum(sent))
+    assert (saved.outcomes["learned"], saved.learned_checksum) == (36_100, checksum(sent))
     assert set(sources(answers(broker, topics.predictions))) == set(sent)
 
 

@@ -1,6 +1,8 @@
 """Record batches of every make, from bytes to records and back."""
 
 import gzip
+import inspect
+import re
 import struct
 import tracemalloc
 from unittest import mock
@@ -11,6 +13,7 @@ import pytest
 import zstandard
 from aiokafka import TopicPartition
 from aiokafka.codec import snappy_encode
+from aiokafka.producer.message_accumulator import MessageBatch
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c, encode_varint
@@ -188,3 +191,8 @@ def test_a_written_batch_is_the_one_that_aiokafka_builds(messages, most_bytes, t
     assert ours._build() == theirs(count := ours.record_count())
     assert count == 1 or ours.size() <= most_bytes
     assert count == len(messages) or len(theirs(count + 1)) > most_bytes
+
+
+def test_a_written_batch_has_what_the_producer_asks_of_a_builder():
+    used = set(re.findall(r"\bself\._builder\.(\w+)", inspect.getsource(MessageBatch))) - {"append"}
+    assert "_build" in used and used <= set(dir(OutgoingBatch))

@@ -107,7 +107,8 @@ def _eight(data: Array, place: int) -> Any:
 def _same(data: Array, place: int, other: int, size: int) -> bool:
     while size > 8 and _eight(data, place) == _eight(data, other):
         place, other, size = place + 8, other + 8, size - 8
-    return 0 < size <= 8 and (_eight(data, place) ^ _eight(data, other)) << 64 - 8 * size == 0
+    differences = _eight(data, place) ^ _eight(data, other)
+    return 0 < size <= 8 and differences << (64 - 8 * size) == 0  # the shift drops the bytes beyond `size`
 
 
 @compiled(allocates=False, error_model="numpy")
@@ -181,12 +182,8 @@ def _scan(
                 stop, hashed = _name(data, place, prefixes[depth])
                 if _byte(data, stop) != _QUOTE:
                     break
-                spans[key, 0], spans[key, 1], known[key, 0], known[key, 1] = (
-                    place,
-                    stop + 1 - place,
-                    prefixes[depth],
-                    hashed,
-                )
+                spans[key, 0], spans[key, 1] = place, stop + 1 - place
+                known[key, 0], known[key, 1] = prefixes[depth], hashed
             place, hashed = _after_spaces(data, place + spans[key, 1]), known[key, 1]
             if _byte(data, place) != _COLON:
                 break
@@ -248,11 +245,13 @@ def distinct(data: Array, cells: Array, least_kinds: Array, codes: Array, counts
     known, numbered, mask = np.empty(size, np.uint64), np.empty(size, np.int64), np.uint64(size - 1)
     for column in range(cells.shape[1]):
         wanted = False
-        for record in range(len(cells) if least_kinds[column] <= INTRICATE else 0):
-            wanted |= max(cells[record, column, KIND], ABSENT) >= least_kinds[column]
-        for slot in range(size if wanted else 0):
-            numbered[slot] = -1
-        for record in range(len(cells) if wanted else 0):
+        if least_kinds[column] <= INTRICATE:
+            for record in range(len(cells)):
+                wanted |= max(cells[record, column, KIND], ABSENT) >= least_kinds[column]
+        if not wanted:
+            continue
+        numbered.fill(-1)
+        for record in range(len(cells)):
             start, stop = cells[record, column, START], cells[record, column, STOP]
             hashed = _hash(data, start, stop, column)
             slot = hashed & mask
