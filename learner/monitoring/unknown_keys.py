@@ -37,9 +37,9 @@ class UnknownKeySample(Stage):
         self._fields: list[dict[str, Any]] = []
         self._rows: list[Rows] = []
         self._unlabelled: dict[tuple[int, int], int] = {}  # by its source, an event's place in `_fields`
-        self._outcomes: dict[
-            int, tuple[Array, Array, float]
-        ] = {}  # by that place: the score, the target and the weight
+        # By that place: the score, the target and the weight.
+        self._outcomes: dict[int, tuple[Array, Array, float]] = {}
+        self._described: dict[str, UnknownKey | None] = {}  # by the values alone, until more events come
         self._events = self._rested = 0
         self._judged_at = first_judged_at  # events and labels together
 
@@ -73,6 +73,7 @@ class UnknownKeySample(Stage):
                 self._fields.append({key: _short(own) for key, own in unknown[place].items() if key in self._keys})
         if self._fields:
             self._events += len(rows) if len(self._fields) < SAMPLED else int(places[-1]) + 1
+            self._described = {}
             self._judge_if_due()
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
@@ -100,16 +101,21 @@ class UnknownKeySample(Stage):
         progress.unknown_columns = [*known.values()][-MOST_KEYS:]
 
     def _judged(self, key: str, rows: Rows) -> UnknownKey | None:
-        model, column = self.context.model, [fields.get(key) for fields in self._fields]
+        column = [fields.get(key) for fields in self._fields]
+        if key not in self._described:
+            self._described[key] = self._describe(key, column, rows)
+        if not (own := self._described[key]) or not self._outcomes or own.role == IGNORED:
+            return own
+        outcomes = map(np.array, zip(*self._outcomes.values(), strict=True))
+        gain = likely_gain(self.context.model, own.role, [column[place] for place in self._outcomes], *outcomes)
+        return msgspec.structs.replace(own, gain=gain)
+
+    def _describe(self, key: str, column: list[Any], rows: Rows) -> UnknownKey | None:
         if not (present := [place for place, own in enumerate(column) if not is_missing(own)]):
             return None
-        given = [column[place] for place in present]
-        role, share = likely_role(key, given), len(present) / self._events
-        replaces, gain = replaced_column(model, key, given, gone_columns(model, rows[np.array(present)])), None
-        if self._outcomes and role != IGNORED:
-            outcomes = map(np.array, zip(*self._outcomes.values(), strict=True))
-            gain = likely_gain(model, role, [column[place] for place in self._outcomes], *outcomes)
-        return UnknownKey(key, share, role, replaces, gain)
+        model, given = self.context.model, [column[place] for place in present]
+        replaces = replaced_column(model, key, given, gone_columns(model, rows[np.array(present)]))
+        return UnknownKey(key, len(present) / self._events, likely_role(key, given), replaces, None)
 
 
 def _pairs(sources: Sources) -> list[tuple[int, int]]:
