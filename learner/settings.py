@@ -7,6 +7,9 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from ..model.durations import Duration
 from ..model.settings import Settings
 
+_LEAST_GRACE_SECONDS = 86_400.0  # a producer that fails in the evening is mended the next day
+_GRACE_WAITS = 4  # a job that reports slow outcomes runs seldom, and may miss a few turns
+
 
 class LearnerSettings(Settings):
     """Learner"""
@@ -29,9 +32,17 @@ class JoinSettings(Settings):
     join_check: bool = True
     """Promote nothing while the labels miss their events. --no-join-check only warns."""
     lateness: Annotated[Duration, Field(ge=0)] = 5.0
-    """How far a record may be out of order, or slow to arrive, and still be joined as if it were not."""
+    """How far records are usually out of order or slow to arrive. A wait is held open for that long."""
+    grace: Annotated[Duration, Field(ge=0)] | None = None
+    """How late a record may be sent, and still be joined by its timestamp. By default a day, or 4 waits if longer."""
     max_waiting: PositiveInt | None = None
     """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
+
+    @property
+    def grace_seconds(self) -> float:
+        if self.grace is not None:
+            return self.grace
+        return max(_LEAST_GRACE_SECONDS, _GRACE_WAITS * self.label_wait)
 
 
 class QuantileSettings(Settings):

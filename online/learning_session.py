@@ -83,6 +83,7 @@ class LearningSession(Session):
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
         self._drift_monitor, self._slow_outcomes = learner.needed(DriftMonitor), learner.needed(SlowOutcomes)
         self.label_wait, self.snapshot = joining.label_wait, header.snapshot
+        self.grace = joining.grace_seconds
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
         if earlier and header.reason not in ("rollback", "bootstrap", "columns"):
@@ -190,7 +191,7 @@ class LearningSession(Session):
             self.advance(-math.inf)
 
     def advance(self, watermark: float, steps: int = sys.maxsize) -> None:
-        """No record before `watermark` is still to come. End those waits, some thousands in each of `steps`."""
+        """No record before `watermark` is expected. End those waits, some thousands in each of `steps`."""
         for _ in range(steps):
             self._absorb(self._held_back(joined := self._join.expire(watermark, self.model.predict), None))
             self._absorb(released := self._join.release(watermark, self.model.predict))

@@ -6,14 +6,17 @@ import gc
 import logging
 import signal
 from collections.abc import AsyncIterable, Coroutine, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
+from aiokafka.structs import OffsetAndMetadata
 
 from ..model.errors import DeepGBMError
 from ..online.records.codecs import codec_named
 from ..online.records.codecs.formats import Formats
+from .groups import Publication, check_group
 from .kafka.cluster import BrokerError, Cluster, Partition, TopicRules, TopicShape
 from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
 from .kafka.reader import Batch
@@ -34,10 +37,17 @@ class Agent:
     role: ClassVar[str]
 
     def __init__(
-        self, kafka: KafkaSettings, settings: ServiceSettings, group: str, formats: Formats, chooses: bool
+        self,
+        directory: str | Path,
+        kafka: KafkaSettings,
+        settings: ServiceSettings,
+        group: str,
+        formats: Formats,
+        chooses: bool,
     ) -> None:
         """One that `chooses` writes the chosen candidates to the topic of events."""
         self.kafka, self.group, self._stop_seconds = kafka, group, settings.stop_seconds
+        self._publication = Publication.of(directory, settings.predictions)
         self.health = Health(settings.stall_seconds)
         self.schemas = Schemas(formats, self.health)
         if codec_named(name := settings.predictions_format).schema_type and not formats.registry:
@@ -53,6 +63,7 @@ class Agent:
             log.warning(about, settings.predictions, count, settings.events, events.partitions)
         self._watch: Watch | None = None
         self._reading = False
+        self._open_transactions: Mapping[Partition, int] = {}
         self.traffic, self.monitor = (
             Traffic(bool(settings.metrics_port)),
             Monitor(self.role, self.health, self._obstacle),
@@ -102,9 +113,17 @@ class Agent:
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         """An input topic has more partitions. It is called from another thread."""
 
+    def check_group(self, learned: Mapping[Partition, float]) -> None:
+        with Cluster(self.kafka) as cluster:
+            check_group(cluster, self.group, self._publication, learned)
+
+    def as_commits(self, offsets: Mapping[Partition, int]) -> dict[TopicPartition, OffsetAndMetadata]:
+        metadata = self._publication.metadata
+        return {TopicPartition(*partition): OffsetAndMetadata(at, metadata) for partition, at in offsets.items()}
+
     async def commit(self, offsets: Mapping[Partition, int]) -> None:
         async def commit(consumer: AIOKafkaConsumer) -> None:
-            await consumer.commit({TopicPartition(*partition): offset for partition, offset in offsets.items()})
+            await consumer.commit(self.as_commits(offsets))
 
         self.health.note("commit", f"the offsets of the group {self.group!r} are not yet committed")
         try:
@@ -123,6 +142,7 @@ class Agent:
             self.traffic.note_lag(batch)
             self.health.note("fetch", None, "reader")
             self._note_silent(batch.silent)
+            self._note_transactions(batch.open_transactions)
             await self._guarded(self.schemas.fetch_for(batch.records))  # a stop need not wait for this
             async with self._handling:
                 if not (self._stopping.is_set() or self._failure.done()):
@@ -134,6 +154,15 @@ class Agent:
     def _note_silent(self, silent: Sequence[Partition]) -> None:
         names = ", ".join("{}[{}]".format(*partition) for partition in silent[:8])
         self.health.note("fetch", f"the brokers answer no fetch of {names}" if silent else None)
+
+    def _note_transactions(self, open_now: Mapping[Partition, int]) -> None:
+        """Each has its own clock, so a producer that commits in time is no stall, though it always has one open."""
+        for ended in self._open_transactions.items() - open_now.items():
+            self.health.note("transaction", None, ended)
+        for (topic, index), offset in open_now.items() - self._open_transactions.items():
+            text = f"a producer's open transaction holds back {topic}[{index}] from offset {offset}"
+            self.health.note("transaction", text, ((topic, index), offset))
+        self._open_transactions = open_now
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` beside the agent. An error in it stops the agent."""

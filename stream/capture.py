@@ -1,6 +1,7 @@
 """`deepgbm capture`: reads topics up to their present ends, as a learner would."""
 
 import asyncio
+import logging
 import math
 import tempfile
 import time
@@ -14,14 +15,16 @@ from ..bootstrap.report import Observer
 from ..learner.settings import JoinSettings
 from ..model.errors import DeepGBMError
 from ..online.capture.builder import TableBuilder
+from ..online.records.record import record_times
 from ..online.records.router import InputSettings
 from .kafka import positions, unpacking
 from .kafka.cluster import BrokerError, Cluster, Partition
-from .kafka.reader import BATCH_RECORDS, OrderedReader
+from .kafka.reader import BATCH_RECORDS, Joining, OrderedReader
 from .monitoring.health import Health
 from .schemas import Schemas
 from .settings import CaptureSettings, KafkaSettings
 
+log = logging.getLogger(__name__)
 _REGISTRY_SECONDS = 30.0  # someone is watching, and can run it again
 Offsets = dict[Partition, int]
 
@@ -39,9 +42,9 @@ def capture(
                 shapes = cluster.require({settings.events, inputs.label_topic or settings.events})
                 first = positions.first_offsets(cluster, shapes, settings.start)
                 ends = cluster.offsets(first, "latest")
-            reached = asyncio.run(_read(kafka, first, ends, builder, inputs, settings.rows, join.lateness, observer))
+            reached, held_at = asyncio.run(_read(kafka, first, ends, builder, inputs, settings, join, observer))
             offsets = {topic: {index: at for (own, index), at in reached.items() if own == topic} for topic in shapes}
-            builder.write(out, offsets, {topic: shape.id for topic, shape in shapes.items() if shape.id})
+            builder.write(out, offsets, {topic: shape.id for topic, shape in shapes.items() if shape.id}, held_at)
     except OSError as error:
         raise DeepGBMError(f"cannot write {out}: {error.strerror or error}") from None
     except KafkaError as error:
@@ -55,13 +58,14 @@ async def _read(
     ends: Offsets,
     builder: TableBuilder,
     inputs: InputSettings,
-    rows: int | None,
-    lateness: float,
+    settings: CaptureSettings,
+    join: JoinSettings,
     observer: Observer,
-) -> Offsets:
-    """Returns the offsets that follow what was read."""
+) -> tuple[Offsets, float]:
+    """Returns the offsets that follow what was read, and the time from which the topics have records that were not."""
     unpacking.install()
-    reader = OrderedReader(first, BATCH_RECORDS, lateness, -math.inf)
+    joining = Joining(settings.events, join.grace_seconds) if inputs.label_topic else None
+    reader = OrderedReader(first, BATCH_RECORDS, join.lateness, -math.inf, joining=joining)
     health = Health(min(_REGISTRY_SECONDS, kafka.broker_timeout))
     reader.waits_for_stalled = True
     schemas, total = (
@@ -75,12 +79,16 @@ async def _read(
         while True:
             batch = await reader.poll(consumer)
             await schemas.fetch_for(batch.records)
-            left = batch.records[builder.add(batch.records, rows) :]
+            left = batch.records[builder.add(batch.records, settings.rows) :]
             moved = time.monotonic() if batch.offsets != offsets else moved
             offsets = batch.offsets | {(record.topic, record.partition): record.offset for record in reversed(left)}
             observer.advance("Records", min(total, sum(offsets.values()) - sum(first.values())), total)
-            # An open transaction holds the end of what can be read below the topic's end.
-            if left or all(offsets[p] >= min(end, batch.ends.get(p, end)) for p, end in ends.items()):
-                return offsets
+            if left:
+                return offsets, min(batch.watermark, float(record_times(left, time.time()).min()))
+            readable = ends | batch.open_transactions
+            if all(offsets[p] >= min(end, readable[p]) or p in batch.held_back for p, end in ends.items()):
+                for topic, index in batch.open_transactions:
+                    log.info("%s[%d] is read as far as a producer's open transaction", topic, index)
+                return offsets, batch.watermark if batch.open_transactions else math.inf
             if time.monotonic() - moved > kafka.broker_timeout:
                 raise BrokerError(f"gave up after --broker-timeout: Kafka at {kafka.broker} gives no more records")

@@ -30,6 +30,7 @@ class LearningAgent(WritingAgent):
             await self.schemas.writer(settings.predictions_format, settings.predictions, schema, quantiles)
         # 1. Claim the model by writing its next version.
         await self._claim()
+        await asyncio.to_thread(self.check_group, self._offsets())
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
         publisher = Publisher(
             self.kafka, self.rules, self.health, self._transactions if settings.exactly_once else None
@@ -46,16 +47,14 @@ class LearningAgent(WritingAgent):
                 self.traffic,
                 self.schemas,
                 published,
-                lambda offsets: publisher.add_offsets(offsets, self.group),
+                lambda offsets: publisher.add_offsets(self.as_commits(offsets), self.group),
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, self.schemas, published, self.commit)
         self._begin_writing(lambda: self._delivery.settle(self._offsets()), LearningSession.describe_model)
         log.info("learning from %r as the group %r", settings.events, self.group)
         limit = min(BATCH_RECORDS, settings.version_every_events)
-        self._reader = OrderedReader(
-            self._offsets(), limit, self._options.lateness, self._session.newest_waiting, settings.accept_gap
-        )
+        self._reader = self._reader_from(self._offsets(), limit, self._session.newest_waiting)
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
@@ -115,9 +114,5 @@ class LearningAgent(WritingAgent):
         with Cluster(self.kafka) as cluster:
             published = cluster.committed(self.group, offsets)
         if again := sum(max(0, mark - offsets[partition]) for partition, mark in published.items()):
-            log.info(
-                "the next %s offsets were published before: learning them without publishing. "
-                "A copy of a model needs a --group of its own",
-                f"{again:,}",
-            )
+            log.info("the next %s offsets were published before: learning them without publishing", f"{again:,}")
         return published

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from contextlib import suppress
 
@@ -38,13 +39,15 @@ class ScoringAgent(Agent):
         self._shared_group = settings.group if shared_group else None
         stem = self._shared_group or f"deepgbm-{served.header.model_id}"
         group = (not shared_group and settings.group) or f"{stem}-scorer"
-        super().__init__(kafka, settings, group, inputs.formats, bool(served.model.schema.candidates))
+        chooses = bool(served.model.schema.candidates)
+        super().__init__(following.directory, kafka, settings, group, inputs.formats, chooses)
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
         self._committed = time.monotonic()
 
     async def begin(self) -> GroupReader:
+        await asyncio.to_thread(self.check_group, dict.fromkeys(positions.partitions_of(self.inputs), math.inf))
         await asyncio.to_thread(self._following.session().warm_up)
         publisher = Publisher(self.kafka, self.rules, self.health)
         await publisher.start()

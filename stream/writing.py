@@ -28,6 +28,7 @@ from .agent import Agent
 from .checkpointer import Checkpointer, Describe
 from .kafka import positions
 from .kafka.cluster import Cluster, Partition
+from .kafka.reader import Joining, OrderedReader
 from .monitoring.learner_metrics import LearnerMetrics
 from .settings import KafkaSettings, RunSettings
 
@@ -53,7 +54,8 @@ class WritingAgent(Agent):
         self._session = open_session(store, Version(latest.header, latest.arrays), options)
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
         chooses = bool(self._session.schema.candidates and settings.publish)
-        super().__init__(kafka, settings, settings.group or self._identity, options.inputs.formats, chooses)
+        group = settings.group or self._identity
+        super().__init__(store.directory, kafka, settings, group, options.inputs.formats, chooses)
         self._transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
 
     async def _claim(self) -> None:
@@ -205,6 +207,11 @@ class WritingAgent(Agent):
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}
         return parent, self._session.save_changes(parent, number, "start")
+
+    def _reader_from(self, offsets: Mapping[Partition, int], limit: int, newest: float) -> OrderedReader:
+        settings = self._settings
+        joining = Joining(settings.events, self._session.grace) if settings.labels else None
+        return OrderedReader(offsets, limit, self._options.lateness, newest, settings.accept_gap, joining)
 
     def _offsets(self) -> dict[Partition, int]:
         saved = self._session.progress.offsets

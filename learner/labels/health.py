@@ -60,9 +60,11 @@ class JoinHealth:
     def note_labels(self, counts: JoinCounts, matched: Array, stray: Array) -> None:
         """Both have the fields `id` and `time`."""
         in_time = len(self.sample.delays(matched["id"], matched["time"]))
-        # One that is near the sampled event is of another event with its id, and says nothing of the delay.
+        # One from just before the sampled event is of an earlier event with its id, and says nothing of the delay.
+        # One within the wait after it was sent when that event had been forgotten.
         delays = self.sample.delays(stray["id"], stray["time"])
-        self._delays.extend(late := [abs(delay) for delay in delays if abs(delay) > self._settings.label_wait])
+        late = [abs(delay) for delay in delays if not -self._settings.label_wait <= delay < 0]
+        self._delays.extend(late)
         counts.matched, counts.stray = _faded(counts.matched, counts.stray, len(matched), len(stray))
         counts.in_time, counts.late = _faded(counts.in_time, counts.late, in_time, len(late))
 
@@ -97,7 +99,12 @@ class JoinHealth:
         self._told, self._told_delay, wait = cause, longest, spelled(self._settings.label_wait)
         if not cause:
             return log.info("the labels are finding their events again")
-        if late:
+        if late and self._delays and np.median(self._delays) <= self._settings.label_wait:
+            text = (
+                f"{late_share:.0%} of the latest labels were sent so long after their timestamps that their events "
+                f"were no longer kept. Raise --grace {spelled(self._settings.grace_seconds)}, or --max-waiting"
+            )
+        elif late:
             text = f"{late_share:.0%} of the latest labels came too late for --label-wait {wait}"
             if longest:
                 usual = spelled(float(np.median(self._delays)))

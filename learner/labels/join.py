@@ -23,10 +23,10 @@ from .carry_over import carried_labels, carried_over
 from .corrections import as_corrections
 from .health import JoinHealth
 from .hold import Schedule
-from .index import HELD, JOINED, WAITING, add_all
-from .matcher import Matcher, arrivals, interleaved
+from .index import SETTLED, SHOWN, SUPERSEDED, WAITING
+from .matcher import Journal, Matcher, arrivals
 from .shown import in_slots
-from .stamps import Stamps, digests
+from .stamps import NO_ID, Stamps, digests
 
 log = logging.getLogger(__name__)
 Labelled = tuple[LoggedPredictions, Sources]
@@ -34,13 +34,7 @@ Predict = Callable[[Rows], LoggedPredictions]  # for events that began to wait u
 _RELEASED_AT_ONCE = 4096
 _INDEXED = {"id", "time", "digest"}
 _EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
-_LABEL_OUTCOMES = {
-    rules.JOINS: "joined",
-    rules.DEFAULTED: "defaulted",
-    rules.REPEATED: "duplicate",
-    rules.CORRECTS: "corrected",
-    rules.UNMATCHED: "unmatched",
-}
+_RECORDED = "id", "time", "label", "kind", "digest", "event"  # the columns of the log of labels
 
 
 def default_label(schema: Schema, settings: JoinSettings) -> float | None:
@@ -60,11 +54,6 @@ def compile_rules() -> None:
     matcher = Matcher(JoinSettings(), math.nan)
     matcher.add(arrivals({"id": ()}))
     matcher.expire(0.0)
-
-
-def _events_of(labels: LogRecords) -> Array:
-    """For each record, the serial number of the learned event that is kept for it, or -1."""
-    return labels.columns.get("event", np.full(len(labels.serials), -1))
 
 
 @dataclass
@@ -94,7 +83,8 @@ class LabelJoin:
     ) -> None:
         """`free_bytes` tells the room on the disk that the logs are written to, if they are.
 
-        A learned event stays in its log until its wait ends, for a correction, unless there are only `final_labels`.
+        An event stays in its log until its grace period ends, for a correction. With `final_labels` none will come,
+        and the join will not be saved.
         """
         self._final_labels = final_labels
         self._settings, self.origin, self._origin_text = settings, origin, origin.to_text()
@@ -106,59 +96,58 @@ class LabelJoin:
         for records in self._held.scan():
             self._schedule.add(records.serials, records.columns["due"])
         self._matcher = Matcher(settings, self._default)
-        self._index = self._matcher.index
         self._restore_index()
-        self._capacity = Capacity(settings.max_waiting, free_bytes, self._most_of_a_kind)
+        self._capacity = Capacity(settings.max_waiting, free_bytes, self._matcher.most_of_a_kind)
         self._health = JoinHealth(settings, origin.schema, self._default)
         self.counts = JoinCounts()  # its owner replaces them with those that it saves
 
     def _restore_index(self) -> None:
-        kept = [np.zeros(0, np.int64)]
+        """An event in the log of events waits, unless the log of labels says that it is settled."""
+        settled = [np.zeros(0, np.int64)]
+        labels = []
         for records in self._labels.scan():
-            if len(records.serials):
-                self._load(records, records.columns["kind"], self._labels_of(records))
-                kept.append(_events_of(records))
-        learned = np.sort(np.concatenate(kept))
-        self._lost_after_learning = int((learned >= 0).sum())
+            kinds = records.columns["kind"]
+            saved = arrivals(records.columns | {"record": records.serials})
+            is_label = kinds != SHOWN
+            saved["label"][is_label] = self._carried(saved["label"][is_label], records.origin)
+            is_event = kinds == SETTLED
+            self._matcher.restore(kinds[is_event], saved[is_event])
+            settled.append(saved["event"][is_event])
+            labels.append((kinds[~is_event], saved[~is_event]))
+        serials = np.sort(np.concatenate(settled))
+        self._lost_after_learning = int((serials >= 0).sum())
         for records in self._events.scan():
-            waits = learned.searchsorted(records.serials) == learned.searchsorted(records.serials, "right")
-            columns, count = (
-                {name: records.columns[name][waits] for name in _INDEXED & records.columns.keys()},
-                waits.sum(),
-            )
-            own = LogRecords(records.origin, records.serials[waits], columns)
-            self._load(own, np.full(count, WAITING, np.uint8), np.full(count, np.nan))
-            self._lost_after_learning -= len(waits) - int(count)
+            waits = serials.searchsorted(records.serials) == serials.searchsorted(records.serials, "right")
+            columns = {name: records.columns[name] for name in _INDEXED & records.columns.keys()}
+            waiting = arrivals(columns | {"event": records.serials})[waits]
+            self._matcher.restore(np.full(len(waiting), WAITING, np.uint8), waiting)
+            self._lost_after_learning -= len(waits) - len(waiting)
+        for kinds, saved in labels:
+            self._matcher.restore(kinds, saved)
 
-    def _labels_of(self, records: LogRecords) -> Array:
-        if records.origin == self._origin_text:
-            return records.columns["label"]
-        return carried_labels(records.columns["label"], Origin.from_text(records.origin).schema, self.origin.schema)
-
-    def _load(self, records: LogRecords, kinds: Array, labels: Array) -> None:
-        self._index.make_room(len(kinds))
-        add_all(self._index, kinds, arrivals(records.columns | {"label": labels, "serial": records.serials}))
+    def _carried(self, labels: Array, origin: str) -> Array:
+        """Labels that were logged under `origin`, as this model's classes number them."""
+        if origin == self._origin_text:
+            return labels
+        return carried_labels(labels, Origin.from_text(origin).schema, self.origin.schema)
 
     def __len__(self) -> int:
-        return self._index.size(WAITING) + len(self._schedule)
+        return self._matcher.waiting + len(self._schedule)
 
     @property
     def full(self) -> bool:
-        return self._index.size(WAITING) >= self._capacity.events
+        return self._matcher.waiting >= self._capacity.events
 
     @property
     def over_cap(self) -> bool:
-        return self._most_of_a_kind > self._capacity.events
-
-    @property
-    def _most_of_a_kind(self) -> int:
-        return int(self._index.orders["size"].max())
+        return self._matcher.most_of_a_kind > self._capacity.events
 
     @property
     def newest(self) -> float:
         """The time of the last event that began to wait."""
-        newest = self._index.orders["newest"][WAITING]
-        return float(self._index.entries["time"][newest]) if self._index.size(WAITING) else -math.inf
+        index = self._matcher.index
+        places = [index.queues["newest"][kind] for kind in (WAITING, SUPERSEDED) if index.size(kind)]
+        return float(index.entries["time"][places].max(initial=-math.inf))
 
     @property
     def lost(self) -> dict[str, dict[str, int]]:
@@ -177,26 +166,29 @@ class LabelJoin:
         predict: Predict,
     ) -> Joined:
         """Records that have come together. Every event has an id or a label of its own."""
-        came = [arrivals({"id": ()})] * 2
+        new_events = new_labels = arrivals({"id": ()})
         if events:
             logged, sources, stamps = events
-            arrays, serials = logged.state(), self._events.next_serial + np.arange(len(stamps))
-            own_labels = arrays.pop("labels")
+            arrays = logged.state()
+            labels_in_events = arrays.pop("labels")
+            serials = self._events.next_serial + np.arange(len(stamps))
             keys = {"id": stamps.ids, "time": stamps.times, "digest": digests(logged, self.origin.schema)}
             self._events.append(keys | nest(events=arrays, sources=sources.state()))
-            unlabelled = np.isnan(own_labels)
+            unlabelled = np.isnan(labels_in_events)
             self._health.sample.add(stamps.ids[unlabelled], stamps.times[unlabelled])
-            came[0] = arrivals(keys | {"label": own_labels, "serial": serials})
+            new_events = arrivals(keys | {"label": labels_in_events, "event": serials})
         if labels:
-            came[1] = arrivals({"id": labels[0].ids, "time": labels[0].times, "label": labels[1]})
-        joined = self._settle(notes := self._matcher.add(interleaved(*came), self._labels.next_serial), predict)
+            new_labels = arrivals({"id": labels[0].ids, "time": labels[0].times, "label": labels[1]})
+        journal = self._matcher.add(np.concatenate([new_events, new_labels]), self._labels.next_serial)
+        joined = self._settle(journal, predict)
         if joined.outcomes["duplicate"]:
-            joined.duplicates = np.isin(came[0]["serial"], notes["serial"][notes["what"] == rules.DUPLICATE])
+            duplicates = journal.notes[journal.notes["what"] == rules.DUPLICATE]
+            joined.duplicates = np.isin(new_events["event"], duplicates["event"])
         return joined
 
     def add_reports(self, stamps: Stamps, slots: Array, predict: Predict) -> Joined:
         """Where chosen candidates were really shown, or 0 for nowhere. It counts for those not yet learned."""
-        reports = arrivals({"id": stamps.ids, "time": stamps.times, "label": slots, "serial": rules.A_REPORT})
+        reports = arrivals({"id": stamps.ids, "time": stamps.times, "label": slots, "event": rules.A_REPORT})
         joined = self._settle(self._matcher.add(reports, self._labels.next_serial), predict)
         joined.label_outcomes["report"] = len(slots)
         return joined
@@ -218,7 +210,8 @@ class LabelJoin:
         joined = Joined(more=len(serials) >= _RELEASED_AT_ONCE)
         if found := self._fetch(self._held, serials, predict):
             logged, sources, pieces, places = found
-            labels, order = np.concatenate([*map(self._labels_of, pieces)]), places.argsort()
+            labels = np.concatenate([self._carried(piece.columns["label"], piece.origin) for piece in pieces])
+            order = places.argsort()
             joined.labelled = logged.replace(labels=labels)[order], sources[order]
             numbers = np.concatenate([own.columns["number"] for own in pieces])[order]
             joined.serials = numbers if numbers.min() >= 0 else None
@@ -227,72 +220,79 @@ class LabelJoin:
         return joined
 
     def expire(self, watermark: float, predict: Predict) -> Joined:
-        """No record before `watermark` is still to come. Beyond the cap, the oldest entries go too."""
-        self._capacity.grow(self._most_of_a_kind, self._events.record_bytes)
-        notes, more = self._matcher.expire(watermark, self._capacity.events, self._labels.next_serial)
-        return replace(self._settle(notes, predict), more=more)
+        """No record before `watermark` is expected. Beyond the cap, the oldest entries go too."""
+        self._capacity.grow(self._matcher.most_of_a_kind, self._events.record_bytes)
+        return self._settle(self._matcher.expire(watermark, self._capacity.events, self._labels.next_serial), predict)
 
-    def _settle(self, notes: Array, predict: Predict) -> Joined:
+    def _settle(self, journal: Journal, predict: Predict) -> Joined:
         """Carry the matcher's journal out on the logs."""
-        joined = Joined()
+        joined = Joined(label_outcomes=Counter(journal.label_outcomes), more=journal.more)
+        notes = journal.notes
         if not len(notes):
             return joined
-        what, serials = notes["what"].copy(), notes["serial"].copy()
-        counts = np.bincount(what, minlength=rules.FORGOTTEN + 1).tolist()
-        joined.unseen = notes["id"][what == rules.UNSEEN] if counts[rules.UNSEEN] else None
+        what = notes["what"].copy()
+        counts = np.bincount(what, minlength=rules.NOTE_KINDS).tolist()
         joined.outcomes.update({name: counts[code] for code, name in _EVENT_OUTCOMES.items()})
-        joined.label_outcomes.update({name: counts[code] for code, name in _LABEL_OUTCOMES.items()})
-        leaving = serials[what <= rules.EVICTED]
-        if counts[rules.REMEMBERED]:
-            new = notes[what == rules.REMEMBERED]
-            if self._final_labels:
-                new["event"] = -1
-            names = "id", "time", "label", "kind", "digest", "event", "delay"
-            self._labels.append({name: new[name].copy() for name in names})
-            joined.held, leaving = new[new["kind"] == HELD], np.setdiff1d(leaving, new["event"])
-        if counts[rules.CORRECTS_LEARNED]:
-            wanted = (what == rules.CORRECTS_LEARNED) & (notes["slot"] != 0)
-            joined.corrections = self._corrections(notes[wanted], predict) if wanted.any() else None
+        joined.outcomes["expired"] -= counts[rules.REVIVED]
+        if counts[rules.UNSEEN]:
+            joined.unseen = notes["id"][what == rules.UNSEEN]
+        if counts[rules.HELD]:
+            joined.held = notes[what == rules.HELD]
+        if counts[rules.FOUND] or counts[rules.CORRECTED] or counts[rules.STRAY]:
+            found = notes[(what == rules.FOUND) | (what == rules.CORRECTED)]
+            self._health.note_labels(self.counts, found, notes[what == rules.STRAY])
+        if counts[rules.CORRECTED]:
+            shown = notes[(what == rules.CORRECTED) & (notes["slot"] != 0)]
+            joined.corrections = self._corrections(shown, predict)
             made = len(joined.corrections[0]) if joined.corrections else 0
-            joined.label_outcomes.update(corrected=made, corrected_too_late=counts[rules.CORRECTS_LEARNED] - made)
-        if counts[rules.FORGOTTEN]:
-            forgotten = notes[what == rules.FORGOTTEN]
-            if not self._final_labels:
-                ended = self._labels.read(forgotten["serial"][forgotten["kind"] == JOINED])
-                leaving = np.concatenate([leaving, *map(_events_of, ended)])
-            self._labels.drop(forgotten["serial"])
-        ready = np.flatnonzero(what <= rules.DEFAULTED)
-        if (unseen := notes["slot"][ready] == 0).any():
-            joined.label_outcomes["defaulted"] -= int((what[ready[unseen]] == rules.DEFAULTED).sum())
-            joined.outcomes["not_shown"], ready = int(unseen.sum()), ready[~unseen]
-        if len(ready):
-            if found := self._fetch(self._events, serials[ready], predict):
-                logged, sources, pieces, places = found
-                own, order = notes[ready[np.sort(places)]], places.argsort()
-                logged = in_slots(logged[order], own["slot"], self.origin.schema, predict)
-                joined.labelled = logged.replace(labels=own["label"].copy()), sources[order]
-                joined.times = np.concatenate([piece.columns["time"] for piece in pieces])[order], own["time"]
-            if lost := len(ready) - (len(joined.labelled[0]) if joined.labelled else 0):
-                log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
-                joined.outcomes["lost"] = lost
-            elif joined.labelled:
-                joined.serials = serials[ready] if math.isnan(self._default) else None
-                self._health.note_ready(self.counts, what[ready] == rules.DEFAULTED, joined.labelled[0].predictions)
-        self._events.drop(leaving[leaving >= 0])
-        if counts[rules.JOINS] or counts[rules.STRAY]:
-            self._health.note_labels(self.counts, notes[what == rules.JOINS], notes[what == rules.STRAY])
+            joined.label_outcomes.update(corrected=made, corrected_too_late=counts[rules.CORRECTED] - made)
+        if counts[rules.READY] or counts[rules.DEFAULTED]:
+            self._add_labelled(joined, notes[what <= rules.DEFAULTED], predict)
+        self._update_logs(notes, what)
         self._health.judge(self.counts)
         return joined
 
+    def _add_labelled(self, joined: Joined, notes: Array, predict: Predict) -> None:
+        """Gives `joined` the events of these notes, which are to be learned."""
+        unseen = notes["slot"] == 0
+        if unseen.any():
+            joined.outcomes["not_shown"] = int(unseen.sum())
+            notes = notes[~unseen]
+        defaulted = notes["what"] == rules.DEFAULTED
+        joined.label_outcomes["defaulted"] = int(defaulted.sum())
+        serials = notes["event"].copy()
+        if found := self._fetch(self._events, serials, predict):
+            logged, sources, pieces, places = found
+            order = places.argsort()
+            notes = notes[places[order]]
+            logged = in_slots(logged[order], notes["slot"], self.origin.schema, predict)
+            joined.labelled = logged.replace(labels=notes["label"].copy()), sources[order]
+            joined.times = np.concatenate([piece.columns["time"] for piece in pieces])[order], notes["time"]
+        lost = len(serials) - (len(joined.labelled[0]) if joined.labelled else 0)
+        if lost:
+            log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
+            joined.outcomes["lost"] = lost
+        elif joined.labelled:
+            joined.serials = serials if math.isnan(self._default) else None
+            self._health.note_ready(self.counts, defaulted, joined.labelled[0].predictions)
+
+    def _update_logs(self, notes: Array, what: Array) -> None:
+        leaves = (what == rules.DUPLICATE) | (what == rules.EVICTED)
+        if self._final_labels:
+            leaves |= (what <= rules.DEFAULTED) | ((what == rules.FORGOTTEN) & np.isnan(notes["label"]))
+        else:
+            # An event without an id has no entry, and so no grace period.
+            leaves |= (what == rules.FORGOTTEN) | ((what == rules.READY) & (notes["id"] == NO_ID))
+            recorded = notes[what == rules.RECORDED]
+            self._labels.append({name: recorded[name].copy() for name in _RECORDED})
+            self._labels.drop(notes["record"][what == rules.ERASED])
+        serials = notes["event"][leaves]
+        self._events.drop(serials[serials != rules.NO_EVENT])
+
     def _corrections(self, notes: Array, predict: Predict) -> Labelled | None:
         """Of those whose events are still in the log."""
-        events = {
-            label: event
-            for records in self._labels.read(np.unique(notes["serial"]))
-            for label, event in zip(records.serials.tolist(), _events_of(records).tolist(), strict=True)
-        }
-        wanted = np.array([events.get(serial, -1) for serial in notes["serial"].tolist()])
-        serials = np.unique(wanted[wanted >= 0])
+        wanted = notes["event"]
+        serials = np.unique(wanted[wanted != rules.NO_EVENT])
         if not (found := self._fetch(self._events, serials, predict)):
             return None
         logged, sources, _, places = found

@@ -2,57 +2,86 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...model.arrays import Array
 from ..settings import JoinSettings
 from . import rules
-from .index import ARRIVAL, Index
+from .index import EARLY, SETTLED, SHOWN, SUPERSEDED, UNMATCHED, WAITING, Index
+from .pairing import Window
 
-_PAST_IDS = 2**20
-_EXPIRY_STEP = 4096
-_ABSENT = {"id": 0, "time": 0, "label": np.nan, "serial": rules.A_LABEL, "digest": 0, "delay": -np.inf}
+MOST_KEPT = 2_000_000  # events in their grace period, unless --max-waiting is given; about 140 MB of memory
+_EXPIRY_STEP = 4096  # entries, so that a call takes well under a millisecond
+_ABSENT = {"id": 0, "time": 0, "label": np.nan, "event": rules.NO_EVENT, "record": 0, "digest": 0}
 
 
 def arrivals(columns: Mapping[str, Any]) -> Array:
-    """From columns that are named as the fields of `ARRIVAL`. Without serial numbers they are labels."""
-    found = np.empty(len(columns["id"]), ARRIVAL)
+    """From columns that are named as the fields of `rules.ARRIVAL`. Without the column `event` they are labels."""
+    found = np.empty(len(columns["id"]), rules.ARRIVAL)
     for name, absent in _ABSENT.items():
         found[name] = columns.get(name, absent)
     return found
 
 
-def interleaved(events: Array, labels: Array) -> Array:
-    """In order of time, but that each kind keeps its own order. At the same time, the event is first."""
-    if not (len(events) and len(labels)):
-        return events if len(events) else labels
-    times = np.concatenate([np.maximum.accumulate(own["time"]) for own in (events, labels)])
-    return np.concatenate([events, labels])[times.argsort(kind="stable")]
+class Journal(NamedTuple):
+    """What one call has done."""
+
+    notes: Array  # of `rules.NOTE`
+    label_outcomes: dict[str, int]  # but for those that the notes tell of: default labels, and corrections to learn
+    more: bool = False  # further waits are due to end
 
 
 class Matcher:
-    """It knows an event by its serial number alone. Each call returns a journal of `rules.NOTE`."""
+    """It knows an event by its serial number alone. Entries for the log of labels are numbered from `next_record`."""
 
     def __init__(self, settings: JoinSettings, default: float) -> None:
         """`default` is the default label, or NaN."""
         self.index = Index.empty()
-        self._rules = settings.label_wait, settings.lateness, default, settings.corrections
-        self._past_ids = np.zeros(_PAST_IDS, np.uint32)
+        self._settings = settings
+        self._default = float(default)
+        self._window = Window(float(settings.label_wait), float(settings.lateness))
 
-    def add(self, arrivals: Array, next_serial: int = 0) -> Array:
-        """Entries that are not waiting events get the serial numbers from `next_serial` on."""
-        rules.arrive(self.index, step := self._start(len(arrivals), next_serial), arrivals)
-        return step.notes[: step.counts[0]]
+    @property
+    def waiting(self) -> int:
+        return self.index.size(WAITING) + self.index.size(SUPERSEDED)
 
-    def expire(self, watermark: float, cap: int = sys.maxsize, next_serial: int = 0) -> tuple[Array, bool]:
-        """No record before `watermark` is still to come. It ends some thousand waits, and says if more are due."""
-        step = self._start(_EXPIRY_STEP, next_serial)
-        more = rules.expire(self.index, step, watermark - step.wait, cap, _EXPIRY_STEP)
-        return step.notes[: step.counts[0]], more
+    @property
+    def most_of_a_kind(self) -> int:
+        """The largest of the counts that `expire` holds to its cap."""
+        return max(self.waiting, *map(self.index.size, (EARLY, SETTLED, UNMATCHED, SHOWN)))
 
-    def _start(self, records: int, next_serial: int) -> rules.Step:
-        self.index.make_room(2 * records)
-        notes = np.empty(rules.NOTES_PER_RECORD * records, rules.NOTE)
-        return rules.Step(*self._rules, self._past_ids, notes, np.array([0, next_serial]))
+    def restore(self, kinds: Array, saved: Array) -> None:
+        self.index.make_room(len(saved))
+        rules.restore(self.index, self._window, kinds, saved)
+
+    def add(self, arrivals: Array, next_record: int = 0) -> Journal:
+        self.index.make_room(2 * len(arrivals))  # an event may bring a label
+        step = self._step(len(arrivals), next_record)
+        rules.arrive(self.index, step, arrivals, np.zeros(len(arrivals), np.int64))
+        return _journal(step)
+
+    def expire(self, watermark: float, cap: int = sys.maxsize, next_record: int = 0) -> Journal:
+        """No record before `watermark` is expected. It ends some thousand waits, and says if more are due."""
+        step = self._step(_EXPIRY_STEP, next_record)
+        return _journal(step, rules.expire(self.index, step, float(watermark), cap, _EXPIRY_STEP))
+
+    def _step(self, records: int, next_record: int) -> rules.Step:
+        settings = self._settings
+        counts = np.zeros(1, rules.COUNTS)
+        counts["next_record"] = next_record
+        return rules.Step(
+            self._window,
+            settings.grace_seconds,
+            self._default,
+            settings.corrections,
+            settings.max_waiting or MOST_KEPT,
+            np.empty(rules.NOTES_PER_RECORD * records, rules.NOTE),
+            counts,
+        )
+
+
+def _journal(step: rules.Step, more: bool = False) -> Journal:
+    notes, _, *outcomes = step.counts[0].item()
+    return Journal(step.notes[:notes], dict(zip(rules.LABEL_OUTCOMES, outcomes, strict=True)), more)

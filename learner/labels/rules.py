@@ -1,15 +1,10 @@
-"""What each event, each label and the passing of time do to the index. The loops are compiled.
+"""What each event, each label and the passing of time do to the join's index. Each effect is a note in a journal.
 
-A label belongs to the latest event before it that has its id, if their record times are within the wait of each
-other. The watermark only says when to stop waiting, so the pairs do not depend on how fast, or in which batches, the
-records come.
+`pairing.py` says which label is an event's. These rules say when it is learned: as soon as it has a label, or with a
+default label when its wait ends. Clicks would otherwise be learned long before the impressions that got none.
 
-An id may name many events in turn, as a machine's does. An event is a duplicate only if it has the content of the last
-one with its id and comes within the wait, or if it follows that one within the lateness.
-
-With a default label, a joined event also sits out its wait. Clicks would otherwise be learned long before
-the impressions that got none, and a model would see nothing but clicks at its start. For as long as an event
-waits, a later label replaces an earlier one. One that comes after the event was learned is noted as a correction.
+An event that waits no longer is kept for a grace period. If records that are delivered late give it another label than
+the one that was learned, that is noted as a correction. So the watermark decides only when to learn, and never a pair.
 """
 
 from typing import Any, NamedTuple
@@ -18,230 +13,396 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
-from .index import ARRIVAL, CORRECTED, EARLY, HELD, JOINED, NONE, SHOWN, WAITING, Index, add, find, remove
+from .index import (
+    EARLY,
+    EVENTS,
+    LABELS,
+    MATCHED,
+    NONE,
+    REPORTS,
+    SETTLED,
+    SHOWN,
+    SUPERSEDED,
+    UNMATCHED,
+    WAITING,
+    Index,
+    add,
+    change_kind,
+    following,
+    latest,
+    remove,
+)
+from .pairing import Window, belongs_to, event_of, label_of, repeats
 from .stamps import NO_ID
 
-# What a step can do. Each is a note in the journal.
-READY, DEFAULTED, DUPLICATE, EXPIRED, EVICTED = range(5)  # the event with this serial number leaves
-JOINS, REPEATED, CORRECTS, UNMATCHED = range(5, 9)  # a label is counted
-CORRECTS_LEARNED = 9  # likewise. Its serial number is that of the JOINED entry
-STRAY = 10  # a label finds no event, so far
+ARRIVAL = np.dtype([("id", "u8"), ("time", "f8"), ("label", "f8"), ("event", "i8"), ("record", "i8"), ("digest", "u4")])
+NO_EVENT = -1  # as `event`: the arrival is a label, or the entry's event is not in the log
+A_REPORT = -2  # as an arrival's `event`
+
+# What a note can say of an event.
+READY = 0  # it is to be learned with this label, which has this time
+DEFAULTED = 1  # it is to be learned with the default label
+DUPLICATE = 2
+EXPIRED = 3  # its wait has ended without a label
+EVICTED = 4
+REVIVED = 5  # it had expired, and is now `READY`
+CORRECTED = 6  # it was learned with the label `earlier`, and now has this one
+FORGOTTEN = 7  # its grace period has ended
+# Of a label or a report.
+FOUND = 8  # it is the first to find its event
+STRAY = 9  # it finds no event, so far
+HELD = 10  # it is the label of its id's latest event, which sits out its wait
 UNSEEN = 11  # the event with this id was not shown
-REMEMBERED, FORGOTTEN = range(12, 14)  # the entry with this serial number, of a kind other than WAITING, comes or goes
-NOTES_PER_RECORD = 12
-# `event` is the serial number of a JOINED entry's event, and `earlier` the label that a correction replaces.
+# Of the log of labels, which holds every entry but the waiting events.
+RECORDED = 12
+ERASED = 13
+NOTE_KINDS = 14
+NOTES_PER_RECORD = 12  # at most: an event may relabel both of its neighbours, and be learned itself
+
 # `slot` is the position that was reported for an event that is learned, or NaN.
-NOTE = np.dtype([*ARRIVAL.descr, ("event", "i8"), ("earlier", "f8"), ("slot", "f4"), ("what", "u1"), ("kind", "u1")])
-A_LABEL, A_REPORT = -1, -2  # as the serial number of an arrival
+NOTE = np.dtype([*ARRIVAL.descr, ("earlier", "f8"), ("slot", "f4"), ("what", "u1"), ("kind", "u1")])
+LABEL_OUTCOMES = "joined", "duplicate", "corrected", "unmatched"
+COUNTS = np.dtype([(name, "i8") for name in ("notes", "next_record", *LABEL_OUTCOMES)])
 
 
 class Step(NamedTuple):
-    """One call's rules, and its journal."""
+    """One call's settings, and its journal."""
 
-    wait: float
-    lateness: float
+    window: Window
+    grace: float  # seconds
     default: float  # NaN for none
     corrections: bool  # even an event that brings its own label waits for a later one
-    past_ids: Array  # a hash table that knows most ids of earlier events, long after their waits
+    most_kept: int  # of each kind of entry, for the grace period
     notes: Array
-    counts: Array  # how many notes there are, and the next serial number in the log of labels
+    counts: Array  # one record of COUNTS
 
 
-@compiled()
-def _note(step: Step, what: int, serial: int, label: float) -> Any:
-    note = step.notes[step.counts[0]]
-    note["what"], note["serial"], note["label"] = what, serial, label
-    step.counts[0] += 1
-    return note
+# Records arrive
 
 
-@compiled()
-def _near(index: Index, place: int, time: float, step: Step) -> bool:
-    return place != NONE and abs(time - index.entries[place]["time"]) <= step.wait
+@compiled(allocates=False, nogil=True)
+def arrive(index: Index, step: Step, arrivals: Array, places: Array) -> None:
+    """The events go in first, so that no label is given to an event whose successor is in the same batch.
+
+    `places` is scratch space, with a NONE for each arrival.
+    """
+    for number, arrival in enumerate(arrivals):
+        if arrival["event"] >= 0:
+            places[number] = _add_event(index, step, arrival)
+        elif arrival["event"] == A_REPORT:
+            _add_report(index, step, arrival)
+    for number, arrival in enumerate(arrivals):
+        if places[number] != NONE:
+            _begin_wait(index, step, places[number], arrival["label"])
+    for arrival in arrivals:
+        if arrival["event"] == NO_EVENT:
+            _add_label(index, step, arrival)
 
 
-@compiled()
-def _forget(index: Index, step: Step, place: int) -> None:
-    if place != NONE:
-        _note(step, FORGOTTEN, index.entries[place]["serial"], np.nan)["kind"] = index.entries[place]["kind"]
-        remove(index, place)
+@compiled(allocates=False)
+def _add_event(index: Index, step: Step, arrival: Any) -> int:
+    """Returns its place, or NONE if it does not wait."""
+    if arrival["id"] == NO_ID:
+        _note(step, READY, arrival)
+        return NONE
+    before = latest(index, EVENTS, arrival["id"], arrival["time"])
+    after = following(index, EVENTS, arrival["id"], before)
+    if repeats(index, step.window, before, arrival) or repeats(index, step.window, after, arrival):
+        _note(step, DUPLICATE, arrival)
+        return NONE
+    # An event that is delivered after its label takes that label from the neighbour that had it.
+    label_before = label_of(index, step.window, LABELS, before)
+    label_after = label_of(index, step.window, LABELS, after)
+    place = _insert_event(index, WAITING, arrival, np.nan)
+    for neighbour, had in ((before, label_before), (after, label_after)):
+        was_learned = had != NONE and index.entries[neighbour]["kind"] == SETTLED
+        if was_learned and had != label_of(index, step.window, LABELS, neighbour):
+            _relabel(index, step, neighbour)
+    return place
 
 
-@compiled()
-def _remember(index: Index, step: Step, kind: int, key: Any, time: float, label: float, digest: int) -> None:
-    _forget(index, step, find(index, kind, key))
-    add(index, kind, key, time, label, step.counts[1], digest)
-    note = _note(step, REMEMBERED, step.counts[1], label)
-    note["id"], note["time"], note["kind"], note["digest"], note["event"] = key, time, kind, digest, -1
-    step.counts[1] += 1
+@compiled(allocates=False)
+def _insert_event(index: Index, kind: int, arrival: Any, label: float) -> int:
+    place = add(index, kind, arrival["id"], arrival["time"], label)
+    entry = index.entries[place]
+    entry["event"] = arrival["event"]
+    entry["digest"] = arrival["digest"]
+    if entry["earlier"] != NONE and index.entries[entry["earlier"]]["kind"] == WAITING:
+        change_kind(index, int(entry["earlier"]), SUPERSEDED)
+    if entry["later"] != NONE and kind == WAITING:
+        change_kind(index, place, SUPERSEDED)
+    return place
 
 
-@compiled()
-def _remember_joined(
-    index: Index, step: Step, key: Any, time: float, label: float, digest: int, serial: int, delay: float
-) -> None:
-    _forget(index, step, find(index, CORRECTED, key))
-    _remember(index, step, JOINED, key, time, label, digest)
-    note, entry = step.notes[step.counts[0] - 1], index.entries[index.orders[JOINED]["newest"]]
-    note["event"], note["delay"], entry["delay"] = serial, delay, delay
-
-
-@compiled()
-def _note_event(index: Index, step: Step, what: int, serial: int, key: Any, time: float, label: float) -> Any:
-    note, report = _note(step, what, serial, label), find(index, SHOWN, key) if index.orders[SHOWN]["size"] else NONE
-    note["id"], note["time"], note["slot"] = key, time, np.nan if report == NONE else index.entries[report]["label"]
-    return note
-
-
-@compiled()
-def _note_label(step: Step, what: int, key: Any, time: float) -> None:
-    note = _note(step, what, 0, np.nan)
-    note["id"], note["time"] = key, time
-
-
-@compiled()
-def _repeat(index: Index, step: Step, place: int, time: float, label: float) -> None:
-    """Another label for an event that is not learned yet. The latest counts."""
-    first = index.entries[place]
-    later = time >= first["time"]
-    _note(step, CORRECTS if later and label != first["label"] else REPEATED, 0, np.nan)
-    if later:
-        _remember(index, step, int(first["kind"]), first["id"], time, label, 0)
-
-
-@compiled()
-def _correct(index: Index, step: Step, place: int, time: float, label: float) -> None:
-    """Another label for the joined event at `place`, which has gone on to be learned."""
-    key, serial = index.entries[place]["id"], index.entries[place]["serial"]
-    corrected = find(index, CORRECTED, key)
-    latest = index.entries[place if corrected == NONE else corrected]
-    older = np.float32(time - latest["time"]) < latest["delay"] if corrected == NONE else time < latest["time"]
-    if label == latest["label"] or older:
-        _note(step, REPEATED, 0, np.nan)
+@compiled(allocates=False)
+def _begin_wait(index: Index, step: Step, event: int, label_in_event: float) -> None:
+    """The new event gets the label that it brings, and those that came before it."""
+    entry = index.entries[event]
+    brings_label = not np.isnan(label_in_event)
+    if brings_label:
+        _record(index, step, add(index, MATCHED, entry["id"], entry["time"], label_in_event))
+    if _slot_of(index, step, event) == 0:
+        _note(step, UNSEEN, entry)
+    label = label_of(index, step.window, LABELS, event)
+    if label == NONE:
         return
-    _note_event(index, step, CORRECTS_LEARNED, serial, key, time, label)["earlier"] = latest["label"]
-    _remember(index, step, CORRECTED, key, time, label, 0)
-
-
-@compiled()
-def _join(index: Index, step: Step, place: int, time: float, label: float) -> None:
-    """A label with this time for the waiting event at `place`."""
-    event = index.entries[place]
-    key, held = event["id"], find(index, HELD, event["id"])
-    if held != NONE:
-        return _repeat(index, step, held, time, label)
-    _note_label(step, JOINS, key, time)
-    if step.corrections or not np.isnan(step.default):
-        return _remember(index, step, HELD, key, time, label, 0)
-    _note_event(index, step, READY, event["serial"], key, time, label)
-    remove(index, place)
-    came = event["time"]
-    _remember_joined(index, step, key, came, label, np.int64(event["digest"]), event["serial"], time - came)  # pyright: ignore[reportArgumentType]
-
-
-@compiled()
-def _end_wait(index: Index, step: Step, place: int, evicted: bool) -> None:
-    serial, held = index.entries[place]["serial"], find(index, HELD, index.entries[place]["id"])
-    if evicted:
-        _note(step, EVICTED, serial, np.nan)  # not defaulted, since its label may still come
-    elif held != NONE:
-        label = index.entries[held]
-        _note_event(index, step, READY, serial, label["id"], label["time"], label["label"])
+    while belongs_to(index, step.window, label, event):
+        if index.entries[label]["kind"] != MATCHED:
+            if index.entries[label]["kind"] == UNMATCHED:
+                step.counts[0]["unmatched"] -= 1
+            change_kind(index, label, MATCHED)
+            _count_label(index, step, event, label)
+        label = int(index.entries[label]["earlier"])
+    if brings_label and not step.corrections:
+        _end_wait(index, step, event)
     else:
-        what = EXPIRED if np.isnan(step.default) else DEFAULTED
-        _note_event(index, step, what, serial, index.entries[place]["id"], np.nan, step.default)
-    _forget(index, step, held)
-    remove(index, place)
+        _relabel(index, step, event)
 
 
-@compiled()
-def _is_duplicate(index: Index, step: Step, place: int, time: float, digest: int) -> bool:
-    if not _near(index, place, time, step):
+@compiled(allocates=False)
+def _add_label(index: Index, step: Step, arrival: Any) -> None:
+    label = add(index, MATCHED, arrival["id"], arrival["time"], arrival["label"])
+    event = event_of(index, step.window, label)
+    if event == NONE:
+        change_kind(index, label, EARLY)
+        _note(step, STRAY, arrival)
+    _record(index, step, label)
+    if event == NONE:
+        return
+    overruled = label
+    if label != label_of(index, step.window, LABELS, event):
+        step.counts[0]["duplicate"] += 1
+    elif index.entries[event]["event"] == NO_EVENT and np.isnan(index.entries[event]["label"]):
+        step.counts[0]["unmatched"] += 1  # its event was evicted
+    else:
+        overruled = int(index.entries[label]["earlier"])
+        if not _relabel(index, step, event):
+            _count_label(index, step, event, label)
+    # A label that does not count is kept only in case that its true event is still to be delivered.
+    if index.queues[MATCHED]["size"] > step.most_kept and belongs_to(index, step.window, overruled, event):
+        _forget(index, step, overruled)
+
+
+@compiled(allocates=False)
+def _add_report(index: Index, step: Step, arrival: Any) -> None:
+    _record(index, step, add(index, SHOWN, arrival["id"], arrival["time"], arrival["label"]))
+    if arrival["label"] == 0:
+        _note(step, UNSEEN, arrival)
+
+
+@compiled(allocates=False)
+def _count_label(index: Index, step: Step, event: int, label: int) -> None:
+    entry = index.entries[label]
+    earlier = int(entry["earlier"])
+    if not belongs_to(index, step.window, earlier, event):
+        step.counts[0]["joined"] += 1
+        _note(step, FOUND, entry)
+    elif index.entries[earlier]["label"] == entry["label"]:
+        step.counts[0]["duplicate"] += 1
+    else:
+        step.counts[0]["corrected"] += 1
+
+
+@compiled(allocates=False)
+def _relabel(index: Index, step: Step, event: int) -> bool:
+    """Acts on a change of the event's latest label. True if that corrects what was learned."""
+    entry = index.entries[event]
+    label = label_of(index, step.window, LABELS, event)
+    if entry["kind"] != SETTLED:
+        sits_out_its_wait = step.corrections or not np.isnan(step.default)
+        if label != NONE and not sits_out_its_wait:
+            _end_wait(index, step, event)
+        elif label != NONE and entry["kind"] == WAITING:
+            _note(step, HELD, index.entries[label])
         return False
-    earlier = index.entries[place]
-    return earlier["digest"] == digest or earlier["digest"] == 0 or time - earlier["time"] <= step.lateness
-
-
-@compiled()
-def _add_report(index: Index, step: Step, key: Any, time: float, slot: float) -> None:
-    event = find(index, WAITING, key)
-    _remember(index, step, SHOWN, key, time if event == NONE else max(time, index.entries[event]["time"]), slot, 0)
-    if slot == 0:
-        _note_label(step, UNSEEN, key, time)
-
-
-@compiled()
-def _add_event(index: Index, step: Step, key: Any, time: float, own_label: float, serial: int, digest: int) -> None:
-    twin = find(index, WAITING, key)
-    if _is_duplicate(index, step, twin or find(index, JOINED, key), time, digest):
-        _note(step, DUPLICATE, serial, np.nan)
-        return
-    if twin != NONE:
-        _end_wait(index, step, twin, False)
-    slot, tag = key % np.uint64(len(step.past_ids)), np.uint32(key >> np.uint64(32)) | np.uint32(1)
-    recurs, step.past_ids[slot] = step.past_ids[slot] == tag, tag
-    report = find(index, SHOWN, key) if index.orders[SHOWN]["size"] else NONE
-    if report != NONE and recurs and time - index.entries[report]["time"] > step.lateness:
-        _forget(index, step, report)
-    elif report != NONE:  # it must last as long as the event
-        _add_report(index, step, key, max(time, index.entries[report]["time"]), index.entries[report]["label"])
-    if not (np.isnan(own_label) or step.corrections):
-        _note_event(index, step, READY, serial, key, time, own_label)
-        return _remember_joined(index, step, key, time, own_label, digest, serial, -np.inf)
-    place, early = add(index, WAITING, key, time, np.nan, serial, digest), find(index, EARLY, key)
-    # Where the id has had an event before, a label from well before this one is that event's, and came too late.
-    if _near(index, early, time, step) and not (recurs and time - index.entries[early]["time"] > step.lateness):
-        _forget(index, step, early)
-        _join(index, step, place, index.entries[early]["time"], index.entries[early]["label"])
-    elif not np.isnan(own_label):
-        _remember(index, step, HELD, key, -np.inf, own_label, 0)
-
-
-@compiled()
-def _add_label(index: Index, step: Step, key: Any, time: float, label: float) -> None:
-    event, early, joined = find(index, WAITING, key), find(index, EARLY, key), find(index, JOINED, key)
-    if _near(index, event, time, step):
-        _join(index, step, event, time, label)
-    elif _near(index, joined, time, step):
-        _correct(index, step, joined, time, label)
-    elif _near(index, early, time, step):
-        _repeat(index, step, early, time, label)
+    learned = entry["label"]
+    value = step.default if label == NONE else index.entries[label]["label"]
+    was_evicted = np.isnan(learned) and entry["event"] == NO_EVENT
+    if np.isnan(value) or value == learned or was_evicted:
+        return False
+    entry["label"] = value
+    if np.isnan(learned):
+        _note(step, REVIVED, entry)
+        _note_learned(index, step, READY, event, label)
     else:
-        if early != NONE:
-            _note(step, UNMATCHED, 0, np.nan)
-        _note_label(step, STRAY, key, time)
-        _remember(index, step, EARLY, key, time, label, 0)
+        _note_learned(index, step, CORRECTED, event, label)["earlier"] = learned
+    _note(step, ERASED, entry)["record"] = entry["record"]
+    _record(index, step, event)
+    return not np.isnan(learned)
 
 
-@compiled(nogil=True)
-def arrive(index: Index, step: Step, arrivals: Array) -> None:
-    for place in range(len(arrivals)):
-        own = arrivals[place]
-        if own["serial"] == A_LABEL:
-            _add_label(index, step, own["id"], own["time"], own["label"])
-        elif own["serial"] == A_REPORT:
-            _add_report(index, step, own["id"], own["time"], own["label"])
-        elif own["id"] == NO_ID:
-            _note_event(index, step, READY, own["serial"], own["id"], own["time"], own["label"])
-        else:
-            _add_event(index, step, own["id"], own["time"], own["label"], own["serial"], np.int64(own["digest"]))  # pyright: ignore[reportArgumentType]
+# Time passes
 
 
-@compiled(nogil=True)
-def expire(index: Index, step: Step, limit: float, cap: int, most: int) -> bool:
-    """Drop what is older than `limit`, and the oldest beyond `cap`. True if `most` entries were not enough."""
-    for kind in (WAITING, EARLY, JOINED, SHOWN):
-        order = index.orders[kind]
-        while order["size"] > cap or (order["size"] and index.entries[order["oldest"]]["time"] < limit):
+@compiled(allocates=False, nogil=True)
+def expire(index: Index, step: Step, watermark: float, cap: int, most: int) -> bool:
+    """Ends the waits and the grace periods that are over, and those of the oldest entries beyond `cap`.
+
+    No record before `watermark` is expected. True if it stopped after `most` entries, and more may be due.
+    """
+    for kind in (SUPERSEDED, WAITING, EARLY, SETTLED, MATCHED, UNMATCHED, SHOWN):
+        while index.queues[kind]["size"] and _expire_oldest(index, step, kind, watermark, cap):
+            most -= 1
             if not most:
                 return True
-            most -= 1
-            if kind == WAITING:
-                _end_wait(index, step, order["oldest"], bool(index.entries[order["oldest"]]["time"] >= limit))
-                continue
-            if kind == EARLY:
-                _note(step, UNMATCHED, 0, np.nan)
-            elif kind == JOINED:
-                _forget(index, step, find(index, CORRECTED, index.entries[order["oldest"]]["id"]))
-            _forget(index, step, order["oldest"])
     return False
+
+
+@compiled(allocates=False)
+def _expire_oldest(index: Index, step: Step, kind: int, watermark: float, cap: int) -> bool:
+    """False if it is not due."""
+    place = int(index.queues[kind]["oldest"])
+    entry = index.entries[place]
+    size = index.queues[kind]["size"]
+    wait_is_over = entry["time"] + step.window.wait < watermark
+    if kind == WAITING or kind == SUPERSEDED:  # noqa: SIM109
+        if wait_is_over or (entry["later"] != NONE and index.entries[entry["later"]]["time"] < watermark):
+            _end_wait(index, step, place)
+        elif index.queues[WAITING]["size"] + index.queues[SUPERSEDED]["size"] > cap:
+            _evict(index, step, place)
+        else:
+            return False
+        return True
+    if kind == EARLY:
+        if not (wait_is_over or size > cap):
+            return False
+        step.counts[0]["unmatched"] += 1
+        _note(step, ERASED, entry)["record"] = entry["record"]
+        change_kind(index, place, UNMATCHED)
+        _record(index, step, place)
+        return True
+    grace_is_over = entry["time"] + step.window.wait + step.grace < watermark
+    due = grace_is_over or (wait_is_over and size > step.most_kept)
+    if kind == SETTLED:
+        if not (due or size > cap):
+            return False
+        _forget_event_in_steps(index, step, place)
+        return True
+    # A label or a report goes with its event, if it has one.
+    if not ((due and event_of(index, step.window, place) == NONE) or (size > cap and kind != MATCHED)):
+        return False
+    _forget(index, step, place)
+    return True
+
+
+@compiled(allocates=False)
+def _end_wait(index: Index, step: Step, event: int) -> None:
+    entry = index.entries[event]
+    label = label_of(index, step.window, LABELS, event)
+    if label != NONE:
+        entry["label"] = index.entries[label]["label"]
+        _note_learned(index, step, READY, event, label)
+    elif np.isnan(step.default):
+        _note(step, EXPIRED, entry)
+    else:
+        entry["label"] = step.default
+        _note_learned(index, step, DEFAULTED, event, label)
+    change_kind(index, event, SETTLED)
+    _record(index, step, event)
+
+
+@compiled(allocates=False)
+def _evict(index: Index, step: Step, event: int) -> None:
+    """It gets no default label, since its own may still come. Its entry stays, so that no other event gets that."""
+    _note(step, EVICTED, index.entries[event])
+    index.entries[event]["event"] = NO_EVENT
+    change_kind(index, event, SETTLED)
+    _record(index, step, event)
+
+
+@compiled(allocates=False)
+def _forget_event_in_steps(index: Index, step: Step, event: int) -> None:
+    """Each call forgets one of its labels or reports, which the id's next event would else get; the last the event."""
+    for timeline in (LABELS, REPORTS):
+        label = label_of(index, step.window, timeline, event)
+        if label != NONE:
+            _forget(index, step, label)
+            return
+    _note(step, FORGOTTEN, index.entries[event])
+    _forget(index, step, event)
+
+
+# The journal
+
+
+@compiled(allocates=False)
+def _note(step: Step, what: int, subject: Any) -> Any:
+    """`subject` is an arrival or an entry."""
+    note = step.notes[step.counts[0]["notes"]]
+    step.counts[0]["notes"] += 1
+    note["what"] = what
+    note["id"] = subject["id"]
+    note["time"] = subject["time"]
+    note["label"] = subject["label"]
+    note["event"] = subject["event"]
+    note["slot"] = np.nan
+    return note
+
+
+@compiled(allocates=False)
+def _note_learned(index: Index, step: Step, what: int, event: int, label: int) -> Any:
+    """The note has the time of the label, or NaN for the default one."""
+    note = _note(step, what, index.entries[event])
+    note["time"] = np.nan if label == NONE else index.entries[label]["time"]
+    note["slot"] = _slot_of(index, step, event)
+    return note
+
+
+@compiled(allocates=False)
+def _slot_of(index: Index, step: Step, event: int) -> float:
+    report = label_of(index, step.window, REPORTS, event) if index.queues[SHOWN]["size"] else NONE
+    return np.nan if report == NONE else float(index.entries[report]["label"])
+
+
+@compiled(allocates=False)
+def _record(index: Index, step: Step, place: int) -> None:
+    """Has the entry appended to the log of labels."""
+    entry = index.entries[place]
+    if entry["timeline"] != EVENTS:
+        entry["event"] = NO_EVENT
+        entry["digest"] = 0
+    entry["record"] = step.counts[0]["next_record"]
+    step.counts[0]["next_record"] += 1
+    note = _note(step, RECORDED, entry)
+    note["kind"] = entry["kind"]
+    note["digest"] = entry["digest"]
+
+
+@compiled(allocates=False)
+def _forget(index: Index, step: Step, place: int) -> None:
+    _note(step, ERASED, index.entries[place])["record"] = index.entries[place]["record"]
+    remove(index, place)
+
+
+# A version is opened
+
+
+@compiled(allocates=False, nogil=True)
+def restore(index: Index, window: Window, kinds: Array, saved: Array) -> None:
+    """Adds the entries of a version's logs. The events must be restored before the labels."""
+    for number, arrival in enumerate(saved):
+        kind = np.int64(kinds[number])
+        if kind == WAITING or kind == SETTLED:  # noqa: SIM109
+            place = _insert_event(index, int(kind), arrival, arrival["label"])
+        elif kind == SHOWN:
+            place = add(index, SHOWN, arrival["id"], arrival["time"], arrival["label"])
+        else:
+            place = _restore_label(index, window, kind == UNMATCHED, arrival)
+        index.entries[place]["record"] = arrival["record"]
+
+
+@compiled(allocates=False)
+def _restore_label(index: Index, window: Window, unmatched: bool, saved: Any) -> int:
+    """Its record does not say whether it has found an event since, so that is worked out again."""
+    time = saved["time"]
+    if time == -np.inf:  # a label without a time came in the id's latest event
+        time = index.entries[latest(index, EVENTS, saved["id"], np.inf)]["time"]
+    label = add(index, MATCHED, saved["id"], time, saved["label"])
+    event = event_of(index, window, label)
+    if event == NONE:
+        change_kind(index, label, UNMATCHED if unmatched else EARLY)
+        return label
+    was_learned = index.entries[event]["kind"] == SETTLED and not np.isnan(index.entries[event]["label"])
+    if was_learned and label == label_of(index, window, LABELS, event):
+        index.entries[event]["label"] = saved["label"]
+    return label

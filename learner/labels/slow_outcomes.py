@@ -32,8 +32,8 @@ def with_table_wait(settings: JoinSettings, version: Version) -> JoinSettings:
     return settings.model_copy(update={"label_wait": max(wait, least)})
 
 
-def delay_summary(version: Version) -> dict[str, Any]:
-    """For `status`. Nothing, if no delay is known."""
+def delay_summary(version: Version, waiting: int) -> dict[str, Any]:
+    """For `status`, while that many events are `waiting`. Nothing, if no delay is known."""
     state, schema = section(version.arrays, SlowOutcomes.name), version.header.origin.schema
     if not ((saved := section(state, "delays")) and (delays := DelayModel(**saved)).known):
         return {}
@@ -44,10 +44,10 @@ def delay_summary(version: Version) -> dict[str, Any]:
         + ", ".join(f"{share:.0%} within {spelled(own)}" for share, own in zip(_SHARES, curve, strict=True))
         for name, curve in curves.items()
     )
-    text, share = (
-        "; ".join(lines) + f". They depend on {column!r}" * bool(column),
-        Nowcast(section(state, "nowcast")).open_share,
-    )
+    text = "; ".join(lines)
+    if column:
+        text += f". They depend on {column!r}"
+    share = Nowcast(section(state, "nowcast")).open_share if waiting else None
     if share is not None:
         text += f". {share:.0%} of the waiting events' positives are still to come"
     return {"delays": {"shares": _SHARES, "seconds": curves, "column": column, "open_share": share, "text": text}}

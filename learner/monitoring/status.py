@@ -65,7 +65,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "dead_letters": progress.dead_letters,
         **_coverage(version),
         **_choices(version, progress, events, expected),
-        **delay_summary(version),
+        **delay_summary(version, progress.waiting),
     }
 
 

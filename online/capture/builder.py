@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import pickle
 import time
 from collections import Counter
@@ -105,7 +106,10 @@ class TableBuilder:
             rows = pickle.loads(path.read_bytes())
             yield from (rows[start : start + most] for start in range(0, len(rows), most))
 
-    def write(self, out: Path, offsets: dict[str, dict[int, int]], topic_ids: dict[str, str]) -> None:
+    def write(
+        self, out: Path, offsets: dict[str, dict[int, int]], topic_ids: dict[str, str], held_at: float = math.inf
+    ) -> None:
+        """The topics have records from the time `held_at` on that were not read, as in an open transaction."""
         if not self.counts["events"]:
             raise DeepGBMError(f"no record is an event{self._first_fault and '; ' + self._first_fault}")
         if self._first_fault:
@@ -116,7 +120,7 @@ class TableBuilder:
         for rows in self._spilled_rows(part_rows):
             for name, value in (pair for row in rows for pair in row.items() if pair[0] in kinds):
                 kinds[name].add(str if type(value) is int and abs(value) >= 2**63 else type(value))
-        joined, parts, start = self._late_labels and self._late_labels.joined(), [], 0
+        joined, parts, start = self._late_labels and self._late_labels.joined(held_at), [], 0
         unseen = (joined.slots == 0) & (choices.REQUEST_ID in kinds) if joined else np.zeros(0, bool)
         requests = self._requests_of(unseen, part_rows) if unseen.any() else {}
         for rows in self._spilled_rows(part_rows):

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from ...learner.labels import rules
-from ...learner.labels.index import EARLY, HELD
+from ...learner.labels.index import EARLY, UNMATCHED
 from ...learner.labels.matcher import Matcher, arrivals
 from ...learner.settings import JoinSettings
 from ...model.arrays import Array
@@ -49,7 +49,7 @@ class LateLabels:
         self._event_times.append(at)
 
     def add_label(self, name: str, at: float, label: str) -> None:
-        self._add(name, at, self._number(name, label), rules.A_LABEL, 0)
+        self._add(name, at, self._number(name, label), rules.NO_EVENT, 0)
 
     def add_report(self, name: str, at: float, slot: float) -> None:
         self._add(name, at, slot, rules.A_REPORT, 0)
@@ -68,53 +68,59 @@ class LateLabels:
     def _match(self) -> None:
         if self._new:
             names, *others = zip(*self._new, strict=True)
-            columns = dict(zip(("time", "label", "serial", "digest"), others, strict=True))
-            self._keep(self._matcher.add(arrivals(columns | {"id": id_hashes(names, lambda name: name)})))
+            columns = dict(zip(("time", "label", "event", "digest"), others, strict=True))
+            self._keep(self._matcher.add(arrivals(columns | {"id": id_hashes(names, lambda name: name)})).notes)
             self._new = []
 
     def _keep(self, notes: Array) -> None:
-        self._journal.append(notes[(notes["what"] <= rules.DUPLICATE) | (notes["what"] == rules.CORRECTS_LEARNED)])
+        self._journal.append(notes[(notes["what"] <= rules.DUPLICATE) | (notes["what"] == rules.CORRECTED)])
 
-    def joined(self) -> JoinedLabels:
+    def _expire(self, watermark: float) -> Array:
+        """Returns the notes on events since the last call."""
+        more = True
+        while more:
+            notes, _, more = self._matcher.expire(watermark)
+            self._keep(notes)
+        notes, self._journal = np.concatenate(self._journal), []
+        return notes
+
+    def joined(self, held_at: float) -> JoinedLabels:
+        """The topics have unread records from `held_at` on, so no wait ends after that time."""
         self._match()
-        settings, events, more = self._settings, np.array(self._event_times), True
+        settings = self._settings
+        events = np.array(self._event_times)
         # Old records may be a replay that goes on. The time of day counts only if no wait has ended without it.
         reached = self._newest if events[0] + settings.label_wait <= self._newest else time.time()
-        while more:
-            notes, more = self._matcher.expire(math.nextafter(reached, math.inf))
-            self._keep(notes)
-        notes, duplicates = _corrected(np.concatenate(self._journal)), np.zeros(len(events), bool)
-        duplicates[notes["serial"][notes["what"] == rules.DUPLICATE]] = True
-        ready = notes[notes["what"] != rules.DUPLICATE]
+        notes = self._expire(min(math.nextafter(reached, math.inf), held_at))
+        duplicates = np.zeros(len(events), bool)
+        duplicates[notes["event"][notes["what"] == rules.DUPLICATE]] = True
+        ready = _latest_of_each_event(notes[notes["what"] != rules.DUPLICATE])
+        rows = ready["event"]
         numbers, times, slots = np.full((3, len(events)), np.nan)
-        slots[ready["serial"]] = ready["slot"]
-        numbers[ready["serial"]], times[ready["serial"]] = (
-            ready["label"],
-            np.maximum(ready["time"], events[ready["serial"]]),
-        )
+        slots[rows] = ready["slot"]
+        numbers[rows] = ready["label"]
         if settings.corrections or settings.default_label is not None:
-            times[ready["serial"]] = events[ready["serial"]] + settings.label_wait
-        labels = pl.Series(self._texts, dtype=pl.String).gather(pl.Series(numbers, nan_to_null=True).cast(pl.Int64))
-        return JoinedLabels(_as_numbers(labels), times, duplicates, slots, self._held())
-
-    def _held(self) -> list[tuple[Any, Any, float]]:
-        index = self._matcher.index
-        held = np.concatenate([index.in_order(EARLY)[-_MOST_EARLY_LABELS:], index.in_order(HELD)])
-        times = np.where(np.isfinite(held["time"]), held["time"], self._newest)  # an event's own label has none
-        pairs = sorted(zip(times.tolist(), held["label"].astype(int).tolist(), strict=True))
-        return [(self._ids[number], self._texts[number], at) for at, number in pairs]
-
-
-def _corrected(notes: Array) -> Array:
-    """Without the corrections, each of which has replaced the label of the latest event before it with its id."""
-    corrects, latest = notes["what"] == rules.CORRECTS_LEARNED, {}
-    concerned = np.isin(notes["id"], notes["id"][corrects]) & (corrects | (notes["what"] == rules.READY))
-    for place, name in zip(np.flatnonzero(concerned).tolist(), notes["id"][concerned].tolist(), strict=True):
-        if corrects[place]:
-            notes[["label", "time"]][latest[name]] = notes[["label", "time"]][place]
+            times[rows] = events[rows] + settings.label_wait
         else:
-            latest[name] = place
-    return notes[~corrects]
+            times[rows] = np.maximum(ready["time"], events[rows])
+        labels = pl.Series(self._texts, dtype=pl.String).gather(pl.Series(numbers, nan_to_null=True).cast(pl.Int64))
+        return JoinedLabels(_as_numbers(labels), times, duplicates, slots, self._unused_labels())
+
+    def _unused_labels(self) -> list[tuple[Any, Any, float]]:
+        """Those whose events may still come, and those of the events that still wait. It ends every wait."""
+        without_event = np.concatenate([self._matcher.index.in_order(kind) for kind in (UNMATCHED, EARLY)])
+        notes = self._expire(math.inf)
+        pairs = [
+            (at, int(number))
+            for labels in (without_event[-_MOST_EARLY_LABELS:], notes[notes["what"] == rules.READY])
+            for at, number in labels[["time", "label"]].tolist()
+        ]
+        return [(self._ids[number], self._texts[number], at) for at, number in sorted(pairs)]
+
+
+def _latest_of_each_event(notes: Array) -> Array:
+    _, from_the_end = np.unique(notes["event"][::-1], return_index=True)
+    return notes[len(notes) - 1 - from_the_end]
 
 
 def _as_numbers(labels: pl.Series) -> pl.Series:

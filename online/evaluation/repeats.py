@@ -26,12 +26,12 @@ def repeated(rows: Rows, ids: Array, times: Array | None, schema: Schema, settin
     if times is None:  # an id whose rows all share their label names one event; any other names many in turn
         times = np.zeros(len(rows)) if _share_labels(ids, rows.labels) else np.arange(len(rows)) * 2.0
         settings = JoinSettings(label_wait=2.0 * len(rows), lateness=1)
-    matcher = Matcher(settings.model_copy(update={"corrections": False}), math.nan)
+    matcher = Matcher(settings, math.nan)
     for start in range(0, len(rows), _AT_ONCE):
         span, serials = slice(start, start + _AT_ONCE), np.arange(start, min(start + _AT_ONCE, len(rows)))
-        columns = {"id": ids[span], "time": times[span], "label": 0, "digest": digests(rows[span], schema)}
-        notes = matcher.add(arrivals(columns | {"serial": serials}))
-        marks[notes["serial"][notes["what"] == rules.DUPLICATE]] = True
+        columns = {"id": ids[span], "time": times[span], "digest": digests(rows[span], schema)}
+        notes = matcher.add(arrivals(columns | {"event": serials})).notes
+        marks[notes["event"][notes["what"] == rules.DUPLICATE]] = True
     return marks
 
 

@@ -62,7 +62,8 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     snapshot = trained.first_version()
     with one_blas_thread():
         started = time.process_time()
-        options = LearningOptions(join=join_settings(values), policy=policy, final_labels=True)
+        joining = join_settings(values).model_copy(update={"grace": 0.0})  # a table's labels are never sent late
+        options = LearningOptions(join=joining, policy=policy, final_labels=True)
         session = LearningSession(snapshot, options)
         session.await_table_rows(snapshot, math.inf)
         predicted, weights = stream(replay, session, observer)

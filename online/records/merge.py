@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -40,14 +40,20 @@ class Merger(Generic[Key]):
         """No record of `partition` that is still to be released is before this."""
         return self._times[partition][0] if self.held(partition) else self.latest(partition)
 
-    def release(self, unfinished: Collection[Key], limit: int) -> RecordBatch:
+    def release(
+        self, unfinished: Collection[Key], limit: int, ceilings: Mapping[Key, float] | None = None
+    ) -> RecordBatch:
         """Up to `limit` records that no record still to come can precede.
 
-        `unfinished` are the partitions that have not been read to their end.
+        `unfinished` are the partitions that have not been read to their end. Records of a partition with a ceiling
+        stay if they are after that time.
         """
         horizon = min(map(self.latest, unfinished), default=np.inf)
         keys = [key for key in self._times if self.held(key)]
-        ready = [min(limit, int(self._times[key].searchsorted(horizon, side="right"))) for key in keys]
+        ready: list[int] = []
+        for key in keys:
+            end = min(horizon, ceilings.get(key, np.inf)) if ceilings else horizon
+            ready.append(min(limit, int(self._times[key].searchsorted(end, side="right"))))
         if not any(ready):
             return NO_RECORDS
         times = np.concatenate([self._times[key][:count] for key, count in zip(keys, ready, strict=True)])

@@ -23,8 +23,9 @@ from ...store import contributions
 from ..delivery import Delivery, ExactDelivery, partition_transactions
 from ..following import Following
 from ..kafka.cluster import Cluster, Partition
+from ..kafka.positions import partitions_of
 from ..kafka.publisher import Publisher
-from ..kafka.reader import BATCH_RECORDS, Batch, OrderedReader
+from ..kafka.reader import BATCH_RECORDS, Batch
 from ..kafka.shared_reader import SharedReader
 from ..monitoring.metrics import decision_metrics, version_metrics
 from .reducing import ReducingAgent
@@ -46,6 +47,9 @@ class DistributedAgent(ReducingAgent):
         self._sending: asyncio.Task[None] | None = None
         self._following = Following(self._store, self.role, self._options.inputs, self._options.policy, MapperSession)
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
+        saved = self._session.progress.offsets
+        learned = {(topic, index): saved.get(topic, {}).get(index, 0) for topic, index in partitions_of(self.inputs)}
+        await asyncio.to_thread(self.check_group, learned)
         await asyncio.to_thread(self._session.warm_up)
         self._following.session().warm_up()
         if settings.predictions:  # now, so that no transaction waits for the registry
@@ -139,16 +143,14 @@ class DistributedAgent(ReducingAgent):
                 own,
                 *shared,
                 {partition: published.get(partition, 0)},
-                lambda offsets, own=own: own.add_offsets(offsets, self.group),
+                lambda offsets, own=own: own.add_offsets(self.as_commits(offsets), self.group),
             )
             for partition, own in publishers.items()
         } or {None: Delivery(self._publisher, *shared, published, self.commit)}
         starts = {(topic, index): receipt.offsets.get(topic, {}).get(index, 0) for topic, index in assigned}
-        given = BATCH_RECORDS, self._options.lateness, receipt.newest, settings.accept_gap
+        reader = self._reader_from(starts, BATCH_RECORDS, receipt.newest) if starts else None
         log.info("learning partitions %s", ", ".join("{}[{}]".format(*own) for own in assigned) or "none")
-        return Share(
-            assigned, starts, OrderedReader(starts, *given) if starts else None, deliveries, [*publishers.values()]
-        )
+        return Share(assigned, starts, reader, deliveries, [*publishers.values()])
 
     def _committed(self, assigned: list[Partition]) -> dict[Partition, int]:
         with Cluster(self.kafka) as cluster:

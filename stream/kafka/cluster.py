@@ -207,10 +207,13 @@ class Cluster:
         return False
 
     def committed(self, group: str, partitions: Collection[Partition]) -> dict[Partition, int]:
+        return {partition: commit.offset for partition, commit in self.commits(group, partitions).items()}
+
+    def commits(self, group: str, partitions: Collection[Partition]) -> dict[Partition, OffsetAndMetadata]:
         with one_line_errors(self._settings, f"read the offsets of the group {group!r}"):
             asked = {group: [TopicPartition(*partition) for partition in partitions]}
             found = self._patiently(lambda: self._admin.list_group_offsets(asked))[group]
-        return {(p.topic, p.partition): answer.offset for p, answer in found.items() if answer.offset >= 0}
+        return {(p.topic, p.partition): answer for p, answer in found.items() if answer.offset >= 0}
 
     def rewind(self, group: str, offsets: Mapping[Partition, int]) -> None:
         with one_line_errors(self._settings, f"reset the offsets of the group {group!r}"):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import InvalidTransactionTimeout, KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError
+from aiokafka.structs import OffsetAndMetadata
 
 from ...online.records.byte_column import ByteColumn
 from ..messages import Outgoing
@@ -78,9 +79,9 @@ class Publisher:
             yield
             await self._producer.commit_transaction()
 
-    async def add_offsets(self, offsets: Mapping[Partition, int], group: str) -> None:
+    async def add_offsets(self, offsets: Mapping[TopicPartition, OffsetAndMetadata], group: str) -> None:
         """Commit `offsets` with the open transaction."""
-        await self._producer.send_offsets_to_transaction({TopicPartition(*p): o for p, o in offsets.items()}, group)
+        await self._producer.send_offsets_to_transaction(dict(offsets), group)
 
     async def send(self, topic: str, messages: Outgoing, times: Sequence[int] | None = None) -> Sent:
         """Queue `messages`, waiting if the broker is slow. Their `times` are in milliseconds, and by default now."""

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
@@ -34,10 +34,19 @@ class Batch:
 
     records: Sequence[Any] = ()
     offsets: dict[Partition, int] = field(default_factory=dict)  # the next ones, once this batch is handled
-    ends: dict[Partition, int] = field(default_factory=dict)  # of the partitions, where known
-    watermark: float = -math.inf  # no record of an earlier time is still to come
+    ends: dict[Partition, int] = field(default_factory=dict)  # the high watermarks, where known
+    watermark: float = -math.inf  # no record of an earlier time is expected
     silent: Sequence[Partition] = ()  # for which the brokers have answered no fetch of late
+    open_transactions: dict[Partition, int] = field(default_factory=dict)  # the offsets at which they stop the reading
+    held_back: Collection[Partition] = ()  # of labels, whose next ones wait for events in an open transaction
     reader: object = None  # that it came from, where one may be replaced
+
+
+class Joining(NamedTuple):
+    """What the reader must know where labels come apart from their events."""
+
+    events: str  # the topic. Any other has labels alone
+    grace: float  # seconds by which an event or a label may be sent late
 
 
 async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> dict[TopicPartition, Unpacked]:
@@ -69,20 +78,38 @@ def _silent(consumer: AIOKafkaConsumer, waiting: Collection[TopicPartition], now
     return [p for p in waiting if now - (consumer.last_poll_timestamp(p) or 0) / 1000 > _STALL_SECONDS]
 
 
+def _is_in_transaction(consumer: AIOKafkaConsumer, partition: TopicPartition, position: int) -> bool:
+    """Whether the partition has more records, which cannot be read until a producer commits or aborts."""
+    stable = consumer.last_stable_offset(partition)
+    return stable is not None and stable <= position < (consumer.highwater(partition) or 0)
+
+
+def _ends(consumer: AIOKafkaConsumer, partitions: Collection[TopicPartition]) -> dict[Partition, int]:
+    return {partition: end for partition in partitions if (end := consumer.highwater(partition)) is not None}
+
+
 class OrderedReader:
     """Reads every partition by assignment, from given offsets, in time order. No group can take one away."""
 
     def __init__(
-        self, offsets: Mapping[Partition, int], limit: int, lateness: float, newest: float, accept_gap: bool = False
+        self,
+        offsets: Mapping[Partition, int],
+        limit: int,
+        lateness: float,
+        newest: float,
+        accept_gap: bool = False,
+        joining: Joining | None = None,
     ) -> None:
         """`newest` is the latest record time that the learner already knows of."""
         self._positions = {TopicPartition(*partition): offset for partition, offset in offsets.items()}
         self._limit, self._lateness, self._accept_gap = limit, lateness, accept_gap
+        self._events, self._grace = joining or ("", 0.0)
         self._merger: Merger[TopicPartition] = Merger()
         self._clock = StreamClock(newest, time.time())
-        self._timekeepers: dict[TopicPartition, Timekeeper] = defaultdict(lambda: Timekeeper(lateness))
+        self._timekeepers: dict[TopicPartition, Timekeeper] = {}
         self._sizes: dict[TopicPartition, deque[tuple[int, int]]] = defaultdict(deque)  # by each poll's last offset
         self._moved: dict[TopicPartition, float] = {}
+        self._idle_until: dict[TopicPartition, float] = {}  # the stream's time, when each last had nothing more
         self._busy = False
         compile_timekeeper()
         # Other threads set these two.
@@ -112,35 +139,58 @@ class OrderedReader:
         except OffsetOutOfRangeError as error:
             raise _gap(error) from None
         now, merger = time.time(), self._merger
-        awaited, ends, idle = [], {}, {}
+        unfinished, idle, open_transactions = [], {}, {}
         for partition in self._positions:
             # A position also passes over transaction markers and aborted records.
-            position, end = await consumer.position(partition), consumer.last_stable_offset(partition)
-            if end is not None:
-                ends[partition] = end
-            finished = end is not None and position >= end
+            position, stable = await consumer.position(partition), consumer.last_stable_offset(partition)
+            finished = stable is not None and position >= stable
             self._hold(partition, fetched.get(partition), finished, now)
             if finished or position != self._positions[partition] or merger.held(partition):
                 self._moved[partition] = now
             self._positions[partition] = position
-            if finished and not self._timekeepers[partition].doubted:
+            if not finished or self._timekeeper(partition).doubted:
+                self._idle_until.pop(partition, None)
+                if self.waits_for_stalled or now - self._moved[partition] < _STALL_SECONDS:
+                    unfinished.append(partition)  # but one without a leader must not hold up the others
+            elif _is_in_transaction(consumer, partition, position):
+                open_transactions[partition] = position
+            else:
                 idle[partition] = (consumer.last_poll_timestamp(partition) or 0) / 1000
-            elif self.waits_for_stalled or now - self._moved[partition] < _STALL_SECONDS:
-                awaited.append(partition)  # but one without a leader must not hold up the others
-        records = merger.release(awaited, self._limit)
+        self._note_idle(idle, open_transactions, now)
+        ceilings = self._label_ceilings(open_transactions)
+        # Events never wait for labels that are held back, or one transaction would stop every prediction.
+        awaited = [
+            partition for partition in unfinished if merger.latest(partition) <= ceilings.get(partition, math.inf)
+        ]
+        records = merger.release(awaited, self._limit, ceilings)
         self._busy = len(records) == self._limit
         offsets = {}
         for partition, position in self._positions.items():
-            held = merger.first(partition) or self._timekeepers[partition].doubted
+            held = merger.first(partition) or self._timekeeper(partition).doubted
             offsets[partition] = _offset(held, 0) if held else position
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
-        silent = _silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now)
-        return Batch(records, offsets, ends, self._watermark(idle, now), silent)
+        return Batch(
+            records,
+            offsets,
+            _ends(consumer, self._positions),
+            min(map(self._time_of, self._positions)) - self._lateness,
+            _silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now),
+            open_transactions,
+            [p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
+        )
+
+    def _timekeeper(self, partition: TopicPartition) -> Timekeeper:
+        if partition not in self._timekeepers:
+            # An event from ahead would wait for too long, and hold up the waits of those that follow it.
+            most_ahead = 0.0 if partition.topic == self._events else self._grace
+            self._timekeepers[partition] = Timekeeper(self._lateness, self._grace, most_ahead)
+        return self._timekeepers[partition]
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
         if fetched:
             self._sizes[partition].append((_offset(fetched.records, -1), fetched.size))
-        keeper, room = self._timekeepers[partition], 4 * share_of(len(self._positions))
+            self._idle_until.pop(partition, None)  # its producer may be catching up
+        keeper, room = self._timekeeper(partition), 4 * share_of(len(self._positions))
         if not (fetched or finished):
             return
         new = fetched.records if fetched else NO_RECORDS
@@ -156,17 +206,32 @@ class OrderedReader:
         held_bytes = sum(size for _, size in sizes)
         return self._merger.held(partition) >= 2 * self._limit or held_bytes >= 3 * share_of(len(self._positions))
 
-    def _watermark(self, idle: Mapping[TopicPartition, float], now: float) -> float:
-        """The slowest partition's time. One that is read to its end has the stream's, as of its last fetch."""
+    def _note_idle(
+        self, idle: Mapping[TopicPartition, float], open_transactions: Collection[TopicPartition], now: float
+    ) -> None:
+        """A partition that is read to its end has the stream's time, as of its last fetch, whose moment is in `idle`.
+
+        One with an open transaction keeps the time that it had, until the transaction has hung for the grace period.
+        """
         reached = self._clock.at(min(idle.values(), default=now) - self._lateness)
-        times = (
-            max(
-                self._merger.next_time(partition),
-                reached if partition in idle and not self._merger.held(partition) else -math.inf,
-            )
-            for partition in self._positions
-        )
-        return min(times) - self._lateness
+        self._idle_until.update(dict.fromkeys(idle, reached))
+        for partition in open_transactions:
+            self._idle_until[partition] = max(self._idle_until.get(partition, -math.inf), reached - self._grace)
+
+    def _time_of(self, partition: TopicPartition) -> float:
+        """No record of the partition that is still to be released is expected to be before this."""
+        if self._merger.held(partition):
+            return self._merger.next_time(partition)
+        return max(self._merger.latest(partition), self._idle_until.get(partition, -math.inf))
+
+    def _label_ceilings(self, open_transactions: Collection[TopicPartition]) -> dict[TopicPartition, float]:
+        """Labels do not overtake events in an open transaction, as they would be taken for earlier events' labels."""
+        times = [
+            max(self._merger.latest(partition), self._idle_until[partition])
+            for partition in open_transactions
+            if partition.topic == self._events
+        ]
+        return {partition: min(times) for partition in self._positions if times and partition.topic != self._events}
 
 
 class GroupReader(ConsumerRebalanceListener):
@@ -198,14 +263,16 @@ class GroupReader(ConsumerRebalanceListener):
             pieces.append(own)
             offsets[partition] = self._read[partition] = _offset(own, -1) + 1
         busy = offsets.keys() | {partition for partition, _ in self._unread}
-        ends = {p: end for p in consumer.assignment() if (end := consumer.last_stable_offset(p)) is not None}
-        for partition in (ends.keys() - busy) & consumer.assignment():
-            # A position also passes over transaction markers; it is known once the partition has been fetched.
-            offsets[partition] = await consumer.position(partition)
-        waiting = consumer.assignment() - busy - fetched.keys()
-        return Batch(
-            RecordBatch.join(pieces), offsets, dict(ends.items()), silent=_silent(consumer, waiting, time.time())
-        )
+        ends = _ends(consumer, consumer.assignment())
+        open_transactions = {}
+        for partition in consumer.assignment() - busy:
+            if partition in ends:
+                # A position also passes over transaction markers; it is known once the partition has been fetched.
+                offsets[partition] = position = await consumer.position(partition)
+                if _is_in_transaction(consumer, partition, position):
+                    open_transactions[partition] = position
+        silent = _silent(consumer, consumer.assignment() - busy - fetched.keys(), time.time())
+        return Batch(RecordBatch.join(pieces), offsets, ends, silent=silent, open_transactions=open_transactions)
 
     async def _fetch(self, consumer: AIOKafkaConsumer) -> dict[TopicPartition, Unpacked]:
         try:

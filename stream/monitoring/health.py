@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple, get_args
 
 # From the deepest to the most remote: an absent broker also holds up every publish.
-Cause = Literal["broker", "leader", "store", "registry", "publish", "commit", "fetch", "agent"]
+Cause = Literal["broker", "leader", "store", "registry", "publish", "commit", "fetch", "agent", "transaction"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 
 

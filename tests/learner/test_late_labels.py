@@ -62,10 +62,10 @@ def test_with_corrections_a_chargeback_overrules_the_events_own_label(snapshot):
     assert counts(session.outcomes) == {"learned": 2, "expired": 1}
 
 
-def test_a_correction_of_a_learned_event_counts_once_across_restarts_and_the_event_goes_with_its_wait(snapshot):
+def test_a_correction_of_a_learned_event_counts_once_across_restarts_and_the_event_goes_with_its_grace(snapshot):
     first = [event("a", 0, 4), event("b", 0, 5), label("a", 1, 0), label("b", 1, 0)]
     steps = first, "restart", [label("a", 5, 1)], "restart", [label("a", 6, 1), label("a", 4, 0), label("b", 7, 0)]
-    session = joined(snapshot, *steps, 100, [label("b", 100, 1)])
+    session = joined(snapshot, *steps, 100, [label("b", 100, 1)], grace=60)
     progress = session.progress
     assert counts(progress.label_outcomes) == {"joined": 2, "corrected": 1, "duplicate": 3}
     assert (counts(session.outcomes), progress.waiting) == ({"learned": 2}, 0)

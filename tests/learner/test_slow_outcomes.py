@@ -67,7 +67,8 @@ def test_a_sale_shows_days_before_its_events_waits_end_and_reaches_scorers(shop)
     later = table.filter(pl.col("at") > START + 24 * DAY)[:2000]
     served = model_of(saved).predict(rows_of(later, session.schema), new=True).predictions
     assert served.sum() / later["chance"].sum() > 0.8
-    summary = delay_summary(saved)["delays"]
+    assert "still to come" not in delay_summary(saved, waiting=0)["delays"]["text"]
+    summary = delay_summary(saved, saved.header.progress.waiting)["delays"]
     assert summary["seconds"]["1"][0] == pytest.approx(DAY, rel=0.15) and 0.15 < summary["open_share"] < 0.45
 
 
@@ -89,7 +90,7 @@ def test_the_wait_comes_from_the_table_unless_it_is_given(shop, hotel):
 
 def test_quick_cancellations_do_not_raise_the_level_and_each_is_learned_once(hotel):
     table, version = hotel
-    assert delay_summary(version)["delays"]["column"] == "lead_days"
+    assert delay_summary(version, 0)["delays"]["column"] == "lead_days"
     session = joining(version)
     for day in (100, 150):
         assert play(session, table, day, day + 50) == pytest.approx(1, abs=0.15)

@@ -136,6 +136,8 @@ class Consumer:
     def last_stable_offset(self, partition):
         return len(self.logs[partition])
 
+    highwater = last_stable_offset
+
     def last_poll_timestamp(self, partition):
         return time.time() * 1000
 
