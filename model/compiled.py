@@ -4,16 +4,32 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import xxhash
 from numba import njit
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.errors import NumbaIRAssumptionWarning
 
 log = logging.getLogger(__name__)
 Function = Callable[..., Any]
 REORDERED = {"arcp", "contract", "reassoc"}  # as `fastmath`: the last digit may change, and NaN keeps its meaning
 warnings.filterwarnings("ignore", category=NumbaIRAssumptionWarning)  # numba's note to itself on inlined variables
+_LAYERS = "model", "store", "learner", "bootstrap", "online", "stream", "cli"  # each imports only from those before it
+_DIGEST_MARK = "-source-"
+
+
+@functools.cache
+def _source_digest(layer: str) -> str:
+    """Of all the source that a loop in `layer` can call."""
+    digest = xxhash.xxh3_64()
+    for name in _LAYERS:
+        for path in sorted((Path(__file__).parents[1] / name).rglob("*.py")):
+            digest.update(path.read_bytes())
+        if name == layer:
+            break
+    return digest.hexdigest()
 
 
 @functools.cache
@@ -21,9 +37,30 @@ def _warn_once() -> None:
     log.warning("compiled code cannot be saved, so each start is slower; set NUMBA_CACHE_DIR to a writable folder")
 
 
+class _CacheFiles(CompileResultCacheImpl):
+    """numba notices a change only in a function's own file, though its machine code holds all that it calls.
+
+    So the files' names have a digest of the source. A check inside them would let two releases mix their files.
+    """
+
+    def __init__(self, function: Function) -> None:
+        layer = function.__module__.removeprefix("deepgbm.").partition(".")[0]
+        self.mark = _DIGEST_MARK + _source_digest(layer)
+        super().__init__(function)
+
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return super().get_filename_base(fullname + self.mark, abiflags)
+
+
 class _Cache(FunctionCache):
+    _impl_class = _CacheFiles
+    _impl: Any
+
     def save_overload(self, sig: Any, data: Any) -> None:
         try:
+            for path in Path(self.cache_path).glob(f"*{_DIGEST_MARK}*"):
+                if self._impl.mark not in path.name:
+                    path.unlink(missing_ok=True)
             super().save_overload(sig, data)
         except OSError:  # a full disk
             _warn_once()

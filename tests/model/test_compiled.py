@@ -1,10 +1,13 @@
 """numba's cache is a convenience."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from deepgbm import model
 from scripts.harness import clean_environment
 
 PROGRAM = """
@@ -29,3 +32,36 @@ def test_code_is_compiled_where_no_cache_can_be_written(tmp_path, fault):
     env = clean_environment(dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(program)))
     result = subprocess.run([sys.executable, program], capture_output=True, text=True, env=env, timeout=120)
     assert result.stdout == "42\n" and "NUMBA_CACHE_DIR" in result.stderr, result.stderr
+
+
+CALLER = """
+from ..model.compiled import compiled
+from ..model.callee import number
+
+@compiled()
+def call():
+    return number()
+
+print(call(), "cached" if call.stats.cache_hits else "compiled")
+"""
+
+
+@pytest.mark.integration
+def test_a_lasting_cache_follows_the_source_that_a_loop_calls(tmp_path):
+    package, cache = tmp_path / "deepgbm", tmp_path / "cache"
+    shutil.copytree(Path(model.__file__).parent, package / "model", ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "learner").mkdir()
+    (package / "learner" / "caller.py").write_text(CALLER)
+    (package / "learner" / "__init__.py").touch()
+    (package / "__init__.py").touch()
+
+    def run():
+        env = clean_environment({"NUMBA_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": "1"})
+        command = sys.executable, "-m", "deepgbm.learner.caller"
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=120).strip()
+
+    for number in (1, 2):
+        source = f"from .compiled import compiled\n@compiled()\ndef number():\n    return {number}"
+        (package / "model" / "callee.py").write_text(source)
+        assert [run(), run()] == [f"{number} compiled", f"{number} cached"]
+    assert len(list(cache.rglob("*.nbi"))) == 2  # the first release's files are gone
