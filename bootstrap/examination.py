@@ -15,6 +15,7 @@ from .arrivals import Arrivals, Delays
 from .doubts import doubt_order
 from .settings import ColumnSettings, TableSettings
 from .tables.inference import infer_schema
+from .tables.label_times import LabelClock
 from .tables.objects import raw_values
 from .tables.order import infer_order
 from .tables.source import TableReader, TableSource
@@ -41,6 +42,7 @@ class Examined:
     columns: ColumnSettings
     schema: Schema
     notes: dict[str, str]
+    label_clock: LabelClock | None
 
     @classmethod
     def of(cls, table: TableSource, values: dict[str, Any]) -> "Examined":
@@ -48,26 +50,30 @@ class Examined:
         given = {name: value for name, value in values.items() if value is not None}
         columns = ColumnSettings.among((source.captured.defaults(given) if source.captured else {}) | given)
         survey = Survey.of(source, columns.clock and Clock(*columns.clock, columns.time_format), columns.label)
-        for flag, name in (("--time", columns.time), ("--label-time", columns.label_time)):
-            if name:
-                survey.sample.check_times(name, columns.time_format, flag)
+        if columns.time:
+            survey.sample.check_times(columns.time, columns.time_format)
         schema, notes = infer_schema(survey.sample, columns)
+        label_clock = None
+        if survey.clock and columns.label_time:
+            label_clock = LabelClock.of(survey.sample, survey.clock, columns.label_time)
         if not (survey.clock or source.captured):
             order, kept = infer_order(survey.sample, schema, survey.rows, survey.in_time_order)
             survey = replace(survey, clock=order, in_order=not order)
             notes |= {name: ". ".join(filter(None, (notes.get(name), note))) for name, note in kept.items()}
         doubt_order(survey.sample, survey.clock, schema)
-        return cls(survey, columns, schema, notes)
+        return cls(survey, columns, schema, notes, label_clock)
 
     def decode(self, piece: Table) -> tuple[Rows, Array | None, Array | None]:
         """The rows, and if labels are late, when each row happened and when its label came."""
-        schema, clock, label_time = self.schema, self.survey.clock, self.columns.label_time
+        schema, clock = self.schema, self.survey.clock
         times = piece.times(schema.time, schema.time_format) if schema.time else None  # first, for its better message
         rows = piece.rows(schema) if times is None else piece.rows(schema).replace(times=times)
-        if not (clock and label_time):
+        if not (clock and self.label_clock):
             return rows, None, None
-        events = times if clock.column == schema.time else piece.times(clock.column, clock.time_format, clock.flag)
-        return rows, events, piece.times(label_time, schema.time_format, "--label-time")
+        events = times
+        if events is None or clock.column != schema.time:
+            events = piece.times(clock.column, clock.time_format, clock.flag)
+        return rows, events, self.label_clock.times(piece, events)
 
     @property
     def id_column(self) -> str | None:

@@ -10,7 +10,7 @@ import polars as pl
 
 from ...model.arrays import Array
 from ...model.data import amounts, columns, values
-from ...model.data.columns import Column
+from ...model.data.columns import Column, Reasons
 from ...model.data.names import nearest
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
@@ -21,6 +21,12 @@ from .times import refuse_ambiguous
 log = logging.getLogger(__name__)
 _ROWS_PER_CHUNK = 65_536
 _ROWS_TO_MISS_A_KEY = 20
+THE_MODEL = "the model"  # asks for a column, where no flag does
+_TIME_ADVICE = "Write the times in ISO 8601, as 2024-03-01T10:30:00, or describe them with --time-format"
+_MODEL_TIME_ADVICE = (
+    "Write the times in ISO 8601, as 2024-03-01T10:30:00, which every model reads. "
+    "For another format, make the model with `bootstrap --time-format`"
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Table:
     def take(self, index: slice | np.ndarray) -> "Table":
         return replace(self, frame=self.frame[index], places=self.places[index])
 
-    def column(self, name: str, asked_by: str = "the model") -> pl.Series:
+    def column(self, name: str, asked_by: str = THE_MODEL) -> pl.Series:
         if name in self.frame.columns:
             return self.frame.get_column(name)
         if near := nearest(name, self.frame.columns):
@@ -127,18 +133,32 @@ class Table:
                 return chunk.numbers(name) if name in numeric else objects.raw_values(chunk.column(name))
 
             rows, faults = decoder.decode(len(chunk), raw)
+            of_time = f"field {schema.time!r} "
+            chunk.refuse_times({row: why for row, why in faults.features.items() if why.startswith(of_time)}, THE_MODEL)
             chunk._refuse(faults.features | faults.labels)
             chunks.append(rows)
         return Rows.join(chunks)
 
     def times(self, name: str, time_format: str | None = None, flag: str = "--time") -> np.ndarray:
         """A column in seconds since 1970; NaN where it is missing."""
-        column, faults = self.column(name, flag), {}
-        if column.dtype in (pl.Datetime, pl.Date):
-            return column.dt.epoch("us").to_numpy() / 1e6
-        seconds = columns.times(objects.raw_values(column), name, time_format, faults)
-        self._refuse({row: f"{fault}; --time-format describes others" for row, fault in faults.items()})
+        seconds, faults = self.readable_times(name, time_format, flag)
+        self.refuse_times(faults, flag)
         return seconds
+
+    def readable_times(self, name: str, time_format: str | None, flag: str) -> tuple[Array, Reasons]:
+        """As `times`, with NaN and a reason for each cell that cannot be read."""
+        column = self.column(name, flag)
+        if column.dtype in (pl.Datetime, pl.Date):
+            return column.dt.epoch("us").to_numpy() / 1e6, {}
+        faults: Reasons = {}
+        return columns.times(objects.raw_values(column), name, time_format, faults), faults
+
+    def refuse_times(self, faults: Reasons, asked_by: str) -> None:
+        """Raise for the first of `faults`, with the way on. A saved model's format is fixed, and a flag's is not."""
+        advice = _MODEL_TIME_ADVICE if asked_by == THE_MODEL else _TIME_ADVICE
+        if faults:
+            row = min(faults)
+            self._refuse({row: f"{faults[row]}. {advice}"})
 
     def check_times(self, name: str, time_format: str | None, flag: str = "--time") -> None:
         """It judges by the whole column, so it is not for a piece."""
