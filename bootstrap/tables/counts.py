@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from ...model.arrays import Array
+from ...model.data.names import words_of
 
 # Of a name in snake case. A leading "num" counts things, and a trailing one numbers them.
 _COUNT_NAME = re.compile(r"(^|_)(counts?|cnt|nb|qty|quantity|units)(_|$)|^(n|num|number)_")
@@ -30,8 +31,7 @@ class Histogram:
     def of(cls, name: str, values: pl.Series, rows: Iterable[int]) -> Self:
         numbers = values.to_numpy()
         order = np.argsort(numbers)[: np.isfinite(numbers).sum()]
-        words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-        return cls("_".join(words).lower(), numbers[order], np.fromiter(rows, float)[order])
+        return cls("_".join(words_of(name)), numbers[order], np.fromiter(rows, float)[order])
 
     @property
     def is_named_a_count(self) -> bool:

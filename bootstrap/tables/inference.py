@@ -16,6 +16,7 @@ from ...model.features import ENCODERS
 from ..settings import ColumnSettings
 from . import objects, spellings, token_columns
 from .labels import MOST_NUMBERED_CLASSES, infer_task
+from .propensities import is_propensity
 from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
@@ -48,14 +49,8 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     if not (any(roles.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
     task, classes, loss = infer_task(table, options)
-    if options.monotone and task == "multiclass":
-        raise DeepGBMError("--monotone is for a binary or a regression task, and this one is multiclass")
-    if options.candidate and task == "multiclass":
-        raise DeepGBMError("--candidate is for a binary or a regression task, and this one is multiclass")
     if options.candidate and not set(options.candidate) - {*ignored, *not_features}:
         raise DeepGBMError("no column of --candidate is a feature; name one with --categorical or --numeric too")
-    if options.baseline_column and task == "multiclass":
-        raise DeepGBMError("--baseline-column is for a binary or a regression task, and this one is multiclass")
     schema = Schema(
         task=task,
         label=options.label,
@@ -150,8 +145,8 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role,
     column = table.column(name)
     if _is_row_index(table, name):
         return "ignored", "it has no name, or numbers the rows; --numeric or --categorical overrides"
-    if name in choices.COLUMNS and (options.candidate or choices.REQUEST_ID in table.frame.columns):
-        return "ignored", "it tells how the row was chosen"
+    if _tells_of_the_choice(table, name, options):
+        return "ignored", "it tells how the row was chosen, which no request can; --numeric overrides"
     for encoder in ENCODERS:
         if reason := encoder.recognise(column):
             return encoder.kind, reason
@@ -177,6 +172,13 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role,
     if options.recognise_text and role != "numeric" and not text.str.contains(DRESSED_NUMBER).all():
         return token_columns.role_of_strings(column) or (role, note)
     return role, note
+
+
+def _tells_of_the_choice(table: Table, name: str, options: ColumnSettings) -> bool:
+    """In a log of choices: a column that /choose logs, or the propensity that another system logged."""
+    if not (options.candidate or choices.REQUEST_ID in table.frame.columns):
+        return False
+    return name in choices.COLUMNS or (name not in options.candidate and is_propensity(table, name))
 
 
 def _is_row_index(table: Table, name: str) -> bool:

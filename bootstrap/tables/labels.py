@@ -40,7 +40,9 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
     declared_text = table.typed and not (column.dtype.is_numeric() or table.amounts)
     usual_binary = meanings == {0.0, 1.0} and not {"0", "-1"} <= counts.keys()
     task, amounts = _asked_task(options), Histogram.of(name, numbers, counts.values())
-    if task is None and (usual_binary or len(counts) == 2):
+    # Candidates are ranked by the expected label. The chance of the rarer of two numbers may run against it.
+    ranked_by_amount = bool(options.candidate) and options.positive is None and not numbers.null_count()
+    if task is None and (usual_binary or (len(counts) == 2 and not ranked_by_amount)):
         task = "binary"
     elif task is None and meanings >= {0.0, 1.0} and _mostly_binary(counts):
         stray = next(label for label in counts if values.binary_word(label) is None)
@@ -55,14 +57,18 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
             and pl.Series(list(counts)).str.contains(DRESSED_NUMBER).all()
         ):
             raise formatted(table, name, values.shown(list(counts)[numbers.is_null().arg_true()[0]]))
-        named = declared_text or numbers.null_count() > len(numbers) / 2
+        mostly_words = numbers.null_count() > len(numbers) / 2
         few_whole = len(counts) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()
+        class_codes = declared_text or (few_whole and not (amounts.are_counts or amounts.is_named_a_count))
         task = (
-            "multiclass"
-            if named or (few_whole and not (amounts.are_counts or amounts.is_named_a_count))
-            else "regression"
+            "multiclass" if mostly_words or (class_codes and not _flag_that_needs_a_number(options)) else "regression"
         )
 
+    if task == "multiclass" and (flag := _flag_that_needs_a_number(options)):
+        raise DeepGBMError(
+            f"{flag} is for a binary or a regression task, and the label {name!r} is multiclass, with classes such as "
+            f"{values.shown(min(counts))}. Write each class as the number that it is worth, and give --task regression"
+        )
     if options.positive is not None and task != "binary":
         raise DeepGBMError(f"--positive is for a binary task, and this one is {task}")
     if task == "regression":
@@ -75,6 +81,16 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
             f"limit is {MAX_CLASSES}. If it is a number, give --task regression and check --decimal-comma and --amounts"
         )
     return task, tuple(sorted(counts, key=None if numbers.null_count() or table.decimal_comma else float)), ""
+
+
+def _flag_that_needs_a_number(options: ColumnSettings) -> str | None:
+    """These work on one predicted number, so they say that a label such as a grade is an amount and not a class."""
+    flags = {
+        "--candidate": options.candidate,
+        "--monotone": options.monotone,
+        "--baseline-column": options.baseline_column,
+    }
+    return next((flag for flag, given in flags.items() if given), None)
 
 
 def _asked_task(options: ColumnSettings) -> TaskName | None:

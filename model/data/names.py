@@ -12,6 +12,11 @@ _MOST_NAMED, _MOST_TRIED = 50, 1000
 ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
 
 
+def words_of(name: str) -> list[str]:
+    """The words of a column's name in lower case, whether it is in snake case, in camel case or dotted."""
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
 def nearest(name: str, names: Iterable[str]) -> str | None:
     folded = {other.strip().casefold(): other for other in names}
     return next((folded[match] for match in difflib.get_close_matches(name[:200].strip().casefold(), folded, 1)), None)
