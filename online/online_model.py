@@ -25,6 +25,7 @@ from ..learner.stage import Arrival
 from ..model.arrays import Array, nest, section
 from ..model.data.column_change import dropped_and_added, renamed
 from ..model.data.json_objects import flatten
+from ..model.data.python_values import json_value
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
 from ..model.features import encoders_of
@@ -39,7 +40,6 @@ from .chooser import Chooser
 from .column_request import column_change
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
-from .records.codecs.json import plain
 from .requests import submit
 from .resume import open_session
 
@@ -127,8 +127,7 @@ class OnlineModel:
                 try:
                     if not isinstance(fields, Mapping):
                         raise ValueError("it is not a dictionary")
-                    as_sent = msgspec.to_builtins(dict(fields), enc_hook=plain, str_keys=True)
-                    request = chooser.decode(flatten(as_sent, session.schema.columns))
+                    request = chooser.decode(flatten(json_value(fields), session.schema.columns))
                     answers.append(msgspec.to_builtins(chooser.choose(session, request, explain).answer))
                 except ValueError as error:
                     raise DeepGBMError(f"request {place}: " * (not one) + str(error)) from None

@@ -36,7 +36,14 @@ def read_file(path: Path, settings: TableSettings) -> Iterator[pl.DataFrame]:
                 raise ValueError(f"its name must end in one of {', '.join(FORMATS)}, with or without .gz")
     except pl.exceptions.NoDataError:
         raise DeepGBMError(f"cannot read {path}: it is empty") from None
-    except (OSError, EOFError, ValueError, zlib.error, pl.exceptions.PolarsError) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        zlib.error,
+        pl.exceptions.PolarsError,
+        pl.exceptions.PanicException,
+    ) as error:
         raise DeepGBMError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
 
 

@@ -1,14 +1,11 @@
 """Frames made of JSON objects, and of nested columns."""
 
-import base64
-import contextlib
-import enum
 import itertools
 import json
 import re
-import uuid
 from collections.abc import Iterable, Iterator
-from datetime import date, time, timedelta
+from contextlib import suppress
+from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
@@ -16,13 +13,14 @@ import numpy as np
 import polars as pl
 
 from ...model.data.json_objects import flatten
+from ...model.data.python_values import json_value, plain_value
 from ...model.errors import DeepGBMError
+from .extension_types import without_extension
 
 MAX_COLUMNS, MAX_MAP_KEYS = 10_000, 1000
 JSON = pl.Struct({"json": pl.String})  # no other struct is left in a frame, as `unnest` spreads them out
 _OBJECTS_PER_CHUNK = 20_000
 _NATIVE = str, int, float, Decimal, date, time, np.generic, type(None)
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 def frames_of_objects(objects: Iterable[dict[str, Any]]) -> Iterator[pl.DataFrame]:
@@ -31,7 +29,7 @@ def frames_of_objects(objects: Iterable[dict[str, Any]]) -> Iterator[pl.DataFram
     while chunk := list(itertools.islice(flat, _OBJECTS_PER_CHUNK)):
         names = dict.fromkeys(itertools.chain.from_iterable(chunk))
         check_width(len(names))
-        yield pl.DataFrame([_column(name, [fields.get(name) for fields in chunk]) for name in names])
+        yield pl.DataFrame([_column(str(name), [fields.get(name) for fields in chunk]) for name in names])
 
 
 def frame_of_objects(objects: Iterable[dict[str, Any]]) -> pl.DataFrame:
@@ -62,21 +60,20 @@ def _column(name: str, raw: list[Any]) -> pl.Series:
 def typed_column(name: str, raw: list[Any]) -> pl.Series:
     """Single values, in their own type if polars has it, and else as text."""
     plain = list(map(plain_value, raw))
-    if all(issubclass(kind, _NATIVE) for kind in set(map(type, plain))):
-        return pl.Series(name, plain, strict=False)
+    kinds = set(map(type, plain))
+    if all(issubclass(kind, _NATIVE) for kind in kinds):
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError, pl.exceptions.PolarsError):
+            column = pl.Series(name, plain, strict=False)
+            # polars makes a null of what does not fit its choice of type, such as a number of 40 digits.
+            if column.dtype != pl.Object and column.null_count() == sum(value is None for value in plain):
+                return column
+    if Decimal in kinds and kinds <= {Decimal, int, float, type(None)}:
+        return pl.Series(name, [None if value is None else float(value) for value in plain], pl.Float64)
     return _column(name, plain)
 
 
 def as_json(name: str, raw: list[Any]) -> pl.Series:
-    return pl.DataFrame({"json": list(map(json.JSONEncoder(default=_plain).encode, raw))}).to_struct(name)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return list(value)
-    if (plain := plain_value(value)) is not value:
-        return plain
-    return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's scalars and arrays have it
+    return pl.DataFrame({"json": list(map(json.JSONEncoder(default=json_value).encode, raw))}).to_struct(name)
 
 
 def _with_lists_alike(frames: list[pl.DataFrame]) -> list[pl.DataFrame]:
@@ -115,6 +112,7 @@ def unnest(frame: pl.DataFrame, has_json: bool = False) -> tuple[pl.DataFrame, b
     def leaves(column: pl.Series) -> list[pl.Series]:
         if has_json and column.dtype == JSON:
             return [column]
+        column = without_extension(column)
         if column.dtype == pl.Struct:
             fields = column.struct.unnest().get_columns()
         elif is_map(column) and (fields := _by_key(column)) is not None:
@@ -150,28 +148,3 @@ def plain_column(column: pl.Series) -> pl.Series:
     if isinstance(dtype, pl.List | pl.Array) and dtype.inner in (pl.Binary, pl.Duration):
         return as_json(column.name, column.to_list())
     return column
-
-
-def plain_value(value: Any) -> Any:
-    """A Python object as an event would carry it. Any library's mark for no value is None."""
-    if type(value) in (str, int, bool, list, dict) or value is None:
-        return value
-    if isinstance(value, float | np.floating):
-        return None if value != value else value
-    if type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):
-        return None
-    if isinstance(value, np.datetime64 | np.timedelta64) and np.isnat(value):
-        return None
-    if isinstance(value, timedelta | np.timedelta64):
-        return value.total_seconds() if isinstance(value, timedelta) else float(value / np.timedelta64(1, "s"))
-    if isinstance(value, bytes | bytearray | memoryview):
-        return _text_of(bytes(value))
-    return plain_value(value.value) if isinstance(value, enum.Enum) else value
-
-
-def _text_of(data: bytes) -> str:
-    """Parquet often holds text and UUIDs as bare bytes. Any others are Base64, as they are in an event."""
-    with contextlib.suppress(UnicodeDecodeError):
-        if not _CONTROL.search(text := data.decode()):
-            return text
-    return str(uuid.UUID(bytes=data)) if len(data) == 16 else base64.b64encode(data).decode()

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ...model.arrays import Array
@@ -16,6 +17,19 @@ def is_pandas(table: Any) -> bool:
     return "pandas" in sys.modules and isinstance(table, sys.modules["pandas"].DataFrame)
 
 
+def is_pandas_column(column: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(
+        column, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray
+    )
+
+
+def has_plain_numbers(column: Any) -> bool:
+    """Whether polars can take the array of a pandas column as it is."""
+    dtype = column.dtype
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.isnative and dtype.type is not np.longdouble
+
+
 def from_pandas(frame: Any) -> pl.DataFrame:
     """An index that has names gives columns too."""
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
@@ -26,10 +40,13 @@ def from_pandas(frame: Any) -> pl.DataFrame:
 
 
 def _columns(name: str, column: Any) -> list[pl.Series]:
-    if column.dtype.kind == "M":
-        moments = column if column.dt.tz is None else column.dt.tz_convert(None)
-        return [pl.Series(name, moments.to_numpy("datetime64[us]"))]
-    if column.dtype.kind in "biuf" and not sys.modules["pandas"].api.types.is_extension_array_dtype(column):
+    """One of pandas' columns, or the fields of its objects. All but NumPy's plain types are read value by value."""
+    pandas = sys.modules["pandas"]
+    if isinstance(column.dtype, pandas.DatetimeTZDtype):
+        column = column.dt.tz_convert(None)
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "M":
+        return [pl.Series(name, column.to_numpy("datetime64[us]"))]
+    if has_plain_numbers(column):
         return [pl.Series(name, column.to_numpy())]
     values = [None if absent else value for value, absent in zip(column.tolist(), column.isna(), strict=True)]
     if any(isinstance(value, dict | list | tuple | set | frozenset) or getattr(value, "ndim", 0) for value in values):

@@ -16,7 +16,7 @@ from ..settings import TableSettings
 from . import locations, objects
 from .captured import METADATA_KEY, Captured
 from .files import read_file
-from .pandas_frames import from_pandas, is_pandas
+from .pandas_frames import from_pandas, has_plain_numbers, is_pandas, is_pandas_column
 from .table import Table
 
 TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any]
@@ -109,13 +109,15 @@ class TableReader:
 def _frame_of(source: Any) -> pl.DataFrame:
     try:
         if isinstance(source, dict):
-            source = {name: _column_of(name, own) for name, own in source.items()}
+            source = {str(name): _column_of(str(name), given) for name, given in source.items()}
         return from_pandas(source) if is_pandas(source) else pl.DataFrame(source, strict=False)
-    except (TypeError, pl.exceptions.PolarsError) as error:
+    except (TypeError, ValueError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise DeepGBMError(f"cannot make a table of this {type(source).__name__}: {error}") from None
 
 
 def _column_of(name: str, given: Any) -> Any:
+    if is_pandas_column(given) and not has_plain_numbers(given):
+        given = given.tolist()
     if not isinstance(given, list) or any(isinstance(v, dict | list | tuple | set | np.ndarray) for v in given):
         return given
     return objects.typed_column(name, given)

@@ -45,7 +45,7 @@ def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict
         if (repeated := repeated + len(prefix) * len(fields)) > _MAX_NAME_CHARACTERS:
             raise ValueError(f"the dotted names of the nested fields exceed {_MAX_NAME_CHARACTERS:,} characters")
         for key, value in fields.items():
-            name = prefix + key
+            name = f"{prefix}{key}"  # a key in Python may be a number
             if type(value) in _SCALARS:
                 flat[name] = value
             elif isinstance(value, dict) and name not in whole:

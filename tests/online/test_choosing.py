@@ -58,6 +58,19 @@ def logged(chooser, *requests):
 
 
 class TestAnswers:
+    @pytest.mark.parametrize(
+        ("column", "value"),
+        [
+            *(("segment", value) for value in (pd.NA, pd.NaT, pd.Interval(0, 5), pd.Period("2024-03"), b"s1")),
+            *(("segment", value) for value in (np.str_("s1"), np.ma.masked, pd.Timestamp("2024-03-01 10:00"))),
+            *(("price", value) for value in (pd.NA, np.float32(2), pd.Timedelta(seconds=2), np.timedelta64(2, "s"))),
+        ],
+    )
+    def test_choose_takes_the_values_that_predict_takes(self, model, column, value):
+        row = {"segment": "s0", "item": "i1", "price": 1.0} | {column: value}
+        answer = model.choose({"segment": row["segment"], "candidates": [{"item": "i1", "price": row["price"]}]})
+        assert answer["chosen"][0]["prediction"] == pytest.approx(model.predict([row | {"slot": 1}])["prediction"][0])
+
     def test_each_segment_gets_its_own_favourite_first(self, model):
         answers = model.choose([request(n, f"s{n}") for n in range(3)], top=2, explore=0)
         assert [indices(own)[0] for own in answers] == [0, 1, 2]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ....model.data.json_objects import parse_object
+from ....model.data.python_values import plain_value
 from ....model.errors import DeepGBMError
 from .codec import Codec, Fields, Outputs, Write
 from .json_predictions import compile_now, encode_predictions
@@ -32,8 +33,13 @@ def encode_event(event: Mapping[str, Any]) -> bytes:
 
 
 def plain(value: Any) -> Any:
+    """For the types that msgspec does not know."""
+    if plain_value(value) is None:  # such as pd.NA
+        return None
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         return value.tolist()
     if hasattr(value, "isoformat"):  # pandas' Timestamp
         return value.isoformat()
+    if type(value).__str__ is not object.__str__ or type(value).__repr__ is not object.__repr__:
+        return str(value)  # such as a bin or a period, which is its text in a table too
     raise DeepGBMError(f"an event cannot hold a value of type {type(value).__name__}")
