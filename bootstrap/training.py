@@ -263,7 +263,7 @@ class _Training:
             assumes_prompt_labels=bool(entities) and not self.arrivals.timed,
             awaited_rows=len(awaited.get("ids", ())),
         )
-        doubt_scores(model, report.model_scores, rows.labels[self.earlier], *truth)
+        doubt_scores(model, report.model_scores, rows[_as_span(self.earlier)], latest_rows)
         profile = ReferenceProfile.of_table(blueprint.schema, layout, rows)
         recent = {} if task.classifies else inherited(LoggedPredictions(**latest_rows.state(), predictions=predicted))
         # Decayed, since the stream starts an unknown while later.

@@ -147,6 +147,23 @@ def test_pandas_bins_uuids_and_missing_values(predictor):
     assert model.predict(frame).equals(model.predict([row._asdict() for row in frame.itertuples(index=False)]))
 
 
+@pytest.mark.parametrize("written", ["02/03/2024", 20240302])
+def test_a_date_that_predict_refuses_has_a_way_on_that_works(predictor, written):
+    model = predictor(FRAME.with_columns(at=1_700_000_000 + 3600 * pl.int_range(len(FRAME))), time="at")
+    with pytest.raises(DeepGBMError, match=r"'at'.* ISO 8601, as 2024-03-01T10:30:00.* `bootstrap --time-format`"):
+        answers(model, "at", written)
+    assert 0 < answers(model, "at", "2024-03-01T10:30:00")[0] < 1
+
+
+@pytest.mark.parametrize(("typical_exposure", "leak"), [(7, False), (50, False), (7, True)])
+def test_with_an_exposure_only_a_real_leak_gives_the_label_away(caplog, typical_exposure, leak):
+    random = np.random.default_rng(0)
+    days, x = typical_exposure * random.lognormal(size=2000), random.uniform(-1, 1, 2000)
+    counts = random.poisson(days * np.exp(0.7 * x))
+    trained({"x": counts / days if leak else x, "days": days, "label": counts}, id=None, exposure="days", trees=100)
+    assert ("'x' alone gives the label away" in caplog.text) == leak
+
+
 def test_a_time_without_leading_zeros():
     assert epoch_seconds("2014-7-1") + 3900 == epoch_seconds("2014/7/1 1:05") == epoch_seconds("2014-07-01T01:05")
 
