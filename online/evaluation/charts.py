@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import matplotlib
 import numpy as np
 from markupsafe import Markup
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from ...model.arrays import Array
@@ -52,8 +53,14 @@ def drawing(
     if diagonal:
         axes.axline((centre := float(np.mean(axes.get_xlim())), centre), slope=1, color="#999", linestyle="--")
     axes.grid(axis="y", color="#e5e5e5")
-    axes.locator_params(axis="x", nbins=int(size[0]))
-    axes.xaxis.set_major_formatter("{x:,.8g}")
+    if any(np.asarray(x).dtype.kind == "M" for x, _ in lines.values()):
+        inches = int(size[0])  # about one tick for each
+        locator = AutoDateLocator(minticks=inches // 2, maxticks=inches + 2)
+        axes.xaxis.set_major_locator(locator)
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    else:
+        axes.locator_params(axis="x", nbins=int(size[0]))
+        axes.xaxis.set_major_formatter("{x:,.8g}")
     if legend:
         figure.legend(loc="outside upper left", ncols=len(lines), frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": f"{y_name}{size}"}):

@@ -67,6 +67,7 @@ class Replay:
     category_names: dict[str, dict[int, str]]  # the commonest of each column, by their hashes
     true_labels: Array | None = None  # the table's, where the wait gives a learner other ones
     caveat: str = ""  # which the verdict must carry
+    row_times: Array | None = None  # in seconds, if the table says when its rows happened
 
     @classmethod
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
@@ -78,11 +79,12 @@ class Replay:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
         table, rows, times, label_times = decoded(examined)
         rows.labels = rows.labels.copy()  # it may be the table's own memory
+        row_times = vars(rows).get("times") if times is None else times
         repeats, unlabelled = np.zeros(len(rows), bool), int(np.isnan(rows.labels).sum())
         if examined.id_column:
             ids = id_hashes(raw_values(table.column(examined.id_column)), speller(schema))
-            clock = vars(rows).get("times") if times is None else times
-            repeats = repeated(rows, ids, None if clock is None else np.fmax.accumulate(clock), schema, joining)
+            clock = None if row_times is None else np.fmax.accumulate(row_times)
+            repeats = repeated(rows, ids, clock, schema, joining)
         if count := int(repeats.sum()):
             about = "%s rows repeat an earlier event with the same %r. They are predicted, but not learned or scored"
             log.warning(about, f"{count:,}", schema.id)
@@ -125,6 +127,7 @@ class Replay:
             },
             true_labels,
             caveat,
+            row_times,
         )
         if schema.time:
             schema = with_entities(

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from ...bootstrap.report import POSITIVES_TO_RELY_ON
 from ...learner.monitoring.choice_scores import choice_scores
 from ...model import scores
 from ...model.arrays import Array
-from ...model.data.schema import Rows
+from ...model.data.reading import are_dates
 from ...model.losses import LOSSES, loss_of
-from .charts import chart
+from .charts import Lines, chart
 from .replay import Replay
 from .run import LEARNER, Backtest
 from .segments import worst_segments
@@ -22,6 +23,8 @@ _POINTS = 60
 _SCORE_NAMES = {loss.metric: loss.title[0].upper() + loss.title[1:] for loss in LOSSES}
 _SCORE_NAMES |= {"auc": "AUC", "pr_auc": "Average precision", "accuracy": "Accuracy"}
 _RARE, _ALERT_RATES, _FEWEST_ALERTS = 0.1, (0.001, 0.01, 0.05), 10
+_UNIT_SECONDS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
+_FEWEST_UNITS = 3  # on an axis, so that its ticks are mostly whole
 _PAGES = Environment(loader=PackageLoader(__package__ or "", "."), autoescape=True, undefined=StrictUndefined)
 
 
@@ -45,18 +48,38 @@ def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> s
         calibration_chart=chart(
             {name: _calibration(result, p) for name, p in models.items()}, "predicted", "observed", True
         ),
-        loss_chart=chart({name: loss_line(result, p) for name, p in models.items()}, "row", loss),
+        loss_chart=_chart_over_time(replay, {name: loss_line(result, p) for name, p in models.items()}, loss),
         quantiles=_quantile_scores(result, slice(None)),
-        coverage_chart=result.quantiles and chart(_coverage_lines(result), "row", "coverage"),
-        delay_chart=(lines := _delay_lines(result)) and chart(lines, "hours after the event", "share that has come"),
+        coverage_chart=result.quantiles and _chart_over_time(replay, _coverage_lines(result), "coverage"),
+        delay_chart=_delay_chart(result),
         choices=(choices := choice_scores(replay.stream)),
-        gain_chart=choices and chart({"logged choices": gain_line(replay.stream)}, "row", "gain for each request"),
+        gain_chart=choices
+        and _chart_over_time(replay, {"logged choices": _gain_line(replay)}, "gain for each request"),
         waiting=result.progress.waiting,
         segments=worst_segments(replay, [models[LEARNER], models[others[0]]]),
         important=list(result.importance.items())[:15],
         warnings=[*warnings, *_doubts(result)],
-        mix_chart=chart(stacker, "row", "weight"),
+        mix_chart=_chart_over_time(replay, stacker, "weight"),
     )
+
+
+def _chart_over_time(replay: Replay, lines: Lines, y_name: str) -> Markup:
+    """`lines` go by how many of the table's rows have passed. They are drawn by date if the rows have dates."""
+    dates = _stream_dates(replay)
+    if dates is None:
+        return chart(lines, "row", y_name)
+    dated = {name: (dates[np.ceil(rows).astype(int) - replay.warmup - 1], y) for name, (rows, y) in lines.items()}
+    return chart(dated, "time (UTC)", y_name)
+
+
+def _stream_dates(replay: Replay) -> Array | None:
+    """When each row after the warm-up happened. None if the times are no dates, or are all the same."""
+    if replay.row_times is None:
+        return None
+    seconds = np.fmax.accumulate(replay.row_times)[replay.warmup :]  # rows without a time come last
+    if not (are_dates(seconds) and seconds[0] < seconds[-1]):
+        return None
+    return (seconds * 1000).astype("datetime64[ms]")
 
 
 def _rare_share(replay: Replay) -> float | None:
@@ -109,10 +132,11 @@ def loss_line(result: Backtest, predictions: Array) -> tuple[Array, Array]:
     return np.array([span.stop for span in spans]) + result.replay.warmup, np.array(losses)
 
 
-def gain_line(rows: Rows) -> tuple[Array, Array]:
+def _gain_line(replay: Replay) -> tuple[Array, Array]:
+    rows = replay.stream
     spans = _spans(len(rows), min(_POINTS, max(2, len(rows) // 2000)))
     gains = [choice_scores(rows[span]).get("gain_per_request", np.nan) for span in spans]
-    return np.array([span.stop for span in spans]), np.array(gains)
+    return np.array([span.stop for span in spans]) + replay.warmup, np.array(gains)
 
 
 def _quantile_scores(result: Backtest, span: slice) -> dict[str, tuple[float, float]]:
@@ -128,10 +152,18 @@ def _coverage_lines(result: Backtest) -> dict[str, tuple[Array, Array]]:
     return {level: (np.array(rows), np.array([own[level][1] for own in found])) for level in result.quantiles}
 
 
-def _delay_lines(result: Backtest) -> dict[str, tuple[Array, Array]]:
-    shares, schema, delays = np.linspace(0, 0.99, 100), result.replay.schema, result.delays
+def _delay_chart(result: Backtest) -> Markup | None:
+    """For each outcome, the share of its labels that has come by each delay, in a unit that suits the longest."""
+    schema, delays = result.replay.schema, result.delays
+    if not delays or not len(delays.known):
+        return None
+    shares = np.linspace(0, 0.99, 100)
     names = schema.classes or (schema.label,)
-    return {names[own]: (delays.quantiles(own, shares) / 3600, shares) for own in delays.known} if delays else {}
+    seconds = {names[outcome]: delays.quantiles(outcome, shares) for outcome in delays.known}
+    longest = max(by_share[-1] for by_share in seconds.values())
+    unit = next((unit for unit, size in _UNIT_SECONDS.items() if longest >= _FEWEST_UNITS * size), "seconds")
+    lines = {name: (by_share / _UNIT_SECONDS[unit], shares) for name, by_share in seconds.items()}
+    return chart(lines, f"{unit} after the event", "share that has come")
 
 
 def _calibration(result: Backtest, predictions: Array) -> tuple[Array, Array]:

@@ -72,6 +72,17 @@ def test_the_report_keeps_column_names_as_text(task):
     assert page.count("<svg") == 6 and "nan" not in page
 
 
+@pytest.mark.parametrize(
+    ("first", "step", "x_name", "unit"),
+    [(1.7e9, 86_400, "time (UTC)", "days"), (0, 30, "row", "minutes")],
+)
+def test_the_reports_axes_have_dates_and_a_unit_that_suits_the_delays(first, step, x_name, unit):
+    at = first + step * np.arange(900)
+    page = html_report(run(table(900).with_columns(at=at, known=at + 40 * step), time="at", label_time="known"), "")
+    assert f"Log loss by {x_name}" in page and f"weight by {x_name}" in page and f">{unit} after the event<" in page
+    assert (">2025<" in page) == (x_name != "row")
+
+
 @pytest.mark.integration
 def test_the_report_opens_with_a_verdict_and_names_what_is_wrong():
     rare = table(9000).with_columns(
