@@ -23,7 +23,7 @@ def plain_value(value: Any) -> Any:
     """One value. Any library's mark for no value is None, a duration is its seconds, and bytes are text."""
     if type(value) in (str, int, bool, list, dict) or value is None:
         return value
-    if isinstance(value, np.longdouble) or (isinstance(value, Decimal) and not value.is_finite()):
+    if type(value) is np.longdouble or (isinstance(value, Decimal) and not value.is_finite()):
         value = float(value)
     if isinstance(value, float | np.floating):
         return None if value != value else value
