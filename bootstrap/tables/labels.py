@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ...model.data import values
@@ -19,6 +20,7 @@ from .spellings import DRESSED_NUMBER, formatted
 from .table import Table
 
 MOST_NUMBERED_CLASSES = 10
+_ROWS_TO_JUDGE_A_TOTAL = 20  # among fewer, the last label may be the sum of the others by chance
 
 
 def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[str, ...], str]:
@@ -26,6 +28,7 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
     column, name = table.column(options.label), options.label
     if column.dtype.is_nested():
         raise DeepGBMError(f"the label {name!r} holds lists, not single values")
+    _refuse_total_row(table, column)
     words = spellings.label_missing_words(table, options)
     counts = _count_labels(column, missing_words(Reading(missing=table.missing if words is None else words), name))
     if len(counts) < 2:
@@ -81,6 +84,19 @@ def infer_task(table: Table, options: ColumnSettings) -> tuple[TaskName, tuple[s
             f"limit is {MAX_CLASSES}. If it is a number, give --task regression and check --decimal-comma and --amounts"
         )
     return task, tuple(sorted(counts, key=None if numbers.null_count() or table.decimal_comma else float)), ""
+
+
+def _refuse_total_row(table: Table, column: pl.Series) -> None:
+    """A spreadsheet's last row may hold sums. Its label alone would make a regression of a binary task."""
+    labels = table.number_text(column).cast(pl.Float64, strict=False).to_numpy()
+    if len(labels) < _ROWS_TO_JUDGE_A_TOTAL:
+        return
+    last, others = labels[-1], np.nan_to_num(labels[:-1])
+    if abs(last) > np.abs(others).max() and np.isclose(last, others.sum(), atol=0):
+        raise DeepGBMError(
+            f"row {table.places[-1] + 1:,} of the table is a total: its {column.name!r}, {last:g}, is the sum of the "
+            "rows above it. Delete that row"
+        )
 
 
 def _flag_that_needs_a_number(options: ColumnSettings) -> str | None:

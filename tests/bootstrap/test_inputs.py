@@ -164,6 +164,13 @@ def test_with_an_exposure_only_a_real_leak_gives_the_label_away(caplog, typical_
     assert ("'x' alone gives the label away" in caplog.text) == leak
 
 
+@pytest.mark.parametrize("task", ["binary", "regression"])
+def test_a_row_of_totals_is_refused(task):
+    frame = table(600, task)
+    with pytest.raises(DeepGBMError, match="row 601 of the table is a total"):
+        examined(pl.concat([frame, frame.select(pl.col("x", "label").sum())], how="diagonal"))
+
+
 def test_a_time_without_leading_zeros():
     assert epoch_seconds("2014-7-1") + 3900 == epoch_seconds("2014/7/1 1:05") == epoch_seconds("2014-07-01T01:05")
 
