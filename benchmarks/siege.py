@@ -103,12 +103,12 @@ class Siege:
         topics = (
             "--events",
             self._events,
-            *("--labels", self._labels) * bool(self._late),
+            *("--labels", self._labels, "--label-wait", "1d") * bool(self._late),
             "--predictions",
             self._predictions,
         )
         flags = "--version-every-events", max(1000, self._options.events // 20), "--version-every-seconds", 3
-        command = sys.executable, "-m", "benchmarks.trapped_learner", "run", self._model, "--label-wait", "1d"
+        command = sys.executable, "-m", "benchmarks.trapped_learner", "run", self._model
         return self._stack.enter_context(Process(*command, *topics, *flags, *self._flags, env=self._variables))
 
     def _revive(self) -> None:

@@ -13,6 +13,7 @@ from ..model.data.reading import label_reader, speller
 from ..model.data.schema import Schema
 from ..model.data.values import id_hashes
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..model.settings import ModelSettings, Settings
 from ..store.directory import VersionStore
 from ..store.version import Progress
@@ -25,6 +26,7 @@ from .tables.captured import Captured
 from .tables.inference import named_entities
 from .tables.source import TableSource
 from .training import Trained
+from .unused import refuse_unused_by_training
 from .workers import join_workers
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ def bootstrap(table: TableSource, *, label: str, out: str | os.PathLike[str], **
     flags of `deepgbm bootstrap`, with underscores: `time="ts"`, `ignore=["email"]`, `seed=3`.
     """
     Settings.refuse_unknown(settings, *SETTINGS)
+    refuse_unused_by_training(Given(settings), table)
     return bootstrap_observed(table, VersionStore(out), settings | {"label": label}, Observer())
 
 

@@ -1,7 +1,7 @@
 """How a table is read, and what its columns are for."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator
 
@@ -25,6 +25,8 @@ class TableSettings(Settings):
     """The only words that stand for no value in a column of names, such as NULL,-. An empty one keeps every word."""
     memory_rows: Annotated[int, Field(ge=1000)] = 1_000_000
     """Most rows held in memory. A longer table is streamed, and the first trees train on this many."""
+
+    OF_DELIMITED_FILES: ClassVar = ("separator", "decimal_comma", "skip_rows")
 
     @field_validator("missing", mode="before")
     @classmethod

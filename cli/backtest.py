@@ -3,24 +3,27 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import click
 
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..online.evaluation.api import backtest_observed
 from .display import Display, print_scores
 from .offline import write_csv
 from .settings import BacktestOutputSettings
+from .unused import refuse_shaping
 
 
-def run_backtest(table: str, settings: dict[str, Any]) -> None:
+def run_backtest(table: str, settings: Given) -> None:
     outputs = BacktestOutputSettings.among(settings)
     for path in filter(None, (outputs.predictions, outputs.report)):
         if path.resolve() == Path(table).resolve():
             raise DeepGBMError(f"writing {path} would overwrite the table")
         if not path.parent.is_dir() or path.is_dir():
             raise DeepGBMError(f"cannot write {path}: give a file in a folder that exists")
+    refuse_shaping(settings, table)
     with Display() as display:
         result = backtest_observed(table, settings, display)
     print_scores(f"on {len(result.predictions):,} rows", result.scores)

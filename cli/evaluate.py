@@ -1,28 +1,30 @@
 """`deepgbm evaluate`."""
 
 import json
-from typing import Any
 
 import click
 import polars as pl
 
 from ..learner.settings import ChoiceSettings
 from ..model.data import choices
+from ..model.given import Given
 from ..model.threads import one_blas_thread
 from ..online.evaluation.logged_choices import evaluate
 from ..online.evaluation.off_policy import Estimate
 from ..online.evaluation.settings import EvaluateSettings
 from ..online.predictor import session_of
 from .display import print_table
-from .sources import named_predictor, named_table
+from .sources import named_predictor, named_table, refuse_unused_by_sources
 
 
-def run_evaluation(name: str, source: str, settings: dict[str, Any], as_json: bool) -> None:
-    choosing, own = ChoiceSettings.among(settings), EvaluateSettings.among(settings)
+def run_evaluation(name: str, source: str, settings: Given, as_json: bool) -> None:
+    refuse_unused_by_sources(settings, source)
+    choosing = ChoiceSettings.among(settings)
+    evaluating = EvaluateSettings.among(settings)
     session = session_of(named_predictor(name))
-    log = named_table(source, settings | {"label": session.schema.label, "id": session.schema.id})
+    log, outcomes = named_table(source, settings, session.schema.label, session.schema.id)
     with one_blas_thread():
-        found = evaluate(session, log, choosing, own)
+        found = evaluate(session, log, choosing, evaluating, outcomes)
     if as_json:
         fields = {name: own._asdict() if isinstance(own, Estimate) else own for name, own in vars(found).items()}
         return click.echo(json.dumps(fields, indent=2))

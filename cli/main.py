@@ -4,16 +4,16 @@ import gc
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
-from click.core import ParameterSource
 
 from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
 from ..learner.settings import ChoiceSettings, JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..model.settings import ModelSettings, OnlineSettings
-from ..online.evaluation.settings import BacktestSettings, EvaluateSettings
+from ..online.evaluation.settings import NOT_IN_A_BACKTEST, BacktestSettings, EvaluateSettings
 from ..online.records.settings import RegistrySettings, TransformSettings
 from ..stream.http.settings import ServeSettings
 from ..stream.settings import CaptureSettings, KafkaSettings, RunSettings, ScoreSettings
@@ -31,8 +31,6 @@ from .settings import (
 
 if TYPE_CHECKING:
     from ..store.requests import Action
-
-Values = dict[str, Any]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -54,24 +52,33 @@ def deepgbm() -> None:
     TableSettings,
     DeviceSettings,
     ModelSettings,
+    TransformSettings,
+    hidden=TransformSettings.model_fields,
     first=["label", "out", "id", "time", "label_time", "ignore", "replace"],
 )
 @deepgbm.command(
     cls=Command, examples=["deepgbm bootstrap orders.parquet --label returned --id order --out orders-model"]
 )
 @click.argument("table")
-def bootstrap(table: str, settings: Values) -> None:
+def bootstrap(table: str, settings: Given) -> None:
     """Train a model on TABLE: a CSV, TSV, Parquet or JSON Lines file, a folder or a glob."""
     from .offline import bootstrap
 
     bootstrap(table, settings)
 
 
-@with_settings(PredictSettings, TableSettings, flag_only=["explain"], first=["version", "explain", "quantiles"])
+@with_settings(
+    PredictSettings,
+    TableSettings,
+    TransformSettings,
+    hidden=TransformSettings.model_fields,
+    flag_only=["explain"],
+    first=["version", "explain", "quantiles"],
+)
 @deepgbm.command(cls=Command, examples=["deepgbm predict orders-model new-orders.csv > predictions.csv"])
 @click.argument("directory")
 @click.argument("table")
-def predict(directory: str, table: str, settings: Values) -> None:
+def predict(directory: str, table: str, settings: Given) -> None:
     """Print the predictions of the model in DIRECTORY for TABLE, as CSV."""
     from .offline import predict
 
@@ -87,8 +94,10 @@ def predict(directory: str, table: str, settings: Values) -> None:
         JoinSettings,
         DeviceSettings,
         ModelSettings,
+        TransformSettings,
     ),
-    without=["corrections"],
+    without=NOT_IN_A_BACKTEST,
+    hidden=TransformSettings.model_fields,
     flag_only=["predictions"],
     first=["label", "report", "id", "time", "label_time", "block", "ignore"],
 )
@@ -96,7 +105,7 @@ def predict(directory: str, table: str, settings: Values) -> None:
     cls=Command, examples=["deepgbm backtest orders.parquet --label returned --time placed_at --report report.html"]
 )
 @click.argument("table")
-def backtest(table: str, settings: Values) -> None:
+def backtest(table: str, settings: Given) -> None:
     """Replay TABLE through the learner, and compare it with a frozen model and retrained LightGBM."""
     from .backtest import run_backtest
 
@@ -123,7 +132,7 @@ def backtest(table: str, settings: Values) -> None:
     examples=["deepgbm run orders-model --broker HOST:PORT --events orders --predictions orders.predictions"],
 )
 @click.argument("directory")
-def run(directory: str, settings: Values) -> None:
+def run(directory: str, settings: Given) -> None:
     """Predict every event of a topic with the model in DIRECTORY, and learn from the labelled ones."""
     from .services import run
 
@@ -144,12 +153,11 @@ def run(directory: str, settings: Values) -> None:
     examples=["deepgbm score orders-model --broker HOST:PORT --events orders --predictions orders.predictions"],
 )
 @click.argument("directory")
-def score(directory: str, settings: Values) -> None:
+def score(directory: str, settings: Given) -> None:
     """Predict a share of a topic's events with the promoted version in DIRECTORY. Run as many as you need."""
     from .services import score
 
-    by_flag = click.get_current_context().get_parameter_source("group") == ParameterSource.COMMANDLINE
-    score(directory, settings, shared_group=not by_flag)
+    score(directory, settings)
 
 
 @with_settings(
@@ -167,7 +175,7 @@ def score(directory: str, settings: Values) -> None:
     examples=["deepgbm serve orders-model --port 8080", "curl 127.0.0.1:8080/predict -d '{\"price\": 12.5}'"],
 )
 @click.argument("directory")
-def serve(directory: str, settings: Values) -> None:
+def serve(directory: str, settings: Given) -> None:
     """Answer HTTP requests with the promoted model in DIRECTORY: POST /predict and /choose, and KServe's V2."""
     from .serve import serve
 
@@ -181,7 +189,7 @@ def serve(directory: str, settings: Values) -> None:
     first=["broker", "events", "out", "labels", "id", "label", "rows"],
 )
 @deepgbm.command(cls=Command, examples=["deepgbm capture --broker HOST:PORT --events orders --out orders.parquet"])
-def capture(settings: Values) -> None:
+def capture(settings: Given) -> None:
     """Save a topic as a Parquet table, with its late labels. A model made from it goes on where it ends."""
     from .topics import capture
 
@@ -197,16 +205,22 @@ def capture(settings: Values) -> None:
 )
 @deepgbm.command(cls=Command, examples=["deepgbm feed new-orders.csv --broker HOST:PORT --topic orders"])
 @click.argument("table")
-def feed(table: str, settings: Values) -> None:
+def feed(table: str, settings: Given) -> None:
     """Send the rows of TABLE to a topic as JSON events."""
     from .topics import feed
 
     feed(table, settings)
 
 
-@with_settings(TailSettings, KafkaSettings, RegistrySettings, first=["broker", "topic", "start", "count"])
+@with_settings(
+    TailSettings,
+    KafkaSettings,
+    RegistrySettings,
+    hidden=["replication_factor"],
+    first=["broker", "topic", "start", "count"],
+)
 @deepgbm.command(cls=Command, examples=["deepgbm tail --broker HOST:PORT --topic orders.predictions --count 10"])
-def tail(settings: Values) -> None:
+def tail(settings: Given) -> None:
     """Print the messages of a topic, one on each line."""
     from .topics import tail
 
@@ -258,7 +272,7 @@ def status(directory: str, as_json: bool) -> None:
 @click.argument("second")
 @click.argument("table")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
-def compare(first: str, second: str, table: str, as_json: bool, settings: Values) -> None:
+def compare(first: str, second: str, table: str, as_json: bool, settings: Given) -> None:
     """Say whether SECOND predicts the labelled events in TABLE better than FIRST does.
 
     Each is a model's directory, DIRECTORY@VERSION, a file of predictions, or topic:NAME for published ones.
@@ -280,7 +294,7 @@ def compare(first: str, second: str, table: str, as_json: bool, settings: Values
 @click.argument("model")
 @click.argument("log")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
-def evaluate(model: str, log: str, as_json: bool, settings: Values) -> None:
+def evaluate(model: str, log: str, as_json: bool, settings: Given) -> None:
     """Estimate what MODEL would have gained, had it made the choices in LOG.
 
     MODEL is a directory or DIRECTORY@VERSION. LOG is a table with propensities, as `capture` writes, or topic:NAME.

@@ -8,17 +8,22 @@ import polars as pl
 
 from ..bootstrap.report import POSITIVES_TO_RELY_ON, Report
 from ..bootstrap.settings import TableSettings
+from ..bootstrap.unused import refuse_unused_by_table, refuse_unused_by_training
 from ..model.data.schema import Schema
+from ..model.given import Given
 from ..model.losses import loss_of
-from ..online.predictor import Predictor, predict_pieces
+from ..online.predictor import Predictor, predict_pieces, schema_of
 from ..store.directory import VersionStore
 from .display import Display, print_scores, printable
 from .operate import operate
 from .settings import OutputSettings, PredictSettings
+from .unused import refuse_shaping
 
 
-def bootstrap(table: str, settings: dict[str, Any]) -> None:
+def bootstrap(table: str, settings: Given) -> None:
     output = OutputSettings.among(settings)
+    refuse_unused_by_training(settings, table)
+    refuse_shaping(settings, table)
     from ..bootstrap.api import bootstrap_observed, train_on_table
 
     store = VersionStore(output.out)
@@ -69,9 +74,12 @@ def print_report(report: Report) -> None:
         click.echo(f"{report.awaited_rows:,} rows wait for their labels, which `run --labels` will join.")
 
 
-def predict(directory: str, table: str, settings: dict[str, Any]) -> None:
+def predict(directory: str, table: str, settings: Given) -> None:
     own = PredictSettings.among(settings)
     predictor = Predictor(directory, own.version)
+    schema = schema_of(predictor)
+    refuse_unused_by_table(settings, table)
+    refuse_shaping(settings, table, needed=[*schema.inputs, *filter(None, [schema.id])])
     frames = predict_pieces(predictor, table, TableSettings.among(settings), own.explain, own.quantiles)
     for number, frame in enumerate(frames):
         write_csv(frame, sys.stdout.buffer, header=not number)

@@ -3,7 +3,8 @@
 import math
 import tomllib
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -13,6 +14,7 @@ from pydantic.fields import FieldInfo
 
 from ..model.durations import READS_UNITS
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 _ALL_NAMES: set[str] = set()
@@ -44,16 +46,46 @@ class Command(click.Command):
             with formatter.section(title):
                 formatter.write_dl(records)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Refuses a repeated flag, of which click would keep the last."""
+        _, _, occurrences = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(occurrences).items():
+            if count > 1 and isinstance(option, click.Option) and not option.multiple:
+                _refuse_repeat(option, args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         if "config" not in ctx.params:
             return super().invoke(ctx)
-        settings = [str(parameter.name) for parameter in self.params if isinstance(parameter, _Setting)]
-        given = {name: ctx.params.pop(name) for name in settings}
-        given = {n: value for n, value in given.items() if ctx.get_parameter_source(n) != ParameterSource.DEFAULT}
-        taken = [parameter.name for parameter in self.params if isinstance(parameter, _Setting) and parameter.envvar]
-        from_file = {n: value for n, value in _read_config(ctx.params.pop("config")).items() if n in taken}
-        ctx.params["settings"] = from_file | given
+        path = ctx.params.pop("config")
+        in_file = _read_config(path)
+        given = Given({})
+        for option in self.params:
+            if not isinstance(option, _Setting):
+                continue
+            name = str(option.name)
+            value = ctx.params.pop(name)
+            source = ctx.get_parameter_source(name)
+            if source == ParameterSource.COMMANDLINE:
+                given[name] = value
+            elif source == ParameterSource.ENVIRONMENT:
+                given[name] = value
+                given.shared[name] = str(option.envvar)
+            elif name in in_file and option.envvar:
+                given[name] = in_file[name]
+                given.shared[name] = str(path)
+        ctx.params["settings"] = given
         return super().invoke(ctx)
+
+
+def _refuse_repeat(option: click.Option, args: list[str]) -> None:
+    flag = option.opts[0]
+    if not option.is_flag:
+        way_on = "separate its values by commas" if "," in (option.metavar or "") else "give it once"
+        raise DeepGBMError(f"{flag} is given more than once, and takes one value; {way_on}")
+    for opposite in option.secondary_opts:
+        if flag in args and opposite in args:
+            raise DeepGBMError(f"{flag} and {opposite} contradict each other; give one")
 
 
 def _read_config(path: Path | None) -> dict[str, Any]:
@@ -61,9 +93,15 @@ def _read_config(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        values = {key.replace("-", "_"): value for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+        written = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise DeepGBMError(f"cannot read the settings in {path}: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in written.items():
+        name = key.replace("-", "_")
+        if name in values:
+            raise DeepGBMError(f"{path} has {key!r} twice, with hyphens and with underscores; keep one")
+        values[name] = value
     if unknown := values.keys() - _ALL_NAMES:
         raise DeepGBMError(f"{path} has {min(unknown)!r}, which is no setting")
     return values
@@ -71,14 +109,16 @@ def _read_config(path: Path | None) -> dict[str, Any]:
 
 def with_settings(
     *classes: type[Settings],
-    without: Iterable[str] = (),
-    flag_only: Iterable[str] = (),
-    optional: Iterable[str] = (),
+    without: Collection[str] = (),
+    hidden: Collection[str] = (),
+    flag_only: Collection[str] = (),
+    optional: Collection[str] = (),
     first: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
     """Give a `Command` a flag for each field of `classes`. --help shows only the `first` ones.
 
     The `flag_only` ones mean something else to other commands, so variables and the file do not set them.
+    The `hidden` ones are not in the help: the command takes them only to say why it cannot use them.
     """
 
     def decorate(command: click.Command) -> click.Command:
@@ -88,6 +128,7 @@ def with_settings(
                 if name not in without:
                     command.params.append(option := _option(name, field, name in optional))
                     option.section = settings.__doc__ or option.section
+                    option.hidden = name in hidden
                     if name in first:
                         option.section, option.rank = _MOST_USED, first.index(name)
                     option.envvar = None if name in flag_only else option.envvar

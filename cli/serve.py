@@ -2,10 +2,10 @@
 
 import asyncio
 import sys
-from typing import Any
 
 from ..learner.settings import ChoiceSettings, PolicySettings
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..model.threads import one_blas_thread
 from ..online.records.router import InputSettings
 from ..online.records.settings import TransformSettings
@@ -15,17 +15,26 @@ from ..stream.http.server import ROLE, Server
 from ..stream.http.settings import ServeSettings
 from ..stream.settings import KafkaSettings
 from . import logs
+from .unused import refuse_unused_by_model
 
 
-def serve(directory: str, settings: dict[str, Any]) -> None:
+def serve(directory: str, settings: Given) -> None:
     own = ServeSettings.among(settings)
     if own.events and "broker" not in settings:
         raise DeepGBMError("--events needs --broker")
+    if not own.events:
+        reason = "needs --events, the topic to publish each answered event to"
+        settings.refuse_flags(KafkaSettings.model_fields, reason)
+        settings.refuse(["outbox_dir", "outbox_megabytes"], reason)  # no other command could be meant
+    if own.metrics_port in (None, own.port):
+        settings.refuse_flags(["metrics_host"], "needs a --metrics-port other than --port")
+    store = VersionStore(directory)
+    refuse_unused_by_model(settings, store)
     kafka = KafkaSettings.among(settings) if own.events else None
     if own.log_format == "json":
         logs.use_json()
     feed = InputSettings(transform=TransformSettings.among(settings), choosing=ChoiceSettings.among(settings))
-    following = Following(VersionStore(directory), ROLE, feed, PolicySettings.among(settings))
+    following = Following(store, ROLE, feed, PolicySettings.among(settings))
     sys.setswitchinterval(0.0001)  # a request waits this long for the thread that loads a new state
     with one_blas_thread():
         asyncio.new_event_loop().run_until_complete(Server(following, own, kafka).run())

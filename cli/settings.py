@@ -48,6 +48,8 @@ class CompareSettings(Settings):
     """The column that joins a topic's predictions with the labels. By default the first model's."""
     time: str | None = None
     """The column that puts the rows in time order. By default the first model's, or else they are in it."""
+    time_format: str | None = None
+    """A strptime format, if the times are neither ISO 8601 nor Unix times. By default the first model's."""
     task: TaskName | None = None
     """For two topics. By default inferred from the labels."""
     positive: str | None = None

@@ -11,23 +11,33 @@ import click
 
 from ..bootstrap.settings import TableSettings
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..online.records.codecs.formats import Formats
 from ..online.records.settings import RegistrySettings
 from ..stream.clients import Message, Subscriber
 from ..stream.settings import CaptureSettings, KafkaSettings
 from .display import Display
 from .settings import FeedSettings, TailSettings
+from .unused import refuse_join_flags
 
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
-def feed(source: str, settings: dict[str, Any]) -> None:
+def feed(source: str, settings: Given) -> None:
     from ..bootstrap.tables.source import TableReader
     from ..bootstrap.tables.survey import Clock, Survey
+    from ..bootstrap.unused import refuse_unused_by_table
     from ..stream.feed import feed, labels_apart, whole_rows
     from ..stream.kafka.sender import Sender
 
     own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)
+    refuse_unused_by_table(settings, source)
+    if not own.time:
+        settings.refuse_flags(["time_format"], "needs --time, the column that it describes")
+    if not own.labels:
+        settings.refuse_flags(
+            ["label"], "needs --labels, the topic to send the labels to; without it each event has its own"
+        )
     names = filter(None, (own.id, own.time, own.label, own.label_time))
     clock = Clock(own.time, "--time", own.time_format) if own.time else None
     survey = Survey.of(TableReader(source, TableSettings.among(settings), names), clock)
@@ -65,17 +75,23 @@ def capture_counting(settings: dict[str, Any], display: Display) -> Counter[str]
     )
 
 
-def capture(settings: dict[str, Any]) -> None:
+def capture(settings: Given) -> None:
+    refuse_join_flags(settings, but=["lateness"])
+    RegistrySettings.among(settings).refuse_unused(settings)
     with Display() as display:
         counts = capture_counting(settings, display)
     click.echo(f"Wrote {settings['out']}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
     click.echo("A model that is bootstrapped from it goes on after these records. Give `run` the same topic flags.")
 
 
-def tail(settings: dict[str, Any]) -> None:
+def tail(settings: Given) -> None:
     own = TailSettings.among(settings)
     KafkaSettings.among(settings)
-    formats = Formats(RegistrySettings.among(settings))
+    settings.refuse_flags(["replication_factor"], "is for creating a topic, which `tail` never does; leave it out")
+    settings.pop("replication_factor", None)
+    registry = RegistrySettings.among(settings)
+    registry.refuse_unused(settings)
+    formats = Formats(registry)
     reading = {"topic": own.topic, "start": own.start, "idle_seconds": own.idle_seconds}
     with Subscriber(**reading, **KafkaSettings.own(settings)) as subscriber:
         for count, message in enumerate(subscriber, 1):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from .errors import DeepGBMError
+from .given import Given
 
 OptimizerName = Literal["adamw", "sgd"]
 ScheduleName = Literal["constant", "inverse-time"]
@@ -171,6 +172,23 @@ class ModelSettings(OnlineSettings):
     def replay_buffer_rows(self) -> int:
         return 0 if "teacher" in self.without else self.refit_rows
 
+    def refuse_unused(self, given: Given) -> None:
+        """Refuse what `given` says of a part or a method that these settings leave out."""
+        for parts, names in _SETTINGS_OF_PARTS.items():
+            if set(parts) <= set(self.without):
+                reason = f"is for {' or '.join(parts)}, which this model's --preset or --without leaves out"
+                given.refuse_flags(names, f"{reason}; leave it out too")
+        if self.refit_every and "teacher" in self.without:
+            given.refuse_flags(["refit_every"], "is for the teacher, which this model lacks; leave it out")
+        if self.schedule == "constant":
+            given.refuse_flags(["schedule_a2", "schedule_a3"], "needs --schedule inverse-time")
+        if self.online_schedule == "constant":
+            given.refuse_flags(["online_schedule_a2", "online_schedule_a3"], "needs --online-schedule inverse-time")
+        if "adamw" not in (self.optimizer, self.online_optimizer):
+            given.refuse_flags(["weight_decay"], "needs --optimizer adamw or --online-optimizer adamw")
+        if not self.guard:
+            given.refuse_flags(["guard_patience"], "needs --guard")
+
     @model_validator(mode="before")
     @classmethod
     def _fill_from_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -187,6 +205,20 @@ class ModelSettings(OnlineSettings):
         return self
 
 
+# What has no effect once all of these parts are left out. A mere limit, such as distill_steps, is still kept to.
+_SETTINGS_OF_PARTS = {
+    ("gbdt2nn",): (
+        *("groups", "group_features", "group_layers", "leaf_embedding_size", "input_pieces"),
+        *("beta", "beta_decay"),
+    ),
+    ("catnn",): ("deep_layers",),
+    ("gbdt2nn", "catnn"): (
+        *("embedding_size", "batch_size", "shuffle", "epochs", "alpha", "weight_decay"),
+        *("optimizer", "learning_rate", "schedule", "online_optimizer", "online_learning_rate", "online_schedule"),
+    ),
+    ("teacher",): ("refit_rows", "refit_learning_rate"),
+    ("linear",): ("paired_columns",),
+}
 FAST: dict[str, Any] = {
     "without": ("gbdt2nn", "catnn", "factors", "teacher"),
     "half_lives": (),

@@ -12,6 +12,7 @@ from kafka.structs import TopicPartition
 
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..online.records.codecs.json import encode_event
 from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
@@ -123,6 +124,7 @@ class Subscriber:
     def __init__(
         self, broker: str, topic: str, start: str = "earliest", idle_seconds: float | None = None, **settings: Any
     ) -> None:
+        Given(settings).refuse(["replication_factor"], "is for creating a topic, which a subscriber never does")
         self._settings = _checked(broker, topic, settings)
         self._topic, self._idle_seconds = topic, idle_seconds
         try:

@@ -10,15 +10,19 @@ from typing import Any
 
 from ...bootstrap.api import SETTINGS
 from ...bootstrap.report import Observer
+from ...bootstrap.settings import TableSettings
 from ...bootstrap.tables.pandas_frames import like
+from ...bootstrap.tables.source import TableReader
+from ...bootstrap.unused import refuse_unused_by_training
 from ...learner.settings import JoinSettings
+from ...model.given import Given
 from ...model.scores import quantile_scores
 from ...model.settings import ModelSettings, Settings
 from ..predictor import prediction_frame
 from . import run
 from .replay import Replay
 from .retrained import retrained_lightgbm
-from .settings import BacktestSettings
+from .settings import NOT_IN_A_BACKTEST, BacktestSettings
 from .verdict import verdicts
 
 
@@ -59,16 +63,27 @@ def backtest(table: Any, *, label: str, **settings: Any) -> BacktestResult:
     2400
     """
     Settings.refuse_unknown(settings, *SETTINGS, BacktestSettings, JoinSettings)
-    return backtest_observed(table, settings | {"label": label}, Observer())
+    return backtest_observed(table, Given(settings | {"label": label}), Observer())
 
 
-def backtest_observed(table: Any, values: dict[str, Any], observer: Observer) -> BacktestResult:
+def backtest_observed(table: Any, values: Given, observer: Observer) -> BacktestResult:
+    _refuse_unused(values, table)
     with _logged_warnings() as warnings:
         seed, replay = ModelSettings.among(values).seed, Replay.read(table, values, observer)
         result = run.backtest(replay, values, observer)
     if BacktestSettings.among(values).peers == "lightgbm":
         result.predictions[run.RETRAINED] = retrained_lightgbm(replay, observer, seed)
     return BacktestResult(table, result, list(dict.fromkeys(warnings)))
+
+
+def _refuse_unused(given: Given, table: Any) -> None:
+    refuse_unused_by_training(given, table)
+    given.refuse_flags(NOT_IN_A_BACKTEST, "is for a topic of labels, and a table has the final ones; leave it out")
+    captured = TableReader(table, TableSettings()).captured
+    if not (given.get("label_time") or (captured and captured.late)):
+        given.refuse_flags(["max_waiting"], "needs --label-time in a backtest")
+        if not given.get("time"):
+            given.refuse_flags(["lateness"], "needs --time or --label-time in a backtest")
 
 
 @contextmanager

@@ -19,30 +19,29 @@ from ..records.choice_value import Value
 from ..records.codecs.codec import Fields
 from ..session import Session
 from .off_policy import Evaluation, Shown, estimate
+from .outcomes import Outcomes
 from .settings import EvaluateSettings
 
 Asked = tuple[Fields, list[int], list[int]]  # a request, its rows of the log, and their places among its candidates
 
 
-def evaluate(session: Session, log: Table, choosing: ChoiceSettings, settings: EvaluateSettings) -> Evaluation:
+def evaluate(
+    session: Session, log: Table, choosing: ChoiceSettings, settings: EvaluateSettings, outcomes: Outcomes | None = None
+) -> Evaluation:
     """A log that `/choose` did not write is flat: each row's candidates are all that occur in it."""
     schema, flat = session.schema, choices.REQUEST not in log.frame.columns
     if not schema.candidates:
         raise DeepGBMError("the model cannot choose, as it was bootstrapped without --candidate")
     (log := log.with_present_names(schema)).require(schema.label)
-    labels = log.rows(
-        Schema(**{name: getattr(schema, name) for name in ("task", "label", "classes", "reading")})
-    ).labels
+    labels = (outcomes or Outcomes()).labels(log, schema)
     propensities = _numbers(log, settings.propensity, "--propensity")
     position = schema.position if flat else choices.SLOT
     slots = _numbers(log, position, "--position") if position else np.ones(len(log))
     known = ~np.isnan(labels) & (flat | ~np.isnan(slots))
-    for name, wrong, wanted in (
-        (settings.propensity, ~((propensities > 0) & (propensities <= 1)), "a chance above 0"),
-        (position, ~((slots >= 1) & (slots <= choices.MOST_SLOTS) & (slots % 1 == 0)), "a position from 1 to 100"),
-    ):
-        if (wrong := wrong & known).any():
-            raise DeepGBMError(f"row {log.places[wrong.argmax()] + 1:,} of the log: {name!r} is not {wanted}")
+    is_chance = (propensities > 0) & (propensities <= 1)
+    _refuse(log, known & ~is_chance, settings.propensity, propensities, "a chance above 0 and at most 1 (0.25 for 25%)")
+    is_slot = (slots >= 1) & (slots <= choices.MOST_SLOTS) & (slots % 1 == 0)
+    _refuse(log, known & ~is_slot, position, slots, f"a position from 1 to {choices.MOST_SLOTS}")
     chooser, pieces = Chooser(schema, choosing.model_copy(update={"top": choices.MOST_SLOTS})), []
     gain_of = Value(settings.gain, schema, "--gain") if settings.gain else Value(choosing.value, schema)
     for fields, rows, indices in _flat_requests(log, schema, known) if flat else _logged_requests(log, known):
@@ -50,12 +49,12 @@ def evaluate(session: Session, log: Table, choosing: ChoiceSettings, settings: E
         try:
             ranked = chooser.rank(session, request := chooser.decode(fields | {"top": int(own.max())}))
             cases = np.vstack([ranked.predictions, *(np.full(len(ranked.rows), y) for y in np.unique(labels[rows]))])
-            predicted, *outcomes = gain_of(request, cases)
+            predicted, *by_label = gain_of(request, cases)
             places = np.array([*map(request.indices.index, indices)])
         except ValueError as error:
             raise DeepGBMError(f"row {log.places[rows[0]] + 1:,} of the log: {error}") from None
         drawn = ranked.rankings[1:, np.minimum(own, ranked.rankings.shape[1]) - 1]
-        gains = np.array(outcomes)[np.unique(labels[rows], return_inverse=True)[1], places]
+        gains = np.array(by_label)[np.unique(labels[rows], return_inverse=True)[1], places]
         weights = (drawn == places).mean(axis=0) / propensities[rows]
         numbers = np.array(rows) if flat else np.full(len(rows), len(pieces))
         pieces.append(Shown(numbers, own, gains, weights, predicted[places], predicted[drawn].mean(axis=0)))
@@ -64,6 +63,15 @@ def evaluate(session: Session, log: Table, choosing: ChoiceSettings, settings: E
     shown = Shown.join(pieces)
     shown = shown.replace(requests=np.unique(shown.requests, return_inverse=True)[1])
     return estimate(shown, flat)
+
+
+def _refuse(log: Table, wrong: Array, name: str | None, numbers: Array, wanted: str) -> None:
+    """Name the first `wrong` row of the column `name`, and show what it holds."""
+    if not wrong.any():
+        return
+    row = wrong.argmax()
+    held = "empty" if np.isnan(numbers[row]) else f"{numbers[row]:.15g}"
+    raise DeepGBMError(f"row {log.places[row] + 1:,} of the log: {name!r} is not {wanted}; it is {held}")
 
 
 def _numbers(log: Table, name: str, flag: str) -> Array:

@@ -4,8 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from ...learner.settings import QuantileSettings
+from ...learner.settings import JoinSettings, QuantileSettings
 from ...model.settings import Settings
+
+# A table has each row's final label and its one time, so a replay has no use for the rest of the join's settings.
+_REPLAYED = {"label_wait", "default_label", "join_check", "lateness", "max_waiting"}
+NOT_IN_A_BACKTEST = JoinSettings.model_fields.keys() - _REPLAYED
 
 
 class BacktestSettings(QuantileSettings):

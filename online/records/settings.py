@@ -6,6 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, SecretStr, field_validator, model_validator
 
+from ...model.given import Given
 from ...model.settings import ONE_ON_EACH_LINE, Settings
 
 
@@ -71,6 +72,21 @@ class RegistrySettings(Settings):
         if (token := self.schema_registry_token) and not fits_a_header(token):
             raise ValueError("--schema-registry-token has characters that no token has")
         return self
+
+    def refuse_unused(self, given: Given) -> None:
+        if not self.schema_registry:
+            given.refuse_flags(RegistrySettings.model_fields, "needs --schema-registry")
+            return
+        if self.schema_registry_token:
+            other_logins = ["schema_registry_username", "schema_registry_password", "schema_registry_token_url"]
+            given.refuse_flags(other_logins, "and --schema-registry-token are two ways to log in; give one")
+        if not self.schema_registry_token_url:
+            given.refuse_flags(["schema_registry_scope"], "needs --schema-registry-token-url")
+        if not self.schema_registry_certificate:
+            given.refuse_flags(["schema_registry_key"], "needs --schema-registry-certificate")
+        if self.schema_registry.get_secret_value().startswith("http://"):
+            tls_files = ["schema_registry_ca", "schema_registry_certificate"]
+            given.refuse_flags(tls_files, "needs a --schema-registry that begins with https://")
 
 
 class TransformSettings(Settings):

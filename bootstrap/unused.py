@@ -1,0 +1,32 @@
+"""Refuses the settings that reading a table, or training on it, would not use."""
+
+import os
+from pathlib import Path
+
+from ..model.given import Given
+from ..model.settings import ModelSettings
+from .settings import TableSettings
+from .tables import locations
+from .tables.source import TableSource
+
+
+def refuse_unused_by_table(given: Given, table: TableSource) -> None:
+    names = given.flags_among(TableSettings.OF_DELIMITED_FILES)
+    if names and not _is_delimited(table):
+        given.refuse(names, "is for a CSV or TSV file, and this table is neither; leave it out")
+
+
+def refuse_unused_by_training(given: Given, table: TableSource) -> None:
+    refuse_unused_by_table(given, table)
+    ModelSettings.among(given).refuse_unused(given)
+    if not given.get("time"):
+        given.refuse_flags(["memory", "max_keys"], "needs --time, to say when each row happened")
+    if not (given.get("time") or given.get("event_time") or given.get("label_time")):
+        given.refuse_flags(["time_format"], "needs --time or --event-time, the column that it describes")
+
+
+def _is_delimited(table: TableSource) -> bool:
+    if not isinstance(table, str | os.PathLike):
+        return False
+    formats = {locations.file_format(path) for path in locations.find_files(Path(table))}
+    return not formats <= {"parquet", "json"}  # reading names an unknown format
