@@ -29,7 +29,9 @@ _LATE = "--label-wait", 4, "--default-label", 0, "--lateness", 0.5
 def served(stack: ExitStack, world: World, *flags: object) -> tuple[Path, Process, int]:
     folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
     bootstrap(world.log, out=folder / "model", seed=world.seed, **world.columns)
-    flags += "--port", port, "--top", world.top, "--value", world.value or "prediction", "--outbox-dir", folder / "box"
+    flags += "--port", port, "--top", world.top, "--value", world.value or "prediction"
+    if "--events" in flags:
+        flags += "--outbox-dir", folder / "box"
     server = stack.enter_context(Process(*DEEPGBM, "serve", folder / "model", *flags))
     server.wait_for_log("serving version")
     return folder / "model", server, port
