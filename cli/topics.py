@@ -24,6 +24,7 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 def feed(source: str, settings: Given) -> None:
+    from ..bootstrap.tables.label_times import LabelClock
     from ..bootstrap.tables.source import TableReader
     from ..bootstrap.tables.survey import Clock, Survey
     from ..bootstrap.unused import refuse_unused_by_table
@@ -46,12 +47,12 @@ def feed(source: str, settings: Given) -> None:
         table.column(own.id, "--id")
     if own.labels and own.id and own.time and own.label and own.label_time:
         table.column(own.label, "--label")
-        table.check_times(own.label_time, own.time_format, "--label-time")
+        label_clock = LabelClock.of(table, Clock(own.time, "--time", own.time_format), own.label_time)
 
         def times(piece: Any) -> tuple[Any, Any]:
             if not ((happened := piece.times(own.time, own.time_format)) >= 0).all():
                 raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
-            return happened, piece.times(own.label_time, own.time_format, "--label-time")
+            return happened, label_clock.times(piece, happened)
 
         times(table)  # before anything is sent
         topics, configs = (own.topic, own.labels), {"retention.ms": "-1"}  # else old records are deleted at once

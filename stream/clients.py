@@ -10,6 +10,7 @@ from typing import Any, Self
 from kafka import KafkaConsumer, KafkaProducer
 from kafka.structs import TopicPartition
 
+from ..model.data.python_values import json_value
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
 from ..model.given import Given
@@ -68,7 +69,7 @@ class Producer:
         A time without a zone is UTC, as it is in a table.
         """
         event = event.encode() if isinstance(event, str) else event
-        value = event if isinstance(event, bytes) else encode_event(event)
+        value = event if isinstance(event, bytes) else encode_event(json_value(event, other=lambda value: value))
         key = key if key is None or isinstance(key, bytes) else str(key).encode()
         stamp = None if time is None else round((epoch_seconds(time) if isinstance(time, datetime) else time) * 1000)
         with one_line_errors(self._settings, f"send to {self._topic!r}"):

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from deepgbm.bootstrap.examination import Examined
+from deepgbm.cli import topics
 from deepgbm.model import DeepGBMError
 from support import table
 
@@ -93,6 +94,13 @@ def test_delays_in_any_unit_are_refused_by_name(at, seconds_in_unit):
 def test_delays_of_any_type_are_refused_by_name(write):
     with pytest.raises(DeepGBMError, match="'known'"):
         arrivals(EVENTS, list(map(write, DELAYS)))
+
+
+def test_feed_refuses_delays_before_it_connects(tmp_path):
+    FRAME.with_columns(at=EVENTS, known=DELAYS).write_csv(tmp_path / "t.csv")
+    columns = {"label": "label", "id": "id", "time": "at", "label_time": "known"}
+    with pytest.raises(DeepGBMError, match=r"'known'.*delays"):
+        topics.feed(str(tmp_path / "t.csv"), columns | {"broker": "127.0.0.1:1", "topic": "events", "labels": "labels"})
 
 
 def test_a_date_in_another_format_is_no_placeholder():
