@@ -1,15 +1,14 @@
 """Settings of the commands that talk to Kafka."""
 
 import re
-import ssl
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from ..model.durations import Duration
-from ..model.errors import DeepGBMError
 from ..model.settings import Settings
+from ..model.tls import client_context
 from ..online.records.settings import Pairs, TokenUrl
 
 
@@ -108,7 +107,7 @@ class KafkaSettings(Settings):
             "security_protocol": ("SASL_" if self.sasl_mechanism else "") + ("SSL" if tls else "PLAINTEXT"),
         }
         if tls:
-            options["ssl_context"] = self._tls_context()
+            options["ssl_context"] = client_context(self.tls_ca, self.tls_certificate, self.tls_key)
         if self.sasl_mechanism in ("OAUTHBEARER", "AWS_MSK_IAM"):
             from .kafka.tokens import AsyncProvider, BlockingProvider, tokens_for  # too slow an import for --help
 
@@ -119,16 +118,6 @@ class KafkaSettings(Settings):
             options["sasl_plain_username"] = self.sasl_username
             options["sasl_plain_password"] = self.sasl_password.get_secret_value()
         return options
-
-    def _tls_context(self) -> ssl.SSLContext:
-        try:
-            context = ssl.create_default_context(cafile=self.tls_ca)
-            if self.tls_certificate:
-                context.load_cert_chain(self.tls_certificate, self.tls_key, password=lambda: b"")
-        except OSError as error:
-            given = ", ".join(str(path) for path in (self.tls_ca, self.tls_certificate, self.tls_key) if path)
-            raise DeepGBMError(f"cannot load the TLS files {given}: {error.strerror}") from None
-        return context
 
 
 class ProcessSettings(Settings):

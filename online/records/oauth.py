@@ -16,6 +16,7 @@ from contextlib import suppress
 import msgspec
 
 from ...model.errors import DeepGBMError
+from ...model.tls import client_context
 
 log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 5.0
@@ -46,8 +47,9 @@ def granted(flag: str, url: str, client: str, secret: str, scope: str | None) ->
     form = {"grant_type": "client_credentials"} | ({"scope": scope} if scope else {})
     headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}", "Accept": "application/json"}
     request = urllib.request.Request(url, urllib.parse.urlencode(form).encode(), headers)
+    opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=client_context()))
     try:
-        with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS) as response:
+        with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
             grant = msgspec.json.decode(response.read(_MOST_BYTES), type=_Grant, strict=False)
         return grant.access_token, grant.expires_in or _life_of(grant.access_token)
     except urllib.error.HTTPError as error:

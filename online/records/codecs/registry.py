@@ -3,7 +3,6 @@
 import base64
 import http.client
 import json
-import ssl
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -15,6 +14,7 @@ from typing import Any
 import msgspec
 
 from ....model.errors import DeepGBMError, RegistryError
+from ....model.tls import client_context
 from ..oauth import TokenError, Tokens, granted
 from ..settings import RegistrySettings, pairs_in
 
@@ -75,12 +75,9 @@ class Registry:
         self._headers = {"Content-Type": "application/vnd.schemaregistry.v1+json"} | pairs_in(
             settings.schema_registry_headers
         )
-        try:
-            self._tls = ssl.create_default_context(cafile=settings.schema_registry_ca)
-            if certificate := settings.schema_registry_certificate:
-                self._tls.load_cert_chain(certificate, settings.schema_registry_key, password=lambda: b"")
-        except OSError as error:
-            raise DeepGBMError(f"cannot load the schema registry's TLS files: {error.strerror}") from None
+        self._tls = client_context(
+            settings.schema_registry_ca, settings.schema_registry_certificate, settings.schema_registry_key
+        )
         self._references: dict[tuple[str, int], Registered] = {}
 
     def schema(self, code: bytes, subject: str) -> Registered:
