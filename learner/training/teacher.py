@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import lightgbm
 import numpy as np
 
 from ...model.arrays import Array
@@ -13,6 +12,7 @@ from ...model.parts.plain_trees import PlainTrees, commonest, plain_inputs
 from ...model.parts.trees import Examples, ReplayExamples
 from ...model.settings import ModelSettings
 from ...model.task import Task
+from .lightgbm_import import lightgbm
 
 _PATIENCE = 20
 _SHORTEST_INTERVAL = 256

@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-import lightgbm
 import numpy as np
 
 from ...bootstrap.report import Observer
+from ...learner.training.lightgbm_import import lightgbm
 from ...learner.training.teacher import monotone_constraints
 from ...model.arrays import Array
 from ...model.data.schema import Rows
