@@ -1,8 +1,8 @@
 PYTHON ?= python3
 PORT ?= 9092
-export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: demo unit test soak kafka
+.PHONY: demo unit test soak kafka kubernetes-tools
 
 demo: .venv/product.installed
 	.venv/bin/deepgbm demo
@@ -16,8 +16,14 @@ test: .venv/dev.installed
 	.venv/bin/pyright
 	.venv/bin/pytest --numprocesses 2 --dist worksteal
 
-soak: .venv/dev.installed
+soak: .venv/dev.installed kubernetes-tools
 	.venv/bin/pytest --numprocesses 2 --dist worksteal -m slow
+
+# Without micromamba, the test that needs them skips.
+kubernetes-tools:
+	@if ! command -v kube-apiserver >/dev/null && command -v micromamba >/dev/null; then \
+		micromamba create -y -p "$(CURDIR)/.tools/kubernetes" -c conda-forge kubernetes-server kubernetes-client etcd; \
+	fi
 
 kafka:
 	@exec $(PYTHON) scripts/local_kafka.py $(PORT)
