@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
 
 from ...learner.learner import Vitals
 from ...learner.monitoring.choice_scores import choice_scores
@@ -28,6 +28,10 @@ _OF_CHOICES = {
 }
 
 
+def _series(sample: Sample) -> tuple[str, ...]:
+    return sample.name, *sample.labels.values()
+
+
 class LearnerMetrics:
     def __init__(
         self, session: Callable[[], LearningSession], fence: Fence, checkpointer: Checkpointer, store: VersionStore
@@ -35,31 +39,18 @@ class LearnerMetrics:
         self._session, self._fence, self._checkpointer, self._store = session, fence, checkpointer, store
         self._frozen: tuple[int, Model | DeepGBMError] | None = None  # by its number
         self._complaint = ""
+        self._at_start = {
+            _series(sample): sample.value for family in self._totals(session()) for sample in family.samples
+        }
 
     def collect(self) -> Iterator[Metric]:
         session, saved = self._session(), self._fence.saved
         vitals, progress = session.vitals(), session.progress
         yield from version_metrics(saved)
-        yield from decision_metrics(session.policy)
+        yield from map(self._since_start, self._totals(session))
         if session.quantiles and (shares := coverage(session.quantiles.state())):
             about = "The share of the latest labels that were at or below each quantile."
             yield by_label(GaugeMetricFamily, "deepgbm_quantile_coverage", about, "level", shares)
-        yield by_label(
-            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
-        )
-        yield by_label(
-            CounterMetricFamily, "deepgbm_labels", "Late labels, by outcome.", "outcome", progress.label_outcomes
-        )
-        for name, about, count in (
-            ("updates", "Mini-batches learned.", progress.updates),
-            ("discarded_updates", "Steps of the network that were not finite.", progress.discarded_updates),
-            ("unknown_keys", "Keys of events that are no column.", progress.unknown_keys),
-            ("refits", "Refits of the teacher.", progress.refits),
-            ("rollbacks", "Rollbacks, by the guard or by an operator.", progress.rollbacks),
-            ("undone_events", "Learned events that rollbacks took back.", progress.undone),
-            ("version_write_failures", "Versions that could not be written.", self._checkpointer.failed_writes),
-        ):
-            yield CounterMetricFamily(f"deepgbm_{name}", about, count)
         for name, about, value in (
             ("pending_events", "Events in the open mini-batch.", progress.pending),
             ("waiting_events", "Events that wait for their labels.", progress.waiting),
@@ -71,10 +62,6 @@ class LearnerMetrics:
             ("join_failing", "1 while labels miss their events, or are of one class only.", progress.join.withholds),
         ):
             yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
-        about = "Dead letters, by their first 20 reasons."
-        yield by_label(
-            CounterMetricFamily, "deepgbm_dead_letters", about, "reason", {"other": 0} | progress.dead_letters
-        )
         changed = GaugeMetricFamily("deepgbm_changed", "1 while a column is not as it was.", labels=["kind", "column"])
         ongoing = {(change.kind, change.column): 1 for change in progress.changes.copy() if change.ongoing}
         for labels, value in ({(kind, ""): 0 for kind in KINDS} | ongoing).items():
@@ -91,6 +78,44 @@ class LearnerMetrics:
         about = "1 while the frozen snapshot cannot be scored. The log says why."
         yield GaugeMetricFamily("deepgbm_frozen_unavailable", about, frozen is None)
         yield from self._rolling_scores(vitals, frozen)
+
+    def _totals(self, session: LearningSession) -> Iterator[Metric]:
+        """Every counter, over the model's whole life, and the gauges that come with the decisions' counters."""
+        progress = session.progress
+        yield from decision_metrics(session.policy)
+        yield by_label(
+            CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", progress.outcomes
+        )
+        yield by_label(
+            CounterMetricFamily, "deepgbm_labels", "Late labels, by outcome.", "outcome", progress.label_outcomes
+        )
+        for name, about, count in (
+            ("updates", "Mini-batches learned.", progress.updates),
+            ("discarded_updates", "Steps of the network that were not finite.", progress.discarded_updates),
+            ("unknown_keys", "Keys of events that are no column.", progress.unknown_keys),
+            ("refits", "Refits of the teacher.", progress.refits),
+            ("rollbacks", "Rollbacks, by the guard or by an operator.", progress.rollbacks),
+            ("undone_events", "Learned events that rollbacks took back.", progress.undone),
+            ("version_write_failures", "Versions that could not be written.", self._checkpointer.failed_writes),
+        ):
+            yield CounterMetricFamily(f"deepgbm_{name}", about, count)
+        about = "Dead letters, by their first 20 reasons."
+        yield by_label(
+            CounterMetricFamily, "deepgbm_dead_letters", about, "reason", {"other": 0} | progress.dead_letters
+        )
+
+    def _since_start(self, family: Metric) -> Metric:
+        """Counters start from 0 in each process.
+
+        After a crash the totals step back to the last version's. Prometheus would take that for a restart from 0, and
+        the whole total for new events.
+        """
+        if family.type == "counter":
+            family.samples = [
+                sample._replace(value=sample.value - self._at_start.get(_series(sample), 0))
+                for sample in family.samples
+            ]
+        return family
 
     @staticmethod
     def _rolling_scores(vitals: Vitals, frozen: Model | None) -> Iterator[Metric]:
