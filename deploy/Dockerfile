@@ -6,10 +6,10 @@ FROM python:3.11-slim AS build-online
 RUN pip install --no-cache-dir uv && uv venv /opt/venv
 COPY . /source
 ENV VIRTUAL_ENV=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_CONSTRAINT=/source/constraints.txt
-RUN uv pip install --excludes /source/deploy/offline-only.txt '/source[avro,protobuf,s3]'
+RUN uv pip install --excludes /source/deploy/offline-only.txt '/source[avro,msk,protobuf,s3]'
 
 FROM build-online AS build-whole
-RUN uv pip install --torch-backend cpu '/source[avro,protobuf,s3]'
+RUN uv pip install --torch-backend cpu '/source[avro,msk,protobuf,s3]'
 
 FROM python:3.11-slim AS base
 # LightGBM needs OpenMP.

@@ -5,11 +5,13 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import urllib.parse
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.specifiers import SpecifierSet
 
 from scripts.harness import clean_environment, get, post
 from scripts.local_kafka import free_port
@@ -17,6 +19,7 @@ from support import answers, require
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 ON_PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
@@ -46,6 +49,19 @@ def test_every_alert_has_a_rule_test_and_a_runbook_entry():
     alerts = re.findall(r"alert: (\w+)", (DEPLOY / "prometheus/alerts.yml").read_text())
     assert alerts == re.findall(r'alertname="(\w+)"', (DEPLOY / "prometheus/alerts_test.yml").read_text())
     assert alerts == re.findall(r"^## (\w+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+
+
+def test_both_images_have_every_extra_of_the_product():
+    extras = set(PROJECT["optional-dependencies"]) - {"benchmarks", "dev"}
+    installed = re.findall(r"/source\[(.+?)\]", (DEPLOY / "Dockerfile").read_text())
+    assert [set(names.split(",")) for names in installed] == [extras, extras]
+
+
+def test_the_workflow_runs_the_oldest_and_the_newest_python():
+    supported = SpecifierSet(PROJECT["requires-python"])
+    versions = list(supported.filter(f"3.{minor}" for minor in range(100)))
+    job = yaml.safe_load((ROOT / ".github/workflows/test.yml").read_text())["jobs"]["test"]
+    assert job["strategy"]["matrix"]["python"] == [versions[0], versions[-1]]
 
 
 @pytest.fixture
