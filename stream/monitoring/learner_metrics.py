@@ -39,6 +39,7 @@ class LearnerMetrics:
         self._session, self._fence, self._checkpointer, self._store = session, fence, checkpointer, store
         self._frozen: tuple[int, Model | DeepGBMError] | None = None  # by its number
         self._complaint = ""
+        self._exported: dict[tuple[str, ...], float] = {}
         self._at_start = {
             _series(sample): sample.value for family in self._totals(session()) for sample in family.samples
         }
@@ -105,16 +106,18 @@ class LearnerMetrics:
         )
 
     def _since_start(self, family: Metric) -> Metric:
-        """Counters start from 0 in each process.
+        """Counters start from 0 in each process, and never fall.
 
         After a crash the totals step back to the last version's. Prometheus would take that for a restart from 0, and
-        the whole total for new events.
+        the whole total for new events. A total also falls when a late label takes an event out of `expired`. Its
+        counter then stands still until the total has caught up.
         """
         if family.type == "counter":
-            family.samples = [
-                sample._replace(value=sample.value - self._at_start.get(_series(sample), 0))
-                for sample in family.samples
-            ]
+            for place, sample in enumerate(family.samples):
+                series = _series(sample)
+                since_start = sample.value - self._at_start.get(series, 0)
+                self._exported[series] = max(since_start, self._exported.get(series, 0))
+                family.samples[place] = sample._replace(value=self._exported[series])
         return family
 
     @staticmethod

@@ -1,5 +1,8 @@
 """Prometheus takes a counter that falls for one that began again from 0. So none may fall to anything else."""
 
+import json
+import time
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -8,6 +11,7 @@ from scripts.local_kafka import free_port
 from support import deepgbm, encoded, progress, table
 
 LEARNED = "deepgbm_events_total learned"
+EXPIRED = "deepgbm_events_total expired"
 DECIDED = "deepgbm_decisions_total false", "deepgbm_decisions_total true"
 
 
@@ -45,3 +49,15 @@ def test_a_learner_that_takes_over_counts_from_0_and_no_request_lowers_a_counter
     assert after["deepgbm_rollbacks_total"] == 1
     assert second.stop() == 0, second.log
     assert progress(model).outcomes["learned"] == 600  # the version keeps the totals
+
+
+def test_a_late_label_that_takes_an_event_out_of_expired_lowers_no_counter(pipeline, broker, model):
+    topics, labels, port, producer = pipeline(), broker.topic(), free_port(), broker.producer()
+    flags = "--labels", labels, "--label-wait", 0.2, "--lateness", 0, "--batch-wait", 0.1, "--metrics-port", port
+    learner, now = topics.start("run", model, *flags), round(1000 * time.time())
+    for topic, fields, counter in ((topics.events, {"x": 1}, EXPIRED), (labels, {"label": 1}, LEARNED)):
+        producer.produce(topic, json.dumps({"id": 1} | fields), timestamp=now)
+        producer.flush()
+        learner.wait_for(lambda counter=counter: counters(port).get(counter), counter)
+    assert counters(port)[EXPIRED] == 1
+    assert learner.stop() == 0 and progress(model).outcomes["expired"] == 0

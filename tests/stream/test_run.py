@@ -74,7 +74,7 @@ def test_bad_records_go_to_dead_letters_and_all_good_ones_are_learned(pipeline, 
         b'{"city": [1]}': "'city'",
         b'{"z": 1}': "no key",
         b'{"x": 1, "label": "maybe"}': "'label'",
-        b'{"x":' + b"[" * 5000: "nested",
+        b'{"x":' + b"[" * 5000 + b"]" * 5000 + b"}": "nested",
         b'{"city": "' + b"a" * 900_000 + b'"}': "larger than",
     }
     topics, values = pipeline(), encoded(table(400, seed=1))
