@@ -40,6 +40,10 @@ class Delivery:
         self._committed, self._replaying = dict(published), dict(published)
         self._schemas, self._told_of_dead_letters = schemas, False
 
+    def is_behind(self, committed: Offsets) -> bool:
+        """Whether the group's `committed` offsets show that another process has published since this one."""
+        return any(offset > self._committed.get(partition, 0) for partition, offset in committed.items())
+
     async def publish(self, answers: Answers, offsets: Offsets) -> None:
         """`offsets` are those that follow the records of `answers`."""
         if marks := self._replaying:

@@ -63,6 +63,10 @@ class WritingAgent(Agent):
         await asyncio.to_thread(self._fence.start, self.fail_from_thread, self._looking_at_store)
         self._free_bytes = lambda: self._fence.free_bytes  # events must not wait for the store's answer
 
+    async def _check_claim(self) -> None:
+        """Raise if another learner has taken the model over."""
+        await self._until_the_store_answers(self._store.check_claim)
+
     def _begin_writing(self, settle: Callable[[], Awaitable[None]], describe: Describe) -> None:
         settings = self._settings
         self._checkpointer = Checkpointer(

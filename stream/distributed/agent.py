@@ -1,6 +1,7 @@
 """`deepgbm run --distributed`: an agent that predicts and learns its share of the partitions, for the reducer."""
 
 import asyncio
+import functools
 import logging
 import math
 import os
@@ -128,9 +129,16 @@ class DistributedAgent(ReducingAgent):
     async def _new_share(self, assigned: list[Partition], receipt: Receipt) -> Share:
         """It reads from where the model ends, and publishes from where the group does."""
         settings, publishers = self._settings, dict[Partition, Publisher]()
+
+        async def check_owner(partition: Partition) -> None:
+            committed = await asyncio.to_thread(self._committed, [partition])
+            if deliveries[partition].is_behind(committed):
+                raise ProducerFenced()
+
         for partition in assigned if settings.exactly_once else ():
             transactions = partition_transactions(self._transactions, partition)
-            publishers[partition] = Publisher(self.kafka, self.rules, self.health, transactions)
+            check = functools.partial(check_owner, partition)
+            publishers[partition] = Publisher(self.kafka, self.rules, self.health, transactions, check)
         await asyncio.gather(*(own.start() for own in publishers.values()))
         published = await asyncio.to_thread(self._committed, assigned)  # only now are the last owners fenced off
         shared = settings, self.traffic, self.schemas

@@ -120,7 +120,7 @@ class Cluster:
     def shapes(self, topics: Collection[str]) -> dict[str, TopicShape]:
         """Those of `topics` that exist. Asking never creates one."""
         with one_line_errors(self._settings, "describe topics"):
-            described = self._patiently(lambda: self._admin.describe_topics(list(topics)))
+            described = self._patiently(lambda: self._described(topics))
         found = {}
         for topic in described:
             error = errors.for_code(topic["error_code"])
@@ -136,6 +136,14 @@ class Cluster:
             elif error is not errors.UnknownTopicOrPartitionError:
                 raise BrokerError(f"cannot use the topic {topic['name']!r}: {error.__name__}")
         return found
+
+    def _described(self, topics: Collection[str]) -> list[Any]:
+        described = self._admin.describe_topics(list(topics))
+        for topic in described:
+            error = errors.for_code(topic["error_code"])
+            if error.retriable and error is not errors.UnknownTopicOrPartitionError:
+                raise error(topic["name"])
+        return described
 
     def require(self, topics: Collection[str]) -> dict[str, TopicShape]:
         shapes = self.shapes(topics)
@@ -217,9 +225,12 @@ class Cluster:
             wanted = {
                 TopicPartition(*partition): OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()
             }
-            for error in self._patiently(lambda: self._admin.alter_group_offsets(group, wanted)).values():
-                if error is not errors.NoError:
-                    raise error
+            self._patiently(lambda: self._alter_offsets(group, wanted))
+
+    def _alter_offsets(self, group: str, wanted: dict[TopicPartition, OffsetAndMetadata]) -> None:
+        for error in self._admin.alter_group_offsets(group, wanted).values():
+            if error is not errors.NoError:
+                raise error
 
     def _patiently(self, request: Callable[[], T]) -> T:
         """A broker that has just started refuses requests for a while, with errors that it marks as passing."""

@@ -17,7 +17,7 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
-from . import unpacking
+from . import retriable, unpacking
 from .reader import Batch
 
 T = TypeVar("T")
@@ -69,6 +69,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
     app: BatchApp  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        retriable.install()
         unpacking.install()
         return AIOKafkaConsumer(**self.app.consumer_options)
 

@@ -5,14 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, TopicPartition
-from aiokafka.errors import KafkaError, NodeNotReadyError
+from aiokafka.errors import InvalidProducerIdMapping, KafkaError, NodeNotReadyError, ProducerFenced
 from aiokafka.producer.sender import SendProduceReqHandler
+
+from . import retriable
+from .renewal import CheckOwner, renew_when_dropped
 
 _SEQUENCES = 2**31
 
 
-def patient_producer(on_refusal: Callable[[TopicPartition, KafkaError], None], **options: Any) -> AIOKafkaProducer:
-    """It tries again for as long as that may help, and tells `on_refusal` each time. Its user decides when to stop."""
+def patient_producer(
+    on_refusal: Callable[[TopicPartition, KafkaError], None], check_owner: CheckOwner | None, **options: Any
+) -> AIOKafkaProducer:
+    """It tries again for as long as that may help, and tells `on_refusal` each time. Its user decides when to stop.
+
+    With `check_owner`, it renews a transactional id that the brokers have dropped.
+    """
+    retriable.install()
     producer: Any = AIOKafkaProducer(**options, enable_idempotence=True)
     transactions, look_up = producer._txn_manager, producer.client.coordinator_lookup
 
@@ -32,7 +41,20 @@ def patient_producer(on_refusal: Callable[[TopicPartition, KafkaError], None], *
     producer._message_accumulator._batch_ttl = math.inf  # else a batch fails after 40 s without a leader
     producer._sender.on_refusal = on_refusal
     SendProduceReqHandler._can_retry = _can_retry
+    if check_owner:
+        renew_when_dropped(producer._sender, check_owner)
     return producer
+
+
+def fatal_error(producer: Any) -> BaseException | None:
+    """What has ended the producer, if anything has. Its callers are told only of an unexpected error or a wrong state."""
+    task = producer._sender.sender_task
+    if not task.done() or task.cancelled():
+        return None
+    error = task.exception()
+    if type(error) is KafkaError and error.__cause__:
+        error = error.__cause__
+    return ProducerFenced() if isinstance(error, InvalidProducerIdMapping) else error
 
 
 def _can_retry(self: Any, error: KafkaError, batch: Any) -> bool:

@@ -17,7 +17,8 @@ from ..monitoring.health import Health
 from ..settings import KafkaSettings
 from .batch_writer import OutgoingBatch, compile_writer
 from .cluster import Partition, TopicRules
-from .producer import patient_producer
+from .producer import fatal_error, patient_producer
+from .renewal import CheckOwner
 
 _BATCH_BYTES = 512 * 1024  # a larger record travels alone
 _STOP_SECONDS = 5.0
@@ -33,9 +34,15 @@ class Publisher:
     _producer: AIOKafkaProducer
 
     def __init__(
-        self, kafka: KafkaSettings, rules: Mapping[str, TopicRules], health: Health, transactional_id: str | None = None
+        self,
+        kafka: KafkaSettings,
+        rules: Mapping[str, TopicRules],
+        health: Health,
+        transactional_id: str | None = None,
+        check_owner: CheckOwner | None = None,
     ) -> None:
-        """`rules` are those of each topic that it sends to."""
+        """`rules` are those of each topic that it sends to. `check_owner` is asked when its id must be renewed."""
+        self._check_owner = check_owner
         self._kafka, self.rules, self._health, self._transactional_id = kafka, rules, health, transactional_id
         self._unacknowledged: list[asyncio.Future[Any]] = []
         self._on_their_way: Counter[Partition] = Counter()
@@ -54,6 +61,7 @@ class Publisher:
     async def _start(self, transaction_seconds: float) -> None:
         self._producer = patient_producer(
             self._note_refusal,
+            self._check_owner,
             **self._kafka.client_options(),
             transactional_id=self._transactional_id,
             transaction_timeout_ms=int(1000 * transaction_seconds),
@@ -74,9 +82,14 @@ class Publisher:
     async def transaction(self) -> AsyncIterator[None]:
         """After an error it is left open. The process ends, and the next producer with its id aborts it."""
         with self._health.attempt("commit", "a transaction is not yet committed"):
-            await self._producer.begin_transaction()
-            yield
-            await self._producer.commit_transaction()
+            try:
+                await self._producer.begin_transaction()
+                yield
+                await self._producer.commit_transaction()
+            except Exception:
+                if cause := fatal_error(self._producer):
+                    raise cause from None
+                raise
 
     async def add_offsets(self, offsets: Mapping[Partition, int], group: str) -> None:
         """Commit `offsets` with the open transaction."""
