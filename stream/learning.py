@@ -31,9 +31,8 @@ class LearningAgent(WritingAgent):
         # 1. Claim the model by writing its next version.
         await self._claim()
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
-        publisher = Publisher(
-            self.kafka, self.rules, self.health, self._transactions if settings.exactly_once else None
-        )
+        transactions = self._transactions if settings.exactly_once else None
+        publisher = Publisher(self.kafka, self.rules, self.health, transactions, self._check_claim)
         await publisher.start()
         await self._follow_several()
         await self._until_the_store_answers(store.check_claim)
