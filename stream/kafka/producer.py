@@ -47,7 +47,7 @@ def patient_producer(
 
 
 def fatal_error(producer: Any) -> BaseException | None:
-    """What has ended the producer, if anything has. Its callers are told only of an unexpected error or a wrong state."""
+    """What has ended the producer, if anything. Its callers hear only of an unexpected error or a wrong state."""
     task = producer._sender.sender_task
     if not task.done() or task.cancelled():
         return None

@@ -48,7 +48,7 @@ async def _renew(sender: Any, check_owner: CheckOwner) -> None:
         renewed = await _Renewal(sender).do(coordinator)
     except (IncompatibleBrokerVersion, NotImplementedError):
         raise DeepGBMError(
-            f"the brokers have dropped the idle transactional id {name!r}, and before Kafka 2.5 only a restart renews it"
+            f"the brokers have dropped the idle transactional id {name!r}; before Kafka 2.5, only a restart renews it"
         ) from None
     if renewed:
         await check_owner()
