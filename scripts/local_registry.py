@@ -46,6 +46,9 @@ class LocalRegistry(ThreadingHTTPServer):
         number = self.subjects[subject][version - 1]
         return self.schemas[number - 1] | {"subject": subject, "version": version, "id": number}
 
+    def _in_other_contexts(self, subject: str) -> list[str]:
+        return [name for name in self.subjects if name.endswith(f":{subject}")]
+
     def answer(self, path: list[str], of_subject: str, body: dict[str, Any] | None) -> tuple[int, Any]:
         """A schema's GUID is its id."""
         match path:
@@ -53,6 +56,10 @@ class LocalRegistry(ThreadingHTTPServer):
                 return self.answer(["schemas", "ids", str(uuid.UUID(guid).int)], "", None)
             case ["schemas", "ids", number] if 0 < int(number) <= len(self.schemas):
                 return 200, self.schemas[self.in_contexts.get((of_subject, int(number)), int(number)) - 1]
+            case ["schemas", "ids", number, "versions"]:
+                meant = self.in_contexts.get((of_subject, int(number)), int(number))
+                subjects = {subject: numbers for subject, numbers in self.subjects.items() if meant in numbers}
+                return 200, [{"subject": name, "version": ids.index(meant) + 1} for name, ids in subjects.items()]
             case ["schemas", "ids", _]:
                 return self.unknown_id_status, {"error_code": 40403 if self.unknown_id_status == 404 else 403}
             case ["subjects", subject, "versions"] if body:
@@ -65,6 +72,8 @@ class LocalRegistry(ThreadingHTTPServer):
                 return 404, {"error_code": 40403, "message": "Schema not found"}
             case ["subjects", subject, "versions", version] if subject in self.subjects:
                 return 200, self._version(subject, 0 if version == "latest" else int(version))
+            case ["subjects", subject, "versions", "latest"] if found := self._in_other_contexts(subject):
+                return 200, self._version(found[0], 0)
             case ["subjects", *_]:
                 return 404, {"error_code": 40401, "message": "Subject not found"}
         return 404, {"error_code": 404, "message": "HTTP 404 Not Found"}

@@ -222,6 +222,24 @@ def test_an_id_is_that_of_its_topics_context_and_may_be_in_a_header(registry):
         assert read(formats, value[5:], headers=[("__value_schema_id", header)]) == {"x": 1}
 
 
+@pytest.mark.parametrize("by_guid", [False, True])
+def test_a_reference_is_in_the_context_of_the_schema_that_has_it(registry, by_guid):
+    def register(subject, schema, **references):
+        listed = [{"name": name, "subject": where, "version": 1} for name, where in references.items()]
+        return registry.register(subject, {"schema": json.dumps(schema), "references": listed})["id"]
+
+    for context, field in [("", "default"), (":.eu:", "eu"), (":.shared:", "shared")]:
+        register(f"{context}code", record(f"Code_{field}", **{field: "long"}))
+        register(f"{context}place", record("Place", code=f"Code_{field}"), **{f"Code_{field}": "code"})
+    topics = {"a": ("", "place"), "b": (":.eu:", "place"), "c": (":.eu:", ":.shared:place")}
+    formats, found = formats_of(registry), []
+    for topic, (context, place) in topics.items():
+        number = register(f"{context}{topic}-value", record(topic, place="Place"), Place=place)
+        header = b"\1" + uuid.UUID(int=number).bytes if by_guid else number.to_bytes(5)
+        found.append(read(formats, b"\2", topic=topic, headers=[("__value_schema_id", header)])["place"]["code"])
+    assert found == [{"default": 1}, {"eu": 1}, {"shared": 1}]
+
+
 def test_a_login_that_may_only_read_finds_the_predictions_schema(registry):
     registry.read_only = True
     with pytest.raises(DeepGBMError, match="may not register 't-value'") as raised:

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import re
 import ssl
 import urllib.error
 import urllib.parse
@@ -21,8 +22,10 @@ from ..settings import RegistrySettings, pairs_in
 _SECONDS, _LARGEST_REPLY, _DEEPEST_REFERENCE = 10, 2**24, 32
 _NO_SUCH_SCHEMA, _NO_SUCH_SUBJECT = (40403,), (40401, 40402)
 _REFUSED_SCHEMA, _FORBIDDEN = (409, 422), 403
+_NOT_TOLD = 403, 404, 405, 501  # statuses of a registry that does not list a schema's versions, or not to this login
 _UNKNOWN = "the registry has no such schema"
 _BUILT_IN = "confluent/", "google/protobuf/", "google/type/"
+_CONTEXT = re.compile(r":\.[^:]+:")  # before a subject that is not in the default context
 
 
 class _Reference(msgspec.Struct):
@@ -35,6 +38,11 @@ class _Reply(msgspec.Struct, rename="camel"):
     schema: str
     schema_type: str | None = None
     references: list[_Reference] | None = None
+    subject: str | None = None
+
+
+class _Version(msgspec.Struct):
+    subject: str
 
 
 @dataclass(frozen=True)
@@ -86,19 +94,19 @@ class Registry:
     def schema(self, code: bytes, subject: str) -> Registered:
         """By its number or GUID, in the context of `subject`. Raises `ValueError` if the registry says it has none."""
         if len(code) == 16:
-            return self._registered(f"schemas/guids/{uuid.UUID(bytes=code)}", _NO_SUCH_SCHEMA, _UNKNOWN, 0)
-        path = f"schemas/ids/{int.from_bytes(code)}"
+            reply = self._reply(f"schemas/guids/{uuid.UUID(bytes=code)}", _NO_SUCH_SCHEMA, _UNKNOWN)
+            return self._with_references(reply, self._context_of(reply, f"subjects/{_quoted(subject)}/versions/latest"))
+        path, query = f"schemas/ids/{int.from_bytes(code)}", f"subject={_quoted(subject)}"
         try:
-            return self._registered(
-                f"{path}?subject={_quoted(subject)}", _NO_SUCH_SCHEMA + _NO_SUCH_SUBJECT, _UNKNOWN, 0
-            )
+            reply = self._reply(f"{path}?{query}", _NO_SUCH_SCHEMA + _NO_SUCH_SUBJECT, _UNKNOWN)
         except ValueError:  # its subject may be named after the record, and not after the topic
-            return self._registered(path, _NO_SUCH_SCHEMA, _UNKNOWN, 0)
+            return self._with_references(self._reply(path, _NO_SUCH_SCHEMA, _UNKNOWN), "")
         except RegistryError as error:
             # Redpanda forbids an id that it does not know. If it shows the subject, the login is not at fault.
             if error.status == _FORBIDDEN and (subject.endswith("-key") or self.has_subject(subject)):
                 raise ValueError("the registry has no such schema that this login may read") from None
             raise
+        return self._with_references(reply, self._context_of(reply, f"{path}/versions?{query}&deleted=true"))
 
     def has_subject(self, subject: str) -> bool:
         """One that this login may read."""
@@ -131,22 +139,45 @@ class Registry:
         except (msgspec.DecodeError, KeyError, AttributeError):
             raise self._no_registry() from None
 
-    def _registered(self, path: str, absent: tuple[int, ...], reason: str, depth: int) -> Registered:
+    def _reply(self, path: str, absent: tuple[int, ...], reason: str) -> _Reply:
+        """Raises `ValueError` with `reason` if the registry answers with one of the `absent` codes."""
         try:
-            reply = msgspec.json.decode(self._ask(path), type=_Reply)
+            return msgspec.json.decode(self._ask(path), type=_Reply)
         except RegistryError as error:
             raise ValueError(reason) if error.code in absent else error from None
         except msgspec.DecodeError:
             raise self._no_registry() from None
+
+    def _context_of(self, reply: _Reply, versions_path: str) -> str:
+        """Of a schema's references. Not every registry names the subject with the schema, but its versions do."""
+        if reply.subject or not reply.references:
+            return _context_in(reply.subject or "")
+        try:
+            found = msgspec.json.decode(self._ask(versions_path), type=list[_Version] | _Version)
+        except RegistryError as error:
+            if error.status in _NOT_TOLD:
+                return ""
+            raise
+        except msgspec.DecodeError:
+            raise self._no_registry() from None
+        versions = found if isinstance(found, list) else [found]
+        return _context_in(versions[0].subject) if versions else ""
+
+    def _with_references(self, reply: _Reply, context: str, depth: int = 0) -> Registered:
+        """A reference that names no context is in the `context` of the schema that has it."""
         if depth > _DEEPEST_REFERENCE:
             raise ValueError("its references do not end")
         references = []
-        for own in (own for own in reply.references or () if not own.name.startswith(_BUILT_IN)):
-            if (place := (own.subject, own.version)) not in self._references:
-                path = f"subjects/{_quoted(own.subject)}/versions/{own.version}?deleted=true"
-                reason = f"the registry lacks its reference {own.subject!r}"
-                self._references[place] = self._registered(path, _NO_SUCH_SUBJECT, reason, depth + 1)
-            references.append(replace(self._references[place], name=own.name))
+        for reference in reply.references or ():
+            if reference.name.startswith(_BUILT_IN):
+                continue
+            subject = reference.subject if reference.subject.startswith(":.") else context + reference.subject
+            place = subject, reference.version
+            if place not in self._references:
+                path = f"subjects/{_quoted(subject)}/versions/{reference.version}?deleted=true"
+                found = self._reply(path, _NO_SUCH_SUBJECT, f"the registry lacks its reference {subject!r}")
+                self._references[place] = self._with_references(found, _context_in(found.subject or subject), depth + 1)
+            references.append(replace(self._references[place], name=reference.name))
         return Registered(reply.schema_type or "AVRO", reply.schema, tuple(references))
 
     def _ask(self, path: str, body: dict[str, str] | None = None) -> bytes:
@@ -172,6 +203,12 @@ class Registry:
 
     def _no_registry(self) -> RegistryError:
         return RegistryError(f"{self.url} does not answer as a schema registry does")
+
+
+def _context_in(subject: str) -> str:
+    """Such as `:.staging:`. The default context is empty."""
+    found = _CONTEXT.match(subject)
+    return found[0] if found else ""
 
 
 def _quoted(subject: str) -> str:
