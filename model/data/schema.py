@@ -73,6 +73,11 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
             return self.first_name(self.time or "") + name.removeprefix(self.time or "")
         return self.former_names.get(name, (name,))[0]
 
+    @property
+    def renamed_columns(self) -> list[tuple[str, ...]]:
+        """For each column that was renamed, all its names, from the present one back."""
+        return [tuple(dict.fromkeys((name, *reversed(formers)))) for name, formers in self.former_names.items()]
+
     def with_present_names(self, fields: dict[str, Any]) -> dict[str, Any]:
         """`fields`, and under a column's name what has come under a former one."""
         for name, formers in self.former_names.items():

@@ -18,9 +18,10 @@ from ...model.data.columns import Coded, Column
 from ...model.data.json_objects import flatten
 from ...model.data.schema import LIST, Schema
 from .codecs import json_scan
-from .codecs.cells import ABSENT, FLOAT, INTRICATE, KIND, TEXT, VALUE_OF, Cells, Scan, Wanted
+from .codecs.cells import ABSENT, FLOAT, INTRICATE, KIND, NULL, TEXT, VALUE_OF, Cells, Scan, Wanted
 from .codecs.formats import SchemaId, schema_numbers, with_describing_headers
 from .codecs.json_categories import JsonCategories
+from .headers import DATA_BASE64
 from .record import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
 from .record_batch import KEY_SIZE, VALUE_SIZE, RecordBatch
 from .router import InputSettings, Router
@@ -45,9 +46,10 @@ class ColumnReader:
         self._root = root = transform.prefix if transform else ""
         self._names = sorted(schema.columns)
         self._columns = {root + name: place for place, name in enumerate(self._names)}
-        for name, formers in schema.former_names.items():
-            self._columns |= dict.fromkeys((root + former for former in formers), self._columns[root + name])
         self._width, self._must_be_sent = len(self._names), frozenset(root + name for name in must_be_sent)
+        self._renamed: dict[int, list[int]] = {}
+        for names in schema.renamed_columns:
+            self._give_each_a_place(names)
         self._unknown: dict[int, str] = {}  # by their place among the cells
         self._by_expressions = {self._place(name) for name in transform.paths} if transform else set[int]()
         self._first_other, self._left_out = self._width, 0
@@ -56,6 +58,13 @@ class ColumnReader:
         self._categories = JsonCategories(schema, {name: self._names.index(name) for name in own})
         self._plan()
         self.leaves_unknown = True  # records with unknown keys are left out, for a caller that wants their values
+
+    def _give_each_a_place(self, names: tuple[str, ...]) -> None:
+        """A record may have several names of one column. The scan then fills in the column from the right one."""
+        places = [*range(self._width, self._width + len(names))]
+        self._renamed[self._names.index(names[0])] = places
+        self._columns |= {self._root + name: place for name, place in zip(names, places, strict=True)}
+        self._width += len(names)
 
     def _place(self, name: str) -> int:
         if name not in self._columns:
@@ -69,8 +78,11 @@ class ColumnReader:
         schema, places, count = self._schema, np.arange(self._width), len(self._names)
         takes_list, depths = places >= self._first_other, np.zeros(self._width, np.int64)
         takes_list[[self._names.index(name) for name in schema.other.get(LIST, ())]] = True
+        for column, of_names in self._renamed.items():
+            takes_list[of_names] = takes_list[column]
         depths[[place for name, place in self._columns.items() if name.startswith(self._root)]] = self._root.count(".")
-        self._wanted = Wanted(self._columns, places < self._first_other, takes_list, depths, self._must_be_sent)
+        whole = places < self._first_other
+        self._wanted = Wanted(self._columns, whole, takes_list, depths, self._must_be_sent, self._renamed)
         self._scans: dict[SchemaId | None, Scan] = {None: json_scan.scan_of(self._wanted)}
         # Values are parsed for a column of numbers only if one is none, and for an unused one only to check them.
         numbers = (
@@ -101,7 +113,7 @@ class ColumnReader:
             self._left_out = 0
 
     def _is_ordinary(self, name: str) -> bool:
-        if len(name) > _LONGEST_NAME or name.removeprefix(self._root) == choices.CANDIDATES:
+        if len(name) > _LONGEST_NAME or name == DATA_BASE64 or name.removeprefix(self._root) == choices.CANDIDATES:
             return False
         in_connects_form = name.partition(".")[0] == "schema"
         return not (
@@ -170,6 +182,7 @@ class ColumnReader:
             }
             events, skipped[taken], made = self._transform.shape_columns(fields, len(kinds), self._shared)
             columns, kept = columns | made, kept & events
+            kept &= self._use_derived_names(made, columns, kinds)
             if self._schema.candidates and not self._root:  # a chosen candidate's event is not shaped again
                 logged = kinds[:, self._names.index(choices.NUMBERS[0])] != ABSENT
                 skipped[taken], kept = skipped[taken] & ~logged, kept & ~logged
@@ -180,6 +193,16 @@ class ColumnReader:
         counts = {name: int(np.count_nonzero(kinds[:, place])) for place, name in self._unknown.items()}
         return Plain(taken, columns, skipped, {name: count for name, count in counts.items() if count})
 
+    def _use_derived_names(self, derived: dict[str, Coded], columns: dict[str, Any], kinds: Array) -> Array:
+        """Fill in each renamed column that is derived under one of its names. Returns where that name surely wins."""
+        wins = np.ones(len(kinds), bool)
+        for names, places in zip(self._schema.renamed_columns, self._renamed.values(), strict=True):
+            if newest := next((name for name in names if name in derived), None):
+                columns[names[0]] = column = derived[newest]
+                wins &= np.array([value is not None for value in column.values], bool)[column.codes]
+                wins &= np.isin(kinds[:, places[: names.index(newest)]], (ABSENT, NULL)).all(axis=1)
+        return wins
+
     def _values(self, found: Cells) -> list[Any]:
         """For each place: its distinct values if they are needed, and else its numbers."""
         count, cells = len(found.cells), found.cells
@@ -187,6 +210,8 @@ class ColumnReader:
         room = int((found.ends - found.starts).clip(0).sum()) + int(found.used[0] < len(found.data)) * int(
             found.used[0]
         )
+        if self._renamed:  # a value is then in two cells
+            room *= 2
         text = np.empty(room + count * self._width + 5 * self._width, np.uint8)
         end = json_scan.distinct(found.data, cells, self._least_kinds, codes, counts, text)
         distinct, stop, values = _decode(b"[%b0]" % text[:end].data), 0, []

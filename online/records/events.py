@@ -61,7 +61,7 @@ class _Found:
 class EventDecoder:
     def __init__(self, schema: Schema, inputs: InputSettings | None = None) -> None:
         self._inputs = inputs = inputs or InputSettings()
-        self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight)
+        self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight, schema.renamed_columns)
         self._events, self.unknown_keys = _Columns(schema, inputs, self._router), UnknownKeys(schema.columns)
         of_label = {name: getattr(schema, name) for name in ("task", "loss", "label", "classes", "id", "reading")}
         self._labels = _Columns(Schema(**of_label, numeric=REPORT * bool(schema.candidates)), inputs)

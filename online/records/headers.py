@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 TRACE_NAMES, TRACE_PREFIX = ("traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"), "x-b3-"
 SCHEMA_NAMES, CLOUDEVENT_PREFIX = ("__key_schema_id", "__value_schema_id"), "ce_"
+DATA_BASE64 = "data_base64"  # in place of a structured CloudEvent's `data`, if its producer gave that as bytes
 MAX_HEADER_BYTES, MOST_HEADERS = 8 * 1024, 32
 Headers = Sequence[tuple[str, bytes | None]]
 

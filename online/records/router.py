@@ -1,19 +1,20 @@
 """Sorts records into events, labels and the rest, and finds their fields. It needs no model."""
 
+import base64
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ...learner.settings import ChoiceSettings
 from ...model.data.choices import is_logged
-from ...model.data.json_objects import flatten
+from ...model.data.json_objects import flatten, parse_object
 from ...model.errors import DeepGBMError
 from .codecs.codec import Fields
 from .codecs.formats import Formats
-from .headers import CLOUDEVENT_PREFIX
+from .headers import CLOUDEVENT_PREFIX, DATA_BASE64
 from .record import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
 from .settings import RegistrySettings, TransformSettings
-from .transform import Kind, Transform, drop_unset
+from .transform import Kind, Renamed, Transform, drop_outranked_defaults, drop_unset
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,19 @@ class Router:
         label: str | None,
         whole: frozenset[str],
         weight: str | None = None,
+        renamed: Renamed = (),
     ) -> None:
         """An object that `whole` names is not spread out."""
         self._inputs, self._whole, self._read = inputs, whole, inputs.formats.read
         self.must_be_sent = [name for name in (id_column, label, weight) if name and inputs.label_topic]
+        for names in renamed:
+            if names[0] in self.must_be_sent:
+                self.must_be_sent += names[1:]
+        self._renamed = renamed
         self.transform = None
         if inputs.transform.given:
-            self.transform = Transform(inputs.transform, id_column, label, bool(inputs.label_topic), self.must_be_sent)
+            late = bool(inputs.label_topic)
+            self.transform = Transform(inputs.transform, id_column, label, late, self.must_be_sent, renamed)
         self.used = self.transform.used if self.transform else frozenset[str]()
         self.derive = self.transform.for_candidate if self.transform and inputs.transform.derive else None
 
@@ -72,10 +79,13 @@ class Router:
         if record.value is None and not attributes:
             return kind, None
         fields = self._read(record) if record.value or not attributes else {}
+        if DATA_BASE64 in fields and DATA_BASE64 not in self._whole:
+            fields = _with_decoded_data(fields)
         if self.transform and not (kind is Kind.EVENT and is_logged(fields)):  # that one was shaped as a request
             return self.transform.shape(fields, attributes, kind is Kind.EVENT, labels, self._whole)
         if kind is Kind.EVENT:
             drop_unset(fields, self.must_be_sent)
+        drop_outranked_defaults(fields, self._renamed, {})
         return kind, flatten(fields, self._whole)
 
 
@@ -85,6 +95,15 @@ def _cloudevent_attributes(record: Record) -> Fields:
         for name, value in record.headers
         if name.startswith(CLOUDEVENT_PREFIX) and value is not None
     }
+
+
+def _with_decoded_data(cloudevent: Fields) -> Fields:
+    """Data that is no JSON object stays as it is, since --where may yet skip the record."""
+    try:
+        data = parse_object(base64.b64decode(cloudevent[DATA_BASE64], validate=True))
+    except (ValueError, TypeError):
+        return cloudevent
+    return {name: value for name, value in cloudevent.items() if name != DATA_BASE64} | {"data": data}
 
 
 def _too_large(record: Record) -> str | None:

@@ -13,11 +13,13 @@ from ...model.data.json_objects import flatten, parse_object
 from .codecs.cells import ABSENT
 from .codecs.codec import Fields, TypedFields
 from .codecs.logical_types import unwrapped
+from .headers import DATA_BASE64
 from .settings import TransformSettings
 
 if TYPE_CHECKING:
     from .expressions import Expression, Path
 
+Renamed = Sequence[tuple[str, ...]]  # as `Schema.renamed_columns`
 _ABSENT: Any = object()
 
 
@@ -59,11 +61,44 @@ def drop_unset(fields: Fields, names: Sequence[str]) -> None:
             parent[last] = None
 
 
+def drop_outranked_defaults(fields: Fields, renamed: Renamed, derived: Fields) -> None:
+    """Where a producer has set one name of a renamed column, the defaults under its other names are no values.
+
+    Avro and Protobuf do not tell a default from the same value that was set.
+    """
+    if not (renamed and isinstance(fields, TypedFields)):
+        return
+    for names in renamed:
+        defaults: list[tuple[Fields, str]] = []
+        is_set = any(derived.get(name) is not None for name in names)
+        for name in names:
+            *path, last = name.split(".")
+            parent = _at(fields, tuple(path))
+            if name in derived or not isinstance(parent, dict) or parent.get(last) is None:
+                continue
+            if isinstance(parent, TypedFields) and parent[last] == parent.defaults.get(last):
+                defaults.append((parent, last))
+            else:
+                is_set = True
+        for parent, last in defaults if is_set else ():
+            parent[last] = None
+    if isinstance(candidates := fields.get(CANDIDATES), list):
+        for candidate in candidates:
+            drop_outranked_defaults(candidate, renamed, {})
+
+
 class Transform:
     def __init__(
-        self, settings: TransformSettings, id_column: str | None, label: str | None, late: bool, must_be_sent: list[str]
+        self,
+        settings: TransformSettings,
+        id_column: str | None,
+        label: str | None,
+        late: bool,
+        must_be_sent: list[str],
+        renamed: Renamed,
     ) -> None:
         """`late` says that labels come in records of their own, so that an event's is not derived."""
+        self._renamed = renamed
         self._id, self._root_name, self._must_be_sent = id_column, settings.root, must_be_sent
         self._root = tuple(settings.root.split(".")) if settings.root else ()
         self._is_event = _expression("--where", settings.where, True) if settings.where else None
@@ -112,6 +147,8 @@ class Transform:
             return Kind.SKIPPED, made
         if root is None:  # a deleted row
             return Kind.SKIPPED, made
+        if root is _ABSENT and DATA_BASE64 in record:
+            raise ValueError(f"its {DATA_BASE64} is not a JSON object in Base64")
         if not isinstance(root, dict):
             raise ValueError(f"it has no object at --root {self._root_name!r}")
         if kind is Kind.EVENT:
@@ -122,6 +159,7 @@ class Transform:
             paths = (path for _, own in self._derived[kind] for path in own.paths if _at(root, path) is _ABSENT)
             outer = {".".join(path): _look_up(path, record, envelope) for path in paths}
             made = {name: own for name, own in outer.items() if own is not None} | made
+        drop_outranked_defaults(root, self._renamed, made)
         fields = flatten(root | made, whole)
         if self._id and fields.get(self._id) is None and self._id not in made:
             fields[self._id] = _look_up(tuple(self._id.split(".")), record)

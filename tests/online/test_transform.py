@@ -1,5 +1,6 @@
 """Envelopes, mixed topics and computed columns."""
 
+import base64
 import json
 
 import pytest
@@ -100,6 +101,25 @@ def test_cloudevents_are_read_with_root_and_refused_without(snapshot):
     assert list(answers.ids) == ["a", "a"]
     assert answers.predictions[:, 0] == pytest.approx(taken(snapshot, ROW)[0].predictions[0, 0])
     assert ["--root data" in why for _, why in taken(snapshot, *events)[0].rejected] == [True, True]
+
+
+@pytest.mark.parametrize("copies", [1, 20])
+def test_a_cloudevents_data_may_be_in_base64(snapshot, copies):
+    def cloudevent(kind, data):
+        return {"specversion": "1.0", "id": "a", "type": kind, "data_base64": base64.b64encode(data).decode()}
+
+    data = {name: value for name, value in ROW.items() if name != "id"}
+    events = [cloudevent("view", json.dumps(data).encode()), cloudevent("view", b"\xff"), cloudevent("photo", b"\xff")]
+    inputs = InputSettings.of("events", None, {"root": "data", "where": "type = 'view' and coalesce(data.x, 2) > 1"})
+    session = LearningSession(snapshot, LearningOptions(inputs=inputs))
+    for _ in range(2):  # the second time, the compiled scan knows the envelope's fields
+        answers = session.take(records(*events * copies), 0)
+        assert list(answers.ids) == ["a"] * copies
+        assert [why for _, why in answers.rejected] == ["its data_base64 is not a JSON object in Base64"] * copies
+    assert answers.predictions[0, 0] == pytest.approx(taken(snapshot, ROW)[0].predictions[0, 0])
+    inputs = InputSettings.of("events", None, {"root": "data", "where": "data.x > 1"})
+    session = LearningSession(snapshot, LearningOptions(inputs=inputs))
+    assert [len(session.take(records(*events[:1] * copies), 0).ids) for _ in range(2)] == [copies] * 2
 
 
 @pytest.mark.parametrize("wrap", [lambda change: change, lambda change: {"schema": {}, "payload": change}])

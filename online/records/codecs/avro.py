@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
 from ....model.extras import extra
 from ..answers import Prediction
 from . import avro_scan
-from .avro_scan import OURS
+from .avro_scan import DEFAULT, OURS
 from .cells import Scanner
 from .codec import Codec, Fields, Outputs, Read, TypedFields, Write
 from .json_predictions import id_text
@@ -23,10 +24,12 @@ if TYPE_CHECKING:
     from .registry import Registered, Registry
 
 _TOP = "TopLevelValueForDeepGBM"
+_DEFAULTS = f"{OURS}defaults"  # of a record's fields, as they are read
+_NO_DEFAULTS: Fields = {}
 
 
 def _record(fields: Fields, schema: Fields, _: Any) -> Any:
-    return TypedFields.of(fields, schema["name"])
+    return TypedFields.of(fields, schema["name"], schema.get(_DEFAULTS, _NO_DEFAULTS))
 
 
 def _decimal(data: bytes, schema: Fields, _: Any) -> float:
@@ -104,11 +107,42 @@ def _parsed(schema: "Registered") -> tuple[dict[str, Any], dict[str, Any], bool]
 
 
 def _for_reading(part: dict[str, Any]) -> dict[str, Any]:
-    """A writer's defaults are never used, and Java's writers do not check them."""
+    """fastavro must not see a writer's defaults, since Java's writers do not check them."""
     kind, name = str(part.get("type")), CONNECT_NAMES.get(str(part.get("connect.name")), part.get("logicalType"))
     name = str(name) if (kind, str(name)) in _LOGICAL_READERS else kind
+    if "name" in part and "type" in part and (default := _written_default(part)) is not None:
+        part = part | {DEFAULT: default}
+    if kind == "record" and isinstance(part.get("fields"), list):
+        part = part | {_DEFAULTS: {field["name"]: _read_default(field) for field in part["fields"] if DEFAULT in field}}
     part = {key: own for key, own in part.items() if key not in ("default", "logicalType")}
     return part | {"logicalType": OURS + name} if (kind, name) in _LOGICAL_READERS else part
+
+
+def _default_type(field: Fields) -> Fields:
+    """A union's default is of its first type that is not null."""
+    branches = field["type"] if isinstance(field["type"], list) else [field["type"]]
+    first = next((branch for branch in branches if branch != "null"), "null")
+    return first if isinstance(first, dict) else {"type": first}
+
+
+def _written_default(field: Fields) -> Any:
+    """What a producer writes for a field that it does not set, if that is a single value or an empty list."""
+    default = field.get("default")
+    if isinstance(default, int | float) and _default_type(field).get("type") == "float":
+        return float(np.float32(default))
+    return default if isinstance(default, str | int | float) or default == [] else None
+
+
+def _read_default(field: Fields) -> Any:
+    """The same as it is read. None if it does not suit its type."""
+    schema, default = _default_type(field), field[DEFAULT]
+    kind, logical = str(schema.get("type")), schema.get("logicalType", "").removeprefix(OURS)
+    read = _LOGICAL_READERS.get((kind, logical))
+    try:
+        written = default.encode("latin-1") if kind in ("bytes", "fixed") else default
+        return _with_base64(read(written, schema, None) if read and kind != "record" else written)
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return None
 
 
 def _with_base64(value: Any) -> Any:

@@ -11,8 +11,10 @@ from ....model.arrays import Array
 from ....model.compiled import compiled
 from . import cells as spelling
 from .cells import EXACT, FLOAT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Scan, Wanted
+from .renamed import with_renamed
 
 OURS = "deepgbm:"  # before a logical type, since fastavro's own refuse a record for one value that it may not need
+DEFAULT = f"{OURS}default"  # a field's, under a name that fastavro does not check
 _WHOLE, _STRING, _ENUM, _DOUBLE, _FLOAT, _BOOLEAN, _STRINGS, _RECORD, _OTHER = range(9)
 _TYPES = {"int": _WHOLE, "long": _WHOLE, "string": _STRING, "enum": _ENUM, "double": _DOUBLE, "float": _FLOAT}
 _TYPES |= {"boolean": _BOOLEAN, "record": _RECORD}
@@ -25,6 +27,7 @@ _MOST_STEPS, _DEEPEST = 20_000, 8
 def scan_of(schema: Any, named: dict[str, Any], wanted: Wanted) -> Scan:
     steps: list[list[int]] = []
     symbols: list[str] = []
+    defaults: dict[int, Any] = {}
 
     def add(part: Any, path: tuple[str, ...]) -> None:
         null, column = -1, wanted.columns.get(".".join(path), UNKNOWN)
@@ -46,12 +49,14 @@ def scan_of(schema: Any, named: dict[str, Any], wanted: Wanted) -> Scan:
         steps.append(step := [kind, null, 0, column, TIME_KINDS.get(logical, 0), len(symbols), len(own)])
         symbols.extend(own)
         for field in part["fields"] if kind == _RECORD else ():
-            add(field["type"], (*path, field["name"]))
+            inner = (*path, field["name"])
+            defaults[wanted.columns.get(".".join(inner), UNKNOWN)] = field.get(DEFAULT)
+            add(field["type"], inner)
         step[_NEXT] = len(steps)
 
     add(schema, ())
     plan, texts = np.array(steps), spelling.laid_out(symbols)
-    return lambda found, records: _scan(*found, records, plan, *texts)
+    return with_renamed(lambda found, records: _scan(*found, records, plan, *texts), wanted, defaults)
 
 
 def _is_string(part: Any) -> bool:

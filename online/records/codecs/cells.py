@@ -37,6 +37,7 @@ class Wanted(NamedTuple):
     takes_list: Array  # bool [columns]
     depths: Array  # [columns]: within how many objects it must be
     must_be_sent: frozenset[str]  # names for which Protobuf's default is no value
+    renamed: dict[int, list[int]]  # a column that no name fills, and those of its names, the present one first
 
 
 class Cells(NamedTuple):
@@ -145,4 +146,4 @@ def compile_now(scanner: Scanner) -> None:
     """Rather than while an event waits."""
     none, marks = np.zeros(0, np.int64), np.zeros(0, bool)
     empty = Cells(np.zeros(0, np.uint8), none, none, none, np.zeros((0, 0, 3), np.int32), np.zeros((0, 0)), marks)
-    scanner(Wanted({}, marks, marks, none, frozenset()))(empty, none)
+    scanner(Wanted({}, marks, marks, none, frozenset(), {}))(empty, none)

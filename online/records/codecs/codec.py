@@ -24,14 +24,17 @@ class Outputs(NamedTuple):
 class TypedFields(Fields):
     """Those of an Avro record or a Protobuf message."""
 
-    __slots__ = "record_type", "unset"
+    __slots__ = "defaults", "record_type", "unset"
     record_type: str  # its full name
-    unset: Collection[str]  # fields that were not sent, and hold their type's default
+    defaults: Fields  # what each field holds if its producer does not set it
+    unset: Collection[str]  # Protobuf's fields that were not sent, and hold their default
 
     @classmethod
-    def of(cls, fields: Fields, record_type: str) -> Self:
+    def of(cls, fields: Fields, record_type: str, defaults: Fields) -> Self:
         typed = cls(fields)
-        typed.record_type, typed.unset = record_type, ()
+        typed.record_type = record_type
+        typed.defaults = defaults
+        typed.unset = ()
         return typed
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from ....model.arrays import Array
 from ....model.compiled import compiled
-from .cells import ABSENT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TEXT, UNKNOWN, Scan, Wanted
+from .cells import ABSENT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TEXT, UNKNOWN, Cells, Scan, Wanted
+from .renamed import with_renamed
 
 _DEEPEST, _REMEMBERED = 8, 256
 _SPACES = sum(1 << byte for byte in b" \t\r\n")
@@ -30,7 +31,11 @@ def scan_of(wanted: Wanted) -> Scan:
                 slot = (slot + 1) % size
             hashes[slot], columns[slot] = hashed, column
     rules = wanted.whole, wanted.takes_list, wanted.depths
-    return lambda found, records: _scan(found.data, *found[2:], records, hashes, columns, *rules)
+
+    def scan(found: Cells, records: Array) -> None:
+        _scan(found.data, *found[2:], records, hashes, columns, *rules)
+
+    return with_renamed(scan, wanted, {})
 
 
 def _name_hash(name: bytes) -> int:

@@ -114,7 +114,7 @@ def _fields_of(descriptor: Any, known: dict[str, Convert]) -> Convert:
         for field, value in message.ListFields():
             if step := steps.get(field):  # else an extension
                 sent[step[0]] = step[1](value) if step[1] else value
-        fields = TypedFields.of(defaults | sent, descriptor.full_name)
+        fields = TypedFields.of(defaults | sent, descriptor.full_name, defaults)
         fields.unset = defaults.keys() - sent
         return fields
 

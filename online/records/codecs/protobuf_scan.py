@@ -3,7 +3,7 @@
 A record is left out if it has bytes, a repeated field of anything but strings, or a well-known type but `Timestamp`.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,7 +13,8 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from ....model.arrays import Array
 from ....model.compiled import compiled
 from . import cells as spelling
-from .cells import EXACT, FLOAT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Scan, Wanted
+from .cells import EXACT, FLOAT, INTRICATE, KIND, NULL, NUMBER, START, STOP, TIME_KINDS, UNKNOWN, Cells, Scan, Wanted
+from .renamed import with_renamed
 
 _SIGNED, _UNSIGNED, _ZIGZAG, _BOOLEAN, _ENUM, _FLOAT, _STRING, _STRINGS, _TIMESTAMP, _MESSAGE, _OTHER = range(11)
 _VARINT, _EIGHT_BYTES, _SIZED, _FOUR_BYTES = 0, 1, 2, 5  # on the wire
@@ -45,9 +46,10 @@ def scan_of(messages: Sequence[Any], well_known: Collection[str], wanted: Wanted
     """`messages` are the descriptors of those at the schema's top level."""
     rows = [[0, _MESSAGE, 0, UNKNOWN, _NO_DEFAULT, place, 0, 0] for place in range(len(messages))]
     values: list[Any] = []
-    left = deque((row, message, tuple[str, ...]()) for row, message in zip(rows, messages, strict=True))
+    defaults: dict[int, dict[int, Any]] = defaultdict(dict)  # by the message at the top, and then by column
+    left = deque((rows[top], message, tuple[str, ...](), top) for top, message in enumerate(messages))
     while left:
-        parent, message, path = left.popleft()
+        parent, message, path, top = left.popleft()
         parent[_FIRST], parent[_LAST], oneofs = len(rows), len(rows) + len(message.fields), {}
         for field in message.fields:
             name, inner = ".".join((*path, field.name)), field.message_type and field.message_type.full_name
@@ -61,15 +63,28 @@ def scan_of(messages: Sequence[Any], well_known: Collection[str], wanted: Wanted
             kind = _OTHER if kind == _MESSAGE and not spread else kind
             default = _NULL_DEFAULT if name in wanted.must_be_sent else _ZERO_DEFAULT
             default = _NO_DEFAULT if field.has_presence or field.is_repeated else default
+            if default == _ZERO_DEFAULT:
+                defaults[top][column] = field.enum_type.values[0].name if kind == _ENUM else field.default_value
             oneof = oneofs.setdefault(field.containing_oneof or field, len(rows))
             rows.append(row := [field.number << 3 | wire, kind, bits, column, default, oneof, len(values), 0])
             values.extend(field.enum_type.values if kind == _ENUM else ())
             row[_LAST] = len(values)
             if kind == _MESSAGE:
-                left.append((row, field.message_type, (*path, field.name)))
+                left.append((row, field.message_type, (*path, field.name), top))
     plan, numbers = np.array(rows).reshape(-1, 8), np.array([own.number for own in values], np.int64)
     symbols = spelling.laid_out([own.name for own in values])
-    return lambda found, records: _scan(*found, records, plan, len(messages), numbers, *symbols)
+
+    def scan(found: Cells, records: Array) -> None:
+        _scan(*found, records, plan, len(messages), numbers, *symbols)
+
+    def scan_by_message(found: Cells, records: Array) -> None:
+        """Each message has defaults of its own."""
+        starts = found.starts[records]
+        tops = np.where(found.data[starts] == 2, found.data[starts + 1] >> 1, 0)
+        for top in np.unique(tops).tolist():
+            with_renamed(scan, wanted, defaults[top])(found, records[tops == top])
+
+    return scan_by_message if wanted.renamed else scan
 
 
 @compiled(allocates=False)
