@@ -99,7 +99,7 @@ class Follower:
                 if self._live and head.writer == self._live.writer and head.step < self._live.step:
                     self._fresh_until = -math.inf  # a backup has been put in place
                 elif beating and head.writer == self._newest.contents.writer and self._catch_up(head):
-                    self._fresh_until = now + max(_MISSED_BEATS * head.seconds, _SHORTEST_PATIENCE)
+                    self._fresh_until = now + head.rest + max(_MISSED_BEATS * head.seconds, _SHORTEST_PATIENCE)
         except DamagedVersionError:
             self._dead_end, self._fresh_until = self._newest.header.version, -math.inf
             raise
@@ -164,6 +164,8 @@ class Follower:
             count += 1
             delta = deltas.read_delta(self._store, head.writer, step)
             header, arrays, step = replace(header, model=delta.model), applied(arrays, delta.changes), delta.step
+        if count and not head.rest:  # more will follow, and must not pile up
+            self._store.pace.note_work()
         if not self._live:
             log.info("following the learner's deltas")
         pace = header.model["counts"]["clock"] - start.version.header.model["counts"]["clock"]

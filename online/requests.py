@@ -61,7 +61,7 @@ def submit(store: VersionStore, request: Request, enclosed: requests.Subject = N
 
     def answer_oldest(number: int) -> Version:
         latest = store.latest()
-        oldest, current = next_request(store, latest.header), next_version(latest, number)
+        oldest, current = next_request(store, latest.header, requests.waiting(store)), next_version(latest, number)
         return answer(store, oldest, current) if oldest else current
 
     before = store.latest()
@@ -71,7 +71,7 @@ def submit(store: VersionStore, request: Request, enclosed: requests.Subject = N
     lease, deadline = Lease(store, _COMMAND_LEASE_SECONDS), time.monotonic() + _ANSWER_SECONDS
     while request in requests.waiting(store):
         if written := try_to_claim(store, lease, answer_oldest, store.write):
-            next_request(store, written.header)
+            next_request(store, written.header, requests.waiting(store))
             lease.release()
         elif time.monotonic() > deadline:
             raise DeepGBMError(f"the learner has not answered yet; the request stays in {store.directory} for it")

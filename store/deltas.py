@@ -19,6 +19,7 @@ from ..model.errors import DamagedVersionError
 from . import segments
 from .damage import parsing
 from .directory import VersionStore
+from .pace import Beat
 from .segment_writer import SegmentWriter
 
 _FOLDER = "deltas/"
@@ -31,6 +32,7 @@ class Head(msgspec.Struct, frozen=True):
     step: int
     beat: int
     seconds: float  # between two beats
+    rest: float = 0.0  # seconds by which the next beat may be later
 
 
 class _Packed(msgspec.Struct):
@@ -52,7 +54,8 @@ class DeltaWriter:
     def __init__(self, store: VersionStore, writer: SegmentWriter, seconds: float) -> None:
         self._store, self._writer, self._seconds = store, writer, seconds
         writer.deltas_from = self._step = writer.step
-        self._beat = 0
+        self._beats = 0
+        self._beat = Beat(store.pace)
         self._named_by_versions = deque([0], maxlen=2)
 
     def write(self, model: dict[str, Any], coarse: Coarse) -> None:
@@ -60,10 +63,13 @@ class DeltaWriter:
         writer, folder = self._writer, self._store.folder
         with self._store.doing("write a delta in"):
             if changes := writer.model_since(self._step):
+                self._store.pace.note_work()
                 folder.replace(_name(writer.name, self._step), _packed(writer.step, model, changes, coarse))
                 writer.deltas_from = self._step = writer.step
-            self._beat += 1
-            folder.replace(_HEAD, msgspec.json.encode(Head(writer.name, self._step, self._beat, self._seconds)))
+            if self._beat.due:
+                self._beats += 1
+                head = Head(writer.name, self._step, self._beats, self._seconds, self._beat.announce())
+                folder.replace(_HEAD, msgspec.json.encode(head))
 
     def prune(self, named: int) -> None:
         """After a version whose deltas lead on from `named`. A scorer may still start from that of the last pruning."""

@@ -27,6 +27,7 @@ from .log import Alive
 from .log_files import open_log
 from .manifest import ArraySegment, Contents, Manifest, unpack
 from .migrations import upgraded
+from .pace import Pace
 from .segment_writer import MODEL, SegmentWriter, Written
 from .version import FORMAT, Header, Logs, Version
 
@@ -47,11 +48,16 @@ def file_name(number: int) -> str:
     return f"v{number:08d}.safetensors"
 
 
+def _version_stamps(listing: dict[str, str]) -> dict[int, str]:
+    return dict(sorted((int(match[1]), stamp) for name, stamp in listing.items() if (match := _NAME.fullmatch(name))))
+
+
 class VersionStore:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = os.fspath(directory)
         with self.doing("open"):
             self.folder = open_folder(self.directory)
+        self.pace = Pace(self.folder.bills_requests)
         self.claimed = 0  # the highest number that this writer has made
         self._unsure: dict[int, bytearray] = {}  # manifests on their way, or whose write failed and may yet take effect
         self._named: dict[tuple[int, str], set[str] | None] = {}  # each kept version's files, by its number and stamp
@@ -64,11 +70,14 @@ class VersionStore:
             kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else StorageError
             raise kind(f"cannot {action} {self.directory}: {error.strerror or error}") from None
 
+    def listing(self) -> dict[str, str]:
+        """The stamps of the files at the top: manifests, requests and the lease."""
+        with self.doing("list"):
+            return self.folder.listing()
+
     def stamps(self) -> dict[int, str]:
         """Each version's stamp, oldest first, damaged versions included."""
-        with self.doing("list"):
-            files = self.folder.listing().items()
-        return dict(sorted((int(match[1]), stamp) for name, stamp in files if (match := _NAME.fullmatch(name))))
+        return _version_stamps(self.listing())
 
     def numbers(self) -> list[int]:
         if numbers := list(self.stamps()):
@@ -189,10 +198,11 @@ class VersionStore:
         self._unsure = {}
         self.check_claim()
 
-    def check_claim(self) -> None:
-        """Raise if another writer has gone on from this one's last version."""
+    def check_claim(self, listing: dict[str, str] | None = None) -> None:
+        """Raise if another writer has gone on from this one's last version. A fresh `listing` spares a request."""
+        stamps = self.stamps() if listing is None else _version_stamps(listing)
         # Read in this order, since this writer may be adding a version on another thread.
-        top, unsure, claimed = max(self.stamps(), default=0), self._unsure, self.claimed
+        top, unsure, claimed = max(stamps, default=0), self._unsure, self.claimed
         with self.doing(f"read version {top} in"):
             if top > claimed and (top not in unsure or self.folder.read(file_name(top)) != unsure[top]):
                 raise self._taken(top)

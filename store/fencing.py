@@ -79,23 +79,37 @@ class Fence:
         threading.Thread(target=self._watch, args=[on_error, attempt], name="claim", daemon=True).start()
 
     def _watch(self, on_error: Callable[[Exception], None], attempt: Attempt) -> None:
-        renewed = time.monotonic()
+        looked = renewed = time.monotonic()
         while not self._released.wait(min(_LOOK_SECONDS, self._lease.seconds / 4)):
+            # After a silence in which a standby may have taken over, it looks before it renews.
+            looks = not self._store.pace.resting or time.monotonic() - looked >= self._lease.longest_rest
+            renews = self._urgent or time.monotonic() - renewed >= self._lease.seconds / 4
+            if not (looks or renews):
+                continue
             try:
                 with attempt():
-                    self._store.check_claim()
-                    with self._renewing:
-                        due = self._urgent or time.monotonic() - renewed >= self._lease.seconds / 4
-                        if due and not self._released.is_set():
-                            self._urgent = False
-                            self._lease.renew(self._note)
-                            renewed = time.monotonic()
-                    self.request = next_request(self._store, self.saved)
-                    self._measure()
+                    if looks:
+                        looked = time.monotonic()
+                        self._look()
+                    if renews:
+                        self._renew()
+                        renewed = time.monotonic()
             except StorageError as error:
                 log.debug("%s", error)  # the next version's write reports it
             except Exception as error:
                 return on_error(error)
+
+    def _look(self) -> None:
+        listing = self._store.listing()
+        self._store.check_claim(listing)
+        self.request = next_request(self._store, self.saved, requests.among(listing))
+        self._measure()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            if not self._released.is_set():
+                self._urgent = False
+                self._lease.renew(self._note)
 
     def _measure(self) -> None:
         with suppress(OSError):
@@ -125,8 +139,7 @@ def _summary(header: Header) -> str:
     return text
 
 
-def next_request(store: VersionStore, saved: Header) -> Request | None:
-    waiting = requests.waiting(store)
+def next_request(store: VersionStore, saved: Header, waiting: list[Request]) -> Request | None:
     for request in waiting:  # first, since one from a clock that is behind may stand before it
         if request.name == saved.progress.last_request:
             requests.remove(store, request)

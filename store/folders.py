@@ -16,6 +16,8 @@ Data = bytes | bytearray | memoryview
 
 
 class Folder(Protocol):
+    bills_requests: bool
+
     def listing(self, subfolder: str = "") -> dict[str, str]:
         """Each file's name, with a stamp that changes when the file does. A subfolder's name ends in a slash."""
         ...
@@ -52,6 +54,8 @@ def open_folder(location: str) -> Folder:
 
 
 class DiskFolder:
+    bills_requests = False
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
 

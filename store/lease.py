@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from .directory import VersionStore
+from .pace import REST_SECONDS
 
 _NAME = "lease"
 _SLOW_RENEWALS = 3
@@ -20,6 +21,7 @@ class _Holder(msgspec.Struct):
     pid: int
     seconds: float
     renewals: int = 0
+    resting: bool = False
     note: msgspec.Raw = msgspec.Raw(b"null")  # what the holder tells `deepgbm status`
 
 
@@ -35,6 +37,7 @@ class Lease:
     def __init__(self, store: VersionStore, seconds: float) -> None:
         self._store = store
         self.seconds = seconds
+        self.longest_rest = min(REST_SECONDS, seconds / 2)  # between two looks of its holder, or of a standby
         self._own = _Holder(uuid.uuid4().hex, _process_space(), os.getpid(), seconds)
         self._seen: tuple[_Holder, float] | None = None
 
@@ -45,6 +48,13 @@ class Lease:
         if self._seen is None or self._seen[0] != holder:
             self._seen = holder, time.monotonic()
         return time.monotonic() - self._seen[1] > holder.seconds
+
+    def seconds_to_rest(self) -> float:
+        """How long a standby may leave it, after `is_free` has said no. It rests while the holder rests and lives."""
+        if not (self._seen and self._seen[0].resting):
+            return 0.0
+        _, changed = self._seen
+        return max(0.0, changed + self.longest_rest - time.monotonic())
 
     def becomes_free(self) -> bool:
         """Waits until it is free, or until its holder shows that it lives."""
@@ -62,6 +72,7 @@ class Lease:
 
     def renew(self, note: bytes = b"null") -> None:
         self._own.renewals, self._own.note = self._own.renewals + 1, msgspec.Raw(note)
+        self._own.resting = self._store.pace.resting
         started = time.monotonic()
         with self._store.doing("renew the lease in"):
             self._store.folder.replace(_NAME, msgspec.json.encode(self._own))

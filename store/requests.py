@@ -3,6 +3,7 @@
 import re
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -38,8 +39,12 @@ def leave(store: VersionStore, request: Request, enclosed: Subject = None) -> No
 
 def waiting(store: VersionStore) -> list[Request]:
     """Oldest first."""
-    with store.doing("list"):
-        matches = filter(None, map(_NAME.fullmatch, sorted(store.folder.listing())))
+    return among(store.listing())
+
+
+def among(names: Iterable[str]) -> list[Request]:
+    """Those that these files are, oldest first."""
+    matches = filter(None, map(_NAME.fullmatch, sorted(names)))
     return [Request(match[0], match[1], int(match[2])) for match in matches]  # pyright: ignore[reportArgumentType]
 
 

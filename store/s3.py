@@ -44,6 +44,8 @@ def _as_os_errors() -> Iterator[None]:
 
 
 class S3Folder:
+    bills_requests = True
+
     def __init__(self, location: str) -> None:
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 _DELTA_POLL_SECONDS = 0.2
 _KEEP_SECONDS = 5.0
 _REST_AFTER_READ = 10  # times its length
+_REST_SECONDS = 25.0  # between looks while nothing is predicted or learned. A learner keeps its deltas for longer
+_CATCH_UP_SECONDS = 0.5  # the longest that an event waits for the look after a rest, since the store may hang
 
 
 def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
@@ -54,6 +57,9 @@ class Following:
         self._start(self.current, self._threshold.read() if self._threshold else {})
         self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
         self._decided = 0  # when the threshold was last kept
+        self._awake = asyncio.Event()  # clear from the start of a rest until the look that follows it is done
+        self._awake.set()
+        self._woken = asyncio.Event()
 
     @property
     def current(self) -> Served:
@@ -91,16 +97,42 @@ class Following:
             self._quantiles_of = served.header
             self._quantiles_due = started + _REST_AFTER_READ * (time.monotonic() - started) * bool(before)
 
+    def wake(self) -> None:
+        """Look at the store at the usual pace again, beginning now."""
+        self._store.pace.note_work()
+        if not self._awake.is_set():
+            self._woken.set()
+
+    async def ready(self) -> bool:
+        """Await it before predicting, so that a rest makes no answer stale. Returns whether it had rested."""
+        self.wake()
+        if self._awake.is_set():
+            return False
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._awake.wait(), _CATCH_UP_SECONDS)
+        self._awake.set()
+        return True
+
+    async def _rest(self) -> None:
+        self._woken.clear()
+        self._awake.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._woken.wait(), _REST_SECONDS)
+
     async def follow(self, health: Health, period: float) -> None:
         follower, refreshed, kept = self._follower, time.monotonic(), time.monotonic()
         while True:
-            await asyncio.sleep(min(period, _DELTA_POLL_SECONDS if follower.expects_deltas else _KEEP_SECONDS))
+            if self._store.pace.resting:
+                await self._rest()
+            else:
+                await asyncio.sleep(min(period, _DELTA_POLL_SECONDS if follower.expects_deltas else _KEEP_SECONDS))
             if time.monotonic() - refreshed >= period:
                 refreshed = time.monotonic()
                 await self._look(health, "versions", follower.refresh)
                 if self._settings.quantiles:
                     await self._look(health, "quantiles", self._renew_quantiles)
             await self._look(health, "deltas", lambda: follower.follow(time.monotonic()))
+            self._awake.set()
             if time.monotonic() - kept >= _KEEP_SECONDS:
                 kept = time.monotonic()
                 await self.keep_threshold()

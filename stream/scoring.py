@@ -64,6 +64,7 @@ class ScoringAgent(Agent):
 
     async def handle(self, batch: Batch) -> None:
         if batch.records:
+            await self._following.ready()
             await self._delivery.publish(self._following.session().take(batch.records, time.time()), batch.offsets)
         self._offsets |= batch.offsets
         if time.monotonic() - self._committed >= _COMMIT_SECONDS and not (

@@ -81,6 +81,8 @@ class WritingAgent(Agent):
 
     async def _after_records(self, records: int, now: float) -> None:
         """The session has taken them, and has their offsets."""
+        if records or self._fence.request:
+            self._store.pace.note_work()
         if (request := self._fence.request) and request.name != self._session.progress.last_request:
             await self._attend_to(request, now)
         self._checkpointer.after_batch(records, now)
@@ -177,22 +179,22 @@ class WritingAgent(Agent):
 
     async def _wait_to_claim(self) -> VersionWriter:
         store, settings = self._store, self._settings
-        given = (
-            Lease(store, settings.lease_seconds),
-            self._prepare_start,
-            settings.delta_seconds,
-            settings.keep_versions,
-        )
+        lease = Lease(store, settings.lease_seconds)
 
         def claim() -> tuple[VersionWriter, IncrementalVersion, Logs] | None:
-            return VersionWriter.claim(store, *given) if self._may_claim() else None
+            if not (lease.is_free() and self._may_claim()):  # so that a standby's look is one request
+                return None
+            return VersionWriter.claim(
+                store, lease, self._prepare_start, settings.delta_seconds, settings.keep_versions
+            )
 
         waiting = False
         # A first failure is more likely a missing right, which waiting does not mend.
         while not (start := await (self._until_the_store_answers if waiting else asyncio.to_thread)(claim)):
             self._stand_by(waiting := True)
-            await asyncio.sleep(_STANDBY_SECONDS)
+            await asyncio.sleep(max(_STANDBY_SECONDS, lease.seconds_to_rest()))
         self._stand_by(False)
+        store.pace.note_work()
         writer, first, logs = start
         self._session.note_written(first, logs)
         log.info("version %d (start): this learner writes the model", first.header.version)

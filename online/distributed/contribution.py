@@ -22,6 +22,7 @@ class Contribution(msgspec.Struct, kw_only=True):
     note: LearnerNote
     snapshot: int
     label_unit: tuple[float, float]  # the model's, in which the evidence is
+    rest: float = 0.0  # seconds by which the next one may be later
     checksum: int = 0  # of the events in the evidence
     outcomes: dict[str, int] = {}  # of the events that it does not hold as rows
     label_outcomes: dict[str, int] = {}
@@ -49,7 +50,7 @@ class Contribution(msgspec.Struct, kw_only=True):
 
 
 class Receipt(msgspec.Struct, kw_only=True):
-    """The reducer renews it a few times a second, which shows that it lives."""
+    """The reducer renews it a few times a second unless it rests, which shows that it lives."""
 
     time: float
     offsets: Offsets  # of the model, with all that it has merged
@@ -58,3 +59,9 @@ class Receipt(msgspec.Struct, kw_only=True):
     newest: float  # the latest record time that it knows of
     merged: dict[str, int]  # by run, the number of its latest contribution
     refused: list[str]  # runs, whose learners must start again from `offsets`
+    rest: float = 0.0  # seconds by which the next one may be later
+
+    def has_news_since(self, earlier: "Receipt") -> bool:
+        """Whether it says more than that the reducer lives."""
+        names = "offsets", "snapshot", "paused", "refused"
+        return any(getattr(self, name) != getattr(earlier, name) for name in names)

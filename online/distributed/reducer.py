@@ -28,13 +28,13 @@ class Reducer:
         self._merged: dict[str, int] = {}
         self._refused: list[str] = []
         self._watermarks: dict[tuple[str, int], float] = {}
-        self._notes: dict[str, tuple[float, LearnerNote]] = {}  # by the learner's name, with when it came
+        self._notes: dict[str, tuple[float, LearnerNote]] = {}  # by the learner's name, with when the next is due
 
     def merge(self, session: LearningSession, contribution: Contribution) -> int:
         """Returns how many records it covers, or 0 if it is refused."""
         progress, task, arrays = session.progress, session.model.task, contribution.arrays
         self._notes[contribution.note.name], evidence = (
-            (time.monotonic(), contribution.note),
+            (time.monotonic() + contribution.rest, contribution.note),
             section(arrays, "evidence"),
         )
         starts = [(topic, index, start) for topic, own in contribution.starts.items() for index, start in own.items()]
@@ -99,7 +99,7 @@ class Reducer:
         description, coarse = session.describe_model()
         return description | {MERGED: self._merged}, {n: own for n, own in coarse.items() if n not in _WITH_VARIANCES}
 
-    def receipt(self, session: LearningSession) -> Receipt:
+    def receipt(self, session: LearningSession, rest: float = 0.0) -> Receipt:
         return Receipt(
             time=time.time(),
             offsets=session.progress.offsets,
@@ -108,6 +108,7 @@ class Reducer:
             newest=session.newest_waiting,
             merged=self._merged,
             refused=self._refused,
+            rest=rest,
         )
 
     @property

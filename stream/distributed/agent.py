@@ -21,6 +21,7 @@ from ...model.errors import StorageError
 from ...online.distributed.contribution import Receipt
 from ...online.distributed.mapper import ROUND_EVENTS, MapperSession
 from ...store import contributions
+from ...store.pace import REST_SECONDS, Beat
 from ..delivery import Delivery, ExactDelivery, partition_transactions
 from ..following import Following
 from ..kafka.cluster import Cluster, Partition
@@ -33,6 +34,7 @@ from .share import Share
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS, _ROUND_SECONDS, _PATIENCE = 0.1, 0.5, 5.0
+_EMPTY_ROUND_SECONDS = 30.0  # between the contributions of a learner that rests, each of which takes three requests
 _MOST_UNMERGED = 8 * ROUND_EVENTS
 _TAKEN_AWAY = CommitFailedError, IllegalStateError, InvalidTxnState, ProducerFenced  # by a rebalance
 
@@ -42,8 +44,11 @@ class DistributedAgent(ReducingAgent):
     _mapper: MapperSession
 
     async def begin(self) -> SharedReader:
-        settings, self._heard, self._ended = self._settings, -math.inf, asyncio.Event()
+        settings, self._ended = self._settings, asyncio.Event()
         self._share: Share | None = None
+        self._last_receipt = b""
+        self._next_receipt = -math.inf  # when it is due at the latest
+        self._beat = Beat(self._store.pace, _EMPTY_ROUND_SECONDS)
         self._sending: asyncio.Task[None] | None = None
         self._following = Following(self._store, self.role, self._options.inputs, self._options.policy, MapperSession)
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
@@ -52,6 +57,7 @@ class DistributedAgent(ReducingAgent):
         if settings.predictions:  # now, so that no transaction waits for the registry
             schema, quantiles = self._session.schema, bool(self._options.policy.quantiles)
             await self.schemas.writer(settings.predictions_format, settings.predictions, schema, quantiles)
+        self._store.pace.note_work()
         self._reducing = self.spawn(self.reduce(self._ended))
         self.spawn(self._following.follow(self.health, settings.delta_seconds))
         self.spawn(self._listen())
@@ -64,36 +70,61 @@ class DistributedAgent(ReducingAgent):
         return self._reader
 
     async def _listen(self) -> None:
-        """The first receipt may be a dead reducer's last, so only a change shows that one lives."""
-        last = None
-        while True:
+        """For another learner's receipts."""
+        while not self._reducer:
             with suppress(StorageError, msgspec.DecodeError):
-                if (data := await asyncio.to_thread(contributions.read_receipt, self._store)) and data != last:
-                    self._receipt = msgspec.msgpack.decode(data, type=Receipt)
-                    self._heard, last = time.monotonic() if last else self._heard, data
-            await asyncio.sleep(_LOOK_SECONDS)
+                receipt = await asyncio.to_thread(contributions.read_receipt, self._store)
+                if receipt and not self._reducer:
+                    self._hear(receipt)
+            await self._store.pace.sleep(_LOOK_SECONDS, self._seconds_to_next_receipt)
+
+    def _hear(self, receipt: bytes) -> None:
+        """The first receipt may be a dead reducer's last, so only a change shows that one lives."""
+        if receipt == self._last_receipt:
+            return
+        heard = msgspec.msgpack.decode(receipt, type=Receipt)
+        if self._last_receipt:
+            self._next_receipt = time.monotonic() + heard.rest
+            if heard.has_news_since(self._receipt):
+                self._following.wake()
+        self._receipt = heard
+        self._last_receipt = receipt
+
+    @property
+    def _seconds_to_next_receipt(self) -> float:
+        """A little more, so that one look finds it. A reducer that has long been silent is not worth many looks."""
+        if self._staleness > _PATIENCE:
+            return REST_SECONDS
+        return self._next_receipt + _ROUND_SECONDS - time.monotonic()
 
     @property
     def _staleness(self) -> float:
-        return time.monotonic() - self._heard
+        """Seconds since it heard from the reducer, but for a rest that the reducer has announced."""
+        return max(0.0, time.monotonic() - self._next_receipt)
 
     async def _wait_for_a_reducer(self) -> None:
         """A member of the group would keep a single learner from committing."""
         began = time.monotonic()
         while self._staleness > _PATIENCE:
-            if not self.monitor.standby and time.monotonic() - began > _PATIENCE:
+            if not self.monitor.standby and time.monotonic() - began > _PATIENCE + (
+                self._receipt.rest if self._last_receipt else 0
+            ):
                 log.info("a learner without --distributed may be writing the model; waiting as a standby")
                 self.monitor.standby = True
             await asyncio.sleep(_LOOK_SECONDS)
         self.monitor.standby, began = False, time.monotonic()
+        self._following.wake()
         while not self._following.current.live and time.monotonic() - began < _PATIENCE:
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def handle(self, batch: Batch) -> None:
         """The way of an event, as far as the reducer."""
         try:
+            had_rested = bool(batch.records) and await self._following.ready()
             if not (share := await self._present_share()):
                 return
+            if had_rested:  # the open round began with the model from before the rest
+                self._end_round(share)
             if share.reader and batch.reader is share.reader:
                 self._lag = self.traffic.lag
                 await share.publish(self._mapper.take(batch.records, time.time()), batch)
@@ -115,6 +146,7 @@ class DistributedAgent(ReducingAgent):
             if not (listening and (share.unheard or share.run in receipt.refused)):
                 return share
         self._share = self._reader.wanted = None
+        self._following.wake()
         if share:
             await share.close()
         if assigned is None or (listening and receipt.snapshot != served.header.snapshot):
@@ -164,12 +196,16 @@ class DistributedAgent(ReducingAgent):
 
     def _end_round(self, share: Share) -> None:
         place, settled = share.end_round(self._mapper.events)
+        worth_sending = self._beat.due or place["starts"] != place["ends"]
+        if worth_sending:
+            place["rest"] = self._beat.announce()
         partitions = {topic: [index for name, index in share.assigned if name == topic] for topic, _ in share.assigned}
         name = f"{socket.gethostname()}:{os.getpid()}"
         note = LearnerNote(name=name, partitions=partitions, lag=self._lag, staleness=self._staleness)
         contribution, arrays = self._mapper.end_round(share.number, note=note, **place)
         self._mapper.begin_round(self._following.current, self._receipt.paused)
-        data, self._round_began = None if share.unheard else contribution.to_bytes(arrays), time.monotonic()
+        data = contribution.to_bytes(arrays) if worth_sending and not share.unheard else None
+        self._round_began = time.monotonic()
         self._sending = self.spawn(self._send(share, share.number, data, settled, self._sending))
 
     async def _send(
@@ -195,6 +231,7 @@ class DistributedAgent(ReducingAgent):
             await self._sending
         await self._following.keep_threshold()
         if self._reducer:
+            self._store.pace.note_work()
             self._ended.set()
             await self._reducing
         else:
@@ -209,7 +246,7 @@ class DistributedAgent(ReducingAgent):
         yield partitions
         yield GaugeMetricFamily("deepgbm_reducer", "1 in the learner that merges and writes.", bool(self._reducer))
         yield GaugeMetricFamily(
-            "deepgbm_staleness_seconds", "Since this learner heard from the reducer.", self._staleness
+            "deepgbm_staleness_seconds", "Since this learner heard from the reducer, or expected to.", self._staleness
         )
         yield GaugeMetricFamily(
             "deepgbm_live", "1 while it follows the reducer's deltas.", bool(self._following.current.live)

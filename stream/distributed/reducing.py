@@ -12,6 +12,7 @@ from ...model.errors import StorageError
 from ...online.distributed.contribution import Contribution
 from ...online.distributed.reducer import Reducer
 from ...store import contributions
+from ...store.pace import Beat
 from ..kafka import positions
 from ..kafka.cluster import TopicShape
 from ..kafka.publisher import Publisher
@@ -25,6 +26,9 @@ _BYTES_AT_ONCE = 2**25
 class ReducingAgent(WritingAgent):
     _reducer: Reducer | None = None
 
+    def _hear(self, receipt: bytes) -> None:
+        """The learner's other half gets each receipt that this one has written."""
+
     async def reduce(self, ended: asyncio.Event) -> None:
         """Once `ended` is set, it merges what has come, writes a version and returns."""
         await self._claim()
@@ -35,7 +39,7 @@ class ReducingAgent(WritingAgent):
         # A learner hands in only what it has published, so a version has nothing to wait for.
         self._begin_writing(lambda: asyncio.sleep(0), reducer.described)
         log.info("this learner is the reducer")
-        answered = 0.0
+        answered, beat = 0.0, Beat(self._store.pace)
         while True:
             last, taken, records = ended.is_set(), [], 0
             with suppress(StorageError), self._looking_at_store():
@@ -48,13 +52,14 @@ class ReducingAgent(WritingAgent):
                 session.advance(reducer.watermark(positions.partitions_of(self.inputs)), EXPIRY_STEPS + 8 * len(taken))
             session.tick(now)
             await self._after_records(records, now)
-            if records or last or now - answered >= _RECEIPT_SECONDS:
-                answered, receipt = now, msgspec.msgpack.encode(reducer.receipt(self._session))
+            if records or last or (beat.due and now - answered >= _RECEIPT_SECONDS):
+                answered, receipt = now, msgspec.msgpack.encode(reducer.receipt(self._session, beat.announce()))
                 with suppress(StorageError), self._looking_at_store():
                     await asyncio.to_thread(contributions.write_receipt, self._store, receipt)
+                    self._hear(receipt)
             if last:
                 return await self._end_writing()
-            await asyncio.sleep(0 if records else _LOOK_SECONDS)
+            await (asyncio.sleep(0) if records else self._store.pace.sleep(_LOOK_SECONDS))
 
     def _merge(self, reducer: Reducer, run: str, data: bytes) -> int:
         try:

@@ -57,6 +57,7 @@ class Routes:
 
     async def _asked(self, request: web.Request) -> tuple[list[bytes], int, bool]:
         """The JSON objects, how many reasons each gets, and whether they came in a list."""
+        await self._following.ready()
         explain = request.query.get("explain", str(self._settings.explain))
         if not (explain.isascii() and explain.isdigit() and len(explain) < 9):
             raise RefusalError(400, f"explain is a count of reasons, and not {shown(explain)}")
@@ -65,6 +66,7 @@ class Routes:
         return split_list(body) if in_list else [body], int(explain), in_list
 
     async def _infer(self, request: web.Request) -> web.Response:
+        await self._following.ready()
         name, body = self._model_name(request), await _body(request)
         schema, header_length = (
             self._following.current.model.schema,
@@ -85,6 +87,7 @@ class Routes:
         return request.match_info["name"]
 
     async def _metadata(self, request: web.Request) -> web.Response:
+        await self._following.ready()
         name, served = self._model_name(request), self._following.current
         return json_response(
             inference_protocol.metadata(name, served.header.version, served.model.schema, self._settings)
