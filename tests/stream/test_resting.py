@@ -139,8 +139,8 @@ def test_the_six_pods_make_under_three_requests_a_second_when_idle_and_then_go_o
         proxy.fault = lambda method, path: requests.append(f"{method} {path.partition('?')[0].rpartition('/')[2]}")
         pods = start_pods(spawn, variables | {"AWS_ENDPOINT_URL": proxy.endpoint})
         broker.send(topic, events[:500], 2)
-        wait_until(lambda: learned() == 500, "the first events")
-        during_renewals(6)
+        wait_until(lambda: store.header(store.numbers()[-1]).progress.outcomes.get("learned") == 500, "a version")
+        during_renewals(12)  # until every pod has read it
         started = time.monotonic()
         idle = during_renewals(20)
         print(f"{len(idle) / (time.monotonic() - started):.2f} requests a second")
