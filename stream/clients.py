@@ -10,8 +10,10 @@ from typing import Any, Self
 from kafka import KafkaConsumer, KafkaProducer
 from kafka.structs import TopicPartition
 
+from ..model.data.python_values import json_value
 from ..model.data.values import epoch_seconds
 from ..model.errors import DeepGBMError
+from ..model.given import Given
 from ..online.records.codecs.json import encode_event
 from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
@@ -67,7 +69,7 @@ class Producer:
         A time without a zone is UTC, as it is in a table.
         """
         event = event.encode() if isinstance(event, str) else event
-        value = event if isinstance(event, bytes) else encode_event(event)
+        value = event if isinstance(event, bytes) else encode_event(json_value(event, other=lambda value: value))
         key = key if key is None or isinstance(key, bytes) else str(key).encode()
         stamp = None if time is None else round((epoch_seconds(time) if isinstance(time, datetime) else time) * 1000)
         with one_line_errors(self._settings, f"send to {self._topic!r}"):
@@ -123,6 +125,7 @@ class Subscriber:
     def __init__(
         self, broker: str, topic: str, start: str = "earliest", idle_seconds: float | None = None, **settings: Any
     ) -> None:
+        Given(settings).refuse(["replication_factor"], "is for creating a topic, which a subscriber never does")
         self._settings = _checked(broker, topic, settings)
         self._topic, self._idle_seconds = topic, idle_seconds
         try:

@@ -7,6 +7,7 @@ import signal
 import pytest
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import ProducerFenced
+from aiokafka.structs import OffsetAndMetadata
 from kafka import KafkaAdminClient
 
 from deepgbm.model.errors import VersionTakenError
@@ -55,7 +56,7 @@ async def publish(publisher, topic, values, offset):
     async with asyncio.timeout(120), publisher.transaction():
         if values:
             await publisher.send(topic, Outgoing([0] * len(values), [None] * len(values), values))
-        await publisher.add_offsets({(topic, 0): offset}, topic)
+        await publisher.add_offsets({TopicPartition(topic, 0): OffsetAndMetadata(offset, "")}, topic)
         await publisher.acknowledged()
 
 
@@ -96,7 +97,7 @@ def test_a_replaced_learner_renews_nothing_and_its_successor_goes_on(broker, kno
             with pytest.raises(VersionTakenError):
                 await publish(replaced, topic, [b"stale"], 1)
         async with successor.transaction():  # an open one keeps the id from expiring
-            await successor.add_offsets({(topic, 0): 1}, topic)
+            await successor.add_offsets({TopicPartition(topic, 0): OffsetAndMetadata(1, "")}, topic)
             if known_to == "the brokers":
                 with pytest.raises(ProducerFenced):
                     await publish(replaced, topic, [b"stale"], 1)
