@@ -2,13 +2,16 @@
 
 from typing import TYPE_CHECKING, Self
 
-from ..model.arrays import State, section
+import numpy as np
+
+from ..model.arrays import Array, State, section
 from ..model.changes import Touched
 from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
 from ..model.features.entities import entity_features_of
 from ..model.model import LoggedPredictions
 from ..store.version import Version
+from .labels.corrections import label_changes
 from .safety.guard import Guard
 from .stage import Arrival, Context, Review, Stage
 
@@ -37,8 +40,20 @@ class Entities(Stage):
 
     def review(self, batch: LoggedPredictions) -> Review:
         """Here, since it must also have the labels that negative sampling drops."""
-        self.features.learn(batch, self.context.model.task.clipped_targets(batch, batch.predictions))
+        changes = label_changes(batch)
+        if not len(changes.places):
+            self.features.learn(batch, self._targets(batch))
+            return Review(batch)
+        first = batch[np.delete(np.arange(len(batch)), changes.places)]
+        self.features.learn(first, self._targets(first))
+        corrected = batch[changes.places]
+        latest = self._targets(corrected.replace(labels=changes.latest))
+        earlier = self._targets(corrected.replace(labels=changes.earlier))
+        self.features.learn(corrected, latest, replaced=earlier)
         return Review(batch)
+
+    def _targets(self, events: LoggedPredictions) -> Array:
+        return self.context.model.task.clipped_targets(events, events.predictions)
 
     def keep(self) -> None:
         self.features.keep_labels()

@@ -15,6 +15,7 @@ from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..store.models import model_of
 from ..store.version import PREDICTING, Header, Version
+from .labels.corrections import label_changes
 from .monitoring.recent_scores import RecentScores
 from .pipeline import Pipeline, hearing
 from .policy.decisions import Decisions
@@ -191,8 +192,7 @@ class Learner:
     def learn(self, batch: LoggedPredictions, sources: Sources) -> None:
         """One update, on labelled events."""
         progress = self.progress
-        for stage in self._stages:
-            stage.note_batch(batch, sources)
+        self._note(batch, sources)
         if progress.paused:
             progress.outcomes["paused"] += _events(sources)
             return
@@ -208,6 +208,21 @@ class Learner:
             self._update(batch, sources)
         for stage in self._stages if good else ():
             stage.keep()
+
+    def _note(self, batch: LoggedPredictions, sources: Sources) -> None:
+        """Tell the stages that count events. To them a correction is no further event."""
+        if not sources.corrects.any():
+            for stage in self._stages:
+                stage.note_batch(batch, sources)
+            return
+        first = ~sources.corrects
+        events = LoggedPredictions(**without(batch[first].state(), "relabelled"))
+        changes = label_changes(batch)
+        corrected = batch[changes.places].replace(labels=changes.latest)
+        for stage in self._stages:
+            if len(events):
+                stage.note_batch(events, sources[first])
+            stage.note_corrections(corrected, changes.earlier, sources[changes.places])
 
     def _update(self, batch: LoggedPredictions, sources: Sources) -> None:
         progress = self.progress
@@ -256,7 +271,7 @@ class Learner:
         return (not guard or guard.passing) and not self.progress.join.withholds
 
     def _latest_scored(self) -> LoggedPredictions | None:
-        return recent.events.latest() if (recent := self.stage(RecentScores)) else None
+        return recent.latest() if (recent := self.stage(RecentScores)) else None
 
     def vitals(self) -> Vitals:
         guard = self.stage(Guard)

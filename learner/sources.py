@@ -7,6 +7,8 @@ import numpy as np
 
 from ..model.arrays import Aligned, Array
 
+_OFFSETS_PER_PARTITION = 2.0**40  # so that the keys of 8,192 partitions are exact in a float
+
 
 @dataclass(frozen=True, eq=False)
 class Sources(Aligned):
@@ -15,8 +17,8 @@ class Sources(Aligned):
 
     @classmethod
     def nowhere(cls, count: int) -> Self:
-        """For events that came from no topic. They add nothing to the checksum."""
-        return cls(np.full(count, -1), np.full(count, -1))
+        """For events that came from no topic. They add nothing to the checksum, and their keys differ."""
+        return cls(np.full(count, -1), -1 - np.arange(count))
 
     def corrections(self) -> Self:
         """For these events' corrected labels, whose partitions count down from -2. Twice gives these back."""
@@ -25,6 +27,12 @@ class Sources(Aligned):
     @property
     def corrects(self) -> Array:
         return self.partitions < -1
+
+    @property
+    def event_keys(self) -> Array:
+        """float64 [n]: a number for each event, which its corrections share."""
+        partitions = np.where(self.corrects, self.corrections().partitions, self.partitions)
+        return partitions * _OFFSETS_PER_PARTITION + self.offsets
 
     def checksum(self) -> int:
         """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""

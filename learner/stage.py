@@ -103,10 +103,16 @@ class Stage:
         """After the model has predicted. It may change what is published, but not by that row's own label."""
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
-        """Labels that have come some time after their events. `serials` number the events as they came."""
+        """Labels that have come some time after their events. `serials` number the events as they came.
+
+        Corrections come in calls of their own, in the form in which they are learned. `label_changes` finds them.
+        """
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        """A mini-batch is complete. It comes here even while learning is paused."""
+        """The events of a complete mini-batch, with their first labels. They come here even during a pause."""
+
+    def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
+        """Then its corrections: `events` have their latest labels, which replace the `earlier` ones."""
 
     def review(self, batch: LoggedPredictions) -> Review:
         """Before the model learns the mini-batch."""

@@ -48,6 +48,8 @@ class LoggedPredictions(Rows):
     stood_in: Array | None = None  # float32 [n], if some parts were disabled
     flagged: Array | None = None  # float32 [n]: the decision that was published, if there was one
     bounds: Array | None = None  # float64 [n, values]: how its quantiles were made, if it had any
+    relabelled: Array | None = None  # float64 [n, 2]: the earlier and the latest label, in a row that corrects one
+    source_keys: Array | None = None  # float64 [n]: among the recent scores, which event it is
     uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
     inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
 

@@ -1,8 +1,10 @@
 """Keeps the latest labelled events with their predictions, for the metrics, `deepgbm status` and the quantiles."""
 
+from collections import OrderedDict
+
 import numpy as np
 
-from ...model.arrays import State, section, without
+from ...model.arrays import Array, State, section, without
 from ...model.column_map import ColumnMap
 from ...model.model import LoggedPredictions
 from ...store.version import Version
@@ -13,29 +15,52 @@ from .window import Recent
 
 _SAVED_EVENTS = 2000
 _TABLE_ROWS = 4096
+_SPARE_CORRECTIONS = 16_384  # kept beyond the window's size, since many are of events that are not in it
 
 
 def inherited(events: LoggedPredictions) -> State:
     """The stage's state, for labelled rows that the live model did not predict. Only the quantiles use them."""
     events = events[-_TABLE_ROWS:]
-    return without(events.state(), "derived", "scores") | {"inherited": np.ones(len(events), np.float32)}
+    return without(events.state(), "derived", "scores", "source_keys") | {"inherited": np.ones(len(events), np.float32)}
 
 
 class RecentScores(Stage):
     name, immutable_state = "recent", True
 
     def __init__(self, context: Context, state: State) -> None:
-        self.events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
+        self._events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
+        self._corrected = OrderedDict[float, float]()  # the latest label, by the event's key
+        self._most_corrected = context.settings.score_window + _SPARE_CORRECTIONS
         self._saved, self._unused = state, ("derived", "scores", *["uncorrected"] * context.model.task.classifies)
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        self.events.add(batch.as_answered())
+        events = batch.as_answered()
+        events.source_keys = sources.event_keys
+        self._events.add(events)
+
+    def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
+        for key, label in zip(sources.event_keys.tolist(), events.labels.tolist(), strict=True):
+            self._corrected[key] = label
+            self._corrected.move_to_end(key)
+        while len(self._corrected) > self._most_corrected:
+            self._corrected.popitem(last=False)
+
+    def latest(self) -> LoggedPredictions | None:
+        """This run's window of events. Any thread may ask."""
+        events = self._events.latest()
+        return self._with_latest_labels(events) if events else None
+
+    def _with_latest_labels(self, events: LoggedPredictions) -> LoggedPredictions:
+        if not self._corrected or events.source_keys is None:
+            return events
+        labels = map(self._corrected.get, events.source_keys.tolist(), events.labels.tolist())
+        return events.replace(labels=np.fromiter(labels, np.float64))
 
     def state(self) -> State:
-        latest = self.events.latest(_SAVED_EVENTS)
+        latest = self._events.latest(_SAVED_EVENTS)
         pieces = self._saved, without(latest.state(), *self._unused) if latest else {}
         known = [LoggedPredictions(**arrays) for arrays in pieces if arrays]
-        return LoggedPredictions.join(known)[-_SAVED_EVENTS:].state() if known else {}
+        return self._with_latest_labels(LoggedPredictions.join(known)[-_SAVED_EVENTS:]).state() if known else {}
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
@@ -50,4 +75,6 @@ class RecentScores(Stage):
         return inherited(LoggedPredictions(**rows.state(), predictions=events.predictions))
 
     def carry_on_from(self, earlier: "RecentScores") -> None:
-        self.events, self._saved = earlier.events, earlier._saved
+        self._events = earlier._events
+        self._corrected = earlier._corrected
+        self._saved = earlier._saved

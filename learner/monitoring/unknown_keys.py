@@ -36,11 +36,12 @@ class UnknownKeySample(Stage):
     def _begin(self, first_judged_at: int) -> None:
         self._fields: list[dict[str, Any]] = []
         self._rows: list[Rows] = []
-        self._unlabelled: dict[tuple[int, int], int] = {}  # by its source, an event's place in `_fields`
+        self._unlabelled: dict[float, int] = {}  # by its source's key, an event's place in `_fields`
+        self._places: dict[float, int] = {}  # likewise, with the labelled ones
         # By that place: the score, the target and the weight.
         self._outcomes: dict[int, tuple[Array, Array, float]] = {}
         self._described: dict[str, UnknownKey | None] = {}  # by the values alone, until more events come
-        self._events = self._rested = 0
+        self._events = self._rested = self._corrections = 0
         self._judged_at = first_judged_at  # events and labels together
 
     @property
@@ -68,8 +69,8 @@ class UnknownKeySample(Stage):
         places = np.array(sorted(unknown)[: SAMPLED - len(self._fields)], int)
         if len(places):
             self._rows.append(Rows(**self.context.model.layout.arrays(rows[places])))
-            for place, source in zip(places.tolist(), _pairs(sources[places]), strict=True):
-                self._unlabelled[source] = len(self._fields)
+            for place, source in zip(places.tolist(), sources[places].event_keys.tolist(), strict=True):
+                self._unlabelled[source] = self._places[source] = len(self._fields)
                 self._fields.append({key: _short(own) for key, own in unknown[place].items() if key in self._keys})
         if self._fields:
             self._events += len(rows) if len(self._fields) < SAMPLED else int(places[-1]) + 1
@@ -79,7 +80,8 @@ class UnknownKeySample(Stage):
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         if not self._unlabelled:
             return
-        found = {row: self._unlabelled.pop(own) for row, own in enumerate(_pairs(sources)) if own in self._unlabelled}
+        keys = sources.event_keys.tolist()
+        found = {row: self._unlabelled.pop(key) for row, key in enumerate(keys) if key in self._unlabelled}
         if found:
             task, batch = self.context.model.task, batch[np.array([*found])].as_answered()
             scores = task.loss.margins(task.scaled(batch.predictions, batch))
@@ -89,10 +91,24 @@ class UnknownKeySample(Stage):
             self._outcomes.update(zip(found.values(), outcomes, strict=True))
             self._judge_if_due()
 
+    def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
+        corrected_before = self._corrections
+        for key, target in zip(sources.event_keys.tolist(), self.context.model.task.targets(events), strict=True):
+            place = self._places.get(key)
+            if place is not None and place in self._outcomes:
+                scores, _, weight = self._outcomes[place]
+                self._outcomes[place] = scores, target, weight
+                self._corrections += 1
+        if self._corrections.bit_length() > corrected_before.bit_length():  # each time that their number doubles
+            self._judge()
+
     def _judge_if_due(self) -> None:
-        if (size := len(self._fields) + len(self._outcomes)) < self._judged_at:
-            return
-        self._judged_at = size + 1 + min(size // 2, max(2 * SAMPLED - size - 1, SAMPLED // 4))
+        size = len(self._fields) + len(self._outcomes)
+        if size >= self._judged_at:
+            self._judged_at = size + 1 + min(size // 2, max(2 * SAMPLED - size - 1, SAMPLED // 4))
+            self._judge()
+
+    def _judge(self) -> None:
         progress, rows = self.context.progress, Rows.join(self._rows)
         known, self._rows = {own.key: own for own in progress.unknown_columns}, [rows]
         for own in filter(None, (self._judged(key, rows) for key in self._keys)):
@@ -116,10 +132,6 @@ class UnknownKeySample(Stage):
         model, given = self.context.model, [column[place] for place in present]
         replaces = replaced_column(model, key, given, gone_columns(model, rows[np.array(present)]))
         return UnknownKey(key, len(present) / self._events, likely_role(key, given), replaces, None)
-
-
-def _pairs(sources: Sources) -> list[tuple[int, int]]:
-    return list(zip(sources.partitions.tolist(), sources.offsets.tolist(), strict=True))
 
 
 def _short(value: Any) -> Any:

@@ -53,6 +53,10 @@ class Conformal(NamedTuple):
         """Labels that have come some time after their bounds were given."""
         _steps(self, rows, given, labels, False, 1.0)
 
+    def correct(self, rows: Array, given: Array, earlier: Array, latest: Array) -> None:
+        """Labels that replace `earlier` ones. The offsets take the new label's steps, less those of the old."""
+        _corrections(self, rows, given, earlier, latest)
+
     def recentre(self, rows: Array, centres: Array, labels: Array) -> None:
         """Split conformal prediction: move each level's bounds together, until they cover its share of these labels.
 
@@ -80,7 +84,8 @@ def bounds(given: Array) -> Array:
 @compiled(nogil=True, error_model="numpy")
 def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving: bool, pace: float) -> None:
     levels, densities, table = state
-    sums, steps, share = np.empty(table.shape[1]), np.empty(table.shape[1]), 1 / np.sqrt(max(rows.shape[1], 1))
+    sums = np.empty(table.shape[1])
+    steps = np.empty(table.shape[1])
     for event in range(len(rows)):
         own = given[event]
         for column in range(_SPREAD, table.shape[1]):
@@ -102,11 +107,31 @@ def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving:
             moved = sums[_OFFSETS + level] - own[OFFSETS + level] * own[SPREAD] / spread
             since = 0.0 if arriving else densities[level] * moved
             steps[_OFFSETS + level] = pace * (levels[level] - covered - min(max(since, -1.0), 1.0))
+        _move(table, rows[event], steps, 1)
+
+
+@compiled(nogil=True, error_model="numpy")
+def _corrections(state: Conformal, rows: Array, given: Array, earlier: Array, latest: Array) -> None:
+    steps = np.zeros(state.table.shape[1])
+    for event in range(len(rows)):
+        spread = given[event, SPREAD]
+        old_residual = earlier[event] - given[event, CENTRE]
+        new_residual = latest[event] - given[event, CENTRE]
+        for level in range(len(state.levels)):
+            reach = spread * given[event, OFFSETS + level]
+            steps[_OFFSETS + level] = 1.0 * (old_residual <= reach) - 1.0 * (new_residual <= reach)
+        _move(state.table, rows[event], steps, 0)
+
+
+@compiled(inline="always", error_model="numpy")
+def _move(table: Array, rows: Array, steps: Array, new_events: int) -> None:
+    """Take `steps` in the stream's weights, and in those of one event's `rows`."""
+    share = 1 / np.sqrt(max(len(rows), 1))
+    for column in range(_SPREAD, table.shape[1]):
+        table[0, column] += _STREAM_RATES[min(column - _SPREAD, 1)] * steps[column]
+    for row in rows:
+        table[row, _SEEN] += new_events
+        young = 1 / (1 + table[row, _SEEN] / _HALVING_EVENTS)
         for column in range(_SPREAD, table.shape[1]):
-            table[0, column] += _STREAM_RATES[min(column - _SPREAD, 1)] * steps[column]
-        for row in rows[event]:
-            table[row, _SEEN] += 1
-            young = 1 / (1 + table[row, _SEEN] / _HALVING_EVENTS)
-            for column in range(_SPREAD, table.shape[1]):
-                kind = min(column - _SPREAD, 1)
-                table[row, column] += share * max(_FIRST_RATES[kind] * young, _LAST_RATES[kind]) * steps[column]
+            kind = min(column - _SPREAD, 1)
+            table[row, column] += share * max(_FIRST_RATES[kind] * young, _LAST_RATES[kind]) * steps[column]

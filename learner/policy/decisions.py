@@ -16,11 +16,13 @@ from ..settings import PolicySettings
 from ..sources import Sources
 from ..stage import Answer, Arrival, Context, Stage
 from .alert_rate import AlertRate
+from .fading_counts import FadingCounts
 from .quantiles import check_quantiles
 from .reasons import Explainer
 
 OUTCOMES = "true_negative", "false_negative", "false_positive", "true_positive"
 _ROLLING = 500  # flagged events for the precision, and positives for the recall
+_NO_TRIES = 1e-6  # events: what rounding may leave once corrections have withdrawn them all
 
 
 class Reason(msgspec.Struct, gc=False):
@@ -55,7 +57,9 @@ class DecisionPolicy(Stage):
         self.settings = settings
         self._rate = AlertRate(settings.alert_rate, section(state, "rate")) if settings.alert_rate else None
         self._outcomes = state.get("outcomes", np.zeros(len(OUTCOMES), np.int64))
-        self._rolling = state.get("rolling", np.zeros((2, 2)))  # (precision, recall) by (hits, tries)
+        precision, recall = state.get("rolling", np.zeros((2, 2)))  # each has its hits and its tries
+        self._alerts = FadingCounts(_ROLLING, precision, state.get("alert_keys"))
+        self._positives = FadingCounts(_ROLLING, recall, state.get("positive_keys"))
         self.decisions = {"false": 0, "true": 0}
         self.threshold = settings.threshold  # the latest
         check_policy(settings, schema)
@@ -76,7 +80,12 @@ class DecisionPolicy(Stage):
 
     def state(self) -> State:
         """Arrays that are never changed in place."""
-        counts = {"outcomes": self._outcomes, "rolling": self._rolling}
+        counts = {
+            "outcomes": self._outcomes,
+            "rolling": np.array([self._alerts.sums, self._positives.sums]),
+            "alert_keys": self._alerts.keys,
+            "positive_keys": self._positives.keys,
+        }
         return counts | nest(rate=self._rate.state() if self._rate else {})
 
     def warm_up(self) -> None:
@@ -123,23 +132,48 @@ class DecisionPolicy(Stage):
             decisions.reasons[place] = [Reason(explainer.columns[column], own[column]) for column in ranked]
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        flagged, labels = batch.flagged, batch.labels  # NaN for an event that had no decision
-        if flagged is not None and self._schema.task == "binary":
-            counts = np.bincount((2 * flagged + labels)[~np.isnan(flagged)].astype(int), minlength=len(OUTCOMES))
-            _, missed, false_alarms, hits = counts.tolist()
-            new = np.array([[hits, hits + false_alarms], [hits, hits + missed]])
-            self._outcomes, self._rolling = (
-                self._outcomes + counts,
-                self._rolling * np.exp(-new[:, 1:] / _ROLLING) + new,
-            )
+        flagged = batch.flagged  # NaN for an event that had no decision
+        if flagged is None or self._schema.task != "binary":
+            return
+        keys = sources.event_keys
+        self._outcomes = self._outcomes + _outcome_counts(flagged, batch.labels)
+        alerts = flagged == 1
+        self._alerts.add(_tries(batch.labels[alerts]), keys[alerts])
+        positives = (batch.labels == 1) & ~np.isnan(flagged)
+        self._positives.add(_tries(flagged[positives]), keys[positives])
+
+    def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
+        flagged = events.flagged
+        if flagged is None or self._schema.task != "binary":
+            return
+        keys = sources.event_keys
+        self._outcomes = self._outcomes + _outcome_counts(flagged, events.labels) - _outcome_counts(flagged, earlier)
+        alerts = flagged == 1
+        self._alerts.change(_tries(events.labels[alerts]) - _tries(earlier[alerts]), keys[alerts])
+        found = (events.labels == 1) & ~np.isnan(flagged)
+        self._positives.add(_tries(flagged[found]), keys[found])
+        withdrawn = (earlier == 1) & ~np.isnan(flagged)
+        self._positives.change(-_tries(flagged[withdrawn]), keys[withdrawn])
 
     @property
     def outcomes(self) -> dict[str, int]:
-        """Of the decisions whose labels have come."""
-        return dict(zip(OUTCOMES, self._outcomes.tolist(), strict=True))
+        """Of the decisions whose labels have come, by the latest label. So a correction lowers one of them."""
+        counts = self._outcomes.clip(0)  # a correction may overtake a first label that is held back
+        return dict(zip(OUTCOMES, counts.tolist(), strict=True))
 
     @property
     def rolling(self) -> dict[str, float]:
         """One that is undefined is left out."""
-        both = zip(("precision", "recall"), self._rolling.tolist(), strict=True)
-        return {name: hits / tries for name, (hits, tries) in both if tries}
+        sums = {"precision": self._alerts.sums, "recall": self._positives.sums}
+        return {name: float(np.clip(hits / tries, 0, 1)) for name, (hits, tries) in sums.items() if tries > _NO_TRIES}
+
+
+def _outcome_counts(flagged: Array, labels: Array) -> Array:
+    """In the order of `OUTCOMES`."""
+    outcomes = (2 * flagged + labels)[~np.isnan(flagged)]
+    return np.bincount(outcomes.astype(int), minlength=len(OUTCOMES))
+
+
+def _tries(hits: Array) -> Array:
+    """[n, 2]: for each event, whether it is a hit, and the one try that it is."""
+    return np.column_stack([hits, np.ones(len(hits))])

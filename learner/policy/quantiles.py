@@ -11,9 +11,11 @@ from ...model.errors import DeepGBMError
 from ...model.features.numbers import Numbers
 from ...model.model import LoggedPredictions, Model
 from ...store.version import Version
+from ..labels.corrections import label_changes
 from ..stage import Answer, Arrival, Context, Stage
 from ..training.replay_buffer import ReplayBuffer
-from .conformal import KEY, ROWS, Conformal, bounds
+from .conformal import CENTRE, KEY, OFFSETS, ROWS, Conformal, bounds
+from .fading_counts import FadingCounts
 
 _CELLS_PER_UNIT, _LAST_CELL = 4, 40  # into which predictions fall, in the unit of the scores
 _LARGEST_CODE = 60  # a whole number up to this, such as an hour, has weights of its own. Others share their bucket's
@@ -35,7 +37,8 @@ def coverage(state: State) -> dict[str, float]:
     """For each level, the share of the latest labels that were at or below its bound."""
     if not state or not (events := state["covered"][-1]):
         return {}
-    return dict(zip(map(str, state["levels"].tolist()), (state["covered"][:-1] / events).tolist(), strict=True))
+    shares = (state["covered"][:-1] / events).clip(0, 1)
+    return dict(zip(map(str, state["levels"].tolist()), shares.tolist(), strict=True))
 
 
 class Quantiles(Stage):
@@ -54,11 +57,13 @@ class Quantiles(Stage):
         self._learner, self._columns = learner, np.dtype([(str(level), np.float64) for level in levels])
         state = copied(section(version.arrays, self.name)) if learner else {}
         if state and state["levels"].tolist() == list(levels):
-            self._rooted, self._covered, self._kept = state["rooted"], state["covered"], state["kept"]
+            self._rooted, self._kept = state["rooted"], state["kept"]
+            self._covered = FadingCounts(_COVERAGE_EVENTS, state["covered"], state.get("covered_keys"))
             self._cells = state["cells"]
             self._conformal = Conformal(state["levels"], state["densities"], state["table"])
         else:
-            self._covered, self._cells = np.zeros(len(levels) + 1), np.array([-_LAST_CELL, _LAST_CELL])
+            self._covered = FadingCounts(_COVERAGE_EVENTS, np.zeros(len(levels) + 1))
+            self._cells = np.array([-_LAST_CELL, _LAST_CELL])
             self._fit(np.array(levels), model, version)
             self.keep()
 
@@ -135,7 +140,8 @@ class Quantiles(Stage):
         found = np.maximum(self._bounds(model, given), least)
         answer.quantiles = found.view(self._columns)[:, 0]
         if answer.arrival is Arrival.LABELLED_EVENT:
-            self._count(found, labels)
+            labelled = ~np.isnan(labels)
+            self._covered.add(_covered(found[labelled], labels[labelled]))
         else:
             logged.bounds = given
 
@@ -147,20 +153,26 @@ class Quantiles(Stage):
         if logged.bounds is None or not self._learner:
             return
         model, labels = self._learner.model, self._labels(logged, True)
-        if (own := (logged.bounds[:, KEY] == self._conformal.key) & ~np.isnan(labels)).any():
-            logged, labels, given = logged[own], labels[own], logged.bounds[own]
-            self._conformal.learn(
-                self._inputs(model, logged, logged.as_answered().predictions)[0], given, self._root(labels)
-            )
-            self._count(self._bounds(model, given), labels)
-
-    def _count(self, found: Array, labels: Array) -> None:
-        if events := np.count_nonzero(~np.isnan(labels)):
-            new = np.append((labels[:, None] <= found).sum(axis=0), events)
-            self._covered = self._covered * np.exp(-events / _COVERAGE_EVENTS) + new
+        usable = (logged.bounds[:, KEY] == self._conformal.key) & ~np.isnan(labels)
+        if not usable.any():
+            return
+        logged, labels, given = logged[usable], labels[usable], logged.bounds[usable]
+        rows, _ = self._inputs(model, logged, logged.as_answered().predictions)
+        found = self._bounds(model, given)
+        keys = given[:, OFFSETS] + given[:, CENTRE]  # the same for an event's first label and its corrections
+        changes = label_changes(logged)
+        if len(changes.places):  # they never come together with first labels
+            self._conformal.correct(rows, given, self._root(changes.earlier), self._root(changes.latest))
+            self._covered.change(_covered(found, changes.latest) - _covered(found, changes.earlier), keys)
+        else:
+            self._conformal.learn(rows, given, self._root(labels))
+            self._covered.add(_covered(found, labels), keys)
 
     def warm_up(self) -> None:
-        self._conformal.give(filter_rows(np.zeros((0, 1), np.uint64), ROWS), np.zeros(0), np.zeros(0))
+        rows, none = filter_rows(np.zeros((0, 1), np.uint64), ROWS), np.zeros(0)
+        given = self._conformal.give(rows, none, none)
+        if self._learner:
+            self._conformal.correct(rows, given, none, none)
 
     def keep(self) -> None:
         self._kept = self._conformal.table.copy()
@@ -169,12 +181,22 @@ class Quantiles(Stage):
         self._conformal.table[:] = self._kept
 
     def state(self) -> State:
-        own = {"kept": self._kept, "rooted": self._rooted, "cells": self._cells, "covered": self._covered}
-        return self._conformal._asdict() | own
+        return self._conformal._asdict() | {
+            "kept": self._kept,
+            "rooted": self._rooted,
+            "cells": self._cells,
+            "covered": self._covered.sums,
+            "covered_keys": self._covered.keys,
+        }
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
         return section(source.arrays, cls.name)
+
+
+def _covered(found: Array, labels: Array) -> Array:
+    """[n, levels + 1]: whether each bound covers its label, and then a 1 that counts the event."""
+    return np.column_stack([labels[:, None] <= found, np.ones(len(labels))])
 
 
 def _recent(version: Version, corrected: bool) -> LoggedPredictions | None:

@@ -8,7 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+    UnknownMetricFamily,
+)
 
 from ...learner.policy.decisions import DecisionPolicy
 from ...model.arrays import Array
@@ -22,7 +28,11 @@ _LATENCY_BOUNDS = 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 6
 
 
 def by_label(
-    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, about: str, label: str, values: Mapping[str, float]
+    kind: type[CounterMetricFamily | GaugeMetricFamily | UnknownMetricFamily],
+    name: str,
+    about: str,
+    label: str,
+    values: Mapping[str, float],
 ) -> Metric:
     family = kind(name, about, labels=[label])
     for key, value in dict(values).items():
@@ -44,8 +54,9 @@ def decision_metrics(policy: DecisionPolicy | None) -> Iterator[Metric]:
         if policy.threshold is not None:
             yield GaugeMetricFamily("deepgbm_threshold", "The threshold of the latest decision.", policy.threshold)
         if any((outcomes := policy.outcomes).values()):
-            about = "Decisions whose labels have come, by how they turned out."
-            yield by_label(CounterMetricFamily, "deepgbm_labelled_decisions", about, "outcome", outcomes)
+            about = "Decisions whose labels have come, by how they turned out under the latest label."
+            # No counter, since a correction moves a decision from one outcome to another.
+            yield by_label(UnknownMetricFamily, "deepgbm_labelled_decisions_total", about, "outcome", outcomes)
         for name, value in policy.rolling.items():
             yield by_label(
                 GaugeMetricFamily,

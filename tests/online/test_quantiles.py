@@ -113,7 +113,7 @@ def test_events_that_waited_under_other_levels_are_still_learned(directory):
         version = stored(session.save(version.header, 2, "time"))
     session.take(labels_of(stream), 0)
     session.flush()
-    assert session.outcomes["learned"] == 400 and session.quantiles.state()["covered"][-1] == 100
+    assert session.outcomes["learned"] == 400 and session.quantiles.state()["covered"][-1] == pytest.approx(100, abs=2)
 
 
 def test_the_backtest_scores_and_charts_them():

@@ -117,13 +117,18 @@ class EntityFeatures:
         in_eras = eras.follow(known, times, self._reach)
         return [table.entity_events(rows, times, clocks, in_eras, fingerprints) for table in self._tables]
 
-    def learn(self, rows: Rows, targets: Array) -> None:
-        """Take in the labels of rows that were observed earlier. One without any weight does not count."""
+    def learn(self, rows: Rows, targets: Array, replaced: Array | None = None) -> None:
+        """Take in the labels of rows that were observed earlier. One without any weight does not count.
+
+        If they are corrections, `replaced` are the targets that these rows had before.
+        """
+        if replaced is None:
+            replaced = np.full_like(targets, np.nan)
         if not (counted := rows.weights > 0).all():
-            rows, targets = rows[counted], targets[counted]
+            rows, targets, replaced = rows[counted], targets[counted], replaced[counted]
         times = milliseconds(rows.times)
         for table in self._tables:
-            table.learn(rows, times, targets, int(self._period[0]), self._eras, self._reach)
+            table.learn(rows, times, targets, replaced, int(self._period[0]), self._eras, self._reach)
 
     def keep_labels(self) -> None:
         """The labels so far are good."""

@@ -62,9 +62,19 @@ def read(table: Outcomes, counted: Counted, times: Array, spans: int, hidden: in
 
 @compiled(nogil=True, error_model="numpy")
 def add(
-    table: Outcomes, rows: Array, times: Array, event_stamps: Array, targets: Array, half_lives: Array, period: int
+    table: Outcomes,
+    rows: Array,
+    times: Array,
+    event_stamps: Array,
+    targets: Array,
+    replaced: Array,
+    half_lives: Array,
+    period: int,
 ) -> None:
-    """No label can be of a later event than its key's latest, which bounds a wrong time."""
+    """No label can be of a later event than its key's latest, which bounds a wrong time.
+
+    `replaced` is NaN for a first label. A correction moves the means by the difference, and adds no weight.
+    """
     stamps, values, periods = table
     outputs, latest_events = targets.shape[1], event_stamps[:, LATEST_EVENT]
     for event, row in enumerate(rows):
@@ -84,10 +94,13 @@ def add(
             if first or label != values[row, LIVE, _LAST_LABEL]:
                 stamps[row, LIVE, _SAME_SINCE] = time
             stamps[row, LIVE, _LATEST], values[row, LIVE, _LAST_LABEL] = time, label
+        corrects = elapsed <= 0 and not (first or np.isnan(replaced[event, 0]))  # else its first label is not in here
         for span, half_life in enumerate(half_lives):
             at, left = _SPANS + span * (1 + outputs), np.exp2(-abs(elapsed) / half_life)
             weight = left if elapsed < 0 else 1.0
-            values[row, LIVE, at] = values[row, LIVE, at] * (1.0 if elapsed < 0 else left) + weight
+            values[row, LIVE, at] = values[row, LIVE, at] * (1.0 if elapsed < 0 else left) + (
+                0.0 if corrects else weight
+            )
             for output in range(outputs):
-                distance = targets[event, output] - values[row, LIVE, at + 1 + output]
-                values[row, LIVE, at + 1 + output] += distance * weight / values[row, LIVE, at]
+                before = replaced[event, output] if corrects else values[row, LIVE, at + 1 + output]
+                values[row, LIVE, at + 1 + output] += (targets[event, output] - before) * weight / values[row, LIVE, at]

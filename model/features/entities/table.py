@@ -91,7 +91,9 @@ class EntityTable:
             self._read_labels(events, saved, NO_PERIOD, features)
         return features, own
 
-    def learn(self, rows: Rows, times: Array, targets: Array, period: int, known: Array, reach: int) -> None:
+    def learn(
+        self, rows: Rows, times: Array, targets: Array, replaced: Array, period: int, known: Array, reach: int
+    ) -> None:
         """`known` are the eras. The label of a key that has been evicted is dropped."""
         if self._labelled:
             table, keys = self._activity, self._keys(rows)
@@ -100,9 +102,10 @@ class EntityTable:
                 found = eras.label_rows(*index, table.stamps[:, LATEST], keys, times, known, reach)
                 labels = np.nonzero(found != ABSENT)[0]
                 places, times, targets = found[found != ABSENT], times[labels], targets[labels]
+                replaced = replaced[labels]
             else:
                 places = self._find(keys)
-            outcomes.add(self._outcomes, places, times, table.stamps, targets, self._label_half_lives, period)
+            outcomes.add(self._outcomes, places, times, table.stamps, targets, replaced, self._label_half_lives, period)
             self._touched_labels.add(places[places != ABSENT])
 
     def take_back(self, period: int) -> None:
