@@ -126,6 +126,7 @@ class Model:
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
         self._monotone = Monotone(blueprint, layout.sample) if self.schema.monotone else None
         self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
+        self.has_stopped = False  # it comes from `for_serving`
         self._revision = object()
         self.disabled: Disabled | None = None
         self.nowcast: Array | None = None  # offsets for what has changed since the events that it has learned
@@ -295,6 +296,7 @@ class Model:
     def for_serving(self) -> "Model":
         """This model as it should predict for an unknown time without learning."""
         model = self.decayed(_SERVING_AGE)
+        model.has_stopped = True
         fallback, model._fallback_weight, model.nowcast = self.fallback, 0.0, None
         if fallback.trees and fallback.sample:
             seen = model.predict(Rows(**without(fallback.sample, "targets")))

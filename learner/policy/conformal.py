@@ -14,6 +14,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
+from .calibration import Sample, group_shifts, shifts
 
 ROWS = 2**14  # of the table. The first is the stream's
 _SEEN, _SPREAD, _OFFSETS = range(3)  # its columns
@@ -22,7 +23,7 @@ _PER_DEVIATION = 1.25  # a normal's standard deviation over its mean absolute on
 _STREAM_RATES = 0.005, 0.01  # the spread's and the offsets'
 _FIRST_RATES, _LAST_RATES = (0.02, 0.6), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
 _HALVING_EVENTS = 300
-_FEWEST_TO_RECENTRE = 50
+_FEWEST_TO_CALIBRATE = 50
 _LARGEST_RESIDUAL = 5.0  # in spreads
 _LOG_SPREADS = -70.0, 70.0
 
@@ -57,18 +58,28 @@ class Conformal(NamedTuple):
         """Labels that replace `earlier` ones. The offsets take the new label's steps, less those of the old."""
         _corrections(self, rows, given, earlier, latest)
 
-    def recentre(self, rows: Array, centres: Array, labels: Array) -> None:
-        """Split conformal prediction: move each level's bounds together, until they cover its share of these labels.
+    def calibrated(self, sample: Sample, *, by_group: bool) -> Self:
+        """A copy whose bounds cover their share of the sample's labels: in all, and then perhaps in each large group.
 
         Too few labels for that still show how wide the spread should be.
         """
-        given = self.give(rows, centres, np.full(len(rows), np.nan))
-        if len(labels) < _FEWEST_TO_RECENTRE:
-            self.table[0, _SPREAD] += np.log(max((np.abs(labels - centres) / given[:, SPREAD]).mean(), 1.0))
-            return
-        excess = ((labels - centres) / given[:, SPREAD])[:, None] - given[:, OFFSETS:]
-        shifts = (np.quantile(own, level, method="weibull") for own, level in zip(excess.T, self.levels, strict=True))
-        self.table[0, _OFFSETS:] += list(shifts)
+        given = self.give(sample.rows, sample.centres, np.full(len(sample), np.nan))
+        residuals = (sample.labels - sample.centres) / given[:, SPREAD]
+        table = self.table.copy()
+        if len(sample) < _FEWEST_TO_CALIBRATE:
+            table[0, _SPREAD] += np.log(max(np.abs(residuals).mean(), 1.0))
+            return self._replace(table=table)
+        excess = residuals[:, None] - given[:, OFFSETS:]
+        shift = shifts(excess, sample.weights, self.levels)
+        table[0, _OFFSETS:] += shift
+        excess -= shift
+        if not by_group:
+            return self._replace(table=table)
+        for groups in sample.rows.T[::-1]:  # the size of the prediction comes first, as it sums up the columns
+            for row, shift in group_shifts(excess, sample.weights, self.levels, groups).items():
+                table[row, _OFFSETS:] += shift
+                excess[groups == row] -= shift
+        return self._replace(table=table)
 
     @property
     def key(self) -> float:

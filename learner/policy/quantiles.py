@@ -4,23 +4,27 @@ from typing import Self
 
 import numpy as np
 
-from ...model.arrays import Array, State, copied, section
+from ...model.arrays import Array, State, copied, section, without
 from ...model.correction.signals import filter_rows
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
 from ...model.features.numbers import Numbers
 from ...model.model import LoggedPredictions, Model
+from ...store.models import model_of
 from ...store.version import Version
 from ..labels.corrections import label_changes
 from ..stage import Answer, Arrival, Context, Stage
 from ..training.replay_buffer import ReplayBuffer
-from .conformal import CENTRE, KEY, OFFSETS, ROWS, Conformal, bounds
+from .calibration import Sample
+from .conformal import CENTRE, KEY, OFFSETS, ROWS, SPREAD, Conformal, bounds
 from .fading_counts import FadingCounts
 
 _CELLS_PER_UNIT, _LAST_CELL = 4, 40  # into which predictions fall, in the unit of the scores
 _LARGEST_CODE = 60  # a whole number up to this, such as an hour, has weights of its own. Others share their bucket's
 _STEADY_PACE = 0.1  # for bounds that no later label will put right
 _COVERAGE_EVENTS = 5000
+_ENOUGH_TO_CALIBRATE = 500  # events, which set a median's coverage to within about 2%
+_SIZE_MARGIN = 0.5  # over the root of the events: about the standard error of a mean error, as a share of it
 
 
 def check_quantiles(levels: tuple[float, ...], schema: Schema) -> None:
@@ -44,7 +48,8 @@ def coverage(state: State) -> dict[str, float]:
 class Quantiles(Stage):
     """A label that has never been negative is bounded by way of its square root, whose errors are more even.
 
-    Scorers and servers have one too, which is made anew from each version and does not learn.
+    Scorers and servers have one too, which is made anew from each version and does not learn. They predict with the
+    live model or with the decayed one, which may lag far behind the labels. So each has bounds of its own.
     """
 
     name = "quantiles"
@@ -55,6 +60,7 @@ class Quantiles(Stage):
         """A `learner` goes on from its saved state for these levels. Any other starts from the events in `version`."""
         check_quantiles(levels, model.schema)
         self._learner, self._columns = learner, np.dtype([(str(level), np.float64) for level in levels])
+        self._for_stopped: Conformal | None = None
         state = copied(section(version.arrays, self.name)) if learner else {}
         if state and state["levels"].tolist() == list(levels):
             self._rooted, self._kept = state["rooted"], state["kept"]
@@ -86,7 +92,48 @@ class Quantiles(Stage):
         self._conformal = Conformal.start(levels, float(sizes.clip(max=np.quantile(sizes, 0.99)).mean()) or 1e-9)
         self._conformal.give(rows, centres, labels, 1.0 if self._learner else _STEADY_PACE)
         if recent:
-            self._conformal.recentre(*self._inputs(model, recent, recent.predictions), self._root(recent.labels))
+            self._calibrate(model, version, recent)
+
+    def _calibrate(self, model: Model, version: Version, recent: LoggedPredictions) -> None:
+        """Bounds hold only around the predictions that they were calibrated on, so those must be the model's own."""
+        logged = self._sample(model, recent)
+        error_size = logged.error_size() * (1 + _SIZE_MARGIN / np.sqrt(len(logged)))
+
+        def predicted_again(by: Model) -> Sample:
+            return self._sample(by, recent.replace(predictions=by.predictions(recent))).with_errors_of(error_size)
+
+        if not self._learner:
+            stopped = model if model.has_stopped else model_of(version).for_serving()
+            sample = self._filled_up(predicted_again(stopped), stopped, error_size)
+            self._for_stopped = self._conformal.calibrated(sample, by_group=True)
+        inherited = recent.inherited is not None and bool((recent.inherited == 1).all())
+        sample = self._filled_up(predicted_again(model) if inherited else logged, model, error_size)
+        # A stream starts an unknown while after the table, and a learner's labels soon say how its groups differ.
+        self._conformal = self._conformal.calibrated(sample, by_group=not (inherited and self._learner))
+
+    def _filled_up(self, sample: Sample, model: Model, error_size: float) -> Sample:
+        """If it is small, with events that `model` has learned. `error_size` is its error on new ones."""
+        lacking = _ENOUGH_TO_CALIBRATE - len(sample)
+        learned = _learned(model) if lacking > 0 else None
+        if not learned:
+            return sample
+        more = self._sample(model, learned, min(lacking / len(learned), 1.0))
+        return Sample.join([sample, more.with_errors_of(error_size)])
+
+    def _sample(self, model: Model, events: LoggedPredictions, weight: float = 1.0) -> Sample:
+        """An event whose bounds are narrower than usual weighs that much less.
+
+        A group with one label, such as tips in cash, falls on one side of a bound as a whole. It loses next to nothing
+        by a shift, and must not decide the shift of the others.
+        """
+        rows, centres = self._inputs(model, events, events.predictions)
+        widths = self._conformal.give(rows, centres, np.full(len(events), np.nan))[:, SPREAD]
+        if self._rooted[0]:  # back in the label's unit
+            widths = widths * (widths + 2 * np.abs(centres))
+        return Sample(rows, centres, self._root(events.labels), weight * np.minimum(widths / widths.mean(), 1))
+
+    def _conformal_of(self, model: Model) -> Conformal:
+        return self._for_stopped if self._for_stopped and model.has_stopped else self._conformal
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
@@ -116,7 +163,7 @@ class Quantiles(Stage):
         return 1 + filter_rows(keys, ROWS - 1), self._root(predictions[:, 0])
 
     def _unlearned(self, model: Model, rows: Rows, predictions: Array) -> Array:
-        given = self._conformal.give(*self._inputs(model, rows, predictions), np.full(len(rows), np.nan))
+        given = self._conformal_of(model).give(*self._inputs(model, rows, predictions), np.full(len(rows), np.nan))
         return self._bounds(model, given)
 
     def _least(self, model: Model, rows: Rows, predictions: Array) -> Array:
@@ -136,7 +183,7 @@ class Quantiles(Stage):
         model, logged = answer.model, answer.logged
         labels = self._labels(logged, answer.arrival is Arrival.LABELLED_EVENT)
         least = self._least(model, logged, answer.predictions)
-        given = self._conformal.give(*self._inputs(model, logged, answer.predictions), self._root(labels))
+        given = self._conformal_of(model).give(*self._inputs(model, logged, answer.predictions), self._root(labels))
         found = np.maximum(self._bounds(model, given), least)
         answer.quantiles = found.view(self._columns)[:, 0]
         if answer.arrival is Arrival.LABELLED_EVENT:
@@ -209,16 +256,41 @@ def _recent(version: Version, corrected: bool) -> LoggedPredictions | None:
     return events[events.weights > 0]
 
 
+def _learned(model: Model) -> LoggedPredictions | None:
+    """The model's own sample of the events that it has learned, with what it now makes of them."""
+    sample = model.fallback.sample
+    if not sample or not _knows_sizes(model):
+        return None
+    rows = Rows(**without(sample, "targets"))
+    sizes = _sizes(model, rows.weights)
+    labels = _labels(model, sample["targets"], sizes)
+    events = LoggedPredictions(**rows.state(), labels=labels, predictions=model.predictions(rows) * sizes)
+    return events[events.weights > 0]
+
+
+def _knows_sizes(model: Model) -> bool:
+    """Of a learned event, only the product of its weight and its exposure is kept."""
+    return not (model.schema.weight and model.schema.exposure)
+
+
+def _sizes(model: Model, weights: Array) -> Array | float:
+    """The exposures of learned events."""
+    return weights[:, None] * model.task.mean_weight if model.schema.exposure else 1.0
+
+
+def _labels(model: Model, targets: Array, sizes: Array | float) -> Array:
+    return ((targets * model.task.label_scale + model.task.label_mean) * sizes)[:, 0]
+
+
 def _replayed(model: Model, version: Version) -> LoggedPredictions | None:
     """The replay buffer's events, with what the trees make of them."""
     buffer, task = ReplayBuffer(model.settings.replay_buffer_rows, section(version.arrays, "replay_buffer")), model.task
-    # It keeps only the product of a weight and an exposure.
-    if (model.schema.weight and model.schema.exposure) or not (kept := buffer.for_refit()):
+    if not _knows_sizes(model) or not (kept := buffer.for_refit()):
         return None
-    sizes = kept.weights[:, None] * task.mean_weight if model.schema.exposure else 1.0
+    sizes = _sizes(model, kept.weights)
     return LoggedPredictions(
         numbers=kept.dense[:, : len(model.schema.numeric)],
         categories=kept.categories,
-        labels=((kept.targets * task.label_scale + task.label_mean) * sizes)[:, 0],
+        labels=_labels(model, kept.targets, sizes),
         predictions=task.predictions(model.trees.teacher.forest.scores(kept.dense)) * sizes,
     )

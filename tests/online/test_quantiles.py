@@ -1,5 +1,7 @@
 """Quantiles cover what they say, in each group of events, by every way of predicting."""
 
+import dataclasses
+import functools
 import shutil
 
 import numpy as np
@@ -15,6 +17,8 @@ from deepgbm.online import OnlineModel, Predictor, backtest
 from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
+from deepgbm.store.models import model_of
+from deepgbm.stream.following import Following
 from support import QUICK, encoded, process, records, stored, trained
 
 LEVELS = [0.1, 0.9]
@@ -160,3 +164,71 @@ def test_no_rows_give_an_empty_frame(directory):
     model = OnlineModel(directory, quantiles=0.5)
     for call in (model.predict, model.learn):
         assert call(deliveries(0, 0)).columns == ["id", "prediction", "quantile_0.5"]
+
+
+def demand(count, seed, factor=1.0):
+    random = np.random.default_rng(seed)
+    price, store = random.uniform(1, 10, count), random.integers(10, size=count)
+    units = random.poisson(factor * (30 - 2 * price) * (0.6 + store / 10)) + random.random(count)
+    return pl.DataFrame({"id": range(count), "price": price, "store": [f"s{n}" for n in store], "label": units})
+
+
+@functools.cache
+def usual_demand():
+    return trained(demand(6000, 0), loss="poisson", trees=40, preset="fast").first_version()
+
+
+@pytest.mark.parametrize("factor", [2, 4, 0.25])
+def test_a_version_covers_a_demand_that_has_changed(factor, tmp_path):
+    (store := VersionStore(tmp_path)).write(usual_demand())
+    learner = OnlineModel(tmp_path)
+    learner.learn(demand(5000, 1, factor))
+    learner.save()
+    later = demand(3000, 2, factor)
+    given = {
+        "predict": Predictor(tmp_path).predict(later, quantiles=0.9)["quantile_0.9"],
+        "Python": OnlineModel(tmp_path, quantiles=0.9).predict(later)["quantile_0.9"],
+    }
+    # A scorer or a server goes from one model to the other as a learner starts and stops, with no new version.
+    following = Following(store, "scorer", InputSettings(), PolicySettings(quantiles=[0.9]))
+    live = dataclasses.replace(following.current, model=model_of(store.latest()))
+    for name, served in (("decayed", following.current), ("live", live)):
+        messages = following.session(served).take(records(*encoded(later)), 0).messages()
+        given[name] = pl.Series([message.quantiles["0.9"] for message in messages])
+    for name, bounds in given.items():
+        covered = later["label"] <= bounds
+        assert covered.mean() == pytest.approx(0.9, abs=0.035), name
+        assert covered.filter(later["price"] < 4).mean() == pytest.approx(0.9, abs=0.07), name
+
+
+@pytest.mark.parametrize("rows", [400, 1000])
+def test_a_small_table_gives_levels_that_are_rarer_than_its_rows(rows, tmp_path):
+    bootstrap(deliveries(rows, 0), label="label", id="id", out=tmp_path, **QUICK | {"trees": 50})
+    later = deliveries(20_000, 1)
+    predicted = Predictor(tmp_path).predict(later, quantiles=[0.001, 0.01, 0.99, 0.999])
+    lowest, low, high, highest = ((later["label"] <= bounds).mean() for bounds in predicted[:, 2:])
+    assert lowest < 0.004 and lowest < low - 0.002 and low < 0.03
+    assert highest > 0.996 and highest > high + 0.002 and high > 0.97
+
+
+@pytest.mark.parametrize(("rows", "cash_tip", "cash_share"), [(1500, 0, 0.45), (6000, 0, 0.3), (6000, 5, 0.4)])
+def test_a_group_with_one_label_leaves_the_others_quantiles_alone(rows, cash_tip, cash_share, tmp_path):
+    def tips(count, seed):
+        random = np.random.default_rng(seed)
+        fare, cash = np.round(3 + random.gamma(4, 3, count)), random.random(count) < cash_share
+        tip = np.where(cash, cash_tip, 0.18 * fare * random.lognormal(0, 0.35, count))
+        return pl.DataFrame({"pay": np.where(cash, "cash", "card"), "fare": fare, "label": tip})
+
+    bootstrap(tips(rows, 0), label="label", out=tmp_path, **QUICK | {"trees": 100})
+    by_card = tips(8000, 1).filter(pay="card")
+    predicted = Predictor(tmp_path).predict(by_card, quantiles=[0.1, 0.5, 0.9])
+    for level, within in ((0.1, 0.08), (0.5, 0.05), (0.9, 0.08)):
+        assert (by_card["label"] <= predicted[f"quantile_{level}"]).mean() == pytest.approx(level, abs=within)
+
+
+def test_one_absurd_label_does_not_widen_them(directory, tmp_path):
+    stream = deliveries(200, 1)
+    model = OnlineModel(copy := shutil.copytree(directory, tmp_path / "copy"))
+    model.learn(stream.with_columns(stream["label"].clone().scatter(100, 1e9)))
+    model.save()
+    assert Predictor(copy).predict(stream, quantiles=0.99)["quantile_0.99"].max() < 160
