@@ -17,7 +17,7 @@ _RESULTS: dict[Action, str] = {
     "pause": "events are predicted and not learned",
     "resume": "events are learned",
     "bootstrap": "it has the new model, nothing is pinned, and the stream keeps its position",
-    "columns": "it has the new columns, and nothing is pinned",
+    "columns": "it has the new columns",
 }
 
 

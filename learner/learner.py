@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..model.arrays import Array, State, copied, nest, section, without
+from ..model.carrying import carried_model
 from ..model.changes import Changes, collect_changes
 from ..model.data.schema import Rows
 from ..model.model import LoggedPredictions, Model
@@ -70,6 +71,8 @@ class Learner:
         self.progress = progress = copy.deepcopy(version.header.progress)
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
         progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
+        if pinned and pinned.schema != model.schema:  # it is from before a change of columns
+            pinned = carried_model(pinned, model.schema)
         shared = self.settings, join or JoinSettings(), policy or PolicySettings(), pinned, executor
         self._context = context = Context(version.header, model, progress, *shared, version)
         self._use(model)

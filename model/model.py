@@ -50,6 +50,7 @@ class LoggedPredictions(Rows):
     bounds: Array | None = None  # float64 [n, values]: how its quantiles were made, if it had any
     relabelled: Array | None = None  # float64 [n, 2]: the earlier and the latest label, in a row that corrects one
     source_keys: Array | None = None  # float64 [n]: among the recent scores, which event it is
+    undone: Array | None = None  # float32 [n]: among those, 1 if a rollback or a new unit has voided its label
     uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
     inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
 

@@ -2,14 +2,13 @@
 
 import copy
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from ..learner.labels.carry_over import carried_labels, carried_over
 from ..learner.safety.guard import Guard
+from ..learner.safety.guard_carry_over import guard_after_rollback, guard_passes, guard_with_columns
 from ..learner.stages import STAGES
-from ..learner.training.refits import ReplayBufferStage, refit_now
 from ..model.arrays import State, nest, section, without
 from ..model.data.column_change import ColumnChange, dropped_and_added, renamed
 from ..model.data.schema import Rows, Schema
@@ -18,6 +17,7 @@ from ..model.model import Model
 from ..store.models import model_of
 from ..store.requests import Request, Subject
 from ..store.version import Header, Logs, Origin, Progress, Version
+from .carried_version import carried_version
 
 
 def carry_out(request: Request, current: Version, subject: Subject) -> Version:
@@ -65,34 +65,39 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
             source.header.progress.offsets,
             source.header.progress.topic_ids,
         )
-    changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")} | {"guard": {}}
+    changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")}
+    changes["guard"] = guard_after_rollback(header, source.header) if header.reason == "rollback" else {}
     return Version(
         replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model, current.logs
     )
 
 
 def _with_columns(current: Version, change: ColumnChange) -> Version:
-    """It is a snapshot of its own, so waiting events are carried over when their labels come."""
-    header, progress, old = current.header, current.header.progress, current.header.origin.schema
-    description = header.model | {"schema": msgspec.to_builtins(renamed(old, change))}
-    model, arrays = Model.restore(description, section(current.arrays, "model")), without(current.arrays, Guard.name)
-    schema = dropped_and_added(model.schema, change, model.settings.max_keys)
-    if replace(schema, ignored=()) == replace(model.schema, ignored=()):
-        model = Model.restore(description | {"schema": msgspec.to_builtins(schema)}, model.state())
-    else:
-        changed, columns = model.with_columns(schema)
-        stages = {own.name: own.state_with_columns(section(arrays, own.name), columns) for own in STAGES}
-        if change.drop:
-            refit_now(changed, stages[ReplayBufferStage.name])
-            changed.imitate(model)
-        model, arrays = changed, without(arrays, "model", *stages) | nest(model=changed.state(), **stages)
+    """It is a snapshot of its own, so waiting events are carried over when their labels come.
+
+    It is promoted only if any other version would be. A pin stays, and so does the guard's last good state.
+    """
+    progress, old = current.header.progress, current.header.origin.schema
+    schema = dropped_and_added(renamed(old, change), change, _model_in(current).settings.max_keys)
+    changed = carried_version(current, schema, refit=True)
+    guard, guard_arrays = guard_with_columns(current, schema)
+    arrays = without(changed.arrays, Guard.name) | nest(guard=guard_arrays)
+    model = _model_in(changed)
     for name in ("pending", "awaited"):
         arrays = _converted(arrays, name, old, model)
-    known = schema.columns
-    progress.pinned, progress.unknown_columns = None, [own for own in progress.unknown_columns if own.key not in known]
-    progress.changes = [replace(own, ongoing=False) if own.key in known else own for own in progress.changes]
-    anew = {"snapshot": header.version, "last_promoted": header.version, "guard": {}}
-    return Version(replace(header, model=model.describe(), **anew), arrays, current.logs)
+    progress.unknown_columns = [column for column in progress.unknown_columns if column.key not in schema.columns]
+    progress.changes = [
+        replace(seen, ongoing=False) if seen.key in schema.columns else seen for seen in progress.changes
+    ]
+    header = replace(changed.header, snapshot=changed.header.version, guard=guard)
+    if guard_passes(current) and not progress.join.withholds:
+        header.last_promoted = header.version
+    return Version(header, arrays, current.logs)
+
+
+def _model_in(version: Version) -> Model:
+    """It shares the version's arrays, so it must not learn."""
+    return Model.restore(version.header.model, section(version.arrays, "model"))
 
 
 def _converted(arrays: State, name: str, old: Schema, model: Model) -> State:
@@ -100,6 +105,8 @@ def _converted(arrays: State, name: str, old: Schema, model: Model) -> State:
     if not (saved := section(arrays, f"{name}.events")):
         return arrays
     logged = model.predict(carried_over(Rows(**saved), old, model.schema))
+    if model.schema.classes[: len(old.classes)] == old.classes:  # so that decisions and corrections still count
+        logged = logged.replace(**{field: saved[field] for field in ("flagged", "relabelled") if field in saved})
     others = {own: array for own, array in arrays.items() if not own.startswith(f"{name}.events.")}
     return others | nest(**{name: nest(events=logged.state())})
 

@@ -24,6 +24,11 @@ def inherited(events: LoggedPredictions) -> State:
     return without(events.state(), "derived", "scores", "source_keys") | {"inherited": np.ones(len(events), np.float32)}
 
 
+def still_valid(events: LoggedPredictions) -> LoggedPredictions:
+    """Of saved events, those whose labels the model has not taken back."""
+    return events if events.undone is None else events[events.undone != 1]
+
+
 class RecentScores(Stage):
     name, immutable_state = "recent", True
 
@@ -31,12 +36,15 @@ class RecentScores(Stage):
         self._events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
         self._corrected = OrderedDict[float, float]()  # the latest label, by the event's key
         self._most_corrected = context.settings.score_window + _SPARE_CORRECTIONS
+        self._since_undoing: int | None = None  # events, if this run has had a rollback or a new unit
         self._saved, self._unused = state, ("derived", "scores", *["uncorrected"] * context.model.task.classifies)
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         events = batch.as_answered()
         events.source_keys = sources.event_keys
         self._events.add(events)
+        if self._since_undoing is not None:
+            self._since_undoing += len(events)
 
     def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
         for key, label in zip(sources.event_keys.tolist(), events.labels.tolist(), strict=True):
@@ -44,6 +52,13 @@ class RecentScores(Stage):
             self._corrected.move_to_end(key)
         while len(self._corrected) > self._most_corrected:
             self._corrected.popitem(last=False)
+
+    def roll_back(self, undone: int) -> None:
+        """The events were predicted as they were, so the scores keep them. No quantile may be fitted to them."""
+        self._since_undoing = 0
+
+    def rescale(self) -> None:
+        self._since_undoing = 0
 
     def latest(self) -> LoggedPredictions | None:
         """This run's window of events. Any thread may ask."""
@@ -60,7 +75,13 @@ class RecentScores(Stage):
         latest = self._events.latest(_SAVED_EVENTS)
         pieces = self._saved, without(latest.state(), *self._unused) if latest else {}
         known = [LoggedPredictions(**arrays) for arrays in pieces if arrays]
-        return self._with_latest_labels(LoggedPredictions.join(known)[-_SAVED_EVENTS:]).state() if known else {}
+        if not known:
+            return {}
+        events = self._with_latest_labels(LoggedPredictions.join(known)[-_SAVED_EVENTS:])
+        if self._since_undoing is not None:
+            ages = np.arange(len(events))[::-1]
+            events = events.replace(undone=(ages >= self._since_undoing).astype(np.float32))
+        return events.state()
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
@@ -71,10 +92,14 @@ class RecentScores(Stage):
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
         if not state or columns.new.task.classifies:
             return {}
-        rows = carried_over(events := LoggedPredictions(**state), columns.old.schema, columns.new.schema)
+        events = still_valid(LoggedPredictions(**state))
+        if not len(events):
+            return {}
+        rows = carried_over(events, columns.old.schema, columns.new.schema)
         return inherited(LoggedPredictions(**rows.state(), predictions=events.predictions))
 
     def carry_on_from(self, earlier: "RecentScores") -> None:
         self._events = earlier._events
         self._corrected = earlier._corrected
+        self._since_undoing = earlier._since_undoing
         self._saved = earlier._saved

@@ -13,6 +13,7 @@ from ...model.model import LoggedPredictions, Model
 from ...store.models import model_of
 from ...store.version import Version
 from ..labels.corrections import label_changes
+from ..monitoring.recent_scores import still_valid
 from ..stage import Answer, Arrival, Context, Stage
 from ..training.replay_buffer import ReplayBuffer
 from .calibration import Sample
@@ -250,7 +251,7 @@ def _recent(version: Version, corrected: bool) -> LoggedPredictions | None:
     """The latest labelled events, with what was predicted before they were learned."""
     if not (arrays := section(version.arrays, "recent")):
         return None
-    events = LoggedPredictions(**arrays)
+    events = still_valid(LoggedPredictions(**arrays))
     if not corrected and events.uncorrected is not None:
         events.predictions = np.where(np.isnan(events.uncorrected), events.predictions, events.uncorrected)
     return events[events.weights > 0]

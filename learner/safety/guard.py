@@ -14,7 +14,7 @@ from ...model.model import LoggedPredictions, Model
 from ...model.parts.trees import ReplayExamples
 from ..stage import Answer, Arrival, Context, Review, Stage
 from .model_selection import ModelSelection
-from .verdict import EVALUATION_EVENTS, JUMP, Evaluation, GuardState, Outcome, judge
+from .verdict import EVALUATION_EVENTS, Evaluation, GuardState, Outcome, judge
 
 log = logging.getLogger(__name__)
 KEEP_EVERY = 4096  # events between two good states
@@ -59,7 +59,7 @@ class Guard(Stage):
     @property
     def passing(self) -> bool:
         """Whether the live model may be promoted."""
-        return not (self._status.unsettled_for or self._status.quarantined or (len(self._evaluation) and self._jumped))
+        return self._status.passes(evaluating=len(self._evaluation) > 0)
 
     @property
     def doubts_labels(self) -> bool:
@@ -150,7 +150,7 @@ class Guard(Stage):
             return None
         last_good = self._last_good = self._last_good or live.copy()
         due = self._renewal_due(live, last_good)
-        if due or self._jumped or self._status.unsettled_for or len(self._evaluation):
+        if due or self._status.jumped or self._status.unsettled_for or len(self._evaluation):
             ours, theirs = live.predictions_now(batch), last_good.decayed().predictions(batch)
             losses = [live.task.loss.event_losses(predicted, batch.labels) for predicted in (ours, theirs)]
             rows = np.column_stack([*losses, live.task.scaled(theirs, batch), live.task.targets(batch)])
@@ -201,10 +201,6 @@ class Guard(Stage):
                     self._status = replace(self._status, recent_loss=self._status.usual_loss)
                 return _restored(last_good, live)
         return None
-
-    @property
-    def _jumped(self) -> bool:
-        return self._status.recent_loss > JUMP * self._status.usual_loss
 
     def _follow(self, loss: float, count: int) -> None:
         status, seen = self._status, self._status.seen + count

@@ -36,6 +36,14 @@ class GuardState(msgspec.Struct, frozen=True):
     renewing: bool = False  # the live model becomes the last good state before its next update
     selection: ModelSelection = ModelSelection()
 
+    @property
+    def jumped(self) -> bool:
+        return self.recent_loss > JUMP * self.usual_loss
+
+    def passes(self, evaluating: bool) -> bool:
+        """Whether the live model may be promoted."""
+        return not (self.unsettled_for or self.quarantined or (evaluating and self.jumped))
+
     def settled(self) -> "GuardState":
         return GuardState(self.recent_loss, self.usual_loss, self.seen)
 

@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Array, State
+from ...model.column_map import ColumnMap
 from ...model.model import LoggedPredictions
 from ..stage import Context, Review, Stage
 
@@ -25,6 +26,10 @@ class WeightBound(Stage):
 
     def state(self) -> State:
         return {"level": np.array([self._level])}
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        return state
 
     def bounded(self, weights: Array) -> Array:
         """In the table's unit."""

@@ -35,6 +35,12 @@ def renamed(schema: Schema, change: ColumnChange) -> Schema:
     return schema
 
 
+def renamed_as_in(schema: Schema, later: Schema) -> Schema:
+    """`schema`, with every rename that has led to `later`."""
+    names = {former: present for present, formers in later.former_names.items() for former in formers}
+    return replace(_with_names(schema, names), former_names=later.former_names)
+
+
 def as_first_named(schema: Schema) -> Schema:
     return replace(_with_names(schema, {new: old[0] for new, old in schema.former_names.items()}), former_names={})
 

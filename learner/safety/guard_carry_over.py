@@ -1,0 +1,64 @@
+"""What the guard keeps when an operator changes the columns or rolls back, so that a flood is still undone."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ...model.arrays import State, nest, section, without
+from ...model.carrying import carried_model, loses_columns
+from ...model.data.schema import Rows, Schema
+from ...model.model import Model
+from ...store.version import Header, Version
+from .guard import Guard
+from .verdict import GuardState
+
+
+def guard_passes(version: Version) -> bool:
+    """Whether the guard, as it was saved in `version`, lets that model be promoted."""
+    evaluation = section(version.arrays, Guard.name).get("evaluation", ())
+    return _status(version.header).passes(evaluating=len(evaluation) > 0)
+
+
+def guard_with_columns(version: Version, schema: Schema) -> tuple[dict[str, Any], State]:
+    """Its description and its arrays, with a last good state that has the columns of `schema`."""
+    description, state = version.header.guard, section(version.arrays, Guard.name)
+    if "last_good" not in description:
+        return description, {}
+    before = Model.restore(description["last_good"], section(state, "last_good"))
+    after = carried_model(before, schema)
+    status = _status(version.header)
+    if loses_columns(before.schema, schema):  # a higher loss is then no fault of the labels
+        growth = _loss_growth(before, after)
+        status = replace(status, recent_loss=growth * status.recent_loss, usual_loss=growth * status.usual_loss)
+    arrays = nest(last_good=after.state())
+    if before.task.outputs == after.task.outputs:
+        arrays["evaluation"] = state["evaluation"]
+    return {"status": msgspec.to_builtins(status), "last_good": after.describe()}, arrays
+
+
+def guard_after_rollback(current: Header, source: Header) -> dict[str, Any]:
+    """Its description. It keeps the usual loss, since it would otherwise take that of an ongoing flood for it."""
+    ours, theirs = current.origin.schema, source.origin.schema
+    if (ours.task, ours.loss, ours.label) != (theirs.task, theirs.loss, theirs.label):
+        return {}
+    status = _status(current).settled()
+    return {"status": msgspec.to_builtins(replace(status, recent_loss=status.usual_loss))}
+
+
+def _status(header: Header) -> GuardState:
+    return msgspec.convert(header.guard.get("status", {}), GuardState)
+
+
+def _loss_growth(before: Model, after: Model) -> float:
+    """The factor by which the loss has grown, on the model's own sample of learned events."""
+    if not before.fallback.sample:
+        return 1.0
+    loss_before = _sample_loss(before)
+    return max(_sample_loss(after) / loss_before, 1.0) if loss_before > 0 else 1.0
+
+
+def _sample_loss(model: Model) -> float:
+    sample = model.fallback.sample
+    margins = model.base_margins(model.decayed().predict(Rows(**without(sample, "targets"))))
+    return float(sample["weights"] @ model.task.losses(margins, sample["targets"]))

@@ -1,0 +1,28 @@
+"""A version with other columns: for `deepgbm columns`, and for scorers that must stay with a version from before it."""
+
+from msgspec.structs import replace
+
+from ..learner.stages import STAGES
+from ..learner.training.refits import ReplayBufferStage, refit_now
+from ..model.arrays import nest, section, without
+from ..model.carrying import loses_columns, rearranged
+from ..model.data.schema import Schema
+from ..model.model import Model
+from ..store.version import Version
+
+
+def carried_version(version: Version, schema: Schema, *, refit: bool = False) -> Version:
+    """Its model and its stages' states, for `schema`. With `refit`, trees that have lost a column are fitted again."""
+    if version.header.origin.schema == schema:
+        return version
+    old = Model.restore(version.header.model, section(version.arrays, "model"))
+    model, columns = rearranged(old, schema)
+    arrays = version.arrays
+    if columns:
+        stages = {kind.name: kind.state_with_columns(section(arrays, kind.name), columns) for kind in STAGES}
+        if loses_columns(old.schema, schema):
+            if refit:
+                refit_now(model, stages[ReplayBufferStage.name])
+            model.imitate(old)
+        arrays = without(arrays, "model", *stages) | nest(model=model.state(), **stages)
+    return Version(replace(version.header, model=model.describe()), arrays, version.logs)
