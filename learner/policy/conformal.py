@@ -24,6 +24,7 @@ _STREAM_RATES = 0.005, 0.01  # the spread's and the offsets'
 _FIRST_RATES, _LAST_RATES = (0.02, 0.6), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
 _HALVING_EVENTS = 300
 _FEWEST_TO_CALIBRATE = 50
+_LARGEST_COLLISION = 0.25  # of a group's events. If more of others hash to its row, a shift would move them too
 _LARGEST_RESIDUAL = 5.0  # in spreads
 _LOG_SPREADS = -70.0, 70.0
 
@@ -75,10 +76,13 @@ class Conformal(NamedTuple):
         excess -= shift
         if not by_group:
             return self._replace(table=table)
+        uses = np.bincount(sample.rows.ravel().astype(np.int64))
         for groups in sample.rows.T[::-1]:  # the size of the prediction comes first, as it sums up the columns
             for row, shift in group_shifts(excess, sample.weights, self.levels, groups).items():
-                table[row, _OFFSETS:] += shift
-                excess[groups == row] -= shift
+                members = groups == row
+                if uses[row] - members.sum() < _LARGEST_COLLISION * members.sum():
+                    table[row, _OFFSETS:] += shift
+                    excess[members] -= shift
         return self._replace(table=table)
 
     @property
