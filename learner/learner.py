@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..model.arrays import Array, State, copied, nest, section, without
+from ..model.carrying import carried_model
 from ..model.changes import Changes, collect_changes
 from ..model.data.schema import Rows
 from ..model.model import LoggedPredictions, Model
@@ -15,6 +16,7 @@ from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..store.models import model_of
 from ..store.version import PREDICTING, Header, Version
+from .labels.corrections import label_changes
 from .monitoring.recent_scores import RecentScores
 from .pipeline import Pipeline, hearing
 from .policy.decisions import Decisions
@@ -69,6 +71,8 @@ class Learner:
         self.progress = progress = copy.deepcopy(version.header.progress)
         progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
         progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
+        if pinned and pinned.schema != model.schema:  # it is from before a change of columns
+            pinned = carried_model(pinned, model.schema)
         shared = self.settings, join or JoinSettings(), policy or PolicySettings(), pinned, executor
         self._context = context = Context(version.header, model, progress, *shared, version)
         self._use(model)
@@ -191,8 +195,7 @@ class Learner:
     def learn(self, batch: LoggedPredictions, sources: Sources) -> None:
         """One update, on labelled events."""
         progress = self.progress
-        for stage in self._stages:
-            stage.note_batch(batch, sources)
+        self._note(batch, sources)
         if progress.paused:
             progress.outcomes["paused"] += _events(sources)
             return
@@ -208,6 +211,21 @@ class Learner:
             self._update(batch, sources)
         for stage in self._stages if good else ():
             stage.keep()
+
+    def _note(self, batch: LoggedPredictions, sources: Sources) -> None:
+        """Tell the stages that count events. To them a correction is no further event."""
+        if not sources.corrects.any():
+            for stage in self._stages:
+                stage.note_batch(batch, sources)
+            return
+        first = ~sources.corrects
+        events = LoggedPredictions(**without(batch[first].state(), "relabelled"))
+        changes = label_changes(batch)
+        corrected = batch[changes.places].replace(labels=changes.latest)
+        for stage in self._stages:
+            if len(events):
+                stage.note_batch(events, sources[first])
+            stage.note_corrections(corrected, changes.earlier, sources[changes.places])
 
     def _update(self, batch: LoggedPredictions, sources: Sources) -> None:
         progress = self.progress
@@ -256,7 +274,7 @@ class Learner:
         return (not guard or guard.passing) and not self.progress.join.withholds
 
     def _latest_scored(self) -> LoggedPredictions | None:
-        return recent.events.latest() if (recent := self.stage(RecentScores)) else None
+        return recent.latest() if (recent := self.stage(RecentScores)) else None
 
     def vitals(self) -> Vitals:
         guard = self.stage(Guard)

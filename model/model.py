@@ -48,6 +48,9 @@ class LoggedPredictions(Rows):
     stood_in: Array | None = None  # float32 [n], if some parts were disabled
     flagged: Array | None = None  # float32 [n]: the decision that was published, if there was one
     bounds: Array | None = None  # float64 [n, values]: how its quantiles were made, if it had any
+    relabelled: Array | None = None  # float64 [n, 2]: the earlier and the latest label, in a row that corrects one
+    source_keys: Array | None = None  # float64 [n]: among the recent scores, which event it is
+    undone: Array | None = None  # float32 [n]: among those, 1 if a rollback or a new unit has voided its label
     uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
     inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
 
@@ -124,6 +127,7 @@ class Model:
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
         self._monotone = Monotone(blueprint, layout.sample) if self.schema.monotone else None
         self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
+        self.has_stopped = False  # it comes from `for_serving`
         self._revision = object()
         self.disabled: Disabled | None = None
         self.nowcast: Array | None = None  # offsets for what has changed since the events that it has learned
@@ -293,6 +297,7 @@ class Model:
     def for_serving(self) -> "Model":
         """This model as it should predict for an unknown time without learning."""
         model = self.decayed(_SERVING_AGE)
+        model.has_stopped = True
         fallback, model._fallback_weight, model.nowcast = self.fallback, 0.0, None
         if fallback.trees and fallback.sample:
             seen = model.predict(Rows(**without(fallback.sample, "targets")))

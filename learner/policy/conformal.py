@@ -14,6 +14,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
+from .calibration import Sample, group_shifts, shifts
 
 ROWS = 2**14  # of the table. The first is the stream's
 _SEEN, _SPREAD, _OFFSETS = range(3)  # its columns
@@ -22,7 +23,8 @@ _PER_DEVIATION = 1.25  # a normal's standard deviation over its mean absolute on
 _STREAM_RATES = 0.005, 0.01  # the spread's and the offsets'
 _FIRST_RATES, _LAST_RATES = (0.02, 0.6), (0.001, 0.003)  # of a value's weights, whose steps shrink as it recurs
 _HALVING_EVENTS = 300
-_FEWEST_TO_RECENTRE = 50
+_FEWEST_TO_CALIBRATE = 50
+_LARGEST_COLLISION = 0.25  # of a group's events. If more of others hash to its row, a shift would move them too
 _LARGEST_RESIDUAL = 5.0  # in spreads
 _LOG_SPREADS = -70.0, 70.0
 
@@ -53,18 +55,35 @@ class Conformal(NamedTuple):
         """Labels that have come some time after their bounds were given."""
         _steps(self, rows, given, labels, False, 1.0)
 
-    def recentre(self, rows: Array, centres: Array, labels: Array) -> None:
-        """Split conformal prediction: move each level's bounds together, until they cover its share of these labels.
+    def correct(self, rows: Array, given: Array, earlier: Array, latest: Array) -> None:
+        """Labels that replace `earlier` ones. The offsets take the new label's steps, less those of the old."""
+        _corrections(self, rows, given, earlier, latest)
+
+    def calibrated(self, sample: Sample, *, by_group: bool) -> Self:
+        """A copy whose bounds cover their share of the sample's labels: in all, and then perhaps in each large group.
 
         Too few labels for that still show how wide the spread should be.
         """
-        given = self.give(rows, centres, np.full(len(rows), np.nan))
-        if len(labels) < _FEWEST_TO_RECENTRE:
-            self.table[0, _SPREAD] += np.log(max((np.abs(labels - centres) / given[:, SPREAD]).mean(), 1.0))
-            return
-        excess = ((labels - centres) / given[:, SPREAD])[:, None] - given[:, OFFSETS:]
-        shifts = (np.quantile(own, level, method="weibull") for own, level in zip(excess.T, self.levels, strict=True))
-        self.table[0, _OFFSETS:] += list(shifts)
+        given = self.give(sample.rows, sample.centres, np.full(len(sample), np.nan))
+        residuals = (sample.labels - sample.centres) / given[:, SPREAD]
+        table = self.table.copy()
+        if len(sample) < _FEWEST_TO_CALIBRATE:
+            table[0, _SPREAD] += np.log(max(np.abs(residuals).mean(), 1.0))
+            return self._replace(table=table)
+        excess = residuals[:, None] - given[:, OFFSETS:]
+        shift = shifts(excess, sample.weights, self.levels)
+        table[0, _OFFSETS:] += shift
+        excess -= shift
+        if not by_group:
+            return self._replace(table=table)
+        uses = np.bincount(sample.rows.ravel().astype(np.int64))
+        for groups in sample.rows.T[::-1]:  # the size of the prediction comes first, as it sums up the columns
+            for row, shift in group_shifts(excess, sample.weights, self.levels, groups).items():
+                members = groups == row
+                if uses[row] - members.sum() < _LARGEST_COLLISION * members.sum():
+                    table[row, _OFFSETS:] += shift
+                    excess[members] -= shift
+        return self._replace(table=table)
 
     @property
     def key(self) -> float:
@@ -80,7 +99,8 @@ def bounds(given: Array) -> Array:
 @compiled(nogil=True, error_model="numpy")
 def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving: bool, pace: float) -> None:
     levels, densities, table = state
-    sums, steps, share = np.empty(table.shape[1]), np.empty(table.shape[1]), 1 / np.sqrt(max(rows.shape[1], 1))
+    sums = np.empty(table.shape[1])
+    steps = np.empty(table.shape[1])
     for event in range(len(rows)):
         own = given[event]
         for column in range(_SPREAD, table.shape[1]):
@@ -102,11 +122,31 @@ def _steps(state: Conformal, rows: Array, given: Array, labels: Array, arriving:
             moved = sums[_OFFSETS + level] - own[OFFSETS + level] * own[SPREAD] / spread
             since = 0.0 if arriving else densities[level] * moved
             steps[_OFFSETS + level] = pace * (levels[level] - covered - min(max(since, -1.0), 1.0))
+        _move(table, rows[event], steps, 1)
+
+
+@compiled(nogil=True, error_model="numpy")
+def _corrections(state: Conformal, rows: Array, given: Array, earlier: Array, latest: Array) -> None:
+    steps = np.zeros(state.table.shape[1])
+    for event in range(len(rows)):
+        spread = given[event, SPREAD]
+        old_residual = earlier[event] - given[event, CENTRE]
+        new_residual = latest[event] - given[event, CENTRE]
+        for level in range(len(state.levels)):
+            reach = spread * given[event, OFFSETS + level]
+            steps[_OFFSETS + level] = 1.0 * (old_residual <= reach) - 1.0 * (new_residual <= reach)
+        _move(state.table, rows[event], steps, 0)
+
+
+@compiled(inline="always", error_model="numpy")
+def _move(table: Array, rows: Array, steps: Array, new_events: int) -> None:
+    """Take `steps` in the stream's weights, and in those of one event's `rows`."""
+    share = 1 / np.sqrt(max(len(rows), 1))
+    for column in range(_SPREAD, table.shape[1]):
+        table[0, column] += _STREAM_RATES[min(column - _SPREAD, 1)] * steps[column]
+    for row in rows:
+        table[row, _SEEN] += new_events
+        young = 1 / (1 + table[row, _SEEN] / _HALVING_EVENTS)
         for column in range(_SPREAD, table.shape[1]):
-            table[0, column] += _STREAM_RATES[min(column - _SPREAD, 1)] * steps[column]
-        for row in rows[event]:
-            table[row, _SEEN] += 1
-            young = 1 / (1 + table[row, _SEEN] / _HALVING_EVENTS)
-            for column in range(_SPREAD, table.shape[1]):
-                kind = min(column - _SPREAD, 1)
-                table[row, column] += share * max(_FIRST_RATES[kind] * young, _LAST_RATES[kind]) * steps[column]
+            kind = min(column - _SPREAD, 1)
+            table[row, column] += share * max(_FIRST_RATES[kind] * young, _LAST_RATES[kind]) * steps[column]
