@@ -78,6 +78,8 @@ class LearningSession(Session):
             learner.model, progress.pinned or header.version, None, options.inputs, policy, learner.stage(Quantiles)
         )
         self._pipeline = learner.pipeline
+        if policy and earlier and earlier.policy:
+            policy.decisions = earlier.policy.decisions  # the process's counter, which no request may lower
         self.outcomes, self._label_topic, schema = progress.outcomes, options.inputs.label_topic, self.schema
         if self._label_topic and not schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")

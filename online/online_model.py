@@ -29,6 +29,7 @@ from ..model.data.python_values import json_value
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
 from ..model.features import encoders_of
+from ..model.given import Given
 from ..model.settings import OnlineSettings, Settings
 from ..model.threads import one_blas_thread
 from ..store.directory import VersionStore
@@ -73,6 +74,7 @@ class OnlineModel:
         Settings.refuse_unknown(settings, OnlineSettings, QuantileSettings)
         self._store, self._settings = VersionStore(directory), settings
         self._open()
+        self._session.model.settings.refuse_unused(Given(settings))
 
     def _open(self) -> None:
         settings = self._settings

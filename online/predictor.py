@@ -13,6 +13,7 @@ from ..bootstrap.settings import TableSettings
 from ..bootstrap.tables.source import TableReader, TableSource, read_table
 from ..bootstrap.tables.survey import Clock, Survey
 from ..bootstrap.tables.table import Table
+from ..bootstrap.unused import refuse_unused_by_table
 from ..learner.policy.quantiles import Quantiles
 from ..learner.policy.reasons import Explainer, scores_of
 from ..learner.settings import QuantileSettings
@@ -21,6 +22,7 @@ from ..model.arrays import Array, section
 from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
 from ..model.features.entities import entity_features_of
+from ..model.given import Given
 from ..model.model import Model
 from ..store.directory import VersionStore
 from ..store.models import model_of
@@ -55,6 +57,9 @@ class Predictor:
         `explain` adds `base` and `contribution_<column>`, which add up to the log odds, the value or its logarithm.
         `quantiles`, such as `[0.1, 0.9]`, adds the columns `quantile_0.1` and `quantile_0.9` to a regression's.
         """
+        given = Given(settings)
+        given.refuse(["memory_rows"], "is for `deepgbm predict`, as this holds the whole table; leave it out")
+        refuse_unused_by_table(given, table)
         self._ask_for(QuantileSettings.parse({"quantiles": quantiles}).quantiles)
         return self._predict(read_table(table, TableSettings.parse(settings), self._session.schema.columns), explain)
 

@@ -65,12 +65,15 @@ class Following:
     def current(self) -> Served:
         return self._follower.current
 
-    def _start(self, served: Served, threshold: State) -> None:
-        self._model_id, self.policy = (
-            served.header.model_id,
-            DecisionPolicy(self._settings, served.model.schema, threshold),
-        )
-        self._session = self._kind(served.model, served.header.version, served.entities, self._inputs, self.policy)
+    def _start(self, served: Served, threshold: State, earlier: Session | None = None) -> None:
+        policy = DecisionPolicy(self._settings, served.model.schema, threshold)
+        session = self._kind(served.model, served.header.version, served.entities, self._inputs, policy)
+        if earlier:  # before a scrape can see the new counters at 0
+            session.outcomes = earlier.outcomes
+            policy.decisions = self.policy.decisions
+        self._model_id = served.header.model_id
+        self.policy = policy
+        self._session = session
 
     def session(self, served: Served | None = None) -> Session:
         """It predicts with `served`, by default the current state, until the next call.
@@ -80,8 +83,7 @@ class Following:
         served, session, policy = served or self.current, self._session, self.policy
         same = served.header.model_id == self._model_id
         if not same or (served.model is not session.model and served.model.schema != session.schema):
-            self._start(served, policy.state() if same else {})
-            self._session.outcomes, self.policy.decisions = session.outcomes, policy.decisions
+            self._start(served, policy.state() if same else {}, session)
         self._session.use(served.model, served.header.version, served.entities)
         if self._session.quantiles is not self._quantiles:
             self._session.use_quantiles(self._quantiles)

@@ -96,6 +96,9 @@ class KafkaSettings(Settings):
             raise ValueError("--sasl-token-url, --sasl-scope and --sasl-extensions need --sasl-mechanism OAUTHBEARER")
         if self.tls_key and not self.tls_certificate:
             raise ValueError("--tls-key needs --tls-certificate")
+        implies_tls = self.tls_ca or self.tls_certificate or self.sasl_mechanism == "AWS_MSK_IAM"
+        if implies_tls and "tls" in self.model_fields_set and not self.tls:
+            raise ValueError("--no-tls contradicts --tls-ca, --tls-certificate and AWS_MSK_IAM; leave one side out")
         return self
 
     def client_options(self, blocking: bool = False) -> dict[str, Any]:

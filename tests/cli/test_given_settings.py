@@ -13,7 +13,7 @@ from deepgbm.bootstrap import bootstrap
 from deepgbm.cli.main import deepgbm as command_line
 from deepgbm.learner.settings import JoinSettings
 from deepgbm.model.errors import DeepGBMError
-from deepgbm.online import backtest
+from deepgbm.online import OnlineModel, Predictor, backtest
 from deepgbm.online.capture.builder import TableBuilder
 from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
@@ -96,6 +96,7 @@ def test_repeats_that_lose_nothing_are_taken():
         ("feed t.csv --broker 127.0.0.1:1 --topic a --label label", "--label needs --labels"),
         (f"{REGISTRY} --schema-registry-token t --schema-registry-username u", "two ways to log in"),
         (f"{REGISTRY} --schema-registry-ca ca.pem", "--schema-registry-ca needs .* https://"),
+        ("tail --broker 127.0.0.1:1 --topic a --tls-ca ca.pem --no-tls", "--no-tls contradicts --tls-ca"),
         ("compare plain plain t.csv --positive 0", "--positive is for two topics or files"),
         ("compare plain plain t.csv --id id", "--id joins a topic or a file"),
         ("evaluate chooser t.csv --where x>0", "--where shapes the records of a topic"),
@@ -127,6 +128,14 @@ def test_a_keyword_without_a_use_is_refused(call, settings, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     with pytest.raises(DeepGBMError, match="^--" + next(iter(settings)).replace("_", "-")):
         call(table(300), label="label", **settings)
+
+
+def test_a_saved_model_refuses_a_keyword_without_a_use(model):
+    with pytest.raises(DeepGBMError, match="--guard-patience needs --guard"):
+        OnlineModel(model, guard=False, guard_patience=5)
+    for settings in ({"skip_rows": 1}, {"memory_rows": 1000}):
+        with pytest.raises(DeepGBMError, match="-rows is for"):
+            Predictor(model).predict(table(5), **settings)
 
 
 def test_a_subscriber_creates_no_topic():

@@ -44,7 +44,7 @@ def test_a_learner_that_takes_over_counts_from_0_and_no_request_lowers_a_counter
     for command, *arguments in (["rollback", 1], ["columns", "--drop", "y"]):
         deepgbm(command, model, *arguments)
         after = counters(port)
-        assert [name for name in before if after[name] < before[name] and name not in DECIDED] == []
+        assert [name for name in before if after[name] < before[name]] == []
         before = after
     assert after["deepgbm_rollbacks_total"] == 1
     assert second.stop() == 0, second.log
