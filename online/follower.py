@@ -1,7 +1,7 @@
 """Follows the state that scorers should use.
 
 While a learner's deltas keep coming, that is its live model. Otherwise it is the pinned version, or else the
-latest that was promoted, decayed as `Predictor` decays it.
+latest that was promoted, decayed as `Predictor` decays it. If the columns have changed since, it gets the new ones.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from ..store.directory import Loaded, VersionStore
 from ..store.manifest import Manifest
 from ..store.segments import applied
 from ..store.version import Header, Version
+from .carried_version import carried_version
 
 if TYPE_CHECKING:
     from ..model.features.entities.entity_features import EntityFeatures
@@ -120,9 +121,10 @@ class Follower:
                 newest = self._store.manifest(number)
                 number = newest.header.serving
                 if self._live and self._live.writer == newest.contents.writer and _leads_to_deltas(newest):
-                    self.current = dataclasses.replace(self.current, header=self._store.header(number))
+                    header = _with_columns_of(self._store.header(number), newest.header)
+                    self.current = dataclasses.replace(self.current, header=header)
                 else:
-                    self._serve_version(number)
+                    self._serve_version(number, newest.header)
                     if newest.header.progress.pinned and self.current.entities:
                         self._remember_as(newest.header.last_promoted)
                 self._newest = newest
@@ -139,19 +141,21 @@ class Follower:
                 intact = False
         raise DamagedVersionError(f"every promoted version in {self._store.directory} is damaged")
 
-    def _serve_version(self, number: int) -> None:
-        if number != self._served_number:
+    def _serve_version(self, number: int, newest: Header) -> None:
+        if number != self._served_number or self.current.header.snapshot != newest.snapshot:
             self._loaded = loaded = self._store.read_model(number, self._loaded)
-            model, entities = _restored(loaded.version.header.model, loaded.version.arrays)
+            version = carried_version(loaded.version, newest.origin.schema)
+            model, entities = _restored(version.header.model, version.arrays)
             self._check(model.schema)
-            self.current = Served(loaded.version.header, model.for_serving(), entities)
+            self.current = Served(_with_columns_of(version.header, newest), model.for_serving(), entities)
             self._served_number, self._live = number, None
             log.info("scoring with version %d", number)
 
     def _remember_as(self, number: int) -> None:
         """A pin holds the model still, and not what is known of the keys."""
         self._loaded = loaded = self._store.read_model(number, self._loaded)
-        entities = entity_features_of(self.current.model.schema, section(loaded.version.arrays, "entities"))
+        schema = self.current.model.schema
+        entities = entity_features_of(schema, section(carried_version(loaded.version, schema).arrays, "entities"))
         self.current = Served(self.current.header, self.current.model, entities)
 
     def _catch_up(self, head: deltas.Head) -> bool:
@@ -185,6 +189,11 @@ class Follower:
             return None
         self._loaded = loaded = self._store.read_model(header.version, self._loaded)
         return Loaded(loaded.version, loaded.writer, since) if loaded.writer == head.writer else None
+
+
+def _with_columns_of(header: Header, newest: Header) -> Header:
+    """The served version's header, with the origin that the stream has now."""
+    return replace(header, snapshot=newest.snapshot, model=header.model | {"schema": newest.model["schema"]})
 
 
 def _replaced(before: dict[int, str], after: dict[int, str]) -> bool:

@@ -14,6 +14,7 @@ from ..learner.policy.quantiles import Quantiles
 from ..learner.settings import PolicySettings
 from ..model.arrays import State
 from ..model.errors import DeepGBMError, StorageError
+from ..online.carried_version import carried_version
 from ..online.follower import Follower, Served
 from ..online.records.router import InputSettings
 from ..online.session import Session
@@ -92,10 +93,13 @@ class Following:
     def _renew_quantiles(self) -> None:
         """It reads a whole version, so after a slow read it skips some of the same bootstrap."""
         served, before, started = self.current, self._quantiles_of, time.monotonic()
-        if not self._settings.quantiles or (before and before.time == served.header.time):
+        if not self._settings.quantiles:
+            return
+        if before and before.time == served.header.time and before.snapshot == served.header.snapshot:
             return
         if not before or started >= self._quantiles_due or before.origin != served.header.origin:
-            self._quantiles = Quantiles(self._settings.quantiles, served.model, self._store.read(served.header.version))
+            version = carried_version(self._store.read(served.header.version), served.model.schema)
+            self._quantiles = Quantiles(self._settings.quantiles, served.model, version)
             self._quantiles_of = served.header
             self._quantiles_due = started + _REST_AFTER_READ * (time.monotonic() - started) * bool(before)
 

@@ -318,7 +318,10 @@ class LabelJoin:
         saved = LoggedPredictions(**section(records.columns, "events"), labels=np.full(len(records.serials), np.nan))
         if records.origin == self._origin_text or (origin := Origin.from_text(records.origin)) == self.origin:
             return saved
-        return predict(carried_over(saved, origin.schema, self.origin.schema))
+        logged = predict(carried_over(saved, origin.schema, self.origin.schema))
+        if saved.flagged is not None and origin.schema.classes == self.origin.schema.classes:
+            logged.flagged = saved.flagged  # that decision was published, whichever model learns the event
+        return logged
 
     def save(self) -> Logs:
         return {name: own.save() for name, own in self._logs.items() if name != "held" or own.next_serial}

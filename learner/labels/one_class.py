@@ -8,9 +8,11 @@ import logging
 
 import numpy as np
 
-from ...model.arrays import Array, State
+from ...model.arrays import Array, State, section
+from ...model.column_map import ColumnMap
 from ...model.compiled import compiled
 from ...model.model import LoggedPredictions
+from ...store.version import Version
 from ..stage import Answer, Arrival, Context, Stage
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,16 @@ class OneClassCheck(Stage):
 
     def state(self) -> State:
         return {"run": self._run}
+
+    @classmethod
+    def state_with(cls, current: Version, source: Version) -> State:
+        """The run is a fact of the stream, so it holds for any model with these classes."""
+        same_classes = current.header.origin.schema.classes == source.header.origin.schema.classes
+        return section(current.arrays, cls.name) if same_classes else {}
+
+    @classmethod
+    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        return state
 
     def warm_up(self) -> None:
         _follow(self._run, np.zeros(0), np.zeros((0, 1)), np.zeros(0, np.int64))

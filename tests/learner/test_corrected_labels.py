@@ -12,9 +12,12 @@ from deepgbm.learner.policy.quantiles import coverage
 from deepgbm.learner.settings import JoinSettings, PolicySettings
 from deepgbm.learner.stage import Arrival
 from deepgbm.model.arrays import section
+from deepgbm.model.data.column_change import ColumnChange
 from deepgbm.model.features.entities.names import label_half_lives
 from deepgbm.online.learning_session import LearningOptions, LearningSession
+from deepgbm.online.operations import carry_out
 from deepgbm.online.records.router import InputSettings
+from deepgbm.store.requests import new_request
 from deepgbm.stream.monitoring.metrics import decision_metrics
 from support import Record, label, rows_of, shown_items, stored, table, trained
 
@@ -137,3 +140,13 @@ def test_an_unknown_key_is_judged_by_the_latest_labels(snapshot):
     truth = table(1500, seed=1).with_columns(coupon=coupons, label=coupons)
     play(session := started(snapshot), truth, 0, delay=1500)
     assert session.progress.unknown_columns[0].gain > 0.1
+
+
+def test_a_correction_finds_its_decision_after_a_change_of_columns(snapshot):
+    session, truth = started(snapshot, threshold=0.5), table(300, seed=1)
+    flagged = np.array([message.decision for message in send_events(session, truth.with_columns(label=0))])
+    change = ColumnChange(add=(("z", "numeric"),))
+    changed = carry_out(new_request("columns"), session.save(snapshot.header, 2, "request"), change)
+    send_labels(session := started(stored(changed), threshold=0.5), truth)
+    session.flush()
+    assert list(session.policy.outcomes.values()) == np.bincount(2 * flagged + truth["label"].to_numpy()).tolist()

@@ -6,13 +6,16 @@ import numpy as np
 import polars as pl
 import pytest
 
+from deepgbm.learner.settings import PolicySettings
 from deepgbm.model.data.column_change import ColumnChange
 from deepgbm.online import Predictor
 from deepgbm.online.learning_session import LearningOptions
+from deepgbm.online.records.router import InputSettings
 from deepgbm.online.requests import submit
 from deepgbm.online.resume import open_session
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.requests import new_request
+from deepgbm.stream.following import Following
 from support import encoded, records, rows_of, table, trained
 
 CHANGES = {
@@ -125,3 +128,34 @@ def test_labels_that_were_rolled_back_set_no_quantile(tmp_path):
     probe = events(2000, 4, "regression")
     bounds = Predictor(tmp_path).predict(probe, quantiles=0.9)["quantile_0.9"]
     assert (probe["label"] <= bounds).mean() == pytest.approx(0.9, abs=0.06)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_scorer_that_stays_with_an_older_version_reads_the_new_columns(pinned, tmp_path):
+    def scored(frame):
+        messages = following.session().take(records(*encoded(frame)), 2e9).messages()
+        return np.array([(message.prediction, message.quantiles["0.9"]) for message in messages]).T
+
+    good = learn(store := started(tmp_path, "regression"), events(1000, 1, "regression")).version
+    if pinned:
+        submit(store, new_request("pin", good))
+    learn(store, events(1500, 2, "regression").with_columns(label=200 - pl.col("label")))
+    following = Following(store, "scorer", InputSettings(), PolicySettings(quantiles=[0.9]))
+    for columns in CHANGES.values():
+        header = change(store, columns)
+        following._follower.refresh()
+        following._renew_quantiles()
+        assert (following.current.header.version, following.current.header.origin) == (good, header.origin)
+    probe = events(1000, 3, "regression")
+    predictions, bounds = scored(probe.rename({"x": "w"}).drop("y"))
+    assert np.corrcoef(predictions, probe["label"])[0, 1] > 0.9
+    assert (probe["label"].to_numpy() <= bounds).mean() == pytest.approx(0.9, abs=0.06)
+
+
+@pytest.mark.parametrize("request_", [("columns", 0, CHANGES["add"]), ("rollback", 1, None)])
+def test_one_class_is_still_suspect_after_a_request(request_, tmp_path):
+    action, version, enclosed = request_
+    learn(store := started(tmp_path), positives_only(600, 1))
+    served = submit(store, new_request(action, version), enclosed).serving
+    header = learn(store, positives_only(10, 2))
+    assert (header.serving, header.progress.join.only_class) == (served, "1")
