@@ -15,9 +15,9 @@ from ..learner.settings import LearnerSettings
 from ..learner.training.negative_sampling import NegativeSampling
 from ..learner.training.refits import Refits, ReplayBufferStage
 from ..model import scores
-from ..model.arrays import State, section, without
+from ..model.arrays import State, section
 from ..model.data.schema import Rows, Schema
-from ..model.model import LoggedPredictions
+from ..model.logged import LoggedPredictions
 from ..model.settings import ModelSettings
 from ..model.threads import one_blas_thread
 from .arrivals import Arrivals
@@ -79,7 +79,7 @@ def train_long(
     with one_blas_thread():
         for rows, arrivals in (stretch for stretch in rest if len(stretch[0])):
             latest = rows if len(rows) >= WINDOW else latest
-            replay.take(rows if schema.keys else Rows(**without(rows.state(), "times")), arrivals)
+            replay.take(rows if schema.keys else rows.replace(times=None), arrivals)
             observer.advance("Further rows", done := done + len(rows), total)
         trained = _as_learned(trained, learner, replay.finish())
     profile = ReferenceProfile.of_table(schema, trained.model.layout, latest) if latest else trained.profile

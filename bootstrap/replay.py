@@ -8,7 +8,7 @@ from ..learner.learner import Learner
 from ..learner.sources import Sources
 from ..model.arrays import Aligned, Array, State, nest
 from ..model.data.schema import Rows
-from ..model.model import LoggedPredictions
+from ..model.logged import LoggedPredictions
 from .arrivals import Arrivals
 from .encoding import blocks
 

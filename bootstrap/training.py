@@ -19,7 +19,7 @@ from ..learner.training.refits import ReplayBufferStage
 from ..learner.training.replay_buffer import ReplayBuffer
 from ..learner.training.teacher import fit_fallback, train_teacher
 from ..model import scores
-from ..model.arrays import Array, State, nest, without
+from ..model.arrays import Array, State, nest
 from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
@@ -28,7 +28,8 @@ from ..model.fallback import Fallback
 from ..model.features.encoder import TrainingBatch
 from ..model.features.entities import entity_features_of
 from ..model.features.layout import Layout
-from ..model.model import Counts, LoggedPredictions, Model, first_weights
+from ..model.logged import LoggedPredictions
+from ..model.model import Counts, Model, first_weights
 from ..model.network.catnn import CatNN
 from ..model.network.deepgbm import DeepGBM
 from ..model.network.gbdt2nn import GBDT2NN
@@ -129,7 +130,7 @@ def train(
     """
     settings.check_task(schema.task)
     if not schema.keys:
-        rows = Rows(**without(rows.state(), "times"))
+        rows = rows.replace(times=None)
     arrivals, labelled = arrivals or Arrivals.prompt(rows.labels), ~np.isnan(rows.labels)
     bound = Task(schema.task)
     if schema.weight and settings.preset != "paper" and labelled.any():

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
+from ..model.errors import DeepGBMError
 from ..model.given import Given
+from ..model.parts import PARTS
 from ..model.settings import ModelSettings
 from .settings import TableSettings
 from .tables import locations
@@ -18,11 +20,19 @@ def refuse_unused_by_table(given: Given, table: TableSource) -> None:
 
 def refuse_unused_by_training(given: Given, table: TableSource) -> None:
     refuse_unused_by_table(given, table)
-    ModelSettings.among(given).refuse_unused(given)
+    settings = ModelSettings.among(given)
+    settings.refuse_unused(given)
+    _refuse_unknown_parts(settings)
     if not given.get("time"):
         given.refuse_flags(["memory", "max_keys"], "needs --time, to say when each row happened")
     if not (given.get("time") or given.get("event_time") or given.get("label_time")):
         given.refuse_flags(["time_format"], "needs --time or --event-time, the column that it describes")
+
+
+def _refuse_unknown_parts(settings: ModelSettings) -> None:
+    switches = dict.fromkeys(switch for part in PARTS for switch in part.switches)
+    if unknown := set(settings.without).difference(switches):
+        raise DeepGBMError(f"--without: {min(unknown)!r} is not one of {', '.join(switches)}")
 
 
 def _is_delimited(table: TableSource) -> bool:

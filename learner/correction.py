@@ -6,7 +6,7 @@ from ..model.arrays import Array, State
 from ..model.column_map import ColumnMap
 from ..model.correction.correction import Correction
 from ..model.features.decoding import RowDecoder
-from ..model.model import LoggedPredictions
+from ..model.logged import LoggedPredictions
 from .safety.weight_bound import WeightBound
 from .stage import Answer, Arrival, Context, Stage
 

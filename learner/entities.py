@@ -9,7 +9,7 @@ from ..model.changes import Touched
 from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
 from ..model.features.entities import entity_features_of
-from ..model.model import LoggedPredictions
+from ..model.logged import LoggedPredictions
 from ..store.version import Version
 from .labels.corrections import label_changes
 from .safety.guard import Guard

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..model.arrays import Array, State, copied, nest, section, without
+from ..model.arrays import Array, State, copied, nest, section
 from ..model.carrying import carried_model
 from ..model.changes import Changes, collect_changes
 from ..model.data.schema import Rows
-from ..model.model import LoggedPredictions, Model
+from ..model.logged import LoggedPredictions
+from ..model.model import Model
 from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..store.models import model_of
@@ -219,7 +220,7 @@ class Learner:
                 stage.note_batch(batch, sources)
             return
         first = ~sources.corrects
-        events = LoggedPredictions(**without(batch[first].state(), "relabelled"))
+        events = batch[first].replace(relabelled=None)
         changes = label_changes(batch)
         corrected = batch[changes.places].replace(labels=changes.latest)
         for stage in self._stages:
@@ -259,7 +260,7 @@ class Learner:
         for stage in self._stages:
             stage.roll_back(undone)
         self._use(restored)
-        return restored.predict(Rows(**without(review.batch.state(), "stood_in")))
+        return restored.predict(review.batch)
 
     # Saving
 

@@ -9,7 +9,8 @@ from ..model.arrays import Array, State
 from ..model.changes import Touched
 from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
-from ..model.model import LoggedPredictions, Model
+from ..model.logged import LoggedPredictions
+from ..model.model import Model
 from ..model.parts.trees import ReplayExamples
 from ..model.task import Task
 from ..store.version import Header, Progress, Version

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 State = dict[str, Array]
 T = TypeVar("T")
+ABSENT: Any = None  # the default of a field that is there for all the code that reads it
 
 
 def nest(**sections: dict[str, T]) -> dict[str, T]:
@@ -46,36 +47,45 @@ def with_room(array: Array, rows: int) -> Array:
 
 
 class Aligned:
-    """Base of classes whose attributes are arrays with one row per event."""
+    """Base of dataclasses whose fields are arrays with one row for each event. A field may be absent, as None."""
 
     def state(self) -> State:
-        return dict(vars(self))
+        """The arrays that are present, by their fields' names. The constructor takes them back as keywords."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def __len__(self) -> int:
-        for array in self.__dict__.values():
-            return len(array)
-        return 0
+        return len(next(iter(vars(self).values())))
 
     def __getitem__(self, index: slice | Array) -> Self:
-        if isinstance(index, slice) and index.indices(count := len(self)) == (0, count, 1):
+        if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
             return self
-        return type(self)(**{name: array[index] for name, array in vars(self).items()})
+        return self._from_checked({name: array[index] for name, array in self.state().items()})
 
     def __setitem__(self, index: slice | Array, rows: Self) -> None:
-        for name, array in vars(self).items():
+        for name, array in self.state().items():
             array[index] = getattr(rows, name)
 
-    def replace(self, **arrays: Array) -> Self:
-        return type(self)(**vars(self) | arrays)
+    def replace(self, **arrays: Array | None) -> Self:
+        """The same rows with other arrays in these fields. None takes a field away."""
+        return type(self)(**self.state() | arrays)
 
     def with_room(self, rows: int) -> Self:
-        return type(self)(**{name: with_room(array, rows) for name, array in vars(self).items()})
+        return self._from_checked({name: with_room(array, rows) for name, array in self.state().items()})
 
     @classmethod
     def join(cls, pieces: Sequence[Self]) -> Self:
+        """The rows of all `pieces`, with the fields that the first has."""
         if len(pieces) == 1:
             return pieces[0]
-        return cls(**{name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in vars(pieces[0])})
+        names = pieces[0].state()
+        return cls._from_checked({name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in names})
+
+    @classmethod
+    def _from_checked(cls, arrays: State) -> Self:
+        """Skips the constructor, which would set every absent field each time that a batch is cut."""
+        rows = object.__new__(cls)
+        vars(rows).update(arrays)
+        return rows
 
 
 A = TypeVar("A", bound=Aligned)

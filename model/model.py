@@ -1,9 +1,9 @@
 """The whole model, with its two verbs: `predict` and `learn`."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from .arrays import Array, State, copied, nest, section, side_by_side, with_room
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .column_map import ADDED, ColumnMap, sources, taken
-from .data.choices import PREDICTION
 from .data.schema import Rows, Schema
 from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
 from .features.layout import Layout
+from .logged import ForwardPass, LoggedPredictions
 from .offsets import offset_rows
 from .parts import PARTS
 from .parts.monotone import SCORE_NAMES, Monotone
@@ -27,61 +27,6 @@ from .stacker import Stacker
 
 _SERVING_AGE = 32_768
 _NO_STAND_INS = np.zeros((0, 0), np.float32)
-
-
-class _Prepared(NamedTuple):
-    revision: object  # the model's, which every update replaces
-    encoded: Encoded
-    work: dict[Part[Any], Any]  # each part's, but for the disabled ones
-
-
-class LoggedPredictions(Rows):
-    """Rows with what the model saw and said on their arrival, before their labels touched anything."""
-
-    __slots__ = ("prepared",)  # a slot, so that it is left behind when rows are taken or joined
-
-    derived: Array  # float32 [n, derived features]
-    scores: Array  # float32 [n, the stacker's weights, outputs]
-    predictions: Array  # float64 [n, outputs]
-    signals: Array | None = None  # float32 [n, signals, outputs]: what the correction knew, if there was one
-    corrected: Array | None = None  # and the predictions with it
-    stood_in: Array | None = None  # float32 [n], if some parts were disabled
-    flagged: Array | None = None  # float32 [n]: the decision that was published, if there was one
-    bounds: Array | None = None  # float64 [n, values]: how its quantiles were made, if it had any
-    relabelled: Array | None = None  # float64 [n, 2]: the earlier and the latest label, in a row that corrects one
-    source_keys: Array | None = None  # float64 [n]: among the recent scores, which event it is
-    undone: Array | None = None  # float32 [n]: among those, 1 if a rollback or a new unit has voided its label
-    uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
-    inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
-
-    def __init__(self, prepared: _Prepared | None = None, /, **arrays: Array) -> None:
-        super().__init__(**arrays)
-        self.prepared = prepared
-
-    @classmethod
-    def join(cls, pieces: Sequence[Any]) -> Self:
-        """Where only some were corrected or decided on, the others get NaN. So do earlier bounds of another width."""
-        names = vars(pieces[0]).keys()
-        if "bounds" not in names and all(vars(piece).keys() == names for piece in pieces):
-            return super().join(pieces)
-        fullest = {name: array for piece in pieces for name, array in vars(piece).items()}
-
-        def filled(piece: Self) -> Self:
-            own = vars(piece)
-            lacking = {name: a for name, a in fullest.items() if name not in own or own[name].shape[1:] != a.shape[1:]}
-            blanks = {name: np.full((len(piece), *a.shape[1:]), np.nan, a.dtype) for name, a in lacking.items()}
-            return piece.replace(**blanks) if blanks else piece
-
-        return super().join(list(map(filled, pieces)))
-
-    def as_answered(self) -> "LoggedPredictions":
-        """With the corrected predictions in place of the slow ones, or those that were logged with a choice."""
-        corrected = self.predictions if self.corrected is None else self.corrected
-        predictions = np.where(np.isnan(corrected), self.predictions, corrected)
-        if self.choices is not None:
-            predictions = np.where(np.isnan(given := self.choices[:, [PREDICTION]]), predictions, given)
-        arrays = without(self.state(), "signals", "corrected", "stood_in", "flagged", "bounds")
-        return LoggedPredictions(**arrays | {"predictions": predictions, "uncorrected": self.predictions})
 
 
 @dataclass
@@ -169,10 +114,15 @@ class Model:
             mixed += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - mixed)
         if new and self.nowcast is not None:
             mixed += self.nowcast[offset_rows(self.layout.filter_keys(encoded.keys))].sum(axis=1, keepdims=True)
-        said = {"derived": derived, "scores": scores, "predictions": self.task.predictions(mixed, rows)}
-        if self.disabled:
-            said["stood_in"] = np.ones(len(rows), np.float32)
-        return LoggedPredictions(prepared, **rows.state() | said)
+        said: dict[str, Any] = {
+            "derived": derived,
+            "scores": scores,
+            "predictions": self.task.predictions(mixed, rows),
+            "stood_in": np.ones(len(rows), np.float32) if self.disabled else None,
+        }
+        logged = LoggedPredictions(**rows.state() | said)
+        logged.forward = prepared
+        return logged
 
     def held(self, rows: Rows) -> Rows:
         """`rows` as all but the monotone scores see them."""
@@ -202,9 +152,9 @@ class Model:
         """For rows that arrived earlier, what `predictions` gives."""
         return logged.predictions if self._still_prepared(logged) else self.predictions(logged)
 
-    def _still_prepared(self, logged: LoggedPredictions) -> _Prepared | None:
+    def _still_prepared(self, logged: LoggedPredictions) -> ForwardPass | None:
         """The work behind `logged`, unless this model has changed since."""
-        prepared = logged.prepared
+        prepared = logged.forward
         return prepared if prepared and prepared.revision is self._revision else None
 
     def predictions(self, rows: Rows) -> Array:
@@ -217,13 +167,13 @@ class Model:
         return self._stacker.scores(logged.scores)
 
     def filter_keys(self, rows: Rows) -> Array:
-        if isinstance(rows, LoggedPredictions) and rows.prepared:
-            return self.layout.filter_keys(rows.prepared.encoded.keys)
+        if isinstance(rows, LoggedPredictions) and rows.forward:
+            return self.layout.filter_keys(rows.forward.encoded.keys)
         return self.layout.filter_keys(self.layout.keys(rows, self.layout.slots(self.held(rows))))
 
     def optimistic(self, logged: LoggedPredictions, predictions: Array) -> Array:
         """For rows that have just been predicted: `predictions`, a standard deviation of their scores higher."""
-        prepared = None if self._monotone else logged.prepared
+        prepared = None if self._monotone else logged.forward
         if not prepared:  # the doubt is about the true values of monotone columns
             prepared = self._prepare(logged, logged.derived, self.layout.slots(logged))
             for part, work in prepared.work.items():
@@ -237,7 +187,7 @@ class Model:
 
     def embeddings(self, logged: LoggedPredictions) -> Array:
         """float32 [n, `embedding_size`], or [n, 0] for rows that were stored or cut, or if those parts are disabled."""
-        work = logged.prepared.work if logged.prepared else {}
+        work = logged.forward.work if logged.forward else {}
         found = [part.embeddings(work[part]) for part in self._enabled() if part.embedding_size and part in work]
         return np.concatenate([np.empty((len(logged), 0), np.float32), *found], axis=1)
 
@@ -264,18 +214,18 @@ class Model:
         counts.clock = counts.taught_at = counts.clock + len(batch)
         return ReplayExamples.of(Examples(prepared.encoded.dense, targets, weights), batch.categories), all(finite)
 
-    def prepared_to_learn(self, batch: LoggedPredictions) -> _Prepared:
+    def prepared_to_learn(self, batch: LoggedPredictions) -> ForwardPass:
         """The work for an update that follows at once, and that ends the use of all earlier work."""
         prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
         self._revision = object()
         return prepared
 
-    def _prepare(self, rows: Rows, derived: Array, slots: Array) -> _Prepared:
+    def _prepare(self, rows: Rows, derived: Array, slots: Array) -> ForwardPass:
         encoded = Encoded(
             rows, self.layout.dense(rows, derived), slots, self.layout.keys(rows, slots), self.counts.clock
         )
         working = self._parts if self.disabled and self.disabled.warming[0] else self._enabled()
-        return _Prepared(self._revision, encoded, {part: part.prepare(encoded) for part in working})
+        return ForwardPass(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 
     def tree_scores(self, logged: LoggedPredictions) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""

@@ -194,16 +194,6 @@ class ModelSettings(OnlineSettings):
     def _fill_from_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"fast": FAST, "paper": PAPER}.get(str(values.get("preset")), {}) | values
 
-    @model_validator(mode="after")
-    def _some_part(self) -> Self:
-        if self.without:
-            from .parts import PARTS  # too slow an import for --help
-
-            switches = dict.fromkeys(switch for part in PARTS for switch in part.switches)
-            if unknown := set(self.without).difference(switches):
-                raise ValueError(f"--without: {min(unknown)!r} is not one of {', '.join(switches)}")
-        return self
-
 
 # What has no effect once all of these parts are left out. A mere limit, such as distill_steps, is still kept to.
 _SETTINGS_OF_PARTS = {

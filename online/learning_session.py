@@ -28,7 +28,8 @@ from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError
-from ..model.model import LoggedPredictions, Model
+from ..model.logged import LoggedPredictions
+from ..model.model import Model
 from ..model.settings import OnlineSettings
 from ..store.version import Header, IncrementalVersion, JoinCounts, Logs, Version
 from .late_labels import late_labels, stamps_of

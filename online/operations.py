@@ -11,8 +11,9 @@ from ..learner.safety.guard_carry_over import guard_after_rollback, guard_passes
 from ..learner.stages import STAGES
 from ..model.arrays import State, nest, section, without
 from ..model.data.column_change import ColumnChange, dropped_and_added, renamed
-from ..model.data.schema import Rows, Schema
+from ..model.data.schema import Schema
 from ..model.errors import DeepGBMError
+from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..store.models import model_of
 from ..store.requests import Request, Subject
@@ -104,7 +105,7 @@ def _converted(arrays: State, name: str, old: Schema, model: Model) -> State:
     """With the events of the section `name` as a model with other columns sees them."""
     if not (saved := section(arrays, f"{name}.events")):
         return arrays
-    logged = model.predict(carried_over(Rows(**saved), old, model.schema))
+    logged = model.predict(carried_over(LoggedPredictions(**saved), old, model.schema))
     if model.schema.classes[: len(old.classes)] == old.classes:  # so that decisions and corrections still count
         logged = logged.replace(**{field: saved[field] for field in ("flagged", "relabelled") if field in saved})
     others = {own: array for own, array in arrays.items() if not own.startswith(f"{name}.events.")}

@@ -175,7 +175,7 @@ def test_a_new_loss_reaches_every_part(monkeypatch):
 class Addresses(Encoder):
     """IPv4 addresses, by their first byte."""
 
-    kind, array = "address", "addresses"
+    kind, array = "address", "remembered"  # it borrows a field, where a real one adds its own to `Rows`
 
     def __init__(self, blueprint, tables, state):
         self.features = tuple(map(Feature, self.columns(blueprint.schema)))
@@ -193,7 +193,7 @@ class Addresses(Encoder):
         return read
 
     def derive(self, rows, slots, clock):
-        return rows.addresses
+        return rows.remembered
 
 
 def test_a_new_kind_of_column_is_recognised_learned_and_kept_by_waiting_events(register):
@@ -209,7 +209,7 @@ def test_a_new_kind_of_column_is_recognised_learned_and_kept_by_waiting_events(r
     session = joining(stored(session.save(snapshot.header, 2, "time")))
     session.take([label("e7", 0)], 0)
     session.flush()
-    assert session.vitals().recent.addresses.tolist() == [[int(stream["ip"][7].split(".")[0])]]
+    assert session.vitals().recent.remembered.tolist() == [[int(stream["ip"][7].split(".")[0])]]
 
 
 class Pairs(Codec):

@@ -12,8 +12,8 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.data.schema import Schema
+from ...model.logged import LoggedPredictions
 from ...model.losses import loss_of
-from ...model.model import LoggedPredictions
 
 _HEAVIEST = 25.0
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ...model.arrays import Array, nest, section, without
+from ...model.arrays import Array, nest, section
 from ...model.data.reading import label_reader
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ...store.log import Log, LogRecords
 from ...store.version import JoinCounts, Logs, Origin
 from ..settings import JoinSettings
@@ -197,7 +197,7 @@ class LabelJoin:
         """Keep its labelled events for `release`, also those that are `due` now, so that the classes stay mixed."""
         if joined.labelled:
             (logged, sources), first = joined.labelled, self._held.next_serial
-            events = nest(events=without(logged.state(), "labels"), sources=sources.state())
+            events = nest(events=logged.replace(labels=None).state(), sources=sources.state())
             numbers = np.full(len(due), -1) if joined.serials is None else joined.serials
             self._held.append({"due": due, "label": logged.labels, "number": numbers} | events)
             self._schedule.add(np.arange(first, self._held.next_serial), due)

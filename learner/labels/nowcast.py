@@ -6,6 +6,8 @@ filter on that likelihood runs over a sample of the waiting events, and gives of
 Each run starts from nothing, so no evidence counts twice, and a corrected or delayed label counts as it now is.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ...model.arrays import Array, State, without
@@ -14,7 +16,8 @@ from ...model.compiled import compiled
 from ...model.data.schema import Rows
 from ...model.features import ENCODERS
 from ...model.features.decoding import carried_arrays
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...model.offsets import ROWS, offset_rows
 from .delays import DelayModel
 from .stamps import NO_ID, Stamps
@@ -31,6 +34,7 @@ _DROPPED = -1.0  # as a label
 _STRIDE, _CLOCK, _SINCE_RUN, _TURN, _OPEN = range(5)
 
 
+@dataclass(eq=False, kw_only=True)
 class _Sample(Rows):
     ids: Array
     came: Array  # the record's time

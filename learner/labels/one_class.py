@@ -11,7 +11,7 @@ import numpy as np
 from ...model.arrays import Array, State, section
 from ...model.column_map import ColumnMap
 from ...model.compiled import compiled
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ...store.version import Version
 from ..stage import Answer, Arrival, Context, Stage
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from ...model.arrays import Array, without
+from ...model.arrays import Array
 from ...model.data.choices import POSITION
 from ...model.data.schema import Rows, Schema
 from ...model.features.positions import Positions
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 
 
 def in_slots(
@@ -15,6 +15,6 @@ def in_slots(
     """Those with a reported slot other than their own are predicted again, as shown there."""
     if logged.choices is None or not (moved := (slots > 0) & (slots != logged.choices[:, POSITION])).any():
         return logged
-    rows = Rows(**without(logged[moved].state(), "signals", "corrected", "stood_in"))
+    rows = logged[moved].without_correction()
     pieces = [logged[~moved], predict(Positions(schema).moved(rows, slots[moved]))]
     return LoggedPredictions.join(pieces)[moved.argsort(kind="stable").argsort()]

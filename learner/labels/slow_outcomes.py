@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...model.arrays import Array, State, nest, section, without
+from ...model.arrays import Array, State, nest, section
 from ...model.column_map import ColumnMap
-from ...model.data.schema import Rows
 from ...model.durations import spelled
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ...store.version import Version
 from ..settings import JoinSettings
 from ..stage import Context, Review, Stage
@@ -99,8 +98,7 @@ class SlowOutcomes(Stage):
         """The stacker must not make up for what the parts lacked a wait ago, as they and the nowcast now have it."""
         if self.context.model.nowcast is None:
             return Review(batch)
-        rows = Rows(**without(batch.state(), "signals", "corrected", "stood_in"))
-        return Review(self.context.model.predict(rows, batch.derived))
+        return Review(self.context.model.predict(batch.without_correction(), batch.derived))
 
     def state(self) -> State:
         delays, nowcast = (own.state() if own else {} for own in (self.delays, self._nowcast))

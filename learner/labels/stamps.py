@@ -31,7 +31,8 @@ def digests(rows: Rows, schema: Schema) -> Array:
     """A hash of each row's features, by which an event that is sent again is told from the next one of its id."""
     # Not its entity features, which have counted the first sending.
     names = *(encoder.array for encoder in ENCODERS if encoder is not Remembered), *["times"] * bool(schema.keys)
-    arrays = [vars(rows)[name] for name in (*names, "exposures") if name in vars(rows)]
+    present = rows.state()
+    arrays = [present[name] for name in (*names, "exposures") if name in present]
     total = np.zeros(len(rows), np.uint64)
     for place, array in enumerate(arrays):
         words = np.ascontiguousarray(array).reshape(len(rows), math.prod(array.shape[1:])).view(np.uint32)

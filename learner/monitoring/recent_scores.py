@@ -4,9 +4,9 @@ from collections import OrderedDict
 
 import numpy as np
 
-from ...model.arrays import Array, State, section, without
+from ...model.arrays import Array, State, section
 from ...model.column_map import ColumnMap
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ...store.version import Version
 from ..labels.carry_over import carried_over
 from ..sources import Sources
@@ -21,7 +21,8 @@ _SPARE_CORRECTIONS = 16_384  # kept beyond the window's size, since many are of 
 def inherited(events: LoggedPredictions) -> State:
     """The stage's state, for labelled rows that the live model did not predict. Only the quantiles use them."""
     events = events[-_TABLE_ROWS:]
-    return without(events.state(), "derived", "scores", "source_keys") | {"inherited": np.ones(len(events), np.float32)}
+    marks = np.ones(len(events), np.float32)
+    return events.replace(derived=None, scores=None, source_keys=None, inherited=marks).state()
 
 
 def still_valid(events: LoggedPredictions) -> LoggedPredictions:
@@ -37,7 +38,8 @@ class RecentScores(Stage):
         self._corrected = OrderedDict[float, float]()  # the latest label, by the event's key
         self._most_corrected = context.settings.score_window + _SPARE_CORRECTIONS
         self._since_undoing: int | None = None  # events, if this run has had a rollback or a new unit
-        self._saved, self._unused = state, ("derived", "scores", *["uncorrected"] * context.model.task.classifies)
+        self._saved = state
+        self._classifies = context.model.task.classifies
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         events = batch.as_answered()
@@ -73,8 +75,10 @@ class RecentScores(Stage):
 
     def state(self) -> State:
         latest = self._events.latest(_SAVED_EVENTS)
-        pieces = self._saved, without(latest.state(), *self._unused) if latest else {}
-        known = [LoggedPredictions(**arrays) for arrays in pieces if arrays]
+        known = [LoggedPredictions(**self._saved)] if self._saved else []
+        if latest:
+            uncorrected = None if self._classifies else latest.uncorrected  # only quantiles need it
+            known.append(latest.replace(derived=None, scores=None, uncorrected=uncorrected))
         if not known:
             return {}
         events = self._with_latest_labels(LoggedPredictions.join(known)[-_SAVED_EVENTS:])

@@ -80,7 +80,7 @@ class ReferenceProfile:
             np.ascontiguousarray(rows.categories), self._no_category[0], slots, unknown, state["newest_slots"]
         )
         found[_CATEGORIES, self._calendar] = 0
-        if "tokens" in vars(rows):
+        if rows.tokens is not None:
             found[_MISSING, self._categorical.stop :] = (rows.tokens[:, :, 0] == 0).mean(axis=0)
         (numbers := rows.numbers.T.copy()).sort()
         found[_MISSING, self._numeric], quantiles, sizes, factors = _numbers(numbers, state["sizes"])

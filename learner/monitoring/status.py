@@ -9,8 +9,9 @@ import msgspec
 
 from ...model.arrays import Array, State, section
 from ...model.errors import DamagedVersionError, DeepGBMError, MissingVersionError
+from ...model.logged import LoggedPredictions
 from ...model.losses import loss_of
-from ...model.model import LoggedPredictions, Model
+from ...model.model import Model
 from ...store.directory import VersionStore
 from ...store.lease import Lease
 from ...store.models import model_of

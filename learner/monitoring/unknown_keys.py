@@ -14,7 +14,7 @@ from ...model.arrays import Array, State
 from ...model.data.column_change import IGNORED
 from ...model.data.schema import Rows
 from ...model.data.values import is_missing, shown
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ...store.version import Progress, UnknownKey
 from ..sources import Sources
 from ..stage import Context, Stage

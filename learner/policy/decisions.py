@@ -10,7 +10,8 @@ from ...model.arrays import Aligned, Array, State, nest, section
 from ...model.column_map import ColumnMap
 from ...model.data.schema import Schema
 from ...model.errors import DeepGBMError
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...store.version import Version
 from ..settings import PolicySettings
 from ..sources import Sources

@@ -9,7 +9,8 @@ from ...model.correction.signals import filter_rows
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
 from ...model.features.numbers import Numbers
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...store.models import model_of
 from ...store.version import Version
 from ..labels.corrections import label_changes

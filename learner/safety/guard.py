@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from ...model.arrays import Array, State, copied, nest, section
 from ...model.data.schema import Rows
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...model.parts.trees import ReplayExamples
 from ..stage import Answer, Arrival, Context, Review, Stage
 from .model_selection import ModelSelection

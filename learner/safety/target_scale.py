@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Array, State
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ..stage import Context, Review, Stage
 from ..training.refits import ReplayBufferStage
 from ..training.replay_buffer import ReplayBuffer

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...model.arrays import Array, State
 from ...model.column_map import ColumnMap
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ..stage import Context, Review, Stage
 
 _LEVEL_EVENTS = 2048

@@ -12,7 +12,8 @@ import numpy as np
 from ...model.arrays import Array, State, nest, section
 from ...model.correction.signals import OF_THE_BASE, READOUT, SIGNALS
 from ...model.data.schema import Rows
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...model.parts.part import Part
 from ...model.parts.trees import Examples, ReplayExamples, Teacher
 from ..monitoring.drift_monitor import DriftMonitor

@@ -4,7 +4,7 @@ from typing import Self
 
 from ...model.arrays import State
 from ...model.data.sampling import sample_negatives
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ..stage import Context, Review, Stage
 
 

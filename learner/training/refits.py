@@ -11,7 +11,8 @@ from ...model.changes import Touched
 from ...model.column_map import ADDED, ColumnMap, taken
 from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...model.parts.forest import Forest
 from ...model.parts.plain_trees import PlainTrees
 from ...model.parts.trees import ReplayExamples, Teacher

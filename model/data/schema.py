@@ -1,10 +1,11 @@
 """Which columns a model reads, and the arrays that they become."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 
-from ..arrays import Aligned, Array
+from ..arrays import ABSENT, Aligned, Array
 from . import choices
 
 TaskName = Literal["binary", "regression", "multiclass"]
@@ -118,19 +119,20 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
         return frozenset(name for name in named if name is not None)
 
 
+@dataclass(eq=False, kw_only=True)
 class Rows(Aligned):
-    """Table rows or events, decoded. Every further kind of column adds an array under its encoder's name."""
+    """Table rows or events, decoded. A sample that is kept only to be predicted has no more than its features."""
 
+    # The features. Each kind of column has a field, which its encoder names.
     numbers: Array  # float32 [n, numeric columns]; NaN is missing
     categories: Array  # uint64 [n, category columns]: hashes, so that no id passes through a float
-    tokens: Array  # uint32 [n, token columns, max_tokens], if there are such columns
-    labels: Array  # float64 [n]: the value or the class's index; NaN is no label
-    weights: Array  # float64 [n]
-    baselines: Array  # float64 [n]: what the user's present model predicted, or NaN
+    tokens: Array = ABSENT  # uint32 [n, token columns, max_tokens], if the schema has texts or lists
+    remembered: Array = ABSENT  # float32 [n, values]: the entity features as of its arrival, if the schema has keys
+
+    times: Array = ABSENT  # float64 [n]: seconds since 1970, or NaN; if the schema has keys
     exposures: Array | None = None  # float64 [n], if the schema has such a column
     choices: Array | None = None  # float64 [n, fields], if the schema has candidates
-    times: Array  # float64 [n]: seconds since 1970, or NaN. Only where the schema has keys
-    remembered: Array  # float32 [n, values]: the entity features as of the row's arrival. Likewise
 
-    def __init__(self, **arrays: Array) -> None:
-        self.__dict__ = arrays
+    labels: Array = ABSENT  # float64 [n]: the value or the class's index; NaN is no label
+    weights: Array = ABSENT  # float64 [n]
+    baselines: Array = ABSENT  # float64 [n]: what the user's present model predicted, or NaN

@@ -30,4 +30,4 @@ class Positions:
             arrays["categories"][:, self._column] = self.hashes[np.minimum(slots, MOST_SLOTS).astype(int) - 1]
         if "choices" in arrays:
             arrays["choices"][:, POSITION] = slots
-        return Rows(**rows.state() | arrays)
+        return rows.replace(**arrays)

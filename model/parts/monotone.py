@@ -25,7 +25,7 @@ class Monotone:
         """`rows`, with the usual value in each monotone column."""
         numbers = rows.numbers.copy()
         numbers[:, self._columns] = self._usual
-        return Rows(**rows.state() | {"numbers": numbers})
+        return rows.replace(numbers=numbers)
 
     @staticmethod
     def scores(teacher: Teacher, dense: Array, held_dense: Array) -> Array:

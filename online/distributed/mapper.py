@@ -6,6 +6,7 @@ sends the evidence. Where that cannot be, as with late labels, they all go as ro
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,10 @@ from ...learner.policy.decisions import Decisions
 from ...learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ...learner.sources import Sources
 from ...learner.stage import Arrival, Context
-from ...model.arrays import Aligned, Array, State, nest, without
-from ...model.data.schema import Rows
+from ...model.arrays import Aligned, Array, State, nest
 from ...model.local_model import LocalModel, can_learn_locally
-from ...model.model import LoggedPredictions, Model
+from ...model.logged import LoggedPredictions
+from ...model.model import Model
 from ...store.version import Progress
 from ..follower import Served
 from ..late_labels import late_labels, stamps_of
@@ -33,6 +34,15 @@ from .contribution import Contribution
 
 ROUND_EVENTS = 16_384  # at most, from one contribution to the next
 _ROWS_PER_ROUND = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class _LateRecords(Aligned):
+    """Labels, or reports of where candidates were shown."""
+
+    ids: Array
+    times: Array
+    values: Array
 
 
 class MapperSession(Session):
@@ -91,7 +101,7 @@ class MapperSession(Session):
         if labels:
             late = late_labels(labels, self.schema, clock)
             for name, (own, values) in {"labels": late.labels, "reports": late.reports}.items():
-                self._keep(**{name: Rows(**own.state(), values=values)})
+                self._keep(**{name: _LateRecords(own.ids, own.times, values)})
             self._label_outcomes.update(tombstone=labels.tombstones, unusable=len(late.rejected))
             rejected += late.rejected
         predictions, decisions = self._predict(events, sources, stamps)
@@ -117,7 +127,7 @@ class MapperSession(Session):
         if self._unknown_sample.awaits_labels and labelled.any():
             self._unknown_sample.note_batch(logged[labelled], sources[labelled])
         if sampled or not self._may_learn:
-            self._keep(events=LoggedPredictions(**without(logged.state(), "signals")), sources=sources)
+            self._keep(events=logged.replace(signals=None), sources=sources)
             self._keep(**{} if stamps is None else {"stamps": stamps})
             self._sent += len(logged)
         elif labelled.any():

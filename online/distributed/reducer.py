@@ -13,7 +13,7 @@ from ...model.arrays import State, section
 from ...model.changes import Coarse
 from ...model.data.schema import Rows
 from ...model.local_model import add_evidence
-from ...model.model import LoggedPredictions
+from ...model.logged import LoggedPredictions
 from ..follower import MERGED
 from ..learning_session import LearningSession
 from .contribution import Contribution, Receipt

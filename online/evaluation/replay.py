@@ -22,7 +22,7 @@ from ...learner.labels.join import default_label
 from ...learner.labels.stamps import Stamps
 from ...learner.settings import JoinSettings
 from ...model import scores
-from ...model.arrays import Array, without
+from ...model.arrays import Array
 from ...model.data.reading import category_hashes, speller
 from ...model.data.schema import Rows, Schema
 from ...model.data.values import CategoryHashes, exact_spelling, id_hashes
@@ -79,7 +79,7 @@ class Replay:
             raise DeepGBMError("--default-label needs --label-wait in a backtest")
         table, rows, times, label_times = decoded(examined)
         rows.labels = rows.labels.copy()  # it may be the table's own memory
-        row_times = vars(rows).get("times") if times is None else times
+        row_times = rows.times if times is None else times
         repeats, unlabelled = np.zeros(len(rows), bool), int(np.isnan(rows.labels).sum())
         if examined.id_column:
             ids = id_hashes(raw_values(table.column(examined.id_column)), speller(schema))
@@ -133,7 +133,7 @@ class Replay:
             schema = with_entities(
                 schema, *replay.offline(), named_entities(survey.sample, columns), ModelSettings.among(values)
             )
-            rows = rows if schema.keys else Rows(**without(rows.state(), "times"))
+            rows = rows if schema.keys else rows.replace(times=None)
         observer.schema(schema, notes, unlabelled * (true_labels is None))
         return replace(replay, schema=schema, rows=rows)
 

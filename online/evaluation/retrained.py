@@ -54,7 +54,7 @@ def retrained_lightgbm(
 
 
 def _features(rows: Rows, known: int) -> Array:
-    tokens = rows.tokens.swapaxes(0, 1) if "tokens" in vars(rows) else ()
+    tokens = rows.tokens.swapaxes(0, 1) if rows.tokens is not None else ()
     return np.column_stack(
         [rows.numbers, *map(_codes, rows.categories.T), *(_token_counts(own, known) for own in tokens)]
     )

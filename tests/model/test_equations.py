@@ -146,7 +146,13 @@ def test_an_online_step_follows_autograd_on_the_task_loss_alone(random, task):
     network, slots = network_for(task, dense), random.integers(5, size=(16, 2))
     rows = torch.randn(7, task.outputs + 4, requires_grad=True)
     targets, weights = (
-        task.targets(Rows(labels=random.integers(2, size=16).astype(float))),
+        task.targets(
+            Rows(
+                numbers=np.zeros((16, 0)),
+                categories=np.zeros((16, 0)),
+                labels=random.integers(2, size=16).astype(float),
+            )
+        ),
         random.random(16).astype(np.float32),
     )
     expected = network(torch.from_numpy(dense), rows[slots])[0]

@@ -1,0 +1,90 @@
+"""Rows together with what was predicted for them. They keep it while they wait for their labels, and are learned."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .arrays import ABSENT, Array
+from .data.choices import PREDICTION
+from .data.schema import Rows
+from .parts.part import Encoded, Part
+
+
+class ForwardPass(NamedTuple):
+    """The work behind a prediction. Learning the same rows needs it too, unless the model has changed meanwhile."""
+
+    revision: object  # the model's, which every update replaces
+    encoded: Encoded
+    work: dict[Part[Any], Any]  # each part's, but for the disabled ones
+
+
+@dataclass(eq=False, kw_only=True)
+class LoggedPredictions(Rows):
+    """Rows with what the model saw and said on their arrival, before their labels touched anything."""
+
+    # From the model. Rows that are kept only to be scored have the predictions alone.
+    predictions: Array  # float64 [n, outputs]
+    derived: Array = ABSENT  # float32 [n, derived features]
+    scores: Array = ABSENT  # float32 [n, the stacker's weights, outputs]
+    stood_in: Array | None = None  # float32 [n]: 1 where imputed scores stood in for disabled parts
+    forward: ForwardPass | None = field(default=None, init=False)  # no part of the state
+
+    # From the correction.
+    signals: Array | None = None  # float32 [n, signals, outputs]: what it knew
+    corrected: Array | None = None  # [n, outputs]: the predictions with it
+
+    # What was published beside the prediction.
+    flagged: Array | None = None  # float32 [n]: the decision
+    bounds: Array | None = None  # float64 [n, values]: how its quantiles were made
+
+    relabelled: Array | None = None  # float64 [n, 2]: the earlier and the latest label, in a row that corrects one
+
+    # Only among the recent scores.
+    uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
+    source_keys: Array | None = None  # float64 [n]: which event it is
+    undone: Array | None = None  # float32 [n]: 1 if a rollback or a new unit has voided its label
+    inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
+
+    @classmethod
+    def join(cls, pieces: Sequence[Any]) -> Self:
+        """A piece that lacks a field of another's gets NaN for it. So does one whose bounds have an earlier width."""
+        if len(pieces) == 1:
+            return pieces[0]
+        states = [piece.state() for piece in pieces]
+        latest = {name: array for state in states for name, array in state.items()}
+        joined = {}
+        for name, like in latest.items():
+            arrays = [_or_blank(state.get(name), like, len(state["numbers"])) for state in states]
+            joined[name] = np.concatenate(arrays)
+        return cls._from_checked(joined)
+
+    def without_correction(self) -> Self:
+        """For predicting them again, after which what the correction made of the first prediction no longer holds."""
+        return self.replace(signals=None, corrected=None)
+
+    def as_answered(self) -> Self:
+        """For scoring: `predictions` are those that were given out, so the corrected ones or those of a choice."""
+        predictions = self.predictions
+        if self.corrected is not None:
+            predictions = np.where(np.isnan(self.corrected), predictions, self.corrected)
+        if self.choices is not None:
+            when_chosen = self.choices[:, [PREDICTION]]
+            predictions = np.where(np.isnan(when_chosen), predictions, when_chosen)
+        return self.replace(
+            predictions=predictions,
+            uncorrected=self.predictions,
+            signals=None,
+            corrected=None,
+            stood_in=None,
+            flagged=None,
+            bounds=None,
+        )
+
+
+def _or_blank(array: Array | None, like: Array, rows: int) -> Array:
+    """`array` if its rows have the shape of those of `like`, and else that many rows of NaN."""
+    if array is not None and array.shape[1:] == like.shape[1:]:
+        return array
+    return np.full((rows, *like.shape[1:]), np.nan, like.dtype)
