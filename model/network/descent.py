@@ -6,14 +6,20 @@ import numpy as np
 
 from ..arrays import Array
 from ..compiled import compiled
+from ..key_index import ABSENT, find, link
 from ..settings import ModelSettings, OptimizerName, ScheduleName
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+# Adam's defaults (Kingma and Ba, 2015), which are torch's too.
+BETA1 = 0.9  # what a step keeps of the gradient's mean
+BETA2 = 0.999  # what it keeps of the mean square
+EPSILON = 1e-8
 _NEGLIGIBLE = 1e-30  # below it lie the subnormal floats, which are many times slower
 
 
 @dataclass(frozen=True)
 class Descent:
+    """An optimiser and its rate, which is `a1`, or with the inverse-time schedule `a1 / (step * a2 + a3)`."""
+
     optimizer: OptimizerName
     a1: float
     schedule: ScheduleName = "constant"
@@ -22,13 +28,28 @@ class Descent:
     weight_decay: float = 0.0
 
     @classmethod
-    def offline(cls, s: ModelSettings) -> "Descent":
-        return cls(s.optimizer, s.learning_rate, s.schedule, s.schedule_a2, s.schedule_a3, s.weight_decay)
+    def offline(cls, settings: ModelSettings) -> "Descent":
+        """For the bootstrap's joint training."""
+        return cls(
+            optimizer=settings.optimizer,
+            a1=settings.learning_rate,
+            schedule=settings.schedule,
+            a2=settings.schedule_a2,
+            a3=settings.schedule_a3,
+            weight_decay=settings.weight_decay,
+        )
 
     @classmethod
-    def online(cls, s: ModelSettings) -> "Descent":
-        schedule = s.online_schedule, s.online_schedule_a2, s.online_schedule_a3
-        return cls(s.online_optimizer, s.online_learning_rate, *schedule, s.weight_decay)
+    def online(cls, settings: ModelSettings) -> "Descent":
+        """For the updates on the stream."""
+        return cls(
+            optimizer=settings.online_optimizer,
+            a1=settings.online_learning_rate,
+            schedule=settings.online_schedule,
+            a2=settings.online_schedule_a2,
+            a3=settings.online_schedule_a3,
+            weight_decay=settings.weight_decay,
+        )
 
     def rate(self, step: int) -> float:
         """The rate of update number `step`, counted from 0."""
@@ -37,39 +58,57 @@ class Descent:
 
 @compiled(nogil=True, error_model="numpy")
 def adamw(weights: Array, gradient: Array, mean: Array, square: Array, step: float, rate: float, decay: float) -> None:
-    """Update number `step`, counted from 1, in place."""
-    f = np.float32
-    size, unbias, kept = f(rate / (1 - BETA1**step)), f(1 / (1 - BETA2**step)), f(1 - rate * decay)
+    """One AdamW update of `weights` and of the gradient's running `mean` and mean `square`, in place.
+
+    All four arrays are float32 [weights], and so is the arithmetic. `step` counts from 1.
+    """
+    f32 = np.float32
+    step_size = f32(rate / (1 - BETA1**step))
+    square_correction = f32(1 / (1 - BETA2**step))
+    kept = f32(1 - rate * decay)
     for i in range(len(weights)):
-        first = f(BETA1) * mean[i] + f(1 - BETA1) * gradient[i]
-        second = f(BETA2) * square[i] + f(1 - BETA2) * gradient[i] * gradient[i]
-        mean[i] = first if abs(first) > f(_NEGLIGIBLE) else f(0)
-        square[i] = second if second > f(_NEGLIGIBLE) else f(0)
-        weights[i] = kept * weights[i] - size * first / (np.sqrt(second * unbias) + f(EPSILON))
+        new_mean = f32(BETA1) * mean[i] + f32(1 - BETA1) * gradient[i]
+        new_square = f32(BETA2) * square[i] + f32(1 - BETA2) * gradient[i] * gradient[i]
+        mean[i] = new_mean if abs(new_mean) > f32(_NEGLIGIBLE) else f32(0)
+        square[i] = new_square if new_square > f32(_NEGLIGIBLE) else f32(0)
+        weights[i] = kept * weights[i] - step_size * new_mean / (np.sqrt(new_square * square_correction) + f32(EPSILON))
 
 
 @compiled(nogil=True, error_model="numpy")
 def step_rows(table: Array, slots: Array, gradients: Array, adaptive: bool, rate: float) -> None:
-    """Update only the rows in `slots` [m], by the sums of their `gradients` [m, width].
+    """Update only the embedding rows in `slots` [uses], by the sums of their `gradients` [uses, width].
 
-    A row of `table` is its weights, Adam's two moments and its own count of steps.
+    A row of `table` is its weights, Adam's two moments and its own count of steps. The update is Adam's if
+    `adaptive`, and else plain gradient descent. `gradients` is overwritten.
     """
-    width, mask = gradients.shape[1], (1 << int(np.log2(len(slots)) + 2)) - 1
-    first_use = np.full(mask + 1, -1, np.int32)  # a hash table from a slot to where it first stands
-    for use in range(len(slots)):
-        place = (slots[use] * 40503) & mask
-        while first_use[place] >= 0 and slots[first_use[place]] != slots[use]:
-            place = (place + 1) & mask
-        if first_use[place] < 0:
-            first_use[place] = use
-        else:
-            for i in range(width):
-                gradients[first_use[place], i] += gradients[use, i]
-    for use in first_use[first_use >= 0]:
+    width = gradients.shape[1]
+    for use in _sum_by_slot(slots, gradients):
         row = table[slots[use]]
         if adaptive:
             row[-1] += 1
-            adamw(row[:width], gradients[use], row[width : 2 * width], row[2 * width : -1], float(row[-1]), rate, 0.0)
+            mean = row[width : 2 * width]
+            square = row[2 * width : -1]
+            adamw(row[:width], gradients[use], mean, square, float(row[-1]), rate, 0.0)
         else:
             for i in range(width):
                 row[i] -= rate * gradients[use, i]
+
+
+@compiled(nogil=True)
+def _sum_by_slot(slots: Array, gradients: Array) -> Array:
+    """Add the gradient of each later use of a slot to that of its first use, in place. Returns the first uses."""
+    keys = slots.astype(np.uint64)
+    heads = np.full(1 << int(np.log2(len(slots)) + 2), ABSENT, np.int32)  # 2 to 4 buckets for each use
+    links = np.empty(len(slots), np.int32)
+    first_uses = np.empty(len(slots), np.int32)
+    distinct = 0
+    for use in range(len(slots)):
+        first_use = find(keys, heads, links, keys[use])
+        if first_use == ABSENT:
+            link(keys, heads, links, use)
+            first_uses[distinct] = use
+            distinct += 1
+        else:
+            for i in range(gradients.shape[1]):
+                gradients[first_use, i] += gradients[use, i]
+    return first_uses[:distinct]

@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepgbm.model import double_buffer
+from deepgbm.model import double_buffer, key_index
 from deepgbm.model.arrays import copied
 from deepgbm.model.changes import ChangedRows, collect_changes
 from deepgbm.model.data.schema import Entity, Schema
 from deepgbm.model.features.decoding import RowDecoder
-from deepgbm.model.features.entities import index
 from deepgbm.model.features.entities.entity_features import EntityFeatures
 from deepgbm.model.features.entities.names import value_names
 from deepgbm.store.segments import applied
@@ -174,10 +173,10 @@ def test_a_rollback_over_a_gap_keeps_the_earlier_labels():
 
 def test_a_scorer_takes_up_deltas_without_copying_or_indexing_all_keys(monkeypatch):
     monkeypatch.setattr(double_buffer, "_LARGE_BYTES", 0)
-    rows, built, build = busy(1200, cards=400), [], index.build_index
+    rows, built, build = busy(1200, cards=400), [], key_index.build_index
     learner, held = having(rows[:200], cap=180), []
     state = dict(collect_changes(learner.state(), learner.touched()))
-    monkeypatch.setattr(index, "build_index", lambda *given: built.append(1) or build(*given))
+    monkeypatch.setattr(key_index, "build_index", lambda *given: built.append(1) or build(*given))
     for start in range(200, 1200, 20):
         through(learner, rows[start : start + 20])
         built.clear()
