@@ -11,19 +11,23 @@ _TERM = re.compile(rf"(\d+(?:\.\d+)?) ?({'|'.join(_SECONDS)}) ?")
 
 
 def _in_seconds(value: Any) -> Any:
+    """Read a text as seconds. Any other value is left for pydantic to check."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError):
         return float(value)
-    if not (terms := _TERM.findall(value)) or _TERM.sub("", value).strip():
+    terms = _TERM.findall(value)
+    leftover = _TERM.sub("", value).strip()
+    if not terms or leftover:
         raise ValueError("give seconds, or a number with one of the units ms, s, m, h, d and w, such as 30d")
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
 
 def spelled(seconds: float) -> str:
-    """To three digits, in a form that a flag takes."""
+    """A duration as a flag takes it, such as `1.5h`: in days, hours, minutes or seconds, to three digits."""
     unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit]), "s")
-    return f"{float(f'{seconds / _SECONDS[unit]:.3g}'):g}{unit}"
+    rounded = float(f"{seconds / _SECONDS[unit]:.3g}")
+    return f"{rounded:g}{unit}"
 
 
 READS_UNITS = BeforeValidator(_in_seconds)

@@ -7,6 +7,7 @@ from .errors import DeepGBMError
 
 
 def extra(module: str, name: str) -> Any:
+    """Import `module`, or fail with the command that installs the package's extra of that `name`."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -1,4 +1,4 @@
-"""A fixed room for the latest rows."""
+"""A ring buffer: a fixed room for the latest rows, in which each new row overwrites the oldest."""
 
 from typing import Generic
 
@@ -13,8 +13,9 @@ class Ring(Generic[A]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._rows: A | None = None
-        self._end = self._count = 0
+        self._rows: A | None = None  # made at the first `add`, which shows their arrays
+        self._end = 0  # the place of the next row
+        self._count = 0
         self._used = 0  # how many of its places have ever held a row
         self.touched = Touched()
 
@@ -22,6 +23,7 @@ class Ring(Generic[A]):
         return self._count
 
     def add(self, rows: A) -> None:
+        """Write `rows` after the latest, and wrap round to the start with those that do not fit."""
         if self._rows is None:
             self._rows = rows[np.arange(0)].with_room(self._capacity)
         rows = rows[-self._capacity :]
@@ -37,7 +39,8 @@ class Ring(Generic[A]):
 
     def latest(self, count: int | None = None) -> A | None:
         """A copy of the latest `count` rows, by default all, oldest first. None if there are none."""
-        return type(pieces[0]).join(pieces) if (pieces := self.views(count)) else None
+        pieces = self.views(count)
+        return type(pieces[0]).join(pieces) if pieces else None
 
     def views(self, count: int | None = None) -> list[A]:
         """As `latest`, in two pieces that are valid until the next change."""
@@ -45,11 +48,16 @@ class Ring(Generic[A]):
         if self._rows is None or not count:
             return []
         start = self._end - count
-        return [self._rows[start:] if start < 0 else self._rows[:0], self._rows[max(start, 0) : self._end]]
+        before_wrap = self._rows[start:] if start < 0 else self._rows[:0]
+        after_wrap = self._rows[max(start, 0) : self._end]
+        return [before_wrap, after_wrap]
 
     def by_age(self, places: Array) -> A | None:
         """A copy of the rows at `places`, where 0 is the oldest."""
-        return None if self._rows is None else self._rows[(self._end - self._count + places) % self._capacity]
+        if self._rows is None:
+            return None
+        oldest = self._end - self._count
+        return self._rows[(oldest + places) % self._capacity]
 
     def state(self) -> State:
         """Views of the rows where they lie, so that a row that stays is not saved again."""
@@ -58,10 +66,14 @@ class Ring(Generic[A]):
         return self._rows[: self._used].state() | {"cursor": np.array([self._end, self._count])}
 
     def restore(self, kind: type[A], state: State) -> None:
+        """Fill an empty ring from what `state` gave. `kind` is the class of its rows."""
         if state:
             self.add(kind(**{name: array for name, array in state.items() if name != "cursor"}))
             self._end, self._count = map(int, state["cursor"])
 
     def drop_latest(self, count: int) -> None:
-        if count := min(count, self._count):
-            self._end, self._count = (self._end - count) % self._capacity, self._count - count
+        """Forget the latest `count` rows. Those that they overwrote do not come back."""
+        count = min(count, self._count)
+        if count:
+            self._end = (self._end - count) % self._capacity
+            self._count -= count

@@ -1,4 +1,9 @@
-"""The three tasks: what the model's raw scores are fitted to, and how they become predictions."""
+"""The three tasks: what the model's raw scores are fitted to, and how they become predictions.
+
+A label is in the user's unit. A target is what the parts learn in its place: 0 or 1 for each class, or a regression's
+label on a standard scale. A score is a raw output, which the loss's link turns into an expected target. An exposure is
+the time or the size over which a count was taken. A `Task` is fitted to the bootstrap's table, and saved in a version.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +17,18 @@ from .losses import Loss, largest_surprise, loss_for, loss_of
 
 _LARGEST_TARGET = 1e6  # in standard deviations; its square fits a float32
 _SMALLEST_RATE = 1e-6  # in mean labels; LightGBM refuses counts that are all 0
-_LARGEST_WEIGHT = 1e4  # in mean weights
-_LARGEST_SURPRISE = 10.0
+_LARGEST_WEIGHT = 1e4  # in mean weights, so that an absurd weight cannot overflow an update
 _LEAST_UNEXPLAINED = 0.1  # of the dispersion, since a stream drifts from its table
-_RARE = 0.02
-_FEW_ROWS = 50
+_RARE_SHARE = 0.02  # of the rows. Below it the minority classes are sampled more often, and judged over more events
+
+# A label is clipped this many standard deviations, or usual errors, from its prediction. Fewer would bias a long tail.
+_LARGEST_SURPRISE = 10.0
+_MIN_ROWS_FOR_USUAL_ERROR = 11  # in a smaller batch, a few absurd labels would set the usual error
+
+# No weight is believed above a multiple of the table's heavy rows. Those are found below a few that may be mistakes.
+_MAX_OUTLYING_WEIGHTS = 50  # rows
+_ROWS_PER_OUTLYING_WEIGHT = 100  # in a small table, so that the heavy rows are its 99th percentile
+_WEIGHT_HEADROOM = 4  # times the heavy rows' weight
 
 
 @dataclass(frozen=True)
@@ -29,55 +41,63 @@ class Task:
 
     name: TaskName
     outputs: int = 1
-    label_mean: float = 0.0
+    label_mean: float = 0.0  # a regression's target is (label - label_mean) / label_scale
     label_scale: float = 1.0
-    mean_weight: float = 1.0
-    common_class: int = 0
+    mean_weight: float = 1.0  # of the table's rows, times their exposures
+    common_class: int = 0  # the majority, if the others are rare
     rare_share: float = 0.0  # of the table's rows that were of any other class, if those were rare; else 0
     zero_share: float = 0.0  # of a regression's table, whose label was exactly 0
     usual_weight: float = 0.0  # in a table that had weights, before any negatives were sampled out
     heaviest_weight: float = 0.0  # that is believed
     loss_name: str = ""  # by default the first of `LOSSES` that suits it
-    dispersion: float = 1.0
+    dispersion: float = 1.0  # the targets' variance, under a log link
     nonnegative: bool = False  # a regression's label has never been negative
     directions: Sequence[int] = ()  # for each numeric column 1, -1 or 0, if any is monotone
 
     @classmethod
     def fit(cls, schema: Schema, rows: Rows) -> "Task":
-        outputs, loss = len(schema.classes) if schema.task == "multiclass" else 1, loss_of(schema)
-        weight = float((rows.weights * _exposures(rows)).mean()) or 1.0
+        """The task of a model for this table: its loss, and the scales of its labels and weights."""
+        loss = loss_of(schema)
+        outputs = len(schema.classes) if schema.task == "multiclass" else 1
+        mean_weight = float((rows.weights * _exposures(rows)).mean()) or 1.0
         directions = [schema.monotone.get(name, 0) for name in schema.numeric] if schema.monotone else []
-        task = cls(schema.task, outputs, mean_weight=weight, loss_name=loss.name, directions=directions)
+        task = cls(schema.task, outputs, mean_weight=mean_weight, loss_name=loss.name, directions=directions)
         if not loss.free_variance:
             return task
         task = replace(task, nonnegative=bool(rows.labels.min() >= 0))
         if not loss.log_link:
             return replace(task, label_mean=float(rows.labels.mean()), label_scale=float(rows.labels.std()) or 1.0)
-        task = replace(task, label_scale=float((rows.weights * rows.labels).mean()) / weight or 1.0)
-        return replace(task, dispersion=float((task.weights(rows) * (task.targets(rows)[:, 0] - 1) ** 2).mean()) or 1.0)
+        mean_rate = float((rows.weights * rows.labels).mean()) / mean_weight
+        task = replace(task, label_scale=mean_rate or 1.0)
+        squared_deviations = (task.targets(rows)[:, 0] - 1) ** 2  # the mean target is 1
+        variance = float((task.weights(rows) * squared_deviations).mean())
+        return replace(task, dispersion=variance or 1.0)
 
     def with_dispersion(self, scores: Array, targets: Array, weights: Array) -> "Task":
-        """This task, with the dispersion that is left around `scores`, if its loss has one."""
+        """This task, with the dispersion that is left around `scores` (Pearson's estimate), if its loss has one."""
         if not self.loss.log_link:
             return self
-        expected, targets = self.loss.expected(scores)[:, 0], targets[:, 0]
-        pearson = self.loss.gradient(expected, targets) ** 2 / self.loss.curvature(expected, expected)
-        share = np.clip((weights * pearson).mean(), _LEAST_UNEXPLAINED, 1)
-        return replace(self, dispersion=float(share * self.dispersion))
+        expected = self.loss.expected(scores)[:, 0]
+        squared_residuals = self.loss.gradient(expected, targets[:, 0]) ** 2 / self.loss.curvature(expected, expected)
+        unexplained = np.clip((weights * squared_residuals).mean(), _LEAST_UNEXPLAINED, 1)
+        return replace(self, dispersion=float(unexplained * self.dispersion))
 
     def with_rarity(self, labels: Array) -> "Task":
         """This task, with a note of it if one class has nearly all of `labels`, or of how many amounts are 0."""
         if not self.classifies:
             return replace(self, zero_share=float(np.mean(labels == 0)))
         counts = np.bincount(labels.astype(int))
-        others = 1 - float(counts.max()) / len(labels)
-        return replace(self, common_class=int(counts.argmax()), rare_share=others) if 0 < others < _RARE else self
+        minority_share = 1 - float(counts.max()) / len(labels)
+        if 0 < minority_share < _RARE_SHARE:
+            return replace(self, common_class=int(counts.argmax()), rare_share=minority_share)
+        return self
 
     def with_weight_bound(self, weights: Array) -> "Task":
         """This task, with a bound that all but a few of the table's `weights` keep well within."""
-        few = min(_FEW_ROWS, len(weights) // 100)
-        heaviest = 4 * float(np.partition(weights, -1 - few)[-1 - few])
-        return replace(self, usual_weight=float(np.minimum(weights, heaviest).mean()), heaviest_weight=heaviest)
+        outliers = min(_MAX_OUTLYING_WEIGHTS, len(weights) // _ROWS_PER_OUTLYING_WEIGHT)
+        rank = len(weights) - 1 - outliers
+        bound = _WEIGHT_HEADROOM * float(np.partition(weights, rank)[rank])
+        return replace(self, usual_weight=float(np.minimum(weights, bound).mean()), heaviest_weight=bound)
 
     @cached_property
     def loss(self) -> Loss:
@@ -88,15 +108,19 @@ class Task:
         return self.name != "regression"
 
     def is_rare(self, labels: Array) -> Array:
-        return (labels != self.common_class) & bool(self.rare_share)
+        """bool [n]: which labels are of a rare class. None is, in a task without one."""
+        if not self.rare_share:
+            return np.zeros(np.shape(labels), bool)
+        return labels != self.common_class
 
     def of_common_class(self, chances: Array) -> Array:
-        """[n], from targets or from predictions."""
+        """The probability [n] of the majority class, from targets or from predictions."""
         if self.name == "multiclass":
             return chances[:, self.common_class]
         return chances[:, 0] if self.common_class else 1 - chances[:, 0]
 
     def targets(self, rows: Rows) -> Array:
+        """float32 [n, outputs]: what the parts learn for the labels of `rows`."""
         if self.name == "multiclass":
             return (rows.labels[:, None] == np.arange(self.outputs)).astype(np.float32)
         if self.name == "binary":
@@ -115,25 +139,31 @@ class Task:
         if self.classifies:
             return targets
         expected = self.scaled(predictions, rows).clip(-_LARGEST_TARGET, _LARGEST_TARGET).astype(np.float32)
-        surprises = np.sort(np.abs(targets - expected), axis=0)
-        usual = surprises[len(targets) * 3 // 4, 0] if len(targets) > 10 else 0.0
-        least = _LARGEST_SURPRISE
+        usual_error = 0.0
+        if len(targets) >= _MIN_ROWS_FOR_USUAL_ERROR:
+            errors = np.sort(np.abs(targets - expected), axis=0)
+            usual_error = errors[len(targets) * 3 // 4, 0]  # the upper quartile
+        least_limit = _LARGEST_SURPRISE
         if self.loss.log_link:
-            least = largest_surprise(self.loss, expected, self.weights(rows)[:, None])
-        limit = np.maximum(least, _LARGEST_SURPRISE * usual).astype(np.float32)
+            least_limit = largest_surprise(self.loss, expected, self.weights(rows)[:, None])
+        limit = np.maximum(least_limit, _LARGEST_SURPRISE * usual_error).astype(np.float32)
         return targets.clip(expected - limit, expected + limit)
 
     def weights(self, rows: Rows, weights: Array | None = None) -> Array:
-        """`weights` stand in for the rows' own."""
-        weights = rows.weights if weights is None else weights
+        """The training weights [n]: weight times exposure, over the table's mean. `weights` replace those of `rows`."""
+        if weights is None:
+            weights = rows.weights
         return np.minimum(weights * (_exposures(rows) / self.mean_weight), _LARGEST_WEIGHT)
 
     def unsampled_weights(self, weights: Array) -> Array:
-        """For a stage that sees every event. `mean_weight` is of those that negative sampling has kept."""
+        """`weights` over their usual size, for a stage that sees every event.
+
+        `mean_weight` would not do, since it is of the rows that negative sampling has kept.
+        """
         return np.minimum(weights / (self.usual_weight or 1.0), _LARGEST_WEIGHT)
 
     def losses(self, scores: Array, targets: Array) -> Array:
-        """[n], in the unit of the targets."""
+        """Each event's loss [n], in the unit of the targets."""
         labels = targets.argmax(axis=1) if self.outputs > 1 else targets[:, 0]
         return self.loss.event_losses(self.loss.expected(scores), labels)
 
@@ -148,4 +178,5 @@ class Task:
 
 
 def _exposures(rows: Rows) -> Array | float:
+    """Each row's exposure, which is 1 in a model without them."""
     return 1.0 if rows.exposures is None else rows.exposures

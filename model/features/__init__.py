@@ -17,4 +17,5 @@ ENCODERS: list[type[Encoder]] = [
 
 
 def encoders_of(schema: Schema) -> list[type[Encoder]]:
+    """The encoders that a model with this schema has, in order."""
     return [encoder for encoder in ENCODERS if encoder.columns(schema) is not None]

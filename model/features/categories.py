@@ -1,6 +1,10 @@
-"""Categorical columns. A category is a field by its id, and dense features by the labels that it has had."""
+"""Categorical columns. A category is a field by its id, and dense features by the labels that it has had.
 
-import itertools
+An id is a category that has come with a label. The vocabulary numbers the ids, and each has a slot: a row in the
+model's tables, after all the reserved slots. Any other category has the reserved fallback slot of its column.
+Arrays of slots are int64 [n, columns].
+"""
+
 from collections.abc import Callable
 
 import numpy as np
@@ -18,18 +22,22 @@ from .statistics import LAST, SIGHTINGS, LabelStatistics
 from .vocabulary import UNKNOWN, Vocabulary
 
 _KEPT_SHARE = 7 / 8  # of the cap, so that evictions are rare
+_SECONDS_PER_HOUR = 3600
+_FIRST_WEEKDAY = 3  # counted from Monday: 1970 began on a Thursday
 
 
 class Categories(Encoder):
     """Each column reserves one slot, the fallback for its ids that have none of their own."""
 
-    kind, array = "categorical", "categories"
+    kind = "categorical"
+    array = "categories"
     reserved = 1
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
-        self._settings, self._tables = blueprint.settings, tables
-        self._given = blueprint.schema.categorical
-        self.fields = blueprint.schema.category_names
+        self._settings = blueprint.settings
+        self._tables = tables
+        self._given_columns = blueprint.schema.categorical
+        self.fields = blueprint.schema.category_names  # with a time column, also its hour and weekday
         self._fallbacks = tables.reserve(len(self.fields)) + np.arange(len(self.fields))
         self._vocabulary = Vocabulary(state["keys"])
         tables.ids = self._vocabulary.size
@@ -42,6 +50,7 @@ class Categories(Encoder):
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
+        """Reads the categories as hashes, uint64 [n, columns]. A time column adds its hour and its weekday."""
         names = schema.category_names
         hashes = [category_hashes(schema, name) for name in names]
 
@@ -49,7 +58,10 @@ class Categories(Encoder):
             raw = [column(name) for name in schema.categorical]
             if schema.time:
                 raw += _hour_and_weekday(event_times(schema, column(schema.time), faults))
-            hashed = [*map(columns.categories, raw, hashes, names, itertools.repeat(faults))]
+            hashed = [
+                columns.categories(values, column_hashes, name, faults)
+                for values, column_hashes, name in zip(raw, hashes, names, strict=True)
+            ]
             return np.array(hashed, np.uint64).reshape(len(raw), count).T.copy()
 
         return read
@@ -60,7 +72,10 @@ class Categories(Encoder):
 
     @classmethod
     def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
-        """The ids of a dropped column stay until they are evicted, as a hash does not tell its column."""
+        """Its state, with room for added classes in the stream's label statistics.
+
+        The ids of a dropped column stay until they are evicted, as a hash does not tell its column.
+        """
         state = section(layout, cls.kind)
         return state | {"overall": LabelStatistics.with_classes(state["overall"], columns)}
 
@@ -71,46 +86,62 @@ class Categories(Encoder):
         return {"keys": self._vocabulary.keys, "overall": self._statistics.overall}
 
     def slots(self, rows: Rows) -> Array:
+        """Each category's slot, or its column's fallback if it has none."""
         return _slots(self._vocabulary.find(rows.categories), self._fallbacks, self._tables.reserved)
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
+        """The label statistics of each row's categories, and of the stream, at the time `clock`."""
         return self._statistics.read(self._tables["statistics"], slots.copy(), clock)
 
     def keys(self, rows: Rows, slots: Array) -> Array:
+        """The categories' hashes, which stay the same when an eviction renumbers the slots."""
         return rows.categories
 
     def fallback_slots(self, slots: Array) -> Array:
+        """The fallback slot of each column, for every row."""
         return np.tile(self._fallbacks, (len(slots), 1))
 
     def embedding_slots(self, slots: Array) -> Array:
-        return _earned(slots.copy(), self._tables["statistics"], self._fallbacks, self._settings.min_sightings)
+        """`slots`, with the fallback for each id that has been seen too seldom for an embedding of its own."""
+        statistics = self._tables["statistics"]
+        return _with_fallbacks(slots.copy(), statistics, self._fallbacks, self._settings.min_sightings)
 
     def admit(self, rows: Rows, slots: Array) -> Array:
+        """Give a slot to each category of `rows` that has none. Returns the rows' slots."""
         ids = self._vocabulary.add(rows.categories)
         self._tables.make_room(self._vocabulary.size)
         return self._tables.reserved + ids
 
     def learn(self, batch: TrainingBatch, slots: Array) -> None:
+        """Add the labels to their categories' statistics, and then evict ids if there are too many."""
         now = batch.clock + len(slots)
         self._statistics.add(self._tables["statistics"], slots.copy(), batch.targets, batch.weights, now)
         self._tables.touched.add(self._fallbacks)
         self.evict()
 
     def evidence(self, base: "Categories", slots: Array, clock: int) -> State:
-        """What the labels since it was a copy of `base` have added to `slots`, which are in order."""
-        tables, statistics = self._tables, self._statistics
+        """For another learner: what the labels since this was a copy of `base` have added to the sorted `slots`.
+
+        Ids are named by their hashes, since each learner gives them slots of its own.
+        """
+        tables = self._tables
+        statistics = self._statistics
+        is_id = slots >= tables.reserved
+        before = base._tables.rows("statistics", slots)
         return {
-            "reserved": slots[slots < tables.reserved],
-            "ids": self._vocabulary.keys[slots[slots >= tables.reserved] - tables.reserved],  # their slots are its own
-            "sums": statistics.sums_between(base._tables.rows("statistics", slots), tables["statistics"][slots], clock),
+            "reserved": slots[~is_id],
+            "ids": self._vocabulary.keys[slots[is_id] - tables.reserved],
+            "sums": statistics.sums_between(before, tables["statistics"][slots], clock),
             "overall": statistics.sums_between(base._statistics.overall, statistics.overall, clock),
         }
 
     def add_evidence(self, evidence: State, clock: int) -> Array:
-        """Returns this model's slots for it."""
-        slots = np.append(evidence["reserved"], self._tables.reserved + self._vocabulary.add(evidence["ids"]))
+        """Add another learner's `evidence`, and admit its new ids. Returns this model's slot for each of its rows."""
+        id_slots = self._tables.reserved + self._vocabulary.add(evidence["ids"])
+        slots = np.append(evidence["reserved"], id_slots)
         self._tables.make_room(self._vocabulary.size)
-        table, seen = self._tables["statistics"], evidence["sums"][:, SIGHTINGS] > 0
+        table = self._tables["statistics"]
+        seen = evidence["sums"][:, SIGHTINGS] > 0
         table[slots[seen]] = self._statistics.with_sums(table[slots[seen]], evidence["sums"][seen], clock)
         self._statistics.add_overall(evidence["overall"], clock)
         self._tables.touched.add(slots)
@@ -118,39 +149,46 @@ class Categories(Encoder):
 
     def evict(self) -> None:
         """Over the cap, forget the idlest ids. Each doubling of its sightings lets an id idle for longer."""
-        cap, tables = self._settings.max_ids, self._tables
+        cap = self._settings.max_ids
+        tables = self._tables
         if not cap or tables.ids <= cap:
             return
-        rows = tables["statistics"][tables.reserved : len(tables)]
-        worth = rows[:, LAST] + cap * np.log2(rows[:, SIGHTINGS])
-        kept = np.sort(np.argsort(-worth, kind="stable")[: int(cap * _KEPT_SHARE)])
+        statistics = tables["statistics"][tables.reserved : len(tables)]
+        worth = statistics[:, LAST] + cap * np.log2(statistics[:, SIGHTINGS])
+        worthiest_first = np.argsort(-worth, kind="stable")
+        kept = np.sort(worthiest_first[: int(cap * _KEPT_SHARE)])
         tables.keep_ids(kept)
         self._vocabulary = Vocabulary(self._vocabulary.keys[kept])
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
+        """For measuring drift: each row's cell in each column's histogram, which is its hash modulo `width`."""
+        cells = (rows.categories % width).astype(np.int64)
         # The hour and the weekday come last and are left out: a short window never covers them evenly.
-        return dict(zip(self._given, (rows.categories % width).astype(np.int64).T, strict=False))
+        return dict(zip(self._given_columns, cells.T, strict=False))
 
 
 @compiled()
-def _slots(ids: Array, fallbacks: Array, first: int) -> Array:
-    """In place of `ids`."""
+def _slots(ids: Array, fallbacks: Array, first_slot: int) -> Array:
+    """Turn the vocabulary's rows [n, columns] into slots, in place. An unknown one gets its column's fallback."""
     for event in range(len(ids)):
         for column in range(len(fallbacks)):
-            ids[event, column] = fallbacks[column] if ids[event, column] == UNKNOWN else first + ids[event, column]
+            row = ids[event, column]
+            ids[event, column] = fallbacks[column] if row == UNKNOWN else first_slot + row
     return ids
 
 
 @compiled()
-def _earned(slots: Array, statistics: Array, fallbacks: Array, sightings: int) -> Array:
+def _with_fallbacks(slots: Array, statistics: Array, fallbacks: Array, min_sightings: int) -> Array:
+    """Replace each slot that has had fewer than `min_sightings` labels by its column's fallback, in place."""
     for event in range(len(slots)):
         for column in range(len(fallbacks)):
-            if statistics[slots[event, column], SIGHTINGS] < sightings:
+            if statistics[slots[event, column], SIGHTINGS] < min_sightings:
                 slots[event, column] = fallbacks[column]
     return slots
 
 
 def _hour_and_weekday(seconds: Array) -> list[columns.Column]:
-    hours = np.floor(seconds / 3600)
-    days_since_monday = np.floor(hours / 24) + 3  # 1970 began on a Thursday
+    """Two columns from Unix times: the hour of the day in UTC, and the day of the week, in which Monday is 0."""
+    hours = np.floor(seconds / _SECONDS_PER_HOUR)
+    days_since_monday = np.floor(hours / 24) + _FIRST_WEEKDAY
     return [(hours % 24).tolist(), (days_since_monday % 7).tolist()]

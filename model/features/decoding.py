@@ -1,4 +1,8 @@
-"""Columns of raw values to `Rows`, for tables and events alike."""
+"""Columns of raw values to `Rows`, for tables and events alike.
+
+Each kind of column has an encoder, whose reader makes one array of `Rows`. A bad value raises nothing: its reason is
+noted in `faults`, by the position of its row.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +23,8 @@ from .numbers import Numbers
 
 @dataclass
 class Faults:
+    """Why rows cannot be used, by their positions."""
+
     features: Reasons = field(default_factory=dict)  # cannot be predicted
     labels: Reasons = field(default_factory=dict)  # can be predicted, not learned
 
@@ -27,25 +33,24 @@ class RowDecoder:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._readers = {encoder.array: encoder.reader(schema) for encoder in encoders_of(schema)}
-        self._label = label_reader(schema)
-        self._amount = number_reader(schema, schema.label) if schema.label in schema.reading.amounts else None
+        self._read_label = label_reader(schema)
+        # For a label that is written as an amount, such as "$1,200".
+        self._read_amounts = number_reader(schema, schema.label) if schema.label in schema.reading.amounts else None
 
     def decode(self, count: int, column: Callable[[str], Column]) -> tuple[Rows, Faults]:
         """Decode `count` rows, whose values `column(name)` gives. A faulty value becomes a missing one."""
-        schema, faults = self._schema, Faults()
+        schema = self._schema
+        faults = Faults()
         features = self._features(count, column, faults.features)
         labels = self._labels(column(schema.label), faults.labels)
-        weights, baselines = np.ones(count), np.full(count, np.nan)
+        weights = np.ones(count)
         if schema.weight:
-            given = np.array(columns.numbers(column(schema.weight), schema.weight, faults.labels), np.float64)
-            for position in np.flatnonzero((given < 0) | (given > values.LARGEST_NUMBER)).tolist():
-                faults.labels.setdefault(position, f"field {schema.weight!r} is not a weight: {given[position]}")
-            labels = np.where(np.isin(np.arange(count), list(faults.labels)), np.nan, labels)
-            weights = np.nan_to_num(given, nan=1.0).clip(0, values.LARGEST_NUMBER)
-        if schema.baseline:  # it is only compared with, so a bad one spoils nothing
-            given = np.array(columns.numbers(column(schema.baseline), schema.baseline, {}), np.float64)
-            usable = np.abs(given - 0.5) <= (0.5 if schema.classes else values.LARGEST_NUMBER)
-            baselines[usable] = given[usable]
+            weights = _weights(column(schema.weight), schema.weight, faults.labels)
+            is_faulty = np.isin(np.arange(count), list(faults.labels))
+            labels = np.where(is_faulty, np.nan, labels)
+        baselines = np.full(count, np.nan)
+        if schema.baseline:
+            baselines = _baselines(column(schema.baseline), schema.baseline, are_probabilities=bool(schema.classes))
         if schema.exposure:
             features["exposures"] = _exposures(column(schema.exposure), schema.exposure, faults.features)
         if schema.candidates:
@@ -57,40 +62,65 @@ class RowDecoder:
         return self.decode(count, lambda name: [None] * count)[0]
 
     def _features(self, count: int, column: Callable[[str], Column], faults: Reasons) -> dict[str, Array]:
+        """Each encoder's array, by its name in `Rows`. A model with entities and a time column also gets `times`."""
         schema = self._schema
         if not (schema.keys and schema.time):
             return {array: read(count, column, faults) for array, read in self._readers.items()}
         times = event_times(schema, column(schema.time), faults)
 
-        def read_once(name: str) -> Column:
+        def parsed_column(name: str) -> Column:
+            """As `column`, but the times are not parsed a second time."""
             return times.view(columns.Seconds) if name == schema.time else column(name)
 
-        return {array: read(count, read_once, faults) for array, read in self._readers.items()} | {"times": times}
+        return {array: read(count, parsed_column, faults) for array, read in self._readers.items()} | {"times": times}
 
     def _labels(self, raw: Column, faults: Reasons) -> Array:
-        raw = self._amount(raw, faults) if self._amount else raw
+        """The labels [n] as numbers, NaN where missing. They are read one by one only if some label is bad."""
+        if self._read_amounts:
+            raw = self._read_amounts(raw, faults)
         try:
-            return self._label.all(raw.values)[raw.codes] if isinstance(raw, columns.Coded) else self._label.all(raw)
+            if isinstance(raw, columns.Coded):
+                return self._read_label.all(raw.values)[raw.codes]
+            return self._read_label.all(raw)
         except (TypeError, ValueError, OverflowError):
-            return np.array(columns.each(self._label, raw, self._schema.label, faults), np.float64)
+            return np.array(columns.each(self._read_label, raw, self._schema.label, faults), np.float64)
 
 
 def carried_arrays(arrays: State, old: Schema, new: Schema) -> State:
     """The encoders' arrays of rows that were decoded for `old`, as `new` has them. A column new to them is missing."""
-    carried, firsts = RowDecoder(new).blank(len(arrays["numbers"])).state(), (as_first_named(old), as_first_named(new))
+    blank = RowDecoder(new).blank(len(arrays["numbers"])).state()
+    carried = {encoder.array: blank[encoder.array] for encoder in encoders_of(new)}
+    old_names = as_first_named(old)  # so that a renamed column is still matched
+    new_names = as_first_named(new)
     for encoder in encoders_of(new):
-        before, after = (encoder.columns(own) or () for own in firsts)
-        places = sources(before, after)
+        old_places = sources(encoder.columns(old_names) or (), encoder.columns(new_names) or ())
         if encoder is Numbers:  # they are not hashed, so a new bootstrap's can be had by their present names too
-            places = np.where(places == ADDED, sources(old.numeric, new.numeric), places)
-        for index in np.flatnonzero(places != ADDED).tolist():
-            given, wanted = arrays[encoder.array][:, places[index]], carried[encoder.array][:, index]
-            shared = tuple(map(slice, np.minimum(given.shape, wanted.shape)))  # the room for tokens may differ
-            wanted[shared] = given[shared]
-    return {encoder.array: carried[encoder.array] for encoder in encoders_of(new)}
+            old_places = np.where(old_places == ADDED, sources(old.numeric, new.numeric), old_places)
+        for place in np.flatnonzero(old_places != ADDED).tolist():
+            source = arrays[encoder.array][:, old_places[place]]
+            target = carried[encoder.array][:, place]
+            overlap = tuple(map(slice, np.minimum(source.shape, target.shape)))  # the room for tokens may differ
+            target[overlap] = source[overlap]
+    return carried
+
+
+def _weights(raw: Column, name: str, faults: Reasons) -> Array:
+    """The rows' weights [n]. A missing one is 1, and a negative or a huge one is a fault."""
+    given = np.array(columns.numbers(raw, name, faults), np.float64)
+    for position in np.flatnonzero((given < 0) | (given > values.LARGEST_NUMBER)).tolist():
+        faults.setdefault(position, f"field {name!r} is not a weight: {given[position]}")
+    return np.nan_to_num(given, nan=1.0).clip(0, values.LARGEST_NUMBER)
+
+
+def _baselines(raw: Column, name: str, are_probabilities: bool) -> Array:
+    """Another model's predictions [n]. They are only compared with, so a bad one is NaN and no fault."""
+    given = np.array(columns.numbers(raw, name, {}), np.float64)
+    lowest, highest = (0, 1) if are_probabilities else (-values.LARGEST_NUMBER, values.LARGEST_NUMBER)
+    return np.where((given >= lowest) & (given <= highest), given, np.nan)
 
 
 def _exposures(raw: Column, name: str, faults: Reasons) -> Array:
+    """The rows' exposures [n]. One that is missing or not above 0 is a fault, and reads as 1."""
     given = np.array(columns.numbers(raw, name, faults), np.float64)
     usable = (given >= 1 / values.LARGEST_NUMBER) & (given <= values.LARGEST_NUMBER)
     for position in np.flatnonzero(~usable).tolist():

@@ -1,4 +1,9 @@
-"""What a kind of column must say about itself: how it is read, and what it gives the parts."""
+"""What a kind of column must say about itself: how it is read, and what it gives the parts.
+
+The parts see a row in two forms. Dense features are floats, for the trees and GBDT2NN. Fields are discrete, such as a
+category or a number's bucket: each value of a field has a slot, which is its row in the tables of weights and
+embeddings. The clock counts the events that the model has learned.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -71,6 +76,7 @@ class Encoder:
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
+        """The function that turns this kind's raw columns into its array."""
         raise NotImplementedError
 
     @classmethod
@@ -84,9 +90,10 @@ class Encoder:
         return section(layout, cls.kind)
 
     def add_tables(self) -> None:
-        """Called once, on a new model, when every encoder has reserved its slots."""
+        """Make its tables of slots. It is called once, on a new model, when every encoder has reserved its slots."""
 
     def state(self) -> State:
+        """The arrays that a version saves, apart from the tables of slots."""
         return {}
 
     def touched(self) -> dict[str, Touched]:
@@ -94,11 +101,11 @@ class Encoder:
         return {}
 
     def slots(self, rows: Rows) -> Array:
-        """int64 [n, fields]"""
+        """Each row's slot in each of its fields: int64 [n, fields]."""
         return np.empty((len(rows), 0), np.int64)
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
-        """float32 [n, features]. It changes nothing, and reads no label."""
+        """Its dense features: float32 [n, features]. It changes nothing, and reads no label."""
         return np.empty((len(rows), 0), np.float32)
 
     def keys(self, rows: Rows, slots: Array) -> Array:

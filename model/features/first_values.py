@@ -1,4 +1,8 @@
-"""Gathers the first values of added columns, by which their buckets and scales are set."""
+"""Gathers the first values of added columns, by which their buckets and scales are set.
+
+A column that is added to a running model was not in the bootstrap's table, so nothing is known of its range.
+The state has, for each such column: its place in `columns`, how many values it has had in `counts`, and the `values`.
+"""
 
 from collections.abc import Iterator
 
@@ -7,7 +11,9 @@ import numpy as np
 from ..arrays import Array, State
 from ..column_map import ADDED, destinations
 
-_FITS_AT = np.array([64, 512, 4096])  # values: roughly at first, and at last for good
+# A column is fitted when it has had this many values: soon and roughly at first, and at last for good.
+_FITS_AT = np.array([64, 512, 4096])
+_MOST_VALUES = int(_FITS_AT[-1])
 
 
 class FirstValues:
@@ -15,23 +21,34 @@ class FirstValues:
         self.state = state  # empty once every column has had enough
 
     def with_columns(self, sources: Array) -> State:
-        """It goes on for the columns that stay, and begins for the added ones."""
+        """The state after a change of columns: gathering goes on for those that stay, and begins for the added ones.
+
+        `sources` has each new column's old place, or ADDED.
+        """
         added = np.flatnonzero(sources == ADDED)
-        state = {"columns": added, "counts": 0 * added, "values": np.zeros((len(added), _FITS_AT[-1]), np.float32)}
+        state = {
+            "columns": added,
+            "counts": np.zeros_like(added),
+            "values": np.zeros((len(added), _MOST_VALUES), np.float32),
+        }
         if self.state:
-            moved = self.state | {"columns": destinations(sources, self.state["columns"])}
-            state = {name: np.concatenate([moved[name][moved["columns"] >= 0], own]) for name, own in state.items()}
+            earlier = self.state | {"columns": destinations(sources, self.state["columns"])}
+            stays = earlier["columns"] >= 0
+            state = {name: np.concatenate([earlier[name][stays], array]) for name, array in state.items()}
         return state if len(state["columns"]) else {}
 
     def add(self, matrix: Array) -> Iterator[tuple[int, Array]]:
-        """Each column that is due to be fitted, with its values."""
-        if not (state := self.state):
+        """Gather values from `matrix` [n, all columns]. Yields each column that is due for a fit, with its values."""
+        state = self.state
+        if not state:
             return
-        for place, (column, before) in enumerate(zip(state["columns"].tolist(), state["counts"].tolist(), strict=True)):
-            new = matrix[~np.isnan(matrix[:, column]), column][: _FITS_AT[-1] - before]
-            state["counts"][place] = count = before + len(new)
-            state["values"][place, before:count] = new
-            if ((before < _FITS_AT) & (count >= _FITS_AT)).any():
-                yield column, state["values"][place, :count]
-        if (state["counts"] == _FITS_AT[-1]).all():
+        for place, column in enumerate(state["columns"].tolist()):
+            before = int(state["counts"][place])
+            present = matrix[~np.isnan(matrix[:, column]), column]
+            after = min(before + len(present), _MOST_VALUES)
+            state["values"][place, before:after] = present[: after - before]
+            state["counts"][place] = after
+            if ((before < _FITS_AT) & (after >= _FITS_AT)).any():
+                yield column, state["values"][place, :after]
+        if (state["counts"] == _MOST_VALUES).all():
             self.state = {}

@@ -1,4 +1,9 @@
-"""Places the encoders' outputs side by side. Nothing else knows the order of the features or of the fields."""
+"""Places the encoders' outputs side by side. Nothing else knows the order of the features or of the fields.
+
+There is an encoder for each kind of column. It gives dense features, which are floats, and fields, which are discrete,
+such as a category or a number's bucket. A field's value has a slot, which is its row in the model's tables, and a key,
+by which the parts hash it. Arrays of slots and of keys are [n, fields].
+"""
 
 import itertools
 from collections.abc import Callable
@@ -20,9 +25,10 @@ from .remembered import Remembered
 from .slots import SlotTables
 from .statistics import LabelStatistics
 
-_MOST_SAMPLED = 100_000
-_KEPT_ROWS = 31
-_FRESH = 2**20  # from the keys in use to those of an added field
+_SAMPLED_ROWS = 100_000  # a longer table is thinned to about this for its quantiles; more would only cost time
+_ORDINARY_ROWS = 31  # from which reasons and monotone columns take usual values; each more costs predictions
+_RECURRING_COUNT = 3  # rows, from which a value counts towards its field's variety; rarer ones teach little
+_KEY_GAP = 2**20  # from the keys in use to those of an added field, so that they cannot meet
 E = TypeVar("E", bound=Encoder)
 
 
@@ -31,17 +37,23 @@ class Layout:
 
     def __init__(self, blueprint: Blueprint, state: State) -> None:
         self.tables = SlotTables(section(state, "tables"))
-        kinds = encoders_of(blueprint.schema)
-        self._encoders = [kind(blueprint, self.tables, section(state, kind.kind)) for kind in kinds]
+        self._encoders = [
+            kind(blueprint, self.tables, section(state, kind.kind)) for kind in encoders_of(blueprint.schema)
+        ]
         spans = side_by_side(len(encoder.fields) for encoder in self._encoders)
-        self._spans = list(zip(self._encoders, spans, strict=True))
+        self._spans = list(zip(self._encoders, spans, strict=True))  # each encoder, and where its fields are
+        # With no field at all, every encoder is asked, so that there are still empty arrays to join.
         self._with_fields = [(encoder, span) for encoder, span in self._spans if encoder.fields] or self._spans
-        self._cells = blueprint.settings.buckets + 1
-        self.fields = [column for encoder in self._encoders for column in encoder.fields]
-        self.features = [*map(Feature, blueprint.schema.numeric), *(f for e in self._encoders for f in e.features)]
+        self._histogram_width = blueprint.settings.buckets + 1
+        self.fields: list[str] = []
+        self.features = [Feature(column) for column in blueprint.schema.numeric]
+        for encoder in self._encoders:
+            self.fields += encoder.fields
+            self.features += encoder.features
         self.recent = np.array([feature.recent for feature in self.features], bool)
-        self.table_shares = state.get("table_shares", np.zeros(0))  # of the table that the model was made from
-        self.table_variety = state.get("table_variety", np.zeros(0))  # how many values recurred there in each field
+        # Of the bootstrap's table: each column's histogram, and how many values recurred in each field.
+        self.table_shares = state.get("table_shares", np.zeros(0))
+        self.table_variety = state.get("table_variety", np.zeros(0))
         self.sample = section(state, "sample")  # the encoders' arrays for a few ordinary rows
         # Once columns have changed: what to add to each field's keys, and to its place, for them to be as they were.
         self._shifts = section(state, "shifts")
@@ -49,53 +61,97 @@ class Layout:
     @classmethod
     def fit(cls, blueprint: Blueprint, rows: Rows) -> "Layout":
         """A layout for rows like these, which has learned no label yet."""
-        sample = rows[:: max(1, len(rows) // _MOST_SAMPLED)]
-        layout = cls(blueprint, nest(**{e.kind: e.fit(blueprint, sample) for e in encoders_of(blueprint.schema)}))
+        sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+        states = {kind.kind: kind.fit(blueprint, sample) for kind in encoders_of(blueprint.schema)}
+        layout = cls(blueprint, nest(**states))
         for encoder in layout._encoders:
             encoder.add_tables()
         layout.table_shares = np.array(list(layout.shares(sample).values()))
         keys = layout.keys(sample, layout.slots(sample))
-        layout.table_variety = np.array([(np.unique(own, return_counts=True)[1] > 2).sum() for own in keys.T])
+        layout.table_variety = np.array([_count_recurring(field_keys) for field_keys in keys.T])
         later = rows[len(rows) // 2 :]  # by then the entity features have filled
-        chosen = np.random.default_rng(0).choice(len(later), _KEPT_ROWS, replace=len(later) < _KEPT_ROWS)
+        chosen = np.random.default_rng(0).choice(len(later), _ORDINARY_ROWS, replace=len(later) < _ORDINARY_ROWS)
         layout.sample = layout.arrays(later[chosen])
         return layout
 
     def with_columns(self, columns: ColumnMap) -> "Layout":
-        """It also fills in the rest of `columns`. The parts widen their own tables for added classes."""
-        old, schema = self.state(), columns.new.schema
-        own = {kind.kind: kind.state_with_columns(old, columns) for kind in encoders_of(schema)}
-        new = Layout(columns.new, nest(**own, sample=carried_arrays(self.sample, columns.old.schema, schema)))
-        columns.fields = fields = sources(self._reserved(), new._reserved())
+        """The layout for the new columns, with all that is known of those that stay.
+
+        It also fills in `columns.fields` and `columns.features`. The parts widen their own tables for added classes.
+        """
+        schema = columns.new.schema
+        old_state = self.state()
+        states = {kind.kind: kind.state_with_columns(old_state, columns) for kind in encoders_of(schema)}
+        sample = carried_arrays(self.sample, columns.old.schema, schema)
+        new = Layout(columns.new, nest(**states, sample=sample))
+        columns.fields = sources(self._reserved_by_field(), new._reserved_by_field())
         columns.features = sources(self.features, new.features)
-        slots = sources(
-            *([(name, n) for name, size in own._reserved().items() for n in range(size)] for own in (self, new))
-        )
-        slots = np.append(slots, np.arange(self.tables.reserved, len(self.tables)))
-        for name, table in self.tables.state().items():
-            new.tables[name] = taken(table, slots)
-        new.tables["statistics"] = LabelStatistics.with_classes(new.tables["statistics"], columns)
-        measured = sources(*(own.shares(Rows(**own.sample)) for own in (self, new)))
-        if len(self.table_shares):
-            new.table_shares = taken(self.table_shares, measured, fill=np.nan)
-        # An added category may be an id with many values.
-        variety = self.table_variety if len(self.table_variety) else np.zeros(len(self.fields))
-        new.table_variety = taken(variety, fields, fill=variety.max(initial=0) + 1)
-        new.table_variety[: len(schema.numeric)][columns.numbers == ADDED] = 0
-        for name, before in self._unshifted().items():
-            was, now = before + self._shifts.get(name, 0), new._unshifted()[name]
-            new._shifts[name] = np.where(fields == ADDED, was.max(initial=0) + _FRESH + now, taken(was, fields)) - now
-        new._shifts["keys"][dict(new._spans)[new.locate(Categories)[0]]] = 0  # their keys are hashes
+        new._carry_tables(self, columns)
+        new._carry_profile(self, columns)
+        new._carry_keys(self, columns)
         return new
 
-    def _reserved(self) -> dict[tuple[str, str], int]:
-        return {(encoder.kind, name): encoder.reserved for encoder in self._encoders for name in encoder.fields}
+    def _carry_tables(self, old: "Layout", columns: ColumnMap) -> None:
+        """Take over the tables of `old`: the reserved slots follow their fields, and all ids stay."""
+        reserved = sources(old._reserved_slot_names(), self._reserved_slot_names())
+        ids = np.arange(old.tables.reserved, len(old.tables))
+        old_slots = np.append(reserved, ids)
+        for name, table in old.tables.state().items():
+            self.tables[name] = taken(table, old_slots)
+        self.tables["statistics"] = LabelStatistics.with_classes(self.tables["statistics"], columns)
+
+    def _carry_profile(self, old: "Layout", columns: ColumnMap) -> None:
+        """Take over what `old` knows of the bootstrap's table. An added column has no histogram."""
+        if len(old.table_shares):  # a model may have no column with a histogram
+            old_places = sources(old._measured_columns(), self._measured_columns())
+            self.table_shares = taken(old.table_shares, old_places, fill=np.nan)
+        variety = old.table_variety if len(old.table_variety) else np.zeros(len(old.fields))
+        # An added category may be an id with many values, so it counts as the most varied. An added number does not.
+        self.table_variety = taken(variety, columns.fields, fill=variety.max(initial=0) + 1)
+        added_numbers = np.flatnonzero(columns.numbers == ADDED)  # the numbers are the first fields
+        self.table_variety[added_numbers] = 0
+
+    def _carry_keys(self, old: "Layout", columns: ColumnMap) -> None:
+        """Set the shifts by which each field that has moved keeps the keys and the place that it had in `old`.
+
+        The parts' hashed weights are found by those. An added field gets ones that no other has had.
+        """
+        unshifted = self._unshifted()
+        for name, old_unshifted in old._unshifted().items():
+            before = old_unshifted + old._shifts.get(name, 0)
+            unused = before.max(initial=0) + _KEY_GAP + unshifted[name]
+            wanted = np.where(columns.fields == ADDED, unused, taken(before, columns.fields))
+            self._shifts[name] = wanted - unshifted[name]
+        for encoder, span in self._spans:
+            if isinstance(encoder, Categories):
+                self._shifts["keys"][span] = 0  # their keys are hashes, which do not move
+
+    def _measured_columns(self) -> list[str]:
+        """The columns that have a histogram, in the order of `table_shares`."""
+        return list(self.shares(Rows(**self.sample)))
+
+    def _reserved_by_field(self) -> dict[tuple[str, str], int]:
+        """How many slots each field reserves, by its kind and its column, in the fields' order."""
+        counts = {}
+        for encoder in self._encoders:
+            for column in encoder.fields:
+                counts[encoder.kind, column] = encoder.reserved
+        return counts
+
+    def _reserved_slot_names(self) -> list[tuple[tuple[str, str], int]]:
+        """A name for each reserved slot that outlasts a change of columns: its field, and its number in that field."""
+        names = []
+        for field, count in self._reserved_by_field().items():
+            names += [(field, number) for number in range(count)]
+        return names
 
     def _unshifted(self) -> State:
-        return {"keys": np.cumsum([0, *self._reserved().values()])[:-1], "places": np.arange(len(self.fields))}
+        """Each field's first key, which is its first reserved slot, and its place among the fields, with no shift."""
+        first_slots = np.cumsum([0, *self._reserved_by_field().values()])[:-1]
+        return {"keys": first_slots, "places": np.arange(len(self.fields))}
 
     def arrays(self, rows: Rows) -> State:
-        """Those of `rows` that the encoders read."""
+        """The arrays of `rows` that the encoders read, by name: no labels or weights."""
         return {encoder.array: getattr(rows, encoder.array) for encoder in self._encoders}
 
     @property
@@ -103,57 +159,66 @@ class Layout:
         return self.tables.ids
 
     def state(self) -> State:
-        own = {encoder.kind: encoder.state() for encoder in self._encoders}
-        of_table = {"table_shares": self.table_shares, "table_variety": self.table_variety}
-        return nest(tables=self.tables.state(), sample=self.sample, shifts=self._shifts, **own) | of_table
+        states = {encoder.kind: encoder.state() for encoder in self._encoders}
+        profile = {"table_shares": self.table_shares, "table_variety": self.table_variety}
+        return nest(tables=self.tables.state(), sample=self.sample, shifts=self._shifts, **states) | profile
 
     def touched(self) -> dict[str, Touched]:
-        own = {encoder.kind: encoder.touched() for encoder in self._encoders}
-        return nest(tables=dict.fromkeys(self.tables.state(), self.tables.touched), **own)
+        """For each large array of `state`, the tracker of its changed rows. The tables of slots share one."""
+        of_encoders = {encoder.kind: encoder.touched() for encoder in self._encoders}
+        return nest(tables=dict.fromkeys(self.tables.state(), self.tables.touched), **of_encoders)
 
     def slots(self, rows: Rows) -> Array:
-        """int64 [n, fields]"""
+        """Each row's slot in each field: int64 [n, fields]."""
         return np.concatenate([encoder.slots(rows) for encoder, _ in self._with_fields], axis=1)
 
     def category_slots(self, rows: Rows) -> tuple[Array, Array]:
-        """For the categorical columns alone. Also which of the ids are unknown."""
-        slots = self.locate(Categories)[0].slots(rows)
+        """The slots of the categorical columns alone, and whether each is the fallback for an unknown category."""
+        categories, _ = self.locate(Categories)
+        slots = categories.slots(rows)
         return slots, slots < self.tables.reserved
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
-        """float32 [n, derived features], for rows that have `slots`."""
-        derived = [own.derive(rows, slots[:, span], clock) for own, span in self._spans if own.features]
-        return derived[0] if len(derived) == 1 else np.hstack([np.empty((len(rows), 0), np.float32), *derived])
+        """The dense features that the encoders compute, such as label statistics: float32 [n, derived features]."""
+        derived = [encoder.derive(rows, slots[:, span], clock) for encoder, span in self._spans if encoder.features]
+        if not derived:
+            return np.empty((len(rows), 0), np.float32)
+        return derived[0] if len(derived) == 1 else np.hstack(derived)
 
     @staticmethod
     def dense(rows: Rows, derived: Array) -> Array:
-        """float32 [n, features]"""
+        """All dense features, float32 [n, features]: the rows' numbers, and then the `derived` ones."""
         return np.concatenate([rows.numbers, derived], axis=1)
 
     def keys(self, rows: Rows, slots: Array) -> Array:
-        keys = self._each(slots, lambda encoder, own: encoder.keys(rows, own))
+        """uint64 [n, fields]: names for the fields' values that outlast evictions and changes of columns."""
+        keys = self._side_by_side(slots, lambda encoder, its_slots: encoder.keys(rows, its_slots))
         return keys + self._shifts["keys"].view(np.uint64) if self._shifts else keys
 
     def filter_keys(self, keys: Array) -> Array:
-        """`keys` for a hash that also adds each field's place."""
+        """`keys` for a hash that adds each field's place to its key. They make up for places that have changed."""
         return keys + self._shifts["places"].view(np.uint64) if self._shifts else keys
 
     def fallback_slots(self, slots: Array) -> Array:
-        return self._each(slots, lambda encoder, own: encoder.fallback_slots(own))
+        """For each slot, the one whose embedding it uses until it has earned its own."""
+        return self._side_by_side(slots, lambda encoder, its_slots: encoder.fallback_slots(its_slots))
 
     def embedding_slots(self, slots: Array) -> Array:
-        return self._each(slots, lambda encoder, own: encoder.embedding_slots(own))
+        """`slots`, with the fallback for each that has not yet earned an embedding."""
+        return self._side_by_side(slots, lambda encoder, its_slots: encoder.embedding_slots(its_slots))
 
     def admit(self, rows: Rows, slots: Array) -> Array:
-        return self._each(slots, lambda encoder, own: encoder.admit(rows, own))
+        """Give slots to the values of labelled rows that have none. Returns the rows' slots."""
+        return self._side_by_side(slots, lambda encoder, its_slots: encoder.admit(rows, its_slots))
 
     def learn(self, batch: TrainingBatch) -> None:
-        """It may evict ids, so slots from before it no longer hold."""
+        """Let every encoder take in the labels. That may evict ids, so slots from before it no longer hold."""
         self.tables.touched.add(batch.slots)
         for encoder, span in self._spans:
             encoder.learn(batch, batch.slots[:, span])
 
-    def _each(self, slots: Array, output: Callable[[Encoder, Array], Array]) -> Array:
+    def _side_by_side(self, slots: Array, output: Callable[[Encoder, Array], Array]) -> Array:
+        """Call `output` with each encoder and its own columns of `slots`, and join the results as [n, fields]."""
         return np.concatenate([output(encoder, slots[:, span]) for encoder, span in self._with_fields], axis=1)
 
     def locate(self, kind: type[E]) -> tuple[E, slice]:
@@ -166,12 +231,18 @@ class Layout:
         raise LookupError(kind)
 
     def hidden_from_fallback(self, by_id: Array) -> Array:
-        """bool [features]: all that tell of recent events, and the label means of the columns that it reads `by_id`."""
+        """bool [features]: the dense features that the fallback's trees must not see.
+
+        Those are all that tell of recent events, the entity features among them, and the label statistics of each
+        categorical column that the trees read directly, as `by_id` [columns] says.
+        """
         categories, span = self.locate(Categories)
-        hidden, own = self.recent.copy(), set(itertools.compress(categories.fields, by_id))
-        hidden[span] |= np.array([feature.column in own for feature in categories.features], bool)
+        read_by_id = set(itertools.compress(categories.fields, by_id))
+        hidden = self.recent.copy()
+        hidden[span] |= np.array([feature.column in read_by_id for feature in categories.features], bool)
         with suppress(LookupError):
-            hidden[self.locate(Remembered)[1]] = True
+            _, entity_features = self.locate(Remembered)
+            hidden[entity_features] = True
         return hidden
 
     def by_column(self, amounts: Array) -> dict[str | None, float]:
@@ -182,6 +253,15 @@ class Layout:
         return sums
 
     def shares(self, rows: Rows) -> dict[str, Array]:
-        """How `rows` spread over each column's histogram."""
-        cells = {name: own for encoder in self._encoders for name, own in encoder.cells(rows, self._cells).items()}
-        return {name: np.bincount(own, minlength=self._cells) / len(rows) for name, own in cells.items()}
+        """For measuring drift: each column's histogram, as the share of `rows` in each cell."""
+        shares = {}
+        for encoder in self._encoders:
+            for column, cells in encoder.cells(rows, self._histogram_width).items():
+                shares[column] = np.bincount(cells, minlength=self._histogram_width) / len(rows)
+        return shares
+
+
+def _count_recurring(keys: Array) -> int:
+    """How many distinct values recur among one field's `keys` [n]."""
+    _, counts = np.unique(keys, return_counts=True)
+    return int((counts >= _RECURRING_COUNT).sum())

@@ -1,4 +1,8 @@
-"""Numeric columns. A number is a dense feature as it is, and a field by its quantile bucket."""
+"""Numeric columns. A number is a dense feature as it is, and a field by its quantile bucket.
+
+A bucket's slot is its row in the model's tables. A column's slots are its buckets in order, and last one for a missing
+value. The edges between the buckets are quantiles of the bootstrap's table, or of an added column's first values.
+"""
 
 from collections.abc import Callable
 
@@ -29,37 +33,44 @@ def quantiles(column: Array, count: int) -> Array:
 
 
 def _fit_edges(edges: Array, column: Array) -> None:
+    """Write the edges between one column's buckets into `edges`. Those that it has no use for are infinite."""
     inner = quantiles(column, len(edges) + 1)[1 : len(edges) + 1]
-    edges[: len(inner)], edges[len(inner) :] = inner, np.inf
+    edges[: len(inner)] = inner
+    edges[len(inner) :] = np.inf
 
 
 class Numbers(Encoder):
     """Each column has a slot for each bucket, and one for a missing value."""
 
-    kind, array = "numeric", "numbers"
+    kind = "numeric"
+    array = "numbers"
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         self.fields = blueprint.schema.numeric
         self._edges = state["edges"]  # [columns, buckets - 1], padded with infinity
-        self.reserved, self._added = blueprint.settings.buckets + 1, FirstValues(section(state, "added"))
-        self._first = tables.reserve(len(self._edges) * self.reserved)
+        self._added = FirstValues(section(state, "added"))
+        self.reserved = blueprint.settings.buckets + 1
+        self._first_slot = tables.reserve(len(self._edges) * self.reserved)
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
+        """Reads the numbers as float32 [n, columns]: all at once if they are plain, and else column by column."""
         readers = [number_reader(schema, name) for name in schema.numeric]
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
-            raw = [*map(column, schema.numeric)]
-            if schema.reading.amounts or (numbers := columns.plain_numbers(raw)) is None:
+            raw = [column(name) for name in schema.numeric]
+            numbers = None if schema.reading.amounts else columns.plain_numbers(raw)
+            if numbers is None:
                 numbers = np.empty((len(raw), count), np.float64)
-                for index, own in enumerate(raw):
-                    numbers[index] = readers[index](own, faults)
+                for index, values in enumerate(raw):
+                    numbers[index] = readers[index](values, faults)
             return _narrowed(numbers)
 
         return read
 
     @classmethod
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
+        """Set each column's edges at the quantiles of `sample`."""
         buckets = blueprint.settings.buckets
         edges = np.full((sample.numbers.shape[1], buckets - 1), np.inf, np.float32)
         for index, column in enumerate(sample.numbers.T):
@@ -68,6 +79,7 @@ class Numbers(Encoder):
 
     @classmethod
     def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
+        """The columns that stay keep their edges. An added one has a single bucket, until its first values come."""
         state = section(layout, cls.kind)
         added = FirstValues(section(state, "added")).with_columns(columns.numbers)
         return nest(added=added) | {"edges": taken(state["edges"], columns.numbers, fill=np.inf)}
@@ -76,19 +88,23 @@ class Numbers(Encoder):
         return nest(added=self._added.state) | {"edges": self._edges}
 
     def learn(self, batch: TrainingBatch, slots: Array) -> None:
+        """Fit the edges of added columns, once they have had enough values."""
         for column, values in self._added.add(batch.rows.numbers):
             _fit_edges(self._edges[column], values)
 
     def slots(self, rows: Rows) -> Array:
-        return _bucket_slots(np.ascontiguousarray(rows.numbers), self._edges, self._first)
+        """The slot of each number's bucket: int64 [n, columns]."""
+        return _bucket_slots(np.ascontiguousarray(rows.numbers), self._edges, self._first_slot)
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
-        return dict(zip(self.fields, ((self.slots(rows) - self._first) % width).T, strict=True))
+        """For measuring drift: each row's bucket in each column. `width` is the number of a column's slots."""
+        buckets = (self.slots(rows) - self._first_slot) % width
+        return dict(zip(self.fields, buckets.T, strict=True))
 
 
 @compiled(nogil=True)
 def _narrowed(by_column: Array) -> Array:
-    """float32 [n, columns]"""
+    """float64 [columns, n] as float32 [n, columns], with huge and infinite values clipped. NaN stays."""
     numbers = np.empty((by_column.shape[1], len(by_column)), np.float32)
     for row in range(len(numbers)):
         for column in range(len(by_column)):
@@ -98,18 +114,20 @@ def _narrowed(by_column: Array) -> Array:
 
 
 @compiled(nogil=True)
-def _bucket_slots(numbers: Array, edges: Array, first: int) -> Array:
+def _bucket_slots(numbers: Array, edges: Array, first_slot: int) -> Array:
+    """The slots [n, columns] of `numbers`. A number's bucket is how many of its column's `edges` it has reached."""
     buckets = edges.shape[1] + 1
     slots = np.empty(numbers.shape, np.int64)
-    values, passed = np.empty(len(numbers), np.float32), np.empty(len(numbers), np.int32)
+    values = np.empty(len(numbers), np.float32)
+    row_buckets = np.empty(len(numbers), np.int32)
     for column in range(numbers.shape[1]):
         for row in range(len(numbers)):
             values[row] = numbers[row, column]
-            passed[row] = buckets * np.isnan(values[row])
+            row_buckets[row] = buckets if np.isnan(values[row]) else 0  # NaN reaches no edge, and so stays there
         for edge in range(buckets - 1):
             limit = edges[column, edge]
             for row in range(len(numbers)):  # innermost, so that the processor compares many rows at once
-                passed[row] += values[row] >= limit
+                row_buckets[row] += values[row] >= limit
         for row in range(len(numbers)):
-            slots[row, column] = first + column * (buckets + 1) + passed[row]
+            slots[row, column] = first_slot + column * (buckets + 1) + row_buckets[row]
     return slots

@@ -1,4 +1,7 @@
-"""The entity features that were added to a row. Each value is a dense feature as it is."""
+"""The encoder of entity features, such as a card's recent count of events. Each is a dense feature as it is.
+
+They are no column of an event: `EntityFeatures` computes them, and writes them into `Rows.remembered`.
+"""
 
 import numpy as np
 
@@ -11,26 +14,33 @@ from .slots import SlotTables
 
 
 def _names(schema: Schema) -> list[ValueName]:
-    return [name for key in schema.keys for name in value_names(schema, key)]
+    """The names of all entities' features, in the order of their columns."""
+    names: list[ValueName] = []
+    for key in schema.keys:
+        names += value_names(schema, key)
+    return names
 
 
 class Remembered(Encoder):
-    kind, array = "remembered", "remembered"
+    kind = "remembered"
+    array = "remembered"
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         self.features = tuple(Feature(name.subject, detail=name.detail) for name in _names(blueprint.schema))
 
     @classmethod
     def columns(cls, schema: Schema) -> tuple[str, ...] | None:
+        """The features' names, or None for a model without entities, which then has no such encoder."""
         return tuple(map(str, _names(schema))) or None
 
     @classmethod
     def subjects(cls, schema: Schema) -> tuple[str, ...]:
+        """For each feature, the name under which it is given as a reason for a prediction."""
         return tuple(name.subject for name in _names(schema))
 
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
-        """The values are missing until the rows have been through a `EntityFeatures`."""
+        """It reads nothing, and only makes room: the values are NaN until `EntityFeatures` fills them in."""
         width = len(_names(schema))
         return lambda count, column, faults: np.full((count, width), np.nan, np.float32)
 

@@ -1,4 +1,8 @@
-"""The tables that hold what the model keeps for each bucket and each id."""
+"""The tables that hold what the model keeps for each bucket and each id.
+
+A slot is a row number in every table. The slots that encoders reserve come first, such as those of a number's buckets.
+Then comes one for each id, which is a category that the model has learned from.
+"""
 
 from typing import NamedTuple
 
@@ -18,15 +22,12 @@ class Touches(NamedTuple):
 
 
 class SlotTables:
-    """A slot is a row number in every table. The encoders' reserved slots come first, and then the ids.
-
-    Whatever the model keeps for each id is here, so that the cap on ids bounds all of it.
-    """
+    """Whatever the model keeps for each id is here, so that the cap on ids bounds all of it."""
 
     def __init__(self, tables: State) -> None:
         self._tables = tables
-        self.reserved = 0
-        self.ids = 0
+        self.reserved = 0  # slots
+        self.ids = 0  # how many there are
         self.touched = Touched()
 
     def __len__(self) -> int:
@@ -40,26 +41,31 @@ class SlotTables:
         self._tables[name] = table
 
     def rows(self, name: str, slots: Array) -> Array:
-        """A copy, with zeros for the slots that it does not have yet."""
-        return self._tables[name].take(slots, axis=0, mode="clip") * (slots < len(self))[:, None]
+        """A copy of one table's rows at `slots`, with zeros for the slots that it does not have yet."""
+        rows = self._tables[name].take(slots, axis=0, mode="clip")
+        rows[slots >= len(self)] = 0
+        return rows
 
     def state(self) -> State:
         return {name: table[: len(self)] for name, table in self._tables.items()}
 
     def reserve(self, count: int) -> int:
-        """The first of `count` slots. An encoder calls it when it is made."""
+        """Set `count` slots aside, and return the first. An encoder calls it when it is made."""
+        first_slot = self.reserved
         self.reserved += count
-        return self.reserved - count
+        return first_slot
 
     def add(self, name: str, width: int) -> None:
+        """Add a table of zeros, with `width` floats for each slot."""
         self._tables[name] = np.zeros((len(self), width))
 
     def make_room(self, ids: int) -> None:
+        """There are now this many `ids`. Grow every table to hold them; new rows are zero."""
         self.ids = ids
         self._tables = {name: with_room(table, len(self)) for name, table in self._tables.items()}
 
     def keep_ids(self, kept: Array) -> None:
-        """Forget the other ids, and number these anew."""
+        """Forget all ids but those with the numbers `kept`, which move up to fill the gaps."""
         self.ids = len(kept)
         for table in self._tables.values():
             table[self.reserved : len(self)] = table[self.reserved + kept]

@@ -1,7 +1,14 @@
 """Label statistics of every category and of the whole stream, over several spans of time.
 
-Time counts learned events. A row of the table is LAST, SIGHTINGS and SETTLED, and then for each span a
-weight and the weighted sums of the outputs. The first span is the long run; the others decay.
+These are target encodings that fade. Time counts learned events. A row of the table, for one category, is:
+
+    LAST       the time of its latest label, at which its sums are up to date
+    SIGHTINGS  how many labels it has had
+    SETTLED    0, or the frequency that it had when its long run was frozen
+    and then, for each span: the labels' weight, and a weighted sum for each output
+
+The first span is the long run, which never decays. The others decay at `rates`, from the slowest to the fastest.
+`overall` is one such row for the whole stream. Its means are the stream's levels.
 """
 
 import itertools
@@ -17,8 +24,10 @@ from ..settings import ModelSettings
 from ..task import Task
 from .encoder import Feature
 
-LAST, SIGHTINGS, SETTLED, _SPANS = range(4)
+LAST, SIGHTINGS, SETTLED, _FIRST_SPAN = range(4)  # columns of a row
 PRIOR_EVENTS = 10.0  # a span's mean starts at the next longer span's, which counts as this many events
+_SMALLEST_WEIGHT = 1e-9  # keeps a mean finite while no label has had any weight
+_RECENT_SLOTS = 256  # that `_read` remembers, so as not to compute a common category's features again; a power of two
 
 
 class LabelStatistics:
@@ -32,50 +41,75 @@ class LabelStatistics:
     """
 
     def __init__(self, task: Task, settings: ModelSettings, overall: Array | None = None) -> None:
-        self._loss, self._outputs = task.loss, (outputs := task.outputs)
+        self._loss = task.loss
+        self._outputs = task.outputs
         self._rates = np.log(2) / np.array([np.inf, *sorted(settings.half_lives, reverse=True)])
         self._settle_after = float(settings.settle_after or np.inf)
-        self._per_column = 1 + len(self._rates) * outputs
-        self._levels = len(self._rates) - 1 if outputs == 1 else 0
-        self.width = _SPANS + len(self._rates) * (1 + outputs)
+        spans = len(self._rates)
+        self._features_per_column = 1 + spans * task.outputs
+        self._level_count = spans - 1 if task.outputs == 1 else 0
+        self._span_width = 1 + task.outputs
+        self.width = _FIRST_SPAN + spans * self._span_width
         self.overall = np.zeros((1, self.width)) if overall is None else overall
 
     def features(self, columns: Sequence[str]) -> tuple[Feature, ...]:
-        """Those that `read` gives. All but the frequency and the long-run means decay."""
-        means = list(itertools.product(range(len(self._rates)), range(self._outputs)))
-        own = [(False, "frequency"), *((span > 0, (span, output)) for span, output in means)]
-        levels = (Feature(None, True, span) for span in range(self._levels))
-        return *(Feature(column, *kind) for column in columns for kind in own), *levels
+        """Describe the features that `read` gives for these columns, in order."""
+        features = []
+        for column in columns:
+            features.append(Feature(column, recent=False, detail="frequency"))
+            for span, output in itertools.product(range(len(self._rates)), range(self._outputs)):
+                features.append(Feature(column, recent=span > 0, detail=(span, output)))
+        for level in range(self._level_count):
+            features.append(Feature(None, recent=True, detail=level))
+        return tuple(features)
 
     @staticmethod
     def with_classes(table: Array, columns: ColumnMap) -> Array:
-        return columns.with_classes(table, np.arange(table.shape[1], _SPANS, -1 - columns.outputs))
+        """`table`, with a sum of 0 for each added class at the end of each span."""
+        span_width = 1 + columns.outputs
+        span_ends = np.arange(_FIRST_SPAN + span_width, table.shape[1] + 1, span_width)
+        return columns.with_classes(table, span_ends)
 
     def sums_between(self, before: Array, after: Array, clock: int) -> Array:
-        """What was added to some rows. In place of the time of the last label is its age at `clock`."""
+        """What was added to some rows between two states of them, for another learner's `with_sums`.
+
+        Learners' clocks differ, so LAST holds the age of the latest label at `clock`, in place of its time.
+        """
         sums = after - self._aged(before, after[:, LAST])
         sums[:, LAST] = clock - after[:, LAST]
         return sums.astype(np.float32)
 
     def with_sums(self, rows: Array, sums: Array, clock: int) -> Array:
-        now = np.maximum(rows[:, LAST], clock - sums[:, LAST].astype(float))
-        added, settled = self._aged(rows, now) + sums, rows[:, SETTLED] > 0
-        long_run = slice(SETTLED, _SPANS + 1 + self._outputs)
-        added[:, LAST], added[settled, long_run] = now, rows[settled, long_run]
-        added[~settled, SETTLED] = (added[:, SIGHTINGS] * (added[:, SIGHTINGS] >= self._settle_after) / clock)[~settled]
-        return added
+        """New `rows`, with another learner's `sums_between` added at the time `clock`.
+
+        A settled row keeps its long run. Any other settles now if it has had enough sightings.
+        """
+        latest = np.maximum(rows[:, LAST], clock - sums[:, LAST].astype(float))
+        merged = self._aged(rows, latest) + sums
+        merged[:, LAST] = latest
+        sightings = merged[:, SIGHTINGS]
+        merged[:, SETTLED] = np.where(sightings >= self._settle_after, sightings / clock, 0)
+        was_settled = rows[:, SETTLED] > 0
+        frozen = slice(SETTLED, _FIRST_SPAN + self._span_width)  # the frequency and the long run
+        merged[was_settled, frozen] = rows[was_settled, frozen]
+        return merged
 
     def add_overall(self, sums: Array, clock: int) -> None:
-        self.overall[:, _SPANS:] = (self._aged(self.overall, np.array([clock])) + sums)[:, _SPANS:]
-        self.overall[:, LAST], self.overall[:, SIGHTINGS] = clock, self.overall[:, SIGHTINGS] + sums[:, SIGHTINGS]
+        """Add another learner's `sums_between` to the whole stream's row, at the time `clock`."""
+        merged = self._aged(self.overall, np.array([clock])) + sums
+        self.overall[:, _FIRST_SPAN:] = merged[:, _FIRST_SPAN:]
+        self.overall[:, SIGHTINGS] = merged[:, SIGHTINGS]
+        self.overall[:, LAST] = clock
 
     def _aged(self, rows: Array, now: Array) -> Array:
-        left = np.exp(np.minimum(rows[:, LAST] - now, 0)[:, None] * self._rates).repeat(1 + self._outputs, axis=1)
-        return np.hstack([rows[:, :_SPANS], rows[:, _SPANS:] * left])
+        """A copy of `rows` whose weights and sums have decayed from each row's LAST to its time in `now`."""
+        ages = np.maximum(now - rows[:, LAST], 0)
+        decay = np.exp(-ages[:, None] * self._rates).repeat(self._span_width, axis=1)
+        return np.hstack([rows[:, :_FIRST_SPAN], rows[:, _FIRST_SPAN:] * decay])
 
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""
-        features = np.empty((len(slots), slots.shape[1] * self._per_column + self._levels), np.float32)
+        features = np.empty((len(slots), slots.shape[1] * self._features_per_column + self._level_count), np.float32)
         _read(table, self.overall, slots, self._rates, self._loss, self._outputs, clock, features)
         return features
 
@@ -86,48 +120,64 @@ class LabelStatistics:
 
 @compiled(inline="always")
 def _means(table: Array, slot: int, rates: Array, outputs: int, clock: int, means: Array) -> None:
+    """Write one row's means at the time `clock` into `means` [spans * outputs].
+
+    Each is shrunk towards that of the next longer span, and the long run's towards 0.
+    """
     for span in range(len(rates)):
-        start = _SPANS + span * (1 + outputs)
-        left = np.exp((table[slot, LAST] - clock) * rates[span]) if span else 1.0
-        share = 1 / (left * table[slot, start] + PRIOR_EVENTS)
+        start = _FIRST_SPAN + span * (1 + outputs)
+        decay = np.exp((table[slot, LAST] - clock) * rates[span]) if span else 1.0
+        inverse_weight = 1 / (decay * table[slot, start] + PRIOR_EVENTS)
         for output in range(outputs):
             prior = means[(span - 1) * outputs + output] if span else 0.0
-            means[span * outputs + output] = (left * table[slot, start + 1 + output] + PRIOR_EVENTS * prior) * share
+            total = decay * table[slot, start + 1 + output] + PRIOR_EVENTS * prior
+            means[span * outputs + output] = total * inverse_weight
 
 
 @compiled(nogil=True, error_model="numpy")
 def _read(
     table: Array, overall: Array, slots: Array, rates: Array, loss: Loss, outputs: int, clock: int, features: Array
 ) -> None:
-    (count, columns), outputs = slots.shape, loss.outputs(outputs)
-    means, each, seen = np.empty(len(rates) * outputs), 1 + len(rates) * outputs, max(overall[0, SIGHTINGS], 1)
+    """Fill `features` [n, features]: a frequency and the means for each of `slots` [n, columns], then the levels."""
+    count, columns = slots.shape
+    outputs = loss.outputs(outputs)
+    means = np.empty(len(rates) * outputs)
+    per_column = 1 + len(rates) * outputs
+    all_sightings = max(overall[0, SIGHTINGS], 1)
     for column in range(columns):
-        start, earlier = column * each, np.zeros(256, np.uint32)  # by a slot's last byte, an event that may have had it
+        start = column * per_column
+        latest_events = np.zeros(_RECENT_SLOTS, np.uint32)  # by a slot's low bits, an event that may have had it
         for event in range(count):
             slot = slots[event, column]
-            other, earlier[slot & 255] = earlier[slot & 255], event
-            if other < event and slots[other, column] == slot:
-                for index in range(start, start + each):
-                    features[event, np.uint64(index)] = features[other, np.uint64(index)]
+            low_bits = slot & (_RECENT_SLOTS - 1)
+            earlier = latest_events[low_bits]
+            latest_events[low_bits] = event
+            if earlier < event and slots[earlier, column] == slot:
+                for index in range(start, start + per_column):
+                    features[event, np.uint64(index)] = features[earlier, np.uint64(index)]
                 continue
             _means(table, slot, rates, outputs, clock, means)
-            features[event, start] = table[slot, SETTLED] or table[slot, SIGHTINGS] / seen
+            features[event, start] = table[slot, SETTLED] or table[slot, SIGHTINGS] / all_sightings
             for index in range(len(means)):
                 features[event, start + 1 + index] = means[index]
     _means(overall, 0, rates, outputs, clock, means)
-    for index in range(features.shape[1] - columns * each):
-        features[:, columns * each + index] = means[outputs + index]
+    first_level = columns * per_column
+    for level in range(features.shape[1] - first_level):
+        features[:, first_level + level] = means[outputs + level]  # the long run is left out
 
 
 @compiled(inline="always")
 def _add(table: Array, slot: int, values: Array, weight: float, rates: Array, outputs: int, clock: int) -> None:
-    for span in range(1 if table[slot, SETTLED] else 0, len(rates)):
-        start, age = np.uint64(_SPANS + span * (1 + outputs)), table[slot, LAST] - clock
-        left = np.exp(age * rates[span]) if span and age < 0 else 1.0
-        table[slot, start] = left * table[slot, start] + weight
+    """Decay one row to the time `clock`, and add one label's `values` [outputs]. A settled long run is left alone."""
+    first_moving_span = 1 if table[slot, SETTLED] else 0
+    for span in range(first_moving_span, len(rates)):
+        start = np.uint64(_FIRST_SPAN + span * (1 + outputs))
+        age = clock - table[slot, LAST]
+        decay = np.exp(-age * rates[span]) if span and age > 0 else 1.0
+        table[slot, start] = decay * table[slot, start] + weight
         for output in range(outputs):
             place = start + np.uint64(1 + output)
-            table[slot, place] = left * table[slot, place] + weight * values[output]
+            table[slot, place] = decay * table[slot, place] + weight * values[output]
     table[slot, LAST] = clock
     table[slot, SIGHTINGS] += 1
 
@@ -144,19 +194,25 @@ def _learn(
     settle_after: float,
     clock: int,
 ) -> None:
+    """Add a batch's targets to the stream's row, and then their distances from its level to their categories' rows.
+
+    The level is the stream's mean over the shortest span. A category settles at its `settle_after`-th sighting.
+    """
     outputs = loss.outputs(targets.shape[1])
-    means, values = np.empty(len(rates) * outputs), np.empty(outputs, np.float32)
     for event in range(len(slots)):
         _add(overall, 0, targets[event], weights[event], rates, outputs, clock)
+    means = np.empty(len(rates) * outputs)
     _means(overall, 0, rates, outputs, clock, means)
-    if len(rates) == 1:
+    if len(rates) == 1:  # the long run is then the level, and must not be shrunk towards 0
         for output in range(outputs):
-            means[output] = overall[0, _SPANS + 1 + output] / max(overall[0, _SPANS], 1e-9)
+            means[output] = overall[0, _FIRST_SPAN + 1 + output] / max(overall[0, _FIRST_SPAN], _SMALLEST_WEIGHT)
+    shortest_span = len(means) - outputs
+    distances = np.empty(outputs, np.float32)
     for event in range(len(slots)):
-        for output in range(outputs):  # from the stream's level, over the shortest span
-            values[output] = targets[event, output] - np.float32(means[len(means) - outputs + output])
+        for output in range(outputs):
+            distances[output] = targets[event, output] - np.float32(means[shortest_span + output])
         for column in range(slots.shape[1]):
             slot = np.uint64(slots[event, column])
-            _add(table, slot, values, weights[event], rates, outputs, clock)
+            _add(table, slot, distances, weights[event], rates, outputs, clock)
             if table[slot, SIGHTINGS] == settle_after:
                 table[slot, SETTLED] = settle_after / clock  # its frequency from now on

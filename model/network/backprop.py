@@ -2,6 +2,10 @@
 
 The torch modules define the model and train it offline. These do the same sums for a live model at a
 fraction of the cost, and the tests hold them to torch's results and to autograd.
+
+GBDT2NN has a small network for each group of trees, on a few dense features each. CatNN is a factorisation machine
+(FM) plus a deep network, on the embeddings of an event's fields. In a backward pass, `upstream` is the gradient of the
+loss by the output of the step at hand. The arrays in `gradients` have the names of the `weights`, and are overwritten.
 """
 
 from typing import NamedTuple
@@ -13,101 +17,153 @@ from ..compiled import compiled
 from ..features.numbers import quantiles
 
 _FEWEST_FOR_BLAS = 3  # rows; for fewer, calling it takes longer than the sums
+_SMALLEST_HALF_WIDTH = 1e-30  # of a ramp, so that its slope fits a float32
+
+
+class _Layer(NamedTuple):
+    weight: Array  # [groups, inputs, outputs]
+    bias: Array  # [groups, 1, outputs]
+    weight_gradient: Array
+    bias_gradient: Array
+    has_relu: bool
 
 
 class Layers:
     """Grouped linear layers, [groups, n, inputs] -> [groups, n, outputs], with ReLU between them."""
 
     def __init__(self, weights: State, gradients: State) -> None:
-        names = [(f"{depth}.weight", f"{depth}.bias") for depth in range(len(weights) // 2)]
-        self._weights = [(weights[weight], weights[bias]) for weight, bias in names]
-        self._gradients = [(gradients[weight], gradients[bias]) for weight, bias in names]
+        count = len(weights) // 2
+        self._layers = [
+            _Layer(
+                weight=weights[f"{depth}.weight"],
+                bias=weights[f"{depth}.bias"],
+                weight_gradient=gradients[f"{depth}.weight"],
+                bias_gradient=gradients[f"{depth}.bias"],
+                has_relu=depth < count - 1,
+            )
+            for depth in range(count)
+        ]
 
     def forward(self, inputs: Array) -> list[Array]:
-        """Each layer's input, and last the output."""
+        """Run the layers. Returns each layer's input, and last the output."""
         values = [inputs]
-        for depth, (weight, bias) in enumerate(self._weights, 1):
+        for layer in self._layers:
             if inputs.shape[1] < _FEWEST_FOR_BLAS:
-                values.append(_layer(values[-1], weight, bias, depth < len(self._weights)))
+                outputs = _apply_layer(values[-1], layer.weight, layer.bias, layer.has_relu)
             else:
-                values.append(values[-1] @ weight)
-                _activate(values[-1], bias, depth < len(self._weights))
+                outputs = values[-1] @ layer.weight
+                _activate(outputs, layer.bias, layer.has_relu)
+            values.append(outputs)
         return values
 
     def backward(self, values: list[Array], upstream: Array) -> Array:
-        """Fill in the gradients. Returns the gradient at the first layer's output."""
-        for depth in reversed(range(len(self._weights))):
-            by_weight, by_bias = self._gradients[depth]
-            _back_through_activation(upstream, values[depth + 1], by_bias, depth + 1 < len(self._weights))
-            np.matmul(values[depth].mT, upstream, out=by_weight)
+        """Fill in the gradients, given what `forward` returned. `upstream` may be overwritten.
+
+        Returns the gradient by the first layer's output, before its ReLU.
+        """
+        for depth in reversed(range(len(self._layers))):
+            layer = self._layers[depth]
+            _back_through_activation(upstream, values[depth + 1], layer.bias_gradient, layer.has_relu)
+            np.matmul(values[depth].mT, upstream, out=layer.weight_gradient)
             if depth:
-                upstream = upstream @ self._weights[depth][0].mT
+                upstream = upstream @ layer.weight.mT
         return upstream
 
 
-class Pass(NamedTuple):
-    """A branch's scores [n, outputs], and what its backward pass needs."""
+class Gbdt2nnPass(NamedTuple):
+    """GBDT2NN's scores, and what its backward pass needs."""
 
-    scores: Array
-    values: list[Array]
+    scores: Array  # [n, outputs]
+    values: list[Array]  # each layer's input, and last the leaf embeddings [groups, n, leaf embedding]
 
 
 class Gbdt2nnBranch:
     def __init__(self, weights: State, gradients: State, constants: State) -> None:
-        self._weights, self._gradients, self._constants = weights, gradients, constants
+        self._weights = weights
+        self._gradients = gradients
+        self._constants = constants
         self._layers = Layers(section(weights, "layers"), section(gradients, "layers"))
 
-    def forward(self, dense: Array) -> Pass:
-        fixed, weights = self._constants, self._weights
-        encoding = fixed["encoding.centres"], fixed["encoding.slopes"], fixed["encoding.limit"][0]
-        values = self._layers.forward(_encode(dense, fixed["feature_index"], *encoding))
-        return Pass(
-            _read_out(values[-1], weights["readout.weight"], weights["readout.bias"], fixed["group_outputs"]), values
+    def forward(self, dense: Array) -> Gbdt2nnPass:
+        """Encode the features `dense` [n, features], run each group's network, and add up the groups' scores."""
+        constants = self._constants
+        encoded = _encode(
+            dense,
+            constants["feature_index"],
+            constants["encoding.centres"],
+            constants["encoding.slopes"],
+            constants["encoding.limit"][0],
         )
+        values = self._layers.forward(encoded)
+        scores = _read_out(
+            values[-1], self._weights["readout.weight"], self._weights["readout.bias"], constants["group_outputs"]
+        )
+        return Gbdt2nnPass(scores, values)
 
-    def backward(self, forward: Pass, upstream: Array) -> None:
-        by_group = (self._constants["group_outputs"] @ upstream.T)[:, :, None]
-        self._gradients["readout.weight"][:] = forward.values[-1].mT @ by_group
-        self._gradients["readout.bias"][:] = by_group.sum(axis=1, keepdims=True)
-        self._layers.backward(forward.values, by_group * self._weights["readout.weight"].mT)
+    def backward(self, forward: Gbdt2nnPass, upstream: Array) -> None:
+        """Fill in the gradients of the readout and of the layers, for `upstream` [n, outputs]."""
+        group_gradients = (self._constants["group_outputs"] @ upstream.T)[:, :, None]  # [groups, n, 1]
+        self._gradients["readout.weight"][:] = forward.values[-1].mT @ group_gradients
+        self._gradients["readout.bias"][:] = group_gradients.sum(axis=1, keepdims=True)
+        self._layers.backward(forward.values, group_gradients * self._weights["readout.weight"].mT)
+
+
+class CatnnPass(NamedTuple):
+    """CatNN's scores, and what its backward pass needs."""
+
+    scores: Array  # [n, outputs]
+    embeddings: Array  # [n, fields, embedding]
+    sums: Array  # [n, embedding]: of the embeddings, over the fields
+    pairs: Array  # [n, embedding]: the FM's products, summed over the pairs of fields
+    deep_values: list[Array]  # each deep layer's input, and last the output
 
 
 class CatnnBranch:
     def __init__(self, weights: State, gradients: State) -> None:
-        self._weights, self._gradients = weights, gradients
+        self._weights = weights
+        self._gradients = gradients
         self._deep = Layers(section(weights, "deep"), section(gradients, "deep"))
         self._outputs = len(weights["bias"])
-        # With one output, each dimension of FM's pairs weighs 1. The deep input's width is at least their number.
-        self._pair_weights = weights.get("class_weights", np.ones((weights["deep.0.weight"].shape[1], 1), np.float32))
+        # With one output, each dimension of the FM's pairs weighs 1. The deep input's width is at least their number.
+        deep_inputs = weights["deep.0.weight"].shape[1]
+        self._pair_weights = weights.get("class_weights", np.ones((deep_inputs, 1), np.float32))
 
-    def forward(self, table: Array, slots: Array) -> Pass:
+    def forward(self, table: Array, slots: Array) -> CatnnPass:
+        """Look up `slots` [n, fields] in the embedding `table`, and score them by the FM and the deep network."""
         embeddings, linear, sums, pairs = _look_up(table, slots, self._outputs)
-        deep = self._deep.forward(embeddings.reshape(1, len(slots), slots.shape[1] * embeddings.shape[2]))
-        scores = _add_up(linear, self._weights["bias"], pairs, self._pair_weights, deep[-1])
-        return Pass(scores, [embeddings, sums, pairs, *deep])
+        count, fields, size = embeddings.shape
+        deep_values = self._deep.forward(embeddings.reshape(1, count, fields * size))
+        scores = _add_up(linear, self._weights["bias"], pairs, self._pair_weights, deep_values[-1])
+        return CatnnPass(scores, embeddings, sums, pairs, deep_values)
 
-    def backward(self, forward: Pass, upstream: Array) -> Array:
-        """Returns the gradient of each looked-up row: [n * fields, outputs + embedding]."""
-        embeddings, sums, pairs, *deep = forward.values
+    def backward(self, forward: CatnnPass, upstream: Array) -> Array:
+        """Fill in the weights' gradients. Returns those of the looked-up rows: [n * fields, outputs + embedding]."""
         self._gradients["bias"][:] = upstream.sum(axis=0)
         if "class_weights" in self._gradients:
-            self._gradients["class_weights"][:] = pairs.T @ upstream
-        by_deep = self._deep.backward(deep, upstream[None].copy()) @ self._weights["deep.0.weight"].mT
-        by_pairs = upstream @ self._pair_weights[: pairs.shape[1]].T
-        return _row_gradients(embeddings, sums, upstream, by_pairs, by_deep.reshape(embeddings.shape))
+            self._gradients["class_weights"][:] = forward.pairs.T @ upstream
+        first_layer_gradient = self._deep.backward(forward.deep_values, upstream[None].copy())
+        deep_gradient = (first_layer_gradient @ self._weights["deep.0.weight"].mT).reshape(forward.embeddings.shape)
+        pair_gradient = upstream @ self._pair_weights[: forward.pairs.shape[1]].T
+        return _row_gradients(forward.embeddings, forward.sums, upstream, pair_gradient, deep_gradient)
 
 
 def fit_ramps(centres: Array, slopes: Array, column: Array, pieces: int) -> None:
-    """One feature's. Each ramp runs from -1 to 1 between two quantiles. With no pieces, it is standardised."""
+    """Fit one feature's input encoding to its values in `column`, by writing its `centres` and `slopes` [ramps].
+
+    Each ramp runs from -1 to 1 between two quantiles. With no `pieces`, a single one standardises the feature.
+    """
     present = column[~np.isnan(column)].astype(np.float64)
     if pieces:
         edges = quantiles(present, pieces)
-        middles, half_widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
+        middles = (edges[1:] + edges[:-1]) / 2
+        half_widths = np.diff(edges) / 2
     elif len(present) and present.std():
-        middles, half_widths = present.mean(keepdims=True), present.std(keepdims=True)
+        middles = present.mean(keepdims=True)
+        half_widths = present.std(keepdims=True)
     else:
         return
-    centres[: len(middles)], slopes[: len(middles)] = middles, 1 / np.maximum(half_widths, 1e-30)
+    centres[: len(middles)] = middles
+    slopes[: len(middles)] = 1 / np.maximum(half_widths, _SMALLEST_HALF_WIDTH)
 
 
 def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
@@ -118,15 +174,23 @@ def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
 
 @compiled(nogil=True)
 def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, limit: float) -> Array:
-    (groups, chosen), pieces = feature_index.shape, centres.shape[1]
+    """Each group's inputs [groups, n, (pieces + 1) * chosen], from the features that `feature_index` chooses for it.
+
+    They are the first ramp of each chosen feature, then the second and so on, and last a flag for each missing value.
+    A ramp is (value - centre) * slope, clipped to the size `limit`, or 0 for a missing value.
+    """
+    groups, chosen = feature_index.shape
+    pieces = centres.shape[1]
     encoded = np.empty((groups, len(dense), (pieces + 1) * chosen), np.float32)
+    # One group's values and ramps are gathered, so that the innermost loop reads adjacent memory.
     values = np.empty(chosen, np.float32)
-    own_centres, own_slopes = np.empty((pieces, chosen), centres.dtype), np.empty((pieces, chosen), slopes.dtype)
+    group_centres = np.empty((pieces, chosen), centres.dtype)
+    group_slopes = np.empty((pieces, chosen), slopes.dtype)
     for group in range(groups):
         for i in range(chosen):
             for piece in range(pieces):
-                own_centres[piece, i] = centres[feature_index[group, i], piece]
-                own_slopes[piece, i] = slopes[feature_index[group, i], piece]
+                group_centres[piece, i] = centres[feature_index[group, i], piece]
+                group_slopes[piece, i] = slopes[feature_index[group, i], piece]
         for event in range(len(dense)):
             for i in range(chosen):
                 values[i] = dense[event, feature_index[group, i]]
@@ -134,14 +198,16 @@ def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, l
             for piece in range(pieces):
                 start = np.uint64(piece * chosen)
                 for i in range(chosen):
-                    ramp = (values[i] - own_centres[piece, i]) * own_slopes[piece, i]
-                    ramp = limit if ramp > limit else -limit if ramp < -limit else ramp
-                    encoded[group, event, start + np.uint64(i)] = ramp if ramp == ramp else np.float32(0)
+                    ramp = (values[i] - group_centres[piece, i]) * group_slopes[piece, i]
+                    ramp = limit if ramp > limit else ramp
+                    ramp = -limit if ramp < -limit else ramp
+                    encoded[group, event, start + np.uint64(i)] = np.float32(0) if np.isnan(ramp) else ramp
     return encoded
 
 
 @compiled(nogil=True)
 def _activate(values: Array, bias: Array, rectify: bool) -> None:
+    """Add the bias to `values` [groups, n, units] in place, and apply ReLU if `rectify`."""
     floor = np.float32(0 if rectify else -np.inf)
     for group in range(values.shape[0]):
         for event in range(values.shape[1]):
@@ -151,7 +217,8 @@ def _activate(values: Array, bias: Array, rectify: bool) -> None:
 
 
 @compiled(nogil=True)
-def _layer(inputs: Array, weight: Array, bias: Array, rectify: bool) -> Array:
+def _apply_layer(inputs: Array, weight: Array, bias: Array, rectify: bool) -> Array:
+    """A layer's output [groups, n, units], by plain loops. For very few rows that is quicker than BLAS."""
     values = np.zeros((len(weight), inputs.shape[1], weight.shape[2]), np.float32)
     for group in range(len(weight)):
         for event in range(inputs.shape[1]):
@@ -166,6 +233,7 @@ def _layer(inputs: Array, weight: Array, bias: Array, rectify: bool) -> Array:
 
 @compiled(nogil=True)
 def _read_out(embeddings: Array, weight: Array, bias: Array, group_outputs: Array) -> Array:
+    """GBDT2NN's scores [n, outputs]. Each group adds a linear function of its embedding to its own class's score."""
     scores = np.zeros((embeddings.shape[1], group_outputs.shape[1]), np.float32)
     for group in range(len(embeddings)):
         for event in range(len(scores)):
@@ -179,7 +247,7 @@ def _read_out(embeddings: Array, weight: Array, bias: Array, group_outputs: Arra
 
 @compiled(nogil=True)
 def _add_up(linear: Array, bias: Array, pairs: Array, pair_weights: Array, deep: Array) -> Array:
-    """CatNN's scores, in place of `linear`."""
+    """CatNN's scores [n, outputs]: add the bias, the FM's pairs and the deep output to `linear`, in place."""
     for event in range(len(linear)):
         for output in range(len(bias)):
             total = bias[output] + deep[0, event, output]
@@ -190,45 +258,62 @@ def _add_up(linear: Array, bias: Array, pairs: Array, pair_weights: Array, deep:
 
 
 @compiled(nogil=True)
-def _back_through_activation(upstream: Array, outputs: Array, by_bias: Array, rectified: bool) -> None:
+def _back_through_activation(upstream: Array, outputs: Array, bias_gradient: Array, rectified: bool) -> None:
+    """The backward pass of `_activate`: zero `upstream` where ReLU was off, and sum it into `bias_gradient`."""
     floor = np.float32(0 if rectified else -np.inf)
-    by_bias[:] = 0
+    bias_gradient[:] = 0
     for group in range(upstream.shape[0]):
         for event in range(upstream.shape[1]):
             for unit in range(upstream.shape[2]):
-                passed = upstream[group, event, unit] * np.float32(outputs[group, event, unit] > floor)
+                relu_slope = np.float32(outputs[group, event, unit] > floor)
+                passed = upstream[group, event, unit] * relu_slope
                 upstream[group, event, unit] = passed
-                by_bias[group, 0, unit] += passed
+                bias_gradient[group, 0, unit] += passed
 
 
 @compiled(nogil=True)
 def _look_up(table: Array, slots: Array, outputs: int) -> tuple[Array, Array, Array, Array]:
-    """The embeddings, the linear terms' sum, the embeddings' sum, and FM's pairs in each dimension."""
-    (count, fields), size = slots.shape, table.shape[1] // 3 - outputs
-    embeddings, linear = np.empty((count, fields, size), np.float32), np.zeros((count, outputs), np.float32)
-    sums, pairs = np.zeros((count, size), np.float32), np.zeros((count, size), np.float32)
+    """Read the rows at `slots` [n, fields], and take the FM's sums over the fields in the same pass.
+
+    Returns the embeddings [n, fields, size], the sum of the linear weights [n, outputs], the sum of the embeddings
+    [n, size], and their products summed over all pairs of fields [n, size].
+    """
+    count, fields = slots.shape
+    size = table.shape[1] // 3 - outputs  # a row's first third is its weights, and the rest the optimiser's
+    embeddings = np.empty((count, fields, size), np.float32)
+    linear = np.zeros((count, outputs), np.float32)
+    sums = np.zeros((count, size), np.float32)
+    pairs = np.zeros((count, size), np.float32)
     for event in range(count):
         for field in range(fields):
             slot = slots[event, field]
             for output in range(outputs):
                 linear[event, output] += table[slot, output]
             for i in range(size):
-                embeddings[event, field, i] = value = table[slot, outputs + i]
+                value = table[slot, outputs + i]
+                embeddings[event, field, i] = value
                 pairs[event, i] += value * sums[event, i]
                 sums[event, i] += value
     return embeddings, linear, sums, pairs
 
 
 @compiled(nogil=True)
-def _row_gradients(embeddings: Array, sums: Array, by_linear: Array, by_pairs: Array, by_deep: Array) -> Array:
-    (count, fields, size), outputs = embeddings.shape, by_linear.shape[1]
+def _row_gradients(
+    embeddings: Array, sums: Array, linear_gradient: Array, pair_gradient: Array, deep_gradient: Array
+) -> Array:
+    """The backward pass of `_look_up`: the gradient of each looked-up row, [n * fields, outputs + size].
+
+    An embedding acts through the deep network, and through the FM, where it multiplies the sum of the other fields'.
+    """
+    count, fields, size = embeddings.shape
+    outputs = linear_gradient.shape[1]
     gradients = np.empty((count * fields, outputs + size), np.float32)
     for event in range(count):
         for field in range(fields):
             use = event * fields + field
             for output in range(outputs):
-                gradients[use, output] = by_linear[event, output]
+                gradients[use, output] = linear_gradient[event, output]
             for i in range(size):
                 others = sums[event, i] - embeddings[event, field, i]
-                gradients[use, outputs + i] = by_pairs[event, i] * others + by_deep[event, field, i]
+                gradients[use, outputs + i] = pair_gradient[event, i] * others + deep_gradient[event, field, i]
     return gradients

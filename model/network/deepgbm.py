@@ -1,4 +1,8 @@
-"""DeepGBM (Ke et al., KDD 2019) and its losses. Losses are sums over rows, which workers can add up."""
+"""DeepGBM (Ke et al., KDD 2019) and its losses, in torch for offline training.
+
+GBDT2NN is distilled from groups of trees: a group's network N(x) learns G, an embedding of the leaves that a row
+reaches. CatNN reads the categories. Losses are sums over rows, which workers can add up.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +18,15 @@ class DeepGBM(nn.Module):
 
     def __init__(self, gbdt2nn: GBDT2NN | None, catnn: CatNN | None) -> None:
         super().__init__()
-        self.gbdt2nn, self.catnn = gbdt2nn, catnn
+        self.gbdt2nn = gbdt2nn
+        self.catnn = catnn
         self.w1 = nn.Parameter(torch.ones(1))
         self.w2 = nn.Parameter(torch.ones(1))
 
     def forward(self, dense: Tensor, looked_up: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scores [n, outputs], and N(x) for the embedding loss."""
-        scores, embedded = dense.new_zeros(()), None
+        scores = dense.new_zeros(())
+        embedded = None
         if self.gbdt2nn:
             embedded = self.gbdt2nn.embed(dense)
             scores = scores + self.w1 * self.gbdt2nn.read_out(embedded)
@@ -37,7 +43,7 @@ class DeepGBM(nn.Module):
 
 
 def task_loss(loss: Loss, scores: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """It is all of the online loss."""
+    """The weighted sum of the rows' losses on their labels. Online, the network minimises this alone."""
     return weights @ loss.torch_losses(scores, targets)
 
 
@@ -47,4 +53,5 @@ def embedding_loss(embedded: Tensor, leaf_embeddings: Tensor) -> Tensor:
 
 
 def offline_loss(task: Tensor, embedding: Tensor, alpha: float, beta: float) -> Tensor:
+    """The paper's loss for joint training: a weighted sum of the task loss and the embedding loss."""
     return alpha * task + beta * embedding

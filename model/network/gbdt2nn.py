@@ -1,4 +1,8 @@
-"""GBDT2NN: one small network per tree group, all evaluated as one batched product."""
+"""GBDT2NN: one small network per tree group, all evaluated as one batched product.
+
+It is the branch of DeepGBM that is distilled from the teacher's trees, in torch for offline training. A group's
+network N(x) reads the features that its trees use most, and gives an embedding of the leaves that the row would reach.
+"""
 
 import itertools
 
@@ -7,6 +11,8 @@ from torch import Tensor, nn
 
 from ..settings import ModelSettings
 
+_LARGEST_Z_SCORE = 5.0  # standard deviations, at which a standardised input is clipped so that no outlier rules
+
 
 class InputEncoding(nn.Module):
     """Each feature becomes clipped linear ramps and a flag for a missing value.
@@ -14,21 +20,24 @@ class InputEncoding(nn.Module):
     Ramps between quantiles are the piecewise-linear encoding; one wide ramp is standardisation.
     """
 
-    centres: Tensor
-    slopes: Tensor
-    limit: Tensor
+    centres: Tensor  # [features, ramps]
+    slopes: Tensor  # [features, ramps]
+    limit: Tensor  # [1]: a ramp is (value - centre) * slope, clipped to this size
 
     def __init__(self, features: int, pieces: int) -> None:
+        """`pieces` is the number of ramps for each feature, or 0 to standardise it."""
         super().__init__()
-        self.register_buffer("limit", torch.tensor([1.0 if pieces else 5.0]))
-        self.register_buffer("centres", torch.zeros(features, max(pieces, 1)))
-        self.register_buffer("slopes", torch.zeros(features, max(pieces, 1)))
-        self.width = max(pieces, 1) + 1
+        ramps = max(pieces, 1)
+        self.register_buffer("limit", torch.tensor([1.0 if pieces else _LARGEST_Z_SCORE]))
+        self.register_buffer("centres", torch.zeros(features, ramps))
+        self.register_buffer("slopes", torch.zeros(features, ramps))
+        self.width = ramps + 1  # values for each feature
 
     def forward(self, dense: Tensor, chosen: Tensor) -> Tensor:
-        """[n, features] and feature numbers [groups, chosen] -> [groups, n, width * chosen]"""
+        """Encode each group's features: [n, features] and their numbers [groups, chosen] -> [groups, n, inputs]."""
         values = dense[:, chosen].transpose(0, 1).unsqueeze(2).contiguous()  # [groups, n, 1, chosen]
-        centres, slopes = (table[chosen].mT.unsqueeze(1).contiguous() for table in (self.centres, self.slopes))
+        centres = self.centres[chosen].mT.unsqueeze(1).contiguous()  # [groups, 1, ramps, chosen]
+        slopes = self.slopes[chosen].mT.unsqueeze(1).contiguous()
         limit = float(self.limit)
         ramps = (values - centres).mul_(slopes).clamp_(-limit, limit).nan_to_num_(0.0)
         return torch.cat([ramps, values.isnan().float()], dim=2).flatten(2)
@@ -77,11 +86,11 @@ class GBDT2NN(nn.Module):
         self.readout = GroupedLinear(groups, settings.leaf_embedding_size, 1)
 
     def embed(self, dense: Tensor) -> Tensor:
-        """N(x): [n, features] -> [groups, n, leaf embedding]"""
+        """Each group's embedding N(x): [n, features] -> [groups, n, leaf embedding]"""
         return self.layers(self.encoding(dense, self.feature_index))
 
     def read_out(self, embedded: Tensor) -> Tensor:
-        """[groups, n, leaf embedding] -> [n, outputs]"""
+        """Score each group's embedding, and add the scores by class: [groups, n, leaf embedding] -> [n, outputs]."""
         return self.readout(embedded).squeeze(2).T @ self.group_outputs
 
     def forward(self, dense: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""The live DeepGBM network: score = w1 * GBDT2NN(x) + w2 * CatNN(x), and its online update."""
+"""The live DeepGBM network: score = w1 * GBDT2NN(x) + w2 * CatNN(x), and its online update.
+
+It runs in NumPy, so a learner needs no torch. GBDT2NN reads the dense features, and CatNN reads the rows of an
+embedding table at each event's slots. An ablation may leave either branch out.
+"""
 
 from typing import NamedTuple
 
@@ -6,18 +10,20 @@ import numpy as np
 
 from ..arrays import Array, State, nest, section
 from ..task import Task
-from .backprop import CatnnBranch, Gbdt2nnBranch, Pass, flat_views
+from .backprop import CatnnBranch, CatnnPass, Gbdt2nnBranch, Gbdt2nnPass, flat_views
 from .descent import Descent, adamw, step_rows
 
 
 class Activations(NamedTuple):
+    """A forward pass, kept for the backward pass."""
+
     scores: Array  # [n, outputs]
-    gbdt2nn: Pass | None
-    catnn: Pass | None
+    gbdt2nn: Gbdt2nnPass | None
+    catnn: CatnnPass | None
 
 
 def embedding_table(weights: Array) -> Array:
-    """`weights` [slots, outputs + embedding], with room for each row's optimiser state."""
+    """`weights` [slots, outputs + embedding], with zeros after each row for Adam's two moments and count of steps."""
     return np.pad(weights.astype(np.float32), ((0, 0), (0, 2 * weights.shape[1] + 1)))
 
 
@@ -26,38 +32,47 @@ class Student:
 
     def __init__(self, task: Task, state: State) -> None:
         self._task = task
-        weights, self._constants = dict(sorted(section(state, "weights").items())), section(state, "constants")
+        self._constants = section(state, "constants")
+        weights = dict(sorted(section(state, "weights").items()))
         shapes = {name: array.shape for name, array in weights.items()}
-        self._flat = np.concatenate([array.ravel() for array in weights.values()])
-        self._flat_gradient = np.zeros_like(self._flat)
-        self.weights, self.gradients = flat_views(shapes, self._flat), flat_views(shapes, self._flat_gradient)
-        self._moments = state.get("moments", np.zeros((2, len(self._flat)), np.float32))
+        self._flat_weights = np.concatenate([array.ravel() for array in weights.values()])
+        self._flat_gradient = np.zeros_like(self._flat_weights)
+        self.weights = flat_views(shapes, self._flat_weights)
+        self.gradients = flat_views(shapes, self._flat_gradient)
+        # Weights that come from torch, or from a change of columns, start the optimiser anew.
+        self._moments = state.get("moments", np.zeros((2, len(self._flat_weights)), np.float32))
         self._steps = state.get("steps", np.zeros(1, np.int64))
 
-        def own(branch: str) -> tuple[State, State]:
-            return section(self.weights, branch), section(self.gradients, branch)
-
-        constants = section(self._constants, "gbdt2nn")
-        self._gbdt2nn = Gbdt2nnBranch(*own("gbdt2nn"), constants) if constants else None
-        self._catnn = CatnnBranch(*own("catnn")) if "catnn.bias" in weights else None
+        self._gbdt2nn: Gbdt2nnBranch | None = None
+        if constants := section(self._constants, "gbdt2nn"):
+            self._gbdt2nn = Gbdt2nnBranch(
+                section(self.weights, "gbdt2nn"), section(self.gradients, "gbdt2nn"), constants
+            )
+        self._catnn: CatnnBranch | None = None
+        if "catnn.bias" in weights:
+            self._catnn = CatnnBranch(section(self.weights, "catnn"), section(self.gradients, "catnn"))
 
     def state(self) -> State:
         return nest(weights=self.weights, constants=self._constants) | {"moments": self._moments, "steps": self._steps}
 
     @np.errstate(all="ignore")
     def forward(self, dense: Array, embeddings: Array, slots: Array) -> Activations:
+        """Score events by their features `dense` [n, features], and their `slots` [n, fields] in `embeddings`."""
         gbdt2nn = self._gbdt2nn.forward(dense) if self._gbdt2nn else None
         catnn = self._catnn.forward(embeddings, slots) if self._catnn else None
         scores = np.zeros((len(dense), self._task.outputs), np.float32)
-        for weight, branch in (("w1", gbdt2nn), ("w2", catnn)):
-            if branch:
-                scores += self.weights[weight] * branch.scores
+        if gbdt2nn:
+            scores += self.weights["w1"] * gbdt2nn.scores
+        if catnn:
+            scores += self.weights["w2"] * catnn.scores
         return Activations(scores, gbdt2nn, catnn)
 
     def backward(self, forward: Activations, targets: Array, weights: Array) -> Array | None:
         """Fill in `gradients` for the mean task loss. Returns the gradients of the looked-up rows."""
         loss = self._task.loss
-        errors = loss.gradient(loss.expected(forward.scores), targets) * (2 if loss.free_variance else 1)
+        errors = loss.gradient(loss.expected(forward.scores), targets)
+        if loss.free_variance:
+            errors = errors * 2  # the loss is then a deviance, which is twice the negative log likelihood
         upstream = (errors * weights[:, None] / len(targets)).astype(np.float32)
         if self._gbdt2nn and forward.gbdt2nn:
             self.gradients["w1"][:] = np.vdot(upstream, forward.gbdt2nn.scores)
@@ -68,19 +83,27 @@ class Student:
         return None
 
     @np.errstate(all="ignore")
-    def step(self, by_row: Array | None, embeddings: Array, slots: Array, descent: Descent, scale: float) -> bool:
-        """Apply the gradients at `scale` times the rate. An update that is not finite changes nothing."""
-        rate, gradient = descent.rate(int(self._steps[0])) * scale, self._flat_gradient
-        size = gradient @ gradient + (0 if by_row is None else np.vdot(by_row, by_row))
-        if not np.isfinite(size * np.float32(max(rate, 1.0)) ** 2):
+    def step(
+        self, row_gradients: Array | None, embeddings: Array, slots: Array, descent: Descent, scale: float
+    ) -> bool:
+        """Apply what `backward` has found to the weights and to `embeddings`, at `scale` times the rate.
+
+        An update that is not finite changes nothing, and returns False.
+        """
+        rate = descent.rate(int(self._steps[0])) * scale
+        gradient = self._flat_gradient
+        squared_norm = gradient @ gradient
+        if row_gradients is not None:
+            squared_norm += np.vdot(row_gradients, row_gradients)
+        if not np.isfinite(squared_norm * np.float32(max(rate, 1.0)) ** 2):
             return False
         self._steps += 1
         adaptive = descent.optimizer == "adamw"
         if adaptive:
             mean, square = self._moments
-            adamw(self._flat, gradient, mean, square, float(self._steps[0]), rate, descent.weight_decay)
+            adamw(self._flat_weights, gradient, mean, square, float(self._steps[0]), rate, descent.weight_decay)
         else:
-            self._flat -= np.float32(rate) * gradient
-        if by_row is not None:
-            step_rows(embeddings, slots.ravel(), by_row, adaptive, rate)
+            self._flat_weights -= np.float32(rate) * gradient
+        if row_gradients is not None:
+            step_rows(embeddings, slots.ravel(), row_gradients, adaptive, rate)
         return True

@@ -1,4 +1,4 @@
-"""What the stacker weighs."""
+"""The parts of the model: predictors that each give scores, which the stacker weighs and adds up."""
 
 from typing import Any
 

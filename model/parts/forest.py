@@ -1,4 +1,8 @@
-"""The teacher's trees as plain arrays, so that a version holds them and evaluates them without LightGBM."""
+"""The teacher's trees as plain arrays, so that a version holds them and evaluates them without LightGBM.
+
+All trees' nodes lie in one list. In each tree the splits come first, a parent before its children, and then the
+leaves. The trees are in the order of boosting: each round has one tree for each output.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +17,13 @@ from ..compiled import compiled
 _DEFAULT_LEFT = 2
 _MISSING_TYPE = 12
 _MISSING_IS_NAN = 8
-_FEWEST_TO_SWEEP, _MOST_NODES_TO_SWEEP = 32, 128  # rows, and nodes in a tree
+
+LEFT, RIGHT, MISSING = range(3)  # the columns of `Forest.children`
+
+# A sweep puts every split to every row, many rows at once. So it beats descending only for many rows and small trees.
+_FEWEST_TO_SWEEP = 32  # rows
+_MOST_NODES_TO_SWEEP = 128  # in a tree, on average
+_BLOCK_ROWS = 256  # that descend together; the features of many more would not stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class Forest:
     roots: Array  # [trees]: a tree's nodes run from its root to the next root
     outputs: Array  # [trees]: the output that each tree adds to
     depths: Array  # [trees]
-    features: Array  # [nodes]
+    features: Array  # [nodes]: the dense feature that a split reads
     thresholds: Array  # [nodes]
     children: Array  # [nodes, 3]: for a value up to the threshold, above it, and missing
     gains: Array  # [nodes]: 0 at a leaf
@@ -35,59 +45,79 @@ class Forest:
         text = model_text.partition("end of trees")[0]
 
         def read(name: str, dtype: type = np.float64) -> Array:
-            """Of all trees at once."""
+            """The numbers on the lines of that name, of all trees in one array."""
             return np.array(" ".join(re.findall(f"\n{name}=(.*)", text)).split(), dtype)
 
-        splits = read("num_leaves", int) - 1
-        sizes = 2 * splits + 1
-        roots, count = sizes.cumsum() - sizes, int(sizes.sum())
-        is_split = np.arange(count) < (roots + splits).repeat(sizes)  # in each tree the splits come first
-        features, thresholds, gains, values = np.zeros(count, np.uint32), *np.zeros((3, count))
-        features[is_split], thresholds[is_split] = read("split_feature", int), read("threshold")
-        gains[is_split], values[~is_split] = read("split_gain"), read("leaf_value")
-        left, right = (
-            roots.repeat(splits) + np.where(child < 0, splits.repeat(splits) + ~child, child)
-            for child in (read("left_child", int), read("right_child", int))
-        )
-        # LightGBM reads NaN as 0 in a feature that had no NaN in training.
-        kinds = read("decision_type", int)
-        goes_left = np.where(kinds & _MISSING_TYPE == _MISSING_IS_NAN, kinds & _DEFAULT_LEFT, thresholds[is_split] >= 0)
+        split_counts = read("num_leaves", int) - 1
+        node_counts = 2 * split_counts + 1
+        roots = node_counts.cumsum() - node_counts
+        first_leaves = roots + split_counts
+        count = int(node_counts.sum())
+        is_split = np.arange(count) < first_leaves.repeat(node_counts)
+
+        def on_nodes(where: Array, given: Array) -> Array:
+            """An array for all nodes, with `given` at those `where` is true and 0 at the others."""
+            array = np.zeros(count, given.dtype)
+            array[where] = given
+            return array
+
+        def read_children(name: str) -> Array:
+            """One child of each split, as a node. LightGBM numbers a tree's splits from 0, and its leaves from -1."""
+            child = read(name, int)
+            return np.where(child < 0, first_leaves.repeat(split_counts) + ~child, roots.repeat(split_counts) + child)
+
+        thresholds = read("threshold")
+        left = read_children("left_child")
+        right = read_children("right_child")
+        missing = np.where(_missing_goes_left(read("decision_type", int), thresholds), left, right)
         children = np.arange(count, dtype=np.uint32).repeat(3).reshape(count, 3)
-        children[is_split] = np.column_stack([left, right, np.where(goes_left, left, right)])
-        depths, level = np.zeros(count, int), roots
-        while len(level := level[is_split[level]]):
-            depths[children[level, :2]], level = depths[level, None] + 1, children[level, :2].ravel()
-        deepest = np.maximum.reduceat(depths, roots)
-        return cls(roots, np.arange(len(roots)) % outputs, deepest, features, thresholds, children, gains, values)
+        children[is_split] = np.column_stack([left, right, missing])
+        return cls(
+            roots=roots,
+            outputs=np.arange(len(roots)) % outputs,
+            depths=_tree_depths(roots, children, is_split),
+            features=on_nodes(is_split, read("split_feature", np.uint32)),
+            thresholds=on_nodes(is_split, thresholds),
+            children=children,
+            gains=on_nodes(is_split, read("split_gain")),
+            values=on_nodes(~is_split, read("leaf_value")),
+        )
 
     def state(self) -> State:
         return dict(vars(self))
 
     def with_columns(self, features: Array, columns: ColumnMap) -> "Forest":
-        """`features` are each new feature's source. A split on a dropped one takes every value to be missing.
+        """This forest for other features and more classes. `features` has each new feature's old place.
 
-        An added class gets a leaf for each round.
+        A split on a dropped feature takes every value to be missing. An added class gets a tree of one leaf in each
+        round, and the first of those makes it a rare class.
         """
-        places, outputs, added = (
-            destinations(features, self.features.astype(int)),
-            columns.outputs,
-            columns.added_classes,
-        )
-        children = np.where((places < 0)[:, None], self.children[:, 2:], self.children)
-        ends, tree_ends = self.round_ends(outputs), np.arange(outputs, len(self.roots) + 1, outputs)
-        moved = np.arange(len(places)) + added * ends.searchsorted(np.arange(len(places)), "right")
-        new = np.setdiff1d(np.arange(len(places) + added * len(ends)), moved)
-        values, children = columns.with_classes(self.values, ends), columns.with_classes(moved[children], ends, axis=0)
-        values[new[:added]], children[new] = UNSEEN_SCORE, new[:, None]
+        new_features = destinations(features, self.features.astype(int))
+        is_dropped = new_features < 0
+        children = np.where(is_dropped[:, None], self.children[:, MISSING, None], self.children)
+
+        # The added leaves go at the end of each round, and so move the nodes of all later rounds.
+        added = columns.added_classes
+        round_ends = self.round_ends(columns.outputs)
+        old_nodes = np.arange(len(self.values))
+        moved_nodes = old_nodes + added * round_ends.searchsorted(old_nodes, "right")
+        added_leaves = np.setdiff1d(np.arange(len(old_nodes) + added * len(round_ends)), moved_nodes)
+
+        children = columns.with_classes(moved_nodes[children], round_ends, axis=0)
+        children[added_leaves] = added_leaves[:, None]
+        values = columns.with_classes(self.values, round_ends)
+        values[added_leaves[:added]] = UNSEEN_SCORE
+        roots = np.sort(np.append(moved_nodes[self.roots], added_leaves))
+        trees_after_rounds = np.arange(columns.outputs, len(self.roots) + 1, columns.outputs)
         return Forest(
-            roots := np.sort(np.append(moved[self.roots], new)),
-            np.arange(len(roots)) % (outputs + added),
-            columns.with_classes(self.depths, tree_ends),
-            columns.with_classes(places.clip(0).astype(np.uint32), ends),
-            columns.with_classes(self.thresholds, ends),
-            children.astype(np.uint32),
-            columns.with_classes(self.gains * (places >= 0), ends),
-            values,
+            roots=roots,
+            outputs=np.arange(len(roots)) % (columns.outputs + added),
+            depths=columns.with_classes(self.depths, trees_after_rounds),
+            features=columns.with_classes(new_features.clip(0).astype(np.uint32), round_ends),
+            thresholds=columns.with_classes(self.thresholds, round_ends),
+            children=children.astype(np.uint32),
+            gains=columns.with_classes(np.where(is_dropped, 0, self.gains), round_ends),
+            values=values,
         )
 
     def round_ends(self, outputs: int) -> Array:
@@ -97,9 +127,8 @@ class Forest:
     def leaves(self, dense: Array) -> Array:
         """uint32 [trees, n]: the node at which each row ends in each tree."""
         if len(dense) >= _FEWEST_TO_SWEEP and len(self.values) <= _MOST_NODES_TO_SWEEP * len(self.roots):
-            return _sweep(
-                np.ascontiguousarray(dense.T, np.float32), self.roots, self.features, self.thresholds, self.children
-            )
+            by_feature = np.ascontiguousarray(dense.T, np.float32)
+            return _sweep(by_feature, self.roots, self.features, self.thresholds, self.children)
         return _descend(dense, self.roots, self.depths, self.features, self.thresholds, self.children)
 
     def scores(self, dense: Array) -> Array:
@@ -107,58 +136,95 @@ class Forest:
         return _add_leaves(self.leaves(dense), self.values, self.outputs)
 
     def gain_by_feature(self, trees: Array, feature_count: int) -> Array:
+        """[features]: the gain of the splits on each feature, summed over the `trees` with these numbers."""
         tree_of_node = np.searchsorted(self.roots, np.arange(len(self.values)), side="right") - 1
         chosen = np.isin(tree_of_node, trees)
         return np.bincount(self.features[chosen], self.gains[chosen], feature_count)
 
 
+def _missing_goes_left(decision_types: Array, thresholds: Array) -> Array:
+    """For each split, whether LightGBM sends NaN left. It reads NaN as 0 in a feature that had none in training."""
+    trained_on_nan = (decision_types & _MISSING_TYPE) == _MISSING_IS_NAN
+    default_is_left = (decision_types & _DEFAULT_LEFT) != 0
+    return np.where(trained_on_nan, default_is_left, thresholds >= 0)
+
+
+def _tree_depths(roots: Array, children: Array, is_split: Array) -> Array:
+    """[trees]: the most splits on a path from each root to a leaf."""
+    depths = np.zeros(len(children), int)
+    parents = roots[is_split[roots]]
+    while len(parents):
+        below = children[parents, LEFT : RIGHT + 1]
+        depths[below] = depths[parents, None] + 1
+        parents = below[is_split[below]]
+    return np.maximum.reduceat(depths, roots)
+
+
+@compiled(inline="always")
+def branch(value: float, threshold: float) -> np.uint8:
+    """LEFT, RIGHT or MISSING for a value at a split. It is arithmetic, since a jump would often be mispredicted."""
+    return np.uint8(RIGHT * (value > threshold) + MISSING * np.isnan(value))
+
+
 @compiled(nogil=True)
 def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresholds: Array, children: Array) -> Array:
+    """The leaves [trees, n] of the rows of `dense` [n, features], found by walking down each tree."""
     nodes = np.empty((len(roots), len(dense)), np.uint32)
-    for start in range(0, len(dense), 256):
-        block = dense[start : start + 256]
+    for start in range(0, len(dense), _BLOCK_ROWS):
+        block = dense[start : start + _BLOCK_ROWS]
         for tree in range(len(roots)):
-            at = nodes[tree, start : start + 256]
+            reached = nodes[tree, start : start + _BLOCK_ROWS]
             for row in range(len(block)):
-                at[row] = roots[tree]
+                reached[row] = roots[tree]
             # Level by level over many rows: no branch to mispredict, and independent loads overlap.
             for _ in range(depths[tree]):
                 for row in range(len(block)):
-                    node = at[row]
-                    value = block[row, features[node]]
-                    at[row] = children[node, np.uint8((value > thresholds[node]) + 2 * (value != value))]
+                    node = reached[row]
+                    reached[row] = children[node, branch(block[row, features[node]], thresholds[node])]
     return nodes
 
 
 @compiled(inline="always")
 def _rounded_down(value: float) -> np.float32:
-    """`nextafter` would take longer than the split."""
-    near = np.float32(value)
-    return np.int32(near.view(np.int32) - (near > value) * (1 if near > 0 else -1)).view(np.float32)
+    """The greatest float32 that is at most `value`. It steps the bits, as `nextafter` takes longer than a split."""
+    nearest = np.float32(value)
+    bits = nearest.view(np.int32)
+    step_down = -1 if nearest > 0 else 1  # the bits hold the sign and the size
+    return np.int32(bits + step_down if nearest > value else bits).view(np.float32)
 
 
 @compiled(nogil=True)
-def _sweep(columns: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
-    """Puts every split to every row. That is more work than descending, but the processor does many rows at once."""
-    count = columns.shape[1]
+def _sweep(by_feature: Array, roots: Array, features: Array, thresholds: Array, children: Array) -> Array:
+    """The leaves [trees, n] of the rows in `by_feature` [features, n], found by putting every split to every row.
+
+    A row moves only if it stands at that split. That is more work than descending, but the processor does many rows
+    at once.
+    """
+    count = by_feature.shape[1]
     nodes = np.empty((len(roots), count), np.uint32)
     for tree in range(len(roots)):
         node = np.uint32(roots[tree])
         for row in range(count):
             nodes[tree, row] = node
-        while children[node, 0] != node:  # the splits come first, and a parent before its children
-            feature, left, right, missing = features[node], children[node, 0], children[node, 1], children[node, 2]
-            limit = _rounded_down(thresholds[node])
+        while children[node, LEFT] != node:  # until the tree's first leaf
+            feature = features[node]
+            left = children[node, LEFT]
+            right = children[node, RIGHT]
+            missing = children[node, MISSING]
+            threshold = _rounded_down(thresholds[node])
             for row in range(count):
-                value, was = columns[feature, row], nodes[tree, row]
-                child = right if value > limit else left if value <= limit else missing
-                nodes[tree, row] = child if was == node else was
+                value = by_feature[feature, row]
+                reached = nodes[tree, row]
+                child = left if value <= threshold else missing  # NaN fails both comparisons
+                child = right if value > threshold else child
+                nodes[tree, row] = child if reached == node else reached
             node = np.uint32(node + 1)
     return nodes
 
 
 @compiled()
 def _add_leaves(leaves: Array, values: Array, outputs: Array) -> Array:
+    """Scores [n, outputs]: each tree adds the value of the row's leaf to its own output."""
     scores = np.zeros((leaves.shape[1], outputs.max() + 1))
     for tree in range(len(leaves)):
         for row in range(leaves.shape[1]):

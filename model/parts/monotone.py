@@ -16,10 +16,9 @@ SCORE_NAMES = "monotone early trees", "monotone late trees"
 
 class Monotone:
     def __init__(self, blueprint: Blueprint, sample: State) -> None:
-        """`sample` is the layout's."""
+        """`sample` is the layout's few ordinary rows. A column's usual value is its median there."""
         self._columns = np.flatnonzero(blueprint.task.directions)
-        known = (own[~np.isnan(own)] for own in sample["numbers"][:, self._columns].T)
-        self._usual = np.array([np.sort(own)[len(own) // 2] if len(own) else np.nan for own in known])
+        self._usual = np.array([_upper_median(values) for values in sample["numbers"][:, self._columns].T])
 
     def held(self, rows: Rows) -> Rows:
         """`rows`, with the usual value in each monotone column."""
@@ -29,6 +28,16 @@ class Monotone:
 
     @staticmethod
     def scores(teacher: Teacher, dense: Array, held_dense: Array) -> Array:
-        """[n, score names, outputs]. The leaves' online updates are left out, as nothing keeps them in order."""
-        own, held = (teacher.scores(teacher.forest.leaves(features)) for features in (dense, held_dense))
-        return (own - held)[:, : len(SCORE_NAMES)]
+        """What the monotone columns add, [n, score names, outputs]: the trees' scores with them, less with them held.
+
+        The leaves' online updates are left out, as nothing keeps them in order.
+        """
+        actual = teacher.scores(teacher.forest.leaves(dense))
+        held = teacher.scores(teacher.forest.leaves(held_dense))
+        return (actual - held)[:, : len(SCORE_NAMES)]
+
+
+def _upper_median(values: Array) -> float:
+    """The middle one of the values that are not missing, or NaN if all are."""
+    present = np.sort(values[~np.isnan(values)])
+    return present[len(present) // 2] if len(present) else np.nan

@@ -1,4 +1,8 @@
-"""DeepGBM as a part. Bootstrap trains it; here it predicts and follows the online loss."""
+"""DeepGBM as a part. Bootstrap trains it; here it predicts and follows the online loss.
+
+The network itself is a `Student`. Its embedding table lies among the layout's tables, with a row for each slot. A row's
+first third is its weights, and the rest is the optimiser's state.
+"""
 
 from typing import NamedTuple
 
@@ -19,58 +23,79 @@ from .part import Encoded, Part
 
 
 class _Forward(NamedTuple):
+    """A forward pass, kept for the update."""
+
     slots: Array  # whose embeddings were looked up
     activations: Activations
     dense: Array
 
 
 class Network(Part[_Forward]):
-    name, switches, score_names = "network", ("gbdt2nn", "catnn"), ("DeepGBM",)
-    optional_from, learns_from = 0, "a sample"
+    name = "network"
+    switches = ("gbdt2nn", "catnn")
+    score_names = ("DeepGBM",)
+    optional_from = 0
+    learns_from = "a sample"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
-        self._blueprint, self._layout, self._tables = blueprint, layout, layout.tables
+        self._blueprint = blueprint
+        self._layout = layout
+        self._tables = layout.tables
         self._student = Student(blueprint.task, state)
         readout = self._student.weights.get("gbdt2nn.readout.weight")
         self.embedding_size = 0 if readout is None else readout.size
-        self._added = FirstValues(section(state, "added"))
+        self._added = FirstValues(section(state, "added"))  # of added features, to fit their input ramps
 
     def state(self) -> State:
         return self._student.state() | nest(added=self._added.state)
 
     def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        """Its state for the new columns. It also widens the embedding table of the new `layout` for added classes."""
         table = layout.tables["embeddings"]
-        layout.tables["embeddings"] = columns.with_classes(table, columns.outputs + table.shape[1] // 3 * np.arange(3))
+        # The weights and both of Adam's moments each begin with one linear weight for each class.
+        block_starts = table.shape[1] // 3 * np.arange(3)
+        layout.tables["embeddings"] = columns.with_classes(table, block_starts + columns.outputs)
         added = self._added.with_columns(columns.features) if self.embedding_size else {}
         return surgery.with_columns(self._student.state(), columns) | nest(added=added)
 
     def coarse(self) -> Coarse:
+        """Scorers need the weights to a few digits only, and none of the optimiser's state."""
         weights = dict.fromkeys(nest(network=nest(weights=self._student.weights)), NO_COLUMNS)
         optimiser = slice(self._tables["embeddings"].shape[1] // 3, None)
         return weights | {"network.moments": ALL_COLUMNS, "layout.tables.embeddings": optimiser}
 
     def prepare(self, encoded: Encoded) -> _Forward:
+        """Run the network. An id that has no embedding of its own yet uses its column's fallback."""
         slots = self._layout.embedding_slots(encoded.slots)
-        return _Forward(slots, self._student.forward(encoded.dense, self._tables["embeddings"], slots), encoded.dense)
+        activations = self._student.forward(encoded.dense, self._tables["embeddings"], slots)
+        return _Forward(slots, activations, encoded.dense)
 
     def scores(self, encoded: Encoded, work: _Forward) -> Array:
         return work.activations.scores[:, None]
 
     def embeddings(self, work: _Forward) -> Array:
+        """GBDT2NN's leaf embeddings of all groups, side by side: [n, groups * leaf embedding]."""
         assert work.activations.gbdt2nn
         return np.concatenate(work.activations.gbdt2nn.values[-1], axis=1)
 
     def learn(self, batch: TrainingBatch, work: _Forward) -> bool:
-        settings, embeddings = self._blueprint.settings, self._tables["embeddings"]
+        """One step of gradient descent on the task loss. False if it was discarded for not being finite."""
+        settings = self._blueprint.settings
+        embeddings = self._tables["embeddings"]
         with np.errstate(all="ignore"):
-            by_row = self._student.backward(work.activations, batch.targets, batch.weights)
+            row_gradients = self._student.backward(work.activations, batch.targets, batch.weights)
         # A mini-batch that closed early has a noisier gradient, and takes a shorter step.
         scale = min(1.0, len(batch.targets) / settings.online_batch_size) ** 0.5
-        finite = self._student.step(by_row, embeddings, work.slots, Descent.online(settings), scale)
+        finite = self._student.step(row_gradients, embeddings, work.slots, Descent.online(settings), scale)
         # An id starts from its fallback, so that its predictions do not jump when it earns an embedding.
-        young = work.slots != batch.slots
-        embeddings[batch.slots[young]] = embeddings[work.slots[young]]
-        for feature, values in self._added.add(work.dense):
-            ramps = section(self._student.state(), "constants.gbdt2nn.encoding")
-            fit_ramps(ramps["centres"][feature], ramps["slopes"][feature], values, settings.input_pieces)
+        used_fallback = work.slots != batch.slots
+        embeddings[batch.slots[used_fallback]] = embeddings[work.slots[used_fallback]]
+        self._fit_added_features(work.dense)
         return finite
+
+    def _fit_added_features(self, dense: Array) -> None:
+        """Gather the values of features that were added after the bootstrap, and fit their ramps when enough came."""
+        pieces = self._blueprint.settings.input_pieces
+        for feature, values in self._added.add(dense):
+            ramps = section(self._student.state(), "constants.gbdt2nn.encoding")
+            fit_ramps(ramps["centres"][feature], ramps["slopes"][feature], values, pieces)

@@ -1,4 +1,9 @@
-"""What a part of the model must do: give scores for encoded rows, learn, and name its state."""
+"""What a part of the model must do: give scores for encoded rows, learn, and name its state.
+
+A model is several parts, such as the trees and the network. Each gives one or more scores, and the stacker learns a
+weight for each score. For a batch the model calls `prepare` and `scores`, and `learn` once the labels are known.
+With several learners, a part may instead pass on its `evidence`: the sufficient statistics of what it has learned.
+"""
 
 import math
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
@@ -20,9 +25,9 @@ class Encoded(NamedTuple):
 
     rows: Rows
     dense: Array  # float32 [n, features]
-    slots: Array  # int64 [n, fields]
-    keys: Array  # uint64 [n, fields]
-    clock: int
+    slots: Array  # int64 [n, fields]: rows of the layout's tables
+    keys: Array  # uint64 [n, fields]: names for the same values, which no eviction changes
+    clock: int  # the model's time, in learned events
 
 
 class Part(Generic[Work]):
@@ -35,7 +40,7 @@ class Part(Generic[Work]):
     optional_from: ClassVar[float] = math.inf  # the learned events from which it may be disabled, if it adds nothing
     # With several learners, a part has `evidence`, or learns from a sample of the events, or else needs them all.
     learns_from: ClassVar[Literal["evidence", "a sample", "every event"]] = "every event"
-    embedding_size = 0
+    embedding_size = 0  # the width of `embeddings`; 0 for a part that has none
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         """What it keeps for each slot belongs in `layout.tables`, and the rest in `state`."""
@@ -54,6 +59,7 @@ class Part(Generic[Work]):
         return cls(blueprint, layout, {})
 
     def state(self) -> State:
+        """The arrays that a version saves, and that the constructor takes back."""
         return {}
 
     def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
@@ -65,14 +71,18 @@ class Part(Generic[Work]):
         return {}
 
     def coarse(self) -> Coarse:
-        """What may be thinned in the deltas for scorers, by the names in `Model.state`."""
+        """The arrays that scorers may be sent at low precision, by their names in `Model.state`.
+
+        Each has the columns that scorers do not need at all.
+        """
         return {}
 
     def prepare(self, encoded: Encoded) -> Work:
+        """The forward pass on these rows, which `scores` and `learn` then share."""
         raise NotImplementedError
 
     def scores(self, encoded: Encoded, work: Work) -> Array:
-        """[n, score names, outputs], before the link. It changes nothing, and reads no label."""
+        """Its scores [n, score names, outputs], before the link. It changes nothing, and reads no label."""
         raise NotImplementedError
 
     def embeddings(self, work: Work) -> Array:
@@ -88,9 +98,9 @@ class Part(Generic[Work]):
         raise NotImplementedError
 
     def evidence(self, base: Any, touched: Touches) -> State:
-        """What it has learned since it was a copy of `base`."""
+        """What it has learned since it was a copy of `base`, in a form that another learner's part can add."""
         raise NotImplementedError
 
     def add_evidence(self, evidence: State, touched: Touches) -> None:
-        """Another learner's. `touched` has this model's slots for that one's."""
+        """Add what another learner's part has learned. `touched` has this model's slots for that one's."""
         raise NotImplementedError

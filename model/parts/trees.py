@@ -1,4 +1,8 @@
-"""The teacher as a live part: its trees stay as they were fitted, and their leaves move event by event."""
+"""The teacher as a live part: its trees stay as they were fitted, and their leaves move event by event.
+
+The teacher is the LightGBM model from which the network was distilled. A boosting round has one tree for each output.
+A leaf keeps its fitted value apart from its online update, which is learned by AdaGrad (Duchi et al., 2011).
+"""
 
 from dataclasses import dataclass
 
@@ -16,8 +20,11 @@ from ..task import Task
 from .forest import Forest
 from .part import Encoded, Part
 
-_EARLY_ROUNDS = 15
-_RATE = 0.01
+_EARLY_ROUNDS = 15  # boosting rounds that the stacker weighs apart. With more, overfitted trees are among them
+_LEAF_RATE = 0.01  # a leaf's longest step, in units of the score. A higher one follows drift sooner, and noise too
+
+_EARLY_TREES, _LATE_TREES, _LEAF_UPDATES = range(3)  # the places of `Trees.score_names`
+_NODE = np.dtype([("fitted", "f8"), ("update", "f8"), ("squared_gradients", "f8")], align=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +32,8 @@ class Examples(Aligned):
     """Labelled events as the trees see them: every feature comes from earlier events only."""
 
     dense: Array  # float32 [n, features]: as the layout places them
-    targets: Array
-    weights: Array
+    targets: Array  # [n, outputs]
+    weights: Array  # [n]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,37 +44,47 @@ class ReplayExamples(Examples):
 
     @classmethod
     def of(cls, examples: Examples, categories: Array) -> "ReplayExamples":
+        """`examples`, with the hashes of their categories cut to 32 bits."""
         return cls(**examples.state(), categories=categories.astype(np.uint32))
 
 
 class Teacher:
+    """A forest, with what its leaves have learned online."""
+
     def __init__(self, forest: Forest, task: Task, updates: Array | None = None) -> None:
+        """`updates` [nodes, 2] are as `state` has them: each node's update and its sum of squared gradients."""
         self.forest = forest
         self._task = task
-        # [nodes, 3]: the fitted value, what has been added to it, and AdaGrad's sum of squares
-        self._leaves = np.column_stack(
-            [forest.values, np.zeros((len(forest.values), 2)) if updates is None else updates]
-        )
+        self._nodes = np.zeros(len(forest.values), _NODE)
+        self._nodes["fitted"] = forest.values
+        if updates is not None:
+            self._updates()[:] = updates
+
+    def _updates(self) -> Array:
+        """A view [nodes, 2] of the nodes' fields that are learned online."""
+        return self._nodes.view(np.float64).reshape(-1, 3)[:, 1:]
 
     def state(self) -> State:
-        return nest(forest=self.forest.state()) | {"updates": self._leaves[:, 1:]}
+        return nest(forest=self.forest.state()) | {"updates": self._updates()}
 
     @classmethod
     def restore(cls, state: State, task: Task) -> "Teacher":
         return cls(Forest(**section(state, "forest")), task, state["updates"])
 
     def scores(self, leaves: Array) -> Array:
-        """[n, score names, outputs] for `forest.leaves(dense)`."""
-        return _scores(leaves, self._leaves, self._task.outputs, _EARLY_ROUNDS)
+        """The sums [n, 3, outputs] of the early trees, the late trees and the updates, for `forest.leaves(dense)`."""
+        return _scores(leaves, self._nodes, self._task.outputs, _EARLY_ROUNDS)
 
     def learn(self, leaves: Array, targets: Array, weights: Array) -> None:
-        _learn(leaves, self._leaves, targets, weights, self._task.loss, _RATE)
+        """Move the `leaves` [trees, n] that the events reached towards their targets."""
+        _learn(leaves, self._nodes, targets, weights, self._task.loss, _LEAF_RATE)
 
 
 class Trees(Part[Array]):
     """Its work is the leaf at which each row ends in each tree. A refit replaces `teacher`."""
 
-    name, switches = "trees", ("teacher",)
+    name = "trees"
+    switches = ("teacher",)
     # Late trees overfit noisy streams and are needed on clean ones, so the stacker weighs them apart.
     score_names = "early trees", "late trees", "leaf updates"
     learns_from = "a sample"
@@ -80,11 +97,13 @@ class Trees(Part[Array]):
         return self.teacher.state()
 
     def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
+        """Its state for the new columns. The leaves of an added class have no updates yet."""
         forest = self.teacher.forest
         updates = columns.with_classes(self.state()["updates"], forest.round_ends(columns.outputs), axis=0)
         return Teacher(forest.with_columns(columns.features, columns), columns.new.task, updates).state()
 
     def coarse(self) -> Coarse:
+        """Scorers need the leaves' updates to a few digits only, and not the sums of squared gradients."""
         return {"trees.updates": slice(1, None)}
 
     def prepare(self, encoded: Encoded) -> Array:
@@ -99,42 +118,56 @@ class Trees(Part[Array]):
 
     def gains(self) -> dict[str | None, float]:
         """The gain of the splits on each column."""
-        forest, layout = self.teacher.forest, self._layout
-        return layout.by_column(forest.gain_by_feature(np.arange(len(forest.roots)), len(layout.features)))
+        forest = self.teacher.forest
+        all_trees = np.arange(len(forest.roots))
+        return self._layout.by_column(forest.gain_by_feature(all_trees, len(self._layout.features)))
 
 
 @compiled(nogil=True)
-def _scores(leaves: Array, table: Array, outputs: int, early_rounds: int) -> Array:
+def _scores(leaves: Array, nodes: Array, outputs: int, early_rounds: int) -> Array:
+    """Add up the `leaves` [trees, n] of each event, as [n, 3, outputs]: early trees, late trees and online updates."""
     scores = np.zeros((leaves.shape[1], 3, outputs))
     for event in range(leaves.shape[1]):
         for output in range(outputs):
-            fitted = added = early = 0.0
+            fitted = early_fitted = updates = 0.0
             for tree in range(output, len(leaves), outputs):
-                fitted, added = fitted + table[leaves[tree, event], 0], added + table[leaves[tree, event], 1]
-                early = fitted if tree < early_rounds * outputs else early
-            scores[event, 0, output], scores[event, 1, output], scores[event, 2, output] = early, fitted - early, added
+                leaf = nodes[leaves[tree, event]]
+                fitted += leaf["fitted"]
+                updates += leaf["update"]
+                if tree < early_rounds * outputs:
+                    early_fitted = fitted
+            scores[event, _EARLY_TREES, output] = early_fitted
+            scores[event, _LATE_TREES, output] = fitted - early_fitted
+            scores[event, _LEAF_UPDATES, output] = updates
     return scores
 
 
 @compiled(nogil=True, error_model="numpy", fastmath=REORDERED)
-def _learn(leaves: Array, table: Array, targets: Array, weights: Array, loss: Loss, rate: float) -> None:
+def _learn(leaves: Array, nodes: Array, targets: Array, weights: Array, loss: Loss, rate: float) -> None:
+    """For each event in turn, predict it from its `leaves` [trees, n], and move each of them by an AdaGrad step."""
     outputs = loss.outputs(targets.shape[1])
     rounds = len(leaves) // outputs
-    expected, own = np.empty(outputs), np.empty((outputs, rounds), np.uint32)
-    steps = np.empty((outputs, rounds), np.float32)
+    expected = np.empty(outputs)
+    reached = np.empty((outputs, rounds), np.uint32)
+    squares = np.empty((outputs, rounds), np.float32)
+    steps = np.empty(rounds, np.float32)
     for event in range(len(targets)):
         for output in range(outputs):
-            total = 0.0
+            score = 0.0
             for tree in range(rounds):
-                own[output, tree] = leaf = leaves[tree * outputs + output, event]
-                total, steps[output, tree] = total + (table[leaf, 0] + table[leaf, 1]), table[leaf, 2]
-            expected[output] = total
+                node = leaves[tree * outputs + output, event]
+                reached[output, tree] = node
+                score += nodes[node]["fitted"] + nodes[node]["update"]
+                squares[output, tree] = nodes[node]["squared_gradients"]
+            expected[output] = score
         loss.link(expected)
         for output in range(outputs):
             error = -weights[event] * loss.gradient(expected[output], targets[event, output])
-            size, added = np.float32(rate * error), np.float32(error * error + 1)
+            plain_step = np.float32(rate * error)
+            new_square = np.float32(error * error + 1)  # AdaGrad's sum starts at 1
             for tree in range(rounds):  # in a loop of its own, the processor takes many roots at once
-                steps[output, tree] = size / np.sqrt(steps[output, tree] + added)
+                steps[tree] = plain_step / np.sqrt(squares[output, tree] + new_square)
             for tree in range(rounds):
-                table[own[output, tree], 1] += steps[output, tree]
-                table[own[output, tree], 2] += error * error
+                leaf = nodes[reached[output, tree]]
+                leaf["update"] += steps[tree]
+                leaf["squared_gradients"] += error * error
