@@ -1,7 +1,7 @@
-"""What a model that has stopped learning falls back on, since its latest state may suit only a spell that has passed.
+"""What a model that has stopped learning falls back on, since its latest state may suit only a regime that has passed.
 
-That is plain LightGBM trees. The rest of the model is blended in as far as that lowers the loss on a
-sample of the events that were learned. After a spell it fits few of them, and so it gets little weight.
+That is plain LightGBM trees. The rest of the model is blended in as far as that lowers the loss on a sample of the
+events that were learned. After a short regime it fits few of them, and so it gets little weight.
 """
 
 import numpy as np
@@ -13,55 +13,75 @@ from .features.decoding import carried_arrays
 from .parts.plain_trees import PlainTrees
 from .task import Task
 
-_SAMPLE_ROWS = 1024
-_HORIZON = 8192  # events; older ones fade from the sample, so that a change which lasts is not taken for a spell
-_WEIGHTS = np.linspace(0, 1, 21)
+_SAMPLE_ROWS = 1024  # more would steady the blend's weight, but each version holds them and each load predicts them
+_HORIZON = 8192  # events; older ones fade from the sample, so that a change which lasts is not taken for a passing one
+_RARE_SAMPLE_SHARE = 0.5  # of the sample: a rare class is drawn more often, until it is about as common as the other
+_CANDIDATE_WEIGHTS = np.linspace(0, 1, 21)  # of the trees, in steps of 0.05; each costs a pass over the sample
+
+
+def new_fallback_state() -> State:
+    """The state of a fallback that has no trees yet, and has seen no event."""
+    return {"counts": np.zeros(2, int), "first_weight": np.ones(1)}
 
 
 class Fallback:
     def __init__(self, state: State) -> None:
-        self.trees = PlainTrees.restore(trees) if (trees := section(state, "trees")) else None
+        """An empty `state` makes a new one."""
+        state = state or new_fallback_state()
+        trees = section(state, "trees")
+        self.trees = PlainTrees.restore(trees) if trees else None
         self.sample = section(state, "sample")  # the encoders' arrays, `targets` and `weights`
-        self.fitted_at, self._seen = state.get("counts", np.zeros(2, int)).tolist()
-        self.first_weight = state.get("first_weight", np.ones(1))  # of the trees, while there is no sample
+        # In events: those that the model had learned when the trees were fitted, and those offered to the sample.
+        self.fitted_at, self._seen = state["counts"].tolist()
+        self.first_weight = state["first_weight"]  # [1]: of the trees, while there is no sample
 
     def state(self) -> State:
-        own = {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}
-        return nest(trees=self.trees.state() if self.trees else {}, sample=self.sample) | own
+        state = nest(trees=self.trees.state() if self.trees else {}, sample=self.sample)
+        return state | {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}
 
     def with_columns(self, columns: ColumnMap) -> "Fallback":
+        """A copy whose trees and sample suit the model's new columns and classes."""
         changed = Fallback(without(self.state(), "sample", "trees"))
-        changed.trees = self.trees and self.trees.with_columns(columns)
-        if sample := self.sample:
-            changed.sample = carried_arrays(sample, columns.old.schema, columns.new.schema)
-            changed.sample |= {
-                "targets": columns.with_classes(sample["targets"], columns.outputs),
-                "weights": sample["weights"],
-            }
+        if self.trees:
+            changed.trees = self.trees.with_columns(columns)
+        if self.sample:
+            changed.sample = carried_arrays(self.sample, columns.old.schema, columns.new.schema)
+            changed.sample["targets"] = columns.with_classes(self.sample["targets"], columns.outputs)
+            changed.sample["weights"] = self.sample["weights"]
         return changed
 
     def install(self, trees: PlainTrees, fitted_at: int) -> None:
-        self.trees, self.fitted_at = trees, fitted_at
+        """Take new trees, which were fitted when the model had learned `fitted_at` events."""
+        self.trees = trees
+        self.fitted_at = fitted_at
 
     def add(self, task: Task, events: State, targets: Array, weights: Array) -> None:
-        """Reservoir sampling. A rare class is drawn more often, and weighs that much less."""
+        """Offer learned events to the sample, by reservoir sampling. `events` are their encoders' arrays.
+
+        Once the sample is full, each event draws a place, and is kept if that place is within the sample.
+        A rare class is drawn more often, and weighs that much less.
+        """
         if not self.sample:
-            arrays = events | {"targets": targets, "weights": weights}
-            self.sample = {name: np.zeros((_SAMPLE_ROWS, *own.shape[1:]), own.dtype) for name, own in arrays.items()}
-        numbers, self._seen = self._seen + np.arange(len(targets)), self._seen + len(targets)
-        span = np.minimum(np.maximum(numbers + 1, _SAMPLE_ROWS), _HORIZON)
+            for name, array in (events | {"targets": targets, "weights": weights}).items():
+                self.sample[name] = np.zeros((_SAMPLE_ROWS, *array.shape[1:]), array.dtype)
+        serials = self._seen + np.arange(len(targets))
+        self._seen += len(targets)
+        draw_range = np.minimum(np.maximum(serials + 1, _SAMPLE_ROWS), _HORIZON)
         if task.rare_share:
-            boost = np.minimum(span / _SAMPLE_ROWS, 0.5 / task.rare_share)
+            boost = np.minimum(draw_range / _SAMPLE_ROWS, _RARE_SAMPLE_SHARE / task.rare_share)
             boost[task.of_common_class(targets) > 0] = 1
-            span, weights = span / boost, weights / boost
-        places = np.where(numbers < _SAMPLE_ROWS, numbers, draws(numbers) * span).astype(int)
+            draw_range = draw_range / boost
+            weights = weights / boost
+        places = np.where(serials < _SAMPLE_ROWS, serials, draws(serials) * draw_range).astype(int)
         (kept,) = (places < _SAMPLE_ROWS).nonzero()
         places = places[kept]
-        for name, own in (events | {"targets": targets, "weights": weights}).items():
-            self.sample[name][places] = own.take(kept, axis=0)
+        for name, array in (events | {"targets": targets, "weights": weights}).items():
+            self.sample[name][places] = array.take(kept, axis=0)
 
-    def best_weight(self, task: Task, own: Array, others: Array) -> float:
-        """Of the trees, given their `own` scores for the sample and those of the rest of the model."""
-        targets, weights = self.sample["targets"], self.sample["weights"]
-        losses = [weights @ task.losses(others + weight * (own - others), targets) for weight in _WEIGHTS]
-        return float(_WEIGHTS[np.argmin(losses)])
+    def best_weight(self, task: Task, tree_scores: Array, model_scores: Array) -> float:
+        """The trees' weight in the blend that has the lowest loss on the sample. Scores are [sample rows, outputs]."""
+        losses = []
+        for weight in _CANDIDATE_WEIGHTS:
+            blend = model_scores + weight * (tree_scores - model_scores)
+            losses.append(self.sample["weights"] @ task.losses(blend, self.sample["targets"]))
+        return float(_CANDIDATE_WEIGHTS[np.argmin(losses)])

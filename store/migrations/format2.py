@@ -4,15 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from ...model.arrays import State, nest, section, without
+from ...model.arrays import Array, State, nest, section, without
 from ...model.blueprint import Blueprint
+from ...model.data.schema import Rows
+from ...model.fallback import new_fallback_state
 from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
 from ...model.parts.forest import Forest
-from ...model.parts.plain_trees import MOST_CATEGORIES, PlainTrees
+from ...model.parts.plain_trees import MOST_CATEGORIES, NO_CATEGORY, SET_BYTES, PlainTrees
 from ..version import Version
 from .renaming import renamed
 
+# From an old prefix to the new. The first that matches counts.
 _RENAMED = {
     "guard.good.": "guard.last_good.",
     "guard.trial": "guard.evaluation",
@@ -27,37 +30,78 @@ _RENAMED = {
     "advice.": "policy.",
     "units.": "target_scale.",
 }
+_RENAMED_IN_A_MODEL = {"mix.": "stacker.", "rest.": "disabled."}
+
+# Format 2 blended its teacher in by a Newton estimate of the weight. These must stay as that release had them.
+_PRIOR_CURVATURE = 150
+_PRIOR_WEIGHT = 0.5
+_LARGEST_WEIGHT = 0.5
 
 
 def upgraded(version: Version) -> Version:
-    arrays, header = renamed(version.arrays, _RENAMED), version.header
+    """The version in format 3: its arrays renamed, and its models and replay buffer given what they lacked."""
+    header = version.header
+    arrays = renamed(version.arrays, _RENAMED)
     for prefix, description in (("model", header.model), ("guard.last_good", header.guard.get("last_good"))):
-        if description and (model := section(arrays, prefix)):
-            arrays = {name: own for name, own in arrays.items() if not name.startswith(f"{prefix}.")}
+        model = section(arrays, prefix)
+        if description and model:
+            arrays = {name: array for name, array in arrays.items() if not name.startswith(f"{prefix}.")}
             arrays |= nest(**{prefix: _model(description, model)})
     blueprint = Blueprint.restore(header.model)
     for prefix in ("replay_buffer.latest", "replay_buffer.older"):
         if ring := section(arrays, prefix):
-            count, capacity = len(ring["weights"]), max(blueprint.settings.replay_buffer_rows // 2, 1)
-            categories = np.zeros((count, len(blueprint.schema.category_names)), np.uint32)  # they were not kept
-            cursor = np.array([min(count, capacity) % capacity, min(count, capacity)])
-            arrays = nest(**{prefix: {"categories": categories, "cursor": cursor}}) | arrays
-    return Version(header, {n: own for n, own in arrays.items() if not n.endswith(".knows_long_run")}, version.logs)
+            arrays = nest(**{prefix: _missing_from_ring(blueprint, len(ring["weights"]))}) | arrays
+    arrays = {name: array for name, array in arrays.items() if not name.endswith(".knows_long_run")}
+    return Version(header, arrays, version.logs)
+
+
+def _missing_from_ring(blueprint: Blueprint, count: int) -> State:
+    """What a half of the replay buffer with `count` rows did not save: its cursor, and the rows' categories."""
+    capacity = max(blueprint.settings.replay_buffer_rows // 2, 1)
+    kept = min(count, capacity)
+    return {
+        "categories": np.zeros((count, len(blueprint.schema.category_names)), np.uint32),
+        "cursor": np.array([kept % capacity, kept]),
+    }
 
 
 def _model(description: dict[str, Any], state: State) -> State:
-    blueprint, state = Blueprint.restore(description), renamed(state, {"mix.": "stacker.", "rest.": "disabled."})
+    """One model's arrays in format 3."""
+    blueprint = Blueprint.restore(description)
+    state = renamed(state, _RENAMED_IN_A_MODEL)
     layout = Layout(blueprint, section(state, "layout"))
-    if not layout.sample:  # of ordinary rows, against which reasons are given. One row of medians stands in
-        row = RowDecoder(blueprint.schema).blank(1)
-        for column, edges in enumerate(own[np.isfinite(own)] for own in state["layout.numeric.edges"]):
-            row.numbers[0, column] = edges[(len(edges) - 1) // 2] if len(edges) else np.nan
-        state |= nest(layout=nest(sample=layout.arrays(row)))
-    # The teacher was its own fallback, with the recent features hidden, and with a weight that two sums give.
+    if not layout.sample:  # of ordinary rows, against which reasons are given
+        medians = _row_of_medians(blueprint, state["layout.numeric.edges"])
+        state |= nest(layout=nest(sample=layout.arrays(medians)))
+    if not len(layout.table_variety):  # it was not counted
+        state["layout.table_variety"] = np.zeros(len(layout.fields))
+    return without(state, "blend") | nest(fallback=_fallback(blueprint, layout, state))
+
+
+def _row_of_medians(blueprint: Blueprint, edges: Array) -> Rows:
+    """One row in which each number is the middle one of its buckets' `edges` [columns, edges]. All else is missing."""
+    row = RowDecoder(blueprint.schema).blank(1)
+    for column, padded in enumerate(edges):
+        finite = padded[np.isfinite(padded)]
+        if len(finite):
+            row.numbers[0, column] = finite[(len(finite) - 1) // 2]
+    return row
+
+
+def _fallback(blueprint: Blueprint, layout: Layout, state: State) -> State:
+    """The state of a fallback that predicts as the old blend did.
+
+    The teacher was its own fallback, with the recent features hidden. No sample of events was kept to choose its
+    weight by, so that is given: it follows from two sums.
+    """
     curvature, weighted = state["blend.sums"].tolist()
-    if curvature and state["trees.knows_long_run"][0]:
-        no_categories = np.zeros((0, MOST_CATEGORIES), np.uint32), np.zeros((0, 32), np.uint8)
-        trees = PlainTrees(Forest(**section(state, "trees.forest")), layout.recent, *no_categories)
-        weight = np.clip([(weighted + 75) / (curvature + 150)], 0, 0.5)
-        state |= nest(fallback=nest(trees=trees.state()) | {"first_weight": weight})
-    return without(state, "blend")
+    if not (curvature and state["trees.knows_long_run"][0]):
+        return new_fallback_state()
+    trees = PlainTrees(
+        forest=Forest(**section(state, "trees.forest")),
+        hidden=layout.recent,
+        known=np.full((len(blueprint.schema.category_names), MOST_CATEGORIES), NO_CATEGORY, np.uint32),
+        goes_left=np.zeros((0, SET_BYTES), np.uint8),  # the teacher has no split on a category
+    )
+    weight = (weighted + _PRIOR_WEIGHT * _PRIOR_CURVATURE) / (curvature + _PRIOR_CURVATURE)
+    return new_fallback_state() | nest(trees=trees.state()) | {"first_weight": np.clip([weight], 0, _LARGEST_WEIGHT)}
