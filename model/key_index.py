@@ -71,6 +71,20 @@ def link(keys: Array, heads: Array, links: Array, row: int) -> None:
     heads[bucket] = row
 
 
+@compiled(inline="always")
+def _link_last(keys: Array, heads: Array, links: Array, row: int) -> None:
+    """As `link`, but at the end of the chain, behind the earlier keys, which tend to be looked up more often."""
+    bucket = _bucket(heads, keys[row])
+    links[row] = ABSENT
+    last = heads[bucket]
+    if last == ABSENT:
+        heads[bucket] = row
+    else:
+        while links[last] != ABSENT:
+            last = links[last]
+        links[last] = row
+
+
 @compiled()
 def unlink(keys: Array, heads: Array, links: Array, row: int) -> None:
     """Take `row` out of its chain. Call it before the row's key is overwritten."""
@@ -103,22 +117,21 @@ def find_all(keys: Array, heads: Array, links: Array, wanted: Array) -> Array:
     return rows
 
 
-@compiled()
-def find_or_add_all(keys: Array, heads: Array, links: Array, size: int, wanted: Array) -> tuple[Array, int]:
-    """As `find_all`, but a new key takes the next row after the `size` in use. Also returns the new size.
+@compiled(allocates=False)
+def find_or_add_all(keys: Array, heads: Array, links: Array, size: int, wanted: Array, rows: Array) -> int:
+    """Write the row of each `wanted` key into `rows`. A new key takes the next row after the `size` in use.
 
-    `keys` and `links` must have room for all of `wanted`.
+    `keys` and `links` must have room for all of `wanted`. Returns the new size.
     """
-    rows = np.empty(len(wanted), np.int64)
     for place in range(len(wanted)):
         row = find(keys, heads, links, wanted[place])
         if row == ABSENT:
             row = size
             keys[row] = wanted[place]
-            link(keys, heads, links, row)
+            _link_last(keys, heads, links, row)
             size += 1
         rows[place] = row
-    return rows, size
+    return size
 
 
 @compiled(nogil=True)

@@ -1,5 +1,7 @@
 """Gives every category a row number, in order of first sight. A category's key is the 64-bit hash of its value."""
 
+import numpy as np
+
 from ..arrays import Array, with_room
 from ..key_index import ABSENT, build_index, find_all, find_or_add_all
 
@@ -27,7 +29,8 @@ class Vocabulary:
     def add(self, keys: Array) -> Array:
         """As `find`, after giving new keys the next rows."""
         self._make_room(self.size + keys.size)
-        rows, self.size = find_or_add_all(self._keys, self._heads, self._links, self.size, keys.ravel())
+        rows = np.empty(keys.size, np.int64)
+        self.size = find_or_add_all(self._keys, self._heads, self._links, self.size, keys.ravel(), rows)
         return rows.reshape(keys.shape)
 
     def _make_room(self, size: int) -> None:
