@@ -9,9 +9,9 @@ import numpy as np
 
 from ...arrays import Array, State, with_room
 from ...compiled import compiled
+from ...key_index import ABSENT, find, index_of, link, unlink
 from .clock import NO_TIME
 from .eras import END, FORKED_AT, START, latest_row, salted
-from .index import ABSENT, find, index_of, link, unlink
 
 NO_ENTITY = 0
 SPANS = 3

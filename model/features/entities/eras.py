@@ -9,8 +9,8 @@ import numpy as np
 
 from ...arrays import Array
 from ...compiled import compiled
+from ...key_index import ABSENT, find
 from .clock import NO_TIME
-from .index import ABSENT, find
 
 ERAS = 4
 LONGEST_REACH = 30 * 86_400_000

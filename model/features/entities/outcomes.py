@@ -6,10 +6,10 @@ import numpy as np
 
 from ...arrays import Array
 from ...compiled import compiled
+from ...key_index import ABSENT
 from .activity import LATEST as LATEST_EVENT
 from .activity import Counted
 from .clock import NO_TIME
-from .index import ABSENT
 
 NO_PERIOD = -1
 LIVE, KEPT = range(2)  # a row's two copies: as it is, and as it was before this period's first label

@@ -6,10 +6,10 @@ from ...arrays import Array, State, nest, section, with_room
 from ...changes import Touched
 from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
+from ...key_index import ABSENT, find_all
 from . import activity, eras, outcomes
 from .activity import LATEST, NO_ENTITY, Activity, Counted, EntityEvents
 from .clock import NO_TIME
-from .index import ABSENT, find_all
 from .names import label_half_lives, output_names, value_names
 from .outcomes import KEPT, LIVE, NO_PERIOD, Outcomes
 
