@@ -1,14 +1,21 @@
-"""A hashed table of offsets to the score: one for the stream, and one for each field's value. A nowcast fills it."""
+"""The rows of the nowcast's table of offsets to the score.
+
+Row 0 is the whole stream's. Each field's value is hashed to one of the others. An event's offset is its rows' sum.
+"""
 
 import numpy as np
 
 from .arrays import Array
+from .bit_mixing import GOLDEN_RATIO
 
-_BITS = 13
-ROWS = 1 + 2**_BITS
+_HASH_BITS = 13  # more bits mean fewer collisions, and a larger table in each version and delta
+ROWS = 1 + 2**_HASH_BITS
 
 
 def offset_rows(keys: Array) -> Array:
-    """[n, 1 + fields], for the layout's keys. The first is the stream's."""
-    mixed = (keys + np.arange(keys.shape[1], dtype=np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-    return np.pad(1 + (mixed >> np.uint64(64 - _BITS)).astype(np.int64), ((0, 0), (1, 0)))
+    """Each event's rows: uint64 keys [n, fields] -> int64 [n, 1 + fields]. The first is the stream's."""
+    field_numbers = np.arange(keys.shape[1], dtype=np.uint64)
+    hashed = (keys + field_numbers) * GOLDEN_RATIO
+    rows = np.zeros((len(keys), 1 + keys.shape[1]), np.int64)
+    rows[:, 1:] = 1 + (hashed >> np.uint64(64 - _HASH_BITS)).astype(np.int64)
+    return rows

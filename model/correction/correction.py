@@ -1,136 +1,203 @@
-"""corrected score = base margin + trust * (weights . signals), event by event."""
+"""The correction, which makes each label count for the very next prediction.
+
+    corrected score = base margin + trust * (weights . signals)
+
+The base margin is the stacker's score. `signals` says what the latest labels tell about an event, and `weighing` learns
+the weights and the trust. This file runs both, event by event. An event is always corrected before its label is read.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, State, copied, nest, section
+from ..arrays import Array, State, nest, section
 from ..compiled import REORDERED, compiled
 from ..losses import Loss, largest_surprise
 from ..model import LoggedPredictions, Model
-from . import signals as news
-from . import weighing
-from .signals import BASE, IDLE, SIGNALS, Signals
+from . import field_filters, readout, weighing
+from .signals import BASE, SIGNALS, Signals, filter_rows, learn_means, read
 from .weighing import PROPOSAL, Weighing
-
-# Rows of the loop's scratch array. Its steps share the first five, and from `_AGED` on there is one for each filter.
-_BASE_SCORES, _EXPECTED, _SUMS, _INPUTS, _AGED = range(5, 10)
 
 
 class _Events(NamedTuple):
-    rows: Array  # uint64 [n, fields]: in the filters' table
+    """A batch, as the compiled loop takes it."""
+
+    rows: Array  # uint64 [n, fields]: in the table of `field_filters`
     embeddings: Array  # float32 [n, embedding], or [n, 0] if they are not at hand
     signals: Array  # float32 [n, signals and the proposal, outputs]; the base margin is there from the start
-    targets: Array  # NaN for an event that is not to be learned
-    weights: Array
-    fade: bool  # each one fades the signals, until the next label
+    targets: Array  # [n, outputs]; NaN for an event that is not to be learned
+    weights: Array  # [n]
+    arriving: bool  # they are to be corrected. If not, they were corrected earlier, and now their labels have come
+    fade_signals: bool  # each arrival fades the signals, until the next label
+
+
+class _Scratch(NamedTuple):
+    """Room for the loop over the events, which is quicker for allocating nothing."""
+
+    base: Array  # [outputs]: an event's base margin
+    expected: Array  # [outputs]: that through the link
+    readout_inputs: Array  # [axes + 1]
+    readout_gain: Array  # [axes + 1]
+    lookup: field_filters.Lookup
+    weighing: weighing.Scratch
 
 
 class Correction:
     """It belongs to the learner: a model that is not told each label at once has no use for it."""
 
     def __init__(self, model: Model, state: State) -> None:
-        """The correction works on `state` itself."""
-        self._sizes = model.task.outputs, model.embedding_size
-        self._signals = Signals(**section(state, "signals")) if state else Signals.start(*self._sizes)
-        self._weighing, self._kept = (
-            Weighing(**section(state, name)) if state else Weighing.start(bool(model.schema.monotone))
-            for name in ("weighing", "kept")
-        )
+        """An empty `state` starts afresh. A saved one is changed in place from here on."""
+        self._outputs = model.task.outputs
+        self._embedding_size = model.embedding_size
+        if state:
+            self._signals = Signals.restore(section(state, "signals"))
+            self._weighing = Weighing.restore(section(state, "weighing"))
+            self._last_good = Weighing.restore(section(state, "kept"))
+        else:
+            self._signals = Signals.start(self._outputs, self._embedding_size)
+            self._weighing = Weighing.start(monotone=bool(model.schema.monotone))
+            self._last_good = self._weighing.copy()
 
     def state(self) -> State:
-        return nest(signals=self._signals._asdict(), weighing=self._weighing._asdict(), kept=self._kept._asdict())
+        return nest(signals=self._signals.state(), weighing=self._weighing.state(), kept=self._last_good.state())
 
     def keep(self) -> None:
-        """The labels so far are good."""
-        self._kept = Weighing(**copied(self._weighing._asdict()))
+        """Mark the labels so far as good: `take_back` returns to the present weights and trust."""
+        self._last_good = self._weighing.copy()
 
     def take_back(self) -> None:
-        """Forget the labels since the last `keep`."""
-        self._signals, self._weighing = Signals.start(*self._sizes), Weighing(**copied(self._kept._asdict()))
+        """Forget the labels since the last `keep`. The signals, whose memory is short, start afresh."""
+        self._signals = Signals.start(self._outputs, self._embedding_size)
+        self._weighing = self._last_good.copy()
 
     def correct(self, model: Model, logged: LoggedPredictions, weights: Array | None = None) -> Array:
-        """Add `signals` and `corrected` to new rows. With `weights`, each label counts from the next event on."""
+        """Return the corrected predictions of new rows, and note them and their signals in `logged`.
+
+        With the rows' `weights`, their labels are learned too, and each counts from the next event on.
+        """
         logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
         logged.signals[:, BASE] = model.base_margins(logged)
-        logged.corrected = model.task.predictions(self._run(model, logged, weights, arriving=True), logged)
+        scores = self._run(model, logged, weights, arriving=True)
+        logged.corrected = model.task.predictions(scores, logged)
         return logged.corrected
 
     def preview(self, model: Model, logged: LoggedPredictions) -> Array:
-        """The corrected predictions, without counting the events."""
-        idle = self._signals.counts[IDLE]
+        """As `correct`, for events that have not happened, and so must not fade the signals."""
+        counts = self._signals.counts[0]
+        idle = counts["idle"]
         predictions = self.correct(model, logged)
-        self._signals.counts[IDLE] = idle
+        counts["idle"] = idle
         return predictions
 
     def learn(self, model: Model, logged: LoggedPredictions, weights: Array) -> None:
-        """Labels that have come some time after their events were corrected."""
+        """Learn labels that have come some time after their events. Events that were never corrected are skipped."""
         if logged.signals is not None:
             self._run(model, logged, weights, arriving=False)
 
     def _run(self, model: Model, logged: LoggedPredictions, weights: Array | None, arriving: bool) -> Array:
+        """Correct the rows if they are `arriving`, and learn their labels if there are `weights`.
+
+        Returns the corrected scores [n, outputs], which are zeros for rows that are not arriving.
+        """
         targets = model.task.targets(logged).astype(np.float64)
-        targets[np.isnan(logged.labels) | (True if weights is None else weights <= 0)] = np.nan
+        if weights is None:
+            targets[:] = np.nan
+            event_weights = np.zeros(len(logged))
+        else:
+            targets[np.isnan(logged.labels) | (weights <= 0)] = np.nan
+            event_weights = _event_weights(model, logged, weights)
         events = _Events(
-            news.filter_rows(model.filter_keys(logged), len(self._signals.filters)),
-            model.embeddings(logged),
-            np.ascontiguousarray(logged.signals),
-            targets,
-            np.zeros(len(logged)) if weights is None else _weights(model, logged, weights),
-            not model.schema.monotone,  # else two events that differ only in such a column would be corrected unlike
+            rows=filter_rows(model.filter_keys(logged), len(self._signals.filters)),
+            embeddings=model.embeddings(logged),
+            signals=np.ascontiguousarray(logged.signals),
+            targets=targets,
+            weights=event_weights,
+            arriving=arriving,
+            # Fading would give unlike corrections to two events that differ only in a monotone column.
+            fade_signals=not model.schema.monotone,
         )
-        scores, width = np.zeros(targets.shape), max(SIGNALS + 5 * targets.shape[1], len(self._signals.covariance))
-        room = np.empty((_AGED + events.rows.shape[1], width))
-        _steps(self._signals, self._weighing, events, arriving, model.task.loss, scores, room)
-        return scores
+        return _run_batch(self._signals, self._weighing, events, model.task.loss)
 
 
-def _weights(model: Model, logged: LoggedPredictions, weights: Array) -> Array:
-    task = model.task
-    return task.unsampled_weights(weights) if model.settings.negative_rate < 1 else task.weights(logged, weights)
+def _event_weights(model: Model, logged: LoggedPredictions, weights: Array) -> Array:
+    """The rows' `weights`, scaled for learning. The correction sees every event, even where the model samples them."""
+    if model.settings.negative_rate < 1:
+        return model.task.unsampled_weights(weights)
+    return model.task.weights(logged, weights)
 
 
-@compiled(allocates=False, nogil=True, error_model="numpy", fastmath=REORDERED)
-def _steps(
-    state: Signals,
-    weighed: Weighing,
-    events: _Events,
-    arriving: bool,
-    loss: Loss,
-    scores: Array,
-    room: Array,
+@compiled(nogil=True)
+def _run_batch(state: Signals, weighed: Weighing, events: _Events, loss: Loss) -> Array:
+    """Make room for `_run_events` and call it. Return the corrected scores [n, outputs]."""
+    outputs = events.targets.shape[1]
+    scratch = _Scratch(
+        base=np.empty(outputs),
+        expected=np.empty(outputs),
+        readout_inputs=np.empty(len(state.covariance)),
+        readout_gain=np.empty(len(state.covariance)),
+        lookup=field_filters.empty_lookup(outputs, events.rows.shape[1]),
+        weighing=weighing.empty_scratch(outputs),
+    )
+    scores = np.zeros(events.targets.shape)
+    _run_events(state, weighed, events, loss, scratch, scores)
+    return scores
+
+
+@compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
+def _run_events(
+    state: Signals, weighed: Weighing, events: _Events, loss: Loss, scratch: _Scratch, scores: Array
 ) -> None:
-    """Fill in the corrected `scores`, if the events are `arriving`."""
-    count, outputs, limit = len(scores), loss.outputs(scores.shape[1]), loss.largest_score / 2
-    embedded = events.embeddings.shape[1] > 0
-    base, expected, sums, aged = room[_BASE_SCORES, :outputs], room[_EXPECTED, :outputs], room[_SUMS], room[_AGED:]
-    inputs = room[_INPUTS, : len(state.centre) + 1 if embedded else 0]
-    for event in range(count):
-        signals, rows, target = events.signals[event], events.rows[event], events.targets[event]
+    """For each event in turn: if it is arriving, fill in its signals and its row of `scores`; then learn its label."""
+    outputs = loss.outputs(scores.shape[1])
+    largest_proposal = loss.largest_score / 2
+    counts = state.counts[0]
+    base = scratch.base
+    expected = scratch.expected
+    lookup = scratch.lookup
+    has_embeddings = events.embeddings.shape[1] > 0
+    input_count = len(state.centre) + 1 if has_embeddings else 0
+    inputs = scratch.readout_inputs[:input_count]
+    for event in range(len(scores)):
+        signals = events.signals[event]
+        rows = events.rows[event]
         for output in range(outputs):
-            base[output] = expected[output] = signals[BASE, output]
+            base[output] = signals[BASE, output]
+            expected[output] = base[output]
         loss.link(expected)
-        if embedded:
-            news.place(state, events.embeddings[event], inputs)
-        idle = state.counts[IDLE]
-        if arriving:
-            news.age_filters(state, rows, idle, outputs, aged, sums)
-            news.read(state, sums, inputs, base, expected, loss, signals)
+        if has_embeddings:
+            readout.fill_inputs(events.embeddings[event], state.centre, counts.embedding_variance, inputs)
+
+        # Correct the event.
+        idle = counts.idle
+        if events.arriving:
+            field_filters.look_up(state.filters, rows, counts.labels + idle, outputs, lookup)
+            read(state, lookup.sums, inputs, base, expected, loss, signals)
+            weighing.end_burst(weighed)
+            trust = weighing.trust(weighed)
             for output in range(outputs):
-                signals[PROPOSAL, output] = min(max(weighing.propose(weighed, signals, output), -limit), limit)
-                scores[event, output] = base[output] + weighing.trust(weighed) * signals[PROPOSAL, output]
-            state.counts[IDLE] += events.fade
+                proposal = weighing.propose(weighed, signals, output)
+                signals[PROPOSAL, output] = min(max(proposal, -largest_proposal), largest_proposal)
+                scores[event, output] = base[output] + trust * signals[PROPOSAL, output]
+            if events.fade_signals:
+                counts.idle += 1
+
+        # Learn its label, if it has one.
+        target = events.targets[event]
+        weight = events.weights[event]
         if np.isnan(target[0] + base[0]):
             continue
-        weight = events.weights[event]
         if loss.log_link:
             target[0] = min(target[0], expected[0] + largest_surprise(loss, expected[0], weight))
         elif loss.free_variance:
-            target[0] = weighing.clipped(weighed, base[0], target[0])
-        weighing.learn(weighed, signals, target, weight, loss, room)
-        if idle or not arriving:
-            news.age_filters(state, rows, 0.0, outputs, aged, sums)
-        news.learn_filters(state, rows, aged, sums, base, target, weight, loss)
-        if embedded:
-            news.learn_readout(state, events.embeddings[event], inputs, base, target, weight, loss, room)
-        news.learn_means(state, base, expected, target, weight, loss)
+            target[0] = weighing.clip_target(weighed, base[0], target[0])
+        weighing.learn(weighed, signals, target, weight, loss, scratch.weighing)
+        if idle or not events.arriving:  # learning needs the weights without the fading of idle events
+            field_filters.look_up(state.filters, rows, counts.labels, outputs, lookup)
+        field_filters.learn(state.filters, rows, counts.labels, lookup, base, target, weight, loss)
+        learn_means(state, base, expected, target, weight, loss)
+        if has_embeddings:
+            gain = scratch.readout_gain
+            readout.learn(state.readout, state.covariance, inputs, base, target, weight, loss, expected, gain)
+            readout.learn_scale(events.embeddings[event], state.centre, counts)
+        counts.labels += 1
+        counts.idle = 0

@@ -1,211 +1,160 @@
-"""What the latest labels say about the next event, beside its base margin: the stacker's, which learns in mini-batches.
+"""The correction's signals: what the latest labels say about the next event, beyond its base margin.
 
-Time counts labels. Events that have come since the last label fade every signal, so that none outlives its news.
+The base margin is the stacker's score, which learns only once in each mini-batch. An event's signals are an array
+[SIGNALS, outputs], which holds in this order:
+
+- the base margin, and a constant;
+- for each of three half-lives, three signals from running means: of the residual, the label and the base margin;
+- a fast and a slow sum of the recent residuals of the event's own values (see `field_filters`);
+- the recent residual of the events that the trees treat alike (see `readout`).
+
+Time counts labels. Events that have come since the last label, called idle, fade every signal too, so that none
+outlives its news.
 """
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..arrays import Array
-from ..compiled import REORDERED, compiled
-from ..fading import left_after
+from ..arrays import Array, State
+from ..bit_mixing import GOLDEN_RATIO, bucket_of
+from ..compiled import compiled
 from ..losses import Loss
+from . import field_filters, readout
 
-_HALF_LIVES = 0.25, 2.0, 16.0
+_HALF_LIVES = (0.25, 2.0, 16.0)  # labels: about the last one, the last few, and the last few dozen
 _RATES = tuple(1 - 0.5 ** (1 / half_life) for half_life in _HALF_LIVES)
-_FILTER_EVENTS, _FILTER_PRIORS = (20.0, 300.0), (3.0, 1.0)  # time constants, and variances that the fields share
-_READOUT_EVENTS, _READOUT_PRIOR = 300.0, 10.0
-_READOUT_LEVEL = 3.0  # the input that stands for a constant
-_WIDEST_READOUT = 64
-_CENTRE_EVENTS = 4096
-_ROWS = 2**14
+_LONGEST_IDLE = 1000.0  # events. Every running mean has faded by then, so the power need not be higher
+_LEAST_LEFT = 1e-6  # a running mean that has faded below this share counts as 0
 
-BASE, _CONSTANT, _MEANS = range(3)
-_FILTERS = _MEANS + 3 * len(_HALF_LIVES)
-READOUT = _FILTERS + len(_FILTER_EVENTS)
+# The running means of each half-life, which is also the order of their signals.
+_RESIDUAL_MEAN = 0
+_TARGET_MEAN = 1
+_BASE_MEAN = 2
+_MEANS_PER_HALF_LIFE = 3
+
+# Places among the signals.
+BASE = 0
+_CONSTANT = 1
+_FIRST_MEAN = 2
+_FIRST_FILTER = _FIRST_MEAN + _MEANS_PER_HALF_LIFE * len(_HALF_LIVES)
+READOUT = _FIRST_FILTER + field_filters.SPEEDS
 SIGNALS = READOUT + 1
 # The signals that move with the event's own base margin.
-OF_THE_BASE = [BASE, *(signal for signal in range(_MEANS, _FILTERS) if (signal - _MEANS) % 3)]
-_LABELS, IDLE, _EMBEDDED, _SPREAD = range(4)
+OF_THE_BASE = sorted(
+    [
+        BASE,
+        *range(_FIRST_MEAN + _TARGET_MEAN, _FIRST_FILTER, _MEANS_PER_HALF_LIFE),
+        *range(_FIRST_MEAN + _BASE_MEAN, _FIRST_FILTER, _MEANS_PER_HALF_LIFE),
+    ]
+)
+
+_COUNTS = np.dtype(
+    [
+        ("labels", "f8"),  # learned so far: the clock
+        ("idle", "f8"),  # events since the last label
+        ("embeddings", "f8"),  # that the readout has learned from
+        ("embedding_variance", "f8"),  # their recent variance around the centre, on average over the axes
+    ],
+    align=True,
+)
 
 
 class Signals(NamedTuple):
-    counts: Array
+    """All that the signals are made from, as the compiled loops take it."""
+
+    counts: Array  # one record of `_COUNTS`
     means: Array  # [half-lives, (residual, target, base margin), outputs]
-    # Two diagonal Kalman filters of the residual by each field's hashed value, with rows as the linear part's.
-    filters: Array
-    # A full Kalman filter of the residual by GBDT2NN's leaf embedding: events that the trees treat alike move together.
-    centre: Array
-    readout: Array  # [outputs, embedding and a constant]
-    covariance: Array
+    filters: Array  # the table of `field_filters`
+    centre: Array  # [axes]: the recent mean of the embeddings
+    readout: Array  # [outputs, axes + 1]: the means of the readout's weights
+    covariance: Array  # [axes + 1, axes + 1]: of those weights
 
     @classmethod
     def start(cls, outputs: int, embedding_size: int) -> Self:
-        width = min(embedding_size, _WIDEST_READOUT)
-        means = np.zeros((len(_HALF_LIVES), 3, outputs))
-        filters = np.zeros((max(_ROWS // outputs, 1024), 1 + 2 * len(_FILTER_EVENTS) * outputs))
-        covariance = np.eye(width + 1) * _READOUT_PRIOR / max(width, 1)
-        return cls(np.zeros(4), means, filters, np.zeros(width), np.zeros((outputs, width + 1)), covariance)
+        """The state before any label."""
+        axes = min(embedding_size, readout.MOST_AXES)
+        return cls(
+            counts=np.zeros(1, _COUNTS),
+            means=np.zeros((len(_HALF_LIVES), _MEANS_PER_HALF_LIFE, outputs)),
+            filters=field_filters.empty_table(outputs),
+            centre=np.zeros(axes),
+            readout=np.zeros((outputs, axes + 1)),
+            covariance=readout.prior_covariance(axes),
+        )
+
+    @classmethod
+    def restore(cls, state: State) -> Self:
+        """A view of a saved `state`, which learning then changes in place."""
+        return cls(**state | {"counts": state["counts"].view(_COUNTS)})
+
+    def state(self) -> State:
+        return self._asdict() | {"counts": self.counts.view(np.float64)}
 
 
 @compiled(nogil=True)
-def filter_rows(keys: Array, rows: int) -> Array:
-    u = np.uint64
-    hashed = np.empty(keys.shape, np.uint64)
+def filter_rows(keys: Array, row_count: int) -> Array:
+    """Hash each field's value to a row of a table of `row_count` rows: uint64 [n, fields] -> uint64 [n, fields]."""
+    rows = np.empty(keys.shape, np.uint64)
     for event in range(keys.shape[0]):
         for field in range(keys.shape[1]):
-            mixed = (keys[event, field] + u(field)) * u(0x9E3779B97F4A7C15)
-            hashed[event, field] = ((mixed >> u(32)) * u(rows)) >> u(32)
-    return hashed
-
-
-@compiled(error_model="numpy", inline="always")
-def place(state: Signals, embedding: Array, inputs: Array) -> None:
-    """Fill in the readout's `inputs`: the embedding, centred and scaled, and the constant."""
-    scale = 1 / np.sqrt(state.counts[_SPREAD]) if state.counts[_SPREAD] > 0 else 0.0
-    for i in range(len(state.centre)):
-        value = (embedding[i] - state.centre[i]) * scale
-        inputs[i] = min(max(value, -10.0), 10.0) if value == value else 0.0
-    inputs[-1] = _READOUT_LEVEL
+            hashed = (keys[event, field] + np.uint64(field)) * GOLDEN_RATIO
+            rows[event, field] = bucket_of(hashed, row_count)
+    return rows
 
 
 @compiled(allocates=False)
-def _fading(rate: float, events: float) -> float:
-    return (1 - rate) ** min(events, 1000.0)
+def _share_left(rate: float, idle: float) -> float:
+    """What is left of a running mean that forgets at `rate`, after `idle` events without a label."""
+    left = (1 - rate) ** min(idle, _LONGEST_IDLE)
+    return left if left > _LEAST_LEFT else 0.0
 
 
 @compiled(error_model="numpy", inline="always")
 def _residual(loss: Loss, expected: float, target: float) -> float:
-    """Where effects multiply, it is close to the logarithm of their ratio, and is bounded."""
-    return 2 * (target - expected) / (target + expected) if loss.log_link else target - expected
+    """How far `target` is above `expected`. Under a log link it is near the log of their ratio, and within 2 of 0."""
+    if loss.log_link:
+        return 2 * (target - expected) / (target + expected)
+    return target - expected
 
 
 @compiled(error_model="numpy", inline="always")
-def age_filters(state: Signals, rows: Array, idle: float, outputs: int, aged: Array, sums: Array) -> None:
-    """Fill in `aged` [fields, weights] with one event's rows as of now, and `sums` with their sums over the fields."""
-    table, now = state.filters, state.counts[_LABELS] + idle
-    for output in range(outputs):
-        first, second = 2 * output, 2 * (outputs + output)
-        total = 0.0, 0.0, 0.0, 0.0
-        for field in range(len(rows)):
-            row = table[rows[field]]
-            fast, slow = left_after(now - row[0], _FILTER_EVENTS[0]), left_after(now - row[0], _FILTER_EVENTS[1])
-            means = fast * row[1 + first], slow * row[1 + second]
-            lost = fast * fast * row[2 + first], slow * slow * row[2 + second]
-            aged[field, first], aged[field, first + 1] = means[0], lost[0]
-            aged[field, second], aged[field, second + 1] = means[1], lost[1]
-            total = total[0] + means[0], total[1] + lost[0], total[2] + means[1], total[3] + lost[1]
-        sums[first], sums[first + 1], sums[second], sums[second + 1] = total
+def read(
+    state: Signals, filter_sums: Array, inputs: Array, base: Array, expected: Array, loss: Loss, signals: Array
+) -> None:
+    """Fill in one event's `signals` [SIGNALS, outputs].
 
-
-@compiled(error_model="numpy", inline="always")
-def read(state: Signals, sums: Array, inputs: Array, base: Array, expected: Array, loss: Loss, signals: Array) -> None:
-    """Fill in one event's `signals` [SIGNALS, outputs]. `expected` is its base margin through the link."""
-    outputs, idle, means = loss.outputs(len(base)), state.counts[IDLE], state.means
-    for output in range(outputs):
-        signals[BASE, output], signals[_CONSTANT, output] = base[output], 1.0
+    `base` [outputs] is its base margin, and `expected` is that through the link. `filter_sums` is from
+    `field_filters.look_up`, and `inputs` from `readout.fill_inputs`, or empty if the event has no embedding.
+    """
+    counts = state.counts[0]
+    for output in range(loss.outputs(len(base))):
+        signals[BASE, output] = base[output]
+        signals[_CONSTANT, output] = 1.0
         for span in range(len(_RATES)):
-            left = _fading(_RATES[span], idle) if idle else 1.0
-            left = left if left > 1e-6 and state.counts[_LABELS] else 0.0
-            signals[_MEANS + 3 * span, output] = left * means[span, 0, output]
-            signals[_MEANS + 3 * span + 1, output] = left * _residual(loss, expected[output], means[span, 1, output])
-            signals[_MEANS + 3 * span + 2, output] = left * (means[span, 2, output] - base[output])
-        for speed in range(len(_FILTER_EVENTS)):
-            signals[_FILTERS + speed, output] = sums[2 * (speed * outputs + output)]
-        total = 0.0
-        for i in range(len(inputs)):
-            total += state.readout[output, i] * inputs[i]
-        signals[READOUT, output] = total * left_after(idle, _READOUT_EVENTS)
+            left = _share_left(_RATES[span], counts.idle) if counts.idle else 1.0
+            if counts.labels == 0:
+                left = 0.0
+            first = _FIRST_MEAN + _MEANS_PER_HALF_LIFE * span
+            target_gap = _residual(loss, expected[output], state.means[span, _TARGET_MEAN, output])
+            base_gap = state.means[span, _BASE_MEAN, output] - base[output]
+            signals[first + _RESIDUAL_MEAN, output] = left * state.means[span, _RESIDUAL_MEAN, output]
+            signals[first + _TARGET_MEAN, output] = left * target_gap
+            signals[first + _BASE_MEAN, output] = left * base_gap
+        for speed in range(field_filters.SPEEDS):
+            signals[_FIRST_FILTER + speed, output] = filter_sums[output, speed].mean
+        signals[READOUT, output] = readout.predict(state.readout[output], inputs, counts.idle)
 
 
 @compiled(error_model="numpy", inline="always")
 def learn_means(state: Signals, base: Array, expected: Array, target: Array, weight: float, loss: Loss) -> None:
-    """Call it last for each label, as it moves the time on."""
-    means, seen = state.means, state.counts[_LABELS]
+    """Move the running means towards one label. The arrays are [outputs], and `expected` is `base` through the link."""
+    means = state.means
+    plain_average_rate = 1 / (state.counts[0].labels + 1)  # so that the first labels are not averaged with zeros
     for span in range(len(_RATES)):
-        rate = max(_RATES[span] * min(weight, 1.0), 1 / (seen + 1))
+        rate = max(_RATES[span] * min(weight, 1.0), plain_average_rate)
         for output in range(loss.outputs(len(base))):
-            means[span, 0, output] += rate * (
-                _residual(loss, expected[output], target[output]) - means[span, 0, output]
-            )
-            means[span, 1, output] += rate * (target[output] - means[span, 1, output])
-            means[span, 2, output] += rate * (base[output] - means[span, 2, output])
-    state.counts[_LABELS], state.counts[IDLE] = seen + 1, 0
-
-
-@compiled(error_model="numpy", inline="always")
-def learn_filters(
-    state: Signals, rows: Array, aged: Array, sums: Array, base: Array, target: Array, weight: float, loss: Loss
-) -> None:
-    """After `age_filters`. It overwrites `sums` with the steps."""
-    outputs, table = loss.outputs(len(base)), state.filters
-    expected = sums[4 * outputs : 5 * outputs]
-    for speed in range(len(_FILTER_EVENTS)):
-        prior = _FILTER_PRIORS[speed] / len(rows)
-        for output in range(outputs):
-            expected[output] = base[output] + sums[2 * (speed * outputs + output)]
-        loss.link(expected)
-        for output in range(outputs):
-            place = 2 * (speed * outputs + output)
-            curvature = weight * loss.curvature(expected[output], target[output])
-            damping = prior / (1 + curvature * prior * (len(rows) - sums[place + 1]))
-            sums[place] = -weight * loss.gradient(expected[output], target[output]) * damping
-            sums[place + 1] = curvature * damping
-    now = state.counts[_LABELS]
-    for output in range(outputs):
-        first, second = 2 * output, 2 * (outputs + output)
-        steps = (first, sums[first], sums[first + 1]), (second, sums[second], sums[second + 1])
-        for field in range(len(rows)):
-            row = table[rows[field]]
-            row[0] = now
-            for place, step, certainty in steps:
-                mean, lost = aged[field, place], aged[field, place + 1]
-                row[1 + place], row[2 + place] = mean + (1 - lost) * step, lost + (1 - lost) ** 2 * certainty
-
-
-@compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
-def learn_readout(
-    state: Signals,
-    embedding: Array,
-    inputs: Array,
-    base: Array,
-    target: Array,
-    weight: float,
-    loss: Loss,
-    room: Array,
-) -> None:
-    """The outputs share one covariance."""
-    readout, covariance, width, outputs = state.readout, state.covariance, len(inputs), loss.outputs(len(base))
-    expected, gain, variance = room[0, :outputs], room[1], 0.0
-    for i in range(width):
-        total = 0.0
-        for j in range(width):
-            total += covariance[i, j] * inputs[j]
-        gain[i], variance = total, variance + total * inputs[i]
-    for output in range(outputs):
-        expected[output] = base[output]
-        for i in range(width):
-            expected[output] += readout[output, i] * inputs[i]
-    loss.link(expected)
-    curvature = 0.0
-    for output in range(outputs):
-        curvature = max(curvature, weight * loss.curvature(expected[output], target[output]))
-    damping, left = 1 / (1 + curvature * variance), 1 - 1 / _READOUT_EVENTS
-    for output in range(outputs):
-        step = -weight * loss.gradient(expected[output], target[output]) * damping
-        for i in range(width):
-            readout[output, i] = left * (readout[output, i] + gain[i] * step)
-    for i in range(width):
-        lost = gain[i] * curvature * damping
-        for j in range(width):
-            covariance[i, j] = (covariance[i, j] - lost * gain[j]) * (left * left)
-        covariance[i, i] += _READOUT_PRIOR / (width - 1) * (1 - left * left)
-
-    rate, spread = 1 / min(state.counts[_EMBEDDED] + 1, _CENTRE_EVENTS), 0.0
-    for i in range(width - 1):
-        if np.isfinite(embedding[i]):
-            state.centre[i] += rate * (embedding[i] - state.centre[i])
-            spread += (embedding[i] - state.centre[i]) ** 2 / (width - 1)
-    state.counts[_SPREAD] += rate * (spread - state.counts[_SPREAD])
-    state.counts[_EMBEDDED] += 1
+            residual = _residual(loss, expected[output], target[output])
+            means[span, _RESIDUAL_MEAN, output] += rate * (residual - means[span, _RESIDUAL_MEAN, output])
+            means[span, _TARGET_MEAN, output] += rate * (target[output] - means[span, _TARGET_MEAN, output])
+            means[span, _BASE_MEAN, output] += rate * (base[output] - means[span, _BASE_MEAN, output])

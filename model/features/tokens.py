@@ -1,6 +1,9 @@
-"""Texts and lists. A value is a row of tokens: the hashes of its words or its items, and then zeros.
+"""The encoder of texts and lists. A value is a row of tokens: the hashes of its words or its items, and then zeros.
 
-The package `tokens` is imported on first use, so that other models do not load its compiled loops.
+One Kalman filter learns a weight for each term of every such column, so that the columns share the credit. It also
+sees the event's other columns, called its context, so that no word is credited with their effects.
+
+The package `text` is imported on first use, so that other models do not load its compiled loops.
 """
 
 import numpy as np
@@ -14,29 +17,33 @@ from .encoder import Encoder, Feature, Reader, TrainingBatch
 from .numbers import Numbers
 from .slots import SlotTables
 
-_LENGTH_EDGES = np.array([1, 2, 3, 5, 8, 16, 32, 64, 128])
+_LENGTH_EDGES = np.array([1, 2, 3, 5, 8, 16, 32, 64, 128])  # tokens, at which each bucket of lengths starts
 
 
 class Tokens(Encoder):
     """A column's features are what it adds to each output's score, the variance of that, and its length.
 
-    It is a field by the bucket of its length. One filter serves every text and list, so that they share the credit.
+    It is also a field, whose slot is the bucket of its length.
     """
 
-    kind, array = TEXT, "tokens"
+    kind = TEXT
+    array = "tokens"
     reserved = len(_LENGTH_EDGES) + 1
 
     def __init__(self, blueprint: Blueprint, tables: SlotTables, state: State) -> None:
         from .text.filter import TokenFilter
 
-        schema, self._outputs = blueprint.schema, blueprint.task.outputs
+        schema = blueprint.schema
+        self._outputs = blueprint.task.outputs
         self.fields = schema.token_columns
-        details = *range(self._outputs), "variance", "length"
-        self.features = tuple(Feature(name, detail=detail) for name in self.fields for detail in details)
-        self._first_slots = tables.reserve(self.reserved * len(self.fields)) + self.reserved * np.arange(
-            len(self.fields)
-        )
-        self._numbers = Numbers(blueprint, SlotTables({}), section(state, "numbers"))
+        features = []
+        for name in self.fields:
+            for detail in (*range(self._outputs), "variance", "length"):
+                features.append(Feature(name, detail=detail))
+        self.features = tuple(features)
+        first_slot = tables.reserve(self.reserved * len(self.fields))
+        self._first_slots = first_slot + self.reserved * np.arange(len(self.fields))
+        self._context_buckets = Numbers(blueprint, SlotTables({}), section(state, "numbers"))
         is_text = np.array([name in schema.other.get(TEXT, ()) for name in self.fields])
         self._filter = TokenFilter(blueprint.task, is_text, section(state, "filter"))
 
@@ -52,46 +59,62 @@ class Tokens(Encoder):
 
     @classmethod
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
+        """The state before any label: the buckets of the context's numbers, and an empty filter."""
         from .text.filter import TokenFilter
 
-        context = sample.numbers.shape[1] + sample.categories.shape[1]
-        first = TokenFilter.first_state(blueprint.task, sample.tokens, context, blueprint.settings.token_megabytes)
-        return nest(numbers=Numbers.fit(blueprint, sample), filter=first)
+        context_columns = sample.numbers.shape[1] + sample.categories.shape[1]
+        megabytes = blueprint.settings.token_megabytes
+        empty_filter = TokenFilter.first_state(blueprint.task, sample.tokens, context_columns, megabytes)
+        return nest(numbers=Numbers.fit(blueprint, sample), filter=empty_filter)
 
     @classmethod
     def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
+        """The state after a change of columns. `layout` is the old state of all encoders, by their kinds."""
         from .text.filter import TokenFilter
 
-        own = section(layout, cls.kind)
-        numbers = Numbers.state_with_columns(nest(numeric=section(own, "numbers")) if own else layout, columns)
-        return nest(numbers=numbers, filter=TokenFilter.state_with_columns(section(own, "filter"), columns))
+        old_state = section(layout, cls.kind)
+        # A model that gains its first text or list takes the buckets from its encoder of numbers.
+        old_buckets = nest(numeric=section(old_state, "numbers")) if old_state else layout
+        return nest(
+            numbers=Numbers.state_with_columns(old_buckets, columns),
+            filter=TokenFilter.state_with_columns(section(old_state, "filter"), columns),
+        )
 
     def state(self) -> State:
-        return nest(numbers=self._numbers.state(), filter=self._filter.state())
+        return nest(numbers=self._context_buckets.state(), filter=self._filter.state())
 
     def touched(self) -> dict[str, Touched]:
         return nest(filter={"table": self._filter.touched})
 
     def slots(self, rows: Rows) -> Array:
-        return self._first_slots + _LENGTH_EDGES.searchsorted(np.count_nonzero(rows.tokens, axis=2), side="right")
+        """[n, columns]: the slot of the bucket of each value's length."""
+        lengths = np.count_nonzero(rows.tokens, axis=2)
+        return self._first_slots + _LENGTH_EDGES.searchsorted(lengths, side="right")
 
     def derive(self, rows: Rows, slots: Array, clock: int) -> Array:
+        """float32 [n, features]: for each column, what it adds to each score, the variance of that, and its length."""
         lengths = np.count_nonzero(rows.tokens, axis=2, keepdims=True)
         by_column = np.concatenate([self._filter.scores(rows.tokens, clock), lengths], axis=2, dtype=np.float32)
         return by_column.reshape(len(rows), len(self.features))
 
     def learn(self, batch: TrainingBatch, slots: Array) -> None:
+        """Step the filter on each label, and let the buckets of the context's numbers follow the stream."""
         rows = batch.rows
         self._filter.learn(rows.tokens, self._context(rows), batch.targets, batch.weights, batch.clock)
-        self._numbers.learn(batch, slots)
+        self._context_buckets.learn(batch, slots)
 
     def linear_scores(self, rows: Rows, derived: Array, clock: int) -> Array:
-        """[n, 2, outputs]: the filter's own prediction, as the share of the tokens and that of the other columns."""
+        """The filter's prediction, [n, (the tokens' share, the context's share), outputs]. `derived` is `derive`'s."""
         by_column = derived.reshape(len(rows), len(self.fields), self._outputs + 2)
-        return self._filter.with_context(by_column[:, :, :-1], self._context(rows), clock)
+        without_lengths = by_column[:, :, :-1]
+        return self._filter.with_context(without_lengths, self._context(rows), clock)
 
     def _context(self, rows: Rows) -> Array:
-        return np.concatenate([self._numbers.slots(rows).view(np.uint64), rows.categories], axis=1)
+        """uint64 [n, other columns]: the bucket of each number, and then the hash of each category."""
+        buckets = self._context_buckets.slots(rows).view(np.uint64)
+        return np.concatenate([buckets, rows.categories], axis=1)
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
-        return dict(zip(self.fields, (rows.tokens[:, :, 0] % width).T, strict=True))
+        """For each column, each row's cell in a histogram of `width` cells. It goes by the value's first token."""
+        first_tokens = rows.tokens[:, :, 0]
+        return dict(zip(self.fields, (first_tokens % width).T, strict=True))

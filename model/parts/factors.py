@@ -1,15 +1,21 @@
-"""CatNN's factorisation machine as a Kalman filter: it finds which ids go together, from few events of each pair.
+"""A factorisation machine (Rendle, 2010) learned by a diagonal Kalman filter: it finds which ids go together.
 
 Gradient steps of one size are too short for a new id and too long for an old one, and factors that start near zero
 give each other no gradient. A filter moves each weight by how uncertain it is, so an id finds its place within its
 first labels.
+
+An event has one slot, which is an id or a bucket, in each field. Its score is the stream's level, plus each slot's
+single weight, plus the dot product of the factors of each two slots of the paired fields. The table of weights is
+[slots, outputs, 1 + factors]: the single weight, and then the factors. Each is a `kalman.Weight`.
 """
 
 from typing import Self
 
 import numpy as np
 
+from .. import kalman
 from ..arrays import Array, State
+from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, SPLITMIX_SECOND
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..column_map import UNSEEN_SCORE, ColumnMap, destinations
@@ -19,26 +25,39 @@ from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.slots import Touches
 from ..losses import Loss, safe_curvature
+from ..named_fields import with_fields, without_fields
 from .part import Encoded, Part
 
-_FIELDS = 4  # that have factors: those with the most values, whose pairs are too many to learn one by one
-_FACTORS, _FEWEST_FACTORS = 8, 2  # the classes share them out
-_FACTOR_PRIOR, _FIRST_SPREAD = 0.5, 0.15  # a variance, and the factors' first spread as a share of its root
-_SINGLE_PRIOR = 0.5  # a variance that the fields share
-_DRIFT = 1e-4  # the share of its prior variance that a weight regains with each of its labels
+_PAIRED_FIELDS = 4  # those with the most values, whose pairs are too many to learn one by one
+_FACTORS = 8  # for each slot, shared out among the classes. More can tell more patterns apart, and cost more CPU
+_FEWEST_FACTORS = 2  # for each class, however many there are
+# Prior variances. A wider one learns from fewer labels, and takes more noise for news.
+_FACTOR_PRIOR = 0.5  # of each factor, where there is one pair of fields
+_SINGLE_PRIOR = 0.5  # of the sum of an event's single weights
+_LEVEL_PRIOR = 1.0
+_FIRST_SPREAD = 0.15  # of a new slot's factors, in prior standard deviations. At 0 they would have no gradient
+# The share of its explained variance that a weight regains with each of its labels, so that it never stops learning.
+_SLOT_DRIFT = 1e-4
 _LEVEL_DRIFT = 4e-4
+
+_SINGLE = 0  # places on the table's last axis
+_FIRST_FACTOR = 1
 
 
 class Factors(Part[None]):
-    """A slot's row is [output, (its own weight, then its factors), (mean, share of the prior variance lost)]."""
-
-    name, switches, score_names = "factors", ("factors",), ("factor pairs", "factor singles")
-    first_share, learns_from = 0, "evidence"
-    optional_from = 65_536  # it takes long to find which ids go together
+    name = "factors"
+    switches = ("factors",)
+    score_names = ("factor pairs", "factor singles")
+    first_share = 0
+    learns_from = "evidence"
+    optional_from = 65_536  # learned events: it takes long to find which ids go together
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
-        self._task, self._layout, self._tables = blueprint.task, layout, layout.tables
-        self._level, self._paired = state["level"], state["paired"]
+        self._task = blueprint.task
+        self._layout = layout
+        self._slot_tables = layout.tables
+        self._level = with_fields(state["level"], kalman.WEIGHT)  # [outputs]
+        self._paired_fields = state["paired"]
 
     @classmethod
     def used_by(cls, blueprint: Blueprint) -> bool:
@@ -47,148 +66,195 @@ class Factors(Part[None]):
 
     @classmethod
     def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
+        """A part with every weight at its prior. It adds its table to `layout`."""
         outputs = blueprint.task.outputs
-        width = 2 * outputs * (1 + max(_FACTORS // outputs, _FEWEST_FACTORS))
+        factors = max(_FACTORS // outputs, _FEWEST_FACTORS)
+        width = outputs * (1 + factors) * 2  # a weight is a mean and an explained share
         layout.tables["factors"] = np.zeros((len(layout.tables), width), np.float32)
-        paired = np.argsort(-layout.table_variety, kind="stable")[:_FIELDS]
-        return cls(blueprint, layout, {"level": np.zeros((outputs, 2)), "paired": paired})
+        return cls(blueprint, layout, {"level": np.zeros((outputs, 2)), "paired": _most_varied_fields(layout)})
 
     def state(self) -> State:
-        return {"level": self._level, "paired": self._paired}
+        return {"level": without_fields(self._level), "paired": self._paired_fields}
 
     def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        table, paired = layout.tables["factors"], destinations(columns.fields, self._paired)
-        layout.tables["factors"] = columns.with_classes(table, table.shape[1], table.shape[1] // columns.outputs)
-        best = np.argsort(-layout.table_variety, kind="stable")[:_FIELDS].tolist()
-        paired = list(dict.fromkeys([*paired[paired >= 0].tolist(), *best]))[: 2 * _FIELDS]
-        level = columns.with_classes(self._level, columns.outputs, axis=0)
-        level[columns.outputs :, 0] = UNSEEN_SCORE
-        return {"level": level, "paired": np.array(paired)}
+        """The state after a change of columns or classes. It also widens the table in `layout`.
+
+        Paired fields stay so, and those that now have the most values join them, up to twice the usual count.
+        """
+        table = layout.tables["factors"]
+        width = table.shape[1]
+        layout.tables["factors"] = columns.with_classes(table, width, width=width // columns.outputs)
+        level = columns.with_classes(self._level, columns.outputs)
+        level["mean"][columns.outputs :] = UNSEEN_SCORE
+
+        moved = destinations(columns.fields, self._paired_fields)
+        paired = moved[moved >= 0].tolist()
+        for field in _most_varied_fields(layout).tolist():
+            if field not in paired:
+                paired.append(field)
+        return {"level": without_fields(level), "paired": np.array(paired[: 2 * _PAIRED_FIELDS])}
 
     def coarse(self) -> Coarse:
-        return {"layout.tables.factors": slice(1, None, 2)}  # the variances
+        """A scorer's deltas can do without the columns of the variances, which only learning reads."""
+        return {"layout.tables.factors": slice(1, None, 2)}
 
     def prepare(self, encoded: Encoded) -> None:
-        pass
+        """Predicting and learning share no work."""
 
     def scores(self, encoded: Encoded, work: None) -> Array:
-        return _scores(self._rows(), encoded.slots, self._paired, self._level)
+        """[n, (pairs, singles), outputs]"""
+        return _scores(self._table(), self._level, self._paired_fields, encoded.slots)
 
     def learn(self, batch: TrainingBatch, work: None) -> bool:
-        keys, rows = self._layout.keys(batch.rows, batch.slots), self._rows()
-        _learn(rows, batch.slots, keys, self._paired, self._level, batch.targets, batch.weights, self._task.loss)
+        """Take a Kalman step for each event. No step is ever discarded."""
+        keys = self._layout.keys(batch.rows, batch.slots)
+        loss = self._task.loss
+        _learn(self._table(), self._level, self._paired_fields, batch.slots, keys, batch.targets, batch.weights, loss)
         return True
 
     def evidence(self, base: Self, touched: Touches) -> State:
-        after = self._rows()[touched.slots]
-        before = base._tables.rows("factors", touched.slots).reshape(after.shape)
+        """The sufficient statistics of what this part has learned since it was a copy of `base`."""
+        slots_after = without_fields(self._table())[touched.slots]
+        base_slots = base._slot_tables.rows("factors", touched.slots).reshape(slots_after.shape)
+        slots_before = _drifted(base_slots, _SLOT_DRIFT, touched.sightings[:, None, None])
+        level_before = _drifted(without_fields(base._level), _LEVEL_DRIFT, touched.events)
         return {
-            "slots": evidence_between(_drifted(before, _DRIFT, touched.sightings[:, None, None]), after),
-            "level": evidence_between(_drifted(base._level, _LEVEL_DRIFT, touched.events), self._level),
+            "slots": evidence_between(slots_before, slots_after),
+            "level": evidence_between(level_before, without_fields(self._level)),
         }
 
     def add_evidence(self, evidence: State, touched: Touches) -> None:
-        rows, slots = self._rows(), touched.slots
-        rows[slots] = with_evidence(_drifted(rows[slots], _DRIFT, touched.sightings[:, None, None]), evidence["slots"])
-        self._level[:] = with_evidence(_drifted(self._level, _LEVEL_DRIFT, touched.events), evidence["level"])
+        """Add what another learner's `evidence` gave, after the drift that its labels would have brought."""
+        table = without_fields(self._table())
+        drifted_slots = _drifted(table[touched.slots], _SLOT_DRIFT, touched.sightings[:, None, None])
+        table[touched.slots] = with_evidence(drifted_slots, evidence["slots"])
+        level = without_fields(self._level)
+        level[:] = with_evidence(_drifted(level, _LEVEL_DRIFT, touched.events), evidence["level"])
 
-    def _rows(self) -> Array:
-        table = self._tables["factors"]
-        return table.reshape(len(table), self._task.outputs, -1, 2)
+    def _table(self) -> Array:
+        """A view of the layout's flat table as weights, [slots, outputs, 1 + factors]."""
+        flat = self._slot_tables["factors"]
+        return flat.view(kalman.WEIGHT32).reshape(len(flat), self._task.outputs, -1)
+
+
+def _most_varied_fields(layout: Layout) -> Array:
+    return np.argsort(-layout.table_variety, kind="stable")[:_PAIRED_FIELDS]
 
 
 def _drifted(weights: Array, drift: float, labels: Array | int) -> Array:
+    """A float64 copy of `weights` [..., (mean, explained)], with the variance that so many `labels` give back."""
     drifted = weights.astype(np.float64)
     drifted[..., 1] *= (1 - drift) ** labels
     return drifted
 
 
 @compiled(nogil=True)
-def _scores(table: Array, slots: Array, paired: Array, level: Array) -> Array:
+def _scores(table: Array, level: Array, paired_fields: Array, slots: Array) -> Array:
+    """`slots` [n, fields] -> [n, 2, outputs]: the sum of the factors' products, and the level plus the singles."""
     scores = np.zeros((len(slots), 2, len(level)))
     for event in range(len(slots)):
         for output in range(len(level)):
-            pairs, singles = 0.0, level[output, 0]
-            for factor in range(1, table.shape[2]):
-                total = 0.0
-                for field in paired:
-                    value = table[slots[event, field], output, factor, 0]
-                    pairs, total = pairs + value * total, total + value
+            products = 0.0
+            for factor in range(_FIRST_FACTOR, table.shape[2]):
+                earlier_fields = 0.0  # the sum of their values of this factor, so that all pairs take one pass
+                for field in paired_fields:
+                    value = table[slots[event, field], output, factor].mean
+                    products += value * earlier_fields
+                    earlier_fields += value
+            singles = level[output].mean
             for field in range(slots.shape[1]):
-                singles += table[slots[event, field], output, 0, 0]
-            scores[event, 0, output], scores[event, 1, output] = pairs, singles
+                singles += table[slots[event, field], output, _SINGLE].mean
+            scores[event, 0, output] = products
+            scores[event, 1, output] = singles
     return scores
 
 
 @compiled()
-def _scatter(row: Array, key: int, spread: float) -> None:
-    """A value's first factors come from its key, so they do not depend on when it was first seen."""
-    u = np.uint64
+def _draw_factors(row: Array, key: int, spread: float) -> None:
+    """Give a new slot's `row` [outputs, 1 + factors] uniform random factors, with the standard deviation `spread`.
+
+    They are a hash of the value's `key`, so they do not depend on when, or by which learner, it was first seen.
+    """
+    width = spread * 12**0.5  # of a uniform law with that deviation
     for output in range(row.shape[0]):
-        for factor in range(1, row.shape[1]):
-            mixed = (u(key) + u(output * row.shape[1] + factor) * u(0x9E3779B97F4A7C15)) * u(0xBF58476D1CE4E5B9)
-            mixed = (mixed ^ (mixed >> u(29))) * u(0x94D049BB133111EB)
-            row[output, factor, 0] = spread * 12**0.5 * (mixed / 2.0**64 - 0.5)
+        for factor in range(_FIRST_FACTOR, row.shape[1]):
+            place = np.uint64(output * row.shape[1] + factor)
+            hashed = (np.uint64(key) + place * GOLDEN_RATIO) * SPLITMIX_FIRST
+            hashed = (hashed ^ (hashed >> np.uint64(29))) * SPLITMIX_SECOND
+            row[output, factor].mean = width * (hashed / 2.0**64 - 0.5)
 
 
 @compiled(nogil=True, error_model="numpy")
 def _learn(
     table: Array,
+    level: Array,
+    paired_fields: Array,
     slots: Array,
     keys: Array,
-    paired: Array,
-    level: Array,
     targets: Array,
-    weights: Array,
+    event_weights: Array,
     loss: Loss,
 ) -> None:
-    outputs, size, fields = len(level), table.shape[2], slots.shape[1]
-    prior, single = _FACTOR_PRIOR / (len(paired) * (len(paired) - 1) / 2) ** 0.25, _SINGLE_PRIOR / fields
-    expected, variances, sums = np.empty(outputs), np.empty(outputs), np.empty((outputs, size))
+    """Take a Kalman step for each event in turn, in place. `slots` and `keys` are [n, fields].
+
+    The score is linearised around the present means: a factor's input is the sum of that factor over the other fields.
+    """
+    outputs = len(level)
+    fields = slots.shape[1]
+    pair_count = len(paired_fields) * (len(paired_fields) - 1) / 2
+    factor_prior = _FACTOR_PRIOR / pair_count**0.25
+    single_prior = _SINGLE_PRIOR / fields
+    expected = np.empty(outputs)
+    variances = np.empty(outputs)
+    factor_sums = np.empty((outputs, table.shape[2]))  # over the event's paired fields
     for event in range(len(slots)):
-        for field in paired:
-            if table[slots[event, field], 0, 1, 0] == 0:
-                _scatter(table[slots[event, field]], keys[event, field], _FIRST_SPREAD * prior**0.5)
+        for field in paired_fields:
+            slot = slots[event, field]
+            is_new = table[slot, 0, _FIRST_FACTOR].mean == 0
+            if is_new:
+                _draw_factors(table[slot], keys[event, field], _FIRST_SPREAD * factor_prior**0.5)
+
+        # The mean and the variance of each output's score.
         for output in range(outputs):
-            mean, variance = level[output, 0], 1 - level[output, 1]
+            mean = level[output].mean
+            variance = _LEVEL_PRIOR * (1 - level[output].explained)
             for field in range(fields):
-                slot = slots[event, field]
-                mean += table[slot, output, 0, 0]
-                variance += single * (1 - table[slot, output, 0, 1])
-            for factor in range(1, size):
-                total = 0.0
-                for field in paired:
-                    value = table[slots[event, field], output, factor, 0]
-                    mean, total = mean + value * total, total + value
-                for field in paired:
-                    slot = slots[event, field]
-                    others = total - table[slot, output, factor, 0]
-                    variance += prior * (1 - table[slot, output, factor, 1]) * others * others
-                sums[output, factor] = total
-            expected[output], variances[output] = mean, variance
+                single = table[slots[event, field], output, _SINGLE]
+                mean += single.mean
+                variance += single_prior * (1 - single.explained)
+            for factor in range(_FIRST_FACTOR, table.shape[2]):
+                factor_sum = 0.0
+                for field in paired_fields:
+                    value = table[slots[event, field], output, factor].mean
+                    mean += value * factor_sum
+                    factor_sum += value
+                for field in paired_fields:
+                    weight = table[slots[event, field], output, factor]
+                    others = factor_sum - weight.mean
+                    variance += factor_prior * (1 - weight.explained) * others * others
+                factor_sums[output, factor] = factor_sum
+            expected[output] = mean
+            variances[output] = variance
         loss.link(expected)
+
+        # The step.
         for output in range(outputs):
             error = -loss.gradient(expected[output], targets[event, output])
-            spread = safe_curvature(loss, loss.curvature(expected[output], targets[event, output]), error)
-            damping = weights[event] / (1 + weights[event] * spread * variances[output])
-            step, certainty = error * damping, spread * damping
-            kept = 1 - level[output, 1]
-            level[output, 0] += kept * step
-            level[output, 1] = (level[output, 1] + kept * kept * certainty) * (1 - _LEVEL_DRIFT)
+            curvature = safe_curvature(loss, loss.curvature(expected[output], targets[event, output]), error)
+            news = kalman.innovation(event_weights[event] * error, event_weights[event] * curvature, variances[output])
+            _step_and_drift(level[output], _LEVEL_PRIOR, 1.0, news, _LEVEL_DRIFT)
             for field in range(fields):
-                _move(table, slots[event, field], output, 0, single, 1.0, step, certainty)
-            for field in paired:
+                _step_and_drift(table[slots[event, field], output, _SINGLE], single_prior, 1.0, news, _SLOT_DRIFT)
+            for field in paired_fields:
                 slot = slots[event, field]
-                for factor in range(1, size):
-                    others = sums[output, factor] - table[slot, output, factor, 0]
-                    _move(table, slot, output, factor, prior, others, step, certainty)
+                for factor in range(_FIRST_FACTOR, table.shape[2]):
+                    weight = table[slot, output, factor]
+                    others = factor_sums[output, factor] - weight.mean
+                    _step_and_drift(weight, factor_prior, others, news, _SLOT_DRIFT)
 
 
 @compiled(inline="always")
-def _move(
-    table: Array, slot: int, output: int, place: int, prior: float, slope: float, step: float, certainty: float
-) -> None:
-    lost = table[slot, output, place, 1]
-    gain = prior * (1 - lost) * slope
-    table[slot, output, place, 0] += gain * step
-    table[slot, output, place, 1] = (lost + (1 - lost) * gain * slope * certainty) * (1 - _DRIFT)
+def _step_and_drift(record: kalman.Weight, prior: float, value: float, news: kalman.Innovation, drift: float) -> None:
+    """Step an array's weight in place, and give it back the share `drift` of its explained variance."""
+    stepped = kalman.diagonal_step(record, prior, value, news)
+    kalman.assign(record, kalman.Weight(stepped.mean, stepped.explained * (1 - drift)))

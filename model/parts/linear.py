@@ -1,20 +1,28 @@
-"""The linear part: weights for every slot and for pairs of important fields, stepped event by event.
+"""The linear part: a diagonal Kalman filter over one-hot inputs, stepped event by event.
 
-It is a Kalman filter with a diagonal covariance. Every weight drifts back to zero, and its variance back to
-the prior, with its own time constant; a step moves each weight in proportion to its variance.
+An event has one slot, which is an id or a bucket, in each field. Its score is the sum of these weights:
+
+- a slow and a fast weight for each of its slots;
+- one weight for each pair of values of the most important fields, found by hashing;
+- the bias, and the stream's level, which is a fast bias.
+
+Every weight drifts back to its prior, and time counts learned events. `fading` describes the rows of the three tables,
+and `kalman` the step.
 """
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from .. import kalman
 from ..arrays import Array, State
+from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, bucket_of
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..column_map import ADDED, UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import REORDERED, compiled
 from ..evidence import aged, evidence_between, with_evidence
-from ..fading import left_after
+from ..fading import FIRST_WEIGHT, STEPPED_AT, faded_weight, left_after, row_width, store_weight, weight_column
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.slots import Touches
@@ -23,219 +31,336 @@ from .part import Encoded, Part
 
 
 class _Drift(NamedTuple):
-    prior: float  # a variance, shared among the weights of that kind that an event uses
+    """How one kind of weight behaves. A wider prior or a shorter time follows a change sooner, and noise too."""
+
+    prior: float  # a variance of the score, shared among the weights of that kind that an event uses
     events: float  # the time constant
 
 
-_PAIR_ROWS = 2**16
-_SLOW, _FAST, _LEVEL, _PAIRS = _Drift(2.0, 1e6), _Drift(0.3, 1e3), _Drift(0.2, 500.0), _Drift(0.5, 1e5)
-_DRIFTS = {"slots": (_SLOW, _FAST), "pairs": (_PAIRS,), "bias": (_SLOW, _LEVEL)}
+_SLOW = _Drift(prior=2.0, events=1e6)  # what lasts of a slot, and the bias
+_FAST = _Drift(prior=0.3, events=1e3)  # what has lately been true of a slot
+_LEVEL = _Drift(prior=0.2, events=500.0)  # what has lately been true of the whole stream
+_PAIRS = _Drift(prior=0.5, events=1e5)
+_DRIFTS = {"slots": (_SLOW, _FAST), "pairs": (_PAIRS,), "bias": (_SLOW, _LEVEL)}  # the speeds in each table's rows
+_SLOW_SPEED = 0  # a speed's place in a row. A pair has only this one
+_FAST_SPEED = 1
+_PAIR_WEIGHTS = 2**16  # which the outputs share out. More mean fewer collisions, and larger versions
+
+
+class _Tables(NamedTuple):
+    slots: Array  # a row for each slot
+    pairs: Array  # a row for each hash of a pair of values
+    bias: Array  # one row
+
+
+class _FadedWeights(NamedTuple):
+    """Scratch for one event's weights as of now, as arrays of `kalman.WEIGHT`."""
+
+    slots: Array  # [outputs, fields, speeds]
+    pairs: Array  # [outputs, pairs]
+    bias: Array  # [outputs, speeds]
 
 
 class Linear(Part[Array]):
-    """A row is the time of its last step, then [speed, output, (mean, share of the prior variance lost)].
+    """Its work, which predicting and learning share, is each event's rows in the table of pairs: [n, pairs]."""
 
-    A slot's row and the bias have a slow and a fast speed. A pair, which is hashed to its row, has one. The
-    part's work is the row of each pair.
-    """
-
-    name, switches, score_names = "linear", ("linear",), ("slow linear", "fast linear", "level")
+    name = "linear"
+    switches = ("linear",)
+    score_names = ("slow linear", "fast linear", "level")
     learns_from = "evidence"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
-        self._task, self._tables = blueprint.task, layout.tables
-        self._bias, self._pairs, self._paired = state["bias"], state["pairs"], state["paired"]
-        # For each paired field, the first row and the rows of its pairs with the earlier ones.
-        self._spans = state.get("spans", np.tile([0, len(self._pairs)], (len(self._paired), 1)))
+        self._task = blueprint.task
+        self._slot_tables = layout.tables
+        self._bias = state["bias"]
+        self._pairs = state["pairs"]
+        self._paired_fields = state["paired"]
+        # For each paired field, (first row, count of rows): where its pairs with the earlier fields are hashed to.
+        whole_table = np.tile([0, len(self._pairs)], (len(self._paired_fields), 1))
+        self._spans = state.get("spans", whole_table)
 
     @classmethod
     def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
+        """A part with every weight at its prior. It pairs the fields whose columns gain the most in the trees."""
         outputs = blueprint.task.outputs
-        paired = np.argsort([-gains[column] for column in layout.fields], kind="stable")[
-            : blueprint.settings.paired_columns
-        ]
-        pairs = np.zeros((_PAIR_ROWS // outputs if len(paired) > 1 else 0, 1 + 2 * outputs))
-        layout.tables.add("linear", 1 + 4 * outputs)
-        return cls(blueprint, layout, {"bias": np.zeros((1, 1 + 4 * outputs)), "pairs": pairs, "paired": paired})
+        by_gain = np.argsort([-gains[column] for column in layout.fields], kind="stable")
+        paired = by_gain[: blueprint.settings.paired_columns]
+        pair_rows = _PAIR_WEIGHTS // outputs if len(paired) > 1 else 0
+        layout.tables.add("linear", row_width(2, outputs))
+        bias = np.zeros((1, row_width(2, outputs)))
+        pairs = np.zeros((pair_rows, row_width(1, outputs)))
+        return cls(blueprint, layout, {"bias": bias, "pairs": pairs, "paired": paired})
 
     def state(self) -> State:
-        return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired, "spans": self._spans}
+        return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired_fields, "spans": self._spans}
 
     def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """The pairs of added fields get rows of their own, or they would start from the weights of others."""
-        paired, ends = destinations(columns.fields, self._paired), 1 + 2 * columns.outputs * np.arange(1, 3)
-        room = max(0, 2 * columns.new.settings.paired_columns - int((paired >= 0).sum()))
-        added = np.flatnonzero(columns.fields == ADDED)[:room]
-        rows = _PAIR_ROWS // 2 // columns.outputs * bool(len(added))
-        layout.tables["linear"] = columns.with_classes(layout.tables["linear"], ends, 2)
-        bias = columns.with_classes(self._bias, ends, 2)
-        bias[0, ends[0] : ends[0] + 2 * columns.added_classes : 2] = UNSEEN_SCORE
+        """The state after a change of columns or classes. It also widens the slots' table in `layout`.
+
+        Added fields are paired while there is room. Their pairs get new rows, or they would start from others' weights.
+        """
+        slow_end = row_width(1, columns.outputs)
+        fast_end = row_width(2, columns.outputs)
+        layout.tables["linear"] = columns.with_classes(layout.tables["linear"], [slow_end, fast_end], width=2)
+        pairs = columns.with_classes(self._pairs, slow_end, width=2)
+        bias = columns.with_classes(self._bias, [slow_end, fast_end], width=2)
+        added_means = slice(slow_end, slow_end + 2 * columns.added_classes, 2)
+        bias[0, added_means] = UNSEEN_SCORE
+
+        paired = destinations(columns.fields, self._paired_fields)
+        kept = paired >= 0
+        room = max(0, 2 * columns.new.settings.paired_columns - int(kept.sum()))
+        added_fields = np.flatnonzero(columns.fields == ADDED)[:room]
+        added_rows = _PAIR_WEIGHTS // 2 // columns.outputs if len(added_fields) else 0
+        added_spans = np.tile([len(pairs), added_rows], (len(added_fields), 1))
         return {
             "bias": bias,
-            "pairs": np.pad(columns.with_classes(self._pairs, ends[0], 2), ((0, rows), (0, 0))),
-            "paired": np.append(paired[paired >= 0], added),
-            "spans": np.vstack([self._spans[paired >= 0], np.tile([len(self._pairs), rows], (len(added), 1))]),
+            "pairs": np.pad(pairs, ((0, added_rows), (0, 0))),
+            "paired": np.append(paired[kept], added_fields),
+            "spans": np.vstack([self._spans[kept], added_spans]),
         }
 
     def coarse(self) -> Coarse:
-        return dict.fromkeys(("layout.tables.linear", "linear.pairs"), slice(2, None, 2))  # the variances
+        """A scorer's deltas can do without the columns of the variances, which only learning reads."""
+        variances = slice(FIRST_WEIGHT + 1, None, 2)
+        return {"layout.tables.linear": variances, "linear.pairs": variances}
 
     def prepare(self, encoded: Encoded) -> Array:
-        return _hash_pairs(encoded.keys, self._paired, self._spans)
+        return _pair_rows(encoded.keys, self._paired_fields, self._spans)
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
-        weights = self._tables["linear"], encoded.slots, self._bias, self._pairs, work
-        return _scores(*weights, float(encoded.clock), self._task.outputs)
+        """[n, (slow, fast, level), outputs]"""
+        table = self._slot_tables["linear"]
+        return _scores(table, self._pairs, self._bias, encoded.slots, work, float(encoded.clock), self._task.outputs)
 
     def learn(self, batch: TrainingBatch, work: Array) -> bool:
-        weights = self._tables["linear"], batch.slots, self._bias, self._pairs, work
-        outputs = self._task.outputs
-        room = np.empty((outputs, 2 + 2 * batch.slots.shape[1] + work.shape[1], 2)), np.empty((2, outputs))
-        _learn(*weights, float(batch.clock), batch.targets, batch.weights, self._task.loss, *room)
+        """Take a Kalman step for each event. No step is ever discarded."""
+        table = self._slot_tables["linear"]
+        clock = float(batch.clock)
+        _learn(table, self._pairs, self._bias, batch.slots, work, clock, batch.targets, batch.weights, self._task.loss)
         return True
 
     def evidence(self, base: Self, touched: Touches) -> State:
-        pairs, outputs = np.flatnonzero(self._pairs[:, 0] != base._pairs[:, 0]), self._task.outputs
-        both = {
-            "slots": (base._tables.rows("linear", touched.slots), self._tables["linear"][touched.slots]),
-            "pairs": (base._pairs[pairs], self._pairs[pairs]),
+        """The sufficient statistics of what this part has learned since it was a copy of `base`.
+
+        For each table it gives the evidence of the changed rows, and how many events ago each was last stepped.
+        """
+        changed_pairs = np.flatnonzero(self._pairs[:, STEPPED_AT] != base._pairs[:, STEPPED_AT])
+        before_and_after = {
+            "slots": (base._slot_tables.rows("linear", touched.slots), self._slot_tables["linear"][touched.slots]),
+            "pairs": (base._pairs[changed_pairs], self._pairs[changed_pairs]),
             "bias": (base._bias, self._bias),
         }
-        found: State = {"pair_rows": pairs.astype(np.int32)}
-        for name, (before, after) in both.items():
-            now = after[:, 0]
-            found[name] = evidence_between(_aged(before, now, name, outputs), _aged(after, now, name, outputs))
-            found[f"{name}_ages"] = (touched.clock - now).astype(np.float32)
-        return found
+        evidence: State = {"pair_rows": changed_pairs.astype(np.int32)}
+        for name, (before, after) in before_and_after.items():
+            stepped_at = after[:, STEPPED_AT]
+            weights_before = self._weights_at(stepped_at, before, _DRIFTS[name])
+            weights_after = self._weights_at(stepped_at, after, _DRIFTS[name])
+            evidence[name] = evidence_between(weights_before, weights_after)
+            evidence[f"{name}_ages"] = (touched.clock - stepped_at).astype(np.float32)
+        return evidence
 
     def add_evidence(self, evidence: State, touched: Touches) -> None:
-        tables = {"slots": self._tables["linear"], "pairs": self._pairs, "bias": self._bias}
-        for (name, table), rows in zip(tables.items(), (touched.slots, evidence["pair_rows"], [0]), strict=True):
-            before = table[rows]
-            now = before[:, 0] = np.maximum(before[:, 0], touched.clock - evidence[f"{name}_ages"].astype(float))
-            weights = with_evidence(_aged(table[rows], now, name, self._task.outputs), evidence[name])
-            before[:, 1:] = weights.reshape(len(before), table.shape[1] - 1)
-            table[rows] = before
+        """Add what another learner's `evidence` gave. A row first drifts to the later of the two learners' steps."""
+        changed_rows = {
+            "slots": (self._slot_tables["linear"], touched.slots),
+            "pairs": (self._pairs, evidence["pair_rows"]),
+            "bias": (self._bias, [0]),
+        }
+        for name, (table, row_numbers) in changed_rows.items():
+            rows = table[row_numbers]
+            their_step = touched.clock - evidence[f"{name}_ages"].astype(float)
+            latest_step = np.maximum(rows[:, STEPPED_AT], their_step)
+            weights = with_evidence(self._weights_at(latest_step, rows, _DRIFTS[name]), evidence[name])
+            rows[:, STEPPED_AT] = latest_step
+            rows[:, FIRST_WEIGHT:] = weights.reshape(rows[:, FIRST_WEIGHT:].shape)
+            table[row_numbers] = rows
 
-
-def _aged(rows: Array, now: Array, name: str, outputs: int) -> Array:
-    """[rows, speeds, outputs, 2]"""
-    time_constants = np.array([drift.events for drift in _DRIFTS[name]])
-    left = left_after((now - rows[:, 0])[:, None, None] / time_constants[:, None], 1.0)
-    return aged(rows[:, 1:].reshape(len(rows), len(time_constants), outputs, 2), left)
+    def _weights_at(self, times: Array, rows: Array, drifts: tuple[_Drift, ...]) -> Array:
+        """The weights of a table's `rows`, each drifted until its entry of `times`: [rows, speeds, outputs, 2]."""
+        time_constants = np.array([drift.events for drift in drifts])
+        elapsed = times - rows[:, STEPPED_AT]
+        left = left_after(elapsed[:, None, None] / time_constants[:, None], 1.0)
+        weights = rows[:, FIRST_WEIGHT:].reshape(len(rows), len(drifts), self._task.outputs, 2)
+        return aged(weights, left)
 
 
 @compiled(nogil=True)
-def _hash_pairs(keys: Array, paired: Array, spans: Array) -> Array:
-    u, place = np.uint64, 0
-    hashed = np.empty((len(keys), len(paired) * (len(paired) - 1) // 2), np.uint32)
-    for index, first in enumerate(paired):
-        start, rows = u(spans[index, 0]), u(spans[index, 1])
-        for second in paired[:index]:
+def _pair_rows(keys: Array, paired_fields: Array, spans: Array) -> Array:
+    """Hash each pair of an event's paired fields to a row of the table of pairs: keys [n, fields] -> [n, pairs].
+
+    `spans` has, for each paired field, the first row and the count of rows for its pairs with the earlier ones.
+    """
+    pair_count = len(paired_fields) * (len(paired_fields) - 1) // 2
+    rows = np.empty((len(keys), pair_count), np.uint32)
+    pair = 0
+    for place, field in enumerate(paired_fields):
+        first_row = np.uint64(spans[place, 0])
+        row_count = spans[place, 1]
+        for earlier_field in paired_fields[:place]:
             for event in range(len(keys)):
-                mixed = (keys[event, first] * u(0x9E3779B97F4A7C15) + keys[event, second]) * u(0xBF58476D1CE4E5B9)
-                hashed[event, place] = start + (((mixed >> u(32)) * rows) >> u(32))
-            place += 1
-    return hashed
+                hashed = (keys[event, field] * GOLDEN_RATIO + keys[event, earlier_field]) * SPLITMIX_FIRST
+                rows[event, pair] = first_row + bucket_of(hashed, row_count)
+            pair += 1
+    return rows
 
 
 @compiled(nogil=True, error_model="numpy")
-def _scores(
-    table: Array, slots: Array, bias: Array, pairs: Array, pair_slots: Array, now: float, outputs: int
-) -> Array:
-    """The rows lie far apart. Fetched in loops that do nothing else, many are on their way at once."""
-    count = len(slots)
-    scores, slow, fast = np.empty((count, 3, outputs)), np.empty(count), np.empty(count)
-    ages, slow_means, fast_means = np.empty(count), np.empty(count), np.empty(count)
+def _scores(table: Array, pairs: Array, bias: Array, slots: Array, pair_rows: Array, now: float, outputs: int) -> Array:
+    """Add up each event's weights as of `now`: [n, (slow, fast, level), outputs]. Slow includes the bias and the pairs.
+
+    `slots` [n, fields] are rows of `table`, and `pair_rows` [n, pairs] of `pairs`. They lie far apart in memory, so
+    they are fetched in loops that do nothing else, where many cache misses overlap.
+    """
+    events = len(slots)
+    scores = np.empty((events, 3, outputs))
+    slow_scores = np.empty(events)
+    fast_scores = np.empty(events)
+    stepped_at = np.empty(events)
+    slow_means = np.empty(events)
+    fast_means = np.empty(events)
     for output in range(outputs):
-        first, second = 1 + 2 * output, 1 + 2 * (outputs + output)
-        slow.fill(left_after(now - bias[0, 0], _SLOW.events) * bias[0, first])
-        fast.fill(0)
+        slow_column = weight_column(_SLOW_SPEED, output, outputs)
+        fast_column = weight_column(_FAST_SPEED, output, outputs)
+        slow_scores.fill(faded_weight(bias, 0, slow_column, now, _SLOW.events).mean)
+        fast_scores.fill(0)
         for field in range(slots.shape[1]):
-            for event in range(count):
-                slot = np.uint64(slots[event, field])
-                ages[event] = table[slot, 0]
-                slow_means[event], fast_means[event] = table[slot, first], table[slot, second]
-            for event in range(count):
-                slow[event] += left_after(now - ages[event], _SLOW.events) * slow_means[event]
-                fast[event] += left_after(now - ages[event], _FAST.events) * fast_means[event]
-        for pair in range(pair_slots.shape[1]):
-            for event in range(count):
-                slot = pair_slots[event, pair]
-                ages[event], slow_means[event] = pairs[slot, 0], pairs[slot, first]
-            for event in range(count):
-                slow[event] += left_after(now - ages[event], _PAIRS.events) * slow_means[event]
-        level = left_after(now - bias[0, 0], _LEVEL.events) * bias[0, second]
-        for event in range(count):
-            scores[event, 0, output], scores[event, 1, output] = slow[event], fast[event]
+            for event in range(events):
+                slot = np.uint64(slots[event, field])  # unsigned, to spare the check for a negative index
+                stepped_at[event] = table[slot, STEPPED_AT]
+                slow_means[event] = table[slot, slow_column]
+                fast_means[event] = table[slot, fast_column]
+            for event in range(events):
+                slow_scores[event] += left_after(now - stepped_at[event], _SLOW.events) * slow_means[event]
+                fast_scores[event] += left_after(now - stepped_at[event], _FAST.events) * fast_means[event]
+        for pair in range(pair_rows.shape[1]):
+            for event in range(events):
+                row = pair_rows[event, pair]
+                stepped_at[event] = pairs[row, STEPPED_AT]
+                slow_means[event] = pairs[row, slow_column]
+            for event in range(events):
+                slow_scores[event] += left_after(now - stepped_at[event], _PAIRS.events) * slow_means[event]
+        level = faded_weight(bias, 0, fast_column, now, _LEVEL.events).mean
+        for event in range(events):
+            scores[event, 0, output] = slow_scores[event]
+            scores[event, 1, output] = fast_scores[event]
             scores[event, 2, output] = level
     return scores
 
 
-@compiled(inline="always")
-def _age(rows: Array, row: int, place: int, events: float, now: float, aged: Array, copy: int) -> tuple[float, float]:
-    """Copy a weight as it has drifted until `now`. Returns its mean, and the share of its prior variance lost."""
-    left = left_after(now - rows[row, 0], events)
-    mean, lost = left * rows[row, place], left * left * rows[row, place + 1]
-    aged[copy, 0], aged[copy, 1] = mean, lost
-    return mean, lost
-
-
-@compiled(inline="always")
-def _move(rows: Array, row: int, place: int, step: float, certainty: float, aged: Array, copy: int) -> None:
-    """From the weight's aged copy. So two pairs of one event that share a row, which is rare, move it once."""
-    mean, lost = aged[copy, 0], aged[copy, 1]
-    rows[row, place], rows[row, place + 1] = mean + (1 - lost) * step, lost + (1 - lost) * (1 - lost) * certainty
-
-
-@compiled(allocates=False, nogil=True, error_model="numpy", fastmath=REORDERED)
+@compiled(nogil=True, error_model="numpy", fastmath=REORDERED)
 def _learn(
     table: Array,
-    slots: Array,
-    bias: Array,
     pairs: Array,
-    pair_slots: Array,
+    bias: Array,
+    slots: Array,
+    pair_rows: Array,
     clock: float,
     targets: Array,
-    weights: Array,
+    event_weights: Array,
     loss: Loss,
-    room: Array,
-    sums: Array,
 ) -> None:
-    """`room` [outputs, weights, 2] is for one event's weights as of now, and `sums` [2, outputs] for their sums."""
-    outputs, fields, pair_count = loss.outputs(targets.shape[1]), slots.shape[1], pair_slots.shape[1]
-    slow, fast, paired = _SLOW.prior / fields, _FAST.prior / fields, _PAIRS.prior / max(pair_count, 1)
-    expected, variances = sums[0], sums[1]
+    """Take a Kalman step for each event in turn, in place. The first event is at the time `clock`.
+
+    `slots` [n, fields] are rows of `table`, and `pair_rows` [n, pairs] of `pairs`. `targets` are [n, outputs].
+    """
+    outputs = loss.outputs(targets.shape[1])
+    tables = _Tables(table, pairs, bias)
+    faded = _FadedWeights(
+        np.empty((outputs, slots.shape[1], 2), kalman.WEIGHT),
+        np.empty((outputs, pair_rows.shape[1]), kalman.WEIGHT),
+        np.empty((outputs, 2), kalman.WEIGHT),
+    )
+    expected = np.empty(outputs)
+    variances = np.empty(outputs)
     for event in range(len(slots)):
         now = clock + event
         for output in range(outputs):
-            first, second, aged = 1 + 2 * output, 1 + 2 * (outputs + output), room[output]
-            a, b = _age(bias, 0, first, _SLOW.events, now, aged, 0), _age(bias, 0, second, _LEVEL.events, now, aged, 1)
-            mean, variance = a[0] + b[0], _SLOW.prior * (1 - a[1]) + _LEVEL.prior * (1 - b[1])
-            for field in range(fields):
-                slot = np.uint64(slots[event, field])
-                a = _age(table, slot, first, _SLOW.events, now, aged, 2 + 2 * field)
-                b = _age(table, slot, second, _FAST.events, now, aged, 3 + 2 * field)
-                mean, variance = mean + (a[0] + b[0]), variance - (slow * a[1] + fast * b[1])
-            for pair in range(pair_count):
-                a = _age(pairs, pair_slots[event, pair], first, _PAIRS.events, now, aged, 2 + 2 * fields + pair)
-                mean, variance = mean + a[0], variance - paired * a[1]
-            expected[output], variances[output] = mean, variance + (slow + fast) * fields + paired * pair_count
+            expected[output], variances[output] = _look_up(tables, slots, pair_rows, event, output, outputs, now, faded)
         loss.link(expected)
         for output in range(outputs):
-            first, second, aged = 1 + 2 * output, 1 + 2 * (outputs + output), room[output]
-            curvature = weights[event] * loss.curvature(expected[output], targets[event, output])
-            damping = 1 / (1 + curvature * variances[output])
-            step = -weights[event] * loss.gradient(expected[output], targets[event, output]) * damping
-            certainty, bias[0, 0] = curvature * damping, now
-            _move(bias, 0, first, _SLOW.prior * step, _SLOW.prior * certainty, aged, 0)
-            _move(bias, 0, second, _LEVEL.prior * step, _LEVEL.prior * certainty, aged, 1)
-            for field in range(fields):
-                slot = np.uint64(slots[event, field])
-                table[slot, 0] = now
-                _move(table, slot, first, slow * step, slow * certainty, aged, 2 + 2 * field)
-                _move(table, slot, second, fast * step, fast * certainty, aged, 3 + 2 * field)
-            for pair in range(pair_count):
-                row = pair_slots[event, pair]
-                pairs[row, 0] = now
-                _move(pairs, row, first, paired * step, paired * certainty, aged, 2 + 2 * fields + pair)
+            error = -event_weights[event] * loss.gradient(expected[output], targets[event, output])
+            curvature = event_weights[event] * loss.curvature(expected[output], targets[event, output])
+            news = kalman.innovation(error, curvature, variances[output])
+            _step(tables, slots, pair_rows, event, output, outputs, now, faded, news)
+
+
+@compiled(allocates=False, error_model="numpy", fastmath=REORDERED, forceinline=True)
+def _look_up(
+    tables: _Tables,
+    slots: Array,
+    pair_rows: Array,
+    event: int,
+    output: int,
+    outputs: int,
+    now: float,
+    faded: _FadedWeights,
+) -> tuple[float, float]:
+    """Copy one event's weights for one output to `faded`, as of `now`. Return the mean and variance of their sum."""
+    slow_column = weight_column(_SLOW_SPEED, output, outputs)
+    fast_column = weight_column(_FAST_SPEED, output, outputs)
+    bias = faded_weight(tables.bias, 0, slow_column, now, _SLOW.events)
+    level = faded_weight(tables.bias, 0, fast_column, now, _LEVEL.events)
+    kalman.assign(faded.bias[output, _SLOW_SPEED], bias)
+    kalman.assign(faded.bias[output, _FAST_SPEED], level)
+    mean = bias.mean + level.mean
+    variance = _SLOW.prior * (1 - bias.explained) + _LEVEL.prior * (1 - level.explained)
+
+    fields = slots.shape[1]
+    for field in range(fields):
+        slot = np.uint64(slots[event, field])  # unsigned, to spare the check for a negative index
+        slow = faded_weight(tables.slots, slot, slow_column, now, _SLOW.events)
+        fast = faded_weight(tables.slots, slot, fast_column, now, _FAST.events)
+        kalman.assign(faded.slots[output, field, _SLOW_SPEED], slow)
+        kalman.assign(faded.slots[output, field, _FAST_SPEED], fast)
+        mean += slow.mean + fast.mean
+        variance += _SLOW.prior / fields * (1 - slow.explained) + _FAST.prior / fields * (1 - fast.explained)
+
+    pair_count = pair_rows.shape[1]
+    for pair in range(pair_count):
+        weight = faded_weight(tables.pairs, pair_rows[event, pair], slow_column, now, _PAIRS.events)
+        kalman.assign(faded.pairs[output, pair], weight)
+        mean += weight.mean
+        variance += _PAIRS.prior / pair_count * (1 - weight.explained)
+    return mean, variance
+
+
+@compiled(allocates=False, error_model="numpy", fastmath=REORDERED, forceinline=True)
+def _step(
+    tables: _Tables,
+    slots: Array,
+    pair_rows: Array,
+    event: int,
+    output: int,
+    outputs: int,
+    now: float,
+    faded: _FadedWeights,
+    news: kalman.Innovation,
+) -> None:
+    """Step one event's weights for one output by its label's `news`, and write them to `tables` with the time `now`.
+
+    Each starts from its copy in `faded`. So two pairs of the event that share a row, which is rare, move it once.
+    """
+    slow_column = weight_column(_SLOW_SPEED, output, outputs)
+    fast_column = weight_column(_FAST_SPEED, output, outputs)
+    bias = kalman.diagonal_step(faded.bias[output, _SLOW_SPEED], _SLOW.prior, 1.0, news)
+    level = kalman.diagonal_step(faded.bias[output, _FAST_SPEED], _LEVEL.prior, 1.0, news)
+    tables.bias[0, STEPPED_AT] = now
+    store_weight(tables.bias, 0, slow_column, bias)
+    store_weight(tables.bias, 0, fast_column, level)
+
+    fields = slots.shape[1]
+    for field in range(fields):
+        slot = np.uint64(slots[event, field])
+        slow = kalman.diagonal_step(faded.slots[output, field, _SLOW_SPEED], _SLOW.prior / fields, 1.0, news)
+        fast = kalman.diagonal_step(faded.slots[output, field, _FAST_SPEED], _FAST.prior / fields, 1.0, news)
+        tables.slots[slot, STEPPED_AT] = now
+        store_weight(tables.slots, slot, slow_column, slow)
+        store_weight(tables.slots, slot, fast_column, fast)
+
+    pair_count = pair_rows.shape[1]
+    for pair in range(pair_count):
+        row = pair_rows[event, pair]
+        weight = kalman.diagonal_step(faded.pairs[output, pair], _PAIRS.prior / pair_count, 1.0, news)
+        tables.pairs[row, STEPPED_AT] = now
+        store_weight(tables.pairs, row, slow_column, weight)

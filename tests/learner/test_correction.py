@@ -9,7 +9,7 @@ import pytest
 from deepgbm.bootstrap.report import Observer
 from deepgbm.learner.learner import Learner
 from deepgbm.model import scores
-from deepgbm.model.correction.correction import _weights
+from deepgbm.model.correction.correction import _event_weights
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.online.evaluation.replay import Replay
 from deepgbm.online.evaluation.run import LEARNER, backtest
@@ -107,7 +107,5 @@ def test_a_backtest_with_blocks_of_one_gives_what_run_publishes(pipeline, broker
 def test_a_sampled_streams_events_weigh_one_in_the_correction():
     rare = table(6000).with_columns(label=(pl.col("x") > 2).cast(int))
     model = trained(rare, negative_rate=0.05).model
-    assert model.task.mean_weight > 10 and _weights(model, rows_of(rare[:2], model.schema), np.ones(2)).tolist() == [
-        1,
-        1,
-    ]
+    assert model.task.mean_weight > 10
+    assert _event_weights(model, rows_of(rare[:2], model.schema), np.ones(2)).tolist() == [1, 1]
