@@ -11,7 +11,8 @@ from .arrays import State, nest, section, with_room
 from .features.categories import Categories
 from .features.encoder import TrainingBatch
 from .features.slots import Touches
-from .model import LoggedPredictions, Model
+from .logged import LoggedPredictions
+from .model import Model
 
 
 def can_learn_locally(model: Model) -> bool:

@@ -2,22 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from .arrays import ABSENT, Array
 from .data.choices import PREDICTION
 from .data.schema import Rows
-from .parts.part import Encoded, Part
-
-
-class ForwardPass(NamedTuple):
-    """The work behind a prediction. Learning the same rows needs it too, unless the model has changed meanwhile."""
-
-    revision: object  # the model's, which every update replaces
-    encoded: Encoded
-    work: dict[Part[Any], Any]  # each part's, but for the disabled ones
+from .forward_pass import PassRows
 
 
 @dataclass(eq=False, kw_only=True)
@@ -29,7 +21,7 @@ class LoggedPredictions(Rows):
     derived: Array = ABSENT  # float32 [n, derived features]
     scores: Array = ABSENT  # float32 [n, the stacker's weights, outputs]
     stood_in: Array | None = None  # float32 [n]: 1 where imputed scores stood in for disabled parts
-    forward: ForwardPass | None = field(default=None, init=False)  # no part of the state
+    forward: PassRows | None = field(default=None, init=False)  # kept when cut or joined, but no part of the state
 
     # From the correction.
     signals: Array | None = None  # float32 [n, signals, outputs]: what it knew
@@ -47,6 +39,12 @@ class LoggedPredictions(Rows):
     undone: Array | None = None  # float32 [n]: 1 if a rollback or a new unit has voided its label
     inherited: Array | None = None  # float32 [n]: 1 for a row of a table, or of the model that was rolled back to
 
+    def __getitem__(self, index: slice | Array) -> Self:
+        taken = super().__getitem__(index)
+        if self.forward and taken is not self:
+            taken.forward = self.forward.cut(index)
+        return taken
+
     @classmethod
     def join(cls, pieces: Sequence[Any]) -> Self:
         """A piece that lacks a field of another's gets NaN for it. So does one whose bounds have an earlier width."""
@@ -58,7 +56,9 @@ class LoggedPredictions(Rows):
         for name, like in latest.items():
             arrays = [_or_blank(state.get(name), like, len(state["numbers"])) for state in states]
             joined[name] = np.concatenate(arrays)
-        return cls._from_checked(joined)
+        logged = cls._from_checked(joined)
+        logged.forward = PassRows.join([piece.forward for piece in pieces])
+        return logged
 
     def without_correction(self) -> Self:
         """For predicting them again, after which what the correction made of the first prediction no longer holds."""

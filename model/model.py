@@ -1,4 +1,9 @@
-"""The whole model, with its two verbs: `predict` and `learn`."""
+"""The whole model, with its two verbs: `predict` and `learn`.
+
+The layout turns rows into features. Each part gives scores for those, and the stacker weighs the scores into one margin
+for each output, which the task's link makes a prediction. Parts that add nothing may be disabled. A model that has
+stopped learning blends in the fallback, which is plain LightGBM.
+"""
 
 import copy
 from collections.abc import Collection
@@ -16,7 +21,8 @@ from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
 from .features.layout import Layout
-from .logged import ForwardPass, LoggedPredictions
+from .forward_pass import ForwardPass, PassRows
+from .logged import LoggedPredictions
 from .offsets import offset_rows
 from .parts import PARTS
 from .parts.monotone import SCORE_NAMES, Monotone
@@ -25,7 +31,9 @@ from .parts.trees import Examples, ReplayExamples, Teacher, Trees
 from .settings import ModelSettings
 from .stacker import Stacker
 
-_SERVING_AGE = 32_768
+_DECAYED_AGE = 4096  # events: the longest default half-life of the recent statistics, so that the quick ones are gone
+_SERVING_AGE = 32_768  # events: eight such half-lives, so that nothing recent is left
+_ROWS_AT_ONCE = 256  # a mini-batch's, which bounds the working memory
 _NO_STAND_INS = np.zeros((0, 0), np.float32)
 
 
@@ -50,7 +58,14 @@ def first_weights(parts: list[Part[Any]], schema: Schema) -> dict[str, float]:
     """The scores that the stacker weighs, in order, with the weights that they start from."""
     total = sum(part.first_share for part in parts)
     weights = {name: part.first_share / total for part in parts for name in part.score_names}
-    return weights | dict.fromkeys(SCORE_NAMES if schema.monotone else (), 1.0) | {"constant": 0.0}
+    if schema.monotone:
+        weights |= dict.fromkeys(SCORE_NAMES, 1.0)
+    return weights | {"constant": 0.0}
+
+
+def _whole_pass(logged: LoggedPredictions) -> ForwardPass | None:
+    """The forward pass of rows that are as they were predicted, and have not been cut, joined or stored."""
+    return logged.forward.whole if logged.forward else None
 
 
 class Model:
@@ -65,15 +80,21 @@ class Model:
         counts: Counts,
     ) -> None:
         """`trees` also tell which columns matter, so a model has them even if they are not among its `parts`."""
-        self._blueprint, self.schema, self.task = blueprint, blueprint.schema, blueprint.task
-        self.layout, self.trees, self._parts, self._stacker, self.fallback = layout, trees, parts, stacker, fallback
+        self._blueprint = blueprint
+        self.schema = blueprint.schema
+        self.task = blueprint.task
+        self.layout = layout
+        self.trees = trees
+        self._parts = parts
+        self._stacker = stacker
+        self.fallback = fallback
         self.counts = counts
         spans = side_by_side(len(part.score_names) for part in parts)
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
         self._monotone = Monotone(blueprint, layout.sample) if self.schema.monotone else None
         self._fallback_weight = 0.0  # above 0 only in a model that has stopped learning
         self.has_stopped = False  # it comes from `for_serving`
-        self._revision = object()
+        self._revision = object()  # replaced at every change, so that a forward pass from before it is not reused
         self.disabled: Disabled | None = None
         self.nowcast: Array | None = None  # offsets for what has changed since the events that it has learned
 
@@ -95,45 +116,51 @@ class Model:
         return self.trees in self.places
 
     def predict(self, rows: Rows, derived: Array | None = None, *, new: bool = False) -> LoggedPredictions:
-        """Changes no weight, and does not read the labels.
+        """Predicts the rows, and keeps what learning them will need. It changes no weight, and reads no label.
 
-        `derived` is for rows that arrived earlier. Only `new` ones get the nowcast.
+        `derived` are the features that were derived for rows that arrived earlier. Only `new` rows get the nowcast.
         """
-        slots = self.layout.slots(held := self.held(rows))
-        derived = self.layout.derive(held, slots, self.counts.clock) if derived is None else derived
-        _, encoded, work = prepared = self._prepare(held, derived, slots)
-        dense, scores = encoded.dense, np.zeros((len(rows), len(self._stacker.weights), self.task.outputs), np.float32)
+        held = self.held(rows)
+        slots = self.layout.slots(held)
+        if derived is None:
+            derived = self.layout.derive(held, slots, self.counts.clock)
+        forward = self._forward(held, derived, slots)
+        encoded = forward.encoded
+        scores = np.zeros((len(rows), len(self._stacker.weights), self.task.outputs), np.float32)
         for part in self._enabled():
-            scores[:, self.places[part]] = part.scores(encoded, work[part])
-        if self._monotone:  # the parts learn from the true values, and so not from this work
-            dense, prepared = self.layout.dense(rows, derived), prepared._replace(revision=None)
+            scores[:, self.places[part]] = part.scores(encoded, forward.work[part])
+        dense = encoded.dense
+        if self._monotone:
+            dense = self.layout.dense(rows, derived)
             scores[:, self._stacker.monotone] = self._monotone.scores(self.trees.teacher, dense, encoded.dense)
-        stand_ins = self.disabled.stand_ins if self.disabled else _NO_STAND_INS
-        mixed = self._stacker.finish(scores, stand_ins)
+            forward = forward._replace(revision=None)  # the parts learn from the true values, and so not from this work
+
+        margins = self._stacker.finish(scores, self.disabled.stand_ins if self.disabled else _NO_STAND_INS)
         if self._fallback_weight and self.fallback.trees:
-            mixed += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - mixed)
+            margins += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - margins)
         if new and self.nowcast is not None:
-            mixed += self.nowcast[offset_rows(self.layout.filter_keys(encoded.keys))].sum(axis=1, keepdims=True)
-        said: dict[str, Any] = {
+            offsets = self.nowcast[offset_rows(self.layout.filter_keys(encoded.keys))]
+            margins += offsets.sum(axis=1, keepdims=True)
+
+        outputs: dict[str, Any] = {
             "derived": derived,
             "scores": scores,
-            "predictions": self.task.predictions(mixed, rows),
+            "predictions": self.task.predictions(margins, rows),
             "stood_in": np.ones(len(rows), np.float32) if self.disabled else None,
         }
-        logged = LoggedPredictions(**rows.state() | said)
-        logged.forward = prepared
+        logged = LoggedPredictions(**rows.state() | outputs)
+        logged.forward = PassRows((forward,))
         return logged
 
     def held(self, rows: Rows) -> Rows:
-        """`rows` as all but the monotone scores see them."""
+        """`rows` with their monotone columns held at a fixed value, as the parts see them when they predict."""
         return self._monotone.held(rows) if self._monotone else rows
 
     def _enabled(self) -> list[Part[Any]]:
-        return (
-            [part for part, off in zip(self._parts, self.disabled.parts.tolist(), strict=True) if not off]
-            if self.disabled
-            else self._parts
-        )
+        if not self.disabled:
+            return self._parts
+        marks = self.disabled.parts.tolist()
+        return [part for part, is_disabled in zip(self._parts, marks, strict=True) if not is_disabled]
 
     def disable(self, parts: Collection[Part[Any]]) -> None:
         """Only these are disabled from now on."""
@@ -146,40 +173,45 @@ class Model:
 
     def warm_up_disabled(self) -> None:
         """The disabled parts learn again, so that they are not stale when they next count."""
-        self.disabled, self._revision = self.disabled and self.disabled._replace(warming=np.ones(1, bool)), object()
+        if self.disabled:
+            self.disabled = self.disabled._replace(warming=np.ones(1, bool))
+        self._revision = object()
 
     def predictions_now(self, logged: LoggedPredictions) -> Array:
-        """For rows that arrived earlier, what `predictions` gives."""
-        return logged.predictions if self._still_prepared(logged) else self.predictions(logged)
+        """What the present weights predict for rows that arrived earlier."""
+        return logged.predictions if self._is_current(logged) else self.predictions(logged)
 
-    def _still_prepared(self, logged: LoggedPredictions) -> ForwardPass | None:
-        """The work behind `logged`, unless this model has changed since."""
-        prepared = logged.forward
-        return prepared if prepared and prepared.revision is self._revision else None
+    def _is_current(self, logged: LoggedPredictions) -> bool:
+        """Whether `logged` has its forward pass, and this model has not changed since."""
+        return logged.forward is not None and logged.forward.revision is self._revision
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
-        spans = [self.predict(rows[start : start + 256]).predictions for start in range(0, len(rows), 256)]
-        return np.concatenate(spans) if spans else np.zeros((0, self.task.outputs))
+        starts = range(0, len(rows), _ROWS_AT_ONCE)
+        pieces = [self.predict(rows[start : start + _ROWS_AT_ONCE]).predictions for start in starts]
+        return np.concatenate(pieces) if pieces else np.zeros((0, self.task.outputs))
 
     def base_margins(self, logged: LoggedPredictions) -> Array:
-        """[n, outputs]: the stacker of the scores that the parts gave, before the link and in no unit."""
+        """[n, outputs]: the present stacker's sum of the scores that the parts gave, before the link and in no unit."""
         return self._stacker.scores(logged.scores)
 
     def filter_keys(self, rows: Rows) -> Array:
-        if isinstance(rows, LoggedPredictions) and rows.forward:
-            return self.layout.filter_keys(rows.forward.encoded.keys)
-        return self.layout.filter_keys(self.layout.keys(rows, self.layout.slots(self.held(rows))))
+        """[n, fields]: the keys under which the correction and the nowcast keep their offsets for each row."""
+        if isinstance(rows, LoggedPredictions) and (forward := _whole_pass(rows)):
+            return self.layout.filter_keys(forward.encoded.keys)
+        slots = self.layout.slots(self.held(rows))
+        return self.layout.filter_keys(self.layout.keys(rows, slots))
 
     def optimistic(self, logged: LoggedPredictions, predictions: Array) -> Array:
-        """For rows that have just been predicted: `predictions`, a standard deviation of their scores higher."""
-        prepared = None if self._monotone else logged.forward
-        if not prepared:  # the doubt is about the true values of monotone columns
-            prepared = self._prepare(logged, logged.derived, self.layout.slots(logged))
-            for part, work in prepared.work.items():
-                part.scores(prepared.encoded, work)
-        deviations = np.reshape(sum(part.deviations(work) for part, work in prepared.work.items()), (-1, 1))
-        return self.task.predictions(self.task.loss.margins(self.task.scaled(predictions, logged)) + deviations, logged)
+        """`predictions` of rows that were just predicted, raised by a posterior standard deviation of their scores."""
+        forward = _whole_pass(logged)
+        if self._monotone or not forward:  # the uncertainty is about the true values of monotone columns
+            forward = self._forward(logged, logged.derived, self.layout.slots(logged))
+            for part, work in forward.work.items():
+                part.scores(forward.encoded, work)  # which leaves the deviations in `work`
+        deviations = sum(part.deviations(work) for part, work in forward.work.items())
+        margins = self.task.loss.margins(self.task.scaled(predictions, logged))
+        return self.task.predictions(margins + np.reshape(deviations, (-1, 1)), logged)
 
     @property
     def embedding_size(self) -> int:
@@ -187,7 +219,8 @@ class Model:
 
     def embeddings(self, logged: LoggedPredictions) -> Array:
         """float32 [n, `embedding_size`], or [n, 0] for rows that were stored or cut, or if those parts are disabled."""
-        work = logged.forward.work if logged.forward else {}
+        forward = _whole_pass(logged)
+        work = forward.work if forward else {}
         found = [part.embeddings(work[part]) for part in self._enabled() if part.embedding_size and part in work]
         return np.concatenate([np.empty((len(logged), 0), np.float32), *found], axis=1)
 
@@ -197,14 +230,15 @@ class Model:
 
     def learn(self, batch: LoggedPredictions) -> tuple[ReplayExamples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""
-        counts, prepared = self.counts, self.prepared_to_learn(batch)
-        targets, weights = self.task.clipped_targets(batch, batch.predictions), self.task.weights(batch)
+        counts = self.counts
+        forward = self.prepared_to_learn(batch)
+        targets = self.task.clipped_targets(batch, batch.predictions)
+        weights = self.task.weights(batch)
         if self.task.nonnegative and batch.labels.min() < 0:
             self.task = self._blueprint.task = replace(self.task, nonnegative=False)
-        training = TrainingBatch(
-            batch, self.layout.admit(batch, prepared.encoded.slots), targets, weights, counts.clock
-        )
-        finite = [part.learn(training, work) for part, work in prepared.work.items()]
+        slots = self.layout.admit(batch, forward.encoded.slots)
+        training = TrainingBatch(batch, slots, targets, weights, counts.clock)
+        finite = [part.learn(training, work) for part, work in forward.work.items()]
         self.layout.learn(training)
         if batch.scores.shape[1] > 2:  # one score and the constant leave nothing to weigh
             self._stacker.learn(np.ascontiguousarray(batch.scores), targets, weights)
@@ -212,32 +246,38 @@ class Model:
             self.fallback.add(self.task, self.layout.arrays(batch), targets, weights)
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
-        return ReplayExamples.of(Examples(prepared.encoded.dense, targets, weights), batch.categories), all(finite)
+        return ReplayExamples.of(Examples(forward.encoded.dense, targets, weights), batch.categories), all(finite)
 
     def prepared_to_learn(self, batch: LoggedPredictions) -> ForwardPass:
-        """The work for an update that follows at once, and that ends the use of all earlier work."""
-        prepared = self._still_prepared(batch) or self._prepare(batch, batch.derived, self.layout.slots(batch))
+        """The forward pass for an update that follows at once. No earlier pass can be used after it."""
+        if batch.forward and self._is_current(batch):
+            forward = batch.forward.gathered(batch)
+        else:
+            forward = self._forward(batch, batch.derived, self.layout.slots(batch))
         self._revision = object()
-        return prepared
+        return forward
 
-    def _prepare(self, rows: Rows, derived: Array, slots: Array) -> ForwardPass:
-        encoded = Encoded(
-            rows, self.layout.dense(rows, derived), slots, self.layout.keys(rows, slots), self.counts.clock
-        )
+    def _forward(self, rows: Rows, derived: Array, slots: Array) -> ForwardPass:
+        """Encodes the rows, and has each part that predicts or is warming up do its work on them."""
+        dense = self.layout.dense(rows, derived)
+        encoded = Encoded(rows, dense, slots, self.layout.keys(rows, slots), self.counts.clock)
         working = self._parts if self.disabled and self.disabled.warming[0] else self._enabled()
         return ForwardPass(self._revision, encoded, {part: part.prepare(encoded) for part in working})
 
     def tree_scores(self, logged: LoggedPredictions) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""
-        if self._still_prepared(logged):
+        if self._is_current(logged):
             return logged.scores[:, self.places[self.trees]]
         teacher = self.trees.teacher
         return teacher.scores(teacher.forest.leaves(self.layout.dense(logged, logged.derived)))
 
     def install(self, teacher: Teacher, fitted_at: int) -> None:
-        self.trees.teacher, self.counts.refitted_at, self._revision = teacher, fitted_at, object()
+        """Takes the trees of a refit that began when the model had learned `fitted_at` events."""
+        self.trees.teacher = teacher
+        self.counts.refitted_at = fitted_at
+        self._revision = object()
 
-    def decayed(self, events: int = 4096) -> "Model":
+    def decayed(self, events: int = _DECAYED_AGE) -> "Model":
         """This model `events` after it last learned: what was true only of the latest events has faded."""
         model = copy.copy(self)
         model.counts = copy.copy(self.counts)
@@ -248,14 +288,20 @@ class Model:
         """This model as it should predict for an unknown time without learning."""
         model = self.decayed(_SERVING_AGE)
         model.has_stopped = True
-        fallback, model._fallback_weight, model.nowcast = self.fallback, 0.0, None
+        model.nowcast = None
+        model._fallback_weight = 0.0
+        fallback = self.fallback
         if fallback.trees and fallback.sample:
-            seen = model.predict(Rows(**without(fallback.sample, "targets")))
-            own = fallback.trees.scores(self.layout.dense(seen, seen.derived), seen.categories)
-            model._fallback_weight = fallback.best_weight(self.task, own, self.base_margins(seen))
+            sample = model._predicted_sample()
+            plain_scores = fallback.trees.scores(self.layout.dense(sample, sample.derived), sample.categories)
+            model._fallback_weight = fallback.best_weight(self.task, plain_scores, self.base_margins(sample))
         elif fallback.trees:
             model._fallback_weight = float(fallback.first_weight[0])
         return model
+
+    def _predicted_sample(self) -> LoggedPredictions:
+        """The fallback's sample of the learned events, as this model predicts it."""
+        return self.predict(Rows(**without(self.fallback.sample, "targets")))
 
     def warm_up(self) -> None:
         """Compile the inner loops now, on a copy, rather than while an event waits."""
@@ -272,12 +318,14 @@ class Model:
     def importance(self) -> dict[str, float]:
         """Each column's share of the teacher's gain, greatest first."""
         gains = self.trees.gains()
-        ranked, total = sorted(gains.items(), key=lambda pair: -pair[1]), sum(gains.values())
+        total = sum(gains.values())
+        ranked = sorted(gains.items(), key=lambda pair: -pair[1])
         return {"(recent labels)" if name is None else name: gain / total for name, gain in ranked if gain > 0}
 
     def describe(self) -> dict[str, Any]:
         """What a version's manifest says of the model."""
-        return self._blueprint.describe() | {"parts": [p.name for p in self._parts], "counts": dict(vars(self.counts))}
+        names = [part.name for part in self._parts]
+        return self._blueprint.describe() | {"parts": names, "counts": dict(vars(self.counts))}
 
     def state(self) -> State:
         """The arrays of the model in a version. They are views, valid until the next update."""
@@ -292,16 +340,19 @@ class Model:
         )
 
     def touched(self) -> dict[str, Touched]:
+        """For each array of `state` that is too large to copy at every version, its changed rows."""
         return nest(layout=self.layout.touched(), **{part.name: part.touched() for part in self._parts})
 
     def coarse(self) -> Coarse:
+        """For each array of `state` that may be thinned in the deltas for scorers, the columns that they need."""
         tables = dict.fromkeys(nest(layout=nest(tables=self.layout.tables.state())), NO_COLUMNS)
         return tables | {name: columns for part in self._parts for name, columns in part.coarse().items()}
 
     @classmethod
     def restore(cls, description: dict[str, Any], state: State) -> "Model":
-        """The model works on `state` itself, and changes it if it learns."""
-        blueprint, kinds = Blueprint.restore(description), {kind.name: kind for kind in PARTS}
+        """From what `describe` and `state` gave. The model works on `state` itself, and changes it if it learns."""
+        blueprint = Blueprint.restore(description)
+        kinds = {kind.name: kind for kind in PARTS}
         layout = Layout(blueprint, section(state, "layout"))
         trees = Trees(blueprint, layout, section(state, Trees.name))
         parts = [
@@ -309,9 +360,10 @@ class Model:
             for name in description["parts"]
         ]
         fallback = Fallback(section(state, "fallback"))
-        stacker, counts = Stacker(blueprint.task, section(state, "stacker")), Counts(**description["counts"])
-        model = cls(blueprint, layout, trees, parts, stacker, fallback, counts)
-        model.disabled = Disabled(**disabled) if (disabled := section(state, "disabled")) else None
+        stacker = Stacker(blueprint.task, section(state, "stacker"))
+        model = cls(blueprint, layout, trees, parts, stacker, fallback, Counts(**description["counts"]))
+        if disabled := section(state, "disabled"):
+            model.disabled = Disabled(**disabled)
         model.nowcast = state.get("nowcast.offsets")
         return model
 
@@ -350,11 +402,13 @@ class Model:
 
     def imitate(self, other: "Model") -> None:
         """Weigh the parts so as to predict like `other`, which has the same sample of events with more columns."""
-        if (weights := self.fallback.sample.get("weights", np.zeros(1))).any():
-            ours, theirs = (own.predict(Rows(**without(own.fallback.sample, "targets"))) for own in (self, other))
-            wanted = np.pad(other.base_margins(theirs), ((0, 0), (0, self.task.outputs - other.task.outputs)))
-            wanted[:, other.task.outputs :] = self.base_margins(ours)[:, other.task.outputs :]
-            self._stacker.imitate(ours.scores, wanted, weights)
+        weights = self.fallback.sample.get("weights", np.zeros(1))
+        if not weights.any():
+            return
+        ours = self._predicted_sample()
+        wanted = self.base_margins(ours).copy()  # a class that `other` lacks stays as it is
+        wanted[:, : other.task.outputs] = other.base_margins(other._predicted_sample())
+        self._stacker.imitate(ours.scores, wanted, weights)
 
     def copy(self) -> "Model":
         return Model.restore(self.describe(), copied(self.state()))

@@ -12,8 +12,9 @@ import numpy as np
 
 from ..arrays import Array, State, nest, section
 from ..compiled import REORDERED, compiled
+from ..logged import LoggedPredictions
 from ..losses import Loss, largest_surprise
-from ..model import LoggedPredictions, Model
+from ..model import Model
 from . import field_filters, readout, weighing
 from .signals import BASE, SIGNALS, Signals, filter_rows, learn_means, read
 from .weighing import PROPOSAL, Weighing

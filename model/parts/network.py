@@ -4,7 +4,8 @@ The network itself is a `Student`. Its embedding table lies among the layout's t
 first third is its weights, and the rest is the optimiser's state.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from ..network import surgery
 from ..network.backprop import fit_ramps
 from ..network.descent import Descent
 from ..network.student import Activations, Student
-from .part import Encoded, Part
+from .part import Encoded, Gather, Part
 
 
 class _Forward(NamedTuple):
@@ -28,6 +29,22 @@ class _Forward(NamedTuple):
     slots: Array  # whose embeddings were looked up
     activations: Activations
     dense: Array
+
+
+def _gathered_branch(passes: Sequence[Any], gather: Gather) -> Any:
+    """One pass of GBDT2NN or of CatNN from several, or None for a branch that is left out.
+
+    A field of a pass is an array [n, ...], or a list with an array [groups, n, units] for each layer.
+    """
+    if not passes:
+        return None
+    fields = []
+    for values in zip(*passes, strict=True):
+        if isinstance(values[0], list):
+            fields.append([gather(layer, row_axis=1) for layer in zip(*values, strict=True)])
+        else:
+            fields.append(gather(values))
+    return type(passes[0])(*fields)
 
 
 class Network(Part[_Forward]):
@@ -69,6 +86,20 @@ class Network(Part[_Forward]):
         slots = self._layout.embedding_slots(encoded.slots)
         activations = self._student.forward(encoded.dense, self._tables["embeddings"], slots)
         return _Forward(slots, activations, encoded.dense)
+
+    def gathered(self, works: Sequence[_Forward], gather: Gather) -> _Forward:
+        activations = [work.activations for work in works]
+        gbdt2nn = [each.gbdt2nn for each in activations if each.gbdt2nn]
+        catnn = [each.catnn for each in activations if each.catnn]
+        return _Forward(
+            slots=gather([work.slots for work in works]),
+            activations=Activations(
+                scores=gather([each.scores for each in activations]),
+                gbdt2nn=_gathered_branch(gbdt2nn, gather),
+                catnn=_gathered_branch(catnn, gather),
+            ),
+            dense=gather([work.dense for work in works]),
+        )
 
     def scores(self, encoded: Encoded, work: _Forward) -> Array:
         return work.activations.scores[:, None]

@@ -6,7 +6,8 @@ With several learners, a part may instead pass on its `evidence`: the sufficient
 """
 
 import math
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from ..arrays import Array, State
 from ..blueprint import Blueprint
@@ -28,6 +29,12 @@ class Encoded(NamedTuple):
     slots: Array  # int64 [n, fields]: rows of the layout's tables
     keys: Array  # uint64 [n, fields]: names for the same values, which no eviction changes
     clock: int  # the model's time, in learned events
+
+
+class Gather(Protocol):
+    """Joins arrays along their axis of rows, and takes a batch's rows from the result."""
+
+    def __call__(self, arrays: Sequence[Array], row_axis: int = 0) -> Array: ...
 
 
 class Part(Generic[Work]):
@@ -80,6 +87,17 @@ class Part(Generic[Work]):
     def prepare(self, encoded: Encoded) -> Work:
         """The forward pass on these rows, which `scores` and `learn` then share."""
         raise NotImplementedError
+
+    def gathered(self, works: Sequence[Any], gather: Gather) -> Any:
+        """Its work for a batch that was cut from, or joined of, the rows behind `works`.
+
+        The default suits no work, an array with a row for each event, and a named tuple of such arrays.
+        """
+        if works[0] is None:
+            return None
+        if isinstance(works[0], tuple):
+            return type(works[0])(*map(gather, zip(*works, strict=True)))
+        return gather(works)
 
     def scores(self, encoded: Encoded, work: Work) -> Array:
         """Its scores [n, score names, outputs], before the link. It changes nothing, and reads no label."""

@@ -4,6 +4,7 @@ The teacher is the LightGBM model from which the network was distilled. A boosti
 A leaf keeps its fitted value apart from its online update, which is learned by AdaGrad (Duchi et al., 2011).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..features.layout import Layout
 from ..losses import Loss
 from ..task import Task
 from .forest import Forest
-from .part import Encoded, Part
+from .part import Encoded, Gather, Part
 
 _EARLY_ROUNDS = 15  # boosting rounds that the stacker weighs apart. With more, overfitted trees are among them
 _LEAF_RATE = 0.01  # a leaf's longest step, in units of the score. A higher one follows drift sooner, and noise too
@@ -108,6 +109,9 @@ class Trees(Part[Array]):
 
     def prepare(self, encoded: Encoded) -> Array:
         return self.teacher.forest.leaves(encoded.dense)
+
+    def gathered(self, works: Sequence[Array], gather: Gather) -> Array:
+        return gather(works, row_axis=1)  # the leaves are [trees, n]
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
         return self.teacher.scores(work)
