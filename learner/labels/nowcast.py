@@ -158,7 +158,8 @@ class Nowcast:
         step, new = -(-len(sample) // _RESCORED), np.isnan(sample.margins)
         self._counts[_TURN] = turn = (int(self._counts[_TURN]) + 1) % step
         asked = np.flatnonzero(new | (np.arange(len(sample)) % step == turn))
-        margins = model.task.loss.margins(model.predictions(sample[asked]))[:, 0]
+        rows = Rows(**model.layout.arrays(sample[asked]))
+        margins = model.task.loss.margins(model.predictions(rows))[:, 0]
         if (old := ~new[asked]).any():
             sample.margins += (margins - sample.margins[asked])[old].mean()
         sample.margins[asked] = margins
