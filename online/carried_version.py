@@ -2,8 +2,6 @@
 
 from msgspec.structs import replace
 
-from ..learner.stages import STAGES
-from ..learner.training.refits import ReplayBufferStage, refit_now
 from ..model.arrays import nest, section, without
 from ..model.carrying import loses_columns, rearranged
 from ..model.data.schema import Schema
@@ -19,6 +17,10 @@ def carried_version(version: Version, schema: Schema, *, refit: bool = False) ->
     model, columns = rearranged(old, schema)
     arrays = version.arrays
     if columns:
+        # They load LightGBM, which a server otherwise does without.
+        from ..learner.stages import STAGES
+        from ..learner.training.refits import ReplayBufferStage, refit_now
+
         stages = {kind.name: kind.state_with_columns(section(arrays, kind.name), columns) for kind in STAGES}
         if loses_columns(old.schema, schema):
             if refit:

@@ -9,6 +9,7 @@ import pytest
 from deepgbm.bootstrap.examination import Examined
 from deepgbm.cli import topics
 from deepgbm.model import DeepGBMError
+from deepgbm.model.given import Given
 from support import table
 
 DAY, START = 86_400, 1_740_787_200  # 2025-03-01
@@ -99,8 +100,9 @@ def test_delays_of_any_type_are_refused_by_name(write):
 def test_feed_refuses_delays_before_it_connects(tmp_path):
     FRAME.with_columns(at=EVENTS, known=DELAYS).write_csv(tmp_path / "t.csv")
     columns = {"label": "label", "id": "id", "time": "at", "label_time": "known"}
+    where = {"broker": "127.0.0.1:1", "topic": "events", "labels": "labels"}
     with pytest.raises(DeepGBMError, match=r"'known'.*delays"):
-        topics.feed(str(tmp_path / "t.csv"), columns | {"broker": "127.0.0.1:1", "topic": "events", "labels": "labels"})
+        topics.feed(str(tmp_path / "t.csv"), Given(columns | where))
 
 
 def test_a_date_in_another_format_is_no_placeholder():

@@ -10,6 +10,7 @@ from deepgbm.online.learning_session import LearningSession
 from deepgbm.store.directory import VersionStore, file_name
 from deepgbm.store.manifest import Manifest
 from deepgbm.store.models import model_of
+from deepgbm.store.pace import Pace
 from deepgbm.store.version import Version
 from deepgbm.store.writer import VersionWriter
 from support import encoded, records, rows_of, table, trained
@@ -19,6 +20,7 @@ class Pair:
     """A learner and a scorer on one directory, with a clock that the test moves."""
 
     def __init__(self, store):
+        store.pace = Pace(may_rest=False)  # a rest goes by the time of day
         self.store, self.session, self.now, self.probe = store, LearningSession(store.latest()), 0.0, table(50, seed=9)
         first = self.session.save_changes(store.latest().header, store.numbers()[-1] + 1, "start")
         self.writer, self.header = VersionWriter(store, first, 1.0), first.header
