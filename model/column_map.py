@@ -1,22 +1,22 @@
-"""Where each column, field, feature and class of a changed model was before. All state follows these maps."""
+"""Where each column, field, feature and class of a changed model was before, for state that declares no `Axes`."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .arrays import Array
-from .blueprint import Blueprint
+from .axes import NOWHERE, places_of
 
-ADDED = -1  # as a source
-UNSEEN_SCORE = -6.0  # of an added class, which thus starts as a rare one
+if TYPE_CHECKING:
+    from .features.layout import Layout
+
+ADDED = NOWHERE  # as a source
 
 
 def sources(old: Iterable[Hashable], new: Iterable[Hashable]) -> Array:
     """For each of `new`, its place in `old`, or ADDED."""
-    places = {name: place for place, name in enumerate(old)}
-    return np.array([places.get(name, ADDED) for name in new], np.int64)
+    return places_of(new, old)
 
 
 def taken(array: Array, sources: Array, axis: int = 0, fill: Any = 0) -> Array:
@@ -31,24 +31,18 @@ def destinations(sources: Array, old: Array) -> Array:
     return np.where(old < 0, -1, places[old])
 
 
-@dataclass
 class ColumnMap:
     """No column has another name in `new` than in `old`."""
 
-    old: Blueprint
-    new: Blueprint
-    # The layout fills these in.
-    fields: Array = field(init=False)
-    features: Array = field(init=False)
+    def __init__(self, old: "Layout", new: "Layout") -> None:
+        self.old = old.blueprint
+        self.new = new.blueprint
+        self.fields = sources(old.field_names, new.field_names)
+        self.features = sources(old.features, new.features)
+        self.categories = sources(self.old.schema.category_names, self.new.schema.category_names)
+        self.outputs = self.old.task.outputs
+        self.added_classes = self.new.task.outputs - self.outputs
 
-    def __post_init__(self) -> None:
-        old, new = self.old.schema, self.new.schema
-        self.numbers, self.categories = (
-            sources(old.numeric, new.numeric),
-            sources(old.category_names, new.category_names),
-        )
-        self.outputs, self.added_classes = self.old.task.outputs, self.new.task.outputs - self.old.task.outputs
-
-    def with_classes(self, array: Array, ends: Any, width: int = 1, fill: Any = 0, axis: int = -1) -> Array:
-        """`array` with `width` entries for each added class at each of `ends`, where the old classes' entries end."""
-        return np.insert(array, np.repeat(ends, self.added_classes * width), fill, axis)
+    def with_classes(self, array: Array, ends: Any, axis: int = -1) -> Array:
+        """`array` with a zero for each added class at each of `ends`, where the old classes' entries end."""
+        return np.insert(array, np.repeat(ends, self.added_classes), 0, axis)

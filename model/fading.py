@@ -4,7 +4,10 @@ The drift is applied lazily, when a weight is read. So a table's row starts with
 its weights, as [speed, output, (mean, explained)]; see `kalman.Weight`. Each speed has a time constant of its own.
 """
 
+import itertools
+
 from .arrays import Array
+from .axes import Names
 from .compiled import compiled
 from .kalman import Weight
 
@@ -14,6 +17,11 @@ FIRST_WEIGHT = 1  # the column at which the weights start
 
 def row_width(speeds: int, outputs: int) -> int:
     return FIRST_WEIGHT + 2 * speeds * outputs
+
+
+def row_names(speeds: Names, outputs: int) -> Names:
+    """A name for each value in a row, such as ("slow", 0, "mean")."""
+    return ["stepped at", *itertools.product(speeds, range(outputs), Weight._fields)]
 
 
 @compiled(inline="always")

@@ -7,9 +7,10 @@ events that were learned. After a short regime it fits few of them, and so it ge
 import numpy as np
 
 from .arrays import Array, State, nest, section, without
-from .column_map import ColumnMap
+from .axes import Axes, carry_array
 from .data.sampling import draws
 from .features.decoding import carried_arrays
+from .features.layout import Layout
 from .parts.plain_trees import PlainTrees
 from .task import Task
 
@@ -39,14 +40,16 @@ class Fallback:
         state = nest(trees=self.trees.state() if self.trees else {}, sample=self.sample)
         return state | {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}
 
-    def with_columns(self, columns: ColumnMap) -> "Fallback":
-        """A copy whose trees and sample suit the model's new columns and classes."""
+    def with_columns(self, old: Layout, new: Layout) -> "Fallback":
+        """A copy whose trees and sample suit a model whose layout has changed from `old` to `new`."""
         changed = Fallback(without(self.state(), "sample", "trees"))
         if self.trees:
-            changed.trees = self.trees.with_columns(columns)
+            changed.trees = self.trees.with_columns(old, new)
         if self.sample:
-            changed.sample = carried_arrays(self.sample, columns.old.schema, columns.new.schema)
-            changed.sample["targets"] = columns.with_classes(self.sample["targets"], columns.outputs)
+            changed.sample = carried_arrays(self.sample, old.blueprint.schema, new.blueprint.schema)
+            old_targets = Axes("events", range(old.blueprint.task.outputs))
+            new_targets = Axes("events", range(new.blueprint.task.outputs))
+            changed.sample["targets"] = carry_array(self.sample["targets"], old_targets, new_targets)
             changed.sample["weights"] = self.sample["weights"]
         return changed
 

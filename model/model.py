@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Array, State, copied, nest, section, side_by_side, with_room, without
+from .arrays import Array, State, copied, nest, section, side_by_side, without
+from .axes import Axes, Names
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
-from .column_map import ADDED, ColumnMap, sources, taken
 from .data.schema import Rows, Schema
 from .fallback import Fallback
 from .features.decoding import RowDecoder
@@ -52,6 +52,11 @@ class Disabled(NamedTuple):
     parts: Array  # bool, for each of the model's
     stand_ins: Array  # as `Stacker.stand_ins` gives them
     warming: Array  # bool [1]: they learn again, and are not yet listened to
+
+    @staticmethod
+    def axes(parts: Names, scores: Names) -> dict[str, Axes]:
+        """The layout of its arrays. An added part is enabled, and its scores stand for themselves."""
+        return {"parts": Axes(parts, fill=False), "stand_ins": Axes(scores, scores, fill=np.eye(len(scores)))}
 
 
 def first_weights(parts: list[Part[Any]], schema: Schema) -> dict[str, float]:
@@ -366,39 +371,6 @@ class Model:
             model.disabled = Disabled(**disabled)
         model.nowcast = state.get("nowcast.offsets")
         return model
-
-    def with_columns(self, schema: Schema) -> tuple["Model", ColumnMap]:
-        """A copy for `schema`, in which columns are added or dropped, or classes are added."""
-        old, outputs = self.copy(), len(schema.classes) if self.task.outputs > 1 else 1
-        directions = [schema.monotone.get(name, 0) for name in schema.numeric] if schema.monotone else []
-        blueprint = Blueprint(schema, self.settings, replace(self.task, outputs=outputs, directions=directions))
-        layout = old.layout.with_columns(columns := ColumnMap(old._blueprint, blueprint))
-        wanted = [kind for kind in PARTS if kind.used_by(blueprint)]
-        kept = [part for part in old._parts if type(part) in wanted or not part.used_by(old._blueprint)]
-        changed = {
-            part: type(part)(blueprint, layout, part.state_with_columns(columns, layout))
-            for part in dict.fromkeys([old.trees, *kept])
-        }
-        trees, parts = changed[old.trees], [changed[part] for part in kept]
-        assert isinstance(trees, Trees)
-        rows, none = Rows(**layout.sample)[:0], np.zeros(0)
-        table = TrainingBatch(rows, layout.slots(rows), none, none, 0)
-        parts += [
-            kind.start(blueprint, layout, trees.gains(), table) for kind in wanted if not kind.used_by(old._blueprint)
-        ]
-        scores = sources(old.stacker_weights(), first_weights(parts, schema))
-        stacker, counts = (
-            old._stacker.with_scores(blueprint.task, scores),
-            replace(old.counts, changed_at=old.counts.learned),
-        )
-        model = Model(blueprint, layout, trees, parts, stacker, old.fallback.with_columns(columns), counts)
-        model.nowcast = old.nowcast
-        if old.disabled and len(kept) == len(old._parts):
-            stand_ins = taken(taken(old.disabled.stand_ins, scores), scores, 1) + np.diag(scores == ADDED)
-            model.disabled = Disabled(
-                with_room(old.disabled.parts, len(parts))[: len(parts)], stand_ins, np.ones(1, bool)
-            )
-        return model, columns
 
     def imitate(self, other: "Model") -> None:
         """Weigh the parts so as to predict like `other`, which has the same sample of events with more columns."""

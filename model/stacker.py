@@ -11,7 +11,7 @@ its scores imputed from the others'.
 import numpy as np
 
 from .arrays import Array, State
-from .column_map import taken
+from .axes import Axes, Names
 from .compiled import REORDERED, compiled
 from .losses import Loss, centred_curvature
 from .parts.monotone import SCORE_NAMES
@@ -55,11 +55,15 @@ class Stacker:
             "slope": self._slope,
         }
 
-    def with_scores(self, task: Task, sources: Array) -> "Stacker":
-        """A stacker for another list of scores. `sources` has each one's old place; an added one gets no weight."""
-        state = {name: taken(array, sources) for name, array in self.state().items()}
-        state["curvature"] = taken(state["curvature"], sources, axis=1)
-        return Stacker(task, state)
+    @staticmethod
+    def axes(scores: Names) -> dict[str, Axes]:
+        """The layout of `state` for these scores. An added one has no weight."""
+        return {
+            "first": Axes(scores),
+            "weights": Axes(scores),
+            "curvature": Axes(scores, scores),
+            "slope": Axes(scores),
+        }
 
     def imitate(self, parts: Array, wanted: Array, event_weights: Array) -> None:
         """Move the weights by ridge regression, so that the scores for `parts` come near to `wanted` [n, outputs]."""

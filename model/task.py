@@ -31,6 +31,11 @@ _ROWS_PER_OUTLYING_WEIGHT = 100  # in a small table, so that the heavy rows are 
 _WEIGHT_HEADROOM = 4  # times the heavy rows' weight
 
 
+def monotone_directions(schema: Schema) -> list[int]:
+    """For each numeric column 1, -1 or 0, as `Task.directions` has them. Empty if no column is monotone."""
+    return [schema.monotone.get(name, 0) for name in schema.numeric] if schema.monotone else []
+
+
 @dataclass(frozen=True)
 class Task:
     """Scores, targets and predictions are all [n, outputs].
@@ -60,7 +65,7 @@ class Task:
         loss = loss_of(schema)
         outputs = len(schema.classes) if schema.task == "multiclass" else 1
         mean_weight = float((rows.weights * _exposures(rows)).mean()) or 1.0
-        directions = [schema.monotone.get(name, 0) for name in schema.numeric] if schema.monotone else []
+        directions = monotone_directions(schema)
         task = cls(schema.task, outputs, mean_weight=mean_weight, loss_name=loss.name, directions=directions)
         if not loss.free_variance:
             return task

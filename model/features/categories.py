@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arrays import Array, State, section
+from ..arrays import Array, State
+from ..axes import Axes
 from ..blueprint import Blueprint
-from ..column_map import ColumnMap
 from ..compiled import compiled
 from ..data import columns
 from ..data.reading import category_hashes, event_times
@@ -70,20 +70,18 @@ class Categories(Encoder):
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:
         return {"keys": np.zeros(0, np.uint64)}
 
-    @classmethod
-    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
-        """Its state, with room for added classes in the stream's label statistics.
-
-        The ids of a dropped column stay until they are evicted, as a hash does not tell its column.
-        """
-        state = section(layout, cls.kind)
-        return state | {"overall": LabelStatistics.with_classes(state["overall"], columns)}
-
     def add_tables(self) -> None:
         self._tables.add("statistics", self._statistics.width)
 
     def state(self) -> State:
         return {"keys": self._vocabulary.keys, "overall": self._statistics.overall}
+
+    def axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        """The ids of a dropped column stay until they are evicted, as a hash does not tell its column."""
+        return {"overall": Axes("the stream", self._statistics.row_names(blueprint.task.outputs))}
+
+    def table_axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        return {"statistics": Axes("slots", self._statistics.row_names(blueprint.task.outputs))}
 
     def slots(self, rows: Rows) -> Array:
         """Each category's slot, or its column's fallback if it has none."""

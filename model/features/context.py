@@ -9,7 +9,7 @@ axes, and sixteen numbers over a hundred.
 import numpy as np
 
 from ..arrays import Array, State
-from ..column_map import ColumnMap, destinations
+from ..axes import NOWHERE, Axes
 from ..compiled import compiled
 from ..data.schema import Rows, Schema
 
@@ -61,15 +61,18 @@ class ContextEmbedding:
         embedding.state["axes"] = axes.astype(np.float32, order="C")
         return embedding
 
-    def state_with_columns(self, columns: ColumnMap) -> State:
-        """The state after a change of columns. A dropped category is left out; a dropped number reads as its mean."""
-        categorical = destinations(columns.categories, self.state["categorical"])
-        kept = categorical >= 0
-        return self.state | {
-            "numeric": destinations(columns.numbers, self.state["numeric"]),
-            "categorical": categorical[kept],
-            "categories": self.state["categories"][kept],
+    @staticmethod
+    def axes(schema: Schema) -> dict[str, Axes]:
+        return {
+            "numeric": Axes("the context's numbers", places_in=schema.numeric),
+            "categorical": Axes("the context's categories", places_in=schema.category_names),
         }
+
+    def leave_out_dropped(self) -> None:
+        """Forget the categorical columns that the model has lost. A dropped number stays, and reads as its mean."""
+        stays = self.state["categorical"] != NOWHERE
+        self.state["categorical"] = self.state["categorical"][stays]
+        self.state["categories"] = self.state["categories"][stays]
 
     @property
     def size(self) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..arrays import Array, State
-from ..column_map import ADDED, sources
+from ..axes import NOWHERE, places_of
 from ..data import columns, values
 from ..data.choices import decode_choices
 from ..data.column_change import as_first_named
@@ -93,10 +93,10 @@ def carried_arrays(arrays: State, old: Schema, new: Schema) -> State:
     old_names = as_first_named(old)  # so that a renamed column is still matched
     new_names = as_first_named(new)
     for encoder in encoders_of(new):
-        old_places = sources(encoder.columns(old_names) or (), encoder.columns(new_names) or ())
+        old_places = places_of(encoder.columns(new_names) or (), encoder.columns(old_names) or ())
         if encoder is Numbers:  # they are not hashed, so a new bootstrap's can be had by their present names too
-            old_places = np.where(old_places == ADDED, sources(old.numeric, new.numeric), old_places)
-        for place in np.flatnonzero(old_places != ADDED).tolist():
+            old_places = np.where(old_places == NOWHERE, places_of(new.numeric, old.numeric), old_places)
+        for place in np.flatnonzero(old_places != NOWHERE).tolist():
             source = arrays[encoder.array][:, old_places[place]]
             target = carried[encoder.array][:, place]
             overlap = tuple(map(slice, np.minimum(source.shape, target.shape)))  # the room for tokens may differ

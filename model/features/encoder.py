@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, State, section
+from ..arrays import Array, State
+from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Touched
-from ..column_map import ColumnMap
 from ..data.columns import Column, Reasons
 from ..data.schema import Rows, Schema
 from .slots import SlotTables
@@ -85,9 +85,9 @@ class Encoder:
         return {}
 
     @classmethod
-    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
-        """Its state once the columns have changed. `layout` is the old state of all encoders, by their kinds."""
-        return section(layout, cls.kind)
+    def state_when_added(cls, blueprint: Blueprint, earlier: dict[str, State]) -> State:
+        """Its state in a running model that gains its first such column. `earlier` are other encoders', by kind."""
+        return {}
 
     def add_tables(self) -> None:
         """Make its tables of slots. It is called once, on a new model, when every encoder has reserved its slots."""
@@ -95,6 +95,17 @@ class Encoder:
     def state(self) -> State:
         """The arrays that a version saves, apart from the tables of slots."""
         return {}
+
+    def axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        """How the arrays of `state` that go by columns or classes would be laid out in a model of that blueprint."""
+        return {}
+
+    def table_axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        """As `axes`, for the columns of its tables of slots. The layout names their rows."""
+        return {}
+
+    def adapt(self, added: Added) -> None:
+        """Its state has just been carried to other columns or classes. Settle what `axes` cannot say."""
 
     def touched(self) -> dict[str, Touched]:
         """For each array of `state` that is too large to copy at every version, its changed rows."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..arrays import Array, State
-from ..column_map import ADDED, destinations
+from ..axes import NOWHERE, Axes, Names
 
 # A column is fitted when it has had this many values: soon and roughly at first, and at last for good.
 _FITS_AT = np.array([64, 512, 4096])
@@ -20,22 +20,21 @@ class FirstValues:
     def __init__(self, state: State) -> None:
         self.state = state  # empty once every column has had enough
 
-    def with_columns(self, sources: Array) -> State:
-        """The state after a change of columns: gathering goes on for those that stay, and begins for the added ones.
+    @staticmethod
+    def axes(columns: Names) -> dict[str, Axes]:
+        return {"columns": Axes("gathered columns", places_in=columns)}
 
-        `sources` has each new column's old place, or ADDED.
-        """
-        added = np.flatnonzero(sources == ADDED)
+    def adapt(self, added: Array) -> None:
+        """Stop gathering for the columns that were dropped, and begin for those at the places `added`."""
         state = {
             "columns": added,
             "counts": np.zeros_like(added),
             "values": np.zeros((len(added), _MOST_VALUES), np.float32),
         }
         if self.state:
-            earlier = self.state | {"columns": destinations(sources, self.state["columns"])}
-            stays = earlier["columns"] >= 0
-            state = {name: np.concatenate([earlier[name][stays], array]) for name, array in state.items()}
-        return state if len(state["columns"]) else {}
+            stays = self.state["columns"] != NOWHERE
+            state = {name: np.concatenate([self.state[name][stays], array]) for name, array in state.items()}
+        self.state = state if len(state["columns"]) else {}
 
     def add(self, matrix: Array) -> Iterator[tuple[int, Array]]:
         """Gather values from `matrix` [n, all columns]. Yields each column that is due for a fit, with its values."""

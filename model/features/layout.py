@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 
 from ..arrays import Array, State, nest, section, side_by_side
+from ..axes import Added, Axes, Names, added_places, carry, carry_array
 from ..blueprint import Blueprint
 from ..changes import Touched
-from ..column_map import ADDED, ColumnMap, sources, taken
 from ..data.schema import Rows
 from . import encoders_of
 from .categories import Categories
@@ -23,7 +23,6 @@ from .decoding import carried_arrays
 from .encoder import Encoder, Feature, TrainingBatch
 from .remembered import Remembered
 from .slots import SlotTables
-from .statistics import LabelStatistics
 
 _SAMPLED_ROWS = 100_000  # a longer table is thinned to about this for its quantiles; more would only cost time
 _ORDINARY_ROWS = 31  # from which reasons and monotone columns take usual values; each more costs predictions
@@ -36,6 +35,7 @@ class Layout:
     """The dense features are the numbers as they came, and then what each encoder derives."""
 
     def __init__(self, blueprint: Blueprint, state: State) -> None:
+        self.blueprint = blueprint
         self.tables = SlotTables(section(state, "tables"))
         self._encoders = [
             kind(blueprint, self.tables, section(state, kind.kind)) for kind in encoders_of(blueprint.schema)
@@ -45,10 +45,12 @@ class Layout:
         # With no field at all, every encoder is asked, so that there are still empty arrays to join.
         self._with_fields = [(encoder, span) for encoder, span in self._spans if encoder.fields] or self._spans
         self._histogram_width = blueprint.settings.buckets + 1
-        self.fields: list[str] = []
+        self.fields: list[str] = []  # each one's column
+        self.field_names: list[tuple[str, str]] = []  # each one's kind and column, which tell it from all others
         self.features = [Feature(column) for column in blueprint.schema.numeric]
         for encoder in self._encoders:
             self.fields += encoder.fields
+            self.field_names += [(encoder.kind, column) for column in encoder.fields]
             self.features += encoder.features
         self.recent = np.array([feature.recent for feature in self.features], bool)
         # Of the bootstrap's table: each column's histogram, and how many values recurred in each field.
@@ -74,44 +76,62 @@ class Layout:
         layout.sample = layout.arrays(later[chosen])
         return layout
 
-    def with_columns(self, columns: ColumnMap) -> "Layout":
-        """The layout for the new columns, with all that is known of those that stay.
+    def with_columns(self, blueprint: Blueprint) -> "Layout":
+        """The layout for other columns or more classes, with all that is known of those that stay.
 
-        It also fills in `columns.fields` and `columns.features`. The parts widen their own tables for added classes.
+        It shares the arrays that do not change. In the parts' tables of slots, only the rows are carried.
         """
-        schema = columns.new.schema
-        old_state = self.state()
-        states = {kind.kind: kind.state_with_columns(old_state, columns) for kind in encoders_of(schema)}
-        sample = carried_arrays(self.sample, columns.old.schema, schema)
-        new = Layout(columns.new, nest(**states, sample=sample))
-        columns.fields = sources(self._reserved_by_field(), new._reserved_by_field())
-        columns.features = sources(self.features, new.features)
-        new._carry_tables(self, columns)
-        new._carry_profile(self, columns)
-        new._carry_keys(self, columns)
+        sample = carried_arrays(self.sample, self.blueprint.schema, blueprint.schema)
+        new = Layout(blueprint, nest(**self._encoder_states_for(blueprint), tables=self.tables.state(), sample=sample))
+        new.tables.rearrange(self._slot_axes(), new._slot_axes())
+        for encoder in self._encoders:
+            new.tables.rearrange(encoder.table_axes(self.blueprint), encoder.table_axes(blueprint))
+        added = new.added_since(self)
+        for encoder in new._encoders:
+            encoder.adapt(added)
+        new._take_profile(self, added)
+        new._keep_keys(self)
         return new
 
-    def _carry_tables(self, old: "Layout", columns: ColumnMap) -> None:
-        """Take over the tables of `old`: the reserved slots follow their fields, and all ids stay."""
-        reserved = sources(old._reserved_slot_names(), self._reserved_slot_names())
-        ids = np.arange(old.tables.reserved, len(old.tables))
-        old_slots = np.append(reserved, ids)
-        for name, table in old.tables.state().items():
-            self.tables[name] = taken(table, old_slots)
-        self.tables["statistics"] = LabelStatistics.with_classes(self.tables["statistics"], columns)
+    def added_since(self, old: "Layout") -> Added:
+        return Added(
+            numbers=added_places(old.blueprint.schema.numeric, self.blueprint.schema.numeric),
+            fields=added_places(old.field_names, self.field_names),
+            features=added_places(old.features, self.features),
+            outputs=np.arange(old.blueprint.task.outputs, self.blueprint.task.outputs),
+        )
 
-    def _carry_profile(self, old: "Layout", columns: ColumnMap) -> None:
+    def _encoder_states_for(self, blueprint: Blueprint) -> dict[str, State]:
+        """The state of each encoder that a model of that blueprint has, by its kind: carried if this one has it too."""
+        present = {type(encoder): encoder for encoder in self._encoders}
+        states: dict[str, State] = {}
+        for kind in encoders_of(blueprint.schema):
+            if encoder := present.get(kind):
+                states[kind.kind] = carry(encoder.state(), encoder.axes(self.blueprint), encoder.axes(blueprint))
+            else:
+                states[kind.kind] = kind.state_when_added(blueprint, states)
+        return states
+
+    def _slot_axes(self) -> dict[str, Axes]:
+        """The rows of every table. A reserved slot is named by its field and its number there; then come the ids."""
+        reserved = []
+        for field, count in zip(self.field_names, self._reserved_counts(), strict=True):
+            reserved += [(field, number) for number in range(count)]
+        return dict.fromkeys(self.tables.state(), Axes([*reserved, ...], "values"))
+
+    def _take_profile(self, old: "Layout", added: Added) -> None:
         """Take over what `old` knows of the bootstrap's table. An added column has no histogram."""
         if len(old.table_shares):  # a model may have no column with a histogram
-            old_places = sources(old._measured_columns(), self._measured_columns())
-            self.table_shares = taken(old.table_shares, old_places, fill=np.nan)
+            old_axes = Axes(old._measured_columns(), "cells")
+            new_axes = Axes(self._measured_columns(), "cells", fill=np.nan)
+            self.table_shares = carry_array(old.table_shares, old_axes, new_axes)
         variety = old.table_variety if len(old.table_variety) else np.zeros(len(old.fields))
         # An added category may be an id with many values, so it counts as the most varied. An added number does not.
-        self.table_variety = taken(variety, columns.fields, fill=variety.max(initial=0) + 1)
-        added_numbers = np.flatnonzero(columns.numbers == ADDED)  # the numbers are the first fields
-        self.table_variety[added_numbers] = 0
+        most_varied = variety.max(initial=0) + 1
+        self.table_variety = carry_array(variety, Axes(old.field_names), Axes(self.field_names, fill=most_varied))
+        self.table_variety[added.numbers] = 0  # the numbers are the first fields
 
-    def _carry_keys(self, old: "Layout", columns: ColumnMap) -> None:
+    def _keep_keys(self, old: "Layout") -> None:
         """Set the shifts by which each field that has moved keeps the keys and the place that it had in `old`.
 
         The parts' hashed weights are found by those. An added field gets ones that no other has had.
@@ -120,34 +140,26 @@ class Layout:
         for name, old_unshifted in old._unshifted().items():
             before = old_unshifted + old._shifts.get(name, 0)
             unused = before.max(initial=0) + _KEY_GAP + unshifted[name]
-            wanted = np.where(columns.fields == ADDED, unused, taken(before, columns.fields))
+            wanted = carry_array(before, Axes(old.field_names), Axes(self.field_names, fill=unused))
             self._shifts[name] = wanted - unshifted[name]
         for encoder, span in self._spans:
             if isinstance(encoder, Categories):
                 self._shifts["keys"][span] = 0  # their keys are hashes, which do not move
 
-    def _measured_columns(self) -> list[str]:
+    def _measured_columns(self) -> Names:
         """The columns that have a histogram, in the order of `table_shares`."""
         return list(self.shares(Rows(**self.sample)))
 
-    def _reserved_by_field(self) -> dict[tuple[str, str], int]:
-        """How many slots each field reserves, by its kind and its column, in the fields' order."""
-        counts = {}
+    def _reserved_counts(self) -> list[int]:
+        """How many slots each field reserves."""
+        counts = []
         for encoder in self._encoders:
-            for column in encoder.fields:
-                counts[encoder.kind, column] = encoder.reserved
+            counts += [encoder.reserved] * len(encoder.fields)
         return counts
-
-    def _reserved_slot_names(self) -> list[tuple[tuple[str, str], int]]:
-        """A name for each reserved slot that outlasts a change of columns: its field, and its number in that field."""
-        names = []
-        for field, count in self._reserved_by_field().items():
-            names += [(field, number) for number in range(count)]
-        return names
 
     def _unshifted(self) -> State:
         """Each field's first key, which is its first reserved slot, and its place among the fields, with no shift."""
-        first_slots = np.cumsum([0, *self._reserved_by_field().values()])[:-1]
+        first_slots = np.cumsum([0, *self._reserved_counts()])[:-1]
         return {"keys": first_slots, "places": np.arange(len(self.fields))}
 
     def arrays(self, rows: Rows) -> State:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ..arrays import Array, State, nest, section
+from ..axes import Added, Axes
 from ..blueprint import Blueprint
-from ..column_map import ColumnMap, taken
 from ..compiled import compiled
 from ..data import columns
 from ..data.reading import number_reader
@@ -77,15 +77,16 @@ class Numbers(Encoder):
             _fit_edges(edges[index], column)
         return {"edges": edges}
 
-    @classmethod
-    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
-        """The columns that stay keep their edges. An added one has a single bucket, until its first values come."""
-        state = section(layout, cls.kind)
-        added = FirstValues(section(state, "added")).with_columns(columns.numbers)
-        return nest(added=added) | {"edges": taken(state["edges"], columns.numbers, fill=np.inf)}
-
     def state(self) -> State:
         return nest(added=self._added.state) | {"edges": self._edges}
+
+    def axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        """An added column has a single bucket, until its first values come."""
+        columns = blueprint.schema.numeric
+        return nest(added=FirstValues.axes(columns)) | {"edges": Axes(columns, "edges", fill=np.inf)}
+
+    def adapt(self, added: Added) -> None:
+        self._added.adapt(added.numbers)
 
     def learn(self, batch: TrainingBatch, slots: Array) -> None:
         """Fit the edges of added columns, once they have had enough values."""

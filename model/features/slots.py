@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Array, State, with_room
+from ..axes import Axes, carry
 from ..changes import Touched
 
 
@@ -48,6 +49,10 @@ class SlotTables:
 
     def state(self) -> State:
         return {name: table[: len(self)] for name, table in self._tables.items()}
+
+    def rearrange(self, old: dict[str, Axes], new: dict[str, Axes]) -> None:
+        """Carry the tables that `old` describes to the layout that `new` does."""
+        self._tables = carry(self._tables, old, new)
 
     def reserve(self, count: int) -> int:
         """Set `count` slots aside, and return the first. An encoder calls it when it is made."""

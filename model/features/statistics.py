@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arrays import Array
-from ..column_map import ColumnMap
+from ..axes import Names
 from ..compiled import compiled
 from ..losses import Loss
 from ..settings import ModelSettings
@@ -63,12 +63,10 @@ class LabelStatistics:
             features.append(Feature(None, recent=True, detail=level))
         return tuple(features)
 
-    @staticmethod
-    def with_classes(table: Array, columns: ColumnMap) -> Array:
-        """`table`, with a sum of 0 for each added class at the end of each span."""
-        span_width = 1 + columns.outputs
-        span_ends = np.arange(_FIRST_SPAN + span_width, table.shape[1] + 1, span_width)
-        return columns.with_classes(table, span_ends)
+    def row_names(self, outputs: int) -> Names:
+        """A name for each value in a row, were there so many outputs."""
+        spans = itertools.product(range(len(self._rates)), ("weight", *range(outputs)))
+        return ["last", "sightings", "settled", *spans]
 
     def sums_between(self, before: Array, after: Array, clock: int) -> Array:
         """What was added to some rows between two states of them, for another learner's `with_sums`.

@@ -8,10 +8,10 @@ The package `text` is imported on first use, so that other models do not load it
 
 import numpy as np
 
-from ..arrays import Array, State, nest, section
+from ..arrays import Array, State, copied, nest, section
+from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Touched
-from ..column_map import ColumnMap
 from ..data.schema import TEXT, Rows, Schema
 from .encoder import Encoder, Feature, Reader, TrainingBatch
 from .numbers import Numbers
@@ -68,20 +68,22 @@ class Tokens(Encoder):
         return nest(numbers=Numbers.fit(blueprint, sample), filter=empty_filter)
 
     @classmethod
-    def state_with_columns(cls, layout: State, columns: ColumnMap) -> State:
-        """The state after a change of columns. `layout` is the old state of all encoders, by their kinds."""
-        from .text.filter import TokenFilter
+    def state_when_added(cls, blueprint: Blueprint, earlier: dict[str, State]) -> State:
+        """An empty filter. With no table to fit the context's buckets on, it takes those of the encoder of numbers."""
+        from .text.filter import state_without_sample
 
-        old_state = section(layout, cls.kind)
-        # A model that gains its first text or list takes the buckets from its encoder of numbers.
-        old_buckets = nest(numeric=section(old_state, "numbers")) if old_state else layout
-        return nest(
-            numbers=Numbers.state_with_columns(old_buckets, columns),
-            filter=TokenFilter.state_with_columns(section(old_state, "filter"), columns),
-        )
+        empty_filter = state_without_sample(blueprint, blueprint.settings.token_megabytes)
+        return nest(numbers=copied(earlier[Numbers.kind]), filter=empty_filter)
 
     def state(self) -> State:
         return nest(numbers=self._context_buckets.state(), filter=self._filter.state())
+
+    def axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        return nest(numbers=self._context_buckets.axes(blueprint), filter=self._filter.axes(blueprint))
+
+    def adapt(self, added: Added) -> None:
+        self._context_buckets.adapt(added)
+        self._filter.make_rare(added.outputs)
 
     def touched(self) -> dict[str, Touched]:
         return nest(filter={"table": self._filter.touched})

@@ -4,11 +4,13 @@ It runs in NumPy, so a learner needs no torch. GBDT2NN reads the dense features,
 embedding table at each event's slots. An ablation may leave either branch out.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Array, State, nest, section
+from ..axes import Names
 from ..task import Task
 from .backprop import CatnnBranch, CatnnPass, Gbdt2nnBranch, Gbdt2nnPass, flat_views
 from .descent import Descent, adamw, step_rows
@@ -25,6 +27,13 @@ class Activations(NamedTuple):
 def embedding_table(weights: Array) -> Array:
     """`weights` [slots, outputs + embedding], with zeros after each row for Adam's two moments and count of steps."""
     return np.pad(weights.astype(np.float32), ((0, 0), (0, 2 * weights.shape[1] + 1)))
+
+
+def embedding_row_names(outputs: int, embedding_size: int) -> Names:
+    """A name for each value in a row of `embedding_table`."""
+    linear = [("linear", output) for output in range(outputs)]
+    embedding = [("embedding", place) for place in range(embedding_size)]
+    return [*itertools.product(("weight", "first moment", "second moment"), linear + embedding), "steps"]
 
 
 class Student:

@@ -1,63 +1,74 @@
 """The network's weights for other columns and classes. What is added has no effect at first, and can be learned.
 
-The arrays have the names and shapes of the torch modules in `gbdt2nn.py` and `catnn.py`. A `ColumnMap` gives the old
-place of each new feature and field, or ADDED.
+The arrays have the names and shapes of the torch modules in `gbdt2nn.py` and `catnn.py`. They are first carried as
+`axes` says, and then `connected` to what is added.
 """
+
+import itertools
 
 import numpy as np
 
-from ..arrays import State, nest, section
-from ..column_map import ADDED, UNSEEN_SCORE, ColumnMap, destinations, taken
+from ..arrays import Array, State, nest, section
+from ..axes import NOWHERE, UNSEEN_SCORE, Added, Axes
+from ..features.layout import Layout
+from ..settings import ModelSettings
 
 # The standard deviation of the weights on an added field's embedding. That starts at 0, so with weights of 0 the deep
 # network would give neither a gradient.
 _FIRST_SPREAD = 0.05
 
 
-def with_columns(state: State, columns: ColumnMap) -> State:
-    """A `Student`'s state for the new columns. Its optimiser starts anew."""
+def axes(layout: Layout) -> dict[str, Axes]:
+    """The layout of a `Student`'s state. An added feature's ramps are flat, and an added class has a low bias."""
+    settings = layout.blueprint.settings
+    outputs = range(layout.blueprint.task.outputs)
+    gbdt2nn = {
+        "feature_index": Axes("groups", "chosen features", places_in=layout.features),
+        "encoding.centres": Axes(layout.features, "ramps"),
+        "encoding.slopes": Axes(layout.features, "ramps"),
+        "group_outputs": Axes("groups", outputs),
+    }
+    catnn = {"bias": Axes(outputs, fill=UNSEEN_SCORE), "class_weights": Axes("embedding", outputs)}
+    embeddings = list(itertools.product(layout.field_names, range(settings.embedding_size)))
+    deep_axes = [embeddings, *["units"] * len(settings.deep_layers), outputs]
+    for depth, (layer_inputs, layer_outputs) in enumerate(itertools.pairwise(deep_axes)):
+        catnn[f"deep.{depth}.weight"] = Axes("one group", layer_inputs, layer_outputs)
+        catnn[f"deep.{depth}.bias"] = Axes("one group", "one row", layer_outputs)
+    return nest(constants=nest(gbdt2nn=gbdt2nn), weights=nest(catnn=catnn))
+
+
+def connected(state: State, added: Added, settings: ModelSettings) -> State:
+    """A `Student`'s carried state, whose first layers now take in what is added. Its optimiser starts anew."""
     weights = section(state, "weights")
     constants = section(state, "constants")
     if constants:
-        _change_gbdt2nn(weights, constants, columns)
+        _read_added_features(weights, constants, added.features)
     if "catnn.bias" in weights:
-        _change_catnn(weights, columns)
+        _draw_weights_on_fields(weights, added.fields, settings)
     return nest(weights=weights, constants=constants)
 
 
-def _change_gbdt2nn(weights: State, constants: State, columns: ColumnMap) -> None:
-    """Edit GBDT2NN's arrays so that every group ignores the dropped features, and also reads the added ones.
-
-    The added features' ramps are flat until their first values have come.
-    """
-    feature_index = destinations(columns.features, constants["gbdt2nn.feature_index"])  # -1 if dropped
+def _read_added_features(weights: State, constants: State, added: Array) -> None:
+    """Edit GBDT2NN's arrays so that every group ignores the dropped features, and also reads the `added` ones."""
+    feature_index = constants["gbdt2nn.feature_index"]
     groups, chosen = feature_index.shape
-    added = np.flatnonzero(columns.features == ADDED)
+    is_dropped = feature_index == NOWHERE
 
     first_layer = weights["gbdt2nn.layers.0.weight"]
     units = first_layer.shape[2]
     by_feature = first_layer.reshape(groups, -1, chosen, units)  # [groups, encoded values, features, units]
-    by_feature = np.where((feature_index >= 0)[:, None, :, None], by_feature, 0)
+    by_feature = np.where(is_dropped[:, None, :, None], 0, by_feature)
     by_feature = np.pad(by_feature, ((0, 0), (0, 0), (0, len(added)), (0, 0)))
     weights["gbdt2nn.layers.0.weight"] = by_feature.reshape(groups, -1, units)
 
-    constants["gbdt2nn.feature_index"] = np.hstack([feature_index.clip(0), np.tile(added, (groups, 1))])
-    for name in ("gbdt2nn.encoding.centres", "gbdt2nn.encoding.slopes"):
-        constants[name] = taken(constants[name], columns.features)
-    constants["gbdt2nn.group_outputs"] = columns.with_classes(constants["gbdt2nn.group_outputs"], columns.outputs)
+    readable = np.where(is_dropped, 0, feature_index)
+    constants["gbdt2nn.feature_index"] = np.hstack([readable, np.tile(added, (groups, 1))])
 
 
-def _change_catnn(weights: State, columns: ColumnMap) -> None:
-    """Edit CatNN's weights: its first layer follows the fields, and its outputs follow the classes."""
-    settings = columns.new.settings
+def _draw_weights_on_fields(weights: State, fields: Array, settings: ModelSettings) -> None:
+    """Give CatNN's first layer random weights on the embeddings of these added fields."""
     first_layer = weights["catnn.deep.0.weight"]
     units = first_layer.shape[2]
-    by_field = taken(first_layer.reshape(-1, settings.embedding_size, units), columns.fields)
-    is_added = columns.fields == ADDED
-    by_field[is_added] = np.random.default_rng(settings.seed).normal(0, _FIRST_SPREAD, by_field[is_added].shape)
-    weights["catnn.deep.0.weight"] = by_field.reshape(1, -1, units)
-    if columns.added_classes:
-        last = f"catnn.deep.{len(settings.deep_layers)}"
-        for name in (f"{last}.weight", f"{last}.bias", "catnn.class_weights"):
-            weights[name] = columns.with_classes(weights[name], columns.outputs)
-        weights["catnn.bias"] = columns.with_classes(weights["catnn.bias"], columns.outputs, fill=UNSEEN_SCORE)
+    by_field = first_layer.reshape(-1, settings.embedding_size, units).copy()
+    by_field[fields] = np.random.default_rng(settings.seed).normal(0, _FIRST_SPREAD, by_field[fields].shape)
+    weights["catnn.deep.0.weight"] = by_field.reshape(first_layer.shape)

@@ -9,16 +9,17 @@ single weight, plus the dot product of the factors of each two slots of the pair
 [slots, outputs, 1 + factors]: the single weight, and then the factors. Each is a `kalman.Weight`.
 """
 
+import itertools
 from typing import Self
 
 import numpy as np
 
 from .. import kalman
 from ..arrays import Array, State
+from ..axes import NOWHERE, UNSEEN_SCORE, Added, Axes
 from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, SPLITMIX_SECOND
 from ..blueprint import Blueprint
 from ..changes import Coarse
-from ..column_map import UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import compiled
 from ..evidence import evidence_between, with_evidence
 from ..features.encoder import TrainingBatch
@@ -76,23 +77,26 @@ class Factors(Part[None]):
     def state(self) -> State:
         return {"level": without_fields(self._level), "paired": self._paired_fields}
 
-    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """The state after a change of columns or classes. It also widens the table in `layout`.
+    def axes(self, layout: Layout) -> dict[str, Axes]:
+        """An added class starts with a low level."""
+        outputs = range(layout.blueprint.task.outputs)
+        return {
+            "level": Axes(outputs, "Weight", fill=kalman.Weight(mean=UNSEEN_SCORE, explained=0)),
+            "paired": Axes("paired fields", places_in=layout.field_names),
+        }
 
-        Paired fields stay so, and those that now have the most values join them, up to twice the usual count.
-        """
-        table = layout.tables["factors"]
-        width = table.shape[1]
-        layout.tables["factors"] = columns.with_classes(table, width, width=width // columns.outputs)
-        level = columns.with_classes(self._level, columns.outputs)
-        level["mean"][columns.outputs :] = UNSEEN_SCORE
+    def table_axes(self, layout: Layout) -> dict[str, Axes]:
+        outputs = range(layout.blueprint.task.outputs)
+        single_and_factors = range(self._table().shape[2])
+        return {"factors": Axes("slots", list(itertools.product(outputs, single_and_factors, kalman.Weight._fields)))}
 
-        moved = destinations(columns.fields, self._paired_fields)
-        paired = moved[moved >= 0].tolist()
-        for field in _most_varied_fields(layout).tolist():
+    def adapt(self, added: Added) -> None:
+        """Paired fields stay so, and those that now have the most values join them, up to twice the usual count."""
+        paired = [field for field in self._paired_fields.tolist() if field != NOWHERE]
+        for field in _most_varied_fields(self._layout).tolist():
             if field not in paired:
                 paired.append(field)
-        return {"level": without_fields(level), "paired": np.array(paired[: 2 * _PAIRED_FIELDS])}
+        self._paired_fields = np.array(paired[: 2 * _PAIRED_FIELDS])
 
     def coarse(self) -> Coarse:
         """A scorer's deltas can do without the columns of the variances, which only learning reads."""

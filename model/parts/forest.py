@@ -4,13 +4,15 @@ All trees' nodes lie in one list. In each tree the splits come first, a parent b
 leaves. The trees are in the order of boosting: each round has one tree for each output.
 """
 
+import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Array, State
-from ..column_map import UNSEEN_SCORE, ColumnMap, destinations
+from ..axes import NOWHERE, UNSEEN_SCORE, Axes, Names
 from ..compiled import compiled
 
 # Bits of LightGBM's `decision_type` (include/LightGBM/tree.h).
@@ -24,6 +26,12 @@ LEFT, RIGHT, MISSING = range(3)  # the columns of `Forest.children`
 _FEWEST_TO_SWEEP = 32  # rows
 _MOST_NODES_TO_SWEEP = 128  # in a tree, on average
 _BLOCK_ROWS = 256  # that descend together; the features of many more would not stay in the processor's cache
+
+
+class NodeName(NamedTuple):
+    round: int
+    output: int
+    number: int  # within its tree, whose root is 0
 
 
 @dataclass(frozen=True)
@@ -86,43 +94,51 @@ class Forest:
     def state(self) -> State:
         return dict(vars(self))
 
-    def with_columns(self, features: Array, columns: ColumnMap) -> "Forest":
-        """This forest for other features and more classes. `features` has each new feature's old place.
+    def axes(self, features: Names, outputs: int) -> dict[str, Axes]:
+        """The layout of `state` for these features and outputs. Once carried, it needs `without_dropped_splits`.
 
-        A split on a dropped feature takes every value to be missing. An added class gets a tree of one leaf in each
-        round, and the first of those makes it a rare class.
+        An added class gets a tree of one leaf in each round, and the first of those makes it a rare class.
         """
-        new_features = destinations(features, self.features.astype(int))
-        is_dropped = new_features < 0
+        trees = self._tree_names(outputs)
+        nodes = self.node_names(outputs)
+        roots = [place for place, node in enumerate(nodes) if node.number == 0]
+        itself = np.arange(len(nodes))[:, None]
+        first_values = [UNSEEN_SCORE if node.round == 0 else 0 for node in nodes]
+        return {
+            "roots": Axes(trees, places_in=nodes, fill=roots),
+            "outputs": Axes(trees, fill=[output for _, output in trees]),
+            "depths": Axes(trees),
+            "features": Axes(nodes, places_in=features),
+            "thresholds": Axes(nodes),
+            "children": Axes(nodes, "branches", places_in=nodes, fill=itself),
+            "gains": Axes(nodes),
+            "values": Axes(nodes, fill=first_values),
+        }
+
+    def without_dropped_splits(self) -> "Forest":
+        """This carried forest, in which a split on a dropped feature takes every value to be missing."""
+        is_dropped = self.features == NOWHERE
         children = np.where(is_dropped[:, None], self.children[:, MISSING, None], self.children)
-
-        # The added leaves go at the end of each round, and so move the nodes of all later rounds.
-        added = columns.added_classes
-        round_ends = self.round_ends(columns.outputs)
-        old_nodes = np.arange(len(self.values))
-        moved_nodes = old_nodes + added * round_ends.searchsorted(old_nodes, "right")
-        added_leaves = np.setdiff1d(np.arange(len(old_nodes) + added * len(round_ends)), moved_nodes)
-
-        children = columns.with_classes(moved_nodes[children], round_ends, axis=0)
-        children[added_leaves] = added_leaves[:, None]
-        values = columns.with_classes(self.values, round_ends)
-        values[added_leaves[:added]] = UNSEEN_SCORE
-        roots = np.sort(np.append(moved_nodes[self.roots], added_leaves))
-        trees_after_rounds = np.arange(columns.outputs, len(self.roots) + 1, columns.outputs)
-        return Forest(
-            roots=roots,
-            outputs=np.arange(len(roots)) % (columns.outputs + added),
-            depths=columns.with_classes(self.depths, trees_after_rounds),
-            features=columns.with_classes(new_features.clip(0).astype(np.uint32), round_ends),
-            thresholds=columns.with_classes(self.thresholds, round_ends),
+        return replace(
+            self,
+            features=np.where(is_dropped, 0, self.features).astype(np.uint32),
             children=children.astype(np.uint32),
-            gains=columns.with_classes(np.where(is_dropped, 0, self.gains), round_ends),
-            values=values,
+            gains=np.where(is_dropped, 0, self.gains),
         )
 
-    def round_ends(self, outputs: int) -> Array:
-        """The node after each round of trees."""
-        return np.append(self.roots[outputs::outputs], len(self.values))
+    def node_names(self, outputs: int) -> list[NodeName]:
+        """A name for each node, were there so many outputs. A tree of an output that it lacks has one node."""
+        present_trees = self._tree_names(int(self.outputs.max()) + 1)
+        node_counts = dict(zip(present_trees, np.diff(self.roots, append=len(self.values)), strict=True))
+        names = []
+        for tree in self._tree_names(outputs):
+            names += [NodeName(*tree, number) for number in range(node_counts.get(tree, 1))]
+        return names
+
+    def _tree_names(self, outputs: int) -> list[tuple[int, int]]:
+        """The round and the output of each tree, were there so many outputs."""
+        rounds = np.count_nonzero(self.outputs == 0)
+        return list(itertools.product(range(rounds), range(outputs)))
 
     def leaves(self, dense: Array) -> Array:
         """uint32 [trees, n]: the node at which each row ends in each tree."""

@@ -13,9 +13,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..arrays import Array, State, nest, section
+from ..axes import NOWHERE, Added, Axes
 from ..blueprint import Blueprint
 from ..changes import NO_COLUMNS, Coarse, Touched
-from ..column_map import ColumnMap, destinations
 from ..data.schema import Rows
 from ..features.context import ContextEmbedding, standardised
 from ..features.encoder import TrainingBatch
@@ -139,18 +139,22 @@ class Interactions(Part[_Work]):
     def state(self) -> State:
         return nest(context=self._context.state, columns=self._columns._asdict(), filter=self._table.state())
 
-    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """The state after a change of columns. A dropped one loses its group; an added one is left to other parts."""
-        fields = destinations(columns.fields, self._columns.fields)
-        exact = destinations(columns.fields, self._columns.exact)
-        slopes = destinations(columns.numbers, self._columns.slopes)
-        moved = _Columns(fields[fields >= 0], exact[exact >= 0], slopes, self._columns.scales)
-        kept_groups = np.append(True, fields >= 0)  # the shared group comes first
-        return nest(
-            context=self._context.state_with_columns(columns),
-            columns=moved._asdict(),
-            filter=self._table.with_groups(kept_groups).state(),
-        )
+    def axes(self, layout: Layout) -> dict[str, Axes]:
+        schema = layout.blueprint.schema
+        columns = {
+            "fields": Axes("candidate columns", places_in=layout.field_names),
+            "exact": Axes("those keyed by value", places_in=layout.field_names),
+            "slopes": Axes("those with a slope", places_in=schema.numeric),
+        }
+        return nest(context=ContextEmbedding.axes(schema), columns=columns)
+
+    def adapt(self, added: Added) -> None:
+        """A dropped candidate column loses its group. An added column is left to the other parts."""
+        columns = self._columns
+        stays = columns.fields != NOWHERE
+        self._columns = columns._replace(fields=columns.fields[stays], exact=columns.exact[columns.exact != NOWHERE])
+        self._table = self._table.with_groups(np.append(True, stays))  # the shared group comes first
+        self._context.leave_out_dropped()
 
     def touched(self) -> dict[str, Touched]:
         blocks = self._touched_blocks

@@ -16,13 +16,22 @@ import numpy as np
 
 from .. import kalman
 from ..arrays import Array, State
+from ..axes import NOWHERE, UNSEEN_SCORE, Added, Axes
 from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, bucket_of
 from ..blueprint import Blueprint
 from ..changes import Coarse
-from ..column_map import ADDED, UNSEEN_SCORE, ColumnMap, destinations
 from ..compiled import REORDERED, compiled
 from ..evidence import aged, evidence_between, with_evidence
-from ..fading import FIRST_WEIGHT, STEPPED_AT, faded_weight, left_after, row_width, store_weight, weight_column
+from ..fading import (
+    FIRST_WEIGHT,
+    STEPPED_AT,
+    faded_weight,
+    left_after,
+    row_names,
+    row_width,
+    store_weight,
+    weight_column,
+)
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.slots import Touches
@@ -71,6 +80,7 @@ class Linear(Part[Array]):
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._task = blueprint.task
+        self._settings = blueprint.settings
         self._slot_tables = layout.tables
         self._bias = state["bias"]
         self._pairs = state["pairs"]
@@ -94,31 +104,35 @@ class Linear(Part[Array]):
     def state(self) -> State:
         return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired_fields, "spans": self._spans}
 
-    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """The state after a change of columns or classes. It also widens the slots' table in `layout`.
-
-        Added fields are paired while there is room. Their pairs get new rows, or they would start from others' weights.
-        """
-        slow_end = row_width(1, columns.outputs)
-        fast_end = row_width(2, columns.outputs)
-        layout.tables["linear"] = columns.with_classes(layout.tables["linear"], [slow_end, fast_end], width=2)
-        pairs = columns.with_classes(self._pairs, slow_end, width=2)
-        bias = columns.with_classes(self._bias, [slow_end, fast_end], width=2)
-        added_means = slice(slow_end, slow_end + 2 * columns.added_classes, 2)
-        bias[0, added_means] = UNSEEN_SCORE
-
-        paired = destinations(columns.fields, self._paired_fields)
-        kept = paired >= 0
-        room = max(0, 2 * columns.new.settings.paired_columns - int(kept.sum()))
-        added_fields = np.flatnonzero(columns.fields == ADDED)[:room]
-        added_rows = _PAIR_WEIGHTS // 2 // columns.outputs if len(added_fields) else 0
-        added_spans = np.tile([len(pairs), added_rows], (len(added_fields), 1))
+    def axes(self, layout: Layout) -> dict[str, Axes]:
+        """An added class starts with a low bias."""
+        outputs = layout.blueprint.task.outputs
+        bias_row = row_names(("slow", "level"), outputs)
+        slow_means = [("slow", output, "mean") for output in range(outputs)]
+        first_bias = [UNSEEN_SCORE if name in slow_means else 0 for name in bias_row]
         return {
-            "bias": bias,
-            "pairs": np.pad(pairs, ((0, added_rows), (0, 0))),
-            "paired": np.append(paired[kept], added_fields),
-            "spans": np.vstack([self._spans[kept], added_spans]),
+            "bias": Axes("one row", bias_row, fill=first_bias),
+            "pairs": Axes("hashes of pairs", row_names(("pair",), outputs)),
+            "paired": Axes("paired fields", places_in=layout.field_names),
         }
+
+    def table_axes(self, layout: Layout) -> dict[str, Axes]:
+        return {"linear": Axes("slots", row_names(("slow", "fast"), layout.blueprint.task.outputs))}
+
+    def adapt(self, added: Added) -> None:
+        """Unpair the dropped fields, and pair the added ones, up to twice the usual count in all.
+
+        Their pairs get new rows, or they would start from others' weights.
+        """
+        stays = self._paired_fields != NOWHERE
+        room = max(0, 2 * self._settings.paired_columns - int(stays.sum()))
+        joining = added.fields[:room]
+        earlier_outputs = self._task.outputs - len(added.outputs)
+        new_rows = _PAIR_WEIGHTS // 2 // earlier_outputs if len(joining) else 0
+        new_spans = np.tile([len(self._pairs), new_rows], (len(joining), 1))
+        self._paired_fields = np.append(self._paired_fields[stays], joining)
+        self._spans = np.vstack([self._spans[stays], new_spans])
+        self._pairs = np.pad(self._pairs, ((0, new_rows), (0, 0)))
 
     def coarse(self) -> Coarse:
         """A scorer's deltas can do without the columns of the variances, which only learning reads."""

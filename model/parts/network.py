@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Array, State, nest, section
+from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import ALL_COLUMNS, NO_COLUMNS, Coarse
-from ..column_map import ColumnMap
 from ..features.encoder import TrainingBatch
 from ..features.first_values import FirstValues
 from ..features.layout import Layout
 from ..network import surgery
 from ..network.backprop import fit_ramps
 from ..network.descent import Descent
-from ..network.student import Activations, Student
+from ..network.student import Activations, Student, embedding_row_names
 from .part import Encoded, Gather, Part
 
 
@@ -66,14 +66,20 @@ class Network(Part[_Forward]):
     def state(self) -> State:
         return self._student.state() | nest(added=self._added.state)
 
-    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """Its state for the new columns. It also widens the embedding table of the new `layout` for added classes."""
-        table = layout.tables["embeddings"]
-        # The weights and both of Adam's moments each begin with one linear weight for each class.
-        block_starts = table.shape[1] // 3 * np.arange(3)
-        layout.tables["embeddings"] = columns.with_classes(table, block_starts + columns.outputs)
-        added = self._added.with_columns(columns.features) if self.embedding_size else {}
-        return surgery.with_columns(self._student.state(), columns) | nest(added=added)
+    def axes(self, layout: Layout) -> dict[str, Axes]:
+        return surgery.axes(layout) | nest(added=FirstValues.axes(layout.features))
+
+    def table_axes(self, layout: Layout) -> dict[str, Axes]:
+        weights_in_row = self._tables["embeddings"].shape[1] // 3
+        embedding_size = weights_in_row - self._blueprint.task.outputs
+        return {"embeddings": Axes("slots", embedding_row_names(layout.blueprint.task.outputs, embedding_size))}
+
+    def adapt(self, added: Added) -> None:
+        """Connect the network to the added features and fields, and begin to gather those features' values."""
+        state = surgery.connected(self._student.state(), added, self._blueprint.settings)
+        self._student = Student(self._blueprint.task, state)
+        if self.embedding_size:  # it has GBDT2NN
+            self._added.adapt(added.features)
 
     def coarse(self) -> Coarse:
         """Scorers need the weights to a few digits only, and none of the optimiser's state."""

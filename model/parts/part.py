@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from ..arrays import Array, State
+from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Coarse, Touched
-from ..column_map import ColumnMap
 from ..data.schema import Rows
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -69,9 +69,19 @@ class Part(Generic[Work]):
         """The arrays that a version saves, and that the constructor takes back."""
         return {}
 
-    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """Its state once the columns have changed, in which an added one does nothing yet. `layout` is the new."""
-        return self.state()
+    def axes(self, layout: Layout) -> dict[str, Axes]:
+        """How the arrays of `state` that go by columns or classes would be laid out in a model with that layout."""
+        return {}
+
+    def table_axes(self, layout: Layout) -> dict[str, Axes]:
+        """As `axes`, for the columns of its tables of slots. The layout names their rows."""
+        return {}
+
+    def adapt(self, added: Added) -> None:
+        """Its state has just been carried to other columns or classes. Settle what `axes` cannot say.
+
+        What is added must have no effect yet.
+        """
 
     def touched(self) -> dict[str, Touched]:
         """For each array of `state` that is too large to copy at every version, its changed rows."""

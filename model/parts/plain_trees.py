@@ -5,13 +5,14 @@ commonest categories of its column, which are `known` by the low 32 bits of thei
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..arrays import Array, State, nest, section, without
-from ..column_map import ADDED, ColumnMap, taken
+from ..axes import Axes, Names, carry
 from ..compiled import compiled
+from ..features.layout import Layout
 from .forest import LEFT, RIGHT, Forest, branch
 
 MOST_CATEGORIES = 255  # of a column; any other is read as missing, which goes right at every split
@@ -52,17 +53,20 @@ class PlainTrees:
     def restore(cls, state: State) -> "PlainTrees":
         return cls(Forest(**section(state, "forest")), **without(state, "forest"))
 
-    def with_columns(self, columns: ColumnMap) -> "PlainTrees":
-        """These trees for the model's new columns and classes. They do not read what is added."""
-        # A column for which they have no codes is as good as added.
-        categories = np.where(columns.categories < len(self.known), columns.categories, ADDED)
-        code_inputs = np.where(categories == ADDED, ADDED, len(self.hidden) + categories)
-        return PlainTrees(
-            forest=self.forest.with_columns(np.append(columns.features, code_inputs), columns),
-            hidden=taken(self.hidden, columns.features, fill=True),
-            known=taken(self.known, categories, fill=NO_CATEGORY),
-            goes_left=self.goes_left,
-        )
+    def with_columns(self, old: Layout, new: Layout) -> "PlainTrees":
+        """These trees for a model whose layout has changed from `old` to `new`. They do not read what is added."""
+        coded = old.blueprint.schema.category_names[: len(self.known)]  # trees from format 2 have no codes
+        state = carry(self.state(), self._axes(old, coded), self._axes(new, new.blueprint.schema.category_names))
+        carried = PlainTrees.restore(state)
+        return replace(carried, forest=carried.forest.without_dropped_splits())
+
+    def _axes(self, layout: Layout, coded: Names) -> dict[str, Axes]:
+        """The layout of `state` for a model with that layout, if the columns `coded` reach the trees as codes."""
+        inputs = [*layout.features, *coded]
+        return nest(forest=self.forest.axes(inputs, layout.blueprint.task.outputs)) | {
+            "hidden": Axes(layout.features, fill=True),
+            "known": Axes(coded, "codes", fill=NO_CATEGORY),
+        }
 
     def scores(self, dense: Array, categories: Array) -> Array:
         """Raw scores [n, outputs], for the dense features and the categories' hashes [n, columns]."""

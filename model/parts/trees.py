@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Aligned, Array, State, nest, section
+from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Coarse
-from ..column_map import ColumnMap
 from ..compiled import REORDERED, compiled
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -97,11 +97,14 @@ class Trees(Part[Array]):
     def state(self) -> State:
         return self.teacher.state()
 
-    def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
-        """Its state for the new columns. The leaves of an added class have no updates yet."""
+    def axes(self, layout: Layout) -> dict[str, Axes]:
         forest = self.teacher.forest
-        updates = columns.with_classes(self.state()["updates"], forest.round_ends(columns.outputs), axis=0)
-        return Teacher(forest.with_columns(columns.features, columns), columns.new.task, updates).state()
+        outputs = layout.blueprint.task.outputs
+        updates = Axes(forest.node_names(outputs), "(update, squared gradients)")
+        return nest(forest=forest.axes(layout.features, outputs)) | {"updates": updates}
+
+    def adapt(self, added: Added) -> None:
+        self.teacher.forest = self.teacher.forest.without_dropped_splits()
 
     def coarse(self) -> Coarse:
         """Scorers need the leaves' updates to a few digits only, and not the sums of squared gradients."""

@@ -7,7 +7,7 @@ their effects.
 
 The groups are, in order: each text or list column's families (see `terms`); each column of the context; and three
 constant terms, which are the bias, the stream's level and the burst. A burst takes the blame for a run of like labels,
-so that words do not. This file makes and carries the state, which `steps.Filter` describes, and `steps` has the loops.
+so that words do not. This file makes and lays out the state, which `steps.Filter` describes, and `steps` has the loops.
 """
 
 import itertools
@@ -15,13 +15,14 @@ import itertools
 import numpy as np
 
 from ...arrays import Array, State
+from ...axes import UNSEEN_SCORE, Axes, Names
+from ...blueprint import Blueprint
 from ...changes import Touched
-from ...column_map import ADDED, UNSEEN_SCORE, ColumnMap, sources
 from ...data.schema import Schema
 from ...named_fields import with_fields, without_fields
 from ...task import Task
 from . import steps
-from .table import NOT_FOUND, empty_table, find
+from .table import NOT_FOUND, empty_table, find, precision_column, row_names, shift_column
 from .terms import FAMILIES, PAIR, RECENT_TOKEN, STEM, TOKEN, term_key
 
 # Time constants of the weights' drift back to the prior. A shorter one follows a change sooner, and noise too.
@@ -44,8 +45,8 @@ _FIRST_LENGTH_POWER = 0.25  # between summing a value's terms (0) and averaging 
 _ADDED_LENGTH = 8  # tokens: the usual length that is assumed of a column which is added later
 _ADDED_PRIOR = 0.1  # a share of the usual, since uncertainty about an added column would blunt every prediction
 
-_CONSTANT_GROUPS = 3  # the bias, the level and the burst
-_BIAS_GROUP = -_CONSTANT_GROUPS
+_CONSTANT_GROUPS = ("bias", "level", "burst")
+_BIAS_GROUP = -len(_CONSTANT_GROUPS)
 _TUNED_ARRAYS = ("priors", "repeat_powers", "length_powers", "noise")
 
 
@@ -87,40 +88,39 @@ class TokenFilter:
             "usual_lengths": usual_lengths,
         }
 
-    @classmethod
-    def state_with_columns(cls, old: State, columns: ColumnMap) -> State:
-        """The state after a change of columns or classes. `old` is empty if the model had no text or list.
-
-        What stays keeps all that it has learned. An added group starts with a narrow prior and a salt not in use.
-        """
-        old_schema = columns.old.schema
-        new_schema = columns.new.schema
-        column_sources = sources(old_schema.token_columns, new_schema.token_columns)
-        assumed_sample = np.ones((1, len(column_sources), _ADDED_LENGTH))
-        context_columns = len(columns.numbers) + len(columns.categories)
-        if not old:
-            megabytes = columns.new.settings.token_megabytes
-            return cls.first_state(columns.new.task, assumed_sample, context_columns, megabytes)
-
-        # Start as if every group were added, and then copy over those that are not.
-        old = old | {"salts": _salts(old)}
-        group_sources = sources(_group_names(old_schema), _group_names(new_schema))
-        state = cls.first_state(columns.new.task, assumed_sample, context_columns, megabytes=0)
-        with_fields(state["priors"], steps.TUNED)["value"] += np.log(_ADDED_PRIOR)
-        state["salts"] = old["salts"].max() + 1 + np.arange(len(group_sources))
-        for name in ("priors", "time_constants", "salts"):
-            _copy_kept(old[name], group_sources, state[name])
-        for name in ("repeat_powers", "length_powers", "usual_lengths"):
-            _copy_kept(old[name], column_sources, state[name])
-        state["noise"] = old["noise"]
-        state["table"] = _table_with_classes(old["table"], old["salts"][_BIAS_GROUP], columns)
-        return state
-
     def state(self) -> State:
         state = {name: getattr(self._filter, name) for name in self._saved_names}
         for name in _TUNED_ARRAYS:
             state[name] = without_fields(state[name])
         return state
+
+    def axes(self, blueprint: Blueprint) -> dict[str, Axes]:
+        """The layout of `state` for that blueprint. An added group starts with a narrow prior and a salt not in use."""
+        groups = _group_names(blueprint.schema)
+        columns = blueprint.schema.token_columns
+        first = state_without_sample(blueprint, megabytes=0)
+        with_fields(first["priors"], steps.TUNED)["value"] += np.log(_ADDED_PRIOR)
+        fresh_salts = self._filter.salts.max() + 1 + np.arange(len(groups))
+        return {
+            "table": Axes("terms", row_names(blueprint.task.outputs)),
+            "priors": Axes(groups, "TUNED", fill=first["priors"]),
+            "time_constants": Axes(groups, fill=first["time_constants"]),
+            "salts": Axes(groups, fill=fresh_salts, if_absent=self._filter.salts),
+            "repeat_powers": Axes(columns, "TUNED", fill=first["repeat_powers"]),
+            "length_powers": Axes(columns, "TUNED", fill=first["length_powers"]),
+            "usual_lengths": Axes(columns, fill=first["usual_lengths"]),
+        }
+
+    def make_rare(self, outputs: Array) -> None:
+        """Give the added classes with these numbers a low bias, so that they start as rare."""
+        table = self._filter.table
+        bias_key = term_key(self._filter.salts[_BIAS_GROUP], np.uint64(0))
+        bias_row = find(table, np.uint64(bias_key))
+        if bias_row == NOT_FOUND:
+            return
+        for output in outputs.tolist():
+            table[bias_row, precision_column(output)] = 1
+            table[bias_row, shift_column(output)] = UNSEEN_SCORE
 
     def scores(self, tokens: Array, clock: int) -> Array:
         """What each column adds to each score, and last the variance of that: float32 [n, columns, outputs + 1]."""
@@ -140,6 +140,14 @@ class TokenFilter:
         self.touched.add(changed_rows)
 
 
+def state_without_sample(blueprint: Blueprint, megabytes: int) -> State:
+    """As `TokenFilter.first_state`, for columns that are added to a running model and so have shown no value yet."""
+    schema = blueprint.schema
+    assumed_sample = np.ones((1, len(schema.token_columns), _ADDED_LENGTH))
+    context_columns = len(schema.numeric) + len(schema.category_names)
+    return TokenFilter.first_state(blueprint.task, assumed_sample, context_columns, megabytes)
+
+
 def _tuned_from(first_values: Array) -> Array:
     """The saved form, [values, 2], of values that are to be learned from these."""
     tuned = np.empty(len(first_values), steps.TUNED)
@@ -153,26 +161,9 @@ def _salts(state: State) -> Array:
     return state.get("salts", np.arange(len(state["priors"])))
 
 
-def _group_names(schema: Schema) -> list[object]:
-    """A distinct name for each group, in order, by which to match the groups of two schemas."""
+def _group_names(schema: Schema) -> Names:
+    """A distinct name for each group, in order."""
     families = itertools.product(schema.token_columns, range(FAMILIES))
     numbers = [("number", name) for name in schema.numeric]
     categories = [("category", name) for name in schema.category_names]
-    return [*families, *numbers, *categories, *range(_CONSTANT_GROUPS)]
-
-
-def _copy_kept(old: Array, old_places: Array, new: Array) -> None:
-    """Fill each entry of `new` from its place in `old`, unless that place is `ADDED`."""
-    kept = old_places != ADDED
-    new[kept] = old[old_places[kept]]
-
-
-def _table_with_classes(old_table: Array, bias_salt: int, columns: ColumnMap) -> Array:
-    """A copy of the table with columns for the added classes. Their bias starts low, so that they start as rare."""
-    old_width = old_table.shape[1]
-    table = columns.with_classes(old_table, old_width, 2)
-    bias_row = find(table, np.uint64(term_key(bias_salt, np.uint64(0))))
-    if bias_row != NOT_FOUND:
-        precision_and_shift = [1, UNSEEN_SCORE]
-        table[bias_row, old_width:] = np.tile(precision_and_shift, columns.added_classes)
-    return table
+    return [*families, *numbers, *categories, *_CONSTANT_GROUPS]

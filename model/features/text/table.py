@@ -5,9 +5,12 @@ the weight. Those are the precision that labels have added, and the shift, which
 The prior is kept apart, so that it can be learned too.
 """
 
+import itertools
+
 import numpy as np
 
 from ...arrays import Array
+from ...axes import Names
 from ...bit_mixing import bucket_of
 from ...compiled import compiled
 
@@ -27,6 +30,10 @@ def empty_table(megabytes: int, outputs: int) -> Array:
     set_bytes = _WAYS * width * np.dtype(np.float32).itemsize
     sets = megabytes * 2**20 // set_bytes
     return np.zeros((sets * _WAYS, width), np.float32)
+
+
+def row_names(outputs: int) -> Names:
+    return ["check", "stepped at", *itertools.product(range(outputs), ("precision", "shift"))]
 
 
 @compiled(inline="always")
