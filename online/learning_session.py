@@ -97,6 +97,7 @@ class LearningSession(Session):
             return
         self._join = LabelJoin(joining, header.origin, version.logs, options.free_bytes, options.final_labels)
         self._join.counts = progress.join
+        self._join.guarded = learner.model.settings.guard
         events, labels = self._join.lost["events"] | self._join.lost["held"], self._join.lost["labels"]
         self.damaged = events | labels
         self._absorb(

@@ -57,7 +57,8 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         header.progress.pinned = None
         held = _without_unknown_classes(held, header, source.header.origin.schema)
         held = _converted(held, "pending", header.origin.schema, model_of(source))
-        _check_waiting(current.logs, source.header.origin.schema)
+        if header.progress.waiting:
+            _check_waiting(current.logs, source.header.origin.schema)
     model = nest(model=section(source.arrays, "model"), **{own.name: own.state_with(current, source) for own in STAGES})
     if not header.progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
         model |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))

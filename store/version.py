@@ -11,7 +11,7 @@ from ..model.changes import Changes
 from ..model.data.schema import Schema
 from .log import SavedLog
 
-FORMAT = 3
+FORMAT = 4
 PREDICTING = ("model", "entities")  # the sections of a version's arrays that a scorer needs
 Logs = dict[str, SavedLog]
 
@@ -27,6 +27,7 @@ class JoinCounts(msgspec.Struct, kw_only=True):
     expected: float = 0.0  # how many other labels the first of those were predicted to get
     failing: bool = False  # nothing is promoted
     mislabelling: bool = False  # and events get a default label that is not theirs
+    undone_events: tuple[int, int] = (0, -1)  # the serial numbers, first and last, of the latest that got one so
     only_class: str = ""  # the one class that is reported, while the other events get no label
 
     @property

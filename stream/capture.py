@@ -84,11 +84,11 @@ async def _read(
             offsets = batch.offsets | {(record.topic, record.partition): record.offset for record in reversed(left)}
             observer.advance("Records", min(total, sum(offsets.values()) - sum(first.values())), total)
             if left:
-                return offsets, min(batch.watermark, float(record_times(left, time.time()).min()))
+                return offsets, min(batch.unread_from, float(record_times(left, time.time()).min()))
             readable = ends | batch.open_transactions
             if all(offsets[p] >= min(end, readable[p]) or p in batch.held_back for p, end in ends.items()):
                 for topic, index in batch.open_transactions:
                     log.info("%s[%d] is read as far as a producer's open transaction", topic, index)
-                return offsets, batch.watermark if batch.open_transactions else math.inf
+                return offsets, batch.unread_from
             if time.monotonic() - moved > kafka.broker_timeout:
                 raise BrokerError(f"gave up after --broker-timeout: Kafka at {kafka.broker} gives no more records")

@@ -42,10 +42,13 @@ def check_group(cluster: Cluster, group: str, ours: Publication, learned: Mappin
             theirs = msgspec.json.decode(commit.metadata or "", type=Publication)
             if theirs.topic == ours.topic:
                 continue
-            if theirs.directory != ours.directory or commit.offset > learned[partition] or cluster.has_members(group):
+            is_another_model = theirs.directory != ours.directory and theirs.topic is not None
+            if is_another_model or commit.offset > learned[partition] or cluster.has_members(group):
+                stop_first = "" if is_another_model else ". If this one is to replace that run, stop that cleanly first"
                 raise DeepGBMError(
                     f"the offsets of the group {group!r} are those of a run that publishes {_where(theirs)}, and this "
                     f"one publishes {_where(ours)}. Give it a --group of its own, as a copy of a model needs"
+                    + stop_first
                 )
 
 

@@ -28,6 +28,10 @@ def _same(old: Schema, new: Schema, role: str) -> bool:
     return before == after or old.first_name(before) == new.first_name(after)
 
 
+def can_carry_labels(old: Schema, new: Schema) -> bool:
+    return bool(old.classes) == bool(new.classes) and set(old.classes) <= set(new.classes)
+
+
 def carried_labels(labels: Array, old: Schema, new: Schema) -> Array:
     places = np.append(sources(new.classes, old.classes), math.nan)
     carried = places[np.nan_to_num(labels, nan=-1).astype(int)] if old.classes else labels

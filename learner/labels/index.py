@@ -3,6 +3,9 @@
 Each entry is in two linked lists. Its timeline has the entries of its id in order of time, and says which event a label
 belongs to. Its queue has the entries of its kind in order of arrival, and says which one expires next.
 
+A hash table holds a few entries of each timeline, its cursors: those that were last looked for. A search starts from
+the nearest, so arrivals at its end, a producer that catches up and the expiry at its start each cost a few steps.
+
 An entry costs about 70 bytes. The hash table grows by one bucket at a time (linear hashing) and the arrays grow in
 place, so no step takes longer because ten million events wait.
 """
@@ -32,6 +35,8 @@ _TIMELINE_OF_KIND = (EVENTS, LABELS, EVENTS, LABELS, EVENTS, REPORTS, LABELS)
 
 NONE = 0  # no entry has this place
 _GROWTH = 2**16  # entries; the most spare room that the arrays get at a time
+_LONGEST_MOVE = 32  # steps. A search that goes further leaves its cursor where it was, for whoever needed it there
+_FORGOTTEN_IDS = 2**20  # slots of 4 bytes
 
 _ENTRY = np.dtype(
     [
@@ -48,6 +53,7 @@ _ENTRY = np.dtype(
         ("digest", "u4"),  # of an event's features, or 0 if that is not known
         ("kind", "u1"),
         ("timeline", "u1"),
+        ("is_cursor", "u1"),
     ]
 )
 _QUEUE = np.dtype([("oldest", "i8"), ("newest", "i8"), ("size", "i8")])
@@ -56,13 +62,20 @@ _ROOM = np.dtype([("used", "i8"), ("free", "i8"), ("buckets", "i8"), ("round", "
 
 class Index(NamedTuple):
     entries: Array
-    buckets: Array  # they hold one entry of each timeline, its cursor: the one that was last looked for
+    buckets: Array  # of the cursors
     queues: Array  # one for each kind
     room: Array  # one record. `round` is the power of two whose buckets are being split
+    forgotten: Array  # a lossy set of the ids whose events have left the index
 
     @classmethod
     def empty(cls) -> "Index":
-        return cls(np.zeros(1, _ENTRY), np.zeros(1, np.int32), np.zeros(KINDS, _QUEUE), np.array([(1, 0, 1, 1)], _ROOM))
+        return cls(
+            entries=np.zeros(1, _ENTRY),
+            buckets=np.zeros(1, np.int32),
+            queues=np.zeros(KINDS, _QUEUE),
+            room=np.array([(1, 0, 1, 1)], _ROOM),
+            forgotten=np.zeros(_FORGOTTEN_IDS, np.uint32),
+        )
 
     def size(self, kind: int) -> int:
         return int(self.queues["size"][kind])
@@ -87,32 +100,45 @@ class Index(NamedTuple):
 
 @compiled(allocates=False)
 def latest(index: Index, timeline: int, key: Any, time: float) -> int:
-    """The place of the id's last entry at or before `time`, or NONE.
-
-    The search starts from the cursor and moves it, so records that catch up in order cost a step each.
-    """
+    """The place of the id's last entry at or before `time`, or NONE. It leaves a cursor there."""
     entries = index.entries
-    cursor = place = _cursor(index, timeline, key)
+    cursor = place = _nearest_cursor(index, timeline, key, time)
     if cursor == NONE:
         return NONE
+    steps = 0
     while entries[place]["time"] > time and entries[place]["earlier"] != NONE:
         place = int(entries[place]["earlier"])
+        steps += 1
     while entries[place]["later"] != NONE and entries[entries[place]["later"]]["time"] <= time:
         place = int(entries[place]["later"])
+        steps += 1
     if place != cursor:
-        _replace_cursor(index, cursor, place)
+        if steps <= _LONGEST_MOVE:
+            _remove_cursor(index, cursor)
+        _add_cursor(index, place)
     return place if entries[place]["time"] <= time else NONE
 
 
 @compiled(allocates=False)
-def following(index: Index, timeline: int, key: Any, earlier: int) -> int:
-    """The place of the id's entry after the one at `earlier`, or of its first if that is NONE."""
+def following(index: Index, timeline: int, key: Any, time: float, earlier: int) -> int:
+    """The place of the id's first entry after `time`, or NONE. `earlier` is what `latest` has just given for it."""
     if earlier != NONE:
         return int(index.entries[earlier]["later"])
-    place = _cursor(index, timeline, key)
+    place = _nearest_cursor(index, timeline, key, time)
     while place != NONE and index.entries[place]["earlier"] != NONE:
         place = int(index.entries[place]["earlier"])
     return place
+
+
+@compiled(allocates=False)
+def had_an_event(index: Index, key: Any) -> bool:
+    """Whether an event with this id has been removed. One may be missed, once a million others have been."""
+    return index.forgotten[key % np.uint64(_FORGOTTEN_IDS)] == _tag(key)
+
+
+@compiled(allocates=False)
+def _tag(key: Any) -> Any:
+    return np.uint32(key >> np.uint64(32)) | np.uint32(1)  # 0 is an empty slot
 
 
 @compiled(allocates=False)
@@ -120,13 +146,14 @@ def add(index: Index, kind: int, key: Any, time: float, label: float) -> int:
     """Adds an entry after those of its id that are no later, and as the newest of its kind. Returns its place."""
     timeline = _TIMELINE_OF_KIND[kind]
     earlier = latest(index, timeline, key, time)
-    later = following(index, timeline, key, earlier)
+    later = following(index, timeline, key, time, earlier)
     place = _free_place(index)
     entry = index.entries[place]
     entry["id"] = key
     entry["time"] = time
     entry["label"] = label
     entry["timeline"] = timeline
+    entry["is_cursor"] = False
     entry["earlier"] = earlier
     entry["later"] = later
     if earlier != NONE:
@@ -134,7 +161,7 @@ def add(index: Index, kind: int, key: Any, time: float, label: float) -> int:
     if later != NONE:
         index.entries[later]["earlier"] = place
     if earlier == NONE and later == NONE:
-        _put_in_bucket(index, place)
+        _add_cursor(index, place)
     _enqueue(index, place, kind)
     return place
 
@@ -155,8 +182,11 @@ def remove(index: Index, place: int) -> None:
         index.entries[earlier]["later"] = later
     if later != NONE:
         index.entries[later]["earlier"] = earlier
-    if _cursor(index, int(entry["timeline"]), entry["id"]) == place:
-        _replace_cursor(index, place, later if later != NONE else earlier)
+    if entry["is_cursor"]:
+        _remove_cursor(index, place)
+        _add_cursor(index, later if later != NONE else earlier)
+    if entry["timeline"] == EVENTS:
+        index.forgotten[entry["id"] % np.uint64(_FORGOTTEN_IDS)] = _tag(entry["id"])
     _dequeue(index, place)
     entry["newer"] = index.room[0]["free"]
     index.room[0]["free"] = place
@@ -212,12 +242,25 @@ def _bucket(index: Index, key: Any) -> int:
 
 
 @compiled(allocates=False)
-def _cursor(index: Index, timeline: int, key: Any) -> int:
+def _nearest_cursor(index: Index, timeline: int, key: Any, time: float) -> int:
+    """Of that timeline of the id, or NONE if it has no entry."""
     entries = index.entries
+    nearest = np.int64(NONE)
     place = np.int64(index.buckets[_bucket(index, key)])
-    while place != NONE and not (entries[place]["id"] == key and entries[place]["timeline"] == timeline):
-        place = entries[place]["same_bucket"]
-    return int(place)
+    while place != NONE:
+        entry = entries[place]
+        is_of_timeline = entry["id"] == key and entry["timeline"] == timeline
+        if is_of_timeline and (nearest == NONE or abs(entry["time"] - time) < abs(entries[nearest]["time"] - time)):
+            nearest = place
+        place = entry["same_bucket"]
+    return int(nearest)
+
+
+@compiled(allocates=False)
+def _add_cursor(index: Index, place: int) -> None:
+    if place != NONE and not index.entries[place]["is_cursor"]:
+        index.entries[place]["is_cursor"] = True
+        _put_in_bucket(index, place)
 
 
 @compiled(allocates=False)
@@ -228,19 +271,17 @@ def _put_in_bucket(index: Index, place: int) -> None:
 
 
 @compiled(allocates=False)
-def _replace_cursor(index: Index, old: int, new: int) -> None:
-    """With NONE, the timeline leaves the hash table."""
+def _remove_cursor(index: Index, place: int) -> None:
     entries = index.entries
-    bucket = _bucket(index, entries[old]["id"])
+    entries[place]["is_cursor"] = False
+    bucket = _bucket(index, entries[place]["id"])
     before = index.buckets[bucket]
-    if before == old:
-        index.buckets[bucket] = entries[old]["same_bucket"]
-    else:
-        while entries[before]["same_bucket"] != old:
-            before = entries[before]["same_bucket"]
-        entries[before]["same_bucket"] = entries[old]["same_bucket"]
-    if new != NONE:
-        _put_in_bucket(index, new)
+    if before == place:
+        index.buckets[bucket] = entries[place]["same_bucket"]
+        return
+    while entries[before]["same_bucket"] != place:
+        before = entries[before]["same_bucket"]
+    entries[before]["same_bucket"] = entries[place]["same_bucket"]
 
 
 @compiled(allocates=False)

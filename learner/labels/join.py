@@ -19,7 +19,7 @@ from ..settings import JoinSettings
 from ..sources import Sources
 from . import rules
 from .capacity import Capacity
-from .carry_over import carried_labels, carried_over
+from .carry_over import can_carry_labels, carried_labels, carried_over
 from .corrections import as_corrections
 from .health import JoinHealth
 from .hold import Schedule
@@ -100,19 +100,25 @@ class LabelJoin:
         self._capacity = Capacity(settings.max_waiting, free_bytes, self._matcher.most_of_a_kind)
         self._health = JoinHealth(settings, origin.schema, self._default)
         self.counts = JoinCounts()  # its owner replaces them with those that it saves
+        self.guarded = False  # whether a guard rolls back what is learned while the join mislabels
 
     def _restore_index(self) -> None:
         """An event in the log of events waits, unless the log of labels says that it is settled."""
         settled = [np.zeros(0, np.int64)]
         labels = []
+        obsolete = []
         for records in self._labels.scan():
             kinds = records.columns["kind"]
             saved = arrivals(records.columns | {"record": records.serials})
+            is_event = kinds == SETTLED
+            settled.append(saved["event"][is_event])
+            if not self._can_carry(records.origin):
+                self._labels.drop(records.serials)  # a model for other labels has taken over, while nothing waited
+                obsolete.append(settled[-1])
+                continue
             is_label = kinds != SHOWN
             saved["label"][is_label] = self._carried(saved["label"][is_label], records.origin)
-            is_event = kinds == SETTLED
             self._matcher.restore(kinds[is_event], saved[is_event])
-            settled.append(saved["event"][is_event])
             labels.append((kinds[~is_event], saved[~is_event]))
         serials = np.sort(np.concatenate(settled))
         self._lost_after_learning = int((serials >= 0).sum())
@@ -122,8 +128,13 @@ class LabelJoin:
             waiting = arrivals(columns | {"event": records.serials})[waits]
             self._matcher.restore(np.full(len(waiting), WAITING, np.uint8), waiting)
             self._lost_after_learning -= len(waits) - len(waiting)
+        for serials in obsolete:
+            self._events.drop(serials[serials != rules.NO_EVENT])
         for kinds, saved in labels:
             self._matcher.restore(kinds, saved)
+
+    def _can_carry(self, origin: str) -> bool:
+        return origin == self._origin_text or can_carry_labels(Origin.from_text(origin).schema, self.origin.schema)
 
     def _carried(self, labels: Array, origin: str) -> Array:
         """Labels that were logged under `origin`, as this model's classes number them."""
@@ -250,7 +261,15 @@ class LabelJoin:
             self._add_labelled(joined, notes[what <= rules.DEFAULTED], predict)
         self._update_logs(notes, what)
         self._health.judge(self.counts)
+        if self.guarded and self.counts.mislabelling and counts[rules.DEFAULTED]:
+            self._note_undone(int(notes["event"][what == rules.DEFAULTED].max()))
         return joined
+
+    def _note_undone(self, newest: int) -> None:
+        """The events up to the serial number `newest` have got default labels that the guard will take back."""
+        first, last = self.counts.undone_events
+        silence_began = newest - self.counts.silent_for + 1
+        self.counts.undone_events = (first if first <= silence_began <= last + 1 else silence_began), newest
 
     def _add_labelled(self, joined: Joined, notes: Array, predict: Predict) -> None:
         """Gives `joined` the events of these notes, which are to be learned."""
@@ -300,7 +319,11 @@ class LabelJoin:
         rows = places.argsort()[np.sort(serials[places]).searchsorted(wanted[at_hand])]
         logged = in_slots(logged[rows], notes["slot"][at_hand], self.origin.schema, predict)
         relabelled = logged.replace(labels=notes["label"][at_hand])
-        return as_corrections(relabelled, notes["earlier"][at_hand], self.origin.schema), sources[rows].corrections()
+        corrections = as_corrections(relabelled, notes["earlier"][at_hand], self.origin.schema)
+        # Where the default label was rolled back, its difference alone would teach the model only the other outcome.
+        first, last = self.counts.undone_events
+        undone = (first <= wanted[at_hand]) & (wanted[at_hand] <= last)
+        return corrections.replace(weights=np.where(undone, 0.0, corrections.weights)), sources[rows].corrections()
 
     def _fetch(
         self, kept: Log, serials: Array, predict: Predict

@@ -12,8 +12,8 @@ from . import rules
 from .index import EARLY, SETTLED, SHOWN, SUPERSEDED, UNMATCHED, WAITING, Index
 from .pairing import Window
 
-MOST_KEPT = 2_000_000  # events in their grace period, unless --max-waiting is given; about 140 MB of memory
-_EXPIRY_STEP = 4096  # entries, so that a call takes well under a millisecond
+MOST_KEPT = 2_000_000  # events in their grace period, unless --max-waiting is given; 140 MB, and as much for labels
+_EXPIRY_STEP = 4096  # waits, so that learning their events holds up no prediction for long
 _ABSENT = {"id": 0, "time": 0, "label": np.nan, "event": rules.NO_EVENT, "record": 0, "digest": 0}
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...model.compiled import compiled
-from .index import EVENTS, NONE, Index, following, latest
+from .index import EVENTS, NONE, Index, following, had_an_event, latest
 
 
 class Window(NamedTuple):
@@ -28,10 +28,13 @@ def event_of(index: Index, window: Window, label: int) -> int:
     before = latest(index, EVENTS, key, time)
     if before != NONE and time <= index.entries[before]["time"] + window.wait:
         return before
-    after = following(index, EVENTS, key, before)
+    after = following(index, EVENTS, key, time, before)
+    if after == NONE:
+        return NONE
     # Where the id has had an event, a label from well before the next one is that event's, and came too late.
-    earliness = window.wait if before == NONE else min(window.wait, window.lateness)
-    if after != NONE and index.entries[after]["time"] <= time + earliness:
+    recurs = before != NONE or had_an_event(index, key)
+    earliness = min(window.wait, window.lateness) if recurs else window.wait
+    if index.entries[after]["time"] <= time + earliness:
         return after
     return NONE
 

@@ -106,7 +106,7 @@ def _add_event(index: Index, step: Step, arrival: Any) -> int:
         _note(step, READY, arrival)
         return NONE
     before = latest(index, EVENTS, arrival["id"], arrival["time"])
-    after = following(index, EVENTS, arrival["id"], before)
+    after = following(index, EVENTS, arrival["id"], arrival["time"], before)
     if repeats(index, step.window, before, arrival) or repeats(index, step.window, after, arrival):
         _note(step, DUPLICATE, arrival)
         return NONE
@@ -238,12 +238,14 @@ def _relabel(index: Index, step: Step, event: int) -> bool:
 def expire(index: Index, step: Step, watermark: float, cap: int, most: int) -> bool:
     """Ends the waits and the grace periods that are over, and those of the oldest entries beyond `cap`.
 
-    No record before `watermark` is expected. True if it stopped after `most` entries, and more may be due.
+    No record before `watermark` is expected. True if more may be due, as it stopped after `most` waits or with a full
+    journal.
     """
     for kind in (SUPERSEDED, WAITING, EARLY, SETTLED, MATCHED, UNMATCHED, SHOWN):
         while index.queues[kind]["size"] and _expire_oldest(index, step, kind, watermark, cap):
-            most -= 1
-            if not most:
+            if kind == WAITING or kind == SUPERSEDED:  # noqa: SIM109
+                most -= 1
+            if not most or step.counts[0]["notes"] + NOTES_PER_RECORD > len(step.notes):
                 return True
     return False
 
@@ -256,9 +258,11 @@ def _expire_oldest(index: Index, step: Step, kind: int, watermark: float, cap: i
     size = index.queues[kind]["size"]
     wait_is_over = entry["time"] + step.window.wait < watermark
     if kind == WAITING or kind == SUPERSEDED:  # noqa: SIM109
-        if wait_is_over or (entry["later"] != NONE and index.entries[entry["later"]]["time"] < watermark):
+        over_cap = index.queues[WAITING]["size"] + index.queues[SUPERSEDED]["size"] > cap
+        has_successor = entry["later"] != NONE
+        if wait_is_over or (has_successor and (over_cap or index.entries[entry["later"]]["time"] < watermark)):
             _end_wait(index, step, place)
-        elif index.queues[WAITING]["size"] + index.queues[SUPERSEDED]["size"] > cap:
+        elif over_cap:
             _evict(index, step, place)
         else:
             return False
@@ -376,6 +380,8 @@ def _forget(index: Index, step: Step, place: int) -> None:
 
 # A version is opened
 
+_LEARNED_CORRECTION = 4  # as a saved kind: a label that has replaced the one in its event's record
+
 
 @compiled(allocates=False, nogil=True)
 def restore(index: Index, window: Window, kinds: Array, saved: Array) -> None:
@@ -387,12 +393,12 @@ def restore(index: Index, window: Window, kinds: Array, saved: Array) -> None:
         elif kind == SHOWN:
             place = add(index, SHOWN, arrival["id"], arrival["time"], arrival["label"])
         else:
-            place = _restore_label(index, window, kind == UNMATCHED, arrival)
+            place = _restore_label(index, window, int(kind), arrival)
         index.entries[place]["record"] = arrival["record"]
 
 
 @compiled(allocates=False)
-def _restore_label(index: Index, window: Window, unmatched: bool, saved: Any) -> int:
+def _restore_label(index: Index, window: Window, kind: int, saved: Any) -> int:
     """Its record does not say whether it has found an event since, so that is worked out again."""
     time = saved["time"]
     if time == -np.inf:  # a label without a time came in the id's latest event
@@ -400,9 +406,8 @@ def _restore_label(index: Index, window: Window, unmatched: bool, saved: Any) ->
     label = add(index, MATCHED, saved["id"], time, saved["label"])
     event = event_of(index, window, label)
     if event == NONE:
-        change_kind(index, label, UNMATCHED if unmatched else EARLY)
+        change_kind(index, label, UNMATCHED if kind == UNMATCHED else EARLY)
         return label
-    was_learned = index.entries[event]["kind"] == SETTLED and not np.isnan(index.entries[event]["label"])
-    if was_learned and label == label_of(index, window, LABELS, event):
+    if kind == _LEARNED_CORRECTION and index.entries[event]["kind"] == SETTLED:
         index.entries[event]["label"] = saved["label"]
     return label

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from ...learner.labels import rules
-from ...learner.labels.index import EARLY, UNMATCHED
+from ...learner.labels.index import EARLY
 from ...learner.labels.matcher import Matcher, arrivals
 from ...learner.settings import JoinSettings
 from ...model.arrays import Array
@@ -108,7 +108,7 @@ class LateLabels:
 
     def _unused_labels(self) -> list[tuple[Any, Any, float]]:
         """Those whose events may still come, and those of the events that still wait. It ends every wait."""
-        without_event = np.concatenate([self._matcher.index.in_order(kind) for kind in (UNMATCHED, EARLY)])
+        without_event = self._matcher.index.in_order(EARLY)
         notes = self._expire(math.inf)
         pairs = [
             (at, int(number))

@@ -1,8 +1,8 @@
 """Finds the records whose timestamps are wrong, so that they end no wait and hold up no other record.
 
 A partition's records stand in the order in which they were written, so one that is far from its neighbours in time does
-not move the partition's time. It was sent late, and keeps its timestamp; or if it is too far for that, it has a wrong
-clock, and gets the time of the record before it.
+not move the partition's time. It, or they, were sent late, and it keeps its timestamp; or if it is too far for that, it
+has a wrong clock, and gets the time of the record before it.
 """
 
 import math
@@ -23,11 +23,10 @@ _HOLD_SECONDS = 1.0
 class Timekeeper:
     """For one partition."""
 
-    def __init__(self, lateness: float, most_behind: float = 0.0, most_ahead: float = 0.0) -> None:
-        """A record that is out of order keeps its timestamp if that is within these seconds of the partition's time."""
+    def __init__(self, lateness: float, grace: float = 0.0) -> None:
+        """A record that is out of order keeps its timestamp if that is within `grace` of the partition's time."""
         self._lateness = lateness
-        self._most_behind = most_behind
-        self._most_ahead = most_ahead
+        self._grace = grace
         self.doubted = NO_RECORDS  # a leap and what follows it, which wait for further records to bear it out
         self._read_at = np.zeros(0)  # when each of those was read
         self._latest = -math.inf
@@ -59,8 +58,7 @@ class Timekeeper:
         if wrong.any():
             present = stream_time if stream_time > -math.inf else now
             reached[reached == -math.inf] = times[believed[0]] if believed.size else present
-            ahead = times[:count] - reached
-            wrong &= ~((ahead >= -self._most_behind) & (ahead <= self._most_ahead))
+            wrong &= ~(np.abs(times[:count] - reached) <= self._grace)  # NaN, for the future, stays wrong
             records.fields[np.flatnonzero(wrong), TIMESTAMP] = np.rint(
                 1000 * np.maximum(reached[wrong], stream_time if live else -math.inf)
             )

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 def upgraded_manifest(header: Header, contents: "Contents") -> tuple[Header, "Contents"]:
     """What can be converted without the arrays. The header still names its format."""
-    if header.format >= 3:
+    if header.format == FORMAT:
+        return header, contents
+    # Its learner's deltas are in its own format, so a scorer follows only its versions.
+    contents = replace(contents, deltas_from=None)
+    if header.format == 3:  # format 4 only adds to it: further kinds of entry in the log of labels
         return header, contents
     names = {"watch": "status", "good": "last_good"}
     guard = {names[name]: own for name, own in header.guard.items()}
@@ -22,8 +26,7 @@ def upgraded_manifest(header: Header, contents: "Contents") -> tuple[Header, "Co
     for description in filter(None, (header.model, guard.get("last_good"))):
         _add_reading(description["schema"])
     logs = {name: replace(log, forms=list(map(_upgraded_form, log.forms))) for name, log in contents.logs.items()}
-    # Its learner's deltas are in its own format, so a scorer follows only its versions.
-    return replace(header, guard=guard), replace(contents, logs=logs, deltas_from=None)
+    return replace(header, guard=guard), replace(contents, logs=logs)
 
 
 def _add_reading(schema: dict[str, Any]) -> None:

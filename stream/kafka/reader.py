@@ -39,6 +39,7 @@ class Batch:
     silent: Sequence[Partition] = ()  # for which the brokers have answered no fetch of late
     open_transactions: dict[Partition, int] = field(default_factory=dict)  # the offsets at which they stop the reading
     held_back: Collection[Partition] = ()  # of labels, whose next ones wait for events in an open transaction
+    unread_from: float = math.inf  # the watermark of just those partitions that have records which are not yet read
     reader: object = None  # that it came from, where one may be replaced
 
 
@@ -106,7 +107,7 @@ class OrderedReader:
         self._events, self._grace = joining or ("", 0.0)
         self._merger: Merger[TopicPartition] = Merger()
         self._clock = StreamClock(newest, time.time())
-        self._timekeepers: dict[TopicPartition, Timekeeper] = {}
+        self._timekeepers: dict[TopicPartition, Timekeeper] = defaultdict(lambda: Timekeeper(lateness, self._grace))
         self._sizes: dict[TopicPartition, deque[tuple[int, int]]] = defaultdict(deque)  # by each poll's last offset
         self._moved: dict[TopicPartition, float] = {}
         self._idle_until: dict[TopicPartition, float] = {}  # the stream's time, when each last had nothing more
@@ -148,7 +149,7 @@ class OrderedReader:
             if finished or position != self._positions[partition] or merger.held(partition):
                 self._moved[partition] = now
             self._positions[partition] = position
-            if not finished or self._timekeeper(partition).doubted:
+            if not finished or self._timekeepers[partition].doubted:
                 self._idle_until.pop(partition, None)
                 if self.waits_for_stalled or now - self._moved[partition] < _STALL_SECONDS:
                     unfinished.append(partition)  # but one without a leader must not hold up the others
@@ -166,31 +167,26 @@ class OrderedReader:
         self._busy = len(records) == self._limit
         offsets = {}
         for partition, position in self._positions.items():
-            held = merger.first(partition) or self._timekeeper(partition).doubted
+            held = merger.first(partition) or self._timekeepers[partition].doubted
             offsets[partition] = _offset(held, 0) if held else position
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
+        with_more = [partition for partition in self._positions if partition not in idle or merger.held(partition)]
         return Batch(
             records,
             offsets,
-            _ends(consumer, self._positions),
-            min(map(self._time_of, self._positions)) - self._lateness,
-            _silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now),
-            open_transactions,
-            [p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
+            ends=_ends(consumer, self._positions),
+            watermark=min(map(self._time_of, self._positions)) - self._lateness,
+            silent=_silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now),
+            open_transactions=open_transactions,
+            held_back=[p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
+            unread_from=min(map(self._time_of, with_more), default=math.inf) - self._lateness,
         )
-
-    def _timekeeper(self, partition: TopicPartition) -> Timekeeper:
-        if partition not in self._timekeepers:
-            # An event from ahead would wait for too long, and hold up the waits of those that follow it.
-            most_ahead = 0.0 if partition.topic == self._events else self._grace
-            self._timekeepers[partition] = Timekeeper(self._lateness, self._grace, most_ahead)
-        return self._timekeepers[partition]
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
         if fetched:
             self._sizes[partition].append((_offset(fetched.records, -1), fetched.size))
             self._idle_until.pop(partition, None)  # its producer may be catching up
-        keeper, room = self._timekeeper(partition), 4 * share_of(len(self._positions))
+        keeper, room = self._timekeepers[partition], 4 * share_of(len(self._positions))
         if not (fetched or finished):
             return
         new = fetched.records if fetched else NO_RECORDS

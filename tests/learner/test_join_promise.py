@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.learner.labels import matcher
+from deepgbm.learner.labels import matcher, rules
 from deepgbm.learner.settings import JoinSettings
 from deepgbm.online.capture.builder import TableBuilder
 from deepgbm.online.evaluation.replay import Replay
@@ -22,9 +22,11 @@ from deepgbm.online.evaluation.run import stream
 from deepgbm.online.records import timestamps
 from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.online.records.router import InputSettings
+from deepgbm.online.requests import answer_with
+from deepgbm.store.requests import Request
 from deepgbm.stream.kafka import reader
 from deepgbm.stream.kafka.unpacking import Unpacked
-from support import Record, checksum, counts, event, joined, joining, label, stored
+from support import Record, checksum, counts, event, joined, joining, label, stored, table
 
 START, WAIT, YEAR = 1.7e9, 3600, 365 * 86_400
 PARTITIONS = [TopicPartition(topic, index) for topic in ("events", "labels") for index in range(2)]
@@ -366,7 +368,74 @@ def test_a_transaction_that_hangs_holds_up_no_event_and_the_waits_only_for_the_g
         assert all(batch.ends[p] > batch.offsets[p] == batch.open_transactions[p] for p in PARTITIONS[2:])
 
 
+@pytest.mark.integration
+def test_a_busy_producer_that_catches_up_costs_a_sparse_one_beside_it_no_label(snapshot, monkeypatch):
+    busy = [(START + 2 * n, "events", {"id": f"b{2 * n}", "x": n}) for n in range(1000)]
+    sparse = [(START + 60 * n + 1, "events", {"id": f"s{2 * n}", "x": 1000 + n}) for n in range(30)]
+    labels = [(at + 30, "labels", {"id": fields["id"], "label": 1}) for at, _, fields in sparse]
+
+    def write(record):
+        at = record.timestamp / 1000
+        at = START + 1400 if b'"b' in record.value and START + 500 <= at < START + 1400 else at
+        return [Written(record, at, at)]
+
+    logs = delivered(sorted(busy + sparse + labels, key=lambda fields: fields[0]), write)
+    for live in (True, False):
+        pairs = learned_from(snapshot, batches(logs, 0, live, monkeypatch), label_wait=300, default_label="0")
+        assert pairs == {x: x >= 1000 for x in range(1030)}
+
+
+@pytest.mark.integration
+def test_labels_that_are_sent_after_the_guard_has_undone_their_events_do_not_raise_the_level(snapshot):
+    sent, frame = [], table(6000, seed=5)
+    for at, row in enumerate(frame.iter_rows(named=True)):
+        if row.pop("label"):
+            sent.append((5500 if 1000 <= at < 4500 else at + 20, label(row["id"], at + 20)))
+        sent.append((at, Record(json.dumps(row).encode(), at, "events", at * 1000)))
+    session, predictions = joining(snapshot, label_wait=100, default_label="0"), []
+    for now in range(0, 6000, 100):
+        predictions.append(session.take([record for at, record in sent if now <= at < now + 100], 1e9).predictions)
+        session.advance(now + 95)
+    assert session.progress.undone > 3000 and session.progress.label_outcomes["corrected"] > 1500
+    assert np.concatenate(predictions[-4:]).mean() == pytest.approx(frame["label"][-400:].mean(), abs=0.04)
+
+
+def test_the_labels_of_an_id_with_a_long_past_find_their_events_in_any_order():
+    matching = matcher.Matcher(JoinSettings(label_wait=5, lateness=0), 0.0)
+    times = 10.0 * np.arange(3000)
+    matching.add(matcher.arrivals({"id": np.full(3000, 7), "time": times, "event": np.arange(3000), "digest": 1}))
+    order = np.random.default_rng(0).permutation(3000)
+    matching.add(matcher.arrivals({"id": np.full(3000, 7), "time": times[order] + 1, "label": order}))
+    journals = [matching.expire(math.inf)]
+    while journals[-1].more:
+        journals.append(matching.expire(math.inf))
+    notes = np.concatenate([journal.notes for journal in journals])
+    ready = notes[notes["what"] == rules.READY]
+    assert ready["event"].tolist() == ready["label"].tolist() == list(range(3000))
+    assert not matching.index.buckets.any()
+
+
 # The limits
+
+
+def test_a_forgotten_events_late_label_does_not_go_to_its_ids_next_event(snapshot):
+    following = Record(b'{"id": "a", "x": 2}', 1, "events", 208_000)
+    steps = [event("a", 0)], 100, [label("a", 200), following], 300
+    assert counts(joined(snapshot, *steps, grace=20).progress.label_outcomes) == {"unmatched": 1}
+
+
+def test_at_the_cap_an_event_whose_id_has_a_later_one_is_learned_and_not_evicted(snapshot):
+    events = [Record(json.dumps({"id": n % 2, "x": n}).encode(), n, "events", 10_000 * n) for n in range(20)]
+    session = joined(snapshot, events, 1000, label_wait=500, max_waiting=3, default_label="0")
+    assert counts(session.outcomes) == {"learned": 20}
+
+
+def test_a_model_for_another_task_can_take_over_once_nothing_waits(snapshot, snapshots):
+    session = joined(snapshot, [event("a", 0), event("b", 0), label("a", 1)], 100, default_label="0")
+    current = stored(session.save(snapshot.header, 2, "time"))
+    session = joining(answer_with(snapshots("multiclass"), Request("r", "bootstrap", 0), current))
+    assert not any(len(log.alive.within(0, 9)) for log in session.waiting_logs().values())
+    assert counts(session.outcomes) == {"learned": 2} and not session.progress.waiting
 
 
 @pytest.mark.parametrize("between", [[], ["restart"]])

@@ -81,3 +81,14 @@ def test_capture_gives_no_default_label_while_the_true_one_is_still_unread(broke
     flags += ("--rows", 10) if cut == "--rows" else ()
     deepgbm("capture", "--broker", broker.address, *flags, "--label-wait", 60, "--out", tmp_path / "past.parquet")
     assert 0 not in pl.read_parquet(tmp_path / "past.parquet")["label"].to_list()
+
+
+def test_an_unused_partition_does_not_keep_the_waits_of_a_cut_capture_from_ending(broker, tmp_path):
+    events, labels, producer, start = broker.topic(), broker.topic(2), broker.producer(), time.time() - 10_000
+    for number in range(20):
+        send(producer, events, [number], start + 100 * number, x=1)
+    producer.produce(labels, b'{"id": 0, "label": 1}', partition=0, timestamp=round(1000 * start))
+    producer.flush()
+    flags = "--events", events, "--labels", labels, "--id", "id", "--label", "label", "--default-label", 0, "--rows", 10
+    deepgbm("capture", "--broker", broker.address, *flags, "--label-wait", 60, "--out", tmp_path / "past.parquet")
+    assert pl.read_parquet(tmp_path / "past.parquet")["label"].to_list() == [1] + [0] * 8 + [None]
