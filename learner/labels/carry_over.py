@@ -12,25 +12,32 @@ from ...model.features.decoding import RowDecoder, carried_arrays
 
 
 def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
-    """A column that is new to the rows is missing."""
+    """Rows of the `old` schema, as the `new` one would have them. A column that is new to them is missing."""
     carried = RowDecoder(new).blank(len(rows)).replace(**carried_arrays(rows.state(), old, new))
-    if old.keys and new.keys and _same(old, new, "time"):
+    if old.keys and new.keys and _same_column(old, new, "time"):
         carried.times = rows.times
     if new.candidates and old.candidates:
         carried.choices = rows.choices
-    if new.exposure and _same(old, new, "exposure"):
+    if new.exposure and _same_column(old, new, "exposure"):
         carried.exposures = rows.exposures
     return carried.replace(labels=carried_labels(rows.labels, old, new), weights=rows.weights, baselines=rows.baselines)
 
 
-def _same(old: Schema, new: Schema, role: str) -> bool:
-    before, after = getattr(old, role), getattr(new, role)
+def _same_column(old: Schema, new: Schema, role: str) -> bool:
+    """Whether one column has this `role`, such as "time", in both schemas, even if it was renamed."""
+    before = getattr(old, role)
+    after = getattr(new, role)
     return before == after or old.first_name(before) == new.first_name(after)
 
 
 def carried_labels(labels: Array, old: Schema, new: Schema) -> Array:
-    places = np.append(sources(new.classes, old.classes), math.nan)
-    carried = places[np.nan_to_num(labels, nan=-1).astype(int)] if old.classes else labels
-    if bool(old.classes) != bool(new.classes) or (old.classes and (carried == ADDED).any()):
+    """The labels with their classes numbered as in the `new` schema. It raises if that lacks their task or a class."""
+    carried = labels
+    lacks_class = False
+    if old.classes:
+        new_numbers = np.append(sources(new.classes, old.classes), math.nan)  # the last is for no label
+        carried = new_numbers[np.nan_to_num(labels, nan=-1).astype(int)]
+        lacks_class = (carried == ADDED).any()
+    if lacks_class or bool(old.classes) != bool(new.classes):
         raise DeepGBMError("events are waiting to be learned, and the other model lacks their task or classes")
     return carried

@@ -15,7 +15,7 @@ from ...model.data.schema import Schema
 from ...model.logged import LoggedPredictions
 from ...model.losses import loss_of
 
-_HEAVIEST = 25.0
+_HEAVIEST = 25.0  # times the event's weight, where the model already expects the new label and the factor would soar
 
 
 class LabelChanges(NamedTuple):
@@ -25,24 +25,30 @@ class LabelChanges(NamedTuple):
 
 
 def label_changes(logged: LoggedPredictions) -> LabelChanges:
-    """The corrections among `logged`, which `as_corrections` has made."""
+    """The rows of `logged` that `as_corrections` has made, with their two true labels."""
     if logged.relabelled is None:
         return LabelChanges(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
-    places = np.flatnonzero(~np.isnan(logged.relabelled[:, 0]))
-    return LabelChanges(places, logged.relabelled[places, 0], logged.relabelled[places, 1])
+    earlier, latest = logged.relabelled.T
+    places = np.flatnonzero(~np.isnan(earlier))
+    return LabelChanges(places, earlier[places], latest[places])
 
 
 def as_corrections(logged: LoggedPredictions, earlier: Array, schema: Schema) -> LoggedPredictions:
-    """`logged` has the new labels, and `earlier` those that were learned."""
-    labels, predicted = logged.labels, logged.predictions[:, 0]
+    """The rows as they are learned, with the made-up labels and weights. `logged` has the new labels.
+
+    A gradient is the label's error times its weight. So the weight is raised by as much as that error falls short of
+    the change from the `earlier` label, which for a class is 1.
+    """
+    labels = logged.labels
     if schema.task == "multiclass":
-        surprises = 1 - logged.predictions[np.arange(len(labels)), labels.astype(int)]
+        error_shares = 1 - logged.predictions[np.arange(len(labels)), labels.astype(int)]
     elif schema.task == "binary":
-        surprises = np.abs(labels - predicted)
+        error_shares = np.abs(labels - logged.predictions[:, 0])
     else:
-        change = labels - earlier
-        lowest = np.where(loss_of(schema).log_link or np.minimum(labels, earlier) >= 0, 0, -np.inf)
-        labels = np.maximum(predicted + change, lowest)
-        surprises = np.abs((labels - predicted) / change)
-    weights = logged.weights / np.maximum(surprises, 1 / _HEAVIEST)
+        predictions = logged.predictions[:, 0]
+        changes = labels - earlier
+        never_negative = loss_of(schema).log_link | (np.minimum(labels, earlier) >= 0)
+        labels = np.maximum(predictions + changes, np.where(never_negative, 0, -np.inf))
+        error_shares = np.abs((labels - predictions) / changes)
+    weights = logged.weights / np.maximum(error_shares, 1 / _HEAVIEST)
     return logged.replace(labels=labels, weights=weights, relabelled=np.column_stack([earlier, logged.labels]))

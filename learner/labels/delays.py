@@ -1,7 +1,8 @@
 """How long each outcome takes to be reported: delay = scale(event) * factor, as in an accelerated failure time model.
 
 The scale is fitted on the table, by one column if that explains the delays. Each class has a histogram of its
-factors, which follows the stream.
+factors, which follows the stream. The histograms' axes are logarithmic, and a position is a point on such an axis,
+where bin n runs from n to n + 1. Delays and ages are in seconds.
 """
 
 from dataclasses import dataclass, replace
@@ -14,181 +15,260 @@ from ...model.column_map import ColumnMap, destinations, sources
 from ...model.data.sampling import draws
 from ...model.data.schema import Rows, Schema
 
-_BIN, _BINS = 0.025, 1400  # on a logarithmic axis
-_FIRST_FACTOR = -14.0  # the logarithm at which their axis begins
-_NO_COLUMN, _CATEGORIES = -1, 32
-_EXPLAINED = 0.1  # of the variance of the delays' logarithms, for a column to count
+_BIN_WIDTH = 0.025  # in the logarithm, so a delay is known to 2.5%
+_BINS = 1400  # they span a ratio of e to the 35th
+_LEAST_LOG_FACTOR = -14.0  # at which the factors' axis begins: about a second, beside a scale of two weeks
+_MOST_CATEGORIES = 32  # of a column that get a scale each: more fit closer, on fewer labels each
+_LEAST_EXPLAINED = 0.1  # of the variance of the delays' logarithms, for a column to count
+_LABELS_TO_TRY_COLUMNS = 200  # with fewer, some column would explain the delays by chance
 _PRIOR_LABELS = 10.0  # a category's scale starts from that of all, which counts as this many
-_MEMORY, _ENOUGH = 20_000, 50  # labels of a class
-_SOONER = 2.0  # a ratio of median delays, from which learning labels as they come would favour the quick class
-_IN_TIME = 0.99  # the share of the labels that a default label waits for
-_ROOM = 1.5  # without a default label, the wait is this many times the longest delay
-_LEAST_SEEN = 0.1  # of a table's rows that were old enough to show a delay
+_LEAST_SCALE_QUANTILE = 0.01  # of the delays: a line is not followed below that
+_EQUAL_DELAYS = 1e-3  # of the longest: delays that differ by less are the ends of a fixed wait, and tell nothing
+_MEMORY_LABELS = 20_000  # of a class, in its histograms: more are smoother, and follow a change later
+_ENOUGH_LABELS = 50  # of a class, before its histograms are used
+_QUICK_RATIO = 2.0  # of median delays, from which learning labels as they come would favour the quick class
+_IN_TIME_SHARE = 0.99  # of the labels, that a default label waits for: more give fewer wrong defaults, and learn later
+_WAIT_FACTOR = 1.5  # without a default label, the wait is this many times the longest delay, as the table may miss some
+_LEAST_OLD_SHARE = 0.1  # of a table's rows that count as old enough to show a delay, which caps its weight at 10
+
+_NO_COLUMN = -1
+_MEAN, _LEAST, _INTERCEPT, _SLOPE = range(4)  # the columns of `scales`, whose width varies
+_FIRST_CATEGORY = _INTERCEPT  # for a categorical column, its values' scales take the line's place
 
 
 @dataclass
 class DelayModel:
-    """A regression has one class."""
+    """A regression has one class. A version holds the fields by these names."""
 
-    column: Array  # [1]: among the numeric columns and then the categorical ones
-    categories: Array  # that column's commonest hashes, in order
-    # [classes, values], in seconds: the mean delay, the least scale, and then a line's intercept and slope or each
-    # category's scale.
+    column: Array  # [1]: the one that the scale depends on, among the numeric columns and then the categorical ones
+    categories: Array  # that column's commonest hashes, ascending
+    # [classes, values], in seconds: the mean delay, the least scale, and then a line's intercept and slope, or the
+    # scale of each category and of all the others.
     scales: Array
-    factors: Array  # [classes, bins]
+    factors: Array  # [classes, bins]: the histogram of the factors
     places: Array  # [classes, bins]: the sum of those factors' places within their bins
     seconds: Array  # [classes, bins]: the histogram of the delays themselves
-    waits: Array  # that suit the table: without a default label, and with one. NaN if there was none
+    waits: Array  # [2]: those that suit the table, without a default label and with one. NaN if there was no table
 
     @classmethod
     def start(cls, schema: Schema) -> Self:
-        classes, no_column = len(schema.classes) or 1, np.array([_NO_COLUMN])
-        histograms = np.zeros((3, classes, _BINS))
-        return cls(no_column, np.zeros(0, np.uint64), np.zeros((classes, 2)), *histograms, waits=np.full(2, np.nan))
+        """A model that has seen no delay."""
+        classes = len(schema.classes) or 1
+        return cls(
+            column=np.array([_NO_COLUMN]),
+            categories=np.zeros(0, np.uint64),
+            scales=np.zeros((classes, 2)),
+            factors=np.zeros((classes, _BINS)),
+            places=np.zeros((classes, _BINS)),
+            seconds=np.zeros((classes, _BINS)),
+            waits=np.full(2, np.nan),
+        )
 
     @classmethod
     def of_table(cls, schema: Schema, rows: Rows, delays: Array, ages: Array) -> Self:
-        """`delays` are NaN for the rows that have no label or no time for it. `ages` are theirs at the table's end."""
-        model, every_row = cls.start(schema), rows
-        if not (timed := ~np.isnan(delays)).any():
+        """Fit the model, and the waits that suit it, to a table.
+
+        `delays` are NaN for the rows that have no label or no time for it. `ages` are the rows' at the table's end.
+        """
+        model = cls.start(schema)
+        timed = ~np.isnan(delays)
+        if not timed.any():
             return model
-        rows, delays = rows[timed], delays[timed]
+        timed_rows = rows[timed]
+        delays = delays[timed]
         # A long delay shows only in the rows that are old enough, so it stands for the others too.
-        weights = 1 / np.maximum(1 - np.sort(ages).searchsorted(delays) / len(ages), _LEAST_SEEN)
-        if np.ptp(delays) > 1e-3 * delays.max():  # else they are the ends of a wait
-            columns = range(len(schema.numeric) + len(schema.categorical)) if len(delays) >= 4 * _ENOUGH else ()
-            fitted = [model._fitted(column, rows, delays, weights) for column in (_NO_COLUMN, *columns)]
-            left = np.array([own._unexplained(rows, delays) for own in fitted])
-            model = fitted[int(left.argmin()) if left.min() < (1 - _EXPLAINED) * left[0] else 0]
-            model.add(rows, delays, weights)
-        longest = max(delays.max(), *(model._scales(own, every_row).max() for own in range(len(model.scales))))
-        model.waits[:] = _ROOM * longest, np.quantile(delays, _IN_TIME, weights=weights, method="inverted_cdf")
+        old_enough_shares = 1 - np.sort(ages).searchsorted(delays) / len(ages)
+        weights = 1 / np.maximum(old_enough_shares, _LEAST_OLD_SHARE)
+        if np.ptp(delays) > _EQUAL_DELAYS * delays.max():
+            model = model._with_best_column(schema, timed_rows, delays, weights)
+            model.add(timed_rows, delays, weights)
+        longest_scale = max(model._scales(label, rows).max() for label in range(len(model.scales)))
+        without_default = _WAIT_FACTOR * max(delays.max(), longest_scale)
+        with_default = np.quantile(delays, _IN_TIME_SHARE, weights=weights, method="inverted_cdf")
+        model.waits = np.array([without_default, with_default], float)
         return model
 
-    def _fitted(self, column: int, rows: Rows, delays: Array, weights: Array) -> Self:
-        numeric, fitted = rows.numbers.shape[1], replace(self, column=np.array([column]))
-        if column >= numeric:
-            distinct, counts = np.unique(rows.categories[:, column - numeric], return_counts=True)
-            fitted.categories = np.sort(distinct[np.argsort(-counts, kind="stable")[:_CATEGORIES]])
-        fitted.scales = np.zeros((len(self.scales), 4 + len(fitted.categories)))
-        for label in np.unique(classes := self._classes(rows)).tolist():
-            own, seconds, shares = rows[classes == label], delays[classes == label], weights[classes == label]
-            scales, mean = fitted.scales[label], np.average(seconds, weights=shares)
-            scales[:3] = mean, np.quantile(seconds, 0.01), mean
-            if column >= numeric:
-                places, size = fitted._category_places(own), len(fitted.categories) + 1
-                sums, counts = (np.bincount(places, values, size) for values in (shares * seconds, shares))
-                scales[2 : 2 + size] = (sums + _PRIOR_LABELS * mean) / (counts + _PRIOR_LABELS)
-            elif column != _NO_COLUMN and (known := ~np.isnan(values := own.numbers[:, column].astype(float))).any():
-                centre = np.average(values[known], weights=shares[known])
-                distances = np.where(known, values - centre, 0)
-                slope = (shares * distances) @ (seconds - mean) / ((shares * distances) @ distances + 1e-300)
-                scales[2:4] = mean - slope * centre, slope
-        return fitted
+    def _with_best_column(self, schema: Schema, rows: Rows, delays: Array, weights: Array) -> Self:
+        """A copy with scales by the column that best explains the delays, or by none if none explains enough."""
+        columns = [_NO_COLUMN]
+        if len(delays) >= _LABELS_TO_TRY_COLUMNS:
+            columns += range(len(_column_names(schema)))
+        candidates = [self._with_column(column, rows, delays, weights) for column in columns]
+        unexplained = np.array([candidate._unexplained(rows, delays) for candidate in candidates])
+        if unexplained.min() < (1 - _LEAST_EXPLAINED) * unexplained[0]:
+            return candidates[int(unexplained.argmin())]
+        return candidates[0]
+
+    def _with_column(self, column: int, rows: Rows, delays: Array, weights: Array) -> Self:
+        """A copy in which each class's scale is fitted by this column: a line for a number, or a mean by category."""
+        model = replace(self, column=np.array([column]))
+        numeric_columns = rows.numbers.shape[1]
+        if column >= numeric_columns:
+            distinct, counts = np.unique(rows.categories[:, column - numeric_columns], return_counts=True)
+            model.categories = np.sort(distinct[np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]])
+        model.scales = np.zeros((len(self.scales), _SLOPE + 1 + len(model.categories)))
+        classes = self._classes(rows)
+        for label in np.unique(classes).tolist():
+            members = classes == label
+            model._fit_scales(label, rows[members], delays[members], weights[members])
+        return model
+
+    def _fit_scales(self, label: int, rows: Rows, delays: Array, weights: Array) -> None:
+        """Fill one class's row of `scales`, from the rows of that class."""
+        scales = self.scales[label]
+        mean = np.average(delays, weights=weights)
+        scales[_MEAN] = mean
+        scales[_LEAST] = np.quantile(delays, _LEAST_SCALE_QUANTILE)
+        scales[_INTERCEPT] = mean
+        if len(self.categories):
+            indices = self._category_indices(rows)
+            count = len(self.categories) + 1
+            delay_sums = np.bincount(indices, weights * delays, count) + _PRIOR_LABELS * mean
+            weight_sums = np.bincount(indices, weights, count) + _PRIOR_LABELS
+            scales[_FIRST_CATEGORY : _FIRST_CATEGORY + count] = delay_sums / weight_sums
+        elif self.column[0] != _NO_COLUMN:
+            values = rows.numbers[:, self.column[0]].astype(float)
+            present = ~np.isnan(values)
+            if present.any():  # weighted least squares, with a missing value at the centre
+                centre = np.average(values[present], weights=weights[present])
+                distances = np.where(present, values - centre, 0)
+                slope = (weights * distances) @ (delays - mean) / ((weights * distances) @ distances + 1e-300)
+                scales[_INTERCEPT] = mean - slope * centre
+                scales[_SLOPE] = slope
 
     def _unexplained(self, rows: Rows, delays: Array) -> float:
-        """By the mean distance from the median, as a few delays of 0 are far off on this axis."""
-        classes, positions = self._classes(rows), self._positions(rows, delays)
-        by_class = (positions[classes == label] for label in np.unique(classes))
-        return (sum(np.abs(own - np.median(own)).sum() for own in by_class) / len(rows)) ** 2
+        """A robust variance of the log factors within each class: the square of their mean distance from the median.
+
+        A plain variance would not do, since a few delays of 0 are far off on this axis.
+        """
+        classes = self._classes(rows)
+        positions = self._positions(rows, delays)
+        total_distance = 0.0
+        for label in np.unique(classes):
+            of_class = positions[classes == label]
+            total_distance += np.abs(of_class - np.median(of_class)).sum()
+        return (total_distance / len(rows)) ** 2
 
     def state(self) -> State:
         return dict(vars(self))
 
     def with_columns(self, columns: ColumnMap) -> Self:
-        before, after = ((*own.schema.numeric, *own.schema.categorical) for own in (columns.old, columns.new))
-        column = destinations(sources(before, after), self.column)  # or _NO_COLUMN
+        """The model for a schema with other columns or more classes. If its column is gone, it goes by the mean."""
+        column = destinations(
+            sources(_column_names(columns.old.schema), _column_names(columns.new.schema)), self.column
+        )
+        categories = self.categories[:0] if column[0] == _NO_COLUMN else self.categories
         by_class = ("scales", "factors", "places", "seconds")
         widened = {name: columns.with_classes(getattr(self, name), len(self.scales), axis=0) for name in by_class}
-        return replace(self, column=column, categories=self.categories[: None if column[0] >= 0 else 0], **widened)
+        return replace(self, column=column, categories=categories, **widened)
 
     def column_name(self, schema: Schema) -> str | None:
-        return None if self.column[0] == _NO_COLUMN else (*schema.numeric, *schema.categorical)[self.column[0]]
+        """The column that the delays depend on, if any."""
+        return None if self.column[0] == _NO_COLUMN else _column_names(schema)[self.column[0]]
 
     def _classes(self, rows: Rows) -> Array:
+        """Each labelled row's class, which in a regression is 0."""
         return rows.labels.astype(int) if len(self.scales) > 1 else np.zeros(len(rows), int)
 
-    def _category_places(self, rows: Rows) -> Array:
+    def _category_indices(self, rows: Rows) -> Array:
+        """The index of each row's value among `categories`. Any other value gets the index after the last."""
         values = rows.categories[:, self.column[0] - rows.numbers.shape[1]]
-        places = self.categories.searchsorted(values).clip(max=len(self.categories) - 1)
-        return np.where(self.categories[places] == values, places, len(self.categories))
+        indices = self.categories.searchsorted(values).clip(max=len(self.categories) - 1)
+        return np.where(self.categories[indices] == values, indices, len(self.categories))
 
     def _scales(self, classes: Array | int, rows: Rows) -> Array:
-        """Plus a second, so that a delay of 0 has a logarithm."""
-        classes, column = np.broadcast_to(classes, len(rows)), self.column[0]
+        """Each row's expected delay for a label of `classes`, plus a second, so that a delay of 0 has a logarithm."""
+        classes = np.broadcast_to(classes, len(rows))
         if len(self.categories):
-            return 1 + self.scales[classes, 2 + self._category_places(rows)]
-        if column == _NO_COLUMN:
-            return 1 + self.scales[classes, 0]
-        mean, least, intercept, slope = self.scales[classes].T
-        return 1 + np.where(
-            np.isnan(values := rows.numbers[:, column]), mean, np.maximum(intercept + slope * values, least)
-        )
+            return 1 + self.scales[classes, _FIRST_CATEGORY + self._category_indices(rows)]
+        if self.column[0] == _NO_COLUMN:
+            return 1 + self.scales[classes, _MEAN]
+        scales = self.scales[classes]
+        values = rows.numbers[:, self.column[0]]
+        on_line = np.maximum(scales[:, _INTERCEPT] + scales[:, _SLOPE] * values, scales[:, _LEAST])
+        return 1 + np.where(np.isnan(values), scales[:, _MEAN], on_line)
 
     def _positions(self, rows: Rows, delays: Array, classes: Array | int | None = None) -> Array:
-        """On the factors' axis, where bin n runs from n to n + 1."""
+        """Where these delays lie on the factors' axis, for labels of `classes`: by default, the rows' labels."""
         scales = self._scales(self._classes(rows) if classes is None else classes, rows)
-        return ((np.log((1 + np.maximum(delays, 0)) / scales) - _FIRST_FACTOR) / _BIN).clip(0, _BINS - 1e-6)
+        log_factors = np.log((1 + np.maximum(delays, 0)) / scales)
+        return ((log_factors - _LEAST_LOG_FACTOR) / _BIN_WIDTH).clip(0, _BINS - 1e-6)
 
     def add(self, rows: Rows, delays: Array, weights: Array | float = 1.0) -> None:
-        """Of labelled rows. Older delays fade."""
-        classes, bins = self._classes(rows), np.minimum(np.log1p(np.maximum(delays, 0)) / _BIN, _BINS - 1)
-        places, factor_bins = np.modf(self._positions(rows, delays))
-        for sums, own, values in (
-            (self.factors, factor_bins, 1),
-            (self.places, factor_bins, places),
-            (self.seconds, bins, 1),
-        ):
-            np.add.at(sums, (classes, own.astype(int)), weights * values)
-        left = _MEMORY / np.maximum(self.seconds.sum(axis=1, keepdims=True), _MEMORY)
-        for sums in (self.factors, self.places, self.seconds):
-            sums *= left
+        """Count the delays of labelled rows into the histograms. Older ones fade once a class's memory is full."""
+        classes = self._classes(rows)
+        within_bins, factor_bins = np.modf(self._positions(rows, delays))
+        delay_bins = np.minimum(np.log1p(np.maximum(delays, 0)) / _BIN_WIDTH, _BINS - 1)
+        np.add.at(self.factors, (classes, factor_bins.astype(int)), weights)
+        np.add.at(self.places, (classes, factor_bins.astype(int)), weights * within_bins)
+        np.add.at(self.seconds, (classes, delay_bins.astype(int)), weights)
+        fading = _MEMORY_LABELS / np.maximum(self.seconds.sum(axis=1, keepdims=True), _MEMORY_LABELS)
+        self.factors *= fading
+        self.places *= fading
+        self.seconds *= fading
 
     @property
     def known(self) -> list[int]:
         """The classes of which enough labels have come."""
-        return np.flatnonzero(self.seconds.sum(axis=1) >= _ENOUGH).tolist()
+        return np.flatnonzero(self.seconds.sum(axis=1) >= _ENOUGH_LABELS).tolist()
 
     def reported_by(self, label: int, rows: Rows, ages: Array) -> Array:
         """For each row, the chance that a label of that class would have come by its age."""
-        return np.interp(self._positions(rows, ages, label), np.arange(_BINS + 1), _curve(self.factors[label]))
+        return self._shares_below(label, self._positions(rows, ages, label))
+
+    def _shares_below(self, label: int, positions: Array) -> Array:
+        """The share of that class's factors that lie below each of the positions."""
+        return np.interp(positions, np.arange(_BINS + 1), _cdf(self.factors[label]))
 
     def quantiles(self, label: int, shares: Array) -> Array:
-        """Of that class's delays, in seconds."""
-        return np.expm1(_BIN * _inverse(_curve(self.seconds[label]), shares))
+        """The seconds within which these `shares` of that class's labels come."""
+        return np.expm1(_BIN_WIDTH * _inverse(_cdf(self.seconds[label]), shares))
 
     def fair_delays(self, rows: Rows, delays: Array) -> Array | None:
-        """When to learn labelled rows, so that no class comes sooner than the slowest. None if none is much quicker.
+        """After what delays to learn labelled rows, so that no class comes sooner than the slowest.
 
-        A quick label waits for as long as a slow one of the same rank would have taken for that event.
+        None if no class is much quicker than that, so that all can be learned as they come.
         """
-        if len(known := self.known) < 2:
+        known = self.known
+        if len(known) < 2:
             return None
         medians = {label: float(self.quantiles(label, np.array([0.5]))[0]) for label in known}
-        slowest = max(known, key=medians.__getitem__)
-        if not (quick := [label for label in known if _SOONER * (medians[label] + 1) < medians[slowest]]):
+        slowest = max(known, key=lambda label: medians[label])
+        quick_classes = [label for label in known if _QUICK_RATIO * (medians[label] + 1) < medians[slowest]]
+        if not quick_classes:
             return None
         fair = delays.copy()
-        for label in quick:
-            own = rows[places := np.flatnonzero(rows.labels == label)]
-            # Delays in one bin are told apart by chance, or else those that come at once would all get one rank.
-            within = draws((own.categories.sum(axis=1) + own.numbers.view(np.uint32).sum(axis=1)) % 1_000_003)
-            positions = np.floor(self._positions(own, delays[places])) + within
-            ranks = np.interp(positions, np.arange(_BINS + 1), _curve(self.factors[label]))
-            # Exactly, where the slow label comes on a known day: else a new month's first labels would be of one class.
-            bins = _inverse(_curve(self.factors[slowest]), ranks).astype(int).clip(max=_BINS - 1)
-            within = self.places[slowest, bins] / np.maximum(self.factors[slowest, bins], 1e-300)
-            factors = np.exp(_FIRST_FACTOR + _BIN * (bins + within))
-            fair[places] = factors * self._scales(slowest, own) - 1
+        for label in quick_classes:
+            members = np.flatnonzero(rows.labels == label)
+            fair[members] = self._matching_delays(rows[members], delays[members], label, slowest)
         return np.maximum(fair, delays)
 
+    def _matching_delays(self, rows: Rows, delays: Array, label: int, slow_label: int) -> Array:
+        """For rows of the class `label`: how long a `slow_label` with the same rank among its class would take."""
+        # Delays in one bin are told apart by chance, or else those that come at once would all get one rank.
+        feature_hashes = rows.categories.sum(axis=1) + rows.numbers.view(np.uint32).sum(axis=1)
+        positions = np.floor(self._positions(rows, delays)) + draws(feature_hashes % 1_000_003)
+        ranks = self._shares_below(label, positions)
+        bins = _inverse(_cdf(self.factors[slow_label]), ranks).astype(int).clip(max=_BINS - 1)
+        # Exactly, where the slow label comes on a known day: else a new month's first labels would be of one class.
+        within_bins = self.places[slow_label, bins] / np.maximum(self.factors[slow_label, bins], 1e-300)
+        factors = np.exp(_LEAST_LOG_FACTOR + _BIN_WIDTH * (bins + within_bins))
+        return factors * self._scales(slow_label, rows) - 1
 
-def _curve(histogram: Array) -> Array:
-    """The share that is below each bin's edge."""
-    return np.append(0, sums := histogram.cumsum()) / max(sums[-1], 1e-300)
+
+def _column_names(schema: Schema) -> tuple[str, ...]:
+    """The columns that a scale may depend on, as `DelayModel.column` numbers them."""
+    return *schema.numeric, *schema.categorical
 
 
-def _inverse(curve: Array, shares: Array) -> Array:
-    """The positions at which a curve that never falls reaches `shares`."""
-    bins = (curve.searchsorted(shares.clip(1e-9, 1 - 1e-9)) - 1).clip(0, len(curve) - 2)
-    return bins + ((shares - curve[bins]) / np.maximum(curve[bins + 1] - curve[bins], 1e-300)).clip(0, 1)
+def _cdf(histogram: Array) -> Array:
+    """[bins + 1]: the share of the histogram that is below each edge of its bins."""
+    sums = histogram.cumsum()
+    return np.append(0, sums) / max(sums[-1], 1e-300)
+
+
+def _inverse(cdf: Array, shares: Array) -> Array:
+    """The positions at which a cumulative distribution, given at the bins' edges, reaches `shares`."""
+    bins = (cdf.searchsorted(shares.clip(1e-9, 1 - 1e-9)) - 1).clip(0, len(cdf) - 2)
+    within_bins = (shares - cdf[bins]) / np.maximum(cdf[bins + 1] - cdf[bins], 1e-300)
+    return bins + within_bins.clip(0, 1)

@@ -1,18 +1,20 @@
 """What the events that still wait say about now, where only positives are reported.
 
-The model learns an event once, when its wait ends, so it is a wait behind. Meanwhile a purchase is evidence when it
-comes, and a silence as it lengthens: an event with the chance p has been reported with the chance p F(age). A Kalman
-filter on that likelihood runs over a sample of the waiting events, and gives offsets to the model's present scores.
-Each run starts from nothing, so no evidence counts twice, and a corrected or delayed label counts as it now is.
+The model learns an event once, when its wait ends, so it is a wait behind. Meanwhile a purchase is news when it comes,
+and so is a silence as it lengthens. The nowcast keeps a sample of the waiting events: one in every `stride`, by a hash
+of the id, so that an event's label is sampled with it. From time to time Kalman filters (`nowcast_filters.py`) run over
+that sample, and give offsets to the model's present scores. Each run starts from nothing, so no label counts twice, and
+a corrected or delayed label counts as it now is.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ...model.arrays import Array, State, without
 from ...model.column_map import ADDED, ColumnMap, taken
-from ...model.compiled import compiled
 from ...model.data.schema import Rows
 from ...model.features import ENCODERS
 from ...model.features.decoding import carried_arrays
@@ -20,192 +22,209 @@ from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.offsets import ROWS, offset_rows
 from .delays import DelayModel
+from .nowcast_filters import filtered_offsets, trust_in_offsets
 from .stamps import NO_ID, Stamps
 
-_MOST_EVENTS, _WIDEST_STRIDE = 16_384, 2**20
-_FEWEST_BETWEEN_RUNS, _RUNS_PER_SAMPLE = 256, 32
-_RESCORED = 1024  # events at each run, beside the new ones
-# For each filter: the variance that the level gains in one wait, and that the fields' offsets gain together.
-_DRIFTS = np.array([[0.01, 0.003], [0.2, 0.05], [0.3, 0.2], [2.0, 0.4]])
-_HEAD_START = 1.0  # in waits: how long the stream had drifted from the model when the oldest event came
-_MEMORY = 0.25  # in waits, of the filters' likelihoods
-_OWN_DOUBT, _SHARED_DOUBT = 0.1, 0.3  # the variances of a trust around 1, before any evidence
-_DROPPED = -1.0  # as a label
-_STRIDE, _CLOCK, _SINCE_RUN, _TURN, _OPEN = range(5)
+_MOST_EVENTS = 16_384  # in the sample: more give surer offsets, and every run takes longer
+_TOO_FEW_EVENTS = _MOST_EVENTS // 8  # below which the stride is halved; far from the most, so that it does not flap
+_WIDEST_STRIDE = 2**20  # so that the doubling ends even if all events have one id
+_FEWEST_BETWEEN_RUNS = 256  # sampled events and labels: fewer keep the offsets fresher, for more CPU
+_RUNS_PER_SAMPLE = 32  # while as many events and labels come as the sample holds, which bounds the CPU for each
+_RESCORED_EVENTS = 1024  # at each run, beside the new ones: more are more exact, and cost a prediction each
+_HEAVIEST_WEIGHT = 4.0  # in usual weights, so that one event does not set an offset
+_DROPPED = -1.0  # the label of an event that is to leave the sample
 
 
 @dataclass(eq=False, kw_only=True)
 class _Sample(Rows):
+    """Waiting events, in the order in which they came. A label is NaN until it is reported."""
+
     ids: Array
-    came: Array  # the record's time
+    came: Array  # the record's time, in seconds
     margins: Array  # the model's score, as it was last asked. NaN if it has not been yet
     first_margins: Array  # when the event came
     proposals: Array  # [n, 1 + fields]: the filters' offsets then
 
 
+@dataclass
+class _Counts:
+    """A version holds the fields as one array of floats, in this order."""
+
+    stride: float = 1.0
+    clock: float = -math.inf  # the time of the latest label
+    since_run: float = 0.0  # sampled events and labels
+    turn: float = 0.0  # which part of the sample was last scored again
+    open_share: float = math.nan
+
+
+class _Report(NamedTuple):
+    ids: Array
+    labels: Array
+
+
 class Nowcast:
     def __init__(self, state: State) -> None:
-        self._counts = state.get("counts", np.array([1, -np.inf, 0, 0, np.nan]))
-        self._pieces = [_Sample(**arrays)] if (arrays := without(state, "counts", "offsets")) else []
+        self._counts = _Counts(*state["counts"].tolist()) if "counts" in state else _Counts()
         self._offsets = state.get("offsets", np.zeros(ROWS, np.float32))  # the filters', before their trust
-        self._reports: list[tuple[Array, Array]] = []
+        saved_sample = without(state, "counts", "offsets")
+        self._pieces = [_Sample(**saved_sample)] if saved_sample else []  # joined only when the sample is needed
+        self._reports: list[_Report] = []  # labels that are not yet in the sample
 
     def state(self) -> State:
-        return (sample.state() if (sample := self._gathered()) else {}) | {
-            "counts": self._counts,
-            "offsets": self._offsets,
-        }
+        sample = self._gathered()
+        arrays = sample.state() if sample else {}
+        return arrays | {"counts": np.array(astuple(self._counts), float), "offsets": self._offsets}
 
     @staticmethod
     def state_with_columns(state: State, columns: ColumnMap) -> State:
+        """A saved state whose sample has the new columns, both in its features and in its offsets for each field."""
         if "proposals" not in state:
             return state
-        rows = carried_arrays(state, columns.old.schema, columns.new.schema)
-        proposals = taken(
-            state["proposals"], np.append(0, np.where(columns.fields == ADDED, ADDED, columns.fields + 1)), 1
-        )
-        return without(state, *(kind.array for kind in ENCODERS)) | rows | {"proposals": proposals}
+        features = carried_arrays(state, columns.old.schema, columns.new.schema)
+        field_sources = np.where(columns.fields == ADDED, ADDED, columns.fields + 1)
+        proposals = taken(state["proposals"], np.append(0, field_sources), 1)  # the level comes first
+        return without(state, *(encoder.array for encoder in ENCODERS)) | features | {"proposals": proposals}
 
     @property
     def open_share(self) -> float | None:
-        """Of the positives among the waiting events, the share that is still to be reported."""
-        return None if np.isnan(share := float(self._counts[_OPEN])) else share
+        """Of the positives among the waiting events, the share that is still to be reported. None before a run."""
+        return None if math.isnan(self._counts.open_share) else self._counts.open_share
 
     @staticmethod
     def warm_up() -> None:
-        none = np.zeros(0)
-        _filtered(np.zeros((0, 1), np.int64), none, none, none, none > 0, none, _DRIFTS)
+        """Compile the filters, on no events."""
+        empty = np.zeros(0)
+        filtered_offsets(np.zeros((0, 1), np.int64), empty, empty, empty, np.zeros(0, bool), empty)
 
-    def _chosen(self, ids: Array) -> Array:
-        return ((ids * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)) % np.uint64(self._counts[_STRIDE]) == 0
+    def _is_sampled(self, ids: Array) -> Array:
+        """Whether each id is among the one in `stride` that are sampled. Doubling the stride keeps half of those."""
+        hashes = (ids * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40)
+        return hashes % np.uint64(self._counts.stride) == 0
 
     def add_events(self, logged: LoggedPredictions, stamps: Stamps, model: Model) -> None:
-        if (chosen := self._chosen(stamps.ids) & (stamps.ids != NO_ID)).any():
-            arrays = model.layout.arrays(logged) | {"weights": logged.weights, "ids": stamps.ids, "came": stamps.times}
-            unknown, proposals = np.full(len(logged), np.nan), self._offsets[offset_rows(model.filter_keys(logged))]
-            arrays |= {"first_margins": model.base_margins(logged)[:, 0], "proposals": proposals}
-            self._pieces.append(_Sample(**arrays, labels=unknown, margins=unknown)[chosen])
-            self._counts[_SINCE_RUN] += chosen.sum()
+        """Sample events that begin their wait, with the scores and offsets that they have now."""
+        sampled = self._is_sampled(stamps.ids) & (stamps.ids != NO_ID)
+        if not sampled.any():
+            return
+        events = _Sample(
+            **model.layout.arrays(logged),
+            weights=logged.weights,
+            ids=stamps.ids,
+            came=stamps.times,
+            first_margins=model.base_margins(logged)[:, 0],
+            proposals=self._offsets[offset_rows(model.filter_keys(logged))],
+            labels=np.full(len(logged), np.nan),
+            margins=np.full(len(logged), np.nan),
+        )
+        self._pieces.append(events[sampled])
+        self._counts.since_run += int(sampled.sum())
 
     def add_labels(self, ids: Array, times: Array, labels: Array) -> None:
-        """Ages are counted up to the latest label, so a topic of labels that has stopped is no silence."""
-        self._counts[_CLOCK] = max(self._counts[_CLOCK], times.max())
-        if (chosen := self._chosen(ids)).any():
-            self._reports.append((ids[chosen], labels[chosen]))
-            self._counts[_SINCE_RUN] += chosen.sum()
+        """Note labels of waiting events. They alone move the clock, so a topic that has stopped is no silence."""
+        self._counts.clock = max(self._counts.clock, float(times.max()))
+        sampled = self._is_sampled(ids)
+        if sampled.any():
+            self._reports.append(_Report(ids[sampled], labels[sampled]))
+            self._counts.since_run += int(sampled.sum())
 
     def drop(self, ids: Array) -> None:
-        """These events were never shown, so their silence says nothing."""
-        if (chosen := self._chosen(ids)).any():
-            self._reports.append((ids[chosen], np.full(chosen.sum(), _DROPPED)))
+        """Have these events leave the sample. They were never shown, so their silence says nothing."""
+        sampled = self._is_sampled(ids)
+        if sampled.any():
+            self._reports.append(_Report(ids[sampled], np.full(sampled.sum(), _DROPPED)))
 
     def _gathered(self) -> _Sample | None:
+        """The sample in one piece, with the labels that were reported and without the events that were dropped."""
         if not self._pieces:
             return None
-        self._pieces = [sample := _Sample.join(self._pieces)]
-        if self._reports:  # each is for the latest event with its id
-            (ids, labels), order = (
-                map(np.concatenate, zip(*self._reports, strict=True)),
-                sample.ids.argsort(kind="stable"),
-            )
-            places = order[sample.ids[order].searchsorted(ids, "right") - 1]
-            found = sample.ids[places] == ids
-            sample.labels[places[found]] = labels[found]
+        sample = _Sample.join(self._pieces)
+        self._pieces = [sample]
+        if self._reports:
+            _write_labels(sample, self._reports)
             self._reports = []
-            if (dropped := sample.labels == _DROPPED).any():
-                self._pieces = [sample := sample[~dropped]] * (not dropped.all())
+            dropped = sample.labels == _DROPPED
+            if dropped.any():
+                sample = sample[~dropped]
+                self._pieces = [sample] if len(sample) else []
         return sample
 
     def due(self) -> bool:
-        held = len(self._pieces[0]) if self._pieces else 0
-        return self._counts[_SINCE_RUN] >= max(_FEWEST_BETWEEN_RUNS, held // _RUNS_PER_SAMPLE)
+        """Whether enough events and labels have come for another run. A larger sample waits for more."""
+        sample_size = len(self._pieces[0]) if self._pieces else 0
+        return self._counts.since_run >= max(_FEWEST_BETWEEN_RUNS, sample_size // _RUNS_PER_SAMPLE)
 
     def run(self, model: Model, delays: DelayModel, default: int, wait: float) -> Array | None:
-        """The table of offsets, or None while there is nothing to go by."""
-        self._counts[_SINCE_RUN], now, reported = 0, self._counts[_CLOCK], 1 - default
-        if not ((sample := self._thinned(wait)) and reported in delays.known and np.isfinite(now)):
+        """Run the filters over the sample. Returns the table of offsets, or None while there is nothing to go by.
+
+        `default` is the class of an event that gets no label within its `wait`, in seconds.
+        """
+        self._counts.since_run = 0
+        reported_class = 1 - default
+        sample = self._still_waiting(wait)
+        if not sample or reported_class not in delays.known or not math.isfinite(self._counts.clock):
             return None
         self._rescore(model, sample)
-        waits = np.full(len(sample), wait)
-        seen, ever = (delays.reported_by(reported, sample, own) for own in (np.minimum(now - sample.came, wait), waits))
-        shares, sign = seen / np.maximum(ever, 1e-9), 1 if reported else -1
-        chances, came = 1 / (1 + np.exp(-sign * sample.margins)), sample.labels == reported
-        self._counts[_OPEN] = 1 - chances @ shares / chances.sum()
+
+        ages = np.minimum(self._counts.clock - sample.came, wait)
+        by_now = delays.reported_by(reported_class, sample, ages)
+        by_end_of_wait = delays.reported_by(reported_class, sample, np.full(len(sample), wait))
+        reported_shares = by_now / np.maximum(by_end_of_wait, 1e-9)
+        reported = sample.labels == reported_class
+
+        sign = 1 if reported_class else -1  # turns the model's log odds into those of the reported class, and back
+        margins = sign * sample.margins
+        chances = 1 / (1 + np.exp(-margins))
+        self._counts.open_share = float(1 - chances @ reported_shares / chances.sum())
+
         rows = offset_rows(model.filter_keys(sample))
         times = np.maximum.accumulate(sample.came - sample.came[0]) / wait
-        weights = np.minimum(sample.weights / (model.task.usual_weight or 1.0), 4.0)
-        self._offsets = sign * _filtered(rows, times, sign * sample.margins, shares, came, weights, _DRIFTS)
-        trusted = np.zeros(ROWS, np.float32)
-        trusted[rows] = self._offsets[rows] * _trust(sign * sample.first_margins, sign * sample.proposals, shares, came)
-        return trusted
+        weights = np.minimum(sample.weights / (model.task.usual_weight or 1.0), _HEAVIEST_WEIGHT)
+        self._offsets = sign * filtered_offsets(rows, times, margins, reported_shares, reported, weights)
+        trust = trust_in_offsets(sign * sample.first_margins, sign * sample.proposals, reported_shares, reported)
+        trusted_offsets = np.zeros(ROWS, np.float32)
+        trusted_offsets[rows] = self._offsets[rows] * trust
+        return trusted_offsets
 
-    def _thinned(self, wait: float) -> _Sample | None:
-        """Of the events that still wait, with a stride that keeps them within bounds."""
-        if not (sample := self._gathered()):
+    def _still_waiting(self, wait: float) -> _Sample | None:
+        """Cut the sample to the events that still wait, and adapt the stride so that their count stays in bounds."""
+        sample = self._gathered()
+        if not sample:
             return None
+        counts = self._counts
         ended = np.maximum.accumulate(sample.came).searchsorted(sample.came[-1] - wait)
         sample = sample[ended:]
-        if ended and len(sample) < _MOST_EVENTS // 8:
-            self._counts[_STRIDE] = max(self._counts[_STRIDE] // 2, 1)
-        while len(sample) > _MOST_EVENTS and self._counts[_STRIDE] < _WIDEST_STRIDE:
-            self._counts[_STRIDE] *= 2
-            sample = sample[self._chosen(sample.ids)]
-        self._pieces = [sample := sample[-_MOST_EVENTS:]]
+        if ended and len(sample) < _TOO_FEW_EVENTS:
+            counts.stride = max(counts.stride // 2, 1)
+        while len(sample) > _MOST_EVENTS and counts.stride < _WIDEST_STRIDE:
+            counts.stride *= 2
+            sample = sample[self._is_sampled(sample.ids)]
+        sample = sample[-_MOST_EVENTS:]
+        self._pieces = [sample]
         return sample
 
     def _rescore(self, model: Model, sample: _Sample) -> None:
-        """The model has learned since. Some events are scored again, and the others move as those did on average."""
-        step, new = -(-len(sample) // _RESCORED), np.isnan(sample.margins)
-        self._counts[_TURN] = turn = (int(self._counts[_TURN]) + 1) % step
-        asked = np.flatnonzero(new | (np.arange(len(sample)) % step == turn))
-        margins = model.task.loss.margins(model.predictions(sample[asked]))[:, 0]
-        if (old := ~new[asked]).any():
-            sample.margins += (margins - sample.margins[asked])[old].mean()
+        """Bring the sample's margins up to date with what the model has learned since.
+
+        New events are scored, and a part of the others in turn. The rest move as that part did on average.
+        """
+        parts = math.ceil(len(sample) / _RESCORED_EVENTS)
+        self._counts.turn = (self._counts.turn + 1) % parts
+        is_new = np.isnan(sample.margins)
+        has_turn = np.arange(len(sample)) % parts == int(self._counts.turn)
+        asked = np.flatnonzero(is_new | has_turn)
+        features = Rows(**model.layout.arrays(sample))[asked]
+        margins = model.task.loss.margins(model.predictions(features))[:, 0]
+        scored_before = ~is_new[asked]
+        if scored_before.any():
+            sample.margins += (margins - sample.margins[asked])[scored_before].mean()
         sample.margins[asked] = margins
 
 
-def _trust(margins: Array, proposals: Array, shares: Array, came: Array) -> Array:
-    """For the level and each field, from 0 to 1: how far its offsets have held for the events that came after them.
-
-    A customer's events are all reported at her next visit, so her silence says far less than the filters think.
-    """
-    trust = np.ones(proposals.shape[1])
-    prior = np.linalg.inv(_OWN_DOUBT * np.eye(len(trust)) + _SHARED_DOUBT)
-    for _ in range(2):
-        chances = (1 / (1 + np.exp(-(margins + proposals @ trust)))).clip(1e-6, 1 - 1e-6)
-        so_far = chances * shares
-        slopes, information = np.array([came - so_far, so_far * (1 - chances)]) * (1 - chances) / (1 - so_far)
-        curvature = (proposals.T * information) @ proposals + prior
-        trust += np.linalg.solve(curvature, slopes @ proposals + prior @ (1 - trust))
-    return trust.clip(0, 1)
-
-
-@compiled(nogil=True, error_model="numpy")
-def _filtered(
-    rows: Array, times: Array, margins: Array, shares: Array, came: Array, weights: Array, drifts: Array
-) -> Array:
-    """Several filters, each for a pace of drift, are averaged by how well they have predicted of late."""
-    count, fields = len(drifts), rows.shape[1]
-    means, lost, scores = np.zeros((ROWS, count)), np.zeros((ROWS, count)), np.zeros(count)
-    for event in range(len(rows)):
-        age, share = times[event] + _HEAD_START, shares[event]
-        left = np.exp((times[max(event - 1, 0)] - times[event]) / _MEMORY) if share > 0.5 else 1.0
-        for own in range(count):
-            level, each = drifts[own, 0] * age, drifts[own, 1] * age / max(fields - 1, 1) ** 0.5
-            mean, variance = margins[event], 0.0
-            for field in range(fields):  # the first is the level's
-                mean += means[rows[event, field], own]
-                variance += (each if field else level) - lost[rows[event, field], own]
-            chance = min(max(1 / (1 + np.exp(-mean)), 1e-6), 1 - 1e-6)
-            so_far = chance * share
-            slope = (came[event] - so_far) * (1 - chance) / (1 - so_far)
-            information = weights[event] * so_far * (1 - chance) ** 2 / (1 - so_far)
-            damping = 1 / (1 + information * variance)
-            scores[own] = left * scores[own] + weights[event] * np.log(chance if came[event] else 1 - so_far)
-            for field in range(fields):
-                row = rows[event, field]
-                doubt = (each if field else level) - lost[row, own]
-                means[row, own] += doubt * weights[event] * slope * damping
-                lost[row, own] += doubt * doubt * information * damping
-    trust = np.exp(scores - scores.max())
-    return (means * (trust / trust.sum())).sum(axis=1).astype(np.float32)
+def _write_labels(sample: _Sample, reports: list[_Report]) -> None:
+    """Give each reported label to the latest event with its id, if the sample has one."""
+    ids = np.concatenate([report.ids for report in reports])
+    labels = np.concatenate([report.labels for report in reports])
+    by_id = sample.ids.argsort(kind="stable")
+    places = by_id[sample.ids[by_id].searchsorted(ids, "right") - 1]
+    found = sample.ids[places] == ids
+    sample.labels[places[found]] = labels[found]

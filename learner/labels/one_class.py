@@ -2,6 +2,10 @@
 
 The events without a label are then the other outcome, and a model that learns only from the labelled ones would
 predict a click for everything. Its loss would look excellent.
+
+The check follows the latest run of labels of one class. The run's surprise is the model's log loss on it, less a fixed
+amount for each label of another class, and the run ends when that reaches 0. It is suspect once it is surprising
+enough, and many of the events that it spans have no label.
 """
 
 import logging
@@ -12,29 +16,51 @@ from ...model.arrays import Array, State, section
 from ...model.column_map import ColumnMap
 from ...model.compiled import compiled
 from ...model.logged import LoggedPredictions
+from ...model.named_fields import with_fields, without_fields
 from ...store.version import Version
 from ..stage import Answer, Arrival, Context, Stage
 
 log = logging.getLogger(__name__)
-# Evidence is the log loss of a run of labels of one class. Once two classes have come, a run may well be a real spell.
-_ENOUGH_AT_FIRST, _ENOUGH_LATER, _MOST = 10.0, 100.0, 120.0
-_MOST_OF_A_LABEL, _AGAINST = 3.0, 5.0
-_WHILE_SUSPECT = 0.25  # the model then expects that class; so the suspicion ends once one label in 20 is another
-_MOST_LABELLED = 0.8  # of the events that a run spans
-_ALONE = 256  # labels
-_LEAST_ZEROS = 0.2  # of a regression's table, for "not 0" to be a class
-_CLASS, _EVIDENCE, _LABELS, _FIRST, _LAST, _MIXED, _SUSPECT, _EVENTS = range(8)
+_SUSPECT_AT_FIRST_NATS = 10.0  # while only one class has ever come: lower notices sooner, and more often by chance
+_SUSPECT_LATER_NATS = 100.0  # once two classes have come, a run may well be a real regime
+_MOST_SURPRISE_NATS = 120.0  # so that a false alarm clears within about 25 labels of another class
+_MOST_NATS_PER_LABEL = 3.0  # so that a few confident mistakes are not enough
+_OTHER_CLASS_NATS = 5.0  # that a label of another class takes off
+_SUSPECT_NATS_PER_LABEL = 0.25  # the model then expects the class; so suspicion ends once one label in 20 is another
+_MOST_LABELLED_SHARE = 0.8  # of the events that a run spans; with more, few outcomes can be missing
+_LABELS_OF_A_LONE_CLASS = 256  # that make a first run suspect even if every event has a label
+_LEAST_ZERO_SHARE = 0.2  # of a regression's table, for "not 0" to be a class
+
+_NO_CLASS = -1.0
+_RUN = np.dtype(
+    [
+        ("label", "f8"),
+        ("surprise", "f8"),  # nats
+        ("length", "f8"),  # labels of its class
+        ("first_serial", "f8"),
+        ("last_serial", "f8"),
+        ("mixed", "f8"),  # 1 once the stream has had two classes
+        ("suspect", "f8"),  # 1 or 0
+        ("events", "f8"),  # that came with their labels, and so have no serial number from the join
+    ]
+)
 
 
 class OneClassCheck(Stage):
     name = "one_class"
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, self._schema, self.enforced = context, context.model.schema, context.join.join_check
-        self._run = state.get("run", np.array([-1.0, 0, 0, 0, 0, 0, 0, 0]))
+        self.context = context
+        self.enforced = context.join.join_check
+        self._class_names = context.model.schema.classes or ("0", "not 0")
+        if "run" in state:
+            self._records = with_fields(state["run"][None], _RUN)  # the one run
+        else:
+            self._records = np.zeros(1, _RUN)
+            self._records["label"] = _NO_CLASS
 
     def state(self) -> State:
-        return {"run": self._run}
+        return {"run": without_fields(self._records)[0]}
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
@@ -44,37 +70,51 @@ class OneClassCheck(Stage):
 
     @classmethod
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        """The run does not depend on the columns."""
         return state
 
     def warm_up(self) -> None:
-        _follow(self._run, np.zeros(0), np.zeros((0, 1)), np.zeros(0, np.int64))
+        """Compile the loop, on no labels."""
+        _follow_run(self._records, np.zeros(0), np.zeros((0, 1)), np.zeros(0, np.int64))
 
     def answer(self, answer: Answer) -> None:
+        """Check the labels that come with their events. It changes no prediction."""
         if answer.arrival is Arrival.LABELLED_EVENT:
             self.note_labels(answer.logged, None)
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
-        """The verdict goes into the join's counts. Without `serials`, no event is left out."""
-        task, counts, labels = self.context.model.task, self.context.progress.join, logged.labels
+        """Extend the run by these labels, and report it. Without `serials`, the rows are consecutive events."""
+        task = self.context.model.task
         if task.classifies:
-            chances = logged.predictions
-        elif task.zero_share >= _LEAST_ZEROS:
-            labels, chances = np.sign(np.abs(labels)), np.full((len(labels), 1), 1 - task.zero_share)
+            classes = logged.labels
+            probabilities = logged.predictions
+        elif task.zero_share >= _LEAST_ZERO_SHARE:
+            classes = np.sign(np.abs(logged.labels))  # NaN stays
+            probabilities = np.full((len(classes), 1), 1 - task.zero_share)
         else:
             return
-        run, before = self._run, self._run[_SUSPECT]
+        run = self._records[0]
         if serials is None:
-            serials, run[_EVENTS] = int(run[_EVENTS]) + np.arange(len(labels)), run[_EVENTS] + len(labels)
-        _follow(run, np.ascontiguousarray(labels), np.ascontiguousarray(chances), serials)
-        name = (self._schema.classes or ("0", "not 0"))[int(run[_CLASS])] if run[_SUSPECT] else ""
-        counts.only_class = name * self.enforced
-        if run[_SUSPECT] > before:
-            log.warning("%s%s", one_class_text(name), ". Nothing is promoted meanwhile" * self.enforced)
-        elif run[_SUSPECT] < before:
+            first = int(run["events"])
+            serials = np.arange(first, first + len(classes), dtype=np.int64)
+            run["events"] = first + len(classes)
+        was_suspect = bool(run["suspect"])
+        _follow_run(self._records, np.ascontiguousarray(classes), np.ascontiguousarray(probabilities), serials)
+        self._report(self._class_names[int(run["label"])] if run["suspect"] else None, was_suspect)
+
+    def _report(self, suspect_class: str | None, was_suspect: bool) -> None:
+        """Put the verdict into the join's progress, where it stops promotion, and log it if it has changed."""
+        join = self.context.progress.join
+        join.only_class = suspect_class if suspect_class and self.enforced else ""
+        if suspect_class is not None and not was_suspect:
+            consequence = ". Nothing is promoted meanwhile" if self.enforced else ""
+            log.warning("%s%s", one_class_text(suspect_class), consequence)
+        elif suspect_class is None and was_suspect:
             log.info("labels of more than one class are coming")
 
 
 def one_class_text(name: str) -> str:
+    """What the log and `status` say when only the class `name` is reported."""
     return (
         f"nearly every label is {name!r}, against the model's predictions. "
         "If only that outcome is reported, give --labels and --default-label"
@@ -82,23 +122,50 @@ def one_class_text(name: str) -> str:
 
 
 @compiled(allocates=False)
-def _follow(run: Array, labels: Array, chances: Array, serials: Array) -> None:
+def _follow_run(records: Array, labels: Array, probabilities: Array, serials: Array) -> None:
+    """Update the run, `records[0]`, by each label that is not NaN.
+
+    `probabilities` is [events, classes], or for two classes [events, 1], with that of class 1.
+    """
+    run = records[0]
+    binary = probabilities.shape[1] == 1
     for event in range(len(labels)):
-        label, serial = labels[event], serials[event]
+        label = labels[event]
         if np.isnan(label):
             continue
-        if label != run[_CLASS]:
-            run[_MIXED], run[_EVIDENCE] = run[_CLASS] >= 0, run[_EVIDENCE] - _AGAINST
-            if run[_EVIDENCE] > 0:
+        if label != run["label"]:
+            run["mixed"] = run["label"] != _NO_CLASS
+            run["surprise"] -= _OTHER_CLASS_NATS
+            if run["surprise"] > 0:
                 continue
-            run[_CLASS], run[_EVIDENCE], run[_LABELS], run[_SUSPECT] = label, 0, 0, 0
-            run[_FIRST] = run[_LAST] = serial
-        chance = chances[event, int(label)] if chances.shape[1] > 1 else abs(1 - label - chances[event, 0])
-        evidence = _WHILE_SUSPECT if run[_SUSPECT] else min(-np.log(chance + 1e-9), _MOST_OF_A_LABEL)
-        run[_EVIDENCE], run[_LABELS] = min(run[_EVIDENCE] + evidence, _MOST), run[_LABELS] + 1
-        run[_FIRST], run[_LAST] = min(run[_FIRST], serial), max(run[_LAST], serial)
-        sparse = run[_LABELS] < _MOST_LABELLED * (run[_LAST] - run[_FIRST])
-        # A topic may also hold no events but the clicks. Then a binary task never sees its other class.
-        alone = chances.shape[1] == 1 and not run[_MIXED] and run[_LABELS] >= _ALONE and run[_EVIDENCE] >= _ENOUGH_LATER
-        if alone or (sparse and run[_EVIDENCE] >= (_ENOUGH_LATER if run[_MIXED] else _ENOUGH_AT_FIRST)):
-            run[_SUSPECT] = 1
+            _start_run(run, label, serials[event])
+        probability = abs(1 - label - probabilities[event, 0]) if binary else probabilities[event, int(label)]
+        surprise = _SUSPECT_NATS_PER_LABEL if run["suspect"] else min(-np.log(probability + 1e-9), _MOST_NATS_PER_LABEL)
+        run["surprise"] = min(run["surprise"] + surprise, _MOST_SURPRISE_NATS)
+        run["length"] += 1
+        run["first_serial"] = min(run["first_serial"], serials[event])
+        run["last_serial"] = max(run["last_serial"], serials[event])
+        if _is_suspect(run, binary):
+            run["suspect"] = 1
+
+
+@compiled(inline="always")
+def _start_run(run: np.void, label: float, serial: int) -> None:
+    """Make `run` an empty run of the class `label`, which begins at the event `serial`."""
+    run["label"] = label
+    run["surprise"] = 0
+    run["length"] = 0
+    run["suspect"] = 0
+    run["first_serial"] = serial
+    run["last_serial"] = serial
+
+
+@compiled(inline="always")
+def _is_suspect(run: np.void, binary: bool) -> bool:
+    """Whether the run is surprising enough, and either has gaps without labels or is all that has ever come."""
+    has_gaps = run["length"] < _MOST_LABELLED_SHARE * (run["last_serial"] - run["first_serial"])
+    if has_gaps:
+        return run["surprise"] >= (_SUSPECT_LATER_NATS if run["mixed"] else _SUSPECT_AT_FIRST_NATS)
+    # A topic may also hold no events but the clicks. Then a binary task never sees its other class.
+    lone_class = binary and not run["mixed"] and run["length"] >= _LABELS_OF_A_LONE_CLASS
+    return lone_class and run["surprise"] >= _SUSPECT_LATER_NATS

@@ -12,9 +12,16 @@ from ...model.logged import LoggedPredictions
 def in_slots(
     logged: LoggedPredictions, slots: Array, schema: Schema, predict: Callable[[Rows], LoggedPredictions]
 ) -> LoggedPredictions:
-    """Those with a reported slot other than their own are predicted again, as shown there."""
-    if logged.choices is None or not (moved := (slots > 0) & (slots != logged.choices[:, POSITION])).any():
+    """`logged`, with each row that was shown in another slot than it was chosen for predicted again, as shown there.
+
+    `slots` has each row's reported slot, counted from 1, or 0 if there was no report. The rows keep their order.
+    """
+    if logged.choices is None:
         return logged
-    rows = logged[moved].without_correction()
-    pieces = [logged[~moved], predict(Positions(schema).moved(rows, slots[moved]))]
-    return LoggedPredictions.join(pieces)[moved.argsort(kind="stable").argsort()]
+    moved = (slots > 0) & (slots != logged.choices[:, POSITION])
+    if not moved.any():
+        return logged
+    as_shown = Positions(schema).moved(logged[moved].without_correction(), slots[moved])
+    moved_last = LoggedPredictions.join([logged[~moved], predict(as_shown)])
+    original_places = moved.argsort(kind="stable")
+    return moved_last[original_places.argsort()]

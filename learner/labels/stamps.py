@@ -23,23 +23,27 @@ class Stamps(Aligned):
 
     @classmethod
     def numbered(cls, rows: Array, times: Array) -> Self:
-        """For rows of a table, which go by their numbers."""
+        """Stamps for rows of a table, whose ids are their numbers plus 1, since 0 is `NO_ID`."""
         return cls(rows.astype(np.uint64) + 1, times)
 
 
 def digests(rows: Rows, schema: Schema) -> Array:
     """A hash of each row's features, by which an event that is sent again is told from the next one of its id."""
     # Not its entity features, which have counted the first sending.
-    names = *(encoder.array for encoder in ENCODERS if encoder is not Remembered), *["times"] * bool(schema.keys)
+    names = [encoder.array for encoder in ENCODERS if encoder is not Remembered]
+    if schema.keys:
+        names.append("times")
+    names.append("exposures")
     present = rows.state()
-    arrays = [present[name] for name in (*names, "exposures") if name in present]
+    arrays = [present[name] for name in names if name in present]
     total = np.zeros(len(rows), np.uint64)
     for place, array in enumerate(arrays):
         words = np.ascontiguousarray(array).reshape(len(rows), math.prod(array.shape[1:])).view(np.uint32)
-        total += words @ _factors(place, words.shape[1])
+        total += words @ _multipliers(place, words.shape[1])
     return (total >> np.uint64(32)).astype(np.uint32) | np.uint32(1)  # 0 stands for a digest that is not known
 
 
 @functools.cache
-def _factors(place: int, count: int) -> Array:
+def _multipliers(place: int, count: int) -> Array:
+    """Fixed pseudo-random uint64s, one for each of `count` words in a row of the array at this `place`."""
     return id_hashes([f"{place} {column}" for column in range(count)], str)

@@ -34,14 +34,14 @@ def test_a_change_is_named_once_outlives_a_restart_and_ends(snapshot, kind, capl
     change, column, text = CHANGES[kind]
     take(session := joining(snapshot, None), table(3000, seed=1))
     take(session, change(table(7000, seed=2)))
-    assert (kind, column) in [(own.kind, own.column) for own in session.progress.changes]
-    assert {own.column for own in session.progress.changes} == {column}
+    assert (kind, column) in [(change.kind, change.column) for change in session.progress.changes]
+    assert {change.column for change in session.progress.changes} == {column}
     take(session, change(table(3000, seed=3)))
     assert caplog.text.count(text) == 1
     take(session := joining(stored(session.save(snapshot.header, 2, "time")), None), change(table(2100, seed=4)))
-    assert all(own.ongoing for own in session.progress.changes) and len(session.progress.changes) <= 2
+    assert all(change.ongoing for change in session.progress.changes) and len(session.progress.changes) <= 2
     take(session, table(6200, seed=5))
-    assert not any(own.ongoing for own in session.progress.changes)
+    assert not any(change.ongoing for change in session.progress.changes)
 
 
 def test_a_steady_stream_raises_nothing(snapshot, caplog):
@@ -77,7 +77,9 @@ def test_status_follows_a_running_learner_and_outlives_it(model, pipeline, broke
     learner = topics.start("run", model, "--metrics-port", port, "--lease-seconds", 2)
     broker.send(topics.events, encoded(table(6200, seed=1).with_columns(x=pl.col("x") / 1000)))
     topics.catch_up(learner)
-    live = learner.wait_for(lambda: (own := status())["behind"]["records"] == {topics.events: 0} and own, "its note")
+    live = learner.wait_for(
+        lambda: (found := status())["behind"]["records"] == {topics.events: 0} and found, "its note"
+    )
     assert live["learner"]["state"] == "learning" and live["changes"][0]["column"] == "x"
     assert metrics(port)["deepgbm_changed x unit"] == 1
     assert learner.stop() == 0

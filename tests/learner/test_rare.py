@@ -52,7 +52,7 @@ def test_a_refit_keeps_the_rare_class_and_stays_calibrated():
         positives.append(examples.targets.sum())
         forest = refit_teacher(examples, TASK, settings)
         predicted.append(TASK.predictions(forest.scores(test.select("x", "y").to_numpy(order="c").astype("f4"))))
-    sampled, plain = (mean_loss(loss_for("binary"), own, test["label"].to_numpy()) for own in predicted)
+    sampled, plain = (mean_loss(loss_for("binary"), chances, test["label"].to_numpy()) for chances in predicted)
     assert positives[0] > 10 * positives[1] and sampled < plain
     assert predicted[0].mean() == pytest.approx(seen["label"].mean(), rel=0.15)
 

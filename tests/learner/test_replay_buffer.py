@@ -77,5 +77,5 @@ def test_a_served_model_follows_a_change_that_has_lasted(snapshots):
     process(learner, changed(20_000, 2))
     model = model_of(learner.save(snapshot.header, 2, "time"))
     rows = rows_of(changed(2000, 3), model.schema)
-    live, served = (own.predictions(rows).mean() for own in (model, model.for_serving()))
+    live, served = (variant.predictions(rows).mean() for variant in (model, model.for_serving()))
     assert served == pytest.approx(live, abs=0.025)
