@@ -17,10 +17,12 @@ class KeptThreshold:
     """Replicas share the file. They see like events, so the last one to write speaks for all."""
 
     def __init__(self, store: VersionStore, role: str, rate: float) -> None:
-        self._store, self._name = store, f"threshold-{role}-{rate:g}"
+        self._store = store
+        self._name = f"threshold-{role}-{rate:g}"
         self._failing = False
 
     def read(self) -> State:
+        """The threshold's kept state. It is empty if there is none, or if the file is damaged."""
         with self._store.doing("read the threshold in"), suppress(FileNotFoundError):
             try:
                 return load(self._store.folder.read(self._name))
@@ -29,6 +31,7 @@ class KeptThreshold:
         return {}
 
     def write(self, state: State) -> None:
+        """Replace the kept state. A failure stops nothing, and is logged once until a write succeeds."""
         try:
             with self._store.doing("keep the threshold in"):
                 self._store.folder.replace(self._name, save(state))
