@@ -1,4 +1,13 @@
-"""Keeps the model's last good state, holds the evaluations, and acts on their verdicts."""
+"""Keeps the model's last good state, holds the evaluations, and acts on their verdicts.
+
+A model that learns from wrong labels soon predicts them well, so its loss gives no warning. The guard therefore keeps a
+copy from when all was well, the last good state. At intervals, and whenever the loss jumps, it holds an evaluation:
+both models predict some events that neither has learned. By the verdict (see `verdict.py`) the copy is renewed, the
+live model is rolled back to it, or the guard stays unsettled. While it is unsettled nothing is promoted, and it
+publishes the predictions of the model that has done better on the latest labels.
+
+The copy predicts in its `decayed` form, since what it knows of the very latest labels is stale.
+"""
 
 import logging
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,99 +23,72 @@ from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.trees import ReplayExamples
 from ..stage import Answer, Arrival, Context, Review, Stage
+from .evaluated_events import EvaluatedEvents
 from .model_selection import ModelSelection
 from .verdict import EVALUATION_EVENTS, Evaluation, GuardState, Outcome, judge
 
 log = logging.getLogger(__name__)
-KEEP_EVERY = 4096  # events between two good states
-_USUAL_SPAN = 8192
-_RARE_PER_EVALUATION = 32  # with fewer, an evaluation's loss is a matter of how many rare events happened to fall in it
-_LONGEST_STRETCH = 256
-_HEDGE = 0.6  # the last good state's share of a prediction, since labels are more often wrong than reversed
-_EVALUATIONS_BETWEEN_RENEWALS = 8  # at least
+KEEP_EVERY = 4096  # events between two good states: fewer lose less in a rollback, and cost more copies
+_EVALUATIONS_PER_RENEWAL = 8  # a renewal is at least this many evaluations' length after the last, to bound their CPU
+_USUAL_LOSS_EVENTS = 8192  # the span of the usual loss: long beside an evaluation, so that a jump shows against it
+_LARGEST_LOSS = 10  # in usual losses, for a mini-batch, so that one absurd label does not set the scale for long
+_RARE_PER_EVALUATION = 32  # events; with fewer, an evaluation's loss is a matter of how many happened to fall in it
+_LARGEST_STRETCH = 256  # times the usual spans, so that an evaluation ends however rare a class is
+_EARLY_END_LOSS = 2  # in the usual loss of a whole evaluation: lower acts sooner, and more often by chance
+_LAST_GOOD_SHARE = 0.6  # of a blended prediction; over half, since labels are more often wrong than truly reversed
 _COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a refit may occupy
 
 
 class Guard(Stage):
-    name, immutable_state = "guard", True
+    name = "guard"
+    immutable_state = True
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, live, description = context, context.model, context.header.guard
+        self.context = context
+        live = context.model
+        description = context.header.guard
         self._status = msgspec.convert(description.get("status", {}), GuardState)
         self._last_good: Model | None = None
-        self._copying: Future[Model] | None = None
-        # Where a class is rare, every span of events is this many times as long.
-        rare_share = live.task.rare_share
-        self._stretch = (
-            min(_RARE_PER_EVALUATION / (EVALUATION_EVENTS * rare_share), _LONGEST_STRETCH) if rare_share else 1.0
-        )
-        self._evaluation_events = round(EVALUATION_EVENTS * self._stretch)
-        self._keep_every = max(KEEP_EVERY, _EVALUATIONS_BETWEEN_RENEWALS * self._evaluation_events)
-        if "last_good" in description:
-            self._last_good = Model.restore(description["last_good"], section(state, "last_good"))
-        # A row: the live loss, the last good state's loss, what that state expected, and the target.
-        self._evaluation = state.get("evaluation", np.zeros((0, 2 + 2 * live.task.outputs)))
         if not live.settings.guard:
-            self._last_good, self._status = None, self._status.settled()
+            self._status = self._status.settled()
+        elif "last_good" in description:
+            self._last_good = Model.restore(description["last_good"], section(state, "last_good"))
+        self._copying: Future[Model] | None = None  # the next last good state
+        self._evaluated = EvaluatedEvents(live.task.outputs, state.get("evaluation"))
+
+        # Where a class is rare, every span of events is this many times as long.
+        self._stretch = 1.0
+        if live.task.rare_share:
+            self._stretch = min(_RARE_PER_EVALUATION / (EVALUATION_EVENTS * live.task.rare_share), _LARGEST_STRETCH)
+        self._evaluation_events = round(EVALUATION_EVENTS * self._stretch)
+        self._keep_every = max(KEEP_EVERY, _EVALUATIONS_PER_RENEWAL * self._evaluation_events)
 
     def describe(self) -> dict[str, Any]:
-        last_good = {"last_good": self._last_good.describe()} if self._last_good else {}
-        return {"status": msgspec.to_builtins(self._status)} | last_good
+        """What a version's header holds of the guard."""
+        description = {"status": msgspec.to_builtins(self._status)}
+        if self._last_good:
+            description["last_good"] = self._last_good.describe()
+        return description
 
     def state(self) -> State:
-        """The last good state is never changed in place, so these arrays need no copy."""
-        return nest(last_good=self._last_good.state() if self._last_good else {}) | {"evaluation": self._evaluation}
+        """The last good state and the open evaluation. Neither is changed in place, so they need no copy."""
+        last_good = self._last_good.state() if self._last_good else {}
+        return nest(last_good=last_good) | {"evaluation": self._evaluated.table}
 
     @property
     def passing(self) -> bool:
         """Whether the live model may be promoted."""
-        return self._status.passes(evaluating=len(self._evaluation) > 0)
+        return self._status.passes(evaluating=len(self._evaluated) > 0)
 
     @property
     def doubts_labels(self) -> bool:
-        """They contradict the last good state, or have long been unlike what it expects."""
+        """Whether the labels contradict the last good state, or have long been unlike what it expects."""
         return self._status.distrusted or (self._status.flooded and self._status.unsettled_for >= KEEP_EVERY)
 
     @property
     def quarantined(self) -> bool:
+        """Whether the live model has learned labels that are known to be wrong."""
         return self._status.quarantined
-
-    def warm_up(self) -> None:
-        if self.context.model.settings.guard:
-            ModelSelection().after(np.zeros(0), np.zeros(0), True)
-
-    def answer(self, answer: Answer) -> None:
-        """While the live model is in doubt, publish the last good one's predictions where that does better."""
-        if (prompt := answer.arrival is Arrival.LABELLED_EVENT) and self.context.progress.join.only_class:
-            self._quarantine()  # now, since the correction does not wait for the mini-batch
-        status, rows, live = self._status, answer.logged, answer.predictions
-        if self.context.pinned or not (self._last_good and (status.unsettled_for or status.quarantined)):
-            return
-        if not (prompt or status.quarantined) and status.selection.lead >= 0:
-            if status.distrusted:  # these labels may have ended already, and the next would tell too late
-                answer.predictions = live + _HEDGE * (self._last_good.decayed().predictions(rows) - live)
-            return
-        answer.predictions = (stand_in := self._last_good.decayed()).predictions(rows)
-        if prompt and not status.quarantined:  # each label counts for the choice from the next row on
-            led = self._compare(stand_in, rows, live, answer.predictions)
-            answer.predictions = np.where(led[:, None], live, answer.predictions)
-        answer.stand_in = stand_in, (answer.predictions != live).any(axis=1)
-
-    def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
-        if self.context.progress.join.only_class:
-            self._quarantine()
-        if self._last_good and self._status.unsettled_for:
-            live, last_good = logged.as_answered().predictions, self._last_good.decayed().predictions(logged)
-            self._compare(self._last_good, logged, live, last_good)
-
-    def _compare(self, model: Model, rows: Rows, live: Array, last_good: Array) -> Array:
-        unlabelled, labels = np.isnan(rows.labels), np.nan_to_num(rows.labels)
-        ours, theirs = (
-            np.where(unlabelled, np.nan, model.task.loss.event_losses(own, labels)) for own in (live, last_good)
-        )
-        selection, led = self._status.selection.after(ours, theirs, model.task.loss.free_variance)
-        self._status = replace(self._status, selection=selection)
-        return led
 
     @property
     def loss_ratio(self) -> float | None:
@@ -114,74 +96,165 @@ class Guard(Stage):
         status = self._status
         return status.recent_loss / status.usual_loss if status.usual_loss else None
 
+    def warm_up(self) -> None:
+        """Compile the loop that selects between the two models."""
+        if self.context.model.settings.guard:
+            ModelSelection().after(np.zeros(0), np.zeros(0), True)
+
+    # What is published
+
+    def answer(self, answer: Answer) -> None:
+        """While the live model is in doubt, publish the last good state's predictions where that does better."""
+        has_labels = answer.arrival is Arrival.LABELLED_EVENT
+        if has_labels and self.context.progress.join.only_class:
+            self._quarantine()  # now, since the correction learns these labels before the mini-batch is reviewed
+        status = self._status
+        in_doubt = status.unsettled_for or status.quarantined
+        if not in_doubt or self.context.pinned or not self._last_good:
+            return
+        rows = answer.logged
+        live_predictions = answer.predictions
+        live_leads = status.selection.lead >= 0
+        if live_leads and not has_labels and not status.quarantined:
+            if status.distrusted:  # the wrong labels may have ended already, and late labels would not show it yet
+                good_predictions = self._last_good.decayed().predictions(rows)
+                answer.predictions = live_predictions + _LAST_GOOD_SHARE * (good_predictions - live_predictions)
+            return
+        last_good = self._last_good.decayed()
+        answer.predictions = last_good.predictions(rows)
+        if has_labels and not status.quarantined:  # each label counts for the choice from the next row on
+            live_led = self._update_selection(rows, live_predictions, answer.predictions)
+            answer.predictions = np.where(live_led[:, None], live_predictions, answer.predictions)
+        replaced_rows = (answer.predictions != live_predictions).any(axis=1)
+        answer.stand_in = last_good, replaced_rows
+
+    def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
+        """While unsettled, let late labels count for which of the two models is published."""
+        if self.context.progress.join.only_class:
+            self._quarantine()
+        if self._last_good and self._status.unsettled_for:
+            good_predictions = self._last_good.decayed().predictions(logged)
+            self._update_selection(logged, logged.as_answered().predictions, good_predictions)
+
+    def _update_selection(self, rows: Rows, live_predictions: Array, good_predictions: Array) -> Array:
+        """Score both models on the labelled ones of `rows`. Returns, for each row, whether the live one led before."""
+        loss = self.context.model.task.loss
+        unlabelled = np.isnan(rows.labels)
+        labels = np.nan_to_num(rows.labels)
+        live_losses = np.where(unlabelled, np.nan, loss.event_losses(live_predictions, labels))
+        good_losses = np.where(unlabelled, np.nan, loss.event_losses(good_predictions, labels))
+        selection, live_led = self._status.selection.after(live_losses, good_losses, loss.free_variance)
+        self._status = replace(self._status, selection=selection)
+        return live_led
+
+    # What is kept
+
     def review(self, batch: LoggedPredictions) -> Review:
-        copying, self._copying = self._copying, None
-        if self._status.renewing:
-            self._last_good = copying.result() if copying else self.context.model.copy()
-            self._status = replace(self._status, renewing=False)
-        before, restored = self._last_good, None
+        """Judge a mini-batch before it is learned. The review says what is now known to be good, or to roll back."""
+        self._finish_renewal()
+        last_good_before = self._last_good
+        restored = None
         if self.context.progress.join.misleading:
             self._quarantine()
         else:
             restored = self._judge(self.context.model, batch)
         return Review(
-            batch, good=self._last_good is not before, good_with_batch=self._status.renewing, roll_back_to=restored
+            batch,
+            good=self._last_good is not last_good_before,
+            good_with_batch=self._status.renewing,
+            roll_back_to=restored,
         )
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
-        """Predicting changes no weight, so a thread can copy a large model until the next update."""
+        """If a renewal is under way, start to copy the live model on a thread: it is still until the next update."""
         if self._status.renewing and self.context.executor:
-            description, views = self.context.model.describe(), self.context.model.state()
+            description = self.context.model.describe()
+            views = self.context.model.state()
             self._copying = _COPIER.submit(lambda: Model.restore(description, copied(views)))
 
+    def _finish_renewal(self) -> None:
+        """If the last verdict asked for it, make a copy of the live model the last good state."""
+        if self._status.renewing:
+            self._last_good = self._copying.result() if self._copying else self.context.model.copy()
+            self._status = replace(self._status, renewing=False)
+        self._copying = None
+
     def _quarantine(self) -> None:
-        """For labels that are known to be wrong. They are taken back once right ones come."""
-        if (live := self.context.model).settings.guard:
-            self._last_good, self._evaluation = self._last_good or live.copy(), self._evaluation[:0]
+        """Note that the labels are known to be wrong. What is learned from now on is undone once right ones come."""
+        live = self.context.model
+        if live.settings.guard:
+            self._last_good = self._last_good or live.copy()
+            self._evaluated.clear()
             self._status = replace(self._status, quarantined=True)
 
     def _judge(self, live: Model, batch: LoggedPredictions) -> Model | None:
-        """Returns the model to roll back to, if it is time."""
+        """Track the loss, and let the batch count for an evaluation. Returns the model to roll back to, if any."""
         if self._status.quarantined and self._last_good:
             log.warning("rolling back the events that were learned while the join failed")
             self._status = self._status.settled()
             return _restored(self._last_good, live)
-        self._follow(float(live.task.loss.event_losses(batch.predictions, batch.labels).mean()), len(batch))
+        self._track_loss(float(live.task.loss.event_losses(batch.predictions, batch.labels).mean()), len(batch))
         if not live.settings.guard:
             return None
-        last_good = self._last_good = self._last_good or live.copy()
-        due = self._renewal_due(live, last_good)
-        if due or self._status.jumped or self._status.unsettled_for or len(self._evaluation):
-            ours, theirs = live.predictions_now(batch), last_good.decayed().predictions(batch)
-            losses = [live.task.loss.event_losses(predicted, batch.labels) for predicted in (ours, theirs)]
-            rows = np.column_stack([*losses, live.task.scaled(theirs, batch), live.task.targets(batch)])
-            self._evaluation = np.vstack([self._evaluation, rows])
-        if not self._evaluation_is_over:
+        if not self._last_good:
+            self._last_good = live.copy()
+        last_good = self._last_good
+        renewal_due = self._renewal_due(live, last_good)
+        if renewal_due or self._status.jumped or self._status.unsettled_for or len(self._evaluated):
+            self._evaluated.add(live.task, batch, live.predictions_now(batch), last_good.decayed().predictions(batch))
+        if not self._evaluation_is_complete():
             return None
-        rows, self._evaluation = self._evaluation, self._evaluation[:0]
-        expected, targets = np.hsplit(rows[:, 2:], 2)
-        if rare := self._stretch > 1:  # the running mean would take long to show what a short evaluation has shown
-            self._status = replace(self._status, recent_loss=float(rows[:, 0].mean()))
-        evaluation = Evaluation(
-            rows[:, 0], rows[:, 1], expected, targets, self._status, due, live.settings.guard_patience, rare
-        )
-        return self._act(evaluation, live, last_good)
+        return self._act_on(self._close_evaluation(renewal_due, live.settings.guard_patience), live, last_good)
+
+    def _track_loss(self, mean_loss: float, events: int) -> None:
+        """Move the running means of the loss by a mini-batch. The usual loss stands still while in doubt."""
+        status = self._status
+        seen = status.seen + events
+        recent_step = min(1.0, events / min(seen, self._evaluation_events))
+        recent_loss = status.recent_loss + recent_step * (mean_loss - status.recent_loss)
+        usual_loss = status.usual_loss
+        if not status.unsettled_for:
+            if seen > self._evaluation_events and usual_loss:
+                mean_loss = min(mean_loss, _LARGEST_LOSS * self._stretch * usual_loss)
+            usual_step = min(1.0, events / min(seen, _USUAL_LOSS_EVENTS * self._stretch))
+            usual_loss += usual_step * (mean_loss - usual_loss)
+        self._status = replace(status, seen=seen, recent_loss=recent_loss, usual_loss=usual_loss)
 
     def _renewal_due(self, live: Model, last_good: Model) -> bool:
+        """Whether the last good state will be old enough to replace, by the end of an evaluation that starts now."""
+        learned_since = live.counts.learned - last_good.counts.learned
         learned_share = live.settings.negative_rate if self._stretch > 1 else 1
-        return (
-            live.counts.learned - last_good.counts.learned
-        ) / learned_share + self._evaluation_events >= self._keep_every
+        return learned_since / learned_share + self._evaluation_events >= self._keep_every
 
-    @property
-    def _evaluation_is_over(self) -> bool:
-        """A stretched evaluation ends early once either model has lost twice what a whole one usually does."""
-        count, usual_total = len(self._evaluation), self._status.usual_loss * self._evaluation_events
-        return count >= self._evaluation_events or (
-            count >= EVALUATION_EVENTS and self._evaluation[:, :2].sum(axis=0).max() > 2 * usual_total
+    def _evaluation_is_complete(self) -> bool:
+        """Whether it has all its events. A stretched one ends early, once either model has lost far more than usual."""
+        events = len(self._evaluated)
+        if events >= self._evaluation_events:
+            return True
+        usual_total = self._status.usual_loss * self._evaluation_events
+        return events >= EVALUATION_EVENTS and self._evaluated.larger_total_loss() > _EARLY_END_LOSS * usual_total
+
+    def _close_evaluation(self, renewal_due: bool, patience: int) -> Evaluation:
+        """Turn the evaluated events into what a verdict needs, and let them go."""
+        evaluated = self._evaluated
+        rare = self._stretch > 1
+        if rare:  # the running mean would take long to show what an evaluation that ended early has shown
+            self._status = replace(self._status, recent_loss=float(evaluated.live_losses.mean()))
+        evaluation = Evaluation(
+            live_losses=evaluated.live_losses,
+            good_losses=evaluated.good_losses,
+            expected=evaluated.good_predictions,
+            targets=evaluated.targets,
+            before=self._status,
+            renewal_due=renewal_due,
+            patience=patience,
+            rare=rare,
         )
+        evaluated.clear()
+        return evaluation
 
-    def _act(self, evaluation: Evaluation, live: Model, last_good: Model) -> Model | None:
+    def _act_on(self, evaluation: Evaluation, live: Model, last_good: Model) -> Model | None:
+        """Carry out the verdict on an evaluation. Returns the model to roll back to, if that is the verdict."""
         verdict = judge(evaluation)
         self._status = verdict.after
         match verdict.outcome:
@@ -196,25 +269,18 @@ class Guard(Stage):
                 log.warning(
                     "rolling back %s events: the live model's mean loss is %.4g, and its last good state's is %.4g",
                     f"{live.counts.learned - last_good.counts.learned:,}",
-                    *(evaluation.live_losses.mean(), evaluation.good_losses.mean()),
+                    evaluation.live_losses.mean(),
+                    evaluation.good_losses.mean(),
                 )
                 if evaluation.rare:  # the running mean would take long to forget the model that is gone
                     self._status = replace(self._status, recent_loss=self._status.usual_loss)
                 return _restored(last_good, live)
         return None
 
-    def _follow(self, loss: float, count: int) -> None:
-        status, seen = self._status, self._status.seen + count
-        recent, usual = status.recent_loss, status.usual_loss
-        recent += min(1.0, count / min(seen, self._evaluation_events)) * (loss - recent)
-        if not status.unsettled_for:
-            # One absurd label must not set the scale for the next million events.
-            bounded = min(loss, 10 * self._stretch * usual) if seen > self._evaluation_events and usual else loss
-            usual += min(1.0, count / min(seen, _USUAL_SPAN * self._stretch)) * (bounded - usual)
-        self._status = replace(status, seen=seen, recent_loss=recent, usual_loss=usual)
-
 
 def _restored(last_good: Model, live: Model) -> Model:
+    """A copy of the last good state, to take the live model's place. It keeps that one's settings and its clock."""
     restored = last_good.copy()
-    restored.settings, restored.counts.clock = live.settings, max(last_good.counts.clock, live.counts.clock)
+    restored.settings = live.settings
+    restored.counts.clock = max(last_good.counts.clock, live.counts.clock)
     return restored

@@ -1,4 +1,8 @@
-"""What the guard keeps when an operator changes the columns or rolls back, so that a flood is still undone."""
+"""What the guard keeps when an operator changes the columns or rolls back, so that wrong labels are still undone.
+
+A version holds the guard in two parts: its description in the header, with its status, and its arrays, which are the
+last good state of the model and the open evaluation.
+"""
 
 from typing import Any
 
@@ -21,8 +25,9 @@ def guard_passes(version: Version) -> bool:
 
 
 def guard_with_columns(version: Version, schema: Schema) -> tuple[dict[str, Any], State]:
-    """Its description and its arrays, with a last good state that has the columns of `schema`."""
-    description, state = version.header.guard, section(version.arrays, Guard.name)
+    """The guard's description and arrays, with a last good state that has the columns of `schema`."""
+    description = version.header.guard
+    state = section(version.arrays, Guard.name)
     if "last_good" not in description:
         return description, {}
     before = Model.restore(description["last_good"], section(state, "last_good"))
@@ -38,9 +43,13 @@ def guard_with_columns(version: Version, schema: Schema) -> tuple[dict[str, Any]
 
 
 def guard_after_rollback(current: Header, source: Header) -> dict[str, Any]:
-    """Its description. It keeps the usual loss, since it would otherwise take that of an ongoing flood for it."""
-    ours, theirs = current.origin.schema, source.origin.schema
-    if (ours.task, ours.loss, ours.label) != (theirs.task, theirs.loss, theirs.label):
+    """The guard's description, once an operator has brought back the model of `source`.
+
+    If both models have the same task, it keeps the usual loss. Else it would take the loss on wrong labels for usual.
+    """
+    old = current.origin.schema
+    new = source.origin.schema
+    if (old.task, old.loss, old.label) != (new.task, new.loss, new.label):
         return {}
     status = _status(current).settled()
     return {"status": msgspec.to_builtins(replace(status, recent_loss=status.usual_loss))}
@@ -51,7 +60,7 @@ def _status(header: Header) -> GuardState:
 
 
 def _loss_growth(before: Model, after: Model) -> float:
-    """The factor by which the loss has grown, on the model's own sample of learned events."""
+    """The factor, at least 1, by which the loss on a sample of learned events has grown from `before` to `after`."""
     if not before.fallback.sample:
         return 1.0
     loss_before = _sample_loss(before)
@@ -59,6 +68,7 @@ def _loss_growth(before: Model, after: Model) -> float:
 
 
 def _sample_loss(model: Model) -> float:
+    """The summed loss of the decayed model, on the sample of learned events that its fallback keeps."""
     sample = model.fallback.sample
     margins = model.base_margins(model.decayed().predict(Rows(**without(sample, "targets"))))
     return float(sample["weights"] @ model.task.losses(margins, sample["targets"]))

@@ -11,8 +11,11 @@ class Pin(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
+        """Only while a version is pinned."""
         return cls(context, state) if context.pinned else None
 
     def answer(self, answer: Answer) -> None:
+        """Replace the live model's predictions with the pinned one's, which then gives the reasons too."""
         if pinned := self.context.pinned:
-            answer.model, answer.predictions = pinned, pinned.predictions(answer.logged)
+            answer.model = pinned
+            answer.predictions = pinned.predictions(answer.logged)

@@ -13,8 +13,12 @@ class NegativeSampling(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
+        """Only for a rate below 1."""
         return cls(context, state) if context.model.settings.negative_rate < 1 else None
 
     def review(self, batch: LoggedPredictions) -> Review:
-        outcomes, rate = self.context.progress.outcomes, self.context.model.settings.negative_rate
-        return Review(*sample_negatives(batch, rate, outcomes["learned"] + outcomes["sampled_out"]))
+        """Leave out most negatives. The draw goes by an event's place in the stream, so batching has no effect."""
+        outcomes = self.context.progress.outcomes
+        events_before = outcomes["learned"] + outcomes["sampled_out"]
+        sample, kept = sample_negatives(batch, self.context.model.settings.negative_rate, events_before)
+        return Review(sample, sampled=kept)

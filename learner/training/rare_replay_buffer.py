@@ -1,4 +1,9 @@
-"""The events that a version keeps for refitting the teacher, where one class is rare."""
+"""The events that a version keeps for refitting the teacher, where one class is rare.
+
+The latest events hold too few rare ones to fit trees on, so a refit gets a sample that reaches further back. It has
+every rare event. A common one is kept with a chance that grows with how much it looked like a rare one, since those
+draw the boundary. It weighs one over that chance, so that the probabilities stay true.
+"""
 
 from dataclasses import dataclass
 
@@ -11,48 +16,57 @@ from ...model.settings import ModelSettings
 from ...model.task import Task
 from .replay_buffer import ReplayBuffer
 
-_COMMON_PER_RARE = 4.0
+_COMMON_PER_RARE = 4.0  # events, about: more draw the boundary better, and leave room for fewer rare ones
+_YOUNG_SHARE = 0.25  # of the sample's room, which a young model fills with every event before it starts to thin them
 
 
 @dataclass(frozen=True, eq=False)
-class _Sampled(ReplayExamples):
+class _NumberedExamples(ReplayExamples):
     numbers: Array  # the model's count of events before each
 
 
 class RareReplayBuffer(ReplayBuffer):
-    """The latest events hold too few rare ones to fit trees on, so a refit gets a sample that reaches further back.
-
-    It has every rare event. A common one is kept with a chance that grows with how much it looked like a rare
-    one, since those draw the boundary, and weighs one over that chance, so that the probabilities stay true.
-    """
-
-    _older_kind = _Sampled
+    _older_kind = _NumberedExamples
 
     def __init__(self, capacity: int, task: Task, negative_rate: float, state: State | None = None) -> None:
         super().__init__(capacity, state)
-        self._task, self._keenness = task, _COMMON_PER_RARE / negative_rate  # those that reach it are a sample already
+        self._task = task
+        self._common_per_rare = _COMMON_PER_RARE / negative_rate  # the negatives that come are a sample already
 
     def _add(self, examples: ReplayExamples, learned: int, predictions: Array | None) -> None:
-        task, numbers = self._task, np.arange(learned - len(examples), learned)
-        rare_chances = 0.0 if predictions is None else 1 - task.of_common_class(predictions)
-        young = self._half / (4 * (numbers + 1))  # a young model has room for more
-        chances = np.maximum(self._keenness * np.maximum(rare_chances, task.rare_share), young).clip(max=1)
-        chances[task.of_common_class(examples.targets) == 0] = 1
+        """Put all the events among the latest, and a reweighted sample of them among those for a refit."""
+        numbers = np.arange(learned - len(examples), learned)
+        chances = self._chances(examples, numbers, predictions)
         kept = draws(numbers) < chances
-        weights = examples.weights[kept] / chances[kept]
-        self._older.add(_Sampled(**examples[kept].state() | {"weights": weights, "numbers": numbers[kept]}))
+        sample = examples[kept].state() | {"weights": examples.weights[kept] / chances[kept]}
+        self._older.add(_NumberedExamples(**sample, numbers=numbers[kept]))
         self.latest.add(examples)
 
+    def _chances(self, examples: ReplayExamples, numbers: Array, predictions: Array | None) -> Array:
+        """Each event's chance to be sampled. `numbers` count the events that the model had learned before each."""
+        task = self._task
+        predicted_rare = 0.0 if predictions is None else 1 - task.of_common_class(predictions)
+        by_prediction = self._common_per_rare * np.maximum(predicted_rare, task.rare_share)
+        while_young = _YOUNG_SHARE * self._ring_size / (numbers + 1)
+        chances = np.maximum(by_prediction, while_young).clip(max=1)
+        is_rare = task.of_common_class(examples.targets) == 0
+        chances[is_rare] = 1
+        return chances
+
     def forget(self, count: int, learned: int) -> None:
-        if isinstance(sample := self._older.latest(), _Sampled):
+        """Take back the latest `count` of the model's `learned` events, from the sample too."""
+        sample = self._older.latest()
+        if isinstance(sample, _NumberedExamples):
             self._older.drop_latest(int((sample.numbers >= learned - count).sum()))
         self.latest.drop_latest(count)
 
     def for_refit(self) -> ReplayExamples | None:
+        """The sample alone, since it includes the latest events."""
         return self._older.latest()
 
 
 def replay_buffer_for(task: Task, settings: ModelSettings, state: State | None = None) -> ReplayBuffer:
+    """The kind of buffer that suits the task, restored from `state` if there is one."""
     if task.rare_share:
         return RareReplayBuffer(settings.replay_buffer_rows, task, settings.negative_rate, state)
     return ReplayBuffer(settings.replay_buffer_rows, state)

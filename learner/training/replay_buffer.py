@@ -1,4 +1,9 @@
-"""The events that a version keeps for refitting the teacher."""
+"""The events that a version keeps for refitting the teacher.
+
+Half of the room holds the latest events. As those leave it, a sample of them goes into the other half, so that a
+passing regime does not replace all that was known. An event's number is the count of events that the model had learned
+before it. The sampling goes by that number alone, so a rollback can tell which events it took.
+"""
 
 import numpy as np
 
@@ -8,60 +13,67 @@ from ...model.data.sampling import draws
 from ...model.parts.trees import ReplayExamples
 from ...model.ring import Ring
 
-_SPARSEST = 16  # so that the sample, too, moves on
+_LEAST_CHANCE = 1 / 16  # of an event to be sampled, so that the sample, too, moves on
 
 
 class ReplayBuffer:
-    """Half of the room holds the latest events, and half a sample of the ones before them."""
-
     _older_kind: type[ReplayExamples] = ReplayExamples
 
     def __init__(self, capacity: int, state: State | None = None) -> None:
-        self._half = capacity // 2
-        self.latest: Ring[ReplayExamples] = Ring(self._half)
-        self._older: Ring[ReplayExamples] = Ring(self._half)
-        self._rings = {"latest": self.latest, "older": self._older}
-        for (name, ring), kind in zip(self._rings.items(), (ReplayExamples, self._older_kind), strict=True):
-            ring.restore(kind, section(state or {}, name))
+        self._ring_size = capacity // 2
+        self.latest: Ring[ReplayExamples] = Ring(self._ring_size)
+        self._older: Ring[ReplayExamples] = Ring(self._ring_size)
+        self.latest.restore(ReplayExamples, section(state or {}, "latest"))
+        self._older.restore(self._older_kind, section(state or {}, "older"))
 
     def __len__(self) -> int:
         return len(self.latest) + len(self._older)
 
     def state(self) -> State:
-        """Views, valid until the next change."""
-        return nest(**{name: ring.state() for name, ring in self._rings.items()})
+        """Views of both rings, valid until the next change."""
+        return nest(latest=self.latest.state(), older=self._older.state())
 
     def touched(self) -> dict[str, Touched]:
-        rings = self._rings.items()
-        return {f"{name}.{array}": ring.touched for name, ring in rings for array in ring.state() if array != "cursor"}
+        """For each large array of `state`, the record of its changed rows."""
+        return nest(latest=_touched(self.latest), older=_touched(self._older))
 
     def add(self, examples: ReplayExamples, learned: int, predictions: Array | None = None) -> None:
-        """`learned` counts the model's events up to the last of these, for which it made `predictions`."""
-        if self._half:
+        """Keep events that were just learned, with these `predictions`. `learned` is the model's count with them."""
+        if self._ring_size:
             self._add(examples, learned, predictions)
 
     def _add(self, examples: ReplayExamples, learned: int, predictions: Array | None) -> None:
-        for start in range(0, len(examples), self._half):
-            span = examples[start : start + self._half]
-            first, leaving = (
-                learned - len(examples) + start - len(self.latest),
-                len(self.latest) + len(span) - self._half,
-            )
-            if leaving > 0 and (kept := self.latest.by_age(np.flatnonzero(self._sampled(first, first + leaving)))):
-                self._older.add(kept)
-            self.latest.add(span)
+        """Put the events among the latest, and sample those that they push out."""
+        first_number = learned - len(examples)
+        for start in range(0, len(examples), self._ring_size):
+            piece = examples[start : start + self._ring_size]
+            leaving = len(self.latest) + len(piece) - self._ring_size
+            if leaving > 0:
+                oldest_number = first_number + start - len(self.latest)
+                sampled = self._is_sampled(oldest_number, oldest_number + leaving)
+                if kept := self.latest.by_age(np.flatnonzero(sampled)):
+                    self._older.add(kept)
+            self.latest.add(piece)
 
     def forget(self, count: int, learned: int) -> None:
-        """Take back the latest `count` of the model's `learned` events."""
-        if self._half:
-            self._older.drop_latest(int(self._sampled(learned - count, learned - len(self.latest)).sum()))
+        """Take back the latest `count` of the model's `learned` events, from both rings."""
+        if self._ring_size:
+            sampled = self._is_sampled(learned - count, learned - len(self.latest))
+            self._older.drop_latest(int(sampled.sum()))
             self.latest.drop_latest(count)
 
-    def _sampled(self, start: int, stop: int) -> Array:
-        """Which of the events with these numbers go into the sample."""
+    def _is_sampled(self, start: int, stop: int) -> Array:
+        """For the events numbered from `start` to `stop`, whether each goes into the sample of older ones."""
         numbers = np.arange(start, stop)
-        return draws(numbers) < np.maximum(self._half / np.maximum(numbers, 1), 1 / _SPARSEST)  # at first, all that fit
+        reservoir_chances = self._ring_size / np.maximum(numbers, 1)  # at first, all that fit
+        return draws(numbers) < np.maximum(reservoir_chances, _LEAST_CHANCE)
 
     def for_refit(self) -> ReplayExamples | None:
-        """A copy, oldest first."""
-        return ReplayExamples.join(pieces) if (pieces := self._older.views() + self.latest.views()) else None
+        """A copy of the events to fit trees on, oldest first."""
+        pieces = self._older.views() + self.latest.views()
+        return ReplayExamples.join(pieces) if pieces else None
+
+
+def _touched(ring: Ring[ReplayExamples]) -> dict[str, Touched]:
+    """A ring's record of its changed rows, under the name of each of its arrays that has rows."""
+    return {name: ring.touched for name in ring.state() if name != "cursor"}

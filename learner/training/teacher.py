@@ -1,4 +1,8 @@
-"""Fits the LightGBM teacher: at bootstrap, and again as the stream goes on."""
+"""Fits the model's LightGBM trees: the teacher, at bootstrap and again as the stream goes on, and the fallback.
+
+The teacher is a part of the model, and is distilled into its network. The fallback is plain trees that see no recent
+label, for a model that has stopped learning. A quick fit takes fewer rounds with longer steps, to save CPU.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,51 +18,79 @@ from ...model.settings import ModelSettings
 from ...model.task import Task
 from .lightgbm_import import lightgbm
 
-_PATIENCE = 20
-_SHORTEST_INTERVAL = 256
-_MATURE = 200_000  # a model that has learned this many events would wait for as many again
-_RARE_TO_STOP_ON = 20
-_ROUNDS_WITHOUT_STOPPING = 40
-_TRIAL_ROUNDS = 25
+_PATIENCE = 20  # rounds without a gain before early stopping: more get past a plateau, for more CPU
+_RARE_TO_STOP_ON = 20  # validation rows of a rare class; with fewer, early stopping would go by chance
+_ROUNDS_WITHOUT_STOPPING = 40  # then: more fit better, or overfit unseen
 _QUICK_SHARE = 0.6  # of the rounds, whose steps are longer in proportion
-_ROWS_FOR_THREADS = 20_000
+_ROWS_FOR_THREADS = 20_000  # on a smaller table, further threads would only spin
+
+_L2 = 5.0  # on the leaves' values, for a dispersion of 1: more shrinks small leaves further
+_RARE_L2 = 20.0  # else a leaf that holds one or two rare events takes them for a rule
+_BINS = 63  # for each feature: fewer are quicker, and coarser
+_FINE_BINS = 255  # LightGBM's default
+_BINNING_ROWS = 10_000  # from which the bins' edges are found: fewer are quicker, and coarser in the tails
+_LEAF_ROWS = 20  # at least, as is LightGBM's default
+_FEWEST_LEAVES = 20  # that a small table must have rows for, so its leaves may be smaller
+_REFIT_FEATURE_SHARE = 0.6  # for each tree: fewer are quicker, and make each tree weaker
+
+_HELD_OUT_BLOCKS = 15, 5  # the fallback's rows are cut into so many blocks, of which one in so many is held out
+_QUICK_HELD_OUT_BLOCKS = 40, 10  # fewer rows, since a quick fit is not repeated on all of them
+_FALLBACK_ROUNDS_FACTOR = 4  # times the teacher's rounds, shared among the outputs: more fit closer, and predict slower
+
+_TRIAL_ROUNDS = 25  # these three make a trial quick rather than accurate
+_TRIAL_LEARNING_RATE = 0.2
+_TRIAL_LEAVES = 15
+
+_SHORTEST_INTERVAL = 256  # events between refits, which bounds a young model's CPU
+_MATURE_EVENTS = 200_000  # a model that has learned this many would wait for as many again
 
 
 def train_teacher(
     training: Examples, validation: Examples, task: Task, settings: ModelSettings, on_round: Callable[[int], None]
 ) -> Forest:
-    """Boost until `validation` no longer improves. With too few rare rows it would stop by chance, so it does not."""
-    data, rounds = _dataset(training), settings.trees
+    """The bootstrap's teacher, boosted until `validation` no longer improves. `on_round` hears each round's number."""
+    rounds = settings.trees
     callbacks: list[Callable[..., Any]] = [lambda env: on_round(env.iteration + 1)]
-    if task.rare_share and (task.of_common_class(validation.targets) == 0).sum() < _RARE_TO_STOP_ON:
-        rounds = min(rounds, _ROUNDS_WITHOUT_STOPPING)
-    else:
+    if _can_stop_early(task, validation.targets):
         callbacks.append(lightgbm.early_stopping(_PATIENCE, verbose=False))
+    else:
+        rounds = min(rounds, _ROUNDS_WITHOUT_STOPPING)
+    training_set = _dataset(training)
     booster = lightgbm.train(
         _parameters(training.dense, task, settings),
-        data,
+        training_set,
         rounds,
-        valid_sets=[_dataset(validation, data)],
+        valid_sets=[_dataset(validation, binned_like=training_set)],
         callbacks=callbacks,
     )
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
 
+def _can_stop_early(task: Task, validation_targets: Array) -> bool:
+    """Not if a class is rare, and too few of the validation rows have it."""
+    if not task.rare_share:
+        return True
+    rare_rows = (task.of_common_class(validation_targets) == 0).sum()
+    return bool(rare_rows >= _RARE_TO_STOP_ON)
+
+
 def refit_teacher(examples: Examples, task: Task, settings: ModelSettings, quick: bool = False) -> Forest:
-    """No rows are held out, as the latest matter most. The stacker decides how far to trust the late trees."""
-    parameters = _parameters(examples.dense, task, settings)
-    share = _QUICK_SHARE if quick or len(examples) < settings.refit_rows - 1 else 1.0
-    parameters |= {
-        "learning_rate": settings.refit_learning_rate / share,
+    """New trees for the teacher, fitted on one thread. The fit is also quick if there are fewer rows than usual.
+
+    No rows are held out, as the latest matter most. The stacker decides how far to trust the late trees.
+    """
+    share_of_rounds = _QUICK_SHARE if quick or len(examples) < settings.refit_rows - 1 else 1.0
+    parameters = _parameters(examples.dense, task, settings) | {
+        "learning_rate": settings.refit_learning_rate / share_of_rounds,
         "num_threads": 1,
         "metric": "none",
-        "feature_fraction": 0.6,
+        "feature_fraction": _REFIT_FEATURE_SHARE,
         "force_col_wise": False,
         "force_row_wise": True,  # faster on one thread
     }
-    if task.rare_share:  # else a leaf that holds one or two rare events takes them for a rule
-        parameters["lambda_l2"] = 20.0
-    rounds = round(share * settings.refit_trees)
+    if task.rare_share:
+        parameters["lambda_l2"] = _RARE_L2
+    rounds = round(share_of_rounds * settings.refit_trees)
     booster = lightgbm.train(parameters, _dataset(examples), rounds, keep_training_booster=True)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
@@ -66,82 +98,107 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings, quick
 def fit_fallback(
     examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, quick: bool = False
 ) -> PlainTrees:
-    """LightGBM as one would fit it by hand. A `quick` fit is for a learner, and costs about as much as a refit.
+    """The fallback: LightGBM as one would fit it by hand. A `quick` fit is for a learner, and costs about a refit.
 
-    It stops early on a few blocks of rows. Single rows would reward trees that learn each spell by heart, and the
-    latest block alone may be one spell.
+    Early stopping finds the count of rounds. Unless it is quick, the fit is then repeated on all the rows.
     """
-    known, whole = commonest(examples.categories)
-    hidden = layout.hidden_from_fallback(whole)
-    inputs = plain_inputs(examples.dense, examples.categories, hidden, known)
-    places, count = np.arange(len(examples)), len(examples)
-    held_out = places * 40 // count % 10 == 4 if quick else places * 15 // count % 5 == 4
-    parameters = _parameters(inputs, task, settings) | {"max_bin": 255}
-    if not task.loss.log_link:  # there, leaves that fit a run of zeros would make the total too low
-        parameters["lambda_l2"] = 20.0 if task.rare_share else 0.0
-    if quick:
-        parameters |= {"learning_rate": settings.refit_learning_rate / _QUICK_SHARE, "num_threads": 1}
-        rounds, patience = settings.trees, _PATIENCE // 2
-    else:
-        parameters["num_leaves"] = 2 * settings.leaves + 1
-        rounds, patience = settings.trees * max(1, 4 // task.outputs), _PATIENCE
-    whole_table = _dataset(Examples(inputs, examples.targets, examples.weights))
-    whole_table.set_categorical_feature(list(range(len(hidden), inputs.shape[1])))
-    whole_table.params = parameters
-    if task.rare_share and (task.of_common_class(examples.targets[held_out]) == 0).sum() < _RARE_TO_STOP_ON:
-        booster = lightgbm.train(parameters, whole_table, min(rounds, _ROUNDS_WITHOUT_STOPPING))
-    else:
-        training, validation = (whole_table.subset(places[own].tolist()) for own in (~held_out, held_out))
-        stopping = lightgbm.early_stopping(patience, verbose=False)
+    known_values, wholly_known = commonest(examples.categories)
+    hidden = layout.hidden_from_fallback(wholly_known)
+    inputs = plain_inputs(examples.dense, examples.categories, hidden, known_values)
+    parameters = _fallback_parameters(inputs, task, settings, quick)
+    all_rows = _dataset(Examples(inputs, examples.targets, examples.weights))
+    all_rows.set_categorical_feature(list(range(len(hidden), inputs.shape[1])))
+    all_rows.params = parameters
+
+    rounds = settings.trees if quick else settings.trees * max(1, _FALLBACK_ROUNDS_FACTOR // task.outputs)
+    held_out = _held_out(len(examples), quick)
+    if _can_stop_early(task, examples.targets[held_out]):
+        training = all_rows.subset(np.flatnonzero(~held_out).tolist())
+        validation = all_rows.subset(np.flatnonzero(held_out).tolist())
+        stopping = lightgbm.early_stopping(_PATIENCE // 2 if quick else _PATIENCE, verbose=False)
         booster = lightgbm.train(parameters, training, rounds, [validation], callbacks=[stopping])
         if not quick:
-            booster = lightgbm.train(parameters, whole_table, booster.best_iteration)
-    return PlainTrees.from_lightgbm(booster.model_to_string(), task.outputs, hidden, known)
+            booster = lightgbm.train(parameters, all_rows, booster.best_iteration)
+    else:
+        booster = lightgbm.train(parameters, all_rows, min(rounds, _ROUNDS_WITHOUT_STOPPING))
+    return PlainTrees.from_lightgbm(booster.model_to_string(), task.outputs, hidden, known_values)
+
+
+def _held_out(rows: int, quick: bool) -> Array:
+    """A mask of the rows that the fallback stops early on: a few blocks, spread over time.
+
+    Single rows would reward trees that learn each regime by heart, and the latest block alone may be one regime.
+    """
+    blocks, one_in = _QUICK_HELD_OUT_BLOCKS if quick else _HELD_OUT_BLOCKS
+    block_of_row = np.arange(rows) * blocks // rows
+    return block_of_row % one_in == 4  # the fifth of each group
+
+
+def _fallback_parameters(inputs: Array, task: Task, settings: ModelSettings, quick: bool) -> dict[str, Any]:
+    """LightGBM's parameters for the fallback, which are nearer to its defaults than the teacher's."""
+    parameters = _parameters(inputs, task, settings) | {"max_bin": _FINE_BINS}
+    if not task.loss.log_link:  # there, leaves that fit a run of zeros would make the total too low
+        parameters["lambda_l2"] = _RARE_L2 if task.rare_share else 0.0
+    if quick:
+        parameters["learning_rate"] = settings.refit_learning_rate / _QUICK_SHARE
+        parameters["num_threads"] = 1
+    else:
+        parameters["num_leaves"] = 2 * settings.leaves + 1
+    return parameters
 
 
 def trial_trees(examples: Examples, task: Task, settings: ModelSettings) -> Forest:
-    """A few small trees, to tell which features help. The seed is fixed so that it does not change the schema."""
-    parameters = _parameters(examples.dense, task, settings) | {"learning_rate": 0.2, "num_leaves": 15, "seed": 0}
+    """A few small trees, to tell which features help."""
+    parameters = _parameters(examples.dense, task, settings) | {
+        "learning_rate": _TRIAL_LEARNING_RATE,
+        "num_leaves": _TRIAL_LEAVES,
+        "seed": 0,  # so that the user's seed does not change the schema
+    }
     booster = lightgbm.train(parameters, _dataset(examples), _TRIAL_ROUNDS)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
 
-def _dataset(examples: Examples, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
-    targets, weights = examples.targets, examples.weights
+def _dataset(examples: Examples, binned_like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
+    """The examples as LightGBM takes them: with a class's index in place of one-hot targets."""
+    targets = examples.targets
     labels = targets[:, 0] if targets.shape[1] == 1 else targets.argmax(axis=1)
     # LightGBM cannot fit rows whose weights are all zero.
-    return lightgbm.Dataset(examples.dense, labels, like, None if (weights == 1).all() else weights + 1e-9)
+    weights = None if (examples.weights == 1).all() else examples.weights + 1e-9
+    return lightgbm.Dataset(examples.dense, labels, binned_like, weights)
 
 
 def monotone_constraints(task: Task, features: int) -> dict[str, Any]:
-    """LightGBM's parameters, for features that begin with the numeric columns."""
-    directions = [*task.directions, *[0] * (features - len(task.directions))]
-    return {"monotone_constraints": directions} if task.directions else {}
+    """LightGBM's parameter that holds columns to their directions, for features that begin with the numeric columns."""
+    if not task.directions:
+        return {}
+    unconstrained = [0] * (features - len(task.directions))
+    return {"monotone_constraints": [*task.directions, *unconstrained]}
 
 
 def _parameters(dense: Array, task: Task, settings: ModelSettings) -> dict[str, Any]:
+    """LightGBM's parameters for the bootstrap's teacher on `dense` [rows, features]. The other fits start from them."""
     rows, features = dense.shape
-    return (
-        task.loss.objective(task.outputs)
-        | monotone_constraints(task, features)
-        | {
-            "num_leaves": settings.leaves,
-            "learning_rate": settings.teacher_learning_rate,
-            "min_data_in_leaf": int(np.clip(rows // 20, 2, 20)),
-            "lambda_l2": 5.0 * task.dispersion,
-            "max_delta_step": task.loss.largest_leaf,  # a pure leaf would else be sure of itself
-            "max_bin": 255 if task.rare_share else 63,  # a rare class lives in the tails, which few bins would blur
-            "bin_construct_sample_cnt": 10_000,
-            "feature_pre_filter": False,  # else a table with nothing to split on is an error
-            "seed": settings.seed,
-            "num_threads": int(rows < _ROWS_FOR_THREADS),  # 0 is all; on a small table they would only spin
-            "deterministic": True,
-            "force_col_wise": True,
-            "verbosity": -1,
-        }
-    )
+    parameters = {
+        "num_leaves": settings.leaves,
+        "learning_rate": settings.teacher_learning_rate,
+        "min_data_in_leaf": int(np.clip(rows // _FEWEST_LEAVES, 2, _LEAF_ROWS)),
+        "lambda_l2": _L2 * task.dispersion,
+        "max_delta_step": task.loss.largest_leaf,  # a pure leaf would else be sure of itself
+        "max_bin": _FINE_BINS if task.rare_share else _BINS,  # a rare class lives in the tails, which few bins blur
+        "bin_construct_sample_cnt": _BINNING_ROWS,
+        "feature_pre_filter": False,  # else a table with nothing to split on is an error
+        "seed": settings.seed,
+        "num_threads": 1 if rows < _ROWS_FOR_THREADS else 0,  # 0 is all
+        "deterministic": True,
+        "force_col_wise": True,
+        "verbosity": -1,
+    }
+    return task.loss.objective(task.outputs) | monotone_constraints(task, features) | parameters
 
 
 def refit_interval(learned: int, longest: int) -> int:
-    """Trees fitted on few events go stale sooner, and cost less to refit."""
-    return min(max(learned**2 // _MATURE, _SHORTEST_INTERVAL), longest)
+    """The events until the next refit, for a model that has `learned` so many.
+
+    It grows with their square, since trees that were fitted on few events go stale sooner, and cost less to refit.
+    """
+    return min(max(learned**2 // _MATURE_EVENTS, _SHORTEST_INTERVAL), longest)
