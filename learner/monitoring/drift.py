@@ -6,7 +6,7 @@ from ...model.data.schema import Rows
 from ...model.model import Model
 
 _FEWEST_ROWS = 500  # with fewer, chance alone would look like drift
-_FLOOR = 1e-3
+_SMOOTHING = 1e-3  # added to each bucket's share, so that an empty bucket has a logarithm
 
 
 def feature_drift(model: Model, rows: Rows) -> dict[str, float]:
@@ -14,7 +14,10 @@ def feature_drift(model: Model, rows: Rows) -> dict[str, float]:
     if len(rows) < _FEWEST_ROWS:
         return {}
     indices = {}
-    for (column, now), then in zip(model.layout.shares(rows).items(), model.layout.table_shares, strict=False):
-        if not np.isnan(then[0]):  # else the column was added since
-            indices[column] = float((now - then) @ np.log((now + _FLOOR) / (then + _FLOOR)))
+    shares_by_column = model.layout.shares(rows)
+    for (column, shares), table_shares in zip(shares_by_column.items(), model.layout.table_shares, strict=False):
+        if np.isnan(table_shares[0]):  # the column was added after the bootstrap
+            continue
+        log_ratios = np.log((shares + _SMOOTHING) / (table_shares + _SMOOTHING))
+        indices[column] = float((shares - table_shares) @ log_ratios)
     return indices

@@ -1,156 +1,216 @@
-"""Notices what changes in a learner's events, says each thing once, and keeps the list for `deepgbm status`."""
+"""Notices what changes in a learner's events, says each thing once, and keeps the list for `deepgbm status`.
+
+Events are taken in windows of `WINDOW`, of which every `STRIDE`th is sampled. At a window's end its sample is compared
+with the reference profile. A column that has drifted, a key that is no column and labels that have stopped each become
+a `Change` in `progress.changes`, which is `ongoing` until a window no longer shows it.
+"""
 
 import logging
 from collections.abc import Iterable
+from dataclasses import astuple
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from ...model.arrays import State, nest, section
+from ...model.arrays import ABSENT, State, nest, section
 from ...model.data.names import UnknownKeys, unknown_key_text
 from ...model.data.schema import Rows
 from ...model.features.decoding import RowDecoder
-from ...model.features.layout import Layout
 from ...store.version import Change, Version
 from ..stage import Arrival, Context, Stage
 from . import reference_profile
+from .label_silence import LabelSilence
 from .reference_profile import STRIDE, WINDOW, ReferenceProfile
 
 log = logging.getLogger(__name__)
 KINDS = *reference_profile.KINDS, "unknown_key", "labels"
-_KEPT_CHANGES, _MOST_REASONS = 200, 20
-_LABELS_TO_MISS = 30
-_KEY_WINDOWS = 2  # a batch is decoded this far ahead
+
+# These three bound what a broken producer can add to every version's header.
+_KEPT_CHANGES = 200
+_MOST_REASONS = 20  # for dead letters
+_LONGEST_REASON = 200  # characters
+
+_KEY_WINDOWS = 2  # for which an unknown key stands after it was last seen, since a batch is decoded this far ahead
+
+
+class _KeySighting(NamedTuple):
+    nearest_column: str | None
+    windows_ago: int
 
 
 class DriftMonitor(Stage):
-    name, immutable_state = "drift_monitor", True
+    name = "drift_monitor"
+    immutable_state = True
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, self._progress = context, context.progress
-        self._schema = schema = context.model.schema
-        self.has_just_drifted = (
-            False  # a column has, among the rows that it last observed, even if that is not yet told
-        )
-        self._profile = ReferenceProfile(schema, section(state, "profile"))
-        # Labels in a usual window; windows in a row without one, and the longest such run that ended.
-        self._rate, self._silence, self._longest_silence = state.get("labels", np.zeros(3)).tolist()
-        self._window = [Rows(**window)] if (window := section(state, "window")) else []
-        self._events, self._labels = state.get("counts", np.zeros(2, int)).tolist()
-        self._unknown: dict[str, tuple[str | None, int]] = {}  # each key's nearest column, and windows since it came
+        self.context = context
+        self._progress = context.progress
+        self._schema = context.model.schema
+        self.has_just_drifted = False  # a column has, in the rows that were last observed, even if that is not yet told
+        self._profile = ReferenceProfile(self._schema, section(state, "profile"))
+        self._silence = LabelSilence(*state.get("labels", np.zeros(3)).tolist())
+        self._unknown_keys: dict[str, _KeySighting] = {}
+
+        # The open window.
+        saved_sample = section(state, "window")
+        self._sampled = [Rows(**saved_sample)] if saved_sample else []
+        self._window_events, self._window_labels = state.get("counts", np.zeros(2, int)).tolist()
 
     def state(self) -> State:
-        window = Rows.join(self._window).state() if self._window else {}
-        return nest(profile=self._profile.state(), window=window) | {
-            "counts": np.array([self._events, self._labels]),
-            "labels": np.array([self._rate, self._silence, self._longest_silence]),
+        sample = Rows.join(self._sampled).state() if self._sampled else {}
+        return nest(profile=self._profile.state(), window=sample) | {
+            "counts": np.array([self._window_events, self._window_labels]),
+            "labels": np.array(astuple(self._silence)),
         }
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
+        """The profile belongs to the model, so it comes along with the model of `source`."""
         return section(source.arrays, cls.name)
 
     def warm_up(self) -> None:
-        ReferenceProfile(self._schema, {}).look(self.context.model.layout, RowDecoder(self._schema).blank(2))
+        """Compile the profile's loops, on a profile that is then thrown away."""
+        ReferenceProfile(self._schema, {}).add_window(self.context.model.layout, RowDecoder(self._schema).blank(2))
 
     def count_late_labels(self, count: int) -> None:
-        self._labels += count
+        self._window_labels += count
 
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
-        start, self.has_just_drifted = 0 if arrival.happened else len(rows), False
-        while start < len(rows):
-            stop = min(len(rows), start + WINDOW - self._events)
-            self._labels += int(np.count_nonzero(~np.isnan(rows.labels[start:stop])))
-            looked_at = slice(start + -self._events % STRIDE, stop, STRIDE)
-            arrays = {name: getattr(rows, name)[looked_at] for name in ("numbers", "categories")}
-            first_tokens = {"tokens": rows.tokens[looked_at, :, :1]} if self._schema.token_columns else {}
-            if looked_at.start < stop:
-                self._window.append(Rows(**arrays, **first_tokens))
-            self._events, start = self._events + stop - start, stop
-            if self._events == WINDOW:
-                self._close_window(self.context.model.layout)
-                self.has_just_drifted |= self._profile.has_new_alert
+        """Add the events to the open window, and close it each time that it fills. The rows pass unchanged."""
+        self.has_just_drifted = False
+        if not arrival.happened:
+            return rows
+        count = len(rows)
+        start = 0
+        while start < count:
+            stop = min(count, start + WINDOW - self._window_events)
+            self._add_to_window(rows, start, stop)
+            if self._window_events == WINDOW:
+                self._close_window()
+            start = stop
         return rows
 
+    def _add_to_window(self, rows: Rows, start: int, stop: int) -> None:
+        """Count the events from `start` to `stop` and their labels, and keep the features of the sampled ones."""
+        self._window_labels += int(np.count_nonzero(~np.isnan(rows.labels[start:stop])))
+        until_next_sampled = -self._window_events % STRIDE
+        sampled = slice(start + until_next_sampled, stop, STRIDE)
+        if sampled.start < stop:
+            # The first token tells whether a text is missing.
+            tokens = rows.tokens[sampled, :, :1] if self._schema.token_columns else ABSENT
+            self._sampled.append(
+                Rows(numbers=rows.numbers[sampled], categories=rows.categories[sampled], tokens=tokens)
+            )
+        self._window_events += stop - start
+
     def note_keys(self, unknown: UnknownKeys) -> None:
-        if unknown.seen:
-            self._unknown |= {key: (unknown.named[key], 0) for key in sorted(unknown.seen)}
-            unknown.seen.clear()
-            self._begin(self._unknown_keys())
+        """Report at once the keys that the decoder has seen and that are no column. It empties `unknown.seen`."""
+        if not unknown.seen:
+            return
+        for key in sorted(unknown.seen):
+            self._unknown_keys[key] = _KeySighting(unknown.named[key], windows_ago=0)
+        unknown.seen.clear()
+        self._begin_changes(self._key_changes())
 
     def note_dead_letters(self, reasons: Iterable[str]) -> None:
+        """Count the refused records by their reason, and log each reason once. Too many reasons count as "other"."""
         counts = self._progress.dead_letters
-        for whole in reasons:
-            reason = _storable(whole.partition(": ")[0][:200])  # what follows is the value
-            if reason not in counts and len(counts) < _MOST_REASONS:
-                log.warning("a new reason for dead letters: %s", _storable(whole))
-            elif reason not in counts:
-                reason = "other"
+        for message in reasons:
+            without_value = message.partition(": ")[0]
+            reason = _storable(without_value[:_LONGEST_REASON])
+            if reason not in counts:
+                if len(counts) < _MOST_REASONS:
+                    log.warning("a new reason for dead letters: %s", _storable(message))
+                else:
+                    reason = "other"
             counts[reason] = counts.get(reason, 0) + 1
 
-    def _close_window(self, layout: Layout) -> None:
+    def _close_window(self) -> None:
+        """Find the changes that stand at the end of a full window, update the list, and open the next window."""
+        self._age_unknown_keys()
+        self._silence.add_window(self._window_labels)
+        alerts = self._profile.add_window(self.context.model.layout, Rows.join(self._sampled))
+        self.has_just_drifted |= self._profile.has_just_departed
+        standing = self._column_changes(alerts) + self._key_changes()
+        if self._silence.labels_have_stopped:
+            standing.append(self._silence_change())
+        self._end_changes_except(standing)
+        self._begin_changes(standing)
+        self._sampled = []
+        self._window_events = 0
+        self._window_labels = 0
+
+    def _age_unknown_keys(self) -> None:
+        """A window has passed. Forget the keys that have not come for a while."""
+        self._unknown_keys = {
+            key: _KeySighting(sighting.nearest_column, sighting.windows_ago + 1)
+            for key, sighting in self._unknown_keys.items()
+            if sighting.windows_ago < _KEY_WINDOWS
+        }
+
+    def _column_changes(self, alerts: list[reference_profile.Alert]) -> list[Change]:
+        """The alerts as changes. The model's own choices shift some columns, so those count only if missing."""
         now = datetime.now(UTC)
-        found = [Change(*alert, now) for alert in self._profile.look(layout, Rows.join(self._window))]
-        chosen = (*self._schema.candidates, self._schema.position)  # the model itself shifts these
-        found = [change for change in found if change.kind == "missing" or change.column not in chosen]
-        self._unknown = {key: (near, age + 1) for key, (near, age) in self._unknown.items() if age < _KEY_WINDOWS}
-        found += self._unknown_keys()
-        if self._labels_stopped():
-            text = f"the labels have stopped: none in {self._schema.label!r} for {self._silence * WINDOW:,.0f} events"
-            found.append(
-                Change(
-                    "labels",
-                    self._schema.label,
-                    f"{text}, after {100 * self._rate / WINDOW:.3g} for every 100 events",
-                    now,
-                )
-            )
-        self._window, self._events, self._labels, standing = [], 0, 0, set(map(_subject, found))
-        for place, change in enumerate(changes := self._progress.changes):
-            if change.ongoing and _subject(change) not in standing:
+        chosen_columns = (*self._schema.candidates, self._schema.position)
+        return [
+            Change(alert.kind, alert.column, alert.text, now)
+            for alert in alerts
+            if alert.kind == "missing" or alert.column not in chosen_columns
+        ]
+
+    def _key_changes(self) -> list[Change]:
+        """A change for each unknown key that has lately come."""
+        now = datetime.now(UTC)
+        return [
+            Change("unknown_key", nearest_column or "", unknown_key_text(key, nearest_column), now, _storable(key))
+            for key, (nearest_column, _) in self._unknown_keys.items()
+        ]
+
+    def _silence_change(self) -> Change:
+        label = self._schema.label
+        text = (
+            f"the labels have stopped: none in {label!r} for {self._silence.windows * WINDOW:,.0f} events, "
+            f"after {100 * self._silence.usual_rate / WINDOW:.3g} for every 100 events"
+        )
+        return Change("labels", label, text, datetime.now(UTC))
+
+    def _end_changes_except(self, standing: list[Change]) -> None:
+        """Mark as over each ongoing change that is not among the `standing` ones."""
+        subjects = {_subject(change) for change in standing}
+        changes = self._progress.changes
+        for place, change in enumerate(changes):
+            if change.ongoing and _subject(change) not in subjects:
                 changes[place] = replace(change, ongoing=False)
                 if not change.key:
                     log.info(
                         "no longer a change: %r is as it was, or has stayed long enough to be usual", change.column
                     )
-        self._begin(found)
 
-    def _unknown_keys(self) -> list[Change]:
-        return [
-            Change("unknown_key", near or "", unknown_key_text(key, near), datetime.now(UTC), _storable(key))
-            for key, (near, _) in self._unknown.items()
-        ]
-
-    def _begin(self, found: list[Change]) -> None:
+    def _begin_changes(self, found: list[Change]) -> None:
+        """Add to the list those that are not ongoing already. The oldest that have ended make room."""
         changes = self._progress.changes
         ongoing = {_subject(change) for change in changes if change.ongoing}
         for change in found:
-            if _subject(change) not in ongoing and len(ongoing) < _KEPT_CHANGES:
-                ongoing.add(_subject(change))
-                if change.key:  # one that comes and goes has one entry
-                    changes[:] = [own for own in changes if own.key != change.key]
-                else:
-                    log.warning("%s", change.text)
-                changes.append(change)
+            if _subject(change) in ongoing or len(ongoing) >= _KEPT_CHANGES:
+                continue
+            ongoing.add(_subject(change))
+            if change.key:  # an unknown key that comes and goes has one entry
+                changes[:] = [earlier for earlier in changes if earlier.key != change.key]
+            else:
+                log.warning("%s", change.text)
+            changes.append(change)
         while len(changes) > _KEPT_CHANGES:
-            changes.remove(next(change for change in changes if not change.ongoing))
-
-    def _labels_stopped(self) -> bool:
-        """Labels that come in nightly batches have stopped only once they are twice as late as ever before."""
-        if self._labels:
-            rate = self._labels / (self._silence + 1)
-            self._rate += (rate - self._rate) / 8 if self._rate else rate
-            self._silence, self._longest_silence = 0, max(self._silence, self._longest_silence * 0.999)
-            return False
-        self._silence += bool(self._rate)
-        return self._silence >= 2 + 2 * self._longest_silence and self._silence * self._rate >= _LABELS_TO_MISS
+            oldest_ended = next(change for change in changes if not change.ongoing)
+            changes.remove(oldest_ended)
 
 
 def _storable(text: str) -> str:
-    """JSON lets a key hold half a surrogate pair, and UTF-8 does not."""
+    """`text` with what UTF-8 cannot hold escaped: JSON lets a key have half a surrogate pair."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def _subject(change: Change) -> tuple[str, str]:
+    """What a change is about. Two with the same subject are one change."""
     return change.column, change.key

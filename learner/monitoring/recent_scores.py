@@ -1,4 +1,9 @@
-"""Keeps the latest labelled events with their predictions, for the metrics, `deepgbm status` and the quantiles."""
+"""Keeps the latest labelled events with their predictions, for the metrics, `deepgbm status` and the quantiles.
+
+A run keeps a window of them in memory. A version saves the latest few, and the next run saves those again until its own
+have taken their place. Saved events may be marked `inherited`, if the live model did not predict them, or `undone`, if
+their labels were taken back. A corrected label is kept aside, and put in whenever the events are read.
+"""
 
 from collections import OrderedDict
 
@@ -13,14 +18,14 @@ from ..sources import Sources
 from ..stage import Context, Stage
 from .window import Recent
 
-_SAVED_EVENTS = 2000
-_TABLE_ROWS = 4096
+_SAVED_EVENTS = 2000  # on which `status` judges the quality: more make that surer, and every version larger
+_INHERITED_ROWS = 4096  # on which the first quantiles are calibrated: more show rarer levels, in a larger version
 _SPARE_CORRECTIONS = 16_384  # kept beyond the window's size, since many are of events that are not in it
 
 
 def inherited(events: LoggedPredictions) -> State:
     """The stage's state, for labelled rows that the live model did not predict. Only the quantiles use them."""
-    events = events[-_TABLE_ROWS:]
+    events = events[-_INHERITED_ROWS:]
     marks = np.ones(len(events), np.float32)
     return events.replace(derived=None, scores=None, source_keys=None, inherited=marks).state()
 
@@ -31,69 +36,78 @@ def still_valid(events: LoggedPredictions) -> LoggedPredictions:
 
 
 class RecentScores(Stage):
-    name, immutable_state = "recent", True
+    name = "recent"
+    immutable_state = True
 
     def __init__(self, context: Context, state: State) -> None:
         self._events: Recent[LoggedPredictions] = Recent(context.settings.score_window)
-        self._corrected = OrderedDict[float, float]()  # the latest label, by the event's key
+        self._corrected_labels = OrderedDict[float, float]()  # by the event's source key, oldest first
         self._most_corrected = context.settings.score_window + _SPARE_CORRECTIONS
-        self._since_undoing: int | None = None  # events, if this run has had a rollback or a new unit
-        self._saved = state
+        self._events_since_undoing: int | None = None  # None until this run has a rollback or a new unit
+        self._earlier_runs = state
         self._classifies = context.model.task.classifies
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
+        """Add labelled events to the window, with the predictions that were given out."""
         events = batch.as_answered()
         events.source_keys = sources.event_keys
         self._events.add(events)
-        if self._since_undoing is not None:
-            self._since_undoing += len(events)
+        if self._events_since_undoing is not None:
+            self._events_since_undoing += len(events)
 
     def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
+        """Remember the latest labels of these events. The oldest corrections make room."""
         for key, label in zip(sources.event_keys.tolist(), events.labels.tolist(), strict=True):
-            self._corrected[key] = label
-            self._corrected.move_to_end(key)
-        while len(self._corrected) > self._most_corrected:
-            self._corrected.popitem(last=False)
+            self._corrected_labels[key] = label
+            self._corrected_labels.move_to_end(key)
+        while len(self._corrected_labels) > self._most_corrected:
+            self._corrected_labels.popitem(last=False)
 
     def roll_back(self, undone: int) -> None:
-        """The events were predicted as they were, so the scores keep them. No quantile may be fitted to them."""
-        self._since_undoing = 0
+        """Have the events so far saved as undone, so that no quantile is fitted to them. The scores keep them."""
+        self._events_since_undoing = 0
 
     def rescale(self) -> None:
-        self._since_undoing = 0
+        """Have the events so far saved as undone, since their labels are in another unit."""
+        self._events_since_undoing = 0
 
     def latest(self) -> LoggedPredictions | None:
-        """This run's window of events. Any thread may ask."""
+        """This run's window of events, with their latest labels. Any thread may ask."""
         events = self._events.latest()
         return self._with_latest_labels(events) if events else None
 
     def _with_latest_labels(self, events: LoggedPredictions) -> LoggedPredictions:
-        if not self._corrected or events.source_keys is None:
+        if not self._corrected_labels or events.source_keys is None:
             return events
-        labels = map(self._corrected.get, events.source_keys.tolist(), events.labels.tolist())
+        labels = map(self._corrected_labels.get, events.source_keys.tolist(), events.labels.tolist())
         return events.replace(labels=np.fromiter(labels, np.float64))
 
     def state(self) -> State:
-        latest = self._events.latest(_SAVED_EVENTS)
-        known = [LoggedPredictions(**self._saved)] if self._saved else []
-        if latest:
+        """The latest events, of earlier runs and then of this one, without what only learning needs."""
+        pieces = [LoggedPredictions(**self._earlier_runs)] if self._earlier_runs else []
+        if latest := self._events.latest(_SAVED_EVENTS):
             uncorrected = None if self._classifies else latest.uncorrected  # only quantiles need it
-            known.append(latest.replace(derived=None, scores=None, uncorrected=uncorrected))
-        if not known:
+            pieces.append(latest.replace(derived=None, scores=None, uncorrected=uncorrected))
+        if not pieces:
             return {}
-        events = self._with_latest_labels(LoggedPredictions.join(known)[-_SAVED_EVENTS:])
-        if self._since_undoing is not None:
+        events = self._with_latest_labels(LoggedPredictions.join(pieces)[-_SAVED_EVENTS:])
+        if self._events_since_undoing is not None:
             ages = np.arange(len(events))[::-1]
-            events = events.replace(undone=(ages >= self._since_undoing).astype(np.float32))
+            undone = ages >= self._events_since_undoing
+            events = events.replace(undone=undone.astype(np.float32))
         return events.state()
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
+        """A regression inherits the events of `source`, for its quantiles. A classifier starts anew."""
         arrays = section(source.arrays, cls.name)
-        return inherited(LoggedPredictions(**arrays)) if arrays and not source.header.origin.schema.classes else {}
+        if not arrays or source.header.origin.schema.classes:
+            return {}
+        return inherited(LoggedPredictions(**arrays))
 
     @classmethod
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+        """A regression inherits its valid events in the new columns, for its quantiles. A classifier starts anew."""
         if not state or columns.new.task.classifies:
             return {}
         events = still_valid(LoggedPredictions(**state))
@@ -103,7 +117,8 @@ class RecentScores(Stage):
         return inherited(LoggedPredictions(**rows.state(), predictions=events.predictions))
 
     def carry_on_from(self, earlier: "RecentScores") -> None:
+        """Take over the window of the stage that this one replaces."""
         self._events = earlier._events
-        self._corrected = earlier._corrected
-        self._since_undoing = earlier._since_undoing
-        self._saved = earlier._saved
+        self._corrected_labels = earlier._corrected_labels
+        self._events_since_undoing = earlier._events_since_undoing
+        self._earlier_runs = earlier._earlier_runs

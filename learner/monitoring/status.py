@@ -1,6 +1,10 @@
-"""How a model is doing, from its directory alone: its latest version, and a learner's note in its lease."""
+"""How a model is doing, from its directory alone: its latest version, and a learner's note in its lease.
 
-from contextlib import suppress
+Each entry of the status is a dict, whose `text` is for a person and whose other fields are for a program. The note is
+there only while a learner runs, and is then newer than the version. The frozen model is the one that `bootstrap` or
+`columns` made, which has learned nothing since.
+"""
+
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -23,11 +27,13 @@ from .choice_scores import choice_summary, unshown_hint
 from .comparison import compare
 from .unknown_keys import proposals
 
-_IDLE_SECONDS = 60
+_IDLE_SECONDS = 60  # without learning, before a learner is called idle: less would flicker on a quiet topic
+_FRESH_LEASES = 2  # a note that is older than this many leases is of a learner that has stopped
+_IN_TIME_PER_LATE = 3  # with fewer labels in time for each late one, lateness is named as a failing join's cause
 
 
 class LearnerNote(msgspec.Struct, kw_only=True):
-    """Of one of several."""
+    """How one of several learners is doing."""
 
     name: str
     partitions: dict[str, list[int]]
@@ -36,6 +42,8 @@ class LearnerNote(msgspec.Struct, kw_only=True):
 
 
 class Note(msgspec.Struct):
+    """What a running learner writes with each renewal of its lease."""
+
     time: datetime
     lease_seconds: float
     progress: Progress
@@ -48,77 +56,105 @@ class Note(msgspec.Struct):
 
 
 def status_of(store: VersionStore) -> dict[str, Any]:
-    """Each entry's `text` is for a person, and the rest for a program."""
-    version, note = store.latest(), _fresh_note(store)
+    """All the entries of `deepgbm status`. Those of features that are not in use are left out."""
+    version = store.latest()
     header = version.header
+    note = _fresh_note(store)
     progress = note.progress if note else header.progress
-    events, frozen = _streamed(section(version.arrays, "recent")), _frozen(store, header)
-    expected = frozen.predictions(events) if events and isinstance(frozen, Model) else None
+    events = _streamed_events(section(version.arrays, "recent"))
+    frozen = _frozen_model(store, header)
+    frozen_predictions = frozen.predictions(events) if events and isinstance(frozen, Model) else None
     return {
         "learner": _learner(header, progress, note),
         "behind": _behind(note),
-        **({"learners": list(map(_one_of_several, note.learners))} if note and note.learners else {}),
-        "against_frozen": _against_frozen(header, progress, frozen, events, expected),
+        **_several_learners(note),
+        "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
         "unknown_keys": proposals(progress, str(store.directory)),
         "dead_letters": progress.dead_letters,
         **_coverage(version),
-        **_choices(version, progress, events, expected),
+        **_choices(version, progress, events, frozen_predictions),
         **delay_summary(version, progress.waiting),
     }
 
 
 def latest_progress(store: VersionStore) -> Progress:
-    return note.progress if (note := _fresh_note(store)) else store.latest_model().header.progress
+    """That of the running learner, or else that of the latest version."""
+    if note := _fresh_note(store):
+        return note.progress
+    return store.latest_model().header.progress
 
 
 def _fresh_note(store: VersionStore) -> Note | None:
-    with suppress(msgspec.DecodeError):
+    """The running learner's note. None if there is none, or if it is stale or cannot be read."""
+    try:
         note = msgspec.json.decode(Lease(store, 0).holders_note() or b"null", type=Note | None)
-        return note if note and _age(note.time) < 2 * note.lease_seconds else None
+    except msgspec.DecodeError:
+        return None
+    if note and _seconds_since(note.time) < _FRESH_LEASES * note.lease_seconds:
+        return note
     return None
 
 
-def _age(time: datetime) -> float:
+def _seconds_since(time: datetime) -> float:
     return (datetime.now(UTC) - time).total_seconds()
 
 
 def _listed(counts: dict[str, int]) -> str:
+    """As in "1,200 learned, 3 unusable". Counts of 0 are left out."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
 
 
 def _learner(header: Header, progress: Progress, note: Note | None) -> dict[str, Any]:
-    stopped = any(change.kind == "labels" and change.ongoing for change in progress.changes)
+    """The entry on whether a learner runs and learns, and on what became of the events."""
+    labels_stopped = any(change.kind == "labels" and change.ongoing for change in progress.changes)
     if not note:
-        state, text = "stopped", f"none is running; version {header.version} is from {header.time:%Y-%m-%d %H:%M} UTC"
+        state = "stopped"
+        text = f"none is running; version {header.version} is from {header.time:%Y-%m-%d %H:%M} UTC"
     elif note.stalls:
-        state, text = "stalled", f"stalled: {note.stalls[0]}"
+        state = "stalled"
+        text = f"stalled: {note.stalls[0]}"
     elif progress.paused:
-        state, text = "paused", "paused; `deepgbm resume` has it learn again"
-    elif stopped or not note.learned_at or _age(note.learned_at) > _IDLE_SECONDS:
+        state = "paused"
+        text = "paused; `deepgbm resume` has it learn again"
+    elif labels_stopped or not note.learned_at or _seconds_since(note.learned_at) > _IDLE_SECONDS:
+        state = "idle"
         since = f"{note.learned_at:%Y-%m-%d %H:%M} UTC" if note.learned_at else "it started"
-        state, text = "idle", f"running, but it has had no label to learn since {since}"
+        text = f"running, but it has had no label to learn since {since}"
     else:
-        state, text = "learning", "learning"
-    counts = _listed(progress.outcomes)
-    return {"state": state, "outcomes": progress.outcomes, "text": text + f". Events: {counts}" * bool(counts)}
+        state = "learning"
+        text = "learning"
+    if counts := _listed(progress.outcomes):
+        text += f". Events: {counts}"
+    return {"state": state, "outcomes": progress.outcomes, "text": text}
 
 
 def _behind(note: Note | None) -> dict[str, Any]:
+    """The entry on the consumer's lag in each topic."""
     if not (note and note.lag):
         return {"records": None, "text": "known only while a learner reads"}
     return {"records": note.lag, "text": ", ".join(f"{lag:,} records of {topic!r}" for topic, lag in note.lag.items())}
 
 
-def _one_of_several(own: LearnerNote) -> dict[str, Any]:
-    partitions = ", ".join(f"{topic!r} {numbers}" for topic, numbers in own.partitions.items()) or "no partition"
-    text = f"{own.name}: {partitions}; {sum(own.lag.values()):,} records behind; {own.staleness:.1f} s stale"
-    return msgspec.structs.asdict(own) | {"text": text}
+def _several_learners(note: Note | None) -> dict[str, Any]:
+    """Where several learners share the topic, a list of each one's partitions, lag and staleness."""
+    if not (note and note.learners):
+        return {}
+    entries = []
+    for learner in note.learners:
+        partitions = ", ".join(f"{topic!r} {numbers}" for topic, numbers in learner.partitions.items())
+        text = (
+            f"{learner.name}: {partitions or 'no partition'}; "
+            f"{sum(learner.lag.values()):,} records behind; {learner.staleness:.1f} s stale"
+        )
+        entries.append(msgspec.structs.asdict(learner) | {"text": text})
+    return {"learners": entries}
 
 
-def _frozen(store: VersionStore, header: Header) -> Model | DeepGBMError:
+def _frozen_model(store: VersionStore, header: Header) -> Model | DeepGBMError:
+    """The frozen model, or the error that says why it cannot be read. The rest of the status does not need it."""
     try:
         return model_of(store.read_model(header.snapshot).version).for_serving()
     except (DamagedVersionError, MissingVersionError) as error:
@@ -130,16 +166,17 @@ def _against_frozen(
     progress: Progress,
     frozen: Model | DeepGBMError,
     events: LoggedPredictions | None,
-    expected: Array | None,
+    frozen_predictions: Array | None,
 ) -> dict[str, Any]:
-    """`expected` is what the frozen model predicts for `events`."""
+    """The entry on whether the live model has predicted the latest `events` better than the frozen one does."""
     if progress.join.misleading or header.progress.join.misleading:
         return {"verdict": None, "text": "not known, since the latest labels are not the whole truth"}
     if events and isinstance(frozen, DeepGBMError):
         return {"verdict": None, "text": str(frozen)}
     comparison = None
-    if events and expected is not None:
-        comparison = compare(loss_of(header.origin.schema), events.predictions, expected, events.labels, events.weights)
+    if events and frozen_predictions is not None:
+        loss = loss_of(header.origin.schema)
+        comparison = compare(loss, events.predictions, frozen_predictions, events.labels, events.weights)
     if not comparison:
         return {"verdict": None, "text": "not known until a version holds labelled events"}
     text = comparison.sentence(f"up to version {header.version}, the live model", f"frozen version {header.snapshot}")
@@ -147,52 +184,82 @@ def _against_frozen(
 
 
 def _choices(
-    version: Version, progress: Progress, events: LoggedPredictions | None, expected: Array | None
+    version: Version, progress: Progress, events: LoggedPredictions | None, frozen_predictions: Array | None
 ) -> dict[str, Any]:
-    defaulted = progress.label_outcomes.get("defaulted") and not progress.join.misleading
-    if not (events and (defaulted or events.choices is not None)):
+    """The entry on how the logged choices have done, or else a hint if unshown candidates seem to be learned."""
+    has_default_labels = progress.label_outcomes.get("defaulted") and not progress.join.misleading
+    if not events or (events.choices is None and not has_default_labels):
         return {}
     model = model_of(version)
-    hint = unshown_hint(model, events, expected) if defaulted and expected is not None else {}
-    return choice_summary(model, events) or hint
+    if summary := choice_summary(model, events):
+        return summary
+    if has_default_labels and frozen_predictions is not None:
+        return unshown_hint(model, events, frozen_predictions)
+    return {}
 
 
-def _streamed(arrays: State) -> LoggedPredictions | None:
-    events = LoggedPredictions(**arrays) if arrays else None
-    return events[events.inherited != 1] if events and events.inherited is not None else events
+def _streamed_events(saved: State) -> LoggedPredictions | None:
+    """Of a version's recent events, those that the live model predicted: not the ones inherited from a table."""
+    if not saved:
+        return None
+    events = LoggedPredictions(**saved)
+    return events if events.inherited is None else events[events.inherited != 1]
 
 
 def _coverage(version: Version) -> dict[str, Any]:
-    if not (shares := coverage(section(version.arrays, Quantiles.name))):
+    """The entry on the share of the labels that were at or below each published quantile."""
+    shares = coverage(section(version.arrays, Quantiles.name))
+    if not shares:
         return {}
     text = ", ".join(f"{share:.1%} for {level}" for level, share in shares.items())
     return {"quantiles": {"coverage": shares, "text": f"the latest labels at or below each: {text}"}}
 
 
 def _served(header: Header, progress: Progress, note: Note | None) -> dict[str, Any]:
-    withheld = header.last_promoted != header.version or bool(note and not note.promotable)
+    """The entry on which version the scorers use, and why."""
+    withheld = header.last_promoted != header.version or (note is not None and not note.promotable)
     if progress.pinned:
-        reason, why = "pinned", "it is pinned; `deepgbm unpin` lifts that"
-    elif withheld and progress.join.only_class:
-        reason, why = "join_failing", "nothing later is promoted while only one class is reported"
-    elif withheld and progress.join.failing:
-        reason, why = "join_failing", "nothing later is promoted while labels miss their events"
-    elif withheld:
-        reason, why = "guard", "nothing later is promoted while the guard doubts the latest labels"
+        reason = "pinned"
+        why = "it is pinned; `deepgbm unpin` lifts that"
+    elif not withheld:
+        reason = "latest"
+        why = "it is the latest, and has passed the guard's check"
+    elif progress.join.only_class:
+        reason = "join_failing"
+        why = "nothing later is promoted while only one class is reported"
+    elif progress.join.failing:
+        reason = "join_failing"
+        why = "nothing later is promoted while labels miss their events"
     else:
-        reason, why = "latest", "it is the latest, and has passed the guard's check"
+        reason = "guard"
+        why = "nothing later is promoted while the guard doubts the latest labels"
     return {"version": header.serving, "reason": reason, "text": f"version {header.serving}: {why}"}
 
 
 def _join(progress: Progress, note: Note | None) -> dict[str, Any]:
-    join, counts = progress.join, _listed(progress.label_outcomes)
-    if join.only_class:
-        state, text = "failing", f"failing: {one_class_text(join.only_class)}"
-    elif not (progress.waiting or counts or (note and note.label_topic)):
-        state, text = "unused", "not in use"
+    """The entry on whether late labels find their events."""
+    label_counts = _listed(progress.label_outcomes)
+    in_use = progress.waiting or label_counts or (note and note.label_topic)
+    figures = f"{progress.waiting:,} events wait. Labels: {label_counts or 'none yet'}"
+    if progress.join.only_class:
+        state = "failing"
+        text = f"failing: {one_class_text(progress.join.only_class)}"
+    elif not in_use:
+        state = "unused"
+        text = "not in use"
+    elif progress.join.failing:
+        state = "failing"
+        text = f"failing: {_cause_of_failing_join(progress)}. {figures}"
     else:
-        cause = "labels come too late" if join.late > join.in_time / 3 else "labels match no event"
-        cause = "every event gets the default label" if join.matched >= join.stray and not join.late else cause
-        state, text = ("failing", f"failing: {cause}") if join.failing else ("working", "working")
-        text += f". {progress.waiting:,} events wait. Labels: {counts or 'none yet'}"
+        state = "working"
+        text = f"working. {figures}"
     return {"state": state, "waiting": progress.waiting, "label_outcomes": progress.label_outcomes, "text": text}
+
+
+def _cause_of_failing_join(progress: Progress) -> str:
+    join = progress.join
+    if join.matched >= join.stray and not join.late:
+        return "every event gets the default label"
+    if join.late > join.in_time / _IN_TIME_PER_LATE:
+        return "labels come too late"
+    return "labels match no event"

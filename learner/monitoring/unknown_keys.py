@@ -1,11 +1,13 @@
 """Samples the values of keys that are no column, so that `status` can propose what to do with each.
 
-The sample stays in memory, since such a key may hold a secret. A version has only what was concluded.
+The sample is the first `SAMPLED` events that have such keys, with their labels once those come. As it grows, each key
+is judged: its role, the column that it replaces, and the loss that it would save. A full sample rests, and is then
+taken anew. It stays in memory, since such a key may hold a secret. A version has only what was concluded.
 """
 
 import shlex
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,31 +20,48 @@ from ...model.logged import LoggedPredictions
 from ...store.version import Progress, UnknownKey
 from ..sources import Sources
 from ..stage import Context, Stage
-from .key_judgement import gone_columns, likely_gain, likely_role, replaced_column
+from .key_gain import likely_gain
+from .key_judgement import gone_columns, likely_role, replaced_column
 
-SAMPLED, MOST_KEYS = 4096, 50
-_LONGEST = 200  # characters of a value, or items of a list and their characters together
-_REST = 500_000  # events from one sample to the next, unless another key comes
-_WORTHWHILE = 0.002  # of the loss
+# These four bound the sample's memory.
+SAMPLED = 4096  # events
+MOST_KEYS = 50
+_LONGEST = 200  # characters of a key, of a value, or of a list's items together
+_LONGEST_ITEM = 20  # characters
+
+_REST_EVENTS = 500_000  # from one sample to the next, unless another key comes: fewer keep it fresher, for more CPU
+_UNLABELLED_REST_EVENTS = 10_000_000  # for a sample that has no label yet, since labels may take long
+_WORTHWHILE_GAIN = 0.002  # of the loss; `status` calls a smaller one nothing
+
+
+class _Outcome(NamedTuple):
+    """Of a sampled event whose label has come."""
+
+    scores: Array  # [outputs]: the margins of what was published
+    targets: Array  # [outputs]
+    weight: float
 
 
 class UnknownKeySample(Stage):
     name = "unknown_keys"
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, self._keys = context, dict[str, None]()
-        self._begin(first_judged_at=1)
+        self.context = context
+        self._keys: dict[str, None] = {}  # an ordered set
+        self._start_sample(first_judged_at=1)
 
-    def _begin(self, first_judged_at: int) -> None:
-        self._fields: list[dict[str, Any]] = []
-        self._rows: list[Rows] = []
-        self._unlabelled: dict[float, int] = {}  # by its source's key, an event's place in `_fields`
-        self._places: dict[float, int] = {}  # likewise, with the labelled ones
-        # By that place: the score, the target and the weight.
-        self._outcomes: dict[int, tuple[Array, Array, float]] = {}
-        self._described: dict[str, UnknownKey | None] = {}  # by the values alone, until more events come
-        self._events = self._rested = self._corrections = 0
-        self._judged_at = first_judged_at  # events and labels together
+    def _start_sample(self, first_judged_at: int) -> None:
+        """Empty the sample. It is first judged when its events and labels together reach that count."""
+        self._fields: list[dict[str, Any]] = []  # each sampled event's unknown fields. A place is an index of this
+        self._rows: list[Rows] = []  # those events' known features, in pieces
+        self._places: dict[float, int] = {}  # by the event's source key
+        self._unlabelled_places: dict[float, int] = {}  # likewise
+        self._outcomes: dict[int, _Outcome] = {}  # by place
+        self._descriptions: dict[str, UnknownKey | None] = {}  # from the values alone, so valid until more events come
+        self._events_spanned = 0  # with or without unknown keys
+        self._events_rested = 0
+        self._corrections = 0
+        self._next_judged_at = first_judged_at
 
     @property
     def has_room(self) -> bool:
@@ -50,112 +69,163 @@ class UnknownKeySample(Stage):
 
     @property
     def awaits_labels(self) -> bool:
-        return bool(self._unlabelled)
+        return bool(self._unlabelled_places)
 
     def add(self, rows: Rows, sources: Sources, unknown: Mapping[int, Mapping[str, Any]]) -> None:
-        """`unknown` has those fields of `rows`, by their place."""
-        if len(self._keys) < MOST_KEYS and (
-            new := {key for own in unknown.values() for key in own} - self._keys.keys()
-        ):
-            self._keys |= dict.fromkeys(sorted(key for key in new if len(key) <= _LONGEST and key.isprintable()))
-            self._keys = dict.fromkeys([*self._keys][:MOST_KEYS])
-            if len(self._fields) == SAMPLED and not new.isdisjoint(self._keys):
-                self._begin(1)
-        if len(self._fields) == SAMPLED:
-            self._rested += len(rows)
-            if self._rested < _REST * (1 if self._outcomes else 20):  # labels may take long
+        """Sample the events that have unknown fields, while there is room. `unknown` has those fields, by row."""
+        if self._follow_new_keys(unknown) and not self.has_room:
+            self._start_sample(first_judged_at=1)
+        if not self.has_room:
+            self._events_rested += len(rows)
+            if self._events_rested < (_REST_EVENTS if self._outcomes else _UNLABELLED_REST_EVENTS):
                 return
-            self._begin(SAMPLED)
-        places = np.array(sorted(unknown)[: SAMPLED - len(self._fields)], int)
-        if len(places):
-            self._rows.append(Rows(**self.context.model.layout.arrays(rows[places])))
-            for place, source in zip(places.tolist(), sources[places].event_keys.tolist(), strict=True):
-                self._unlabelled[source] = self._places[source] = len(self._fields)
-                self._fields.append({key: _short(own) for key, own in unknown[place].items() if key in self._keys})
+            self._start_sample(first_judged_at=SAMPLED)  # the last conclusions stand until better ones can be had
+        taken = np.array(sorted(unknown)[: SAMPLED - len(self._fields)], int)
+        if len(taken):
+            self._rows.append(Rows(**self.context.model.layout.arrays(rows[taken])))
+            for row, source_key in zip(taken.tolist(), sources[taken].event_keys.tolist(), strict=True):
+                self._places[source_key] = len(self._fields)
+                self._unlabelled_places[source_key] = len(self._fields)
+                fields = {key: _shortened(value) for key, value in unknown[row].items() if key in self._keys}
+                self._fields.append(fields)
         if self._fields:
-            self._events += len(rows) if len(self._fields) < SAMPLED else int(places[-1]) + 1
-            self._described = {}
+            self._events_spanned += len(rows) if self.has_room else int(taken[-1]) + 1
+            self._descriptions = {}
             self._judge_if_due()
+
+    def _follow_new_keys(self, unknown: Mapping[int, Mapping[str, Any]]) -> bool:
+        """Add the keys that come for the first time to those that are sampled. Returns whether any was added."""
+        room = MOST_KEYS - len(self._keys)
+        if not room or not unknown:
+            return False
+        new_keys = set[str]().union(*unknown.values()) - self._keys.keys()
+        added = sorted(key for key in new_keys if len(key) <= _LONGEST and key.isprintable())[:room]
+        self._keys |= dict.fromkeys(added)
+        return bool(added)
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        if not self._unlabelled:
+        """Keep the outcomes of the sampled events among these labelled ones."""
+        if not self._unlabelled_places:
             return
-        keys = sources.event_keys.tolist()
-        found = {row: self._unlabelled.pop(key) for row, key in enumerate(keys) if key in self._unlabelled}
-        if found:
-            task, batch = self.context.model.task, batch[np.array([*found])].as_answered()
-            scores = task.loss.margins(task.scaled(batch.predictions, batch))
-            if task.outputs > 1:
-                scores = np.log(np.maximum(batch.predictions, 1e-9))
-            outcomes = zip(scores, task.targets(batch), task.weights(batch).tolist(), strict=True)
-            self._outcomes.update(zip(found.values(), outcomes, strict=True))
-            self._judge_if_due()
+        rows = []
+        places = []
+        for row, source_key in enumerate(sources.event_keys.tolist()):
+            if source_key in self._unlabelled_places:
+                rows.append(row)
+                places.append(self._unlabelled_places.pop(source_key))
+        if not rows:
+            return
+        task = self.context.model.task
+        events = batch[np.array(rows)].as_answered()
+        if task.outputs > 1:
+            scores = np.log(np.maximum(events.predictions, 1e-9))
+        else:
+            scores = task.loss.margins(task.scaled(events.predictions, events))
+        outcomes = map(_Outcome, scores, task.targets(events), task.weights(events).tolist())
+        self._outcomes.update(zip(places, outcomes, strict=True))
+        self._judge_if_due()
 
     def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
-        corrected_before = self._corrections
-        for key, target in zip(sources.event_keys.tolist(), self.context.model.task.targets(events), strict=True):
-            place = self._places.get(key)
+        """Replace the labels of sampled events, and judge again each time that the count of such changes doubles."""
+        count_before = self._corrections
+        latest_targets = self.context.model.task.targets(events)
+        for source_key, targets in zip(sources.event_keys.tolist(), latest_targets, strict=True):
+            place = self._places.get(source_key)
             if place is not None and place in self._outcomes:
-                scores, _, weight = self._outcomes[place]
-                self._outcomes[place] = scores, target, weight
+                self._outcomes[place] = self._outcomes[place]._replace(targets=targets)
                 self._corrections += 1
-        if self._corrections.bit_length() > corrected_before.bit_length():  # each time that their number doubles
+        if self._corrections.bit_length() > count_before.bit_length():
             self._judge()
 
     def _judge_if_due(self) -> None:
+        """Judging is costly, so it waits until the sample has grown by half, or by less when it is nearly complete."""
         size = len(self._fields) + len(self._outcomes)
-        if size >= self._judged_at:
-            self._judged_at = size + 1 + min(size // 2, max(2 * SAMPLED - size - 1, SAMPLED // 4))
-            self._judge()
+        if size < self._next_judged_at:
+            return
+        still_to_come = 2 * SAMPLED - size  # a complete sample has a label for each event
+        pause = min(size // 2, max(still_to_come - 1, SAMPLED // 4))
+        self._next_judged_at = size + 1 + pause
+        self._judge()
 
     def _judge(self) -> None:
-        progress, rows = self.context.progress, Rows.join(self._rows)
-        known, self._rows = {own.key: own for own in progress.unknown_columns}, [rows]
-        for own in filter(None, (self._judged(key, rows) for key in self._keys)):
-            if own.gain is not None or own.key not in known or known[own.key].gain is None:
-                known[own.key] = own
-        progress.unknown_columns = [*known.values()][-MOST_KEYS:]
+        """Put what the sample says of each key into the progress. A judgement without a gain replaces none with one."""
+        progress = self.context.progress
+        rows = Rows.join(self._rows)
+        self._rows = [rows]
+        judgements = {judgement.key: judgement for judgement in progress.unknown_columns}
+        for key in self._keys:
+            judgement = self._judgement(key, rows)
+            if judgement is None:
+                continue
+            had_gain = key in judgements and judgements[key].gain is not None
+            if judgement.gain is not None or not had_gain:
+                judgements[key] = judgement
+        progress.unknown_columns = list(judgements.values())[-MOST_KEYS:]
 
-    def _judged(self, key: str, rows: Rows) -> UnknownKey | None:
+    def _judgement(self, key: str, rows: Rows) -> UnknownKey | None:
+        """The key's description, with its likely gain once labels have come. None if no sampled event has the key."""
         column = [fields.get(key) for fields in self._fields]
-        if key not in self._described:
-            self._described[key] = self._describe(key, column, rows)
-        if not (own := self._described[key]) or not self._outcomes or own.role == IGNORED:
-            return own
-        outcomes = map(np.array, zip(*self._outcomes.values(), strict=True))
-        gain = likely_gain(self.context.model, own.role, [column[place] for place in self._outcomes], *outcomes)
-        return msgspec.structs.replace(own, gain=gain)
+        if key not in self._descriptions:
+            self._descriptions[key] = self._description(key, column, rows)
+        description = self._descriptions[key]
+        if description is None or description.role == IGNORED or not self._outcomes:
+            return description
+        outcomes = self._outcomes.values()
+        gain = likely_gain(
+            self.context.model,
+            description.role,
+            values=[column[place] for place in self._outcomes],
+            scores=np.array([outcome.scores for outcome in outcomes]),
+            targets=np.array([outcome.targets for outcome in outcomes]),
+            weights=np.array([outcome.weight for outcome in outcomes]),
+        )
+        return msgspec.structs.replace(description, gain=gain)
 
-    def _describe(self, key: str, column: list[Any], rows: Rows) -> UnknownKey | None:
-        if not (present := [place for place, own in enumerate(column) if not is_missing(own)]):
+    def _description(self, key: str, column: list[Any], rows: Rows) -> UnknownKey | None:
+        """What the key's values alone say. `column` has its value, or None, for each of the sampled `rows`."""
+        places = [place for place, value in enumerate(column) if not is_missing(value)]
+        if not places:
             return None
-        model, given = self.context.model, [column[place] for place in present]
-        replaces = replaced_column(model, key, given, gone_columns(model, rows[np.array(present)]))
-        return UnknownKey(key, len(present) / self._events, likely_role(key, given), replaces, None)
+        model = self.context.model
+        values = [column[place] for place in places]
+        replaces = replaced_column(model, key, values, gone_columns(model, rows[np.array(places)]))
+        share = len(places) / self._events_spanned
+        return UnknownKey(key, share, likely_role(key, values), replaces, None)
 
 
-def _short(value: Any) -> Any:
+def _shortened(value: Any) -> Any:
+    """A JSON value, cut to a bounded size. What is nested becomes an empty dict, which still shows that it was."""
+    if isinstance(value, str):
+        return value[:_LONGEST]
+    if isinstance(value, dict):
+        return {}
     if isinstance(value, list):
-        return [{} if isinstance(own, list | dict) else str(own)[:20] for own in value[: _LONGEST // 20]]
-    return {} if isinstance(value, dict) else value[:_LONGEST] if isinstance(value, str) else value
+        items = value[: _LONGEST // _LONGEST_ITEM]
+        return [{} if isinstance(item, list | dict) else str(item)[:_LONGEST_ITEM] for item in items]
+    return value
 
 
 def proposals(progress: Progress, directory: str) -> list[dict[str, Any]]:
-    """For `status`: the keys that still come, with the most promising first."""
-    ended, found = {change.key for change in progress.changes if not change.ongoing}, []
-    for own in sorted(progress.unknown_columns, key=lambda own: (not own.replaces, -(own.gain or 0))):
-        if own.key in ended:
-            continue
-        useless = own.role == IGNORED or (own.gain is not None and own.gain < _WORTHWHILE)
-        flag = ["--rename", f"{own.replaces}={own.key}"] if own.replaces else ["--add", f"{own.key}:{own.role}"]
-        command = shlex.join(["deepgbm", "columns", directory, *flag])
-        what = f"seems to replace {shown(own.replaces)}" if own.replaces else f"seems {own.role}"
-        what = "seems to be no feature" if own.role == IGNORED and not own.replaces else what
-        gain = (
-            ""
-            if own.gain is None
-            else f", and would save {'nothing' if useless else f'about {own.gain:.1%} of the loss'}"
-        )
-        text = f"{shown(own.key)} is in {own.share:.0%} of the events. It {what}{gain}: {command}"
-        found.append(msgspec.structs.asdict(own) | {"command": command, "text": text})
-    return found
+    """For `status`: what to do with each unknown key that still comes. Renames are first, and then the most gain."""
+    ended = {change.key for change in progress.changes if not change.ongoing}
+    coming = [judgement for judgement in progress.unknown_columns if judgement.key not in ended]
+    coming.sort(key=lambda judgement: (not judgement.replaces, -(judgement.gain or 0)))
+    return [_proposal(judgement, directory) for judgement in coming]
+
+
+def _proposal(judgement: UnknownKey, directory: str) -> dict[str, Any]:
+    """A key's judgement, with the command that acts on it and a sentence for a person."""
+    if judgement.replaces:
+        flag = ["--rename", f"{judgement.replaces}={judgement.key}"]
+        finding = f"seems to replace {shown(judgement.replaces)}"
+    else:
+        flag = ["--add", f"{judgement.key}:{judgement.role}"]
+        finding = "seems to be no feature" if judgement.role == IGNORED else f"seems {judgement.role}"
+    if judgement.gain is not None:
+        if judgement.role == IGNORED or judgement.gain < _WORTHWHILE_GAIN:
+            finding += ", and would save nothing"
+        else:
+            finding += f", and would save about {judgement.gain:.1%} of the loss"
+    command = shlex.join(["deepgbm", "columns", directory, *flag])
+    text = f"{shown(judgement.key)} is in {judgement.share:.0%} of the events. It {finding}: {command}"
+    return msgspec.structs.asdict(judgement) | {"command": command, "text": text}

@@ -8,7 +8,7 @@ from ...model.ring import Ring
 
 
 class Recent(Generic[A]):
-    """One thread adds; any thread may read."""
+    """A ring of the latest rows behind a lock. One thread adds; any thread may read."""
 
     def __init__(self, size: int) -> None:
         self._ring: Ring[A] = Ring(size)
@@ -19,5 +19,6 @@ class Recent(Generic[A]):
             self._ring.add(rows)
 
     def latest(self, count: int | None = None) -> A | None:
+        """The latest `count` rows, or all that are kept. None if there are none."""
         with self._lock:
             return self._ring.latest(count)
