@@ -32,8 +32,9 @@ Offsets = dict[Partition, int]
 def capture(
     kafka: KafkaSettings, settings: CaptureSettings, inputs: InputSettings, join: JoinSettings, observer: Observer
 ) -> Counter[str]:
-    """Returns what became of the records."""
-    if (out := settings.out).suffix.lower() not in (".parquet", ".pq") or not out.parent.is_dir() or out.is_dir():
+    """Writes the topics' records as a Parquet table. Returns what became of them."""
+    out = settings.out
+    if out.suffix.lower() not in (".parquet", ".pq") or not out.parent.is_dir() or out.is_dir():
         raise DeepGBMError(f"cannot write {out}: give a .parquet file in a folder that exists")
     try:
         with tempfile.TemporaryDirectory(prefix=".capture-", dir=out.parent) as folder:
@@ -43,7 +44,9 @@ def capture(
                 first = positions.first_offsets(cluster, shapes, settings.start)
                 ends = cluster.offsets(first, "latest")
             reached, held_at = asyncio.run(_read(kafka, first, ends, builder, inputs, settings, join, observer))
-            offsets = {topic: {index: at for (own, index), at in reached.items() if own == topic} for topic in shapes}
+            offsets: dict[str, dict[int, int]] = {topic: {} for topic in shapes}
+            for (topic, index), offset in reached.items():
+                offsets[topic][index] = offset
             builder.write(out, offsets, {topic: shape.id for topic, shape in shapes.items() if shape.id}, held_at)
     except OSError as error:
         raise DeepGBMError(f"cannot write {out}: {error.strerror or error}") from None
@@ -68,10 +71,8 @@ async def _read(
     reader = OrderedReader(first, BATCH_RECORDS, join.lateness, -math.inf, joining=joining)
     health = Health(min(_REGISTRY_SECONDS, kafka.broker_timeout))
     reader.waits_for_stalled = True
-    schemas, total = (
-        Schemas(inputs.formats, health, lambda: bool(health.stalls())),
-        sum(ends.values()) - sum(first.values()),
-    )
+    schemas = Schemas(inputs.formats, health, lambda: bool(health.stalls()))
+    total = sum(ends.values()) - sum(first.values())
     options = {"isolation_level": "read_committed", "auto_offset_reset": "none", "fetch_max_wait_ms": 50}
     async with AIOKafkaConsumer(**kafka.client_options() | options) as consumer:
         reader.assign(consumer)

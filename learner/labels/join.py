@@ -1,10 +1,16 @@
-"""Joins events with their late labels, by id. An index is in memory, and the events themselves are in a log."""
+"""Joins events with their late labels, by id.
+
+The matcher pairs them in an index in memory, and says what it did in a journal of notes. This file carries the notes out
+on three logs, which go to the model directory: `events` has each event with its prediction, `labels` the rest of the
+index, and `held` the labelled events that are not to be learned yet. A log's records go by serial numbers.
+"""
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +37,7 @@ from .stamps import NO_ID, Stamps, digests
 log = logging.getLogger(__name__)
 Labelled = tuple[LoggedPredictions, Sources]
 Predict = Callable[[Rows], LoggedPredictions]  # for events that began to wait under another bootstrap's model
-_RELEASED_AT_ONCE = 4096
+_RELEASED_AT_ONCE = 4096  # held events, so that learning them holds up no prediction for long
 _INDEXED = {"id", "time", "digest"}
 _EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
 _RECORDED = "id", "time", "label", "kind", "digest", "event"  # the columns of the log of labels
@@ -72,6 +78,19 @@ class Joined:
     more: bool = False  # further waits are due to end
 
 
+class _Fetched(NamedTuple):
+    """Events that were read from a log, in the order in which they were asked for."""
+
+    logged: LoggedPredictions
+    sources: Sources
+    places: Array  # of these among the serial numbers that were asked for
+    pieces: list[LogRecords]  # as they lie in the log
+    order: Array  # which puts the pieces' rows in the order of the others
+
+    def column(self, name: str) -> Array:
+        return np.concatenate([piece.columns[name] for piece in self.pieces])[self.order]
+
+
 class LabelJoin:
     def __init__(
         self,
@@ -87,7 +106,8 @@ class LabelJoin:
         and the join will not be saved.
         """
         self._final_labels = final_labels
-        self._settings, self.origin, self._origin_text = settings, origin, origin.to_text()
+        self.origin = origin
+        self._origin_text = origin.to_text()
         default = default_label(origin.schema, settings)
         self._default = math.nan if default is None else default
         self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels", "held")}
@@ -163,7 +183,7 @@ class LabelJoin:
     @property
     def lost(self) -> dict[str, dict[str, int]]:
         """How many saved `events`, `labels` and `held` events could not be read, by segment."""
-        return {name: own.lost for name, own in self._logs.items()}
+        return {name: kept.lost for name, kept in self._logs.items()}
 
     @property
     def lost_events(self) -> int:
@@ -176,7 +196,7 @@ class LabelJoin:
         labels: tuple[Stamps, Array] | None,
         predict: Predict,
     ) -> Joined:
-        """Records that have come together. Every event has an id or a label of its own."""
+        """Takes in events and labels that have come together. Every event has an id, or brings its label."""
         new_events = new_labels = arrivals({"id": ()})
         if events:
             logged, sources, stamps = events
@@ -207,7 +227,8 @@ class LabelJoin:
     def hold(self, joined: Joined, due: Array) -> Joined:
         """Keep its labelled events for `release`, also those that are `due` now, so that the classes stay mixed."""
         if joined.labelled:
-            (logged, sources), first = joined.labelled, self._held.next_serial
+            logged, sources = joined.labelled
+            first = self._held.next_serial
             events = nest(events=logged.replace(labels=None).state(), sources=sources.state())
             numbers = np.full(len(due), -1) if joined.serials is None else joined.serials
             self._held.append({"due": due, "label": logged.labels, "number": numbers} | events)
@@ -215,18 +236,18 @@ class LabelJoin:
         return replace(joined, labelled=None)
 
     def release(self, watermark: float, predict: Predict) -> Joined:
-        """The held events that are due."""
-        if not len(serials := self._schedule.take(watermark, _RELEASED_AT_ONCE)):
+        """Hands on the held events that are due by `watermark`."""
+        serials = self._schedule.take(watermark, _RELEASED_AT_ONCE)
+        if not len(serials):
             return Joined()
         joined = Joined(more=len(serials) >= _RELEASED_AT_ONCE)
+        joined.outcomes["lost"] = len(serials)
         if found := self._fetch(self._held, serials, predict):
-            logged, sources, pieces, places = found
-            labels = np.concatenate([self._carried(piece.columns["label"], piece.origin) for piece in pieces])
-            order = places.argsort()
-            joined.labelled = logged.replace(labels=labels)[order], sources[order]
-            numbers = np.concatenate([own.columns["number"] for own in pieces])[order]
+            labels = np.concatenate([self._carried(piece.columns["label"], piece.origin) for piece in found.pieces])
+            joined.labelled = found.logged.replace(labels=labels[found.order]), found.sources
+            numbers = found.column("number")
             joined.serials = numbers if numbers.min() >= 0 else None
-        joined.outcomes["lost"] = len(serials) - (len(found[0]) if found else 0)
+            joined.outcomes["lost"] -= len(found.places)
         self._held.drop(serials)
         return joined
 
@@ -281,12 +302,10 @@ class LabelJoin:
         joined.label_outcomes["defaulted"] = int(defaulted.sum())
         serials = notes["event"].copy()
         if found := self._fetch(self._events, serials, predict):
-            logged, sources, pieces, places = found
-            order = places.argsort()
-            notes = notes[places[order]]
-            logged = in_slots(logged[order], notes["slot"], self.origin.schema, predict)
-            joined.labelled = logged.replace(labels=notes["label"].copy()), sources[order]
-            joined.times = np.concatenate([piece.columns["time"] for piece in pieces])[order], notes["time"]
+            notes = notes[found.places]
+            logged = in_slots(found.logged, notes["slot"], self.origin.schema, predict)
+            joined.labelled = logged.replace(labels=notes["label"].copy()), found.sources
+            joined.times = found.column("time"), notes["time"]
         lost = len(serials) - (len(joined.labelled[0]) if joined.labelled else 0)
         if lost:
             log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
@@ -296,6 +315,7 @@ class LabelJoin:
             self._health.note_ready(self.counts, defaulted, joined.labelled[0].predictions)
 
     def _update_logs(self, notes: Array, what: Array) -> None:
+        """Drops the events that are no longer needed, and keeps the log of labels as the index is."""
         leaves = (what == rules.DUPLICATE) | (what == rules.EVICTED)
         if self._final_labels:
             leaves |= (what <= rules.DEFAULTED) | ((what == rules.FORGOTTEN) & np.isnan(notes["label"]))
@@ -309,37 +329,43 @@ class LabelJoin:
         self._events.drop(serials[serials != rules.NO_EVENT])
 
     def _corrections(self, notes: Array, predict: Predict) -> Labelled | None:
-        """Of those whose events are still in the log."""
-        wanted = notes["event"]
-        serials = np.unique(wanted[wanted != rules.NO_EVENT])
-        if not (found := self._fetch(self._events, serials, predict)):
+        """The rows that teach the model these notes' corrected labels, for the events that are still in the log."""
+        serials = np.unique(notes["event"][notes["event"] != rules.NO_EVENT])
+        found = self._fetch(self._events, serials, predict)
+        if not found:
             return None
-        logged, sources, _, places = found
-        at_hand = np.isin(wanted, serials[places])
-        rows = places.argsort()[np.sort(serials[places]).searchsorted(wanted[at_hand])]
-        logged = in_slots(logged[rows], notes["slot"][at_hand], self.origin.schema, predict)
-        relabelled = logged.replace(labels=notes["label"][at_hand])
-        corrections = as_corrections(relabelled, notes["earlier"][at_hand], self.origin.schema)
+        serials = serials[found.places]
+        notes = notes[np.isin(notes["event"], serials)]
+        rows = serials.searchsorted(notes["event"])  # an event may be corrected twice
+        logged = in_slots(found.logged[rows], notes["slot"], self.origin.schema, predict)
+        relabelled = logged.replace(labels=notes["label"].copy())
+        corrections = as_corrections(relabelled, notes["earlier"], self.origin.schema)
         # Where the default label was rolled back, its difference alone would teach the model only the other outcome.
         first, last = self.counts.undone_events
-        undone = (first <= wanted[at_hand]) & (wanted[at_hand] <= last)
-        return corrections.replace(weights=np.where(undone, 0.0, corrections.weights)), sources[rows].corrections()
+        undone = (first <= notes["event"]) & (notes["event"] <= last)
+        weights = np.where(undone, 0.0, corrections.weights)
+        return corrections.replace(weights=weights), found.sources[rows].corrections()
 
-    def _fetch(
-        self, kept: Log, serials: Array, predict: Predict
-    ) -> tuple[LoggedPredictions, Sources, list[LogRecords], Array] | None:
-        """Those that are whole, as they lie in the log. Last come their records, and their places among `serials`."""
-        if not (pieces := [records for records in kept.read(serials) if len(records.serials)]):
+    def _fetch(self, kept: Log, serials: Array, predict: Predict) -> _Fetched | None:
+        """Reads the events with these serial numbers from a log. Damaged ones are left out; None if all are."""
+        pieces = [records for records in kept.read(serials) if len(records.serials)]
+        if not pieces:
             return None
-        logged = LoggedPredictions.join([self._forecast(records, predict) for records in pieces])
+        logged = LoggedPredictions.join([self._as_logged(records, predict) for records in pieces])
         sources = Sources.join([Sources(**section(records.columns, "sources")) for records in pieces])
+        read = np.concatenate([records.serials for records in pieces])
         by_serial = serials.argsort()
-        places = by_serial[serials[by_serial].searchsorted(np.concatenate([records.serials for records in pieces]))]
-        return logged, sources, pieces, places
+        places = by_serial[serials[by_serial].searchsorted(read)]
+        order = places.argsort()
+        return _Fetched(logged[order], sources[order], places[order], pieces, order)
 
-    def _forecast(self, records: LogRecords, predict: Predict) -> LoggedPredictions:
+    def _as_logged(self, records: LogRecords, predict: Predict) -> LoggedPredictions:
+        """The records' events without labels. Those that another snapshot's model had predicted are predicted again."""
         saved = LoggedPredictions(**section(records.columns, "events"), labels=np.full(len(records.serials), np.nan))
-        if records.origin == self._origin_text or (origin := Origin.from_text(records.origin)) == self.origin:
+        if records.origin == self._origin_text:
+            return saved
+        origin = Origin.from_text(records.origin)
+        if origin == self.origin:
             return saved
         logged = predict(carried_over(saved, origin.schema, self.origin.schema))
         if saved.flagged is not None and origin.schema.classes == self.origin.schema.classes:
@@ -347,8 +373,10 @@ class LabelJoin:
         return logged
 
     def save(self) -> Logs:
-        return {name: own.save() for name, own in self._logs.items() if name != "held" or own.next_serial}
+        """The logs, for a version. That of held events is left out until there has been one."""
+        return {name: kept.save() for name, kept in self._logs.items() if name != "held" or kept.next_serial}
 
     def note_written(self, saved: Logs, written: Logs) -> None:
-        for name, own in saved.items():
-            self._logs[name].note_written(own, written[name])
+        """What `save` gave is now on disk as `written`, so memory can let it go."""
+        for name in saved:
+            self._logs[name].note_written(saved[name], written[name])

@@ -19,9 +19,9 @@ from .cluster import Partition
 from .unpacking import Unpacked, share_of
 
 log = logging.getLogger(__name__)
-BATCH_RECORDS = 4096
-_TICK_MILLISECONDS = 100
-_STALL_SECONDS = 2.0
+BATCH_RECORDS = 4096  # larger batches save about 3% of the CPU, and delay their first answers
+_TICK_MILLISECONDS = 100  # the longest wait for records, so that waits and mini-batches end on a quiet topic
+_STALL_SECONDS = 2.0  # without an answer, after which a partition no longer holds up the others; 40 fetches' waits
 
 
 class GapError(DeepGBMError):
@@ -51,7 +51,8 @@ class Joining(NamedTuple):
 
 
 async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> dict[TopicPartition, Unpacked]:
-    fetched: Any = await consumer.getmany(timeout_ms=_TICK_MILLISECONDS * wait)
+    """The records that have been fetched. A batch that fails its checksum is an error, unless gaps are accepted."""
+    fetched: Any = await consumer.getmany(timeout_ms=_TICK_MILLISECONDS if wait else 0)
     for (topic, index), records in fetched.items():
         if records.damage is not None:
             damage = f"the batch with offset {records.damage} of {topic}[{index}] fails its checksum"
@@ -86,7 +87,9 @@ def _is_in_transaction(consumer: AIOKafkaConsumer, partition: TopicPartition, po
 
 
 def _ends(consumer: AIOKafkaConsumer, partitions: Collection[TopicPartition]) -> dict[Partition, int]:
-    return {partition: end for partition in partitions if (end := consumer.highwater(partition)) is not None}
+    """The high watermarks of those partitions that have been fetched."""
+    ends = {partition: consumer.highwater(partition) for partition in partitions}
+    return {partition: end for partition, end in ends.items() if end is not None}
 
 
 class OrderedReader:
@@ -133,17 +136,22 @@ class OrderedReader:
         self._moved = dict.fromkeys(self._positions, time.time())
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
+        """Fetches, and gives the records that no partition which is behind can still precede, in time order."""
         if len(self.wanted) > len(self._positions):
             self.assign(consumer)
         try:
             fetched = await _fetch(consumer, not self._busy, self._accept_gap)
         except OffsetOutOfRangeError as error:
             raise _gap(error) from None
-        now, merger = time.time(), self._merger
-        unfinished, idle, open_transactions = [], {}, {}
+        now = time.time()
+        merger = self._merger
+        unfinished = []
+        idle = {}  # each with the moment of its last fetch
+        open_transactions = {}
         for partition in self._positions:
             # A position also passes over transaction markers and aborted records.
-            position, stable = await consumer.position(partition), consumer.last_stable_offset(partition)
+            position = await consumer.position(partition)
+            stable = consumer.last_stable_offset(partition)
             finished = stable is not None and position >= stable
             self._hold(partition, fetched.get(partition), finished, now)
             if finished or position != self._positions[partition] or merger.held(partition):
@@ -183,20 +191,23 @@ class OrderedReader:
         )
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
+        """Has the partition's timekeeper check the fetched records, and gives the merger those that may go on."""
         if fetched:
             self._sizes[partition].append((_offset(fetched.records, -1), fetched.size))
             self._idle_until.pop(partition, None)  # its producer may be catching up
-        keeper, room = self._timekeepers[partition], 4 * share_of(len(self._positions))
         if not (fetched or finished):
             return
         new = fetched.records if fetched else NO_RECORDS
-        records, times = keeper.checked(new, finished, now, self._clock.reached(now), room)
+        room = 4 * share_of(len(self._positions))  # bytes that the timekeeper may hold back
+        records, times = self._timekeepers[partition].checked(new, finished, now, self._clock.reached(now), room)
         if records:
             self._merger.add(partition, records, times)
             self._clock.note(self._merger.latest(partition), now)
 
     def _is_full(self, partition: TopicPartition) -> bool:
-        held, sizes = self._merger.first(partition), self._sizes[partition]
+        """Whether the merger holds so many of its records, or so many bytes, that fetching it should pause."""
+        held = self._merger.first(partition)
+        sizes = self._sizes[partition]
         while sizes and (not held or sizes[0][0] < _offset(held, 0)):
             sizes.popleft()
         held_bytes = sum(size for _, size in sizes)
@@ -250,14 +261,16 @@ class GroupReader(ConsumerRebalanceListener):
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
         fetched = {} if self._unread else await self._fetch(consumer)
-        for partition, own in fetched.items():
-            if new := own.records[own.records.fields[:, OFFSET] >= self._read.get(partition, 0)]:
-                self._unread += ((partition, new[i : i + BATCH_RECORDS]) for i in range(0, len(new), BATCH_RECORDS))
-        pieces, offsets = [], {}
+        for partition, unpacked in fetched.items():
+            new = unpacked.records[unpacked.records.fields[:, OFFSET] >= self._read.get(partition, 0)]
+            for start in range(0, len(new), BATCH_RECORDS):
+                self._unread.append((partition, new[start : start + BATCH_RECORDS]))
+        pieces = []
+        offsets = {}
         while self._unread and sum(map(len, pieces)) + len(self._unread[0][1]) <= BATCH_RECORDS:
-            partition, own = self._unread.popleft()
-            pieces.append(own)
-            offsets[partition] = self._read[partition] = _offset(own, -1) + 1
+            partition, records = self._unread.popleft()
+            pieces.append(records)
+            offsets[partition] = self._read[partition] = _offset(records, -1) + 1
         busy = offsets.keys() | {partition for partition, _ in self._unread}
         ends = _ends(consumer, consumer.assignment())
         open_transactions = {}
