@@ -1,6 +1,6 @@
 """Joins events with their late labels, by id.
 
-The matcher pairs them in an index in memory, and says what it did in a journal of notes. This file carries the notes out
+The matcher pairs them in an index in memory, and says what it did in a journal of notes. The notes are carried out
 on three logs, which go to the model directory: `events` has each event with its prediction, `labels` the rest of the
 index, and `held` the labelled events that are not to be learned yet. A log's records go by serial numbers.
 """
