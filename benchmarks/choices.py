@@ -34,7 +34,7 @@ def play(world: World, explore: float = 1.0, **settings: Any) -> Array:
     def choose(first: int, requests: list[Row]) -> list[list[int]]:
         named = [request | {"id": number} for number, request in enumerate(requests, first)]
         answers = model.choose(named, world.top, world.value, explore=explore)
-        return [[own["index"] for own in answer["chosen"]] for answer in answers]
+        return [[chosen["index"] for chosen in answer["chosen"]] for answer in answers]
 
     return world.play(choose, model.learn)
 
@@ -59,9 +59,12 @@ def main() -> None:
                 from .vowpal_choices import regrets as of_vowpal_wabbit
 
                 regrets[-1].append(min(of_vowpal_wabbit(world).values()))
-            print(name, seed, *(f"{own:.4f}" for own in regrets[-1]), file=sys.stderr)
+            print(name, seed, *(f"{regret:.4f}" for regret in regrets[-1]), file=sys.stderr)
         rows.append(
-            [Path(name).name.partition(".")[0], *(f"{statistics.mean(own):.4f}" for own in zip(*regrets, strict=True))]
+            [
+                Path(name).name.partition(".")[0],
+                *(f"{statistics.mean(by_seed):.4f}" for by_seed in zip(*regrets, strict=True)),
+            ]
         )
     print_markdown(["Regret", *variants, *["Vowpal Wabbit"] * options.peer], rows)
 

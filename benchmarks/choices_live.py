@@ -51,12 +51,14 @@ def live_gain(world: World, broker: Broker, rate: float) -> float:
 def costs(world: World) -> dict[str, float]:
     """The server's CPU for a request, in microseconds. The kinds of request take turns."""
     requests = world.requests[world.logged :][:500]
-    products = [own | {"price": own["price"] + n / 100} for n in range(50) for own in requests[n]["candidates"]]
+    products = [
+        product | {"price": product["price"] + n / 100} for n in range(50) for product in requests[n]["candidates"]
+    ]
     asked: dict[str, tuple[str, list[Any]]] = {
         "/predict": ("/predict", [world.shown(n, world.best[:1, :1])[0] for n in range(len(requests))]),
-        "20 candidates, top 1": ("/choose", [own | {"top": 1} for own in requests]),
+        "20 candidates, top 1": ("/choose", [request | {"top": 1} for request in requests]),
         "20 candidates, top 4": ("/choose", requests),
-        "1,000 candidates, top 4": ("/choose", [own | {"candidates": products} for own in requests[:50]]),
+        "1,000 candidates, top 4": ("/choose", [request | {"candidates": products} for request in requests[:50]]),
     }
     spent, turns = dict.fromkeys(asked, 0.0), 6
     with ExitStack() as stack:
@@ -78,7 +80,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1, help="0 measures only the costs")
     parser.add_argument("--rate", type=float, default=100, help="requests a second")
     options, spent, rows = parser.parse_args(), costs(SIMULATED["shop"](0)), []
-    lines = [[name, f"{own:,.0f}", f"{own / spent['/predict']:.2f}"] for name, own in spent.items()]
+    lines = [[name, f"{cpu:,.0f}", f"{cpu / spent['/predict']:.2f}"] for name, cpu in spent.items()]
     print_markdown(["Request", "µs of CPU", "over /predict's"], lines)
     with LocalKafka() as kafka:
         for name, world in ((name, make(seed)) for name, make in SIMULATED.items() for seed in range(options.seeds)):

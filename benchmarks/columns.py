@@ -33,7 +33,7 @@ def simulated(seed: int) -> pl.DataFrame:
     score = random.normal(0, 1, 1500)[customer] + random.normal(0, 0.5, 30)[shop] - 1.2 * (np.log(price) - 3)
     score += random.normal(0, 0.6, 6)[coupon] + 0.5 * (rating - 3) - 1
     names = {"customer": customer, "shop": shop, "coupon": coupon}
-    columns = {name: [f"{name} {number}" for number in own] for name, own in names.items()}
+    columns = {name: [f"{name} {number}" for number in numbers] for name, numbers in names.items()}
     label = (random.random(count) < 1 / (1 + np.exp(-score))).astype(int)
     return pl.DataFrame(columns | {"price": price, "rating": rating, "label": label})
 
@@ -78,7 +78,12 @@ def main() -> None:
                 found.append(losses(table, withheld, Path(folder), seed))
         means = np.mean(found, axis=0)
         rows.append(
-            [Path(name).stem, ", ".join(withheld), *(f"{own:.4f}" for own in means), f"{means[0] / means[1]:.3f}"]
+            [
+                Path(name).stem,
+                ", ".join(withheld),
+                *(f"{mean_loss:.4f}" for mean_loss in means),
+                f"{means[0] / means[1]:.3f}",
+            ]
         )
     titles = [
         "Log loss",

@@ -34,9 +34,9 @@ def main() -> None:
     peer = with_loss(with_hand_made_features(replay), "tweedie")
     predictions["Tweedie LightGBM, hand-made features"] = retrained_lightgbm(peer, Observer(), options.seed)
     labels, rows = replay.stream.labels, []
-    for name, own in predictions.items():
-        deviance, rmse = score(loss_for("regression", "poisson"), own, labels).values()
-        rows.append([name, f"{deviance:.2f}", f"{rmse:.2f}", f"{own.sum() / labels.sum():.3f}"])
+    for name, predicted in predictions.items():
+        deviance, rmse = score(loss_for("regression", "poisson"), predicted, labels).values()
+        rows.append([name, f"{deviance:.2f}", f"{rmse:.2f}", f"{predicted.sum() / labels.sum():.3f}"])
     print_markdown(["", "Poisson deviance", "RMSE", "Predicted over true total"], rows)
 
 

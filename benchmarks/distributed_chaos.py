@@ -35,7 +35,10 @@ class DistributedChaos(siege.Siege):
         self._records = siege.traffic(random.Random(options.seed + 1), options.events, two_parts)
         if options.prompt_labels:
             events = itertools.islice(siege.simulated(random.Random(options.seed + 1)), options.events)
-            self._late, self._records = None, ((False, json.dumps(own | {"label": y}).encode()) for own, y in events)
+            self._late, self._records = (
+                None,
+                ((False, json.dumps(event | {"label": y}).encode()) for event, y in events),
+            )
         self._begin(ignore=["at"])
         self._learners = [self._learner, *(self._start() for _ in range(_LEARNERS - 1))]
 
@@ -59,7 +62,7 @@ class DistributedChaos(siege.Siege):
     def _one(self, reduces: bool) -> Process:
         def found() -> list[Process]:
             self._revive()
-            return [own for own in self._learners if ("is the reducer" in own.log) == reduces]
+            return [learner for learner in self._learners if ("is the reducer" in learner.log) == reduces]
 
         return self._random.choice(wait_until(found, "a reducer"))
 
@@ -114,8 +117,8 @@ def distributed_chaos(kafka: LocalKafka, *arguments: str) -> tuple[Verdict, bool
 
 
 def parser() -> argparse.ArgumentParser:
-    (own := siege.parser(__doc__, FAULTS, 18)).add_argument("--prompt-labels", action="store_true")
-    return own
+    (arguments := siege.parser(__doc__, FAULTS, 18)).add_argument("--prompt-labels", action="store_true")
+    return arguments
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def main() -> None:
         for _ in range(options.rounds):
             for name, (bench.values, flags) in cases.items():
                 runs[name].append(bench.throughput("deepgbm", len(bench.values), *flags, traced=name == _TRACED))
-    cpu = {name: statistics.median(run["CPU µs/event"] for run in own) for name, own in runs.items()}
+    cpu = {name: statistics.median(run["CPU µs/event"] for run in rounds) for name, rounds in runs.items()}
     rows = (
         [name, f"{cpu[name]:.1f}", f"{cpu[name] / cpu['JSON']:.2f}", f"{runs[name][0]['loss']:.4f}"] for name in cpu
     )

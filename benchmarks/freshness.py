@@ -49,8 +49,8 @@ def delays(trials: list[int | None], arrived: np.ndarray, predictions: list[floa
     found = {trial: np.inf for trial in trials if trial is not None}
     for place, trial in enumerate(trials):
         if trial is not None:
-            before, own, after = predictions[place - 1 : place + 2]
-            if abs(before - after) < 1e-6 and abs(own - before) > 1e-4:
+            before, twin, after = predictions[place - 1 : place + 2]
+            if abs(before - after) < 1e-6 and abs(twin - before) > 1e-4:
                 found[trial] = min(found[trial], arrived[place] - (trial + 1) * _TRIAL_EVERY)
     if min(found.values()) < 0:
         raise ValueError("a twin differed before its label was sent; use a table of eight columns or more")

@@ -45,7 +45,9 @@ class Stream:
     def losses(self, spans: list[slice], block: int, guard: bool = True, **arrays: Array) -> Array:
         """`arrays` replace the streamed rows' own."""
         replay = self._replay
-        whole = {name: np.append(getattr(replay.rows, name)[: replay.warmup], own) for name, own in arrays.items()}
+        whole = {
+            name: np.append(getattr(replay.rows, name)[: replay.warmup], streamed) for name, streamed in arrays.items()
+        }
         replay = replace(replay, block=block, rows=replay.rows.replace(**whole))
         with one_blas_thread():
             session = LearningSession(self._snapshot, LearningOptions(changes=OnlineSettings(guard=guard)))

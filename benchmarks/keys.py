@@ -47,10 +47,10 @@ def measure(values: int) -> list[str]:
     cards = random.integers(1, 2**63, values).astype(np.uint64)
     for rows in batches(cards, 0):
         entities.observe(rows)
-    stream, own = batches(random.choice(cards, EVENTS), values), entities.no_own_events()
+    stream, scorer_events = batches(random.choice(cards, EVENTS), values), entities.no_own_events()
     started = time.process_time()
     for rows in stream:
-        entities.recall(rows, own)
+        entities.recall(rows, scorer_events)
     recalled = time.process_time()
     for rows in stream:
         entities.learn(entities.observe(rows), targets)

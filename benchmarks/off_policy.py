@@ -43,7 +43,7 @@ def policy(session: Session, requests: list[Any], **settings: Any) -> tuple[Arra
     """Each request's rankings [requests, rankings, slots], and its predictions [requests, candidates]."""
     chooser = Chooser(session.schema, ChoiceSettings(**settings))
     ranked = [chooser.rank(session, chooser.decode(request)) for request in requests]
-    return np.array([own.rankings[1:] for own in ranked]), np.array([own.predictions for own in ranked])
+    return np.array([answer.rankings[1:] for answer in ranked]), np.array([answer.predictions for answer in ranked])
 
 
 def coverage(world: World, old: Array, new: Array, predictions: Array, seeds: int) -> list[str]:
@@ -56,16 +56,18 @@ def coverage(world: World, old: Array, new: Array, predictions: Array, seeds: in
     for random in map(np.random.default_rng, range(seeds)):
         asked = random.integers(len(old), size=_REQUESTS)
         chosen = old[asked, random.integers(old.shape[1], size=_REQUESTS)]
-        shares = [(own[asked] == chosen[:, None]).mean(axis=1) for own in (new, old)]
+        shares = [(rankings[asked] == chosen[:, None]).mean(axis=1) for rankings in (new, old)]
         at = asked[:, None], chosen
         gains = (random.random(chosen.shape) < chances[at] * world.seen) * worths[at]
         given = [*np.indices(chosen.shape), gains, shares[0] / shares[1], (predictions * worths)[at], anew[asked]]
-        found = estimate(Shown(*(own.ravel() for own in given)))
+        found = estimate(Shown(*(array.ravel() for array in given)))
         if found.self_normalised and found.doubly_robust:
-            told.append([own.low <= truth <= own.high for own in (found.self_normalised, found.doubly_robust)])
+            told.append(
+                [interval.low <= truth <= interval.high for interval in (found.self_normalised, found.doubly_robust)]
+            )
             told[-1].append((found.doubly_robust.high - found.doubly_robust.low) / 2 / truth)
     plain, robust, width = np.mean(told, axis=0) if told else [np.nan] * 3
-    return [f"{len(told)} of {seeds}", *(f"{own:.0%}" if told else "" for own in (plain, robust, width))]
+    return [f"{len(told)} of {seeds}", *(f"{share:.0%}" if told else "" for share in (plain, robust, width))]
 
 
 def simulated(seeds: int) -> list[list[str]]:
@@ -92,31 +94,32 @@ def against_obp() -> list[list[str]]:
 
     names = ["item_id", "position", "click", "propensity_score", *(f"user_feature_{n}" for n in range(4))]
     past, log = (
-        pl.read_csv(str(files("obp") / f"dataset/obd/{own}/men/men.csv"), columns=names) for own in ("bts", "random")
+        pl.read_csv(str(files("obp") / f"dataset/obd/{logged_by}/men/men.csv"), columns=names)
+        for logged_by in ("bts", "random")
     )
     session = trained(past.drop("propensity_score"), label="click", candidate=["item_id"], position="position")
     ours = evaluate(session, read_table(log, TableSettings()), ChoiceSettings(), EvaluateSettings(propensity=names[3]))
     items = log["item_id"].unique(maintain_order=True).to_list()
     contexts = log.select(names[4:]).iter_rows(named=True)
     rankings, predictions = policy(
-        session, [own | {"candidates": [{"item_id": n} for n in items]} for own in contexts], top=3
+        session, [context | {"candidates": [{"item_id": n} for n in items]} for context in contexts], top=3
     )
     theirs = np.zeros(2)
     for slot in range(3):
-        own = (log["position"] == slot + 1).to_numpy()
+        in_slot = (log["position"] == slot + 1).to_numpy()
         given = {
-            "reward": log["click"].to_numpy()[own],
-            "action": np.array([*map(items.index, log["item_id"].filter(own))]),
-            "pscore": log["propensity_score"].to_numpy()[own],
-            "action_dist": (rankings[own, :, slot, None] == np.arange(len(items))).mean(axis=1)[:, :, None],
-            "estimated_rewards_by_reg_model": predictions[own, :, None],
+            "reward": log["click"].to_numpy()[in_slot],
+            "action": np.array([*map(items.index, log["item_id"].filter(in_slot))]),
+            "pscore": log["propensity_score"].to_numpy()[in_slot],
+            "action_dist": (rankings[in_slot, :, slot, None] == np.arange(len(items))).mean(axis=1)[:, :, None],
+            "estimated_rewards_by_reg_model": predictions[in_slot, :, None],
         }
         kinds = SelfNormalizedInverseProbabilityWeighting, SelfNormalizedDoublyRobust
         theirs += [kind().estimate_policy_value(**given) for kind in kinds]
     found = {"Self-normalised": ours.self_normalised, "Doubly robust": ours.doubly_robust}
     return [
-        [name, f"{own.gain:.5f}" if own else str(ours.cannot_tell), f"{other:.5f}"]
-        for (name, own), other in zip(found.items(), theirs, strict=True)
+        [name, f"{estimated.gain:.5f}" if estimated else str(ours.cannot_tell), f"{other:.5f}"]
+        for (name, estimated), other in zip(found.items(), theirs, strict=True)
     ]
 
 

@@ -69,7 +69,7 @@ def lightgbm_with_latest_labels(replay: Replay) -> float:
         seen = [label.shift(lag).name.suffix(f" {lag} back") for lag in range(3 if len(features) == 1 else 1)]
         seen += [label.ewm_mean(half_life=span).name.suffix(f" over {span}") for span in spans]
         past = pl.DataFrame(labels).with_columns(row=numbers, key=keys)
-        past = past.select("row", "key", *(own.over("key") for own in seen))
+        past = past.select("row", "key", *(expression.over("key") for expression in seen))
         asked = pl.DataFrame({"row": known, "key": keys}).join_asof(past, on="row", by="key", check_sortedness=False)
         features.append(asked.drop("row", "key").to_numpy().astype(np.float32))
     return lightgbm_retrained(replace(replay, rows=rows.replace(numbers=np.hstack(features))))

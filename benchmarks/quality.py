@@ -76,12 +76,12 @@ def ablate(tables: dict[str, Table], seeds: int, variants: list[str]) -> None:
     losses: dict[tuple[str, str], list[float]] = defaultdict(list)
     variants = list(dict.fromkeys(["nothing", *variants]))
     for seed, variant, name in itertools.product(range(seeds), variants, tables):
-        replay, own = tables[name]
-        found = backtest(replay, own | ABLATIONS[variant] | {"seed": seed}, Observer()).predictions
+        replay, settings = tables[name]
+        found = backtest(replay, settings | ABLATIONS[variant] | {"seed": seed}, Observer()).predictions
         predictions = {variant: found[LEARNER]}
         if variant == "nothing":
             with mock.patch.object(Fallback, "best_weight", return_value=0.0):
-                alone = backtest(replay, own | {"seed": seed}, Observer()).predictions
+                alone = backtest(replay, settings | {"seed": seed}, Observer()).predictions
             predictions |= {FROZEN: found[FROZEN], FALLBACK: alone[FROZEN]}
         for run, predicted in predictions.items():
             losses[run, name].append(loss := replay_loss(replay, predicted))
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--block", type=int, default=1, help="rows that are predicted before any of them is learned")
     parser.add_argument("--ablation", nargs="*", choices=ABLATIONS, metavar="VARIANT", help="by default all")
     options = parser.parse_args()
-    paths = [own for path in options.paths for own in (sorted(path.glob("*.parquet")) if path.is_dir() else [path])]
+    paths = [file for path in options.paths for file in (sorted(path.glob("*.parquet")) if path.is_dir() else [path])]
     if not paths:
         parser.error("there is no Parquet table")
     tables = {path.stem: read(path, options.block, options.late_labels) for path in paths}

@@ -30,7 +30,7 @@ _LARGE = 0.04
 
 
 def large_categories(rows: Rows) -> Iterator[Array]:
-    for column in (*rows.categories.T, *(own for own in rows.numbers.T if not (own % 1 > 0).any())):
+    for column in (*rows.categories.T, *(numeric for numeric in rows.numbers.T if not (numeric % 1 > 0).any())):
         values, counts = np.unique(column, return_counts=True, equal_nan=False)
         yield from (column == value for value in values[counts >= _LARGE * len(rows)])
 
@@ -38,7 +38,9 @@ def large_categories(rows: Rows) -> Iterator[Array]:
 def figures(level: float, bounds: Array, predictions: Array, rows: Rows) -> list[str]:
     pinball, coverage = quantile_scores({str(level): bounds}, rows.labels, rows.weights).values()
     covered, groupings = rows.labels <= bounds, (np.array_split(predictions.argsort(), 3), large_categories(rows))
-    worst = (max((covered[own].mean() for own in groups), key=lambda share: abs(share - level)) for groups in groupings)
+    worst = (
+        max((covered[group].mean() for group in groups), key=lambda share: abs(share - level)) for groups in groupings
+    )
     return [f"{pinball:#.4g}", *(f"{share:.1%}" for share in (coverage, *worst))]
 
 

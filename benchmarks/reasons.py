@@ -78,8 +78,8 @@ def cost(table: pl.DataFrame, folder: Path, rounds: int) -> None:
             [bench.throughput("deepgbm", len(bench.values), *flags)["CPU µs/event"] for flags in cases.values()]
             for _ in range(rounds)
         ]
-    cpu = [statistics.median(own) for own in zip(*runs, strict=True)]
-    print_markdown(["", *cases], [["CPU µs/event", *(f"{own:.1f}" for own in cpu)]])
+    cpu = [statistics.median(by_round) for by_round in zip(*runs, strict=True)]
+    print_markdown(["", *cases], [["CPU µs/event", *(f"{microseconds:.1f}" for microseconds in cpu)]])
 
 
 def days(table: pl.DataFrame) -> None:
@@ -89,7 +89,7 @@ def days(table: pl.DataFrame) -> None:
     by_day = flagged.group_by(pl.col("event_time").dt.date(), maintain_order=True).agg(pl.col("flagged").mean())
     shares = by_day["flagged"].to_numpy()[2:]  # it warms up in what is left of its first day, and in the next
     fixed, labels = scores >= np.quantile(scores, 1 - _RATE), flagged["label"].to_numpy()
-    precisions = (f"{labels[own].mean():.3f}" for own in (flagged["flagged"].to_numpy(), fixed))
+    precisions = (f"{labels[is_flagged].mean():.3f}" for is_flagged in (flagged["flagged"].to_numpy(), fixed))
     print_markdown(
         ["days", "least", "most", "precision", "with the best fixed threshold"],
         [[str(len(shares)), f"{shares.min():.2%}", f"{shares.max():.2%}", *precisions]],

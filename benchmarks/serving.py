@@ -65,9 +65,11 @@ def measure(
         delays[name] += ask(port, events)
         cpu[name] += sum(psutil.Process(process.popen.pid).cpu_times()[:2]) - before
     floor, rows = np.percentile(delays["no model"], 99), []
-    for name, own in delays.items():
-        p50, p99 = np.percentile(own, [50, 99])
-        rows.append([state, name, f"{p50:.2f}", f"{p99:.2f}", f"{p99 / floor:.2f}", f"{len(own) / cpu[name]:,.0f}"])
+    for name, milliseconds in delays.items():
+        p50, p99 = np.percentile(milliseconds, [50, 99])
+        rows.append(
+            [state, name, f"{p50:.2f}", f"{p99:.2f}", f"{p99 / floor:.2f}", f"{len(milliseconds) / cpu[name]:,.0f}"]
+        )
     return rows
 
 

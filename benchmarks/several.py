@@ -80,12 +80,14 @@ class Stream:
     def rounds(self, learners: int, size: int) -> list[list[RecordBatch]]:
         whole, step = RecordBatch.of(self._records), size * learners
         pieces = (whole[start : start + step] for start in range(0, len(whole), step))
-        return [[own[self._keys[own.fields[:, OFFSET]] % learners == n] for n in range(learners)] for own in pieces]
+        return [
+            [piece[self._keys[piece.fields[:, OFFSET]] % learners == n] for n in range(learners)] for piece in pieces
+        ]
 
     def take(self, session: Any, records: RecordBatch, predictions: Array, account: str) -> None:
-        for own in (records[start : start + 4096] for start in range(0, len(records), 4096)):
+        for batch in (records[start : start + 4096] for start in range(0, len(records), 4096)):
             with self.timed(account):
-                answers = session.take(own, 2e9)
+                answers = session.take(batch, 2e9)
             predictions[numbers_of(answers.records, "offset")] = answers.predictions
 
     def loss(self, predictions: Array) -> float:
@@ -118,10 +120,10 @@ class Stream:
         for number, mapper in enumerate(mappers):
             mapper.begin(str(number), follower.current, False)
         for number, shares in enumerate(self.rounds(learners, size), 1):
-            for own, (mapper, records) in enumerate(zip(mappers, shares, strict=True)):
+            for partition, (mapper, records) in enumerate(zip(mappers, shares, strict=True)):
                 self.take(mapper, records, predictions, "mappers")
                 with self.timed("mappers"):
-                    place = {"starts": {"events": {own: number - 1}}, "ends": {"events": {own: number}}}
+                    place = {"starts": {"events": {partition: number - 1}}, "ends": {"events": {partition: number}}}
                     contribution, arrays = mapper.end_round(number, note=_NOTE, watermark=0, **place)
                     self.bytes += len(data := contribution.to_bytes(arrays)) / len(self._labels)
                     mapper.use((served := follower.current).model, 2, served.entities)
@@ -151,7 +153,7 @@ def main() -> None:
     parser.add_argument("--round", type=int, nargs="+", default=[1000, 16_384])
     parser.add_argument("--fraud", action="store_true", help="the table is as for benchmarks.fraud, with late labels")
     options, rows = parser.parse_args(), []
-    for name, _, key in (own.partition(":") for own in options.tables):
+    for name, _, key in (argument.partition(":") for argument in options.tables):
         table = pairs(200_000, 1000, 300, np.random.default_rng(0))[0] if name == "pairs" else pl.read_parquet(name)
         with tempfile.TemporaryDirectory() as folder:
             table = fraud.eight_weeks(table, fraud.HANDBOOK_WEEK) if options.fraud else table

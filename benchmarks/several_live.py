@@ -37,22 +37,22 @@ def measure(broker: Broker, model: Path, stream: pl.DataFrame, learners: int) ->
     with ExitStack() as stack:
         command = *DEEPGBM, "run", model, *flags, *["--distributed"] * (learners > 1)
         running = [stack.enter_context(Process(*command)) for _ in range(learners)]
-        for own in running:
-            own.wait_for_log("learning from")
+        for learner in running:
+            learner.wait_for_log("learning from")
 
         def working() -> int:
-            return sum(bool(own["partitions"]) for own in status_of(store).get("learners", ()))
+            return sum(bool(note["partitions"]) for note in status_of(store).get("learners", ()))
 
         def cpu_seconds() -> float:
-            return sum(sum(psutil.Process(own.popen.pid).cpu_times()[:4]) for own in running)
+            return sum(sum(psutil.Process(learner.popen.pid).cpu_times()[:4]) for learner in running)
 
         wait_until(lambda: learners == 1 or working() == learners, "each learner to have partitions")
-        for own in running:
-            own.signal(signal.SIGSTOP)
+        for learner in running:
+            learner.signal(signal.SIGSTOP)
         broker.send(events, list(map(msgspec.json.encode, stream.iter_rows(named=True))), _PARTITIONS)
         before = cpu_seconds()
-        for own in running:
-            own.signal(signal.SIGCONT)
+        for learner in running:
+            learner.signal(signal.SIGCONT)
         wait_until(lambda: sum(broker.ends(predictions)) >= len(stream), "the predictions", 900)
         wait_until(lambda: latest_progress(store).outcomes["learned"] >= len(stream) - 256, "the learning", 900)
         spent = cpu_seconds() - before

@@ -143,8 +143,8 @@ class Siege:
         time.sleep(1)
         saved = versions(self._model)[-1]["offsets"]
         return all(
-            own and all(saved.get(topic, {}).get(str(index), 0) >= end for index, end in enumerate(own))
-            for topic, own in ends.items()
+            topic_ends and all(saved.get(topic, {}).get(str(index), 0) >= end for index, end in enumerate(topic_ends))
+            for topic, topic_ends in ends.items()
         )
 
     def _trickle_until(self, logged: Callable[[str], bool] = lambda log: False) -> None:

@@ -74,7 +74,9 @@ def _run(table: pl.DataFrame, settings: dict[str, Any]) -> tuple[Replay, Array, 
 def on_purchases(seed: int) -> list[float]:
     replay, predicted, chances = _run(table := purchases(seed), PURCHASES | {"seed": seed})
     days = (table["at"].to_numpy()[replay.warmup :] - START) / DAY
-    levels = [predicted[own].sum() / chances[own].sum() for own in ((days >= a) & (days < b) for a, b in _SPANS)]
+    levels = [
+        predicted[in_span].sum() / chances[in_span].sum() for in_span in ((days >= a) & (days < b) for a, b in _SPANS)
+    ]
     return [*levels, replay_loss(replay, predicted) / replay_loss(replay, chances)]
 
 
@@ -82,7 +84,7 @@ def on_bookings(seed: int) -> list[float]:
     replay, predicted, chances = _run(table := bookings(seed), COLUMNS | {"seed": seed})
     stays = (table["at"] + table["lead_days"] * DAY).to_numpy()
     settled = retrained_lightgbm(replace(replay, settled_times=stays), Observer(), seed)
-    losses = (replay_loss(replay, own) for own in (predicted, settled, chances))
+    losses = (replay_loss(replay, predictions) for predictions in (predicted, settled, chances))
     return [predicted.sum() / chances.sum(), *losses]
 
 
@@ -94,7 +96,9 @@ def main() -> None:
         (on_purchases, [*(f"Level, days {a} to {b}" for a, b in _SPANS), "Loss over the true chances'"]),
         (on_bookings, ["Level", "Log loss", "LightGBM on settled rows", "The true chances"]),
     ):
-        print_markdown(["Seed", *header], ([str(seed), *(f"{own:#.4g}" for own in measure(seed))] for seed in seeds))
+        print_markdown(
+            ["Seed", *header], ([str(seed), *(f"{figure:#.4g}" for figure in measure(seed))] for seed in seeds)
+        )
 
 
 if __name__ == "__main__":

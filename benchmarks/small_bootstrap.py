@@ -27,7 +27,11 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("others", nargs="*")
     options = parser.parse_args()
-    table, seconds, losses = pl.read_parquet(options.table), {own: [] for own in ("", *options.others)}, {}
+    table, seconds, losses = (
+        pl.read_parquet(options.table),
+        {installation: [] for installation in ("", *options.others)},
+        {},
+    )
     with tempfile.TemporaryDirectory() as folder:
         table[:_ROWS].write_csv(Path(folder, "first.csv"))
         (later := table[_ROWS : 3 * _ROWS]).write_csv(Path(folder, "later.csv"))
@@ -47,8 +51,8 @@ def main() -> None:
                     predicted = pl.read_csv(io.BytesIO(deepgbm("predict", model, "later.csv"))).to_numpy()
                     losses[path] = mean_loss(loss_for("binary"), predicted, later["label"].to_numpy())
     rows = (
-        [path or "this one", f"{own[0]:.1f}", f"{statistics.median(own[1:]):.1f}", f"{losses[path]:.4f}"]
-        for path, own in seconds.items()
+        [path or "this one", f"{by_run[0]:.1f}", f"{statistics.median(by_run[1:]):.1f}", f"{losses[path]:.4f}"]
+        for path, by_run in seconds.items()
     )
     print_markdown(["", "CPU seconds, with compiling", "later", "log loss on the next rows"], rows)
 

@@ -187,10 +187,17 @@ def main() -> None:
     rows = [[column, *(cell(results[name][column], form) for name in results)] for column, form in COLUMNS.items()]
     cpu = {name: statistics.median(results[name]["CPU µs/event"]) for name in results}
     for peer in filter(cpu.__contains__, ("vw", "faust")):
-        rows.append([f"events per CPU second, over {peer}'s", *(f"{cpu[peer] / own:.2f}" for own in cpu.values())])
+        rows.append(
+            [
+                f"events per CPU second, over {peer}'s",
+                *(f"{cpu[peer] / microseconds:.2f}" for microseconds in cpu.values()),
+            ]
+        )
     if "vw" in results:
         pace = {name: statistics.median(results[name]["events/s"]) for name in results}
-        rows.append(["events per second, over vw's", *(f"{own / pace['vw']:.2f}" for own in pace.values())])
+        rows.append(
+            ["events per second, over vw's", *(f"{per_second / pace['vw']:.2f}" for per_second in pace.values())]
+        )
     print_markdown(["median (range)", *map(PIPELINES.__getitem__, results)], rows)
 
 

@@ -27,7 +27,7 @@ def _vocabulary(random: Generator, size: int, alphabet: str, lengths: tuple[int,
 
 def _texts(random: Generator, ranks: list[Array], size: int) -> list[str]:
     words = _vocabulary(random, size, "abcdefghijklmnopqrstuvwxyz", (4, 10))
-    return [" ".join(words[own]).capitalize() + "." for own in ranks]
+    return [" ".join(words[row_ranks]).capitalize() + "." for row_ranks in ranks]
 
 
 def _effects(random: Generator, size: int, share: float, spread: float) -> Array:
@@ -35,7 +35,7 @@ def _effects(random: Generator, size: int, share: float, spread: float) -> Array
 
 
 def _sums(effects: Array, ranks: list[Array]) -> Array:
-    sums = np.array([effects[own].sum(axis=0) for own in ranks])
+    sums = np.array([effects[row_ranks].sum(axis=0) for row_ranks in ranks])
     return sums - sums.mean(axis=0)
 
 
@@ -54,9 +54,12 @@ def negations(random: Generator, count: int) -> pl.DataFrame:
     """A quarter of the words follow "not", which reverses their effect."""
     words, effects = _vocabulary(random, 3000, "абвгдежзиклмнопрстуфхя", (3, 9)), _effects(random, 3000, 0.4, 1.5)
     ranks = _draws(random, random.integers(3, 10, count), 3000)
-    negated = [random.random(len(own)) < 0.25 for own in ranks]
-    texts = [" ".join(np.where(no, "не " + words[own], words[own])) for own, no in zip(ranks, negated, strict=True)]
-    scores = np.array([effects[own] @ (1 - 2 * no) for own, no in zip(ranks, negated, strict=True)])
+    negated = [random.random(len(row_ranks)) < 0.25 for row_ranks in ranks]
+    texts = [
+        " ".join(np.where(no, "не " + words[row_ranks], words[row_ranks]))
+        for row_ranks, no in zip(ranks, negated, strict=True)
+    ]
+    scores = np.array([effects[row_ranks] @ (1 - 2 * no) for row_ranks, no in zip(ranks, negated, strict=True)])
     return _binary(random, scores, text=texts)
 
 
@@ -71,7 +74,7 @@ def drifting_words(random: Generator, count: int) -> pl.DataFrame:
     """New words keep coming, and the effects of all turn into others."""
     ranks = _draws(random, random.integers(4, 13, count), 4000)
     lives = random.integers(count, size=4000)
-    ranks = [own + 4000 * (lives[own] < row) for row, own in enumerate(ranks)]
+    ranks = [row_ranks + 4000 * (lives[row_ranks] < row) for row, row_ranks in enumerate(ranks)]
     turn = np.linspace(0, np.pi, count)
     first, second = (_sums(_effects(random, 8000, 0.5, 1.0), ranks) for _ in range(2))
     return _binary(random, np.cos(turn) * first + np.sin(turn) * second, text=_texts(random, ranks, 8000))
@@ -95,17 +98,19 @@ def topics(random: Generator, count: int) -> pl.DataFrame:
 
 def tags(random: Generator, count: int, size: int = 2000) -> pl.DataFrame:
     """Up to 7 of `size` tags; some lists are empty."""
-    ranks = [np.unique(own) for own in _draws(random, random.integers(0, 8, count), size, 10)]
-    lists = [[f"tag-{rank}" for rank in random.permutation(own)] for own in ranks]
+    ranks = [np.unique(drawn) for drawn in _draws(random, random.integers(0, 8, count), size, 10)]
+    lists = [[f"tag-{rank}" for rank in random.permutation(row_ranks)] for row_ranks in ranks]
     return _binary(random, _sums(random.normal(0, 0.8, size), ranks), tags=lists)
 
 
 def baskets(random: Generator, count: int) -> pl.DataFrame:
     """Numbered products, some more than once. Pairs of them have effects too."""
     ranks, together = _draws(random, random.integers(1, 9, count), 300), _effects(random, 300**2, 0.1, 2.0)
-    pairs = [np.add.outer(300 * own, own)[np.triu_indices(len(own), 1)] for own in map(np.unique, ranks)]
+    pairs = [
+        np.add.outer(300 * products, products)[np.triu_indices(len(products), 1)] for products in map(np.unique, ranks)
+    ]
     scores = _sums(random.normal(0, 0.4, 300), ranks) + _sums(together, pairs)
-    return _binary(random, scores, basket=[own.tolist() for own in ranks])
+    return _binary(random, scores, basket=[basket.tolist() for basket in ranks])
 
 
 def listings(random: Generator, count: int, words_matter: bool = True) -> pl.DataFrame:
@@ -120,7 +125,7 @@ def listings(random: Generator, count: int, words_matter: bool = True) -> pl.Dat
     truth = random.normal(0, 0.6, 3000)[seller] + random.normal(0, 0.5, 20)[city] + size + 0.5 * np.sin(2 * age)
     if words_matter:
         truth += _sums(_effects(random, 10_000, 0.3, 0.5), words) + _sums(random.normal(0, 0.3, 200), labels)
-    columns = {"title": _texts(random, words, 10_000), "tags": [[f"t{tag}" for tag in own] for own in labels]}
+    columns = {"title": _texts(random, words, 10_000), "tags": [[f"t{tag}" for tag in row_tags] for row_tags in labels]}
     columns |= {"seller": [f"s{n}" for n in seller], "city": [f"City {n}" for n in city], "size": size, "age": age}
     return pl.DataFrame(columns | {"label": truth + random.normal(0, 0.5, count)})
 

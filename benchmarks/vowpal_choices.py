@@ -22,9 +22,11 @@ class _Texts:
         log, self._candidate = pl.DataFrame(world.log), world.columns["candidate"]
         self._context = [name for name in world.requests[0] if name != "candidates"]
         numbers = {name: log[name].drop_nulls().to_numpy() for name, kind in log.schema.items() if kind.is_numeric()}
-        self._scales = {name: (own.mean(), own.std() or 1.0) for name, own in numbers.items()}
+        self._scales = {name: (values.mean(), values.std() or 1.0) for name, values in numbers.items()}
         self._edges = {
-            name: np.quantile(own, np.arange(1, 16) / 16) for name, own in numbers.items() if len(set(own)) > 16
+            name: np.quantile(values, np.arange(1, 16) / 16)
+            for name, values in numbers.items()
+            if len(set(values)) > 16
         }
 
     def _names(self, row: Row, columns: list[str]) -> str:
@@ -101,8 +103,8 @@ def regrets(world: World) -> dict[str, float]:
     """By setting. The bandits choose one of a fixed list, and get the interactions that served the greedy ones best."""
     numbers = sum(isinstance(value, int | float) for value in world.requests[0].values())
     settings = itertools.product(_GREEDY, (_PAIRS, _TRIPLES)[: 1 + (numbers > 1)])
-    found = {own: world.regret(_greedy(world, own)) for own in map(" ".join, settings)}
+    found = {setting: world.regret(_greedy(world, setting)) for setting in map(" ".join, settings)}
     if world.top == 1:
         interactions = _TRIPLES if min(found, key=found.__getitem__).endswith(_TRIPLES) else _PAIRS
-        found |= {own: world.regret(_bandit(world, f"{own} {interactions}")) for own in _BANDITS}
+        found |= {setting: world.regret(_bandit(world, f"{setting} {interactions}")) for setting in _BANDITS}
     return found

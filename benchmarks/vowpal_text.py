@@ -44,7 +44,9 @@ def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:
         columns.append([f" |t{index} " + " ".join(_WORD.findall((text or "").lower())) for text in frame[name]])
     for index, name in enumerate(schema.other.get("list", ())):
         lists = (items(value, schema.max_tokens) for value in frame[name].to_list())
-        columns.append([f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in own) for own in lists])
+        columns.append(
+            [f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in row_items) for row_items in lists]
+        )
     return list(map("".join, zip(*columns, strict=True)))
 
 

@@ -111,7 +111,8 @@ def main() -> None:
             ]
     few, many = np.median(rounds, axis=0)
     rows = [
-        [f"{count:,}", *(f"{figure:.1f}" for figure in own)] for count, own in zip(counts, (few, many), strict=True)
+        [f"{count:,}", *(f"{figure:.1f}" for figure in figures)]
+        for count, figures in zip(counts, (few, many), strict=True)
     ]
     rows.append(["Ratio", *(f"{ratio:.2f}" for ratio in many / few)])
     print_markdown(["Events waiting", "Peak MB", "MB a version", "p50 ms", "p99 ms", "Seconds to start"], rows)

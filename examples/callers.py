@@ -32,10 +32,10 @@ def call(world: World, port: int, labels: Producer, rate: float, count: int | No
             time.sleep(max(0.0, started + place / rate - time.monotonic()))
             server.request("POST", "/choose", json.dumps(request | {"id": (number := world.logged + place)}))
             chosen = json.load(server.getresponse())["chosen"]
-            choices.append([own["index"] for own in chosen])
-            for own, row in zip(chosen, world.shown(number, np.array(choices[-1:])), strict=True):
+            choices.append([candidate["index"] for candidate in chosen])
+            for candidate, row in zip(chosen, world.shown(number, np.array(choices[-1:])), strict=True):
                 if row["label"]:
-                    heapq.heappush(clicks, (time.monotonic() + random.uniform(*DELAYS), own["id"]))
+                    heapq.heappush(clicks, (time.monotonic() + random.uniform(*DELAYS), candidate["id"]))
             while clicks and clicks[0][0] <= time.monotonic():
                 name = heapq.heappop(clicks)[1]
                 labels.send({"id": name, "label": 1}, key=name)
@@ -48,7 +48,10 @@ def chart(world: World, choices: Array) -> str:
     gains = {"chosen": world.gains(choices), "best possible": world.gains(world.best[: len(choices)])}
     gains["the old rule, on average"] = np.full(len(choices), world.old_gain)
     ends = np.linspace(0, len(choices), 21).astype(int)
-    lines = {name: (ends[1:], np.array([*map(np.mean, np.split(own, ends[1:-1]))])) for name, own in gains.items()}
+    lines = {
+        name: (ends[1:], np.array([*map(np.mean, np.split(by_request, ends[1:-1]))]))
+        for name, by_request in gains.items()
+    }
     return drawing(lines, "request", "expected gain for each request", (8, 3.4), legend=True)
 
 
@@ -69,7 +72,7 @@ def main() -> None:
     with Producer(options.broker, options.labels) as labels:
         choices = call(world, options.port, labels, options.rate, options.requests)
     options.chart.write_text(chart(world, choices), "utf-8")
-    gain, best = (world.gains(own).mean() for own in (choices, world.best[: len(choices)]))
+    gain, best = (world.gains(indices).mean() for indices in (choices, world.best[: len(choices)]))
     print(
         f"A request gained {gain:.3f}. The old rule gained {world.old_gain:.3f}, and the best possible is {best:.3f}."
     )

@@ -89,7 +89,7 @@ def deliveries(count: int, random: np.random.Generator) -> pl.DataFrame:
 
 if __name__ == "__main__":
     name, folder, *rest = sys.argv[1:]
-    simulation = {own.__name__: own for own in (clicks, prices, demand, deliveries)}[name]
+    simulation = {function.__name__: function for function in (clicks, prices, demand, deliveries)}[name]
     table = simulation(HISTORY_ROWS + int(*rest or [30_000]), np.random.default_rng(0))
     Path(folder).mkdir(parents=True, exist_ok=True)
     table[:HISTORY_ROWS].write_csv(Path(folder, "history.csv"))

@@ -44,7 +44,7 @@ class World:
         """The labelled rows of the requests from `first` on."""
         rows, draws = [], np.random.default_rng([self.seed, first]).random(choices.shape)
         for number, indices in enumerate(choices.tolist(), first):
-            context = {name: own for name, own in self.requests[number].items() if name != "candidates"}
+            context = {name: value for name, value in self.requests[number].items() if name != "candidates"}
             for slot, index in enumerate(indices):
                 label = int(draws[number - first, slot] < self.chances[number, index] * self.seen[slot])
                 position = {"position": slot + 1} if self.top > 1 else {}
@@ -111,9 +111,9 @@ def shop(seed: int, logged: int = 3000, searches: int = 8000) -> World:
         {
             "segment": f"s{segment}",
             "device": ("phone", "desktop")[random.integers(2)],
-            "candidates": [products[n] for n in own],
+            "candidates": [products[n] for n in offered],
         }
-        for segment, own in zip(segments, items, strict=True)
+        for segment, offered in zip(segments, items, strict=True)
     ]
     popularity = (quality + random.normal(0, 0.8, 390))[items[:logged]] + random.normal(0, 0.5, (logged, 20))
     return World(requests, chances, np.argsort(-popularity)[:, :4], np.array([1, 0.65, 0.45, 0.3]), seed=seed)

@@ -152,8 +152,8 @@ def local_cluster() -> Iterator[dict[int, LocalKafka]]:
     }
 
     def node(number: int, role: str, listener: str) -> LocalKafka:
-        own = {"node.id": number, "process.roles": role, "listeners": listener}
-        return LocalKafka(ports.get(number), cluster=cluster, **common | own)
+        of_node = {"node.id": number, "process.roles": role, "listeners": listener}
+        return LocalKafka(ports.get(number), cluster=cluster, **common | of_node)
 
     controller = node(0, "controller", f"CONTROLLER://{voter}")
     brokers = {number: node(number, "broker", f"PLAINTEXT://127.0.0.1:{port}") for number, port in ports.items()}

@@ -19,23 +19,27 @@ class LocalOAuth:
         self.seconds, self.status = seconds, 200
         self.tokens: list[str] = []
         self.forms: list[dict[str, str]] = []
-        own = self
+        endpoint = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self) -> None:
-                own.forms.append(
+                endpoint.forms.append(
                     dict(urllib.parse.parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
                 )
                 basic = base64.b64decode(self.headers["Authorization"].removeprefix("Basic ")).decode()
                 login = list(map(urllib.parse.unquote_plus, basic.split(":")))
-                status = own.status if login == [client, secret] else 401
+                status = endpoint.status if login == [client, secret] else 401
                 answer: dict[str, Any] = {"error": "invalid_client", "error_description": login}
                 if status == 200:
-                    claims = {"sub": client, "iat": time.time() - 1, "exp": time.time() + own.seconds}
-                    own.tokens.append(f"{_encoded({'alg': 'none'})}.{_encoded(claims)}.")
-                    answer = {"access_token": own.tokens[-1], "token_type": "Bearer", "expires_in": own.seconds}
+                    claims = {"sub": client, "iat": time.time() - 1, "exp": time.time() + endpoint.seconds}
+                    endpoint.tokens.append(f"{_encoded({'alg': 'none'})}.{_encoded(claims)}.")
+                    answer = {
+                        "access_token": endpoint.tokens[-1],
+                        "token_type": "Bearer",
+                        "expires_in": endpoint.seconds,
+                    }
                 self.send_response(status)
-                self.send_header("Location", own.url)
+                self.send_header("Location", endpoint.url)
                 self.end_headers()
                 self.wfile.write(json.dumps(answer).encode())
 
