@@ -47,7 +47,8 @@ class Chaos(Siege):
 
     def freeze(self) -> None:
         """The frozen learner wakes after a standby has taken over, and must give up."""
-        zombie, self._learner = self._learner, self._start()
+        zombie = self._learner
+        self._learner = self._start()
         self._learner.wait_for(lambda: "standby" in self._learner.log or not zombie.running, "the standby")
         self._send(2000)
         time.sleep(self._random.uniform(0, 0.1))
@@ -59,7 +60,8 @@ class Chaos(Siege):
 
     def fill_disk(self) -> None:
         """A limit on the size of its files fails the learner's writes halfway, as a full disk does."""
-        pid, unlimited = self._learner.popen.pid, resource.RLIM_INFINITY
+        pid = self._learner.popen.pid
+        unlimited = resource.RLIM_INFINITY
         failures = self._learner.log.count("cannot write version")
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (100_000, unlimited))
         self._trickle_until(lambda log: log.count("cannot write version") > failures)

@@ -42,7 +42,11 @@ def check(
     labelled: dict[str, set[int]] = defaultdict(set)
     for late in (json.loads(record.value()) for record in (broker.read(labels) if labels else ())):
         labelled[late["id"]].add(late["label"])
-    good, bad, expected, checksum, of_corrections = set(), set(), 0, 0, 0
+    good = set()
+    bad = set()
+    expected = 0
+    checksum = 0
+    of_corrections = 0
     for record in broker.read(events):
         partition, offset = place = record.partition(), record.offset()
         try:
@@ -56,7 +60,8 @@ def check(
             checksum += (term := (partition + 1) * (offset + 1) ** 2)
             of_corrections += term * (len(labelled.get(event["id"], ())) > 1)
 
-    predicted, scored = _answered(broker, predictions), _answered(broker, scores) if scores else Counter(good)
+    predicted = _answered(broker, predictions)
+    scored = _answered(broker, scores) if scores else Counter(good)
     notes = (dict(record.headers()) for record in broker.read(f"{events}.dead-letters"))
     lettered = {(int(note["deepgbm-partition"]), int(note["deepgbm-offset"])) for note in notes}
     last = versions(model)[-1]

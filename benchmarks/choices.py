@@ -45,7 +45,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--ablation", nargs="*", choices=ABLATIONS, help="by default all")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     variants = {
         f"Without {name}": ABLATIONS[name] for name in (ABLATIONS if options.ablation == [] else options.ablation or ())
     }

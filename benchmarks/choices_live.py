@@ -27,7 +27,8 @@ _LATE = "--label-wait", 4, "--default-label", 0, "--lateness", 0.5
 
 
 def served(stack: ExitStack, world: World, *flags: object) -> tuple[Path, Process, int]:
-    folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    port = free_port()
     bootstrap(world.log, out=folder / "model", seed=world.seed, **world.columns)
     flags += "--port", port, "--top", world.top, "--value", world.value or "prediction"
     if "--events" in flags:
@@ -38,7 +39,8 @@ def served(stack: ExitStack, world: World, *flags: object) -> tuple[Path, Proces
 
 
 def live_gain(world: World, broker: Broker, rate: float) -> float:
-    topics, labels = ("--broker", broker.address, "--events", broker.topic()), broker.topic()
+    topics = ("--broker", broker.address, "--events", broker.topic())
+    labels = broker.topic()
     with ExitStack() as stack, Producer(broker.address, labels) as clicks:
         model, _, port = served(stack, world, *topics)
         learner = stack.enter_context(
@@ -60,10 +62,12 @@ def costs(world: World) -> dict[str, float]:
         "20 candidates, top 4": ("/choose", requests),
         "1,000 candidates, top 4": ("/choose", [request | {"candidates": products} for request in requests[:50]]),
     }
-    spent, turns = dict.fromkeys(asked, 0.0), 6
+    spent = dict.fromkeys(asked, 0.0)
+    turns = 6
     with ExitStack() as stack:
         _, process, port = served(stack, world)
-        server, connection = psutil.Process(process.popen.pid), http.client.HTTPConnection("127.0.0.1", port)
+        server = psutil.Process(process.popen.pid)
+        connection = http.client.HTTPConnection("127.0.0.1", port)
         stack.enter_context(closing(connection))
         for name, (route, bodies) in [*asked.items()] * turns:
             before = sum(server.cpu_times()[:2])
@@ -79,12 +83,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=1, help="0 measures only the costs")
     parser.add_argument("--rate", type=float, default=100, help="requests a second")
-    options, spent, rows = parser.parse_args(), costs(SIMULATED["shop"](0)), []
+    options = parser.parse_args()
+    spent = costs(SIMULATED["shop"](0))
+    rows = []
     lines = [[name, f"{cpu:,.0f}", f"{cpu / spent['/predict']:.2f}"] for name, cpu in spent.items()]
     print_markdown(["Request", "µs of CPU", "over /predict's"], lines)
     with LocalKafka() as kafka:
         for name, world in ((name, make(seed)) for name, make in SIMULATED.items() for seed in range(options.seeds)):
-            alone, live = world.gains(play(world)).mean(), live_gain(world, Broker(kafka.address), options.rate)
+            alone = world.gains(play(world)).mean()
+            live = live_gain(world, Broker(kafka.address), options.rate)
             rows.append([name, str(world.seed), f"{alone:.4f}", f"{live:.4f}", f"{live / alone:.3f}"])
     print_markdown(["Gain for each request", "seed", "in one process", "through Kafka and HTTP", "ratio"], rows)
 

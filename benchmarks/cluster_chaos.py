@@ -34,8 +34,10 @@ class ClusterChaos(Siege):
         self, brokers: dict[int, LocalKafka], directory: Path, stack: ExitStack, options: argparse.Namespace
     ) -> None:
         super().__init__(",".join(broker.address for broker in brokers.values()), directory, stack, options)
-        self._brokers, self._model = brokers, f"s3://{BUCKET}/{uuid.uuid4().hex}"
-        self._store, draws = stack.enter_context(FlakyS3(os.environ["AWS_ENDPOINT_URL"])), random.Random(options.seed)
+        self._brokers = brokers
+        self._model = f"s3://{BUCKET}/{uuid.uuid4().hex}"
+        self._store = stack.enter_context(FlakyS3(os.environ["AWS_ENDPOINT_URL"]))
+        draws = random.Random(options.seed)
         self._store.fault = lambda *_: draws.choices(list(_STORE_FAULTS), list(_STORE_FAULTS.values()))[0]
         self._variables["AWS_ENDPOINT_URL"] = self._store.endpoint
         self._flags += "--delta-seconds", 1
@@ -108,7 +110,8 @@ class ClusterChaos(Siege):
 
     def lose_store(self) -> None:
         """It refuses everything, or does what it is asked and loses every reply."""
-        usual, fault = self._store.fault, self._random.choice(["fail", "lose"])
+        usual = self._store.fault
+        fault = self._random.choice(["fail", "lose"])
         self._store.fault = lambda method, _: "fail" if fault == "fail" else "lose" if method == "PUT" else None
         self._trickle(_OUTAGE_SECONDS)
         self._store.fault = usual

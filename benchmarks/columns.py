@@ -21,15 +21,20 @@ from deepgbm.store.models import model_of
 
 from .tables import print_markdown
 
-_TABLE, _BEFORE, _AFTER, _SCORED = 20_000, 20_000, 7000, 5000
+_TABLE = 20_000
+_BEFORE = 20_000
+_AFTER = 7000
+_SCORED = 5000
 _ENDS = np.cumsum([_TABLE, _BEFORE, _AFTER, _SCORED]).tolist()
 
 
 def simulated(seed: int) -> pl.DataFrame:
     """Purchases by 1,500 customers. The coupon and the rating are the columns that come later."""
-    random, count = np.random.default_rng(seed), _ENDS[-1]
+    random = np.random.default_rng(seed)
+    count = _ENDS[-1]
     customer, shop, coupon = (random.integers(size, size=count) for size in (1500, 30, 6))
-    price, rating = random.lognormal(3, 0.6, count), random.uniform(1, 5, count)
+    price = random.lognormal(3, 0.6, count)
+    rating = random.uniform(1, 5, count)
     score = random.normal(0, 1, 1500)[customer] + random.normal(0, 0.5, 30)[shop] - 1.2 * (np.log(price) - 3)
     score += random.normal(0, 0.6, 6)[coupon] + 0.5 * (rating - 3) - 1
     names = {"customer": customer, "shop": shop, "coupon": coupon}
@@ -68,9 +73,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", help="simulated, or a Parquet table with a binary `label`")
     parser.add_argument("--seeds", type=int, default=3)
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for name in options.tables:
-        found, withheld = [], ["coupon", "rating"] * (name == "simulated")
+        found = []
+        withheld = ["coupon", "rating"] * (name == "simulated")
         for seed in range(options.seeds):
             with tempfile.TemporaryDirectory() as folder:
                 table = simulated(seed) if name == "simulated" else pl.read_parquet(name)

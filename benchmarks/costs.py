@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--keyed", nargs="*", default=[], help="names of tables")
     parser.add_argument("--rounds", type=int, default=3)
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     tables = {path.stem: pl.read_parquet(path, n_rows=_MOST_ROWS) for path in sorted(options.folder.glob("*.parquet"))}
     with LocalKafka() as kafka:
         for name, table in (tables | {"wide, simulated": wide()}).items():
@@ -46,7 +47,8 @@ def main() -> None:
                 keys = {"time": "event_time"} if name in options.keyed else {}
                 task = infer_task(read_table(table, TableSettings()), ColumnSettings(label="label"))[0]
                 bench = Bench(Broker(kafka.address), table.drop("id", strict=False), Path(directory), task=task, **keys)
-                schema, cpu = bench.schema, {}
+                schema = bench.schema
+                cpu = {}
                 for pipeline in ("deepgbm", "vw") if schema.task == "binary" else ("deepgbm",):
                     runs = [bench.throughput(pipeline, len(bench.values)) for _ in range(options.rounds)]
                     cpu[pipeline] = statistics.median(run["CPU µs/event"] for run in runs)

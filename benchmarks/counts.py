@@ -24,7 +24,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     replay, settings = read(options.table, 1, late_labels=True)
-    settings["seed"], default = options.seed, replay.schema.loss
+    settings["seed"] = options.seed
+    default = replay.schema.loss
     predictions = {
         f"{'By default' if name == default else '--loss'} {name}": backtest(
             with_loss(replay, name), settings, Observer()
@@ -33,7 +34,8 @@ def main() -> None:
     }
     peer = with_loss(with_hand_made_features(replay), "tweedie")
     predictions["Tweedie LightGBM, hand-made features"] = retrained_lightgbm(peer, Observer(), options.seed)
-    labels, rows = replay.stream.labels, []
+    labels = replay.stream.labels
+    rows = []
     for name, predicted in predictions.items():
         deviance, rmse = score(loss_for("regression", "poisson"), predicted, labels).values()
         rows.append([name, f"{deviance:.2f}", f"{rmse:.2f}", f"{predicted.sum() / labels.sum():.3f}"])

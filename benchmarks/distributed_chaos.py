@@ -35,10 +35,8 @@ class DistributedChaos(siege.Siege):
         self._records = siege.traffic(random.Random(options.seed + 1), options.events, two_parts)
         if options.prompt_labels:
             events = itertools.islice(siege.simulated(random.Random(options.seed + 1)), options.events)
-            self._late, self._records = (
-                None,
-                ((False, json.dumps(event | {"label": y}).encode()) for event, y in events),
-            )
+            self._late = None
+            self._records = ((False, json.dumps(event | {"label": y}).encode()) for event, y in events)
         self._begin(ignore=["at"])
         self._learners = [self._learner, *(self._start() for _ in range(_LEARNERS - 1))]
 
@@ -54,7 +52,8 @@ class DistributedChaos(siege.Siege):
     def _send_part(self, count: int | None) -> None:
         """Once a version has the part before the last, since a correction that overtakes its event corrects nothing."""
         self._producer.flush(300)
-        ends, self._earlier_ends = self._earlier_ends, self._ends()
+        ends = self._earlier_ends
+        self._earlier_ends = self._ends()
         if ends and self._late and any(map(any, ends.values())):
             wait_until(lambda: self._caught_up(ends), "the learners to keep up", 300)
         self._send(count)

@@ -30,7 +30,8 @@ def through_kafka(
     broker: Broker, folder: Path, count: int, partitions: int, scorers: int, *pace: str
 ) -> tuple[np.ndarray, float]:
     """Each row's prediction, and the events per second from the start of `feed` to the last of them."""
-    events, predictions = broker.topic(partitions), broker.topic(partitions)
+    events = broker.topic(partitions)
+    predictions = broker.topic(partitions)
     model = shutil.copytree(folder / "snapshot", folder / events)
     flags = model, "--broker", broker.address, "--events", events, "--predictions", predictions
     with ExitStack() as stack:
@@ -53,7 +54,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     table = pl.read_parquet(parser.parse_args().table)
-    offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+    offline = table[: len(table) // 5]
+    stream = table[len(table) // 5 :]
     labels = stream["label"].to_numpy()
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as directory:
         folder = Path(directory)

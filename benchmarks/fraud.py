@@ -32,8 +32,10 @@ from scripts.local_kafka import LocalKafka
 from .speed import Running
 from .tables import print_markdown
 
-DAY, WEEK = timedelta(days=1), timedelta(days=7)
-HANDBOOK_WEEK, PARTITIONS = datetime(2018, 8, 8), 4
+DAY = timedelta(days=1)
+WEEK = timedelta(days=7)
+HANDBOOK_WEEK = datetime(2018, 8, 8)
+PARTITIONS = 4
 COLUMNS = {"label": "label", "id": "id", "time": "event_time", "label_time": "label_time"}
 
 
@@ -64,7 +66,8 @@ def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> tuple[Arr
     offline = rows.filter(pl.col("event_time") < start).with_columns(known)
     events, labels, predictions = (broker.topic(PARTITIONS) for _ in range(3))
     with tempfile.TemporaryDirectory() as folder:
-        model, table = Path(folder, "model"), Path(folder, "rows.parquet")
+        model = Path(folder, "model")
+        table = Path(folder, "rows.parquet")
         bootstrap(offline, out=model, memory=memory, **COLUMNS)
         rows.write_parquet(table)
         columns = [f"--{name.replace('_', '-')}={column}" for name, column in COLUMNS.items()]
@@ -74,7 +77,8 @@ def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> tuple[Arr
         with Process(*DEEPGBM, "run", model, *common, *flags, "--start", start.isoformat()) as learner:
             learner.wait_for(lambda: sum(broker.ends(predictions)), "its first prediction")
             running = Running(learner, events, predictions)
-            cpu, first = running.cpu_seconds(), sum(broker.ends(predictions))
+            cpu = running.cpu_seconds()
+            first = sum(broker.ends(predictions))
             learner.wait_for(lambda: sum(broker.ends(predictions)) >= len(rows) - len(offline), "the end", 1200)
             cost = (running.cpu_seconds() - cpu) / (len(rows) - len(offline) - first) * 1e6
     answers = (json.loads(record.value()) for record in broker.read(predictions))
@@ -84,7 +88,8 @@ def through_kafka(rows: pl.DataFrame, broker: Broker, memory: bool) -> tuple[Arr
 
 def average_precision(rows: pl.DataFrame, week: datetime, predicted: Array) -> str:
     """`predicted` is of the last rows."""
-    counted, labels = scored(rows, week)[-len(predicted) :], rows["label"].to_numpy()[-len(predicted) :]
+    counted = scored(rows, week)[-len(predicted) :]
+    labels = rows["label"].to_numpy()[-len(predicted) :]
     return f"{score(loss_for('binary'), predicted[counted], labels[counted])['pr_auc']:.3f}"
 
 
@@ -97,7 +102,8 @@ def main() -> None:
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="use no entity features")
     parser.add_argument("--keep-frauds", type=float, default=1.0, help="drop the others, to make them rarer")
     options = parser.parse_args()
-    table, lines = pl.read_parquet(options.table), []
+    table = pl.read_parquet(options.table)
+    lines = []
     draws = pl.Series(np.random.default_rng(0).random(len(table)))
     table = table.filter((table["label"] == 0) | (draws < options.keep_frauds))
     with ExitStack() as stack:

@@ -25,19 +25,23 @@ from scripts.local_kafka import LocalKafka
 from .load import play
 from .tables import print_markdown
 
-_TRIAL_EVERY, _TWIN_EVERY, _TWINS = 0.53, 0.05, 60
+_TRIAL_EVERY = 0.53
+_TWIN_EVERY = 0.05
+_TWINS = 60
 _EVENTS_PER_RELOAD = 5000  # how often `run --no-publish` writes a version
 
 
 def planned(stream: pl.DataFrame, rate: float) -> list[tuple[float, int | None, bytes]]:
     """When each event is due, the trial that it is a twin of, and its value."""
-    encode, example = msgspec.json.encode, stream.drop("label").row(0, named=True)
+    encode = msgspec.json.encode
+    example = stream.drop("label").row(0, named=True)
     plan: list[tuple[float, int | None, bytes]] = [
         (n / rate, None, encode(event)) for n, event in enumerate(stream.iter_rows(named=True))
     ]
     control = encode(example | {"probe": "never labelled"})
     for trial in range(int((len(stream) / rate - _TWINS * _TWIN_EVERY) / _TRIAL_EVERY) - 1):
-        twin, start = example | {"probe": f"trial {trial}"}, (trial + 1) * _TRIAL_EVERY
+        twin = example | {"probe": f"trial {trial}"}
+        start = (trial + 1) * _TRIAL_EVERY
         plan.append((start, None, encode(twin | {"label": 1})))
         for due in (start + _TWIN_EVERY * np.arange(-3.5, _TWINS)).tolist():
             plan += [(due, None, control), (due, trial, encode(twin)), (due, None, control)]
@@ -64,11 +68,14 @@ def main() -> None:
     options = parser.parse_args()
     table = pl.read_parquet(options.table)
     table = table.with_columns(probe=pl.Series(np.random.default_rng(0).integers(200, size=len(table))).cast(str))
-    offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+    offline = table[: len(table) // 5]
+    stream = table[len(table) // 5 :]
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as model:
         bootstrap(offline, label="label", out=model)
-        broker, store = Broker(kafka.address), VersionStore(model)
-        events, predictions = broker.topic(), broker.topic()
+        broker = Broker(kafka.address)
+        store = VersionStore(model)
+        events = broker.topic()
+        predictions = broker.topic()
         plan = planned(stream, options.rate)
         flags = model, "--broker", broker.address, "--events", events, "--predictions", predictions
         with Process(*DEEPGBM, "run", *flags, "--no-publish"), Process(*DEEPGBM, "score", *flags) as scorer:

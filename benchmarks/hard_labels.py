@@ -28,7 +28,8 @@ from deepgbm.online.learning_session import LearningOptions, LearningSession
 from .peers import lightgbm_retrained, replay_loss, vowpal_wabbit
 from .tables import print_markdown
 
-FLOOD, AFTERMATH = 5000, 20_000
+FLOOD = 5000
+AFTERMATH = 20_000
 PROTOCOLS = {"event by event": 1, "blocks of 256": 256}
 
 
@@ -37,7 +38,8 @@ class Stream:
 
     def __init__(self, table: Path | pl.DataFrame, **settings: Any) -> None:
         self._replay = replay = Replay.read(table, {"label": "label"} | settings, Observer())
-        self.labels, self.weights = replay.stream.labels, replay.stream.weights
+        self.labels = replay.stream.labels
+        self.weights = replay.stream.weights
         with join_workers("cpu") as workers:
             trained = train(replay.offline()[0], replay.schema, ModelSettings(), Observer(), workers)
         self._snapshot = trained.first_version()
@@ -59,7 +61,8 @@ class Stream:
 
 def floods(table: Path) -> None:
     """Floods at 20 even places, five to a run, so that one's aftermath is over before the next begins."""
-    clean, rows = Stream(table), []
+    clean = Stream(table)
+    rows = []
     starts = np.linspace(FLOOD, len(clean.labels) - FLOOD - AFTERMATH, 20).astype(int).tolist()
     spans = [slice(start + FLOOD, start + FLOOD + AFTERMATH) for start in starts]
 
@@ -81,9 +84,13 @@ def floods(table: Path) -> None:
 
 def changes(table: Path) -> None:
     """Each begins in the middle of the stream, and lasts."""
-    clean, random, rows = Stream(table), np.random.default_rng(0), []
-    start, binary = len(clean.labels) // 2, set(clean.labels.tolist()) == {0, 1}
-    mean, spread = clean.labels.mean(), clean.labels.std()
+    clean = Stream(table)
+    random = np.random.default_rng(0)
+    rows = []
+    start = len(clean.labels) // 2
+    binary = set(clean.labels.tolist()) == {0, 1}
+    mean = clean.labels.mean()
+    spread = clean.labels.std()
     kinds: dict[str, Callable[[Array], Array]] = (
         {
             "reversed": lambda labels: 1 - labels,
@@ -112,9 +119,12 @@ def changes(table: Path) -> None:
 
 def heavy(table: Path) -> None:
     """Twenty events in a row weigh 10,000 times as much as the others."""
-    clean, rows = Stream(pl.read_parquet(table).with_columns(weight=1.0), weight="weight"), []
-    start, weights = len(clean.labels) // 2, clean.weights.copy()
-    weights[start : start + 20], spans = 10_000, [slice(start + 20, start + AFTERMATH)]
+    clean = Stream(pl.read_parquet(table).with_columns(weight=1.0), weight="weight")
+    rows = []
+    start = len(clean.labels) // 2
+    weights = clean.weights.copy()
+    weights[start : start + 20] = 10_000
+    spans = [slice(start + 20, start + AFTERMATH)]
     for protocol, block in PROTOCOLS.items():
         rows.append([protocol, f"{(clean.losses(spans, block, weights=weights) / clean.losses(spans, block))[0]:.4f}"])
     print_markdown(["after heavy events", "loss over a clean run's"], rows)

@@ -28,7 +28,9 @@ from scripts.harness import DEEPGBM
 
 from .tables import print_markdown
 
-BATCH, EVENTS, CAP = 256, 2**19, 1_000_000
+BATCH = 256
+EVENTS = 2**19
+CAP = 1_000_000
 KEY = Entity(columns=("card",), half_lives=(86_400, 604_800, 2_592_000), cap=CAP, numbers={"amount": 1e6})
 SCHEMA = Schema(task="binary", label="y", numeric=("amount",), categorical=("card",), time="at", keys=(KEY,))
 
@@ -36,18 +38,22 @@ SCHEMA = Schema(task="binary", label="y", numeric=("amount",), categorical=("car
 def batches(cards: np.ndarray, first_time: int) -> list[Rows]:
     """An event a second."""
     rows = RowDecoder(SCHEMA).blank(1)[np.zeros(len(cards), int)]
-    rows.categories[:, 0], rows.times[:] = cards, first_time + np.arange(len(cards))
+    rows.categories[:, 0] = cards
+    rows.times[:] = first_time + np.arange(len(cards))
     rows.numbers[:, 0] = cards % 100
     return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
 
 
 def measure(values: int) -> list[str]:
-    random, entities, targets = np.random.default_rng(0), EntityFeatures(SCHEMA), np.zeros((BATCH, 1), np.float32)
+    random = np.random.default_rng(0)
+    entities = EntityFeatures(SCHEMA)
+    targets = np.zeros((BATCH, 1), np.float32)
     entities.warm_up()
     cards = random.integers(1, 2**63, values).astype(np.uint64)
     for rows in batches(cards, 0):
         entities.observe(rows)
-    stream, scorer_events = batches(random.choice(cards, EVENTS), values), entities.no_own_events()
+    stream = batches(random.choice(cards, EVENTS), values)
+    scorer_events = entities.no_own_events()
     started = time.process_time()
     for rows in stream:
         entities.recall(rows, scorer_events)
@@ -80,17 +86,22 @@ def _follow(directory: str, results: "multiprocessing.Queue[float]", stop: Any) 
 
 def whole_processes(directory: str) -> list[str]:
     """A learner that writes versions and deltas, and a scorer that follows them, with a million cards."""
-    store, spawn = VersionStore(directory), multiprocessing.get_context("spawn")
-    session, results, stop = LearningSession(store.latest()), spawn.Queue(), spawn.Event()
+    store = VersionStore(directory)
+    spawn = multiprocessing.get_context("spawn")
+    session = LearningSession(store.latest())
+    results = spawn.Queue()
+    stop = spawn.Event()
     first = session.save_changes(store.header(1), 2, "start")
     (writer := VersionWriter(store, first, 1.0)).write_first()
     spawn.Process(target=_follow, args=(directory, results, stop), daemon=True).start()
     results.get()
-    header, blank = first.header, RowDecoder(session.schema).blank(1)
+    header = first.header
+    blank = RowDecoder(session.schema).blank(1)
     for step in range(CAP // 20_000 + 10):
         rows = blank[np.zeros(20_000 if step * 20_000 < CAP else 500, int)]
         rows.categories[:, 0] = 1 + (step * 20_000 + np.arange(len(rows))) % CAP
-        rows.times[:], nowhere = 1_700_010_000 + step, np.full(len(rows), -1)
+        rows.times[:] = 1_700_010_000 + step
+        nowhere = np.full(len(rows), -1)
         session.take_block(rows, Sources(nowhere, nowhere))
         if step % 10:
             writer.note_model(session.model_changes())

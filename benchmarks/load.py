@@ -35,7 +35,9 @@ def play(broker: Broker, plan: Sequence[Planned], predictions: str, count: int) 
 
 
 def _send_on_time(broker: Broker, plan: Sequence[Planned], start: float) -> None:
-    producer, sent, due = broker.producer(**{"linger.ms": 0}), 0, start + np.array([step[0] for step in plan])
+    producer = broker.producer(**{"linger.ms": 0})
+    sent = 0
+    due = start + np.array([step[0] for step in plan])
     producer.list_topics(timeout=10)
     while sent < len(due):
         time.sleep(max(due[sent] - time.monotonic(), 0.0005))

@@ -51,7 +51,8 @@ def coverage(world: World, old: Array, new: Array, predictions: Array, seeds: in
     chances = world.chances[: len(old)]
     worths = np.ones(chances.shape) if world.worths is None else world.worths[: len(old)]
     pool = np.arange(len(old))[:, None, None]
-    truth, anew = ((chances * worths)[pool, new] @ world.seen).mean(), (predictions * worths)[pool, new].mean(axis=1)
+    truth = ((chances * worths)[pool, new] @ world.seen).mean()
+    anew = (predictions * worths)[pool, new].mean(axis=1)
     told = []
     for random in map(np.random.default_rng, range(seeds)):
         asked = random.integers(len(old), size=_REQUESTS)
@@ -74,11 +75,14 @@ def simulated(seeds: int) -> list[list[str]]:
     rows = []
     for name, make in SIMULATED.items():
         world = make(0)
-        session, requests = trained(world.log, **world.columns), world.requests[:2000]
-        asked, count = {"top": world.top, "value": world.value}, world.chances.shape[1]
+        session = trained(world.log, **world.columns)
+        requests = world.requests[:2000]
+        asked = {"top": world.top, "value": world.value}
+        count = world.chances.shape[1]
         default, predictions = policy(session, requests, **asked)
         turns = (np.arange(count)[:, None] + np.arange(world.top)) % count
-        uniform, other = np.tile(turns, (len(requests), 1, 1)), "prediction * " + ("price" if name == "shop" else "fee")
+        uniform = np.tile(turns, (len(requests), 1, 1))
+        other = "prediction * " + ("price" if name == "shop" else "fee")
         cases = {
             ("uniform", "the default"): (uniform, default),
             ("the default", "`--explore 0`"): (default, policy(session, requests, **asked, explore=0)[0]),

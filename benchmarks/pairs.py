@@ -20,7 +20,8 @@ from .tables import print_markdown
 
 def pairs(count: int, users: int, items: int, random: np.random.Generator) -> tuple[pl.DataFrame, Array]:
     """Also the true chances."""
-    columns, factors = {}, []
+    columns = {}
+    factors = []
     for name, size in (("user", users), ("item", items)):
         weights = 1 / (10 + np.arange(size))
         drawn = random.choice(size, count, p=weights / weights.sum())
@@ -31,7 +32,8 @@ def pairs(count: int, users: int, items: int, random: np.random.Generator) -> tu
 
 
 def main() -> None:
-    random, rows = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    rows = []
     plain, chances = pairs(200_000, 1000, 300, random)
     idle = {f"one of {size}": pl.Series(random.integers(size, size=len(plain))).cast(str) for size in (5, 40, 500)}
     for name, frame in (("user and item", plain), ("with three columns of noise", plain.with_columns(**idle))):

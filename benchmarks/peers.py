@@ -58,12 +58,14 @@ def lightgbm_with_hand_made_features(replay: Replay) -> float:
 
 def lightgbm_with_latest_labels(replay: Replay) -> float:
     """Retrained, with the last three labels and their recent means: the stream's, and each category's."""
-    rows, numbers = replay.rows, np.arange(len(replay.rows))
+    rows = replay.rows
+    numbers = np.arange(len(replay.rows))
     known = numbers - (numbers - replay.warmup) % replay.block - 1  # the last row whose label each row may see
     labels = rows.labels[:, None]
     if replay.schema.task == "multiclass":
         labels = 1.0 * (labels == np.arange(len(replay.schema.classes)))
-    label, features = pl.exclude("row", "key"), [rows.numbers]
+    label = pl.exclude("row", "key")
+    features = [rows.numbers]
     for keys in (np.zeros(len(rows), np.uint64), *rows.categories.T):
         spans = (2, 8, 64, 512) if len(features) == 1 else (2, 16)
         seen = [label.shift(lag).name.suffix(f" {lag} back") for lag in range(3 if len(features) == 1 else 1)]
@@ -97,7 +99,9 @@ def river_forest(replay: Replay) -> float:
     """An adaptive random forest of 10 trees."""
     from river import forest
 
-    schema, frame, labels = replay.schema, replay.table.frame, replay.rows.labels.tolist()
+    schema = replay.schema
+    frame = replay.table.frame
+    labels = replay.rows.labels.tolist()
     named = [name for name in schema.categorical if frame[name].n_unique() <= _MOST_RIVER_CATEGORIES]
     codes = [frame[name].cast(pl.Categorical).to_physical() for name in named]  # its linear leaves need numbers
     rows = frame.select(*schema.numeric, *codes).to_dicts()

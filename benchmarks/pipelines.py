@@ -31,7 +31,8 @@ def confluent_loop(broker: str, events: str, predictions: str, predict: Callable
     producer = Producer(
         {"bootstrap.servers": broker, "enable.idempotence": True, "linger.ms": 1, "queue.buffering.max.messages": 0}
     )
-    encode, produce = msgspec.json.Encoder().encode, producer.produce
+    encode = msgspec.json.Encoder().encode
+    produce = producer.produce
     while True:
         if (first := consumer.poll(0.1)) is not None:
             records: list[Any] = [first, *consumer.consume(4096, 0)]
@@ -57,10 +58,8 @@ def vw(broker: str, events: str, predictions: str, model: str, table: str) -> No
     for row in frame.select(*learner.columns, "label").iter_rows():
         learner.learn(learner.features(row), row[-1])
     fields: Any = [(name, Any, None) for name in (*learner.columns, "label")]
-    decode, as_tuple = (
-        msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode,
-        msgspec.structs.astuple,
-    )
+    decode = msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode
+    as_tuple = msgspec.structs.astuple
 
     def predict(value: bytes) -> float:
         row = as_tuple(decode(value))

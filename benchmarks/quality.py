@@ -60,9 +60,11 @@ def product(replay: Replay, settings: dict[str, Any], seeds: int) -> float:
 
 
 def compare(tables: dict[str, Table], seeds: int, peers: list[str]) -> None:
-    rows, ratios = [], []
+    rows = []
+    ratios = []
     for name, (replay, settings) in tables.items():
-        ours, theirs = product(replay, settings, seeds), [PEERS[peer](replay) for peer in peers]
+        ours = product(replay, settings, seeds)
+        theirs = [PEERS[peer](replay) for peer in peers]
         ratios.append(ours / float(np.nanmin(theirs)) if peers else 1.0)
         losses = ["" if math.isnan(loss) else f"{loss:#.4g}" for loss in (ours, *theirs)]
         rows.append([f"{name}, {'log loss' if replay.schema.classes else 'RMSE'}", *losses, f"{ratios[-1]:.3f}"])

@@ -37,7 +37,8 @@ def large_categories(rows: Rows) -> Iterator[Array]:
 
 def figures(level: float, bounds: Array, predictions: Array, rows: Rows) -> list[str]:
     pinball, coverage = quantile_scores({str(level): bounds}, rows.labels, rows.weights).values()
-    covered, groupings = rows.labels <= bounds, (np.array_split(predictions.argsort(), 3), large_categories(rows))
+    covered = rows.labels <= bounds
+    groupings = (np.array_split(predictions.argsort(), 3), large_categories(rows))
     worst = (
         max((covered[group].mean() for group in groups), key=lambda share: abs(share - level)) for groups in groupings
     )
@@ -49,7 +50,8 @@ def main() -> None:
     parser.add_argument("tables", type=Path, nargs="+")
     parser.add_argument("--block", type=int, default=1)
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for path in options.tables:
         replay, settings = read(path, options.block, "label_time" in pl.read_parquet_schema(path))
         result = backtest(replay, settings | {"quantiles": LEVELS}, Observer())

@@ -28,9 +28,13 @@ _RATE = 0.01
 def payments(count: int) -> tuple[pl.DataFrame, Array]:
     """Simulated payments, and for each the column that makes it risky, if exactly one does."""
     random = np.random.default_rng(0)
-    amount, age = random.lognormal(3, 1, count), random.uniform(0, 1000, count)
-    country, shop, proxy = random.integers(12, size=count), random.integers(60, size=count), random.random(count) < 0.03
-    notes, urgent = random.integers(200, size=(count, 6)), random.random(count) < 0.03
+    amount = random.lognormal(3, 1, count)
+    age = random.uniform(0, 1000, count)
+    country = random.integers(12, size=count)
+    shop = random.integers(60, size=count)
+    proxy = random.random(count) < 0.03
+    notes = random.integers(200, size=(count, 6))
+    urgent = random.random(count) < 0.03
     risky = {
         "amount": amount > 130,
         "age": age < 30,
@@ -59,7 +63,8 @@ def payments(count: int) -> tuple[pl.DataFrame, Array]:
 def top_reason_share(predictor: Predictor, events: pl.DataFrame, causes: Array) -> dict[str, float]:
     amounts = predictor.predict(events.filter(causes != ""), explain=True).select("^contribution_.*$")
     names = np.array([name.removeprefix("contribution_") for name in amounts.columns])
-    top, causes = names[np.abs(amounts.to_numpy()).argmax(axis=1)], causes[causes != ""]
+    top = names[np.abs(amounts.to_numpy()).argmax(axis=1)]
+    causes = causes[causes != ""]
     return {cause: float((top[causes == cause] == cause).mean()) for cause in np.unique(causes).tolist()}
 
 
@@ -88,7 +93,8 @@ def days(table: pl.DataFrame) -> None:
     flagged = rows[-len(scores) :].with_columns(flagged=scores >= AlertRate(_RATE, {}).thresholds(scores))
     by_day = flagged.group_by(pl.col("event_time").dt.date(), maintain_order=True).agg(pl.col("flagged").mean())
     shares = by_day["flagged"].to_numpy()[2:]  # it warms up in what is left of its first day, and in the next
-    fixed, labels = scores >= np.quantile(scores, 1 - _RATE), flagged["label"].to_numpy()
+    fixed = scores >= np.quantile(scores, 1 - _RATE)
+    labels = flagged["label"].to_numpy()
     precisions = (f"{labels[is_flagged].mean():.3f}" for is_flagged in (flagged["flagged"].to_numpy(), fixed))
     print_markdown(
         ["days", "least", "most", "precision", "with the best fixed threshold"],

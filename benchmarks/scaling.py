@@ -49,7 +49,8 @@ def simulated(rows: int, columns: int, first_id: int | None = None, seed: int = 
 def learn(model: Path, events: int, columns: int, fresh_ids: bool) -> list[float]:
     """CPU seconds, peak MB and the version's MB, for a learner without Kafka."""
     snapshot = VersionStore(model).latest()
-    learner, seconds = Learner(snapshot), 0.0
+    learner = Learner(snapshot)
+    seconds = 0.0
     learner.model.warm_up()
     with one_blas_thread():
         for start in range(0, events, _CHUNK):
@@ -58,7 +59,8 @@ def learn(model: Path, events: int, columns: int, fresh_ids: bool) -> list[float
             rows = read_table(frame, TableSettings()).rows(learner.model.schema)
             learner.process(rows, Sources(np.zeros(_CHUNK, int), start + np.arange(_CHUNK)))
             seconds += time.process_time() - started
-    peak, arrays = peak_megabytes("self"), learner.save(snapshot.header, 2, "time").arrays.values()
+    peak = peak_megabytes("self")
+    arrays = learner.save(snapshot.header, 2, "time").arrays.values()
     return [seconds, peak, sum(array.nbytes for array in arrays) / 2**20]
 
 
@@ -87,7 +89,8 @@ def apart(work: Callable[..., list[float]], *arguments: object) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path)
-    table, rows = pl.read_parquet(parser.parse_args().table), []
+    table = pl.read_parquet(parser.parse_args().table)
+    rows = []
 
     def compare(name: str, small: list[float], large: list[float]) -> None:
         rows.append([name, *(f"{a:,.1f} → {b:,.1f} ({b / a:.2f}x)" for a, b in zip(small, large, strict=True)), ""][:4])

@@ -45,7 +45,8 @@ main()
 
 def ask(port: int, events: Iterator[bytes]) -> list[float]:
     """The delays of one turn, in milliseconds."""
-    delays, end = [], time.perf_counter() + _TURN_SECONDS
+    delays = []
+    end = time.perf_counter() + _TURN_SECONDS
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         while (started := time.perf_counter()) < end:
             connection.request("POST", "/predict", next(events), {"Content-Type": "application/json"})
@@ -59,12 +60,15 @@ def ask(port: int, events: Iterator[bytes]) -> list[float]:
 def measure(
     state: str, servers: dict[str, tuple[Process, int]], values: Sequence[bytes], turns: int
 ) -> list[list[str]]:
-    delays, cpu, events = {name: [] for name in servers}, dict.fromkeys(servers, 0.0), itertools.cycle(values)
+    delays = {name: [] for name in servers}
+    cpu = dict.fromkeys(servers, 0.0)
+    events = itertools.cycle(values)
     for _, (name, (process, port)) in itertools.product(range(turns), servers.items()):
         before = sum(psutil.Process(process.popen.pid).cpu_times()[:2])
         delays[name] += ask(port, events)
         cpu[name] += sum(psutil.Process(process.popen.pid).cpu_times()[:2]) - before
-    floor, rows = np.percentile(delays["no model"], 99), []
+    floor = np.percentile(delays["no model"], 99)
+    rows = []
     for name, milliseconds in delays.items():
         p50, p99 = np.percentile(milliseconds, [50, 99])
         rows.append(
@@ -80,7 +84,8 @@ def main() -> None:
     parser.add_argument("--rate", type=int, default=500, help="labelled events a second that the learner gets")
     options = parser.parse_args()
     table = pl.read_parquet(options.table)
-    offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+    offline = table[: len(table) // 5]
+    stream = table[len(table) // 5 :]
     values = [msgspec.json.encode(row) for row in stream[:50_000].drop("label").iter_rows(named=True)]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -99,7 +104,8 @@ def main() -> None:
         }
         rows = measure("at rest", servers, values, options.turns)
         broker = Broker(stack.enter_context(LocalKafka()).address)
-        topic, common = broker.topic(), ("--broker", broker.address)
+        topic = broker.topic()
+        common = ("--broker", broker.address)
         outbox = "--events", broker.topic(), "--outbox-dir", folder / "outbox"
         publishing = servers | {"deepgbm serve": start(*DEEPGBM, "serve", model, *common, *outbox)}
         rows += measure("at rest, with --events", publishing, values, options.turns)

@@ -55,21 +55,24 @@ def _records(topic: str, rows: pl.DataFrame, time_column: str) -> list[Received]
 class Stream:
     def __init__(self, table: pl.DataFrame, folder: Path, key: str | None, late: bool = False) -> None:
         """Events with the same `key` share a partition. Without one they are dealt out in turn."""
-        offline, rest, columns = table[: len(table) // 5], table[len(table) // 5 :], dict[str, Any](label="label")
+        offline = table[: len(table) // 5]
+        rest = table[len(table) // 5 :]
+        columns = dict[str, Any](label="label")
         columns |= {"task": "regression", "loss": "squared"} if table["label"].dtype.is_float() else {}
         self._keys = rest[key].hash().to_numpy() if key else np.arange(len(rest))
-        self._labels, self.options = rest["label"].to_numpy(), LearningOptions()
+        self._labels = rest["label"].to_numpy()
+        self.options = LearningOptions()
         self._records = _records("events", rest.drop("label", "label_time") if late else rest, "event_time" * late)
         if late:
-            columns, self.options = (
-                fraud.COLUMNS,
-                LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels")),
-            )
+            columns = fraud.COLUMNS
+            self.options = LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels"))
             self._records += _records("labels", rest.select("id", "label", "label_time"), "label_time")
             self._records.sort(key=lambda record: record.timestamp or 0)
         bootstrap(offline, out=folder / "first", **columns)
-        self.folder, self.version = folder, VersionStore(folder / "first").latest()
-        self.spent, self.bytes = defaultdict[str, float](float), 0.0
+        self.folder = folder
+        self.version = VersionStore(folder / "first").latest()
+        self.spent = defaultdict[str, float](float)
+        self.bytes = 0.0
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -78,7 +81,8 @@ class Stream:
         self.spent[name] += 1e6 * (time.process_time() - began) / len(self._labels)
 
     def rounds(self, learners: int, size: int) -> list[list[RecordBatch]]:
-        whole, step = RecordBatch.of(self._records), size * learners
+        whole = RecordBatch.of(self._records)
+        step = size * learners
         pieces = (whole[start : start + step] for start in range(0, len(whole), step))
         return [
             [piece[self._keys[piece.fields[:, OFFSET]] % learners == n] for n in range(learners)] for piece in pieces
@@ -95,10 +99,8 @@ class Stream:
 
     def apart(self, learners: int) -> float:
         """Learners that share nothing."""
-        sessions, predictions = (
-            [LearningSession(self.version, self.options) for _ in range(learners)],
-            np.empty((len(self._labels), 1)),
-        )
+        sessions = [LearningSession(self.version, self.options) for _ in range(learners)]
+        predictions = np.empty((len(self._labels), 1))
         for shares in self.rounds(learners, 4096):
             for session, records in zip(sessions, shares, strict=True):
                 self.take(session, records, predictions, f"{learners} apart")
@@ -106,10 +108,13 @@ class Stream:
 
     def together(self, learners: int, size: int) -> float:
         shutil.rmtree(self.folder / "model", ignore_errors=True)
-        store, reducer = VersionStore(shutil.copytree(self.folder / "first", self.folder / "model")), Reducer()
-        session, predictions = LearningSession(self.version, self.options), np.empty((len(self._labels), 1))
+        store = VersionStore(shutil.copytree(self.folder / "first", self.folder / "model"))
+        reducer = Reducer()
+        session = LearningSession(self.version, self.options)
+        predictions = np.empty((len(self._labels), 1))
         (writer := VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)).write_first()
-        follower, versioned = Follower(store), 0
+        follower = Follower(store)
+        versioned = 0
         for _ in range(2):  # only a second beat shows that the learner lives
             writer.write_delta(*reducer.described(session))
             follower.follow(0)
@@ -152,19 +157,23 @@ def main() -> None:
     parser.add_argument("--learners", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--round", type=int, nargs="+", default=[1000, 16_384])
     parser.add_argument("--fraud", action="store_true", help="the table is as for benchmarks.fraud, with late labels")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for name, _, key in (argument.partition(":") for argument in options.tables):
         table = pairs(200_000, 1000, 300, np.random.default_rng(0))[0] if name == "pairs" else pl.read_parquet(name)
         with tempfile.TemporaryDirectory() as folder:
             table = fraud.eight_weeks(table, fraud.HANDBOOK_WEEK) if options.fraud else table
             stream = Stream(table, Path(folder), key or None, options.fraud)
             LearningSession(stream.version).warm_up()
-            alone, cost = stream.apart(1), stream.spent["1 apart"]
+            alone = stream.apart(1)
+            cost = stream.spent["1 apart"]
             for learners in options.learners:
                 apart = stream.apart(learners)
                 for size in options.round:
-                    stream.spent, stream.bytes = defaultdict(float), 0.0
-                    loss, spent = stream.together(learners, size), stream.spent
+                    stream.spent = defaultdict(float)
+                    stream.bytes = 0.0
+                    loss = stream.together(learners, size)
+                    spent = stream.spent
                     total = spent["mappers"] + spent["reducer"] + learners * spent["following"]
                     figures = (
                         f"{loss / alone:.3f}",

@@ -32,7 +32,9 @@ _PARTITIONS = 4
 
 def measure(broker: Broker, model: Path, stream: pl.DataFrame, learners: int) -> tuple[float, float]:
     """CPU µs for an event, and the loss."""
-    events, predictions, store = broker.topic(_PARTITIONS), broker.topic(_PARTITIONS), VersionStore(model)
+    events = broker.topic(_PARTITIONS)
+    predictions = broker.topic(_PARTITIONS)
+    store = VersionStore(model)
     flags = "--broker", broker.address, "--events", events, "--predictions", predictions
     with ExitStack() as stack:
         command = *DEEPGBM, "run", model, *flags, *["--distributed"] * (learners > 1)

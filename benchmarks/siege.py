@@ -17,7 +17,8 @@ from scripts.harness import Broker, Process, wait_until
 
 from .checker import Verdict, check, versions
 
-PARTITIONS, _LONGEST_DELAY = 4, 3000
+PARTITIONS = 4
+_LONGEST_DELAY = 3000
 
 
 def parser(about: str | None, kinds: Sequence[str], faults: int) -> argparse.ArgumentParser:
@@ -33,7 +34,8 @@ def parser(about: str | None, kinds: Sequence[str], faults: int) -> argparse.Arg
 
 def simulated(generator: random.Random) -> Iterator[tuple[dict[str, object], int]]:
     for number in itertools.count():
-        user, price = generator.randrange(500), generator.random()
+        user = generator.randrange(500)
+        price = generator.random()
         yield (
             {"id": f"e{number}", "at": 1_700_000_000 + number, "user": f"u{user}", "price": price},
             int(generator.random() < user / 1000 + price / 3),
@@ -61,12 +63,16 @@ class Siege:
     """Each kind of fault is a method of a subclass."""
 
     def __init__(self, address: str, directory: Path, stack: ExitStack, options: argparse.Namespace) -> None:
-        self._broker, self._stack, self._options = Broker(address), stack, options
-        self._directory, self._model = directory, str(directory / "model")
+        self._broker = Broker(address)
+        self._stack = stack
+        self._options = options
+        self._directory = directory
+        self._model = str(directory / "model")
         self._random = random.Random(options.seed)
         self._events, self._labels, self._predictions = (self._broker.topic(PARTITIONS) for _ in range(3))
         self._late: str | None = self._labels
-        self._group, self._scores = f"{self._events}-group", ""
+        self._group = f"{self._events}-group"
+        self._scores = ""
         self._flags: list[object] = [] if options.at_least_once else ["--exactly-once"]
         self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
         if options.broken:
@@ -80,7 +86,8 @@ class Siege:
         self._learner = self._start()
 
     def run(self) -> Verdict:
-        options, kinds = self._options, self._options.kinds
+        options = self._options
+        kinds = self._options.kinds
         faults = [kinds[index % len(kinds)] for index in range(options.faults)]
         self._random.shuffle(faults)
         for number, fault in enumerate(faults, 1):

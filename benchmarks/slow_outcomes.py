@@ -19,7 +19,8 @@ from deepgbm.online.evaluation.run import LEARNER, backtest
 from .peers import replay_loss
 from .tables import print_markdown
 
-DAY, START = 86_400, 1_767_225_600
+DAY = 86_400
+START = 1_767_225_600
 COLUMNS = {"label": "label", "event_time": "at", "label_time": "reported_at", "ignore": ["chance"], "block": 16}
 PURCHASES = COLUMNS | {"warmup": 0.4, "label_wait": "7d", "default_label": "0"}
 _SPANS = (15, 22), (24, 27), (27, 30), (30, 36)  # in days
@@ -36,8 +37,11 @@ def _table(
 
 def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
     """Only purchases are reported, after about a day. On day 22 a sale begins, and a third of the products change."""
-    random, times = np.random.default_rng(seed), np.arange(count := 36 * per_day) * DAY / per_day
-    product, price, before = random.integers(50, size=count), random.normal(size=count), random.normal(0, 0.8, 50)
+    random = np.random.default_rng(seed)
+    times = np.arange(count := 36 * per_day) * DAY / per_day
+    product = random.integers(50, size=count)
+    price = random.normal(size=count)
+    before = random.normal(0, 0.8, 50)
     after = np.where(random.random(50) < 1 / 3, random.normal(0, 0.8, 50), before) + 0.8
     scores = -2 - 0.5 * price + np.where(times < 22 * DAY, before[product], after[product])
     delays = {1: np.minimum(random.lognormal(0, 1, count), 6.99) * DAY}
@@ -46,12 +50,11 @@ def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
 
 def bookings(seed: int, per_day: int = 100) -> pl.DataFrame:
     """A stay is known on its day, which may be months ahead. A cancellation comes early in that time."""
-    random, times = np.random.default_rng(seed), np.arange(count := 400 * per_day) * DAY / per_day
-    lead, hotel, price = (
-        random.exponential(45, count).clip(1, 300).round(),
-        random.integers(40, size=count),
-        random.normal(size=count),
-    )
+    random = np.random.default_rng(seed)
+    times = np.arange(count := 400 * per_day) * DAY / per_day
+    lead = random.exponential(45, count).clip(1, 300).round()
+    hotel = random.integers(40, size=count)
+    price = random.normal(size=count)
     month = (times / DAY + lead) // 30
     scores = (
         -1.2

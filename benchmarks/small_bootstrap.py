@@ -19,7 +19,8 @@ from scripts.harness import DEEPGBM, clean_environment
 
 from .tables import print_markdown
 
-_ROWS, _RUNS = 3000, 6
+_ROWS = 3000
+_RUNS = 6
 
 
 def main() -> None:
@@ -27,11 +28,9 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("others", nargs="*")
     options = parser.parse_args()
-    table, seconds, losses = (
-        pl.read_parquet(options.table),
-        {installation: [] for installation in ("", *options.others)},
-        {},
-    )
+    table = pl.read_parquet(options.table)
+    seconds = {installation: [] for installation in ("", *options.others)}
+    losses = {}
     with tempfile.TemporaryDirectory() as folder:
         table[:_ROWS].write_csv(Path(folder, "first.csv"))
         (later := table[_ROWS : 3 * _ROWS]).write_csv(Path(folder, "later.csv"))

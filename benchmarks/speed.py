@@ -73,19 +73,24 @@ def peak_megabytes(pid: int | str) -> float:
 
 class Bench:
     def __init__(self, broker: Broker, table: pl.DataFrame, directory: Path, **settings: Any) -> None:
-        self._broker, self._directory = broker, directory
-        offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+        self._broker = broker
+        self._directory = directory
+        offline = table[: len(table) // 5]
+        stream = table[len(table) // 5 :]
         offline.write_parquet(directory / "offline.parquet")
         bootstrap(offline, label="label", out=directory / "snapshot", **settings)
-        self._offline, self.schema = offline, VersionStore(directory / "snapshot").header(1).origin.schema
+        self._offline = offline
+        self.schema = VersionStore(directory / "snapshot").header(1).origin.schema
         self.values = [msgspec.json.encode(row) for row in stream.iter_rows(named=True)]
         self._labels = read_table(stream, TableSettings()).rows(self.schema).labels
 
     @contextmanager
     def running(self, name: str, *flags: object) -> Iterator[Running]:
         """A pipeline that has answered its first event, so that starting up is not measured."""
-        broker, model = self._broker, self._directory / "model"
-        events, predictions = broker.topic(), broker.topic()
+        broker = self._broker
+        model = self._directory / "model"
+        events = broker.topic()
+        predictions = broker.topic()
         shutil.rmtree(model, ignore_errors=True)
         if name == "fast":
             bootstrap(self._offline, label="label", out=model, preset="fast")
@@ -120,10 +125,12 @@ class Bench:
         with self.running(name, *flags) as running:
             running.process.signal(signal.SIGSTOP)
             self._broker.send(running.events, values[1:count], traced=traced)
-            cpu, started = running.cpu_seconds(), time.monotonic()
+            cpu = running.cpu_seconds()
+            started = time.monotonic()
             running.process.signal(signal.SIGCONT)
             running.process.wait_for(lambda: sum(self._broker.ends(running.predictions)) >= count, "the end", 3600)
-            seconds, spent = time.monotonic() - started, -1.0
+            seconds = time.monotonic() - started
+            spent = -1.0
             while running.cpu_seconds() - spent > 0.1:  # a refit or a version may still be under way
                 spent = running.cpu_seconds()
                 time.sleep(0.25)

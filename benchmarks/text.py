@@ -26,7 +26,8 @@ from .vowpal_text import tuned_losses
 def figures(name: str, frame: pl.DataFrame, options: argparse.Namespace) -> list[str]:
     replay = Replay.read(frame, {"label": "label"}, Observer())
     run = backtest(replay, {}, Observer())
-    loss, cost = replay_loss(replay, run.predictions[LEARNER]), run.seconds / len(replay.stream) * 1e6
+    loss = replay_loss(replay, run.predictions[LEARNER])
+    cost = run.seconds / len(replay.stream) * 1e6
     theirs = (np.nan, np.nan) if options.no_peer else tuned_losses(replay)
     singly = product(replace(replay, block=1), {}, 1) if options.event_by_event else np.nan
     losses = ["" if np.isnan(figure) else f"{figure:#.4g}" for figure in (loss, theirs[0], singly, theirs[1])]

@@ -19,7 +19,9 @@ from deepgbm.online.session import Session
 from .tables import print_markdown
 from .text_streams import listings, long_texts
 
-OFFLINE, STREAMED, FETCH = 4000, 20_480, 512
+OFFLINE = 4000
+STREAMED = 20_480
+FETCH = 512
 COLUMNS = {
     "two categories and two numbers": [],
     "and up to 3 tags": ["tags"],
@@ -49,7 +51,8 @@ def costs(frame: pl.DataFrame) -> list[str]:
 
 
 def main() -> None:
-    random, count = np.random.default_rng(0), OFFLINE + STREAMED
+    random = np.random.default_rng(0)
+    count = OFFLINE + STREAMED
     frame = listings(random, count).with_columns(long_texts(random, 2 * count)["text"])
     plain = "seller", "city", "size", "age", "label"
     rows = ([name, *costs(frame.select(*plain, *more))] for name, more in COLUMNS.items())

@@ -19,7 +19,8 @@ def _draws(random: Generator, lengths: Array, size: int, flatness: float = 3) ->
 
 
 def _vocabulary(random: Generator, size: int, alphabet: str, lengths: tuple[int, int]) -> Array:
-    letters, words = np.array(list(alphabet)), dict[str, None]()
+    letters = np.array(list(alphabet))
+    words = dict[str, None]()
     while len(words) < size:
         words["".join(letters[random.integers(len(letters), size=random.integers(*lengths))])] = None
     return np.array(list(words))
@@ -52,7 +53,8 @@ def short_texts(random: Generator, count: int) -> pl.DataFrame:
 
 def negations(random: Generator, count: int) -> pl.DataFrame:
     """A quarter of the words follow "not", which reverses their effect."""
-    words, effects = _vocabulary(random, 3000, "абвгдежзиклмнопрстуфхя", (3, 9)), _effects(random, 3000, 0.4, 1.5)
+    words = _vocabulary(random, 3000, "абвгдежзиклмнопрстуфхя", (3, 9))
+    effects = _effects(random, 3000, 0.4, 1.5)
     ranks = _draws(random, random.integers(3, 10, count), 3000)
     negated = [random.random(len(row_ranks)) < 0.25 for row_ranks in ranks]
     texts = [
@@ -90,7 +92,8 @@ def long_texts(random: Generator, count: int) -> pl.DataFrame:
 
 def topics(random: Generator, count: int) -> pl.DataFrame:
     """Eight classes, each of which writes a quarter of its words from a ranking of its own."""
-    labels, rankings = random.integers(8, size=count), np.array([random.permutation(10_000) for _ in range(8)])
+    labels = random.integers(8, size=count)
+    rankings = np.array([random.permutation(10_000) for _ in range(8)])
     ranks = _draws(random, random.integers(4, 14, count), 10_000)
     ranks = [np.where(random.random(len(r)) < 0.25, rankings[c, r], r) for r, c in zip(ranks, labels, strict=True)]
     return pl.DataFrame({"text": _texts(random, ranks, 10_000), "label": [f"topic {label}" for label in labels]})
@@ -105,7 +108,8 @@ def tags(random: Generator, count: int, size: int = 2000) -> pl.DataFrame:
 
 def baskets(random: Generator, count: int) -> pl.DataFrame:
     """Numbered products, some more than once. Pairs of them have effects too."""
-    ranks, together = _draws(random, random.integers(1, 9, count), 300), _effects(random, 300**2, 0.1, 2.0)
+    ranks = _draws(random, random.integers(1, 9, count), 300)
+    together = _effects(random, 300**2, 0.1, 2.0)
     pairs = [
         np.add.outer(300 * products, products)[np.triu_indices(len(products), 1)] for products in map(np.unique, ranks)
     ]
@@ -117,11 +121,9 @@ def listings(random: Generator, count: int, words_matter: bool = True) -> pl.Dat
     """A regression on a title and tags beside a seller, a city and two numbers."""
     words = _draws(random, random.integers(3, 10, count), 10_000)
     labels = _draws(random, random.integers(4, size=count), 200)
-    seller, city, (size, age) = (
-        random.zipf(1.3, count) % 3000,
-        random.integers(20, size=count),
-        random.normal(size=(2, count)),
-    )
+    seller = random.zipf(1.3, count) % 3000
+    city = random.integers(20, size=count)
+    (size, age) = random.normal(size=(2, count))
     truth = random.normal(0, 0.6, 3000)[seller] + random.normal(0, 0.5, 20)[city] + size + 0.5 * np.sin(2 * age)
     if words_matter:
         truth += _sums(_effects(random, 10_000, 0.3, 0.5), words) + _sums(random.normal(0, 0.3, 200), labels)

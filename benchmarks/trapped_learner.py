@@ -17,7 +17,9 @@ from deepgbm.stream.kafka import positions
 from deepgbm.stream.kafka.publisher import Publisher
 
 TRAPS = Path(os.environ["TRAPS"])
-_link, _add_offsets, _place = os.link, Publisher.add_offsets, positions.place
+_link = os.link
+_add_offsets = Publisher.add_offsets
+_place = positions.place
 
 
 def spring(trap: str) -> None:

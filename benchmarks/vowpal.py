@@ -20,12 +20,14 @@ class _Fragments(dict[Any, str]):
     """A column's values as VW text. A dictionary, so that a value seen before costs no Python call."""
 
     def __init__(self, index: int, column: pl.Series) -> None:
-        self._index, self._edges = index, None
+        self._index = index
+        self._edges = None
         if column.dtype.is_numeric():
             present = column.cast(pl.Float64).drop_nulls().drop_nans().to_numpy()
             present = present if len(present) else np.zeros(1)
             self._edges = np.unique(np.quantile(present, np.arange(1, 16) / 16)).tolist()
-            self._mean, self._scale = float(present.mean()), float(present.std()) or 1.0
+            self._mean = float(present.mean())
+            self._scale = float(present.std()) or 1.0
 
     def __missing__(self, value: Any) -> str:
         if self._edges is None:

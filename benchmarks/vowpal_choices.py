@@ -10,7 +10,8 @@ from vowpalwabbit import pyvw
 from deepgbm.model.arrays import Array
 from examples.worlds import Row, World
 
-_PAIRS, _TRIPLES = "-q ua -q na", "-q ua -q na --cubic nna"
+_PAIRS = "-q ua -q na"
+_TRIPLES = "-q ua -q na --cubic nna"
 _GREEDY = "-l 0.1", "-l 0.5", "-l 2", "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.06"
 _BANDITS = "--epsilon 0.05", "--squarecb", "--regcbopt --cb_type mtr"
 
@@ -19,7 +20,8 @@ class _Texts:
     """The namespaces: u has the context's categories and buckets, n its numbers, a the candidate, and p the slot."""
 
     def __init__(self, world: World) -> None:
-        log, self._candidate = pl.DataFrame(world.log), world.columns["candidate"]
+        log = pl.DataFrame(world.log)
+        self._candidate = world.columns["candidate"]
         self._context = [name for name in world.requests[0] if name != "candidates"]
         numbers = {name: log[name].drop_nulls().to_numpy() for name, kind in log.schema.items() if kind.is_numeric()}
         self._scales = {name: (values.mean(), values.std() or 1.0) for name, values in numbers.items()}
@@ -50,7 +52,8 @@ class _Texts:
 
 def _greedy(world: World, setting: str) -> Array:
     model: Any = pyvw.Workspace(f"--quiet -b 22 --loss_function logistic --link logistic {setting}")
-    texts, known = _Texts(world), {}
+    texts = _Texts(world)
+    known = {}
 
     def learn(rows: list[Row]) -> None:
         for row in rows:
@@ -75,7 +78,8 @@ def _greedy(world: World, setting: str) -> Array:
 def _bandit(world: World, setting: str) -> Array:
     """Its cost is the gain, negated and scaled to the largest."""
     model: Any = pyvw.Workspace(f"--quiet -b 22 --cb_explore_adf {setting}")
-    texts, random = _Texts(world), np.random.default_rng(world.seed)
+    texts = _Texts(world)
+    random = np.random.default_rng(world.seed)
     worths = np.ones(world.chances.shape) if world.worths is None else world.worths / np.quantile(world.worths, 0.99)
     candidates = list(map(texts.candidate, world.requests[0]["candidates"]))
     logged = 1 / len(np.unique(world.old_choices))

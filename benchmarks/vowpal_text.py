@@ -25,7 +25,9 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?%@#$]")  # Han and kana by the chara
 
 def tuned_losses(replay: Replay) -> tuple[float, float]:
     """The least loss in blocks and the least event by event, each over all settings."""
-    schema, labels, warmup = replay.schema, replay.rows.labels, replay.warmup
+    schema = replay.schema
+    labels = replay.rows.labels
+    warmup = replay.warmup
     lines = _lines(replay.table.frame, schema, warmup)
     together = ["", *(option for kind, option in _INTERACTIONS.items() if kind in schema.other)]
     settings = list(map(" ".join, itertools.product(_OPTIMISERS + _CONSTANT_RATES, together)))

@@ -33,12 +33,14 @@ from .load import Planned, play
 from .speed import peak_megabytes
 from .tables import print_markdown
 
-_PER_VERSION, _BLOCK = 50_000, 1000
+_PER_VERSION = 50_000
+_BLOCK = 1000
 
 
 def fill(store: VersionStore, stream: pl.DataFrame, count: int) -> None:
     """Events with the ids 0 to `count` - 1 wait, in as many segments as `run` would have written."""
-    header, session = store.latest().header, LearningSession(store.latest())
+    header = store.latest().header
+    session = LearningSession(store.latest())
     rows = read_table(stream.drop("label"), TableSettings()).rows(session.schema, labelled=False)
     for first in range(0, count, _BLOCK):
         numbers = np.arange(first, stop := min(first + _BLOCK, count))
@@ -53,11 +55,14 @@ def fill(store: VersionStore, stream: pl.DataFrame, count: int) -> None:
 
 
 def traffic(stream: pl.DataFrame, waiting: int, topics: list[str], rate: float, seconds: float) -> list[Planned]:
-    generator, plan, labels = random.Random(0), [], stream["label"].to_list()
+    generator = random.Random(0)
+    plan = []
+    labels = stream["label"].to_list()
     replaced: dict[int, int] = {}  # the pool of waiting ids, where it differs from 0, 1, 2, ...
     for n, event in enumerate(stream.drop("label")[: int(rate * seconds)].iter_rows(named=True)):
         place = generator.randrange(waiting)
-        chosen, replaced[place] = replaced.get(place, place), waiting + n
+        chosen = replaced.get(place, place)
+        replaced[place] = waiting + n
         label = {"id": chosen, "label": labels[chosen % len(labels) if chosen < waiting else chosen - waiting]}
         plan += [(n / rate, topics[0], msgspec.json.encode(event | {"id": waiting + n}))]
         plan += [(n / rate, topics[1], msgspec.json.encode(label))]
@@ -67,16 +72,20 @@ def traffic(stream: pl.DataFrame, waiting: int, topics: list[str], rate: float, 
 def measure(
     broker: Broker, filled: Path, stream: pl.DataFrame, waiting: int, options: argparse.Namespace
 ) -> list[float]:
-    topics, model = [broker.topic() for _ in range(3)], filled.with_name("running")
+    topics = [broker.topic() for _ in range(3)]
+    model = filled.with_name("running")
     shutil.rmtree(model, ignore_errors=True)
     shutil.copytree(filled, model, copy_function=lambda source, link: Path(link).hardlink_to(source))
     flags = "--events", topics[0], "--labels", topics[1], "--predictions", topics[2], "--label-wait", "30d"
-    plan, started = traffic(stream, waiting, topics, options.rate, options.seconds), time.monotonic()
+    plan = traffic(stream, waiting, topics, options.rate, options.seconds)
+    started = time.monotonic()
     with Process(*DEEPGBM, "run", model, "--broker", broker.address, *flags, "--keep-versions", 999) as learner:
         learner.wait_for_log("learning from")
-        start_up, store = time.monotonic() - started, VersionStore(model)
+        start_up = time.monotonic() - started
+        store = VersionStore(model)
         play(broker, [(0, topics[0], b'{"id": "first"}')], topics[2], 1)
-        before, first = set(model.rglob("v*")), store.numbers()[-1]
+        before = set(model.rglob("v*"))
+        first = store.numbers()[-1]
         arrived, _ = play(broker, plan, topics[2], len(plan) // 2)
         peak = peak_megabytes(learner.popen.pid)
     last = store.numbers()[-1]
@@ -97,7 +106,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     table = pl.read_parquet(options.table).with_row_index("id")
-    offline, stream, counts = table[: len(table) // 5], table[len(table) // 5 :], (1000, options.waiting)
+    offline = table[: len(table) // 5]
+    stream = table[len(table) // 5 :]
+    counts = (1000, options.waiting)
     with tempfile.TemporaryDirectory() as directory:
         bootstrap(offline, label="label", id="id", out=(snapshot := Path(directory, "snapshot")))
         with one_blas_thread():

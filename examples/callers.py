@@ -26,7 +26,10 @@ DELAYS = 1.0, 3.0  # seconds, from an answer to its click
 
 def call(world: World, port: int, labels: Producer, rate: float, count: int | None = None) -> Array:
     """Returns the indices that were chosen for each request."""
-    random, choices, clicks, started = np.random.default_rng(world.seed), [], [], time.monotonic()
+    random = np.random.default_rng(world.seed)
+    choices = []
+    clicks = []
+    started = time.monotonic()
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
         for place, request in enumerate(world.requests[world.logged :][:count]):
             time.sleep(max(0.0, started + place / rate - time.monotonic()))

@@ -19,8 +19,11 @@ def chance(score: np.ndarray) -> np.ndarray:
 def clicks(count: int, random: np.random.Generator) -> pl.DataFrame:
     """Five impressions a second. New ads keep coming, and a click follows within five minutes or never."""
     number = np.arange(count)
-    ad, site, slot = number // 500 + random.integers(20, size=count), random.integers(30, size=count), number % 4
-    appeal, audience = random.normal(0, 1, ad.max() + 1), random.normal(0, 0.5, 30)
+    ad = number // 500 + random.integers(20, size=count)
+    site = random.integers(30, size=count)
+    slot = number % 4
+    appeal = random.normal(0, 1, ad.max() + 1)
+    audience = random.normal(0, 0.5, 30)
     clicked = random.random(count) < chance(-1.5 + appeal[ad] + audience[site] - 0.3 * slot)
     shown_at = 1_767_225_600 + number // 5
     return pl.DataFrame(
@@ -41,7 +44,8 @@ def clicks(count: int, random: np.random.Generator) -> pl.DataFrame:
 def prices(count: int, random: np.random.Generator) -> pl.DataFrame:
     """Offers at random prices. A third of the way through the live rows, customers will pay 15 less."""
     worth = {"student": 35.0, "family": 50.0, "business": 70.0}
-    segment, price = random.choice(list(worth), count), random.uniform(10, 90, count).round(2)
+    segment = random.choice(list(worth), count)
+    price = random.uniform(10, 90, count).round(2)
     changed = np.arange(count) > HISTORY_ROWS + (count - HISTORY_ROWS) // 3
     limit = np.array([worth[name] for name in segment]) - 15 * changed
     bought = random.random(count) < chance((limit - price) / 6)
@@ -51,8 +55,10 @@ def prices(count: int, random: np.random.Generator) -> pl.DataFrame:
 def demand(count: int, random: np.random.Generator) -> pl.DataFrame:
     """The units that 200 products sell in a day. Most sell none, and some days the shop closes early."""
     day, product = np.divmod(np.arange(count), 200)
-    appeal, usual_price = random.normal(-1.5, 1.2, 200), random.uniform(2, 20, 200)
-    discount, hours = random.choice([0, 0, 0, 10, 20, 40], count), random.choice([4, 8, 12], day.max() + 1)[day]
+    appeal = random.normal(-1.5, 1.2, 200)
+    usual_price = random.uniform(2, 20, 200)
+    discount = random.choice([0, 0, 0, 10, 20, 40], count)
+    hours = random.choice([4, 8, 12], day.max() + 1)[day]
     hourly = np.exp(appeal[product] + discount / 40 + 0.5 * (day % 7 == 5)) / 8
     return pl.DataFrame(
         {
@@ -68,11 +74,9 @@ def demand(count: int, random: np.random.Generator) -> pl.DataFrame:
 
 def deliveries(count: int, random: np.random.Generator) -> pl.DataFrame:
     """An order a minute. Vans are less sure than bikes. Roadworks begin a third of the way through the live rows."""
-    km, van, ordered_at = (
-        random.uniform(1, 9, count).round(1),
-        random.random(count) < 0.4,
-        1_767_225_600 + 60 * np.arange(count),
-    )
+    km = random.uniform(1, 9, count).round(1)
+    van = random.random(count) < 0.4
+    ordered_at = 1_767_225_600 + 60 * np.arange(count)
     roadworks = np.arange(count) > HISTORY_ROWS + (count - HISTORY_ROWS) // 3
     minutes = (10 + 3 * km + random.gamma(2, np.where(van, 4 + 4 * roadworks, 1.5))).round(1)
     return pl.DataFrame(

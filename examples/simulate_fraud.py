@@ -12,8 +12,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-START, DAY = datetime(2026, 1, 1), 86_400
-DAILY_PAYMENTS, CUSTOMERS, TERMINALS = 1000, 500, 600
+START = datetime(2026, 1, 1)
+DAY = 86_400
+DAILY_PAYMENTS = 1000
+CUSTOMERS = 500
+TERMINALS = 600
 
 
 def payments(days: int, random: np.random.Generator) -> pl.DataFrame:
@@ -22,11 +25,13 @@ def payments(days: int, random: np.random.Generator) -> pl.DataFrame:
     Each day one card is stolen, and pays four times in a few hours, about five times its usual amount. Every other
     day a terminal is broken into, and for two weeks most of its payments are frauds. A verdict takes two to four days.
     """
-    count, stolen = days * DAILY_PAYMENTS, np.repeat(np.arange(days), 4)
+    count = days * DAILY_PAYMENTS
+    stolen = np.repeat(np.arange(days), 4)
     theft_times = (np.arange(days) + 0.8 * random.random(days))[stolen] + 0.2 * random.random(len(stolen))
     day = np.append(random.uniform(0, days, count), theft_times)
     customer = np.append(random.integers(CUSTOMERS, size=count), random.integers(CUSTOMERS, size=days)[stolen])
-    terminal, is_theft = random.integers(TERMINALS, size=len(day)), np.arange(len(day)) >= count
+    terminal = random.integers(TERMINALS, size=len(day))
+    is_theft = np.arange(len(day)) >= count
     amount = random.lognormal(3, 1, CUSTOMERS)[customer] * random.lognormal(0, 0.4, len(day)) * np.where(is_theft, 5, 1)
     broken_on = np.full(TERMINALS, np.inf)
     broken_on[random.choice(TERMINALS, days // 2, replace=False)] = np.arange(days // 2) * 2
@@ -57,7 +62,8 @@ def _moments(days: np.ndarray) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    folder, table = Path(sys.argv[1]), payments(60, np.random.default_rng(0))
+    folder = Path(sys.argv[1])
+    table = payments(60, np.random.default_rng(0))
     folder.mkdir(parents=True, exist_ok=True)
     table.write_csv(folder / "payments.csv")
     as_known_on(table, START + timedelta(days=30)).write_csv(folder / "history.csv")

@@ -42,7 +42,8 @@ class World:
 
     def shown(self, first: int, choices: Array) -> list[Row]:
         """The labelled rows of the requests from `first` on."""
-        rows, draws = [], np.random.default_rng([self.seed, first]).random(choices.shape)
+        rows = []
+        draws = np.random.default_rng([self.seed, first]).random(choices.shape)
         for number, indices in enumerate(choices.tolist(), first):
             context = {name: value for name, value in self.requests[number].items() if name != "candidates"}
             for slot, index in enumerate(indices):
@@ -91,19 +92,17 @@ def _logistic(scores: Array) -> Array:
 
 def shop(seed: int, logged: int = 3000, searches: int = 8000) -> World:
     """4 of 20 products are shown. 90 products join the first 300, and half way a third of them all change."""
-    random, total = np.random.default_rng(seed), logged + searches
-    kind, price = random.integers(8, size=390), random.lognormal(3, 0.5, 390).round(2)
-    quality, taste = (
-        random.normal(0, 0.6, 390),
-        random.normal(0, 0.5, (3, 8))[:, kind] + random.normal(0, 0.2, (3, 390)),
-    )
+    random = np.random.default_rng(seed)
+    total = logged + searches
+    kind = random.integers(8, size=390)
+    price = random.lognormal(3, 0.5, 390).round(2)
+    quality = random.normal(0, 0.6, 390)
+    taste = random.normal(0, 0.5, (3, 8))[:, kind] + random.normal(0, 0.2, (3, 390))
     quality[300::3] = random.normal(1.2, 0.2, 30)
     later = np.where(random.random(390) < 1 / 3, random.normal(0, 0.6, 390), quality)
     on_sale = 300 + np.clip((np.arange(total) - logged) * 100 // searches, 0, 90)
-    items, segments = (
-        np.array([random.choice(count, 20, replace=False) for count in on_sale]),
-        random.integers(3, size=total),
-    )
+    items = np.array([random.choice(count, 20, replace=False) for count in on_sale])
+    segments = random.integers(3, size=total)
     now = np.where(np.arange(total)[:, None] < logged + searches // 2, quality[items], later[items])
     chances = _logistic(-2 + now + taste[segments[:, None], items] - 0.4 * (np.log(price[items]) - 3))
     products = [{"item": f"p{n}", "kind": f"k{kind[n]}", "price": float(price[n])} for n in range(390)]
@@ -121,8 +120,11 @@ def shop(seed: int, logged: int = 3000, searches: int = 8000) -> World:
 
 def prices(seed: int, logged: int = 4000, offers: int = 24_000) -> World:
     """One of six fees is offered. The log has the lower three, and half way the segments swap their sensitivity."""
-    random, total, fees = np.random.default_rng(seed), logged + offers, np.array([0.0, 2, 4, 6, 8, 10])
-    segments, baskets = random.integers(4, size=total), random.lognormal(3.3, 0.5, total).round(2)
+    random = np.random.default_rng(seed)
+    total = logged + offers
+    fees = np.array([0.0, 2, 4, 6, 8, 10])
+    segments = random.integers(4, size=total)
+    baskets = random.lognormal(3.3, 0.5, total).round(2)
     sensitivity = np.array([0.05, 0.12, 0.25, 0.45])
     slopes = sensitivity[np.where(np.arange(total) < logged + offers // 2, segments, 3 - segments)]
     scores = random.normal(0.3, 0.3, 4)[segments] + 0.4 * (np.log(baskets) - 3.3)
@@ -131,7 +133,8 @@ def prices(seed: int, logged: int = 4000, offers: int = 24_000) -> World:
         {"segment": f"s{segment}", "basket": basket, "candidates": candidates}
         for segment, basket in zip(segments, baskets.tolist(), strict=True)
     ]
-    chances, old = _logistic(scores[:, None] - slopes[:, None] * fees), random.integers(3, size=(logged, 1))
+    chances = _logistic(scores[:, None] - slopes[:, None] * fees)
+    old = random.integers(3, size=(logged, 1))
     value = "prediction * (0.25 * basket + fee)"
     return World(requests, chances, old, worths=0.25 * baskets[:, None] + fees, value=value, seed=seed)
 

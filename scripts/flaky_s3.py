@@ -35,7 +35,8 @@ class FlakyS3(ThreadingHTTPServer):
 
 
 class _Relay(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
     server: FlakyS3  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _relay(self) -> None:

@@ -18,7 +18,8 @@ _LONGEST_SILENCE = 5
 
 def run(step: str, *command: object, quiet: bool = False, **variables: str) -> bool:
     print(step, flush=True)
-    started, errors = time.monotonic(), subprocess.DEVNULL if quiet else None
+    started = time.monotonic()
+    errors = subprocess.DEVNULL if quiet else None
     with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=os.environ | variables, stderr=errors) as process:
         while True:
             try:
@@ -35,7 +36,8 @@ def install(extras: list[str]) -> bool:
     uv = BIN / "uv", "pip", "install", "--system-certs", "--python", BIN / "python", "--constraint", "constraints.txt"
     project = "--editable", f".[{','.join(extras)}]" if extras else "."
     if not os.environ.get("GPU"):
-        cpu, hurry = (*uv, "--torch-backend", "cpu"), {"UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": "10"}
+        cpu = (*uv, "--torch-backend", "cpu")
+        hurry = {"UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": "10"}
         # Without --reinstall, a torch that is already here would pass for the index.
         probe = "--dry-run", "--reinstall", "--no-deps", "torch"
         if run("Looking for torch's CPU build", *cpu, *probe, quiet=True, **hurry):

@@ -19,7 +19,8 @@ _FETCH_SECONDS = 600  # for 100 MB, which Maven then keeps
 def local_apicurio() -> Iterator[str]:
     """The URL of its Confluent API."""
     with tempfile.TemporaryDirectory() as home:
-        jar, port = _unpacked(Path(home)), free_port()
+        jar = _unpacked(Path(home))
+        port = free_port()
         settings = "-Dquarkus.http.host=127.0.0.1", f"-Dquarkus.http.port={port}"
         with Process("java", "-Xmx512m", "-XX:+UseSerialGC", *settings, "-jar", jar) as server:
             server.wait_for(lambda: get(port, f"{_CONFLUENT_API}/subjects")[0] == 200, "Apicurio")

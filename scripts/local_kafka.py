@@ -68,7 +68,9 @@ class LocalKafka:
         self, port: int | None = None, secured: Mapping[str, int] | None = None, cluster: str = "", **settings: object
     ) -> None:
         """`secured` are the ports of further listeners, such as SASL_SSL. `settings` are the broker's."""
-        self._secured, self._cluster, self._extra = secured or {}, cluster or _new_cluster_id(), settings
+        self._secured = secured or {}
+        self._cluster = cluster or _new_cluster_id()
+        self._extra = settings
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.process: subprocess.Popen[bytes] | None = None
@@ -139,7 +141,9 @@ class LocalKafka:
 @contextlib.contextmanager
 def local_cluster() -> Iterator[dict[int, LocalKafka]]:
     """Three brokers by their ids, with three replicas and two in sync. The controller is a process of its own."""
-    cluster, voter, ports = _new_cluster_id(), f"127.0.0.1:{free_port()}", {number: free_port() for number in (1, 2, 3)}
+    cluster = _new_cluster_id()
+    voter = f"127.0.0.1:{free_port()}"
+    ports = {number: free_port() for number in (1, 2, 3)}
     common: dict[str, Any] = {
         "controller.quorum.voters": f"0@{voter}",
         "broker.heartbeat.interval.ms": 1000,

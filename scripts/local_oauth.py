@@ -16,7 +16,8 @@ def _encoded(fields: dict[str, Any]) -> str:
 class LocalOAuth:
     def __init__(self, client: str, secret: str, seconds: float) -> None:
         """Tokens last `seconds`. While `status` is not 200, every request gets that and its own login back."""
-        self.seconds, self.status = seconds, 200
+        self.seconds = seconds
+        self.status = 200
         self.tokens: list[str] = []
         self.forms: list[dict[str, str]] = []
         endpoint = self

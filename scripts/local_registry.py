@@ -18,9 +18,11 @@ class LocalRegistry(ThreadingHTTPServer):
     def __init__(self, login: str | None = None) -> None:
         """`login` is the Authorization header that it demands."""
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.login = f"http://127.0.0.1:{self.server_port}", login
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.login = login
         self.status: int | None = None
-        self.read_only, self.unknown_id_status = False, 404
+        self.read_only = False
+        self.unknown_id_status = 404
         self.schemas: list[dict[str, Any]] = []
         self.subjects: dict[str, list[int]] = {}
         self.in_contexts: dict[tuple[str, int], int] = {}  # what an id means to a subject of another context
@@ -83,7 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
     server: LocalRegistry  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _answer(self) -> None:
-        registry, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        registry = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         address = urllib.parse.urlsplit(self.path)
         path = list(map(urllib.parse.unquote, address.path.strip("/").split("/")))
         subject = dict(urllib.parse.parse_qsl(address.query)).get("subject", "")

@@ -20,7 +20,8 @@ BY_TOPIC: dict[str, Any] = {"subject.name.strategy.type": "TOPIC"}
 
 def serializer(kind: str, url: str, topic: str, schema: Any) -> Callable[[Any], Any]:
     """`schema` is an Avro or JSON schema as an object, or a Protobuf message's class."""
-    client, context = SchemaRegistryClient({"url": url}), SerializationContext(topic, MessageField.VALUE)
+    client = SchemaRegistryClient({"url": url})
+    context = SerializationContext(topic, MessageField.VALUE)
     if kind == "protobuf":
         write: Any = ProtobufSerializer(schema, client, BY_TOPIC)  # pyright: ignore[reportCallIssue]
         return lambda event: write(schema(**event), context)
