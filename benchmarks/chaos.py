@@ -36,7 +36,8 @@ class Chaos(Siege):
         self._trap("write" if self._options.at_least_once else "transaction")
 
     def _trap(self, name: str) -> None:
-        (trap := self._directory / name).touch()
+        trap = self._directory / name
+        trap.touch()
         while trap.exists():
             self._revive()
             self._trickle_until()

@@ -57,8 +57,10 @@ def check(
         good.add(place)
         if "label" in event or event["id"] in labelled:
             expected += 1
-            checksum += (term := (partition + 1) * (offset + 1) ** 2)
-            of_corrections += term * (len(labelled.get(event["id"], ())) > 1)
+            term = (partition + 1) * (offset + 1) ** 2
+            checksum += term
+            if len(labelled.get(event["id"], ())) > 1:
+                of_corrections += term
 
     predicted = _answered(broker, predictions)
     scored = _answered(broker, scores) if scores else Counter(good)

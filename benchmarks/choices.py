@@ -67,7 +67,8 @@ def main() -> None:
                 *(f"{statistics.mean(by_seed):.4f}" for by_seed in zip(*regrets, strict=True)),
             ]
         )
-    print_markdown(["Regret", *variants, *["Vowpal Wabbit"] * options.peer], rows)
+    peers = ["Vowpal Wabbit"] if options.peer else []
+    print_markdown(["Regret", *variants, *peers], rows)
 
 
 if __name__ == "__main__":

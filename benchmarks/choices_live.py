@@ -73,7 +73,8 @@ def costs(world: World) -> dict[str, float]:
             before = sum(server.cpu_times()[:2])
             for body in bodies:
                 connection.request("POST", route, json.dumps(body).encode())
-                if (answer := connection.getresponse()).read() and answer.status != 200:
+                answer = connection.getresponse()
+                if answer.read() and answer.status != 200:
                     raise RuntimeError(f"{name} got a {answer.status}")
             spent[name] += 1e6 * (sum(server.cpu_times()[:2]) - before) / len(bodies) / turns
     return spent

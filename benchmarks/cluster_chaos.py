@@ -81,7 +81,8 @@ class ClusterChaos(Siege):
 
     def _kill_leader_of(self, topic: str) -> None:
         leaders = wait_until(lambda: [p.leader for p in self._broker.replicas(topic) if p.leader > 0], "a leader")
-        self._brokers[number := self._random.choice(leaders)].kill()
+        number = self._random.choice(leaders)
+        self._brokers[number].kill()
         self._trickle(_OUTAGE_SECONDS)
         self._bring_back(number)
 

@@ -59,10 +59,12 @@ def losses(table: pl.DataFrame, withheld: list[str], folder: Path, seed: int) ->
         chances = model.learn(scored)["prediction"].to_numpy()
         return float(-np.log(np.where(scored["label"].to_numpy() == 1, chances, 1 - chances)).mean())
 
-    (unchanged := made("unchanged", first.drop(withheld))).learn(before.drop(withheld))
+    unchanged = made("unchanged", first.drop(withheld))
+    unchanged.learn(before.drop(withheld))
     unchanged.save(folder / "changed")
     roles = [f"{name}:{'numeric' if table[name].dtype.is_numeric() else 'categorical'}" for name in withheld]
-    (changed := OnlineModel(folder / "changed")).change_columns(add=roles)
+    changed = OnlineModel(folder / "changed")
+    changed.change_columns(add=roles)
     for model in (changed, unchanged):
         model.learn(after)
     history = pl.concat([first.drop(withheld), before.drop(withheld), after], how="diagonal")
@@ -77,7 +79,7 @@ def main() -> None:
     rows = []
     for name in options.tables:
         found = []
-        withheld = ["coupon", "rating"] * (name == "simulated")
+        withheld = ["coupon", "rating"] if name == "simulated" else []
         for seed in range(options.seeds):
             with tempfile.TemporaryDirectory() as folder:
                 table = simulated(seed) if name == "simulated" else pl.read_parquet(name)

@@ -23,7 +23,8 @@ from . import siege
 from .checker import Verdict
 
 FAULTS = ("kill_reducer", "kill_other", "freeze_reducer", "freeze_other", "replace_one", "kill_in_transaction")
-_LEARNERS, _FROZEN_SECONDS = 3, 14  # beyond the group's session
+_LEARNERS = 3
+_FROZEN_SECONDS = 14  # beyond the group's session
 
 
 class DistributedChaos(siege.Siege):
@@ -89,7 +90,8 @@ class DistributedChaos(siege.Siege):
         self._stop(self._random.choice(self._learners))
 
     def kill_in_transaction(self) -> None:
-        (trap := self._directory / ("write" if self._options.at_least_once else "transaction")).touch()
+        trap = self._directory / ("write" if self._options.at_least_once else "transaction")
+        trap.touch()
 
         def sprung() -> bool:
             if not self._send(20):
@@ -116,7 +118,8 @@ def distributed_chaos(kafka: LocalKafka, *arguments: str) -> tuple[Verdict, bool
 
 
 def parser() -> argparse.ArgumentParser:
-    (arguments := siege.parser(__doc__, FAULTS, 18)).add_argument("--prompt-labels", action="store_true")
+    arguments = siege.parser(__doc__, FAULTS, 18)
+    arguments.add_argument("--prompt-labels", action="store_true")
     return arguments
 
 

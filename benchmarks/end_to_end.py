@@ -35,7 +35,8 @@ def through_kafka(
     model = shutil.copytree(folder / "snapshot", folder / events)
     flags = model, "--broker", broker.address, "--events", events, "--predictions", predictions
     with ExitStack() as stack:
-        learner = stack.enter_context(Process(*DEEPGBM, "run", *flags, *["--no-publish"] * bool(scorers)))
+        learner_flags = ["--no-publish"] if scorers else []
+        learner = stack.enter_context(Process(*DEEPGBM, "run", *flags, *learner_flags))
         learner.wait_for_log("learning from")
         for _ in range(scorers):
             stack.enter_context(Process(*DEEPGBM, "score", *flags)).wait_for_log("scoring partitions")
@@ -74,7 +75,8 @@ def main() -> None:
         ):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers, *pace)
             rows.append([name, f"{mean_loss(loss_for('binary'), predicted, labels):.4f}", f"{rate:,.0f}"])
-        (stream := stream[:_SLOW_ROWS]).with_row_index("row").write_parquet(folder / "stream.parquet")
+        stream = stream[:_SLOW_ROWS]
+        stream.with_row_index("row").write_parquet(folder / "stream.parquet")
         for name, scorers in (("`run`", 0), ("two scorers", 2)):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), 4, scorers, "--rate", "200")
             first = mean_loss(loss_for("binary"), predicted, labels[:_SLOW_ROWS])

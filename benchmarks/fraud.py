@@ -110,7 +110,8 @@ def main() -> None:
         broker = Broker(stack.enter_context(LocalKafka()).address) if options.kafka else None
         for week in options.week:
             rows = eight_weeks(table, week)
-            if not (test := rows.filter(scored(rows, week)))["label"].sum():
+            test = rows.filter(scored(rows, week))
+            if not test["label"].sum():
                 parser.error(f"the table has no fraud in the week from {week:%Y-%m-%d}")
             predicted, cost = by_backtest(rows, options.memory, options.seed)
             live = through_kafka(rows, broker, options.memory) if broker else None

@@ -92,7 +92,8 @@ def whole_processes(directory: str) -> list[str]:
     results = spawn.Queue()
     stop = spawn.Event()
     first = session.save_changes(store.header(1), 2, "start")
-    (writer := VersionWriter(store, first, 1.0)).write_first()
+    writer = VersionWriter(store, first, 1.0)
+    writer.write_first()
     spawn.Process(target=_follow, args=(directory, results, stop), daemon=True).start()
     results.get()
     header = first.header
@@ -106,7 +107,8 @@ def whole_processes(directory: str) -> list[str]:
         if step % 10:
             writer.note_model(session.model_changes())
         else:
-            writer.note_version(version := session.save_changes(header, header.version + 1, "time"))
+            version = session.save_changes(header, header.version + 1, "time")
+            writer.note_version(version)
             header = version.header
         writer.write_delta(*session.describe_model())
         if not step % 10:
@@ -122,8 +124,10 @@ def whole_processes(directory: str) -> list[str]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cards = [f"c{number % 50},{number % 7},{1_700_000_000 + number},{number % 3 // 2}" for number in range(2000)]
-        (table := Path(folder, "t.csv")).write_text("\n".join(["card,amount,at,y", *cards]))
-        flags = "--label", "y", "--time", "at", "--entity", "card", "--out", (model := f"{folder}/model")
+        table = Path(folder, "t.csv")
+        table.write_text("\n".join(["card,amount,at,y", *cards]))
+        model = f"{folder}/model"
+        flags = "--label", "y", "--time", "at", "--entity", "card", "--out", model
         subprocess.run([*DEEPGBM, "bootstrap", table, *flags], check=True, capture_output=True)
         print_markdown(["MB: the learner's process", "a scorer's", "the directory"], [whole_processes(model)])
     header = ["values", "µs an event, scorer", "µs an event and label, learner", "MB", "MB changed by 5,120 events"]

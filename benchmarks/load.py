@@ -24,7 +24,8 @@ def play(broker: Broker, plan: Sequence[Planned], predictions: str, count: int) 
     times: list[float] = []
     values: list[bytes] = []
     while len(values) < count:
-        if (first := consumer.poll(60)) is None:
+        first = consumer.poll(60)
+        if first is None:
             raise TimeoutError(f"{count - len(values)} predictions did not come")
         records: list[Any] = [first, *consumer.consume(10_000, 0)]
         times += [time.monotonic() - start] * len(records)
@@ -41,6 +42,8 @@ def _send_on_time(broker: Broker, plan: Sequence[Planned], start: float) -> None
     producer.list_topics(timeout=10)
     while sent < len(due):
         time.sleep(max(due[sent] - time.monotonic(), 0.0005))
-        for _, topic, value in plan[sent : (sent := int(due.searchsorted(time.monotonic())))]:
+        due_by_now = int(due.searchsorted(time.monotonic()))
+        for _, topic, value in plan[sent:due_by_now]:
             producer.produce(topic, value, partition=0)
+        sent = due_by_now
     producer.flush(60)

@@ -19,7 +19,8 @@ def main() -> None:
             parts = [Path(folder, f"part-{seed}") for seed in range(millions)]
             for seed, part in enumerate(parts):
                 simulated(1_000_000, 8, seed=seed).write_parquet(part)
-            pl.scan_parquet(parts).sink_parquet(table := Path(folder, "table.parquet"))
+            table = Path(folder, "table.parquet")
+            pl.scan_parquet(parts).sink_parquet(table)
             rows.append([f"{millions} million", *(f"{figure:,.0f}" for figure in apart(train, table, False))])
     print_markdown(["rows", "seconds", "peak MB"], rows)
 

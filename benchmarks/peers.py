@@ -52,7 +52,8 @@ def lightgbm_retrained(replay: Replay) -> float:
 
 def lightgbm_with_hand_made_features(replay: Replay) -> float:
     """For counts, with the Tweedie objective."""
-    peer = with_loss(with_hand_made_features(replay), "tweedie" * loss_of(replay.schema).log_link)
+    loss_name = "tweedie" if loss_of(replay.schema).log_link else ""
+    peer = with_loss(with_hand_made_features(replay), loss_name)
     return replay_loss(replay, retrained_lightgbm(peer, Observer()))
 
 

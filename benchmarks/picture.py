@@ -18,7 +18,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("out", type=Path)
-    options, settings = parser.parse_args(), {"label": "label", "block": 1}
+    options = parser.parse_args()
+    settings = {"label": "label", "block": 1}
     result = backtest(Replay.read(options.table, settings, Observer()), settings, Observer())
     models = {
         "deepgbm-stream": result.predictions[LEARNER],

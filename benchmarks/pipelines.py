@@ -34,7 +34,8 @@ def confluent_loop(broker: str, events: str, predictions: str, predict: Callable
     encode = msgspec.json.Encoder().encode
     produce = producer.produce
     while True:
-        if (first := consumer.poll(0.1)) is not None:
+        first = consumer.poll(0.1)
+        if first is not None:
             records: list[Any] = [first, *consumer.consume(4096, 0)]
             for record in records:
                 source = Source(events, 0, record.offset())

@@ -86,7 +86,8 @@ def ablate(tables: dict[str, Table], seeds: int, variants: list[str]) -> None:
                 alone = backtest(replay, settings | {"seed": seed}, Observer()).predictions
             predictions |= {FROZEN: found[FROZEN], FALLBACK: alone[FROZEN]}
         for run, predicted in predictions.items():
-            losses[run, name].append(loss := replay_loss(replay, predicted))
+            loss = replay_loss(replay, predicted)
+            losses[run, name].append(loss)
             print(seed, run, name, f"{loss:.5g}", sep="\t", file=sys.stderr)
     rows = [
         [run, *(f"{np.mean(losses[run, name]) / np.mean(losses[base, name]):.3f}" for name in tables)]

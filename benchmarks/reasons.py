@@ -25,6 +25,11 @@ from .tables import print_markdown
 _RATE = 0.01
 
 
+def _note(words: Array, is_urgent: bool) -> str:
+    text = " ".join(f"word{word}" for word in words)
+    return f"{text} urgent" if is_urgent else text
+
+
 def payments(count: int) -> tuple[pl.DataFrame, Array]:
     """Simulated payments, and for each the column that makes it risky, if exactly one does."""
     random = np.random.default_rng(0)
@@ -52,9 +57,7 @@ def payments(count: int) -> tuple[pl.DataFrame, Array]:
         "country": [f"country {number}" for number in country],
         "shop": [f"shop {number}" for number in shop],
         "proxy": np.where(proxy, "proxy", "direct"),
-        "note": [
-            " ".join(f"word{w}" for w in words) + " urgent" * u for words, u in zip(notes, urgent.tolist(), strict=True)
-        ],
+        "note": [_note(words, is_urgent) for words, is_urgent in zip(notes, urgent.tolist(), strict=True)],
         "label": random.random(count) < np.where(causes.any(axis=1), 0.7, 0.02),
     }
     return pl.DataFrame(columns), np.where(causes.sum(axis=1) == 1, np.array(list(risky))[causes.argmax(axis=1)], "")

@@ -111,7 +111,8 @@ def main() -> None:
         compare("0.2 → 2 million distinct ids", ids[200_000], ids[2_000_000])
         compare("1 → 2 million distinct ids", ids[1_000_000], ids[2_000_000])
         compare("20 → 200 columns", *(apart(learn, folder / str(n), 100_000, n, False) for n in (20, 200)))
-        simulated(1_000_000, 40).write_parquet(large := folder / "large.parquet")
+        large = folder / "large.parquet"
+        simulated(1_000_000, 40).write_parquet(large)
         compare(
             "LightGBM alone → bootstrap, 1 million rows by 40", *(apart(train, large, alone) for alone in (True, False))
         )

@@ -51,7 +51,8 @@ def ask(port: int, events: Iterator[bytes]) -> list[float]:
         while (started := time.perf_counter()) < end:
             connection.request("POST", "/predict", next(events), {"Content-Type": "application/json"})
             response = connection.getresponse()
-            if (answer := response.read()) and response.status != 200:
+            answer = response.read()
+            if answer and response.status != 200:
                 raise RuntimeError(answer)
             delays.append(1000 * (time.perf_counter() - started))
     return delays
@@ -94,7 +95,8 @@ def main() -> None:
         stream.write_parquet(folder / "stream.parquet")
 
         def start(*command: object) -> tuple[Process, int]:
-            process = stack.enter_context(Process(*command, "--port", port := free_port()))
+            port = free_port()
+            process = stack.enter_context(Process(*command, "--port", port))
             process.wait_for_log("serving version")
             return process, port
 

@@ -62,7 +62,8 @@ class Stream:
         self._keys = rest[key].hash().to_numpy() if key else np.arange(len(rest))
         self._labels = rest["label"].to_numpy()
         self.options = LearningOptions()
-        self._records = _records("events", rest.drop("label", "label_time") if late else rest, "event_time" * late)
+        events = rest.drop("label", "label_time") if late else rest
+        self._records = _records("events", events, "event_time" if late else "")
         if late:
             columns = fraud.COLUMNS
             self.options = LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels"))
@@ -112,16 +113,15 @@ class Stream:
         reducer = Reducer()
         session = LearningSession(self.version, self.options)
         predictions = np.empty((len(self._labels), 1))
-        (writer := VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)).write_first()
+        writer = VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)
+        writer.write_first()
         follower = Follower(store)
         versioned = 0
         for _ in range(2):  # only a second beat shows that the learner lives
             writer.write_delta(*reducer.described(session))
             follower.follow(0)
-        mappers = [
-            MapperSession((served := follower.current).model, 2, served.entities, self.options.inputs)
-            for _ in range(learners)
-        ]
+        served = follower.current
+        mappers = [MapperSession(served.model, 2, served.entities, self.options.inputs) for _ in range(learners)]
         for number, mapper in enumerate(mappers):
             mapper.begin(str(number), follower.current, False)
         for number, shares in enumerate(self.rounds(learners, size), 1):
@@ -130,15 +130,20 @@ class Stream:
                 with self.timed("mappers"):
                     place = {"starts": {"events": {partition: number - 1}}, "ends": {"events": {partition: number}}}
                     contribution, arrays = mapper.end_round(number, note=_NOTE, watermark=0, **place)
-                    self.bytes += len(data := contribution.to_bytes(arrays)) / len(self._labels)
-                    mapper.use((served := follower.current).model, 2, served.entities)
+                    data = contribution.to_bytes(arrays)
+                    self.bytes += len(data) / len(self._labels)
+                    served = follower.current
+                    mapper.use(served.model, 2, served.entities)
                     mapper.begin_round(served, False)
                 with self.timed("reducer"):
                     reducer.merge(session, Contribution.from_bytes(data))
             with self.timed("reducer"):
                 session.flush()
-                if versioned != (versioned := number * size * learners // _VERSION_EVERY):
-                    writer.note_version(version := session.save_changes(self.version.header, 2 + versioned, "events"))
+                versions_due = number * size * learners // _VERSION_EVERY
+                if versions_due != versioned:
+                    versioned = versions_due
+                    version = session.save_changes(self.version.header, 2 + versioned, "events")
+                    writer.note_version(version)
                     writer.write_manifest(version.header, writer.write_segments(version.header))
                 if not number % 2:
                     writer.note_model(session.model_changes())
@@ -183,7 +188,7 @@ def main() -> None:
                     )
                     rows.append(
                         [
-                            Path(name).stem + f", by {key}" * bool(key),
+                            f"{Path(name).stem}, by {key}" if key else Path(name).stem,
                             str(learners),
                             f"{size:,}",
                             *figures,

@@ -37,7 +37,8 @@ def measure(broker: Broker, model: Path, stream: pl.DataFrame, learners: int) ->
     store = VersionStore(model)
     flags = "--broker", broker.address, "--events", events, "--predictions", predictions
     with ExitStack() as stack:
-        command = *DEEPGBM, "run", model, *flags, *["--distributed"] * (learners > 1)
+        distributed = ["--distributed"] if learners > 1 else []
+        command = *DEEPGBM, "run", model, *flags, *distributed
         running = [stack.enter_context(Process(*command)) for _ in range(learners)]
         for learner in running:
             learner.wait_for_log("learning from")
@@ -72,7 +73,8 @@ def main() -> None:
     options = parser.parse_args()
     table = pl.read_parquet(options.table)
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as folder:
-        bootstrap(table[: len(table) // 5], label="label", out=(first := Path(folder, "first")))
+        first = Path(folder, "first")
+        bootstrap(table[: len(table) // 5], label="label", out=first)
         found = {
             count: measure(
                 Broker(kafka.address), shutil.copytree(first, Path(folder, str(count))), table[len(table) // 5 :], count

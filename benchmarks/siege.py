@@ -46,11 +46,13 @@ def traffic(generator: random.Random, count: int, correction_delay: int) -> Iter
     """Whether each record is a label, and its value. Labels come late, early, twice, corrected or never."""
     due: list[tuple[int, bytes]] = []
     for number, (event, label) in enumerate(itertools.islice(simulated(generator), count)):
-        for _ in range(copies := generator.choices((0, 1, 2), (2, 96, 2))[0]):
+        copies = generator.choices((0, 1, 2), (2, 96, 2))[0]
+        for _ in range(copies):
             late = json.dumps({"id": event["id"], "label": label}).encode()
             heapq.heappush(due, (number + generator.randrange(-100, _LONGEST_DELAY), late))
-        if copies == 1 and generator.random() < 0.01 and (at := number + 2 * _LONGEST_DELAY + correction_delay) < count:
-            heapq.heappush(due, (at, json.dumps({"id": event["id"], "label": 1 - label}).encode()))
+        corrected_at = number + 2 * _LONGEST_DELAY + correction_delay
+        if copies == 1 and generator.random() < 0.01 and corrected_at < count:
+            heapq.heappush(due, (corrected_at, json.dumps({"id": event["id"], "label": 1 - label}).encode()))
         while due and due[0][0] <= number:
             yield True, heapq.heappop(due)[1]
         yield False, json.dumps(event).encode()
@@ -107,13 +109,8 @@ class Siege:
             raise ChildProcessError(self._learner.log)
 
     def _start(self) -> Process:
-        topics = (
-            "--events",
-            self._events,
-            *("--labels", self._labels, "--label-wait", "1d") * bool(self._late),
-            "--predictions",
-            self._predictions,
-        )
+        late_labels = ("--labels", self._labels, "--label-wait", "1d") if self._late else ()
+        topics = "--events", self._events, *late_labels, "--predictions", self._predictions
         flags = "--version-every-events", max(1000, self._options.events // 20), "--version-every-seconds", 3
         command = sys.executable, "-m", "benchmarks.trapped_learner", "run", self._model
         return self._stack.enter_context(Process(*command, *topics, *flags, *self._flags, env=self._variables))
@@ -124,7 +121,8 @@ class Siege:
             wait_until(lambda: "learning from" in self._learner.log or not self._learner.running, "the learner")
             if self._learner.running:
                 return
-            if (log := self._learner.log).count("Traceback"):
+            log = self._learner.log
+            if log.count("Traceback"):
                 break
             if self._learner.popen.returncode > 0:
                 print("  the learner had stopped:", log.splitlines()[-1], file=sys.stderr)

@@ -38,7 +38,8 @@ def _table(
 def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
     """Only purchases are reported, after about a day. On day 22 a sale begins, and a third of the products change."""
     random = np.random.default_rng(seed)
-    times = np.arange(count := 36 * per_day) * DAY / per_day
+    count = 36 * per_day
+    times = np.arange(count) * DAY / per_day
     product = random.integers(50, size=count)
     price = random.normal(size=count)
     before = random.normal(0, 0.8, 50)
@@ -51,7 +52,8 @@ def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
 def bookings(seed: int, per_day: int = 100) -> pl.DataFrame:
     """A stay is known on its day, which may be months ahead. A cancellation comes early in that time."""
     random = np.random.default_rng(seed)
-    times = np.arange(count := 400 * per_day) * DAY / per_day
+    count = 400 * per_day
+    times = np.arange(count) * DAY / per_day
     lead = random.exponential(45, count).clip(1, 300).round()
     hotel = random.integers(40, size=count)
     price = random.normal(size=count)
@@ -75,7 +77,8 @@ def _run(table: pl.DataFrame, settings: dict[str, Any]) -> tuple[Replay, Array, 
 
 
 def on_purchases(seed: int) -> list[float]:
-    replay, predicted, chances = _run(table := purchases(seed), PURCHASES | {"seed": seed})
+    table = purchases(seed)
+    replay, predicted, chances = _run(table, PURCHASES | {"seed": seed})
     days = (table["at"].to_numpy()[replay.warmup :] - START) / DAY
     levels = [
         predicted[in_span].sum() / chances[in_span].sum() for in_span in ((days >= a) & (days < b) for a, b in _SPANS)
@@ -84,7 +87,8 @@ def on_purchases(seed: int) -> list[float]:
 
 
 def on_bookings(seed: int) -> list[float]:
-    replay, predicted, chances = _run(table := bookings(seed), COLUMNS | {"seed": seed})
+    table = bookings(seed)
+    replay, predicted, chances = _run(table, COLUMNS | {"seed": seed})
     stays = (table["at"] + table["lead_days"] * DAY).to_numpy()
     settled = retrained_lightgbm(replace(replay, settled_times=stays), Observer(), seed)
     losses = (replay_loss(replay, predictions) for predictions in (predicted, settled, chances))

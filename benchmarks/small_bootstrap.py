@@ -33,7 +33,8 @@ def main() -> None:
     losses = {}
     with tempfile.TemporaryDirectory() as folder:
         table[:_ROWS].write_csv(Path(folder, "first.csv"))
-        (later := table[_ROWS : 3 * _ROWS]).write_csv(Path(folder, "later.csv"))
+        later = table[_ROWS : 3 * _ROWS]
+        later.write_csv(Path(folder, "later.csv"))
         for run in range(_RUNS):
             for number, path in enumerate(seconds):
                 env = clean_environment({"PYTHONPATH": path, "NUMBA_CACHE_DIR": f"{folder}/compiled"})
@@ -44,7 +45,8 @@ def main() -> None:
                     ).stdout
 
                 before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-                deepgbm("bootstrap", "first.csv", "--label", "label", "--out", model := f"model-{number}-{run}")
+                model = f"model-{number}-{run}"
+                deepgbm("bootstrap", "first.csv", "--label", "label", "--out", model)
                 seconds[path].append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
                 if run == _RUNS - 1:
                     predicted = pl.read_csv(io.BytesIO(deepgbm("predict", model, "later.csv"))).to_numpy()

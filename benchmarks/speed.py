@@ -184,7 +184,8 @@ def main() -> None:
         bench.throughput("floor", len(bench.values))  # warms the broker's JVM
         for _ in range(options.rounds):
             for name in options.only:
-                for column, value in (figures := measure(bench, name, options)).items():
+                figures = measure(bench, name, options)
+                for column, value in figures.items():
                     results[name][column].append(value)
                 print(name, {column: round(value, 4) for column, value in figures.items()}, file=sys.stderr)
 

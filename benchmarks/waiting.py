@@ -43,7 +43,8 @@ def fill(store: VersionStore, stream: pl.DataFrame, count: int) -> None:
     session = LearningSession(store.latest())
     rows = read_table(stream.drop("label"), TableSettings()).rows(session.schema, labelled=False)
     for first in range(0, count, _BLOCK):
-        numbers = np.arange(first, stop := min(first + _BLOCK, count))
+        stop = min(first + _BLOCK, count)
+        numbers = np.arange(first, stop)
         ids = np.array([xxhash.xxh3_64_intdigest(str(number).encode()) for number in numbers.tolist()], np.uint64)
         stamps = Stamps(ids, np.full(len(ids), time.time()))
         session.take_block(rows[numbers % len(rows)], Sources(0 * numbers, numbers), stamps)
@@ -110,7 +111,8 @@ def main() -> None:
     stream = table[len(table) // 5 :]
     counts = (1000, options.waiting)
     with tempfile.TemporaryDirectory() as directory:
-        bootstrap(offline, label="label", id="id", out=(snapshot := Path(directory, "snapshot")))
+        snapshot = Path(directory, "snapshot")
+        bootstrap(offline, label="label", id="id", out=snapshot)
         with one_blas_thread():
             for count in counts:
                 fill(VersionStore(shutil.copytree(snapshot, Path(directory, str(count)))), stream, count)

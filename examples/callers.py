@@ -28,22 +28,23 @@ def call(world: World, port: int, labels: Producer, rate: float, count: int | No
     """Returns the indices that were chosen for each request."""
     random = np.random.default_rng(world.seed)
     choices = []
-    clicks = []
+    clicks = []  # not reported yet: a heap of (when it is due, id)
     started = time.monotonic()
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
         for place, request in enumerate(world.requests[world.logged :][:count]):
             time.sleep(max(0.0, started + place / rate - time.monotonic()))
-            server.request("POST", "/choose", json.dumps(request | {"id": (number := world.logged + place)}))
+            number = world.logged + place
+            server.request("POST", "/choose", json.dumps(request | {"id": number}))
             chosen = json.load(server.getresponse())["chosen"]
             choices.append([candidate["index"] for candidate in chosen])
             for candidate, row in zip(chosen, world.shown(number, np.array(choices[-1:])), strict=True):
                 if row["label"]:
                     heapq.heappush(clicks, (time.monotonic() + random.uniform(*DELAYS), candidate["id"]))
             while clicks and clicks[0][0] <= time.monotonic():
-                name = heapq.heappop(clicks)[1]
-                labels.send({"id": name, "label": 1}, key=name)
-    for _, name in clicks:
-        labels.send({"id": name, "label": 1}, key=name)
+                _, clicked_id = heapq.heappop(clicks)
+                labels.send({"id": clicked_id, "label": 1}, key=clicked_id)
+    for _, clicked_id in clicks:
+        labels.send({"id": clicked_id, "label": 1}, key=clicked_id)
     return np.array(choices)
 
 
@@ -51,10 +52,10 @@ def chart(world: World, choices: Array) -> str:
     gains = {"chosen": world.gains(choices), "best possible": world.gains(world.best[: len(choices)])}
     gains["the old rule, on average"] = np.full(len(choices), world.old_gain)
     ends = np.linspace(0, len(choices), 21).astype(int)
-    lines = {
-        name: (ends[1:], np.array([*map(np.mean, np.split(by_request, ends[1:-1]))]))
-        for name, by_request in gains.items()
-    }
+    lines = {}
+    for name, by_request in gains.items():
+        spans = np.split(by_request, ends[1:-1])
+        lines[name] = ends[1:], np.array([span.mean() for span in spans])
     return drawing(lines, "request", "expected gain for each request", (8, 3.4), legend=True)
 
 
@@ -75,7 +76,8 @@ def main() -> None:
     with Producer(options.broker, options.labels) as labels:
         choices = call(world, options.port, labels, options.rate, options.requests)
     options.chart.write_text(chart(world, choices), "utf-8")
-    gain, best = (world.gains(indices).mean() for indices in (choices, world.best[: len(choices)]))
+    gain = world.gains(choices).mean()
+    best = world.gains(world.best[: len(choices)]).mean()
     print(
         f"A request gained {gain:.3f}. The old rule gained {world.old_gain:.3f}, and the best possible is {best:.3f}."
     )

@@ -26,6 +26,7 @@ def clicks(count: int, random: np.random.Generator) -> pl.DataFrame:
     audience = random.normal(0, 0.5, 30)
     clicked = random.random(count) < chance(-1.5 + appeal[ad] + audience[site] - 0.3 * slot)
     shown_at = 1_767_225_600 + number // 5
+    clicked_at = np.where(clicked, shown_at + random.integers(1, 300, count), np.nan)
     return pl.DataFrame(
         {
             "impression": [f"i{n}" for n in number],
@@ -34,9 +35,7 @@ def clicks(count: int, random: np.random.Generator) -> pl.DataFrame:
             "site": [f"site{n}" for n in site],
             "slot": slot,
             "clicked": clicked.astype(int),
-            "clicked_at": pl.Series(np.where(clicked, shown_at + random.integers(1, 300, count), np.nan)).fill_nan(
-                None
-            ),
+            "clicked_at": pl.Series(clicked_at).fill_nan(None),
         }
     )
 
@@ -47,7 +46,7 @@ def prices(count: int, random: np.random.Generator) -> pl.DataFrame:
     segment = random.choice(list(worth), count)
     price = random.uniform(10, 90, count).round(2)
     changed = np.arange(count) > HISTORY_ROWS + (count - HISTORY_ROWS) // 3
-    limit = np.array([worth[name] for name in segment]) - 15 * changed
+    limit = np.array([worth[name] for name in segment]) - np.where(changed, 15, 0)
     bought = random.random(count) < chance((limit - price) / 6)
     return pl.DataFrame({"offer": np.arange(count), "segment": segment, "price": price, "bought": bought})
 
@@ -59,7 +58,8 @@ def demand(count: int, random: np.random.Generator) -> pl.DataFrame:
     usual_price = random.uniform(2, 20, 200)
     discount = random.choice([0, 0, 0, 10, 20, 40], count)
     hours = random.choice([4, 8, 12], day.max() + 1)[day]
-    hourly = np.exp(appeal[product] + discount / 40 + 0.5 * (day % 7 == 5)) / 8
+    saturday_boost = np.where(day % 7 == 5, 0.5, 0.0)
+    hourly = np.exp(appeal[product] + discount / 40 + saturday_boost) / 8
     return pl.DataFrame(
         {
             "day": np.datetime64("2026-01-05") + day,
@@ -78,7 +78,9 @@ def deliveries(count: int, random: np.random.Generator) -> pl.DataFrame:
     van = random.random(count) < 0.4
     ordered_at = 1_767_225_600 + 60 * np.arange(count)
     roadworks = np.arange(count) > HISTORY_ROWS + (count - HISTORY_ROWS) // 3
-    minutes = (10 + 3 * km + random.gamma(2, np.where(van, 4 + 4 * roadworks, 1.5))).round(1)
+    van_delay_scale = np.where(roadworks, 8, 4)
+    delay = random.gamma(2, np.where(van, van_delay_scale, 1.5))
+    minutes = (10 + 3 * km + delay).round(1)
     return pl.DataFrame(
         {
             "order": np.arange(count),
@@ -93,8 +95,9 @@ def deliveries(count: int, random: np.random.Generator) -> pl.DataFrame:
 
 if __name__ == "__main__":
     name, folder, *rest = sys.argv[1:]
-    simulation = {function.__name__: function for function in (clicks, prices, demand, deliveries)}[name]
-    table = simulation(HISTORY_ROWS + int(*rest or [30_000]), np.random.default_rng(0))
+    simulations = {"clicks": clicks, "prices": prices, "demand": demand, "deliveries": deliveries}
+    live_rows = int(*rest) if rest else 30_000
+    table = simulations[name](HISTORY_ROWS + live_rows, np.random.default_rng(0))
     Path(folder).mkdir(parents=True, exist_ok=True)
     table[:HISTORY_ROWS].write_csv(Path(folder, "history.csv"))
     table[HISTORY_ROWS:].write_csv(Path(folder, "live.csv"))

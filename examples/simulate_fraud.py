@@ -46,9 +46,8 @@ def payments(days: int, random: np.random.Generator) -> pl.DataFrame:
             "judged_at": _moments(day + random.uniform(2, 4, len(day))),
         }
     )
-    return table.sort("paid_at", maintain_order=True).select(
-        pl.format("p{}", pl.int_range(len(day))).alias("payment"), "*"
-    )
+    payment_id = pl.format("p{}", pl.int_range(len(day))).alias("payment")
+    return table.sort("paid_at", maintain_order=True).select(payment_id, "*")
 
 
 def as_known_on(table: pl.DataFrame, moment: datetime) -> pl.DataFrame:

@@ -99,12 +99,13 @@ def shop(seed: int, logged: int = 3000, searches: int = 8000) -> World:
     quality = random.normal(0, 0.6, 390)
     taste = random.normal(0, 0.5, (3, 8))[:, kind] + random.normal(0, 0.2, (3, 390))
     quality[300::3] = random.normal(1.2, 0.2, 30)
-    later = np.where(random.random(390) < 1 / 3, random.normal(0, 0.6, 390), quality)
+    later_quality = np.where(random.random(390) < 1 / 3, random.normal(0, 0.6, 390), quality)
     on_sale = 300 + np.clip((np.arange(total) - logged) * 100 // searches, 0, 90)
     items = np.array([random.choice(count, 20, replace=False) for count in on_sale])
     segments = random.integers(3, size=total)
-    now = np.where(np.arange(total)[:, None] < logged + searches // 2, quality[items], later[items])
-    chances = _logistic(-2 + now + taste[segments[:, None], items] - 0.4 * (np.log(price[items]) - 3))
+    before_change = np.arange(total)[:, None] < logged + searches // 2
+    quality_now = np.where(before_change, quality[items], later_quality[items])
+    chances = _logistic(-2 + quality_now + taste[segments[:, None], items] - 0.4 * (np.log(price[items]) - 3))
     products = [{"item": f"p{n}", "kind": f"k{kind[n]}", "price": float(price[n])} for n in range(390)]
     requests = [
         {
@@ -115,7 +116,9 @@ def shop(seed: int, logged: int = 3000, searches: int = 8000) -> World:
         for segment, offered in zip(segments, items, strict=True)
     ]
     popularity = (quality + random.normal(0, 0.8, 390))[items[:logged]] + random.normal(0, 0.5, (logged, 20))
-    return World(requests, chances, np.argsort(-popularity)[:, :4], np.array([1, 0.65, 0.45, 0.3]), seed=seed)
+    old_choices = np.argsort(-popularity)[:, :4]
+    seen = np.array([1, 0.65, 0.45, 0.3])
+    return World(requests, chances, old_choices, seen, seed=seed)
 
 
 def prices(seed: int, logged: int = 4000, offers: int = 24_000) -> World:
@@ -144,10 +147,11 @@ SIMULATED = {"shop": shop, "prices": prices}
 
 def classes(path: Path, seed: int) -> World:
     """The chooser names a row's `label`, and learns whether it was right. The first 20% had uniform choices."""
-    table = (pl.read_parquet(path) if path.suffix == ".parquet" else pl.read_csv(path)).select(pl.exclude(pl.Datetime))
-    table = table.sample(fraction=1, shuffle=True, seed=seed)
+    table = pl.read_parquet(path) if path.suffix == ".parquet" else pl.read_csv(path)
+    table = table.select(pl.exclude(pl.Datetime)).sample(fraction=1, shuffle=True, seed=seed)
     names, labels = np.unique(table["label"].cast(pl.String).to_numpy(), return_inverse=True)
     candidates = [{"action": f"class {name}"} for name in names]
     requests = [row | {"candidates": candidates} for row in table.drop("label").iter_rows(named=True)]
     old = np.random.default_rng(seed).integers(len(names), size=(len(table) // 5, 1))
-    return World(requests, (labels[:, None] == np.arange(len(names))).astype(float), old, seed=seed)
+    is_right = labels[:, None] == np.arange(len(names))
+    return World(requests, is_right.astype(float), old, seed=seed)

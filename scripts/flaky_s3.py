@@ -40,7 +40,8 @@ class _Relay(BaseHTTPRequestHandler):
     server: FlakyS3  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _relay(self) -> None:
-        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
         if len(body) < length:
             raise EOFError
         fault = self.server.fault(self.command, self.path)

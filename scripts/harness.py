@@ -82,7 +82,8 @@ class Process:
 
         def checked() -> T | None:
             running = self.running
-            if not (result := check()) and not running:
+            result = check()
+            if not result and not running:
                 raise ChildProcessError(f"the process ended before {what}:\n{self.log[-3000:]}")
             return result
 
@@ -178,7 +179,8 @@ class Broker:
                     raise TimeoutError(f"could not read {topic} to its end")
                 records: Sequence[Any] = consumer.consume(10_000, 0.05)
                 for record in records:
-                    if not (error := record.error()):
+                    error = record.error()
+                    if not error:
                         yield record
                     elif error.name() == "_PARTITION_EOF":
                         open_partitions.discard(record.partition())

@@ -40,7 +40,9 @@ class LocalRegistry(ThreadingHTTPServer):
         schema = _schema_in(body)
         if schema not in self.schemas:
             self.schemas.append(schema)
-        if (number := self.schemas.index(schema) + 1) not in (versions := self.subjects.setdefault(subject, [])):
+        number = self.schemas.index(schema) + 1
+        versions = self.subjects.setdefault(subject, [])
+        if number not in versions:
             versions.append(number)
         return self._version(subject, versions.index(number) + 1)
 
@@ -92,11 +94,13 @@ class _Handler(BaseHTTPRequestHandler):
         subject = dict(urllib.parse.parse_qsl(address.query)).get("subject", "")
         registry.requests.append(self.path)
         status = registry.status or (401 if registry.login not in (None, self.headers["Authorization"]) else None)
-        status, reply = (
-            (status, {"error_code": status}) if status else registry.answer(path, subject, json.loads(body or "null"))
-        )
+        if status:
+            reply = {"error_code": status}
+        else:
+            status, reply = registry.answer(path, subject, json.loads(body or "null"))
         self.send_response_only(status)
-        self.send_header("Content-Length", str(len(data := json.dumps(reply).encode())))
+        data = json.dumps(reply).encode()
+        self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
 
