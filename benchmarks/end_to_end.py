@@ -30,11 +30,13 @@ def through_kafka(
     broker: Broker, folder: Path, count: int, partitions: int, scorers: int, *pace: str
 ) -> tuple[np.ndarray, float]:
     """Each row's prediction, and the events per second from the start of `feed` to the last of them."""
-    events, predictions = broker.topic(partitions), broker.topic(partitions)
+    events = broker.topic(partitions)
+    predictions = broker.topic(partitions)
     model = shutil.copytree(folder / "snapshot", folder / events)
     flags = model, "--broker", broker.address, "--events", events, "--predictions", predictions
     with ExitStack() as stack:
-        learner = stack.enter_context(Process(*DEEPGBM, "run", *flags, *["--no-publish"] * bool(scorers)))
+        learner_flags = ["--no-publish"] if scorers else []
+        learner = stack.enter_context(Process(*DEEPGBM, "run", *flags, *learner_flags))
         learner.wait_for_log("learning from")
         for _ in range(scorers):
             stack.enter_context(Process(*DEEPGBM, "score", *flags)).wait_for_log("scoring partitions")
@@ -53,7 +55,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     table = pl.read_parquet(parser.parse_args().table)
-    offline, stream = table[: len(table) // 5], table[len(table) // 5 :]
+    offline = table[: len(table) // 5]
+    stream = table[len(table) // 5 :]
     labels = stream["label"].to_numpy()
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as directory:
         folder = Path(directory)
@@ -72,7 +75,8 @@ def main() -> None:
         ):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), partitions, scorers, *pace)
             rows.append([name, f"{mean_loss(loss_for('binary'), predicted, labels):.4f}", f"{rate:,.0f}"])
-        (stream := stream[:_SLOW_ROWS]).with_row_index("row").write_parquet(folder / "stream.parquet")
+        stream = stream[:_SLOW_ROWS]
+        stream.with_row_index("row").write_parquet(folder / "stream.parquet")
         for name, scorers in (("`run`", 0), ("two scorers", 2)):
             predicted, rate = through_kafka(Broker(kafka.address), folder, len(stream), 4, scorers, "--rate", "200")
             first = mean_loss(loss_for("binary"), predicted, labels[:_SLOW_ROWS])

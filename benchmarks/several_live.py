@@ -32,27 +32,30 @@ _PARTITIONS = 4
 
 def measure(broker: Broker, model: Path, stream: pl.DataFrame, learners: int) -> tuple[float, float]:
     """CPU µs for an event, and the loss."""
-    events, predictions, store = broker.topic(_PARTITIONS), broker.topic(_PARTITIONS), VersionStore(model)
+    events = broker.topic(_PARTITIONS)
+    predictions = broker.topic(_PARTITIONS)
+    store = VersionStore(model)
     flags = "--broker", broker.address, "--events", events, "--predictions", predictions
     with ExitStack() as stack:
-        command = *DEEPGBM, "run", model, *flags, *["--distributed"] * (learners > 1)
+        distributed = ["--distributed"] if learners > 1 else []
+        command = *DEEPGBM, "run", model, *flags, *distributed
         running = [stack.enter_context(Process(*command)) for _ in range(learners)]
-        for own in running:
-            own.wait_for_log("learning from")
+        for learner in running:
+            learner.wait_for_log("learning from")
 
         def working() -> int:
-            return sum(bool(own["partitions"]) for own in status_of(store).get("learners", ()))
+            return sum(bool(note["partitions"]) for note in status_of(store).get("learners", ()))
 
         def cpu_seconds() -> float:
-            return sum(sum(psutil.Process(own.popen.pid).cpu_times()[:4]) for own in running)
+            return sum(sum(psutil.Process(learner.popen.pid).cpu_times()[:4]) for learner in running)
 
         wait_until(lambda: learners == 1 or working() == learners, "each learner to have partitions")
-        for own in running:
-            own.signal(signal.SIGSTOP)
+        for learner in running:
+            learner.signal(signal.SIGSTOP)
         broker.send(events, list(map(msgspec.json.encode, stream.iter_rows(named=True))), _PARTITIONS)
         before = cpu_seconds()
-        for own in running:
-            own.signal(signal.SIGCONT)
+        for learner in running:
+            learner.signal(signal.SIGCONT)
         wait_until(lambda: sum(broker.ends(predictions)) >= len(stream), "the predictions", 900)
         wait_until(lambda: latest_progress(store).outcomes["learned"] >= len(stream) - 256, "the learning", 900)
         spent = cpu_seconds() - before
@@ -70,7 +73,8 @@ def main() -> None:
     options = parser.parse_args()
     table = pl.read_parquet(options.table)
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as folder:
-        bootstrap(table[: len(table) // 5], label="label", out=(first := Path(folder, "first")))
+        first = Path(folder, "first")
+        bootstrap(table[: len(table) // 5], label="label", out=first)
         found = {
             count: measure(
                 Broker(kafka.address), shutil.copytree(first, Path(folder, str(count))), table[len(table) // 5 :], count

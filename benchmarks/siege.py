@@ -17,7 +17,8 @@ from scripts.harness import Broker, Process, wait_until
 
 from .checker import Verdict, check, versions
 
-PARTITIONS, _LONGEST_DELAY = 4, 3000
+PARTITIONS = 4
+_LONGEST_DELAY = 3000
 
 
 def parser(about: str | None, kinds: Sequence[str], faults: int) -> argparse.ArgumentParser:
@@ -33,7 +34,8 @@ def parser(about: str | None, kinds: Sequence[str], faults: int) -> argparse.Arg
 
 def simulated(generator: random.Random) -> Iterator[tuple[dict[str, object], int]]:
     for number in itertools.count():
-        user, price = generator.randrange(500), generator.random()
+        user = generator.randrange(500)
+        price = generator.random()
         yield (
             {"id": f"e{number}", "at": 1_700_000_000 + number, "user": f"u{user}", "price": price},
             int(generator.random() < user / 1000 + price / 3),
@@ -44,11 +46,13 @@ def traffic(generator: random.Random, count: int, correction_delay: int) -> Iter
     """Whether each record is a label, and its value. Labels come late, early, twice, corrected or never."""
     due: list[tuple[int, bytes]] = []
     for number, (event, label) in enumerate(itertools.islice(simulated(generator), count)):
-        for _ in range(copies := generator.choices((0, 1, 2), (2, 96, 2))[0]):
+        copies = generator.choices((0, 1, 2), (2, 96, 2))[0]
+        for _ in range(copies):
             late = json.dumps({"id": event["id"], "label": label}).encode()
             heapq.heappush(due, (number + generator.randrange(-100, _LONGEST_DELAY), late))
-        if copies == 1 and generator.random() < 0.01 and (at := number + 2 * _LONGEST_DELAY + correction_delay) < count:
-            heapq.heappush(due, (at, json.dumps({"id": event["id"], "label": 1 - label}).encode()))
+        corrected_at = number + 2 * _LONGEST_DELAY + correction_delay
+        if copies == 1 and generator.random() < 0.01 and corrected_at < count:
+            heapq.heappush(due, (corrected_at, json.dumps({"id": event["id"], "label": 1 - label}).encode()))
         while due and due[0][0] <= number:
             yield True, heapq.heappop(due)[1]
         yield False, json.dumps(event).encode()
@@ -61,12 +65,16 @@ class Siege:
     """Each kind of fault is a method of a subclass."""
 
     def __init__(self, address: str, directory: Path, stack: ExitStack, options: argparse.Namespace) -> None:
-        self._broker, self._stack, self._options = Broker(address), stack, options
-        self._directory, self._model = directory, str(directory / "model")
+        self._broker = Broker(address)
+        self._stack = stack
+        self._options = options
+        self._directory = directory
+        self._model = str(directory / "model")
         self._random = random.Random(options.seed)
         self._events, self._labels, self._predictions = (self._broker.topic(PARTITIONS) for _ in range(3))
         self._late: str | None = self._labels
-        self._group, self._scores = f"{self._events}-group", ""
+        self._group = f"{self._events}-group"
+        self._scores = ""
         self._flags: list[object] = [] if options.at_least_once else ["--exactly-once"]
         self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
         if options.broken:
@@ -80,7 +88,8 @@ class Siege:
         self._learner = self._start()
 
     def run(self) -> Verdict:
-        options, kinds = self._options, self._options.kinds
+        options = self._options
+        kinds = self._options.kinds
         faults = [kinds[index % len(kinds)] for index in range(options.faults)]
         self._random.shuffle(faults)
         for number, fault in enumerate(faults, 1):
@@ -100,13 +109,8 @@ class Siege:
             raise ChildProcessError(self._learner.log)
 
     def _start(self) -> Process:
-        topics = (
-            "--events",
-            self._events,
-            *("--labels", self._labels, "--label-wait", "1d") * bool(self._late),
-            "--predictions",
-            self._predictions,
-        )
+        late_labels = ("--labels", self._labels, "--label-wait", "1d") if self._late else ()
+        topics = "--events", self._events, *late_labels, "--predictions", self._predictions
         flags = "--version-every-events", max(1000, self._options.events // 20), "--version-every-seconds", 3
         command = sys.executable, "-m", "benchmarks.trapped_learner", "run", self._model
         return self._stack.enter_context(Process(*command, *topics, *flags, *self._flags, env=self._variables))
@@ -117,7 +121,8 @@ class Siege:
             wait_until(lambda: "learning from" in self._learner.log or not self._learner.running, "the learner")
             if self._learner.running:
                 return
-            if (log := self._learner.log).count("Traceback"):
+            log = self._learner.log
+            if log.count("Traceback"):
                 break
             if self._learner.popen.returncode > 0:
                 print("  the learner had stopped:", log.splitlines()[-1], file=sys.stderr)
@@ -143,8 +148,8 @@ class Siege:
         time.sleep(1)
         saved = versions(self._model)[-1]["offsets"]
         return all(
-            own and all(saved.get(topic, {}).get(str(index), 0) >= end for index, end in enumerate(own))
-            for topic, own in ends.items()
+            topic_ends and all(saved.get(topic, {}).get(str(index), 0) >= end for index, end in enumerate(topic_ends))
+            for topic, topic_ends in ends.items()
         )
 
     def _trickle_until(self, logged: Callable[[str], bool] = lambda log: False) -> None:

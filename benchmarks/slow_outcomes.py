@@ -19,7 +19,8 @@ from deepgbm.online.evaluation.run import LEARNER, backtest
 from .peers import replay_loss
 from .tables import print_markdown
 
-DAY, START = 86_400, 1_767_225_600
+DAY = 86_400
+START = 1_767_225_600
 COLUMNS = {"label": "label", "event_time": "at", "label_time": "reported_at", "ignore": ["chance"], "block": 16}
 PURCHASES = COLUMNS | {"warmup": 0.4, "label_wait": "7d", "default_label": "0"}
 _SPANS = (15, 22), (24, 27), (27, 30), (30, 36)  # in days
@@ -36,8 +37,12 @@ def _table(
 
 def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
     """Only purchases are reported, after about a day. On day 22 a sale begins, and a third of the products change."""
-    random, times = np.random.default_rng(seed), np.arange(count := 36 * per_day) * DAY / per_day
-    product, price, before = random.integers(50, size=count), random.normal(size=count), random.normal(0, 0.8, 50)
+    random = np.random.default_rng(seed)
+    count = 36 * per_day
+    times = np.arange(count) * DAY / per_day
+    product = random.integers(50, size=count)
+    price = random.normal(size=count)
+    before = random.normal(0, 0.8, 50)
     after = np.where(random.random(50) < 1 / 3, random.normal(0, 0.8, 50), before) + 0.8
     scores = -2 - 0.5 * price + np.where(times < 22 * DAY, before[product], after[product])
     delays = {1: np.minimum(random.lognormal(0, 1, count), 6.99) * DAY}
@@ -46,12 +51,12 @@ def purchases(seed: int, per_day: int = 1500) -> pl.DataFrame:
 
 def bookings(seed: int, per_day: int = 100) -> pl.DataFrame:
     """A stay is known on its day, which may be months ahead. A cancellation comes early in that time."""
-    random, times = np.random.default_rng(seed), np.arange(count := 400 * per_day) * DAY / per_day
-    lead, hotel, price = (
-        random.exponential(45, count).clip(1, 300).round(),
-        random.integers(40, size=count),
-        random.normal(size=count),
-    )
+    random = np.random.default_rng(seed)
+    count = 400 * per_day
+    times = np.arange(count) * DAY / per_day
+    lead = random.exponential(45, count).clip(1, 300).round()
+    hotel = random.integers(40, size=count)
+    price = random.normal(size=count)
     month = (times / DAY + lead) // 30
     scores = (
         -1.2
@@ -72,17 +77,21 @@ def _run(table: pl.DataFrame, settings: dict[str, Any]) -> tuple[Replay, Array, 
 
 
 def on_purchases(seed: int) -> list[float]:
-    replay, predicted, chances = _run(table := purchases(seed), PURCHASES | {"seed": seed})
+    table = purchases(seed)
+    replay, predicted, chances = _run(table, PURCHASES | {"seed": seed})
     days = (table["at"].to_numpy()[replay.warmup :] - START) / DAY
-    levels = [predicted[own].sum() / chances[own].sum() for own in ((days >= a) & (days < b) for a, b in _SPANS)]
+    levels = [
+        predicted[in_span].sum() / chances[in_span].sum() for in_span in ((days >= a) & (days < b) for a, b in _SPANS)
+    ]
     return [*levels, replay_loss(replay, predicted) / replay_loss(replay, chances)]
 
 
 def on_bookings(seed: int) -> list[float]:
-    replay, predicted, chances = _run(table := bookings(seed), COLUMNS | {"seed": seed})
+    table = bookings(seed)
+    replay, predicted, chances = _run(table, COLUMNS | {"seed": seed})
     stays = (table["at"] + table["lead_days"] * DAY).to_numpy()
     settled = retrained_lightgbm(replace(replay, settled_times=stays), Observer(), seed)
-    losses = (replay_loss(replay, own) for own in (predicted, settled, chances))
+    losses = (replay_loss(replay, predictions) for predictions in (predicted, settled, chances))
     return [predicted.sum() / chances.sum(), *losses]
 
 
@@ -94,7 +103,9 @@ def main() -> None:
         (on_purchases, [*(f"Level, days {a} to {b}" for a, b in _SPANS), "Loss over the true chances'"]),
         (on_bookings, ["Level", "Log loss", "LightGBM on settled rows", "The true chances"]),
     ):
-        print_markdown(["Seed", *header], ([str(seed), *(f"{own:#.4g}" for own in measure(seed))] for seed in seeds))
+        print_markdown(
+            ["Seed", *header], ([str(seed), *(f"{figure:#.4g}" for figure in measure(seed))] for seed in seeds)
+        )
 
 
 if __name__ == "__main__":

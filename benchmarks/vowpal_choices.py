@@ -10,7 +10,8 @@ from vowpalwabbit import pyvw
 from deepgbm.model.arrays import Array
 from examples.worlds import Row, World
 
-_PAIRS, _TRIPLES = "-q ua -q na", "-q ua -q na --cubic nna"
+_PAIRS = "-q ua -q na"
+_TRIPLES = "-q ua -q na --cubic nna"
 _GREEDY = "-l 0.1", "-l 0.5", "-l 2", "--sgd --power_t 0 -l 0.02", "--sgd --power_t 0 -l 0.06"
 _BANDITS = "--epsilon 0.05", "--squarecb", "--regcbopt --cb_type mtr"
 
@@ -19,12 +20,15 @@ class _Texts:
     """The namespaces: u has the context's categories and buckets, n its numbers, a the candidate, and p the slot."""
 
     def __init__(self, world: World) -> None:
-        log, self._candidate = pl.DataFrame(world.log), world.columns["candidate"]
+        log = pl.DataFrame(world.log)
+        self._candidate = world.columns["candidate"]
         self._context = [name for name in world.requests[0] if name != "candidates"]
         numbers = {name: log[name].drop_nulls().to_numpy() for name, kind in log.schema.items() if kind.is_numeric()}
-        self._scales = {name: (own.mean(), own.std() or 1.0) for name, own in numbers.items()}
+        self._scales = {name: (values.mean(), values.std() or 1.0) for name, values in numbers.items()}
         self._edges = {
-            name: np.quantile(own, np.arange(1, 16) / 16) for name, own in numbers.items() if len(set(own)) > 16
+            name: np.quantile(values, np.arange(1, 16) / 16)
+            for name, values in numbers.items()
+            if len(set(values)) > 16
         }
 
     def _names(self, row: Row, columns: list[str]) -> str:
@@ -48,7 +52,8 @@ class _Texts:
 
 def _greedy(world: World, setting: str) -> Array:
     model: Any = pyvw.Workspace(f"--quiet -b 22 --loss_function logistic --link logistic {setting}")
-    texts, known = _Texts(world), {}
+    texts = _Texts(world)
+    known = {}
 
     def learn(rows: list[Row]) -> None:
         for row in rows:
@@ -73,7 +78,8 @@ def _greedy(world: World, setting: str) -> Array:
 def _bandit(world: World, setting: str) -> Array:
     """Its cost is the gain, negated and scaled to the largest."""
     model: Any = pyvw.Workspace(f"--quiet -b 22 --cb_explore_adf {setting}")
-    texts, random = _Texts(world), np.random.default_rng(world.seed)
+    texts = _Texts(world)
+    random = np.random.default_rng(world.seed)
     worths = np.ones(world.chances.shape) if world.worths is None else world.worths / np.quantile(world.worths, 0.99)
     candidates = list(map(texts.candidate, world.requests[0]["candidates"]))
     logged = 1 / len(np.unique(world.old_choices))
@@ -101,8 +107,8 @@ def regrets(world: World) -> dict[str, float]:
     """By setting. The bandits choose one of a fixed list, and get the interactions that served the greedy ones best."""
     numbers = sum(isinstance(value, int | float) for value in world.requests[0].values())
     settings = itertools.product(_GREEDY, (_PAIRS, _TRIPLES)[: 1 + (numbers > 1)])
-    found = {own: world.regret(_greedy(world, own)) for own in map(" ".join, settings)}
+    found = {setting: world.regret(_greedy(world, setting)) for setting in map(" ".join, settings)}
     if world.top == 1:
         interactions = _TRIPLES if min(found, key=found.__getitem__).endswith(_TRIPLES) else _PAIRS
-        found |= {own: world.regret(_bandit(world, f"{own} {interactions}")) for own in _BANDITS}
+        found |= {setting: world.regret(_bandit(world, f"{setting} {interactions}")) for setting in _BANDITS}
     return found

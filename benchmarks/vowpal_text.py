@@ -25,7 +25,9 @@ _WORD = re.compile(r"[\u3040-\u9fff]|\w+|[!?%@#$]")  # Han and kana by the chara
 
 def tuned_losses(replay: Replay) -> tuple[float, float]:
     """The least loss in blocks and the least event by event, each over all settings."""
-    schema, labels, warmup = replay.schema, replay.rows.labels, replay.warmup
+    schema = replay.schema
+    labels = replay.rows.labels
+    warmup = replay.warmup
     lines = _lines(replay.table.frame, schema, warmup)
     together = ["", *(option for kind, option in _INTERACTIONS.items() if kind in schema.other)]
     settings = list(map(" ".join, itertools.product(_OPTIMISERS + _CONSTANT_RATES, together)))
@@ -44,7 +46,9 @@ def _lines(frame: pl.DataFrame, schema: Schema, warmup: int) -> list[str]:
         columns.append([f" |t{index} " + " ".join(_WORD.findall((text or "").lower())) for text in frame[name]])
     for index, name in enumerate(schema.other.get("list", ())):
         lists = (items(value, schema.max_tokens) for value in frame[name].to_list())
-        columns.append([f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in own) for own in lists])
+        columns.append(
+            [f" |l{index} " + " ".join(f"i{str(i).encode().hex()}" for i in row_items) for row_items in lists]
+        )
     return list(map("".join, zip(*columns, strict=True)))
 
 
