@@ -1,4 +1,4 @@
-"""What there is to publish for some records, in no particular format."""
+"""What there is to publish for a batch of records, in no particular format: predictions, choices and dead letters."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -14,16 +14,22 @@ from ...model.data.schema import Schema
 from .record_batch import RecordBatch, marked, numbers_of, topics_of
 
 Rejected = list[tuple[Any, str]]  # records, each with the reason
-_MOST_IGNORED = 20
+# These bound the size of a reply that names an event's unknown keys.
+_MOST_IGNORED_KEYS = 20
+_MOST_KEY_CHARACTERS = 200
 
 
 class Source(msgspec.Struct, gc=False):
+    """Where the record that is answered stands in Kafka."""
+
     topic: str
     partition: int
     offset: int
 
 
 class Prediction(msgspec.Struct, omit_defaults=True, gc=False):
+    """A message on the topic of predictions."""
+
     id: Any
     prediction: float | str
     model_version: int
@@ -50,10 +56,14 @@ class Reply(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def ignored_keys(keys: Iterable[str]) -> list[str] | None:
-    return [key[:200].encode(errors="backslashreplace").decode() for key in sorted(keys)[:_MOST_IGNORED]] or None
+    """The keys as a reply names them: the first few in order, shortened, and valid as UTF-8. None if there are none."""
+    first_keys = sorted(keys)[:_MOST_IGNORED_KEYS]
+    return [key[:_MOST_KEY_CHARACTERS].encode(errors="backslashreplace").decode() for key in first_keys] or None
 
 
 class Chosen(msgspec.Struct, omit_defaults=True, gc=False):
+    """One of the candidates in a `Choice`."""
+
     id: str  # of the event that it becomes
     index: int  # among the request's candidates
     position: int
@@ -73,7 +83,7 @@ class Choice(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Request(NamedTuple):
-    """One that came on a topic."""
+    """A request with candidates that came on a topic, and what to publish for it."""
 
     record: Any
     answer: Choice
@@ -94,60 +104,75 @@ class Answers:
     requests: Sequence[Request] = ()
 
     def only(self, wanted: Callable[[Any], bool]) -> "Answers":
-        rejected, requests = ([own for own in some if wanted(own[0])] for some in (self.rejected, self.requests))
-        return replace(self.marked(np.array([*map(wanted, self.records)], bool)), rejected=rejected, requests=requests)
+        """The predictions, dead letters and requests of the records for which `wanted` is true."""
+        marks = np.array([wanted(record) for record in self.records], bool)
+        return self.marked(marks)._with_others_of(wanted)
 
     def of_partition(self, topic: str, partition: int) -> "Answers":
-        here = (numbers_of(self.records, "partition") == partition) & (topics_of(self.records) == topic)
-        rejected, requests = (
-            [own for own in some if (own[0].topic, own[0].partition) == (topic, partition)]
-            for some in (self.rejected, self.requests)
-        )
-        return replace(self.marked(here), rejected=rejected, requests=requests)
+        """The predictions, dead letters and requests of the records from one partition."""
+        marks = (numbers_of(self.records, "partition") == partition) & (topics_of(self.records) == topic)
+        return self.marked(marks)._with_others_of(lambda record: (record.topic, record.partition) == (topic, partition))
+
+    def _with_others_of(self, wanted: Callable[[Any], bool]) -> "Answers":
+        """All the predictions, but only the dead letters and requests whose records are `wanted`."""
+        rejected = [(record, reason) for record, reason in self.rejected if wanted(record)]
+        requests = [request for request in self.requests if wanted(request.record)]
+        return replace(self, rejected=rejected, requests=requests)
 
     def marked(self, marks: Array) -> "Answers":
-        """With only these of the predictions."""
+        """Only the predictions whose mark is true, with all the dead letters and requests."""
         if marks.all():
             return self
-        records, ids = marked(self.records, marks), marked(self.ids, marks)
-        decisions = None if self.decisions is None else self.decisions[marks]
-        return replace(self, records=records, ids=ids, predictions=self.predictions[marks], decisions=decisions)
+        return replace(
+            self,
+            records=marked(self.records, marks),
+            ids=marked(self.ids, marks),
+            predictions=self.predictions[marks],
+            decisions=None if self.decisions is None else self.decisions[marks],
+        )
 
     @staticmethod
     def join(pieces: Sequence["Answers"]) -> "Answers":
+        """All of `pieces` in order, under the first one's schema and version."""
         decisions = [piece.decisions for piece in pieces if piece.decisions]
         return replace(
             pieces[0],
             decisions=Decisions.join(decisions) if decisions else None,
             records=RecordBatch.join(piece.records for piece in pieces),
-            ids=[name for piece in pieces for name in piece.ids],
+            ids=[event_id for piece in pieces for event_id in piece.ids],
             predictions=np.concatenate([piece.predictions for piece in pieces]),
             rejected=[pair for piece in pieces for pair in piece.rejected],
             requests=[request for piece in pieces for request in piece.requests],
         )
 
     def messages(self) -> list[Prediction]:
-        answers, *extras = columns_of(self.schema, self.predictions, self.decisions)
-        places = (numbers_of(self.records, name).tolist() for name in ("partition", "offset"))
-        sources = map(Source, topics_of(self.records), *places)
-        return list(map(Prediction, self.ids, answers, itertools.repeat(self.version), sources, *extras))
+        """A message for each prediction."""
+        predicted, *optional_fields = columns_of(self.schema, self.predictions, self.decisions)
+        partitions = numbers_of(self.records, "partition").tolist()
+        offsets = numbers_of(self.records, "offset").tolist()
+        sources = map(Source, topics_of(self.records), partitions, offsets)
+        return list(map(Prediction, self.ids, predicted, itertools.repeat(self.version), sources, *optional_fields))
 
 
 def columns_of(schema: Schema, predictions: Array, decisions: Decisions | None) -> list[list[Any]]:
-    """The field `prediction` of each message, and then the fields from `probabilities` on."""
-    nothing = [None] * len(predictions)
+    """The messages' fields for `predictions` [events, outputs], as a list of values for each field.
+
+    The fields are `prediction` and `probabilities`. With `decisions`, there follow `decision`, `threshold`, `reasons`
+    and `quantiles`.
+    """
+    unset = [None] * len(predictions)
     if schema.task == "multiclass":
-        answers = [schema.classes[index] for index in predictions.argmax(axis=1).tolist()]
-        columns = [answers, [dict(zip(schema.classes, row, strict=True)) for row in predictions.tolist()]]
+        predicted = [schema.classes[index] for index in predictions.argmax(axis=1).tolist()]
+        probabilities = [dict(zip(schema.classes, row, strict=True)) for row in predictions.tolist()]
     else:
-        columns = [predictions[:, 0].tolist(), nothing]
+        predicted = predictions[:, 0].tolist()
+        probabilities = unset
     if not decisions:
-        return columns
-    decided = (
-        [nothing] * 2
-        if np.isnan(decisions.thresholds[0])
-        else [decisions.flagged.tolist(), decisions.thresholds.tolist()]
-    )
-    levels = decisions.quantiles.dtype.names
-    quantiles = [dict(zip(levels, row, strict=True)) for row in decisions.quantiles.tolist()] if levels else nothing
-    return [*columns, *decided, decisions.reasons.tolist(), quantiles]
+        return [predicted, probabilities]
+    has_threshold = not np.isnan(decisions.thresholds[0])
+    flagged = decisions.flagged.tolist() if has_threshold else unset
+    thresholds = decisions.thresholds.tolist() if has_threshold else unset
+    quantiles = unset
+    if levels := decisions.quantiles.dtype.names:
+        quantiles = [dict(zip(levels, row, strict=True)) for row in decisions.quantiles.tolist()]
+    return [predicted, probabilities, flagged, thresholds, decisions.reasons.tolist(), quantiles]

@@ -1,4 +1,7 @@
-"""A request with candidates, as rows for the model."""
+"""Turns a request to choose among candidates into rows for the model, one for each distinct candidate.
+
+A request's other fields are its context. A candidate's row is its fields laid over the context's.
+"""
 
 import uuid
 from collections.abc import Callable
@@ -18,9 +21,9 @@ from ...model.data.values import shown
 from ...model.features.decoding import RowDecoder
 from .codecs.codec import Fields
 
-MOST_CANDIDATES = 10_000
+MOST_CANDIDATES = 10_000  # in a request; it bounds the time and memory that one can take
 Derive = Callable[[Fields, Fields], Fields]  # from a request's fields and a candidate's, the latter with derived ones
-_content = msgspec.json.Encoder(order="deterministic").encode
+_canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
 class TooManyError(ValueError):
@@ -32,7 +35,7 @@ class ChoiceRequest:
     """The last four are aligned, and hold a repeated candidate once."""
 
     id: Any
-    top: int
+    top: int  # how many to choose
     context: Fields
     candidates: list[Fields]
     indices: list[int]  # in the request's own list
@@ -40,59 +43,94 @@ class ChoiceRequest:
     rows: Rows  # in the first position
 
     def values(self, name: str) -> list[Any]:
-        """A candidate's fields are laid over the request's."""
+        """Each candidate's value of the field `name`, or the context's where it has none."""
         shared = self.context.get(name)
         return [candidate.get(name, shared) for candidate in self.candidates]
 
 
 class RequestDecoder:
     def __init__(self, schema: Schema, derive: Derive | None = None) -> None:
-        self._schema, self._whole, self._rows, self._derive = schema, schema.columns, RowDecoder(schema), derive
-        self._wanted = frozenset(schema.candidates)
+        self._schema = schema
+        self._columns = schema.columns
+        self._candidate_columns = frozenset(schema.candidates)
+        self._row_decoder = RowDecoder(schema)
+        self._derive = derive
 
     def decode(self, fields: Fields, top: int, key: Any = None) -> ChoiceRequest:
-        """`fields` are flat. `key` is the id, if they have none. Raises `ValueError` with the reason."""
-        schema, context = self._schema, dict(self._schema.with_present_names(fields))
+        """Check a request's flat `fields`, and make its rows. Raises `ValueError` with the reason.
+
+        `top` and `key` stand in for how many to choose and for the request's id, if the fields do not give them.
+        """
+        schema = self._schema
         if not schema.candidates:
             raise ValueError("the model cannot choose, as it was bootstrapped without --candidate")
-        given, name = context.pop(CANDIDATES, None), context.pop(schema.id or ID, None)
-        if "top" not in self._whole and (own := context.pop("top", None)) is not None:
-            top = own
-        if type(top) is not int or not 1 <= top <= MOST_SLOTS:
-            raise ValueError(f"field 'top' is a whole number from 1 to {MOST_SLOTS}, and not {shown(top)}")
-        if isinstance(name, list | dict):
+        context = dict(schema.with_present_names(fields))
+        listed: Any = context.pop(CANDIDATES, None)
+        request_id = context.pop(schema.id or ID, None)
+        top = self._pop_top(context, default=top)
+        if isinstance(request_id, list | dict):
             raise ValueError(f"field {schema.id or ID!r} is not a single value")
         context.pop(schema.label, None)
-        candidates, indices, keys = self._distinct(given, context)
-        named, same = set[str]().union(*candidates), np.zeros(len(candidates), int)
-        if candidates and not named & self._wanted:
-            raise ValueError(f"no key of a candidate is a column of --candidate, such as {schema.candidates[0]!r}")
 
-        def column(name: str) -> Column:
-            if name in named and name != schema.position:
-                shared = context.get(name)
-                return [candidate.get(name, shared) for candidate in candidates]
-            return Coded([1 if name == schema.position else context.get(name)], same)
+        first_indices = _first_index_by_hash(listed)
+        indices = list(first_indices.values())
+        keys = np.fromiter(first_indices, np.uint64, len(first_indices))
+        candidates = self._as_flat_fields([listed[index] for index in indices], context)
+        rows = self._rows_of(candidates, indices, context)
+        if request_id in (None, ""):
+            request_id = uuid.uuid4().hex if key in (None, "") else key
+        return ChoiceRequest(request_id, top, context, candidates, indices, keys, rows)
 
-        rows, faults = self._rows.decode(len(candidates), column)
-        if faults.features:
-            raise ValueError(f"candidate {indices[place := min(faults.features)]}: {faults.features[place]}")
-        name = next((own for own in (name, key) if own not in (None, "")), None)
-        return ChoiceRequest(uuid.uuid4().hex if name is None else name, top, context, candidates, indices, keys, rows)
+    def _pop_top(self, context: Fields, default: int) -> int:
+        """How many candidates to choose. It takes the field `top` out of `context`, unless that is a model's column."""
+        top = None if "top" in self._columns else context.pop("top", None)
+        if top is None:
+            top = default
+        if type(top) is not int or not 1 <= top <= MOST_SLOTS:
+            raise ValueError(f"field 'top' is a whole number from 1 to {MOST_SLOTS}, and not {shown(top)}")
+        return top
 
-    def _distinct(self, given: Any, context: Fields) -> tuple[list[Fields], list[int], Array]:
-        if not isinstance(given, list | tuple):
-            raise ValueError(f"field {CANDIDATES!r} is {'missing' if given is None else 'not a list'}")
-        if len(given) > MOST_CANDIDATES:
-            raise TooManyError(f"a request takes up to {MOST_CANDIDATES:,} candidates, and this one has {len(given):,}")
-        firsts: dict[int, int] = {}
-        for index, candidate in enumerate(given):
-            if not isinstance(candidate, dict):
-                raise ValueError(f"candidate {index} is not an object")
-            firsts.setdefault(xxhash.xxh3_64_intdigest(_content(candidate)), index)
-        candidates = [flatten(given[index], self._whole) for index in firsts.values()]
+    def _as_flat_fields(self, objects: list[Fields], context: Fields) -> list[Fields]:
+        """Each candidate's fields by their dotted, present names, with the derived ones."""
+        candidates = [flatten(candidate, self._columns) for candidate in objects]
         if self._derive:
             candidates = [self._derive(context, candidate) for candidate in candidates]
         if self._schema.former_names:
-            candidates = list(map(self._schema.with_present_names, candidates))
-        return candidates, list(firsts.values()), np.fromiter(firsts, np.uint64, len(firsts))
+            candidates = [self._schema.with_present_names(candidate) for candidate in candidates]
+        return candidates
+
+    def _rows_of(self, candidates: list[Fields], indices: list[int], context: Fields) -> Rows:
+        """A row for each candidate, as if shown in the first position. Errors name a candidate by its `indices`."""
+        schema = self._schema
+        candidate_keys = set[str]().union(*candidates)
+        if candidates and not candidate_keys & self._candidate_columns:
+            raise ValueError(f"no key of a candidate is a column of --candidate, such as {schema.candidates[0]!r}")
+        same_for_all = np.zeros(len(candidates), int)
+
+        def column(name: str) -> Column:
+            if name == schema.position:
+                return Coded([1], same_for_all)
+            shared = context.get(name)
+            if name in candidate_keys:
+                return [candidate.get(name, shared) for candidate in candidates]
+            return Coded([shared], same_for_all)
+
+        rows, faults = self._row_decoder.decode(len(candidates), column)
+        if faults.features:
+            first = min(faults.features)
+            raise ValueError(f"candidate {indices[first]}: {faults.features[first]}")
+        return rows
+
+
+def _first_index_by_hash(listed: Any) -> dict[int, int]:
+    """For the hash of each distinct candidate, where it first stands. Raises `ValueError` unless all are objects."""
+    if not isinstance(listed, list | tuple):
+        raise ValueError(f"field {CANDIDATES!r} is {'missing' if listed is None else 'not a list'}")
+    if len(listed) > MOST_CANDIDATES:
+        raise TooManyError(f"a request takes up to {MOST_CANDIDATES:,} candidates, and this one has {len(listed):,}")
+    first_indices: dict[int, int] = {}
+    for index, candidate in enumerate(listed):
+        if not isinstance(candidate, dict):
+            raise ValueError(f"candidate {index} is not an object")
+        first_indices.setdefault(xxhash.xxh3_64_intdigest(_canonical_json(candidate)), index)
+    return first_indices

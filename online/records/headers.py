@@ -1,60 +1,92 @@
-"""The headers that are kept of a record, and their form in a Kafka batch."""
+"""Which headers are kept of a Kafka record, and their packed form, in which they end a record in a batch.
+
+That form is their count, and then each name and each value after its size, which is -1 for a null. Each number is a
+zigzag varint, as in `wire.py`.
+"""
 
 import io
 from collections.abc import Iterable, Sequence
 
-TRACE_NAMES, TRACE_PREFIX = ("traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id"), "x-b3-"
-SCHEMA_NAMES, CLOUDEVENT_PREFIX = ("__key_schema_id", "__value_schema_id"), "ce_"
+TRACE_NAMES = ("traceparent", "tracestate", "baggage", "b3", "uber-trace-id", "x-request-id")
+TRACE_PREFIX = "x-b3-"
+SCHEMA_NAMES = ("__key_schema_id", "__value_schema_id")
+CLOUDEVENT_PREFIX = "ce_"
 DATA_BASE64 = "data_base64"  # in place of a structured CloudEvent's `data`, if its producer gave that as bytes
-MAX_HEADER_BYTES, MOST_HEADERS = 8 * 1024, 32
+# Together these bound what a record's headers add to its prediction.
+MAX_HEADER_BYTES = 8 * 1024  # of a name with its value; a larger header is dropped
+MOST_HEADERS = 32  # kept of one record; under 64, since `record_scan.py` writes their count as one byte
 Headers = Sequence[tuple[str, bytes | None]]
 
 
 def describes_record(name: str) -> bool:
-    """Whether reading the record needs it: a schema's id, or a binary CloudEvent's attribute."""
+    """Whether the header of this name is needed to read its record: a schema's id, or a CloudEvent's attribute."""
     return name.startswith(CLOUDEVENT_PREFIX) or name in SCHEMA_NAMES
 
 
 def kept_headers(headers: Iterable[tuple[str, bytes | None]]) -> Headers:
-    """Those that reading a record needs, and those of a trace, which its prediction keeps."""
-    kept = {
-        name: value
-        for name, value in headers
-        if (name.lower() in TRACE_NAMES or name.lower().startswith(TRACE_PREFIX) or describes_record(name))
-        and len(name) + len(value or b"") <= MAX_HEADER_BYTES
-    }
+    """The headers that reading a record needs, and those of a trace. Of two with one name, the later counts."""
+    kept = {}
+    for name, value in headers:
+        lower_name = name.lower()
+        is_needed = lower_name in TRACE_NAMES or lower_name.startswith(TRACE_PREFIX) or describes_record(name)
+        if is_needed and len(name) + len(value or b"") <= MAX_HEADER_BYTES:
+            kept[name] = value
     return list(kept.items())[:MOST_HEADERS]
 
 
 def packed_traces(headers: Headers) -> bytes:
-    """Those that a prediction keeps."""
-    return packed([pair for pair in headers if not describes_record(pair[0])])
+    """Of a record's kept headers, those that its prediction carries on, packed."""
+    return packed([(name, value) for name, value in headers if not describes_record(name)])
 
 
 def packed(headers: Headers) -> bytes:
-    """As they end a record: their count, and then each name and value after its size. Empty if there are none."""
-    parts = (part for name, value in headers for part in (name.encode(), value))
-    sized = (_varint(-1) if part is None else _varint(len(part)) + part for part in parts)
-    return _varint(len(headers)) + b"".join(sized) if headers else b""
+    """The headers in their packed form. It is empty if there are none."""
+    if not headers:
+        return b""
+    parts = [_encoded_number(len(headers))]
+    for name, value in headers:
+        parts += _with_size(name.encode()), _with_size(value)
+    return b"".join(parts)
 
 
 def unpacked(data: bytes) -> Headers:
+    """The headers whose packed form is `data`, which must be sound."""
     stream = io.BytesIO(data)
-
-    def number(shift: int = 0) -> int:
-        byte = stream.read(1)[0]
-        bits = (byte & 0x7F) << shift | (number(shift + 7) if byte >= 0x80 else 0)
-        return bits if shift else (bits >> 1) ^ -(bits & 1)
-
-    def sized() -> bytes | None:
-        return None if (size := number()) < 0 else stream.read(size)
-
-    return [((sized() or b"").decode(), sized()) for _ in range(number())]
+    headers = []
+    for _ in range(_read_number(stream)):
+        name = _read_sized(stream) or b""
+        value = _read_sized(stream)
+        headers.append((name.decode(), value))
+    return headers
 
 
-def _varint(number: int) -> bytes:
-    bits, text = (number << 1) ^ (number >> 63), bytearray()
+def _with_size(data: bytes | None) -> bytes:
+    return _encoded_number(-1) if data is None else _encoded_number(len(data)) + data
+
+
+def _encoded_number(number: int) -> bytes:
+    """`number` as a zigzag varint."""
+    bits = (number << 1) ^ (number >> 63)
+    encoded = bytearray()
     while bits >= 0x80:
-        text.append(bits & 0x7F | 0x80)
+        encoded.append((bits & 0x7F) | 0x80)
         bits >>= 7
-    return bytes([*text, bits])
+    encoded.append(bits)
+    return bytes(encoded)
+
+
+def _read_sized(stream: io.BytesIO) -> bytes | None:
+    size = _read_number(stream)
+    return None if size < 0 else stream.read(size)
+
+
+def _read_number(stream: io.BytesIO) -> int:
+    """Read a zigzag varint."""
+    bits = 0
+    shift = 0
+    while True:
+        byte = stream.read(1)[0]
+        bits |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return (bits >> 1) ^ -(bits & 1)
+        shift += 7

@@ -9,7 +9,8 @@ from ...learner.sources import Sources
 from ...model.arrays import Array
 from .record_batch import numbers_of
 
-MAX_RECORD_BYTES = 512 * 1024
+# A record beyond either limit is a dead letter. They trade what one record may cost against which are refused.
+MAX_RECORD_BYTES = 512 * 1024  # of its value
 MAX_KEY_BYTES = 16 * 1024
 
 
@@ -24,9 +25,10 @@ class Record(Protocol):
 
 
 def record_times(records: Sequence[Record], clock: float) -> Array:
-    """In seconds since 1970. A time in the future is taken to be now."""
+    """Each record's time in seconds since 1970. One that is later than `clock` is taken to be `clock`."""
     return np.minimum(numbers_of(records, "timestamp") / 1000, clock)
 
 
 def sources_of(records: Sequence[Record]) -> Sources:
+    """Each record's partition and offset."""
     return Sources(numbers_of(records, "partition"), numbers_of(records, "offset"))

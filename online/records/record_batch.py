@@ -1,4 +1,7 @@
-"""Many records as a few arrays. One becomes a Python object only when it is asked for."""
+"""Many Kafka records as a few arrays. One becomes a Python object, a `Received`, only when it is asked for.
+
+The functions at the end take any sequence of records, and are quick for a `RecordBatch`.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +14,12 @@ from ...model.arrays import Array
 from .byte_column import NONE, ByteColumn, gather
 from .headers import Headers, packed_traces, unpacked
 
-PARTITION, OFFSET, TIMESTAMP, DROPPED, START, KEY_SIZE, VALUE_SIZE, TRACES_SIZE = range(FIELDS := 8)
-PADDING = 8  # zeros at the end, for a reader that looks ahead
-_NUMBERS = {"partition": PARTITION, "offset": OFFSET, "timestamp": TIMESTAMP}
-_AT_ONCE = 512
+# The columns of `RecordBatch.fields`. A timestamp, a key's size or a value's size is NONE if the record has none.
+FIELDS = 8
+PARTITION, OFFSET, TIMESTAMP, DROPPED, START, KEY_SIZE, VALUE_SIZE, TRACES_SIZE = range(FIELDS)
+_FIELD_NAMED = {"partition": PARTITION, "offset": OFFSET, "timestamp": TIMESTAMP}
+PADDING = 8  # zeros at the end of the data, for a scan that reads eight bytes at once
+_OBJECTS_AT_ONCE = 512  # records; it trades the memory of an iteration against its calls of NumPy
 
 
 class Received(msgspec.Struct, gc=False):
@@ -30,73 +35,87 @@ class Received(msgspec.Struct, gc=False):
 
 class RecordBatch(Sequence[Received]):
     def __init__(self, fields: Array, data: Array, topics: Array, headers: Array) -> None:
-        """From its start, `data` has a record's key, its value, a zero and its packed trace headers.
+        """`fields` is [records, FIELDS]. From a record's START, `data` has its key, value, a zero and packed traces.
 
-        `topics` and `headers` hold objects. A record has its headers in one of the two places.
+        `topics` and `headers` hold an object for each record. Its headers are either there or packed in `data`.
         """
-        self.fields, self.data, self.topics, self.headers = fields, data, topics, headers
+        self.fields = fields
+        self.data = data
+        self.topics = topics
+        self.headers = headers
 
     @classmethod
     def of(cls, records: Sequence[Any]) -> "RecordBatch":
+        """A batch of these records, which are copied unless they are one already."""
         if isinstance(records, RecordBatch):
             return records
-        rows, parts, start = [], [], 0
-        for r in records:
-            key, value = r.key or b"", r.value or b""
-            sizes = NONE if r.key is None else len(key), NONE if r.value is None else len(value), 0
-            rows.append(
-                (r.partition, r.offset, NONE if r.timestamp is None else r.timestamp, r.dropped_bytes, start, *sizes)
-            )
+        rows = []
+        parts = []
+        start = 0
+        for record in records:
+            key = record.key or b""
+            value = record.value or b""
+            timestamp = NONE if record.timestamp is None else record.timestamp
+            key_size = NONE if record.key is None else len(key)
+            value_size = NONE if record.value is None else len(value)
+            dropped = record.dropped_bytes
+            rows.append((record.partition, record.offset, timestamp, dropped, start, key_size, value_size, 0))
             parts += key, value, b"\0"
             start += len(key) + len(value) + 1
-        topics, headers = (
-            np.fromiter((getattr(r, name) for r in records), object, len(rows)) for name in ("topic", "headers")
+        return cls(
+            fields=np.array(rows, np.int64).reshape(-1, FIELDS),
+            data=np.frombuffer(bytearray().join([*parts, bytes(PADDING)]), np.uint8),
+            topics=np.fromiter((record.topic for record in records), object, len(rows)),
+            headers=np.fromiter((record.headers for record in records), object, len(rows)),
         )
-        data = np.frombuffer(bytearray().join([*parts, bytes(PADDING)]), np.uint8)
-        return cls(np.array(rows, np.int64).reshape(-1, FIELDS), data, topics, headers)
 
     @classmethod
     def join(cls, pieces: Iterable[Sequence[Any]]) -> "RecordBatch":
-        """It holds only its own records' bytes, unless it is the only piece."""
-        whole: list[RecordBatch] = []
-        for in_columns, run in itertools.groupby(filter(len, pieces), lambda piece: isinstance(piece, RecordBatch)):
-            alike = [*run]
-            whole += map(cls.of, alike if in_columns else [[*itertools.chain.from_iterable(alike)]])
-        if len(whole) < 2:
-            return whole[0] if whole else NO_RECORDS
-        fields, topics, headers = (
-            np.concatenate([getattr(own, name) for own in whole]) for name in ("fields", "topics", "headers")
-        )
-        sizes = np.maximum(fields[:, KEY_SIZE], 0) + np.maximum(fields[:, VALUE_SIZE], 0) + fields[:, TRACES_SIZE] + 1
-        starts, first = sizes.cumsum() - sizes, 0
+        """One batch of all records in `pieces`. Of several it copies only the bytes in use, so theirs can be freed."""
+        batches = _as_batches(pieces)
+        if len(batches) < 2:
+            return batches[0] if batches else NO_RECORDS
+        fields = np.concatenate([batch.fields for batch in batches])
+        sizes = np.maximum(fields[:, KEY_SIZE], 0) + np.maximum(fields[:, VALUE_SIZE], 0) + 1 + fields[:, TRACES_SIZE]
+        starts = sizes.cumsum() - sizes
         data = np.empty(sizes.sum() + PADDING, np.uint8)
         data[-PADDING:] = 0
-        for own in whole:
-            span = slice(first, first := first + len(own))
-            gather(own.data, fields[span, START].copy(), sizes[span], data, starts[span])
+        first = 0
+        for batch in batches:
+            span = slice(first, first + len(batch))
+            gather(batch.data, fields[span, START].copy(), sizes[span], data, starts[span])
+            first = span.stop
         fields[:, START] = starts
+        topics = np.concatenate([batch.topics for batch in batches])
+        headers = np.concatenate([batch.headers for batch in batches])
         return cls(fields, data, topics, headers)
 
     def __len__(self) -> int:
         return len(self.fields)
 
     def __getitem__(self, index: Any) -> Any:
-        """Takes what an array does."""
+        """One record for an integer. For a slice, a mask or several indexes, a batch that shares this one's bytes."""
         if isinstance(index, int):
             return next(iter(self[[index]]))
         return RecordBatch(self.fields[index], self.data, self.topics[index], self.headers[index])
 
     def __iter__(self) -> Iterator[Received]:
-        for some in (self[start : start + _AT_ONCE] for start in range(0, len(self), _AT_ONCE)):
-            partitions, offsets, stamps, dropped = some.fields[:, :START].T.tolist()
-            stamps = [None if stamp == NONE else stamp for stamp in stamps]
-            values, headers = ByteColumn(some.data, some.value_starts, some.fields[:, VALUE_SIZE]), some.headers
-            if some.fields[:, TRACES_SIZE].any():
-                headers = [unpacked(own) if own else given for own, given in zip(some._packed, headers, strict=True)]
-            yield from map(Received, some.topics, partitions, offsets, stamps, some.keys, values, headers, dropped)
+        for start in range(0, len(self), _OBJECTS_AT_ONCE):
+            yield from self[start : start + _OBJECTS_AT_ONCE]._as_objects()
+
+    def _as_objects(self) -> Iterator[Received]:
+        partitions, offsets, timestamps, dropped = self.fields[:, :START].T.tolist()
+        timestamps = [None if timestamp == NONE else timestamp for timestamp in timestamps]
+        values = ByteColumn(self.data, self.value_starts, self.fields[:, VALUE_SIZE])
+        headers = self.headers
+        if self.fields[:, TRACES_SIZE].any():
+            both_forms = zip(self._packed_headers, self.headers, strict=True)
+            headers = [unpacked(packed) if packed else pairs for packed, pairs in both_forms]
+        return map(Received, self.topics, partitions, offsets, timestamps, self.keys, values, headers, dropped)
 
     @property
     def value_starts(self) -> Array:
+        """Where each record's value begins in `data`."""
         return self.fields[:, START] + np.maximum(self.fields[:, KEY_SIZE], 0)
 
     @property
@@ -105,13 +124,16 @@ class RecordBatch(Sequence[Received]):
 
     @property
     def traces(self) -> ByteColumn:
-        """The packed headers that each one's prediction keeps."""
-        if not any(headers := self.headers.tolist()):
-            return self._packed
-        return ByteColumn.of([own or packed_traces(given) for own, given in zip(self._packed, headers, strict=True)])
+        """Each record's trace headers, packed as its prediction will carry them."""
+        headers = self.headers.tolist()
+        if not any(headers):
+            return self._packed_headers
+        both_forms = zip(self._packed_headers, headers, strict=True)
+        return ByteColumn.of([packed or packed_traces(pairs) for packed, pairs in both_forms])
 
     @property
-    def _packed(self) -> ByteColumn:
+    def _packed_headers(self) -> ByteColumn:
+        """The headers that are in `data`, after each value and its zero."""
         starts = self.value_starts + np.maximum(self.fields[:, VALUE_SIZE], 0) + 1
         return ByteColumn(self.data, starts, self.fields[:, TRACES_SIZE])
 
@@ -119,23 +141,40 @@ class RecordBatch(Sequence[Received]):
 NO_RECORDS = RecordBatch.of([])
 
 
+def _as_batches(pieces: Iterable[Sequence[Any]]) -> list[RecordBatch]:
+    """The pieces that are not empty, in order, as batches. Neighbours that are none yet become one together."""
+    batches: list[RecordBatch] = []
+    for are_batches, neighbours in itertools.groupby(filter(len, pieces), lambda piece: isinstance(piece, RecordBatch)):
+        if are_batches:
+            batches.extend(map(RecordBatch.of, neighbours))
+        else:
+            batches.append(RecordBatch.of(list(itertools.chain.from_iterable(neighbours))))
+    return batches
+
+
 def marked(records: Sequence[Any], marks: Array) -> Sequence[Any]:
-    return records[marks] if isinstance(records, RecordBatch) else [*itertools.compress(records, marks)]
+    """Those of `records` whose mark is true."""
+    if isinstance(records, RecordBatch):
+        return records[marks]
+    return list(itertools.compress(records, marks))
 
 
 def numbers_of(records: Sequence[Any], name: str) -> Array:
-    """The `partition`, `offset` or `timestamp` of each. No timestamp is 0."""
+    """The `partition`, `offset` or `timestamp` of each record. A missing timestamp gives 0."""
     if not isinstance(records, RecordBatch):
         return np.array([getattr(record, name) or 0 for record in records], np.int64)
-    numbers = records.fields[:, _NUMBERS[name]]
+    numbers = records.fields[:, _FIELD_NAMED[name]]
     return np.where(numbers == NONE, 0, numbers)
 
 
 def topics_of(records: Sequence[Any]) -> Array:
-    return records.topics if isinstance(records, RecordBatch) else np.array([own.topic for own in records], object)
+    if isinstance(records, RecordBatch):
+        return records.topics
+    return np.array([record.topic for record in records], object)
 
 
 def has_keys(records: Sequence[Any]) -> bool:
+    """Whether any record has a key that is not empty."""
     if isinstance(records, RecordBatch):
         return bool(records.fields[:, KEY_SIZE].max(initial=0))
     return any(record.key for record in records)

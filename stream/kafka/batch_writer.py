@@ -1,4 +1,8 @@
-"""Writes a record batch in compiled code, and gives it to aiokafka's producer as that one's own builder would."""
+"""Writes a record batch in compiled code, and gives it to aiokafka's producer in place of that one's builder.
+
+After the batch's head, a record is: its length, a byte of attributes, its time and its offset as differences from the
+first record's, its key and its value each after its size, and its headers. Each number is a zigzag varint.
+"""
 
 import struct
 from typing import Any
@@ -8,25 +12,32 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.compiled import compiled
-from ...online.records.byte_column import ByteColumn, copy_bytes
-from .batches import CHECKED_FROM, HEAD, TRANSACTIONAL
+from ...online.records.byte_column import ByteColumn, Spans, copy_bytes
+from ...online.records.wire import signed_varint_size, write_signed_varint
+from .batch_head import CHECKED_FROM, CHECKSUM_AT, COUNTED_FROM, HEAD, MAGIC, TRANSACTIONAL, Head
 from .record_scan import SMALLEST_RECORD
 
 _HEAD_BYTES = HEAD.size
-_MAGIC, _UNCOUNTED = 2, 12  # a batch's length leaves out its first bytes
-_ColumnArrays = tuple[Array, Array, Array]
+_UNSET = -1
 
 
 class OutgoingBatch:
+    """It has the methods that aiokafka's producer calls on a `BatchBuilder`."""
+
     def __init__(
         self, times: Array, columns: list[ByteColumn], places: Array, most_bytes: int, transactional: bool
     ) -> None:
-        """With as many of the messages at `places` as fit, and at least one. `columns` are keys, values and headers."""
-        if any(len(own) != len(times) for own in columns):  # the compiled loop checks no bounds
+        """Write as many of the messages at `places` as fit in `most_bytes`, and at least one.
+
+        `columns` are all messages' keys, values and packed headers, and `times` their timestamps.
+        """
+        if any(len(column) != len(times) for column in columns):  # the compiled loop checks no bounds
             raise ValueError("the messages' keys, values, headers and times differ in number")
-        self._data, self._count, latest = _write(times, *(own.arrays for own in columns), places, most_bytes)
-        self._about = TRANSACTIONAL * transactional, self._count - 1, times[places[0]], latest
-        self._producer = -1, -1, 0
+        keys, values, headers = (column.spans for column in columns)
+        self._data, self._count, self._latest_time = _write(times, keys, values, headers, places, most_bytes)
+        self._first_time = int(times[places[0]])
+        self._attributes = TRANSACTIONAL if transactional else 0
+        self._set_producer_state(producer_id=_UNSET, epoch=_UNSET, base_sequence=0)
 
     def record_count(self) -> int:
         return self._count
@@ -35,73 +46,103 @@ class OutgoingBatch:
         return len(self._data)
 
     def close(self) -> None:
-        """The producer calls it when a transaction ends."""
+        """The producer calls it when a transaction ends. This batch takes no more records anyway."""
 
     def closed(self) -> bool:
         return True
 
     def _set_producer_state(self, producer_id: int, epoch: int, base_sequence: int) -> None:
-        self._producer = producer_id, epoch, base_sequence
+        self._producer_id = producer_id
+        self._producer_epoch = epoch
+        self._base_sequence = base_sequence
 
     def _build(self) -> bytes:
+        """Fill in the head and its checksum, and return the bytes to send."""
         data = self._data.data
-        HEAD.pack_into(data, 0, 0, len(data) - _UNCOUNTED, -1, _MAGIC, 0, *self._about, *self._producer, self._count)
-        struct.pack_into(">I", data, CHECKED_FROM - 4, google_crc32c.value(data[CHECKED_FROM:]))
+        head = Head(
+            base_offset=0,
+            length=len(data) - COUNTED_FROM,
+            leader_epoch=_UNSET,
+            magic=MAGIC,
+            checksum=0,
+            attributes=self._attributes,
+            last_offset_delta=self._count - 1,
+            first_timestamp=self._first_time,
+            max_timestamp=self._latest_time,
+            producer_id=self._producer_id,
+            producer_epoch=self._producer_epoch,
+            base_sequence=self._base_sequence,
+            record_count=self._count,
+        )
+        HEAD.pack_into(data, 0, *head)
+        struct.pack_into(">I", data, CHECKSUM_AT, google_crc32c.value(data[CHECKED_FROM:]))
         return data.tobytes()
 
 
 def compile_writer() -> None:
-    """Now, rather than while an event waits."""
-    OutgoingBatch(np.zeros(1, np.int64), [ByteColumn.of([None])] * 3, np.zeros(1, np.int64), 0, False)
-
-
-@compiled(allocates=False)
-def _write_varint(data: Array, place: int, number: int) -> int:
-    """Returns the place after it."""
-    bits = np.uint64((number << 1) ^ (number >> 63))
-    while bits >= np.uint64(0x80):
-        data[place], bits, place = bits | np.uint64(0x80), bits >> np.uint64(7), place + 1
-    data[place] = bits
-    return place + 1
-
-
-@compiled(allocates=False)
-def _varint_size(number: int) -> int:
-    bits, size = np.uint64((number << 1) ^ (number >> 63)), 1
-    while bits >= np.uint64(0x80):
-        bits, size = bits >> np.uint64(7), size + 1
-    return size
+    """Write one empty message, so that the loops are compiled now rather than while an event waits."""
+    zero = np.zeros(1, np.int64)
+    OutgoingBatch(times=zero, columns=[ByteColumn.of([None])] * 3, places=zero, most_bytes=0, transactional=False)
 
 
 @compiled(nogil=True)
 def _write(
-    times: Array, keys: _ColumnArrays, values: _ColumnArrays, headers: _ColumnArrays, places: Array, most_bytes: int
+    times: Array, keys: Spans, values: Spans, headers: Spans, places: Array, most_bytes: int
 ) -> tuple[Array, Any, Any]:
-    """The batch with room for its head, its count of records, and their latest time."""
-    lengths = np.empty(min(len(places), 1 + max(most_bytes, 0) // SMALLEST_RECORD), np.int64)
+    """Write the messages at `places` as records: as many as fit in `most_bytes`, and at least one.
+
+    Returns the batch with room for its head, its count of records, and their latest time.
+    """
+    most_records = min(len(places), 1 + max(most_bytes, 0) // SMALLEST_RECORD)
+    lengths = np.empty(most_records, np.int64)
     first_time = times[places[0]]
-    end, count, latest = _HEAD_BYTES, np.int64(0), first_time
-    for place in places[: len(lengths)]:
-        length = 1 + _varint_size(times[place] - first_time) + _varint_size(count) + max(headers[2][place], 1)
-        for size in (keys[2][place], values[2][place]):
-            length += _varint_size(size) + max(size, 0)
-        if count and end + _varint_size(length) + length > most_bytes:
+    latest_time = first_time
+    batch_bytes = _HEAD_BYTES
+    count = np.int64(0)
+    for message in places[:most_records]:
+        length = 1 + signed_varint_size(times[message] - first_time) + signed_varint_size(count)
+        length += _bytes_with_size(keys.sizes[message]) + _bytes_with_size(values.sizes[message])
+        length += max(headers.sizes[message], 1)
+        if count and batch_bytes + _bytes_with_size(length) > most_bytes:
             break
-        lengths[count], end, count, latest = (
-            length,
-            end + _varint_size(length) + length,
-            count + 1,
-            max(latest, times[place]),
-        )
-    data, end = np.empty(end, np.uint8), np.int64(_HEAD_BYTES)
+        lengths[count] = length
+        batch_bytes += _bytes_with_size(length)
+        latest_time = max(latest_time, times[message])
+        count += 1
+
+    data = np.empty(batch_bytes, np.uint8)
+    end = np.int64(_HEAD_BYTES)
     for record in range(count):
-        place, end = places[record], _write_varint(data, end, lengths[record])
+        message = places[record]
+        end = write_signed_varint(data, end, lengths[record])
         data[end] = 0  # no attributes
-        end = _write_varint(data, _write_varint(data, end + 1, times[place] - first_time), record)
-        end = copy_bytes(keys[0], keys[1][place], keys[2][place], data, _write_varint(data, end, keys[2][place]))
-        end = copy_bytes(
-            values[0], values[1][place], values[2][place], data, _write_varint(data, end, values[2][place])
-        )
-        data[end] = 0  # the count of headers, unless they have their own
-        end = max(copy_bytes(headers[0], headers[1][place], headers[2][place], data, end), end + 1)
-    return data, count, latest
+        end = write_signed_varint(data, end + 1, times[message] - first_time)
+        end = write_signed_varint(data, end, record)
+        end = _write_with_size(keys, message, data, end)
+        end = _write_with_size(values, message, data, end)
+        end = _write_headers(headers, message, data, end)
+    return data, count, latest_time
+
+
+@compiled(allocates=False)
+def _bytes_with_size(size: int) -> int:
+    """The room for `size` bytes and the varint before them. A null has the size -1, and only the varint."""
+    return signed_varint_size(size) + max(size, 0)
+
+
+@compiled(allocates=False, forceinline=True)
+def _write_with_size(column: Spans, message: int, data: Array, end: int) -> int:
+    """Write a message's key or value at `end`, after its size. Returns the new end."""
+    size = column.sizes[message]
+    end = write_signed_varint(data, end, size)
+    return copy_bytes(column.data, column.starts[message], size, data, end)
+
+
+@compiled(allocates=False, forceinline=True)
+def _write_headers(headers: Spans, message: int, data: Array, end: int) -> int:
+    """Write a message's packed headers at `end`, or a count of zero if it has none. Returns the new end."""
+    size = headers.sizes[message]
+    if size > 0:
+        return copy_bytes(headers.data, headers.starts[message], size, data, end)
+    data[end] = 0
+    return end + 1

@@ -47,7 +47,7 @@ def read(formats, value, **more):
 
 def ids_in(formats, *keys):
     formats.resolve(formats.unresolved(sent := [Record(b"{}", key=key) for key in keys]))
-    return [formats.id_in_key(own, "id") for own in sent]
+    return [formats.id_in_key(message, "id") for message in sent]
 
 
 def framed(registry, schema, value, **more):
@@ -160,7 +160,7 @@ def test_predictions_are_published_in_each_format(registry, snapshots, kind, tas
             else JSONDeserializer(None, None, client, BY_TOPIC)
         )
         assert theirs(value, context) == found
-    assert {name: own for name, own in found.items() if own is not None} == json.loads(plain)
+    assert {name: value for name, value in found.items() if value is not None} == json.loads(plain)
     assert list(registry.subjects) == ["t-value"]
 
 
@@ -298,14 +298,14 @@ def test_debeziums_decimals_and_times_in_json_and_avro(registry):
     }
     raw = {"price": b"\x01\x5e", "rate": {"scale": 1, "value": b"\xff"}, "day": 1, "at": 10**6, "opens": 60_000}
     plain = {"price": 3.5, "rate": -0.1, "day": "1970-01-02", "at": "1970-01-01T00:00:01Z", "opens": "00:01:00"}
-    fields = [{"field": own, "name": name, "parameters": {"scale": "2"}} for own, name in names.items()]
+    fields = [{"field": field, "name": name, "parameters": {"scale": "2"}} for field, name in names.items()]
     schema = {"type": "struct", "fields": [{"field": "after", "type": "struct", "fields": fields}]}
     payload = json.loads(json.dumps({"after": raw}, default=lambda data: base64.b64encode(data).decode()))
     assert unwrapped({"schema": schema, "payload": payload}) == {"after": plain}
     types = {"price": {"type": "bytes", "connect.parameters": {"scale": "2"}}}
     types |= {"rate": record("Rate", scale="int", value="bytes"), "day": {"type": "int"}}
     types |= {"at": {"type": "long"}, "opens": {"type": "int"}}
-    avro = record("E", **{own: kind | {"connect.name": names[own]} for own, kind in types.items()})
+    avro = record("E", **{field: kind | {"connect.name": names[field]} for field, kind in types.items()})
     assert read(formats_of(registry), framed(registry, avro, raw)) == plain
 
 

@@ -160,8 +160,8 @@ def test_the_scan_keeps_the_headers_that_the_other_readers_do(headers, data):
     with mock.patch.object(batches, "scanned", lambda *_: None):
         careful = read(whole)[0]
     assert [*scanned] == careful
-    passed_on = [[pair for pair in own.headers if not describes_record(pair[0])] for own in careful]
-    assert [unpacked(own) if own else [] for own in scanned.traces] == passed_on
+    passed_on = [[pair for pair in record.headers if not describes_record(pair[0])] for record in careful]
+    assert [unpacked(packed) if packed else [] for packed in scanned.traces] == passed_on
 
 
 def test_a_batch_with_trace_headers_is_scanned():
@@ -178,7 +178,7 @@ MESSAGE = st.tuples(st.integers(0, 2**50), BYTES, BYTES, st.lists(st.tuples(st.t
 @example([(5, None, None, [])] * 300, 2**20, False)
 def test_a_written_batch_is_the_one_that_aiokafka_builds(messages, most_bytes, transactional):
     times, keys, values, headers = zip(*messages, strict=True)
-    columns = [ByteColumn.of(own) for own in (keys, values, [*map(packed_headers, headers)])]
+    columns = [ByteColumn.of(column) for column in (keys, values, [*map(packed_headers, headers)])]
     ours = OutgoingBatch(np.array(times), columns, np.arange(len(times)), most_bytes, transactional)
     ours._set_producer_state(7, 2, 100)
 

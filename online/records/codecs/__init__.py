@@ -16,6 +16,7 @@ CODECS: list[type[Codec]] = [
 
 
 def codec_named(name: str) -> type[Codec]:
+    """The codec that --predictions-format calls `name`. Raises `ValueError` if there is none."""
     for codec in CODECS:
         if codec.name == name:
             return codec

@@ -1,10 +1,10 @@
 """What a compiled scan finds in a batch of records, in any format: a cell for each record and each known field.
 
-A cell is a kind and the place of its value, spelt as JSON. A scan gives up on any record that is not plainly right, and
-the codec's own reader then gives its fields or the reason.
+A cell has a kind, the span of its value's spelling as JSON, and a number. A scan gives up on any record that is not
+plainly right, and the codec's reader of single records then gives its fields or the reason.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +13,31 @@ from ....model.arrays import Array
 from ....model.compiled import compiled
 from .logical_types import TIMES
 
-# What a cell holds. Only a full parser can tell whether an INTRICATE one is valid: it has an escape, a byte beyond
-# ASCII, a list or an extreme number. Those below ABSENT have only their number, and no spelling.
-FLOAT, ABSENT, NULL, NUMBER, TEXT, INTRICATE = range(-1, 5)
-TIME_KINDS = {name: FLOAT - 1 - place for place, name in enumerate(TIMES)}
-VALUE_OF: dict[int, Callable[[float], Any]] = {
-    FLOAT: float,
-    **{kind: lambda count, name=name: TIMES[name](int(count)) for name, kind in TIME_KINDS.items()},
-}
-KIND, START, STOP = range(3)
-UNKNOWN = -1  # as a field's column
+# The kinds of cells. Their order matters: those below ABSENT have only a number, and no spelling.
+FLOAT = -1  # a binary format's float
+ABSENT = 0
+NULL = 1
+NUMBER = 2  # or a boolean
+TEXT = 3
+INTRICATE = 4  # only a full parser can check it: it has an escape, a byte beyond ASCII, a list or an extreme number
+TIME_KINDS = {name: FLOAT - 1 - index for index, name in enumerate(TIMES)}  # their number is a count of their unit
+
+KIND, START, STOP = range(3)  # the last axis of `Cells.cells`
+UNKNOWN = -1  # as the column of a field that has none
 EXACT = 2**53  # a larger count is not exact as a float
-_QUOTE, _BACKSLASH, _MINUS, _ZERO, _COMMA, _OPEN_LIST, _CLOSE_LIST = b'"\\-0,[]'
-_ESCAPE, _HEX = np.frombuffer(b"\\u00", np.uint8), np.frombuffer(b"0123456789abcdef", np.uint8)
-_TRUTHS = np.frombuffer(b"falsetrue", np.uint8)
+
+# Beyond these limits a record is left to the slower reader. A schema that holds itself would have no end without them.
+MAX_DEPTH = 8  # objects within objects
+_MAX_PLANNED_FIELDS = 20_000  # of a schema, once its nested records are spread out; it bounds the plan's memory
+
+
+def _time_from_count(name: str) -> Callable[[float], str | None]:
+    return lambda count: TIMES[name](int(count))
+
+
+# For each kind without a spelling: how a cell's number becomes its value.
+VALUE_OF: dict[int, Callable[[float], Any]] = {kind: _time_from_count(name) for name, kind in TIME_KINDS.items()}
+VALUE_OF[FLOAT] = float
 
 
 class Wanted(NamedTuple):
@@ -39,111 +50,59 @@ class Wanted(NamedTuple):
     must_be_sent: frozenset[str]  # names for which Protobuf's default is no value
     renamed: dict[int, list[int]]  # a column that no name fills, and those of its names, the present one first
 
+    def column_at(self, path: Sequence[str]) -> int:
+        """The column of the field that these nested names lead to, or `UNKNOWN`."""
+        return self.columns.get(".".join(path), UNKNOWN)
+
+    def allows_list(self, column: int) -> bool:
+        return column != UNKNOWN and bool(self.takes_list[column])
+
+    def spreads_out(self, column: int, depth: int, planned_fields: int) -> bool:
+        """Whether a plan, with `planned_fields` so far, goes into the fields of the nested record at `column`."""
+        is_one_value = column != UNKNOWN and self.whole[column]
+        return not is_one_value and depth < MAX_DEPTH and planned_fields < _MAX_PLANNED_FIELDS
+
 
 class Cells(NamedTuple):
+    """A scan's input, and the arrays that it fills in."""
+
     data: Array  # the records, each with a zero after it, and then room for the spellings of binary values
-    used: Array  # [1]: how much of `data` is
-    starts: Array  # of each record, after its schema's id
-    ends: Array
-    cells: Array  # int32 [n, columns, 3]
-    numbers: Array  # [n, columns]
-    taken: Array  # bool [n]
+    used: Array  # [1]: how many bytes of `data` are filled
+    starts: Array  # [records]: of each in `data`, after its schema's id
+    ends: Array  # [records]
+    cells: Array  # int32 [records, columns, 3]
+    numbers: Array  # [records, columns]
+    taken: Array  # bool [records]: the scan has read it to its end
 
 
 Scan = Callable[[Cells, Array], None]  # fills in the cells of these records, and marks those that it has `taken`
 Scanner = Callable[[Wanted], Scan]
 
 
-@compiled(allocates=False)
-def varint(data: Array, place: int, end: int) -> tuple[np.uint64, int]:
-    """Also the place after it, which is beyond `end` if it does not end."""
-    bits = np.uint64(0)
-    for index in range(min(10, end - place)):
-        byte = data[place + index]
-        bits |= np.uint64(byte & 0x7F) << np.uint64(7 * index)
-        if byte < 0x80 and (index < 9 or byte < 2):
-            return bits, place + index + 1
-    return bits, end + 1
-
-
-@compiled(allocates=False)
-def zigzag(bits: np.uint64) -> np.int64:
-    return np.int64(bits >> np.uint64(1)) ^ -np.int64(bits & np.uint64(1))
-
-
-@compiled(allocates=False)
-def little_endian(data: Array, place: int, size: int) -> np.uint64:
-    bits = np.uint64(0)
-    for index in range(size):
-        bits |= np.uint64(data[place + index]) << np.uint64(8 * index)
-    return bits
-
-
-@compiled(allocates=False)
-def as_float(bits: np.uint64, size: int) -> float:
-    return np.uint64(bits).view(np.float64) if size == 8 else np.float64(np.uint32(bits).view(np.float32))
-
-
-@compiled(allocates=False)
-def spell_whole(data: Array, end: int, number: int) -> int:
-    """Each of these writes JSON at `end`, and returns the new end."""
-    size, digits = np.uint64(-(number + 1)) + np.uint64(1) if number < 0 else np.uint64(number), 1
-    data[end], ten, left = _MINUS, np.uint64(10), size
-    while left >= ten:
-        left, digits = left // ten, digits + 1
-    end += (number < 0) + digits
-    for digit in range(digits):
-        data[end - 1 - digit], size = np.uint64(_ZERO) + size % ten, size // ten
-    return end
-
-
-@compiled(allocates=False)
-def spell_truth(data: Array, end: int, truth: bool) -> int:
-    for index in range(5 - truth):
-        data[end + index] = _TRUTHS[5 * truth + index]
-    return end + 5 - truth
-
-
-@compiled(allocates=False)
-def spell_text(data: Array, end: int, source: Array, start: int, size: int) -> tuple[int, int]:
-    """Also its kind. It needs room for six times its size."""
-    data[end], kind, end = _QUOTE, TEXT, end + 1
-    for place in range(start, start + size):
-        byte = source[place]
-        if byte < 32 or byte in (_QUOTE, _BACKSLASH):
-            for index in range(4):
-                data[end + index] = _ESCAPE[index]
-            data[end + 4], data[end + 5], end = _HEX[byte >> 4], _HEX[byte & 15], end + 6
-        else:
-            data[end], end, kind = byte, end + 1, INTRICATE if byte > 126 else kind
-    data[end] = _QUOTE
-    return end + 1, kind
-
-
-@compiled(allocates=False)
-def spell_list(data: Array, end: int) -> int:
-    """An empty one."""
-    data[end], data[end + 1] = _OPEN_LIST, _CLOSE_LIST
-    return end + 2
-
-
-@compiled(allocates=False)
-def append_text(data: Array, end: int, start: int, size: int) -> int:
-    """Add the text at `start` to the list that ends at `end`."""
-    data[end - 1] = _COMMA
-    end, _ = spell_text(data, end - (data[end - 2] == _OPEN_LIST), data, start, size)
-    data[end] = _CLOSE_LIST
-    return end + 1
-
-
-def laid_out(texts: list[str]) -> tuple[Array, Array]:
-    """Their bytes, and where each begins and ends."""
-    encoded = [text.encode() for text in texts]
-    return np.frombuffer(bytearray(b"".join(encoded) + b"\0"), np.uint8), np.cumsum([0, *map(len, encoded)])
+@compiled(allocates=False, forceinline=True)
+def store_cell(found: Cells, record: int, column: int, kind: int, number: float, stop: int) -> None:
+    """Fill in a binary value's cell. Its spelling, if any, was just written from `found.used` up to `stop`."""
+    start = found.used[0]
+    found.cells[record, column, KIND] = kind
+    found.numbers[record, column] = number
+    found.used[0] = stop
+    if stop > start:
+        found.cells[record, column, START] = start
+        found.cells[record, column, STOP] = stop
 
 
 def compile_now(scanner: Scanner) -> None:
-    """Rather than while an event waits."""
-    none, marks = np.zeros(0, np.int64), np.zeros(0, bool)
-    empty = Cells(np.zeros(0, np.uint8), none, none, none, np.zeros((0, 0, 3), np.int32), np.zeros((0, 0)), marks)
-    scanner(Wanted({}, marks, marks, none, frozenset(), {}))(empty, none)
+    """Run a scanner on no records, so that its loops are compiled now rather than while an event waits."""
+    no_numbers = np.zeros(0, np.int64)
+    no_marks = np.zeros(0, bool)
+    wanted = Wanted({}, whole=no_marks, takes_list=no_marks, depths=no_numbers, must_be_sent=frozenset(), renamed={})
+    found = Cells(
+        data=np.zeros(0, np.uint8),
+        used=no_numbers,
+        starts=no_numbers,
+        ends=no_numbers,
+        cells=np.zeros((0, 0, 3), np.int32),
+        numbers=np.zeros((0, 0)),
+        taken=no_marks,
+    )
+    scanner(wanted)(found, no_numbers)

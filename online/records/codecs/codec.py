@@ -1,4 +1,4 @@
-"""What a record format must do."""
+"""What a record format must do: read a record's bytes as named fields, and write predictions as bytes."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 Read = Callable[[bytes], Fields]  # raises ValueError with the reason
-Write = Callable[[Answers], Sequence[bytes | None]]  # their predictions
+Write = Callable[[Answers], Sequence[bytes | None]]  # a message for each of their predictions
 
 
 class Outputs(NamedTuple):
@@ -22,7 +22,7 @@ class Outputs(NamedTuple):
 
 
 class TypedFields(Fields):
-    """Those of an Avro record or a Protobuf message."""
+    """The fields of an Avro record or a Protobuf message, with what its schema says of them."""
 
     __slots__ = "defaults", "record_type", "unset"
     record_type: str  # its full name
@@ -31,6 +31,7 @@ class TypedFields(Fields):
 
     @classmethod
     def of(cls, fields: Fields, record_type: str, defaults: Fields) -> Self:
+        """A copy of `fields` that knows its type and its defaults, with no field marked as unset."""
         typed = cls(fields)
         typed.record_type = record_type
         typed.defaults = defaults
@@ -46,17 +47,17 @@ class Codec:
 
     @staticmethod
     def recognises(value: bytes) -> bool:
-        """For a format without a registry: whether a record's value is in it, by its first bytes."""
+        """Whether a record's value is in this format, by its first bytes. Only for a format without a registry."""
         return False
 
     @staticmethod
     def read(value: bytes) -> Fields:
-        """For a format without a registry. Raises `ValueError` with the reason."""
+        """A record's fields, in a format without a registry. Raises `ValueError` with the reason."""
         raise NotImplementedError
 
     @staticmethod
     def reader(schema: "Registered") -> Read:
-        """For the bytes that follow the id of `schema`. Raises `ValueError` if the schema cannot be used."""
+        """What reads the fields from the bytes after the id of `schema`. Raises `ValueError` if that cannot be used."""
         raise NotImplementedError
 
     @staticmethod
@@ -66,5 +67,5 @@ class Codec:
 
     @staticmethod
     def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
-        """For predictions. It registers their schema, if they need one."""
+        """What encodes predictions in this format. It registers their schema under `subject`, if they need one."""
         raise NotImplementedError

@@ -29,17 +29,19 @@ class Json(Codec):
 
 
 def encode_event(event: Mapping[str, Any]) -> bytes:
+    """An event as JSON. It may hold values of NumPy and pandas."""
     return msgspec.json.encode(event, enc_hook=plain)
 
 
 def plain(value: Any) -> Any:
-    """For the types that msgspec does not know."""
+    """What to write as JSON for a value whose type msgspec does not know."""
     if plain_value(value) is None:  # such as pd.NA
         return None
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays
         return value.tolist()
     if hasattr(value, "isoformat"):  # pandas' Timestamp
         return value.isoformat()
-    if type(value).__str__ is not object.__str__ or type(value).__repr__ is not object.__repr__:
+    has_text = type(value).__str__ is not object.__str__ or type(value).__repr__ is not object.__repr__
+    if has_text:
         return str(value)  # such as a bin or a period, which is its text in a table too
     raise DeepGBMError(f"an event cannot hold a value of type {type(value).__name__}")

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 class JsonSchema(Codec):
-    name, schema_type = "json-schema", "JSON"
+    name = "json-schema"
+    schema_type = "JSON"
 
     @staticmethod
     def reader(schema: "Registered") -> Read:
@@ -29,10 +30,16 @@ class JsonSchema(Codec):
     @staticmethod
     def writer(registry: "Registry | None", subject: str, outputs: Outputs) -> Write:
         assert registry
-        _, types = msgspec.json.schema_components([Prediction], ref_template="#/definitions/{name}")
-        schema = {"$schema": "http://json-schema.org/draft-07/schema#", **types.pop("Prediction"), "definitions": types}
-        # A registry refuses a new property of an open object, and without it the object takes one anyway.
-        del schema["properties"]["quantiles"]
-        prefix = registry.register(subject, "JSON", msgspec.json.encode(schema).decode())
+        prefix = registry.register(subject, "JSON", _prediction_schema())
         compile_now()
         return lambda answers: [prefix + (value or b"") for value in encode_predictions(answers)]
+
+
+def _prediction_schema() -> str:
+    """The JSON Schema of the published predictions."""
+    _, types = msgspec.json.schema_components([Prediction], ref_template="#/definitions/{name}")
+    prediction = types.pop("Prediction")
+    # A registry refuses a new property of an open object, and without it the object takes one anyway.
+    del prediction["properties"]["quantiles"]
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", **prediction, "definitions": types}
+    return msgspec.json.encode(schema).decode()

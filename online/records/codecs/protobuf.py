@@ -1,4 +1,4 @@
-"""Protobuf. After the schema's id, a record says which of the schema's messages it is."""
+"""The codec for Protobuf. `protobuf_messages.py` does its work, and is imported late, as it needs an optional extra."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 
 class Protobuf(Codec):
-    name, schema_type = "protobuf", "PROTOBUF"
+    name = "protobuf"
+    schema_type = "PROTOBUF"
 
     @staticmethod
     def reader(schema: "Registered") -> Read:

@@ -1,4 +1,7 @@
-"""Protobuf messages to the fields that JSON would carry, and predictions to messages."""
+"""Protobuf messages to the fields that JSON would carry, and predictions to messages.
+
+After the schema's id, a record says which of the schema's messages it is, by a path of indexes through the nested ones.
+"""
 
 import base64
 import functools
@@ -21,7 +24,7 @@ from .protobuf_schemas import described
 from .registry import Registered, Registry
 
 Convert = Callable[[Any], Any]
-_DEEPEST = 32
+_MOST_PATH_BYTES = 96  # it bounds the work on a path that does not end; 32 indexes of three bytes fit
 _WRAPPERS = "Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String"
 _WELL_KNOWN: dict[str, Convert] = {
     "google.protobuf.Timestamp": lambda time: TIMES["timestamp-nanos"](time.seconds * 10**9 + time.nanos),
@@ -58,100 +61,145 @@ message Prediction {
 
 
 def reader(schema: Registered) -> Read:
-    (file, outline), converters = described(schema), {}
+    """What reads a record of any message in `schema` as fields."""
+    file, file_proto = described(schema)
+    converters: dict[str, Convert] = {}
 
     @functools.cache
-    def message_at(indexes: tuple[int, ...]) -> tuple[Callable[[bytes], Any], Convert]:
-        outlines, descriptors, found = outline.message_type, file.message_types_by_name, None
-        for index in indexes:
-            found = descriptors[(own := outlines[index]).name]
-            outlines, descriptors = own.nested_type, found.nested_types_by_name
-        return GetMessageClass(found).FromString, _fields_of(found, converters)  # pyright: ignore[reportArgumentType]
+    def parser_and_converter(indexes: tuple[int, ...]) -> tuple[Callable[[bytes], Any], Convert]:
+        descriptor = _message_at(indexes, file, file_proto)
+        return GetMessageClass(descriptor).FromString, _message_converter(descriptor, converters)
 
-    def fields(data: bytes) -> Fields:
+    def read_fields(data: bytes) -> Fields:
         try:
-            indexes, start = _indexes(data) if data[0] else ((0,), 1)
-            parse, convert = message_at(indexes)
+            indexes, start = _read_indexes(data)
+            parse, convert = parser_and_converter(indexes)
             return convert(parse(data[start:]))
         except IndexError:
             raise ValueError("broken Protobuf: it names no message of its schema") from None
         except (DecodeError, OverflowError, ZeroDivisionError, RecursionError) as error:
             raise ValueError(f"broken Protobuf: {error}") from None
 
-    return fields
+    return read_fields
 
 
 def scanner(schema: Registered) -> Scanner:
-    file, outline = described(schema)
-    messages = [file.message_types_by_name[own.name] for own in outline.message_type]
+    """What reads many records of the top-level messages in `schema` by compiled loops."""
+    file, file_proto = described(schema)
+    messages = [file.message_types_by_name[message.name] for message in file_proto.message_type]
     return functools.partial(protobuf_scan.scan_of, messages, _WELL_KNOWN.keys())
 
 
-def _indexes(data: bytes) -> tuple[tuple[int, ...], int]:
-    """A count, and then that many places among the messages, outermost first. Also where they end."""
-    numbers, bits, shift = [], 0, 0
-    for end, byte in enumerate(data[: 3 * _DEEPEST], 1):
-        bits, shift = bits | (byte & 0x7F) << shift, shift + 7
-        if byte < 0x80:
-            numbers.append(bits >> 1)
-            if bits & 1 or not numbers[0]:  # the lowest bit is the sign
-                break
-            if len(numbers) > numbers[0]:
-                return tuple(numbers[1:]), end
-            bits = shift = 0
+def _read_indexes(data: bytes) -> tuple[tuple[int, ...], int]:
+    """The path of indexes that begins a record, outermost first, and where it ends. Raises `IndexError` if broken.
+
+    It is a count and then that many indexes, each a zigzag varint. A lone zero stands for the first message.
+    """
+    if data[0] == 0:
+        return (0,), 1
+    numbers = []
+    bits = 0
+    shift = 0
+    for end, byte in enumerate(data[:_MOST_PATH_BYTES], start=1):
+        bits |= (byte & 0x7F) << shift
+        shift += 7
+        if byte >= 0x80:
+            continue
+        numbers.append(bits >> 1)
+        count = numbers[0]
+        is_negative = bits & 1
+        if is_negative or count == 0:
+            break
+        if len(numbers) > count:
+            return tuple(numbers[1:]), end
+        bits = 0
+        shift = 0
     raise IndexError
 
 
-def _fields_of(descriptor: Any, known: dict[str, Convert]) -> Convert:
-    """A field that is not set is missing if it can tell, and otherwise has its default: Protobuf sends no 0."""
-    if descriptor.full_name in known:
-        return known[descriptor.full_name]
+def _message_at(indexes: tuple[int, ...], file: Any, file_proto: Any) -> Any:
+    """The descriptor of the message that a path of indexes leads to. Raises `IndexError` if there is none."""
+    in_order = file_proto.message_type
+    by_name = file.message_types_by_name
+    descriptor = None
+    for index in indexes:
+        message_proto = in_order[index]
+        descriptor = by_name[message_proto.name]
+        in_order = message_proto.nested_type
+        by_name = descriptor.nested_types_by_name
+    return descriptor
+
+
+def _message_converter(descriptor: Any, converters: dict[str, Convert]) -> Convert:
+    """What turns a parsed message of this type into fields. `converters` keeps those made so far, by the type's name.
+
+    A field that was not sent is missing if Protobuf tracks its presence. Otherwise it has its default, since Protobuf
+    sends no 0.
+    """
+    if descriptor.full_name in converters:
+        return converters[descriptor.full_name]
     defaults: Fields = {}
-    steps: dict[Any, tuple[str, Convert | None]] = {}
+    known_fields: dict[Any, tuple[str, Convert | None]] = {}
 
     def convert(message: Any) -> Fields:
         sent = {}
         for field, value in message.ListFields():
-            if step := steps.get(field):  # else an extension
-                sent[step[0]] = step[1](value) if step[1] else value
+            if known := known_fields.get(field):  # else an extension
+                name, convert_field = known
+                sent[name] = convert_field(value) if convert_field else value
         fields = TypedFields.of(defaults | sent, descriptor.full_name, defaults)
         fields.unset = defaults.keys() - sent
         return fields
 
-    known[descriptor.full_name] = convert
+    converters[descriptor.full_name] = convert  # before its fields, as one of them may be of this very type
     for field in descriptor.fields:
-        steps[field] = field.name, (one := _value_of(field, known))
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            one = _value_of(field.message_type.fields_by_name["value"], known) or _same
-            steps[field] = field.name, lambda pairs, one=one: {str(key): one(own) for key, own in pairs.items()}
-        elif field.is_repeated:
-            steps[field] = field.name, (lambda items, one=one: list(map(one, items))) if one else list
-        elif not field.has_presence:
-            defaults[field.name] = (one or _same)(field.default_value)
+        convert_field = _field_converter(field, converters)
+        known_fields[field] = field.name, convert_field
+        if not (field.is_repeated or field.has_presence):
+            defaults[field.name] = convert_field(field.default_value) if convert_field else field.default_value
     return convert
 
 
-def _same(value: Any) -> Any:
+def _field_converter(field: Any, converters: dict[str, Convert]) -> Convert | None:
+    """What turns a field's map, list or single value into what JSON would carry. None if it is that already."""
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        convert_value = _value_converter(field.message_type.fields_by_name["value"], converters) or _unchanged
+        return lambda entries: {str(key): convert_value(value) for key, value in entries.items()}
+    convert = _value_converter(field, converters)
+    if not field.is_repeated:
+        return convert
+    if convert is None:
+        return list
+    return lambda items: list(map(convert, items))
+
+
+def _value_converter(field: Any, converters: dict[str, Convert]) -> Convert | None:
+    """What turns one value of a field's type into what JSON would carry. None if it is that already."""
+    if field.message_type:
+        return _WELL_KNOWN.get(field.message_type.full_name) or _message_converter(field.message_type, converters)
+    if field.enum_type:
+        names = {value.number: value.name for value in reversed(field.enum_type.values)}  # the first alias wins
+        return lambda number: names.get(number, number)
+    if field.type == field.TYPE_BYTES:
+        return lambda data: base64.b64encode(data).decode()
+    return None
+
+
+def _unchanged(value: Any) -> Any:
     return value
 
 
-def _value_of(field: Any, known: dict[str, Convert]) -> Convert | None:
-    if field.message_type:
-        return _WELL_KNOWN.get(field.message_type.full_name) or _fields_of(field.message_type, known)
-    if field.enum_type:
-        names = {value.number: value.name for value in reversed(field.enum_type.values)}
-        return lambda number: names.get(number, number)
-    return (lambda data: base64.b64encode(data).decode()) if field.type == field.TYPE_BYTES else None
-
-
 def writer(registry: Registry, subject: str, outputs: Outputs) -> Write:
-    quantiles = "  map<string, double> quantiles = 9;\n" * outputs.quantiles
-    text = _PREDICTION % ("string" if outputs.multiclass else "double", quantiles)
-    message = GetMessageClass(described(Registered("PROTOBUF", text))[0].message_types_by_name["Prediction"])
-    prefix = registry.register(subject, "PROTOBUF", text) + b"\0"  # the first message
+    """What encodes predictions as Protobuf. It registers their schema under `subject`."""
+    prediction_type = "string" if outputs.multiclass else "double"
+    quantiles_field = "  map<string, double> quantiles = 9;\n" if outputs.quantiles else ""
+    text = _PREDICTION % (prediction_type, quantiles_field)
+    file, _ = described(Registered("PROTOBUF", text))
+    message_class = GetMessageClass(file.message_types_by_name["Prediction"])
+    prefix = registry.register(subject, "PROTOBUF", text) + b"\0"  # the path to the first message
 
     def encode(prediction: Prediction) -> bytes:
         prediction.id = id_text(prediction)
-        return prefix + message(**msgspec.to_builtins(prediction)).SerializeToString()
+        return prefix + message_class(**msgspec.to_builtins(prediction)).SerializeToString()
 
     return lambda answers: list(map(encode, answers.messages()))

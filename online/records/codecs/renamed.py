@@ -9,21 +9,25 @@ from typing import Any
 import numpy as np
 
 from ....model.arrays import Array
-from .cells import ABSENT, INTRICATE, KIND, NULL, START, STOP, TEXT, Cells, Scan, Wanted, laid_out, spell_text
+from .cells import ABSENT, INTRICATE, KIND, NULL, START, STOP, TEXT, Cells, Scan, Wanted
+from .spelling import ESCAPE_BYTES, spell_text
 
-_ABSENT, _NULL, _DEFAULT, _SET = range(4)  # ranks
+_ABSENT_RANK, _NULL_RANK, _DEFAULT_RANK, _SET_RANK = range(4)
 
 
 def with_renamed(scan: Scan, wanted: Wanted, defaults: dict[int, Any]) -> Scan:
-    """`defaults` are by column: a number, a text or an empty list. A time's is its count."""
+    """`scan`, followed by filling in each renamed column.
+
+    `defaults` are by column: a number, a text or an empty list. A time's is its count.
+    """
     if not wanted.renamed:
         return scan
 
     def scan_and_merge(found: Cells, records: Array) -> None:
         scan(found, records)
-        for column, names in wanted.renamed.items():
-            ranks = [_ranks(found, records, name, defaults.get(name)) for name in names]
-            winners = np.array(names)[np.argmax(ranks, axis=0)]
+        for column, name_columns in wanted.renamed.items():
+            ranks = [_ranks(found, records, source, defaults.get(source)) for source in name_columns]
+            winners = np.array(name_columns)[np.argmax(ranks, axis=0)]
             found.cells[records, column] = found.cells[records, winners]
             found.numbers[records, column] = found.numbers[records, winners]
 
@@ -31,28 +35,33 @@ def with_renamed(scan: Scan, wanted: Wanted, defaults: dict[int, Any]) -> Scan:
 
 
 def _ranks(found: Cells, records: Array, column: int, default: Any) -> Array:
+    """For each of `records`, whether its cell in `column` is absent, null, the default or set, as a rank."""
     cells = found.cells[records, column]
-    ranks = np.full(len(records), _SET)
+    ranks = np.full(len(records), _SET_RANK)
     if isinstance(default, str | list):
-        ranks[_are_spelt(found.data, cells, _spelling(default))] = _DEFAULT
+        ranks[_are_spelt(found.data, cells, _spelling_of(default))] = _DEFAULT_RANK
     elif default is not None:
-        ranks[found.numbers[records, column] == default] = _DEFAULT
-    ranks[cells[:, KIND] == NULL] = _NULL
-    ranks[cells[:, KIND] == ABSENT] = _ABSENT
+        ranks[found.numbers[records, column] == default] = _DEFAULT_RANK
+    ranks[cells[:, KIND] == NULL] = _NULL_RANK
+    ranks[cells[:, KIND] == ABSENT] = _ABSENT_RANK
     return ranks
 
 
-def _spelling(default: str | list[Any]) -> Array:
+def _spelling_of(default: str | list[Any]) -> Array:
+    """The bytes by which a scan spells this text, or an empty list, as JSON."""
     if isinstance(default, list):
         return np.frombuffer(b"[]", np.uint8)
-    source, (_, size) = laid_out([default])
-    spelt = np.empty(6 * size + 2, np.uint8)
-    end, _ = spell_text(spelt, 0, source, 0, size)
-    return spelt[:end]
+    source = np.frombuffer(bytearray(default.encode()), np.uint8)
+    spelling = np.empty(ESCAPE_BYTES * len(source) + len('""'), np.uint8)
+    end, _ = spell_text(spelling, 0, source, 0, len(source))
+    return spelling[:end]
 
 
 def _are_spelt(data: Array, cells: Array, spelling: Array) -> Array:
-    same = np.isin(cells[:, KIND], (TEXT, INTRICATE)) & (cells[:, STOP] - cells[:, START] == len(spelling))
-    places = cells[same, START, None] + np.arange(len(spelling))
-    same[np.flatnonzero(same)] = (data[places] == spelling).all(axis=1)
+    """For each of `cells` [records, 3], whether it is a text or a list whose bytes in `data` are `spelling`."""
+    sizes = cells[:, STOP] - cells[:, START]
+    candidates = np.isin(cells[:, KIND], (TEXT, INTRICATE)) & (sizes == len(spelling))
+    places = cells[candidates, START, None] + np.arange(len(spelling))
+    same = np.zeros(len(cells), bool)
+    same[candidates] = (data[places] == spelling).all(axis=1)
     return same
