@@ -118,7 +118,7 @@ def _read_number(body: Array, place: int) -> tuple[Any, int]:
     return number, place
 
 
-@compiled(allocates=False)
+@compiled(allocates=False, forceinline=True)
 def _copy_traces(body: Array, place: int, data: Array, first: int) -> tuple[int, int]:
     """Read a record's headers at `place`, and copy those of a trace to `first` in `data`, after their count.
 
@@ -150,7 +150,7 @@ def _copy_traces(body: Array, place: int, data: Array, first: int) -> tuple[int,
     return place, end - first if kept else 0
 
 
-@compiled(allocates=False)
+@compiled(allocates=False, forceinline=True)
 def _header_kind(name: Array) -> int:
     """Whether the header of this name is part of a trace, is dropped, or is unusual and left to `kept_headers`."""
     for byte in name:
@@ -173,7 +173,7 @@ def _lower_case(byte: int) -> int:
     return byte + _TO_LOWER_CASE if _CAPITAL_A <= byte <= _CAPITAL_Z else byte
 
 
-@compiled(allocates=False)
+@compiled(allocates=False, forceinline=True)
 def _has_header(headers: Array, name: Array) -> bool:
     """Whether one of these packed headers, which are checked already and lack their count, has that name."""
     place = np.int64(0)
