@@ -140,27 +140,44 @@ class TestWrongDates:
     @pytest.mark.parametrize("seen_by", ["the scorer", "the learner", "both"])
     def test_nor_for_a_scorer(self, how, count, seen_by):
         through(entities := having(), self.rows[:300])
-        expected, own = entities.recall_table(self.rows[300:]).remembered, entities.no_own_events()
-        entities.recall(self.rows[300:400], own)
+        expected, local = entities.recall_table(self.rows[300:]).remembered, entities.no_own_events()
+        entities.recall(self.rows[300:400], local)
         if seen_by != "the learner":
-            entities.recall(misdated(how, count), own)
+            entities.recall(misdated(how, count), local)
         if seen_by != "the scorer":
             through(entities, misdated(how, count))
-        np.testing.assert_array_equal(entities.recall(self.rows[400:], own).remembered, expected[100:])
+        np.testing.assert_array_equal(entities.recall(self.rows[400:], local).remembered, expected[100:])
 
 
 def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
     parts = [shifted(busy(100, cards=40, seed=gap), NOW + 4000 * gap) for gap in range(9)]
     entities, continuous, late = having(), having(), None
-    continuous._reach = 2**60
+    continuous._timeline.reach = 2**60
     for part in parts:
-        for own in (entities, continuous):  # the first few events after a gap must bear its time out
-            own.observe(events([float(part.times[0])] * 5, card=None))
-        np.testing.assert_array_equal(*(own.recall_table(part).remembered for own in (entities, continuous)))
-        np.testing.assert_array_equal(*(own.observe(part).remembered for own in (entities, continuous)))
-        for own in (entities, continuous) if late else ():  # labels come after the gap
-            teach(own, late, *(late.numbers[:, 0] > 5))
+        for features in (entities, continuous):  # the first few events after a gap must bear its time out
+            features.observe(events([float(part.times[0])] * 5, card=None))
+        np.testing.assert_array_equal(*(features.recall_table(part).remembered for features in (entities, continuous)))
+        np.testing.assert_array_equal(*(features.observe(part).remembered for features in (entities, continuous)))
+        for features in (entities, continuous) if late else ():  # labels come after the gap
+            teach(features, late, *(late.numbers[:, 0] > 5))
         late = part
+
+
+@pytest.mark.parametrize("turns_out", ["wrong dates", "a gap"])
+def test_the_same_clock_jump_can_turn_out_either_way(turns_out):
+    """No mending of the jump's times could pass both, since they are answered before the stream goes on."""
+    before = shifted(busy(), NOW)
+    jump = [events([NOW + YEAR + 5000] * 5, card=None), shifted(busy(seed=1), NOW + YEAR)]
+    if turns_out == "wrong dates":
+        after = shifted(busy(seed=2), NOW + 600)
+        expected = having(before)
+    else:
+        after = shifted(busy(seed=2), NOW + YEAR + 600)
+        expected = having()
+        expected._timeline.reach = 2**60  # so it believes every time
+        for rows in (before, *jump):
+            expected.observe(rows)
+    np.testing.assert_array_equal(having(before, *jump).observe(after).remembered, expected.observe(after).remembered)
 
 
 def test_a_rollback_over_a_gap_keeps_the_earlier_labels():
@@ -245,19 +262,19 @@ def test_doubted_labels_are_hidden_and_can_be_taken_back_while_their_events_stay
 class TestAScorer:
     def test_it_gets_the_learners_values_however_far_the_saved_memory_lags(self):
         rows = busy()
-        expected, own = having().observe(rows).remembered, having(rows[:20]).no_own_events()
+        expected, local = having().observe(rows).remembered, having(rows[:20]).no_own_events()
         for start, saved in ((20, 20), (100, 20), (200, 150)):
             entities, stop = having(rows[:saved]), start // 100 * 100 + 100
             before = copied(entities.state())
             np.testing.assert_allclose(
-                entities.recall(rows[start:stop], own).remembered, expected[start:stop], 1e-4, 1e-5
+                entities.recall(rows[start:stop], local).remembered, expected[start:stop], 1e-4, 1e-5
             )
             assert_same_arrays(entities.state(), before)
 
     def test_it_takes_up_the_events_that_other_scorers_got(self):
-        rows, own = events(list(range(100, 200))), having(events([99])).no_own_events()
-        having(events([99])).recall(rows[np.arange(0, 98, 2)], own)
-        counted = having(rows[:90]).recall(rows[99:], own).remembered[0, LONG]
+        rows, local = events(list(range(100, 200))), having(events([99])).no_own_events()
+        having(events([99])).recall(rows[np.arange(0, 98, 2)], local)
+        counted = having(rows[:90]).recall(rows[99:], local).remembered[0, LONG]
         assert counted == pytest.approx((0.5 ** (np.arange(10, 100) / 1000)).sum(), 1e-4)
 
     def test_behind_the_learner_it_neither_counts_an_event_twice_nor_reads_its_label(self):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def entity_features_of(schema: Schema, state: State) -> "EntityFeatures | None":
-    """It works on `state` itself. A schema without entities loads none of this code."""
+    """The features that work on `state` itself. None for a schema without entities, which loads none of their code."""
     if not schema.keys:
         return None
     from .entity_features import EntityFeatures

@@ -1,50 +1,50 @@
-"""The stream's own idea of the time, which a few wrong times do not move."""
+"""The stream's clock: a running median of its events' times, which a few wrong times do not move.
+
+It gives a time to an event that has none, and is what an event's own time is checked against.
+"""
 
 import numpy as np
 
 from ...arrays import Array
 from ...compiled import compiled
 
-NO_TIME = -(2**62)  # times are whole milliseconds since 1970
-_WINDOW = 9
+NO_TIME = -(2**62)  # in place of a time. Times are whole milliseconds since 1970
+# Events. Their median ignores four wrong times, and follows a true jump, forwards or back, at the fifth event.
+WINDOW = 9
 
 
 def milliseconds(seconds: Array) -> Array:
+    """Times as the entity tables hold them: int64, with NO_TIME for NaN."""
     return np.where(np.isnan(seconds), NO_TIME, np.rint(seconds * 1000)).astype(np.int64)
 
 
-class EventClock:
-    """The median of the latest events' times. It follows a true leap, forwards or back, after five events."""
-
-    def __init__(self, latest: Array | None = None) -> None:
-        self.latest = np.full(_WINDOW, NO_TIME) if latest is None else latest
-
-    def follow(self, times: Array) -> Array:
-        """The clock at each of these events."""
-        return _follow(self.latest, times)
-
-    @property
-    def now(self) -> int:
-        return int(np.sort(self.latest)[_WINDOW // 2])
-
-
 @compiled(nogil=True)
-def _follow(latest: Array, times: Array) -> Array:
-    clocks, ranked = np.empty(len(times), np.int64), np.sort(latest)
-    for event, time in enumerate(times):
-        if time != NO_TIME:
-            if latest[0] == NO_TIME:
-                latest[:], ranked[:] = time, time
-            place = np.searchsorted(ranked, latest[0])  # the oldest makes way, and `ranked` stays sorted
-            while place + 1 < _WINDOW and ranked[place + 1] < time:
-                ranked[place] = ranked[place + 1]
-                place += 1
-            while place and ranked[place - 1] > time:
-                ranked[place] = ranked[place - 1]
-                place -= 1
-            ranked[place] = time
-            for older in range(_WINDOW - 1):
-                latest[older] = latest[older + 1]
-            latest[-1] = time
-        clocks[event] = ranked[_WINDOW // 2]
-    return clocks
+def follow_clock(recent: Array, moments: Array) -> None:
+    """Move the clock on by each event's `time`, and write what it then shows as the event's `clock`.
+
+    `recent` [WINDOW] has the latest times, oldest first, and is updated. `moments` [events] are `timeline.MOMENT`s.
+    """
+    ranked = np.sort(recent)
+    for moment in moments:
+        if moment["time"] != NO_TIME:
+            if recent[0] == NO_TIME:  # the stream's first time fills the window
+                recent[:] = moment["time"]
+                ranked[:] = moment["time"]
+            _replace_in_sorted(ranked, recent[0], moment["time"])
+            for place in range(WINDOW - 1):
+                recent[place] = recent[place + 1]
+            recent[-1] = moment["time"]
+        moment["clock"] = ranked[WINDOW // 2]
+
+
+@compiled(inline="always")
+def _replace_in_sorted(ranked: Array, old: int, new: int) -> None:
+    """Take `old` out of `ranked` and put `new` in, so that it stays sorted."""
+    place = np.searchsorted(ranked, old)
+    while place + 1 < WINDOW and ranked[place + 1] < new:
+        ranked[place] = ranked[place + 1]
+        place += 1
+    while place > 0 and ranked[place - 1] > new:
+        ranked[place] = ranked[place - 1]
+        place -= 1
+    ranked[place] = new

@@ -1,4 +1,9 @@
-"""The stage before the model: it adds to each row what was known of its keys when it arrived."""
+"""The step before the model: it adds to each row what was known of its entities when it arrived.
+
+The schema lists the entities as its `keys`, and a row carries their features as `remembered`. Each entity has an
+`EntityTable`, and all share one `Timeline`. A learner `observe`s events. A scorer has the learner's tables, which it
+must not change, so it `recall`s them.
+"""
 
 from dataclasses import dataclass
 
@@ -10,128 +15,160 @@ from ...column_map import ColumnMap, sources
 from ...data.column_change import as_first_named
 from ...data.schema import Entity, Rows, Schema
 from ..decoding import RowDecoder
-from . import activity, eras
-from .activity import Activity, EntityEvents
-from .clock import EventClock, milliseconds
+from . import activity_rows
+from .activity import EntityEvents
+from .activity_rows import Activity
+from .clock import milliseconds
 from .names import label_half_lives, output_names
 from .outcomes import NO_PERIOD
 from .table import EntityTable
+from .timeline import Timeline
+
+# A step in time of more than this is a clock jump, however long the half-lives are. Less would catch smaller errors,
+# and take more pauses for jumps.
+_LONGEST_REACH_SECONDS = 30 * 86_400
 
 
 @dataclass
 class OwnEvents:
     """What a scorer has counted by itself, since the features that it is given lag behind the stream."""
 
-    clock: EventClock
-    eras: Array
-    tables: list[Activity]
+    timeline: Timeline
+    tables: list[Activity]  # one for each entity
 
 
 class EntityFeatures:
-    """Events are facts, and stay counted whatever becomes of the model. Labels may be wrong, so those since the
-    last `keep_labels`, which make a period, can be taken back."""
+    """Events are facts, and stay counted whatever becomes of the model.
+
+    Labels may be wrong, so those since the last `keep_labels`, which make a period, can be taken back.
+    """
 
     def __init__(self, schema: Schema, state: State | None = None) -> None:
         """It works on `state` itself."""
-        self._schema, state = schema, state or {}
-        self._tables = [EntityTable(schema, key, section(state, f"key{n}")) for n, key in enumerate(schema.keys)]
-        self._clock = EventClock(state.get("clock"))
-        self._eras = state["eras"] if "eras" in state else eras.first_eras(int(self._clock.latest.max()))
-        # An event that is further than this from an era's latest is not of that era.
-        self._reach = min([eras.LONGEST_REACH, *(1000 * key.half_lives[-1] for key in schema.keys)])
+        state = state or {}
+        self._schema = schema
+        self._tables = [
+            EntityTable(schema, entity, section(state, f"key{number}")) for number, entity in enumerate(schema.keys)
+        ]
+        long_half_lives = [entity.half_lives[-1] for entity in schema.keys]
+        self._timeline = Timeline(state, reach=1000 * min([_LONGEST_REACH_SECONDS, *long_half_lives]))
         self._period = state.get("period", np.ones(1, np.int64))
 
     @staticmethod
     def state_with_columns(state: State, columns: ColumnMap) -> State:
-        old, tables = columns.old.schema.keys, {}
-        for number, key in enumerate(columns.new.schema.keys):
-            for source in (place for place, own in enumerate(old) if own.columns == key.columns):
-                tables[f"key{number}"] = own = section(state, f"key{source}")
-                kept = sources(old[source].numbers, key.numbers)
-                own["activity.values"] = activity.with_numbers(own["activity.values"], kept)
-                if label_half_lives(columns.new.schema, key):  # several classes have one span
-                    own["outcomes.values"] = columns.with_classes(
-                        own["outcomes.values"], own["outcomes.values"].shape[2]
-                    )
-        return without(state, *(f"key{number}" for number in range(len(old)))) | nest(**tables)
+        """`state` for the new schema of `columns`. It has the tables of only the entities that both schemas have."""
+        old_entities = columns.old.schema.keys
+        old_numbers = {entity.columns: number for number, entity in enumerate(old_entities)}
+        tables = {}
+        for number, entity in enumerate(columns.new.schema.keys):
+            if entity.columns not in old_numbers:
+                continue
+            old_number = old_numbers[entity.columns]
+            table = section(state, f"key{old_number}")
+            kept = sources(old_entities[old_number].numbers, entity.numbers)
+            table["activity.values"] = activity_rows.with_numbers(table["activity.values"], kept)
+            if label_half_lives(columns.new.schema, entity):
+                labels = table["outcomes.values"]  # several classes have one span, so their means end each row
+                table["outcomes.values"] = columns.with_classes(labels, labels.shape[2])
+            tables[f"key{number}"] = table
+        old_sections = [f"key{number}" for number in range(len(old_entities))]
+        return without(state, *old_sections) | nest(**tables)
 
     @property
     def sizes(self) -> dict[str, int]:
-        """How many values of each key it holds."""
-        return {key.name: table.size for key, table in zip(self._schema.keys, self._tables, strict=True)}
+        """How many rows it holds for each entity, by the entity's name."""
+        return {entity.name: table.size for entity, table in zip(self._schema.keys, self._tables, strict=True)}
 
     def state(self) -> State:
         """Views, valid until the next event or label."""
-        tables = nest(**{f"key{n}": table.state() for n, table in enumerate(self._tables)})
-        return tables | {"clock": self._clock.latest, "eras": self._eras, "period": self._period}
+        tables = nest(**{f"key{number}": table.state() for number, table in enumerate(self._tables)})
+        return tables | self._timeline.state() | {"period": self._period}
 
     def touched(self) -> dict[str, Touched]:
-        return nest(**{f"key{n}": table.touched() for n, table in enumerate(self._tables)})
+        """The changed rows of the tables' arrays, by their names in `state`."""
+        return nest(**{f"key{number}": table.touched() for number, table in enumerate(self._tables)})
 
     def observe(self, rows: Rows, *, doubt_labels: bool = False) -> Rows:
-        """`rows` with their remembered values. Each is counted once it is read, so batches may be cut anywhere.
+        """`rows` with their entity features. Each is counted once it is read, so batches may be cut anywhere.
 
         With `doubt_labels`, the labels that could still be taken back are not read.
         """
-        hidden = int(self._period[0]) if doubt_labels else NO_PERIOD
-        entity_events = self._entity_events(rows, self._clock, self._eras)
-        values = [table.observe(events, hidden) for table, events in zip(self._tables, entity_events, strict=True)]
-        return rows.replace(remembered=np.concatenate(values, axis=1))
+        hidden_period = int(self._period[0]) if doubt_labels else NO_PERIOD
+        features = []
+        for table, events in zip(self._tables, self._entity_events(rows, self._timeline), strict=True):
+            features.append(table.observe(events, hidden_period))
+        return rows.replace(remembered=np.concatenate(features, axis=1))
 
     def no_own_events(self) -> OwnEvents:
-        return OwnEvents(
-            EventClock(self._clock.latest.copy()), self._eras.copy(), [table.no_events() for table in self._tables]
-        )
+        """What a scorer starts to `recall` with: the stream's time as it is here, and empty tables."""
+        return OwnEvents(self._timeline.copy(), [table.no_events() for table in self._tables])
 
-    def recall(self, rows: Rows, own: OwnEvents) -> Rows:
-        """As `observe`, but the rows are counted in `own`, and these tables stay as they are.
+    def recall(self, rows: Rows, local: OwnEvents) -> Rows:
+        """As `observe`, but the rows are counted in `local`, and these tables stay as they are.
 
         Rows that differ only in monotone columns or their exposure, such as one offer at several prices, are one event.
         """
         if len(rows) < 2 or not (self._schema.monotone or self._schema.exposure):
-            return self._recall(rows, own)
-        others = rows.numbers[:, [name not in self._schema.monotone for name in self._schema.numeric]]
-        tokens = rows.tokens.sum(axis=2, dtype=np.uint64) if self._schema.token_columns else rows.categories[:, :0]
-        alike = np.column_stack([rows.times.view(np.uint64), others.copy().view(np.uint32), rows.categories, tokens])
-        _, first, places = np.unique(alike, axis=0, return_index=True, return_inverse=True)
-        found = self._recall(rows[np.sort(first)], own).remembered
-        return rows.replace(remembered=found[first.argsort().argsort()[places]])
+            return self._recall(rows, local)
+        _, first_rows, event_of_row = np.unique(self._identities(rows), axis=0, return_index=True, return_inverse=True)
+        in_order = np.sort(first_rows)
+        features = self._recall(rows[in_order], local).remembered
+        return rows.replace(remembered=features[in_order.searchsorted(first_rows)[event_of_row]])
 
-    def _recall(self, rows: Rows, own: OwnEvents, counts: bool = True) -> Rows:
-        values, reach = [], self._reach if eras.has_leapt(self._eras) else 0
-        for number, events in enumerate(self._entity_events(rows, own.clock, own.eras)):
-            features, own.tables[number] = self._tables[number].recall(events, own.tables[number], reach, counts)
-            values.append(features)
-        return rows.replace(remembered=np.concatenate(values, axis=1))
+    def _identities(self, rows: Rows) -> Array:
+        """uint64 [rows, any]: the bits of each row's time and inputs, but for its monotone columns and exposure."""
+        is_compared = [name not in self._schema.monotone for name in self._schema.numeric]
+        numbers = rows.numbers[:, is_compared].copy()
+        parts = [rows.times.view(np.uint64), numbers.view(np.uint32), rows.categories]
+        if self._schema.token_columns:
+            parts.append(rows.tokens.sum(axis=2, dtype=np.uint64))
+        return np.column_stack(parts)
+
+    def _recall(self, rows: Rows, local: OwnEvents, counts: bool = True) -> Rows:
+        """`rows` with their entity features. If it `counts`, each is an event that is counted in `local`."""
+        saved_reach = self._timeline.reach if self._timeline.has_jumped else 0
+        features = []
+        for number, events in enumerate(self._entity_events(rows, local.timeline)):
+            found, local.tables[number] = self._tables[number].recall(events, local.tables[number], saved_reach, counts)
+            features.append(found)
+        return rows.replace(remembered=np.concatenate(features, axis=1))
 
     def recall_table(self, rows: Rows, in_turn: bool = True) -> Rows:
-        """As if `rows` came next: `in_turn` by their times, or else each by itself. Nothing of them is kept."""
+        """`rows` with the features that they would get if they came next. Nothing of them is kept.
+
+        They come `in_turn` by their times, and see each other, or else each comes by itself.
+        """
         if not in_turn:
             return self._recall(rows, self.no_own_events(), counts=False)
         order = np.argsort(rows.times, kind="stable")
-        return rows.replace(remembered=self.recall(rows[order], self.no_own_events()).remembered[order.argsort()])
+        features = self.recall(rows[order], self.no_own_events()).remembered
+        return rows.replace(remembered=features[order.argsort()])
 
-    def _entity_events(self, rows: Rows, clock: EventClock, known: Array) -> list[EntityEvents]:
-        times, numbers = milliseconds(rows.times), rows.numbers.view(np.int32).sum(axis=1, dtype=np.int64)
-        clocks, fingerprints = clock.follow(times), numbers ^ rows.categories.sum(axis=1).view(np.int64)
-        in_eras = eras.follow(known, times, self._reach)
-        return [table.entity_events(rows, times, clocks, in_eras, fingerprints) for table in self._tables]
+    def _entity_events(self, rows: Rows, timeline: Timeline) -> list[EntityEvents]:
+        """Move `timeline` on by `rows`, and give them as each entity sees them."""
+        moments = timeline.place(rows.times)
+        number_bits = rows.numbers.view(np.int32).sum(axis=1, dtype=np.int64)
+        fingerprints = number_bits ^ rows.categories.sum(axis=1).view(np.int64)
+        return [table.entity_events(rows, moments, fingerprints) for table in self._tables]
 
     def learn(self, rows: Rows, targets: Array, replaced: Array | None = None) -> None:
-        """Take in the labels of rows that were observed earlier. One without any weight does not count.
+        """Take in the `targets` [rows, outputs] of rows that were observed earlier. One of weight 0 does not count.
 
         If they are corrections, `replaced` are the targets that these rows had before.
         """
         if replaced is None:
             replaced = np.full_like(targets, np.nan)
-        if not (counted := rows.weights > 0).all():
-            rows, targets, replaced = rows[counted], targets[counted], replaced[counted]
+        has_weight = rows.weights > 0
+        if not has_weight.all():
+            rows = rows[has_weight]
+            targets = targets[has_weight]
+            replaced = replaced[has_weight]
         times = milliseconds(rows.times)
         for table in self._tables:
-            table.learn(rows, times, targets, replaced, int(self._period[0]), self._eras, self._reach)
+            table.learn(rows, times, targets, replaced, int(self._period[0]), self._timeline)
 
     def keep_labels(self) -> None:
-        """The labels so far are good."""
+        """Begin a new period, so that the labels so far can no longer be taken back."""
         self._period += 1
 
     def take_back_labels(self) -> None:
@@ -140,24 +177,28 @@ class EntityFeatures:
             table.take_back(int(self._period[0]))
 
     def take_events_of(self, other: "EntityFeatures") -> None:
-        """If `other` has got further, have its events for each key that it counts in the same way."""
-        ours, others = as_first_named(self._schema), as_first_named(other._schema)
-        if others.time != ours.time or eras.stream_time(other._eras) < eras.stream_time(self._eras):
+        """Unless `other` is behind in time, take its events for each entity that it counts alike. Labels stay."""
+        our_schema = as_first_named(self._schema)
+        their_schema = as_first_named(other._schema)
+        if their_schema.time != our_schema.time or other._timeline.is_behind(self._timeline):
             return
-        theirs = dict(zip(map(_way_of_counting, others.keys), other._tables, strict=True))
-        for key, table in zip(ours.keys, self._tables, strict=True):
-            if (later := theirs.get(_way_of_counting(key))) and later.size <= key.cap:
-                table.take_events_of(later, eras.has_leapt(other._eras) or eras.has_leapt(self._eras))
-        self._clock, self._eras = other._clock, other._eras
+        their_tables = dict(zip(map(_way_of_counting, their_schema.keys), other._tables, strict=True))
+        has_jumped = self._timeline.has_jumped or other._timeline.has_jumped
+        for entity, table in zip(our_schema.keys, self._tables, strict=True):
+            later = their_tables.get(_way_of_counting(entity))
+            if later is not None and later.size <= entity.cap:
+                table.take_events_of(later, has_jumped)
+        self._timeline = Timeline(other._timeline.state(), self._timeline.reach)
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""
-        empty, rows = EntityFeatures(self._schema), RowDecoder(self._schema).blank(2)
-        for times in (np.zeros(2), np.full(2, 1e9)):  # the second is a leap
-            empty.learn(
-                empty.observe(rows.replace(times=times)), np.zeros((2, len(output_names(self._schema))), np.float32)
-            )
+        scratch = EntityFeatures(self._schema)
+        rows = RowDecoder(self._schema).blank(2)
+        targets = np.zeros((2, len(output_names(self._schema))), np.float32)
+        for seconds in (0.0, 1e9):  # the second is a clock jump, which has loops of its own
+            scratch.learn(scratch.observe(rows.replace(times=np.full(2, seconds))), targets)
 
 
-def _way_of_counting(key: Entity) -> object:
-    return key.columns, key.half_lives, tuple(key.numbers)
+def _way_of_counting(entity: Entity) -> object:
+    """Equal for two entities whose tables of events can stand in for each other."""
+    return entity.columns, entity.half_lives, tuple(entity.numbers)

@@ -1,4 +1,8 @@
-"""All that is remembered of one key: a row for each of its values."""
+"""All that is kept of one entity, such as the customer: a row for each of its keys, which are its hashed values.
+
+The events' counts and means are an `Activity`, and the labels' are `Outcomes` with the same rows. The rows that have
+changed are noted, so that a delta holds only those.
+"""
 
 import numpy as np
 
@@ -7,141 +11,166 @@ from ...changes import Touched
 from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
 from ...key_index import ABSENT, find_all
-from . import activity, eras, outcomes
-from .activity import LATEST, NO_ENTITY, Activity, Counted, EntityEvents
-from .clock import NO_TIME
+from . import activity, activity_rows, branches, outcomes
+from .activity import NO_ENTITY, VISIT, EntityEvents
+from .activity_rows import Activity
 from .names import label_half_lives, output_names, value_names
 from .outcomes import KEPT, LIVE, NO_PERIOD, Outcomes
+from .timeline import Timeline
 
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class EntityReader:
-    """Each row's key as one hash, or NO_KEY if any of its columns is missing."""
+    """Gives each row's key: one hash of the entity's columns, or NO_ENTITY if any of them is missing."""
 
     def __init__(self, schema: Schema, columns: tuple[str, ...]) -> None:
-        self._columns = [(schema.categorical.index(name), category_hashes(schema, name)[None]) for name in columns]
+        self._places = [schema.categorical.index(name) for name in columns]
+        self._missing_hashes = [category_hashes(schema, name)[None] for name in columns]
 
     def __call__(self, rows: Rows) -> Array:
-        keys, present = np.zeros(len(rows), np.uint64), np.ones(len(rows), bool)
-        for column, missing in self._columns:
-            keys = keys * _MIXER + rows.categories[:, column]
-            present &= rows.categories[:, column] != missing
+        keys = np.zeros(len(rows), np.uint64)
+        present = np.ones(len(rows), bool)
+        for place, missing in zip(self._places, self._missing_hashes, strict=True):
+            keys = keys * _HASH_MULTIPLIER + rows.categories[:, place]
+            present &= rows.categories[:, place] != missing
         return np.where(present, keys, np.uint64(NO_ENTITY))
 
 
 class EntityTable:
-    def __init__(self, schema: Schema, key: Entity, state: State) -> None:
-        self._cap, self._keys = key.cap, EntityReader(schema, key.columns)
-        self._numbers = [schema.numeric.index(name) for name in key.numbers]
-        self._limits = np.array(list(key.numbers.values()), np.float32)
-        self._half_lives = np.array(key.half_lives, np.float64) * 1000
-        self._label_half_lives = np.array(label_half_lives(schema, key), np.float64) * 1000
-        self._labelled, self._width = bool(len(self._label_half_lives)), len(value_names(schema, key))
-        self._nothing = self.no_events()
+    def __init__(self, schema: Schema, entity: Entity, state: State) -> None:
+        """It works on `state` itself. With an empty one it starts without rows."""
+        self._cap = entity.cap
+        self._keys_of = EntityReader(schema, entity.columns)
+        self._number_places = [schema.numeric.index(name) for name in entity.numbers]
+        self._number_limits = np.array(list(entity.numbers.values()), np.float32)
+        self._half_lives_ms = np.array(entity.half_lives, np.float64) * 1000
+        self._label_half_lives_ms = np.array(label_half_lives(schema, entity), np.float64) * 1000
+        self._keeps_labels = len(self._label_half_lives_ms) > 0
+        self._width = len(value_names(schema, entity))
+        self._nothing_saved = self.no_events()
         if state:
-            self._activity = activity.restored(section(state, "activity"))
-            self._outcomes = Outcomes(**section(state, "outcomes"))
+            self._activity = activity_rows.restored(section(state, "activity"))
+            self._outcomes = outcomes.restored(section(state, "outcomes"))
         else:
             self._activity = self.no_events()
-            self._outcomes = outcomes.empty(len(self._label_half_lives), len(output_names(schema)))
-        self._touched, self._touched_labels = Touched(), Touched()
+            self._outcomes = outcomes.empty(len(self._label_half_lives_ms), len(output_names(schema)))
+        self._touched_activity = Touched()
+        self._touched_outcomes = Touched()
 
     @property
     def size(self) -> int:
-        return int(self._activity.fill[0])
+        """The number of rows in use."""
+        return activity_rows.size(self._activity)
 
     def no_events(self) -> Activity:
-        return activity.empty(len(self._numbers))
+        """An empty table of this entity's width."""
+        return activity_rows.empty(len(self._number_places))
 
     def state(self) -> State:
-        events = activity.rows_of(self._activity) | {"fill": self._activity.fill}
-        return nest(activity=events, outcomes={name: a[: self.size] for name, a in self._outcomes._asdict().items()})
+        return nest(
+            activity=activity_rows.state_of(self._activity), outcomes=outcomes.state_of(self._outcomes, self.size)
+        )
 
     def touched(self) -> dict[str, Touched]:
-        events = dict.fromkeys(activity.rows_of(self._activity), self._touched)
-        return nest(activity=events, outcomes=dict.fromkeys(Outcomes._fields, self._touched_labels))
+        """The changed rows of each array of `state`, by its name."""
+        return nest(
+            activity=dict.fromkeys(activity_rows.ROW_ARRAYS, self._touched_activity),
+            outcomes=dict.fromkeys(Outcomes._fields, self._touched_outcomes),
+        )
 
-    def entity_events(
-        self, rows: Rows, times: Array, clocks: Array, in_eras: Array, fingerprints: Array
-    ) -> EntityEvents:
-        numbers = np.ascontiguousarray(rows.numbers[:, self._numbers].clip(-self._limits, self._limits))
-        return EntityEvents(self._keys(rows), times, clocks, in_eras, fingerprints, numbers)
+    def entity_events(self, rows: Rows, moments: Array, fingerprints: Array) -> EntityEvents:
+        """What this entity reads of `rows`: their keys, and their numbers with the absurd ones clipped."""
+        numbers = rows.numbers[:, self._number_places].clip(-self._number_limits, self._number_limits)
+        return EntityEvents(self._keys_of(rows), moments, fingerprints, np.ascontiguousarray(numbers))
 
     def observe(self, events: EntityEvents, hidden_period: int) -> Array:
-        """float32 [n, values]. Each event is counted once it has been read."""
-        self._activity = table = activity.with_room_for(self._activity, len(events.keys), self._cap)
-        features = np.full((len(events.keys), self._width), np.nan, np.float32)
-        counted = activity.observe(table, self._nothing, 0, self._half_lives, self._cap, True, events, features)
-        self._touched.add(counted.rows[counted.rows != ABSENT])
-        if self._labelled:
-            if len(self._outcomes.periods) < len(table.keys):
-                self._outcomes = Outcomes(*(with_room(array, len(table.keys)) for array in self._outcomes))
-            self._touched_labels.add(counted.rows[counted.began])
-            self._read_labels(events, counted, hidden_period, features)
+        """The events' features, float32 [events, width]. Each event is counted once it has been read."""
+        self._activity = activity_rows.with_room_for(self._activity, len(events.keys), self._cap)
+        features, visits = self._read_activity(events, self._activity, self._nothing_saved, saved_reach=0, counts=True)
+        rows = visits["row"]
+        self._touched_activity.add(rows[rows != ABSENT])
+        if self._keeps_labels:
+            capacity = len(self._activity.keys)
+            if len(self._outcomes.periods) < capacity:
+                self._outcomes = Outcomes(*(with_room(array, capacity) for array in self._outcomes))
+            self._touched_outcomes.add(rows[visits["is_new"]])
+            self._read_labels(events, visits, hidden_period, features)
         return features
 
-    def recall(self, events: EntityEvents, own: Activity, reach: int, counts: bool) -> tuple[Array, Activity]:
-        """As `observe`, but the events are counted in `own`, which is returned, and this table stays as it is."""
-        own = activity.with_room_for(own, len(events.keys), self._cap)
-        features = np.full((len(events.keys), self._width), np.nan, np.float32)
-        counted = activity.observe(own, self._activity, reach, self._half_lives, self._cap, counts, events, features)
-        if self._labelled:
-            saved = counted._replace(rows=counted.saved_rows, began=np.zeros_like(counted.began))
-            self._read_labels(events, saved, NO_PERIOD, features)
-        return features, own
+    def recall(self, events: EntityEvents, local: Activity, saved_reach: int, counts: bool) -> tuple[Array, Activity]:
+        """As `observe`, for a scorer: this table stays as it is, and the events are counted in `local` if it `counts`.
 
-    def learn(
-        self, rows: Rows, times: Array, targets: Array, replaced: Array, period: int, known: Array, reach: int
-    ) -> None:
-        """`known` are the eras. The label of a key that has been evicted is dropped."""
-        if self._labelled:
-            table, keys = self._activity, self._keys(rows)
-            if eras.has_leapt(known):
-                index = table.keys, table.heads, table.links
-                found = eras.label_rows(*index, table.stamps[:, LATEST], keys, times, known, reach)
-                labels = np.nonzero(found != ABSENT)[0]
-                places, times, targets = found[found != ABSENT], times[labels], targets[labels]
-                replaced = replaced[labels]
-            else:
-                places = self._find(keys)
-            outcomes.add(self._outcomes, places, times, table.stamps, targets, replaced, self._label_half_lives, period)
-            self._touched_labels.add(places[places != ABSENT])
+        Returns the features, and `local` or its larger copy. `saved_reach` is 0 if this table has one time branch.
+        """
+        local = activity_rows.with_room_for(local, len(events.keys), self._cap)
+        features, visits = self._read_activity(events, local, self._activity, saved_reach, counts)
+        if self._keeps_labels:
+            # Only this table has labels, so they are read from its rows, of which none is new.
+            visits["row"] = visits["saved_row"]
+            visits["is_new"] = False
+            self._read_labels(events, visits, NO_PERIOD, features)
+        return features, local
+
+    def learn(self, rows: Rows, times: Array, targets: Array, replaced: Array, period: int, timeline: Timeline) -> None:
+        """Take in the labels of `rows`, as `outcomes.add` does. The label of a key that has been evicted is dropped."""
+        if not self._keeps_labels:
+            return
+        keys = self._keys_of(rows)
+        if timeline.has_jumped:  # a label may then belong in several of its key's rows
+            by_branch = branches.rows_for_labels(self._activity, keys, times, timeline.branches, timeline.reach)
+            labels, branch_numbers = np.nonzero(by_branch != ABSENT)
+            places = by_branch[labels, branch_numbers]
+            times = times[labels]
+            targets = targets[labels]
+            replaced = replaced[labels]
+        else:
+            places = self._find(keys)
+        stamps = self._activity.stamps
+        outcomes.add(self._outcomes, places, times, stamps, targets, replaced, self._label_half_lives_ms, period)
+        self._touched_outcomes.add(places[places != ABSENT])
 
     def take_back(self, period: int) -> None:
+        """Forget the labels of `period`, which must be the latest."""
         places = np.flatnonzero(self._outcomes.periods == period)
-        for table in (self._outcomes.times, self._outcomes.values):
-            table[places, LIVE] = table[places, KEPT]
-        self._touched_labels.add(places)
+        for array in (self._outcomes.times, self._outcomes.values):
+            array[places, LIVE] = array[places, KEPT]
+        self._touched_outcomes.add(places)
 
-    def take_events_of(self, later: "EntityTable", leapt: bool) -> None:
-        """Keep the labels, and have the keys and the events of `later`."""
-        if self._labelled:
-            keys = later._activity.keys[: later.size]
-            ours = self._find(keys)
-            if leapt:  # a row of an era that this table has not seen has the labels of the row that it copied
-                table = self._activity
-                ours = eras.kindred_rows(
-                    table.keys,
-                    table.heads,
-                    table.links,
-                    table.stamps[:, LATEST],
-                    keys,
-                    later._activity.stamps[:, LATEST],
-                )
-            shared = np.flatnonzero(ours != ABSENT)
-            labels = Outcomes(*(with_room(array[:0], later.size) for array in self._outcomes))
-            for new, old in zip(labels, self._outcomes, strict=True):
-                new[shared] = old[ours[shared]]
-            self._outcomes = labels
+    def take_events_of(self, later: "EntityTable", has_jumped: bool) -> None:
+        """Have the keys and the events of `later`, and keep this table's labels for the keys that both have.
+
+        `has_jumped` says that either table has several time branches.
+        """
+        if self._keeps_labels:
+            if has_jumped:
+                our_rows = branches.ancestor_rows(self._activity, later._activity)
+            else:
+                our_rows = self._find(later._activity.keys[: later.size])
+            shared = np.flatnonzero(our_rows != ABSENT)
+            rearranged = Outcomes(*(with_room(array[:0], later.size) for array in self._outcomes))
+            for new, old in zip(rearranged, self._outcomes, strict=True):
+                new[shared] = old[our_rows[shared]]
+            self._outcomes = rearranged
         self._activity = later._activity
-        self._touched.add_all()
-        self._touched_labels.add_all()
+        self._touched_activity.add_all()
+        self._touched_outcomes.add_all()
 
     def _find(self, keys: Array) -> Array:
+        """The row of each key, or ABSENT."""
         return find_all(self._activity.keys, self._activity.heads, self._activity.links, keys)
 
-    def _read_labels(self, events: EntityEvents, counted: Counted, hidden_period: int, features: Array) -> None:
-        times = np.where(events.times == NO_TIME, events.clocks, events.times)
-        own = features[:, activity.width(len(self._numbers)) :]
-        outcomes.read(self._outcomes, counted, times, len(self._label_half_lives), hidden_period, own)
+    def _read_activity(
+        self, events: EntityEvents, table: Activity, saved: Activity, saved_reach: int, counts: bool
+    ) -> tuple[Array, Array]:
+        """Run `activity.observe`. Returns the features, with those of the labels still NaN, and each event's VISIT."""
+        features = np.full((len(events.keys), self._width), np.nan, np.float32)
+        visits = np.zeros(len(events.keys), VISIT)
+        activity.observe(table, saved, saved_reach, self._half_lives_ms, self._cap, counts, events, features, visits)
+        return features, visits
+
+    def _read_labels(self, events: EntityEvents, visits: Array, hidden_period: int, features: Array) -> None:
+        """Fill in the columns of `features` that follow those of the activity."""
+        label_features = features[:, activity_rows.width(len(self._number_places)) :]
+        spans = len(self._label_half_lives_ms)
+        outcomes.read(self._outcomes, visits, events.moments, spans, hidden_period, label_features)
