@@ -1,9 +1,12 @@
-"""Puts the records of several partitions in time order, so that a backlog is met as it was sent."""
+"""Puts the records of several partitions in time order, so that a backlog is met as it was sent.
+
+Times are in seconds since 1970. A partition's own records always keep their order.
+"""
 
 import bisect
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,25 +18,30 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Merger(Generic[Key]):
+    """Holds each partition's records until no other partition can still bring an earlier one."""
+
     def __init__(self) -> None:
         self._pieces: dict[Key, deque[RecordBatch]] = defaultdict(deque)
-        self._times: dict[Key, Array] = {}
+        self._times: dict[Key, Array] = {}  # of the held records. They never fall
         self._latest: dict[Key, float] = {}
 
     def add(self, partition: Key, records: Sequence[Record], times: Array) -> None:
+        """Hold a partition's next records, at least one. One that is out of order is merged by the time before it."""
         times = np.maximum.accumulate(np.maximum(times, self.latest(partition)))
         self._latest[partition] = times[-1]
         self._pieces[partition].append(RecordBatch.of(records))
         self._times[partition] = np.concatenate([self._times.get(partition, ()), times])
 
     def latest(self, partition: Key) -> float:
+        """The latest time that was ever added for it, or -inf."""
         return self._latest.get(partition, -np.inf)
 
     def held(self, partition: Key) -> int:
+        """How many of its records are not yet released."""
         return len(self._times.get(partition, ()))
 
     def first(self, partition: Key) -> RecordBatch:
-        """Some of its records, beginning with the next."""
+        """Some of its held records, beginning with the next. They stay held."""
         return self._pieces[partition][0] if self.held(partition) else NO_RECORDS
 
     def next_time(self, partition: Key) -> float:
@@ -43,32 +51,55 @@ class Merger(Generic[Key]):
     def release(
         self, unfinished: Collection[Key], limit: int, ceilings: Mapping[Key, float] | None = None
     ) -> RecordBatch:
-        """Up to `limit` records that no record still to come can precede.
+        """Up to `limit` records that no record still to come can precede, in time order.
 
         `unfinished` are the partitions that have not been read to their end. Records of a partition with a ceiling
         stay if they are after that time.
         """
-        horizon = min(map(self.latest, unfinished), default=np.inf)
-        keys = [key for key in self._times if self.held(key)]
-        ready: list[int] = []
-        for key in keys:
-            end = min(horizon, ceilings.get(key, np.inf)) if ceilings else horizon
-            ready.append(min(limit, int(self._times[key].searchsorted(end, side="right"))))
-        if not any(ready):
+        watermark = min(map(self.latest, unfinished), default=np.inf)
+        partitions = [partition for partition in self._times if self.held(partition)]
+        ready_times = []
+        for partition in partitions:
+            until = min(watermark, ceilings.get(partition, np.inf)) if ceilings else watermark
+            ready = self._times[partition].searchsorted(until, side="right")
+            ready_times.append(self._times[partition][: min(limit, ready)])
+        ready_counts = list(map(len, ready_times))
+        if not any(ready_counts):
             return NO_RECORDS
-        times = np.concatenate([self._times[key][:count] for key, count in zip(keys, ready, strict=True)])
-        order = times.argsort(kind="stable")[:limit]
-        taken = np.bincount(np.repeat(np.arange(len(keys)), ready)[order], minlength=len(keys))
+
+        earliest = np.concatenate(ready_times).argsort(kind="stable")[:limit]
+        partition_numbers = np.repeat(np.arange(len(partitions)), ready_counts)
+        taken_counts = np.bincount(partition_numbers[earliest], minlength=len(partitions))
         pieces = []
-        for key, count in zip(keys, taken.tolist(), strict=True):
-            own, self._times[key] = self._pieces[key], self._times[key][count:]
-            while count:
-                if len(piece := own.popleft()) > count:
-                    own.appendleft(piece[count:])
-                pieces.append(piece[:count])
-                count -= len(pieces[-1])
+        for partition, count in zip(partitions, taken_counts.tolist(), strict=True):
+            pieces += self._take(partition, count)
         records = RecordBatch.join(pieces)
-        return records if len(keys) == 1 else records[order.argsort().argsort()]
+        if len(partitions) == 1:
+            return records
+        # `earliest` counts all the ready records, and its ranks count only those that were taken.
+        return records[earliest.argsort().argsort()]
+
+    def _take(self, partition: Key, count: int) -> list[RecordBatch]:
+        """Remove the partition's next `count` records, and return them in pieces."""
+        self._times[partition] = self._times[partition][count:]
+        queue = self._pieces[partition]
+        taken = []
+        while count:
+            piece = queue.popleft()
+            if len(piece) > count:
+                queue.appendleft(piece[count:])
+            taken.append(piece[:count])
+            count -= len(taken[-1])
+        return taken
+
+
+class _Mark(NamedTuple):
+    seen_at: float  # the time of day
+    newest: float  # the time of the newest record by then
+
+    def stream_time(self, moment: float) -> float:
+        """The stream's time at `moment`, a time of day, if no newer record has come since. It is never after that."""
+        return min(moment, self.newest + moment - self.seen_at)
 
 
 class StreamClock:
@@ -78,18 +109,21 @@ class StreamClock:
     """
 
     def __init__(self, newest: float, now: float) -> None:
-        self._marks = [(now, newest)]  # when each newest record was seen
+        self._marks = [_Mark(now, newest)]  # oldest first
 
     def note(self, newest: float, now: float) -> None:
-        if newest > self._marks[-1][1]:
-            self._marks.append((now, newest))
+        """A record of the time `newest` is seen at the time of day `now`."""
+        if newest > self._marks[-1].newest:
+            self._marks.append(_Mark(now, newest))
 
     def reached(self, now: float) -> float:
-        seen, newest = self._marks[-1]
-        return min(now, newest + now - seen)
+        """The stream's time at present."""
+        return self._marks[-1].stream_time(now)
 
     def at(self, moment: float) -> float:
-        """The stream's time at `moment`. What came before it is forgotten."""
-        del self._marks[: max(0, bisect.bisect(self._marks, (moment, np.inf)) - 1)]
-        seen, newest = self._marks[0]
-        return min(moment, newest + moment - seen) if seen <= moment else -np.inf
+        """The stream's time at an earlier time of day, or -inf if that is unknown. What came before it is forgotten."""
+        marks_by_then = bisect.bisect(self._marks, _Mark(moment, np.inf))
+        if not marks_by_then:
+            return -np.inf
+        del self._marks[: marks_by_then - 1]
+        return self._marks[0].stream_time(moment)

@@ -1,8 +1,11 @@
-"""Finds the records whose timestamps are wrong, so that they end no wait and hold up no other record.
+"""Mends the records whose timestamps are wrong, so that they end no wait and hold up no other record.
 
-A partition's records stand in the order in which they were written, so one that is far from its neighbours in time does
-not move the partition's time. It was sent late, and keeps its timestamp; or if it is too far for that, it has a wrong
-clock, and gets the time of the record before it.
+A partition's records stand in the order in which they were written. The partition's time is the latest timestamp that
+is believed. A record that is over `lateness` behind it, or that jumps ahead while the next records do not follow, is
+out of order, and does not move that time. It was sent late, and keeps its timestamp; or if it is too far for that, it
+has a wrong clock, and gets the time of the record before it.
+
+Times are in seconds since 1970, `now` is the time of day, and -inf is a time that is not yet known.
 """
 
 import math
@@ -15,85 +18,151 @@ from ...model.arrays import Array
 from ...model.compiled import compiled
 from .record_batch import KEY_SIZE, NO_RECORDS, TIMESTAMP, RecordBatch, numbers_of
 
-_WITNESSES = 10_000  # records that must follow a leap in time, before it is believed
-_LIVE_SECONDS = 60.0  # a stream is live if it is this near the time of day
-_HOLD_SECONDS = 1.0
+# Records that must go with a clock jump before it is taken for a pause in the stream. More would catch a longer run
+# of wrong ones, and hold more records back after each true pause.
+_WITNESSES = 10_000
+_MOST_HELD = 2 * _WITNESSES  # records behind a jump, so that scattered times, which settle nothing, fill no memory
+_MOST_COMPARED = 4 * _WITNESSES  # records after a jump, which bounds the work for each
+_LIVE_SECONDS = 60.0  # a stream is live if it is this near the time of day, and else a replay
+_HOLD_SECONDS = 1.0  # that a jump at the end of a replay waits for the next records, which may just be being written
 
 
 class Timekeeper:
-    """For one partition."""
+    """Mends the timestamps of one partition."""
 
     def __init__(self, lateness: float, most_behind: float = 0.0, most_ahead: float = 0.0) -> None:
         """A record that is out of order keeps its timestamp if that is within these seconds of the partition's time."""
         self._lateness = lateness
         self._most_behind = most_behind
         self._most_ahead = most_ahead
-        self.doubted = NO_RECORDS  # a leap and what follows it, which wait for further records to bear it out
+        self.doubted = NO_RECORDS  # a jump and what follows it, which wait for further records to bear it out
         self._read_at = np.zeros(0)  # when each of those was read
-        self._latest = -math.inf
-        self._caught_up = False
+        self._partition_time = -math.inf
+        self._caught_up = False  # whether the last fetch reached the partition's end
 
     def checked(
         self, records: Sequence[Any], ended: bool, now: float, stream_time: float, most_bytes: float = math.inf
     ) -> tuple[RecordBatch, Array]:
-        """The records that may go on, and the partition's time at each. `ended` says that it has no more for now."""
-        live, self._caught_up = self._caught_up and not -math.inf < stream_time < now - _LIVE_SECONDS, ended
+        """Take a fetch. Returns the records that may go on, mended, and the partition's time at each.
+
+        The others stay in `doubted`, up to `most_bytes` of them. `ended` says that the partition has no more for now.
+        `stream_time` is the time that all partitions together have reached.
+        """
+        is_replay = -math.inf < stream_time < now - _LIVE_SECONDS
+        is_live = self._caught_up and not is_replay
+        self._caught_up = ended
         read_at = np.append(self._read_at, np.full(len(records), now))
-        if not (records := RecordBatch.join([self.doubted, records])):
-            return records, read_at
-        stamped = numbers_of(records, "timestamp") / 1000
-        times = np.where(stamped > now + self._lateness, np.nan, stamped)
-        if ended:
-            # In a replay, a leap may be the first of some wrong records, so it waits a moment for the next ones.
-            unforeseen = (times > stream_time + _LIVE_SECONDS) & (times < now - _LIVE_SECONDS)
-            unforeseen |= np.isnan(times) & (stream_time == -math.inf)
-            due = int(np.append(unforeseen & (read_at > now - _HOLD_SECONDS), True).argmax())
-        else:
-            due = int((records.fields[::-1, KEY_SIZE:].sum(axis=1).cumsum() > most_bytes).sum())
-        reached, wrong = np.empty(len(times)), np.zeros(len(times), bool)
-        count = _follow(times, self._latest, self._lateness, due, reached, wrong)
-        if not (believed := np.flatnonzero(~wrong[:count])).size and self._latest == -math.inf:
-            count = min(count, max(due, count - _WITNESSES))  # they wait for a time to take
-        reached, wrong = reached[:count], wrong[:count]
-        self._latest = reached.max(initial=self._latest)
-        if wrong.any():
-            present = stream_time if stream_time > -math.inf else now
-            reached[reached == -math.inf] = times[believed[0]] if believed.size else present
-            ahead = times[:count] - reached
-            wrong &= ~((ahead >= -self._most_behind) & (ahead <= self._most_ahead))
-            records.fields[np.flatnonzero(wrong), TIMESTAMP] = np.rint(
-                1000 * np.maximum(reached[wrong], stream_time if live else -math.inf)
-            )
-        self.doubted, self._read_at = records[count:] or NO_RECORDS, read_at[count:]
-        return records[:count], np.minimum(reached, now)
+        batch = RecordBatch.join([self.doubted, records])
+        if not batch:
+            return batch, np.zeros(0)
+
+        times = numbers_of(batch, "timestamp") / 1000
+        times[times > now + self._lateness] = np.nan  # nothing can bear out a time in the future
+        due = _due_at_end(times, read_at, now, stream_time) if ended else _due_for_room(batch, most_bytes)
+        reached, out_of_order = self._settle(times, due)
+        count = len(reached)
+
+        if out_of_order.any():
+            reached[reached == -math.inf] = _first_time(times[:count][~out_of_order], stream_time, now)
+            lead = times[:count] - reached
+            is_near = (lead >= -self._most_behind) & (lead <= self._most_ahead)
+            wrong = np.flatnonzero(out_of_order & ~is_near)
+            # Live, a record has only just been written, while the one before it may be old.
+            mended = np.maximum(reached[wrong], stream_time) if is_live else reached[wrong]
+            batch.fields[wrong, TIMESTAMP] = np.rint(1000 * mended)
+        self.doubted = batch[count:] or NO_RECORDS
+        self._read_at = read_at[count:]
+        return batch[:count], np.minimum(reached, now)
+
+    def _settle(self, times: Array, due: int) -> tuple[Array, Array]:
+        """Judge as many of the first records as can be judged, and at least `due`, and move the partition's time on.
+
+        Returns, for each of those, the partition's time at it and whether it is out of order.
+        """
+        reached = np.empty(len(times))
+        out_of_order = np.zeros(len(times), bool)
+        count = _judge(times, self._partition_time, self._lateness, due, reached, out_of_order)
+        if self._partition_time == -math.inf and out_of_order[:count].all():
+            count = min(count, max(due, count - _WITNESSES))  # there is no true time to give them yet, so they wait
+        self._partition_time = reached[:count].max(initial=self._partition_time)
+        return reached[:count], out_of_order[:count]
+
+
+def _due_at_end(times: Array, read_at: Array, now: float, stream_time: float) -> int:
+    """How many of the first records must go on, now that the partition has no more.
+
+    That is all of them, unless a suspect one has only just been read: the next records may yet show it to be wrong.
+    """
+    jumps_in_replay = (times > stream_time + _LIVE_SECONDS) & (times < now - _LIVE_SECONDS)
+    has_no_time_to_take = np.isnan(times) & (stream_time == -math.inf)
+    may_wait = (jumps_in_replay | has_no_time_to_take) & (read_at > now - _HOLD_SECONDS)
+    return int(may_wait.argmax()) if may_wait.any() else len(times)
+
+
+def _due_for_room(records: RecordBatch, most_bytes: float) -> int:
+    """How many of the first records must go on, so that the rest take at most `most_bytes`."""
+    sizes = records.fields[:, KEY_SIZE:].sum(axis=1)  # of the key, the value and the traces
+    bytes_from_end = sizes[::-1].cumsum()
+    return int((bytes_from_end > most_bytes).sum())
+
+
+def _first_time(believed_times: Array, stream_time: float, now: float) -> float:
+    """The time for wrong records at the very start of a partition, which have no record before them."""
+    if len(believed_times):
+        return believed_times[0]
+    return stream_time if stream_time > -math.inf else now
 
 
 def compile_timekeeper() -> None:
-    """Now, rather than while an event waits."""
-    _follow(np.zeros(0), 0.0, 0.0, 0, np.zeros(0), np.zeros(0, bool))
+    """Compile its loop now, rather than while an event waits."""
+    _judge(np.zeros(0), 0.0, 0.0, 0, np.zeros(0), np.zeros(0, bool))
 
 
 @compiled(nogil=True)
-def _follow(times: Array, latest: float, lateness: float, due: int, reached: Array, wrong: Array) -> int:
-    """Returns how many records are settled: all up to a leap that is still in doubt, and at least `due`.
+def _judge(times: Array, latest: float, lateness: float, due: int, reached: Array, out_of_order: Array) -> int:
+    """Write for each record whether it is `out_of_order`, and the time that the partition has `reached` at it.
 
-    A leap is wrong if the next records go on from before it, and outnumber those that went with it. NaN is the future.
+    `latest` is the partition's time before them, and NaN in `times` is the future. Returns how many records are
+    settled: all up to a jump that is still in doubt, and at least `due`.
     """
-    earliest = np.full(len(times) + 1, np.inf)  # of the records from each one on
-    for place in range(len(times) - 1, -1, -1):
-        earliest[place] = times[place] if times[place] < earliest[place + 1] else earliest[place + 1]
+    earliest_from = _earliest_from(times)
     for place, time in enumerate(times):
-        wrong[place] = not time >= latest - lateness
+        out_of_order[place] = np.isnan(time) or time < latest - lateness
         if time > latest + lateness:
-            ahead, behind, later = 1, 0, place + 1
-            while earliest[later] < time - lateness and behind <= ahead < _WITNESSES and later - place < 4 * _WITNESSES:
-                ahead += times[later] >= time - lateness
-                behind += latest - lateness <= times[later] < time - lateness
-                later += 1
-            wrong[place] = behind > ahead
-            if not wrong[place] and place >= due and ahead < _WITNESSES and len(times) - place < 2 * _WITNESSES:
+            following, staying = _votes_on_jump(times, earliest_from, place, latest, lateness)
+            out_of_order[place] = staying > following
+            in_doubt = staying <= following < _WITNESSES
+            if in_doubt and place >= due and len(times) - place < _MOST_HELD:
                 return place
-        if not wrong[place]:
+        if not out_of_order[place]:
             latest = max(latest, time)
         reached[place] = latest
     return len(times)
+
+
+@compiled()
+def _earliest_from(times: Array) -> Array:
+    """[records + 1]: the earliest of the times from each place on, leaving out NaN. It is inf where there is none."""
+    earliest = np.full(len(times) + 1, np.inf)
+    for place in range(len(times) - 1, -1, -1):
+        earliest[place] = times[place] if times[place] < earliest[place + 1] else earliest[place + 1]
+    return earliest
+
+
+@compiled(inline="always")
+def _votes_on_jump(times: Array, earliest_from: Array, jump: int, latest: float, lateness: float) -> tuple[int, int]:
+    """How many records go with the clock jump at the place `jump`, itself included, and how many go on from `latest`.
+
+    The count stops once the latter are more, once there are enough of the former, or where none comes back any more.
+    """
+    jumped_to = times[jump] - lateness
+    following = 1
+    staying = 0
+    for place in range(jump + 1, min(len(times), jump + _MOST_COMPARED)):
+        if earliest_from[place] >= jumped_to or staying > following or following >= _WITNESSES:
+            break
+        if times[place] >= jumped_to:
+            following += 1
+        elif times[place] >= latest - lateness:
+            staying += 1
+    return following, staying
