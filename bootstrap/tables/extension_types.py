@@ -17,7 +17,7 @@ _WEEK_ZERO = np.datetime64("1969-12-28")  # pandas' week 0 ends on this Sunday, 
 
 
 def without_extension(column: pl.Series) -> pl.Series:
-    """Any extension but these two is read as the type that stores it, such as a UUID's bytes."""
+    """The column in a plain type. Any extension but periods and intervals is read as it is stored, such as bytes."""
     dtype = column.dtype
     if not isinstance(dtype, pl.BaseExtension):
         return column
@@ -33,7 +33,10 @@ def without_extension(column: pl.Series) -> pl.Series:
 
 
 def _period_text(number: int, frequency: str) -> str:
-    """`frequency` is such as M, 15min, Q-DEC or W-SUN. A period of a rare one, such as business days, is its number."""
+    """What pandas prints for the period with this `number`, counted from 1970, such as 2024-03 or 2024Q1.
+
+    `frequency` is such as M, 15min, Q-DEC or W-SUN. A period of a rare one, such as business days, stays a number.
+    """
     unit, _, last_day = frequency.lstrip("0123456789").partition("-")
     if unit == "Q":
         years, quarter = divmod(number, 4)
@@ -49,6 +52,7 @@ def _period_text(number: int, frequency: str) -> str:
 
 
 def _interval_text(ends: dict[str, Any] | None, closed: str) -> str | None:
+    """What pandas prints for an interval, such as (0, 10]. `closed` says which of its ends belong to it."""
     if ends is None or ends["left"] is None:
         return None
     opening = "[" if closed in ("left", "both") else "("

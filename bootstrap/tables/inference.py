@@ -1,6 +1,10 @@
-"""Infers a table's schema: the task, and each column's role with the reason for it."""
+"""Infers a table's schema: the task, and the role of each column that no flag names, with the reason for it.
 
-import itertools
+A role is the kind of an encoder, such as "numeric" or "text", or else "ignored". A finding is a role and a note, which
+the printed schema shows, and which is empty where the role is the obvious one. `text` is a column's cells as
+`Table.number_text` gives them, without the missing ones.
+"""
+
 import re
 
 import numpy as np
@@ -15,52 +19,51 @@ from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
 from . import objects, spellings, token_columns
+from .given_roles import Role, given_roles, named_entities
 from .labels import MOST_NUMBERED_CLASSES, infer_task
 from .propensities import is_propensity
-from .spellings import DRESSED_NUMBER, formatted
+from .spellings import DATE, FORMATTED_NUMBER, formatted_numbers_error
 from .table import Table
+from .token_columns import Finding
 
-_ROWS_TO_JUDGE_UNIQUENESS = 100
+__all__ = ["infer_schema", "named_entities", "twins"]
+
+_ROWS_TO_JUDGE_UNIQUENESS = 100  # among fewer, the values of a true category may all differ by chance
+_MOST_STRAY_PERCENT = 10  # of the cells. Fewer words among numbers are taken for errors, and more for categories
 _WHOLE = r"^[+-]?\d+(\.0*)?$"
 _CODE = r"^0\d+$|^[+-]?\d{17,}$"  # leading zeros, or more digits than a float holds
-DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"
+_SIGN_OF_AMOUNT = rf"\d[,.]\d{{3}}\b.*[,.]|\d,\d{{3}}\b|{amounts.CURRENCY}|%"
 _NO_NAME = re.compile(r"(_duplicated_\d+|Unnamed: [\d.]+|__index_level_\d+__|\.\.\.\d+)?")
 _INDEX_NAME = re.compile(r"X|(?i:index|idx|level_0|_c0|#|nr|no|row[_ .]?(names?|nr|no|num|number)?)")
-
-Role = str  # an encoder's kind, or "ignored"
+_A_DATE: Finding = "ignored", "a date-time is not a feature; --time adds its hour and weekday"
+_NO_VALUES: Finding = "ignored", "it has no values"
 
 
 def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[str, str]]:
     """The schema, and a note on every column whose role a user might not expect."""
     if not len(table):
         raise DeepGBMError("the table has no rows")
-    given = _given_roles(table, options)
-    roles: dict[Role, list[str]] = {"numeric": [], "categorical": [], "ignored": []}
-    notes = {}
-    not_features = options.label, options.id, options.time, options.weight, options.baseline_column, options.exposure
-    for name in table.frame.columns:
-        if name not in not_features:
-            role, notes[name] = (given[name], "") if name in given else _infer_role(table, name, options)
-            roles.setdefault(role, []).append(name)
-            if role == TEXT and name not in given and token_columns.often_repeats(table.column(name)):
-                roles["categorical"].append(name)
-    ignored = roles.pop("ignored")
-    used = [name for names in roles.values() for name in names]
-    if not (any(roles.values()) or options.time):
+    by_role, notes = _columns_by_role(table, options)
+    ignored = by_role.pop("ignored")
+    if not (any(by_role.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
     task, classes, loss = infer_task(table, options)
-    if options.candidate and not set(options.candidate) - {*ignored, *not_features}:
+    features = set().union(*by_role.values())
+    if options.candidate and features.isdisjoint(options.candidate):
         raise DeepGBMError("no column of --candidate is a feature; name one with --categorical or --numeric too")
+    id_column = options.id or None
+    if not id_column and options.candidate and choices.ID not in {*features, *_not_features(options)}:
+        id_column = choices.ID  # under which the choices will be logged
     schema = Schema(
         task=task,
         label=options.label,
         classes=classes,
-        numeric=tuple(roles.pop("numeric")),
-        categorical=tuple(roles.pop("categorical")),
-        other={kind: tuple(names) for kind, names in roles.items()},
-        max_tokens=_max_tokens(table, roles, options),
+        numeric=tuple(by_role["numeric"]),
+        categorical=tuple(by_role["categorical"]),
+        other={role: tuple(names) for role, names in by_role.items() if role not in ("numeric", "categorical")},
+        max_tokens=_max_tokens(table, by_role, options),
         ignored=tuple(ignored),
-        id=options.id or (choices.ID if options.candidate and choices.ID not in {*used, *not_features} else None),
+        id=id_column,
         time=options.time,
         time_format=options.time_format,
         weight=options.weight,
@@ -73,75 +76,52 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     )
     schema = replace(schema, reading=spellings.infer_reading(table, schema, options))
     for name in (schema.label, *schema.numeric, *schema.categorical):
-        words = frozenset(missing_words(schema.reading, name))
-        words |= values.MISSING_WORDS if name in schema.numeric else frozenset()
-        notes[name] = ". ".join(filter(None, (notes.get(name), spellings.missing_note(table, name, words))))
+        sentences = notes.get(name), _missing_note(table, schema, name)
+        notes[name] = ". ".join(filter(None, sentences))
     return schema, {name: note for name, note in notes.items() if note}
 
 
-def _given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
-    flags: dict[str, str] = {}
-    roles = {"ignore": "ignored", "list": LIST} | {encoder.kind: encoder.kind for encoder in ENCODERS}
-    for flag in ("label", "id", "time", "weight", "baseline-column", "exposure", *roles):
-        given = getattr(options, flag.replace("-", "_"), None)  # a kind of column need not have a flag
-        names = (given,) if isinstance(given, str) else given or ()
-        for name in _with_fields(table, names) if flag == "ignore" else names:
-            table.column(name, f"--{flag}")
-            if flags.setdefault(name, flag) != flag:
-                raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
-    for flag, name in (("label-time", options.label_time), ("event-time", options.event_time)):
-        if name and name != options.time:
-            table.column(name, f"--{flag}")
-            if flags.setdefault(name, "ignore") != "ignore":
-                raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --{flag}")
-    for name in itertools.chain.from_iterable(named_entities(table, options)):
-        if flags.setdefault(name, "categorical") != "categorical":
-            raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --entity")
-    for name in options.directions:
-        table.column(name, "--monotone")
-        if flags.setdefault(name, "numeric") != "numeric":
-            raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --monotone")
-    for name in options.candidate:
-        table.column(name, "--candidate")
-        if name in (options.label, options.position):
-            raise DeepGBMError(f"the column {name!r} is given to both --{flags.get(name, 'position')} and --candidate")
-    if name := options.position:
-        table.column(name, "--position")
-        if not options.candidate:
-            raise DeepGBMError("--position needs --candidate, the columns of what was shown there")
-        if flags.setdefault(name, "categorical") != "categorical":
-            raise DeepGBMError(f"the column {name!r} is given to both --{flags[name]} and --position")
-    arrays = {name: LIST for name in options.text if table.column(name).dtype.is_nested()}
-    return {name: roles[flag] for name, flag in flags.items() if flag in roles} | arrays
+def _not_features(options: ColumnSettings) -> set[str | None]:
+    """The columns that have another job."""
+    return {options.label, options.id, options.time, options.weight, options.baseline_column, options.exposure}
 
 
-def _with_fields(table: Table, names: tuple[str, ...]) -> list[str]:
-    """The name of an object or a map stands for all its fields."""
-    found = ([own for own in table.frame.columns if own.startswith(f"{name}.")] for name in names)
-    return [
-        own
-        for name, fields in zip(names, found, strict=True)
-        for own in ([name] if name in table.frame.columns or not fields else fields)
-    ]
+def _columns_by_role(table: Table, options: ColumnSettings) -> tuple[dict[Role, list[str]], dict[str, str]]:
+    """The columns of each role, given or inferred, and each column's note. A text may be a category as well."""
+    given = given_roles(table, options)
+    not_features = _not_features(options)
+    by_role: dict[Role, list[str]] = {"numeric": [], "categorical": [], "ignored": []}
+    notes = {}
+    for name in table.frame.columns:
+        if name in not_features:
+            continue
+        role, note = (given[name], "") if name in given else _infer_role(table, name, options)
+        notes[name] = note
+        by_role.setdefault(role, []).append(name)
+        if role == TEXT and name not in given and token_columns.often_repeats(table.column(name)):
+            by_role["categorical"].append(name)
+    return by_role, notes
 
 
-def _max_tokens(table: Table, roles: dict[Role, list[str]], options: ColumnSettings) -> int:
-    texts, lists = ([table.column(name) for name in roles.get(kind, ())] for kind in (TEXT, LIST))
-    return (options.max_tokens or token_columns.tokens_needed(texts, lists)) if texts or lists else 0
+def _missing_note(table: Table, schema: Schema, name: str) -> str:
+    """The note on the column's words that `schema` reads as missing values, or "" if it has none."""
+    words = frozenset(missing_words(schema.reading, name))
+    if name in schema.numeric:
+        words |= values.MISSING_WORDS
+    return spellings.missing_note(table, name, words)
 
 
-def named_entities(table: Table, options: ColumnSettings) -> list[tuple[str, ...]]:
-    """The columns of each --entity."""
-    if options.entity and not options.time:
-        raise DeepGBMError("--entity needs --time, to say when each row happened")
-    keys = [(name,) if name in table.frame.columns else tuple(name.split("+")) for name in options.entity]
-    for name in itertools.chain.from_iterable(keys):
-        if table.column(name, "--entity").dtype.is_nested():
-            raise DeepGBMError(f"--entity names the column {name!r}, which holds lists, not single values")
-    return list(dict.fromkeys(keys))
+def _max_tokens(table: Table, by_role: dict[Role, list[str]], options: ColumnSettings) -> int:
+    """How many words or items of one value are read. 0 for a table without texts and lists."""
+    texts = [table.column(name) for name in by_role.get(TEXT, ())]
+    lists = [table.column(name) for name in by_role.get(LIST, ())]
+    if not (texts or lists):
+        return 0
+    return options.max_tokens or token_columns.tokens_needed(texts, lists)
 
 
-def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role, str]:
+def _infer_role(table: Table, name: str, options: ColumnSettings) -> Finding:
+    """The finding for a column that no flag names."""
     column = table.column(name)
     if _is_row_index(table, name):
         return "ignored", "it has no name, or numbers the rows; --numeric or --categorical overrides"
@@ -155,89 +135,122 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> tuple[Role,
     if column.dtype.is_nested():
         return token_columns.role_of_arrays(column) if options.recognise_text else ("ignored", "--list reads its items")
     if column.dtype.is_temporal():
-        return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
+        return _A_DATE
     if column.dtype.is_numeric():
-        present = column.drop_nulls().drop_nans() if column.dtype.is_float() else column.drop_nulls()
-        if ID_NAME.search(name) and (present.cast(pl.Float64) % 1 == 0).all():
-            return _as_names(present, "whole numbers named like an id; --numeric overrides")
-        return ("numeric", "") if len(present) else ("ignored", "it has no values")
+        return _role_of_numbers(column)
+    return _role_of_strings(table, column, options.recognise_text)
+
+
+def _role_of_numbers(column: pl.Series) -> Finding:
+    """For a column of a numeric type. It is numeric, unless it is empty or holds ids."""
+    present = column.drop_nulls().drop_nans() if column.dtype.is_float() else column.drop_nulls()
+    if ID_NAME.search(column.name) and (present.cast(pl.Float64) % 1 == 0).all():
+        return _category_unless_unique(present, "whole numbers named like an id; --numeric overrides")
+    return ("numeric", "") if len(present) else _NO_VALUES
+
+
+def _role_of_strings(table: Table, column: pl.Series, recognise_text: bool) -> Finding:
+    """For a column of strings, which may spell dates, numbers, categories, texts or lists."""
     text = table.number_text(column).drop_nulls()
-    if not len(text):
-        return "ignored", "it has no values"
+    if text.is_empty():
+        return _NO_VALUES
     if text.str.contains(DATE).all():
-        return "ignored", "a date-time is not a feature; --time adds its hour and weekday"
-    if not ID_NAME.search(name):
-        spellings.refuse_base64(name, text, ". If they are names, give --categorical; or else --ignore")
-    role, note = _role_of_declared_text(table, column, text) if table.typed else _role_of_text(table, name, text)
-    if options.recognise_text and role != "numeric" and not text.str.contains(DRESSED_NUMBER).all():
+        return _A_DATE
+    if not ID_NAME.search(column.name):
+        spellings.refuse_base64(column.name, text, ". If they are names, give --categorical; or else --ignore")
+    if table.typed:
+        role, note = _role_of_declared_text(table, column, text)
+    else:
+        role, note = _role_of_untyped_text(table, column.name, text)
+    if recognise_text and role != "numeric" and not text.str.contains(FORMATTED_NUMBER).all():
         return token_columns.role_of_strings(column) or (role, note)
     return role, note
 
 
 def _tells_of_the_choice(table: Table, name: str, options: ColumnSettings) -> bool:
-    """In a log of choices: a column that /choose logs, or the propensity that another system logged."""
+    """In a log of choices: whether it is a column that /choose logs, or the propensity that another system logged."""
     if not (options.candidate or choices.REQUEST_ID in table.frame.columns):
         return False
     return name in choices.COLUMNS or (name not in options.candidate and is_propensity(table, name))
 
 
 def _is_row_index(table: Table, name: str) -> bool:
-    """As pandas, R and Spark save one. After a filter or a shuffle, its name is the only sign."""
+    """Whether it is an index, as pandas, R and Spark save one. After a filter or a shuffle, only its name shows it."""
     if _NO_NAME.fullmatch(name):
         return True
     column = table.column(name)
-    if len(table) < _ROWS_TO_JUDGE_UNIQUENESS or not (column.dtype.is_integer() or column.dtype == pl.String):
+    if len(table) < _ROWS_TO_JUDGE_UNIQUENESS or not _INDEX_NAME.fullmatch(name):
         return False
-    if not _INDEX_NAME.fullmatch(name):
+    if not (column.dtype.is_integer() or column.dtype == pl.String):
         return False
-    if (numbers := column.cast(pl.Int64, strict=False)).null_count():
+    numbers = column.cast(pl.Int64, strict=False)
+    if numbers.null_count():
         return False
-    counts_rows = numbers[0] - table.places[0] in (0, 1) and not np.ptp(numbers.to_numpy() - table.places)
-    return counts_rows or (name.lower() in ("index", "level_0") and bool(numbers.is_unique().all()))
+    offsets = numbers.to_numpy() - table.places
+    counts_rows = offsets[0] in (0, 1) and np.ptp(offsets) == 0
+    return counts_rows or (name.lower() in ("index", "level_0") and numbers.is_unique().all())
 
 
-def _role_of_declared_text(table: Table, column: pl.Series, text: pl.Series) -> tuple[Role, str]:
-    numbers = not text.cast(pl.Float64, strict=False).null_count()
-    raw = column.cast(pl.String).str.strip_chars()
-    dressed = raw.filter(raw.str.contains(rf"\d[,.]\d{{3}}\b.*[,.]|\d,\d{{3}}\b|{amounts.CURRENCY}|%"))
-    if len(dressed) and table.amounts and numbers:
+def _role_of_declared_text(table: Table, column: pl.Series, text: pl.Series) -> Finding:
+    """For a column that its file calls text. It is a category even if it holds numbers, unless those are amounts.
+
+    Amounts, such as $1,200, are numeric under --amounts. Without it, many different ones are refused.
+    """
+    all_numbers = text.cast(pl.Float64, strict=False).null_count() == 0
+    as_written = column.cast(pl.String).str.strip_chars()
+    formatted = as_written.filter(as_written.str.contains(_SIGN_OF_AMOUNT))
+    if len(formatted) and table.amounts and all_numbers:
         return "numeric", ""
-    if dressed.n_unique() > MOST_NUMBERED_CLASSES and text.str.contains(DRESSED_NUMBER).all():
-        raise formatted(table, column.name, values.shown(dressed[0]))
-    return _as_names(text, "the file calls it text; --numeric overrides" * (numbers and column.dtype == pl.String))
+    if formatted.n_unique() > MOST_NUMBERED_CLASSES and text.str.contains(FORMATTED_NUMBER).all():
+        raise formatted_numbers_error(table, column.name, values.shown(formatted[0]))
+    note = "the file calls it text; --numeric overrides" if all_numbers and column.dtype == pl.String else ""
+    return _category_unless_unique(text, note)
 
 
-def _role_of_text(table: Table, name: str, text: pl.Series) -> tuple[Role, str]:
+def _role_of_untyped_text(table: Table, name: str, text: pl.Series) -> Finding:
+    """For a column of a file without types, such as CSV. It is numeric if all of it is numbers that are no codes.
+
+    Formatted numbers are refused, and so are numbers with a few words among them. The rest is a category.
+    """
     if text.str.contains(_CODE).any() and text.str.contains(_WHOLE).all():
-        return _as_names(text, "leading zeros or too many digits for a number; --numeric overrides")
-    if ID_NAME.search(name) and text.str.contains(_WHOLE).mean():
-        return _as_names(text, "named like an id; --numeric overrides")
+        return _category_unless_unique(text, "leading zeros or too many digits for a number; --numeric overrides")
+    if ID_NAME.search(name) and text.str.contains(_WHOLE).any():
+        return _category_unless_unique(text, "named like an id; --numeric overrides")
     strays = text.filter(text.cast(pl.Float64, strict=False).is_null())
-    if not len(strays):
+    if strays.is_empty():
         return "numeric", _twins_note(text)
-    stray = values.shown(strays[0].translate(str.maketrans(",.", ".,")) if table.decimal_comma else strays[0])
-    if strays.str.contains(DRESSED_NUMBER).all():
-        raise formatted(table, name, stray)
-    if len(strays) <= len(text) / 10 and text.n_unique() - strays.n_unique() > MOST_NUMBERED_CLASSES:
+    first_stray = strays[0]
+    if table.decimal_comma:  # `text` has its commas and points swapped
+        first_stray = first_stray.translate(str.maketrans(",.", ".,"))
+    example = values.shown(first_stray)
+    if strays.str.contains(FORMATTED_NUMBER).all():
+        raise formatted_numbers_error(table, name, example)
+    distinct_numbers = text.n_unique() - strays.n_unique()
+    if 100 * len(strays) <= _MOST_STRAY_PERCENT * len(text) and distinct_numbers > MOST_NUMBERED_CLASSES:
         raise DeepGBMError(
-            f"the column {name!r} holds numbers but also {stray}; correct that, give it to --missing, "
+            f"the column {name!r} holds numbers but also {example}; correct that, give it to --missing, "
             "or name the column with --categorical or --ignore"
         )
-    return _as_names(text, "")
+    return _category_unless_unique(text, "")
 
 
 def twins(text: pl.Series) -> list[str]:
-    """Two texts that are one number and may be two versions, as 3.1 and 3.10."""
-    longer = text.filter(text.str.contains(r"\.\d*[1-9]0+$")).unique().sort()
-    found = longer.filter(longer.str.strip_chars_end("0").is_in(text.unique().implode())) if len(longer) else longer
-    return [found[0].rstrip("0"), found[0]] if len(found) else []
+    """Two cells that are one number but may be two versions, as 3.1 and 3.10. Empty if there are none."""
+    padded = text.filter(text.str.contains(r"\.\d*[1-9]0+$")).unique().sort()
+    if padded.is_empty():
+        return []
+    with_twin = padded.filter(padded.str.strip_chars_end("0").is_in(text.unique().implode()))
+    return [with_twin[0].rstrip("0"), with_twin[0]] if len(with_twin) else []
 
 
 def _twins_note(text: pl.Series) -> str:
-    return "{} and {} are one number; --categorical keeps them apart".format(*pair) if (pair := twins(text)) else ""
+    """The note on a numeric column that has `twins`, or else ""."""
+    pair = twins(text)
+    return f"{pair[0]} and {pair[1]} are one number; --categorical keeps them apart" if pair else ""
 
 
-def _as_names(present: pl.Series, note: str) -> tuple[Role, str]:
-    if present.n_unique() == len(present) >= _ROWS_TO_JUDGE_UNIQUENESS:
+def _category_unless_unique(present: pl.Series, note: str) -> Finding:
+    """A category with this note. But a column in which no value repeats is ignored, since it can teach nothing."""
+    if len(present) >= _ROWS_TO_JUDGE_UNIQUENESS and present.n_unique() == len(present):
         return "ignored", "no value occurs twice; --id, --categorical or --text overrides"
     return "categorical", note

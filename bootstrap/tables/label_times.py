@@ -67,6 +67,7 @@ class LabelClock:
         return np.where(self._impossible(written, events), np.nan, written)
 
     def _impossible(self, written: Array, events: Array) -> Array:
+        """bool [rows]: whether the label of a row that happened at `events` cannot have come at the time `written`."""
         events = np.nan_to_num(events, nan=self.first_event)
         too_early = written < events - _MARGIN_SECONDS
         # Where times count from the table's start, 0, -1 and a delay all lie within the margin.
@@ -80,11 +81,12 @@ def _written_times(table: Table, column: str, time_format: str | None) -> Array:
     if not faults:
         return seconds
     cells = table.column(column)
-    texts = cells.cast(pl.String).to_list() if not cells.dtype.is_nested() else None
-    placeholders = [row for row in faults if texts and _names_no_date(texts[row])]
-    seconds[placeholders] = np.inf
-    for row in placeholders:
-        del faults[row]
+    if not cells.dtype.is_nested():
+        texts = cells.cast(pl.String).to_list()
+        placeholders = [row for row in faults if _names_no_date(texts[row])]
+        seconds[placeholders] = np.inf
+        for row in placeholders:
+            del faults[row]
     table.refuse_times(faults, "--label-time")
     return seconds
 
@@ -95,8 +97,12 @@ def _names_no_date(text: str) -> bool:
 
 
 def _latest_label(written: Array, last_event: float) -> float:
-    """Labels may trail on for years after the last event, as a loan's do, but then they fall on many days."""
+    """The latest time at which a label is believed: a margin after the last event, or after the labels' trail.
+
+    Labels may trail on for years after the last event, as a loan's do, but then they fall on many days.
+    """
     after = written[(written > last_event) & (written <= last_event + _LONGEST_SECONDS)]
     days = np.unique(after // _DAY_SECONDS) * _DAY_SECONDS
     days_within_margin = np.arange(1, len(days) + 1) - days.searchsorted(days - _MARGIN_SECONDS)
-    return float(days[days_within_margin >= _FEWEST_DAYS].max(initial=last_event)) + _MARGIN_SECONDS
+    end_of_trail = days[days_within_margin >= _FEWEST_DAYS].max(initial=last_event)
+    return float(end_of_trail) + _MARGIN_SECONDS

@@ -1,4 +1,7 @@
-"""pandas frames, in and out. pandas is imported only by a user who has one, and PyArrow is not needed."""
+"""Turns a user's pandas frame into a polars one, and results back again. PyArrow is not needed.
+
+pandas is never imported here. If the user has not imported it, no object can be one of its frames.
+"""
 
 import sys
 from typing import Any
@@ -19,9 +22,9 @@ def is_pandas(table: Any) -> bool:
 
 def is_pandas_column(column: Any) -> bool:
     pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(
-        column, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray
-    )
+    if pandas is None:
+        return False
+    return isinstance(column, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray)
 
 
 def has_plain_numbers(column: Any) -> bool:
@@ -31,16 +34,24 @@ def has_plain_numbers(column: Any) -> bool:
 
 
 def from_pandas(frame: Any) -> pl.DataFrame:
-    """An index that has names gives columns too."""
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(named) if named else frame
-    if len(repeated := frame.columns[frame.columns.astype(str).duplicated()]):
+    """A pandas frame as a polars one. An index that has names gives columns too."""
+    index_names = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if index_names:
+        frame = frame.reset_index(index_names)
+    repeated = frame.columns[frame.columns.astype(str).duplicated()]
+    if len(repeated):
         raise DeepGBMError(f"the table has the column {str(repeated[0])!r} twice")
-    return pl.DataFrame([own for name, column in frame.items() for own in _columns(str(name), column)])
+    columns = []
+    for name, column in frame.items():
+        columns += _converted(str(name), column)
+    return pl.DataFrame(columns)
 
 
-def _columns(name: str, column: Any) -> list[pl.Series]:
-    """One of pandas' columns, or the fields of its objects. All but NumPy's plain types are read value by value."""
+def _converted(name: str, column: Any) -> list[pl.Series]:
+    """A pandas column as one of polars, or as one for each field of its objects.
+
+    All but NumPy's numbers and times are read value by value.
+    """
     pandas = sys.modules["pandas"]
     if isinstance(column.dtype, pandas.DatetimeTZDtype):
         column = column.dt.tz_convert(None)
@@ -49,9 +60,14 @@ def _columns(name: str, column: Any) -> list[pl.Series]:
     if has_plain_numbers(column):
         return [pl.Series(name, column.to_numpy())]
     values = [None if absent else value for value, absent in zip(column.tolist(), column.isna(), strict=True)]
-    if any(isinstance(value, dict | list | tuple | set | frozenset) or getattr(value, "ndim", 0) for value in values):
+    if any(map(_is_nested, values)):
         return objects.frame_of_objects({name: value} for value in values).get_columns()
     return [objects.typed_column(name, values)]
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether a cell holds a collection or an array, rather than a single value."""
+    return isinstance(value, dict | list | tuple | set | frozenset) or bool(getattr(value, "ndim", 0))
 
 
 def like(table: Any, result: pl.DataFrame, places: Array | slice = _ALL) -> Any:

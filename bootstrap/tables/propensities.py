@@ -21,7 +21,7 @@ _NEUTRAL = frozenset({"b", "inv", "inverse", "label", "log", "old", "score", "we
 
 
 def is_propensity(table: Table, name: str) -> bool:
-    """By its name, as in propensity_score, pscore, action_prob or probability, if it holds numbers."""
+    """Whether the column holds numbers, and has a name such as propensity_score, pscore, action_prob or probability."""
     if not _is_named_a_propensity(set(words_of(name))):
         return False
     column = table.column(name)
@@ -35,6 +35,7 @@ def is_propensity(table: Table, name: str) -> bool:
 
 
 def _is_named_a_propensity(words: set[str]) -> bool:
+    """Whether the `words` of a column's name say that it is the chance of a choice, and not of something else."""
     if words & _PROPENSITY:
         return not words & _OF_A_CUSTOMER
     if not words & _CHANCE:

@@ -1,4 +1,8 @@
-"""Infers how a table spells its values: what is missing, which columns are flags, and which are amounts."""
+"""Infers how a table spells its values: what is missing, which columns are flags, and which are amounts.
+
+The result is the schema's `Reading`, by which events are later read in the same way. A flag is a column of words such
+as yes and no, and an amount is a formatted number such as $1,200. The usual words for a missing value include NA.
+"""
 
 import base64
 
@@ -11,68 +15,84 @@ from ...model.errors import DeepGBMError
 from ..settings import ColumnSettings
 from .table import Table
 
-DRESSED_NUMBER = f"{amounts.pattern('.', ',')}|{amounts.pattern(',', '.')}"
+DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ,].*)?$"
+FORMATTED_NUMBER = f"{amounts.pattern('.', ',')}|{amounts.pattern(',', '.')}"
 _SHORT_BASE64 = r"^([A-Za-z0-9+/]{4}){0,3}([A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{2}[AEIMQUYcgkosw048]=|[A-Za-z0-9+/][AQgw]==)$"
-_BASE64_SIGNS = r"\w\+\w", r"\w/\w", "[a-z][A-Z]", "[0-9]"
-_DATABASE_MARKS = ("\\n", "null")
-_MOST_SPELLINGS = 16  # of a flag
+_BASE64_SIGNS = r"\w\+\w", r"\w/\w", "[a-z][A-Z]", "[0-9]"  # many values in Base64 show all of these between them
+_DATABASE_MARKS = ("\\n", "null")  # for a missing value, in lower case
+_MOST_FLAG_SPELLINGS = 16  # distinct cells. A column with more is not searched for yes and no
+_FIRST_CELLS = 1000  # of a column, which rule most columns out cheaply
+_FEWEST_ID_BYTES = 3  # decimals often have one or two, so those show nothing
+_RANDOM_SIGN_TOLERANCE = 0.25  # by which the share of negative ones among random ids may differ from a half
 
 
 def _is_text(column: pl.Series) -> bool:
     return column.dtype in (pl.String, pl.Categorical, pl.Enum)
 
 
-def _folded(column: pl.Series) -> pl.Series:
+def _trimmed_lower_case(column: pl.Series) -> pl.Series:
     return column.cast(pl.String).str.strip_chars().str.to_lowercase()
 
 
-def own_missing_words(table: Table, name: str, declared: bool) -> tuple[str, ...] | None:
-    """For a column of names. None if it has the usual words. `declared` says that the user has called it text."""
-    if table.missing is not None or not _is_text(column := table.column(name)):
+def _category_missing_words(table: Table, name: str, declared: bool) -> tuple[str, ...] | None:
+    """The words for a missing value in a column of categories, in which NA may be Namibia. None for the usual words.
+
+    `declared` says that the user has called it categorical.
+    """
+    column = table.column(name)
+    if table.missing is not None or not _is_text(column):
         return None
-    if table.typed or table.sparse:  # the file has its own way to say that a value is missing
-        return tuple(mark for mark in _DATABASE_MARKS if not (_folded(column) == mark).any())
+    if table.typed or table.sparse:  # the file has nulls, so any word that it holds is a value
+        cells = _trimmed_lower_case(column)
+        return tuple(mark for mark in _DATABASE_MARKS if not (cells == mark).any())
     return _DATABASE_MARKS if declared else None
 
 
 def label_missing_words(table: Table, options: ColumnSettings) -> tuple[str, ...] | None:
-    """Among numbers or flags, NA is no class."""
+    """The words for a missing label, or None for the usual ones. NA may be a class, but not among numbers or flags."""
     column = table.column(options.label)
     if options.task != "multiclass" and _is_text(column):
         labels = table.number_text(column.unique()).drop_nulls()
-        flags = len(labels) <= _MOST_SPELLINGS and None not in map(values.binary_word, labels)
-        if options.task or flags or not labels.cast(pl.Float64, strict=False).null_count():
+        are_flags = len(labels) <= _MOST_FLAG_SPELLINGS and None not in map(values.binary_word, labels)
+        are_numbers = labels.cast(pl.Float64, strict=False).null_count() == 0
+        if options.task or are_flags or are_numbers:
             return None
-    return own_missing_words(table, options.label, options.task == "multiclass")
+    return _category_missing_words(table, options.label, declared=options.task == "multiclass")
 
 
 def infer_reading(table: Table, schema: Schema, options: ColumnSettings) -> Reading:
-    own = {name: own_missing_words(table, name, name in options.categorical) for name in schema.categorical}
-    own[schema.label] = label_missing_words(table, options)
-    numbers = (*schema.numeric, *(() if schema.classes else [schema.label]))
+    """How the table spells the values of the schema's columns."""
+    missing_in = {}
+    for name in schema.categorical:
+        missing_in[name] = _category_missing_words(table, name, declared=name in options.categorical)
+    missing_in[schema.label] = label_missing_words(table, options)
+    number_columns = schema.numeric if schema.classes else (*schema.numeric, schema.label)
     return Reading(
         missing=table.missing,
-        missing_in={name: words for name, words in own.items() if words is not None},
+        missing_in={name: words for name, words in missing_in.items() if words is not None},
         flags=tuple(name for name in (*schema.numeric, *schema.categorical) if _is_flag(table, name)),
-        amounts=tuple(name for name in numbers if table.amounts and _holds_amounts(table.column(name))),
+        amounts=tuple(name for name in number_columns if table.amounts and _holds_amounts(table.column(name))),
         decimal_comma=table.decimal_comma and table.amounts,
         dated=bool(schema.time and not schema.time_format and are_dates(table.times(schema.time))),
     )
 
 
 def _is_flag(table: Table, name: str) -> bool:
-    if (column := table.column(name)).dtype.is_nested() or column.head(1000).n_unique() > _MOST_SPELLINGS:
+    """Whether all the column's values say yes or no. One with -1, or with both t or f and y or n, holds codes."""
+    column = table.column(name)
+    if column.dtype.is_nested() or column.head(_FIRST_CELLS).n_unique() > _MOST_FLAG_SPELLINGS:
         return False
-    if len(distinct := column.unique()) > _MOST_SPELLINGS:
+    distinct = column.unique()
+    if len(distinct) > _MOST_FLAG_SPELLINGS:
         return False
     words = {values.category(value).lower() for value in table.number_text(distinct).drop_nulls()}
     if None in map(values.binary_word, words) or "-1" in words:
         return False
-    letters = words & set("tfyn")
-    return letters <= set("tf") or letters <= set("yn")
+    return words.isdisjoint({"t", "f"}) or words.isdisjoint({"y", "n"})
 
 
 def _holds_amounts(column: pl.Series) -> bool:
+    """Under --amounts: whether a column of numbers is written as text. One that mixes currencies is refused."""
     if not _is_text(column):
         return False
     currencies = column.cast(pl.String).str.extract(f"({amounts.CURRENCY})").drop_nulls().unique().sort()
@@ -84,7 +104,8 @@ def _holds_amounts(column: pl.Series) -> bool:
     return True
 
 
-def formatted(table: Table, name: str, example: str) -> DeepGBMError:
+def formatted_numbers_error(table: Table, name: str, example: str) -> DeepGBMError:
+    """The error for a column of numbers such as `example`, which the given flags cannot read."""
     comma = "" if table.decimal_comma or table.typed else "--decimal-comma if the comma is the decimal mark, and "
     return DeepGBMError(
         f"the column {name!r} holds formatted numbers such as {example}; give {comma}--amounts for thousands "
@@ -93,28 +114,43 @@ def formatted(table: Table, name: str, example: str) -> DeepGBMError:
 
 
 def refuse_base64(name: str, text: pl.Series, way_out: str) -> None:
-    """A decimal is the fewest bytes that hold its digits. Random ids are of one length, and half are negative."""
-    if not text.head(1000).str.contains(_SHORT_BASE64).all() or not text.str.contains(_SHORT_BASE64).all():
+    """Refuse a column of decimals whose bytes are written in Base64. `way_out` ends the error's message.
+
+    Ids and words in Base64 pass, since they make sound categories.
+    """
+    for cells in (text.head(_FIRST_CELLS), text):
+        if not cells.str.contains(_SHORT_BASE64).all():
+            return
+    distinct = text.unique(maintain_order=True).head(_FIRST_CELLS)
+    is_padded = distinct.str.ends_with("=").any()
+    if not (is_padded or all(distinct.str.contains(sign).any() for sign in _BASE64_SIGNS)):
         return
-    distinct = text.unique(maintain_order=True).head(1000)
-    if not (distinct.str.ends_with("=").any() or all(distinct.str.contains(sign).any() for sign in _BASE64_SIGNS)):
-        return
-    decoded = [base64.b64decode(own) for own in distinct]
-    negative = sum(own[0] >= 128 for own in decoded) / len(decoded)
-    are_ids = len(lengths := set(map(len, decoded))) == 1 and max(lengths) > 2 and 0.25 < negative < 0.75
-    are_words = all(len(own) > 2 and own.isascii() and own.decode().isprintable() for own in decoded)
-    if not (are_ids or are_words):
+    decoded = [base64.b64decode(cell) for cell in distinct]
+    if not (_are_random_ids(decoded) or all(map(_is_word, decoded))):
         raise DeepGBMError(f"the column {name!r} holds values such as {text[0]!r}. {values.BASE64_ADVICE}{way_out}")
 
 
+def _are_random_ids(decoded: list[bytes]) -> bool:
+    """Random ids are of one length, and about half would be negative. A decimal has the fewest bytes that hold it."""
+    lengths = set(map(len, decoded))
+    negative_share = sum(value[0] >= 0x80 for value in decoded) / len(decoded)
+    has_random_sign = abs(negative_share - 0.5) < _RANDOM_SIGN_TOLERANCE
+    return len(lengths) == 1 and max(lengths) >= _FEWEST_ID_BYTES and has_random_sign
+
+
+def _is_word(value: bytes) -> bool:
+    """Whether the bytes are printable text, and too many to be that by chance."""
+    return len(value) >= _FEWEST_ID_BYTES and value.isascii() and value.decode().isprintable()
+
+
 def missing_note(table: Table, name: str, words: frozenset[str]) -> str:
-    if not _is_text(column := table.column(name)):
+    """The note that says how many of the column's cells are among the `words` for a missing value. Empty if none is."""
+    column = table.column(name)
+    if not _is_text(column):
         return ""
-    if not len(taken := column.filter(_folded(column).is_in(words - {""}))):
+    taken = column.filter(_trimmed_lower_case(column).is_in(words - {""}))
+    if taken.is_empty():
         return ""
-    cells = (
-        f"{len(taken):,} cells such as {values.shown(taken[0].strip())} are"
-        if len(taken) > 1
-        else f"1 cell, {values.shown(taken[0].strip())}, is"
-    )
+    example = values.shown(taken[0].strip())
+    cells = f"{len(taken):,} cells such as {example} are" if len(taken) > 1 else f"1 cell, {example}, is"
     return f"{cells} taken as missing; --missing changes that"
