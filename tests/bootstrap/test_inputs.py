@@ -29,8 +29,9 @@ def examined(source, **settings):
 
 def learned_x(source):
     """In the order of learning, without the rows that have no label to learn."""
-    rows = next((own := examined(source)).stretches())[0]
-    return rows.numbers[~np.isnan(rows.labels), own.schema.numeric.index("x")]
+    examination = examined(source)
+    rows = next(examination.stretches())[0]
+    return rows.numbers[~np.isnan(rows.labels), examination.schema.numeric.index("x")]
 
 
 @pytest.fixture
@@ -52,8 +53,8 @@ def test_a_sorted_table_gives_the_unsorted_tables_model(keys, caplog):
     whole, later = table(3000), table(3000, seed=1)
     models = trained(whole).model, trained(whole.sort(keys)).model
     usual, found = (
-        mean_loss(loss_for("binary"), own.predictions(rows_of(later, own.schema)), later["label"].to_numpy())
-        for own in models
+        mean_loss(loss_for("binary"), model.predictions(rows_of(later, model.schema)), later["label"].to_numpy())
+        for model in models
     )
     assert found < 1.1 * usual and "shuffled" in caplog.text
 
@@ -87,7 +88,7 @@ def test_repeated_rows_are_counted_and_neither_learned_nor_scored_again(rows, ca
 def notes(good, bad, around="{}"):
     random, filler = np.random.default_rng(0), ["it", "was", "red", "and", "my", "bike", "on", "a", "wet", "day"]
     texts = (random.permutation([*random.choice(filler, 4), good if sign else bad]) for sign in SIGNS)
-    return FRAME.select("id", "label", note=pl.Series([around.format(" ".join(own)) for own in texts]))
+    return FRAME.select("id", "label", note=pl.Series([around.format(" ".join(words)) for words in texts]))
 
 
 @pytest.mark.parametrize("around", ["{} ; Shop ; Sent by app", "{} | Shop", "<p style='margin:0;top:0'>{}</p>"])
@@ -117,10 +118,10 @@ UUIDS = [uuid.UUID(int=number * 2**100 + 200) for number in (1, 2)]
     [
         (["Old\u00a0Town", "New\u00a0York"], pl.String, ["Old Town", "New York"], None),
         ([b"Leeds", "Zürich".encode()], pl.Binary, ["Leeds", "Zürich"], None),
-        ([own.bytes for own in UUIDS], pl.Binary, list(map(str, UUIDS)), None),
+        ([given.bytes for given in UUIDS], pl.Binary, list(map(str, UUIDS)), None),
         ([0.1, 0.7], pl.Float32, ["0.1", 0.7], "categorical"),
         ([timedelta(seconds=3), timedelta(minutes=2)], pl.Duration, [3, 120], "numeric"),
-        ([[{"key": "a", "value": own}] for own in (1.0, 5.0)], None, [{"a": 1}, {"a": 5}], None),
+        ([[{"key": "a", "value": value}] for value in (1.0, 5.0)], None, [{"a": 1}, {"a": 5}], None),
     ],
     ids=["no-break space", "bytes", "uuid", "float32", "duration", "map"],
 )

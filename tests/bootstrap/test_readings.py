@@ -79,7 +79,9 @@ def test_spaces_after_the_separators_are_no_part_of_names_or_values(examine, quo
 @pytest.mark.parametrize("spelling", [("t", "f"), (1, 0), ("Y", "N"), (True, False), ("TRUE", "FALSE")])
 def test_a_flag_has_one_meaning_in_any_spelling(examine, spelling):
     examined = examine(FRAME.with_columns(member=cycle(*spelling)))
-    true, false = (set(sent(examined, "member", *own)) for own in ([True, 1, "t", "Yes", "TRUE"], [False, "0", "F"]))
+    true, false = (
+        set(sent(examined, "member", *words)) for words in ([True, 1, "t", "Yes", "TRUE"], [False, "0", "F"])
+    )
     assert len(true) == len(false) == 1 and true != false
 
 

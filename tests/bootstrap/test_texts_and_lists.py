@@ -152,7 +152,7 @@ def test_words_keep_their_order_and_items_their_case():
 
 
 def test_python_collections_are_lists():
-    given = [{"x": 1, "tags": own} for own in (("a", "b"), {"a", "b"}, np.array(["a", "b"]))]
+    given = [{"x": 1, "tags": tags} for tags in (("a", "b"), {"a", "b"}, np.array(["a", "b"]))]
     assert rows_of(given, SCHEMA).tokens[:, 1, :2].tolist() == [tokens(tags=["a", "b"])] * 3
 
 
