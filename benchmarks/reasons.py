@@ -25,12 +25,21 @@ from .tables import print_markdown
 _RATE = 0.01
 
 
+def _note(words: Array, is_urgent: bool) -> str:
+    text = " ".join(f"word{word}" for word in words)
+    return f"{text} urgent" if is_urgent else text
+
+
 def payments(count: int) -> tuple[pl.DataFrame, Array]:
     """Simulated payments, and for each the column that makes it risky, if exactly one does."""
     random = np.random.default_rng(0)
-    amount, age = random.lognormal(3, 1, count), random.uniform(0, 1000, count)
-    country, shop, proxy = random.integers(12, size=count), random.integers(60, size=count), random.random(count) < 0.03
-    notes, urgent = random.integers(200, size=(count, 6)), random.random(count) < 0.03
+    amount = random.lognormal(3, 1, count)
+    age = random.uniform(0, 1000, count)
+    country = random.integers(12, size=count)
+    shop = random.integers(60, size=count)
+    proxy = random.random(count) < 0.03
+    notes = random.integers(200, size=(count, 6))
+    urgent = random.random(count) < 0.03
     risky = {
         "amount": amount > 130,
         "age": age < 30,
@@ -48,9 +57,7 @@ def payments(count: int) -> tuple[pl.DataFrame, Array]:
         "country": [f"country {number}" for number in country],
         "shop": [f"shop {number}" for number in shop],
         "proxy": np.where(proxy, "proxy", "direct"),
-        "note": [
-            " ".join(f"word{w}" for w in words) + " urgent" * u for words, u in zip(notes, urgent.tolist(), strict=True)
-        ],
+        "note": [_note(words, is_urgent) for words, is_urgent in zip(notes, urgent.tolist(), strict=True)],
         "label": random.random(count) < np.where(causes.any(axis=1), 0.7, 0.02),
     }
     return pl.DataFrame(columns), np.where(causes.sum(axis=1) == 1, np.array(list(risky))[causes.argmax(axis=1)], "")
@@ -59,7 +66,8 @@ def payments(count: int) -> tuple[pl.DataFrame, Array]:
 def top_reason_share(predictor: Predictor, events: pl.DataFrame, causes: Array) -> dict[str, float]:
     amounts = predictor.predict(events.filter(causes != ""), explain=True).select("^contribution_.*$")
     names = np.array([name.removeprefix("contribution_") for name in amounts.columns])
-    top, causes = names[np.abs(amounts.to_numpy()).argmax(axis=1)], causes[causes != ""]
+    top = names[np.abs(amounts.to_numpy()).argmax(axis=1)]
+    causes = causes[causes != ""]
     return {cause: float((top[causes == cause] == cause).mean()) for cause in np.unique(causes).tolist()}
 
 
@@ -78,8 +86,8 @@ def cost(table: pl.DataFrame, folder: Path, rounds: int) -> None:
             [bench.throughput("deepgbm", len(bench.values), *flags)["CPU µs/event"] for flags in cases.values()]
             for _ in range(rounds)
         ]
-    cpu = [statistics.median(own) for own in zip(*runs, strict=True)]
-    print_markdown(["", *cases], [["CPU µs/event", *(f"{own:.1f}" for own in cpu)]])
+    cpu = [statistics.median(by_round) for by_round in zip(*runs, strict=True)]
+    print_markdown(["", *cases], [["CPU µs/event", *(f"{microseconds:.1f}" for microseconds in cpu)]])
 
 
 def days(table: pl.DataFrame) -> None:
@@ -88,8 +96,9 @@ def days(table: pl.DataFrame) -> None:
     flagged = rows[-len(scores) :].with_columns(flagged=scores >= AlertRate(_RATE, {}).thresholds(scores))
     by_day = flagged.group_by(pl.col("event_time").dt.date(), maintain_order=True).agg(pl.col("flagged").mean())
     shares = by_day["flagged"].to_numpy()[2:]  # it warms up in what is left of its first day, and in the next
-    fixed, labels = scores >= np.quantile(scores, 1 - _RATE), flagged["label"].to_numpy()
-    precisions = (f"{labels[own].mean():.3f}" for own in (flagged["flagged"].to_numpy(), fixed))
+    fixed = scores >= np.quantile(scores, 1 - _RATE)
+    labels = flagged["label"].to_numpy()
+    precisions = (f"{labels[is_flagged].mean():.3f}" for is_flagged in (flagged["flagged"].to_numpy(), fixed))
     print_markdown(
         ["days", "least", "most", "precision", "with the best fixed threshold"],
         [[str(len(shares)), f"{shares.min():.2%}", f"{shares.max():.2%}", *precisions]],

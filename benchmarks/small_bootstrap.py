@@ -19,7 +19,8 @@ from scripts.harness import DEEPGBM, clean_environment
 
 from .tables import print_markdown
 
-_ROWS, _RUNS = 3000, 6
+_ROWS = 3000
+_RUNS = 6
 
 
 def main() -> None:
@@ -27,10 +28,13 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("others", nargs="*")
     options = parser.parse_args()
-    table, seconds, losses = pl.read_parquet(options.table), {own: [] for own in ("", *options.others)}, {}
+    table = pl.read_parquet(options.table)
+    seconds = {installation: [] for installation in ("", *options.others)}
+    losses = {}
     with tempfile.TemporaryDirectory() as folder:
         table[:_ROWS].write_csv(Path(folder, "first.csv"))
-        (later := table[_ROWS : 3 * _ROWS]).write_csv(Path(folder, "later.csv"))
+        later = table[_ROWS : 3 * _ROWS]
+        later.write_csv(Path(folder, "later.csv"))
         for run in range(_RUNS):
             for number, path in enumerate(seconds):
                 env = clean_environment({"PYTHONPATH": path, "NUMBA_CACHE_DIR": f"{folder}/compiled"})
@@ -41,14 +45,15 @@ def main() -> None:
                     ).stdout
 
                 before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-                deepgbm("bootstrap", "first.csv", "--label", "label", "--out", model := f"model-{number}-{run}")
+                model = f"model-{number}-{run}"
+                deepgbm("bootstrap", "first.csv", "--label", "label", "--out", model)
                 seconds[path].append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
                 if run == _RUNS - 1:
                     predicted = pl.read_csv(io.BytesIO(deepgbm("predict", model, "later.csv"))).to_numpy()
                     losses[path] = mean_loss(loss_for("binary"), predicted, later["label"].to_numpy())
     rows = (
-        [path or "this one", f"{own[0]:.1f}", f"{statistics.median(own[1:]):.1f}", f"{losses[path]:.4f}"]
-        for path, own in seconds.items()
+        [path or "this one", f"{by_run[0]:.1f}", f"{statistics.median(by_run[1:]):.1f}", f"{losses[path]:.4f}"]
+        for path, by_run in seconds.items()
     )
     print_markdown(["", "CPU seconds, with compiling", "later", "log loss on the next rows"], rows)
 

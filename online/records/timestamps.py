@@ -2,8 +2,8 @@
 
 A partition's records stand in the order in which they were written. The partition's time is the latest timestamp that
 is believed. A record that is over `lateness` behind it, or that jumps ahead while the next records do not follow, is
-out of order, and does not move that time. It was sent late, and keeps its timestamp; or if it is too far for that, it
-has a wrong clock, and gets the time of the record before it.
+out of order, and does not move that time. It, or those around it, were sent late, and it keeps its timestamp; or if it
+is too far for that, it has a wrong clock, and gets the time of the record before it.
 
 Times are in seconds since 1970, `now` is the time of day, and -inf is a time that is not yet known.
 """
@@ -30,11 +30,10 @@ _HOLD_SECONDS = 1.0  # that a jump at the end of a replay waits for the next rec
 class Timekeeper:
     """Mends the timestamps of one partition."""
 
-    def __init__(self, lateness: float, most_behind: float = 0.0, most_ahead: float = 0.0) -> None:
-        """A record that is out of order keeps its timestamp if that is within these seconds of the partition's time."""
+    def __init__(self, lateness: float, grace: float = 0.0) -> None:
+        """A record that is out of order keeps its timestamp if that is within `grace` of the partition's time."""
         self._lateness = lateness
-        self._most_behind = most_behind
-        self._most_ahead = most_ahead
+        self._grace = grace
         self.doubted = NO_RECORDS  # a jump and what follows it, which wait for further records to bear it out
         self._read_at = np.zeros(0)  # when each of those was read
         self._partition_time = -math.inf
@@ -64,8 +63,7 @@ class Timekeeper:
 
         if out_of_order.any():
             reached[reached == -math.inf] = _first_time(times[:count][~out_of_order], stream_time, now)
-            lead = times[:count] - reached
-            is_near = (lead >= -self._most_behind) & (lead <= self._most_ahead)
+            is_near = np.abs(times[:count] - reached) <= self._grace  # never for NaN, the future
             wrong = np.flatnonzero(out_of_order & ~is_near)
             # Live, a record has only just been written, while the one before it may be old.
             mended = np.maximum(reached[wrong], stream_time) if is_live else reached[wrong]
