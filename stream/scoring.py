@@ -36,9 +36,9 @@ class ScoringAgent(Agent):
     ) -> None:
         """`shared_group` says that the group comes from settings which a learner reads too."""
         self._settings, self._following, served = settings, following, following.current
-        self._shared_group = settings.group if shared_group else None
-        stem = self._shared_group or f"deepgbm-{served.header.model_id}"
-        group = (not shared_group and settings.group) or f"{stem}-scorer"
+        group = settings.group or f"deepgbm-{served.header.model_id}-scorer"
+        if settings.group and shared_group:
+            group = f"{settings.group}-scorer"
         chooses = bool(served.model.schema.candidates)
         super().__init__(following.directory, kafka, settings, group, inputs.formats, chooses)
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
@@ -59,11 +59,9 @@ class ScoringAgent(Agent):
         return GroupReader(list(self.inputs), first, self._settings.accept_gap)
 
     def _first_offsets(self) -> dict[Partition, int]:
+        """Where --start points, for the partitions of which the group has no offset."""
         with Cluster(self.kafka) as cluster:
-            first = positions.first_offsets(cluster, self.inputs, self._settings.start)
-            if self._shared_group and cluster.has_had_members(self._shared_group):
-                first |= cluster.committed(self._shared_group, first)  # scorers had that name before
-        return first
+            return positions.first_offsets(cluster, self.inputs, self._settings.start)
 
     async def handle(self, batch: Batch) -> None:
         if batch.records:

@@ -191,14 +191,6 @@ class Cluster:
             log.warning("the brokers do not describe the configuration of %r; taking its limit to be 1 MiB", topic)
         return TopicRules()
 
-    def has_had_members(self, group: str) -> bool:
-        """Scorers join their group. A learner only commits to it."""
-        with one_line_errors(self._settings, f"describe the group {group!r}"):
-            try:
-                return bool(self._patiently(lambda: self._admin.describe_groups([group]))[group]["protocol_type"])
-            except (errors.GroupIdNotFoundError, errors.GroupAuthorizationFailedError):
-                return False
-
     def offsets(self, partitions: Collection[Partition], where: str | float) -> dict[Partition, int]:
         """The `earliest` or `latest` offsets, or the first at or after a time in seconds."""
         spec = OffsetSpec[where.upper()] if isinstance(where, str) else int(where * 1000)

@@ -22,7 +22,7 @@ from deepgbm.stream.messages import Outgoing
 from deepgbm.stream.monitoring.health import Health
 from deepgbm.stream.settings import KafkaSettings
 from scripts.harness import DEEPGBM
-from support import answers, checksum, counts, encoded, places, progress, sources, table
+from support import checksum, counts, encoded, places, progress, table
 
 GOOD = b'{"x": 1, "label": 1}'
 
@@ -75,16 +75,6 @@ def test_other_programs_variables_and_a_shared_group_do_no_harm(pipeline, broker
     scorer = spawn(*DEEPGBM, "score", model, *topics.flags, env=env)
     scorer.wait_for(lambda: broker.committed(f"{topics.group}-scorer", topics.events) == [10], "its own offsets")
     assert broker.ends(topics.predictions) == [10]
-
-
-def test_scorers_that_had_the_shared_group_go_on_where_they_were(pipeline, broker, spawn, model):
-    topics = pipeline()
-    for total, naming in ((10, ["--group", topics.group]), (20, [])):
-        broker.send(topics.events, [GOOD] * 10)
-        scorer = spawn(*DEEPGBM, "score", model, *topics.flags, *naming, env={"DEEPGBM_GROUP": topics.group})
-        scorer.wait_for(lambda total=total: broker.ends(topics.predictions)[0] >= total, "the predictions")
-        assert scorer.stop() == 0
-    assert sources(answers(broker, topics.predictions)) == places(broker, topics.events)
 
 
 def test_a_copy_of_a_model_with_its_own_group_fences_off_nobody(pipeline, broker, snapshot, tmp_path):
