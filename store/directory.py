@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..model.arrays import State, section, without
 from ..model.double_buffer import detached
@@ -21,11 +22,12 @@ from ..model.errors import (
     VersionTakenError,
 )
 from . import segments
+from .contents import ArraySegment, Contents
 from .damage import parsing
-from .folders import PARTIAL, open_folder
+from .folders import PARTIAL, DiskFolder, Folder
 from .log import Alive
 from .log_files import open_log
-from .manifest import ArraySegment, Contents, Manifest, unpack
+from .manifest import Manifest, unpack
 from .migrations import upgraded
 from .pace import Pace
 from .segment_writer import MODEL, SegmentWriter, Written
@@ -42,6 +44,16 @@ class Loaded:
     version: Version
     writer: str
     step: int
+
+
+def open_folder(location: str) -> Folder:
+    if location.startswith("s3://"):
+        from .s3 import S3Folder  # boto3 is an extra, and slow to import
+
+        return S3Folder(location)
+    if "://" in location:
+        raise DeepGBMError("a model directory is a path or s3://BUCKET/PREFIX")
+    return DiskFolder(Path(location))
 
 
 def file_name(number: int) -> str:

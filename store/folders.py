@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from ..model.errors import DeepGBMError
-
 PARTIAL = ".partial-"
 Data = bytes | bytearray | memoryview
 
@@ -41,16 +39,6 @@ class Folder(Protocol):
     def free_bytes(self) -> int:
         """On the disk that holds the files which are open."""
         ...
-
-
-def open_folder(location: str) -> Folder:
-    if location.startswith("s3://"):
-        from .s3 import S3Folder
-
-        return S3Folder(location)
-    if "://" in location:
-        raise DeepGBMError("a model directory is a path or s3://BUCKET/PREFIX")
-    return DiskFolder(Path(location))
 
 
 class DiskFolder:

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..model.arrays import Array
 from .chunks import Chunk, FileChunk, Form, MemoryChunk, checks, serials_of
+from .contents import LogContents, LogSegment
 from .folders import Folder
 from .log import Alive, SavedLog
-from .manifest import LogContents, LogSegment
 from .version import Logs
 
 _SMALL_BYTES = 2**21

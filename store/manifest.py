@@ -13,47 +13,13 @@ import safetensors.numpy
 
 from ..model.arrays import State
 from ..model.errors import DamagedVersionError, NewerFormatError
+from .contents import Contents
 from .damage import parsing
 from .migrations import upgraded, upgraded_manifest
 from .version import FORMAT, Header, Version
 
 _CHECKSUM_KEY = b'"sha256":"'
 _BLANK_CHECKSUM = "0" * 64
-
-
-class ArraySegment(msgspec.Struct, frozen=True):
-    """What changed between two of a writer's steps. A base holds everything."""
-
-    name: str
-    checksum: str
-    size: int
-    since: int  # 0 for a base
-    step: int
-
-
-class LogSegment(msgspec.Struct, frozen=True, array_like=True):
-    name: str
-    form: int  # its place among the log's forms
-    count: int
-    first: int  # serial numbers
-    last: int
-
-
-class LogContents(msgspec.Struct, frozen=True):
-    forms: list[str]
-    segments: list[LogSegment]
-
-
-class Contents(msgspec.Struct, frozen=True, kw_only=True):
-    writer: str = ""  # steps compare only within one writer
-    step: int = 0
-    chains: dict[str, list[ArraySegment]] = {}  # for each group of arrays, a base and its deltas
-    logs: dict[str, LogContents] = {}
-    deltas_from: int | None = None  # the step from which the writer's next delta for scorers leads on
-
-    def names(self) -> set[str]:
-        lists = *self.chains.values(), *(log.segments for log in self.logs.values())
-        return {segment.name for segments in lists for segment in segments}
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from ..model.arrays import nest
 from ..model.changes import Changes
 from . import segments
+from .contents import ArraySegment, Contents
 from .folders import Folder
 from .log_files import describe_log, write_log
-from .manifest import ArraySegment, Contents
 from .shadow_copy import ShadowCopy
 from .version import PREDICTING, Logs
 

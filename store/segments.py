@@ -12,9 +12,9 @@ from ..model.arrays import Array, State
 from ..model.changes import ChangedRows, Changes
 from ..model.double_buffer import changed
 from ..model.errors import DamagedVersionError
+from .contents import ArraySegment
 from .damage import parsing
 from .folders import Folder
-from .manifest import ArraySegment
 
 FOLDER = "segments/"
 GONE = ChangedRows(np.zeros(0, np.int64), np.zeros(0), -1)  # stands for an array that no longer exists

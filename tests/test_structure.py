@@ -1,6 +1,7 @@
 """Imports point one way, and a part, a stage, a loss, a kind of column or a format is one class and one line."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -46,6 +47,24 @@ def test_imports_point_one_way(layer):
             assert names[0] != "deepgbm" or names[1] in allowed, f"{path} imports {'.'.join(names)}"
     assert "deepgbm" in found
     assert layer in ("stream", "cli") or not found & {"faust", "aiokafka", "kafka", "confluent_kafka"}
+
+
+def module_name(path):
+    return ".".join(["deepgbm", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__")
+
+
+def test_no_imports_go_in_a_circle():
+    """Imports within functions and those for typing count too."""
+    paths = {module_name(path): path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    graph = graphlib.TopologicalSorter()
+    for module, path in paths.items():
+        for names in imports(path):
+            imported = ".".join(names)
+            if imported not in paths:  # a name within a module
+                imported = ".".join(names[:-1])
+            if imported in paths and imported != module:
+                graph.add(module, imported)
+    assert len(list(graph.static_order())) > len(paths) / 2  # a CycleError names the circle
 
 
 def test_the_agents_load_no_training_library():
@@ -126,7 +145,7 @@ def test_a_new_stage_answers_learns_and_is_saved(register, snapshots):
     for session in (plain, biased := joining(snapshot, None)):
         session.take(records(*encoded(higher)), 0)
     restarted = joining(stored(biased.save(snapshot.header, 2, "time")), None)
-    ours, theirs = (own.take(records({"x": 1}), 0).predictions[0, 0] for own in (restarted, plain))
+    ours, theirs = (session.take(records({"x": 1}), 0).predictions[0, 0] for session in (restarted, plain))
     assert ours - theirs == pytest.approx(5, abs=1)
 
 

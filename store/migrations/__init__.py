@@ -1,17 +1,15 @@
 """All that is known of older formats. A version is converted when it is read, and its files stay as they are."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from ..contents import Contents
 from ..version import FORMAT, Header, Version
 
-if TYPE_CHECKING:
-    from ..manifest import Contents
 
-
-def upgraded_manifest(header: Header, contents: "Contents") -> tuple[Header, "Contents"]:
+def upgraded_manifest(header: Header, contents: Contents) -> tuple[Header, Contents]:
     """What can be converted without the arrays. The header still names its format."""
     if header.format >= 3:
         return header, contents

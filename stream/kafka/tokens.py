@@ -6,26 +6,38 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import aiokafka.abc
 import aiokafka.errors
 import kafka.errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
+from pydantic import SecretStr
 
 from ...model.extras import extra
 from ...online.records.oauth import TokenError, Tokens, granted
 from ...online.records.settings import pairs_in
-from ..settings import KafkaSettings
 
 
-def _from_oauth_server(settings: KafkaSettings) -> tuple[str, float]:
+class Login(Protocol):
+    """Those of the Kafka settings that say where tokens come from."""
+
+    broker: str
+    sasl_mechanism: str | None
+    sasl_username: str | None
+    sasl_password: SecretStr | None
+    sasl_token_url: str | None
+    sasl_scope: str | None
+    sasl_extensions: str | None
+
+
+def _from_oauth_server(settings: Login) -> tuple[str, float]:
     assert settings.sasl_token_url and settings.sasl_username and settings.sasl_password
     secret = settings.sasl_password.get_secret_value()
     return granted("--sasl-token-url", settings.sasl_token_url, settings.sasl_username, secret, settings.sasl_scope)
 
 
-def _from_aws(settings: KafkaSettings) -> tuple[str, float]:
+def _from_aws(settings: Login) -> tuple[str, float]:
     signer = extra("aws_msk_iam_sasl_signer.MSKAuthTokenProvider", "msk")
     named = re.search(r"\.kafka(?:-serverless)?\.([a-z\d-]+)\.amazonaws\.com", settings.broker)
     if not (region := named[1] if named else os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")):
@@ -38,7 +50,7 @@ def _from_aws(settings: KafkaSettings) -> tuple[str, float]:
 
 
 class SaslTokens(Tokens):
-    def __init__(self, settings: KafkaSettings) -> None:
+    def __init__(self, settings: Login) -> None:
         source = _from_aws if settings.sasl_mechanism == "AWS_MSK_IAM" else _from_oauth_server
         super().__init__(functools.partial(source, settings))
         self.extensions = pairs_in(settings.sasl_extensions)

@@ -9,8 +9,7 @@ import pytest
 from confluent_kafka.cimpl import NewTopic
 
 from benchmarks.cluster_chaos import cluster_chaos
-from deepgbm.store.directory import VersionStore
-from deepgbm.store.folders import open_folder
+from deepgbm.store.directory import VersionStore, open_folder
 from scripts.flaky_s3 import FlakyS3
 from scripts.harness import DEEPGBM, Broker, get
 from scripts.local_kafka import free_port, local_cluster
