@@ -1,6 +1,7 @@
-"""Records of a fixed size, each with a serial number and a checksum of its own, in memory or in a segment.
+"""The records of a log, in chunks: runs of records that lie together, in memory or in a segment file.
 
-They are handled as rows of 64-bit words: the checksum, the serial number, and then the columns.
+A record has a fixed size, a serial number and a checksum. Records are handled as `words`, an array [records, width] of
+64-bit words: the checksum, the serial number, and then the columns.
 """
 
 import functools
@@ -15,7 +16,7 @@ import numpy as np
 from ..model.arrays import Array, State
 from .folders import Folder
 
-_PIECE_BYTES = 2**20
+_PIECE_BYTES = 2**20  # read from a segment at a time: more takes fewer reads, and more memory
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Form:
 
     @classmethod
     def of(cls, origin: str, columns: State) -> "Form":
+        """The form of records with these columns, each of which is [records, ...]."""
         return cls(origin, tuple((name, array.dtype.str, array.shape[1:]) for name, array in columns.items()))
 
     @classmethod
@@ -38,20 +40,25 @@ class Form:
 
     @functools.cached_property
     def _dtype(self) -> np.dtype:
+        """A record's layout, padded to whole words."""
         fields = [("check", "<u8"), ("serial", "<i8"), *self.columns]
-        return np.dtype([*fields, ("padding", "u1", (-np.dtype(fields).itemsize % 8,))])
+        padding_bytes = -np.dtype(fields).itemsize % 8
+        return np.dtype([*fields, ("padding", "u1", (padding_bytes,))])
 
     @property
     def width(self) -> int:
+        """The words of one record."""
         return self._dtype.itemsize // 8
 
     def pack(self, serials: Array, columns: State) -> Array:
+        """The records as words [records, width], with their checksums left 0."""
         records = np.zeros(len(serials), self._dtype)
         for name, array in (columns | {"serial": serials}).items():
             records[name] = array
         return records.view(np.uint64).reshape(-1, self.width)
 
     def unpack(self, words: Array) -> State:
+        """The columns of the records in `words`."""
         records = words.view(self._dtype)[:, 0]
         return {name: records[name].copy() for name, _, _ in self.columns}
 
@@ -60,8 +67,16 @@ def serials_of(words: Array) -> Array:
     return words[:, 1].astype(np.int64)
 
 
+def are_intact(words: Array) -> Array:
+    """Whether each record has the checksum that it should."""
+    return checks(words) == words[:, 0]
+
+
 def checks(words: Array) -> Array:
-    """Each word goes through a one-to-one mixing of its own, so a change within one word always shows."""
+    """The checksum that each record should have: [records].
+
+    Each word goes through a one-to-one mixing that depends on its place, so a change within one word always shows.
+    """
     factors = np.arange(1, 2 * words.shape[1] - 1, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = words[:, 1:] * factors
     mixed ^= mixed >> np.uint64(29)
@@ -75,10 +90,15 @@ class MemoryChunk:
     """
 
     def __init__(self, form: Form, words: Array, serials: Array) -> None:
-        self.form, self.words, self.serials = form, words, serials
-        self.count, self.first, self.last = len(serials), int(serials[0]), int(serials[-1])
+        self.form = form
+        self.words = words
+        self.serials = serials
+        self.count = len(serials)
+        self.first = int(serials[0])
+        self.last = int(serials[-1])
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
+        """As `FileChunk.pieces`: here one piece, in which every record is intact."""
         words = self.words
         yield words, np.ones(len(words), bool)
 
@@ -87,34 +107,41 @@ class FileChunk:
     """A segment of records. It is opened when it is first read, and can then be read even if it is pruned."""
 
     def __init__(self, folder: Folder, name: str, form: Form, count: int, first: int, last: int) -> None:
-        self._folder, self.name, self.form = folder, name, form
-        self.count, self.first, self.last = count, first, last
+        self._folder = folder
+        self.name = name
+        self.form = form
+        self.count = count
+        self.first = first
+        self.last = last
         self.serials = np.zeros(0, np.int64)  # known once it has been written or scanned
-        self._size = 8 * form.width
+        self._record_bytes = 8 * form.width
         self._descriptor: int | None = None
 
     def open(self, content: bytes | None = None) -> int:
+        """The file's descriptor, which stays open while the chunk lives. `content` spares a download."""
         if self._descriptor is None:
             self._descriptor = self._folder.open(self.name, content)
             weakref.finalize(self, os.close, self._descriptor)
         return self._descriptor
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
-        """The records that the file still has, and which of them are intact."""
+        """The records that the file still has, a piece at a time: words [records, width], and which are intact."""
         try:
-            descriptor, step = self.open(), max(1, _PIECE_BYTES // self._size)
+            descriptor = self.open()
         except FileNotFoundError:
             return
-        for start in range(0, self.count, step):
-            data = os.pread(descriptor, min(step, self.count - start) * self._size, start * self._size)
-            words = np.frombuffer(data, np.uint64, len(data) // self._size * self.form.width)
-            words = words.reshape(-1, self.form.width)
-            yield words, checks(words) == words[:, 0]
+        records_per_piece = max(1, _PIECE_BYTES // self._record_bytes)
+        for start in range(0, self.count, records_per_piece):
+            wanted = min(records_per_piece, self.count - start)
+            data = os.pread(descriptor, wanted * self._record_bytes, start * self._record_bytes)
+            whole_records = len(data) // self._record_bytes  # fewer if the file is cut short
+            words = np.frombuffer(data, np.uint64, whole_records * self.form.width).reshape(-1, self.form.width)
+            yield words, are_intact(words)
 
     def record(self, serial: int) -> bytes:
-        """What stands where that record should. The caller checks it."""
-        place = int(self.serials.searchsorted(serial)) * self._size
-        return os.pread(self.open(), self._size, place).ljust(self._size, b"\0")
+        """The bytes at the place of the record with this serial number. The caller checks that they are intact."""
+        place = int(self.serials.searchsorted(serial)) * self._record_bytes
+        return os.pread(self.open(), self._record_bytes, place).ljust(self._record_bytes, b"\0")
 
 
 Chunk = MemoryChunk | FileChunk

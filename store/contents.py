@@ -38,5 +38,10 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     deltas_from: int | None = None  # the step from which the writer's next delta for scorers leads on
 
     def names(self) -> set[str]:
-        lists = *self.chains.values(), *(log.segments for log in self.logs.values())
-        return {segment.name for segments in lists for segment in segments}
+        """The files of all segments."""
+        names = set()
+        for chain in self.chains.values():
+            names.update(segment.name for segment in chain)
+        for log in self.logs.values():
+            names.update(segment.name for segment in log.segments)
+        return names

@@ -1,5 +1,11 @@
-"""The files by which several learners hand their work to the reducer. As with deltas, nothing is lost with them."""
+"""The files by which learners with --distributed hand their work to the reducer, the one that writes the model.
 
+A learner leaves numbered contributions under the name of its run, and the reducer answers all with one receipt. Nothing
+is lost with these files: a learner reads the events of a missed contribution again.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 
 from .directory import VersionStore
@@ -15,19 +21,32 @@ def leave(store: VersionStore, run: str, number: int, data: bytes) -> None:
 
 
 def take(store: VersionStore, most_bytes: int) -> list[tuple[str, bytes]]:
-    """Some that wait, with their runs. Each run's are in order, and the runs take turns."""
-    taken, turns, size = [], dict[str, list[str]](), 0
+    """Read and delete waiting contributions until `most_bytes` are reached. Returns each with its run."""
+    taken = []
+    size = 0
     with store.doing("read the contributions in"):
-        for name in sorted(store.folder.listing(_FOLDER)):
-            if name != _RECEIPT and not name.removeprefix(_FOLDER).startswith(PARTIAL):
-                turns.setdefault(name.removeprefix(_FOLDER).rpartition("-")[0], []).append(name)
-        for _, run, name in sorted((turn, run, name) for run, own in turns.items() for turn, name in enumerate(own)):
-            if size < most_bytes:
-                with suppress(FileNotFoundError):
-                    taken.append((run, data := store.folder.read(name)))
-                    size += len(data)
-                store.folder.delete(name)
+        for run, name in _in_turns(store.folder.listing(_FOLDER)):
+            if size >= most_bytes:
+                break
+            with suppress(FileNotFoundError):
+                data = store.folder.read(name)
+                taken.append((run, data))
+                size += len(data)
+            store.folder.delete(name)
     return taken
+
+
+def _in_turns(names: Iterable[str]) -> list[tuple[str, str]]:
+    """The run and the file of each contribution. Each run's are in order, and the runs take turns."""
+    counts: Counter[str] = Counter()
+    turns = []
+    for name in sorted(names):
+        stem = name.removeprefix(_FOLDER)
+        if name != _RECEIPT and not stem.startswith(PARTIAL):
+            run = stem.rpartition("-")[0]
+            turns.append((counts[run], run, name))
+            counts[run] += 1
+    return [(run, name) for _, run, name in sorted(turns)]
 
 
 def write_receipt(store: VersionStore, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""A right checksum proves only that a file is as it was written."""
+"""Reports a file that cannot be parsed as damaged. A right checksum proves only that it is as it was written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from ..model.errors import DamagedVersionError
 
 @contextmanager
 def parsing() -> Iterator[None]:
-    """Within it, contents that make no sense are damage."""
+    """Turn the errors of parsing within the block into a `DamagedVersionError`."""
     try:
         yield
     except (ValueError, LookupError, TypeError, RecursionError, MsgspecError, SafetensorError) as error:

@@ -1,7 +1,8 @@
 """Deltas: what has changed in a learner's model within the last second or so, for scorers to follow it by.
 
-They are no part of any version, so nothing is lost with them. A small head says how far they go, and its
-beat shows that the learner is alive and that its guard is content.
+A writer numbers the states of its model as steps. A delta leads from one step to a later one, and its file is named by
+the writer and the step that it starts from. Deltas are no part of any version, so nothing is lost with them. A small
+head file says how far they go, and its beat shows that the learner is alive and its guard content.
 """
 
 from collections import deque
@@ -13,7 +14,7 @@ import msgspec
 import numpy as np
 import zstandard
 
-from ..model.arrays import Array, State
+from ..model.arrays import Array
 from ..model.changes import Changes, Coarse
 from ..model.errors import DamagedVersionError
 from . import segments
@@ -24,7 +25,7 @@ from .segment_writer import SegmentWriter
 
 _FOLDER = "deltas/"
 _HEAD = _FOLDER + "head"
-_KEPT_BITS = 15  # of a fraction: between four and five digits
+_KEPT_BITS = 15  # of a coarse float's mantissa: between four and five digits. Fewer compress better
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -52,15 +53,21 @@ class DeltaWriter:
     """Make it when `writer` has noted a first version, and before that version is written."""
 
     def __init__(self, store: VersionStore, writer: SegmentWriter, seconds: float) -> None:
-        self._store, self._writer, self._seconds = store, writer, seconds
+        self._store = store
+        self._writer = writer
+        self._seconds = seconds
         writer.deltas_from = self._step = writer.step
         self._beats = 0
         self._beat = Beat(store.pace)
         self._named_by_versions = deque([0], maxlen=2)
 
     def write(self, model: dict[str, Any], coarse: Coarse) -> None:
-        """Lead on to the writer's latest step."""
-        writer, folder = self._writer, self._store.folder
+        """Write a delta up to the writer's latest step if anything has changed, and the head if a beat is due.
+
+        `model` is the model's description, and `coarse` names the arrays that a scorer needs only roughly.
+        """
+        writer = self._writer
+        folder = self._store.folder
         with self._store.doing("write a delta in"):
             if changes := writer.model_since(self._step):
                 self._store.pace.note_work()
@@ -72,12 +79,16 @@ class DeltaWriter:
                 folder.replace(_HEAD, msgspec.json.encode(head))
 
     def prune(self, named: int) -> None:
-        """After a version whose deltas lead on from `named`. A scorer may still start from that of the last pruning."""
+        """Delete the deltas that no scorer needs, after a version whose deltas start from the step `named`.
+
+        Those of the version at the last pruning stay, since a scorer may still be loading it.
+        """
         self._named_by_versions.append(named)
-        wanted = _name(self._writer.name, self._named_by_versions[0])
+        oldest_kept = _name(self._writer.name, self._named_by_versions[0])
         with self._store.doing("prune"):
             for name in self._store.folder.listing(_FOLDER):
-                if name != _HEAD and (self._writer.name not in name or name < wanted):
+                of_another_writer = self._writer.name not in name
+                if name != _HEAD and (of_another_writer or name < oldest_kept):
                     self._store.folder.delete(name)
 
 
@@ -88,6 +99,7 @@ def delete_deltas(store: VersionStore) -> None:
 
 
 def read_head(store: VersionStore) -> Head | None:
+    """None if the head is missing or damaged."""
     with store.doing("read a delta in"), suppress(FileNotFoundError, msgspec.DecodeError):
         return msgspec.json.decode(store.folder.read(_HEAD), type=Head)
     return None
@@ -95,16 +107,14 @@ def read_head(store: VersionStore) -> Head | None:
 
 @parsing()
 def read_delta(store: VersionStore, writer: str, since: int) -> Delta:
+    """The delta of `writer` that starts from the step `since`."""
     name = _name(writer, since)
     with store.doing("read a delta in"):
         try:
             packed = msgspec.msgpack.decode(zstandard.decompress(store.folder.read(name)), type=_Packed)
         except (FileNotFoundError, zstandard.ZstdError, msgspec.DecodeError):
             raise DamagedVersionError(f"{name} in {store.directory} is damaged or has been pruned") from None
-    arrays: State = {}
-    for key, (dtype, shape, data) in packed.arrays.items():
-        planes = np.frombuffer(data, np.uint8).reshape(np.dtype(dtype).itemsize, -1)
-        arrays[key] = planes.T.copy().view(dtype).reshape(shape[::-1]).T.copy()
+    arrays = {key: _unshuffled(data, dtype, shape) for key, (dtype, shape, data) in packed.arrays.items()}
     return Delta(packed.step, packed.model, segments.unflattened(arrays))
 
 
@@ -113,21 +123,43 @@ def _name(writer: str, since: int) -> str:
 
 
 def _packed(step: int, model: dict[str, Any], changes: Changes, coarse: Coarse) -> bytes:
-    """Column by column and byte by byte, so that like stands beside like and compresses."""
+    """A delta's file: its changes, with the `coarse` arrays rounded, and compressed."""
     arrays = {}
     for key, array in segments.flattened(changes).items():
-        if (name := key.removesuffix("#values")) in coarse and array.size:
+        name = key.removesuffix("#values")
+        if name in coarse and array.size:
             array = _rounded(array)
-            array[..., coarse[name]] = 0
-        planes = np.ascontiguousarray(array.T).reshape(-1, 1).view(np.uint8).T
-        arrays[key] = array.dtype.str, list(array.shape), planes.tobytes()
+            unused_columns = coarse[name]
+            array[..., unused_columns] = 0
+        arrays[key] = array.dtype.str, list(array.shape), _shuffled(array)
     data = msgspec.msgpack.encode(_Packed(step, model, arrays))
     return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(data)
 
 
+def _shuffled(array: Array) -> bytes:
+    """The first byte of every value, column by column, then the second, and so on, as HDF5's shuffle filter does.
+
+    Like then stands beside like, which compresses.
+    """
+    by_column = np.ascontiguousarray(array.T).reshape(-1, 1)
+    return by_column.view(np.uint8).T.tobytes()
+
+
+def _unshuffled(data: bytes, dtype: str, shape: list[int]) -> Array:
+    """The array that `_shuffled` made `data` of."""
+    planes = np.frombuffer(data, np.uint8).reshape(np.dtype(dtype).itemsize, -1)
+    by_column = planes.T.copy().view(dtype)
+    return by_column.reshape(shape[::-1]).T.copy()
+
+
 def _rounded(array: Array) -> Array:
-    """Whole numbers stay as they are, since they count events. A row is always sent anew, so errors never add up."""
+    """A copy with each float rounded to `_KEPT_BITS`. Whole numbers stay as they are, since they count events.
+
+    A changed row is always sent whole, so the errors never add up.
+    """
     bits = array.view(f"u{array.itemsize}")
-    dropped = np.finfo(array.dtype).nmant - _KEPT_BITS
-    rounded = ((bits + (1 << dropped - 1)) >> dropped << dropped).view(array.dtype)
-    return np.where((array == np.trunc(array)) | np.isnan(array), array, rounded)
+    dropped_bits = np.finfo(array.dtype).nmant - _KEPT_BITS
+    half = 1 << (dropped_bits - 1)
+    rounded = ((bits + half) >> dropped_bits << dropped_bits).view(array.dtype)
+    stays = (array == np.trunc(array)) | np.isnan(array)
+    return np.where(stays, array, rounded)

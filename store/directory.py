@@ -1,4 +1,9 @@
-"""A model directory: numbered, immutable versions, each created atomically and exclusively."""
+"""A model directory: numbered, immutable versions, each created atomically and exclusively.
+
+A version is a manifest file that names segments. Its arrays lie in chains of segments: a base, and then what changed at
+later steps of its writer. Whoever creates the next manifest has claimed the model, so of two rival writers one fails
+with `VersionTakenError`. A file's stamp is a text that changes when the file does.
+"""
 
 import errno
 import logging
@@ -61,7 +66,12 @@ def file_name(number: int) -> str:
 
 
 def _version_stamps(listing: dict[str, str]) -> dict[int, str]:
-    return dict(sorted((int(match[1]), stamp) for name, stamp in listing.items() if (match := _NAME.fullmatch(name))))
+    """The stamps of the manifests in `listing`, by their versions' numbers, oldest first."""
+    stamps = {}
+    for name, stamp in listing.items():
+        if match := _NAME.fullmatch(name):
+            stamps[int(match[1])] = stamp
+    return dict(sorted(stamps.items()))
 
 
 class VersionStore:
@@ -76,6 +86,7 @@ class VersionStore:
 
     @contextmanager
     def doing(self, action: str) -> Iterator[None]:
+        """Turn an `OSError` within the block into a storage error that says "cannot `action` the directory"."""
         try:
             yield
         except OSError as error:
@@ -92,6 +103,7 @@ class VersionStore:
         return _version_stamps(self.listing())
 
     def numbers(self) -> list[int]:
+        """The versions' numbers, oldest first. It raises if there is none."""
         if numbers := list(self.stamps()):
             return numbers
         raise DeepGBMError(f"there is no model in {self.directory}; `deepgbm bootstrap` makes one")
@@ -106,35 +118,50 @@ class VersionStore:
     def read(self, number: int) -> Version:
         """The whole version. Its logs are read only when they are scanned."""
         with self._reading(number):
-            manifest = Manifest.from_bytes(data := self.folder.read(file_name(number)))
-            if not (contents := manifest.contents).chains:
+            data = self.folder.read(file_name(number))
+            manifest = Manifest.from_bytes(data)
+            contents = manifest.contents
+            if not contents.chains:  # the file holds the arrays itself
                 return unpack(data)
-            arrays = {n: array for chain in contents.chains.values() for n, array in self._follow(chain, {}).items()}
-            alive = {name: Alive(section(arrays, f"alive.{name}")) for name in contents.logs}
-            logs = {name: open_log(named, alive[name], self.folder) for name, named in contents.logs.items()}
+            arrays: State = {}
+            for chain in contents.chains.values():
+                arrays |= self._follow(chain, {})
+            logs = {}
+            for name, log_contents in contents.logs.items():
+                alive = Alive(section(arrays, f"alive.{name}"))
+                logs[name] = open_log(log_contents, alive, self.folder)
             return upgraded(Version(manifest.header, without(arrays, "alive"), logs))
 
     def read_model(self, number: int, earlier: Loaded | None = None) -> Loaded:
-        """Only what predicts, and of that only what has changed since `earlier`."""
+        """The part of a version that predicts. If it can build on `earlier`, only the later segments are read."""
         with self._reading(number):
-            manifest = Manifest.from_bytes(data := self.folder.read(file_name(number)))
-            if not (contents := manifest.contents).chains:
-                return Loaded(unpack(data), "", 0)
-            chain, arrays = contents.chains[MODEL], {}
+            data = self.folder.read(file_name(number))
+            manifest = Manifest.from_bytes(data)
+            contents = manifest.contents
+            if not contents.chains:  # the file holds the arrays itself
+                return Loaded(unpack(data), writer="", step=0)
+            chain = contents.chains[MODEL]
             if manifest.header.format != FORMAT:  # converted arrays are no base for its later segments
-                return Loaded(upgraded(Version(manifest.header, self._follow(chain, arrays))), "", 0)
+                version = upgraded(Version(manifest.header, self._follow(chain, {})))
+                return Loaded(version, writer="", step=0)
+            arrays: State = {}
             if earlier and earlier.writer == contents.writer and chain[0].step <= earlier.step <= contents.step:
-                chain, arrays = [link for link in chain if link.step > earlier.step], earlier.version.arrays
+                chain = [link for link in chain if link.step > earlier.step]
+                arrays = earlier.version.arrays
             return Loaded(Version(manifest.header, self._follow(chain, arrays)), contents.writer, contents.step)
 
     def _follow(self, chain: list[ArraySegment], arrays: State) -> State:
-        followed = bool(arrays)
+        """The arrays that result from applying the segments of `chain`, in turn, to `arrays`."""
+        from_scratch = not arrays
         for link in chain:
             arrays = segments.applied(arrays, segments.read(self.folder, link))
-        return arrays if followed else {name: detached(array) for name, array in arrays.items()}
+        if from_scratch:
+            return {name: detached(array) for name, array in arrays.items()}
+        return arrays
 
     @contextmanager
     def _reading(self, number: int) -> Iterator[None]:
+        """Report a failure within the block as that of version `number`: it is missing, or it is damaged."""
         with self.doing(f"read version {number} in"):
             try:
                 with parsing():
@@ -155,6 +182,7 @@ class VersionStore:
         return self._newest(lambda number: self.read_model(number).version)
 
     def _newest(self, read: Callable[[int], Version]) -> Version:
+        """What `read` gives for the newest version that is not damaged."""
         for number in reversed(self.numbers()):
             try:
                 return read(number)
@@ -163,7 +191,7 @@ class VersionStore:
         raise DamagedVersionError(f"every version in {self.directory} is damaged")
 
     def write(self, version: Version) -> Logs:
-        """A version that shares no arrays with another. Returns its logs as they are stored."""
+        """Write a whole version, which shares no arrays with another. Returns its logs as they are stored."""
         writer = SegmentWriter(self.folder)
         writer.note_version(version.arrays, version.logs)
         written = self.write_segments(version.header.version, writer)
@@ -171,12 +199,13 @@ class VersionStore:
         return written.logs
 
     def write_segments(self, number: int, writer: SegmentWriter) -> Written:
-        """A crash after this leaves only orphans."""
+        """Write the segments of version `number`. Until a manifest names them, they are only orphans."""
         with self._writing(number):
             return writer.write(number)
 
     @contextmanager
     def _writing(self, number: int) -> Iterator[None]:
+        """Report a failure within the block as that of writing version `number`, or as a lost race for it."""
         with self.doing(f"write version {number} in"):
             try:
                 yield
@@ -185,17 +214,28 @@ class VersionStore:
                 raise
 
     def _check_free(self, number: int) -> None:
-        """Pruning frees old numbers, so a free name alone does not prove that this writer is current."""
-        if (top := max(self.stamps(), default=0)) >= number:
-            raise self._taken(top)
+        """Raise if there is a version `number` or a later one.
+
+        Pruning frees old numbers, so a free name alone does not prove that this writer is current.
+        """
+        newest = max(self.stamps(), default=0)
+        if newest >= number:
+            raise self._taken(newest)
 
     def next_number(self, saved: int) -> int:
-        """It passes over a number whose write failed, since the store may have only lost its reply."""
+        """The number for the version after `saved`.
+
+        It passes over a number whose write failed, since the store may have only lost its reply.
+        """
         return max(saved, self.claimed, *self._unsure) + 1
 
     def write_manifest(self, header: Header, contents: Contents) -> None:
-        """After a crash at any point the version is either whole or absent."""
-        number, data = header.version, Manifest(header, contents).to_bytes()
+        """Make the version exist, or raise `VersionTakenError` if another writer has the model.
+
+        After a crash at any point the version is either whole or absent.
+        """
+        number = header.version
+        data = Manifest(header, contents).to_bytes()
         self._check_free(number)
         if self._unsure and self.claimed:  # a rival may have the number that was passed over
             self.check_claim()
@@ -214,10 +254,15 @@ class VersionStore:
         """Raise if another writer has gone on from this one's last version. A fresh `listing` spares a request."""
         stamps = self.stamps() if listing is None else _version_stamps(listing)
         # Read in this order, since this writer may be adding a version on another thread.
-        top, unsure, claimed = max(stamps, default=0), self._unsure, self.claimed
-        with self.doing(f"read version {top} in"):
-            if top > claimed and (top not in unsure or self.folder.read(file_name(top)) != unsure[top]):
-                raise self._taken(top)
+        newest = max(stamps, default=0)
+        unsure = self._unsure
+        claimed = self.claimed
+        if newest <= claimed:
+            return
+        with self.doing(f"read version {newest} in"):
+            is_ours = newest in unsure and self.folder.read(file_name(newest)) == unsure[newest]
+        if not is_ours:
+            raise self._taken(newest)
 
     def _taken(self, number: int) -> VersionTakenError:
         return VersionTakenError(f"another writer has made version {number} in {self.directory}")
@@ -227,17 +272,23 @@ class VersionStore:
 
         It reads manifests only, and each of them once.
         """
-        stamps, kept, readable = self.stamps(), {}, 0
+        stamps = self.stamps()
         first = min(stamps, default=None)
+        kept = {}
+        needed_files: set[str] = set()
+        readable = 0
         with self.doing("prune"), suppress(MissingVersionError, NewerFormatError):  # a later writer is at work
             for number, stamp in reversed(stamps.items()):
                 if readable < keep or number == first or number in spared:
-                    kept[number, stamp] = names = self._named.get((number, stamp)) or self._segments_of(number)
-                    readable += names is not None
+                    files = self._named.get((number, stamp)) or self._segments_of(number)
+                    kept[number, stamp] = files
+                    if files is not None:
+                        readable += 1
+                        needed_files |= files
                 else:
                     self.folder.delete(file_name(number))
             self._named = kept
-            self._sweep({name for names in kept.values() for name in names or ()}, max(stamps, default=0))
+            self._sweep(needed_files, max(stamps, default=0))
 
     def _segments_of(self, number: int) -> set[str] | None:
         """The version's files. None if its manifest is damaged."""
@@ -247,9 +298,13 @@ class VersionStore:
             return None
 
     def _sweep(self, named: set[str], newest: int) -> None:
-        """A segment for a later version than `newest` may belong to a rival that is about to name it."""
+        """Delete the segments that are not `named`.
+
+        One for a later version than `newest` stays: it may belong to a rival that is about to name it.
+        """
         for name in self.folder.listing(segments.FOLDER).keys() - named:
-            if (number := segments.version_of(name)) is not None and number <= newest:
+            number = segments.version_of(name)
+            if number is not None and number <= newest:
                 self.folder.delete(name)
 
     def delete_leftovers(self) -> None:

@@ -1,4 +1,8 @@
-"""The right to write a model: it is claimed by writing the next version, and kept by renewing the lease."""
+"""The right to write a model: it is claimed by writing the next version, and kept by renewing the lease.
+
+A learner that finds a later version than its last has been fenced off, and must stop. Operators leave requests, such as
+a rollback, as files in the directory, and the holder answers each with a version.
+"""
 
 import logging
 import threading
@@ -18,7 +22,8 @@ from .version import Header
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Attempt = Callable[[], AbstractContextManager[object]]
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS = 0.5  # between looks for requests and rivals: shorter answers sooner, and asks the store more often
+_RENEWALS_PER_LEASE = 4  # so that one late renewal does not lose it
 
 
 def try_to_claim(
@@ -39,7 +44,10 @@ def try_to_claim(
 
 
 def make_room(store: VersionStore, saved: Header, keep: int) -> None:
-    """For a claim on a full disk. `saved` is the version to go on from."""
+    """Delete what can be spared, so that a claim can be written on a full disk.
+
+    `saved` is the version to go on from.
+    """
     log.warning("the disk is full; deleting all but the latest %d of the versions that nothing needs", keep)
     store.delete_leftovers()
     delete_deltas(store)
@@ -47,6 +55,7 @@ def make_room(store: VersionStore, saved: Header, keep: int) -> None:
 
 
 def _needed(saved: Header) -> set[int | None]:
+    """The numbers of the versions that pruning must leave while `saved` is the latest."""
     return {saved.version, saved.snapshot, saved.last_promoted, saved.progress.pinned}
 
 
@@ -54,12 +63,15 @@ class Fence:
     """Held by the learner that writes the model. A thread renews the lease and looks for requests."""
 
     def __init__(self, store: VersionStore, lease: Lease, claimed: Header, keep: int) -> None:
-        self._store, self._lease, self._keep = store, lease, keep
+        self._store = store
+        self._lease = lease
+        self._keep = keep
         self.saved = claimed
         self._previous = claimed.version  # the next version builds on its segments
         self.request: Request | None = None  # the oldest that no saved version answers
         self.free_bytes = 0  # as of the latest look, since asking may hang
-        self._note, self._urgent = b"null", False
+        self._note = b"null"
+        self._urgent = False
         self._released = threading.Event()
         self._renewing = threading.Lock()
 
@@ -68,42 +80,50 @@ class Fence:
         return self._store.next_number(self.saved.version)
 
     def tell(self, note: bytes, urgent: bool) -> None:
-        """It goes out with the lease's next renewal, which is at once if it is `urgent`."""
-        self._note, self._urgent = note, self._urgent or urgent
+        """Set the note for `deepgbm status`. It goes out with the lease's next renewal: at once if it is `urgent`."""
+        self._note = note
+        self._urgent = self._urgent or urgent
 
     def start(self, on_error: Callable[[Exception], None], attempt: Attempt = nullcontext) -> None:
-        """Each look at the store runs within `attempt()`, which so learns of one that fails or hangs."""
+        """Start the thread.
+
+        Each look at the store runs within `attempt()`, which so learns of one that fails or hangs.
+        """
         with suppress(StorageError):
             self._store.delete_leftovers()
-        self._measure()
+        self._measure_free_space()
         threading.Thread(target=self._watch, args=[on_error, attempt], name="claim", daemon=True).start()
 
     def _watch(self, on_error: Callable[[Exception], None], attempt: Attempt) -> None:
-        looked = renewed = time.monotonic()
-        while not self._released.wait(min(_LOOK_SECONDS, self._lease.seconds / 4)):
+        """Look at the store and renew the lease, until it is released or an error other than the store's ends it."""
+        last_look = last_renewal = time.monotonic()
+        renewal_seconds = self._lease.seconds / _RENEWALS_PER_LEASE
+        while not self._released.wait(min(_LOOK_SECONDS, renewal_seconds)):
             # After a silence in which a standby may have taken over, it looks before it renews.
-            looks = not self._store.pace.resting or time.monotonic() - looked >= self._lease.longest_rest
-            renews = self._urgent or time.monotonic() - renewed >= self._lease.seconds / 4
-            if not (looks or renews):
+            look_due = not self._store.pace.resting or time.monotonic() - last_look >= self._lease.longest_rest
+            renewal_due = self._urgent or time.monotonic() - last_renewal >= renewal_seconds
+            if not (look_due or renewal_due):
                 continue
             try:
                 with attempt():
-                    if looks:
-                        looked = time.monotonic()
+                    if look_due:
+                        last_look = time.monotonic()
                         self._look()
-                    if renews:
+                    if renewal_due:
                         self._renew()
-                        renewed = time.monotonic()
+                        last_renewal = time.monotonic()
             except StorageError as error:
                 log.debug("%s", error)  # the next version's write reports it
             except Exception as error:
-                return on_error(error)
+                on_error(error)
+                return
 
     def _look(self) -> None:
+        """Raise if another learner has taken over, and note the next request and the free space."""
         listing = self._store.listing()
         self._store.check_claim(listing)
         self.request = next_request(self._store, self.saved, requests.among(listing))
-        self._measure()
+        self._measure_free_space()
 
     def _renew(self) -> None:
         with self._renewing:
@@ -111,25 +131,29 @@ class Fence:
                 self._urgent = False
                 self._lease.renew(self._note)
 
-    def _measure(self) -> None:
+    def _measure_free_space(self) -> None:
         with suppress(OSError):
             self.free_bytes = self._store.folder.free_bytes()
 
     def note_written(self, header: Header) -> None:
-        self._previous, self.saved = self.saved.version, header
+        self._previous = self.saved.version
+        self.saved = header
         log.info("version %d (%s): %s", header.version, header.reason, _summary(header))
 
     def prune(self, keep: int | None = None) -> None:
+        """Delete old versions, but for those that the saved one or a waiting request needs."""
         wanted = self.request and self.request.version
         self._store.prune(keep or self._keep, {*_needed(self.saved), self._previous, wanted})
 
     def release(self) -> None:
+        """End the thread and give up the lease, so that a standby takes over at once."""
         with self._renewing, suppress(StorageError):  # the lease then runs out
             self._released.set()
             self._lease.release()
 
 
 def _summary(header: Header) -> str:
+    """A version's counts of events and its scores, as a line for the log."""
     counts = header.progress.outcomes | {"waiting": header.progress.waiting}
     text = f"{counts.pop('learned'):,} events learned"
     text += "".join(f", {count:,} {outcome}" for outcome, count in counts.items() if count)
@@ -140,7 +164,9 @@ def _summary(header: Header) -> str:
 
 
 def next_request(store: VersionStore, saved: Header, waiting: list[Request]) -> Request | None:
-    for request in waiting:  # first, since one from a clock that is behind may stand before it
-        if request.name == saved.progress.last_request:
+    """The oldest request that `saved` has not answered. The file of the one that it has answered is removed."""
+    answered = saved.progress.last_request
+    for request in waiting:  # all of them, since one from a clock that is behind may stand before it
+        if request.name == answered:
             requests.remove(store, request)
-    return next((request for request in waiting if request.name != saved.progress.last_request), None)
+    return next((request for request in waiting if request.name != answered), None)

@@ -1,4 +1,4 @@
-"""Where a model's files live. Every failure is an `OSError`."""
+"""Where a model's files live: what any folder offers, and one on a disk. Every failure is an `OSError`."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-PARTIAL = ".partial-"
+PARTIAL = ".partial-"  # begins the name of a file that is still being written
 Data = bytes | bytearray | memoryview
 
 
@@ -48,10 +48,14 @@ class DiskFolder:
         self._directory = directory
 
     def listing(self, subfolder: str = "") -> dict[str, str]:
-        stamps, directory = {}, self._directory / subfolder
-        for path in directory.iterdir() if directory.is_dir() else ():
-            with suppress(FileNotFoundError):
-                if not stat.S_ISDIR((status := path.stat()).st_mode):
+        directory = self._directory / subfolder
+        if not directory.is_dir():
+            return {}
+        stamps = {}
+        for path in directory.iterdir():
+            with suppress(FileNotFoundError):  # deleted meanwhile
+                status = path.stat()
+                if not stat.S_ISDIR(status.st_mode):
                     stamps[subfolder + path.name] = f"{status.st_size} {status.st_mtime_ns}"
         return stamps
 
@@ -62,6 +66,7 @@ class DiskFolder:
         return os.open(self._directory / name, os.O_RDONLY)
 
     def create(self, name: str, data: Data) -> None:
+        """Write a new file whole, and sync its folder so that the name outlasts a crash. It never overwrites."""
         self._put(name, data, os.link)  # unlike a rename, a link never overwrites
         directory = os.open((self._directory / name).parent, os.O_RDONLY)
         try:
@@ -73,6 +78,7 @@ class DiskFolder:
         self._put(name, data, os.replace)
 
     def _put(self, name: str, data: Data, place: Callable[[Path, Path], None]) -> None:
+        """Write and sync a file under a temporary name, and then have `place` give it its real name at once."""
         path = self._directory / name
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex}")
@@ -92,6 +98,7 @@ class DiskFolder:
         return shutil.disk_usage(self._directory).free
 
     def check_writable(self) -> None:
+        """Raise unless the directory, or the nearest parent if it is yet to be made, can be written."""
         nearest = next(path for path in (self._directory, *self._directory.absolute().parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise OSError(f"{nearest} is not a writable directory")

@@ -1,10 +1,15 @@
-"""Tells a standby when to take over. Safety does not rest on it: only a new version claims a model."""
+"""The lease: a file that the writing learner renews, and that tells a standby when to take over.
+
+Safety does not rest on it, since only a new version claims a model. On S3, which bills each request, an idle process
+rests: it looks at the directory less often.
+"""
 
 import os
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +17,7 @@ from .directory import VersionStore
 from .pace import REST_SECONDS
 
 _NAME = "lease"
-_SLOW_RENEWALS = 3
+_SLOW_RENEWALS = 3  # the lease is lengthened by this many times the duration of its last renewal
 
 
 class _Holder(msgspec.Struct):
@@ -25,7 +30,13 @@ class _Holder(msgspec.Struct):
     note: msgspec.Raw = msgspec.Raw(b"null")  # what the holder tells `deepgbm status`
 
 
+class _Sighting(NamedTuple):
+    holder: _Holder
+    since: float  # when it was first seen as it is, by `time.monotonic`
+
+
 def _process_space() -> str:
+    """A name for this boot and PID namespace, within which process ids can be compared. Empty if unknown."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
     return ""
@@ -38,23 +49,23 @@ class Lease:
         self._store = store
         self.seconds = seconds
         self.longest_rest = min(REST_SECONDS, seconds / 2)  # between two looks of its holder, or of a standby
-        self._own = _Holder(uuid.uuid4().hex, _process_space(), os.getpid(), seconds)
-        self._seen: tuple[_Holder, float] | None = None
+        self._ours = _Holder(uuid.uuid4().hex, _process_space(), os.getpid(), seconds)
+        self._seen: _Sighting | None = None
 
     def is_free(self) -> bool:
+        """Whether this process may claim the model: the lease is absent, ours, a dead process's, or has expired."""
         holder = self._read()
-        if holder is None or holder.token == self._own.token or self._has_died(holder):
+        if holder is None or holder.token == self._ours.token or self._has_died(holder):
             return True
-        if self._seen is None or self._seen[0] != holder:
-            self._seen = holder, time.monotonic()
-        return time.monotonic() - self._seen[1] > holder.seconds
+        if self._seen is None or self._seen.holder != holder:
+            self._seen = _Sighting(holder, time.monotonic())
+        return time.monotonic() - self._seen.since > holder.seconds
 
     def seconds_to_rest(self) -> float:
         """How long a standby may leave it, after `is_free` has said no. It rests while the holder rests and lives."""
-        if not (self._seen and self._seen[0].resting):
+        if not (self._seen and self._seen.holder.resting):
             return 0.0
-        _, changed = self._seen
-        return max(0.0, changed + self.longest_rest - time.monotonic())
+        return max(0.0, self._seen.since + self.longest_rest - time.monotonic())
 
     def becomes_free(self) -> bool:
         """Waits until it is free, or until its holder shows that it lives."""
@@ -66,25 +77,32 @@ class Lease:
         return True
 
     def holders_note(self) -> bytes | None:
-        """None if there is no holder, or it is known to have died."""
+        """What the holder tells `deepgbm status`. None if there is no holder, or it is known to have died."""
         holder = self._read()
         return bytes(holder.note) if holder and not self._has_died(holder) else None
 
     def renew(self, note: bytes = b"null") -> None:
-        self._own.renewals, self._own.note = self._own.renewals + 1, msgspec.Raw(note)
-        self._own.resting = self._store.pace.resting
+        """Write the lease as this process's, with a `note` for `deepgbm status`."""
+        self._ours.renewals += 1
+        self._ours.note = msgspec.Raw(note)
+        self._ours.resting = self._store.pace.resting
         started = time.monotonic()
         with self._store.doing("renew the lease in"):
-            self._store.folder.replace(_NAME, msgspec.json.encode(self._own))
+            self._store.folder.replace(_NAME, msgspec.json.encode(self._ours))
         # Else a store that is slower than the lease would make a standby replace a learner that lives.
-        self._own.seconds = self.seconds + _SLOW_RENEWALS * (time.monotonic() - started)
+        self._ours.seconds = self.seconds + _SLOW_RENEWALS * (time.monotonic() - started)
 
     def disown(self) -> None:
-        """After a lost race. What it wrote then stands for the winner's lease, until the winner renews it."""
-        self._own.token = uuid.uuid4().hex
+        """Take a new token after a lost race.
+
+        What this process wrote then stands for the winner's lease, until the winner renews it.
+        """
+        self._ours.token = uuid.uuid4().hex
 
     def release(self) -> None:
-        if (holder := self._read()) and holder.token == self._own.token:
+        """Delete the lease, if it is ours."""
+        holder = self._read()
+        if holder and holder.token == self._ours.token:
             with self._store.doing("release the lease in"):
                 self._store.folder.delete(_NAME)
 
@@ -94,10 +112,11 @@ class Lease:
         return None
 
     def _has_died(self, holder: _Holder) -> bool:
-        neighbour = bool(holder.processes) and holder.processes == self._own.processes
+        """True only if the holder ran beside this process, where its id can be checked, and is gone."""
+        if not holder.processes or holder.processes != self._ours.processes:
+            return False
         try:
-            if neighbour:
-                os.kill(holder.pid, 0)
+            os.kill(holder.pid, 0)  # signal 0 only asks whether it exists
         except OSError as error:
             return isinstance(error, ProcessLookupError)
         return False

@@ -1,7 +1,8 @@
 """A log: records that are appended, read back by serial number, and dropped, but never changed.
 
-A record is written once, in the segment of the first version that finds it alive. Versions share those segments,
-and each says in a bitmap which of the records it still holds.
+A record is alive until it is dropped. It is written once, in the segment of the first version that finds it alive.
+Versions share those segments, and each says in a bitmap which of the records it still holds. New records gather in a
+tail in memory, which `save` closes as a chunk. An origin is a text that says how to read a record's columns.
 """
 
 from collections import defaultdict
@@ -12,57 +13,71 @@ from typing import NamedTuple
 import numpy as np
 
 from ..model.arrays import Array, State, with_room
-from .chunks import Chunk, FileChunk, Form, MemoryChunk, checks, serials_of
+from .chunks import Chunk, FileChunk, Form, MemoryChunk, are_intact, serials_of
 
-_PAGE_BYTES = 256
-_PAGE = 8 * _PAGE_BYTES
+_PAGE_BYTES = 256  # a row of the bitmap, which a version saves whole if any bit of it has changed
+_PAGE_BITS = 8 * _PAGE_BYTES
+_MIN_TAIL_RECORDS = 4096  # a new tail's room: more is copied less often, and takes more memory
 
 
 class Alive:
-    """A bit for each serial number from `start` to `end`."""
+    """A bitmap that says, for each serial number from `start` up to `end`, whether its record is alive."""
 
     def __init__(self, state: State | None = None) -> None:
-        self._pages = state["pages"].copy() if state else np.zeros((0, _PAGE_BYTES), np.uint8)
-        self.start, self.end = map(int, state["span"]) if state else (0, 0)
+        self._pages = np.zeros((0, _PAGE_BYTES), np.uint8)
+        self.start = self.end = 0
+        if state:
+            self._pages = state["pages"].copy()
+            self.start, self.end = map(int, state["span"])
 
     def state(self) -> State:
-        return {"pages": self._pages[: self._used], "span": np.array([self.start, self.end])}
+        return {"pages": self._pages[: self._used_pages], "span": np.array([self.start, self.end])}
 
     @property
-    def _used(self) -> int:
-        return -((self.start - self.end) // _PAGE)
+    def _used_pages(self) -> int:
+        return (self.end - self.start + _PAGE_BITS - 1) // _PAGE_BITS
 
     def extend(self, end: int) -> None:
+        """Make room for the serial numbers up to `end`, none of which is alive yet."""
         self.end = end
-        self._pages = with_room(self._pages, self._used)
+        self._pages = with_room(self._pages, self._used_pages)
 
     def add(self, serials: Array) -> None:
-        np.bitwise_or.at(self._pages.ravel(), *self._bits(serials))
+        places, masks = self._bits(serials)
+        np.bitwise_or.at(self._pages.ravel(), places, masks)
 
     def remove(self, serials: Array) -> None:
-        places, bits = self._bits(serials)
-        np.bitwise_and.at(self._pages.ravel(), places, ~bits)
+        places, masks = self._bits(serials)
+        np.bitwise_and.at(self._pages.ravel(), places, ~masks)
 
     def has(self, serials: Array) -> Array:
-        found = (serials >= self.start) & (serials < self.end)
-        places, bits = self._bits(serials[found])
-        found[found] = self._pages.ravel()[places] & bits > 0
-        return found
+        """Whether each is alive. One outside the bitmap is not."""
+        inside = (serials >= self.start) & (serials < self.end)
+        places, masks = self._bits(serials[inside])
+        alive = np.zeros_like(inside)
+        alive[inside] = (self._pages.ravel()[places] & masks) > 0
+        return alive
 
     def within(self, first: int, last: int) -> Array:
         """The serial numbers from `first` to `last` that are alive."""
-        low, high = max(first - self.start, 0), max(last + 1 - self.start, 0)
-        bits = np.unpackbits(self._pages.ravel()[low // 8 : -(-high // 8)], bitorder="little").view(bool)
-        return self.start + low + np.flatnonzero(bits[low % 8 :][: high - low])
+        low_bit = max(first - self.start, 0)
+        high_bit = max(last + 1 - self.start, 0)
+        covering_bytes = self._pages.ravel()[low_bit // 8 : (high_bit + 7) // 8]
+        bits = np.unpackbits(covering_bytes, bitorder="little").view(bool)
+        wanted_bits = bits[low_bit % 8 :][: high_bit - low_bit]
+        return self.start + low_bit + np.flatnonzero(wanted_bits)
 
     def trim(self) -> None:
-        """Only once half of the pages are empty, since moving them makes the next version save them all."""
-        whole = (self.end - self.start) // _PAGE
-        empty = int(np.append(self._pages[:whole].view(np.uint64).any(axis=1), True).argmax())
-        if empty > whole // 2:
-            self._pages, self.start = self._pages[empty:].copy(), self.start + empty * _PAGE
+        """Drop the empty pages at the start, once they are over half: a move makes the next version save them all."""
+        full_pages = (self.end - self.start) // _PAGE_BITS
+        in_use = self._pages[:full_pages].view(np.uint64).any(axis=1)
+        empty_pages = int(in_use.argmax()) if in_use.any() else full_pages
+        if empty_pages > full_pages // 2:
+            self._pages = self._pages[empty_pages:].copy()
+            self.start += empty_pages * _PAGE_BITS
 
     def _bits(self, serials: Array) -> tuple[Array, Array]:
+        """For each serial number, the place of its byte in the bitmap, and the mask of its bit."""
         return (serials - self.start) >> 3, (1 << (serials & 7)).astype(np.uint8)
 
 
@@ -83,9 +98,11 @@ class Log:
         """Records are appended under `origin`. A saved log must be scanned before it is read."""
         self._origin = origin
         self._chunks = list(saved.chunks) if saved else []
-        self._alive = Alive(saved and saved.alive.state())
+        self._alive = Alive(saved.alive.state() if saved else None)
         self._form: Form | None = None
-        self._tail, self._serials, self._count = np.zeros((0, 0), np.uint64), np.zeros(0, np.int64), 0
+        self._tail = np.zeros((0, 0), np.uint64)
+        self._tail_serials = np.zeros(0, np.int64)
+        self._tail_count = 0
         self.lost: dict[str, int] = {}  # by segment, the live records that the scan found damaged or missing
 
     @property
@@ -100,83 +117,93 @@ class Log:
     def scan(self) -> Iterator[LogRecords]:
         """The live records of a saved log, oldest first. Those that are lost are dropped."""
         for chunk in self._chunks:
-            places = [np.zeros(0, np.int64)]
+            found = [np.zeros(0, np.int64)]
             for words, intact in chunk.pieces():
-                places.append(serials := np.where(intact, serials_of(words), -1))
+                serials = np.where(intact, serials_of(words), -1)
+                found.append(serials)
                 live = self._alive.has(serials)
                 yield LogRecords(chunk.form.origin, serials[live], chunk.form.unpack(words[live]))
             if isinstance(chunk, FileChunk):
-                chunk.serials = np.maximum.accumulate(found := np.concatenate(places))
-                expected = self._alive.within(chunk.first, chunk.last)
-                if missing := len(expected) - int(self._alive.has(found).sum()):
-                    self.lost[chunk.name] = missing
-                    self._alive.remove(np.setdiff1d(expected, found))
+                self._note_scanned(chunk, np.concatenate(found))
+
+    def _note_scanned(self, chunk: FileChunk, found: Array) -> None:
+        """Index a segment by the serial numbers `found` in it, -1 for a damaged record, and drop those it has lost."""
+        chunk.serials = np.maximum.accumulate(found)  # sorted, so that a record's place can be searched for
+        expected = self._alive.within(chunk.first, chunk.last)
+        missing = len(expected) - int(self._alive.has(found).sum())
+        if missing:
+            self.lost[chunk.name] = missing
+            self._alive.remove(np.setdiff1d(expected, found))
 
     def append(self, columns: State) -> None:
-        """The rows get the serial numbers from `next_serial` on."""
+        """Add a record for each row of `columns`. They get the serial numbers from `next_serial` on."""
         count = len(next(iter(columns.values())))
         serials = self.next_serial + np.arange(count)
         self._alive.extend(self.next_serial + count)
         if not count:
             return
         self._alive.add(serials)
-        if self._form and (columns.keys() != {name for name, _, _ in self._form.columns} or not self._fits(columns)):
+        if self._form and not _fits(columns, self._form):
             self._close_chunk()
             self._form = None
-        form = self._form = self._form or Form.of(self._origin, columns)
-        if self._count + count > len(self._serials):
+        if self._form is None:
+            self._form = Form.of(self._origin, columns)
+        form = self._form
+        if self._tail_count + count > len(self._tail_serials):
             self._make_room(count, form.width)
-        span = slice(self._count, self._count + count)
-        self._tail[span], self._serials[span], self._count = form.pack(serials, columns), serials, span.stop
-
-    def _fits(self, columns: State) -> bool:
-        return bool(self._form) and all(
-            columns[name].shape[1:] == tuple(shape) for name, _, shape in self._form.columns
-        )
+        span = slice(self._tail_count, self._tail_count + count)
+        self._tail[span] = form.pack(serials, columns)
+        self._tail_serials[span] = serials
+        self._tail_count = span.stop
 
     def _make_room(self, more: int, width: int) -> None:
-        """Dropped records go first, so a log that is never saved holds little more than its live ones."""
-        kept = np.flatnonzero(self._alive.has(self._serials[: self._count]))
-        size = max(2 * (len(kept) + more), 4096)
-        tail, serials = np.empty((size, width), np.uint64), np.empty(size, np.int64)
+        """Move the tail to one with room for `more` records.
+
+        Dropped records stay behind, so a log that is never saved holds little more than its live ones.
+        """
+        kept = np.flatnonzero(self._alive.has(self._tail_serials[: self._tail_count]))
+        size = max(2 * (len(kept) + more), _MIN_TAIL_RECORDS)
+        tail = np.empty((size, width), np.uint64)
+        serials = np.empty(size, np.int64)
         if len(kept):
-            tail[: len(kept)], serials[: len(kept)] = self._tail.take(kept, axis=0), self._serials[kept]
-        self._tail, self._serials, self._count = tail, serials, len(kept)
+            tail[: len(kept)] = self._tail.take(kept, axis=0)
+            serials[: len(kept)] = self._tail_serials[kept]
+        self._tail = tail
+        self._tail_serials = serials
+        self._tail_count = len(kept)
 
     def drop(self, serials: Array) -> None:
         self._alive.remove(serials)
 
     def read(self, serials: Array) -> Iterator[LogRecords]:
-        """Records that are alive, grouped by where they lie. One that has been damaged since the scan is left out."""
-        chunks = self._chunks + self._open_chunk()
-        owners = np.searchsorted([chunk.last for chunk in chunks], serials)
-        by_form: dict[Form, list[tuple[FileChunk, int]]] = defaultdict(list)
-        order = owners.argsort(kind="stable")
-        found, starts = np.unique(owners[order], return_index=True)
-        edges, ordered = [*starts.tolist(), len(order)], serials[order]
-        for owner, start, stop in zip(found.tolist(), edges, edges[1:], strict=False):
-            chunk, own = chunks[min(owner, len(chunks) - 1)], ordered[start:stop]
+        """The live records with these serial numbers, grouped by where they lie. A damaged one is left out."""
+        in_files: dict[Form, list[tuple[FileChunk, int]]] = defaultdict(list)
+        for chunk, wanted in _by_chunk(self._chunks + self._open_chunk(), serials):
             if isinstance(chunk, FileChunk):
-                by_form[chunk.form] += [(chunk, serial) for serial in own.tolist()]
+                in_files[chunk.form] += [(chunk, serial) for serial in wanted.tolist()]
             else:
-                words = chunk.words.take(chunk.serials.searchsorted(own), axis=0, mode="clip")
-                yield _records(chunk.form, words[serials_of(words) == own])
-        for form, wanted in by_form.items():
-            data = b"".join([chunk.record(serial) for chunk, serial in wanted])
+                words = chunk.words.take(chunk.serials.searchsorted(wanted), axis=0, mode="clip")
+                yield _records(chunk.form, words[serials_of(words) == wanted])
+        for form, places in in_files.items():
+            data = b"".join([chunk.record(serial) for chunk, serial in places])
             words = np.frombuffer(data, np.uint64).reshape(-1, form.width)
-            yield _records(form, words[(checks(words) == words[:, 0]) & (serials_of(words) == [w[1] for w in wanted])])
+            are_wanted = serials_of(words) == [serial for _, serial in places]
+            yield _records(form, words[are_intact(words) & are_wanted])
 
     def _open_chunk(self) -> list[Chunk]:
-        if not (self._form and self._count):
+        """The tail as a chunk, in a list that is empty if the tail is."""
+        if not (self._form and self._tail_count):
             return []
-        return [MemoryChunk(self._form, self._tail[: self._count], self._serials[: self._count])]
+        return [MemoryChunk(self._form, self._tail[: self._tail_count], self._tail_serials[: self._tail_count])]
 
     def _close_chunk(self) -> None:
+        """Hand the tail's records over to a chunk, and start an empty tail."""
         self._chunks += self._open_chunk()
-        self._serials, self._count = self._serials[:0], 0
+        self._tail_serials = self._tail_serials[:0]
+        self._tail_count = 0
 
     def save(self) -> SavedLog:
-        """No record is copied: the latest ones are handed over, and later ones go elsewhere."""
+        """The log as it is now. No record is copied: the tail is handed over, and later records go to a new one."""
         self._close_chunk()
         self._alive.trim()
         return SavedLog(list(self._chunks), Alive(self._alive.state()))
@@ -184,6 +211,24 @@ class Log:
     def note_written(self, saved: SavedLog, written: SavedLog) -> None:
         """From now on, read the records of `saved` from the segments of `written`."""
         self._chunks[: len(saved.chunks)] = written.chunks
+
+
+def _fits(columns: State, form: Form) -> bool:
+    """Whether `columns` have the names and the shapes of `form`."""
+    if columns.keys() != {name for name, _, _ in form.columns}:
+        return False
+    return all(columns[name].shape[1:] == tuple(shape) for name, _, shape in form.columns)
+
+
+def _by_chunk(chunks: list[Chunk], serials: Array) -> Iterator[tuple[Chunk, Array]]:
+    """Each chunk in whose range some of `serials` fall, with those."""
+    owners = np.searchsorted([chunk.last for chunk in chunks], serials)
+    order = owners.argsort(kind="stable")
+    ordered = serials[order]
+    distinct_owners, starts = np.unique(owners[order], return_index=True)
+    edges = [*starts.tolist(), len(order)]
+    for owner, start, stop in zip(distinct_owners.tolist(), edges, edges[1:], strict=False):
+        yield chunks[min(owner, len(chunks) - 1)], ordered[start:stop]
 
 
 def _records(form: Form, words: Array) -> LogRecords:

@@ -1,8 +1,12 @@
-"""A log's segments: writing the new records, keeping the segments few and dense, and naming them in a manifest."""
+"""A log's segments: writing the new records, keeping the segments few and dense, and naming them in a manifest.
+
+A log is a list of chunks of records, each in memory or in a segment file, and a bitmap of the records that are alive.
+Neighbouring chunks can be merged if their records have the same form, that is the same columns.
+"""
 
 import itertools
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -13,48 +17,70 @@ from .folders import Folder
 from .log import Alive, SavedLog
 from .version import Logs
 
-_SMALL_BYTES = 2**21
-_LARGE_BYTES = 2**26
-_MOST_SMALL = 16  # in a row
+# Merging more keeps the files few, and copies records more often.
+_SMALL_BYTES = 2**21  # a segment below this size is merged with its neighbours
+_MOST_SMALL = 16  # once there are this many in a row
+_LARGE_BYTES = 2**26  # about the most that is merged at once, since that is done in memory
 _SPARSE = 8  # a segment with under one record in this many alive is written anew, without the others
 
 
 def write_log(saved: SavedLog, folder: Folder, create: Callable[[bytes], str]) -> SavedLog:
     """The same log with every chunk in a segment. `create` writes one, and returns its name."""
-    counted = [(chunk, len(saved.alive.within(chunk.first, chunk.last))) for chunk in saved.chunks]
-    counted = [(chunk, alive) for chunk, alive in counted if alive]
-    tidied = _to_tidy([pair for pair in counted if isinstance(pair[0], FileChunk)])
+    chunks = []
+    files = []
+    for chunk in saved.chunks:
+        alive_count = len(saved.alive.within(chunk.first, chunk.last))
+        if alive_count:
+            chunks.append(chunk)
+            if isinstance(chunk, FileChunk):
+                files.append((chunk, alive_count))
+    to_rewrite = _to_tidy(files)
 
     def fate(chunk: Chunk) -> tuple[bool, Form]:
-        return chunk in tidied or not isinstance(chunk, FileChunk), chunk.form
+        needs_writing = chunk in to_rewrite or not isinstance(chunk, FileChunk)
+        return needs_writing, chunk.form
 
-    chunks: list[Chunk] = []
-    for (anew, form), group in itertools.groupby((chunk for chunk, _ in counted), fate):
-        for run in _runs(list(group)):
-            chunks += _merged(run, form, saved.alive, folder, create) if anew else run
-    return SavedLog(chunks, saved.alive)
+    written: list[Chunk] = []
+    for (needs_writing, form), neighbours in itertools.groupby(chunks, fate):
+        for run in _runs(list(neighbours)):
+            if needs_writing:
+                written.append(_merged(run, form, saved.alive, folder, create))
+            else:
+                written += run
+    return SavedLog(written, saved.alive)
 
 
-def _runs(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-    """Each is merged in memory, so it must stay small after a long time without a version."""
-    starts = itertools.accumulate(map(_bytes, chunks), initial=0)
-    for _, run in itertools.groupby(zip(chunks, starts, strict=False), lambda pair: pair[1] // _LARGE_BYTES):
-        yield [chunk for chunk, _ in run]
+def _runs(chunks: list[Chunk]) -> Iterable[list[Chunk]]:
+    """Cut `chunks` into runs of about `_LARGE_BYTES`, each of which can be merged in memory."""
+    runs: dict[int, list[Chunk]] = {}
+    start = 0
+    for chunk in chunks:
+        runs.setdefault(start // _LARGE_BYTES, []).append(chunk)
+        start += _bytes(chunk)
+    return runs.values()
 
 
 def spilled(logs: Logs, spared: Collection[Chunk]) -> list[tuple[MemoryChunk, Array, Array]]:
-    """For the chunks that no segment holds: their live records in a temporary file, and the serial numbers of those."""
+    """Copy the live records of the chunks that no segment holds to temporary files, but for the `spared` chunks.
+
+    Returns each such chunk with its new words and serial numbers, for the caller to put in.
+    """
     moves = []
     for saved in logs.values():
         for chunk in saved.chunks:
-            if isinstance(chunk, MemoryChunk) and chunk not in spared and len(chunk.serials):
-                serials = saved.alive.within(chunk.first, chunk.last)
-                if not isinstance(chunk.words, np.memmap) or 2 * len(serials) < len(chunk.serials):
-                    moves.append((chunk, _on_disk(chunk.words[chunk.serials.searchsorted(serials)]), serials))
+            if not isinstance(chunk, MemoryChunk) or chunk in spared or not len(chunk.serials):
+                continue
+            serials = saved.alive.within(chunk.first, chunk.last)
+            in_memory = not isinstance(chunk.words, np.memmap)
+            mostly_dropped = 2 * len(serials) < len(chunk.serials)
+            if in_memory or mostly_dropped:
+                words = chunk.words[chunk.serials.searchsorted(serials)]
+                moves.append((chunk, _on_disk(words), serials))
     return moves
 
 
 def _on_disk(words: Array) -> Array:
+    """A read-only copy of `words` that is mapped from a temporary file."""
     if not len(words):
         return np.zeros(words.shape, words.dtype)
     with tempfile.TemporaryFile() as file:
@@ -63,42 +89,62 @@ def _on_disk(words: Array) -> Array:
 
 
 def _to_tidy(files: list[tuple[Chunk, int]]) -> list[Chunk]:
-    """A little for each version. Without it, a wait of weeks would name a segment for every minute."""
-    for (small, _), run in itertools.groupby((c for c, _ in files), lambda c: (_bytes(c) < _SMALL_BYTES, c.form)):
-        if small and len(chunks := list(run)) >= _MOST_SMALL:
-            # One that outweighs all after it stays, so that a record is not copied again and again.
-            while len(chunks) > 2 and _bytes(chunks[0]) > sum(map(_bytes, chunks[1:])) / 2:
-                del chunks[0]
-            return chunks
-    return [chunk for chunk, alive in files if alive * _SPARSE < chunk.count and _bytes(chunk) >= _SMALL_BYTES][:1]
+    """The segments that this version writes anew: a row of small ones, or else one that is sparse.
+
+    `files` are the segments, each with its count of live records. Without tidying, a wait of weeks would name a
+    segment for every minute.
+    """
+    segments = [chunk for chunk, _ in files]
+    for (small, _), neighbours in itertools.groupby(segments, lambda chunk: (_is_small(chunk), chunk.form)):
+        row = list(neighbours)
+        if small and len(row) >= _MOST_SMALL:
+            # One that is large beside those after it stays, so that a record is not copied again and again.
+            while len(row) > 2 and _bytes(row[0]) > sum(map(_bytes, row[1:])) / 2:
+                del row[0]
+            return row
+    for chunk, alive_count in files:
+        if alive_count * _SPARSE < chunk.count and not _is_small(chunk):
+            return [chunk]
+    return []
+
+
+def _is_small(chunk: Chunk) -> bool:
+    return _bytes(chunk) < _SMALL_BYTES
 
 
 def _bytes(chunk: Chunk) -> int:
     return 8 * chunk.form.width * chunk.count
 
 
-def _merged(run: list[Chunk], form: Form, alive: Alive, folder: Folder, create: Callable[[bytes], str]) -> list[Chunk]:
-    pieces = [words[intact & alive.has(serials_of(words))] for chunk in run for words, intact in chunk.pieces()]
-    words = np.concatenate([np.zeros((0, form.width), np.uint64), *pieces])
+def _merged(run: list[Chunk], form: Form, alive: Alive, folder: Folder, create: Callable[[bytes], str]) -> FileChunk:
+    """Write the live and intact records of the chunks in `run` as one segment."""
+    pieces = [np.zeros((0, form.width), np.uint64)]
+    for chunk in run:
+        for words, intact in chunk.pieces():
+            pieces.append(words[intact & alive.has(serials_of(words))])
+    words = np.concatenate(pieces)
     words[:, 0] = checks(words)
     data = words.tobytes()
     # It spans the whole run, so that a record which could not be copied is still missed.
-    chunk = FileChunk(folder, create(data), form, len(words), run[0].first, run[-1].last)
-    chunk.serials = serials_of(words)
-    chunk.open(data)
-    return [chunk]
+    merged = FileChunk(folder, create(data), form, len(words), run[0].first, run[-1].last)
+    merged.serials = serials_of(words)
+    merged.open(data)
+    return merged
 
 
 def describe_log(written: SavedLog) -> LogContents:
+    """A written log's segments, as a manifest names them."""
     files = [chunk for chunk in written.chunks if isinstance(chunk, FileChunk)]
     forms = list(dict.fromkeys(chunk.form for chunk in files))
-    segments = [LogSegment(c.name, forms.index(c.form), c.count, c.first, c.last) for c in files]
+    segments = [LogSegment(file.name, forms.index(file.form), file.count, file.first, file.last) for file in files]
     return LogContents([form.to_text() for form in forms], segments)
 
 
 def open_log(contents: LogContents, alive: Alive, folder: Folder) -> SavedLog:
-    """It reads nothing yet."""
+    """The log that a manifest names. Nothing is read yet."""
     forms = [Form.from_text(text) for text in contents.forms]
-    return SavedLog(
-        [FileChunk(folder, s.name, forms[s.form], s.count, s.first, s.last) for s in contents.segments], alive
-    )
+    chunks: list[Chunk] = [
+        FileChunk(folder, segment.name, forms[segment.form], segment.count, segment.first, segment.last)
+        for segment in contents.segments
+    ]
+    return SavedLog(chunks, alive)

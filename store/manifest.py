@@ -28,9 +28,10 @@ class Manifest:
     contents: Contents = field(default_factory=Contents)
 
     def to_bytes(self, arrays: State | None = None) -> bytearray:
-        texts = {name: msgspec.json.encode(value).decode() for name, value in vars(self).items()}
-        own = {name: np.ascontiguousarray(array) for name, array in (arrays or {}).items()}
-        data = bytearray(safetensors.numpy.save(own, texts | {"sha256": _BLANK_CHECKSUM}))
+        """The file, with `arrays` in it if there are any."""
+        metadata = {name: msgspec.json.encode(value).decode() for name, value in vars(self).items()}
+        tensors = {name: np.ascontiguousarray(array) for name, array in (arrays or {}).items()}
+        data = bytearray(safetensors.numpy.save(tensors, metadata | {"sha256": _BLANK_CHECKSUM}))
         place, checksum = _checksum(data)
         data[place] = checksum
         return data
@@ -38,14 +39,18 @@ class Manifest:
     @classmethod
     @parsing()
     def from_bytes(cls, data: bytes) -> "Manifest":
+        """Read the file, in today's format. It raises if the file is damaged, or of a newer format."""
         place, checksum = _checksum(data)
         if data[place] != checksum:
             raise DamagedVersionError("its checksum does not match")
-        texts = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        if (number := msgspec.json.decode(texts["header"])["format"]) > FORMAT:
-            raise NewerFormatError(f"the model has format {number}, which needs a newer deepgbm-stream")
-        contents = msgspec.json.decode(texts.get("contents", "{}"), type=Contents)
-        return cls(*upgraded_manifest(msgspec.json.decode(texts["header"], type=Header), contents))
+        json_bytes = int.from_bytes(data[:8], "little")  # safetensors begins with the length of its JSON
+        metadata = msgspec.json.decode(data[8 : 8 + json_bytes])["__metadata__"]
+        format_number = msgspec.json.decode(metadata["header"])["format"]
+        if format_number > FORMAT:
+            raise NewerFormatError(f"the model has format {format_number}, which needs a newer deepgbm-stream")
+        contents = msgspec.json.decode(metadata.get("contents", "{}"), type=Contents)
+        header = msgspec.json.decode(metadata["header"], type=Header)
+        return cls(*upgraded_manifest(header, contents))
 
 
 @parsing()

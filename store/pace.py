@@ -9,21 +9,21 @@ REST_SECONDS = 5.0  # between a resting learner's requests of one kind. Short, s
 
 
 class Pace:
-    """One for each process. Any thread may use it."""
+    """Knows whether the process rests. There is one for each process, and any thread may use it."""
 
     def __init__(self, may_rest: bool) -> None:
         self._may_rest = may_rest
-        self._worked = time.monotonic()
+        self._last_work = time.monotonic()
 
     def note_work(self) -> None:
-        self._worked = time.monotonic()
+        self._last_work = time.monotonic()
 
     @property
     def resting(self) -> bool:
-        return self._may_rest and time.monotonic() - self._worked > QUIET_SECONDS
+        return self._may_rest and time.monotonic() - self._last_work > QUIET_SECONDS
 
     async def sleep(self, seconds: float, rest_seconds: float = REST_SECONDS) -> None:
-        """For `seconds`, or for up to `rest_seconds` while it rests."""
+        """Sleep for `seconds`, and on for up to `rest_seconds` in all while the process rests."""
         end = time.monotonic() + rest_seconds
         await asyncio.sleep(seconds)
         while self.resting and time.monotonic() < end:
@@ -40,10 +40,11 @@ class Beat:
 
     @property
     def due(self) -> bool:
+        """Whether to write now: always while there is work, and else when the announced rest is over."""
         return not self._pace.resting or time.monotonic() >= self._rests_until
 
     def announce(self) -> float:
-        """For a write that is about to be made: the seconds of rest that may follow it."""
+        """Note that a write is about to be made. Returns the seconds of rest that may follow, for it to tell."""
         rest = self._rest_seconds if self._pace.resting else 0.0
         self._rests_until = time.monotonic() + rest
         return rest

@@ -1,4 +1,4 @@
-"""Requests to whoever writes a model, left as files in its directory."""
+"""Operators' requests to whoever writes a model, left as files in its directory. A file's name says what is asked."""
 
 import re
 import time
@@ -31,25 +31,28 @@ def new_request(action: Action, version: int = 0) -> Request:
 
 
 def leave(store: VersionStore, request: Request, enclosed: Subject = None) -> None:
-    """`enclosed` is the new model of a bootstrap, or a change of columns."""
-    packed = isinstance(enclosed, Version) and Manifest(enclosed.header).to_bytes(enclosed.arrays)
+    """Write the request's file. `enclosed` is the new model of a bootstrap, or a change of columns."""
+    if isinstance(enclosed, Version):
+        data = Manifest(enclosed.header).to_bytes(enclosed.arrays)
+    else:
+        data = msgspec.json.encode(enclosed)
     with store.doing("leave a request in"):
-        store.folder.create(request.name, packed or msgspec.json.encode(enclosed))
+        store.folder.create(request.name, data)
 
 
 def waiting(store: VersionStore) -> list[Request]:
-    """Oldest first."""
+    """The requests in the directory, oldest first."""
     return among(store.listing())
 
 
 def among(names: Iterable[str]) -> list[Request]:
-    """Those that these files are, oldest first."""
+    """The requests among the files with these `names`, oldest first."""
     matches = filter(None, map(_NAME.fullmatch, sorted(names)))
     return [Request(match[0], match[1], int(match[2])) for match in matches]  # pyright: ignore[reportArgumentType]
 
 
 def subject(store: VersionStore, request: Request) -> Subject:
-    """What a request is about."""
+    """What a request is about: the model or the change of columns in its file, or the version that it names."""
     if request.action in ("bootstrap", "columns"):
         with store.doing("read a request in"):
             data = store.folder.read(request.name)

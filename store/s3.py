@@ -19,7 +19,7 @@ try:
 except ImportError:
     raise DeepGBMError("an s3:// directory needs the `s3` extra: pip install boto3") from None
 
-_CONFLICT_PAUSES = 0.05, 0.2, 0.5, 1.0, 2.0
+_CONFLICT_PAUSES = 0.05, 0.2, 0.5, 1.0, 2.0  # seconds between tries, in which the other write may end
 
 
 class _ConflictError(OSError):
@@ -35,10 +35,13 @@ _ERRORS = {
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
+    """Turn boto3's errors into the `OSError` that a disk would raise."""
     try:
         yield
     except ClientError as error:
-        raise _ERRORS.get(error.response.get("Error", {}).get("Code", ""), OSError)(str(error)) from None
+        code = error.response.get("Error", {}).get("Code", "")
+        kind = _ERRORS.get(code, OSError)
+        raise kind(str(error)) from None
     except (BotoCoreError, ValueError) as error:
         raise OSError(str(error)) from None
 
@@ -58,19 +61,24 @@ class S3Folder:
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=self._prefix + subfolder, Delimiter="/"
         )
-        return {o["Key"].removeprefix(self._prefix): o["ETag"] for page in pages for o in page.get("Contents", ())}
+        stamps = {}
+        for page in pages:
+            for file in page.get("Contents", ()):
+                stamps[file["Key"].removeprefix(self._prefix)] = file["ETag"]
+        return stamps
 
     @_as_os_errors()
     def read(self, name: str) -> bytes:
         return self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"].read()
 
     def open(self, name: str, content: bytes | None = None) -> int:
-        """A local copy without a name, so that it goes when the process does."""
+        """The descriptor of a local copy. The copy has no name, so that it goes when the process does."""
         with tempfile.TemporaryFile() as copy:
             copy.write(self.read(name) if content is None else content)
             return os.dup(copy.fileno())
 
     def create(self, name: str, data: Data) -> None:
+        """Write a file unless it exists, trying again while another request is writing the same name."""
         try:
             for pause in _CONFLICT_PAUSES:
                 try:
@@ -98,7 +106,10 @@ class S3Folder:
         return shutil.disk_usage(tempfile.gettempdir()).free
 
     def check_writable(self) -> None:
-        """A server that ignores If-None-Match would let two learners overwrite each other."""
+        """Raise unless the server takes a file and refuses to create it again.
+
+        One that ignores If-None-Match would let two learners overwrite each other.
+        """
         probe = PARTIAL + uuid.uuid4().hex
         self.create(probe, b"1")
         try:

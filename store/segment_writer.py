@@ -1,5 +1,11 @@
-"""Writes the segments of one writer's versions, each with only what has changed."""
+"""Writes the segments of one writer's versions, each with only what has changed.
 
+The writer numbers the states that it is given as steps, and keeps a shadow copy that knows when each row changed. A
+version's arrays are a chain of segments: a base with everything, and links with the changes since an earlier step. A
+version is first noted, then packed into bytes, then written, and last named by a manifest.
+"""
+
+import functools
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +22,13 @@ from .log_files import describe_log, write_log
 from .shadow_copy import ShadowCopy
 from .version import PREDICTING, Logs
 
-MODEL, LEARNER = "model", "learner"  # the groups of arrays: what predicts, and the rest
-_LONGEST_CHAIN = 32
-_SMALL_MODEL_BYTES = 2**23
-_LARGEST_DELTA = 0.75  # of a base
+# the groups of arrays: what predicts, and the rest
+MODEL = "model"
+LEARNER = "learner"
+# Longer chains make a version cheaper to write, and dearer to read and to keep.
+_LONGEST_CHAIN = 32  # segments
+_SMALL_MODEL_BYTES = 2**23  # links may add half of their base and this much, and at most twice the base
+_LARGEST_DELTA = 0.75  # as a share of a base. A larger link would save little over a new base
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,8 @@ class SegmentWriter:
         self.deltas_from: int | None = None  # set by whoever writes deltas for scorers
         self._copies = {MODEL: ShadowCopy(), LEARNER: ShadowCopy()}
         self._logs: Logs = {}
-        self._chains: list[dict[str, list[ArraySegment]]] = [{}, {}]  # the next version's first
+        self._next_chains: dict[str, list[ArraySegment]] = {}  # by group: those of the version before the last
+        self._last_chains: dict[str, list[ArraySegment]] = {}
         self._packed: tuple[Contents, dict[str, _Link]] | None = None
 
     def note_model(self, arrays: Changes) -> None:
@@ -59,9 +69,11 @@ class SegmentWriter:
         """Take a step, at which the learner's whole state is this."""
         model = {name: array for name, array in arrays.items() if name.partition(".")[0] in PREDICTING}
         self.note_model(model)
-        alive = nest(alive=nest(**{name: log.alive.state() for name, log in logs.items()}))
-        self._copies[LEARNER].note({n: array for n, array in arrays.items() if n not in model} | alive, self.step)
-        self._logs, self._packed = logs, None
+        rest = {name: array for name, array in arrays.items() if name not in model}
+        bitmaps = nest(**{name: log.alive.state() for name, log in logs.items()})
+        self._copies[LEARNER].note(rest | nest(alive=bitmaps), self.step)
+        self._logs = logs
+        self._packed = None
 
     def model_since(self, step: int) -> Changes:
         return self._copies[MODEL].since(step)
@@ -74,46 +86,56 @@ class SegmentWriter:
         return self._packed
 
     def write(self, version: int) -> Written:
-        """The segments for the version that was last noted. If one fails, the others are deleted."""
+        """Write the segments of the version that was last noted. If one fails, the others are deleted."""
         created: list[str] = []
         contents, links = self.pack()
 
         def create(data: bytes | memoryview, holds: str) -> str:
-            created.append(name := segments.new_name(version, holds))
+            name = segments.new_name(version, holds)
+            created.append(name)
             self._folder.create(name, data)
             return name
 
-        def extended(group: str) -> list[ArraySegment]:
-            chain, since, data = links[group]
-            return [*chain, ArraySegment(create(data, group), segments.checksum(data), len(data), since, contents.step)]
-
+        chains = {}
+        logs = {}
         try:
-            chains = {group: extended(group) for group in self._copies}
-            logs = {n: write_log(log, self._folder, lambda data, n=n: create(data, n)) for n, log in self._logs.items()}
+            for group, link in links.items():
+                name = create(link.data, group)
+                segment = ArraySegment(name, segments.checksum(link.data), len(link.data), link.since, contents.step)
+                chains[group] = [*link.chain, segment]
+            for name, log in self._logs.items():
+                logs[name] = write_log(log, self._folder, functools.partial(create, holds=name))
         except OSError:
             self.discard(created)
             raise
-        named = {name: describe_log(log) for name, log in logs.items()}
-        return Written(replace(contents, chains=chains, logs=named), logs, created)
+        described_logs = {name: describe_log(log) for name, log in logs.items()}
+        return Written(replace(contents, chains=chains, logs=described_logs), logs, created)
 
     def discard(self, created: list[str]) -> None:
+        """Delete segments that no manifest will name."""
         with suppress(OSError):  # a later pruning deletes the rest
             for name in created:
                 self._folder.delete(name)
 
     def _next_link(self, group: str) -> _Link:
-        """One more link if the chain has room, or else one that replaces all after its base, or else a new base."""
-        shadow, chain = self._copies[group], self._chains[0].get(group, [])
-        whole = shadow.size
-        room = min(2 * whole, whole // 2 + _SMALL_MODEL_BYTES)  # for what follows the base
-        for kept, most in ((chain, room), (chain[:1], room // 2)):
+        """A group's next segment: one more link, or else one that replaces all after the base, or else a new base."""
+        shadow = self._copies[group]
+        chain = self._next_chains.get(group, [])
+        base_bytes = shadow.size
+        room_bytes = min(2 * base_bytes, base_bytes // 2 + _SMALL_MODEL_BYTES)  # for what follows the base
+        for kept, limit_bytes in ((chain, room_bytes), (chain[:1], room_bytes // 2)):
             if 0 < len(kept) < _LONGEST_CHAIN:
-                delta = segments.flattened(shadow.since(kept[-1].step))
-                size = sum(array.nbytes for array in delta.values())
-                if size < _LARGEST_DELTA * whole and size + sum(link.size for link in kept[1:]) < most:
-                    return _Link(kept, kept[-1].step, segments.to_bytes(delta))
+                since = kept[-1].step
+                delta = segments.flattened(shadow.since(since))
+                delta_bytes = sum(array.nbytes for array in delta.values())
+                links_bytes = delta_bytes + sum(link.size for link in kept[1:])
+                if delta_bytes < _LARGEST_DELTA * base_bytes and links_bytes < limit_bytes:
+                    return _Link(kept, since, segments.to_bytes(delta))
         return _Link([], 0, segments.to_bytes(shadow.since(0)))
 
     def note_named(self, written: Written) -> None:
         """A manifest names these segments, so later versions may build on them."""
-        self._chains, self._logs, self._packed = [self._chains[1], written.contents.chains], {}, None
+        self._next_chains = self._last_chains
+        self._last_chains = written.contents.chains
+        self._logs = {}
+        self._packed = None

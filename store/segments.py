@@ -1,4 +1,7 @@
-"""Segments of arrays: their names, their bytes, and how one is applied to the state before it."""
+"""Segments of arrays: their names, their bytes, and how one is applied to the state before it.
+
+A segment is a safetensors file of changes. A change is a whole array, or some rows of one with its new length.
+"""
 
 import re
 import uuid
@@ -22,13 +25,14 @@ _NAME = re.compile(rf"{FOLDER}v(\d{{8,}})-[\da-f]+-[a-z]+")
 
 
 def new_name(version: int, holds: str) -> str:
-    """Rival writers of one version never choose the same name."""
+    """A name for a segment of `version`. It has a random part, so rival writers never choose the same."""
     return f"{FOLDER}v{version:08d}-{uuid.uuid4().hex[:12]}-{holds}"
 
 
 def version_of(name: str) -> int | None:
     """The version for which a segment was written. None for a file that is not a segment."""
-    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -36,6 +40,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def flattened(changes: Changes) -> State:
+    """Changes as plain arrays. Changed rows become NAME#values and NAME#rows, whose last entry is the new length."""
     arrays: State = {}
     for name, change in changes.items():
         if isinstance(change, ChangedRows):
@@ -47,6 +52,7 @@ def flattened(changes: Changes) -> State:
 
 
 def unflattened(arrays: State) -> Changes:
+    """The changes that `flattened` made these arrays of."""
     changes: dict[str, Array | ChangedRows] = {}
     for key, array in arrays.items():
         name, _, role = key.partition("#")
@@ -58,27 +64,35 @@ def unflattened(arrays: State) -> Changes:
 
 
 def to_bytes(changes: Changes) -> memoryview:
-    """As safetensors' `save`, which copies twice, and meanwhile lets no other thread predict."""
-    arrays, header, end = sorted(flattened(changes).items(), key=lambda pair: -pair[1].itemsize), {}, 0
-    for name, array in arrays:
+    """The changes as a safetensors file.
+
+    The library's `save` copies twice, and lets no other thread predict meanwhile.
+    """
+    widest_first = sorted(flattened(changes).items(), key=lambda pair: -pair[1].itemsize)  # so each is aligned
+    header = {}
+    start = 0
+    for name, array in widest_first:
         kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (end, end := end + array.nbytes)}
+        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, start + array.nbytes)}
+        start += array.nbytes
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     head = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
-    return np.concatenate([head, *(array.reshape(-1).view(np.uint8) for _, array in arrays)]).data
+    bodies = [array.reshape(-1).view(np.uint8) for _, array in widest_first]
+    return np.concatenate([head, *bodies]).data
 
 
 @parsing()
 def read(folder: Folder, segment: ArraySegment) -> Changes:
-    if checksum(data := folder.read(segment.name)) != segment.checksum:
+    data = folder.read(segment.name)
+    if checksum(data) != segment.checksum:
         raise DamagedVersionError(f"the checksum of {segment.name} does not match")
     return unflattened(safetensors.numpy.load(data))
 
 
 @parsing()
 def applied(before: State, changes: Changes) -> State:
-    """`before` stays as it is, since a model may be predicting with it."""
+    """The arrays after `changes`. `before` stays as it is, since a model may be predicting with it."""
     after = dict(before)
     for name, change in changes.items():
         if not isinstance(change, ChangedRows):

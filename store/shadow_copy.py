@@ -1,6 +1,7 @@
-"""A writer's own copy of a learner's arrays, which knows at which step each row last changed.
+"""A writer's copy of a learner's arrays, which knows at which step each row last changed.
 
-The learner only hands over its changes. Comparing, gathering and writing happen here, off its thread.
+Steps number the states that the learner hands over. It hands over only its changes: comparing, gathering and writing
+happen here, off its thread.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from ..model.arrays import Array, with_room
 from ..model.changes import ChangedRows, Changes
 from .segments import GONE
 
-_MOST_ROWS = 0.8  # beyond this share of its rows, an array is given whole
+_MOST_ROWS = 0.8  # beyond this share of its rows an array is given whole, as picking rows would save little
 
 
 @dataclass
@@ -20,20 +21,24 @@ class _Copy:
     steps: Array  # at which each row last changed
     length: int
     made: int  # the step since which its rows have had this shape and type
-    changed: int
+    changed: int  # the last step at which anything in it changed
 
 
 class ShadowCopy:
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
-        self._gone: dict[str, int] = {}
+        self._gone: dict[str, int] = {}  # the step at which each array ceased to exist
 
     @property
     def size(self) -> int:
+        """In bytes."""
         return sum(copy.rows[: copy.length].nbytes for copy in self._copies.values())
 
     def note(self, changes: Changes, step: int) -> None:
-        """`changes` name every array that exists at `step`. The shadow copy keeps them, and may write into them."""
+        """Bring the copy up to `step`.
+
+        `changes` name every array that exists at that step. The shadow copy keeps them, and may write into them.
+        """
         for name in self._copies.keys() - changes.keys():
             del self._copies[name]
             self._gone[name] = step
@@ -46,15 +51,18 @@ class ShadowCopy:
                 _stamp(copy, change.rows, change.length, step)
             elif copy and (copy.rows.dtype, copy.rows.shape[1:]) == (change.dtype, change.shape[1:]):
                 shared = min(copy.length, len(change))
-                differing, copy.rows = _differing(copy.rows[:shared], change[:shared]), change
+                differing = _differing(copy.rows[:shared], change[:shared])
+                copy.rows = change
                 _stamp(copy, differing, len(change), step)
             else:
                 self._copies[name] = _Copy(change, np.full(len(change), step, np.int32), len(change), step, step)
                 self._gone.pop(name, None)
 
     def since(self, step: int) -> Changes:
-        """What leads from `step`, or from any later one, to now. From 0 that is everything."""
-        changes: dict[str, Array | ChangedRows] = {name: GONE for name, at in self._gone.items() if at > step > 0}
+        """The changes that lead from `step`, or from any later one, to now. From 0 that is everything."""
+        changes: dict[str, Array | ChangedRows] = {}
+        if step > 0:
+            changes = {name: GONE for name, gone_at in self._gone.items() if gone_at > step}
         for name, copy in self._copies.items():
             if copy.changed > step:
                 rows = np.flatnonzero(copy.steps[: copy.length] > step)
@@ -66,13 +74,17 @@ class ShadowCopy:
 
 
 def _stamp(copy: _Copy, rows: Array, length: int, step: int) -> None:
+    """Note that `rows` have changed at `step`, as have any rows by which the array has grown to `length`."""
     if len(rows) or length != copy.length:
         copy.steps = with_room(copy.steps, length)
-        copy.steps[rows] = copy.steps[copy.length : length] = step
-        copy.length, copy.changed = length, step
+        copy.steps[rows] = step
+        copy.steps[copy.length : length] = step
+        copy.length = length
+        copy.changed = step
 
 
 def _differing(before: Array, after: Array) -> Array:
-    """By their bits, so that NaN equals NaN."""
+    """The indexes of the rows that differ. Bits are compared, so that NaN equals NaN."""
     bits = f"u{before.itemsize}"
-    return np.flatnonzero((before.view(bits) != after.view(bits)).any(axis=tuple(range(1, before.ndim))))
+    differs = before.view(bits) != after.view(bits)
+    return np.flatnonzero(differs.any(axis=tuple(range(1, before.ndim))))

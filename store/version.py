@@ -36,6 +36,7 @@ class JoinCounts(msgspec.Struct, kw_only=True):
 
     @property
     def withholds(self) -> bool:
+        """Whether the state of the join keeps versions from being promoted."""
         return self.failing or bool(self.only_class)
 
 
@@ -125,6 +126,7 @@ class Header(msgspec.Struct, kw_only=True):
         return Origin(self.snapshot, msgspec.convert(self.model["schema"], Schema))
 
     def successor(self, number: int, reason: str, **changes: Any) -> "Header":
+        """The header of the version `number` that follows this one, with `changes` to its other fields."""
         succession = {"format": FORMAT, "version": number, "parent": self.version, "time": datetime.now(UTC)}
         return msgspec.structs.replace(self, reason=reason, **succession, **changes)
 

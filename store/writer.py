@@ -1,4 +1,8 @@
-"""A learner's one way to the model directory: it claims the model, gathers what has changed, and writes it."""
+"""A learner's one way to the model directory: it claims the model, gathers what has changed, and writes it.
+
+A version is noted, packed, written as segments, and last named by its manifest. Between versions, deltas pass the
+model's changes on to scorers.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +34,8 @@ class VersionWriter:
         lease: Lease | None = None,
         keep: int = 10,
     ) -> None:
-        self._store, self._delta_seconds = store, delta_seconds
+        self._store = store
+        self._delta_seconds = delta_seconds
         self.fence = Fence(store, lease or Lease(store, 0), first.header, keep)
         self.start_anew(first)
 
@@ -47,7 +52,8 @@ class VersionWriter:
 
         `prepare` takes its number, and gives the version that it goes on from and the new one.
         """
-        parents, claimed = [], None
+        parents = []
+        claimed = None
 
         def prepared(number: int) -> IncrementalVersion:
             parent, first = prepare(number)
@@ -59,17 +65,21 @@ class VersionWriter:
             writer = cls(store, first, delta_seconds, lease, keep)
             claimed = writer, first, writer.write_first()
 
-        for spared in (2, 1, 0):
+        def attempt() -> "tuple[VersionWriter, IncrementalVersion, Logs] | None":
+            won = try_to_claim(store, lease, prepared, write)
+            return claimed if won else None
+
+        for versions_kept in (2, 1):  # on a full disk, it deletes ever more before it gives up
             try:
-                return claimed if try_to_claim(store, lease, prepared, write) else None
+                return attempt()
             except DiskFullError:
-                if not spared:
-                    raise
-                make_room(store, parents[-1], spared)
+                make_room(store, parents[-1], versions_kept)
+        return attempt()
 
     def start_anew(self, first: IncrementalVersion) -> None:
-        """For another session, whose arrays owe nothing to the earlier ones."""
-        self._writer, self._first = SegmentWriter(self._store.folder), first.header
+        """Note the `first` version of another session, whose arrays owe nothing to the earlier ones."""
+        self._writer = SegmentWriter(self._store.folder)
+        self._first = first.header
         self._deltas_from = 0  # of the last version
         self.note_version(first)
         self._deltas = DeltaWriter(self._store, self._writer, self._delta_seconds) if self._delta_seconds else None
@@ -88,10 +98,11 @@ class VersionWriter:
         self._writer.pack()
 
     def write_segments(self, header: Header) -> Written:
-        """For the version that was last noted."""
+        """Write the segments of the version that was last noted."""
         return self._store.write_segments(header.version, self._writer)
 
     def write_manifest(self, header: Header, written: Written) -> None:
+        """Make the version exist. If the disk is full, its segments are deleted to make room."""
         if header.reason == "shutdown":  # no delta will follow, so scorers need not wait to find that out
             written = replace(written, contents=msgspec.structs.replace(written.contents, deltas_from=None))
         try:
@@ -103,8 +114,9 @@ class VersionWriter:
         self._deltas_from = written.contents.deltas_from or 0
 
     def write_first(self) -> Logs:
-        """Returns the version's logs as they are stored."""
-        self.write_manifest(self._first, written := self.write_segments(self._first))
+        """Write the version that the writer began with. Returns its logs as they are stored."""
+        written = self.write_segments(self._first)
+        self.write_manifest(self._first, written)
         return written.logs
 
     def prune_deltas(self, all_of_them: bool = False) -> None:

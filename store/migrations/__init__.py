@@ -10,33 +10,39 @@ from ..version import FORMAT, Header, Version
 
 
 def upgraded_manifest(header: Header, contents: Contents) -> tuple[Header, Contents]:
-    """What can be converted without the arrays. The header still names its format."""
+    """Convert what can be converted without the arrays. The header still names its old format."""
     if header.format >= 3:
         return header, contents
     names = {"watch": "status", "good": "last_good"}
-    guard = {names[name]: own for name, own in header.guard.items()}
+    guard = {names[name]: part for name, part in header.guard.items()}
     if "contest" in guard.get("status", ()):
         guard["status"]["selection"] = guard["status"].pop("contest")
     for description in filter(None, (header.model, guard.get("last_good"))):
         _add_reading(description["schema"])
     logs = {name: replace(log, forms=list(map(_upgraded_form, log.forms))) for name, log in contents.logs.items()}
-    # Its learner's deltas are in its own format, so a scorer follows only its versions.
+    # Its learner's deltas are in the old format, so a scorer follows only its versions.
     return replace(header, guard=guard), replace(contents, logs=logs, deltas_from=None)
 
 
 def _add_reading(schema: dict[str, Any]) -> None:
-    """Its ids are hashes, so categories must go on being read as they were."""
+    """Make an old schema go on reading categories as it did, since its ids are hashes of their spelling."""
     schema["reading"] = schema.get("reading") or {"plain_categories": True}
 
 
 def _upgraded_form(text: str) -> str:
-    origin = msgspec.json.decode((form := msgspec.json.decode(text))["origin"])
+    """The JSON that describes a log's records, with the schema in its origin upgraded."""
+    form = msgspec.json.decode(text)
+    origin = msgspec.json.decode(form["origin"])
     _add_reading(origin["schema"])
-    return msgspec.json.encode(form | {"origin": msgspec.json.encode(origin).decode()}).decode()
+    form["origin"] = msgspec.json.encode(origin).decode()
+    return msgspec.json.encode(form).decode()
 
 
 def upgraded(version: Version) -> Version:
-    """For a version whose manifest has been upgraded. It may have only the arrays that predict."""
+    """Convert a version, whose manifest has been upgraded, to today's format.
+
+    It may have only the arrays that predict.
+    """
     if version.header.format == FORMAT:
         return version
     from . import format1, format2  # they load the model's code, which `deepgbm versions` does without

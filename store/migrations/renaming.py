@@ -4,9 +4,12 @@ from ...model.arrays import State
 
 
 def renamed(arrays: State, prefixes: dict[str, str]) -> State:
-    """Each name has the first of `prefixes` that it begins with replaced."""
+    """The same arrays, where a name that begins with an old prefix has the new one. The first that fits counts."""
 
     def later(name: str) -> str:
-        return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+        for old, new in prefixes.items():
+            if name.startswith(old):
+                return new + name.removeprefix(old)
+        return name
 
     return {later(name): array for name, array in arrays.items()}

@@ -38,8 +38,8 @@ class Versions:
         self.writer.write_manifest(capture.header, written := self.writer.write_segments(capture.header))
         self.session.note_written(capture, written.logs)
         self.header, folder = capture.header, self.store.folder
-        own = [name for name in folder.listing("segments/") if segments.version_of(name) == self.header.version]
-        return {name.rpartition("-")[2]: len(folder.read(name)) for name in own}
+        names = [name for name in folder.listing("segments/") if segments.version_of(name) == self.header.version]
+        return {name.rpartition("-")[2]: len(folder.read(name)) for name in names}
 
 
 def many_ids(count, first):
