@@ -1,4 +1,8 @@
-"""The Open Inference Protocol (KServe V2), with Triton's binary tensors. A tensor is a column, by its name."""
+"""The Open Inference Protocol (KServe V2), with Triton's binary tensors.
+
+An input tensor is a column, by its name, with the shape [rows] or [rows, width]. Each row becomes a JSON event, and
+each field of the replies becomes an output tensor. A body is JSON, which binary tensors may follow.
+"""
 
 import itertools
 import math
@@ -18,14 +22,22 @@ from .json_bodies import with_nulls
 from .refusal import RefusalError
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
-_NUMBERS = {"BOOL": "?"} | {
-    f"{name}{bits}": f"<{code}{bits // 8}"
-    for name, code in (("INT", "i"), ("UINT", "u"), ("FP", "f"))
-    for bits in (8, 16, 32, 64)
-    if (name, bits) != ("FP", 8)
+_NUMBERS = {  # NumPy's type for each of the protocol's
+    "BOOL": "?",
+    "INT8": "<i1",
+    "INT16": "<i2",
+    "INT32": "<i4",
+    "INT64": "<i8",
+    "UINT8": "<u1",
+    "UINT16": "<u2",
+    "UINT32": "<u4",
+    "UINT64": "<u8",
+    "FP16": "<f2",
+    "FP32": "<f4",
+    "FP64": "<f8",
 }
-_MOST_NAME_CHARACTERS = 2**24
-_MOST_INPUTS = 10_000
+_MOST_NAME_CHARACTERS = 2**24  # each event repeats the names, so a small body could else make gigabytes
+_MOST_INPUTS = 10_000  # tensors in a request, each of which costs some Python
 _decode_data = msgspec.json.Decoder(
     list[list[str | float | int | bool | None] | str | float | int | bool | None]
 ).decode
@@ -68,18 +80,26 @@ class Inference(msgspec.Struct):
 
 
 def read_request(body: bytes, header_length: str | None, schema: Schema) -> tuple[Inference, Iterator[bytes]]:
-    """Also its rows, as JSON events. Each is made when it is asked for."""
+    """The request, and its rows as JSON events, each of which is made when it is asked for.
+
+    `header_length` is the length of the JSON, if binary tensors follow it.
+    """
     try:
         place = len(body) if header_length is None else int(header_length)
-        request, columns = msgspec.json.decode(with_nulls(body[:place]), type=Inference), {}
+        request = msgspec.json.decode(with_nulls(body[:place]), type=Inference)
     except (ValueError, RecursionError) as error:
         raise RefusalError(400, f"it is no inference request: {error}") from None
     _check_shapes(request.inputs)
     categorical = set(schema.categorical)
+    columns = {}
     for tensor in request.inputs:
-        size = tensor.parameters and tensor.parameters.binary_data_size
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        binary = None
+        if size is not None:
+            binary = body[place : place + size]
+            place += size
         try:
-            values = _values(tensor, None if size is None else body[place : (place := place + size)])
+            values = _values(tensor, binary)
         except ValueError as error:
             raise RefusalError(400, f"the input {shown(tensor.name)}: {error}") from None
         as_typed = tensor.datatype == "FP32" and tensor.name in categorical and tensor.width == 1
@@ -89,9 +109,11 @@ def read_request(body: bytes, header_length: str | None, schema: Schema) -> tupl
 
 
 def _check_shapes(inputs: list[_Tensor]) -> None:
+    """Refuse inputs that differ in their count of rows, or would make too much, before any values are read."""
     if len(inputs) > _MOST_INPUTS:
         raise RefusalError(413, f"a request takes up to {_MOST_INPUTS:,} inputs, and this one has {len(inputs):,}")
-    short, long = (choose(inputs, key=lambda tensor: tensor.rows) for choose in (min, max))
+    short = min(inputs, key=lambda tensor: tensor.rows)
+    long = max(inputs, key=lambda tensor: tensor.rows)
     check_count(long.rows)
     if short.rows < long.rows:
         raise RefusalError(400, f"the input {shown(short.name)} has fewer rows than {shown(long.name)}")
@@ -102,13 +124,18 @@ def _check_shapes(inputs: list[_Tensor]) -> None:
 
 
 def _values(tensor: _Tensor, binary: bytes | None) -> list[Any]:
+    """A tensor's values as one flat list, from `binary` or else from its JSON.
+
+    It raises if they do not fit its shape.
+    """
     count = math.prod(tensor.shape)
     if tensor.datatype not in ("BYTES", *_NUMBERS):
         raise ValueError(f"{shown(tensor.datatype)} is not one of BYTES, {', '.join(_NUMBERS)}")
     if binary is None:
         values = _decode_data(tensor.data)
         if len(values) == tensor.rows:  # they may be nested by row
-            values = list(itertools.chain.from_iterable(own if isinstance(own, list) else [own] for own in values))
+            rows = (row if isinstance(row, list) else [row] for row in values)
+            values = list(itertools.chain.from_iterable(rows))
     elif tensor.datatype == "BYTES":
         values = list(itertools.islice(_texts(binary), count + 1))
     else:
@@ -120,48 +147,60 @@ def _values(tensor: _Tensor, binary: bytes | None) -> list[Any]:
 
 def _column(tensor: _Tensor, values: list[Any]) -> Iterable[Any]:
     """A value for each row, or a list of them without the padding if the tensor is wider than 1."""
-    if (width := tensor.width) == 1:
+    width = tensor.width
+    if width == 1:
         return values
-    rows = (values[row * width : (row + 1) * width] for row in range(tensor.rows))
-    return ([value for value in row if value not in ("", None) and value == value] for row in rows)
+    return (_without_padding(values[row * width : (row + 1) * width]) for row in range(tensor.rows))
+
+
+def _without_padding(values: list[Any]) -> list[Any]:
+    """Padding is an empty text, null or NaN, which alone does not equal itself."""
+    return [value for value in values if value not in ("", None) and value == value]
 
 
 def _as_typed(value: Any) -> Any:
-    """The category 0.1 arrives in 32 bits as 0.10000000149."""
+    """The short decimal that a 32-bit float stands for: the category 0.1 arrives as 0.10000000149. Others stay."""
     widened = isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value
     return float(str(np.float32(value))) if widened else value
 
 
 def _texts(binary: bytes) -> Iterator[str]:
+    """The values of a binary BYTES tensor, each of which follows its length in 4 bytes."""
     place = 0
     while place < len(binary):
         end = place + 4 + int.from_bytes(binary[place : place + 4], "little")
         if end > len(binary):
             raise ValueError("its bytes end within a value")
-        yield binary[place + 4 : (place := end)].decode()
+        yield binary[place + 4 : end].decode()
+        place = end
 
 
 def check_outputs(request: Inference, schema: Schema, policy: PolicySettings, explains: bool) -> None:
-    """Before the events are kept, since a refused request must change nothing."""
+    """Refuse a request for an output that there is not. It runs before the events are kept, so nothing is changed."""
     names = [output["name"] for output in _outputs(schema, policy, explains)] + ["id"]
     if unknown := [output.name for output in request.outputs or () if output.name not in names]:
         raise RefusalError(400, f"there is no output {shown(unknown[0])}; there are {', '.join(names)}")
 
 
 def response(name: str, request: Inference, replies: Replies, policy: PolicySettings) -> dict[str, Any]:
-    outputs, count = {}, len(replies.each)
+    """The replies as tensors: those that the request names, or else the prediction and all that have values."""
     wanted = dict.fromkeys(output.name for output in request.outputs or ())
-    for output in [*_outputs(replies.schema, policy, True), _described("id", "BYTES")]:
-        values = [getattr(reply, output["name"]) for reply in replies.each]
-        if any(value is not None for value in values) or output["name"] in ("prediction", *wanted):
-            outputs[output["name"]] = output | {"shape": [count, *output["shape"][1:]], "data": _data(output, values)}
-    named: dict[str, Any] = {"model_name": name, "model_version": str(replies.version), "id": request.id or ""}
+    tensors = {}
+    for output in [*_outputs(replies.schema, policy, explains=True), _described("id", "BYTES")]:
+        field = output["name"]
+        values = [getattr(reply, field) for reply in replies.each]
+        if field == "prediction" or field in wanted or any(value is not None for value in values):
+            shape = [len(values), *output["shape"][1:]]
+            tensors[field] = output | {"shape": shape, "data": _data(output, values)}
+    body: dict[str, Any] = {"model_name": name, "model_version": str(replies.version), "id": request.id or ""}
     if ignored := ignored_keys({key for reply in replies.each for key in reply.ignored or ()}):
-        named |= {"parameters": {"ignored": msgspec.json.encode(ignored).decode()}}
-    return named | {"outputs": [outputs[own] for own in wanted or outputs if own in outputs]}
+        body["parameters"] = {"ignored": msgspec.json.encode(ignored).decode()}
+    body["outputs"] = [tensors[field] for field in wanted or tensors if field in tensors]
+    return body
 
 
 def _data(output: dict[str, Any], values: list[Any]) -> list[Any]:
+    """The flat data of the tensor `output`, from that field's value in each reply."""
     match output["name"]:
         case "probabilities" | "quantiles":
             return [share for shares in values for share in shares.values()]
@@ -173,29 +212,34 @@ def _data(output: dict[str, Any], values: list[Any]) -> list[Any]:
 
 
 def _described(name: str, datatype: str, *width: int) -> dict[str, Any]:
+    """A tensor's description, for any number of rows."""
     return {"name": name, "datatype": datatype, "shape": [-1, *width]}
 
 
 def _outputs(schema: Schema, policy: PolicySettings, explains: bool) -> list[dict[str, Any]]:
+    """The descriptions of the outputs that this model and these settings give, but for the id."""
     outputs = [_described("prediction", "BYTES" if schema.task == "multiclass" else "FP64")]
     if schema.task == "multiclass":
         classes = {"parameters": {"classes": msgspec.json.encode(schema.classes).decode()}}
         outputs.append(_described("probabilities", "FP64", len(schema.classes)) | classes)
-    outputs += [_described("decision", "BOOL"), _described("threshold", "FP64")] * policy.decides
+    if policy.decides:
+        outputs += [_described("decision", "BOOL"), _described("threshold", "FP64")]
     if levels := policy.quantiles:
         parameters = {"levels": msgspec.json.encode(levels).decode()}
         outputs.append(_described("quantiles", "FP64", len(levels)) | {"parameters": parameters})
-    return outputs + [_described("reasons", "BYTES")] * explains
+    if explains:
+        outputs.append(_described("reasons", "BYTES"))
+    return outputs
 
 
 def metadata(name: str, version: int, schema: Schema, policy: PolicySettings) -> dict[str, Any]:
-    inputs = [
-        _described(
-            column,
-            "FP64" if column in (*schema.numeric, schema.exposure) else "BYTES",
-            *[-1] * (column in schema.other.get(LIST, ())),
-        )
-        for column in schema.inputs
-    ]
+    """The model's description, with an input for each column."""
+    inputs = []
+    for column in schema.inputs:
+        datatype = "FP64" if column in (*schema.numeric, schema.exposure) else "BYTES"
+        if column in schema.other.get(LIST, ()):
+            inputs.append(_described(column, datatype, -1))  # of any width
+        else:
+            inputs.append(_described(column, datatype))
     about = {"name": name, "versions": [str(version)], "platform": "deepgbm"}
     return about | {"inputs": inputs, "outputs": _outputs(schema, policy, bool(policy.explain))}

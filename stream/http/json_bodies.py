@@ -22,15 +22,18 @@ def split_list(body: bytes) -> list[bytes]:
     check_count(len(parts))
     if masked == body:
         return list(map(bytes, parts))
-    events, end = [], 1
+    # A mask keeps every place, so each part is cut from the body where it stands in the masked text.
+    events = []
+    end = 1  # past the opening bracket
     for part in parts:
         start = masked.index(part, end)
-        events.append(body[start : (end := start + len(part))])
+        end = start + len(part)
+        events.append(body[start:end])
     return events
 
 
 def with_nulls(text: bytes) -> bytes:
-    """With null for each NaN and Infinity that is outside a string."""
+    """The JSON `text` with null for each NaN and Infinity that is outside a string."""
     if b"NaN" not in text and b"Infinity" not in text:
         return text
     # With the escapes spelled another way, every quote starts or ends a string.

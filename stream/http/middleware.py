@@ -17,20 +17,22 @@ from .routes import OPEN_PROBES, json_response
 from .settings import ServeSettings
 
 log = logging.getLogger(__name__)
-_BOUNDS = 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5
+_BOUNDS = 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5  # of the latency's buckets, in seconds
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class Middleware:
     def __init__(self, settings: ServeSettings) -> None:
         self._token = settings.token.get_secret_value().strip().encode() if settings.token else b""
-        self._most, self.in_hand = settings.max_requests, 0
+        self._most_in_hand = settings.max_requests
+        self.in_hand = 0
         self.closing = False
         self._statuses = {"200": 0, "500": 0, "503": 0}
         self._seconds = Histogram("deepgbm_request_seconds", "From a request's headers to its answer.", _BOUNDS)
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Answer a request, with any error as JSON, and count it. Close the connection if it must not bring another."""
         started = time.monotonic()
         try:
             response = await self._admit(request, handler)
@@ -55,18 +57,18 @@ class Middleware:
         return response
 
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Pass a request to `handler`, unless it lacks the token, comes from a web page, or is one too many."""
         if self._token and request.path not in OPEN_PROBES:
             scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-            if not (
-                hmac.compare_digest(token.strip().encode(errors="replace"), self._token) and scheme.lower() == "bearer"
-            ):
+            token_matches = hmac.compare_digest(token.strip().encode(errors="replace"), self._token)
+            if not (token_matches and scheme.lower() == "bearer"):
                 raise RefusalError(401, "send the server's token as `Authorization: Bearer TOKEN`")
         if request.method != "POST":
             return await handler(request)
         if not self._token and "Origin" in request.headers:  # any web page could else reach a server on loopback
             raise RefusalError(403, "a request from a web page needs a server with --token")
-        if self.in_hand >= self._most:
-            raise RefusalError(503, f"{self._most:,} requests are in hand; see --max-requests")
+        if self.in_hand >= self._most_in_hand:
+            raise RefusalError(503, f"{self._most_in_hand:,} requests are in hand; see --max-requests")
         self.in_hand += 1
         try:
             await asyncio.sleep(0)  # so that all which came together are counted, and the surplus refused, first

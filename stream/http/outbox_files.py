@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 _OFFSET = struct.Struct("<QI")  # with its checksum
 _ENTRY = struct.Struct("<4sII")  # the marker, the length and the checksum
 _MARKER = b"\xffEVT"  # after damage, reading goes on at the next one
-_FILE_BYTES, _READ_BYTES = 8 * 2**20, 2**18
+_FILE_BYTES = 8 * 2**20  # at which a file is sealed: smaller frees the disk sooner, in more files
+_READ_BYTES = 2**18  # published at once, and so about the most that a crash repeats
 
 
 class Event(NamedTuple):
@@ -35,6 +36,7 @@ _decode = msgspec.msgpack.Decoder(list[Event]).decode
 
 
 def entry(events: Sequence[Event]) -> bytes:
+    """One request's events as they stand in a file."""
     data = msgspec.msgpack.encode(events)
     return _ENTRY.pack(_MARKER, len(data), zlib.crc32(data)) + data
 
@@ -47,8 +49,9 @@ class OutboxFile:
     """One thread may append while another reads."""
 
     def __init__(self, path: Path, mode: int = 0) -> None:
-        """Raises `BlockingIOError` if a running server has it."""
-        self.path, self._descriptor = path, os.open(path, os.O_RDWR | mode, 0o600)
+        """Open and lock the file. Raises `BlockingIOError` if a running server has it."""
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDWR | mode, 0o600)
         self.start = self.end = _OFFSET.size  # what is not yet published lies between them
         self.sealed = False  # nothing more is appended
         try:
@@ -60,22 +63,27 @@ class OutboxFile:
             raise
 
     def recover(self) -> int:
-        """Find what an earlier server has left in it, and count the events."""
+        """Find what an earlier server has left unpublished in the file, and seal it. Returns the count of events."""
         head = os.pread(self._descriptor, _OFFSET.size, 0)
-        if head == _packed_offset(offset := int.from_bytes(head[:8], "little")):
+        offset = int.from_bytes(head[:8], "little")
+        if head == _packed_offset(offset):  # its checksum is right
             self.start = offset
-        self.end, self.sealed = max(self.start, os.fstat(self._descriptor).st_size), True
-        count, whole = 0, 0
+        self.end = max(self.start, os.fstat(self._descriptor).st_size)
+        self.sealed = True
+        count = 0
+        intact_bytes = 0
         for events, _, size in self._entries():
-            count, whole = count + len(events), whole + size
-        if damaged := self.end - self.start - whole:
+            count += len(events)
+            intact_bytes += size
+        damaged = self.end - self.start - intact_bytes
+        if damaged:
             log.warning(
                 "skipping %d bytes of %s, from a write that a crash cut short or a damaged disk", damaged, self.path
             )
         return count
 
     def append(self, entries: bytes) -> None:
-        """They are synced when it returns. If it raises, none of them is kept."""
+        """Append `entries`, which are synced when it returns. If it raises, none of them is kept."""
         try:
             done = 0
             while done < len(entries):
@@ -91,7 +99,8 @@ class OutboxFile:
 
     def read(self) -> tuple[list[Event], int]:
         """The oldest events that are not published, and the offset after them."""
-        found, end = [], self.end
+        found = []
+        end = self.end
         for events, after, _ in self._entries(end):
             found += events
             if after - self.start >= _READ_BYTES:
@@ -100,8 +109,12 @@ class OutboxFile:
 
     def _entries(self, end: int | None = None) -> Iterator[tuple[list[Event], int, int]]:
         """The events of each intact entry, the offset after it, and its size."""
-        data, place = os.pread(self._descriptor, (end or self.end) - self.start, self.start), 0
-        while 0 <= (place := data.find(_MARKER, place)) <= len(data) - _ENTRY.size:
+        data = os.pread(self._descriptor, (end or self.end) - self.start, self.start)
+        place = 0
+        while True:
+            place = data.find(_MARKER, place)
+            if place < 0 or place + _ENTRY.size > len(data):
+                return
             _, length, checksum = _ENTRY.unpack_from(data, place)
             body = memoryview(data)[place + _ENTRY.size :][:length]
             if length and len(body) == length and zlib.crc32(body) == checksum:
@@ -111,7 +124,7 @@ class OutboxFile:
                 place += 1
 
     def mark_published(self, offset: int) -> None:
-        """Not synced: to lose the mark only repeats events."""
+        """Note that all before `offset` is published. It is not synced: to lose the mark only repeats events."""
         self.start = offset
         with suppress(OSError):
             os.pwrite(self._descriptor, _packed_offset(offset), 0)
@@ -130,17 +143,18 @@ class OutboxFolder:
 
     def __init__(self, path: Path, broker: str, model_directory: str) -> None:
         self.path = path
-        self._broker, self._model = _digest(",".join(sorted(broker.split(",")))), _digest(model_directory)
+        self._broker = _digest(",".join(sorted(broker.split(","))))
+        self._model = _digest(model_directory)
 
     def create(self, entries: bytes = b"") -> OutboxFile:
         """A new file. It gets its name only once it is locked, or another server might take it for a left one."""
-        new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         name = f"{time.time_ns()}-{os.urandom(4).hex()}-{self._broker}-{self._model}"
         file = OutboxFile(self.path / f"{name}.new", os.O_CREAT | os.O_EXCL)
         try:
             file.path = file.path.rename(file.path.with_suffix(".events"))
-            for folder in (self.path, *(folder.parent for folder in new)):
+            for folder in (self.path, *(folder.parent for folder in new_folders)):
                 _sync(folder)
             file.append(entries)
         except OSError:
@@ -157,7 +171,8 @@ class OutboxFolder:
         for path in sorted(self.path.glob("*.events")):
             with suppress(BlockingIOError, FileNotFoundError, PermissionError):
                 if self._broker in path.name or (starting and self._model in path.name):
-                    taken.append((file := OutboxFile(path), file.recover()))
+                    file = OutboxFile(path)
+                    taken.append((file, file.recover()))
                 elif starting:
                     OutboxFile(path).close()
                     log.warning("%s was left by a server with another --broker and model, and waits for one", path)
@@ -169,6 +184,7 @@ def _digest(text: str) -> str:
 
 
 def _sync(folder: Path) -> None:
+    """Sync a folder, so that the names in it outlast a crash."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

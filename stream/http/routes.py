@@ -1,6 +1,7 @@
 """What each route of the server answers."""
 
 import asyncio
+import codecs
 import functools
 import importlib.metadata
 import json
@@ -19,7 +20,7 @@ from .json_bodies import split_list
 from .refusal import RefusalError
 
 OPEN_PROBES = {"/v2/health/live": "/livez", "/v2/health/ready": "/readyz"} | {route: route for route in PROBES}
-_BODY_SECONDS = 10.0
+_BODY_SECONDS = 10.0  # for a body to come, so that a stalled caller frees its place among --max-requests
 _LARGE_BYTES = 2**16  # a larger body's tensors are read on a thread, so that other requests go on
 
 
@@ -33,11 +34,13 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 class Routes:
     def __init__(self, handler: Handler, following: Following, monitor: Monitor) -> None:
-        self._handler, self._following, self._monitor = handler, following, monitor
+        self._handler = handler
+        self._following = following
+        self._monitor = monitor
         self._settings = following.policy.settings
 
     def table(self) -> list[web.RouteDef]:
-        """It serves one model, under any name."""
+        """All routes. The one model is served under any name."""
         routes = [web.post("/predict", self._predict), web.post("/choose", self._choose)]
         routes += web.get("/metrics", self._metrics), web.get("/v2", self._about)
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
@@ -61,34 +64,43 @@ class Routes:
         explain = request.query.get("explain", str(self._settings.explain))
         if not (explain.isascii() and explain.isdigit() and len(explain) < 9):
             raise RefusalError(400, f"explain is a count of reasons, and not {shown(explain)}")
-        body = (await _body(request)).removeprefix(b"\xef\xbb\xbf").lstrip()
+        body = await _body(request)
+        body = body.removeprefix(codecs.BOM_UTF8).lstrip()
         in_list = body.startswith(b"[")
-        return split_list(body) if in_list else [body], int(explain), in_list
+        values = split_list(body) if in_list else [body]
+        return values, int(explain), in_list
 
     async def _infer(self, request: web.Request) -> web.Response:
+        """Predict for a request in the Open Inference Protocol."""
         await self._following.ready()
-        name, body = self._model_name(request), await _body(request)
-        schema, header_length = (
-            self._following.current.model.schema,
-            request.headers.get(inference_protocol.HEADER_LENGTH),
-        )
+        name = self._model_name(request)
+        body = await _body(request)
+        schema = self._following.current.model.schema
+        header_length = request.headers.get(inference_protocol.HEADER_LENGTH)
         read = functools.partial(inference_protocol.read_request, body, header_length, schema)
-        asked, events = await asyncio.to_thread(read) if len(body) > _LARGE_BYTES else read()
-        explain = asked.parameters and asked.parameters.explain
-        explain = self._settings.explain if explain is None else explain
+        if len(body) > _LARGE_BYTES:
+            asked, events = await asyncio.to_thread(read)
+        else:
+            asked, events = read()
+        explain = self._settings.explain
+        if asked.parameters and asked.parameters.explain is not None:
+            explain = asked.parameters.explain
         inference_protocol.check_outputs(asked, schema, self._settings, bool(explain))
-        replies = await self._handler.answer(events, explain, True)
+        replies = await self._handler.answer(events, explain, in_list=True)
         return json_response(inference_protocol.response(name, asked, replies, self._settings))
 
     def _model_name(self, request: web.Request) -> str:
+        """The model's name in the path. It refuses a path that names another version than the served one."""
         served = str(self._following.current.header.version)
-        if (version := request.match_info.get("version", served)) != served:
+        version = request.match_info.get("version", served)
+        if version != served:
             raise RefusalError(404, f"version {served} is served, and not {shown(version)}")
         return request.match_info["name"]
 
     async def _metadata(self, request: web.Request) -> web.Response:
         await self._following.ready()
-        name, served = self._model_name(request), self._following.current
+        name = self._model_name(request)
+        served = self._following.current
         return json_response(
             inference_protocol.metadata(name, served.header.version, served.model.schema, self._settings)
         )
@@ -102,7 +114,9 @@ class Routes:
         return json_response({"name": "deepgbm-stream", "version": version, "extensions": ["binary_tensor_data"]})
 
     async def _probe(self, request: web.Request) -> web.Response:
-        status = 503 if (trouble := self._monitor.trouble(OPEN_PROBES[request.path])) else 200
+        """Answer a probe of health: as text on our own routes, and as JSON on those of the Open Inference Protocol."""
+        trouble = self._monitor.trouble(OPEN_PROBES[request.path])
+        status = 503 if trouble else 200
         if request.path not in PROBES:
             return json_response({request.path.rpartition("/")[2]: not trouble}, status)
         return web.Response(
@@ -114,6 +128,7 @@ class Routes:
 
 
 async def _body(request: web.Request) -> bytes:
+    """The request's body. It refuses one that is too large, too slow or broken."""
     too_large = f"the body is larger than {request.client_max_size:,} bytes; see --max-body-megabytes"
     if (request.content_length or 0) > request.client_max_size:
         raise RefusalError(413, too_large)

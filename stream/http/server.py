@@ -22,13 +22,18 @@ from .settings import ServeSettings
 
 log = logging.getLogger(__name__)
 ROLE = "server"
-_CONNECTIONS_PER_REQUEST, _FEWEST_CONNECTIONS = 4, 1024
+# The limit on connections. It is above --max-requests, since callers' pools keep idle ones open.
+_CONNECTIONS_PER_REQUEST = 4
+_FEWEST_CONNECTIONS = 1024
 
 
 class Server:
     def __init__(self, following: Following, settings: ServeSettings, kafka: KafkaSettings | None) -> None:
-        self._following, self._settings = following, settings
-        self._health, self._stopping, self._outbox = Health(settings.stall_seconds), asyncio.Event(), None
+        self._following = following
+        self._settings = settings
+        self._health = Health(settings.stall_seconds)
+        self._stopping = asyncio.Event()
+        self._outbox = None
         # Neither Kafka nor the model directory is needed for an answer, so their faults must not turn callers away.
         self._monitor = Monitor(ROLE, self._health, self._obstacle, stalls_stop_work=False)
         if kafka and settings.events:
@@ -38,7 +43,8 @@ class Server:
             self._monitor.add(self._outbox)
             if not following.current.model.schema.id:
                 log.warning("the model was bootstrapped without --id, so late labels cannot join these events")
-        self._handler, self._middleware = Handler(following, self._outbox), Middleware(settings)
+        self._handler = Handler(following, self._outbox)
+        self._middleware = Middleware(settings)
         self._connections = Connections(max(_FEWEST_CONNECTIONS, _CONNECTIONS_PER_REQUEST * settings.max_requests))
         self._monitor.add(following)
         self._monitor.add(self._middleware)
@@ -47,6 +53,7 @@ class Server:
         return "stopping" if self._stopping.is_set() else None
 
     async def run(self) -> None:
+        """Serve until a signal has been dealt with, or until one of the server's tasks fails."""
         settings = self._settings
         self._following.session().warm_up()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -61,6 +68,7 @@ class Server:
         ended.pop().result()
 
     async def _listen(self) -> tuple[web.AppRunner, asyncio.Server]:
+        """Start to take requests. Returns aiohttp's runner and the listening server, which a stop must close."""
         settings = self._settings
         middlewares = [self._connections.track, self._middleware.admit]
         app = web.Application(middlewares=middlewares, client_max_size=int(settings.max_body_megabytes * 2**20))
@@ -68,7 +76,8 @@ class Server:
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         assert runner.server
-        protocol, loop = self._connections.protocol(runner.server), asyncio.get_running_loop()
+        protocol = self._connections.protocol(runner.server)
+        loop = asyncio.get_running_loop()
         try:
             listener = await loop.create_server(protocol, settings.host, settings.port, backlog=1024)
         except OSError as error:
@@ -82,15 +91,20 @@ class Server:
         return runner, listener
 
     async def _finish_when_told(self, runner: web.AppRunner, listener: asyncio.Server) -> None:
+        """After a signal: stop listening, answer the requests in hand and publish the outbox, in --stop-seconds."""
         await self._stopping.wait()
-        self._middleware.closing, outbox = True, self._outbox
+        self._middleware.closing = True
+        outbox = self._outbox
         listener.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.stop_seconds):
                 while self._middleware.in_hand:  # aiohttp's own shutdown would no longer read their bodies
                     await asyncio.sleep(0.005)
                 await runner.cleanup()
-                await asyncio.gather(self._following.keep_threshold(), *([outbox.drain()] if outbox else []))
+                last_work = [self._following.keep_threshold()]
+                if outbox:
+                    last_work.append(outbox.drain())
+                await asyncio.gather(*last_work)
         if outbox and outbox.held:
             log.warning("%d answered events stay in %s, for the next server to publish", outbox.held, outbox.path)
         if self._middleware.in_hand:

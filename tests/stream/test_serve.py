@@ -121,7 +121,7 @@ def test_tritons_client_gets_the_same_predictions(server, binary):
 
 
 def tensors(*inputs):
-    return {"inputs": [dict(zip(("name", "shape", "datatype", "data"), own, strict=True)) for own in inputs]}
+    return {"inputs": [dict(zip(("name", "shape", "datatype", "data"), tensor, strict=True)) for tensor in inputs]}
 
 
 INFER = "/v2/models/m/infer"
@@ -208,7 +208,7 @@ def test_stalled_connections_are_bounded_and_timed_out(spawn, model):
     ports.append(server.port)
 
     def still_open():
-        return sum(bool(own.raddr) for own in psutil.Process(server.process.popen.pid).net_connections())
+        return sum(bool(connection.raddr) for connection in psutil.Process(server.process.popen.pid).net_connections())
 
     with contextlib.ExitStack() as stack:
 
@@ -431,7 +431,9 @@ def test_a_learner_a_scorer_and_a_server_give_quantiles(pipeline, spawn, snapsho
     assert metrics(port)["deepgbm_quantile_coverage 0.9"] == pytest.approx(0.9, abs=0.05)
     assert learner.stop() == 0
     scorer.wait_for(lambda: len(answers(line.broker, line.predictions)) == 6000, "the scorer's predictions")
-    assert all(own["quantiles"]["0.1"] <= own["quantiles"]["0.9"] for own in answers(line.broker, line.predictions))
+    assert all(
+        answer["quantiles"]["0.1"] <= answer["quantiles"]["0.9"] for answer in answers(line.broker, line.predictions)
+    )
     server.process.wait_for(lambda: server.predict({"x": 0})["quantiles"]["0.9"] > before["0.9"] + 20, "wider bounds")
     request = {"inputs": [{"name": "x", "shape": [2], "datatype": "FP64", "data": [0, 1]}]}
     output = server.predict(request, "/v2/models/m/infer")["outputs"][1]
@@ -450,8 +452,10 @@ def test_it_chooses_and_logs_only_the_chosen(spawn, chooser, broker, tmp_path):
     one, two = caller.predict([asked | {"id": "q"}, asked | {"top": 1}], "/choose?explain=1")
     assert (one["id"], one["chosen"][0]["id"], len(two["chosen"][0]["reasons"])) == ("q", "q/1", 1)
     assert caller.process.stop() == 0
-    given = [(own["id"], own["prediction"], own["propensity"]) for own in one["chosen"] + two["chosen"]]
-    assert [(own["id"], own["choice_prediction"], own["propensity"]) for own in answers(broker, topic)] == given
+    given = [(answer["id"], answer["prediction"], answer["propensity"]) for answer in one["chosen"] + two["chosen"]]
+    assert [
+        (answer["id"], answer["choice_prediction"], answer["propensity"]) for answer in answers(broker, topic)
+    ] == given
 
 
 def test_a_running_learner_changes_its_columns_and_the_server_follows(spawn, model, pipeline, broker):
