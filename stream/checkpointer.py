@@ -1,4 +1,9 @@
-"""When a learner's work is recorded, and in which order."""
+"""When a learner's work is recorded, and in which order.
+
+There are three kinds of record. A commit moves the consumer group's offsets, once the broker has the predictions before
+them. A version saves the learner's whole state with its offsets. A delta offers the model's latest changes to scorers
+between versions. An operator's request, such as a rollback, is answered by a version too.
+"""
 
 import asyncio
 import functools
@@ -21,13 +26,17 @@ from .monitoring.health import Health
 from .settings import RunSettings
 
 log = logging.getLogger(__name__)
-_COMMIT_SECONDS = 1.0
-_RETRY_SECONDS = 5.0
+_COMMIT_SECONDS = 1.0  # between commits: about this much of the predictions is repeated after a crash
+_RETRY_SECONDS = 5.0  # after a version that failed: sooner ends the fault sooner, and loads a failing store
 _DELTAS_KEPT_SECONDS = 30.0  # at least: a scorer that loads a large model must find those that followed it
-_SPILL_RECORDS = 100_000
-_KEPT_ON_A_FULL_DISK = 2
+_SPILL_RECORDS = 100_000  # between spills: fewer hold less memory, and make more temporary files
+_KEPT_ON_A_FULL_DISK = 2  # versions: the latest, and one to fall back on if that is damaged
 Described = tuple[dict[str, Any], Coarse]
 Describe = Callable[[LearningSession], Described]
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _running(task: asyncio.Task[None] | None) -> bool:
@@ -35,8 +44,11 @@ def _running(task: asyncio.Task[None] | None) -> bool:
 
 
 class Checkpointer:
-    """Commits, deltas and versions run beside the agent, one of each at a time. The agent never waits for them: what
-    falls due meanwhile starts later, and covers more. The agent's own share is to capture what has changed."""
+    """Runs commits, deltas and versions beside the agent, one of each at a time.
+
+    The agent never waits for them: what falls due meanwhile starts later, and covers more. The agent's own share is to
+    capture what has changed.
+    """
 
     def __init__(
         self,
@@ -49,24 +61,31 @@ class Checkpointer:
         describe: Describe = LearningSession.describe_model,
     ) -> None:
         """`settle()` is done once all that was published since its last call is safe with the broker."""
-        self._session, self._writer, self._fence, self._settings = session, writer, writer.fence, settings
-        self._health, self._settle, self._spawn, self._describe = health, settle, spawn, describe
+        self._session = session
+        self._writer = writer
+        self._fence = writer.fence
+        self._settings = settings
+        self._health = health
+        self._settle = settle
+        self._spawn = spawn
+        self._describe = describe
         self.failed_writes = 0
-        self._failure: StorageError | None = None  # of the last version
-        self._broken: Exception | None = None
+        self._write_error: StorageError | None = None  # of the last version
+        self._fatal_error: Exception | None = None
         self._deltas_fail = False
         self._committing: asyncio.Task[None] | None = None
         self._offering: asyncio.Task[None] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._spilling: asyncio.Task[None] | None = None
-        self._held: Logs = {}  # those of the version that is on its way
+        self._held_logs: Logs = {}  # those of the version that is on its way
         self._answer: IncrementalVersion | None = None  # to an operator's request, until it is written
-        self._records = self._unspilled = 0
-        self._versioned = self._committed = self._deltas_pruned = time.monotonic()
-        self._delta_due = self._versioned if settings.delta_seconds else math.inf
+        self._unsaved_records = self._unspilled_records = 0
+        self._last_version_time = self._last_commit_time = self._last_delta_pruning = time.monotonic()
+        self._next_delta_time = self._last_version_time if settings.delta_seconds else math.inf
 
     @property
     def takes_request(self) -> bool:
+        """Whether an operator's request may be carried out now: nothing is being written, and no answer waits."""
         return self._idle and not self._answer
 
     @property
@@ -74,68 +93,93 @@ class Checkpointer:
         return not any(map(_running, (self._offering, self._writing, self._spilling)))
 
     def go_on_with(self, session: LearningSession, answer: IncrementalVersion, now: float) -> None:
-        """The writer has noted `answer`, the first version of `session`. No other is written before it."""
-        self._session, self._answer = session, answer
+        """Switch to the `session` that a request has made, and start to write `answer`, its first version.
+
+        The writer has noted that version. No other is written before it.
+        """
+        self._session = session
+        self._answer = answer
         self.start(answer.header.reason, now)
 
     def after_batch(self, records: int, now: float) -> None:
         """Start what is due: a version, a delta for scorers, or a commit of what has been published."""
-        self._records, self._unspilled = self._records + records, self._unspilled + records
-        if self._idle and (reason := self._version_due(now)):
-            return self.start(reason, now)
-        if not _running(self._offering) and (described := self._delta(now)):
-            note = functools.partial(self._writer.note_model, self._session.model_changes())
-            self._offering = self._beside(self._offer(note, described))
-        if not _running(self._committing) and now - self._committed >= _COMMIT_SECONDS:
+        self._unsaved_records += records
+        self._unspilled_records += records
+        reason = self._version_due(now) if self._idle else None
+        if reason:
+            self.start(reason, now)
+            return
+        if not _running(self._offering):
+            described = self._delta_if_due(now)
+            if described:
+                note = functools.partial(self._writer.note_model, self._session.model_changes())
+                self._offering = self._beside(self._offer(note, described))
+        if not _running(self._committing) and now - self._last_commit_time >= _COMMIT_SECONDS:
             self._commit(now)
-        overdue = self._failure or _running(self._writing)
-        if overdue and self._unspilled >= _SPILL_RECORDS and not _running(self._spilling):
+        version_is_late = self._write_error or _running(self._writing)
+        if version_is_late and self._unspilled_records >= _SPILL_RECORDS and not _running(self._spilling):
             logs = self._session.waiting_logs()
-            self._spilling, self._unspilled = self._beside(self._spill(logs, self._held)), 0
+            self._spilling = self._beside(self._spill(logs, self._held_logs))
+            self._unspilled_records = 0
 
     def _version_due(self, now: float) -> str | None:
-        if self._failure and now - self._versioned >= _RETRY_SECONDS:
+        """The reason for writing a version now, or None if there is none."""
+        age = now - self._last_version_time
+        if self._write_error and age >= _RETRY_SECONDS:
             return "time"
-        if self._records >= self._settings.version_every_events:
+        if self._unsaved_records >= self._settings.version_every_events:
             return "events"
-        old = now - self._versioned >= self._settings.version_every_seconds
-        return "time" if old and self._session.progress != self._fence.saved.progress else None
+        if age >= self._settings.version_every_seconds and self._session.progress != self._fence.saved.progress:
+            return "time"
+        return None
 
-    def _delta(self, now: float) -> Described | None:
-        """If one is due. One that the guard holds back stays due, and goes as soon as it may."""
+    def _delta_if_due(self, now: float) -> Described | None:
+        """The model's description for a delta, if one is due. One that the guard holds back stays due."""
         session = self._session
-        if self._answer or now < self._delta_due or not session.promotable:
+        if self._answer or now < self._next_delta_time or not session.promotable:
             return None
         session.hurry()
         if not session.promotable:  # the guard objects to what was just learned
             return None
-        self._delta_due = now + self._settings.delta_seconds
+        self._next_delta_time = now + self._settings.delta_seconds
         return self._describe(session)
 
     def start(self, reason: str, now: float) -> None:
         """Start a version. No version or delta may be on its way."""
-        self._check()
-        described, number, writer = self._delta(now), self._fence.next_number, self._writer
+        self._raise_if_failed()
+        described = self._delta_if_due(now)
+        number = self._fence.next_number
         if self._answer:
-            version, note = _renumbered(self._answer, number), lambda: None
+            version = _renumbered(self._answer, number)
+            note = _do_nothing  # the writer has noted it
         else:
             version = self._session.save_changes(self._fence.saved, number, reason)
-            note = functools.partial(writer.note_version, version)
-        self._versioned, self._records, self._held = now, 0, version.logs
-        self._unspilled = self._unspilled if self._failure else 0
-        self._offering = self._beside(self._offer(note, described, writer.pack_version))
-        self._writing = self._beside(self._write(self._offering, self._commit(now), version.header, version.logs))
+            note = functools.partial(self._writer.note_version, version)
+        self._last_version_time = now
+        self._unsaved_records = 0
+        self._held_logs = version.logs
+        if not self._write_error:
+            self._unspilled_records = 0
+        self._offering = self._beside(self._offer(note, described, self._writer.pack_version))
+        committing = self._commit(now)
+        self._writing = self._beside(self._write(self._offering, committing, version.header, version.logs))
 
     def _commit(self, now: float) -> asyncio.Task[None]:
+        """Start to commit what has been published so far. Its task ends after that of the commit before it."""
+
         async def commit(earlier: asyncio.Task[None] | None, settled: Awaitable[None]) -> None:
             await self._after(earlier)
             await settled
 
-        self._committing, self._committed = self._beside(commit(self._committing, self._settle())), now
+        self._committing = self._beside(commit(self._committing, self._settle()))
+        self._last_commit_time = now
         return self._committing
 
     async def _write(self, noted: asyncio.Task[None], settled: asyncio.Task[None], header: Header, logs: Logs) -> None:
-        """The order is what keeps the promises: a crash between any two steps only repeats work."""
+        """Write the version `header`, after its changes are `noted` and its predictions are `settled`.
+
+        The order is what keeps the promises: a crash between any two steps only repeats work.
+        """
         # 1. Scorers get their delta first. It is no part of a version, so it promises nothing.
         await self._after(noted)
         # 2. The broker has every prediction and dead letter, and the group's offsets say so.
@@ -147,27 +191,32 @@ class Checkpointer:
                 # 4. The manifest makes the version exist, and says that these events are done.
                 await asyncio.to_thread(self._writer.write_manifest, header, written)
         except StorageError as error:
-            self.failed_writes, self._failure = self.failed_writes + 1, error
-            self._held = logs if self._answer else {}
+            self.failed_writes += 1
+            self._write_error = error
+            self._held_logs = logs if self._answer else {}
             if isinstance(error, DiskFullError):
                 with suppress(StorageError):
                     await asyncio.to_thread(self._fence.prune, _KEPT_ON_A_FULL_DISK)
-                    await asyncio.to_thread(self._writer.prune_deltas, True)
-            return log.error("%s; going on, and trying again with the next version", error)
-        self._failure, self._answer, self._held = None, None, {}
+                    await asyncio.to_thread(self._writer.prune_deltas, all_of_them=True)
+            log.error("%s; going on, and trying again with the next version", error)
+            return
+        self._write_error = None
+        self._answer = None
+        self._held_logs = {}
         self._fence.note_written(header)
         self._session.note_written(IncrementalVersion(header, {}, logs), written.logs)
         # 5. Only now may older files go. If that fails, the next version prunes again.
         with suppress(StorageError):
             await asyncio.to_thread(self._fence.prune)
-            if (last := header.reason == "shutdown") or self._versioned - self._deltas_pruned >= _DELTAS_KEPT_SECONDS:
-                self._deltas_pruned = self._versioned
-                await asyncio.to_thread(self._writer.prune_deltas, last)
+            last = header.reason == "shutdown"
+            if last or self._last_version_time - self._last_delta_pruning >= _DELTAS_KEPT_SECONDS:
+                self._last_delta_pruning = self._last_version_time
+                await asyncio.to_thread(self._writer.prune_deltas, all_of_them=last)
 
     async def _offer(
-        self, note: Callable[[], None], described: Described | None, then: Callable[[], None] = lambda: None
+        self, note: Callable[[], None], described: Described | None, then: Callable[[], None] = _do_nothing
     ) -> None:
-        """Note the session's changes, and pass them on to scorers."""
+        """On a thread: `note` the session's changes, write a delta if one is `described`, and call `then`."""
 
         def offer() -> None:
             note()
@@ -185,35 +234,42 @@ class Checkpointer:
             await asyncio.to_thread(offer)
 
     async def _spill(self, logs: Logs, held: Logs) -> None:
-        """Waiting events leave memory with a version. While none is written, they go to temporary files."""
-        spared = {chunk for own in held.values() for chunk in own.chunks}
+        """Move waiting events to temporary files while no version takes them out of memory.
+
+        The chunks of `held` stay, since a version that is on its way reads them.
+        """
+        spared = {chunk for saved_log in held.values() for chunk in saved_log.chunks}
         try:
             for chunk, words, serials in await asyncio.to_thread(spilled, logs, spared):
-                chunk.words, chunk.serials = words, serials
+                chunk.words = words
+                chunk.serials = serials
         except OSError as error:
             log.warning("waiting events stay in memory, as TMPDIR does not take them: %s", error)
 
     def _beside(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        """Run `work` beside the agent. If it fails, no later step of any kind may go on."""
+
         async def watched() -> None:
             try:
                 await work
             except Exception as error:
-                self._broken = self._broken or error
+                self._fatal_error = self._fatal_error or error
                 raise
 
         return self._spawn(watched())
 
     async def _after(self, task: asyncio.Task[None] | None) -> None:
+        """Wait for `task`, without passing a cancellation on to it. Then raise if any work has failed."""
         if task:
             await asyncio.shield(task)
-        self._check()
+        self._raise_if_failed()
 
-    def _check(self) -> None:
-        if self._broken:  # answers may be unacknowledged, so no later version may pass over them
-            raise self._broken
+    def _raise_if_failed(self) -> None:
+        if self._fatal_error:  # answers may be unacknowledged, so no later version may pass over them
+            raise self._fatal_error
 
     async def wait(self) -> None:
-        """Until all that is on its way has ended."""
+        """Wait until all that is on its way has ended, and raise if any of it has failed."""
         for task in (self._writing, self._offering, self._committing, self._spilling):
             await self._after(task)
 
@@ -221,19 +277,22 @@ class Checkpointer:
         """Record everything, for a clean stop."""
         await self.wait()
         await self._after(self._commit(time.monotonic()))
-        failed = self.failed_writes
+        earlier_failures = self.failed_writes
         while self._answer or self._session.progress != self._fence.saved.progress:
-            if self.failed_writes == failed + 2:  # the first failure may have made room
-                raise StorageError(str(self._failure))
-            last = not self._answer
+            if self.failed_writes == earlier_failures + 2:  # the first failure may have made room
+                raise StorageError(str(self._write_error))
+            is_last = not self._answer  # an answer keeps its own state, so another version must follow it
             self.start("shutdown", time.monotonic())
             await self.wait()
-            if last and not self._failure:
+            if is_last and not self._write_error:
                 return
 
 
 def _renumbered(answer: IncrementalVersion, number: int) -> IncrementalVersion:
-    """A write whose fate is unknown uses up its number."""
+    """The same version under `number`, since a write whose fate is unknown uses up its number."""
     header = answer.header
-    own = [name for name in ("version", "snapshot", "last_promoted") if getattr(header, name) == header.version]
-    return IncrementalVersion(replace(header, **dict.fromkeys(own, number)), answer.arrays, answer.logs)
+    naming_itself = [
+        name for name in ("version", "snapshot", "last_promoted") if getattr(header, name) == header.version
+    ]
+    header = replace(header, **dict.fromkeys(naming_itself, number))
+    return IncrementalVersion(header, answer.arrays, answer.logs)

@@ -1,5 +1,6 @@
 """A producer of events and a subscriber to predictions, on kafka-python."""
 
+import itertools
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -18,11 +19,12 @@ from ..online.records.codecs.json import encode_event
 from .kafka.cluster import BrokerError, Cluster, connect, one_line_errors
 from .settings import KafkaSettings, check_topic_name
 
-_MOST_UNACKNOWLEDGED = 20_000
-_LOOK_FOR_PARTITIONS_SECONDS = 5.0
+_MOST_UNACKNOWLEDGED = 20_000  # events between flushes: more waits less often, and holds more memory
+_LOOK_FOR_PARTITIONS_SECONDS = 5.0  # shorter finds a new partition sooner, and connects more often
 
 
 def _checked(broker: str, topic: str, settings: dict[str, Any]) -> KafkaSettings:
+    """The Kafka settings of a client. It raises if they, or the topic's name, are bad."""
     try:
         check_topic_name(topic)
     except ValueError as error:
@@ -42,7 +44,7 @@ class Producer:
         with Cluster(self._settings) as cluster:
             cluster.ensure(topic)
             rules = cluster.rules(topic)
-        patience = max(int(self._settings.broker_timeout * 1000), 2000)
+        patience_ms = max(int(self._settings.broker_timeout * 1000), 2000)
         self._producer = connect(
             KafkaProducer,
             self._settings,
@@ -51,9 +53,9 @@ class Producer:
             linger_ms=2,
             batch_size=min(256 * 1024, rules.largest_batch),
             max_request_size=rules.message_bytes,
-            request_timeout_ms=min(patience // 2, 30_000),
-            delivery_timeout_ms=patience,
-            max_block_ms=patience,
+            request_timeout_ms=min(patience_ms // 2, 30_000),
+            delivery_timeout_ms=patience_ms,
+            max_block_ms=patience_ms,
         )
         self._unacknowledged = 0
         self._failures: list[Exception] = []
@@ -68,10 +70,16 @@ class Producer:
 
         A time without a zone is UTC, as it is in a table.
         """
-        event = event.encode() if isinstance(event, str) else event
-        value = event if isinstance(event, bytes) else encode_event(json_value(event, other=lambda value: value))
-        key = key if key is None or isinstance(key, bytes) else str(key).encode()
-        stamp = None if time is None else round((epoch_seconds(time) if isinstance(time, datetime) else time) * 1000)
+        if isinstance(event, bytes):
+            value = event
+        elif isinstance(event, str):
+            value = event.encode()
+        else:
+            value = encode_event(json_value(event, other=lambda value: value))
+        if key is not None and not isinstance(key, bytes):
+            key = str(key).encode()
+        seconds = epoch_seconds(time) if isinstance(time, datetime) else time
+        stamp = None if seconds is None else round(seconds * 1000)
         with one_line_errors(self._settings, f"send to {self._topic!r}"):
             sent = self._producer.send(self._topic, value, key, timestamp_ms=stamp)
         sent.add_errback(self._failures.append)
@@ -127,7 +135,8 @@ class Subscriber:
     ) -> None:
         Given(settings).refuse(["replication_factor"], "is for creating a topic, which a subscriber never does")
         self._settings = _checked(broker, topic, settings)
-        self._topic, self._idle_seconds = topic, idle_seconds
+        self._topic = topic
+        self._idle_seconds = idle_seconds
         try:
             where = start if start in ("earliest", "latest") else epoch_seconds(start)
         except ValueError as error:
@@ -148,35 +157,39 @@ class Subscriber:
         self._consumer.assign([TopicPartition(*partition) for partition in offsets])
         for partition, offset in offsets.items():
             self._consumer.seek(TopicPartition(*partition), offset)
-        self._looked = self._reached = time.monotonic()
+        self._last_look = self._last_contact = time.monotonic()
 
     def poll(self, seconds: float = 0.5) -> list[Message]:
         """The messages that are there, or that come first within `seconds`."""
-        if time.monotonic() - self._looked > _LOOK_FOR_PARTITIONS_SECONDS:
+        if time.monotonic() - self._last_look > _LOOK_FOR_PARTITIONS_SECONDS:
             self._look_at_topic()
         with one_line_errors(self._settings, f"read {self._topic!r}"):
             fetched = self._consumer.poll(timeout_ms=seconds * 1000)
-        return [
-            Message(r.partition, r.offset, r.timestamp / 1000, r.key, r.value, dict(r.headers), r.topic)
-            for records in fetched.values()
-            for r in records
-        ]
+        messages = []
+        for record in itertools.chain.from_iterable(fetched.values()):
+            seconds = record.timestamp / 1000
+            headers = dict(record.headers)
+            messages.append(
+                Message(record.partition, record.offset, seconds, record.key, record.value, headers, record.topic)
+            )
+        return messages
 
     def _look_at_topic(self) -> None:
+        """Take on any partitions that the topic has gained. It raises if the broker has been away too long."""
         try:
             with Cluster(self._settings, patience=0) as cluster:
                 partitions = cluster.require([self._topic])[self._topic].partitions
-            self._reached = time.monotonic()
+            self._last_contact = time.monotonic()
             if partitions > self._partitions:
                 self._partitions = partitions
-                positions = {tp: self._consumer.position(tp) for tp in self._consumer.assignment()}
+                positions = {partition: self._consumer.position(partition) for partition in self._consumer.assignment()}
                 self._consumer.assign([TopicPartition(self._topic, index) for index in range(partitions)])
-                for tp, offset in positions.items():
-                    self._consumer.seek(tp, offset)
+                for partition, offset in positions.items():
+                    self._consumer.seek(partition, offset)
         except BrokerError:
-            if time.monotonic() - self._reached > self._settings.broker_timeout:
+            if time.monotonic() - self._last_contact > self._settings.broker_timeout:
                 raise
-        self._looked = time.monotonic()
+        self._last_look = time.monotonic()
 
     def __iter__(self) -> Iterator[Message]:
         last = time.monotonic()

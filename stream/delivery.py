@@ -1,7 +1,10 @@
-"""Publishes answers, and keeps the consumer group's offsets at what has been published."""
+"""Publishes answers, and keeps the consumer group's offsets at what has been published.
+
+Answers are predictions, choices among a request's candidates, and rejected records, which become dead letters. After a
+restart a learner reads again from its last version, so it may meet records that were answered before.
+"""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -36,59 +39,84 @@ class Delivery:
         commit: Callable[[Offsets], Awaitable[None]],
     ) -> None:
         """Records below the `published` offsets were answered by an earlier run, and are not answered again."""
-        self._publisher, self._settings, self._traffic, self._commit = publisher, settings, traffic, commit
-        self._committed, self._replaying = dict(published), dict(published)
-        self._schemas, self._told_of_dead_letters = schemas, False
+        self._publisher = publisher
+        self._settings = settings
+        self._traffic = traffic
+        self._commit = commit
+        self._committed = dict(published)
+        self._replaying = dict(published)
+        self._schemas = schemas
+        self._told_of_dead_letters = False
 
     def is_behind(self, committed: Offsets) -> bool:
         """Whether the group's `committed` offsets show that another process has published since this one."""
         return any(offset > self._committed.get(partition, 0) for partition, offset in committed.items())
 
     async def publish(self, answers: Answers, offsets: Offsets) -> None:
-        """`offsets` are those that follow the records of `answers`."""
-        if marks := self._replaying:
+        """Queue the answers that no earlier run has published. `offsets` are those that follow their records."""
+        marks = self._replaying  # the published offsets that the reading has not yet passed
+        if marks:
             answers = answers.only(lambda record: record.offset >= marks.get((record.topic, record.partition), 0))
-            self._replaying = {p: mark for p, mark in marks.items() if mark > offsets.get(p, 0)}
+            self._replaying = {partition: mark for partition, mark in marks.items() if mark > offsets.get(partition, 0)}
         await self._send(answers, offsets)
 
     async def _send(self, answers: Answers, offsets: Offsets) -> None:
-        rejected = answers.rejected
-        if (topic := self._settings.predictions) and answers.records:
-            quantiles = bool(answers.decisions and answers.decisions.quantiles.dtype.names)
-            write = await self._schemas.writer(self._settings.predictions_format, topic, answers.schema, quantiles)
-            sent = await self._send_to(topic, messages.predictions(answers, write), answers.records)
-            self._traffic.note_latency(answers.records, sent.acknowledgements)
-            reason = f"its prediction, with its key, id and headers, is larger than {topic!r} takes"
-            rejected = [*rejected, *((answers.records[place], reason) for place in sent.too_large)]
+        """Queue predictions, then choices, and then the dead letters, among which are answers that were too large."""
+        rejected = list(answers.rejected)
+        if self._settings.predictions and answers.records:
+            rejected += await self._send_predictions(self._settings.predictions, answers)
         if answers.requests:
-            rejected = [*rejected, *await self._send_choices(answers.requests)]
+            rejected += await self._send_choices(answers.requests)
         if rejected:
-            topic = self._settings.dead_letter_topic
-            if not self._told_of_dead_letters:
-                record, reason = rejected[0]
-                where = f"{record.topic}[{record.partition}] offset {record.offset}"
-                log.warning("%s goes to %r, as will others: %s", where, topic, reason)
-                self._told_of_dead_letters = True
-            letters = messages.dead_letters(rejected, self._publisher.rules[topic].largest_record)
-            await self._send_to(topic, letters, [record for record, _ in rejected])
+            await self._send_dead_letters(rejected)
+
+    async def _send_predictions(self, topic: str, answers: Answers) -> Rejected:
+        """Returns the records whose predictions are too large for the topic."""
+        has_quantiles = bool(answers.decisions and answers.decisions.quantiles.dtype.names)
+        write = await self._schemas.writer(self._settings.predictions_format, topic, answers.schema, has_quantiles)
+        sent = await self._send_to(topic, messages.predictions(answers, write), answers.records)
+        self._traffic.note_latency(answers.records, sent.acknowledgements)
+        reason = f"its prediction, with its key, id and headers, is larger than {topic!r} takes"
+        return [(answers.records[place], reason) for place in sent.too_large]
+
+    async def _send_dead_letters(self, rejected: Rejected) -> None:
+        """Only the first of a run is logged."""
+        topic = self._settings.dead_letter_topic
+        if not self._told_of_dead_letters:
+            record, reason = rejected[0]
+            where = f"{record.topic}[{record.partition}] offset {record.offset}"
+            log.warning("%s goes to %r, as will others: %s", where, topic, reason)
+            self._told_of_dead_letters = True
+        letters = messages.dead_letters(rejected, self._publisher.rules[topic].largest_record)
+        await self._send_to(topic, letters, [record for record, _ in rejected])
 
     async def _send_choices(self, requests: Sequence[Request]) -> Rejected:
-        """An answer goes out only if the learner will hear of what it chose."""
-        settings, rules = self._settings, self._publisher.rules
+        """Queue each request's answer, and its chosen candidates as events. Returns the requests that get none.
+
+        An answer goes out only if its events fit their topic, so that the learner will hear of what was chosen.
+        """
+        settings = self._settings
         if settings.predictions_format != "json":
-            return [(own.record, "a request with candidates needs --predictions-format json") for own in requests]
-        largest = rules[settings.events].largest_record - messages.MOST_KEY_BYTES
-        fits = [max(map(len, own.events), default=0) <= largest for own in requests]
-        why = f"the events of its choice are larger than {settings.events!r} takes"
-        rejected = [(own.record, why) for own, fitting in zip(requests, fits, strict=True) if not fitting]
-        requests, topic = [*itertools.compress(requests, fits)], settings.predictions or ""
-        sent = await self._send_to(topic, messages.choices(requests), records := [own.record for own in requests])
+            reason = "a request with candidates needs --predictions-format json"
+            return [(request.record, reason) for request in requests]
+        largest_event = self._publisher.rules[settings.events].largest_record - messages.MOST_KEY_BYTES
+        fitting = []
+        rejected = []
+        for request in requests:
+            if max(map(len, request.events), default=0) <= largest_event:
+                fitting.append(request)
+            else:
+                rejected.append((request.record, f"the events of its choice are larger than {settings.events!r} takes"))
+        topic = settings.predictions or ""
+        records = [request.record for request in fitting]
+        sent = await self._send_to(topic, messages.choices(fitting), records)
         self._traffic.note_latency(records, sent.acknowledgements)
-        answered = [own for place, own in enumerate(requests) if place not in sent.too_large]
+        answered = [request for place, request in enumerate(fitting) if place not in sent.too_large]
         await self._publisher.send(settings.events, messages.chosen_events(answered))
         return rejected + [(records[place], f"its answer is larger than {topic!r} takes") for place in sent.too_large]
 
     async def _send_to(self, topic: str, outgoing: messages.Outgoing, sources: Sequence[Any]) -> Sent:
+        """Queue `outgoing`. For a compacted topic, a message without a key gets one from its record in `sources`."""
         compacted = self._publisher.rules[topic].compacted
         return await self._publisher.send(topic, messages.keyed(outgoing, sources) if compacted else outgoing)
 
@@ -103,7 +131,7 @@ class Delivery:
             self._committed |= moved
 
     def _ahead(self, offsets: Offsets) -> dict[Partition, int]:
-        """The group's offsets never move back."""
+        """Those of `offsets` that are past what is committed, since the group's offsets never move back."""
         return {
             partition: offset for partition, offset in offsets.items() if offset > self._committed.get(partition, -1)
         }
@@ -113,6 +141,7 @@ class ExactDelivery(Delivery):
     """Exactly once: each batch's answers and offsets are one transaction, and `commit` adds to it."""
 
     async def _send(self, answers: Answers, offsets: Offsets) -> None:
+        """Publish the answers and commit their offsets in one transaction, unless those are committed already."""
         if moved := self._ahead(offsets):
             async with self._publisher.transaction():
                 await super()._send(answers, offsets)
@@ -121,4 +150,5 @@ class ExactDelivery(Delivery):
             self._committed |= moved
 
     def settle(self, offsets: Offsets) -> Awaitable[None]:
+        """Done at once, since `publish` has committed everything."""
         return asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""Sends a table's rows as events."""
+"""`deepgbm feed`: sends a table's rows as events, whole or with their labels apart. The table comes in pieces."""
 
 import bisect
 import heapq
@@ -19,7 +19,8 @@ from ..model.data.values import is_missing
 from ..online.records.codecs.json import encode_event
 from .kafka.sender import Sender
 
-_AT_ONCE, _RUNS_A_SECOND = 1024, 200
+_AT_ONCE = 1024  # records in one send: more is faster, and holds more memory
+_RUNS_A_SECOND = 200  # sends under a rate: more is smoother, and costs more CPU
 _CODE = r"^[+-]?0\d|^\+|^-?\d{16,}$|^\d+[eE]\d+$"  # as a JSON number it would be spelt differently
 
 
@@ -30,6 +31,7 @@ def events_of(table: Table) -> Iterator[dict[str, Any]]:
 
 
 def _for_json(table: Table, column: pl.Series) -> pl.Series:
+    """A column as it should be sent: JSON as it is, decimals as floats, and text as numbers if that loses nothing."""
     if column.dtype == objects.JSON:
         return pl.Series(column.name, objects.raw_values(column), pl.Object)
     if column.dtype.is_decimal():
@@ -49,7 +51,10 @@ Send = tuple[str, dict[str, Any], Any, float | None]  # the topic, the event, it
 
 
 def whole_rows(pieces: Iterable[Table], topic: str, key: str | None) -> Iterator[Send]:
-    return ((topic, event, event[key] if key else None, None) for piece in pieces for event in events_of(piece))
+    """Each row as one event, with its label, keyed by the column `key` if there is one."""
+    for piece in pieces:
+        for event in events_of(piece):
+            yield topic, event, event[key] if key else None, None
 
 
 def labels_apart(
@@ -59,44 +64,55 @@ def labels_apart(
     columns: tuple[str, str],
     times: Callable[[Table], tuple[Array, Array]],
 ) -> Iterator[Send]:
-    """Events and labels as they happened. `columns` are the label and its time, which no event may carry."""
-    label, later = columns[0], []
+    """Events and labels as separate records, in the order in which they happened.
+
+    `topics` are those of the events and of the labels. `columns` are the label and its time, which no event may carry.
+    `times` gives a piece's event times and label times, in seconds, with NaN for a label that never came.
+    """
+    events_topic, labels_topic = topics
+    label_column = columns[0]
+    pending_labels: list[Send] = []
     for table in pieces:
         event_times, label_times = times(table)
         label_times = np.maximum(label_times, event_times)
         known = np.flatnonzero(~np.isnan(label_times))
-        labels = zip(
-            events_of(replace(table, frame=table.frame.select(key, label)[known])),
-            label_times[known].tolist(),
-            strict=True,
-        )
-        later += [(topics[1], fields, fields[key], at) for fields, at in labels if not is_missing(fields[label])]
-        later.sort(key=_time)
-        due = bisect.bisect_left(later, event_times.max(initial=0), key=_time)
-        events = zip(events_of(replace(table, frame=table.frame.drop(columns))), event_times.tolist(), strict=True)
-        yield from heapq.merge(((topics[0], event, event[key], at) for event, at in events), later[:due], key=_time)
-        del later[:due]
-    yield from later
+        labels = events_of(replace(table, frame=table.frame.select(key, label_column)[known]))
+        for label, at in zip(labels, label_times[known].tolist(), strict=True):
+            if not is_missing(label[label_column]):
+                pending_labels.append((labels_topic, label, label[key], at))
+        pending_labels.sort(key=_time)
+        due = bisect.bisect_left(pending_labels, event_times.max(initial=0), key=_time)
+        events = events_of(replace(table, frame=table.frame.drop(columns)))
+        sends = ((events_topic, event, event[key], at) for event, at in zip(events, event_times.tolist(), strict=True))
+        yield from heapq.merge(sends, pending_labels[:due], key=_time)
+        del pending_labels[:due]
+    yield from pending_labels
 
 
 def _time(send: Send) -> float:
-    return send[3] or 0
+    _, _, _, at = send
+    return at or 0
 
 
 def feed(sends: Iterator[Send], sender: Sender, events: str, rate: float | None = None) -> Iterator[int]:
     """Send at most `rate` records a second to the topic `events`, and yield their count so far now and then."""
-    started, sent, size = time.monotonic(), 0, min(_AT_ONCE, int(rate / _RUNS_A_SECOND) + 1) if rate else _AT_ONCE
+    started = time.monotonic()
+    sent = 0
+    run_size = min(_AT_ONCE, int(rate / _RUNS_A_SECOND) + 1) if rate else _AT_ONCE
     while True:
         if rate:
             sender.sleep(started + sent / rate - time.monotonic())
-        # Each has the moment when it was taken, so that a learner can merge the partitions in the table's order.
-        taken = [(*send, time.time()) for send in itertools.islice(sends, size)]
-        if not taken:
+        by_topic: dict[str, list[tuple[dict[str, Any], Any, float]]] = {}
+        for topic, event, key, at in itertools.islice(sends, run_size):
+            # Each gets the moment when it is taken, so that a learner can merge the partitions in the table's order.
+            by_topic.setdefault(topic, []).append((event, key, time.time() if at is None else at))
+        if not by_topic:
             return
-        for topic in dict.fromkeys(send[0] for send in taken):
-            _, fields, keys, stamps, moments = zip(*(send for send in taken if send[0] == topic), strict=True)
-            keys = [None if key is None else str(key).encode() for key in keys]
-            times = [round(1000 * (now if at is None else at)) for at, now in zip(stamps, moments, strict=True)]
-            sender.send(topic, keys, list(map(encode_event, fields)), times)
-            sent += len(keys) * (topic == events)
+        for topic, records in by_topic.items():
+            keys = [None if key is None else str(key).encode() for _, key, _ in records]
+            values: list[bytes | None] = [encode_event(event) for event, _, _ in records]
+            times_ms = [round(1000 * at) for _, _, at in records]
+            sender.send(topic, keys, values, times_ms)
+            if topic == events:
+                sent += len(records)
         yield sent

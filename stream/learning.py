@@ -1,4 +1,7 @@
-"""`deepgbm run`: the agent that predicts, publishes, learns and writes versions."""
+"""`deepgbm run`: the agent that predicts, publishes, learns and writes versions.
+
+It reads from the offsets in the model's latest version. The consumer group's offsets say only what is published.
+"""
 
 import asyncio
 import logging
@@ -23,10 +26,16 @@ _TURNS_TO_SEND = 5  # of the event loop, which aiokafka takes from a queued batc
 
 class LearningAgent(WritingAgent):
     async def begin(self) -> OrderedReader:
-        store, settings = self._store, self._settings
+        """Claim the model and fence off its last writer.
+
+        Returns a reader that starts where the model's version ends.
+        """
+        store = self._store
+        settings = self._settings
         await asyncio.to_thread(self._session.warm_up)
         if settings.predictions:  # now, so that no transaction waits for the registry
-            schema, quantiles = self._session.schema, bool(self._session.quantiles)
+            schema = self._session.schema
+            quantiles = bool(self._session.quantiles)
             await self.schemas.writer(settings.predictions_format, settings.predictions, schema, quantiles)
         # 1. Claim the model by writing its next version.
         await self._claim()
@@ -35,7 +44,7 @@ class LearningAgent(WritingAgent):
         transactions = self._transactions if settings.exactly_once else None
         publisher = Publisher(self.kafka, self.rules, self.health, transactions, self._check_claim)
         await publisher.start()
-        await self._follow_several()
+        await self._clean_up_after_distributed()
         await self._until_the_store_answers(store.check_claim)
         # 3. Only now do the group's offsets say for good what has been published.
         published = await asyncio.to_thread(self._published)
@@ -57,8 +66,9 @@ class LearningAgent(WritingAgent):
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
-        """The way of an event."""
-        session, now = self._session, time.monotonic()
+        """Predict and publish a batch, end the waits that are over, learn, and start what is due to be recorded."""
+        session = self._session
+        now = time.monotonic()
         if batch.records:
             await self._delivery.publish(session.take(batch.records, time.time()), batch.offsets)
             for _ in range(_TURNS_TO_SEND):  # so that the predictions do not wait for the learning below
@@ -80,27 +90,29 @@ class LearningAgent(WritingAgent):
         self.monitor.standby = waiting
 
     def _may_claim(self) -> bool:
-        """Not while learners with --distributed read as its group, even if their reducer has just died."""
+        """False while learners with --distributed read as its group, even if their reducer has just died."""
         if contributions.read_receipt(self._store) is None:
             return True
         with Cluster(self.kafka) as cluster:
             return not cluster.has_members(self.group)
 
-    async def _follow_several(self) -> None:
+    async def _clean_up_after_distributed(self) -> None:
         """If learners with --distributed came before, end their transactions and delete their files."""
         if await self._until_the_store_answers(lambda: contributions.read_receipt(self._store)) is None:
             return
-        for partition in self._offsets() if self._settings.exactly_once else ():
-            await (
-                earlier := Publisher(self.kafka, {}, self.health, partition_transactions(self._transactions, partition))
-            ).start()
-            await earlier.abandon()
+        if self._settings.exactly_once:
+            for partition in self._offsets():
+                transactional_id = partition_transactions(self._transactions, partition)
+                earlier = Publisher(self.kafka, {}, self.health, transactional_id)
+                await earlier.start()  # which aborts what that id has left open
+                await earlier.abandon()
         await self._until_the_store_answers(lambda: contributions.delete_all(self._store))
 
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         self._reader.wanted = frozenset(positions.partitions_of(shapes))
 
     async def commit(self, offsets: Mapping[Partition, int]) -> None:
+        """Commit the group's offsets. The learner is no member, so the brokers refuse that if the group has any."""
         try:
             await super().commit(offsets)
         except CommitFailedError:
@@ -109,9 +121,11 @@ class LearningAgent(WritingAgent):
             ) from None
 
     def _published(self) -> dict[Partition, int]:
+        """The group's offsets, below which an earlier run has published."""
         offsets = self._offsets()
         with Cluster(self.kafka) as cluster:
             published = cluster.committed(self.group, offsets)
-        if again := sum(max(0, mark - offsets[partition]) for partition, mark in published.items()):
+        again = sum(max(0, mark - offsets[partition]) for partition, mark in published.items())
+        if again:
             log.info("the next %s offsets were published before: learning them without publishing", f"{again:,}")
         return published

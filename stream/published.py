@@ -20,9 +20,16 @@ _QUIET_SECONDS = 5.0  # a transaction's marker may stand between the last record
 
 
 def published_predictions(topic: str, ids: Sequence[Any], schema: Schema, settings: dict[str, Any]) -> Array:
-    """[ids, outputs], with NaN where there is none. Of an id's predictions the first counts, as it was made blind."""
-    spell, formats = speller(schema), Formats(RegistrySettings.among(settings))
-    places = {name: place for place, name in reversed(list(enumerate(map(spell, ids)))) if name}
+    """The prediction in `topic` for each of `ids`: [ids, outputs], with NaN where there is none.
+
+    Of an id's predictions the first counts, as it was made before the label was known.
+    """
+    spell = speller(schema)
+    formats = Formats(RegistrySettings.among(settings))
+    places = {}  # of each id's first appearance
+    for place, name in enumerate(map(spell, ids)):
+        if name:
+            places.setdefault(name, place)
     found = np.full((len(ids), len(schema.classes) if schema.task == "multiclass" else 1), np.nan)
     for messages in _to_the_end(topic, settings):
         formats.resolve(formats.unresolved(messages))
@@ -37,13 +44,19 @@ def published_predictions(topic: str, ids: Sequence[Any], schema: Schema, settin
 
 
 def _to_the_end(topic: str, settings: dict[str, Any]) -> Iterator[list[Any]]:
+    """The topic's messages, a poll at a time, up to where it ends now."""
     with Cluster(KafkaSettings.among(settings)) as cluster:
         partitions = [(topic, index) for index in range(cluster.require([topic])[topic].partitions)]
-        first, ends = cluster.offsets(partitions, "earliest"), cluster.offsets(partitions, "latest")
-    left, heard = {index: end for (_, index), end in ends.items() if end > first[topic, index]}, time.monotonic()
+        starts = cluster.offsets(partitions, "earliest")
+        ends = cluster.offsets(partitions, "latest")
+    unread_ends = {index: end for (_, index), end in ends.items() if end > starts[topic, index]}
+    last_heard = time.monotonic()
     with Subscriber(topic=topic, **KafkaSettings.own(settings)) as subscriber:
-        while left and time.monotonic() - heard < _QUIET_SECONDS:
-            if messages := [own for own in subscriber.poll() if own.offset < left.get(own.partition, 0)]:
+        while unread_ends and time.monotonic() - last_heard < _QUIET_SECONDS:
+            polled = subscriber.poll()
+            messages = [message for message in polled if message.offset < unread_ends.get(message.partition, 0)]
+            if messages:
                 yield messages
-                heard, reached = time.monotonic(), {own.partition: own.offset + 1 for own in messages}
-                left = {index: end for index, end in left.items() if reached.get(index, 0) < end}
+                last_heard = time.monotonic()
+                reached = {message.partition: message.offset + 1 for message in messages}
+                unread_ends = {index: end for index, end in unread_ends.items() if reached.get(index, 0) < end}

@@ -13,24 +13,29 @@ from .monitoring.health import Health
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = 1.0  # shorter goes on sooner after an outage, and loads a failing registry
 
 
 class Schemas:
     def __init__(self, formats: Formats, health: Health, gives_up: Callable[[], bool] = lambda: False) -> None:
-        self._formats, self._health, self._gives_up = formats, health, gives_up
+        self._formats = formats
+        self._health = health
+        self._gives_up = gives_up
 
     async def fetch_for(self, records: Sequence[Any]) -> None:
+        """Fetch the schemas that these records name and that are not yet known."""
         if prefixes := self._formats.unresolved(records):
             await self._answer(lambda: self._formats.resolve(prefixes))
 
     async def writer(self, name: str, topic: str, schema: Schema, quantiles: bool) -> Write:
+        """What encodes predictions for `topic` in the format `name`. The first call may ask the registry."""
         wanted = name, topic, Outputs(schema.task == "multiclass", quantiles)
         if self._formats.has_writer(*wanted):
             return self._formats.writer(*wanted)
         return await self._answer(lambda: self._formats.writer(*wanted))
 
     async def _answer(self, ask: Callable[[], T]) -> T:
+        """Call `ask` on a thread, again and again until the registry answers or `gives_up` says to stop."""
         told = ""
         while True:
             try:
@@ -40,5 +45,6 @@ class Schemas:
                 if self._gives_up():
                     raise DeepGBMError(str(error)) from None
                 if str(error) != told:
-                    log.warning("%s; waiting for it", told := str(error))
+                    told = str(error)
+                    log.warning("%s; waiting for it", told)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -20,7 +20,7 @@ from .kafka.reader import Batch, GroupReader
 from .settings import KafkaSettings, ScoreSettings
 
 log = logging.getLogger(__name__)
-_COMMIT_SECONDS = 1.0
+_COMMIT_SECONDS = 1.0  # between commits: about this much of the predictions is repeated after a crash
 
 
 class ScoringAgent(Agent):
@@ -35,7 +35,9 @@ class ScoringAgent(Agent):
         shared_group: bool,
     ) -> None:
         """`shared_group` says that the group comes from settings which a learner reads too."""
-        self._settings, self._following, served = settings, following, following.current
+        self._settings = settings
+        self._following = following
+        served = following.current
         group = settings.group or f"deepgbm-{served.header.model_id}-scorer"
         if settings.group and shared_group:
             group = f"{settings.group}-scorer"
@@ -44,9 +46,10 @@ class ScoringAgent(Agent):
         self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
         self._offsets: dict[Partition, int] = {}
         self._committing: asyncio.Task[None] | None = None
-        self._committed = time.monotonic()
+        self._last_commit_time = time.monotonic()
 
     async def begin(self) -> GroupReader:
+        """Start to follow the promoted model. Returns a reader of the partitions that the group gives this scorer."""
         await asyncio.to_thread(self.check_group, dict.fromkeys(positions.partitions_of(self.inputs), math.inf))
         await asyncio.to_thread(self._following.session().warm_up)
         publisher = Publisher(self.kafka, self.rules, self.health)
@@ -64,21 +67,25 @@ class ScoringAgent(Agent):
             return positions.first_offsets(cluster, self.inputs, self._settings.start)
 
     async def handle(self, batch: Batch) -> None:
+        """Predict and publish a batch, and start a commit if one is due."""
         if batch.records:
             await self._following.ready()
             await self._delivery.publish(self._following.session().take(batch.records, time.time()), batch.offsets)
         self._offsets |= batch.offsets
-        if time.monotonic() - self._committed >= _COMMIT_SECONDS and not (
-            self._committing and not self._committing.done()
-        ):
-            self._committing, self._committed = self.spawn(self._settle()), time.monotonic()
+        commit_is_running = self._committing is not None and not self._committing.done()
+        if not commit_is_running and time.monotonic() - self._last_commit_time >= _COMMIT_SECONDS:
+            self._committing = self.spawn(self._settle())
+            self._last_commit_time = time.monotonic()
 
     async def _settle(self) -> None:
-        offsets, self._offsets = self._offsets, {}
+        """Commit the offsets that were read since the last call, once the broker has their predictions."""
+        offsets = self._offsets
+        self._offsets = {}
         with suppress(CommitFailedError, IllegalStateError):  # a rebalance; each batch brings the offsets again
             await self._delivery.settle(offsets)
 
     async def finish(self) -> None:
+        """Commit all that was published, save the decisions' threshold, and leave the group."""
         if self._committing:
             await self._committing
         await self._settle()

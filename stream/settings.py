@@ -83,6 +83,7 @@ class KafkaSettings(Settings):
 
     @model_validator(mode="after")
     def _whole_login(self) -> Self:
+        """Refuse settings for TLS and SASL that are incomplete, or that contradict each other."""
         login = (self.sasl_mechanism, self.sasl_username, self.sasl_password)
         if self.sasl_mechanism == "AWS_MSK_IAM":
             if self.sasl_username or self.sasl_password:
@@ -102,7 +103,7 @@ class KafkaSettings(Settings):
         return self
 
     def client_options(self, blocking: bool = False) -> dict[str, Any]:
-        """For aiokafka, or with `blocking` for kafka-python."""
+        """The options that connect and log in: for aiokafka, or with `blocking` for kafka-python."""
         tls = self.tls or self.tls_ca or self.tls_certificate or self.sasl_mechanism == "AWS_MSK_IAM"
         options: dict[str, Any] = {
             "bootstrap_servers": self.broker.split(","),
@@ -115,7 +116,8 @@ class KafkaSettings(Settings):
             from .kafka.tokens import AsyncProvider, BlockingProvider, tokens_for  # too slow an import for --help
 
             options["sasl_mechanism"] = "OAUTHBEARER"
-            options["sasl_oauth_token_provider"] = (BlockingProvider if blocking else AsyncProvider)(tokens_for(self))
+            provider = BlockingProvider if blocking else AsyncProvider
+            options["sasl_oauth_token_provider"] = provider(tokens_for(self))
         elif self.sasl_password:
             options["sasl_mechanism"] = self.sasl_mechanism
             options["sasl_plain_username"] = self.sasl_username
@@ -162,7 +164,8 @@ class ServiceSettings(ProcessSettings):
 
     @property
     def dead_letter_topic(self) -> str:
-        return self.dead_letters or f"{self.events[:229]}.{self._DEAD_LETTER_SUFFIX}"
+        stem = self.events[:229]  # with the longest suffix, it fills the 249 characters that a topic's name may have
+        return self.dead_letters or f"{stem}.{self._DEAD_LETTER_SUFFIX}"
 
     @property
     def input_topics(self) -> list[str]:
@@ -207,6 +210,7 @@ class RunSettings(ServiceSettings):
     @model_validator(mode="before")
     @classmethod
     def _somewhere_to_publish(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Require a topic for predictions unless none are published, and fill in each mode's defaults."""
         if values.get("distributed"):
             values = {"version_every_events": 250_000, "delta_seconds": 1.0} | values
         if values.get("publish") is False:
@@ -214,8 +218,9 @@ class RunSettings(ServiceSettings):
             return {"version_every_events": 5000, "delta_seconds": 1.0} | values | {"predictions": None}
         if "events" in values and not values.get("predictions"):
             raise ValueError("--predictions is required, unless --no-publish is given")
-        # Waiting events leave memory with a version.
-        return {"version_every_events": 50_000} | values if values.get("labels") else values
+        if values.get("labels"):  # waiting events leave memory with a version
+            return {"version_every_events": 50_000} | values
+        return values
 
     @model_validator(mode="after")
     def _learners_share_a_model(self) -> Self:

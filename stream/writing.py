@@ -1,4 +1,9 @@
-"""What an agent does that writes the model: it claims it, carries out requests, and tells `status` how it goes."""
+"""What an agent does that writes the model: it claims it, carries out requests, and tells `status` how it goes.
+
+The session holds the model and the progress in memory. The fence holds the right to write, and finds operators'
+requests in the directory. A request's subject is the version, model or change of columns that it is about. A request is
+answered by a new session, whose first version says that it was carried out or refused.
+"""
 
 import asyncio
 import dataclasses
@@ -34,8 +39,9 @@ from .settings import KafkaSettings, RunSettings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_STANDBY_SECONDS = _NOTE_SECONDS = 0.25
-EXPIRY_STEPS = 2  # at a time, so that a flood of ending waits does not hold up the predictions
+_STANDBY_SECONDS = 0.25  # between a standby's looks: shorter takes over sooner, and asks the store more often
+_NOTE_SECONDS = 0.25  # between notes for `deepgbm status`: shorter is fresher, and costs more CPU
+EXPIRY_STEPS = 2  # at a time, so that a burst of ending waits does not hold up the predictions
 
 
 class WritingAgent(Agent):
@@ -44,7 +50,8 @@ class WritingAgent(Agent):
     def __init__(
         self, store: VersionStore, kafka: KafkaSettings, settings: RunSettings, options: LearningOptions
     ) -> None:
-        self._store, self._settings = store, settings
+        self._store = store
+        self._settings = settings
         self._free_bytes: Callable[[], int] = store.folder.free_bytes
         self._options = dataclasses.replace(options, free_bytes=lambda: self._free_bytes())
         self._subject: tuple[Request, Subject] | None = None
@@ -59,7 +66,7 @@ class WritingAgent(Agent):
         self._transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
 
     async def _claim(self) -> None:
-        """By writing the model's next version. It waits for as long as another learner holds the model."""
+        """Claim the model by writing its next version. It waits for as long as another learner holds the model."""
         self._writer = await self._wait_to_claim()
         self._fence = self._writer.fence
         await asyncio.to_thread(self._fence.start, self.fail_from_thread, self._looking_at_store)
@@ -70,6 +77,7 @@ class WritingAgent(Agent):
         await self._until_the_store_answers(self._store.check_claim)
 
     def _begin_writing(self, settle: Callable[[], Awaitable[None]], describe: Describe) -> None:
+        """Start the checkpointer, the metrics and the notes for `status`. The arguments are the checkpointer's."""
         settings = self._settings
         self._checkpointer = Checkpointer(
             self._session, self._writer, settings, self.health, settle, self.spawn, describe
@@ -78,18 +86,20 @@ class WritingAgent(Agent):
         self.spawn(self._tell_status())
         if settings.labels:
             log.info("an event waits up to %s for its label", spelled(self._session.label_wait))
-        if not settings.labels and (waiting := self._session.progress.waiting):
+        elif waiting := self._session.progress.waiting:
             log.warning("%s events wait for labels, and go on waiting until --labels is given", f"{waiting:,}")
 
     async def _after_records(self, records: int, now: float) -> None:
-        """The session has taken them, and has their offsets."""
+        """Attend to a request, and start what is due to be recorded. The session has the records and their offsets."""
         if records or self._fence.request:
             self._store.pace.note_work()
-        if (request := self._fence.request) and request.name != self._session.progress.last_request:
+        request = self._fence.request
+        if request and request.name != self._session.progress.last_request:
             await self._attend_to(request, now)
         self._checkpointer.after_batch(records, now)
 
     async def _end_writing(self) -> None:
+        """Learn what is pending, write the last version, and give up the lease."""
         self._session.flush()
         await self._checkpointer.finish()
         await asyncio.to_thread(self._fence.release)
@@ -105,32 +115,42 @@ class WritingAgent(Agent):
         """Another learner holds the model, or no longer does."""
 
     async def _tell_status(self) -> None:
-        told, learned, moved = None, self._session.progress.outcomes["learned"], None
+        """Keep the lease's note for `deepgbm status` fresh. A new change or kind of dead letter goes out at once."""
+        told_troubles = None
+        learned = self._session.progress.outcomes["learned"]
+        learned_at = None
         while True:
-            progress, now = self._session.progress, datetime.now(UTC)
-            if learned != (learned := progress.outcomes["learned"]):
-                moved = now
+            progress = self._session.progress
+            now = datetime.now(UTC)
+            if progress.outcomes["learned"] != learned:
+                learned = progress.outcomes["learned"]
+                learned_at = now
             lag, learners = self._lags()
-            stalls = list(self.health.stalls().values())
             note = Note(
-                now,
-                self._settings.lease_seconds,
-                progress,
-                self._session.promotable,
-                lag,
-                stalls,
-                moved,
-                self._settings.labels,
-                learners,
+                time=now,
+                lease_seconds=self._settings.lease_seconds,
+                progress=progress,
+                promotable=self._session.promotable,
+                lag=lag,
+                stalls=list(self.health.stalls().values()),
+                learned_at=learned_at,
+                label_topic=self._settings.labels,
+                learners=learners,
             )
-            self._fence.tell(msgspec.json.encode(note), told != (told := [*progress.changes, *progress.dead_letters]))
+            troubles = [*progress.changes, *progress.dead_letters]
+            self._fence.tell(msgspec.json.encode(note), urgent=troubles != told_troubles)
+            told_troubles = troubles
             await asyncio.sleep(_NOTE_SECONDS)
 
     def _looking_at_store(self) -> AbstractContextManager[None]:
         return self.health.attempt("store", f"{self._store.directory} does not answer")
 
     async def _until_the_store_answers(self, work: Callable[[], T]) -> T:
-        """It has answered before, so it is worth waiting for as a broker is. A full disk stays full."""
+        """Run `work` on a thread, trying again after the store's errors for up to --broker-timeout.
+
+        The store has answered before, so it is worth waiting for as a broker is. A full disk stays full, and raises at
+        once.
+        """
         deadline = time.monotonic() + self.kafka.broker_timeout
         while True:
             try:
@@ -142,16 +162,21 @@ class WritingAgent(Agent):
             await asyncio.sleep(1)
 
     async def _attend_to(self, request: Request, now: float) -> None:
-        """Its file stays until a version answers it, so after a crash it is carried out again."""
+        """Take a request one step on: start to read its subject, or carry it out once that is read.
+
+        Its file stays until a version answers it, so after a crash it is carried out again.
+        """
         if self._subject and self._subject[0] == request:
             if self._checkpointer.takes_request:
-                subject, self._subject = self._subject[1], None
+                subject = self._subject[1]
+                self._subject = None
                 self._session, first = await asyncio.to_thread(self._answer, request, subject)
                 self._checkpointer.go_on_with(self._session, first, now)
         elif not self._reading_subject or self._reading_subject.done():
             self._reading_subject = self.spawn(self._read_subject(request))
 
     async def _read_subject(self, request: Request) -> None:
+        """Read what a request is about, beside the agent. If the store fails, the fence finds the request again."""
         try:
             self._subject = request, await asyncio.to_thread(read_subject, self._store, request)
         except StorageError as error:
@@ -159,8 +184,13 @@ class WritingAgent(Agent):
             self._fence.request = None
 
     def _answer(self, request: Request, subject: Subject) -> tuple[LearningSession, IncrementalVersion]:
-        """It asks nothing of the store, since events wait for it."""
-        saved, earlier = self._fence.saved, self._session
+        """Carry out or refuse a request. Returns the session that goes on, and its first version, which the writer has
+        noted.
+
+        It asks nothing of the store, since events wait for it.
+        """
+        saved = self._fence.saved
+        earlier = self._session
 
         def opened(version: Version) -> LearningSession:
             pinned = earlier.answering if version.header.progress.pinned else None
@@ -170,9 +200,11 @@ class WritingAgent(Agent):
 
         current = earlier.save(saved, self._fence.next_number, "request")
         try:
-            session = opened(version := answer_with(subject, request, current))
+            version = answer_with(subject, request, current)
+            session = opened(version)
         except DeepGBMError as error:
-            session = opened(version := refusal(request, current, error))
+            version = refusal(request, current, error)
+            session = opened(version)
         session.version = session.progress.pinned or saved.version  # answers name only versions that exist
         first = session.save_changes(saved, version.header.version, "request")
         header = replace(version.header, progress=first.header.progress)
@@ -180,7 +212,9 @@ class WritingAgent(Agent):
         return session, IncrementalVersion(header, {}, first.logs)
 
     async def _wait_to_claim(self) -> VersionWriter:
-        store, settings = self._store, self._settings
+        """Stand by until the lease is free and this learner has written the next version."""
+        store = self._store
+        settings = self._settings
         lease = Lease(store, settings.lease_seconds)
 
         def claim() -> tuple[VersionWriter, IncrementalVersion, Logs] | None:
@@ -190,11 +224,12 @@ class WritingAgent(Agent):
                 store, lease, self._prepare_start, settings.delta_seconds, settings.keep_versions
             )
 
-        waiting = False
         # A first failure is more likely a missing right, which waiting does not mend.
-        while not (start := await (self._until_the_store_answers if waiting else asyncio.to_thread)(claim)):
-            self._stand_by(waiting := True)
+        start = await asyncio.to_thread(claim)
+        while not start:
+            self._stand_by(True)
             await asyncio.sleep(max(_STANDBY_SECONDS, lease.seconds_to_rest()))
+            start = await self._until_the_store_answers(claim)
         self._stand_by(False)
         store.pace.note_work()
         writer, first, logs = start
@@ -203,9 +238,13 @@ class WritingAgent(Agent):
         return writer
 
     def _prepare_start(self, number: int) -> tuple[Header, IncrementalVersion]:
-        """The version holds the offsets to start from, so that a crash cannot move --start."""
+        """Resume the session from the store. Returns the header that it goes on from, and the version `number`.
+
+        That version holds the offsets to start from, so that a crash cannot move --start.
+        """
         parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
-        progress, settings = self._session.progress, self._settings
+        progress = self._session.progress
+        settings = self._settings
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
             offsets = positions.place(progress, cluster, self.inputs, settings, self.group)
@@ -215,11 +254,13 @@ class WritingAgent(Agent):
         return parent, self._session.save_changes(parent, number, "start")
 
     def _reader_from(self, offsets: Mapping[Partition, int], limit: int, newest: float) -> OrderedReader:
+        """A reader of up to `limit` records a batch. `newest` is the time of the last event that began to wait."""
         settings = self._settings
         joining = Joining(settings.events, self._session.grace) if settings.labels else None
         return OrderedReader(offsets, limit, self._options.lateness, newest, settings.accept_gap, joining)
 
     def _offsets(self) -> dict[Partition, int]:
+        """The session's next offset in each partition of the inputs."""
         saved = self._session.progress.offsets
         return {(topic, index): offset for topic in self.inputs for index, offset in saved[topic].items()}
 

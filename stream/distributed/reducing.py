@@ -1,4 +1,7 @@
-"""The half of a distributed learner that waits for the lease, and then merges all contributions into the model."""
+"""The half of a distributed learner that waits for the lease, and then merges all contributions into the model.
+
+A contribution is a round of one learner's work, left as a file. The reducer's receipt tells all what it has merged.
+"""
 
 import asyncio
 import logging
@@ -19,8 +22,10 @@ from ..kafka.publisher import Publisher
 from ..writing import EXPIRY_STEPS, WritingAgent
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS, _RECEIPT_SECONDS = 0.1, 0.5
-_BYTES_AT_ONCE = 2**25
+_LOOK_SECONDS = 0.1  # between looks for contributions: shorter merges sooner, and asks the store more often
+_RECEIPT_SECONDS = 0.5  # between the receipts that only show that the reducer lives
+_BYTES_AT_ONCE = 2**25  # of contributions between two receipts: more takes fewer listings, and more memory
+_EXPIRY_STEPS_PER_CONTRIBUTION = 8  # more ends waits sooner after a burst, and holds up the next merge
 
 
 class ReducingAgent(WritingAgent):
@@ -30,38 +35,52 @@ class ReducingAgent(WritingAgent):
         """The learner's other half gets each receipt that this one has written."""
 
     async def reduce(self, ended: asyncio.Event) -> None:
-        """Once `ended` is set, it merges what has come, writes a version and returns."""
+        """Claim the model, and merge contributions and write receipts until `ended` is set.
+
+        It then merges what has come, writes a version and returns.
+        """
         await self._claim()
         if self._settings.exactly_once:  # a single learner may have left a transaction open
-            await (earlier := Publisher(self.kafka, {}, self.health, self._transactions)).start()
+            earlier = Publisher(self.kafka, {}, self.health, self._transactions)
+            await earlier.start()
             await earlier.abandon()
         self._reducer = reducer = Reducer()
         # A learner hands in only what it has published, so a version has nothing to wait for.
         self._begin_writing(lambda: asyncio.sleep(0), reducer.described)
         log.info("this learner is the reducer")
-        answered, beat = 0.0, Beat(self._store.pace)
+        last_receipt_time = 0.0
+        beat = Beat(self._store.pace)
         while True:
-            last, taken, records = ended.is_set(), [], 0
+            last = ended.is_set()
+            taken = []
+            records = 0
             with suppress(StorageError), self._looking_at_store():
                 taken = await asyncio.to_thread(contributions.take, self._store, _BYTES_AT_ONCE)
             for run, data in taken:
                 records += self._merge(reducer, run, data)
                 await asyncio.sleep(0)
-            session, now = self._session, time.monotonic()
+            session = self._session
+            now = time.monotonic()
             if self._settings.labels:
-                session.advance(reducer.watermark(positions.partitions_of(self.inputs)), EXPIRY_STEPS + 8 * len(taken))
+                watermark = reducer.watermark(positions.partitions_of(self.inputs))
+                session.advance(watermark, EXPIRY_STEPS + _EXPIRY_STEPS_PER_CONTRIBUTION * len(taken))
             session.tick(now)
             await self._after_records(records, now)
-            if records or last or (beat.due and now - answered >= _RECEIPT_SECONDS):
-                answered, receipt = now, msgspec.msgpack.encode(reducer.receipt(self._session, beat.announce()))
+            if records or last or (beat.due and now - last_receipt_time >= _RECEIPT_SECONDS):
+                last_receipt_time = now
+                receipt = msgspec.msgpack.encode(reducer.receipt(self._session, beat.announce()))
                 with suppress(StorageError), self._looking_at_store():
                     await asyncio.to_thread(contributions.write_receipt, self._store, receipt)
                     self._hear(receipt)
             if last:
                 return await self._end_writing()
-            await (asyncio.sleep(0) if records else self._store.pace.sleep(_LOOK_SECONDS))
+            if records:
+                await asyncio.sleep(0)
+            else:
+                await self._store.pace.sleep(_LOOK_SECONDS)
 
     def _merge(self, reducer: Reducer, run: str, data: bytes) -> int:
+        """Merge one contribution, and return its count of records. A damaged one makes its `run` start again."""
         try:
             contribution = Contribution.from_bytes(data)
         except ValueError as error:
@@ -75,4 +94,4 @@ class ReducingAgent(WritingAgent):
 
     def _lags(self) -> tuple[dict[str, int], list[LearnerNote]]:
         learners = self._reducer.learners if self._reducer else []
-        return {topic: sum(own.lag.get(topic, 0) for own in learners) for topic in self.inputs}, learners
+        return {topic: sum(learner.lag.get(topic, 0) for learner in learners) for topic in self.inputs}, learners

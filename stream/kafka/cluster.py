@@ -2,7 +2,6 @@
 
 import logging
 import time
-import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,9 +16,10 @@ from ...model.errors import DeepGBMError
 from ..settings import KafkaSettings
 
 log = logging.getLogger(__name__)
-CONNECT_SECONDS = 8.0
+CONNECT_SECONDS = 8.0  # for a connection or a request: shorter reports a wrong address sooner, and fails a slow broker
 _TIMEOUTS = errors.KafkaTimeoutError, errors.RequestTimedOutError
-_DEFAULT_MESSAGE_BYTES, _FEWEST_MESSAGE_BYTES = 2**20, 2048
+_DEFAULT_MESSAGE_BYTES = 2**20  # about a broker's default for max.message.bytes
+_FEWEST_MESSAGE_BYTES = 2048  # a dead letter needs room for its notes, its reason and some of its record
 Partition = tuple[str, int]
 T = TypeVar("T")
 
@@ -45,17 +45,18 @@ class TopicRules:
 
     @property
     def largest_batch(self) -> int:
-        """A broker that compresses it may make it a little larger."""
+        """In bytes. It leaves a margin, since a broker that compresses a batch may make it a little larger."""
         return self.message_bytes - self.message_bytes // 128 - 64
 
     @property
     def largest_record(self) -> int:
-        """Of its key, value and headers."""
+        """The most bytes in a record's key, value and headers together. It leaves room for the batch's header."""
         return self.largest_batch - 128
 
 
 @contextmanager
 def one_line_errors(settings: KafkaSettings, action: str) -> Iterator[None]:
+    """Turn kafka-python's errors within the block into a `BrokerError` that says "cannot `action`"."""
     try:
         yield
     except errors.KafkaError as error:
@@ -63,7 +64,7 @@ def one_line_errors(settings: KafkaSettings, action: str) -> Iterator[None]:
 
 
 def connect(client: Any, settings: KafkaSettings, **options: Any) -> Any:
-    """A kafka-python client, or the reason why there is none."""
+    """Make a kafka-python client of the class `client`, or raise a `BrokerError` that says why it cannot connect."""
     if settings.broker_version:
         options["api_version"] = tuple(map(int, settings.broker_version.split(".")))
     options |= settings.client_options(blocking=True)
@@ -74,22 +75,31 @@ def connect(client: Any, settings: KafkaSettings, **options: Any) -> Any:
             timeout = 1000 * min(CONNECT_SECONDS, settings.broker_timeout)
             return client(bootstrap_timeout_ms=timeout, **options)
         except errors.KafkaError as error:
-            cause = _telling(failures or [error], settings)
+            cause = _likeliest_cause(failures or [error], settings)
             raise BrokerError(
                 f"cannot reach Kafka at {settings.broker} ({cause}); check --broker and the TLS and SASL settings"
             ) from None
 
 
-def _telling(failures: Sequence[object], settings: KafkaSettings) -> object:
-    """A broker hangs up after it refuses a login, and kafka-python drops a refusal that it reads with the hang-up."""
-    if reasons := [failure for failure in failures if "socket disconnected" not in str(failure)]:
+def _likeliest_cause(failures: Sequence[object], settings: KafkaSettings) -> object:
+    """The last failure to connect that says more than that the broker hung up.
+
+    A broker hangs up after it refuses a login, and kafka-python drops a refusal that it reads with the hang-up.
+    """
+    reasons = [failure for failure in failures if "socket disconnected" not in str(failure)]
+    if reasons:
         return reasons[-1]
-    return "it hung up" + (", as it does when authentication fails" if settings.sasl_mechanism else "")
+    if settings.sasl_mechanism:
+        return "it hung up, as it does when authentication fails"
+    return "it hung up"
 
 
 @contextmanager
 def _logged_failures() -> Iterator[list[object]]:
-    """kafka-python raises only a timeout. Why each attempt failed is in its log."""
+    """Gather the errors that kafka-python logs within the block.
+
+    It raises only a timeout, and not why each try failed.
+    """
     failures: list[object] = []
 
     class Listener(logging.Handler):
@@ -105,10 +115,24 @@ def _logged_failures() -> Iterator[list[object]]:
         logging.getLogger("kafka").removeHandler(listener)
 
 
+def _shape_of(described: dict[str, Any]) -> TopicShape:
+    """The shape in the brokers' description of a topic."""
+    identity = str(described.get("topic_id") or "")
+    partitions = described["partitions"]
+    leaderless = [partition["partition_index"] for partition in partitions if partition["leader_id"] < 0]
+    return TopicShape(
+        id=identity if identity.strip("0-") else None,  # the UUID of all zeros stands for none
+        partitions=len(partitions),
+        replicas=min((len(partition["replica_nodes"]) for partition in partitions), default=-1),
+        leaderless=tuple(sorted(leaderless)),
+    )
+
+
 class Cluster:
     def __init__(self, settings: KafkaSettings, patience: float | None = None) -> None:
         """`patience` is for how many seconds a request is tried again, by default --broker-timeout."""
-        self._settings, self._patience = settings, settings.broker_timeout if patience is None else patience
+        self._settings = settings
+        self._patience = settings.broker_timeout if patience is None else patience
         self._admin = connect(KafkaAdminClient, settings, request_timeout_ms=int(1000 * CONNECT_SECONDS))
 
     def __enter__(self) -> Self:
@@ -125,19 +149,13 @@ class Cluster:
         for topic in described:
             error = errors.for_code(topic["error_code"])
             if error is errors.NoError:
-                identity = str(topic.get("topic_id") or uuid.UUID(int=0))
-                partitions = topic["partitions"]
-                found[topic["name"]] = TopicShape(
-                    identity if identity.strip("0-") else None,
-                    len(partitions),
-                    min((len(partition["replica_nodes"]) for partition in partitions), default=-1),
-                    tuple(sorted(p["partition_index"] for p in partitions if p["leader_id"] < 0)),
-                )
+                found[topic["name"]] = _shape_of(topic)
             elif error is not errors.UnknownTopicOrPartitionError:
                 raise BrokerError(f"cannot use the topic {topic['name']!r}: {error.__name__}")
         return found
 
     def _described(self, topics: Collection[str]) -> list[Any]:
+        """The brokers' description of `topics`. It raises if one of them has an error that is worth another try."""
         described = self._admin.describe_topics(list(topics))
         for topic in described:
             error = errors.for_code(topic["error_code"])
@@ -146,6 +164,7 @@ class Cluster:
         return described
 
     def require(self, topics: Collection[str]) -> dict[str, TopicShape]:
+        """The shapes of `topics`. It raises if one is missing."""
         shapes = self.shapes(topics)
         for topic in topics:
             if topic not in shapes:
@@ -160,7 +179,8 @@ class Cluster:
             return shape
         with one_line_errors(self._settings, f"create the missing topic {topic!r}"):
             try:
-                partitions, replicas = (like.partitions, like.replicas) if like else (-1, -1)
+                partitions = like.partitions if like else -1  # -1 asks for the brokers' default
+                replicas = like.replicas if like else -1
                 replicas = self._settings.replication_factor or replicas
                 options = {"num_partitions": partitions, "replication_factor": replicas, "configs": dict(configs or {})}
                 self._admin.create_topics({topic: options})
@@ -171,18 +191,20 @@ class Cluster:
                 return self._patiently(lambda: self._appeared(topic))
 
     def _appeared(self, topic: str) -> TopicShape:
-        """Each broker hears of a new topic in its own time."""
-        if not (shape := self.shapes([topic]).get(topic)) or shape.leaderless:
+        """A new topic's shape. It raises a retriable error until the topic and all its leaders are known."""
+        shape = self.shapes([topic]).get(topic)
+        if not shape or shape.leaderless:
             raise errors.LeaderNotAvailableError()
         return shape
 
     def rules(self, topic: str) -> TopicRules:
-        """A broker's defaults, if it does not say."""
+        """What `topic` takes, by its configuration. If the brokers do not say, their defaults are assumed."""
         asked = [ConfigResource("topic", topic, ["max.message.bytes", "cleanup.policy"])]  # pyright: ignore[reportArgumentType]
         for _ in range(3):  # the broker that is asked may not have heard of a new topic
             with suppress(errors.KafkaError, KeyError):
                 found = self._admin.describe_configs(asked, config_filter="all")["topic"][topic]
-                limit, policy = int(found["max.message.bytes"]["value"]), found["cleanup.policy"]["value"]
+                limit = int(found["max.message.bytes"]["value"])
+                policy = found["cleanup.policy"]["value"]
                 if limit < _FEWEST_MESSAGE_BYTES:
                     raise DeepGBMError(f"max.message.bytes of {topic!r} is {limit}; it needs {_FEWEST_MESSAGE_BYTES}")
                 return TopicRules(limit, "compact" in policy)
@@ -197,9 +219,11 @@ class Cluster:
         with one_line_errors(self._settings, "read offsets"):
             asked = {TopicPartition(*partition): spec for partition in partitions}
             found = self._patiently(lambda: self._admin.list_partition_offsets(asked))
-        offsets = {(p.topic, p.partition): answer.offset for p, answer in found.items()}
+        offsets = {(partition.topic, partition.partition): answer.offset for partition, answer in found.items()}
         nothing_since = [partition for partition, offset in offsets.items() if offset < 0]
-        return offsets | (self.offsets(nothing_since, "latest") if nothing_since else {})
+        if nothing_since:
+            offsets |= self.offsets(nothing_since, "latest")
+        return offsets
 
     def has_members(self, group: str) -> bool:
         with one_line_errors(self._settings, f"describe the group {group!r}"), suppress(errors.GroupIdNotFoundError):
@@ -207,15 +231,20 @@ class Cluster:
         return False
 
     def committed(self, group: str, partitions: Collection[Partition]) -> dict[Partition, int]:
+        """The group's offset in each of `partitions` that has one."""
         return {partition: commit.offset for partition, commit in self.commits(group, partitions).items()}
 
     def commits(self, group: str, partitions: Collection[Partition]) -> dict[Partition, OffsetAndMetadata]:
+        """As `committed`, with each commit's metadata."""
         with one_line_errors(self._settings, f"read the offsets of the group {group!r}"):
             asked = {group: [TopicPartition(*partition) for partition in partitions]}
             found = self._patiently(lambda: self._admin.list_group_offsets(asked))[group]
-        return {(p.topic, p.partition): answer for p, answer in found.items() if answer.offset >= 0}
+        return {
+            (partition.topic, partition.partition): answer for partition, answer in found.items() if answer.offset >= 0
+        }
 
     def rewind(self, group: str, offsets: Mapping[Partition, int]) -> None:
+        """Set the group's offsets, also to earlier ones."""
         with one_line_errors(self._settings, f"reset the offsets of the group {group!r}"):
             wanted = {
                 TopicPartition(*partition): OffsetAndMetadata(offset, "", -1) for partition, offset in offsets.items()
@@ -228,7 +257,10 @@ class Cluster:
                 raise error
 
     def _patiently(self, request: Callable[[], T]) -> T:
-        """A broker that has just started refuses requests for a while, with errors that it marks as passing."""
+        """Call `request`, and again after a timeout or a retriable error until the patience is over.
+
+        A broker that has just started refuses requests for a while.
+        """
         deadline = time.monotonic() + self._patience
         while True:
             try:

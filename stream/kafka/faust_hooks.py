@@ -25,6 +25,8 @@ _FAUST_LOG = logging.getLogger("faust")  # else a subclass would log as this mod
 
 
 class Reader(Protocol):
+    """What chooses the partitions and fetches the batches. It runs on Faust's consumer thread."""
+
     def assign(self, consumer: AIOKafkaConsumer) -> None: ...
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch: ...
 
@@ -69,6 +71,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
     app: BatchApp  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        """A consumer with our options in place of Faust's."""
         retriable.install()
         unpacking.install()
         return AIOKafkaConsumer(**self.app.consumer_options)
@@ -86,6 +89,8 @@ class _Consumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def subscribe(self, topics: Iterable[str]) -> None:
+        """Let the reader take its partitions, and make Faust start to fetch."""
+
         async def assign(consumer: AIOKafkaConsumer) -> None:
             self.app.reader.assign(consumer)
 
@@ -95,12 +100,17 @@ class _Consumer(driver.Consumer):
         self.add_future(self.on_partitions_assigned({TP(topic, 0) for topic in topics}))
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
+        """Seek nowhere: the reader decides where to start."""
         return {}
 
     def on_buffer_full(self, tp: TP) -> None:
         """A full queue holds the fetcher back by itself. Faust would also pause for a second."""
 
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Any]]:
+        """Poll the reader once, and yield its whole batch as one of Faust's messages.
+
+        An error goes to the app's handler.
+        """
         try:
             batch: Any = await self.app.with_consumer(self.app.reader.poll)
         except Exception as error:
@@ -110,7 +120,18 @@ class _Consumer(driver.Consumer):
         # Any partition that Faust routes to the agent will do. It drops an event whose offset is not new.
         tp = next(iter(self.app.topics._tp_to_callback))  # pyright: ignore[reportAttributeAccessIssue]
         message = ConsumerMessage(
-            tp.topic, tp.partition, next(self._serials), 0.0, 0, None, None, batch, None, 0, 0, tp
+            topic=tp.topic,
+            partition=tp.partition,
+            offset=next(self._serials),
+            timestamp=0.0,
+            timestamp_type=0,
+            headers=None,
+            key=None,
+            value=batch,
+            checksum=None,
+            serialized_key_size=0,
+            serialized_value_size=0,
+            tp=tp,
         )
         message.generation_id = self.app.consumer_generation_id
         yield tp, message

@@ -18,19 +18,28 @@ def partitions_of(shapes: Mapping[str, TopicShape]) -> list[Partition]:
 
 
 def made_anew(topic: str) -> GapError:
+    """The error for an input topic that is no longer the one that the model's offsets are of."""
     return GapError(f"the topic {topic!r} was deleted or made anew, so the model's offsets mean nothing. {_ACCEPT}")
 
 
 def first_offsets(cluster: Cluster, shapes: Mapping[str, TopicShape], start: str) -> dict[Partition, int]:
-    return cluster.offsets(partitions_of(shapes), start if start in ("earliest", "latest") else epoch_seconds(start))
+    """The offset that --start means in each partition."""
+    where = start if start in ("earliest", "latest") else epoch_seconds(start)
+    return cluster.offsets(partitions_of(shapes), where)
 
 
 def place(
     progress: Progress, cluster: Cluster, shapes: Mapping[str, TopicShape], settings: ServiceSettings, group: str
 ) -> dict[Partition, int]:
-    """The next offset of every partition. Nothing is reset unless --accept-gap says so."""
+    """The offset at which to read each partition: the saved one in `progress`, or --start for a topic that is new to
+    it.
+
+    It raises if a topic was made anew, or retention has deleted unread records. With --accept-gap it goes on from the
+    earliest record instead.
+    """
     partitions = partitions_of(shapes)
-    earliest, latest = cluster.offsets(partitions, "earliest"), cluster.offsets(partitions, "latest")
+    earliest = cluster.offsets(partitions, "earliest")
+    latest = cluster.offsets(partitions, "latest")
     first = first_offsets(cluster, shapes, settings.start)
 
     def gap(error: GapError) -> None:
@@ -40,21 +49,24 @@ def place(
 
     offsets = {}
     for topic, shape in shapes.items():
-        own = [(topic, index) for index in range(shape.partitions)]
+        its_partitions = [(topic, index) for index in range(shape.partitions)]
         saved = progress.offsets.get(topic)
         if saved is None:
-            offsets |= {partition: first[partition] for partition in own}
+            offsets |= {partition: first[partition] for partition in its_partitions}
             continue
         past_the_end = any(offset > latest.get((topic, index), -1) for index, offset in saved.items())
-        if past_the_end or (shape.id and progress.topic_ids.get(topic, shape.id) != shape.id):
+        has_another_id = shape.id and progress.topic_ids.get(topic, shape.id) != shape.id
+        if past_the_end or has_another_id:
             gap(made_anew(topic))
-            offsets |= (fresh := {partition: earliest[partition] for partition in own})
+            fresh = {partition: earliest[partition] for partition in its_partitions}
+            offsets |= fresh
             cluster.rewind(group, fresh)  # the last run may have read into the new topic before it noticed
             continue
-        for partition in own:
-            offset = saved.get(partition[1], 0)  # a partition added since is read whole
-            if lost := max(0, earliest[partition] - offset):
-                where = f"{topic}[{partition[1]}]"
+        for index in range(shape.partitions):
+            offset = saved.get(index, 0)  # a partition added since is read whole
+            lost = max(0, earliest[topic, index] - offset)
+            if lost:
+                where = f"{topic}[{index}]"
                 gap(GapError(f"retention has deleted {lost:,} unread offsets of {where}, from {offset}. {_ACCEPT}"))
-            offsets[partition] = offset + lost
+            offsets[topic, index] = offset + lost
     return offsets

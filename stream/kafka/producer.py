@@ -11,19 +11,20 @@ from aiokafka.producer.sender import SendProduceReqHandler
 from . import retriable
 from .renewal import CheckOwner, renew_when_dropped
 
-_SEQUENCES = 2**31
+_SEQUENCES = 2**31  # a batch's sequence number is a signed 32-bit integer
 
 
 def patient_producer(
     on_refusal: Callable[[TopicPartition, KafkaError], None], check_owner: CheckOwner | None, **options: Any
 ) -> AIOKafkaProducer:
-    """It tries again for as long as that may help, and tells `on_refusal` each time. Its user decides when to stop.
+    """A producer that tries again for as long as that may help, and tells `on_refusal` each time.
 
-    With `check_owner`, it renews a transactional id that the brokers have dropped.
+    Its user decides when to stop. With `check_owner`, it renews a transactional id that the brokers have dropped.
     """
     retriable.install()
     producer: Any = AIOKafkaProducer(**options, enable_idempotence=True)
-    transactions, look_up = producer._txn_manager, producer.client.coordinator_lookup
+    transactions = producer._txn_manager
+    look_up = producer.client.coordinator_lookup
 
     def increment_sequence_number(partition: TopicPartition, count: int) -> None:
         """Kafka's numbers go on from 0, and aiokafka's from -2^31."""
@@ -58,5 +59,6 @@ def fatal_error(producer: Any) -> BaseException | None:
 
 
 def _can_retry(self: Any, error: KafkaError, batch: Any) -> bool:
+    """Replaces aiokafka's decision on a refused batch: report the error, and try again if it is retriable."""
     self._sender.on_refusal(batch.tp, error)
     return error.retriable

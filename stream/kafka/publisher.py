@@ -1,4 +1,7 @@
-"""Publishes in whole Kafka batches, and knows when the broker has acknowledged them."""
+"""Publishes in whole Kafka batches, and knows when the broker has acknowledged them.
+
+What it waits for is noted in `health`, where a wait that lasts is a stall; a note of None ends the wait.
+"""
 
 import asyncio
 import time
@@ -22,8 +25,9 @@ from .producer import fatal_error, patient_producer
 from .renewal import CheckOwner
 
 _BATCH_BYTES = 512 * 1024  # a larger record travels alone
-_STOP_SECONDS = 5.0
-_TRANSACTION_SECONDS = 60.0, 900.0  # the clients' default, and the most that brokers allow by default
+_STOP_SECONDS = 5.0  # for what is queued to go out when it is abandoned
+_DEFAULT_TRANSACTION_SECONDS = 60.0  # the clients' default
+_LONGEST_TRANSACTION_SECONDS = 900.0  # the most that brokers allow by default
 
 
 class Sent(NamedTuple):
@@ -44,20 +48,23 @@ class Publisher:
     ) -> None:
         """`rules` are those of each topic that it sends to. `check_owner` is asked when its id must be renewed."""
         self._check_owner = check_owner
-        self._kafka, self.rules, self._health, self._transactional_id = kafka, rules, health, transactional_id
+        self._kafka = kafka
+        self.rules = rules
+        self._health = health
+        self._transactional_id = transactional_id
         self._unacknowledged: list[asyncio.Future[Any]] = []
-        self._on_their_way: Counter[Partition] = Counter()
+        self._in_flight: Counter[Partition] = Counter()
         compile_writer()
 
     async def start(self) -> None:
-        """A transaction may stay open for as long as a broker may be away, if the brokers allow that."""
-        shortest, longest = _TRANSACTION_SECONDS
+        """Connect. A transaction may stay open for as long as a broker may be away, if the brokers allow that."""
+        wanted_seconds = min(self._kafka.broker_timeout + _DEFAULT_TRANSACTION_SECONDS, _LONGEST_TRANSACTION_SECONDS)
         with self._health.attempt("publish", "the brokers have not registered the producer"):
             try:
-                await self._start(min(self._kafka.broker_timeout + shortest, longest))
+                await self._start(wanted_seconds)
             except InvalidTransactionTimeout:
                 await self._producer.client.close()
-                await self._start(shortest)
+                await self._start(_DEFAULT_TRANSACTION_SECONDS)
 
     async def _start(self, transaction_seconds: float) -> None:
         self._producer = patient_producer(
@@ -74,14 +81,17 @@ class Publisher:
 
     async def abandon(self) -> None:
         """Close it, whether or not all that was queued has gone out."""
-        for partition in self._on_their_way:
+        for partition in self._in_flight:
             self._health.note("publish", None, partition)
         with suppress(KafkaError, TimeoutError):
             await asyncio.wait_for(self._producer.stop(), _STOP_SECONDS)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[None]:
-        """After an error it is left open. The process ends, and the next producer with its id aborts it."""
+        """Commit what is sent within the block as one transaction.
+
+        After an error it is left open. The process ends, and the next producer with its id aborts it.
+        """
         with self._health.attempt("commit", "a transaction is not yet committed"):
             try:
                 await self._producer.begin_transaction()
@@ -98,23 +108,27 @@ class Publisher:
 
     async def send(self, topic: str, messages: Outgoing, times: Sequence[int] | None = None) -> Sent:
         """Queue `messages`, waiting if the broker is slow. Their `times` are in milliseconds, and by default now."""
-        count, largest, sent = await self._partitions(topic), self.rules[topic].largest_batch, Sent([], [])
-        partitions = np.asarray(messages.partitions, np.int64) % count
+        partition_count = await self._partition_count(topic)
+        largest = self.rules[topic].largest_batch
+        batch_bytes = min(_BATCH_BYTES, largest)
+        partitions = np.asarray(messages.partitions, np.int64) % partition_count
         stamps = np.array(times, np.int64) if times else np.full(len(partitions), int(time.time() * 1000))
-        given = messages.keys, messages.values, messages.headers or [b""] * len(partitions)
-        columns, most = [ByteColumn.of(own) for own in given], min(_BATCH_BYTES, largest)
+        headers = messages.headers or [b""] * len(partitions)
+        columns = [ByteColumn.of(column) for column in (messages.keys, messages.values, headers)]
+        sent = Sent([], [])
         for partition in np.flatnonzero(np.bincount(partitions)).tolist():
             places = np.flatnonzero(partitions == partition)
             while len(places):
-                batch = OutgoingBatch(stamps, columns, places, most, bool(self._transactional_id))
+                batch = OutgoingBatch(stamps, columns, places, batch_bytes, bool(self._transactional_id))
                 if batch.size() <= largest:
                     sent.acknowledgements.append(await self._send_batch(batch, topic, partition))
-                else:
+                else:  # it holds a single record
                     sent.too_large.append(int(places[0]))
                 places = places[batch.record_count() :]
         return sent
 
-    async def _partitions(self, topic: str) -> int:
+    async def _partition_count(self, topic: str) -> int:
+        """How many partitions `topic` has. It waits until the brokers know of it."""
         with self._health.attempt("publish", f"the brokers do not know of the topic {topic!r}"):
             while True:
                 try:
@@ -125,29 +139,38 @@ class Publisher:
                 await asyncio.sleep(0.1)
 
     async def _send_batch(self, batch: Any, topic: str, partition: int) -> asyncio.Future[Any]:
-        self._count((topic, partition), 1)
+        """Queue one batch, however long that takes. Returns the future of its acknowledgement."""
+        self._count_in_flight((topic, partition), 1)
         while True:
             try:
                 acknowledgement = await self._producer.send_batch(batch, topic, partition=partition)
             except (KafkaTimeoutError, UnknownTopicOrPartitionError):
                 continue  # the batch was not queued; the agent decides when to give up
-            acknowledgement.add_done_callback(lambda _: self._count((topic, partition), -1))
+            acknowledgement.add_done_callback(lambda _: self._count_in_flight((topic, partition), -1))
             self._unacknowledged.append(acknowledgement)
             return acknowledgement
 
-    def _count(self, partition: Partition, change: int) -> None:
-        """Each acknowledgement is progress, and starts the partition's clock anew."""
-        self._on_their_way[partition] += change
-        if change < 0:
+    def _count_in_flight(self, partition: Partition, change: int) -> None:
+        """Count a batch as queued (+1) or acknowledged (-1), and keep the partition's wait in `health` up to date.
+
+        Each acknowledgement is progress, and starts the clock anew.
+        """
+        self._in_flight[partition] += change
+        acknowledged = change < 0
+        if acknowledged:
             self._health.note("publish", None, partition)
-        if (waiting := self._on_their_way[partition]) and (change < 0 or waiting == 1):
-            self._health.note("publish", "{}[{}] has not acknowledged a write".format(*partition), partition)
+        waiting = self._in_flight[partition]
+        if waiting and (acknowledged or waiting == 1):
+            topic, index = partition
+            self._health.note("publish", f"{topic}[{index}] has not acknowledged a write", partition)
 
     def _note_refusal(self, partition: TopicPartition, error: KafkaError) -> None:
+        """Tell `health` why a partition has refused a write that will be tried again."""
         text = f"{partition.topic}[{partition.partition}] does not take writes: {type(error).__name__}"
         self._health.note("publish", text, tuple(partition))
 
     def acknowledged(self) -> Awaitable[Any]:
         """Done when the broker has everything queued since the last call. It raises if anything was refused."""
-        waiting, self._unacknowledged = self._unacknowledged, []
+        waiting = self._unacknowledged
+        self._unacknowledged = []
         return asyncio.gather(*waiting)

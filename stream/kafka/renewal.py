@@ -22,7 +22,10 @@ CheckOwner = Callable[[], Awaitable[None]]  # raises if another process has take
 
 
 def renew_when_dropped(sender: Any, check_owner: CheckOwner) -> None:
-    """`sender` is that of an aiokafka producer. A transaction begins with one of these two requests."""
+    """Make an aiokafka producer's `sender` renew its id if the first request of a transaction finds it dropped.
+
+    That request adds either partitions or offsets to the transaction.
+    """
 
     def renewing(add_to_transaction: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[None]]:
         async def add(addition: Any) -> None:
@@ -40,7 +43,10 @@ def renew_when_dropped(sender: Any, check_owner: CheckOwner) -> None:
 
 
 async def _renew(sender: Any, check_owner: CheckOwner) -> None:
-    """The coordinator cannot tell of a successor whose id it has dropped too, so `check_owner` must."""
+    """Ask the coordinator for a new producer number, checking before and after that this process still owns the work.
+
+    The coordinator cannot tell of a successor whose id it has dropped too, so `check_owner` must.
+    """
     name = sender._txn_manager.transactional_id
     await check_owner()
     coordinator = await sender._find_coordinator(CoordinationType.TRANSACTION, name)
@@ -99,6 +105,7 @@ class _Renewal(InitPIDHandler):
         return _RenewalRequest(self._sender._txn_manager)
 
     def handle_response(self, resp: Any) -> Any:
+        """Take on the new number and epoch, with sequence numbers from 0, or raise if another producer has the id."""
         if resp.error_code == InvalidProducerEpoch.errno:
             raise ProducerFenced()
         if resp.error_code:

@@ -25,7 +25,7 @@ _TRANSACTION_HANDLERS = (
 
 @functools.cache
 def install() -> None:
-    """Call it before making a producer or a consumer."""
+    """Patch aiokafka, once. Call it before making a producer or a consumer."""
     _complete_the_table()
     for handler in _TRANSACTION_HANDLERS:
         handler.handle_response = _retrying(handler.handle_response)
@@ -33,7 +33,10 @@ def install() -> None:
 
 
 def _complete_the_table() -> None:
-    """From kafka-python's. That is enough for the paths which ask an error whether it is retriable."""
+    """Mark in aiokafka's table of errors all that kafka-python's calls retriable, adding those that it lacks.
+
+    That is enough for the paths which ask an error whether it is retriable.
+    """
     table: dict[int, Any] = errors.kafka_errors
     for code, known in protocol_errors.kafka_errors.items():
         if not (known.retriable or code == _CORRUPT_MESSAGE):
@@ -45,6 +48,8 @@ def _complete_the_table() -> None:
 
 
 def _retrying(handle_response: Callable[[Any, Any], Any]) -> Any:
+    """Wrap aiokafka's handling of a transaction's response, so that a retriable error means to ask again."""
+
     def handle(handler: Any, response: Any) -> float | None:
         """Returns the seconds after which to ask again, or None for a success."""
         try:
@@ -58,6 +63,8 @@ def _retrying(handle_response: Callable[[Any, Any], Any]) -> Any:
 
 
 def _raising_retriable(send: Callable[[Any, Any], Any]) -> Any:
+    """Wrap aiokafka's request to a group's coordinator, so that a retriable code in the response is raised."""
+
     async def send_to_coordinator(coordinator: Any, request: Any) -> Any:
         """Every caller tries again if this raises a retriable error.
 

@@ -10,17 +10,19 @@ from aiokafka.errors import IllegalStateError
 from .cluster import Partition
 from .reader import Batch, OrderedReader
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.05  # between the empty batches that keep the agent turning while nothing is read
 
 
 class SharedReader(ConsumerRebalanceListener):
     """It runs on Faust's consumer thread. The agent reads `assigned`, and sets `wanted`, `paused` and `newest`."""
 
     def __init__(self, topics: Sequence[str]) -> None:
-        self._topics, self._reading = topics, None
+        self._topics = topics
+        self._reading = None
         self.assigned: list[Partition] | None = None  # another list after each rebalance, and None during one
         self.wanted: tuple[object, OrderedReader] | None = None  # for that list
-        self.paused, self.newest = False, -float("inf")
+        self.paused = False
+        self.newest = -float("inf")
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         self._consumer = consumer
@@ -30,14 +32,19 @@ class SharedReader(ConsumerRebalanceListener):
         self.assigned = None
 
     async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Hold the new partitions paused, until the agent says from where to read them."""
         self._consumer.pause(*assigned)
         for partition in assigned:  # else it would look for the group's offsets, and may find none
             self._consumer.seek(partition, 0)
-        self.assigned = sorted((own.topic, own.partition) for own in assigned)
+        self.assigned = sorted((partition.topic, partition.partition) for partition in assigned)
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
+        """The next batch from the reader that the agent wants.
+
+        It is empty while paused, or if that is for an old assignment.
+        """
         assigned, reader = self.wanted or (None, None)
-        if not (reader and assigned is self.assigned) or self.paused:
+        if not reader or assigned is not self.assigned or self.paused:
             await asyncio.sleep(_TICK_SECONDS)
             return Batch()
         try:

@@ -32,21 +32,24 @@ class Login(Protocol):
 
 
 def _from_oauth_server(settings: Login) -> tuple[str, float]:
+    """A token and its life in seconds, by the client credentials grant."""
     assert settings.sasl_token_url and settings.sasl_username and settings.sasl_password
     secret = settings.sasl_password.get_secret_value()
     return granted("--sasl-token-url", settings.sasl_token_url, settings.sasl_username, secret, settings.sasl_scope)
 
 
 def _from_aws(settings: Login) -> tuple[str, float]:
+    """A token and its life in seconds, signed for the region in the broker's name or else in the environment."""
     signer = extra("aws_msk_iam_sasl_signer.MSKAuthTokenProvider", "msk")
     named = re.search(r"\.kafka(?:-serverless)?\.([a-z\d-]+)\.amazonaws\.com", settings.broker)
-    if not (region := named[1] if named else os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")):
+    region = named[1] if named else os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if not region:
         raise TokenError("AWS_MSK_IAM needs AWS_REGION, since the broker's name has no region")
     try:
-        token, expires = signer.generate_auth_token(region)
+        token, expires_ms = signer.generate_auth_token(region)
     except Exception as error:  # any of botocore's, or an AttributeError if there are no credentials
         raise TokenError(f"AWS's signer gave no token ({type(error).__name__}); check the AWS credentials") from None
-    return token, expires / 1000 - time.time()
+    return token, expires_ms / 1000 - time.time()
 
 
 class SaslTokens(Tokens):

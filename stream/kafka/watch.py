@@ -12,7 +12,7 @@ from .cluster import BrokerError, Cluster, TopicShape
 from .positions import made_anew
 
 log = logging.getLogger(__name__)
-_EVERY_SECONDS = 2.0
+_EVERY_SECONDS = 2.0  # between looks: shorter notices a fault sooner, and asks the brokers more often
 _MISSES_UNTIL_DELETED = 5  # a broker that has just started may not know of a topic yet
 Shapes = Mapping[str, TopicShape]
 
@@ -28,8 +28,12 @@ class Watch:
         on_error: Callable[[Exception], None],
     ) -> None:
         """`on_growth` is given the shapes of the inputs."""
-        self._kafka, self._health, self._inputs, self._shapes = kafka, health, inputs.keys(), {**inputs, **outputs}
-        self._on_growth, self._on_error = on_growth, on_error
+        self._kafka = kafka
+        self._health = health
+        self._inputs = inputs.keys()
+        self._shapes = {**inputs, **outputs}
+        self._on_growth = on_growth
+        self._on_error = on_error
         self._misses = 0
         self.reachable = True
 
@@ -43,7 +47,12 @@ class Watch:
             self._on_error(error)
 
     def _watch(self) -> None:
-        reached, silence = time.monotonic(), f"Kafka at {self._kafka.broker} does not answer"
+        """Look at the topics again and again, connecting anew after a failure.
+
+        It raises after --broker-timeout of failures.
+        """
+        last_contact = time.monotonic()
+        silence = f"Kafka at {self._kafka.broker} does not answer"
         while True:
             try:
                 with Cluster(self._kafka, patience=_EVERY_SECONDS) as cluster:
@@ -53,11 +62,12 @@ class Watch:
                         self._compare(shapes)
                         if not self.reachable:
                             log.info("Kafka at %s is back", self._kafka.broker)
-                        self.reachable, reached = True, time.monotonic()
+                        self.reachable = True
+                        last_contact = time.monotonic()
                         time.sleep(_EVERY_SECONDS)
             except BrokerError as error:
                 self._health.note("broker", str(error), silence)
-                if time.monotonic() - reached > self._kafka.broker_timeout:
+                if time.monotonic() - last_contact > self._kafka.broker_timeout:
                     raise BrokerError(f"gave up after --broker-timeout: {error}") from None
                 if self.reachable:
                     log.warning("%s; waiting up to %g s for it", error, self._kafka.broker_timeout)
@@ -65,6 +75,9 @@ class Watch:
                 time.sleep(0.5)
 
     def _compare(self, shapes: Shapes) -> None:
+        """Compare the topics' `shapes` with the known ones: raise if one is gone, and report lost leaders and new
+        partitions.
+        """
         missing = self._shapes.keys() - shapes.keys()
         self._misses = self._misses + 1 if missing else 0
         if self._misses >= _MISSES_UNTIL_DELETED:
@@ -80,6 +93,7 @@ class Watch:
                 self._on_growth({name: self._shapes[name] for name in self._inputs})
 
     def _made_anew(self, topic: str) -> DeepGBMError:
+        """The error for a topic that was deleted or made anew, which differs for an input and an output."""
         if topic in self._inputs:
             return made_anew(topic)
         return DeepGBMError(

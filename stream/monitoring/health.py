@@ -16,7 +16,7 @@ class _Trouble(NamedTuple):
 
 
 class Health:
-    """Any thread may call it."""
+    """The troubles of one process. One that has lasted `patience` seconds is a stall. Any thread may call it."""
 
     def __init__(self, patience: float) -> None:
         self.patience = patience
@@ -32,7 +32,10 @@ class Health:
 
     @contextmanager
     def attempt(self, cause: Cause, text: str) -> Iterator[None]:
-        """`text` is amiss while the block runs. If that fails, its error is, until an attempt succeeds."""
+        """Note `text` as a trouble while the block runs.
+
+        If that fails, its error stays noted until an attempt succeeds.
+        """
         self._troubles.setdefault((cause, text), _Trouble(time.monotonic(), text))
         try:
             yield
@@ -43,7 +46,12 @@ class Health:
 
     def stalls(self, seconds: float | None = None) -> dict[Cause, str]:
         """The oldest trouble of each cause, if it has lasted `seconds`. The deepest cause is first."""
-        before = time.monotonic() - (self.patience if seconds is None else seconds)
-        lasting = sorted((trouble, cause) for (cause, _), trouble in self._troubles.copy().items())
-        oldest = {cause: trouble.text for trouble, cause in reversed(lasting) if trouble.since <= before}
+        if seconds is None:
+            seconds = self.patience
+        began_before = time.monotonic() - seconds
+        oldest_first = sorted((trouble, cause) for (cause, _), trouble in self._troubles.copy().items())
+        oldest = {}
+        for trouble, cause in oldest_first:
+            if trouble.since <= began_before:
+                oldest.setdefault(cause, trouble.text)
         return {cause: oldest[cause] for cause in CAUSES if cause in oldest}

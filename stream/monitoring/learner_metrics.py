@@ -1,7 +1,11 @@
-"""A learner's Prometheus metrics. Scores and drift are worked out when they are scraped."""
+"""A learner's Prometheus metrics. Scores and drift are worked out when they are scraped.
+
+The live model is scored beside the frozen one, which is its snapshot as it was before any learning from the stream.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
 
@@ -28,7 +32,13 @@ _OF_CHOICES = {
 }
 
 
+class _Frozen(NamedTuple):
+    number: int
+    model: Model | DeepGBMError  # or why it could not be read
+
+
 def _series(sample: Sample) -> tuple[str, ...]:
+    """What tells one time series from another: its name and its labels' values."""
     return sample.name, *sample.labels.values()
 
 
@@ -36,8 +46,11 @@ class LearnerMetrics:
     def __init__(
         self, session: Callable[[], LearningSession], fence: Fence, checkpointer: Checkpointer, store: VersionStore
     ) -> None:
-        self._session, self._fence, self._checkpointer, self._store = session, fence, checkpointer, store
-        self._frozen: tuple[int, Model | DeepGBMError] | None = None  # by its number
+        self._session = session
+        self._fence = fence
+        self._checkpointer = checkpointer
+        self._store = store
+        self._frozen: _Frozen | None = None
         self._complaint = ""
         self._exported: dict[tuple[str, ...], float] = {}
         self._at_start = {
@@ -45,11 +58,14 @@ class LearnerMetrics:
         }
 
     def collect(self) -> Iterator[Metric]:
-        session, saved = self._session(), self._fence.saved
-        vitals, progress = session.vitals(), session.progress
+        session = self._session()
+        saved = self._fence.saved
+        vitals = session.vitals()
+        progress = session.progress
         yield from version_metrics(saved)
         yield from map(self._since_start, self._totals(session))
-        if session.quantiles and (shares := coverage(session.quantiles.state())):
+        shares = coverage(session.quantiles.state()) if session.quantiles else None
+        if shares:
             about = "The share of the latest labels that were at or below each quantile."
             yield by_label(GaugeMetricFamily, "deepgbm_quantile_coverage", about, "level", shares)
         for name, about, value in (
@@ -68,7 +84,8 @@ class LearnerMetrics:
         for labels, value in ({(kind, ""): 0 for kind in KINDS} | ongoing).items():
             changed.add_metric(labels, value)
         yield changed
-        if (ratio := vitals.loss_ratio) is not None:
+        ratio = vitals.loss_ratio
+        if ratio is not None:
             yield GaugeMetricFamily("deepgbm_loss_drift_ratio", "The recent loss over the usual loss.", ratio)
         if arrivals := session.arrivals.latest():
             about = "Population stability index of the latest events against the bootstrap table."
@@ -106,7 +123,7 @@ class LearnerMetrics:
         )
 
     def _since_start(self, family: Metric) -> Metric:
-        """Counters start from 0 in each process, and never fall.
+        """Turn a counter's totals, in place, into counts that start from 0 in each process and never fall.
 
         After a crash the totals step back to the last version's. Prometheus would take that for a restart from 0, and
         the whole total for new events. A total also falls when a late label takes an event out of `expired`. Its
@@ -122,7 +139,9 @@ class LearnerMetrics:
 
     @staticmethod
     def _rolling_scores(vitals: Vitals, frozen: Model | None) -> Iterator[Metric]:
-        if not (events := vitals.recent):
+        """Gauges of how the live, baseline, frozen and pinned models score on the latest labelled events."""
+        events = vitals.recent
+        if not events:
             return
         for name, value in choice_scores(events).items():
             yield GaugeMetricFamily(f"deepgbm_choice_{name}", _OF_CHOICES[name] + ", among the latest choices.", value)
@@ -139,15 +158,23 @@ class LearnerMetrics:
             yield by_label(GaugeMetricFamily, f"deepgbm_rolling_{name}", about, "model", values)
 
     def _frozen_model(self, number: int, live: Model) -> Model | None:
-        """A store that fails is asked again at the next scrape."""
-        if not self._frozen or self._frozen[0] != number or isinstance(self._frozen[1], StorageError):
+        """The model of version `number`, which is read once. None, with a warning, if it cannot be compared with
+        `live`.
+
+        A store that fails is asked again at the next scrape.
+        """
+        if not self._frozen or self._frozen.number != number or isinstance(self._frozen.model, StorageError):
             try:
-                self._frozen = number, model_of(self._store.read_model(number).version).for_serving()
+                self._frozen = _Frozen(number, model_of(self._store.read_model(number).version).for_serving())
             except DeepGBMError as error:
-                self._frozen = number, error
-        if isinstance(frozen := self._frozen[1], Model) and frozen.schema == live.schema:
+                self._frozen = _Frozen(number, error)
+        frozen = self._frozen.model
+        if not isinstance(frozen, Model):
+            why = str(frozen)
+        elif frozen.schema != live.schema:
+            why = f"version {number} has other columns than the live model"
+        else:
             return frozen
-        why = f"version {number} has other columns than the live model" if isinstance(frozen, Model) else str(frozen)
         if why != self._complaint:
             log.warning("no scores for the frozen snapshot: %s", why)
         self._complaint = why

@@ -24,7 +24,7 @@ from ...store.version import Header
 if TYPE_CHECKING:
     from ..kafka.reader import Batch
 
-_LATENCY_BOUNDS = 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600
+_LATENCY_BOUNDS = 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600  # of the buckets, in seconds
 
 
 def by_label(
@@ -34,6 +34,7 @@ def by_label(
     label: str,
     values: Mapping[str, float],
 ) -> Metric:
+    """A metric with one series for each of `values`, whose key is the value of its one `label`."""
     family = kind(name, about, labels=[label])
     for key, value in dict(values).items():
         family.add_metric([key], value)
@@ -49,11 +50,13 @@ def version_metrics(header: Header) -> Iterator[Metric]:
 
 
 def decision_metrics(policy: DecisionPolicy | None) -> Iterator[Metric]:
+    """The counts, the threshold and the recent scores of the decisions, if the policy makes any."""
     if policy and policy.settings.decides:
         yield by_label(CounterMetricFamily, "deepgbm_decisions", "Decisions made.", "decision", policy.decisions)
         if policy.threshold is not None:
             yield GaugeMetricFamily("deepgbm_threshold", "The threshold of the latest decision.", policy.threshold)
-        if any((outcomes := policy.outcomes).values()):
+        outcomes = policy.outcomes
+        if any(outcomes.values()):
             about = "Decisions whose labels have come, by how they turned out under the latest label."
             # No counter, since a correction moves a decision from one outcome to another.
             yield by_label(UnknownMetricFamily, "deepgbm_labelled_decisions_total", about, "outcome", outcomes)
@@ -68,9 +71,14 @@ def decision_metrics(policy: DecisionPolicy | None) -> Iterator[Metric]:
 
 
 class Histogram:
+    """A Prometheus histogram that can take a whole array of values at once. `bounds` are its buckets' upper ends."""
+
     def __init__(self, name: str, about: str, bounds: Sequence[float]) -> None:
-        self._name, self._about, self._bounds = name, about, [*bounds, math.inf]
-        self._counts, self._sum = np.zeros(len(self._bounds), int), 0.0
+        self._name = name
+        self._about = about
+        self._bounds = [*bounds, math.inf]
+        self._counts = np.zeros(len(self._bounds), int)
+        self._sum = 0.0
 
     def add(self, value: float) -> None:
         self._counts[bisect.bisect_left(self._bounds, value)] += 1
@@ -96,12 +104,16 @@ class Traffic:
         self._latency = Histogram("deepgbm_prediction_latency_seconds", about, _LATENCY_BOUNDS)
 
     def note_lag(self, batch: "Batch") -> None:
+        """Work out each topic's lag: the offsets between the end of `batch` and the ends of the partitions."""
         lag: dict[str, int] = {}
         for partition, end in batch.ends.items():
-            lag[partition[0]] = lag.get(partition[0], 0) + max(0, end - batch.offsets.get(partition, end))
+            topic, _ = partition
+            unhandled = max(0, end - batch.offsets.get(partition, end))
+            lag[topic] = lag.get(topic, 0) + unhandled
         self.lag = lag
 
     def note_latency(self, records: Sequence[Any], acknowledgements: list[asyncio.Future[Any]]) -> None:
+        """When the last of `acknowledgements` comes, count the time since each record's timestamp."""
         if not (self._observed and acknowledgements):
             return
         sent = numbers_of(records, "timestamp") / 1000

@@ -21,8 +21,9 @@ from .metrics import by_label
 
 log = logging.getLogger(__name__)
 PROBES = "/healthz", "/readyz", "/livez"
-_WEDGED_SECONDS = 120.0
-_CONNECTION_SECONDS, _MOST_CONNECTIONS = 10.0, 64
+_WEDGED_SECONDS = 120.0  # without a turn of the event loop, before /livez fails: shorter may restart a busy process
+_CONNECTION_SECONDS = 10.0  # a connection's whole life, so that a stalled caller frees its thread
+_MOST_CONNECTIONS = 64  # each has a thread
 
 
 class Source(Protocol):
@@ -53,7 +54,10 @@ class _BoundedServer(ThreadingWSGIServer):
         super().shutdown_request(request)
 
     def service_actions(self) -> None:
-        """After each new connection, and twice a second. The oldest make way, so that a probe always gets in."""
+        """Shut the connections that are too old or too many. The oldest make way, so that a probe always gets in.
+
+        The server calls it after each new connection, and twice a second.
+        """
         for newer, (connection, deadline) in enumerate(reversed(self._deadlines.copy().items())):
             if newer >= _MOST_CONNECTIONS or time.monotonic() > deadline:
                 with suppress(OSError):
@@ -69,9 +73,12 @@ class Monitor:
         self, role: str, health: Health, obstacle: Callable[[], str | None], stalls_stop_work: bool = True
     ) -> None:
         """`obstacle` says why an agent that has not stalled is not ready, if it is not."""
-        self._role, self._health, self._obstacle = role, health, obstacle
+        self._role = role
+        self._health = health
+        self._obstacle = obstacle
         self._sources: list[Source] = [ProcessCollector(registry=None)]
-        self._stalls_stop_work, self.standby = stalls_stop_work, False
+        self._stalls_stop_work = stalls_stop_work
+        self.standby = False
         self.heartbeat = time.monotonic()
 
     def add(self, source: Source) -> None:
@@ -88,6 +95,7 @@ class Monitor:
             yield from source.collect()
 
     def serve(self, host: str, port: int) -> None:
+        """Serve the routes from a thread."""
         registry = CollectorRegistry()
         registry.register(self)  # pyright: ignore[reportArgumentType]
         self._metrics = make_wsgi_app(registry)
@@ -100,17 +108,21 @@ class Monitor:
     def trouble(self, route: str) -> str | None:
         """Why one of `PROBES` fails, if it does."""
         stalls = "\n".join(f"{cause}: {text}" for cause, text in self._health.stalls().items())
-        wedged = "the agent has stalled" if time.monotonic() - self.heartbeat > _WEDGED_SECONDS else None
         if route == "/readyz":
-            return (stalls if self._stalls_stop_work else None) or self._obstacle()
-        return (stalls if route == "/healthz" else None) or wedged
+            return stalls if stalls and self._stalls_stop_work else self._obstacle()
+        if route == "/healthz" and stalls:
+            return stalls
+        if time.monotonic() - self.heartbeat > _WEDGED_SECONDS:
+            return "the agent has stalled"
+        return None
 
     async def beat(self, check: Callable[[], None] = lambda: None) -> None:
-        """Show that the event loop turns, and log each stall."""
+        """Once a second: show that the event loop turns, log stalls that have begun or ended, and call `check`."""
         stalls = {}
         while True:
             self.heartbeat = time.monotonic()
-            stalls, told = self._health.stalls(), stalls
+            told = stalls
+            stalls = self._health.stalls()
             for cause in stalls.keys() - told.keys():
                 log.warning("stalled (%s): %s", cause, stalls[cause])
             if told and not stalls:
@@ -119,7 +131,9 @@ class Monitor:
             await asyncio.sleep(1)
 
     def _answer(self, request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
-        if (route := request["PATH_INFO"]) == "/metrics":
+        """The WSGI application."""
+        route = request["PATH_INFO"]
+        if route == "/metrics":
             return self._metrics(request, respond)
         if route not in PROBES:
             respond("404 Not Found", [("Content-Type", "text/plain")])

@@ -20,13 +20,15 @@ def test_a_request_is_answered_and_its_chosen_are_learned(pipeline, chooser, bro
         topics.start("score", model, "--top", 2)
         learner = topics.start("run", model, *learning, "--no-publish")
     asked = [{"id": n, "segment": "s2", "candidates": ITEMS} for n in range(20)]
-    broker.send(topics.events, [json.dumps(own).encode() for own in asked], 2)
+    broker.send(topics.events, [json.dumps(request).encode() for request in asked], 2)
     given = learner.wait_for(lambda: len(found := answers(broker, topics.predictions)) >= 20 and found, "the answers")
-    outcomes = [{"id": own["id"], "label": own["position"] == 2} for answer in given for own in answer["chosen"]]
-    broker.send(labels, [json.dumps(own).encode() for own in outcomes])
+    outcomes = [
+        {"id": chosen["id"], "label": chosen["position"] == 2} for answer in given for chosen in answer["chosen"]
+    ]
+    broker.send(labels, [json.dumps(outcome).encode() for outcome in outcomes])
     learner.wait_for(lambda: metrics(port)["deepgbm_events_total learned"] == 40, "the chosen to be learned")
     assert metrics(port)["deepgbm_choice_gain_per_request"] == pytest.approx(1)
     assert metrics(port)["deepgbm_choice_ndcg"] == pytest.approx(0.631, abs=1e-3)
     assert learner.stop() == 0
     assert counts(progress(model).outcomes) == {"request": 20, "learned": 40}
-    assert sorted(own["id"] for own in answers(broker, topics.predictions)) == list(range(20))
+    assert sorted(answer["id"] for answer in answers(broker, topics.predictions)) == list(range(20))

@@ -32,7 +32,9 @@ def test_learners_join_die_and_leave_and_each_event_counts_once(pipeline, model,
     alone.kill()
     first.wait_for_log("is the reducer")
     second = topics.start("run", model, *FLAGS, "--exactly-once", "--metrics-port", port)
-    second.wait_for(lambda: [len(own["partitions"].get(topics.events, ())) for own in learners(model)] == [2, 2], "two")
+    second.wait_for(
+        lambda: [len(learner["partitions"].get(topics.events, ())) for learner in learners(model)] == [2, 2], "two"
+    )
     assert sum(name.startswith("deepgbm_learner_partition") for name in metrics(port)) == 2
     broker.send(topics.events, encoded(frame[2000:20_000]), 4)
     second.wait_for(has_learned(model, 20_000), "the first events")
@@ -45,7 +47,7 @@ def test_learners_join_die_and_leave_and_each_event_counts_once(pipeline, model,
     assert progress(model).learned_checksum == checksum(places(broker, topics.events))
     assert sorted(sources(given := answers(broker, topics.predictions))) == sorted(places(broker, topics.events))
     labels = dict(frame.select("id", "label").iter_rows())
-    assert sum((own["prediction"] > 0.5) == labels[own["id"]] for own in given) > 0.85 * len(given)
+    assert sum((answer["prediction"] > 0.5) == labels[answer["id"]] for answer in given) > 0.85 * len(given)
 
 
 @pytest.mark.parametrize("default", [(), ("--default-label", 0)])

@@ -146,7 +146,7 @@ def test_the_six_pods_make_under_three_requests_a_second_when_idle_and_then_go_o
         print(f"{len(idle) / (time.monotonic() - started):.2f} requests a second")
         assert len(idle) < 3 * 20 * RENEWAL_SECONDS, collections.Counter(idle)
         assert len(status_of(store)["learners"]) == 2
-        assert [metrics(port)["deepgbm_live"] for own in pods.values() for _, port, _ in own] == [1] * 6
+        assert [metrics(port)["deepgbm_live"] for replicas in pods.values() for _, port, _ in replicas] == [1] * 6
 
         deepgbm("pin", s3, 1)
         assert json.loads(post(pods["server"][0][2], "/predict", b'{"x": 1}')[1])["model_version"] == 1
