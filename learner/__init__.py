@@ -1,1 +1,1 @@
-"""The learner: a pipeline from rows to answers, and the stages that keep the model learning."""
+"""The learner: the pipeline from rows to answers, and the stages that keep the model learning."""

@@ -1,4 +1,7 @@
-"""Lets each label count for the very next event, without waiting for its mini-batch."""
+"""The stage that lets each label count for the very next event, without waiting for its mini-batch.
+
+`Correction` does the mathematics: it adjusts the model's predictions by the errors on the latest labelled events.
+"""
 
 from typing import Self
 
@@ -7,40 +10,52 @@ from ..model.column_map import ColumnMap
 from ..model.correction.correction import Correction
 from ..model.features.decoding import RowDecoder
 from ..model.logged import LoggedPredictions
+from .answer import Answer, Arrival
 from .safety.weight_bound import WeightBound
-from .stage import Answer, Arrival, Context, Stage
+from .stage import Context, Stage, optional
 
 
 class CorrectionStage(Stage):
     name = "correction"
+    _weight_bound = optional(WeightBound)
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, self._correction = context, Correction(context.model, state)
+        self.context = context
+        self._correction = Correction(context.model, state)
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
+        """The stage, unless the model's settings turn the correction off."""
         return cls(context, state) if context.model.settings.correction else None
 
     def warm_up(self) -> None:
+        """Compile the loops by correcting two blank rows, with a correction that is then thrown away."""
         model = self.context.model
-        Correction(model, {}).correct(model, model.predict(RowDecoder(model.schema).blank(2)))
+        blank_rows = RowDecoder(model.schema).blank(2)
+        Correction(model, {}).correct(model, model.predict(blank_rows))
 
     def answer(self, answer: Answer) -> None:
-        model, logged = self.context.model, answer.logged
-        if self.context.progress.paused or model.nowcast is not None:  # that has fresher labels than this gets
+        """Replace the predictions with corrected ones. A row that brings its label counts for the rows after it."""
+        model = self.context.model
+        if self.context.progress.paused or model.nowcast is not None:  # a nowcast has fresher labels than this gets
             return
         if not answer.arrival.happened:
-            answer.predictions = self._correction.preview(model, logged)
+            answer.predictions = self._correction.preview(model, answer.logged)
+        elif answer.arrival is Arrival.LABELLED_EVENT:
+            answer.predictions = self._correction.correct(model, answer.logged, self._weights(answer.logged))
         else:
-            weights = self._weights(logged) if answer.arrival is Arrival.LABELLED_EVENT else None
-            answer.predictions = self._correction.correct(model, logged, weights)
+            answer.predictions = self._correction.correct(model, answer.logged, None)
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
+        """Learn late labels as soon as they come, unless learning is paused."""
         if not self.context.progress.paused:
             self._correction.learn(self.context.model, logged, self._weights(logged))
 
     def _weights(self, logged: LoggedPredictions) -> Array:
-        return bound.bounded(logged.weights) if (bound := self.context.stage(WeightBound)) else logged.weights
+        """[n]: the events' weights, with the heaviest bounded if the pipeline has such a bound."""
+        if self._weight_bound is None:
+            return logged.weights
+        return self._weight_bound.bounded(logged.weights)
 
     def keep(self) -> None:
         self._correction.keep()
@@ -49,6 +64,7 @@ class CorrectionStage(Stage):
         self._correction.take_back()
 
     def rescale(self) -> None:
+        """Forget the latest labels, which were read in the wrong unit."""
         self._correction.take_back()
 
     def state(self) -> State:
@@ -56,5 +72,9 @@ class CorrectionStage(Stage):
 
     @classmethod
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        alike = bool(columns.old.schema.monotone) == bool(columns.new.schema.monotone)
-        return state if alike and not columns.added_classes else {}
+        """Keep the state, unless classes were added, or the model got its first monotone column or lost its last."""
+        was_monotone = bool(columns.old.schema.monotone)
+        is_monotone = bool(columns.new.schema.monotone)
+        if columns.added_classes or was_monotone != is_monotone:
+            return {}
+        return state

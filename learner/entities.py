@@ -1,51 +1,64 @@
-"""Adds each entity's past to its events: as a learner keeps it, and as a scorer reads it."""
+"""The feature operator for entities: it adds to each event what its customer, terminal or item has done so far.
 
-from typing import TYPE_CHECKING, Self
+The schema's `keys` declare the entities. `EntityFeatures` holds counts of each one's events, and means of their labels.
+"""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..model.arrays import Array, State, section
 from ..model.changes import Touched
 from ..model.column_map import ColumnMap
-from ..model.data.schema import Rows
+from ..model.data.schema import Rows, Schema
 from ..model.features.entities import entity_features_of
 from ..model.logged import LoggedPredictions
 from ..store.version import Version
+from .advice import Review
+from .feature_operator import FeatureOperator
 from .labels.corrections import label_changes
 from .safety.guard import Guard
-from .stage import Arrival, Context, Review, Stage
+from .stage import optional
 
-if TYPE_CHECKING:
-    from ..model.features.entities.entity_features import EntityFeatures, OwnEvents
+if TYPE_CHECKING:  # a model without entities loads none of their code
+    from ..model.features.entities.entity_features import EntityFeatures
 
 
-class Entities(Stage):
+class Entities(FeatureOperator["EntityFeatures"]):
     name = "entities"
-
-    def __init__(self, context: Context, features: "EntityFeatures") -> None:
-        self.context, self.features = context, features
+    _guard = optional(Guard)
+    _scorers_events = None  # what a scorer has counted by itself
 
     @classmethod
-    def start(cls, context: Context, state: State) -> Self | None:
-        return cls(context, features) if (features := entity_features_of(context.model.schema, state)) else None
+    def restore(cls, schema: Schema, state: State) -> "EntityFeatures | None":
+        return entity_features_of(schema, state)
 
     def warm_up(self) -> None:
         self.features.warm_up()
 
-    def observe(self, rows: Rows, arrival: Arrival) -> Rows:
-        if not arrival.happened:
-            return self.features.recall_table(rows, in_turn=arrival is Arrival.QUESTION)
-        guard = self.context.stage(Guard)
-        return self.features.observe(rows, doubt_labels=bool(guard and guard.quarantined))
+    def look_up(self, rows: Rows, *, in_turn: bool) -> Rows:
+        """Add entity features to rows that have not happened. `in_turn`, each row sees the earlier ones."""
+        return self.features.recall_table(rows, in_turn=in_turn)
+
+    def count(self, rows: Rows) -> Rows:
+        """Add entity features to a learner's events, and count them. Labels that the guard will undo are not read."""
+        quarantined = self._guard is not None and self._guard.quarantined
+        return self.features.observe(rows, doubt_labels=quarantined)
+
+    def count_apart(self, rows: Rows) -> Rows:
+        """Add entity features to a scorer's events, and count them beside the learner's tables, which lag."""
+        if self._scorers_events is None:
+            self._scorers_events = self.features.no_own_events()
+        return self.features.recall(rows, self._scorers_events)
 
     def review(self, batch: LoggedPredictions) -> Review:
-        """Here, since it must also have the labels that negative sampling drops."""
+        """Add the batch's labels to the entities' means. `learn` would lack those that negative sampling drops."""
         changes = label_changes(batch)
         if not len(changes.places):
             self.features.learn(batch, self._targets(batch))
             return Review(batch)
-        first = batch[np.delete(np.arange(len(batch)), changes.places)]
-        self.features.learn(first, self._targets(first))
+        first_labelled = batch[np.delete(np.arange(len(batch)), changes.places)]
+        self.features.learn(first_labelled, self._targets(first_labelled))
         corrected = batch[changes.places]
         latest = self._targets(corrected.replace(labels=changes.latest))
         earlier = self._targets(corrected.replace(labels=changes.earlier))
@@ -53,6 +66,7 @@ class Entities(Stage):
         return Review(batch)
 
     def _targets(self, events: LoggedPredictions) -> Array:
+        """[n, outputs]: the labels as the model learns them, with outliers clipped."""
         return self.context.model.task.clipped_targets(events, events.predictions)
 
     def keep(self) -> None:
@@ -69,34 +83,22 @@ class Entities(Stage):
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
-        """Labels go with the model that learned them. Events did happen, so the later count of them stays."""
-        theirs, running = (
-            entity_features_of(own.header.origin.schema, section(own.arrays, cls.name)) for own in (source, current)
-        )
-        if theirs and running:
-            theirs.take_events_of(running)
-        return theirs.state() if theirs else {}
+        """The state after a rollback or a new bootstrap: the label means of `source`, and the later event counts."""
+        features = cls._saved_in(source)
+        if features is None:
+            return {}
+        if running := cls._saved_in(current):
+            features.take_events_of(running)
+        return features.state()
+
+    @classmethod
+    def _saved_in(cls, version: Version) -> "EntityFeatures | None":
+        return cls.restore(version.header.origin.schema, section(version.arrays, cls.name))
 
     @classmethod
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        features = entity_features_of(columns.new.schema, {})
-        return features.state() | features.state_with_columns(state, columns) if features else {}
-
-
-class SavedEntities(Stage):
-    """It only reads `features`, which lag behind the stream, and counts its own events beside them."""
-
-    def __init__(self, features: "EntityFeatures | None") -> None:
-        self.features, self._own_events = features, None
-
-    def warm_up(self) -> None:
-        if self.features:
-            self.features.warm_up()
-
-    def observe(self, rows: Rows, arrival: Arrival) -> Rows:
-        if not self.features:
-            return rows
-        if not arrival.happened:
-            return self.features.recall_table(rows, in_turn=arrival is Arrival.QUESTION)
-        self._own_events: OwnEvents | None = self._own_events or self.features.no_own_events()
-        return self.features.recall(rows, self._own_events)
+        """The state after a change of columns. The keys that stay keep their tables, and new ones start empty."""
+        empty = cls.restore(columns.new.schema, {})
+        if empty is None:
+            return {}
+        return empty.state() | empty.state_with_columns(state, columns)

@@ -1,4 +1,7 @@
-"""The learner: predicts on arrival, learns in mini-batches, and tells its stages of each step. Time is passed in."""
+"""The learner: it predicts on arrival, learns in mini-batches, and tells its stages of each step.
+
+It alone changes the model, by learning and on its stages' advice. It reads no clock: time is passed in.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -7,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..model.arrays import Array, State, copied, nest, section
+from ..model.arrays import Array, State, nest, section
 from ..model.carrying import carried_model
-from ..model.changes import Changes, collect_changes
+from ..model.changes import Changes, Touched, collect_changes
 from ..model.data.schema import Rows
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
@@ -17,16 +20,17 @@ from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..store.models import model_of
 from ..store.version import PREDICTING, Header, Version
+from .advice import DisableParts, HoldLabels, InstallRefit, ModelChange, RestoreTrees, Review, UseNowcast, WarmUpParts
+from .answer import Answer, Arrival, Decisions
 from .labels.corrections import label_changes
 from .monitoring.recent_scores import RecentScores
-from .pipeline import Pipeline, hearing
-from .policy.decisions import Decisions
+from .pipeline import build_pipeline
 from .safety.guard import Guard
 from .settings import JoinSettings, LearnerSettings, PolicySettings
 from .sources import Sources
-from .stage import Answer, Arrival, Context, Review, S, Stage
-from .stages import STAGES
+from .stage import Context, JoinNews, Role, S, Stage
 
+# What can become of a record of the events' topic, and of the labels' topic. Each record is counted under one.
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone", "skipped"),
     *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost", "request", "not_shown"),
@@ -48,7 +52,8 @@ class Vitals:
     loss_ratio: float | None  # the recent loss over the usual loss
 
 
-def _events(sources: Sources) -> int:
+def _event_count(sources: Sources) -> int:
+    """How many of these rows are events, and not corrections of an event's label."""
     return len(sources) - int(sources.corrects.sum())
 
 
@@ -62,205 +67,304 @@ class Learner:
         pinned: Model | None = None,
         policy: PolicySettings | None = None,
         join: JoinSettings | None = None,
-        stages: Sequence[type[Stage]] = STAGES,
+        stages: Sequence[type[Stage]] | None = None,
+        role: Role = Role.LEARNER,
     ) -> None:
-        """`changes` override the version's online settings. Refits run on `executor`, or else in line."""
-        model, self.settings = model_of(version), settings or LearnerSettings()
+        """Go on from a copy of `version`, with the stages of `role`, or else with exactly `stages`.
+
+        `changes` override the version's online settings. Refits run on `executor`, or else in line.
+        """
+        self.settings = settings or LearnerSettings()
+        model = model_of(version)
         if changes:
             changes.check_task(model.task.name)
             model.settings = model.settings.model_copy(update=changes.model_dump(exclude_unset=True))
-        self.progress = progress = copy.deepcopy(version.header.progress)
-        progress.outcomes = dict.fromkeys(OUTCOMES, 0) | progress.outcomes
-        progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | progress.label_outcomes
         if pinned and pinned.schema != model.schema:  # it is from before a change of columns
             pinned = carried_model(pinned, model.schema)
-        shared = self.settings, join or JoinSettings(), policy or PolicySettings(), pinned, executor
-        self._context = context = Context(version.header, model, progress, *shared, version)
+
+        self.progress = copy.deepcopy(version.header.progress)
+        self.progress.outcomes = dict.fromkeys(OUTCOMES, 0) | self.progress.outcomes
+        self.progress.label_outcomes = dict.fromkeys(LABEL_OUTCOMES, 0) | self.progress.label_outcomes
+
+        self._context = Context(
+            role,
+            model,
+            policy=policy or PolicySettings(),
+            progress=self.progress,
+            version=version,
+            header=version.header,
+            settings=self.settings,
+            join=join or JoinSettings(),
+            pinned=pinned,
+            executor=executor,
+        )
         self._use(model)
-        for kind in stages:
-            saved = section(version.arrays, kind.name)
-            if stage := kind.start(context, saved if kind.immutable_state else copied(saved)):
-                context.stages[kind] = stage
-        context.version = None  # so that its arrays can be let go
-        self.stage, self._stages = context.stage, list[Stage](context.stages.values())
-        self.pipeline, self._ticking = Pipeline(self._stages), hearing(self._stages, "tick")
-        self._decisions: list[Decisions] = []
-        self._pending: list[tuple[LoggedPredictions, Sources]] = []
-        self._pending_since: float | None = None
+        self.pipeline = build_pipeline(self._context, version.arrays, kinds=stages)
+        self._stages = self.pipeline.stages
+        self._hearing_join = self.pipeline.overriding("note_join")
+        self._learning = self.pipeline.overriding("learn")
+        self._ticking = self.pipeline.overriding("tick")
+        for stage in self._stages:
+            self._change_model(stage.begin())
+
+        self._decisions: list[Decisions] = []  # until they are collected
+        self._pending: list[tuple[LoggedPredictions, Sources]] = []  # the pieces of the open mini-batch
+        self._pending_since: float | None = None  # the first tick that found it open
         if pending := section(version.arrays, "pending"):
-            events, sources = section(pending, "events"), section(pending, "sources")
-            self._pending.append((LoggedPredictions(**events), Sources(**sources)))
+            events = LoggedPredictions(**section(pending, "events"))
+            self._pending.append((events, Sources(**section(pending, "sources"))))
 
     @property
     def model(self) -> Model:
+        """The live model, which learns."""
         return self._context.model
 
     @property
     def pinned(self) -> Model | None:
+        """The model whose predictions are published instead of the live one's, if an operator has pinned one."""
         return self._context.pinned
 
+    def stage(self, kind: type[S]) -> S | None:
+        """The stage of that class, if this learner has it."""
+        return self.pipeline.stage(kind)
+
     def needed(self, kind: type[S]) -> S:
-        """A stage that is known to be there."""
-        return self._context.stages[kind]
+        """The stage of that class, for a caller that cannot do without it."""
+        return self.pipeline.needed(kind)
 
     def _use(self, model: Model) -> None:
+        """Make `model` the live one."""
         self._context.model = model
-        if not model.settings.thrift:  # nothing would enable its parts again
+        if not model.settings.thrift:  # then no stage would enable its disabled parts again
             model.disable(())
 
     def warm_up(self) -> None:
-        """Compile the stages' inner loops now, rather than while an event waits. The session does the model's."""
-        for stage in self._stages:
-            stage.warm_up()
+        """Compile the stages' inner loops now, rather than while an event waits."""
+        self.pipeline.warm_up()
 
     # Predicting
 
     def predict(self, rows: Rows, arrival: Arrival = Arrival.EVENT) -> Answer:
-        """Labels of rows that arrive as an `EVENT` wait for `absorb`."""
-        answer = self.pipeline.answer(self.model, self.pipeline.observe(rows, arrival), arrival)
+        """Take rows through the pipeline, and keep their decisions for `collect_decisions`. The model learns none."""
+        rows = self.pipeline.observe(rows, arrival)
+        answer = self.pipeline.answer(self.model, rows, arrival)
         if answer.decisions is not None:
             self._decisions.append(answer.decisions)
         return answer
 
     def collect_decisions(self) -> Decisions | None:
-        """For the events that were predicted since the last call."""
-        decisions, self._decisions = self._decisions, []
+        """Hand over the decisions on the events that were predicted since the last call."""
+        decisions = self._decisions
+        self._decisions = []
         return Decisions.join(decisions) if decisions else None
 
     def process(self, rows: Rows, sources: Sources) -> Array:
-        """Predict events that bring their labels. It stops to learn wherever a mini-batch fills, so the
-        result does not depend on how the rows arrive."""
+        """Predict and then learn events that bring their labels. Returns the predictions, [n, outputs].
+
+        It stops to learn wherever a mini-batch fills, so the result does not depend on how the rows are cut.
+        """
         predictions = np.empty((len(rows), self.model.task.outputs))
         labelled = np.flatnonzero(~np.isnan(rows.labels))
         start = 0
         while start < len(rows):
-            last = labelled.searchsorted(start) + self._room - 1
-            stop = labelled[last] + 1 if last < len(labelled) else len(rows)
+            filling_label = labelled.searchsorted(start) + self._room - 1
+            stop = labelled[filling_label] + 1 if filling_label < len(labelled) else len(rows)
             answer = self.predict(rows[start:stop], Arrival.LABELLED_EVENT)
             predictions[start:stop] = answer.predictions
-            self._hold(answer.logged, sources[start:stop])
+            self._add_to_batch(answer.logged, sources[start:stop])
             start = stop
         return predictions
 
     # Gathering a mini-batch
 
+    def note_join(self, news: JoinNews) -> Array | None:
+        """Tell the stages what the join has done, and follow their advice.
+
+        Returns the time from which each event that it has labelled may be learned, or None if all may be now.
+        """
+        due = None
+        for stage in self._hearing_join:
+            for advice in stage.note_join(news) or ():
+                if isinstance(advice, HoldLabels):
+                    due = advice.until if due is None else np.maximum(due, advice.until)
+                else:
+                    self._change_model([advice])
+        return due
+
     def absorb(self, logged: LoggedPredictions, sources: Sources, serials: Array | None = None) -> None:
-        """Take in the labels of events that were predicted without them. `serials` are the join's."""
+        """Take in the labels of events that were predicted without them. `serials` number the events as they came."""
         for stage in self._stages:
             stage.note_labels(logged, serials)
-        self._hold(logged, sources)
+        self._add_to_batch(logged, sources)
 
-    def _hold(self, logged: LoggedPredictions, sources: Sources) -> None:
-        """Add the labelled ones of predicted events to the mini-batch, and learn each time that it fills."""
-        if (unlabelled := np.isnan(logged.labels)).any():
-            logged, sources = logged[~unlabelled], sources[~unlabelled]
+    def _add_to_batch(self, logged: LoggedPredictions, sources: Sources) -> None:
+        """Add the labelled ones of predicted events to the open mini-batch, and learn each time that it fills."""
+        unlabelled = np.isnan(logged.labels)
+        if unlabelled.any():
+            logged = logged[~unlabelled]
+            sources = sources[~unlabelled]
         start = 0
         while start < len(logged):
-            span = slice(start, start := min(start + self._room, len(logged)))
-            self._pending.append((logged[span], sources[span]))
-            self.progress.pending += span.stop - span.start
+            stop = min(start + self._room, len(logged))
+            self._pending.append((logged[start:stop], sources[start:stop]))
+            self.progress.pending += stop - start
             if self.progress.pending >= self.model.settings.online_batch_size:
                 self.flush()
+            start = stop
 
     @property
     def _room(self) -> int:
+        """How many more events the open mini-batch takes. At least 1, as a saved one may exceed a new batch size."""
         return max(1, self.model.settings.online_batch_size - self.progress.pending)
 
-    def _joined_pending(self) -> tuple[LoggedPredictions, Sources]:
+    def _open_batch(self) -> tuple[LoggedPredictions, Sources]:
+        """The pieces of the open mini-batch, joined."""
         logged, sources = zip(*self._pending, strict=True)
         return LoggedPredictions.join(logged), Sources.join(sources)
 
     def tick(self, now: float) -> None:
-        """Learn a mini-batch that has waited long enough, and let the stages finish what runs beside the learner."""
+        """Learn a mini-batch that has been open for --batch-wait, and let the stages do what is due, as a refit."""
         if self._pending:
-            self._pending_since = now if self._pending_since is None else self._pending_since
+            if self._pending_since is None:
+                self._pending_since = now
             if now - self._pending_since >= self.settings.batch_wait:
                 self.flush()
+        self._tick_stages()
+
+    def _tick_stages(self) -> None:
         for stage in self._ticking:
-            stage.tick()
+            self._change_model(stage.tick())
 
     def hurry(self) -> None:
-        """Scorers are about to be updated, so learn the open mini-batch, unless the user has said how long it waits."""
+        """Learn the open mini-batch before scorers are updated, unless the user has said how long it waits."""
         if "batch_wait" not in self.settings.model_fields_set:
             self.flush()
 
     def flush(self) -> None:
         """Learn the open mini-batch, full or not."""
-        if self._pending:
-            batch, sources = self._joined_pending()
-            self._pending, self._pending_since, self.progress.pending = [], None, 0
-            self.learn(batch, sources)
+        if not self._pending:
+            return
+        batch, sources = self._open_batch()
+        self._pending = []
+        self._pending_since = None
+        self.progress.pending = 0
+        self.learn(batch, sources)
 
     # Learning
 
     def learn(self, batch: LoggedPredictions, sources: Sources) -> None:
-        """One update, on labelled events."""
-        progress = self.progress
-        self._note(batch, sources)
-        if progress.paused:
-            progress.outcomes["paused"] += _events(sources)
+        """Make one update on labelled events, after each stage has reviewed them. In a pause they are only counted."""
+        outcomes = self.progress.outcomes
+        self._announce(batch, sources)
+        if self.progress.paused:
+            outcomes["paused"] += _event_count(sources)
             return
-        good = False
+        good_once_learned = False
         for stage in self._stages:
-            if len(batch):
-                batch = self._act_on(review := stage.review(batch))
-                good |= review.good_with_batch
-                if review.sampled is not None:
-                    progress.outcomes["sampled_out"] += _events(sources) - _events(sources[review.sampled])
-                    sources = sources[review.sampled]
+            if not len(batch):
+                break
+            review = stage.review(batch)
+            batch = self._act_on(review)
+            good_once_learned |= review.good_with_batch
+            if review.sampled is not None:
+                sampled = sources[review.sampled]
+                outcomes["sampled_out"] += _event_count(sources) - _event_count(sampled)
+                sources = sampled
         if len(batch):
             self._update(batch, sources)
-        for stage in self._stages if good else ():
-            stage.keep()
+        if good_once_learned:
+            self._keep()
 
-    def _note(self, batch: LoggedPredictions, sources: Sources) -> None:
-        """Tell the stages that count events. To them a correction is no further event."""
+    def _announce(self, batch: LoggedPredictions, sources: Sources) -> None:
+        """Tell the stages of a mini-batch: of its events, and apart from those, of its corrected labels."""
         if not sources.corrects.any():
             for stage in self._stages:
                 stage.note_batch(batch, sources)
             return
-        first = ~sources.corrects
-        events = batch[first].replace(relabelled=None)
+        is_event = ~sources.corrects
+        events = batch[is_event].replace(relabelled=None)
         changes = label_changes(batch)
         corrected = batch[changes.places].replace(labels=changes.latest)
         for stage in self._stages:
             if len(events):
-                stage.note_batch(events, sources[first])
+                stage.note_batch(events, sources[is_event])
             stage.note_corrections(corrected, changes.earlier, sources[changes.places])
 
     def _update(self, batch: LoggedPredictions, sources: Sources) -> None:
+        """Have the model learn a reviewed mini-batch, count it, and tell the stages."""
+        examples, was_finite = self.model.learn(batch)
+        self.progress.updates += 1
+        if not was_finite:
+            self.progress.discarded_updates += 1
+        self._count_learned(sources)
+        for stage in self._learning:
+            self._change_model(stage.learn(batch, examples))
+        self._tick_stages()
+
+    def _count_learned(self, sources: Sources) -> None:
+        """Count learned events, and add them and learned corrections to the checksums that show each came once."""
         progress = self.progress
-        examples, finite = self.model.learn(batch)
-        progress.updates += 1
-        progress.discarded_updates += not finite
-        if (corrects := sources.corrects).any():
-            corrections, sources = sources[corrects].corrections(), sources[~corrects]
-            progress.corrected_checksum = (progress.corrected_checksum + corrections.checksum()) % 2**64
+        corrects = sources.corrects
+        if corrects.any():
+            corrected_events = sources[corrects].corrections()
+            progress.corrected_checksum = (progress.corrected_checksum + corrected_events.checksum()) % 2**64
+            sources = sources[~corrects]
         progress.outcomes["learned"] += len(sources)
         progress.learned_checksum = (progress.learned_checksum + sources.checksum()) % 2**64
-        for stage in self._stages:
-            stage.learn(batch, examples)
-        for stage in self._ticking:
-            stage.tick()
+
+    # Acting on the stages' advice
 
     def _act_on(self, review: Review) -> LoggedPredictions:
-        """Returns the batch as the model sees it afterwards."""
+        """Do what a stage's review asks for. Returns the batch to learn, predicted anew if the model was replaced."""
         if review.good:
-            for stage in self._stages:
-                stage.keep()
+            self._keep()
         if task := review.rescale_to:
             self.model.rescale(task.label_mean, task.label_scale)
             for stage in self._stages:
                 stage.rescale()
-        if not (restored := review.roll_back_to):
+        if review.roll_back_to is None:
             return review.batch
+        self._roll_back(review.roll_back_to)
+        return self.model.predict(review.batch)
+
+    def _keep(self) -> None:
+        """Tell the stages that all that was learned so far is good."""
+        for stage in self._stages:
+            stage.keep()
+
+    def _roll_back(self, restored: Model) -> None:
+        """Make an earlier state of the model the live one, and have the stages forget the labels since."""
         undone = self.model.counts.learned - restored.counts.learned
         self.progress.rollbacks += 1
         self.progress.undone += undone
         for stage in self._stages:
             stage.roll_back(undone)
         self._use(restored)
-        return restored.predict(review.batch)
+
+    def _change_model(self, advice: Sequence[ModelChange] | None) -> None:
+        """Make the changes to the live model that a stage has advised."""
+        for change in advice or ():
+            match change:
+                case UseNowcast():
+                    self.model.nowcast = change.offsets
+                case DisableParts():
+                    self.model.disable(change.parts)
+                case WarmUpParts():
+                    self.model.warm_up_disabled()
+                case InstallRefit():
+                    self._install(change)
+                case RestoreTrees():
+                    self.model.install(change.teacher, self.model.counts.refitted_at)
+
+    def _install(self, refit: InstallRefit) -> None:
+        """Give the live model its refitted trees, and tell the stages which ones they replace."""
+        replaced = self.model.trees.teacher
+        if refit.fallback:
+            self.model.fallback.install(refit.fallback, refit.fitted_at)
+        self.model.install(refit.teacher, refit.fitted_at)
+        self.progress.refits += 1
+        for stage in self._stages:
+            stage.note_refit(replaced, refit.cost)
 
     # Saving
 
@@ -271,44 +375,67 @@ class Learner:
 
     @property
     def _passing(self) -> bool:
+        """Whether neither the guard nor the check of the join objects to promoting the live model."""
         guard = self.stage(Guard)
-        return (not guard or guard.passing) and not self.progress.join.withholds
+        if guard and not guard.passing:
+            return False
+        return not self.progress.join.withholds
 
     def _latest_scored(self) -> LoggedPredictions | None:
-        return recent.latest() if (recent := self.stage(RecentScores)) else None
+        """The latest labelled events, with the predictions that were published for them."""
+        recent = self.stage(RecentScores)
+        return recent.latest() if recent else None
 
     def vitals(self) -> Vitals:
+        """The models, the latest events and the guard's verdict, for the metrics."""
         guard = self.stage(Guard)
-        verdict = (guard.passing, guard.loss_ratio) if guard else (True, None)
-        return Vitals(self.model, self.pinned, self._latest_scored(), *verdict)
+        return Vitals(
+            self.model,
+            self.pinned,
+            self._latest_scored(),
+            passing=guard.passing if guard else True,
+            loss_ratio=guard.loss_ratio if guard else None,
+        )
 
     def changes(self, *, whole: bool = False, predicting: bool = False) -> Changes:
-        """A copy of the arrays of a version, or of those that a scorer needs for `predicting`.
+        """A copy of the arrays of a version, or only of those that a scorer needs for `predicting`.
 
         Unless it is `whole`, it has of a large table only the rows that were touched since the last such call.
         """
-        stages = [stage for stage in self._stages if stage.name in PREDICTING or not predicting]
-        views = nest(model=self.model.state(), **{own.name: own.state() for own in stages if not own.immutable_state})
-        touched = {} if whole else nest(model=self.model.touched(), **{own.name: own.touched() for own in stages})
-        copies: State = nest(**{own.name: own.state() for own in stages if own.immutable_state})
+        to_copy = nest(model=self.model.state())
+        immutable: State = {}
+        touched: dict[str, Touched] = {} if whole else nest(model=self.model.touched())
+        for stage in self._stages:
+            if predicting and stage.name not in PREDICTING:
+                continue
+            arrays = immutable if stage.immutable_state else to_copy
+            arrays.update(nest(**{stage.name: stage.state()}))
+            if not whole:
+                touched.update(nest(**{stage.name: stage.touched()}))
         if self._pending and not predicting:
-            logged, sources = self._joined_pending()
-            copies |= nest(pending=nest(events=logged.state(), sources=sources.state()))
-        return {**collect_changes(views, touched), **copies}
+            logged, sources = self._open_batch()
+            immutable |= nest(pending=nest(events=logged.state(), sources=sources.state()))
+        return {**collect_changes(to_copy, touched), **immutable}
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
-        """A copy of everything, which later learning does not change."""
+        """The version after `parent`: a copy of everything, which later learning does not change."""
         arrays = {name: np.asarray(array) for name, array in self.changes(whole=True).items()}
         return Version(self.header(parent, number, reason), arrays)
 
     def header(self, parent: Header, number: int, reason: str) -> Header:
-        seen, guard = self._latest_scored(), self.stage(Guard)
+        """The header of the version after `parent`. That version is promoted if the live model passes."""
+        scores = parent.scores
+        scored_events = parent.scored_events
+        if recent := self._latest_scored():
+            scores = score(self.model.task.loss, recent.predictions, recent.labels, recent.weights)
+            scored_events = len(recent)
+        guard = self.stage(Guard)
         return parent.successor(
             number,
             reason,
             last_promoted=number if self._passing else parent.last_promoted,
-            scores=score(self.model.task.loss, seen.predictions, seen.labels, seen.weights) if seen else parent.scores,
-            scored_events=len(seen) if seen else parent.scored_events,
+            scores=scores,
+            scored_events=scored_events,
             progress=copy.deepcopy(self.progress),
             model=self.model.describe(),
             guard=guard.describe() if guard else {},

@@ -40,6 +40,7 @@ class JoinSettings(Settings):
 
     @property
     def grace_seconds(self) -> float:
+        """--grace if it was given, and else its default: a day, or some label waits if that is longer."""
         if self.grace is not None:
             return self.grace
         return max(_LEAST_GRACE_SECONDS, _GRACE_WAITS * self.label_wait)
@@ -54,13 +55,19 @@ class QuantileSettings(Settings):
     @field_validator("quantiles", mode="before")
     @classmethod
     def _one_or_many(cls, levels: object) -> object:
+        """Accept the quantile levels as nothing, as one number, or as text with commas, as well as in a sequence."""
         if levels is None:
             return ()
-        return levels.split(",") if isinstance(levels, str) else (levels,) if isinstance(levels, float) else levels
+        if isinstance(levels, str):
+            return levels.split(",")
+        if isinstance(levels, float):
+            return (levels,)
+        return levels
 
     @field_validator("quantiles")
     @classmethod
     def _in_order(cls, levels: tuple[float, ...]) -> tuple[float, ...]:
+        """The quantile levels in rising order, rounded, and each once."""
         return tuple(sorted({round(level, 6) for level in levels}))
 
 
@@ -93,8 +100,10 @@ class PolicySettings(QuantileSettings):
 
     @property
     def decides(self) -> bool:
+        """Whether each prediction gets a decision."""
         return self.threshold is not None or bool(self.alert_rate)
 
     @property
     def given(self) -> bool:
+        """Whether anything is asked for beside the prediction."""
         return self.decides or bool(self.explain or self.quantiles)

@@ -1,4 +1,7 @@
-"""Where events stand in their topic, by which a checksum shows that each was learned once."""
+"""Where events stand in their topic, by which a checksum shows that each was learned once.
+
+Partition -1 means no topic. A row that corrects an event's label has that event's offset, and -3 less its partition.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,15 +20,16 @@ class Sources(Aligned):
 
     @classmethod
     def nowhere(cls, count: int) -> Self:
-        """For events that came from no topic. They add nothing to the checksum, and their keys differ."""
+        """Sources for events that came from no topic. They add nothing to the checksum, and their keys differ."""
         return cls(np.full(count, -1), -1 - np.arange(count))
 
     def corrections(self) -> Self:
-        """For these events' corrected labels, whose partitions count down from -2. Twice gives these back."""
+        """The sources of corrections to these events. Applied to those of corrections, it gives their events'."""
         return type(self)(-3 - self.partitions, self.offsets)
 
     @property
     def corrects(self) -> Array:
+        """bool [n]: which rows are corrections of a label, and not events."""
         return self.partitions < -1
 
     @property
@@ -36,4 +40,6 @@ class Sources(Aligned):
 
     def checksum(self) -> int:
         """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""
-        return int(((self.partitions + 1).astype(np.uint64) * (self.offsets + 1).astype(np.uint64) ** 2).sum())
+        partitions = (self.partitions + 1).astype(np.uint64)
+        offsets = (self.offsets + 1).astype(np.uint64)
+        return int((partitions * offsets**2).sum())

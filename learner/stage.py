@@ -1,140 +1,162 @@
-"""What a stage of the learner may do. Each hears what happens to the events, and names its state."""
+"""What a stage is: one step of the pipeline, which hears what happens to the events and names its state.
 
+A stage overrides the hooks of `Stage` that it needs. It declares the other stages that it reads as class attributes,
+with `required` or `optional`, and gets them when the pipeline is built. It never changes the model: see `advice`.
+"""
+
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
-from ..model.arrays import Array, State
+from ..model.arrays import ABSENT, Array, State
 from ..model.changes import Touched
 from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
-from ..model.parts.trees import ReplayExamples
-from ..model.task import Task
+from ..model.parts.trees import ReplayExamples, Teacher
 from ..store.version import Header, Progress, Version
+from .advice import HoldLabels, ModelChange, Review
+from .answer import Answer, Arrival
+from .labels.join import Joined
+from .labels.stamps import Stamps
 from .settings import JoinSettings, LearnerSettings, PolicySettings
 from .sources import Sources
 
-if TYPE_CHECKING:
-    from .policy.decisions import Decisions
-
 S = TypeVar("S", bound="Stage")
+OperatorStates = dict[str, Any]  # by a feature operator's name, its keyed state as `restore` gives it
 
 
-class Arrival(Enum):
-    CANDIDATE = auto()  # one of several that might be next, so it is not counted even for the others
-    QUESTION = auto()  # it has not happened, so it is not counted
-    EVENT = auto()
-    LABELLED_EVENT = auto()  # its label, if it has one, counts from the next row on
+class Role(Enum):
+    """What a pipeline is for. `stages.py` says which stages each role has."""
+
+    LEARNER = auto()  # `run`, the backtest and `OnlineModel`
+    SCORER = auto()  # `score`, `serve`, `predict` and `Predictor`
+    MAPPER = auto()  # one of several learners, which predicts with the reducer's model
+    BOOTSTRAP_HEAD = auto()  # the bootstrap, on the latest of the rows that memory holds
+    BOOTSTRAP_REST = auto()  # the bootstrap, on the further rows of a table that memory does not hold
 
     @property
-    def happened(self) -> bool:
-        return self not in (Arrival.CANDIDATE, Arrival.QUESTION)
-
-
-@dataclass
-class Answer:
-    """For a batch of rows, on its way through the pipeline."""
-
-    logged: LoggedPredictions  # what the live model saw and said
-    arrival: Arrival
-    predictions: Array  # to publish
-    model: Model  # whose weights give the reasons
-    stand_in: tuple[Model, Array] | None = None  # another model, and a mark on the rows that it has predicted
-    reasons: int | None = None  # how many for every row, in place of what the settings ask
-    quantiles: Array | None = None  # structured [n], with a field for each level
-    decisions: "Decisions | None" = None
-
-
-class Review(NamedTuple):
-    """A stage's advice on a mini-batch, which the learner carries out before the next stage sees it."""
-
-    batch: LoggedPredictions  # as it should be learned
-    sampled: Array | None = None  # which of its rows, if they are not all
-    good: bool = False  # all that has been learned so far is good, so every stage may `keep` it
-    good_with_batch: bool = False  # and so is this batch, so they may `keep` once it is learned
-    roll_back_to: Model | None = None
-    rescale_to: Task | None = None  # the label has another mean and spread
+    def learns(self) -> bool:
+        """Whether it owns the model and the stages' state. The others read a learner's."""
+        return self not in (Role.SCORER, Role.MAPPER)
 
 
 @dataclass
 class Context:
-    """What a learner's stages share."""
+    """What the stages of one pipeline share."""
 
-    header: Header  # of the version that it started from
-    model: Model  # the live one. A rollback replaces it
-    progress: Progress
-    settings: LearnerSettings
-    join: JoinSettings
-    policy: PolicySettings
-    pinned: Model | None
-    executor: Executor | None  # for work that must not hold up predictions
-    version: Version | None = None  # that it started from, while the stages start
-    stages: dict[type, Any] = field(default_factory=dict)
+    role: Role
+    model: Model  # the one that predicts. A rollback replaces it, and so does a scorer's next version
+    policy: PolicySettings = field(default_factory=PolicySettings)
+    progress: Progress = field(default_factory=Progress)
+    version: Version | None = None  # that the stages start from, and only while they start
+    stages: dict[type, Any] = field(default_factory=dict)  # those that have started, by their class
 
-    def stage(self, kind: type[S]) -> S | None:
-        return self.stages.get(kind)
+    # Only in a role that learns.
+    header: Header = ABSENT  # of the version that it started from
+    settings: LearnerSettings = field(default_factory=LearnerSettings)
+    join: JoinSettings = field(default_factory=JoinSettings)
+    pinned: Model | None = None
+    executor: Executor | None = None  # for work that must not hold up predictions
+
+    # Only in a role that does not.
+    operator_states: OperatorStates = field(default_factory=dict)
+
+
+class Need(NamedTuple):
+    """A stage's declaration that it reads another. Building the pipeline puts that stage in its place."""
+
+    kind: "type[Stage]"
+    is_required: bool
+
+
+def required(kind: type[S]) -> S:
+    """Declare a stage that this one cannot do without, as in `_replay = required(ReplayBufferStage)`."""
+    return cast(S, Need(kind, is_required=True))
+
+
+def optional(kind: type[S]) -> S | None:
+    """Declare a stage that this one reads if the pipeline has it. Otherwise the attribute is None."""
+    return cast(S, Need(kind, is_required=False))
+
+
+class JoinNews(NamedTuple):
+    """What one call on the join of events and late labels has brought."""
+
+    events: tuple[LoggedPredictions, Stamps] | None  # those that it was given, less the duplicates
+    joined: Joined  # what it has settled
 
 
 class Stage:
-    """Every method is optional. They are listed in the order in which an event meets them."""
+    """Every hook is optional. They are listed in the order in which an event meets them."""
 
     name: ClassVar[str]  # of its state in a version
     immutable_state: ClassVar[bool] = False  # the arrays of `state` never change in place, so saving need not copy them
 
     def __init__(self, context: Context, state: State) -> None:
-        """`state` is its own to change, and is empty the first time. Other stages may not exist yet."""
+        """The stage may change `state`, which is empty the first time. The stages that it needs come later."""
         self.context = context
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """None if this learner has no use for it."""
+        """Make the stage, or return None to leave it out of a pipeline that has no use for it."""
         return cls(context, state)
+
+    def begin(self) -> Sequence[ModelChange] | None:
+        """Advise on the model that a learner starts with, once all stages have started."""
 
     def warm_up(self) -> None:
         """Compile its inner loops now, rather than while an event waits. It changes nothing."""
 
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
-        """Before the model predicts. It may add features."""
+        """See rows before the model predicts them, and return them, perhaps with more features."""
         return rows
 
     def answer(self, answer: Answer) -> None:
-        """After the model has predicted. It may change what is published, but not by that row's own label."""
+        """See the model's predictions. It may change what is published for a row, but not by that row's label."""
+
+    def note_join(self, news: JoinNews) -> Sequence[ModelChange | HoldLabels] | None:
+        """Hear what the join has done, before the learner gets the labels that it has found."""
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
-        """Labels that have come some time after their events. `serials` number the events as they came.
+        """Hear of labels that have come some time after their events. `serials` [n] number the events as they came.
 
         Corrections come in calls of their own, in the form in which they are learned. `label_changes` finds them.
         """
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        """The events of a complete mini-batch, with their first labels. They come here even during a pause."""
+        """Hear of the events of a complete mini-batch, with their first labels, even during a pause."""
 
     def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
-        """Then its corrections: `events` have their latest labels, which replace the `earlier` ones."""
+        """Hear of a mini-batch's corrections: `events` have their latest labels, which replace the `earlier` ones."""
 
     def review(self, batch: LoggedPredictions) -> Review:
-        """Before the model learns the mini-batch."""
+        """Advise on a mini-batch before the model learns it."""
         return Review(batch)
 
-    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
-        """After the model has learned it."""
+    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> Sequence[ModelChange] | None:
+        """Hear of a mini-batch that the model has just learned. `examples` are its rows as the trees see them."""
 
-    def tick(self) -> None:
-        """After each update, and a few times a second without one."""
+    def tick(self) -> Sequence[ModelChange] | None:
+        """Do work that is due. This is called after each update, and a few times a second without one."""
+
+    def note_refit(self, replaced: Teacher, cost: float) -> None:
+        """Hear that the model has new trees. `cost` is the rows refitted for each event since the `replaced` ones."""
 
     def keep(self) -> None:
-        """What was learned so far is good."""
+        """Take what was learned so far to be good, so that no `roll_back` goes further back than this."""
 
     def roll_back(self, undone: int) -> None:
         """Forget the labels since the last `keep`. The live model is about to lose its latest `undone` events."""
 
     def rescale(self) -> None:
-        """The label has a new unit, so the latest labels were misread."""
+        """Hear that the label has a new unit, so that the latest labels were misread."""
 
     def state(self) -> State:
+        """The arrays that a version keeps for it, and gives back to `start`."""
         return {}
 
     def touched(self) -> dict[str, Touched]:
@@ -143,7 +165,7 @@ class Stage:
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
-        """Its state once an operator has brought in the model of `source`. By default it starts anew."""
+        """Its state once an operator has brought the model of `source` into `current`. By default it starts anew."""
         return {}
 
     @classmethod

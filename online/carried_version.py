@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from ..learner.stages import STAGES
+from ..learner.training.refits import ReplayBufferStage, refit_now
 from ..model.arrays import nest, section, without
 from ..model.carrying import loses_columns, rearranged
 from ..model.data.schema import Schema
@@ -10,17 +12,16 @@ from ..store.version import Version
 
 
 def carried_version(version: Version, schema: Schema, *, refit: bool = False) -> Version:
-    """Its model and its stages' states, for `schema`. With `refit`, trees that have lost a column are fitted again."""
+    """`version` with its model and its stages' states carried over to the columns of `schema`.
+
+    A model that loses a column is reweighed to predict as it did. With `refit`, it first gets new trees.
+    """
     if version.header.origin.schema == schema:
         return version
     old = Model.restore(version.header.model, section(version.arrays, "model"))
     model, columns = rearranged(old, schema)
     arrays = version.arrays
-    if columns:
-        # They load LightGBM, which a server otherwise does without.
-        from ..learner.stages import STAGES
-        from ..learner.training.refits import ReplayBufferStage, refit_now
-
+    if columns:  # else only names differ, and the arrays stay
         stages = {kind.name: kind.state_with_columns(section(arrays, kind.name), columns) for kind in STAGES}
         if loses_columns(old.schema, schema):
             if refit:

@@ -1,7 +1,8 @@
-"""Follows the state that scorers should use.
+"""Follows, in a model directory, the state that scorers should use.
 
-While a learner's deltas keep coming, that is its live model. Otherwise it is the pinned version, or else the
-latest that was promoted, decayed as `Predictor` decays it. If the columns have changed since, it gets the new ones.
+A running learner writes deltas between its versions, and a head that names the latest and is renewed at every beat.
+While those keep coming, scorers use its live model. Otherwise they use the pinned version, or else the latest that was
+promoted, decayed as `Predictor` decays it. If the columns have changed since that version, it gets the new ones.
 """
 
 import dataclasses
@@ -9,14 +10,15 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ..learner.stage import OperatorStates
+from ..learner.stages import restore_operators
 from ..model.arrays import State, section
 from ..model.data.schema import Schema
 from ..model.errors import DamagedVersionError, MissingVersionError, NewerFormatError
-from ..model.features.entities import entity_features_of
 from ..model.model import Model
 from ..store import deltas, segments
 from ..store.directory import Loaded, VersionStore
@@ -25,22 +27,31 @@ from ..store.segments import applied
 from ..store.version import Header, Version
 from .carried_version import carried_version
 
-if TYPE_CHECKING:
-    from ..model.features.entities.entity_features import EntityFeatures
-
 log = logging.getLogger(__name__)
 MERGED = "merged"  # in a delta's description of the model
-_MISSED_BEATS = 5  # after which the live model counts as stale
-_SHORTEST_PATIENCE = 5.0
-_OUTRUN = 1024  # events learned for each delta, beyond which its recent statistics are stale on arrival
+_MISSED_BEATS = 5  # after which the live model counts as stale. Fewer notice a dead learner sooner, and err more often
+_SHORTEST_PATIENCE_SECONDS = 5.0  # likewise, where the beats are quick
+_OUTRUN_EVENTS = 1024  # learned for each delta, beyond which its recent statistics are stale on arrival
+
+
+class LiveModel(NamedTuple):
+    model: Model  # never decayed
+    merged: dict[str, int]  # with several learners: by run, the number of the latest contribution in it
 
 
 @dataclass(frozen=True)
 class Served:
+    """One state to predict with."""
+
     header: Header  # of the promoted version, which a live model is ahead of
     model: Model
-    entities: "EntityFeatures | None" = None
-    live: "tuple[Model, dict[str, int]] | None" = None  # never decayed, and the contributions that it has merged
+    operators: OperatorStates
+    live: LiveModel | None = None  # while it follows a learner's deltas
+
+    @property
+    def entities(self) -> OperatorStates:
+        """The name under which the server and the benchmarks pass `operators` on."""
+        return self.operators
 
 
 class Follower:
@@ -50,163 +61,231 @@ class Follower:
     _newest: Manifest
 
     def __init__(self, store: VersionStore, check: Callable[[Schema], None] = lambda schema: None) -> None:
-        """`check` raises for a model that must not be served."""
-        self._store, self._check = store, check
-        self.refused: set[int] = set()
-        self._stamps: dict[int, str] = {}  # as last listed
-        self._found = False  # whether `current` is what those versions ask for
+        """Load the version to serve. `check` raises for a model that must not be served."""
+        self._store = store
+        self._check = check
+        self.refused: set[int] = set()  # versions that were damaged or too new
+        self._stamps: dict[int, str] = {}  # of the versions' files, as last listed
+        self._is_up_to_date = False  # whether `current` is what those versions ask for
         self._segments: dict[str, str] | None = None  # their stamps, while a version lacks one or is damaged
         self._loaded: Loaded | None = None  # the version that was last read
         self._served_number = 0  # or 0 while `current` is not a version as it was saved
         self._live: Loaded | None = None  # it stands at the step from which its next delta leads on
-        self._outrun = False
+        self._outrun = False  # whether the learner is so fast that its live model is served decayed
         self._dead_end = 0  # the version from which the deltas could not be followed
         self._head: deltas.Head | None = None
-        self._fresh_until = -math.inf
+        self._fresh_until = -math.inf  # when the live model goes stale
         self.refresh()
 
     @property
     def live(self) -> bool:
+        """Whether it is following a learner's deltas."""
         return self._live is not None
 
     @property
     def expects_deltas(self) -> bool:
+        """Whether the newest version is one from which a learner's deltas may lead on."""
         return _leads_to_deltas(self._newest)
 
+    # Versions
+
     def refresh(self) -> None:
-        """Look for new versions."""
-        if (stamps := self._store.stamps()) and stamps != self._stamps:
-            if _replaced(self._stamps, stamps):
-                self._leave_deltas()
-                self._loaded, self._served_number, self._dead_end, self._head = None, 0, 0, None
-            self._stamps, self._found = stamps, False
-        # A copy into the directory may bring a manifest before its segments.
-        listed = None if self._segments is None else self._segment_stamps()
-        if not (stamps and self._found) or listed != self._segments:
-            self._found = False
-            self._segments = None if self._find() else listed or {}
-            self._found = True
+        """List the versions, and work out anew what to serve if they have changed."""
+        stamps = self._store.stamps()
+        if stamps and stamps != self._stamps:
+            if _was_replaced(self._stamps, stamps):
+                self._forget_directory()
+            self._stamps = stamps
+            self._is_up_to_date = False
+        # A copy into the directory may bring a manifest before its segments, so after damage those are watched too.
+        segment_stamps = None if self._segments is None else self._segment_stamps()
+        if stamps and self._is_up_to_date and segment_stamps == self._segments:
+            return
+        self._is_up_to_date = False  # in case the search raises
+        if self._serve_newest_intact():
+            self._segments = None
+        else:
+            self._segments = segment_stamps or {}
+        self._is_up_to_date = True
+
+    def _forget_directory(self) -> None:
+        """Drop all that was read, since the same numbers may now name other versions."""
+        self._leave_deltas()
+        self._loaded = None
+        self._served_number = 0
+        self._dead_end = 0
+        self._head = None
 
     def _segment_stamps(self) -> dict[str, str]:
+        """For each file of arrays in the directory, a stamp that changes when it is rewritten."""
         with self._store.doing("list"):
             return self._store.folder.listing(segments.FOLDER)
 
+    def _serve_newest_intact(self) -> bool:
+        """Serve what the newest version asks for, or on damage an older one's. False if there was damage."""
+        all_intact = True
+        for number in reversed(self._store.numbers()):
+            being_read = number
+            try:
+                newest = self._store.manifest(number)
+                being_read = newest.header.serving
+                self._serve_as_asked_by(newest)
+                return all_intact
+            except MissingVersionError:
+                continue  # pruned since it was listed
+            except NewerFormatError:
+                self.refused.add(being_read)
+                raise
+            except DamagedVersionError as error:
+                if being_read not in self.refused:
+                    log.warning("refusing to load: %s", error)
+                self.refused.add(being_read)
+                all_intact = False
+        raise DamagedVersionError(f"every promoted version in {self._store.directory} is damaged")
+
+    def _serve_as_asked_by(self, newest: Manifest) -> None:
+        """Serve the version that `newest` has promoted or pinned. A live model that is ahead takes only its header."""
+        number = newest.header.serving
+        if self._live and self._live.writer == newest.contents.writer and _leads_to_deltas(newest):
+            header = _with_columns_of(self._store.header(number), newest.header)
+            self.current = dataclasses.replace(self.current, header=header)
+        else:
+            self._serve_version(number, newest.header)
+            if newest.header.progress.pinned and self.current.operators:
+                self._use_operators_of(newest.header.last_promoted)
+        self._newest = newest
+
+    def _serve_version(self, number: int, newest: Header) -> None:
+        """Load that version, with the columns of `newest`, and serve it decayed, unless it is being served already."""
+        if number == self._served_number and self.current.header.snapshot == newest.snapshot:
+            return
+        self._loaded = self._store.read_model(number, self._loaded)
+        version = carried_version(self._loaded.version, newest.origin.schema)
+        model, operators = _restored(version.header.model, version.arrays)
+        self._check(model.schema)
+        self.current = Served(_with_columns_of(version.header, newest), model.for_serving(), operators)
+        self._served_number = number
+        self._live = None
+        log.info("scoring with version %d", number)
+
+    def _use_operators_of(self, number: int) -> None:
+        """Serve the feature operators' state of that version, since a pin holds only the model still."""
+        self._loaded = self._store.read_model(number, self._loaded)
+        schema = self.current.model.schema
+        operators = restore_operators(schema, carried_version(self._loaded.version, schema).arrays)
+        self.current = Served(self.current.header, self.current.model, operators)
+
+    # Deltas
+
     def follow(self, now: float) -> None:
-        """Look for new deltas. `now` is from a clock that never goes back."""
+        """Apply new deltas, or leave the live model if they have stopped. `now` is from a monotonic clock."""
         try:
-            if self.expects_deltas and (head := deltas.read_head(self._store)) and head != self._head:
-                # The first head may be a dead learner's last, so only a change shows that one is running.
-                self._head, beating = head, self._head is not None
-                if self._live and head.writer == self._live.writer and head.step < self._live.step:
-                    self._fresh_until = -math.inf  # a backup has been put in place
-                elif beating and head.writer == self._newest.contents.writer and self._catch_up(head):
-                    self._fresh_until = now + head.rest + max(_MISSED_BEATS * head.seconds, _SHORTEST_PATIENCE)
+            head = deltas.read_head(self._store) if self.expects_deltas else None
+            if head and head != self._head:
+                self._note_beat(head, now)
         except DamagedVersionError:
-            self._dead_end, self._fresh_until = self._newest.header.version, -math.inf
+            self._dead_end = self._newest.header.version
+            self._fresh_until = -math.inf
             raise
         finally:
             if now > self._fresh_until:
                 self._leave_deltas()
 
+    def _note_beat(self, head: deltas.Head, now: float) -> None:
+        """Catch up with a head that has changed, and count the live model as fresh for some beats more."""
+        is_beating = self._head is not None  # the first head may be a dead learner's last
+        self._head = head
+        if self._live and head.writer == self._live.writer and head.step < self._live.step:
+            self._fresh_until = -math.inf  # a backup has been put in place
+        elif is_beating and head.writer == self._newest.contents.writer and self._catch_up(head):
+            patience = max(_MISSED_BEATS * head.seconds, _SHORTEST_PATIENCE_SECONDS)
+            self._fresh_until = now + head.rest + patience
+
     def _leave_deltas(self) -> None:
-        if self._live:  # decayed at once, since the version to go back to may be out of reach
-            self.current = Served(self.current.header, self.current.model.for_serving(), self.current.entities)
-            self._live, self._found = None, False
-
-    def _find(self) -> bool:
-        """False if it had to pass over a damaged version."""
-        intact = True
-        for number in reversed(self._store.numbers()):
-            try:
-                newest = self._store.manifest(number)
-                number = newest.header.serving
-                if self._live and self._live.writer == newest.contents.writer and _leads_to_deltas(newest):
-                    header = _with_columns_of(self._store.header(number), newest.header)
-                    self.current = dataclasses.replace(self.current, header=header)
-                else:
-                    self._serve_version(number, newest.header)
-                    if newest.header.progress.pinned and self.current.entities:
-                        self._remember_as(newest.header.last_promoted)
-                self._newest = newest
-                return intact
-            except MissingVersionError:
-                continue  # pruned since it was listed
-            except NewerFormatError:
-                self.refused.add(number)
-                raise
-            except DamagedVersionError as error:
-                if number not in self.refused:
-                    log.warning("refusing to load: %s", error)
-                self.refused.add(number)
-                intact = False
-        raise DamagedVersionError(f"every promoted version in {self._store.directory} is damaged")
-
-    def _serve_version(self, number: int, newest: Header) -> None:
-        if number != self._served_number or self.current.header.snapshot != newest.snapshot:
-            self._loaded = loaded = self._store.read_model(number, self._loaded)
-            version = carried_version(loaded.version, newest.origin.schema)
-            model, entities = _restored(version.header.model, version.arrays)
-            self._check(model.schema)
-            self.current = Served(_with_columns_of(version.header, newest), model.for_serving(), entities)
-            self._served_number, self._live = number, None
-            log.info("scoring with version %d", number)
-
-    def _remember_as(self, number: int) -> None:
-        """A pin holds the model still, and not what is known of the keys."""
-        self._loaded = loaded = self._store.read_model(number, self._loaded)
-        schema = self.current.model.schema
-        entities = entity_features_of(schema, section(carried_version(loaded.version, schema).arrays, "entities"))
-        self.current = Served(self.current.header, self.current.model, entities)
+        """Stop following the live model. It is decayed at once, since the version to go back to may be out of reach."""
+        if self._live:
+            self.current = Served(self.current.header, self.current.model.for_serving(), self.current.operators)
+            self._live = None
+            self._is_up_to_date = False
 
     def _catch_up(self, head: deltas.Head) -> bool:
-        """False if the deltas cannot be followed yet."""
-        if not (start := self._live or self._starting_point(head)):
+        """Apply the deltas up to `head`, and serve the live model that results. False if none can be followed yet."""
+        start = self._live or self._starting_point(head)
+        if not start:
             return False
-        header, arrays, step = start.version.header, start.version.arrays, start.step
-        count = 0
-        while step < head.step:
-            count += 1
-            delta = deltas.read_delta(self._store, head.writer, step)
-            header, arrays, step = replace(header, model=delta.model), applied(arrays, delta.changes), delta.step
-        if count and not head.rest:  # more will follow, and must not pile up
+        reached, delta_count = self._with_deltas(start, head)
+        if delta_count and not head.rest:  # more will follow, and must not pile up
             self._store.pace.note_work()
         if not self._live:
             log.info("following the learner's deltas")
-        pace = header.model["counts"]["clock"] - start.version.header.model["counts"]["clock"]
-        outrun = self.live and pace > _OUTRUN * max(count, 1)
-        if not self._live or step > start.step or outrun != self._outrun:
-            model, entities = _restored(header.model, arrays)
-            live = model, header.model.get(MERGED, {})
-            self.current = Served(self.current.header, model.for_serving() if outrun else model, entities, live)
-            self._served_number, self._outrun = 0, outrun
-        self._live = Loaded(Version(header, arrays), head.writer, step)
+        learned = _clock_of(reached.version) - _clock_of(start.version)
+        outrun = self.live and learned > _OUTRUN_EVENTS * max(delta_count, 1)
+        if not self._live or reached.step > start.step or outrun != self._outrun:
+            self._serve_live(reached.version, outrun)
+        self._live = reached
         return True
 
+    def _with_deltas(self, start: Loaded, head: deltas.Head) -> tuple[Loaded, int]:
+        """The state that the deltas from `start` up to `head` lead to, and how many they were."""
+        version = start.version
+        step = start.step
+        count = 0
+        while step < head.step:
+            delta = deltas.read_delta(self._store, head.writer, step)
+            version = Version(replace(version.header, model=delta.model), applied(version.arrays, delta.changes))
+            step = delta.step
+            count += 1
+        return Loaded(version, head.writer, step), count
+
+    def _serve_live(self, state: Version, outrun: bool) -> None:
+        """Serve the learner's live model: decayed if the learner has `outrun` its deltas."""
+        model, operators = _restored(state.header.model, state.arrays)
+        live = LiveModel(model, state.header.model.get(MERGED, {}))
+        self.current = Served(self.current.header, model.for_serving() if outrun else model, operators, live)
+        self._served_number = 0
+        self._outrun = outrun
+
     def _starting_point(self, head: deltas.Head) -> Loaded | None:
-        """The newest version. If that was not promoted, only once there is a delta that leads on from it."""
-        header, since = self._newest.header, self._newest.contents.deltas_from or 0
-        if header.version == self._dead_end or (header.serving != header.version and head.step <= since):
+        """Load the newest version, to apply deltas to. None if the deltas of `head` do not lead on from it.
+
+        A version that was not promoted must not be served as it is, so it needs at least one delta.
+        """
+        header = self._newest.header
+        first_step = self._newest.contents.deltas_from or 0
+        is_promoted = header.serving == header.version
+        if header.version == self._dead_end or (not is_promoted and head.step <= first_step):
             return None
         self._loaded = loaded = self._store.read_model(header.version, self._loaded)
-        return Loaded(loaded.version, loaded.writer, since) if loaded.writer == head.writer else None
+        return Loaded(loaded.version, loaded.writer, first_step) if loaded.writer == head.writer else None
+
+
+def _clock_of(version: Version) -> int:
+    """The age of the version's model, in events."""
+    return version.header.model["counts"]["clock"]
 
 
 def _with_columns_of(header: Header, newest: Header) -> Header:
-    """The served version's header, with the origin that the stream has now."""
+    """The served version's header, with the snapshot and the schema that the stream has now."""
     return replace(header, snapshot=newest.snapshot, model=header.model | {"schema": newest.model["schema"]})
 
 
-def _replaced(before: dict[int, str], after: dict[int, str]) -> bool:
-    """A learner never rewrites a version, and never prunes the first or the newest."""
+def _was_replaced(before: dict[int, str], after: dict[int, str]) -> bool:
+    """Whether two listings of versions' stamps show that other contents were put in the directory, as from a backup.
+
+    A learner never rewrites a version, and never prunes the first or the newest.
+    """
+    if not before:
+        return False
     rewritten = any(after.get(number, stamp) != stamp for number, stamp in before.items())
-    return bool(before) and (rewritten or min(after) != min(before) or max(after) < max(before))
+    return rewritten or min(after) != min(before) or max(after) < max(before)
 
 
 def _leads_to_deltas(manifest: Manifest) -> bool:
+    """Whether this version's learner writes deltas, and no pin keeps scorers from following them."""
     return manifest.contents.deltas_from is not None and not manifest.header.progress.pinned
 
 
-def _restored(description: dict[str, Any], arrays: State) -> "tuple[Model, EntityFeatures | None]":
-    """They never learn, so they can share their arrays with the state before them."""
+def _restored(description: dict[str, Any], arrays: State) -> tuple[Model, OperatorStates]:
+    """The model and the feature operators' state in `arrays`. They never learn, so the arrays are not copied."""
     model = Model.restore(description, section(arrays, "model"))
-    return model, entity_features_of(model.schema, section(arrays, "entities"))
+    return model, restore_operators(model.schema, arrays)

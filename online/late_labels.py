@@ -1,4 +1,4 @@
-"""What the records of a topic of labels say."""
+"""Reads what the join needs from decoded records: the ids and times of events, and what a topic of labels says."""
 
 from typing import NamedTuple
 
@@ -17,22 +17,34 @@ from .records.record import record_times
 
 class LateLabels(NamedTuple):
     labels: tuple[Stamps, Array]
-    reports: tuple[Stamps, Array]  # of where chosen candidates were shown
+    reports: tuple[Stamps, Array]  # of the slots in which chosen candidates were shown
     rejected: Rejected
 
 
 def stamps_of(events: Events, schema: Schema, clock: float) -> Stamps:
-    """An event with a bad label is not learned, so it has no id to wait under."""
+    """Each record's hashed id and its time. One with a bad label is not learned, so it gets no id to wait under."""
     stamps = Stamps(id_hashes(events.ids, speller(schema)), record_times(events.records, clock))
     stamps.ids[list(events.bad_labels)] = NO_ID
     return stamps
 
 
+def rejected_by_learner(events: Events) -> Rejected:
+    """A learner's dead letters, with their reasons: the records that gave no event, and those with a bad label."""
+    with_bad_labels = [(events.records[place], reason) for place, reason in events.bad_labels.items()]
+    return events.unusable + with_bad_labels
+
+
 def late_labels(decoded: Events, schema: Schema, clock: float) -> LateLabels:
-    stamps, labels, rejected = stamps_of(decoded, schema, clock), decoded.rows.labels, decoded.unusable
+    """Sort the records of a topic of labels into labels, reports, and dead letters, which are neither."""
+    stamps = stamps_of(decoded, schema, clock)
+    labels = decoded.rows.labels
     slots = reported_slots(*decoded.rows.numbers.T) if schema.candidates else np.full(len(labels), np.nan)
-    usable, reports = ((stamps.ids != NO_ID) & ~np.isnan(own) for own in (labels, slots))
-    for position in np.flatnonzero(~(usable | reports)).tolist():
-        missing = schema.id if stamps.ids[position] == NO_ID else schema.label
-        rejected.append((decoded.records[position], decoded.bad_labels.get(position, f"field {missing!r} is missing")))
-    return LateLabels((stamps[usable], labels[usable]), (stamps[reports], slots[reports]), rejected)
+    has_id = stamps.ids != NO_ID
+    is_label = has_id & ~np.isnan(labels)
+    is_report = has_id & ~np.isnan(slots)
+    rejected = decoded.unusable
+    for place in np.flatnonzero(~(is_label | is_report)).tolist():
+        missing = schema.label if has_id[place] else schema.id
+        reason = decoded.bad_labels.get(place, f"field {missing!r} is missing")
+        rejected.append((decoded.records[place], reason))
+    return LateLabels((stamps[is_label], labels[is_label]), (stamps[is_report], slots[is_report]), rejected)

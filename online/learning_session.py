@@ -1,4 +1,8 @@
-"""A session that learns: it joins late labels, feeds the learner, and counts what becomes of each record."""
+"""A session that learns: it joins late labels, feeds the learner, and counts what becomes of each record.
+
+Events either bring their labels, or wait in the join until a topic of labels has theirs. `Stamps` are the ids and times
+by which the two meet, and `Sources` the events' places in their topic. `run`, the backtest and `OnlineModel` drive it.
+"""
 
 import math
 import sys
@@ -11,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ..learner.answer import Decisions
 from ..learner.labels.delays import DelayModel
 from ..learner.labels.join import Joined, LabelJoin, compile_rules
 from ..learner.labels.slow_outcomes import SlowOutcomes, with_table_wait
@@ -20,10 +25,9 @@ from ..learner.monitoring.drift_monitor import DriftMonitor
 from ..learner.monitoring.recent_scores import RecentScores
 from ..learner.monitoring.unknown_keys import UnknownKeySample
 from ..learner.monitoring.window import Recent
-from ..learner.policy.decisions import DecisionPolicy, Decisions
-from ..learner.policy.quantiles import Quantiles
 from ..learner.settings import JoinSettings, LearnerSettings, PolicySettings
 from ..learner.sources import Sources
+from ..learner.stage import JoinNews, Role
 from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
 from ..model.data.schema import Rows
@@ -32,14 +36,16 @@ from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..model.settings import OnlineSettings
 from ..store.version import Header, IncrementalVersion, JoinCounts, Logs, Version
-from .late_labels import late_labels, stamps_of
+from .late_labels import late_labels, rejected_by_learner, stamps_of
 from .records.answers import Answers
 from .records.events import Events
 from .records.record import Record, sources_of
 from .records.router import InputSettings
 from .session import Session
 
-_SLICE = 512  # records; within a slice, labels are learned after all its events are predicted
+# Within a slice, labels are learned after all its events are predicted. A longer one takes less CPU, and learns later.
+_SLICE_RECORDS = 512
+_REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "columns"  # of a version
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,20 @@ class LearningOptions:
 
     @property
     def lateness(self) -> float:
+        """Seconds by which records are usually out of order."""
         return self.join.lateness
+
+
+def add_counts(totals: dict[str, int], more: Mapping[str, int]) -> None:
+    """Add each of `more` to the total of that name."""
+    for name, count in more.items():
+        totals[name] += count
 
 
 class LearningSession(Session):
     """Every event taken in is counted under one outcome, waits for its label, or is in the open mini-batch."""
+
+    role = Role.LEARNER
 
     def __init__(
         self,
@@ -68,46 +83,65 @@ class LearningSession(Session):
         pinned: Model | None = None,
         earlier: "LearningSession | None" = None,
     ) -> None:
-        """`earlier` is the session that `version` was made from. It hands over its index of waiting events."""
-        options, header = options or LearningOptions(), version.header
-        joining = with_table_wait(options.join, version)
-        given = options.learner, options.changes, options.executor, pinned, options.policy, joining
-        self._learner = learner = Learner(version, *given)
-        self.progress = progress = learner.progress
-        policy = learner.stage(DecisionPolicy)
-        super().__init__(
-            learner.model, progress.pinned or header.version, None, options.inputs, policy, learner.stage(Quantiles)
+        """Go on learning from `version`, and publish the predictions of `pinned` if there is such a model.
+
+        `earlier` is this process's session from before an operator's request made `version`. It hands over what still
+        holds, such as its index of waiting events.
+        """
+        options = options or LearningOptions()
+        header = version.header
+        join_settings = with_table_wait(options.join, version)
+        learner = Learner(
+            version, options.learner, options.changes, options.executor, pinned, options.policy, join_settings
         )
-        self._pipeline = learner.pipeline
-        if policy and earlier and earlier.policy:
-            policy.decisions = earlier.policy.decisions  # the process's counter, which no request may lower
-        self.outcomes, self._label_topic, schema = progress.outcomes, options.inputs.label_topic, self.schema
-        if self._label_topic and not schema.id:
+        self._learner = learner
+        self.progress = learner.progress
+        self._set_up(learner.pipeline, self.progress.pinned or header.version, options.inputs)
+        self.outcomes = self.progress.outcomes
+        self._label_topic = options.inputs.label_topic
+        if self._label_topic and not self.schema.id:
             raise DeepGBMError("--labels needs a model that was bootstrapped with --id, to join labels by")
-        self._drift_monitor, self._slow_outcomes = learner.needed(DriftMonitor), learner.needed(SlowOutcomes)
-        self.label_wait, self.snapshot = joining.label_wait, header.snapshot
-        self.grace = joining.grace_seconds
-        self.arrivals: Recent[Rows] = Recent(options.learner.score_window)
+        self._drift_monitor = learner.needed(DriftMonitor)
+        self._unknown_sample = learner.needed(UnknownKeySample)
+        self.label_wait = join_settings.label_wait
+        self.grace = join_settings.grace_seconds
+        self.snapshot = header.snapshot
+        self.arrivals: Recent[Rows] = Recent(options.learner.score_window)  # the latest events, labelled or not
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
-        if earlier and header.reason not in ("rollback", "bootstrap", "columns"):
-            learner.needed(RecentScores).carry_on_from(earlier._learner.needed(RecentScores))  # they still hold
+
+        if earlier:
+            self._take_figures_of(earlier, header)
         if not self._label_topic:
-            progress.join = JoinCounts(only_class=progress.join.only_class)
+            self.progress.join = JoinCounts(only_class=self.progress.join.only_class)
         if earlier and earlier._join.origin == header.origin:
-            self._join, progress.join = earlier._join, earlier.progress.join
-            return
-        self._join = LabelJoin(joining, header.origin, version.logs, options.free_bytes, options.final_labels)
-        self._join.counts = progress.join
-        events, labels = self._join.lost["events"] | self._join.lost["held"], self._join.lost["labels"]
-        self.damaged = events | labels
-        self._absorb(
-            Joined(outcomes=Counter(lost=self._join.lost_events), label_outcomes=Counter(lost=sum(labels.values())))
-        )
+            self._join: LabelJoin = earlier._join
+            self.progress.join = earlier.progress.join
+        else:
+            self._open_join(version, join_settings, options)
+
+    def _take_figures_of(self, earlier: "LearningSession", header: Header) -> None:
+        """Carry on the earlier session's count of decisions, and its rolling scores if the model is the same."""
+        if self.policy and earlier.policy:
+            self.policy.decisions = earlier.policy.decisions  # the process's counter, which no request may lower
+        if header.reason not in _REASONS_FOR_ANOTHER_MODEL:
+            self.pipeline.needed(RecentScores).carry_on_from(earlier.pipeline.needed(RecentScores))
+
+    def _open_join(self, version: Version, settings: JoinSettings, options: LearningOptions) -> None:
+        """Start the join from the version's waiting events and labels, and count those that damage has lost."""
+        self._join = LabelJoin(settings, version.header.origin, version.logs, options.free_bytes, options.final_labels)
+        self._join.counts = self.progress.join
+        lost = self._join.lost
+        self.damaged = lost["events"] | lost["held"] | lost["labels"]
+        lost_labels = sum(lost["labels"].values())
+        self._absorb(Joined(outcomes=Counter(lost=self._join.lost_events), label_outcomes=Counter(lost=lost_labels)))
         if self._label_topic:
             self.await_table_rows(version, time.time())
 
     def await_table_rows(self, version: Version, clock: float) -> None:
-        """A bootstrap's version may hold rows whose labels were still to come. They wait as any event does."""
+        """Give the join what a bootstrap's table left open: rows whose labels were still to come, and early labels.
+
+        The rows wait as any event does. One whose time is after `clock` waits from `clock`.
+        """
         if awaited := section(version.arrays, "awaited"):
             stamps = Stamps(awaited["ids"], np.minimum(awaited["times"], clock))
             logged = LoggedPredictions(**section(awaited, "events"))
@@ -116,131 +150,175 @@ class LearningSession(Session):
             self.take_labels(Stamps(early["ids"], early["times"]), early["labels"])
 
     @property
-    def model(self) -> Model:
-        return self._learner.model
-
-    def take(self, records: Sequence[Record], clock: float) -> Answers:
-        self._decoder.want_unknown_values(self._learner.needed(UnknownKeySample).has_room)
-        if not self._label_topic:
-            events = self._counted(self._decoder.decode(records))
-            return self._learners_answers(events, self.take_rows(events.rows, sources_of(events.records)))
-        pieces = []
-        for start in range(0, max(len(records), 1), _SLICE):
-            events, labels = self._decoder.decode_both(records[start : start + _SLICE])
-            usable, reports, rejected = late_labels(labels, self.schema, clock)
-            self.progress.label_outcomes["tombstone"] += labels.tombstones
-            self.progress.label_outcomes["unusable"] += len(rejected)
-            self._drift_monitor.note_dead_letters(why for _, why in rejected)
-            self.take_reports(*reports)
-            answers = self._take_events(self._counted(events), usable, clock)
-            answers.rejected.extend(rejected)
-            pieces.append(answers)
-        return Answers.join(pieces)
-
-    @property
     def answering(self) -> Model:
-        """The pinned model, or else the live one."""
+        """The model whose predictions are published: the pinned one, or else the live one."""
         return self._learner.pinned or self.model
 
+    def warm_up(self) -> None:
+        """Compile the inner loops now, rather than while an event waits: with late labels, the join's too."""
+        super().warm_up()
+        if self._label_topic:
+            compile_rules()
+
+    # Taking records
+
+    def take(self, records: Sequence[Record], clock: float) -> Answers:
+        """Decode, answer and learn a batch of records, which are in time order. `clock` is the time now."""
+        self._decoder.want_unknown_values(self._unknown_sample.has_room)
+        if not self._label_topic:
+            events = self._decoder.decode(records)
+            self._count(events)
+            predictions = self.take_rows(events.rows, sources_of(events.records))
+            return self._answers_with_decisions(events, predictions)
+        starts = range(0, max(len(records), 1), _SLICE_RECORDS)
+        return Answers.join([self._take_slice(records[start : start + _SLICE_RECORDS], clock) for start in starts])
+
+    def _take_slice(self, records: Sequence[Record], clock: float) -> Answers:
+        """Take records of both topics: predict the events, and give them and the late labels to the join."""
+        events, label_records = self._decoder.decode_both(records)
+        late = late_labels(label_records, self.schema, clock)
+        self.progress.label_outcomes["tombstone"] += label_records.tombstones
+        self.progress.label_outcomes["unusable"] += len(late.rejected)
+        self._drift_monitor.note_dead_letters(reason for _, reason in late.rejected)
+        self.take_reports(*late.reports)
+        self._count(events)
+        predictions = self._predict_and_join(events, late.labels, clock)
+        answers = self._answers_with_decisions(events, predictions)
+        answers.rejected.extend(late.rejected)
+        return answers
+
+    def _predict_and_join(self, events: Events, labels: tuple[Stamps, Array], clock: float) -> Array:
+        """Predict decoded events, and give them and the late `labels` to the join. Returns [n, outputs]."""
+        if not events.records:
+            self.take_labels(*labels)
+            return np.zeros((0, self.model.task.outputs))
+        stamps = stamps_of(events, self.schema, clock)
+        can_get_no_label = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
+        self.outcomes["unlabelled"] += int(can_get_no_label.sum()) - len(events.bad_labels)
+        return self.take_block(events.rows, sources_of(events.records), stamps, labels)
+
+    def _count(self, events: Events) -> None:
+        """Count the records of a decoded batch that will not be learned, and note its rows and unknown keys."""
+        super()._count(events)
+        self.outcomes["bad_label"] += len(events.bad_labels)
+        if not self._label_topic:
+            self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
+        self.arrivals.add(events.rows)
+        self.progress.unknown_keys += events.unknown_keys
+        self._drift_monitor.note_keys(self._decoder.unknown_keys)
+        if events.unknown_fields or self.progress.unknown_columns:
+            self.note_unknown(events.rows, sources_of(events.records), events.unknown_by_place())
+
+    def _answers_with_decisions(self, events: Events, predictions: Array) -> Answers:
+        """All that is to be published for events that the learner has just predicted. It notes the dead letters."""
+        answers = self._answers(events, predictions, rejected_by_learner(events), self._learner.collect_decisions())
+        self._drift_monitor.note_dead_letters(reason for _, reason in answers.rejected)
+        return answers
+
+    def note_unknown(self, rows: Rows, sources: Sources, fields: Mapping[int, Mapping[str, Any]]) -> None:
+        """Sample the `fields` that are no column, given by their row's place, so that `status` can judge them."""
+        self._unknown_sample.add(rows, sources, fields)
+
+    def note_others(self, dead_letters: Iterable[str], unknown_keys: Collection[str]) -> None:
+        """Note the reasons for dead letters, and the unknown keys, that another learner has found in its records."""
+        self._drift_monitor.note_dead_letters(dead_letters)
+        self._decoder.unknown_keys.note(unknown_keys)
+        self._drift_monitor.note_keys(self._decoder.unknown_keys)
+
+    # Taking decoded rows
+
     def take_rows(self, rows: Rows, sources: Sources) -> Array:
-        """Each row's label is known before the next row is predicted."""
+        """Predict and learn rows whose labels are each known before the next row. Returns [n, outputs]."""
         return self._learner.process(rows, sources)
 
     def take_block(
         self, rows: Rows, sources: Sources, stamps: Stamps | None = None, labels: tuple[Stamps, Array] | None = None
     ) -> Array:
-        """Predict all of `rows` before any is learned.
+        """Predict all of `rows` before any is learned. Returns [n, outputs].
 
         With `stamps`, those without a label wait for it. `labels` are the late ones that came among them.
         """
-        self.take_predicted((answer := self._learner.predict(rows)).logged, sources, stamps, labels)
+        answer = self._learner.predict(rows)
+        self.take_predicted(answer.logged, sources, stamps, labels)
         return answer.predictions
 
     def take_predicted(
         self, logged: LoggedPredictions, sources: Sources, stamps: Stamps | None, labels: tuple[Stamps, Array] | None
     ) -> None:
+        """Give predicted events to the learner, or if they have `stamps`, to the join with the late `labels`."""
         if stamps is None:
             self._learner.absorb(logged, sources)
-        else:
-            learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
-            self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
-
-    def take_reports(self, stamps: Stamps, slots: Array) -> None:
-        if len(slots):
-            self._absorb(self._held_back(self._join.add_reports(stamps, slots, self.model.predict), None))
-
-    def note_others(self, dead_letters: Iterable[str], unknown_keys: Collection[str]) -> None:
-        """What another learner has found in its records."""
-        self._drift_monitor.note_dead_letters(dead_letters)
-        self._decoder.unknown_keys.note(unknown_keys)
-        self._drift_monitor.note_keys(self._decoder.unknown_keys)
-
-    def collect_decisions(self) -> Decisions | None:
-        """For the rows that `take_rows` and `take_block` have had since the last call."""
-        return self._learner.collect_decisions()
+            return
+        learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
+        self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
+        """Give late labels to the join, and the events that they settle to the learner."""
         self._add_to_join(None, (stamps, labels))
+
+    def take_reports(self, stamps: Stamps, slots: Array) -> None:
+        """Tell the join in which `slots` chosen candidates were shown, and learn the events that this settles."""
+        if len(slots):
+            self._settle(self._join.add_reports(stamps, slots, self.model.predict))
+
+    def collect_decisions(self) -> Decisions | None:
+        """Hand over the decisions on the rows that `take_rows` and `take_block` have had since the last call."""
+        return self._learner.collect_decisions()
+
+    # The join
 
     def _add_to_join(
         self, events: tuple[LoggedPredictions, Sources, Stamps] | None, labels: tuple[Stamps, Array] | None
     ) -> None:
-        self._drift_monitor.count_late_labels(len(labels[1]) if labels else 0)
-        joined, new = self._join.add(events, labels, self.model.predict), events and (events[0], events[2])
-        if new and joined.duplicates is not None:
-            new = new[0][~joined.duplicates], new[1][~joined.duplicates]
-        self._absorb(self._held_back(joined, new))
+        """Give events and late labels to the join, and learn what it settles. If too many wait, the oldest go."""
+        if labels:
+            _, values = labels
+            self._drift_monitor.count_late_labels(len(values))
+        joined = self._join.add(events, labels, self.model.predict)
+        new_events = None
+        if events:
+            logged, _, stamps = events
+            new_events = logged, stamps
+            if joined.duplicates is not None:
+                new_events = logged[~joined.duplicates], stamps[~joined.duplicates]
+        self._settle(joined, new_events)
         if self._join.over_cap:
             self.advance(-math.inf)
 
     def advance(self, watermark: float, steps: int = sys.maxsize) -> None:
-        """No record before `watermark` is expected. End those waits, some thousands in each of `steps`."""
+        """End the waits and the holds that are over, now that no record from before `watermark` is expected.
+
+        It ends some thousands in each step, and takes at most `steps`.
+        """
         for _ in range(steps):
-            self._absorb(self._held_back(joined := self._join.expire(watermark, self.model.predict), None))
-            self._absorb(released := self._join.release(watermark, self.model.predict))
-            if not (joined.more or released.more):
+            expired = self._join.expire(watermark, self.model.predict)
+            self._settle(expired)
+            released = self._join.release(watermark, self.model.predict)
+            self._absorb(released)
+            if not (expired.more or released.more):
                 break
 
-    def _held_back(self, joined: Joined, events: tuple[LoggedPredictions, Stamps] | None) -> Joined:
-        """Without the events whose labels have come sooner than another outcome's would."""
-        due = self._slow_outcomes.note_join(events, joined)
-        return joined if due is None else self._join.hold(joined, due)
+    def _settle(self, joined: Joined, new_events: tuple[LoggedPredictions, Stamps] | None = None) -> None:
+        """Tell the stages what the join has done, and learn its labelled events, less those that they hold back."""
+        due = self._learner.note_join(JoinNews(new_events, joined))
+        if due is not None:
+            joined = self._join.hold(joined, due)
+        self._absorb(joined)
 
     def _absorb(self, joined: Joined) -> None:
-        progress = self.progress
-        for counts, more in ((progress.outcomes, joined.outcomes), (progress.label_outcomes, joined.label_outcomes)):
-            for name, count in more.items():
-                counts[name] += count
-        progress.waiting = len(self._join)
+        """Count what the join has settled, and give its labelled events and its corrections to the learner."""
+        add_counts(self.progress.outcomes, joined.outcomes)
+        add_counts(self.progress.label_outcomes, joined.label_outcomes)
+        self.progress.waiting = len(self._join)
         if joined.labelled:
             self._learner.absorb(*joined.labelled, joined.serials)
         if joined.corrections:
             self._learner.absorb(*joined.corrections)
 
-    def warm_up(self) -> None:
-        super().warm_up()
-        self._learner.warm_up()
-        if self._label_topic:
-            compile_rules()
-
-    def tick(self, now: float) -> None:
-        """`now` is from a clock that never goes back."""
-        self._learner.tick(now)
-
-    def flush(self) -> None:
-        """Learn the open mini-batch, full or not."""
-        self._learner.flush()
-
-    def hurry(self) -> None:
-        self._learner.hurry()
-
-    @property
-    def promotable(self) -> bool:
-        return self._learner.promotable
-
     @property
     def delays(self) -> DelayModel | None:
-        return self._slow_outcomes.delays
+        """What is known of how late the labels come."""
+        return self.pipeline.needed(SlowOutcomes).delays
 
     @property
     def join_is_full(self) -> bool:
@@ -251,63 +329,54 @@ class LearningSession(Session):
         """The record time of the last event that began to wait."""
         return self._join.newest
 
+    # The learner
+
+    def tick(self, now: float) -> None:
+        """Let the learner do what is due, such as an old mini-batch. `now` is from a clock that never goes back."""
+        self._learner.tick(now)
+
+    def flush(self) -> None:
+        """Learn the open mini-batch, full or not."""
+        self._learner.flush()
+
+    def hurry(self) -> None:
+        """Learn the open mini-batch before scorers are updated, unless the user has said how long it waits."""
+        self._learner.hurry()
+
+    @property
+    def promotable(self) -> bool:
+        """Whether scorers may predict with the live model."""
+        return self._learner.promotable
+
     def vitals(self) -> Vitals:
+        """The models, the latest events and the guard's verdict, for the metrics."""
         return self._learner.vitals()
 
+    # Saving
+
     def waiting_logs(self) -> Logs:
+        """The join's waiting events and labels, in the form in which a version holds them."""
         return self._join.save()
 
     def save(self, parent: Header, number: int, reason: str) -> Version:
-        """A copy of everything, which later learning does not change."""
+        """The version after `parent`: a copy of everything, which later learning does not change."""
         return replace(self._learner.save(parent, number, reason), logs=self._join.save())
 
     def save_changes(self, parent: Header, number: int, reason: str) -> IncrementalVersion:
-        """As `save`, for a writer that has noted every earlier one. It copies only what they lack."""
-        return IncrementalVersion(
-            self._learner.header(parent, number, reason), self._learner.changes(), self._join.save()
-        )
+        """The version after `parent`, for a writer that has noted every earlier one. It copies only the changes."""
+        header = self._learner.header(parent, number, reason)
+        return IncrementalVersion(header, self._learner.changes(), self._join.save())
 
     def model_changes(self) -> Changes:
-        """The part of `save_changes` that predicts. The same writer must note it."""
+        """What has changed in the arrays that scorers need, for a delta. The writer of the versions must note it."""
         return self._learner.changes(predicting=True)
 
     def describe_model(self) -> tuple[dict[str, Any], Coarse]:
-        """What a delta needs beside the arrays."""
+        """What a delta needs beside the arrays: the model's description, and which arrays it may send coarsely."""
         return self.model.describe(), nest(model=self.model.coarse())
 
     def note_written(self, version: Version | IncrementalVersion, logs: Logs) -> None:
-        """`version` is safe, and its waiting events are in the segments of `logs`, so memory can let them go."""
-        self.version, self.snapshot = self.progress.pinned or version.header.version, version.header.snapshot
+        """Hear that `version` is safe. Answers now carry its number, and its waiting events are read from `logs`."""
+        self.version = self.progress.pinned or version.header.version
+        self.snapshot = version.header.snapshot
         self._join.note_written(version.logs, logs)
-
-    def _counted(self, events: Events) -> Events:
-        super()._counted(events)
-        self.outcomes["bad_label"] += len(events.bad_labels)
-        self.progress.unknown_keys += events.unknown_keys
-        if not self._label_topic:
-            self.outcomes["unlabelled"] += int(np.isnan(events.rows.labels).sum()) - len(events.bad_labels)
-        self.arrivals.add(events.rows)
-        self._drift_monitor.note_keys(self._decoder.unknown_keys)
-        if events.unknown_fields or self.progress.unknown_columns:
-            self.note_unknown(events.rows, sources_of(events.records), events.unknown_by_place())
-        return events
-
-    def note_unknown(self, rows: Rows, sources: Sources, fields: Mapping[int, Mapping[str, Any]]) -> None:
-        """`fields` are those that are no column, by the place of their row."""
-        self._learner.needed(UnknownKeySample).add(rows, sources, fields)
-
-    def _learners_answers(self, events: Events, predictions: Array) -> Answers:
-        rejected = events.unusable + [(events.records[position], why) for position, why in events.bad_labels.items()]
-        answers = self._answers(events, predictions, rejected, self._learner.collect_decisions())
-        self._drift_monitor.note_dead_letters(why for _, why in answers.rejected)
-        return answers
-
-    def _take_events(self, events: Events, labels: tuple[Stamps, Array], clock: float) -> Answers:
-        if not events.records:
-            self.take_labels(*labels)
-            return self._learners_answers(events, np.zeros((0, self.model.task.outputs)))
-        stamps = stamps_of(events, self.schema, clock)
-        unlearnable = (stamps.ids == NO_ID) & np.isnan(events.rows.labels)
-        self.outcomes["unlabelled"] += int(unlearnable.sum()) - len(events.bad_labels)
-        predictions = self.take_block(events.rows, sources_of(events.records), stamps, labels)
-        return self._learners_answers(events, predictions)

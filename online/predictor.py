@@ -1,4 +1,7 @@
-"""Predictions for a table from a saved version."""
+"""Predictions for a table from a saved version: `Predictor`, and what the commands need of one.
+
+A row's figures are its predictions, then its quantiles, and then each column's contribution, side by side in one array.
+"""
 
 import os
 import tempfile
@@ -14,14 +17,14 @@ from ..bootstrap.tables.source import TableReader, TableSource, read_table
 from ..bootstrap.tables.survey import Clock, Survey
 from ..bootstrap.tables.table import Table
 from ..bootstrap.unused import refuse_unused_by_table
-from ..learner.policy.quantiles import Quantiles
+from ..learner.answer import Arrival
+from ..learner.policy.quantiles import by_level
 from ..learner.policy.reasons import Explainer, scores_of
-from ..learner.settings import QuantileSettings
-from ..learner.stage import Arrival
-from ..model.arrays import Array, section
+from ..learner.settings import PolicySettings, QuantileSettings
+from ..learner.stages import restore_operators
+from ..model.arrays import Array
 from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
-from ..model.features.entities import entity_features_of
 from ..model.given import Given
 from ..model.model import Model
 from ..store.directory import VersionStore
@@ -33,22 +36,19 @@ class Predictor:
     """A version of the model in `directory`, by default the latest readable one. It does not learn."""
 
     def __init__(self, directory: str | os.PathLike[str], version: int | None = None) -> None:
-        store = VersionStore(directory)
-        saved = store.latest_model() if version is None else store.read_model(version).version
+        self._store = VersionStore(directory)
+        saved = self._store.latest_model() if version is None else self._store.read_model(version).version
         self.version = saved.header.version
         model = model_of(saved).for_serving()
-        self._entities, self._unknown = (
-            entity_features_of(model.schema, section(saved.arrays, "entities")),
-            UnknownKeys(model.schema.columns),
-        )
-        self._store, self._session = store, Session(model, self.version, self._entities)
-        self._levels: tuple[float, ...] = ()
-        self._quantiles: dict[tuple[float, ...], Quantiles] = {}  # for the levels that were last asked for
+        self._operators = restore_operators(model.schema, saved.arrays)
+        self._unknown = UnknownKeys(model.schema.columns)
+        self._session = Session(model, self.version, self._operators)
+        self._quantile_session: Session | None = None  # for the levels that were last asked for
 
     def predict(
         self, table: TableSource, *, explain: bool = False, quantiles: Sequence[float] = (), **settings: Any
     ) -> pl.DataFrame:
-        """One row for each of `table`'s, in its order. `settings` are `separator` and the like.
+        """Predict each row of `table`, in its order. `settings` are `separator` and the like.
 
         The column `prediction` is the positive class's probability, the value, or the class's name. A
         multiclass model adds `probability_<class>`, and a model with an id column adds that first.
@@ -60,44 +60,73 @@ class Predictor:
         given = Given(settings)
         given.refuse(["memory_rows"], "is for `deepgbm predict`, as this holds the whole table; leave it out")
         refuse_unused_by_table(given, table)
-        self._ask_for(QuantileSettings.parse({"quantiles": quantiles}).quantiles)
-        return self._predict(read_table(table, TableSettings.parse(settings), self._session.schema.columns), explain)
+        session = self._session_for(QuantileSettings.parse({"quantiles": quantiles}).quantiles)
+        whole_table = read_table(table, TableSettings.parse(settings), session.schema.columns)
+        return self._predict(session, whole_table, explain)
 
-    def _ask_for(self, levels: tuple[float, ...]) -> None:
-        if levels and levels not in self._quantiles:
-            self._quantiles = {levels: Quantiles(levels, self._session.model, self._store.read(self.version))}
-        self._levels = levels
+    def _session_for(self, levels: tuple[float, ...]) -> Session:
+        """A session that gives the quantiles of these levels. Fitting those takes a while, so the latest is kept."""
+        if not levels:
+            return self._session
+        if self._quantile_session is None or _levels_of(self._quantile_session) != levels:
+            self._quantile_session = Session(
+                self._session.model,
+                self.version,
+                self._operators,
+                policy=PolicySettings(quantiles=levels),
+                calibrate_on=self._store.read(self.version),
+            )
+        return self._quantile_session
 
     @cached_property
     def _explainer(self) -> Explainer:
         return Explainer(self._session.schema)
 
-    def _predict(self, table: Table, explain: bool) -> pl.DataFrame:
-        schema = self._session.schema
-        read = schema.columns.union(*schema.former_names.values())
+    def _predict(self, session: Session, table: Table, explain: bool) -> pl.DataFrame:
+        """The frame of results for a table that is in memory. A sparse table's unknown columns get a warning."""
+        schema = session.schema
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
-            self._unknown.note([name for name in table.frame.columns if name not in read])
-        rows = self._session.observe(table.rows(schema, labelled=False), Arrival.QUESTION)
-        return self._frame(table, self._figures(rows, explain), explain)
+            known = schema.columns.union(*schema.former_names.values())
+            self._unknown.note([name for name in table.frame.columns if name not in known])
+        rows = session.observe(table.rows(schema, labelled=False), Arrival.QUESTION)
+        return self._frame(session, table, self._figures(session, rows, explain), explain)
 
-    def _figures(self, rows: Rows, explain: bool) -> Array:
-        """[n, outputs], then the quantiles, and with `explain` each column's contribution."""
-        model, predictions = self._session.model, self._session.answer_all(rows, Arrival.QUESTION)[0]
+    def _figure_count(self, session: Session, explain: bool) -> int:
+        """How many figures each row has."""
+        contributions = len(self._explainer.columns) if explain else 0
+        return session.model.task.outputs + len(_levels_of(session)) + contributions
+
+    def _figures(self, session: Session, rows: Rows, explain: bool) -> Array:
+        """Predict observed rows. Returns their figures, [n, figures], with contributions only if `explain`."""
+        if not len(rows):
+            return np.zeros((0, self._figure_count(session, explain)))
+        predictions, decisions = session.answer_all(rows, Arrival.QUESTION)
         figures = [predictions]
-        if self._levels:
-            figures.append(self._quantiles[self._levels].around(model, rows, predictions))
+        if decisions is not None:
+            figures += by_level(decisions.quantiles).values()
         if explain:
-            figures.append(self._explainer.contributions(model, rows, predictions))
-        return np.hstack(figures)
+            figures.append(self._explainer.contributions(session.model, rows, predictions))
+        return np.column_stack(figures)
 
-    def _frame(self, table: Table, figures: Array, explain: bool) -> pl.DataFrame:
-        model = self._session.model
-        predictions, bounds, amounts = np.hsplit(figures, model.task.outputs + np.array([0, len(self._levels)]))
-        frame = prediction_frame(model.schema, table, predictions, dict(zip(self._levels, bounds.T, strict=True)))
-        return frame.hstack(contribution_frame(self._explainer, model, amounts, predictions)) if explain else frame
+    def _frame(self, session: Session, table: Table, figures: Array, explain: bool) -> pl.DataFrame:
+        """The frame of results for `table`, with a named column for each of its rows' `figures`."""
+        model = session.model
+        levels = _levels_of(session)
+        outputs = model.task.outputs
+        predictions, quantiles, contributions = np.hsplit(figures, [outputs, outputs + len(levels)])
+        frame = prediction_frame(model.schema, table, predictions, dict(zip(levels, quantiles.T, strict=True)))
+        if not explain:
+            return frame
+        return frame.hstack(contribution_frame(self._explainer, model, contributions, predictions))
+
+
+def _levels_of(session: Session) -> tuple[float, ...]:
+    """The quantile levels that the session gives."""
+    return session.pipeline.context.policy.quantiles
 
 
 def session_of(predictor: Predictor) -> Session:
+    """The predictor's session, which is no part of its public interface."""
     return predictor._session
 
 
@@ -106,6 +135,7 @@ def schema_of(predictor: Predictor) -> Schema:
 
 
 def predictions_of(predictor: Predictor, table: Table) -> Array:
+    """[n, outputs]: the bare predictions for a table that is in memory."""
     return predictor._session.predict(table.rows(schema_of(predictor), labelled=False))
 
 
@@ -116,42 +146,63 @@ def predict_pieces(
     explain: bool = False,
     levels: tuple[float, ...] = (),
 ) -> Iterator[pl.DataFrame]:
-    """As `predict`, in bounded memory. It uses `predictor` up."""
-    session, entities, schema = predictor._session, predictor._entities, predictor._session.schema
-    predictor._ask_for(levels)
-    source = TableReader(table, settings, schema.columns)
-    clock = Clock(schema.time, "the model", schema.time_format or "seconds") if entities and schema.time else None
-    if (survey := Survey.of(source, clock)).is_whole:
-        yield predictor._predict(survey.sample, explain)
-    elif not entities:
-        yield from (predictor._predict(piece, explain) for piece in survey.in_time_order())
+    """Predict a table of any length in bounded memory, and yield the frames of results in the table's order.
+
+    A long table's rows stay counted in the predictor's feature operators, so it must not be used again.
+    """
+    session = predictor._session_for(levels)
+    schema = session.schema
+    reader = TableReader(table, settings, schema.columns)
+    order_matters = bool(predictor._operators)
+    clock = None
+    if order_matters and schema.time:
+        clock = Clock(schema.time, "the model", schema.time_format or "seconds")
+    survey = Survey.of(reader, clock)
+    if survey.is_whole:
+        yield predictor._predict(session, survey.sample, explain)
+    elif order_matters:
+        yield from _predict_in_time_order(predictor, session, reader, survey, explain)
     else:
-        with tempfile.TemporaryFile() as file:
-            width = session.model.task.outputs + len(levels) + (len(predictor._explainer.columns) if explain else 0)
-            figures = np.memmap(file, np.float64, "w+", shape=(survey.rows, width))
-            for piece in survey.in_time_order():
-                rows = session.observe(piece.rows(schema, labelled=False), Arrival.EVENT)
-                figures[piece.places] = predictor._figures(rows, explain)
-            for piece in source.pieces():
-                yield predictor._frame(piece.with_all_of(survey.sample), np.asarray(figures[piece.places]), explain)
+        for piece in survey.in_time_order():
+            yield predictor._predict(session, piece, explain)
 
 
-def contribution_frame(explainer: Explainer, model: Model, amounts: Array, predictions: Array) -> pl.DataFrame:
-    """`amounts` are the explainer's contributions."""
-    base = scores_of(model, predictions, predictions.argmax(axis=1)) - amounts.sum(axis=1)
-    by_column = zip(explainer.columns, amounts.T, strict=True)
-    return pl.DataFrame({"base": base} | {f"contribution_{name}": own for name, own in by_column})
+def _predict_in_time_order(
+    predictor: Predictor, session: Session, reader: TableReader, survey: Survey, explain: bool
+) -> Iterator[pl.DataFrame]:
+    """Predict a long table in time order into a temporary file, and then yield the results in the table's order."""
+    with tempfile.TemporaryFile() as file:
+        figures = np.memmap(file, np.float64, "w+", shape=(survey.rows, predictor._figure_count(session, explain)))
+        for piece in survey.in_time_order():
+            rows = session.observe(piece.rows(session.schema, labelled=False), Arrival.EVENT)
+            figures[piece.places] = predictor._figures(session, rows, explain)
+        for piece in reader.pieces():
+            table = piece.with_all_of(survey.sample)
+            yield predictor._frame(session, table, np.asarray(figures[piece.places]), explain)
+
+
+def contribution_frame(explainer: Explainer, model: Model, contributions: Array, predictions: Array) -> pl.DataFrame:
+    """A column for each of `contributions` [n, columns], after `base`: the rest of each prediction's score."""
+    scores = scores_of(model, predictions, predictions.argmax(axis=1))
+    columns = {"base": scores - contributions.sum(axis=1)}
+    for name, amounts in zip(explainer.columns, contributions.T, strict=True):
+        columns[f"contribution_{name}"] = amounts
+    return pl.DataFrame(columns)
 
 
 def prediction_frame(
     schema: Schema, table: Table, predictions: Array, quantiles: Mapping[Any, Array] | None = None
 ) -> pl.DataFrame:
-    """`quantiles` are by their levels."""
+    """The frame that a user gets for `predictions` [n, outputs], after the table's ids. `quantiles` are by level."""
     columns: dict[str, Any] = {}
     if schema.id in table.frame.columns:
         columns[schema.id] = table.frame.get_column(schema.id)
-    if schema.task != "multiclass":
-        bounds = {f"quantile_{level}": own for level, own in (quantiles or {}).items()}
-        return pl.DataFrame(columns | {"prediction": predictions[:, 0]} | bounds)
-    columns["prediction"] = np.array(schema.classes)[predictions.argmax(axis=1)]
-    return pl.DataFrame(columns | {f"probability_{c}": p for c, p in zip(schema.classes, predictions.T, strict=True)})
+    if schema.task == "multiclass":
+        columns["prediction"] = np.array(schema.classes)[predictions.argmax(axis=1)]
+        for name, probabilities in zip(schema.classes, predictions.T, strict=True):
+            columns[f"probability_{name}"] = probabilities
+    else:
+        columns["prediction"] = predictions[:, 0]
+        for level, values in (quantiles or {}).items():
+            columns[f"quantile_{level}"] = values
+    return pl.DataFrame(columns)

@@ -1,4 +1,9 @@
-"""Keeps a scorer or a server up with the model directory, beside the event loop."""
+"""Keeps a scorer or a server up with the model directory, beside the event loop.
+
+A `Follower` finds the state to serve, on a thread. This has it look for versions and deltas at their pace, hands out
+a session that predicts with that state, refits the quantiles to each version, and saves the moving threshold. While
+nothing is predicted or learned it rests, and looks only seldom.
+"""
 
 import asyncio
 import logging
@@ -19,25 +24,27 @@ from ..online.follower import Follower, Served
 from ..online.records.router import InputSettings
 from ..online.session import Session
 from ..store.directory import VersionStore
+from ..store.version import Header
 from .monitoring.health import Health
 from .monitoring.metrics import by_label, decision_metrics, version_metrics
 
 log = logging.getLogger(__name__)
-_DELTA_POLL_SECONDS = 0.2
-_KEEP_SECONDS = 5.0
-_REST_AFTER_READ = 10  # times its length
+_DELTA_POLL_SECONDS = 0.2  # a shorter time gives a fresher model, for more requests to the store
+_KEEP_SECONDS = 5.0  # between saves of the moving threshold, so a crash loses about this much of it
+_FIT_SPACING = 10  # times the length of a fit of the quantiles until the next, so they take a tenth of the time at most
 _REST_SECONDS = 25.0  # between looks while nothing is predicted or learned. A learner keeps its deltas for longer
 _CATCH_UP_SECONDS = 0.5  # the longest that an event waits for the look after a rest, since the store may hang
 
 
 def _damage_in(look: Callable[[], None]) -> DeepGBMError | None:
-    """A store that answers is no stall, whatever it holds."""
+    """Run `look`, and return any error about what the store holds. Only a failure of the store itself is raised."""
     try:
-        return look()
+        look()
     except StorageError:
         raise
     except DeepGBMError as error:
         return error
+    return None
 
 
 class Following:
@@ -49,59 +56,88 @@ class Following:
         settings: PolicySettings,
         kind: type[Session] = Session,
     ) -> None:
+        """Load the state to serve, with a session of that `kind`. The moving threshold is saved under `role`."""
+        self._store = store
+        self.directory = store.directory
+        self._inputs = inputs
+        self._settings = settings
         self._kind = kind
         self._follower = Follower(store, lambda schema: check_policy(settings, schema))
-        self._threshold = KeptThreshold(store, role, settings.alert_rate) if settings.alert_rate else None
-        self.directory, self._inputs, self._settings = store.directory, inputs, settings
-        self._store, self._quantiles, self._quantiles_of, self._quantiles_due = store, None, None, 0.0
+        self._quantiles: Quantiles | None = None
+        self._quantiles_of: Header | None = None  # the version that they were fitted to
+        self._next_fit = 0.0  # the earliest time for it
         self._renew_quantiles()
-        self._start(self.current, self._threshold.read() if self._threshold else {})
+        self._threshold = KeptThreshold(store, role, settings.alert_rate) if settings.alert_rate else None
+        self._decisions_when_kept = 0
+        self._start_session(self.current, self._threshold.read() if self._threshold else {})
         self._complaints: dict[str, str] = {}  # the latest warning on each subject, so that it is not repeated
-        self._decided = 0  # when the threshold was last kept
         self._awake = asyncio.Event()  # clear from the start of a rest until the look that follows it is done
         self._awake.set()
-        self._woken = asyncio.Event()
+        self._woken = asyncio.Event()  # set to end a rest
 
     @property
     def current(self) -> Served:
+        """The latest state to predict with."""
         return self._follower.current
 
-    def _start(self, served: Served, threshold: State, earlier: Session | None = None) -> None:
-        policy = DecisionPolicy(self._settings, served.model.schema, threshold)
-        session = self._kind(served.model, served.header.version, served.entities, self._inputs, policy)
+    def _start_session(self, served: Served, policy_state: State, earlier: Session | None = None) -> None:
+        """Make a new session for `served`. It carries on the counters of the `earlier` one."""
+        session = self._kind(
+            served.model,
+            served.header.version,
+            served.operators,
+            self._inputs,
+            self._settings,
+            policy_state=policy_state,
+        )
+        policy = session.pipeline.needed(DecisionPolicy)
         if earlier:  # before a scrape can see the new counters at 0
             session.outcomes = earlier.outcomes
             policy.decisions = self.policy.decisions
         self._model_id = served.header.model_id
-        self.policy = policy
+        self.policy: DecisionPolicy = policy
         self._session = session
 
     def session(self, served: Served | None = None) -> Session:
-        """It predicts with `served`, by default the current state, until the next call.
+        """A session that predicts with `served`, by default the current state, until the next call.
 
-        Another model gets a new session and policy, as the entity counts and the threshold were the old one's.
+        Other columns need a new session. So does another model, which also starts its moving threshold anew.
         """
-        served, session, policy = served or self.current, self._session, self.policy
-        same = served.header.model_id == self._model_id
-        if not same or (served.model is not session.model and served.model.schema != session.schema):
-            self._start(served, policy.state() if same else {}, session)
-        self._session.use(served.model, served.header.version, served.entities)
-        if self._session.quantiles is not self._quantiles:
-            self._session.use_quantiles(self._quantiles)
+        served = served or self.current
+        earlier = self._session
+        if served.header.model_id != self._model_id:
+            self._start_session(served, {}, earlier)
+        elif served.model is not earlier.model and served.model.schema != earlier.schema:
+            self._start_session(served, self.policy.state(), earlier)
+        self._session.use(served.model, served.header.version, served.operators)
+        quantiles = self._quantiles  # read once, as another thread replaces it
+        if quantiles is not None and self._session.quantiles is not quantiles:
+            self._session.use_quantiles(quantiles)
         return self._session
 
     def _renew_quantiles(self) -> None:
-        """It reads a whole version, so after a slow read it skips some of the same bootstrap."""
-        served, before, started = self.current, self._quantiles_of, time.monotonic()
+        """Fit the quantiles to the served version, if that is due. It reads the whole version, which may be slow."""
+        served = self.current
+        started = time.monotonic()
+        if not self._quantiles_are_due(served.header, started):
+            return
+        is_first_fit = self._quantiles is None  # whose time includes compiling
+        version = carried_version(self._store.read(served.header.version), served.model.schema)
+        self._quantiles = Quantiles(self._settings.quantiles, served.model, version)
+        self._quantiles_of = served.header
+        if not is_first_fit:
+            self._next_fit = started + _FIT_SPACING * (time.monotonic() - started)
+
+    def _quantiles_are_due(self, served: Header, now: float) -> bool:
+        """Whether to fit quantiles to this version. Soon after a fit, versions of the same origin are skipped."""
         if not self._settings.quantiles:
-            return
-        if before and before.time == served.header.time and before.snapshot == served.header.snapshot:
-            return
-        if not before or started >= self._quantiles_due or before.origin != served.header.origin:
-            version = carried_version(self._store.read(served.header.version), served.model.schema)
-            self._quantiles = Quantiles(self._settings.quantiles, served.model, version)
-            self._quantiles_of = served.header
-            self._quantiles_due = started + _REST_AFTER_READ * (time.monotonic() - started) * bool(before)
+            return False
+        fitted_to = self._quantiles_of
+        if fitted_to is None:
+            return True
+        if fitted_to.time == served.time and fitted_to.snapshot == served.snapshot:
+            return False
+        return now >= self._next_fit or fitted_to.origin != served.origin
 
     def wake(self) -> None:
         """Look at the store at the usual pace again, beginning now."""
@@ -110,7 +146,7 @@ class Following:
             self._woken.set()
 
     async def ready(self) -> bool:
-        """Await it before predicting, so that a rest makes no answer stale. Returns whether it had rested."""
+        """End a rest, and wait briefly for the look after it, so that no answer is stale. Returns whether it rested."""
         self.wake()
         if self._awake.is_set():
             return False
@@ -120,36 +156,45 @@ class Following:
         return True
 
     async def _rest(self) -> None:
+        """Sleep for the length of a rest, or until `wake` is called."""
         self._woken.clear()
         self._awake.clear()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._woken.wait(), _REST_SECONDS)
 
     async def follow(self, health: Health, period: float) -> None:
-        follower, refreshed, kept = self._follower, time.monotonic(), time.monotonic()
+        """For ever: look for versions every `period` seconds and for deltas more often, and save the threshold."""
+        follower = self._follower
+        refreshed_at = kept_at = time.monotonic()
         while True:
             if self._store.pace.resting:
                 await self._rest()
             else:
                 await asyncio.sleep(min(period, _DELTA_POLL_SECONDS if follower.expects_deltas else _KEEP_SECONDS))
-            if time.monotonic() - refreshed >= period:
-                refreshed = time.monotonic()
+            if time.monotonic() - refreshed_at >= period:
+                refreshed_at = time.monotonic()
                 await self._look(health, "versions", follower.refresh)
                 if self._settings.quantiles:
                     await self._look(health, "quantiles", self._renew_quantiles)
             await self._look(health, "deltas", lambda: follower.follow(time.monotonic()))
             self._awake.set()
-            if time.monotonic() - kept >= _KEEP_SECONDS:
-                kept = time.monotonic()
+            if time.monotonic() - kept_at >= _KEEP_SECONDS:
+                kept_at = time.monotonic()
                 await self.keep_threshold()
 
     async def keep_threshold(self) -> None:
-        decided = sum(self.policy.decisions.values())
-        if self._threshold and decided != self._decided and self._model_id == self.current.header.model_id:
-            self._decided = decided
+        """Save the moving threshold for a restart, if decisions were made since, and it is still this model's."""
+        decisions = sum(self.policy.decisions.values())
+        is_current_models = self._model_id == self.current.header.model_id
+        if self._threshold and decisions != self._decisions_when_kept and is_current_models:
+            self._decisions_when_kept = decisions
             await asyncio.to_thread(self._threshold.write, self.policy.state())
 
     async def _look(self, health: Health, subject: str, look: Callable[[], None]) -> None:
+        """Run one look at the store on a thread. An error is logged once, and the present state goes on serving.
+
+        Only a store that does not answer counts against `health`. One that holds something damaged is no stall.
+        """
         try:
             with health.attempt("store", f"the model directory does not give its {subject}"):
                 damage = await asyncio.to_thread(_damage_in, look)
@@ -162,6 +207,7 @@ class Following:
             self._complaints[subject] = str(error)
 
     def collect(self) -> Iterator[Metric]:
+        """A scorer's metrics for Prometheus: its records, its version, its decisions, and whether it is live."""
         yield by_label(
             CounterMetricFamily, "deepgbm_events", "Records taken in, by outcome.", "outcome", self._session.outcomes
         )

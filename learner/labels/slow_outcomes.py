@@ -1,6 +1,12 @@
-"""Learns how late the labels come, and keeps that from misleading the model."""
+"""Learns how late the labels come, and keeps that from misleading the model.
+
+Where one outcome is reported sooner than another, learning each label on arrival would favour the quick one, so its
+events are held back. Where events sit out a wait for a default label, the model lags by that wait, so a nowcast
+estimates from the waiting events what has changed since.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,111 +16,177 @@ from ...model.column_map import ColumnMap
 from ...model.durations import spelled
 from ...model.logged import LoggedPredictions
 from ...store.version import Version
+from ..advice import HoldLabels, ModelChange, Review, UseNowcast
 from ..settings import JoinSettings
-from ..stage import Context, Review, Stage
+from ..stage import Context, JoinNews, Stage
 from .delays import DelayModel
 from .join import Joined, default_label
 from .nowcast import Nowcast
-from .stamps import Stamps
 
-_SHORTEST_WAIT = 60.0
-_SHARES = 0.5, 0.9, 0.99
+# With a default label. A shorter wait gives fresher labels, and the default to more events whose label is only slow.
+_SHORTEST_WAIT_SECONDS = 60.0
+_REPORTED_SHARES = 0.5, 0.9, 0.99  # of the labels: `status` says within what time each share has come
 
 
 def with_table_wait(settings: JoinSettings, version: Version) -> JoinSettings:
-    """Without --label-wait, the wait is the one that the bootstrap's table asks for."""
-    waits = version.arrays.get(f"{SlowOutcomes.name}.delays.waits", np.full(2, np.nan))
-    wait = float(waits[int(settings.default_label is not None or settings.corrections)])
-    if "label_wait" in settings.model_fields_set or math.isnan(wait):
+    """`settings` with the label wait that the bootstrap found in its table, unless the user gave --label-wait."""
+    waits = version.arrays.get(f"{SlowOutcomes.name}.delays.waits")
+    if waits is None or "label_wait" in settings.model_fields_set:
         return settings
-    least = _SHORTEST_WAIT if settings.default_label is not None else settings.label_wait
-    return settings.model_copy(update={"label_wait": max(wait, least)})
+    wait_if_learned_on_arrival, wait_if_sat_out = waits.tolist()
+    wait = wait_if_sat_out if _waits_are_sat_out(settings) else wait_if_learned_on_arrival
+    if math.isnan(wait):
+        return settings
+    shortest = settings.label_wait if settings.default_label is None else _SHORTEST_WAIT_SECONDS
+    return settings.model_copy(update={"label_wait": max(wait, shortest)})
+
+
+def _waits_are_sat_out(settings: JoinSettings) -> bool:
+    """Whether every event is learned only when its wait ends, and not as soon as its label comes."""
+    return settings.default_label is not None or settings.corrections
 
 
 def delay_summary(version: Version, waiting: int) -> dict[str, Any]:
-    """For `status`, while that many events are `waiting`. Nothing, if no delay is known."""
-    state, schema = section(version.arrays, SlowOutcomes.name), version.header.origin.schema
-    if not ((saved := section(state, "delays")) and (delays := DelayModel(**saved)).known):
+    """For `status`: how late each outcome's labels come, while `waiting` events wait. Empty if no delay is known."""
+    state = section(version.arrays, SlowOutcomes.name)
+    delays = _saved_delays(state)
+    if delays is None or not delays.known:
         return {}
-    names, column = schema.classes or (schema.label,), delays.column_name(schema)
-    curves = {names[label]: delays.quantiles(label, np.array(_SHARES)).tolist() for label in delays.known}
-    lines = (
-        f"{name!r}: "
-        + ", ".join(f"{share:.0%} within {spelled(own)}" for share, own in zip(_SHARES, curve, strict=True))
-        for name, curve in curves.items()
-    )
-    text = "; ".join(lines)
+    schema = version.header.origin.schema
+    outcomes = schema.classes or (schema.label,)
+    shares = np.array(_REPORTED_SHARES)
+    seconds = {outcomes[label]: delays.quantiles(label, shares).tolist() for label in delays.known}
+    text = "; ".join(_delay_text(outcome, quantiles) for outcome, quantiles in seconds.items())
+    column = delays.column_name(schema)
     if column:
         text += f". They depend on {column!r}"
-    share = Nowcast(section(state, "nowcast")).open_share if waiting else None
-    if share is not None:
-        text += f". {share:.0%} of the waiting events' positives are still to come"
-    return {"delays": {"shares": _SHARES, "seconds": curves, "column": column, "open_share": share, "text": text}}
+    open_share = Nowcast(section(state, "nowcast")).open_share if waiting else None
+    if open_share is not None:
+        text += f". {open_share:.0%} of the waiting events' positives are still to come"
+    summary = {"shares": _REPORTED_SHARES, "seconds": seconds, "column": column, "open_share": open_share, "text": text}
+    return {"delays": summary}
+
+
+def _delay_text(outcome: str, seconds: list[float]) -> str:
+    """One outcome's delays in words: the time within which each of the reported shares of its labels has come."""
+    parts = [f"{share:.0%} within {spelled(delay)}" for share, delay in zip(_REPORTED_SHARES, seconds, strict=True)]
+    return f"{outcome!r}: {', '.join(parts)}"
+
+
+def _saved_delays(state: State) -> DelayModel | None:
+    """The model of delays in the stage's state, if it has one."""
+    saved = section(state, "delays")
+    return DelayModel(**saved) if saved else None
 
 
 class SlowOutcomes(Stage):
-    """The session tells it what the join does, so it costs nothing where events bring their labels."""
+    """It works on the join's news, so it costs nothing where events bring their labels."""
 
     name = "slow_outcomes"
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, schema = context, context.model.schema
-        self.delays = DelayModel(**saved) if (saved := section(state, "delays")) else None
-        self._default = default_label(schema, context.join)
-        nowcasts = schema.task == "binary" and self._default is not None and context.model.settings.correction
-        self._nowcast = Nowcast(section(state, "nowcast")) if nowcasts else None
-        if not nowcasts:
-            context.model.nowcast = None
+        self.context = context
+        self.delays = _saved_delays(state)
+        model = context.model
+        self._default_label = default_label(model.schema, context.join)
+        self._nowcast: Nowcast | None = None
+        if model.schema.task == "binary" and self._default_label is not None and model.settings.correction:
+            self._nowcast = Nowcast(section(state, "nowcast"))
+
+    def begin(self) -> Sequence[ModelChange]:
+        """Advise dropping the model's saved nowcast, if this run will not keep it up to date."""
+        return [UseNowcast(None)] if self._nowcast is None else []
 
     def warm_up(self) -> None:
         if self._nowcast:
             self._nowcast.warm_up()
 
-    def note_join(self, events: tuple[LoggedPredictions, Stamps] | None, joined: Joined) -> Array | None:
-        """Returns when each of `joined.labelled` may be learned, unless all may be now."""
-        model, settings, due = self.context.model, self.context.join, None
-        delays = self.delays = self.delays or DelayModel.start(model.schema)
-        if joined.labelled and joined.times is not None:
-            (logged, _), (happened, reported) = joined.labelled, joined.times
-            if (timed := np.isfinite(reported)).any():
-                delays.add(logged[timed], (reported - happened)[timed])
-            if self._default is None and not settings.corrections:  # with those, every event sits out its wait
-                fair = delays.fair_delays(logged, np.maximum(reported - happened, 0))
-                due = None if fair is None else happened + fair
-        if nowcast := self._nowcast:
-            if events:
-                nowcast.add_events(*events, model)
-            if joined.unseen is not None:
-                nowcast.drop(joined.unseen)
-            if len(joined.held):
-                nowcast.add_labels(joined.held["id"], joined.held["time"], joined.held["label"])
-            if self.context.progress.join.withholds:  # then a silence says nothing
-                model.nowcast = None
-            elif nowcast.due() and not self.context.progress.paused:
-                model.nowcast = nowcast.run(model, delays, int(self._default or 0), settings.label_wait)
-        return due
+    def note_join(self, news: JoinNews) -> Sequence[ModelChange | HoldLabels]:
+        """Learn the new labels' delays. Advise which events to hold back, and a new nowcast when one is due."""
+        if self.delays is None:
+            self.delays = DelayModel.start(self.context.model.schema)
+        advice: list[ModelChange | HoldLabels] = []
+        due = self._learn_delays(self.delays, news.joined)
+        if due is not None:
+            advice.append(HoldLabels(due))
+        if self._nowcast:
+            self._update_sample(self._nowcast, news)
+            advice += self._nowcast_advice(self._nowcast, self.delays)
+        return advice
+
+    def _learn_delays(self, delays: DelayModel, joined: Joined) -> Array | None:
+        """Add the delays of the events that were just labelled to `delays`.
+
+        Returns when each may be learned without favouring a quick outcome, or None if all may be now.
+        """
+        if not joined.labelled or joined.times is None:
+            return None
+        logged, _ = joined.labelled
+        event_times, label_times = joined.times
+        seconds_late = label_times - event_times
+        has_label_time = np.isfinite(label_times)
+        if has_label_time.any():
+            delays.add(logged[has_label_time], seconds_late[has_label_time])
+        if _waits_are_sat_out(self.context.join):
+            return None
+        fair_delays = delays.fair_delays(logged, np.maximum(seconds_late, 0))
+        return None if fair_delays is None else event_times + fair_delays
+
+    def _update_sample(self, nowcast: Nowcast, news: JoinNews) -> None:
+        """Bring the nowcast's sample of waiting events up to date: new events, ones never shown, and early labels."""
+        if news.events:
+            logged, stamps = news.events
+            nowcast.add_events(logged, stamps, self.context.model)
+        if news.joined.unseen is not None:
+            nowcast.drop(news.joined.unseen)
+        held = news.joined.held
+        if len(held):
+            nowcast.add_labels(held["id"], held["time"], held["label"])
+
+    def _nowcast_advice(self, nowcast: Nowcast, delays: DelayModel) -> list[UseNowcast]:
+        """Advise new offsets if the nowcast is due to run, and no offsets at all while the join fails."""
+        context = self.context
+        if context.progress.join.withholds:  # then a missing label says nothing about its event
+            return [UseNowcast(None)]
+        if not nowcast.due() or context.progress.paused:
+            return []
+        offsets = nowcast.run(context.model, delays, int(self._default_label or 0), context.join.label_wait)
+        return [UseNowcast(offsets)]
 
     def review(self, batch: LoggedPredictions) -> Review:
-        """The stacker must not make up for what the parts lacked a wait ago, as they and the nowcast now have it."""
-        if self.context.model.nowcast is None:
+        """With a nowcast, score the batch again with today's weights, so that drift is not corrected twice."""
+        model = self.context.model
+        if model.nowcast is None:
             return Review(batch)
-        return Review(self.context.model.predict(batch.without_correction(), batch.derived))
+        return Review(model.predict(batch.without_correction(), batch.derived))
 
     def state(self) -> State:
-        delays, nowcast = (own.state() if own else {} for own in (self.delays, self._nowcast))
-        return nest(delays=delays, nowcast=nowcast)
+        return nest(
+            delays=self.delays.state() if self.delays else {},
+            nowcast=self._nowcast.state() if self._nowcast else {},
+        )
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
-        """Delays and waiting events are facts, but another bootstrap has other columns. The wait is never forgotten."""
-        ours, theirs = section(current.arrays, cls.name), section(source.arrays, cls.name)
+        """The state once an operator has brought in the model of `source`.
+
+        Delays and waiting events are facts, so a rollback keeps them. A bootstrap brings its own, for its columns.
+        If it has none, only the label waits are kept.
+        """
+        running = section(current.arrays, cls.name)
         if current.header.origin == source.header.origin and source.header.reason != "bootstrap":
-            return ours
-        if theirs or "delays.waits" not in ours:
-            return theirs
-        return nest(delays=DelayModel.start(source.header.origin.schema).state() | {"waits": ours["delays.waits"]})
+            return running
+        brought = section(source.arrays, cls.name)
+        if brought or "delays.waits" not in running:
+            return brought
+        no_delays = DelayModel.start(source.header.origin.schema).state()
+        return nest(delays=no_delays | {"waits": running["delays.waits"]})
 
     @classmethod
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        delays = DelayModel(**saved).with_columns(columns).state() if (saved := section(state, "delays")) else {}
-        return nest(delays=delays, nowcast=Nowcast.state_with_columns(section(state, "nowcast"), columns))
+        """The model of delays and the nowcast's sample, carried across a change of columns."""
+        delays = _saved_delays(state)
+        return nest(
+            delays=delays.with_columns(columns).state() if delays else {},
+            nowcast=Nowcast.state_with_columns(section(state, "nowcast"), columns),
+        )

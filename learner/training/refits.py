@@ -1,8 +1,14 @@
-"""Refits the teacher on the latest events, so that its trees do not go stale."""
+"""Fits the trees anew as the stream goes on, so that their splits do not go stale.
 
+One stage keeps the replay buffer of learned events, and another fits LightGBM on it whenever that is due. A refit gives
+the teacher's trees, and now and then the fallback's: plain trees that a model leans on once it has stopped learning.
+"""
+
+import importlib
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,45 +25,88 @@ from ...model.parts.trees import ReplayExamples, Teacher
 from ...model.settings import ModelSettings, OnlineSettings
 from ...model.task import Task
 from ...store.version import Version
-from ..stage import Context, Stage
-from .compute_budget import ComputeBudget, RefitPace
+from ..advice import InstallRefit, ModelChange
+from ..stage import Context, Stage, optional, required
+from .compute_budget import ComputeBudget
 from .rare_replay_buffer import replay_buffer_for
-from .replay_buffer import ReplayBuffer
-from .teacher import fit_fallback, refit_interval, refit_teacher
+from .refit_pace import usual_interval
 
-_LONGEST_FALLBACK_INTERVAL = 2**19
-_FIRST_AFTER_CHANGE = 512  # events from a change of columns to a refit. The later ones follow as those events double
+# The learner itself gains nothing by the fallback, so it is refitted seldom. A longer interval leaves it staler.
+_LONGEST_FALLBACK_INTERVAL_EVENTS = 2**19
+# From a change of columns to the first refit. Fewer let the trees use a new column sooner, and on less data.
+_FIRST_AFTER_CHANGE_EVENTS = 512
 
 
-def _fallback_due(model: Model) -> bool:
-    """Seldom, since the learner itself gains nothing by it."""
-    fitted_at = model.fallback.fitted_at
-    age = (
-        fitted_at if model.counts.changed_at is None else max(fitted_at - model.counts.changed_at, _FIRST_AFTER_CHANGE)
-    )
-    return model.counts.learned - fitted_at >= min(age, _LONGEST_FALLBACK_INTERVAL)
+class _FittedTrees(NamedTuple):
+    forest: Forest  # the teacher's
+    fallback: PlainTrees | None
+
+
+class _RunningRefit(NamedTuple):
+    trees: Future[_FittedTrees]
+    began_at: int  # how many events the model had learned
 
 
 def _fit(
-    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, fallback: bool, quick: bool = False
-) -> tuple[Forest, PlainTrees | None]:
+    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, *, with_fallback: bool, quick: bool
+) -> _FittedTrees:
+    """Fit the teacher's trees on `examples`, and perhaps the fallback's. A `quick` fit takes fewer, longer steps."""
+    from .teacher import fit_fallback, refit_teacher  # here, so that a scorer does not load LightGBM
+
     forest = refit_teacher(examples, task, settings, quick)
-    return forest, fit_fallback(examples, layout, task, settings, quick=True) if fallback else None
+    fallback = fit_fallback(examples, layout, task, settings, quick=True) if with_fallback else None
+    return _FittedTrees(forest, fallback)
 
 
-@dataclass(frozen=True)
-class _Refit:
-    trees: Future[tuple[Forest, PlainTrees | None]]  # the teacher's, and the fallback's if they were due too
-    learned: int  # the model's count when it began
+def _are_enough_to_refit(rows: int, model: Model) -> bool:
+    """Whether that many rows are half of what a refit should have. After a rollback, few may be left."""
+    return rows >= min(model.counts.learned, model.settings.refit_rows) // 2
+
+
+def _fallback_is_due(model: Model) -> bool:
+    """Whether the events since the bootstrap, or since a change of columns, have doubled since the fallback's fit."""
+    fitted_at = model.fallback.fitted_at
+    interval = fitted_at
+    if model.counts.changed_at is not None:
+        interval = max(fitted_at - model.counts.changed_at, _FIRST_AFTER_CHANGE_EVENTS)
+    return model.counts.learned - fitted_at >= min(interval, _LONGEST_FALLBACK_INTERVAL_EVENTS)
+
+
+def _interval(model: Model, stretch: float) -> float:
+    """Events from the latest refit to the next: the usual interval times `stretch`, within two limits.
+
+    It is never beyond a --refit-every that the user has chosen. After a change of columns, a refit comes each time
+    that the events since the change double.
+    """
+    interval = stretch * usual_interval(model)
+    refit_every = model.settings.refit_every
+    if refit_every != OnlineSettings.model_fields["refit_every"].default:
+        interval = min(interval, refit_every)
+    counts = model.counts
+    if counts.changed_at is not None:
+        change_to_latest_refit = max(counts.refitted_at - counts.changed_at, 0)
+        next_refit_at = counts.changed_at + max(2 * change_to_latest_refit, _FIRST_AFTER_CHANGE_EVENTS)
+        interval = min(interval, next_refit_at - counts.refitted_at)
+    return interval
+
+
+def refit_now(model: Model, replay_buffer: State) -> None:
+    """Give a model that has lost a column new trees and a new fallback, if the saved buffer has enough events."""
+    examples = replay_buffer_for(model.task, model.settings, replay_buffer).for_refit()
+    if examples and _are_enough_to_refit(len(examples), model) and model.has_fallback:
+        fitted = _fit(examples, model.layout, model.task, model.settings, with_fallback=True, quick=False)
+        model.install(Teacher(fitted.forest, model.task), model.counts.learned)
+        model.fallback.trees = fitted.fallback
 
 
 class ReplayBufferStage(Stage):
-    """Keeps the replay buffer."""
+    """Keeps the replay buffer: the latest learned events, and a sample of older ones."""
 
     name = "replay_buffer"
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, self.buffer = context, replay_buffer_for(context.model.task, context.model.settings, state)
+        self.context = context
+        self.buffer = replay_buffer_for(context.model.task, context.model.settings, state)
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
         self.buffer.add(examples, self.context.model.counts.learned, batch.predictions)
@@ -73,89 +122,88 @@ class ReplayBufferStage(Stage):
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
+        """After a rollback or a new bootstrap, the buffer is the one that was saved with that model."""
         return section(source.arrays, cls.name)
 
     @classmethod
     def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        state, missing = dict(state), RowDecoder(columns.new.schema).blank(1).categories.astype(np.uint32)
-        for half in {name.partition(".")[0] for name in state}:
-            dense, categories, targets = (f"{half}.{name}" for name in ("dense", "categories", "targets"))
-            state[dense] = taken(state[dense], columns.features, 1, np.nan)
-            state[categories] = np.where(
-                columns.categories == ADDED, missing, taken(state[categories], columns.categories, 1)
-            )
-            state[targets] = columns.with_classes(state[targets], columns.outputs)
-        return state
-
-
-def refit_now(model: Model, replay_buffer: State) -> None:
-    """For a model that has lost a column."""
-    examples = replay_buffer_for(model.task, model.settings, replay_buffer).for_refit()
-    if examples and len(examples) >= min(model.counts.learned, model.settings.refit_rows) // 2 and model.has_fallback:
-        forest, fallback = _fit(examples, model.layout, model.task, model.settings, True)
-        model.install(Teacher(forest, model.task), model.counts.learned)
-        model.fallback.trees = fallback
+        """The buffer after a change of columns or classes. In its events, an added column is missing."""
+        carried = dict(state)
+        missing_categories = RowDecoder(columns.new.schema).blank(1).categories.astype(np.uint32)
+        for sample in {name.partition(".")[0] for name in state}:
+            saved = section(state, sample)
+            categories = taken(saved["categories"], columns.categories, 1)
+            carried[f"{sample}.dense"] = taken(saved["dense"], columns.features, 1, np.nan)
+            carried[f"{sample}.categories"] = np.where(columns.categories == ADDED, missing_categories, categories)
+            carried[f"{sample}.targets"] = columns.with_classes(saved["targets"], columns.outputs)
+        return carried
 
 
 class Refits(Stage):
-    """With an executor, a refit runs beside the learner. Until it is installed it changes nothing, so a
-    restarted learner simply finds it due again."""
+    """Runs the refits, beside the learner if it has an executor.
+
+    A refit changes nothing until it is installed, so a restarted learner simply finds it due again.
+    """
 
     name = "refits"
+    _replay = required(ReplayBufferStage)
+    _budget = optional(ComputeBudget)
 
     def __init__(self, context: Context, state: State) -> None:
-        self.context, self._executor = context, context.executor
-        self._running: _Refit | None = None
+        self.context = context
+        self._running: _RunningRefit | None = None
+        importlib.import_module(".teacher", __package__)  # load LightGBM now, and not while an event waits
 
-    @property
-    def replay_buffer(self) -> ReplayBuffer:
-        return self.context.stages[ReplayBufferStage].buffer
-
-    def tick(self) -> None:
-        model, budget = self.context.model, self.context.stage(ComputeBudget)
-        old, fitted_at = model.trees.teacher, model.counts.refitted_at
-        if self._advance(model, budget.pace if budget else None):
-            self.context.progress.refits += 1
-            if budget:
-                budget.pace.note_refit(model, old, len(self.replay_buffer) / (model.counts.refitted_at - fitted_at))
-
-    def _advance(self, model: Model, pace: RefitPace | None) -> bool:
-        """Start a refit that is due, and install one that is done. True if `model` has new trees."""
-        stretch = pace.next_stretch(model) if pace else 1.0
-        if not self._running and self._due(model, stretch) and (examples := self.replay_buffer.for_refit()):
-            quick = bool(pace and not pace.gaining)
-            work = partial(_fit, examples, model.layout, model.task, model.settings, _fallback_due(model), quick)
-            if self._executor:
-                trees = self._executor.submit(work)
-            else:
-                (trees := Future()).set_result(work())
-            self._running = _Refit(trees, model.counts.learned)
-        if not (self._running and self._running.trees.done()):
-            return False
-        refit, self._running = self._running, None
-        forest, fallback = refit.trees.result()
-        if fallback:
-            model.fallback.install(fallback, refit.learned)
-        teacher = Teacher(forest, model.task)
-        if since := self.replay_buffer.latest.latest(model.counts.learned - refit.learned):
-            teacher.learn(teacher.forest.leaves(np.ascontiguousarray(since.dense)), since.targets, since.weights)
-        model.install(teacher, refit.learned)
-        return True
+    def tick(self) -> Sequence[ModelChange]:
+        """Start a refit that is due, and advise installing one that is done."""
+        if self._running is None and self._is_due():
+            self._running = self._start_refit()
+        refit = self._running
+        if refit is None or not refit.trees.done():
+            return []
+        self._running = None
+        return [self._finish(refit)]
 
     def roll_back(self, undone: int) -> None:
-        self._running = None  # it has seen those events
+        """Abandon a running refit, since it has seen the events that are undone."""
+        self._running = None
 
-    def _due(self, model: Model, stretch: float) -> bool:
-        """`stretch` lengthens the interval, but not beyond a --refit-every that the user has chosen."""
-        settings = model.settings
-        if not settings.refit_every or "teacher" in settings.without:
+    def _is_due(self) -> bool:
+        """Whether refits are on, their interval has passed, and the replay buffer has enough events for one."""
+        model = self.context.model
+        if not model.settings.refit_every or "teacher" in model.settings.without:
             return False
-        # After a rollback the replay buffer may be nearly empty, and trees fitted on it would know little.
-        enough = len(self.replay_buffer) >= min(model.counts.learned, settings.refit_rows) // 2
-        interval = stretch * refit_interval(model.counts.refitted_at, settings.refit_every)
-        if settings.refit_every != OnlineSettings.model_fields["refit_every"].default:
-            interval = min(interval, settings.refit_every)
-        if (changed_at := model.counts.changed_at) is not None:
-            since = max(model.counts.refitted_at - changed_at, 0)
-            interval = min(interval, changed_at + max(2 * since, _FIRST_AFTER_CHANGE) - model.counts.refitted_at)
-        return enough and model.counts.learned - model.counts.refitted_at >= interval
+        stretch = self._budget.pace.next_stretch(model) if self._budget else 1.0
+        if model.counts.learned - model.counts.refitted_at < _interval(model, stretch):
+            return False
+        return _are_enough_to_refit(len(self._replay.buffer), model)
+
+    def _start_refit(self) -> _RunningRefit | None:
+        """Fit trees on the replay buffer: on the executor, or else at once. None if the buffer is empty."""
+        examples = self._replay.buffer.for_refit()
+        if not examples:
+            return None
+        model = self.context.model
+        quick = self._budget is not None and not self._budget.pace.gaining
+        with_fallback = _fallback_is_due(model)
+        fit = partial(
+            _fit, examples, model.layout, model.task, model.settings, with_fallback=with_fallback, quick=quick
+        )
+        if self.context.executor:
+            trees = self.context.executor.submit(fit)
+        else:
+            trees = Future[_FittedTrees]()
+            trees.set_result(fit())
+        return _RunningRefit(trees, model.counts.learned)
+
+    def _finish(self, refit: _RunningRefit) -> InstallRefit:
+        """Teach a finished refit's trees the events that were learned while it ran, and advise installing them."""
+        model = self.context.model
+        buffer = self._replay.buffer
+        fitted = refit.trees.result()
+        teacher = Teacher(fitted.forest, model.task)
+        if missed := buffer.latest.latest(model.counts.learned - refit.began_at):
+            leaves = teacher.forest.leaves(np.ascontiguousarray(missed.dense))
+            teacher.learn(leaves, missed.targets, missed.weights)
+        rows_per_event = len(buffer) / (refit.began_at - model.counts.refitted_at)
+        return InstallRefit(teacher, fitted.fallback, refit.began_at, rows_per_event)

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from deepgbm.learner.learner import Learner
-from deepgbm.learner.training import compute_budget
+from deepgbm.learner.training import part_switch
 from deepgbm.learner.training.importance import LeaveOneOut
 from deepgbm.model import scores
 from deepgbm.model.losses import loss_for
@@ -40,7 +40,7 @@ def test_a_score_is_worth_the_loss_that_only_it_saves():
     all_scores, predictions = np.stack([0.2 * useful, twin, twin, noise], axis=1), 0.2 * useful + twin
     evidence = LeaveOneOut.none().plus(task, all_scores, predictions, predictions + error, np.ones(50_000))
     assert evidence.lost_without(task, [0]) == pytest.approx(1.04**0.5 - 1, abs=0.003)
-    assert [evidence.lost_without(task, [own]) for own in (1, 3)] == pytest.approx([0, 0], abs=0.0005)
+    assert [evidence.lost_without(task, [score]) for score in (1, 3)] == pytest.approx([0, 0], abs=0.0005)
     assert evidence.lost_without(task, [1], beside=[2]) > 0.3
 
 
@@ -54,7 +54,7 @@ def test_an_idle_network_rests_and_refits_thin_out_at_no_cost_in_loss(snapshot, 
 
 
 def test_a_disabled_part_is_tried_again_and_a_restart_decides_the_same(snapshot, monkeypatch):
-    monkeypatch.setattr(compute_budget, "_FIRST_PAUSE", 3072)
+    monkeypatch.setattr(part_switch, "_FIRST_PAUSE_EVENTS", 3072)
     straight, restarted, states = Learner(snapshot), Learner(snapshot), []
     for first in range(0, len(EVENTS), 1024):
         expected = process(straight, piece := EVENTS[first : first + 1024], first)

@@ -220,7 +220,7 @@ def test_a_scorer_follows_the_memory_by_deltas(first, stored):
         follower.follow(now)
     served, following = follower.current, events(LIVE.filter(pl.col("paid_at") >= EXPORTED + timedelta(days=2))[:300])
     assert follower.live
-    scorer = Session(served.model, served.header.version, served.entities)
+    scorer = Session(served.model, served.header.version, served.operators)
     scored = np.concatenate([take(scorer, following[:100]), take(scorer, following[100:])])
     np.testing.assert_allclose(scored, take(learner, following), rtol=0.01)
 
@@ -257,7 +257,7 @@ class TestOperations:
         submit(used, new_request("pin", 1))
         served = Follower(used).current
         assert served.header.version == 1
-        assert_same_arrays(served.entities.state(), section(used.read(2).arrays, "entities"))
+        assert_same_arrays(served.operators["entities"].state(), section(used.read(2).arrays, "entities"))
 
 
 def test_the_guard_takes_a_flood_of_wrong_labels_out_of_the_memory():

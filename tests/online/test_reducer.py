@@ -26,8 +26,8 @@ def observed(weights, value, precision):
 def test_the_evidence_of_two_learners_adds_up_to_what_one_learns_from_both():
     start, first, second = np.array([0.3, 0.5]), (2.0, 0.7), (-1.0, 1.9)
     merged = start
-    for own in (first, second):
-        merged = with_evidence(merged, evidence_between(start, observed(start, *own)))
+    for observation in (first, second):
+        merged = with_evidence(merged, evidence_between(start, observed(start, *observation)))
     assert merged == pytest.approx(observed(observed(start, *first), *second), abs=1e-6)
 
 
@@ -41,24 +41,26 @@ def handed_in(model):
     for _ in range(2):  # only a second beat shows that the learner lives
         writer.write_delta(*Reducer().described(session))
         follower.follow(0)
-    mapper = MapperSession(follower.current.model, 2, follower.current.entities, LearningOptions().inputs)
+    mapper = MapperSession(follower.current.model, 2, follower.current.operators, LearningOptions().inputs)
     mapper.begin("run", follower.current, False)
 
     def contribute(number, start, end):
         mapper.take([Record(values[offset], offset) for offset in range(start, end)], 2e9)
         place = {"starts": {"events": {0: start}}, "ends": {"events": {0: end}}, "watermark": 0}
-        own, arrays = mapper.end_round(number, note=LearnerNote(name="", partitions={}, lag={}, staleness=0), **place)
+        contribution, arrays = mapper.end_round(
+            number, note=LearnerNote(name="", partitions={}, lag={}, staleness=0), **place
+        )
         mapper.begin_round(follower.current, False)
-        return own.to_bytes(arrays)
+        return contribution.to_bytes(arrays)
 
     return session, contribute
 
 
 def test_rows_and_evidence_together_count_each_event_once(handed_in):
     (session, contribute), reducer = handed_in, Reducer()
-    first, second = (Contribution.from_bytes(contribute(*own)) for own in [(1, 0, 6000), (2, 6000, 12_000)])
+    first, second = (Contribution.from_bytes(contribute(*span)) for span in [(1, 0, 6000), (2, 6000, 12_000)])
     assert section(second.arrays, "evidence")["events"][0] > 4000
-    assert [reducer.merge(session, own) for own in (first, second, second)] == [6000, 6000, 0]
+    assert [reducer.merge(session, contribution) for contribution in (first, second, second)] == [6000, 6000, 0]
     session.flush()
     assert session.outcomes["learned"] == 12_000
     assert session.progress.learned_checksum == checksum((0, offset) for offset in range(12_000))
