@@ -1,4 +1,4 @@
-"""A change of columns as a user writes it."""
+"""Reads a change of columns as a user writes it, for `deepgbm columns` and `OnlineModel.change_columns`."""
 
 from collections.abc import Iterable
 
@@ -12,17 +12,24 @@ from ..store.version import Progress
 def column_change(
     add: Iterable[str], rename: Iterable[tuple[str, str]], drop: Iterable[str], schema: Schema, progress: Progress
 ) -> ColumnChange:
-    """Each of `add` is NAME:ROLE, or the name of a key that the learner has seen."""
-    seen, added = {own.key: own.role for own in progress.unknown_columns}, []
-    for given in add:
-        name, colon, role = given.rpartition(":")
-        if given not in seen and not colon:
-            check_addable(schema, given)
-            raise DeepGBMError(
-                f"no learner has seen a value under the key {shown(given)}, so give its role: "
-                f"NAME:ROLE, with one of {', '.join(ROLES)}"
-            )
-        added.append((given, seen[given]) if given in seen else (name, role))
-    if (change := ColumnChange(rename=tuple(rename), drop=tuple(drop), add=tuple(added))) == ColumnChange():
+    """The change that the user asks for, which must not be empty. Each of `add` is NAME:ROLE, or a name alone."""
+    likely_roles = {column.key: column.role for column in progress.unknown_columns}
+    added = tuple(_name_and_role(text, likely_roles, schema) for text in add)
+    change = ColumnChange(rename=tuple(rename), drop=tuple(drop), add=added)
+    if change == ColumnChange():
         raise DeepGBMError("give a column to add, rename or drop")
     return change
+
+
+def _name_and_role(text: str, likely_roles: dict[str, str], schema: Schema) -> tuple[str, str]:
+    """Read a column to add: NAME:ROLE, or the name of a key whose likely role the learner has judged."""
+    if text in likely_roles:
+        return text, likely_roles[text]
+    name, colon, role = text.rpartition(":")
+    if colon:
+        return name, role
+    check_addable(schema, text)  # whose refusal would say more
+    raise DeepGBMError(
+        f"no learner has seen a value under the key {shown(text)}, so give its role: "
+        f"NAME:ROLE, with one of {', '.join(ROLES)}"
+    )

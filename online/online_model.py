@@ -1,4 +1,7 @@
-"""The learner, for a notebook."""
+"""The learner, for a notebook: `OnlineModel` drives a `LearningSession` with tables instead of a topic.
+
+It writes the model directory only when it is saved, and only if no learner or other writer has done so meanwhile.
+"""
 
 import os
 import uuid
@@ -16,12 +19,12 @@ from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
 from ..bootstrap.tables.source import read_table
 from ..bootstrap.tables.table import Table
+from ..learner.answer import Arrival
 from ..learner.monitoring.unknown_keys import SAMPLED
 from ..learner.policy.quantiles import by_level
 from ..learner.policy.reasons import Explainer
 from ..learner.settings import ChoiceSettings, PolicySettings, QuantileSettings
 from ..learner.sources import Sources
-from ..learner.stage import Arrival
 from ..model.arrays import Array, nest, section
 from ..model.data.column_change import dropped_and_added, renamed
 from ..model.data.json_objects import flatten
@@ -44,10 +47,10 @@ from .predictor import contribution_frame, prediction_frame
 from .requests import submit
 from .resume import open_session
 
-_LEASE_SECONDS = 10.0
-_LONGEST_BLOCK = 65_536
+_LEASE_SECONDS = 10.0  # a notebook that dies while it saves keeps a learner out for this long
+_LONGEST_BLOCK_ROWS = 65_536  # that are given to the session at once, which bounds the working memory
 _ROWS_TO_JUDGE_ORDER = 200  # fewer are a moment of a stream rather than a table
-_NOT_THE_SESSIONS = "awaited", "early", "policy"  # sections of a version that only `run` uses
+_SECTIONS_FOR_RUN = "awaited", "early", "policy"  # of a version: only `run` uses them, so they are saved unchanged
 
 
 class OnlineModel:
@@ -72,21 +75,25 @@ class OnlineModel:
 
     def __init__(self, directory: str | os.PathLike[str], **settings: Any) -> None:
         Settings.refuse_unknown(settings, OnlineSettings, QuantileSettings)
-        self._store, self._settings = VersionStore(directory), settings
+        self._store = VersionStore(directory)
+        self._settings = settings
         self._open()
         self._session.model.settings.refuse_unused(Given(settings))
 
     def _open(self) -> None:
-        settings = self._settings
-        self._taken = self._saved_at = 0  # rows that were given to `learn`
+        """Start a new session from the directory's latest version."""
         self._newest = self._store.numbers()[-1]  # it may be damaged, and so not the one that is read
         saved = self._store.latest()
-        self._header, self._kept = saved.header, nest(**{n: section(saved.arrays, n) for n in _NOT_THE_SESSIONS})
-        options = LearningOptions(changes=OnlineSettings.among(settings), policy=PolicySettings.among(settings))
+        self._header = saved.header
+        self._kept_for_run = nest(**{name: section(saved.arrays, name) for name in _SECTIONS_FOR_RUN})
+        changes = OnlineSettings.among(self._settings)
+        options = LearningOptions(changes=changes, policy=PolicySettings.among(self._settings))
         self._session = open_session(self._store, saved, options)
+        self._rows_taken = 0  # by `learn`
+        self._rows_saved = 0
+        self._predicted: Rows | None = None  # by the latest `predict`, until the next `learn`
         self._explainer: Explainer | None = None
-        self._predicted: Rows | None = None
-        self._chooser: tuple[ChoiceSettings, Chooser] | None = None
+        self._choosers: dict[tuple[int, str | None, float], Chooser] = {}  # only the latest, by its settings
 
     @property
     def version(self) -> int:
@@ -95,7 +102,8 @@ class OnlineModel:
 
     def predict(self, rows: Any, *, explain: bool = False) -> Any:
         """Predict without learning. `explain` adds `base` and `contribution_<column>`."""
-        session, table = self._session, self._table(rows)
+        session = self._session
+        table = self._table(rows)
         self._predicted = decoded = table.rows(session.schema, labelled=False)
         with one_blas_thread():
             answer = session.answer(session.observe(decoded, Arrival.QUESTION), Arrival.QUESTION)
@@ -119,21 +127,33 @@ class OnlineModel:
 
         Give `learn` the rows that were then shown: each request's fields, a candidate's, the position and the label.
         """
-        session, settings = self._session, ChoiceSettings.parse({"top": top, "value": value, "explore": explore})
-        explain = PolicySettings.parse({"explain": int(explain)}).explain
-        if not self._chooser or self._chooser[0] != settings:
-            self._chooser = settings, Chooser(session.schema, settings)
-        chooser, one, answers = self._chooser[1], not isinstance(requests, Sequence), []
+        settings = ChoiceSettings.parse({"top": top, "value": value, "explore": explore})
+        reasons = PolicySettings.parse({"explain": int(explain)}).explain
+        chooser = self._chooser_with(settings)
         with one_blas_thread():
-            for place, fields in enumerate([requests] if one else requests):
-                try:
-                    if not isinstance(fields, Mapping):
-                        raise ValueError("it is not a dictionary")
-                    request = chooser.decode(flatten(json_value(fields), session.schema.columns))
-                    answers.append(msgspec.to_builtins(chooser.choose(session, request, explain).answer))
-                except ValueError as error:
-                    raise DeepGBMError(f"request {place}: " * (not one) + str(error)) from None
-        return answers[0] if one else answers
+            if not isinstance(requests, Sequence):
+                return self._choose_one(chooser, requests, reasons, error_prefix="")
+            return [
+                self._choose_one(chooser, fields, reasons, error_prefix=f"request {place}: ")
+                for place, fields in enumerate(requests)
+            ]
+
+    def _chooser_with(self, settings: ChoiceSettings) -> Chooser:
+        """A chooser with these settings. The latest is kept, since making one compiles its expression."""
+        key = settings.top, settings.value, settings.explore
+        if key not in self._choosers:
+            self._choosers = {key: Chooser(self._session.schema, settings)}
+        return self._choosers[key]
+
+    def _choose_one(self, chooser: Chooser, fields: Any, reasons: int, error_prefix: str) -> Any:
+        """The answer to one request, as plain dictionaries and lists. A bad request raises `DeepGBMError`."""
+        if not isinstance(fields, Mapping):
+            raise DeepGBMError(f"{error_prefix}it is not a dictionary")
+        try:
+            request = chooser.decode(flatten(json_value(fields), self._session.schema.columns))
+            return msgspec.to_builtins(chooser.choose(self._session, request, reasons).answer)
+        except ValueError as error:
+            raise DeepGBMError(f"{error_prefix}{error}") from None
 
     def learn(self, rows: Any) -> Any:
         """Learn the labelled rows, and return what each row was predicted to be before its label counted.
@@ -141,28 +161,44 @@ class OnlineModel:
         They are taken one by one, in time order, as in a backtest with `block=1`. Rows that have just been
         through `predict` together are learned as one block instead, as a backtest learns its blocks.
         """
-        session, table, schema = self._session, self._table(rows), self._session.schema
+        session = self._session
+        schema = session.schema
+        table = self._table(rows)
         table.require(schema.label)
         if not len(table):
             return self.predict(rows)
-        decoded, no_times = table.rows(schema), np.zeros(len(table))
-        times = table.times(schema.time, schema.time_format) if schema.time in table.frame.columns else no_times
-        order, as_block = np.argsort(times, kind="stable"), len(table) > 1 and self._was_predicted(decoded)
-        if not (schema.time or as_block) and len(table) >= _ROWS_TO_JUDGE_ORDER:
-            reordering, _ = infer_order(table, schema, len(table), lambda: [table])
-            order = reordering.keys(table).argsort() if reordering else order
-        predictions, self._predicted = np.empty((len(table), session.model.task.outputs)), None
+        decoded = table.rows(schema)
+        as_block = len(table) > 1 and self._was_predicted(decoded)
+        order = self._learning_order(table, as_block)
+        take = session.take_block if as_block else session.take_rows
+        self._predicted = None
+        predictions = np.empty((len(table), session.model.task.outputs))
         with one_blas_thread():
-            for places in (order[span] for span in blocks(len(table), _LONGEST_BLOCK)):
-                take = session.take_block if as_block else session.take_rows
-                sources = Sources(np.full(len(places), -1), self._taken + places)
+            for span in blocks(len(table), _LONGEST_BLOCK_ROWS):
+                places = order[span]
+                sources = Sources(np.full(len(places), -1), self._rows_taken + places)  # in no topic
                 self._note_unknown(table, decoded, places, sources)
                 predictions[places] = take(decoded[places], sources)
             if len(table) > 1:  # single rows gather into mini-batches
                 session.flush()
-        decisions, self._taken = session.collect_decisions(), self._taken + len(table)
+        self._rows_taken += len(table)
+        decisions = session.collect_decisions()
         quantiles = None if decisions is None else decisions.quantiles[order.argsort()]
         return like(rows, prediction_frame(schema, table, predictions, by_level(quantiles)))
+
+    def _learning_order(self, table: Table, as_block: bool) -> Array:
+        """The places of the table's rows, in the order in which to learn them: by time, if the model has a time.
+
+        Without one, a table that is learned row by row is put in order as the bootstrap would, if it is long enough.
+        """
+        schema = self._session.schema
+        if schema.time in table.frame.columns:
+            return np.argsort(table.times(schema.time, schema.time_format), kind="stable")
+        if not schema.time and not as_block and len(table) >= _ROWS_TO_JUDGE_ORDER:
+            reordering, _ = infer_order(table, schema, len(table), lambda: [table])
+            if reordering:
+                return reordering.keys(table).argsort()
+        return np.arange(len(table))
 
     def save(self, directory: str | os.PathLike[str] | None = None) -> int:
         """Write the next version, and return its number. It refuses if anyone else writes the model, or has since.
@@ -173,14 +209,16 @@ class OnlineModel:
             self._session.flush()
         if directory is not None:
             return self._save_copy(VersionStore(directory))
-        store, lease = self._store, Lease(self._store, _LEASE_SECONDS)
+        store = self._store
+        lease = Lease(self._store, _LEASE_SECONDS)
         way_out = "`save(another_directory)` keeps what was learned here"
 
         def next_version(number: int) -> Version:
+            """All that was learned, as version `number`. It refuses if another writer has made one meanwhile."""
             if number != self._newest + 1:
                 raise VersionTakenError(f"another writer has made version {number - 1} in {store.directory}; {way_out}")
             saved = self._session.save(self._header, number, "python")
-            return Version(saved.header, saved.arrays | self._kept, saved.logs)
+            return Version(saved.header, saved.arrays | self._kept_for_run, saved.logs)
 
         def write(version: Version) -> None:
             self._session.note_written(version, store.write(version))
@@ -191,22 +229,22 @@ class OnlineModel:
             lease.release()
         if not written:
             raise VersionTakenError(f"a learner is writing {store.directory}; {way_out}")
-        self._header, self._newest = written.header, written.header.version
-        self._saved_at = self._taken
+        self._header = written.header
+        self._newest = written.header.version
+        self._rows_saved = self._rows_taken
         return self.version
 
     def change_columns(
         self, add: Iterable[str] = (), rename: Mapping[str, str] | None = None, drop: Iterable[str] = ()
     ) -> int:
-        """As `deepgbm columns`: `add=["coupon:categorical"], rename={"price": "amount"}, drop=["fax"]`.
+        """Do what `deepgbm columns` does: `add=["coupon:categorical"], rename={"price": "amount"}, drop=["fax"]`.
 
         What was learned here is saved first. Returns the number of the new version, with which this model goes on.
         """
-        add, drop = ([own] if isinstance(own, str) else own for own in (add, drop))
         schema = self._session.schema
-        change = column_change(add, (rename or {}).items(), drop, schema, self._session.progress)
-        dropped_and_added(renamed(schema, change), change, 1)  # so that a refusal saves nothing
-        if self._taken > self._saved_at:
+        change = column_change(_listed(add), (rename or {}).items(), _listed(drop), schema, self._session.progress)
+        dropped_and_added(renamed(schema, change), change, 1)  # a trial, so that a refusal saves nothing
+        if self._rows_taken > self._rows_saved:
             self.save()
         if submit(self._store, new_request("columns"), change).reason == "refused":
             raise DeepGBMError("the learner refused the change; its log says why")
@@ -214,34 +252,54 @@ class OnlineModel:
         return self.version
 
     def _note_unknown(self, table: Table, rows: Rows, places: Array, sources: Sources) -> None:
-        schema, some = self._session.schema, places[:SAMPLED]
-        read = schema.columns.union(*schema.former_names.values())
-        if unknown := {own.name: raw_values(own.gather(some)) for own in table.frame if own.name not in read}:
-            fields = (dict(zip(unknown, own, strict=True)) for own in zip(*unknown.values(), strict=True))
-            self._session.note_unknown(rows[some], sources[: len(some)], dict(enumerate(fields)))
+        """Let the session sample the table's columns that the model lacks, from the first of the rows at `places`."""
+        schema = self._session.schema
+        sampled = places[:SAMPLED]
+        known = schema.columns.union(*schema.former_names.values())
+        unknown = {
+            column.name: raw_values(column.gather(sampled)) for column in table.frame if column.name not in known
+        }
+        if not unknown:
+            return
+        fields_by_row = {}
+        for row in range(len(sampled)):
+            fields_by_row[row] = {name: values[row] for name, values in unknown.items()}
+        self._session.note_unknown(rows[sampled], sources[: len(sampled)], fields_by_row)
 
     def _save_copy(self, store: VersionStore) -> int:
+        """Write all that was learned as version 1 of a new model, in an empty `store`. Returns that number."""
         if store.stamps():
             raise DeepGBMError(f"{store.directory} already holds a model")
         saved = self._session.save(self._header, 1, "python")
-        anew = {
-            "parent": None,
-            "model_id": str(uuid.uuid4()),
-            "snapshot": 1,
-            "last_promoted": 1,
-            "progress": Progress(),
-        }
-        store.write(Version(replace(saved.header, **anew), saved.arrays))
+        header = replace(
+            saved.header, parent=None, model_id=str(uuid.uuid4()), snapshot=1, last_promoted=1, progress=Progress()
+        )
+        store.write(Version(header, saved.arrays))
         return 1
 
     def _table(self, rows: Any) -> Table:
-        one = isinstance(rows, Mapping) and not all(isinstance(v, list) or np.ndim(v) for v in rows.values())
-        source: Any = [dict(rows)] if one else rows
-        return read_table(source, TableSettings(), (schema := self._session.schema).columns).with_present_names(schema)
+        """Read any form of rows that a user may give, with renamed columns under their present names."""
+        schema = self._session.schema
+        source: Any = [dict(rows)] if _is_one_row(rows) else rows
+        return read_table(source, TableSettings(), schema.columns).with_present_names(schema)
 
     def _was_predicted(self, rows: Rows) -> bool:
-        arrays = (encoder.array for encoder in encoders_of(self._session.schema))
-        earlier = self._predicted
-        return earlier is not None and all(
-            np.array_equal(getattr(rows, name), getattr(earlier, name), equal_nan=True) for name in arrays
+        """Whether `rows` have the same features as those of the latest `predict`."""
+        if self._predicted is None:
+            return False
+        fields = [encoder.array for encoder in encoders_of(self._session.schema)]
+        return all(
+            np.array_equal(getattr(rows, field), getattr(self._predicted, field), equal_nan=True) for field in fields
         )
+
+
+def _is_one_row(rows: Any) -> bool:
+    """Whether `rows` is a dictionary of one row's values. One that holds only lists or arrays is a table of columns."""
+    if not isinstance(rows, Mapping):
+        return False
+    return not all(isinstance(value, list) or np.ndim(value) for value in rows.values())
+
+
+def _listed(names: Iterable[str]) -> Iterable[str]:
+    """`names`, or a list of one if it is a single name, which must not be read letter by letter."""
+    return [names] if isinstance(names, str) else names

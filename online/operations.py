@@ -1,4 +1,9 @@
-"""What an operator's request does to a version. History only grows: the result is the next version."""
+"""What an operator's request does to a version: pause, pin, roll back, bootstrap anew, or change the columns.
+
+History only grows: the result is the next version. Versions with the same `snapshot` come from one bootstrap and have
+the same columns. Beside the model and the stages, a version's arrays may hold the open mini-batch (`pending`), and from
+a bootstrap's table, the rows whose labels were still to come (`awaited`) and labels without their events (`early`).
+"""
 
 import copy
 
@@ -22,112 +27,139 @@ from .carried_version import carried_version
 
 
 def carry_out(request: Request, current: Version, subject: Subject) -> Version:
-    """`current` is today's state under the next version's number. `subject` is what the request names."""
+    """The version that results from a request. Raises `DeepGBMError` if it cannot be carried out.
+
+    `current` is today's state under the next version's number. `subject` is the version or the change that it names.
+    """
     progress = copy.deepcopy(current.header.progress)
     progress.last_request = request.name
     header = replace(current.header, progress=progress, reason=request.action)
+    result = Version(header, current.arrays, current.logs)
     if request.action in ("pause", "resume"):
         progress.paused = request.action == "pause"
-    elif subject is None:
+    elif subject is None:  # to unpin
         progress.pinned = None
     elif isinstance(subject, ColumnChange):
-        return _with_columns(Version(header, current.arrays, current.logs), subject)
+        result = _with_columns(result, subject)
     elif request.action == "pin":
         if subject.header.snapshot != header.snapshot:
             raise DeepGBMError(
                 f"version {request.version} is from another bootstrap, or has other columns; roll back to it instead"
             )
         progress.pinned = request.version
-    else:
-        if request.action == "rollback":
-            progress.rollbacks += 1
-            progress.undone += max(0, _kept(progress) - _kept(subject.header.progress))
-        snapshot = subject.header.snapshot if request.action == "rollback" else header.version
-        return _with_model(Version(header, current.arrays, current.logs), subject, snapshot)
-    return Version(header, current.arrays, current.logs)
+    elif request.action == "rollback":
+        progress.rollbacks += 1
+        progress.undone += max(0, _events_in_model(progress) - _events_in_model(subject.header.progress))
+        result = _with_model(result, subject, snapshot=subject.header.snapshot)
+    else:  # a new bootstrap
+        result = _with_model(result, subject, snapshot=header.version)
+    return result
 
 
-def _kept(progress: Progress) -> int:
+def _events_in_model(progress: Progress) -> int:
+    """How many of the stream's events were learned, and not undone by a rollback."""
     return progress.outcomes.get("learned", 0) - progress.undone
 
 
 def _with_model(current: Version, source: Version, snapshot: int) -> Version:
-    """The model of `source` with the progress of `current`."""
-    header, held = current.header, nest(pending=section(current.arrays, "pending"))
-    if snapshot != header.snapshot:
-        header.progress.pinned = None
-        held = _without_unknown_classes(held, header, source.header.origin.schema)
-        held = _converted(held, "pending", header.origin.schema, model_of(source))
-        _check_waiting(current.logs, source.header.origin.schema)
-    model = nest(model=section(source.arrays, "model"), **{own.name: own.state_with(current, source) for own in STAGES})
-    if not header.progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
-        model |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))
-        header.progress.offsets, header.progress.topic_ids = (
-            source.header.progress.offsets,
-            source.header.progress.topic_ids,
-        )
-    changes = {name: getattr(source.header, name) for name in ("model", "scores", "scored_events")}
-    changes["guard"] = guard_after_rollback(header, source.header) if header.reason == "rollback" else {}
-    return Version(
-        replace(header, snapshot=snapshot, last_promoted=header.version, **changes), held | model, current.logs
+    """A promoted version with the model of `source`, and the place in the stream and waiting events of `current`."""
+    header = current.header
+    progress = header.progress
+    pending = nest(pending=section(current.arrays, "pending"))
+    if snapshot != header.snapshot:  # so the columns may differ
+        new_schema = source.header.origin.schema
+        progress.pinned = None
+        pending = _without_unknown_classes(pending, header, new_schema)
+        pending = _predicted_anew(pending, "pending", header.origin.schema, model_of(source))
+        _check_waiting(current.logs, new_schema)
+    stages = {kind.name: kind.state_with(current, source) for kind in STAGES}
+    arrays = pending | nest(model=section(source.arrays, "model"), **stages)
+    if not progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
+        arrays |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))
+        progress.offsets = source.header.progress.offsets
+        progress.topic_ids = source.header.progress.topic_ids
+    new_header = replace(
+        header,
+        snapshot=snapshot,
+        last_promoted=header.version,
+        model=source.header.model,
+        scores=source.header.scores,
+        scored_events=source.header.scored_events,
+        guard=guard_after_rollback(header, source.header) if header.reason == "rollback" else {},
     )
+    return Version(new_header, arrays, current.logs)
 
 
 def _with_columns(current: Version, change: ColumnChange) -> Version:
-    """It is a snapshot of its own, so waiting events are carried over when their labels come.
+    """`current` after a change of columns. It begins a snapshot, so waiting events are carried over when labelled.
 
     It is promoted only if any other version would be. A pin stays, and so does the guard's last good state.
     """
-    progress, old = current.header.progress, current.header.origin.schema
-    schema = dropped_and_added(renamed(old, change), change, _model_in(current).settings.max_keys)
+    old_schema = current.header.origin.schema
+    schema = dropped_and_added(renamed(old_schema, change), change, _model_in(current).settings.max_keys)
     changed = carried_version(current, schema, refit=True)
-    guard, guard_arrays = guard_with_columns(current, schema)
+    guard_description, guard_arrays = guard_with_columns(current, schema)
     arrays = without(changed.arrays, Guard.name) | nest(guard=guard_arrays)
     model = _model_in(changed)
     for name in ("pending", "awaited"):
-        arrays = _converted(arrays, name, old, model)
-    progress.unknown_columns = [column for column in progress.unknown_columns if column.key not in schema.columns]
-    progress.changes = [
-        replace(seen, ongoing=False) if seen.key in schema.columns else seen for seen in progress.changes
-    ]
-    header = replace(changed.header, snapshot=changed.header.version, guard=guard)
+        arrays = _predicted_anew(arrays, name, old_schema, model)
+    progress = current.header.progress
+    _end_reports_of_known_keys(progress, schema)
+    header = replace(changed.header, snapshot=changed.header.version, guard=guard_description)
     if guard_passes(current) and not progress.join.withholds:
         header.last_promoted = header.version
     return Version(header, arrays, current.logs)
 
 
+def _end_reports_of_known_keys(progress: Progress, schema: Schema) -> None:
+    """Keep `status` from reporting as unknown the keys that are columns of `schema` now."""
+    columns = schema.columns
+    progress.unknown_columns = [unknown for unknown in progress.unknown_columns if unknown.key not in columns]
+    progress.changes = [
+        replace(change, ongoing=False) if change.key in columns else change for change in progress.changes
+    ]
+
+
 def _model_in(version: Version) -> Model:
-    """It shares the version's arrays, so it must not learn."""
+    """The version's model. It shares the version's arrays, so it must not learn."""
     return Model.restore(version.header.model, section(version.arrays, "model"))
 
 
-def _converted(arrays: State, name: str, old: Schema, model: Model) -> State:
-    """With the events of the section `name` as a model with other columns sees them."""
-    if not (saved := section(arrays, f"{name}.events")):
+def _predicted_anew(arrays: State, name: str, old: Schema, model: Model) -> State:
+    """`arrays`, with the events of section `name` carried from the `old` columns to `model`, and predicted by it."""
+    saved = section(arrays, f"{name}.events")
+    if not saved:
         return arrays
     logged = model.predict(carried_over(LoggedPredictions(**saved), old, model.schema))
-    if model.schema.classes[: len(old.classes)] == old.classes:  # so that decisions and corrections still count
+    keeps_classes = model.schema.classes[: len(old.classes)] == old.classes
+    if keeps_classes:  # then their decisions and corrections still count
         logged = logged.replace(**{field: saved[field] for field in ("flagged", "relabelled") if field in saved})
-    others = {own: array for own, array in arrays.items() if not own.startswith(f"{name}.events.")}
+    others = {key: array for key, array in arrays.items() if not key.startswith(f"{name}.events.")}
     return others | nest(**{name: nest(events=logged.state())})
 
 
-def _without_unknown_classes(held: State, header: Header, new: Schema) -> State:
-    """When an added class is rolled back, its events in the open mini-batch count as having a bad label."""
-    old, progress = header.origin.schema.classes, header.progress
-    if not (held and 2 < len(new.classes) < len(old) and new.classes == old[: len(new.classes)]):
-        return held
-    kept = held["pending.events.labels"] < len(new.classes)
-    progress.pending, progress.outcomes["bad_label"] = (
-        int(kept.sum()),
-        progress.outcomes["bad_label"] + int((~kept).sum()),
-    )
-    return {name: array[kept] for name, array in held.items()} if kept.any() else {}
+def _without_unknown_classes(pending: State, header: Header, new: Schema) -> State:
+    """The open mini-batch without events of an added class that is rolled back. `header` counts them as bad labels."""
+    old_classes = header.origin.schema.classes
+    loses_last_classes = 2 < len(new.classes) < len(old_classes) and new.classes == old_classes[: len(new.classes)]
+    if not (pending and loses_last_classes):
+        return pending
+    kept = pending["pending.events.labels"] < len(new.classes)
+    header.progress.pending = int(kept.sum())
+    header.progress.outcomes["bad_label"] += int((~kept).sum())
+    if not kept.any():
+        return {}
+    return {name: array[kept] for name, array in pending.items()}
 
 
 def _check_waiting(logs: Logs, new: Schema) -> None:
-    """Waiting events are carried over one by one, when their labels come. That must be possible."""
-    live = (chunk for log in logs.values() for chunk in log.chunks if len(log.alive.within(chunk.first, chunk.last)))
-    for origin in {chunk.form.origin for chunk in live}:
+    """Raise now if the labels of any waiting events could not be carried over to the `new` schema when they come."""
+    origins = set()
+    for log in logs.values():
+        for chunk in log.chunks:
+            if len(log.alive.within(chunk.first, chunk.last)):
+                origins.add(chunk.form.origin)
+    for origin in origins:
         old = Origin.from_text(origin).schema
-        carried_labels(np.arange(len(old.classes), dtype=float), old, new)
+        every_label = np.arange(len(old.classes), dtype=float)
+        carried_labels(every_label, old, new)

@@ -38,10 +38,10 @@ def events(count, case, seed, labels_seed=None):
 @functools.cache
 def first_version(task, loss, without):
     columns = {"time": "at", "entity": ["city"], "weight": "weight", "categorical": ["shop"]}
-    own = {"binary": {"negative_rate": 0.5}, "regression": {"loss": loss}}.get(task, {})
-    own |= {} if task == "multiclass" else {"candidate": ["shop"]}
+    by_task = {"binary": {"negative_rate": 0.5}, "regression": {"loss": loss}}.get(task, {})
+    by_task |= {} if task == "multiclass" else {"candidate": ["shop"]}
     frame = events(400, Case(task, loss_for(task, loss)), 0)
-    return trained(frame, without=without, token_megabytes=1, **columns | own).first_version()
+    return trained(frame, without=without, token_megabytes=1, **columns | by_task).first_version()
 
 
 class Case:
@@ -54,7 +54,7 @@ class Case:
         return Learner(
             version or first,
             changes=OnlineSettings(online_batch_size=BATCH, refit_every=4 * BATCH),
-            pinned=model_of(first) if [own.name for own in self.stages] == ["pin", ReplayBufferStage.name] else None,
+            pinned=model_of(first) if [kind.name for kind in self.stages] == ["pin", ReplayBufferStage.name] else None,
             policy=PolicySettings(alert_rate=None if self.task == "multiclass" else 0.1, quantiles=levels),
             stages=[*more_stages, *self.stages],
         )
@@ -80,9 +80,9 @@ def case(request):
 
 
 def test_every_part_and_stage_is_at_work_in_some_case():
-    learners = [own.learner() for own in CASES.values()]
-    assert {type(part) for own in learners for part in own.model.places} == set(PARTS)
-    assert all(any(own.stage(kind) for own in learners) for kind in STAGES)
+    learners = [case.learner() for case in CASES.values()]
+    assert {type(part) for learner in learners for part in learner.model.places} == set(PARTS)
+    assert all(any(learner.stage(kind) for learner in learners) for kind in STAGES)
 
 
 def test_it_saves_and_restores(case):
@@ -105,7 +105,7 @@ def test_it_follows_deltas(case):
 def test_it_reads_no_label_early(case):
     frames = events(100, case, 1), events(100, case, 1, labels_seed=1)
     changed = int(np.argmax((frames[0]["label"] != frames[1]["label"]).to_numpy()[70:])) + 70
-    one, other = (process(case.learner(), pl.concat([frames[0][:changed], own[changed:]])) for own in frames)
+    one, other = (process(case.learner(), pl.concat([frames[0][:changed], frame[changed:]])) for frame in frames)
     np.testing.assert_array_equal(one[: changed + 1], other[: changed + 1])
     learners = case.learner(), case.learner()
     one, other = (a.predict(rows_of(b, a.model.schema)).predictions for a, b in zip(learners, frames, strict=True))

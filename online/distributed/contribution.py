@@ -9,6 +9,7 @@ from ...model.arrays import State
 from ...store.version import UnknownKey
 
 Offsets = dict[str, dict[int, int]]  # topic -> partition -> next offset
+_DIGEST_BYTES = 8  # of the checksum that a contribution's bytes begin with
 
 
 class Contribution(msgspec.Struct, kw_only=True):
@@ -32,19 +33,34 @@ class Contribution(msgspec.Struct, kw_only=True):
     unknown_columns: list[UnknownKey] = []
     packed: dict[str, tuple[str, list[int], memoryview]] = {}  # each array's type, shape and bytes
 
+    def partition_starts(self) -> list[tuple[str, int, int]]:
+        """The topic, the partition and the first offset of each stretch that it covers."""
+        starts = []
+        for topic, offsets in self.starts.items():
+            starts += [(topic, partition, offset) for partition, offset in offsets.items()]
+        return starts
+
     @property
     def arrays(self) -> State:
-        return {n: np.frombuffer(data, kind).reshape(shape).copy() for n, (kind, shape, data) in self.packed.items()}
+        """A writable copy of the arrays that were packed with it."""
+        return {
+            name: np.frombuffer(data, dtype).reshape(shape).copy() for name, (dtype, shape, data) in self.packed.items()
+        }
 
     def to_bytes(self, arrays: State) -> bytes:
-        packed = {n: (own.dtype.str, list(own.shape), own.ravel().view(np.uint8).data) for n, own in arrays.items()}
-        data = msgspec.msgpack.encode(msgspec.structs.replace(self, packed=packed))
-        return xxhash.xxh3_64_digest(data) + data
+        """It and its `arrays` as MessagePack, after a checksum."""
+        packed = {
+            name: (array.dtype.str, list(array.shape), array.ravel().view(np.uint8).data)
+            for name, array in arrays.items()
+        }
+        body = msgspec.msgpack.encode(msgspec.structs.replace(self, packed=packed))
+        return xxhash.xxh3_64_digest(body) + body
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Contribution":
-        """Raises `ValueError` if it is damaged."""
-        if xxhash.xxh3_64_digest(body := memoryview(data)[8:]) != data[:8]:
+        """Read what `to_bytes` wrote. Raises `ValueError` if it is damaged."""
+        body = memoryview(data)[_DIGEST_BYTES:]
+        if xxhash.xxh3_64_digest(body) != data[:_DIGEST_BYTES]:
             raise ValueError("it fails its checksum")
         return msgspec.msgpack.decode(body, type=cls)
 

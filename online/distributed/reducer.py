@@ -1,105 +1,100 @@
-"""Merges the learners' contributions into the one model, each once."""
+"""Merges the contributions of several learners into the one model, each once.
+
+A contribution has rows, which the reducer's session learns as its own, and sufficient statistics, or `evidence`, for
+the events that the learner has learned itself. A run is one learner's work from one start in the model's offsets.
+"""
 
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...learner.answer import Arrival
 from ...learner.labels.stamps import Stamps
 from ...learner.monitoring.status import LearnerNote
 from ...learner.monitoring.unknown_keys import MOST_KEYS
 from ...learner.sources import Sources
-from ...learner.stage import Arrival
-from ...model.arrays import State, section
+from ...model.arrays import Array, State, section
 from ...model.changes import Coarse
 from ...model.data.schema import Rows
 from ...model.local_model import add_evidence
 from ...model.logged import LoggedPredictions
 from ..follower import MERGED
-from ..learning_session import LearningSession
+from ..learning_session import LearningSession, add_counts
 from .contribution import Contribution, Receipt
 
-_KEPT_RUNS = 256
-_SILENT_SECONDS = 15.0  # after which a learner is no longer listed
+_KEPT_RUNS = 256  # the latest that are remembered, which bounds the size of a receipt and of a delta
+_SILENT_SECONDS = 15.0  # after which a learner is no longer listed. Fewer show a dead one sooner, and err more often
 _WITH_VARIANCES = "model.layout.tables.linear", "model.linear.pairs", "model.layout.tables.factors"
+
+
+class _Heard(NamedTuple):
+    """The latest word from one learner."""
+
+    note: LearnerNote
+    silent_from: float  # when it came, plus the rest that it announced
 
 
 class Reducer:
     def __init__(self) -> None:
-        self._merged: dict[str, int] = {}
-        self._refused: list[str] = []
-        self._watermarks: dict[tuple[str, int], float] = {}
-        self._notes: dict[str, tuple[float, LearnerNote]] = {}  # by the learner's name, with when the next is due
+        self._merged: dict[str, int] = {}  # by run, the number of its latest contribution; the latest run last
+        self._refused: list[str] = []  # runs
+        self._watermarks: dict[tuple[str, int], float] = {}  # by topic and partition
+        self._heard: dict[str, _Heard] = {}  # by the learner's name
 
     def merge(self, session: LearningSession, contribution: Contribution) -> int:
-        """Returns how many records it covers, or 0 if it is refused."""
-        progress, task, arrays = session.progress, session.model.task, contribution.arrays
-        self._notes[contribution.note.name], evidence = (
-            (time.monotonic() + contribution.rest, contribution.note),
-            section(arrays, "evidence"),
-        )
-        starts = [(topic, index, start) for topic, own in contribution.starts.items() for index, start in own.items()]
-        follows = all(progress.offsets.get(topic, {}).get(index, 0) == start for topic, index, start in starts)
-        suits = not evidence or (not progress.paused and contribution.label_unit == (task.label_mean, task.label_scale))
-        if not (follows and suits and contribution.snapshot == session.snapshot) or contribution.run in self._refused:
+        """Merge a contribution into the session, or refuse its run. Returns how many records were merged."""
+        self._heard[contribution.note.name] = _Heard(contribution.note, time.monotonic() + contribution.rest)
+        arrays = contribution.arrays
+        evidence = section(arrays, "evidence")
+        if contribution.run in self._refused or not _fits(session, contribution, has_evidence=bool(evidence)):
             self.refuse(contribution.run)
             return 0
-        self._take_rows(session, arrays)
+        _take_rows(session, arrays)
         if evidence:
+            progress = session.progress
             add_evidence(session.model, evidence)
             progress.outcomes["learned"] += int(evidence["events"][0])
             progress.learned_checksum = (progress.learned_checksum + contribution.checksum) % 2**64
-        self._count(session, contribution)
-        for topic, index, _ in starts:
-            progress.offsets.setdefault(topic, {})[index] = contribution.ends[topic][index]
-            self._watermarks[topic, index] = contribution.watermark
-        self._merged.pop(contribution.run, None)
-        self._merged = dict([*self._merged.items(), (contribution.run, contribution.number)][-_KEPT_RUNS:])
-        return sum(contribution.ends[topic][index] - start for topic, index, start in starts)
+        _take_counts(session, contribution)
+        self._note_merged(contribution)
+        return self._move_offsets(session, contribution)
+
+    def _note_merged(self, contribution: Contribution) -> None:
+        """Remember this as its run's latest contribution, and forget the runs that have been silent longest."""
+        others = [(run, number) for run, number in self._merged.items() if run != contribution.run]
+        latest_last = [*others, (contribution.run, contribution.number)]
+        self._merged = dict(latest_last[-_KEPT_RUNS:])
+
+    def _move_offsets(self, session: LearningSession, contribution: Contribution) -> int:
+        """Move the model's offsets and the watermarks to the contribution's end. Returns by how many records."""
+        records = 0
+        for topic, partition, start in contribution.partition_starts():
+            end = contribution.ends[topic][partition]
+            session.progress.offsets.setdefault(topic, {})[partition] = end
+            self._watermarks[topic, partition] = contribution.watermark
+            records += end - start
+        return records
 
     def refuse(self, run: str) -> None:
-        self._refused = [*dict.fromkeys([*self._refused, run])][-_KEPT_RUNS:]
-
-    @staticmethod
-    def _take_rows(session: LearningSession, arrays: State) -> None:
-        labels, reports = (
-            (Stamps(own["ids"], own["times"]), own["values"]) if (own := section(arrays, name)) else None
-            for name in ("labels", "reports")
-        )
-        if reports:
-            session.take_reports(*reports)
-        if events := section(arrays, "events"):
-            logged, stamps = LoggedPredictions(**events), section(arrays, "stamps")
-            session.observe(logged, Arrival.EVENT)  # to count them; they are learned with the features that they had
-            session.arrivals.add(Rows(**session.model.layout.arrays(logged)))
-            sources = Sources(**section(arrays, "sources"))
-            session.take_predicted(logged, sources, Stamps(**stamps) if stamps else None, labels)
-        elif labels:
-            session.take_labels(*labels)
-
-    def _count(self, session: LearningSession, contribution: Contribution) -> None:
-        progress = session.progress
-        for counts, more in (
-            (progress.outcomes, contribution.outcomes),
-            (progress.label_outcomes, contribution.label_outcomes),
-        ):
-            for name, count in more.items():
-                counts[name] += count
-        progress.unknown_keys += contribution.unknown_keys
-        known = {own.key: own for own in (*progress.unknown_columns, *contribution.unknown_columns)}
-        progress.unknown_columns = [*known.values()][-MOST_KEYS:]
-        session.note_others(
-            *([own.decode() for own in some] for some in (contribution.dead_letters, contribution.named_keys))
-        )
+        """Merge nothing more of this run. The next receipt tells its learner to start again."""
+        if run not in self._refused:
+            self._refused = [*self._refused, run][-_KEPT_RUNS:]
 
     def watermark(self, partitions: list[tuple[str, int]]) -> float:
+        """The time before which no record is still to come in any of these partitions."""
         return min(self._watermarks.get(partition, -math.inf) for partition in partitions)
 
     def described(self, session: LearningSession) -> tuple[dict[str, Any], Coarse]:
-        """For a delta. The learners need the variances that a scorer does without."""
+        """What a delta needs beside the arrays: the model's description with the merged runs, and what may be coarse.
+
+        Unlike scorers, the learners need the weights' variances, so the tables that have those are sent exactly.
+        """
         description, coarse = session.describe_model()
-        return description | {MERGED: self._merged}, {n: own for n, own in coarse.items() if n not in _WITH_VARIANCES}
+        still_coarse = {name: columns for name, columns in coarse.items() if name not in _WITH_VARIANCES}
+        return description | {MERGED: self._merged}, still_coarse
 
     def receipt(self, session: LearningSession, rest: float = 0.0) -> Receipt:
+        """What the learners are told of the model's place in the stream. The next may be `rest` seconds later."""
         return Receipt(
             time=time.time(),
             offsets=session.progress.offsets,
@@ -113,5 +108,60 @@ class Reducer:
 
     @property
     def learners(self) -> list[LearnerNote]:
-        self._notes = {name: own for name, own in self._notes.items() if time.monotonic() - own[0] < _SILENT_SECONDS}
-        return [note for _, note in sorted(self._notes.values(), key=lambda own: own[1].name)]
+        """The latest note of each learner, in the order of their names. Those that have gone silent are forgotten."""
+        now = time.monotonic()
+        self._heard = {name: heard for name, heard in self._heard.items() if now - heard.silent_from < _SILENT_SECONDS}
+        return [self._heard[name].note for name in sorted(self._heard)]
+
+
+def _fits(session: LearningSession, contribution: Contribution, *, has_evidence: bool) -> bool:
+    """Whether a contribution is for the session's snapshot, and starts where the model ends in every partition.
+
+    Evidence must also be in the label's present unit, and must not come during a pause.
+    """
+    progress = session.progress
+    if contribution.snapshot != session.snapshot:
+        return False
+    for topic, partition, start in contribution.partition_starts():
+        if progress.offsets.get(topic, {}).get(partition, 0) != start:
+            return False
+    if not has_evidence:
+        return True
+    task = session.model.task
+    return not progress.paused and contribution.label_unit == (task.label_mean, task.label_scale)
+
+
+def _take_rows(session: LearningSession, arrays: State) -> None:
+    """Give the session a contribution's reports, predicted events and late labels, as if it had read them itself."""
+    labels = _late_records(section(arrays, "labels"))
+    if reports := _late_records(section(arrays, "reports")):
+        session.take_reports(*reports)
+    if events := section(arrays, "events"):
+        logged = LoggedPredictions(**events)
+        session.observe(logged, Arrival.EVENT)  # to count them; they are learned with the features that they had
+        session.arrivals.add(Rows(**session.model.layout.arrays(logged)))
+        sources = Sources(**section(arrays, "sources"))
+        stamps = section(arrays, "stamps")
+        session.take_predicted(logged, sources, Stamps(**stamps) if stamps else None, labels)
+    elif labels:
+        session.take_labels(*labels)
+
+
+def _late_records(arrays: State) -> tuple[Stamps, Array] | None:
+    """A contribution's section of labels or of reports as the join takes them, or None if it is empty."""
+    if not arrays:
+        return None
+    return Stamps(arrays["ids"], arrays["times"]), arrays["values"]
+
+
+def _take_counts(session: LearningSession, contribution: Contribution) -> None:
+    """Add to the session what the learner has counted: outcomes, unknown keys, and reasons for dead letters."""
+    progress = session.progress
+    add_counts(progress.outcomes, contribution.outcomes)
+    add_counts(progress.label_outcomes, contribution.label_outcomes)
+    progress.unknown_keys += contribution.unknown_keys
+    by_key = {column.key: column for column in (*progress.unknown_columns, *contribution.unknown_columns)}
+    progress.unknown_columns = list(by_key.values())[-MOST_KEYS:]
+    reasons = [reason.decode() for reason in contribution.dead_letters]
+    keys = [key.decode() for key in contribution.named_keys]
+    session.note_others(reasons, keys)

@@ -53,7 +53,7 @@ class TestEveryTask:
         stream = spells(1000, task)
         other = stream["label"].filter(stream["label"] != stream["label"][900])[0]
         altered = stream.with_columns(stream["label"].clone().scatter(900, other))
-        before, after = (process(Learner(snapshots(task)), own) for own in (stream, altered))
+        before, after = (process(Learner(snapshots(task)), frame) for frame in (stream, altered))
         assert (before != after).any(axis=1).argmax() == 901
 
     def test_the_cuts_between_fetches_change_nothing(self, snapshots, task):

@@ -228,6 +228,6 @@ def test_a_running_learner_renews_its_last_good_state_on_another_thread(snapshot
         process(in_line, stream := table(9000, seed=2))
         monkeypatch.setattr(Model, "copy", None)
         process(beside, stream)
-    saved = [own.save(snapshot.header, 2, "time") for own in (in_line, beside)]
+    saved = [learner.save(snapshot.header, 2, "time") for learner in (in_line, beside)]
     assert saved[1].header.guard["last_good"]["counts"]["learned"] > 1500 + 8000
-    assert_same_arrays(*(section(own.arrays, "guard") for own in saved))
+    assert_same_arrays(*(section(version.arrays, "guard") for version in saved))

@@ -32,10 +32,11 @@ def play(session, table, first, last, sent="reported_at"):
     events, labels = (table.filter(pl.col(time).is_between(start, stop, "left")) for time in ("at", sent))
     values = encoded(events.drop("label", "reported_at"))
     records = [
-        Record(own, n, "events", int(1000 * at)) for own, n, at in zip(values, events["id"], events["at"], strict=True)
+        Record(value, n, "events", int(1000 * at))
+        for value, n, at in zip(values, events["id"], events["at"], strict=True)
     ]
     values = encoded(labels.select("id", "label"))
-    records += [Record(own, 0, "labels", int(1000 * at)) for own, at in zip(values, labels[sent], strict=True)]
+    records += [Record(value, 0, "labels", int(1000 * at)) for value, at in zip(values, labels[sent], strict=True)]
     records.sort(key=lambda record: record.timestamp)
     total = 0.0
     for place in range(0, len(records), 200):

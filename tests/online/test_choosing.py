@@ -44,7 +44,7 @@ def request(name="q", segment="s0", **fields):
 
 
 def indices(answer):
-    return [own["index"] for own in answer["chosen"]]
+    return [chosen["index"] for chosen in answer["chosen"]]
 
 
 def late(seconds, **fields):
@@ -54,7 +54,7 @@ def late(seconds, **fields):
 def logged(chooser, *requests):
     """The events that answering `requests` gives."""
     answers = joining(chooser).take(records(*requests), 1e9)
-    return records(*(event for own in answers.requests for event in own.events))
+    return records(*(event for answered in answers.requests for event in answered.events))
 
 
 class TestAnswers:
@@ -73,13 +73,13 @@ class TestAnswers:
 
     def test_each_segment_gets_its_own_favourite_first(self, model):
         answers = model.choose([request(n, f"s{n}") for n in range(3)], top=2, explore=0)
-        assert [indices(own)[0] for own in answers] == [0, 1, 2]
+        assert [indices(answer)[0] for answer in answers] == [0, 1, 2]
         first, second = answers[1]["chosen"]
         assert first | {"prediction": 0} == {"id": "1/1", "index": 1, "position": 1, "prediction": 0, "propensity": 1}
         assert first["prediction"] == pytest.approx(0.7, abs=0.12) and second["position"] == 2
 
     def test_the_value_decides_and_a_candidate_is_laid_over_the_request(self, model):
-        candidates = [own | ({"margin": 100} if own["item"] == "i4" else {}) for own in ITEMS]
+        candidates = [item | ({"margin": 100} if item["item"] == "i4" else {}) for item in ITEMS]
         assert indices(model.choose(request(candidates=candidates, margin=1), value="prediction * margin")) == [4]
 
     def test_a_table_may_have_no_context(self, tmp_path):
@@ -88,7 +88,7 @@ class TestAnswers:
         assert indices(OnlineModel(tmp_path / "bare").choose({"candidates": ITEMS}, explore=0)) == [2]
 
     def test_numpys_numbers_are_numbers(self, model):
-        asked = request(candidates=[own | {"price": np.int64(own["price"]), 7: pd.Timestamp(0)} for own in ITEMS])
+        asked = request(candidates=[item | {"price": np.int64(item["price"]), 7: pd.Timestamp(0)} for item in ITEMS])
         assert indices(model.choose(asked | {"top": np.int64(1)}, value="prediction * price")) == [0]
 
     def test_reasons_come_if_asked(self, model):
@@ -103,8 +103,10 @@ class TestAnswers:
         new = [{"item": f"new{n}", "price": 1 + n / 100} for n in range(4)]
         asked = [request(n, candidates=ITEMS[3:] + new) for n in range(3000)]
         answers = model.choose(asked, top=2)
-        seen = Counter((own["index"], own["position"], own["propensity"]) for a in answers for own in a["chosen"])
-        assert len({own[:2] for own in seen}) == len(seen) > 3
+        seen = Counter(
+            (chosen["index"], chosen["position"], chosen["propensity"]) for a in answers for chosen in a["chosen"]
+        )
+        assert len({choice[:2] for choice in seen}) == len(seen) > 3
         for (_, _, propensity), count in seen.items():
             assert abs(count - 3000 * propensity) <= 4 * (3000 * propensity * (1 - propensity)) ** 0.5 + 1
         assert model.choose(asked[:50], top=2) == answers[:50]
@@ -112,9 +114,11 @@ class TestAnswers:
     def test_a_new_item_gets_its_chance_unless_exploring_is_capped(self, model):
         asked = [request(n, candidates=[*ITEMS[3:], {"item": "new"}]) for n in range(500)]
         greedy = indices(model.choose(asked[0], explore=0))
-        shares = {own: np.mean([indices(a) != greedy for a in model.choose(asked, explore=own)]) for own in (0, 0.02)}
+        shares = {
+            share: np.mean([indices(a) != greedy for a in model.choose(asked, explore=share)]) for share in (0, 0.02)
+        }
         assert shares[0] == 0 and shares[0.02] < 0.05
-        assert any(indices(own) == [3] for own in model.choose(asked))
+        assert any(indices(answer) == [3] for answer in model.choose(asked))
 
     def test_a_settled_choice_is_hardly_explored(self, model):
         assert model.choose(request())["chosen"][0]["propensity"] > 0.97
@@ -122,10 +126,12 @@ class TestAnswers:
     def test_it_follows_a_change_of_taste(self, model):
         random = np.random.default_rng(0)
         for turn in range(40):
-            shown = [ITEMS[indices(own)[0]] for own in model.choose([request(f"{turn} {n}") for n in range(40)])]
-            chances = [0.7 if own["item"] == "i5" else 0.1 for own in shown]
+            shown = [ITEMS[indices(answer)[0]] for answer in model.choose([request(f"{turn} {n}") for n in range(40)])]
+            chances = [0.7 if item["item"] == "i5" else 0.1 for item in shown]
             labels = (random.random(40) < chances).tolist()
-            model.learn([own | {"segment": "s0", "slot": 1, "label": y} for own, y in zip(shown, labels, strict=True)])
+            model.learn(
+                [item | {"segment": "s0", "slot": 1, "label": y} for item, y in zip(shown, labels, strict=True)]
+            )
         assert indices(model.choose(request(), explore=0)) == [5]
 
     def test_none_a_repeat_and_a_top_beyond_their_number(self, model):
@@ -161,7 +167,7 @@ class TestLoop:
         session = joined(chooser, [*events, late(1, id="q/0", label=1)], 100, default_label="0")
         recent = session.vitals().recent
         assert recent.labels.tolist() == [1, 0] and not session.progress.unknown_keys
-        assert recent.predictions[:, 0].tolist() == [own.prediction for own in answered.answer.chosen]
+        assert recent.predictions[:, 0].tolist() == [chosen.prediction for chosen in answered.answer.chosen]
         assert choice_scores(recent) == pytest.approx({"gain_per_request": 1, "exploring_share": 0, "ndcg": 1}, abs=0.5)
 
     def test_a_model_that_cannot_choose_says_so(self, snapshot):
@@ -172,7 +178,7 @@ class TestLoop:
     @pytest.mark.parametrize("restart", [[], ["restart"]])
     def test_a_caller_reports_what_it_showed(self, chooser, first, restart):
         events = logged(chooser, request(top=2))
-        one, two = (json.loads(own.value)["id"] for own in events)
+        one, two = (json.loads(event.value)["id"] for event in events)
         reports = [late(0, id=one, shown=False), late(0, id=two, position=1)]
         steps = [events, *restart, reports][:: 1 if first == "events" else -1]
         session = joined(chooser, *steps, *restart, [late(2, id=two, label=1)], 100, default_label="0")
@@ -201,7 +207,7 @@ class TestLoop:
         asked = [request(n, at=1_700_001_499) for n in range(50)]
         answers = session.take(records(*asked), 2e9)
         assert session.predict(rows_of(probe, session.schema)) == before
-        session.take(records(*(own.events[0] for own in answers.requests)), 2e9)
+        session.take(records(*(answered.events[0] for answered in answers.requests)), 2e9)
         assert session.predict(rows_of(probe, session.schema)) != before
 
     def test_status_leads_from_ranking_with_predict_to_choose(self, snapshot, tmp_path):
@@ -223,8 +229,8 @@ class TestEvaluate:
     def test_a_flat_log_gives_the_true_gain(self, directory):
         log = shown_items(8000, seed=1).with_columns(propensity=1 / 6)
         found = evaluated(directory, log, explore=0)
-        for own in (found.self_normalised, found.doubly_robust):
-            assert own.low < 0.7 + 0.1 < own.high < own.low + 0.2
+        for interval in (found.self_normalised, found.doubly_robust):
+            assert interval.low < 0.7 + 0.1 < interval.high < interval.low + 0.2
         assert found.logged.gain == pytest.approx(1.5 * (0.7 + 5 * 0.2) / 6, abs=0.04)
         assert evaluated(directory, log, explore=0, gain="10 * prediction").self_normalised.gain == pytest.approx(
             10 * found.self_normalised.gain
@@ -233,15 +239,15 @@ class TestEvaluate:
     def test_a_captured_log_tells_of_its_own_choices_and_not_of_others(self, chooser, directory, tmp_path):
         asked = [request(n, f"s{n % 3}", top=2) for n in range(300)]
         events = logged(chooser, *asked)
-        names = [json.loads(own.value)["id"] for own in events]
+        names = [json.loads(event.value)["id"] for event in events]
         reports = [late(1, id=names[1], shown=False), late(1, id=names[3], position=1), late(1, id=names[6], shown=0)]
         joins = JoinSettings(label_wait=10, default_label="0")
         builder = TableBuilder(InputSettings("labels"), "id", "label", joins, tmp_path)
-        builder.add([*records(asked[0]), *events, *reports, *(late(2, id=own, label=1) for own in names[::4])], None)
+        builder.add([*records(asked[0]), *events, *reports, *(late(2, id=name, label=1) for name in names[::4])], None)
         builder.write(log := tmp_path / "log.parquet", {}, {})
         assert pl.read_parquet(log)["slot"][:4].to_list() == [1, 1, 1, 1] and builder.counts["not shown"] == 2
-        assert (own := evaluated(directory, log)).requests == 300
-        assert own.self_normalised.gain == pytest.approx(own.logged.gain) == pytest.approx(0.5)
+        assert (evaluation := evaluated(directory, log)).requests == 300
+        assert evaluation.self_normalised.gain == pytest.approx(evaluation.logged.gain) == pytest.approx(0.5)
         other = evaluated(directory, log, value="-prediction")
         assert other.doubly_robust is None and "has tried only" in other.cannot_tell
         assert trained(log, candidate=["item", "price"], position="slot").model.schema.feature_columns == (

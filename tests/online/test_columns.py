@@ -86,8 +86,10 @@ def after(version, frame):
 def test_added_columns_leave_the_predictions_as_they_were(task, rich):
     version, frame = after(first(task, rich), events(300, task)), events(200, task, 2)
     new = changed(version, add=tuple(ROLES.items()))
-    for served in (model_of, lambda own: model_of(own).for_serving()):
-        ours, theirs = (served(own).predictions(rows_of(frame, own.header.origin.schema)) for own in (new, version))
+    for served in (model_of, lambda saved: model_of(saved).for_serving()):
+        ours, theirs = (
+            served(saved).predictions(rows_of(frame, saved.header.origin.schema)) for saved in (new, version)
+        )
         np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=0.01)
     np.testing.assert_allclose(predicted(new, frame), predicted(version, frame), rtol=0.01, atol=0.03)
     assert after(new, events(700, task, 3)).header.progress.outcomes["learned"] > 700
@@ -99,7 +101,7 @@ def test_an_added_column_is_learned(name, rich):
     version = changed(first(rich=rich), add=((name, ROLES[name]),))
     version, frame = after(version, events(6000, decides=name)), events(300, seed=2, decides=name)
     assert np.mean((predicted(version, frame)[:, 0] > 0.5) == frame["label"].to_numpy()) > 0.9
-    assert any(name in own for own in model_of(version).importance())
+    assert any(name in feature for feature in model_of(version).importance())
 
 
 def test_a_changed_model_saves_restores_and_follows_deltas():
@@ -112,7 +114,7 @@ def test_a_changed_model_saves_restores_and_follows_deltas():
     saved, more = stored(steady.save(version.header, 3, "time")), records(*encoded(events(300, "regression", 4)))
     assert_same_arrays({name: arrays[name] for name in changes}, saved.arrays)
     np.testing.assert_allclose(
-        *(own.take(more, 2e9).predictions for own in (steady, LearningSession(saved, options))), 1e-3
+        *(session.take(more, 2e9).predictions for session in (steady, LearningSession(saved, options))), 1e-3
     )
 
 
@@ -122,9 +124,9 @@ def test_both_names_are_read_after_a_rename(old):
     new = changed(changed(version, rename=((old, "second"),)), rename=(("second", "third"),))
     expected = joining(version, None).take(records(*encoded(frame.drop(*ROLES))), 2e9).predictions
     for name in (old, "second", "third"):
-        own, session = frame.drop(*ROLES).rename({old: name}), joining(new, None)
-        np.testing.assert_allclose(predicted(new, own), predicted(version, frame), atol=1e-6)
-        np.testing.assert_allclose(session.take(records(*encoded(own)), 2e9).predictions, expected, atol=0.02)
+        renamed_frame, session = frame.drop(*ROLES).rename({old: name}), joining(new, None)
+        np.testing.assert_allclose(predicted(new, renamed_frame), predicted(version, frame), atol=1e-6)
+        np.testing.assert_allclose(session.take(records(*encoded(renamed_frame)), 2e9).predictions, expected, atol=0.02)
         assert session.progress.unknown_keys == new.header.progress.unknown_keys
 
 
@@ -132,9 +134,9 @@ def test_a_table_may_have_both_names_and_lack_an_added_column(model):
     frame = table(100, seed=1)
     before = (online := OnlineModel(model)).predict(frame)["prediction"]
     online.change_columns(add=["tags:list"], rename={"x": "w", "city": "town"})
-    halves = [pd.DataFrame(own.to_dicts()) for own in (frame[:50], frame[50:].rename({"x": "w", "city": "town"}))]
-    for own in (pd.concat(halves), pd.concat(halves).assign(tags=[["a"]] * 100)):
-        np.testing.assert_allclose(online.predict(own)["prediction"], before, atol=0.01)
+    halves = [pd.DataFrame(half.to_dicts()) for half in (frame[:50], frame[50:].rename({"x": "w", "city": "town"}))]
+    for rows in (pd.concat(halves), pd.concat(halves).assign(tags=[["a"]] * 100)):
+        np.testing.assert_allclose(online.predict(rows)["prediction"], before, atol=0.01)
 
 
 def test_a_new_bootstrap_says_what_is_lost_and_follows_renames(model, tmp_path):
@@ -163,8 +165,8 @@ def test_waiting_events_carry_over_a_change_and_its_rollback(default):
     (session := joining(version, label_wait=10, **default)).take(records(*encoded(frame.drop("label"))), 2e9)
     waiting = stored(session.save(version.header, 2, "time"))
     new = changed(waiting, rename=(("city", "town"), ("x", "w")), drop=("y",), add=(("z", "numeric"),))
-    for own in (new, stored(carry_out(new_request("rollback", 1), new, version))):
-        session = joining(own, label_wait=10, **default)
+    for saved in (new, stored(carry_out(new_request("rollback", 1), new, version))):
+        session = joining(saved, label_wait=10, **default)
         session.take([label(name, 1, value) for name, value in frame.select("id", "label").iter_rows()], 2e9)
         session.advance(1e6), session.flush()
         recent, expected = session.vitals().recent, rows_of(frame.with_columns(z=None), session.schema)
@@ -189,7 +191,7 @@ def test_a_model_that_chooses_goes_on_after_a_change(chooser, tmp_path):
     VersionStore(tmp_path).write(chooser)
     (model := OnlineModel(tmp_path)).change_columns(["z:numeric"], {"item": "sku"}, ["price"])
     model.learn(shown_items(300, 1).with_columns(z=1.0))
-    renamed = [{"sku": own["item"]} for own in ITEMS]
+    renamed = [{"sku": item["item"]} for item in ITEMS]
     answer = model.choose({"segment": "s1", "candidates": renamed, "colour": 1}, value="prediction * length(item)")
     assert (answer["chosen"][0]["index"], answer["ignored"]) == (1, ["colour"])
 
@@ -241,18 +243,21 @@ def test_status_proposes_each_change_and_keeps_no_value(model, snapshot):
         token=pl.format("secret-{}", pl.int_range(3000)), shop=pl.when(pl.col("x") > 0).then("shop")
     )
     (store := VersionStore(model)).write(version := after(snapshot, frame))
-    found = {own["key"]: own for own in status_of(store)["unknown_keys"]}
+    found = {entry["key"]: entry for entry in status_of(store)["unknown_keys"]}
     roles = ROLES | {"user": "categorical", "token": "ignored", "place": "categorical", "height": "numeric"}
-    assert {key: own["role"] for key, own in found.items()} == roles
-    assert {key: own["replaces"] for key, own in found.items() if own["replaces"]} == {"place": "city", "height": "y"}
+    assert {key: entry["role"] for key, entry in found.items()} == roles
+    assert {key: entry["replaces"] for key, entry in found.items() if entry["replaces"]} == {
+        "place": "city",
+        "height": "y",
+    }
     assert found["z"]["gain"] > 0.3 and found["user"]["gain"] < 0.01
     assert found["shop"]["share"] == pytest.approx(0.5, abs=0.05)
     assert found["place"]["command"] == f"deepgbm columns {model} --rename city=place"
-    assert not any(b"secret-" in own.tobytes() for own in version.arrays.values())
+    assert not any(b"secret-" in array.tobytes() for array in version.arrays.values())
     assert "secret-" not in json.dumps(status_of(store))
     OnlineModel(model).change_columns(["z", "note"])
     assert Predictor(model)._session.schema.by_kind["text"] == ("note",)
-    assert "z" not in [own["key"] for own in status_of(store)["unknown_keys"]]
+    assert "z" not in [entry["key"] for entry in status_of(store)["unknown_keys"]]
 
 
 def test_the_python_api_infers_a_role_from_what_it_has_learned(model):

@@ -102,7 +102,9 @@ def test_late_labels_are_set_against_the_bounds_that_were_given(directory):
         given += session.take(records(*encoded(stream.drop("label")[start : start + 500])), 0).messages()
         if start >= 1500:
             session.take(labels_of(stream[start - 1500 : start - 1000]), 0)
-    predicted = pl.DataFrame([{f"quantile_{level}": bound for level, bound in own.quantiles.items()} for own in given])
+    predicted = pl.DataFrame(
+        [{f"quantile_{level}": bound for level, bound in message.quantiles.items()} for message in given]
+    )
     assert_covered(predicted[5000:], stream[5000:], 0.025)
     covered = (stream["label"] <= predicted["quantile_0.9"])[:10_500].to_numpy()
     recent = np.average(covered, weights=np.exp(np.arange(len(covered)) / 5000))
@@ -143,9 +145,9 @@ def test_with_a_monotone_column_the_spread_still_grows_with_it():
     stream = trips(6000, 1)
     process(session._learner, stream)
     bounds = session.collect_decisions().quantiles
-    for own in ((stream["km"] < 7).to_numpy(), (stream["km"] > 14).to_numpy()):
+    for group in ((stream["km"] < 7).to_numpy(), (stream["km"] > 14).to_numpy()):
         for level in LEVELS:
-            assert (stream["label"].to_numpy() <= bounds[str(level)])[own].mean() == pytest.approx(level, abs=0.05)
+            assert (stream["label"].to_numpy() <= bounds[str(level)])[group].mean() == pytest.approx(level, abs=0.05)
 
 
 def test_weights_beside_an_exposure_do_not_widen_them(tmp_path):
