@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..model.data import columns
-from ..model.data.column_change import with_names_of
 from ..model.data.reading import label_reader, speller
 from ..model.data.schema import Schema
 from ..model.data.values import id_hashes
@@ -25,6 +24,7 @@ from .settings import ColumnSettings, DeviceSettings, TableSettings
 from .tables.captured import Captured
 from .tables.inference import named_entities
 from .tables.source import TableSource
+from .tables.survey import DerivingClock
 from .training import Trained
 from .unused import refuse_unused_by_training
 from .workers import join_workers
@@ -66,10 +66,11 @@ def train_on_table(
     settings, _ = ModelSettings.among(values), ColumnSettings.among(values)
     with join_workers(DeviceSettings.among(values).device) as workers:
         observer = Observer() if workers.rank else observer
-        examined = Examined.of(source, values)
-        examined = replace(examined, schema=with_names_of(examined.schema, replaced)) if replaced else examined
+        examined = Examined.of(source, values, replaced)
         survey, notes = examined.survey, examined.notes
         captured, total, clock = survey.source.captured, survey.rows, survey.clock
+        if clock and examined.schema.derived:  # it will be asked to order the raw table
+            clock = DerivingClock(clock.column, clock.flag, clock.time_format, clock, examined.schema)
         head, rest = split(examined.stretches(), survey.source.settings.memory_rows)
         schema = with_entities(examined.schema, *head, named_entities(survey.sample, examined.columns), settings)
         observer.schema(schema, notes, int(np.isnan(head[0].labels).sum()))

@@ -1,4 +1,4 @@
-"""A table with its schema, as the bootstrap and the backtest both begin."""
+"""A table with its schema and its order in time, as the bootstrap and the backtest both begin."""
 
 import logging
 from collections.abc import Iterator
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..model.arrays import Array
+from ..model.data.column_change import with_names_of
 from ..model.data.reading import speller
 from ..model.data.schema import Rows, Schema
 from ..model.data.values import id_hashes
+from . import deriving
 from .arrivals import Arrivals, Delays
 from .doubts import doubt_order
 from .settings import ColumnSettings, TableSettings
@@ -18,22 +20,33 @@ from .tables.inference import infer_schema
 from .tables.label_times import LabelClock
 from .tables.objects import raw_values
 from .tables.order import infer_order
-from .tables.source import TableReader, TableSource
+from .tables.source import DerivedSource, TableReader, TableSource
 from .tables.survey import Clock, Survey
 from .tables.table import Table
 
 log = logging.getLogger(__name__)
 Stretch = tuple[Rows, Arrivals]
-_NEARLY_ALL = 0.99
+_NEARLY_ALL = 0.99  # the share of the rows with a recurring id that must be exact copies, for them to count as such
 
 
 def _repeats(piece: Table, id_column: str) -> Array:
-    """Rows that a join in SQL has copied. Where ids recur with other values too, equal rows are equal by chance."""
+    """Marks the rows that a join in SQL has copied: bool [n].
+
+    Where ids recur with other values too, equal rows are equal by chance, and none is marked.
+    """
     ids = piece.column(id_column)
-    if not (recurring := (~ids.is_first_distinct() & ids.is_not_null()).to_numpy()).any():
+    recurring = (~ids.is_first_distinct() & ids.is_not_null()).to_numpy()
+    if not recurring.any():
         return recurring
     copies = recurring & ~piece.frame.hash_rows().is_first_distinct().to_numpy()
-    return copies & (copies.sum() >= _NEARLY_ALL * recurring.sum())
+    if copies.sum() < _NEARLY_ALL * recurring.sum():
+        return np.zeros_like(copies)
+    return copies
+
+
+def _with_notes(notes: dict[str, str], more: dict[str, str]) -> dict[str, str]:
+    """Both sets of notes on columns. Two on one column become one of two sentences."""
+    return notes | {name: ". ".join(filter(None, (notes.get(name), note))) for name, note in more.items()}
 
 
 @dataclass(frozen=True)
@@ -41,47 +54,72 @@ class Examined:
     survey: Survey
     columns: ColumnSettings
     schema: Schema
-    notes: dict[str, str]
-    label_clock: LabelClock | None
+    notes: dict[str, str]  # on the columns whose roles a user might not expect
+    label_clock: LabelClock | None  # if the table says when each label came
 
     @classmethod
-    def of(cls, table: TableSource, values: dict[str, Any]) -> "Examined":
-        source = TableReader(table, TableSettings.among(values), ColumnSettings.among(values).names)
+    def of(cls, table: TableSource, values: dict[str, Any], replaced: Schema | None = None) -> "Examined":
+        """Read `table` once, by the settings in `values`, and infer the schema and the order of the rows.
+
+        The schema of a `replaced` model hands on its columns' former names, and its derivations.
+        """
         given = {name: value for name, value in values.items() if value is not None}
-        columns = ColumnSettings.among((source.captured.defaults(given) if source.captured else {}) | given)
-        survey = Survey.of(source, columns.clock and Clock(*columns.clock, columns.time_format), columns.label)
+        settings = TableSettings.among(values)
+        names = ColumnSettings.among(given).names
+        source = TableReader(table, settings, names)
+        derivations = deriving.derivations_to_save(source, given, replaced)
+        renamed = replaced.renamed_columns if replaced else ()
+        if derivations:
+            source = TableReader(DerivedSource(table, derivations, renamed), settings, names)
+        defaults = source.captured.defaults(given) if source.captured else {}
+        columns = ColumnSettings.among(defaults | given)
+
+        clock = Clock(*columns.clock, columns.time_format) if columns.clock else None
+        survey = Survey.of(source, clock, columns.label)
+        sample = survey.sample
+        deriving.refuse_lacking_sources(sample, derivations[len(source.already_derived) :])
         if columns.time:
-            survey.sample.check_times(columns.time, columns.time_format)
-        schema, notes = infer_schema(survey.sample, columns)
-        label_clock = None
-        if survey.clock and columns.label_time:
-            label_clock = LabelClock.of(survey.sample, survey.clock, columns.label_time)
-        if not (survey.clock or source.captured):
-            order, kept = infer_order(survey.sample, schema, survey.rows, survey.in_time_order)
+            sample.check_times(columns.time, columns.time_format)
+
+        leaking = deriving.leaking_columns(sample, columns, derivations)
+        columns = columns.model_copy(update={"ignore": (*columns.ignore, *leaking)})
+        schema, notes = infer_schema(sample, columns)
+        schema = deriving.with_derivations(schema, derivations)
+        notes = _with_notes(notes, dict.fromkeys(leaking, deriving.LEAK_NOTE))
+        notes = _with_notes(notes, {each.name: f"derived as {each.sql}" for each in derivations})
+
+        label_clock = LabelClock.of(sample, clock, columns.label_time) if clock and columns.label_time else None
+        if not (clock or source.captured):
+            order, notes_on_order = infer_order(sample, schema, survey.rows, survey.in_time_order)
             survey = replace(survey, clock=order, in_order=not order)
-            notes |= {name: ". ".join(filter(None, (notes.get(name), note))) for name, note in kept.items()}
-        doubt_order(survey.sample, survey.clock, schema)
+            notes = _with_notes(notes, notes_on_order)
+        doubt_order(sample, survey.clock, schema)
+        if replaced:
+            schema = with_names_of(schema, replaced)
         return cls(survey, columns, schema, notes, label_clock)
 
     def decode(self, piece: Table) -> tuple[Rows, Array | None, Array | None]:
-        """The rows, and if labels are late, when each row happened and when its label came."""
-        schema, clock = self.schema, self.survey.clock
+        """The rows, and if labels are late, when each row happened and when its label came, in seconds [n]."""
+        schema = self.schema
+        clock = self.survey.clock
         times = piece.times(schema.time, schema.time_format) if schema.time else None  # first, for its better message
-        rows = piece.rows(schema) if times is None else piece.rows(schema).replace(times=times)
+        rows = piece.rows(schema)
+        if times is not None:
+            rows = rows.replace(times=times)
         if not (clock and self.label_clock):
             return rows, None, None
-        events = times
-        if events is None or clock.column != schema.time:
-            events = piece.times(clock.column, clock.time_format, clock.flag)
-        return rows, events, self.label_clock.times(piece, events)
+        event_times = times
+        if event_times is None or clock.column != schema.time:
+            event_times = piece.times(clock.column, clock.time_format, clock.flag)
+        return rows, event_times, self.label_clock.times(piece, event_times)
 
     @property
     def id_column(self) -> str | None:
-        """A model that chooses gives its events ids, even if the table has none."""
+        """The table's column of ids. A model that chooses has an id in its schema even if the table has none."""
         return self.schema.id if self.schema.id in self.survey.sample.frame.columns else None
 
     def stretches(self) -> Iterator[Stretch]:
-        """In time order."""
+        """The whole table in time order, piece by piece: the rows, and when their labels arrive."""
         schema, survey, id_column, delays, first = self.schema, self.survey, self.id_column, None, 0
         for piece in survey.in_time_order():
             rows, events, known = self.decode(piece)

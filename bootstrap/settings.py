@@ -3,11 +3,12 @@
 import re
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
+from ..model.data.derivations import checked_declarations
 from ..model.data.schema import TaskName
 from ..model.errors import DeepGBMError
-from ..model.settings import Settings
+from ..model.settings import ONE_ON_EACH_LINE, Settings
 
 
 class TableSettings(Settings):
@@ -89,6 +90,8 @@ class ColumnSettings(Settings):
     """The column that says how much a row counts, in learning and in scores. Missing is 1."""
     baseline_column: str | None = None
     """The column with your present model's predictions. They are scored, and are not a feature."""
+    derive: Annotated[tuple[str, ...], BeforeValidator(checked_declarations), ONE_ON_EACH_LINE] = ()
+    """NAME=SQL: a computed column. The model saves it, and computes it for every event and table. Repeatable."""
     ignore: tuple[str, ...] = ()
     """A column that is not a feature. Repeatable."""
     categorical: tuple[str, ...] = ()

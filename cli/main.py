@@ -53,7 +53,7 @@ def deepgbm() -> None:
     DeviceSettings,
     ModelSettings,
     TransformSettings,
-    hidden=TransformSettings.model_fields,
+    hidden=TransformSettings.OF_TOPICS,
     first=["label", "out", "id", "time", "label_time", "ignore", "replace"],
 )
 @deepgbm.command(
@@ -71,7 +71,7 @@ def bootstrap(table: str, settings: Given) -> None:
     PredictSettings,
     TableSettings,
     TransformSettings,
-    hidden=TransformSettings.model_fields,
+    hidden=TransformSettings.OF_TOPICS,
     flag_only=["explain"],
     first=["version", "explain", "quantiles"],
 )
@@ -97,7 +97,7 @@ def predict(directory: str, table: str, settings: Given) -> None:
         TransformSettings,
     ),
     without=NOT_IN_A_BACKTEST,
-    hidden=TransformSettings.model_fields,
+    hidden=TransformSettings.OF_TOPICS,
     flag_only=["predictions"],
     first=["label", "report", "id", "time", "label_time", "block", "ignore"],
 )

@@ -125,7 +125,7 @@ def with_settings(
         for settings in classes:
             for name, field in settings.model_fields.items():
                 _ALL_NAMES.add(name)
-                if name not in without:
+                if name not in without and name not in (parameter.name for parameter in command.params):
                     command.params.append(option := _option(name, field, name in optional))
                     option.section = settings.__doc__ or option.section
                     option.hidden = name in hidden

@@ -1,8 +1,14 @@
-"""Refuses the settings that several commands take, where they would not be used."""
+"""Refuses the settings that several commands take, where they would not be used.
+
+A flag that would have no effect is always refused. A setting from a file or a variable may be meant for another
+command, so it is refused only where the result would be wrong without it.
+"""
 
 from collections.abc import Collection, Iterable
 
 from ..learner.settings import ChoiceSettings, JoinSettings
+from ..model.data.derivations import Derivations, combined, declared
+from ..model.data.schema import Schema
 from ..model.given import Given, flag_of
 from ..model.settings import ModelSettings, OnlineSettings
 from ..online.records.settings import RegistrySettings, TransformSettings
@@ -10,30 +16,38 @@ from ..store.directory import VersionStore
 from ..stream.settings import KafkaSettings
 
 CLIENT_SETTINGS = [*KafkaSettings.model_fields, *RegistrySettings.model_fields]
+_WAY_ON = "or make the table with `deepgbm capture`, which applies it"
 
 
 def refuse_join_flags(given: Given, but: Collection[str]) -> None:
-    """Where no labels come late. The settings in `but` have another use there."""
+    """Refuse the flags of the join if no labels come late. The settings in `but` have another use then."""
     if not (given.get("labels") or given.get("labels_where")):
         names = [name for name in JoinSettings.model_fields if name not in but]
         given.refuse_flags(names, "needs --labels, the topic on which the labels come")
 
 
 def refuse_unused_by_model(given: Given, store: VersionStore) -> None:
-    if not given.flags_among([*ChoiceSettings.model_fields, *OnlineSettings.model_fields]):
+    """Refuse what the latest model in `store` has no use for, and a --derive that contradicts its own."""
+    depend_on_model = given.flags_among([*ChoiceSettings.model_fields, *OnlineSettings.model_fields])
+    if not (depend_on_model or given.asks_for("derive")):
         return  # so that a large model is not read twice
     header = store.latest_model().header
-    if not header.origin.schema.candidates:
+    schema = header.origin.schema
+    derivations_for(schema, given)
+    if not schema.candidates:
         given.refuse_flags(ChoiceSettings.model_fields, "needs a model that was bootstrapped with --candidate")
-    ModelSettings.parse(header.model["settings"] | OnlineSettings.own(given)).refuse_unused(given)
+    ModelSettings.among(header.model["settings"] | OnlineSettings.own(given)).refuse_unused(given)
 
 
-def refuse_shaping(given: Given, table: str, needed: Collection[str] | None = None) -> None:
-    """A table is read as it is, so refuse a shared --derive, --where or --root that would have changed it.
+def derivations_for(schema: Schema, given: Given) -> Derivations:
+    """The model's derivations, and those that --derive adds. One that contradicts the model is refused."""
+    shaping = TransformSettings.among(given)
+    return combined(schema.derived, declared(shaping.derive, shaping.root, schema.label))
 
-    `needed` are the columns that matter, by default all.
-    """
-    names = [name for name in TransformSettings.model_fields if given.asks_for(name)]
+
+def refuse_shaping(given: Given, table: str) -> None:
+    """Refuse --where, --labels-where and --root, which are for topics. Shared ones only if they bear on `table`."""
+    names = [name for name in TransformSettings.OF_TOPICS if given.asks_for(name)]
     given.refuse_flags(names, "shapes the records of a topic, and not a table; `deepgbm capture` applies it")
     if not names:
         return
@@ -42,37 +56,27 @@ def refuse_shaping(given: Given, table: str, needed: Collection[str] | None = No
 
     shaping = TransformSettings.among(given)
     reader = TableReader(table, TableSettings.among(given))
-    columns = next(reader.pieces()).frame.columns
-    way_on = "or make the table with `deepgbm capture`, which applies it"
-
-    for name, sql in shaping.derived:
-        if needed is not None and name not in needed:
-            continue
-        if not _has(columns, name):
-            given.refuse(["derive"], f"is not applied to a table, and {table} lacks {name!r}; add the column, {way_on}")
-        if not reader.captured and name in _fields_in("derive", sql, shaping.root):
-            reason = f"is not applied to a table, and would change {name!r} in {table}"
-            given.refuse(["derive"], f"{reason}; change the column and leave the setting out, {way_on}")
     if reader.captured:
         return  # its rows are the events that the conditions chose, without their envelopes
+    columns = next(reader.pieces()).frame.columns
     for name, sql in (("where", shaping.where), ("labels_where", shaping.labels_where)):
         # A condition on fields that the table lacks is about a topic's envelopes.
         if sql and any(_has(columns, field) for field in _fields_in(name, sql, shaping.root)):
             reason = f"is not applied to a table, and would choose among the rows of {table}"
-            given.refuse([name], f"{reason}; filter the table and leave the setting out, {way_on}")
+            given.refuse([name], f"{reason}; filter the table and leave the setting out, {_WAY_ON}")
     if shaping.root and _has(columns, shaping.root):
         reason = f"is not applied to a table, and {table} has its columns inside {shaping.root!r}"
-        given.refuse(["root"], f"{reason}; move them to the top, {way_on}")
+        given.refuse(["root"], f"{reason}; move them to the top, {_WAY_ON}")
 
 
 def _has(columns: Iterable[str], field: str) -> bool:
-    """An object is spread over a column for each of its fields."""
+    """Whether `field` is a column, or an object that is spread over columns with dotted names."""
     return any(column == field or column.startswith(f"{field}.") for column in columns)
 
 
 def _fields_in(setting: str, sql: str, root: str | None) -> set[str]:
     """The fields that an expression reads, by their names both outside the root and inside it."""
-    from ..online.records.expressions import Expression  # sqlglot is a slow import
+    from ..model.data.expressions import Expression  # sqlglot is a slow import
 
     fields = {".".join(path) for path in Expression(flag_of(setting), sql).paths}
     return fields | {field.removeprefix(f"{root}.") for field in fields}

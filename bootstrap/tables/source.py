@@ -2,25 +2,37 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import polars as pl
 
+from ...model.data.derivations import Derivations, Renamed
 from ...model.errors import DeepGBMError
 from ..settings import TableSettings
 from . import locations, objects
-from .captured import METADATA_KEY, Captured
+from .captured import Captured
 from .files import read_file
 from .pandas_frames import from_pandas, has_plain_numbers, is_pandas, is_pandas_column
 from .table import Table
 
-TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any]
-_FEWEST_ROWS = 50_000  # in a piece
+_MIN_PIECE_ROWS = 50_000  # small files are gathered into pieces, as each piece has a fixed cost
+_MAX_FRAME_ROWS = 2**18  # in a piece of a frame, as in one of a Parquet file
+
+
+@dataclass(frozen=True)
+class DerivedSource:
+    """A table that is to be read with derived columns."""
+
+    source: "TableSource"
+    derivations: Derivations
+    renamed: Renamed = ()
+
+
+TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any] | DerivedSource
 
 
 def read_table(source: TableSource, settings: TableSettings, names: Iterable[str] = ()) -> Table:
@@ -30,50 +42,78 @@ def read_table(source: TableSource, settings: TableSettings, names: Iterable[str
 class TableReader:
     def __init__(self, source: TableSource, settings: TableSettings, names: Iterable[str] = ()) -> None:
         """A column that differs from one of `names` only by the spaces around it gets that name."""
-        self.settings, self._source, self._names = settings, source, {name.strip(): name for name in names}
-        self._paths = locations.find_files(Path(source)) if isinstance(source, str | os.PathLike) else []
+        self._wanted = source if isinstance(source, DerivedSource) else DerivedSource(source, ())
+        self._source = self._wanted.source
+        self.settings = settings
+        self._names = {name.strip(): name for name in names}
+        self._paths = locations.find_files(Path(self._source)) if isinstance(self._source, str | os.PathLike) else []
         formats = set(map(locations.file_format, self._paths))
         self._delimited = bool(formats) and formats <= {"csv", "tsv"}
-        sparse = "json" in formats or isinstance(source, list) or bool(self.captured)
-        self._blank = Table(
+        sparse = "json" in formats or isinstance(self._source, list) or bool(self.captured)
+        already_derived = self._derived_by_capture()
+        self._blank = Table(  # each piece is this, with rows
             pl.DataFrame(),
             typed=formats <= {"parquet"} and not sparse,
             sparse=sparse,
             decimal_comma=settings.decimal_comma and self._delimited,
             amounts=settings.amounts,
             missing=settings.missing,
+            derived=already_derived or (),
+            has_unlisted_derivations=already_derived is None,
         )
 
     @cached_property
     def captured(self) -> Captured | None:
-        """If the table is the very file that a capture wrote."""
-        if len(self._paths) != 1 or locations.file_format(self._paths[0]) != "parquet":
-            return None
-        try:
-            return msgspec.json.decode(pl.read_parquet_metadata(self._paths[0])[METADATA_KEY], type=Captured)
-        except (KeyError, OSError, msgspec.DecodeError, pl.exceptions.PolarsError):
-            return None  # reading its rows names any fault
+        """What `capture` says of the table, if that is the very file that it wrote."""
+        return _capture_in(self._paths[0]) if len(self._paths) == 1 else None
+
+    @property
+    def already_derived(self) -> Derivations:
+        """The derivations that a capture has applied to the rows."""
+        return self._blank.derived
+
+    def _derived_by_capture(self) -> Derivations | None:
+        """The derivations that the files have been through, or None if a capture does not say. All must agree."""
+        if len(self._paths) <= 1:
+            return self.captured.derived if self.captured else ()
+        first = _capture_in(self._paths[0])
+        if not first:
+            return ()
+        for path in self._paths[1:]:
+            other = _capture_in(path)
+            if other and None not in (other.derived, first.derived) and other.derived != first.derived:
+                raise DeepGBMError(f"{path} and {self._paths[0]} were captured with different --derive; give one kind")
+        return first.derived
 
     def pieces(self) -> Iterator[Table]:
-        """At least one."""
-        frames, held, first = [], 0, 0
+        """The table from its first row to its last, in at least one piece."""
+        frames: list[pl.DataFrame] = []
+        held_rows = 0
+        first_row = 0
         for frame in self._frames():
-            if held >= _FEWEST_ROWS:
-                yield self._table(frames, first)
-                frames, held, first = [], 0, first + held
+            if held_rows >= _MIN_PIECE_ROWS:
+                yield self._piece(frames, first_row)
+                first_row += held_rows
+                frames = []
+                held_rows = 0
             frames.append(frame)
-            held += frame.height
-        yield self._table(frames, first)
+            held_rows += frame.height
+        yield self._piece(frames, first_row)
 
-    def _table(self, frames: list[pl.DataFrame], first: int) -> Table:
+    def _piece(self, frames: list[pl.DataFrame], first_row: int) -> Table:
+        """One piece of `frames`, with the names and the derived columns that were asked for."""
         frame = objects.stacked(frames)
-        spaced = {
+        spaced_names = {
             bare: name for bare, name in self._names.items() if bare in frame.columns and name not in frame.columns
         }
-        return replace(self._blank, frame=frame.rename(spaced), places=np.arange(first, first + frame.height))
+        places = np.arange(first_row, first_row + frame.height)
+        piece = replace(self._blank, frame=frame.rename(spaced_names), places=places)
+        return piece.with_derived(self._wanted.derivations, self._wanted.renamed)
 
     def _frames(self) -> Iterator[pl.DataFrame]:
-        if isinstance(source := self._source, str | os.PathLike):
+        """The rows as flat frames, of whatever sizes suit the kind of source."""
+        source = self._source
+        if isinstance(source, str | os.PathLike):
             yield from self._frames_of_files(Path(source))
         elif isinstance(source, list):
             if not source or not all(isinstance(row, dict) for row in source):
@@ -81,51 +121,70 @@ class TableReader:
             yield from objects.frames_of_objects(source)
         else:
             frame = self._unnested(_frame_of(source))
-            yield from frame.iter_slices(2**18) if len(frame) else [frame]
+            yield from frame.iter_slices(_MAX_FRAME_ROWS) if len(frame) else [frame]
 
     def _unnested(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """`frame` with a column for each field of its structs and maps. A map also makes the table sparse."""
         frame, has_map = objects.unnest(frame, has_json=is_pandas(self._source))
         if has_map:  # as in JSON, a key that no row has is a missing value
             self._blank = replace(self._blank, sparse=True)
         return frame
 
     def _frames_of_files(self, source: Path) -> Iterator[pl.DataFrame]:
-        partitions, names = locations.partition_values(source, self._paths), None
+        """The rows of every file, with the columns that folders such as day=3 stand for.
+
+        Files with different columns are refused, unless they hold JSON.
+        """
+        partitions = locations.partition_values(source, self._paths)  # a row for each file
+        partition_columns = [] if partitions is None else partitions.get_columns()
+        json_columns = self.captured.lists if self.captured else ()
+        first_names = None
         for number, path in enumerate(self._paths):
+            file_format = locations.file_format(path)
             for frame in read_file(path, self.settings):
-                frame = _without_empty_rows(frame) if self._delimited else frame
-                own_names = set(frame.columns).union(() if partitions is None else partitions.columns)
-                frame = self._unnested(frame) if locations.file_format(path) == "parquet" else frame
-                if partitions is not None:
-                    own = (c.gather(np.full(frame.height, number)) for c in partitions if c.name not in frame.columns)
-                    frame = frame.with_columns(own)
-                names = own_names if names is None else names
-                if locations.file_format(path) != "json" and (odd := own_names ^ names):
-                    raise DeepGBMError(f"{path} and {self._paths[0]} have different columns, such as {min(odd)!r}")
-                lists = self.captured.lists if self.captured else ()
-                yield frame.with_columns(pl.DataFrame({"json": frame[name]}).to_struct(name) for name in lists)
+                names = {*frame.columns, *(column.name for column in partition_columns)}
+                if first_names is None:
+                    first_names = names
+                if file_format != "json" and names != first_names:
+                    odd = min(names ^ first_names)
+                    raise DeepGBMError(f"{path} and {self._paths[0]} have different columns, such as {odd!r}")
+                if self._delimited:
+                    frame = _without_empty_rows(frame)
+                if file_format == "parquet":
+                    frame = self._unnested(frame)
+                for column in partition_columns:
+                    if column.name not in frame.columns:
+                        frame = frame.with_columns(column.gather(np.full(frame.height, number)))
+                yield frame.with_columns(pl.DataFrame({"json": frame[name]}).to_struct(name) for name in json_columns)
+
+
+def _capture_in(path: Path) -> Captured | None:
+    return Captured.in_file(path) if locations.file_format(path) == "parquet" else None
 
 
 def _frame_of(source: Any) -> pl.DataFrame:
+    """A polars frame of a pandas frame, a dictionary of columns, or anything else that polars takes."""
     try:
         if isinstance(source, dict):
-            source = {str(name): _column_of(str(name), given) for name, given in source.items()}
+            source = {str(name): _column_of(str(name), cells) for name, cells in source.items()}
         return from_pandas(source) if is_pandas(source) else pl.DataFrame(source, strict=False)
     except (TypeError, ValueError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise DeepGBMError(f"cannot make a table of this {type(source).__name__}: {error}") from None
 
 
-def _column_of(name: str, given: Any) -> Any:
-    if is_pandas_column(given) and not has_plain_numbers(given):
-        given = given.tolist()
-    if not isinstance(given, list) or any(isinstance(v, dict | list | tuple | set | np.ndarray) for v in given):
-        return given
-    return objects.typed_column(name, given)
+def _column_of(name: str, cells: Any) -> Any:
+    """One entry of a dictionary of columns. Single Python objects get a type here; polars can take the rest."""
+    if is_pandas_column(cells) and not has_plain_numbers(cells):
+        cells = cells.tolist()
+    if not isinstance(cells, list) or any(isinstance(cell, dict | list | tuple | set | np.ndarray) for cell in cells):
+        return cells
+    return objects.typed_column(name, cells)
 
 
 def _without_empty_rows(frame: pl.DataFrame) -> pl.DataFrame:
-    filled = pl.Series([False] * frame.height, dtype=pl.Boolean)
+    """Drop the rows of a delimited file in which every cell is blank."""
+    has_value = pl.Series([False] * frame.height, dtype=pl.Boolean)
     for column in frame.get_columns():
-        if column.dtype == pl.String and not filled.all():
-            filled |= column.str.strip_chars().ne("").fill_null(False)
-    return frame.filter(filled)
+        if column.dtype == pl.String and not has_value.all():
+            has_value |= column.str.strip_chars().ne("").fill_null(False)
+    return frame.filter(has_value)

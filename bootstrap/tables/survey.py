@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from ...model.arrays import Array
+from ...model.data.schema import Schema
 from ...model.errors import DeepGBMError
 from .source import TableReader
 from .table import Table
@@ -35,6 +36,20 @@ class Clock:
 
     def check(self, sample: Table) -> None:
         sample.check_times(self.column, self.time_format, self.flag)
+
+
+@dataclass(frozen=True)
+class DerivingClock(Clock):
+    """Orders a raw table as `inner` orders it once the columns of `schema` have been derived."""
+
+    inner: Clock
+    schema: Schema
+
+    def keys(self, table: Table) -> Array:
+        return self.inner.keys(table.with_present_names(self.schema))
+
+    def check(self, sample: Table) -> None:
+        self.inner.check(sample.with_present_names(self.schema))
 
 
 @dataclass(frozen=True)

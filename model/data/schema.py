@@ -7,6 +7,7 @@ import msgspec
 
 from ..arrays import ABSENT, Aligned, Array
 from . import choices
+from .derivations import Derivations
 
 TaskName = Literal["binary", "regression", "multiclass"]
 MAX_CLASSES = 100
@@ -36,7 +37,10 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     amounts: tuple[str, ...] = ()  # columns of numbers with thousands separators or a currency
     decimal_comma: bool = False  # in those
     dated: bool = False  # the times are dates, and not a count of seconds from some start
-    plain_categories: bool = False  # "3.10" is "3.1", no word is a missing category, and accents are not composed
+    # Categories are told apart by `values.category` alone: "3.10" is "3.1", no word stands for a missing one, flags
+    # keep their spellings, and accents are not composed. A model knows its categories only by their hashes, so it
+    # must always read them in the way that it learned them. Labels and ids are spelt by the same rule.
+    plain_categories: bool = False
 
 
 class Schema(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +68,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     reading: Reading = Reading()
     former_names: dict[str, tuple[str, ...]] = {}  # of each column that was renamed, oldest first. They are read too
     added: tuple[str, ...] = ()  # the columns that came after the bootstrap, which a table may lack
+    derived: Derivations = ()  # the columns that are computed from a raw event or row, in that order
 
     def present_name(self, name: str) -> str:
         return next((present for present, formers in self.former_names.items() if name in formers), name)
@@ -110,6 +115,17 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction rests on."""
         return tuple(dict.fromkeys(filter(None, (*self.feature_columns, self.time, self.exposure))))
+
+    @property
+    def raw_inputs(self) -> tuple[str, ...]:
+        """The fields that a prediction rests on: `inputs`, with its sources in the place of each derived column."""
+        names = dict.fromkeys(self.inputs)
+        for derivation in reversed(self.derived):
+            name = self.present_name(derivation.name)
+            if name in names:
+                del names[name]
+                names.update(dict.fromkeys(map(self.present_name, derivation.sources)))
+        return tuple(names)
 
     @property
     def columns(self) -> frozenset[str]:

@@ -14,12 +14,14 @@ import msgspec
 import numpy as np
 import polars as pl
 import xxhash
+from msgspec.structs import replace
 
 from ...bootstrap.tables.captured import EVENT_TIME, LABEL_TIME, METADATA_KEY, Captured
 from ...bootstrap.tables.objects import JSON, as_json, frame_of_objects
 from ...learner.settings import JoinSettings
 from ...model.arrays import Array
 from ...model.data import choices, columns, values
+from ...model.data.derivations import declared, refuse_rooted_rereads
 from ...model.errors import DeepGBMError
 from ..records.codecs.codec import Fields
 from ..records.record import Record
@@ -41,7 +43,13 @@ class TableBuilder:
         self._late, self._id, self._label = bool(inputs.label_topic), id_column, label or ""
         if self._late and not (id_column and label):
             raise DeepGBMError("to join late labels, give --id and --label")
-        self._router, self._formats = Router(inputs, id_column, label, frozenset()), inputs.formats
+        self._derived = declared(inputs.transform.derive, inputs.transform.root)
+        refuse_rooted_rereads(self._derived)
+        if self._late:
+            self._derived = tuple(replace(each, of_late_labels=each.name == label) for each in self._derived)
+        # As a model's saved ones, which they will be.
+        self._router = Router(inputs, id_column, label, frozenset(), saved=self._derived)
+        self._formats = inputs.formats
         self._join, self._folder = join, folder
         self.counts = Counter(events=0)
         self._rows: list[Fields] = []
@@ -149,6 +157,7 @@ class TableBuilder:
             id=self._id,
             late=self._late,
             early_labels=joined.early if joined else [],
+            derived=self._derived,
         )
         metadata, whole = {METADATA_KEY: msgspec.json.encode(about).decode()}, self._folder / "whole"
         pl.scan_parquet(parts, glob=False).sink_parquet(whole, metadata=metadata, row_group_size=part_rows)

@@ -53,7 +53,10 @@ class ColumnReader:
         self._unknown: dict[int, str] = {}  # by their place among the cells
         self._by_expressions = {self._place(name) for name in transform.paths} if transform else set[int]()
         self._first_other, self._left_out = self._width, 0
-        self._features = [self._names.index(name) for name in {*schema.feature_columns} or {schema.label}]
+        sent_features = {*(schema.feature_columns or [schema.label])} - (
+            transform.derived_names if transform else set()
+        )
+        self._features = [self._names.index(name) for name in sent_features]
         own = (name for name in schema.categorical if name not in (schema.id, schema.time, schema.position))
         self._categories = JsonCategories(schema, {name: self._names.index(name) for name in own})
         self._plan()
@@ -183,6 +186,9 @@ class ColumnReader:
             events, skipped[taken], made = self._transform.shape_columns(fields, len(kinds), self._shared)
             columns, kept = columns | made, kept & events
             kept &= self._use_derived_names(made, columns, kinds)
+            for names in self._transform.renamed_sources:  # one of two values may be a default, which `shape` knows
+                places = self._renamed[self._names.index(names[0])]
+                kept &= np.isin(kinds[:, places], (ABSENT, NULL), invert=True).sum(axis=1) <= 1
             if self._schema.candidates and not self._root:  # a chosen candidate's event is not shaped again
                 logged = kinds[:, self._names.index(choices.NUMBERS[0])] != ABSENT
                 skipped[taken], kept = skipped[taken] & ~logged, kept & ~logged

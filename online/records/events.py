@@ -61,11 +61,14 @@ class _Found:
 class EventDecoder:
     def __init__(self, schema: Schema, inputs: InputSettings | None = None) -> None:
         self._inputs = inputs = inputs or InputSettings()
-        self._router = Router(inputs, schema.id, schema.label, schema.columns, schema.weight, schema.renamed_columns)
+        self._router = Router(
+            inputs, schema.id, schema.label, schema.columns, schema.weight, schema.renamed_columns, schema.derived
+        )
         self._events, self.unknown_keys = _Columns(schema, inputs, self._router), UnknownKeys(schema.columns)
         of_label = {name: getattr(schema, name) for name in ("task", "loss", "label", "classes", "id", "reading")}
         self._labels = _Columns(Schema(**of_label, numeric=REPORT * bool(schema.candidates)), inputs)
-        self.derive, self.used = self._router.derive, self._router.used
+        self.used = self._router.used
+        self.derive = None  # a request's candidates come with their derived columns
 
     def warm_up(self) -> None:
         """Compile the scans now, rather than while an event waits."""
@@ -82,7 +85,7 @@ class EventDecoder:
 
     def decode(self, records: Sequence[Record]) -> Events:
         """Only the events among `records`. The labels count as skipped."""
-        if self._inputs.transform.given:
+        if self._router.transform:
             events, labels = self._transformed(records)
             return replace(events, skipped=events.skipped + len(labels.records) + len(labels.unusable))
         events, labels = self._by_topic(records)
@@ -91,7 +94,7 @@ class EventDecoder:
 
     def decode_both(self, records: Sequence[Record]) -> tuple[Events, Events]:
         """The events, and the late labels."""
-        if self._inputs.transform.given:
+        if self._router.transform:
             events, labels = self._transformed(records)
             return events, self._labels.decode(labels)
         events, labels = self._by_topic(records)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ...learner.settings import ChoiceSettings
 from ...model.data.choices import is_logged
+from ...model.data.derivations import Derivations, Renamed
 from ...model.data.json_objects import flatten, parse_object
 from ...model.errors import DeepGBMError
 from .codecs.codec import Fields
@@ -14,7 +15,7 @@ from .codecs.formats import Formats
 from .headers import CLOUDEVENT_PREFIX, DATA_BASE64
 from .record import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
 from .settings import RegistrySettings, TransformSettings
-from .transform import Kind, Renamed, Transform, drop_outranked_defaults, drop_unset
+from .transform import Kind, Transform, drop_outranked_defaults, drop_unset
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ class Router:
         whole: frozenset[str],
         weight: str | None = None,
         renamed: Renamed = (),
+        saved: Derivations = (),
     ) -> None:
-        """An object that `whole` names is not spread out."""
+        """An object that `whole` names is not spread out. The `saved` derivations apply without a flag."""
         self._inputs, self._whole, self._read = inputs, whole, inputs.formats.read
         self.must_be_sent = [name for name in (id_column, label, weight) if name and inputs.label_topic]
         for names in renamed:
@@ -55,11 +57,10 @@ class Router:
                 self.must_be_sent += names[1:]
         self._renamed = renamed
         self.transform = None
-        if inputs.transform.given:
+        if inputs.transform.given or saved:
             late = bool(inputs.label_topic)
-            self.transform = Transform(inputs.transform, id_column, label, late, self.must_be_sent, renamed)
+            self.transform = Transform(inputs.transform, id_column, label, late, self.must_be_sent, renamed, saved)
         self.used = self.transform.used if self.transform else frozenset[str]()
-        self.derive = self.transform.for_candidate if self.transform and inputs.transform.derive else None
 
     def sort(self, records: Iterable[Record]) -> Iterator[tuple[Any, Kind, Fields | str | None]]:
         """Each record with its fields, or the reason why it has none, or None for a tombstone."""

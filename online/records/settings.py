@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import AfterValidator, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, SecretStr, model_validator
 
+from ...model.data.derivations import checked_declarations
 from ...model.given import Given
 from ...model.settings import ONE_ON_EACH_LINE, Settings
 
@@ -98,20 +99,10 @@ class TransformSettings(Settings):
     """An SQL condition: which records are events. The others are skipped and counted."""
     labels_where: str | None = None
     """An SQL condition: which records are late labels. Without --labels, they are on the events' topic."""
-    derive: Annotated[tuple[str, ...], ONE_ON_EACH_LINE] = ()
-    """NAME=SQL: a computed column, which may be the label or the id. Repeatable."""
+    derive: Annotated[tuple[str, ...], BeforeValidator(checked_declarations), ONE_ON_EACH_LINE] = ()
+    """NAME=SQL: a computed column, which may be the label or the id. A model's saved ones need no flag. Repeatable."""
 
-    @field_validator("derive", mode="before")
-    @classmethod
-    def _named(cls, given: object) -> object:
-        for own in given if isinstance(given := [given] if isinstance(given, str) else given, list | tuple) else ():
-            if not re.fullmatch(r"(?s)[^=]*[^=<>!\s]\s*=.+", str(own)):
-                raise ValueError(f"{own!r} is not NAME=SQL")
-        return given
-
-    @property
-    def derived(self) -> list[tuple[str, str]]:
-        return [(name.strip(), sql) for name, _, sql in (own.partition("=") for own in self.derive)]
+    OF_TOPICS: ClassVar = ("root", "where", "labels_where")  # a table is not shaped by these
 
     @property
     def given(self) -> bool:

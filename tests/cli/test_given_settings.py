@@ -81,7 +81,7 @@ def test_repeats_that_lose_nothing_are_taken():
         (f"bootstrap t.csv {BOOTSTRAP} --time-format days", "--time-format needs --time"),
         (f"bootstrap t.csv {BOOTSTRAP} --group-layers 8,8", "--group-layers is for gbdt2nn"),
         (f"bootstrap t.csv {BOOTSTRAP} --refit-every 100", "--refit-every is for the teacher"),
-        (f"bootstrap t.csv {BOOTSTRAP} --derive z=x", "--derive shapes the records of a topic"),
+        (f"bootstrap t.csv {BOOTSTRAP} --where x>0", "--where shapes the records of a topic"),
         ("backtest t.csv --label label --schedule-a2 0.1", "--schedule-a2 needs --schedule inverse-time"),
         ("backtest t.csv --label label --max-waiting 5", "--max-waiting needs --label-time"),
         ("backtest t.csv --label label --lateness 5", "--lateness needs --time"),
@@ -178,8 +178,6 @@ def test_shared_settings_of_other_commands_are_allowed(command):
 @pytest.mark.parametrize(
     ("shared", "cause"),
     [
-        ('derive = ["z=x * 2"]', r"--derive \(set by shared.toml\) .* lacks 'z'; add the column"),
-        ('derive = ["x=x * 2"]', "--derive .* would change 'x'"),
         ('root = "data"\nwhere = "data.x > 0"', "--where .* filter the table"),
         ("labels-where = \"city = 'c1'\"", "--labels-where .* filter the table"),
     ],
@@ -189,12 +187,12 @@ def test_shared_shaping_that_would_change_a_table_is_refused(command, line, shar
         command(line, shared)
 
 
-def test_predict_refuses_only_the_derived_columns_that_its_model_reads(command, monkeypatch):
+def test_predict_applies_a_shared_derive_as_run_would(command, monkeypatch):
     table(300).drop("label", "y").write_ndjson("t.jsonl")  # in which an absent key would pass for a missing value
-    assert command("predict plain t.jsonl", 'derive = ["label=1"]')
+    table(300).with_columns(y=pl.col("x") * 2).write_parquet("by_hand.parquet")
+    by_hand = command("predict plain by_hand.parquet")
     monkeypatch.setenv("DEEPGBM_DERIVE", "y=x * 2")
-    with pytest.raises(DeepGBMError, match=r"--derive \(set by DEEPGBM_DERIVE\) .* lacks 'y'"):
-        command("predict plain t.jsonl")
+    assert command("predict plain t.jsonl") == by_hand
 
 
 def test_a_table_of_envelopes_is_refused_with_a_shared_root(command):
@@ -235,8 +233,8 @@ def test_a_captured_table_goes_with_the_file_that_shaped_it(command):
     capture(table(600), where="y > 0", derive=["x=x * 2", "z=x + y"])
     shared = 'where = "y > 0"\nderive = ["x=x * 2", "z=x + y"]'
     assert "Saved version 1" in command(f"bootstrap c.parquet {BOOTSTRAP}", shared)
-    with pytest.raises(DeepGBMError, match="lacks 'later'"):
-        command("backtest c.parquet --label label", 'derive = ["later=y"]')
+    with pytest.raises(DeepGBMError, match="contradicts the table"):
+        command("backtest c.parquet --label label", 'derive = ["z=y"]')
 
 
 def figures(printed):

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from deepgbm.model import DeepGBMError
+from deepgbm.model.data.expressions import Expression
 from deepgbm.online.learning_session import LearningOptions, LearningSession
-from deepgbm.online.records.expressions import Expression
 from deepgbm.online.records.router import InputSettings
 from deepgbm.stream.messages import predictions
 from support import Record, counts, joined, records
