@@ -19,7 +19,7 @@ from .files import read_file
 from .pandas_frames import from_pandas, has_plain_numbers, is_pandas, is_pandas_column
 from .table import Table
 
-_MIN_PIECE_ROWS = 50_000  # small files are gathered into pieces, as each piece has a fixed cost
+_FEWEST_ROWS = 50_000  # in a piece: small files are gathered into pieces, as each piece has a fixed cost
 _MAX_FRAME_ROWS = 2**18  # in a piece of a frame, as in one of a Parquet file
 
 
@@ -91,7 +91,7 @@ class TableReader:
         held_rows = 0
         first_row = 0
         for frame in self._frames():
-            if held_rows >= _MIN_PIECE_ROWS:
+            if held_rows >= _FEWEST_ROWS:
                 yield self._piece(frames, first_row)
                 first_row += held_rows
                 frames = []
