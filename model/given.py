@@ -22,7 +22,7 @@ class Given(dict[str, Any]):
         self.shared = dict(shared or {})
 
     def asks_for(self, name: str) -> bool:
-        """Turning off what would not happen anyway, as --no-corrections may, asks for nothing."""
+        """Whether the setting is given, and neither empty nor off: --no-corrections asks for nothing."""
         value = self.get(name)
         if isinstance(value, str | tuple | list):
             return bool(value)
@@ -33,11 +33,11 @@ class Given(dict[str, Any]):
         return [name for name in names if self.asks_for(name) and name not in self.shared]
 
     def refuse_flags(self, names: Iterable[str], reason: str) -> None:
-        """For settings that would have no effect. Shared ones are left to the commands that they are meant for."""
+        """Refuse any of `names` that a flag asks for. Shared ones are left to the commands that they are meant for."""
         self.refuse(self.flags_among(names), reason)
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        """For settings that it would be wrong to go on without, wherever they come from.
+        """Refuse any of `names` that is asked for, wherever it comes from: it would be wrong to go on without it.
 
         `reason` goes on from the flag: "needs --labels".
         """

@@ -1,6 +1,11 @@
-"""What `deepgbm columns` does to a schema."""
+"""What `deepgbm columns` does to a schema: it renames, drops and adds columns, and adds classes.
+
+A renamed column is still read under its former names. A dropped one becomes an ignored one, as producers may go on
+sending it. Each function returns a new schema, or raises `DeepGBMError` for a change that cannot be made.
+"""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -10,10 +15,13 @@ from .names import nearest
 from .schema import LIST, MAX_CLASSES, TEXT, Entity, Schema
 from .values import class_key, is_missing, shown
 
-ENTITY, IGNORED, CLASS = "entity", "ignored", "class"
+T = TypeVar("T")
+ENTITY = "entity"
+IGNORED = "ignored"
+CLASS = "class"
 ROLES = "numeric", "categorical", TEXT, LIST, ENTITY, IGNORED, CLASS
-_LEAST_TOKENS = {TEXT: 64, LIST: 16}
-_HALF_LIVES = 3600, 86_400, 30 * 86_400  # of a model's first entity
+_MIN_TOKENS = {TEXT: 64, LIST: 16}  # read of an added column; more would be cut less often, and take more room
+_HALF_LIVES = 3600, 86_400, 30 * 86_400  # seconds, for a model's first entity: no table is at hand to suggest others
 
 
 class ColumnChange(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,34 +33,47 @@ class ColumnChange(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def renamed(schema: Schema, change: ColumnChange) -> Schema:
+    """`schema` after the renames of `change`. A column may go back to a name that it had."""
     for old, new in change.rename:
         _check_column(schema, old, "rename")
         formers = schema.former_names.get(old, ())
         if new == old or new not in formers:
             _check_free(schema, new)
-        others = {name: own for name, own in schema.former_names.items() if name != old}
-        schema = replace(_with_names(schema, {old: new}), former_names=others | {new: (*formers, old)})
+        former_names = _without_key(schema.former_names, old) | {new: (*formers, old)}
+        schema = replace(_with_names(schema, {old: new}), former_names=former_names)
     return schema
 
 
 def renamed_as_in(schema: Schema, later: Schema) -> Schema:
     """`schema`, with every rename that has led to `later`."""
-    names = {former: present for present, formers in later.former_names.items() for former in formers}
-    return replace(_with_names(schema, names), former_names=later.former_names)
+    present_names: dict[str, str] = {}
+    for present, formers in later.former_names.items():
+        present_names.update(dict.fromkeys(formers, present))
+    return replace(_with_names(schema, present_names), former_names=later.former_names)
 
 
 def as_first_named(schema: Schema) -> Schema:
-    return replace(_with_names(schema, {new: old[0] for new, old in schema.former_names.items()}), former_names={})
+    """`schema`, with every rename undone."""
+    first_names = {present: formers[0] for present, formers in schema.former_names.items()}
+    return replace(_with_names(schema, first_names), former_names={})
 
 
 def with_names_of(schema: Schema, old: Schema) -> Schema:
-    """For a new bootstrap's: a column is still read under every name that it had in `old`."""
-    histories = [(*formers, name) for name, formers in old.former_names.items()]
-    named = ((schema.columns.intersection(names), names) for names in histories)
-    return replace(schema, former_names={min(own): names for own, names in named if len(own) == 1})
+    """A new bootstrap's `schema`, in which a column is still read under every name that it had in `old`.
+
+    If the new table has two of those names, they are now two columns.
+    """
+    former_names = {}
+    for present, formers in old.former_names.items():
+        names = (*formers, present)
+        in_table = schema.columns.intersection(names)
+        if len(in_table) == 1:
+            former_names[min(in_table)] = names
+    return replace(schema, former_names=former_names)
 
 
 def dropped_and_added(schema: Schema, change: ColumnChange, entity_cap: int) -> Schema:
+    """`schema` after the drops and the additions of `change`. An added entity may have `entity_cap` values."""
     for name in change.drop:
         schema = _dropped(schema, name)
     for name, role in change.add:
@@ -62,98 +83,130 @@ def dropped_and_added(schema: Schema, change: ColumnChange, entity_cap: int) -> 
     return schema
 
 
-def _with_names(schema: Schema, names: Mapping[str, str]) -> Schema:
-    def within(own: object) -> object:
-        if isinstance(own, dict):
-            return {names.get(name, name): value for name, value in own.items()}
-        return (
-            tuple(map(within, own)) if isinstance(own, tuple) else names.get(own, own) if isinstance(own, str) else own
-        )
+def _with_names(schema: Schema, new_names: Mapping[str, str]) -> Schema:
+    """`schema`, with `new_names` wherever it names those columns. Derivations find them by `former_names` instead."""
 
-    def of(struct: msgspec.Struct, *fields: str) -> dict[str, object]:
-        return {name: within(getattr(struct, name)) for name in fields}
+    def one(name: str | None) -> str | None:
+        return None if name is None else new_names.get(name, name)
 
+    def each(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(new_names.get(name, name) for name in names)
+
+    def in_keys(by_name: dict[str, T]) -> dict[str, T]:
+        return {new_names.get(name, name): value for name, value in by_name.items()}
+
+    reading = schema.reading
     return replace(
         schema,
-        **of(schema, "numeric", "categorical", "ignored", "time", "weight", "baseline", "exposure"),
-        **of(schema, "monotone", "candidates", "position", "added"),
-        other={kind: within(own) for kind, own in schema.other.items()},
-        keys=tuple(replace(key, **of(key, "columns", "numbers")) for key in schema.keys),
-        reading=replace(schema.reading, **of(schema.reading, "missing_in", "flags", "amounts")),
+        numeric=each(schema.numeric),
+        categorical=each(schema.categorical),
+        other={kind: each(names) for kind, names in schema.other.items()},
+        ignored=each(schema.ignored),
+        candidates=each(schema.candidates),
+        added=each(schema.added),
+        time=one(schema.time),
+        weight=one(schema.weight),
+        baseline=one(schema.baseline),
+        exposure=one(schema.exposure),
+        position=one(schema.position),
+        monotone=in_keys(schema.monotone),
+        keys=tuple(replace(key, columns=each(key.columns), numbers=in_keys(key.numbers)) for key in schema.keys),
+        reading=replace(
+            reading, missing_in=in_keys(reading.missing_in), flags=each(reading.flags), amounts=each(reading.amounts)
+        ),
     )
 
 
+def _without(names: tuple[str, ...], unwanted: str) -> tuple[str, ...]:
+    return tuple(name for name in names if name != unwanted)
+
+
+def _without_key(by_name: dict[str, T], unwanted: str) -> dict[str, T]:
+    return {name: value for name, value in by_name.items() if name != unwanted}
+
+
 def _check_column(schema: Schema, name: str, verb: str) -> None:
+    """Refuse to `verb` the label, the id, or a name that is no column."""
     if name in (schema.label, schema.id):
         raise DeepGBMError(f"cannot {verb} {shown(name)}, which is the {'label' if name == schema.label else 'id'}")
     known = {*schema.inputs, *schema.ignored, *filter(None, (schema.weight, schema.baseline))}
     if name not in known:
-        hint = f"; the nearest is {shown(near)}" if (near := nearest(name, known)) else ""
+        near = nearest(name, known)
+        hint = f"; the nearest is {shown(near)}" if near else ""
         raise DeepGBMError(f"cannot {verb} {shown(name)}, which is no column of the model{hint}")
 
 
 def _check_free(schema: Schema, name: str) -> None:
+    """Refuse a name that a column has or once had, or that none can have."""
     if not name or not name.isprintable():
         raise DeepGBMError(f"{shown(name)} cannot be the name of a column")
     if name in schema.columns or name in schema.category_names:
         what = {schema.label: "the label", schema.id: "the id"}.get(name, "a column of the model")
         raise DeepGBMError(f"the name {shown(name)} is taken: it is {what}")
-    if (present := schema.present_name(name)) != name:
+    present = schema.present_name(name)
+    if present != name:
         raise DeepGBMError(f"the name {shown(name)} is taken: it is still read as {shown(present)}")
 
 
 def check_addable(schema: Schema, name: str) -> None:
+    """Refuse a name that is taken. An ignored column may be added, in a role."""
     if name not in schema.ignored:
         _check_free(schema, name)
 
 
 def _dropped(schema: Schema, name: str) -> Schema:
-    """It becomes an ignored column, as producers may go on sending it."""
+    """`schema` with the feature `name` ignored, and without the entities that it is a key of."""
     _check_column(schema, name, "drop")
     if name not in schema.feature_columns:
         raise DeepGBMError(f"cannot drop {shown(name)}, which is no feature")
-    if name == schema.position or {*schema.candidates} & {*schema.feature_columns} == {name}:
+    candidate_features = set(schema.candidates).intersection(schema.feature_columns)
+    if name == schema.position or candidate_features == {name}:
         raise DeepGBMError(f"cannot drop {shown(name)}, which the model needs to choose by")
-
-    def others(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(own for own in names if own != name)
-
+    other = {kind: _without(names, name) for kind, names in schema.other.items()}
     keys = (key for key in schema.keys if name not in key.columns)
     return replace(
         schema,
-        numeric=others(schema.numeric),
-        categorical=others(schema.categorical),
-        other={kind: others(names) for kind, names in schema.other.items() if others(names)},
+        numeric=_without(schema.numeric, name),
+        categorical=_without(schema.categorical, name),
+        other={kind: names for kind, names in other.items() if names},
         ignored=(*schema.ignored, name),
-        monotone={own: direction for own, direction in schema.monotone.items() if own != name},
-        keys=tuple(replace(key, numbers={n: most for n, most in key.numbers.items() if n != name}) for key in keys),
+        monotone=_without_key(schema.monotone, name),
+        keys=tuple(replace(key, numbers=_without_key(key.numbers, name)) for key in keys),
     )
 
 
 def _added(schema: Schema, name: str, role: str, entity_cap: int) -> Schema:
+    """`schema` with the column `name` in `role`. It is new or was ignored, or is a category that becomes an entity."""
     if role not in ROLES:
         raise DeepGBMError(f"{shown(role)} is no role; give one of {', '.join(ROLES)}")
-    if role == ENTITY and not schema.time:
-        raise DeepGBMError(f"{shown(name)} cannot be an entity, as the model was bootstrapped without --time")
-    if role == ENTITY and (name,) in (key.columns for key in schema.keys):
-        raise DeepGBMError(f"{shown(name)} is an entity already")
-    becomes_entity = role == ENTITY and name in schema.categorical
-    if name in schema.ignored and role != IGNORED and name not in (schema.id, schema.time):
-        schema = replace(schema, ignored=tuple(own for own in schema.ignored if own != name))
-    elif not becomes_entity:
+    if role == ENTITY:
+        return _with_entity(schema, name, entity_cap)
+    if role != IGNORED and name in schema.ignored and name not in (schema.id, schema.time):
+        schema = replace(schema, ignored=_without(schema.ignored, name))
+    else:
         _check_free(schema, name)
-    if role != IGNORED and not becomes_entity:
+    if role != IGNORED:
         schema = replace(schema, added=(*schema.added, name))
-    if role in _LEAST_TOKENS:
+    if role in _MIN_TOKENS:
         other = schema.other | {role: (*schema.other.get(role, ()), name)}
-        return replace(schema, other=other, max_tokens=max(schema.max_tokens, _LEAST_TOKENS[role]))
-    if role != ENTITY:
-        return replace(schema, **{role: (*getattr(schema, role), name)})
-    key = Entity(columns=(name,), half_lives=schema.keys[0].half_lives if schema.keys else _HALF_LIVES, cap=entity_cap)
-    return replace(schema, categorical=tuple(dict.fromkeys((*schema.categorical, name))), keys=(*schema.keys, key))
+        return replace(schema, other=other, max_tokens=max(schema.max_tokens, _MIN_TOKENS[role]))
+    return replace(schema, **{role: (*getattr(schema, role), name)})  # the other roles are fields of the schema
+
+
+def _with_entity(schema: Schema, name: str, cap: int) -> Schema:
+    """`schema` with entity features for the column `name`, which is added as a category unless it is one."""
+    if not schema.time:
+        raise DeepGBMError(f"{shown(name)} cannot be an entity, as the model was bootstrapped without --time")
+    if any(key.columns == (name,) for key in schema.keys):
+        raise DeepGBMError(f"{shown(name)} is an entity already")
+    if name not in schema.categorical:
+        schema = _added(schema, name, "categorical", cap)
+    half_lives = schema.keys[0].half_lives if schema.keys else _HALF_LIVES
+    return replace(schema, keys=(*schema.keys, Entity(columns=(name,), half_lives=half_lives, cap=cap)))
 
 
 def _with_class(schema: Schema, name: str) -> Schema:
+    """A multiclass `schema` with one more class."""
     if schema.task != "multiclass":
         raise DeepGBMError(f"only a multiclass model takes another class, and this one is {schema.task}")
     if is_missing(name) or not name.isprintable():

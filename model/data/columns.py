@@ -1,4 +1,8 @@
-"""A column of raw values to an array, with the reason for each value that cannot be read."""
+"""A column of raw values to an array, with the reason for each value that cannot be read.
+
+Such a value raises nothing. It becomes a missing one, and its reason is noted in `faults`. `name` is the column's, for
+those reasons. Each reader first tries the whole column at once, and goes value by value only if that fails.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +23,8 @@ class Coded(Sequence[Any]):
     """A column as its distinct `values`, and each row's place among them."""
 
     def __init__(self, values: list[Any], codes: Array) -> None:
-        self.values, self.codes = values, codes
+        self.values = values
+        self.codes = codes
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -31,13 +36,13 @@ class Coded(Sequence[Any]):
         return map(self.values.__getitem__, self.codes.tolist())
 
     def where(self, marks: Array) -> "Coded":
-        """Without the values that only the other rows have."""
+        """The rows that `marks`, bool [n], selects, without the values that only the other rows have."""
         used, codes = np.unique(self.codes[marks], return_inverse=True)
         return Coded([self.values[code] for code in used.tolist()], codes)
 
 
 def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, missing: Any = math.nan) -> list[Any]:
-    """A value that `read` refuses with a `ValueError` becomes `missing`, and a fault."""
+    """`read` each value. One that it refuses with a `ValueError` becomes `missing`, and a fault."""
     results = []
     for position, value in enumerate(raw):
         try:
@@ -49,10 +54,12 @@ def each(read: Callable[[Any], Any], raw: Column, name: str, faults: Reasons, mi
 
 
 def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float] = values.number) -> Column:
+    """The values as floats, with NaN for a missing one. `read` is for a column that NumPy cannot convert."""
     try:
-        converted = (
-            np.asarray(raw.values, np.float64)[raw.codes] if isinstance(raw, Coded) else np.asarray(raw, np.float64)
-        )
+        if isinstance(raw, Coded):
+            converted = np.asarray(raw.values, np.float64)[raw.codes]
+        else:
+            converted = np.asarray(raw, np.float64)
         if converted.ndim == 1:
             return converted
     except (TypeError, ValueError, OverflowError):
@@ -61,11 +68,14 @@ def numbers(raw: Column, name: str, faults: Reasons, read: Callable[[Any], float
 
 
 def plain_numbers(raw: list[Column]) -> Array | None:
-    """[columns, n] in one step, if `numbers` would need no more for any of them."""
-    if Coded not in map(type, raw):
-        with suppress(TypeError, ValueError, OverflowError):
-            return converted if (converted := np.array(raw, np.float64, order="C")).ndim == 2 else None
-    return None
+    """Several columns as floats [columns, n], in one step. None if any of them needs the care of `numbers`."""
+    if Coded in map(type, raw):
+        return None
+    try:
+        converted = np.array(raw, np.float64, order="C")
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return converted if converted.ndim == 2 else None
 
 
 class Hashed(np.ndarray):
@@ -73,6 +83,7 @@ class Hashed(np.ndarray):
 
 
 def categories(raw: Column, hashes: values.CategoryHashes, name: str, faults: Reasons) -> Column:
+    """The hash of each value. A list or an object is a fault, and gets that of a missing value."""
     if isinstance(raw, Hashed):
         return raw
     try:
@@ -86,7 +97,7 @@ class Seconds(np.ndarray):
 
 
 def times(raw: Column, name: str, time_format: str | None, faults: Reasons) -> Array:
-    """In seconds since 1970."""
+    """The values in seconds since 1970 [n], with NaN for a missing one."""
     if isinstance(raw, Seconds):
         return np.asarray(raw)
     if isinstance(raw, Coded) and not time_format:
@@ -96,7 +107,10 @@ def times(raw: Column, name: str, time_format: str | None, faults: Reasons) -> A
 
 
 def _iso_times(texts: list[Any]) -> Array:
-    """The usual case, many times as fast. It raises unless all have a time of day, and all or none a zone."""
+    """ISO 8601 texts in seconds since 1970, many times as fast as `values.epoch_seconds` reads them.
+
+    It raises unless all have a time of day, and all or none a zone.
+    """
     if not (texts and all(":" in text for text in texts)):  # else it may be a Unix time
         raise ValueError
     moments = [*map(datetime.fromisoformat, texts)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-MAX_NESTING = 32
+MAX_NESTING = 32  # levels; far below what would exhaust Python's stack
 _MAX_NAME_CHARACTERS = 2**22  # of all dotted names: each repeats the keys above it
 _TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -13,7 +13,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
-    """Raises `ValueError` with the reason if `data` is not a JSON object."""
+    """Parse a JSON object, which may hold NaN. Raises `ValueError` with the reason if `data` is none."""
     try:
         try:
             parsed = _decode(data)
@@ -32,17 +32,21 @@ def parse_object(data: bytes) -> dict[str, Any]:
 
 
 def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict[str, Any]:
-    """Give nested fields their dotted names. An object named in `whole` is left as it is."""
+    """Give nested fields their dotted names. An object named in `whole` is left as it is.
+
+    Raises `ValueError` for nesting that is too deep, or names that are too long. What is flat already is not copied.
+    """
     if _SCALARS.issuperset(map(type, nested.values())):
         return nested
     flat: dict[str, Any] = {}
-    repeated = 0
+    prefix_characters = 0
 
     def visit(fields: dict[str, Any], prefix: str, depth: int) -> None:
-        nonlocal repeated
+        nonlocal prefix_characters
         if depth > MAX_NESTING:
             raise ValueError(_TOO_DEEP)
-        if (repeated := repeated + len(prefix) * len(fields)) > _MAX_NAME_CHARACTERS:
+        prefix_characters += len(prefix) * len(fields)
+        if prefix_characters > _MAX_NAME_CHARACTERS:
             raise ValueError(f"the dotted names of the nested fields exceed {_MAX_NAME_CHARACTERS:,} characters")
         for key, value in fields.items():
             name = f"{prefix}{key}"  # a key in Python may be a number
@@ -60,6 +64,7 @@ def flatten(nested: dict[str, Any], whole: frozenset[str] = frozenset()) -> dict
 
 
 def _check_depth(container: list[Any] | dict[str, Any], depth: int) -> None:
+    """Raise `ValueError` if `container`, which lies `depth` levels deep, nests beyond the limit."""
     if depth > MAX_NESTING:
         raise ValueError(_TOO_DEEP)
     for value in container.values() if isinstance(container, dict) else container:

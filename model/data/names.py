@@ -1,4 +1,4 @@
-"""Keys that are no column of the model."""
+"""The names of columns: their words, the nearest to a misspelt one, and keys that are no column of the model."""
 
 import difflib
 import logging
@@ -8,7 +8,9 @@ from collections.abc import Collection, Iterable
 from .values import shown
 
 log = logging.getLogger(__name__)
-_MOST_NAMED, _MOST_TRIED = 50, 1000
+_MAX_NAMED = 50  # unknown keys that get a warning; more must be data, such as a map's keys
+_MAX_TRIED = 1000  # unknown keys for which the nearest column is sought, which is slow
+_MAX_NAME_CHARACTERS = 200  # of a key that are compared and kept; it bounds the time and the memory
 ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
 
 
@@ -18,8 +20,10 @@ def words_of(name: str) -> list[str]:
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
-    folded = {other.strip().casefold(): other for other in names}
-    return next((folded[match] for match in difflib.get_close_matches(name[:200].strip().casefold(), folded, 1)), None)
+    """The one of `names` that `name` may be a misspelling of, whatever the letter case. None if none is close."""
+    by_folded = {other.strip().casefold(): other for other in names}
+    matches = difflib.get_close_matches(name[:_MAX_NAME_CHARACTERS].strip().casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
 
 
 def unknown_key_text(key: str, near: str | None) -> str:
@@ -28,19 +32,29 @@ def unknown_key_text(key: str, near: str | None) -> str:
 
 
 class UnknownKeys:
-    """Names each one once, until so many are named that they must be data."""
+    """Warns of each unknown key once, until so many are named that they must be data."""
 
     def __init__(self, columns: Collection[str]) -> None:
-        self._columns, self._tried = columns, set[str]()
+        self._columns = columns
+        self._tried: set[str] = set()
         self.named: dict[str, str | None] = {}  # with the nearest column
         self.seen: set[str] = set()  # those of them that have come since its owner last cleared this
 
     def note(self, keys: Collection[str]) -> None:
-        for key in keys if len(self._tried) < _MOST_TRIED else ():
-            if key[:200] not in self._tried and len(self._tried) < _MOST_TRIED:
-                self._tried.add(key[:200])
-                near = nearest(key, self._columns)
-                if len(self.named) < _MOST_NAMED * (2 if near else 1):  # a renamed column must not be crowded out
-                    self.named[key[:200]] = near
-                    log.warning("%s", unknown_key_text(key, near))
+        """Take note of keys that have come, and are no columns."""
+        for key in keys:
+            if len(self._tried) >= _MAX_TRIED:
+                break
+            if key[:_MAX_NAME_CHARACTERS] not in self._tried:
+                self._meet(key)
         self.seen.update(self.named.keys() & keys)
+
+    def _meet(self, key: str) -> None:
+        """Warn of a new key, unless too many have been named."""
+        name = key[:_MAX_NAME_CHARACTERS]
+        self._tried.add(name)
+        near = nearest(key, self._columns)
+        limit = 2 * _MAX_NAMED if near else _MAX_NAMED  # a renamed column must not be crowded out
+        if len(self.named) < limit:
+            self.named[name] = near
+            log.warning("%s", unknown_key_text(key, near))

@@ -57,8 +57,9 @@ def json_value(value: Any, other: Callable[[Any], Any] = str) -> Any:
 
 
 def _text_of(data: bytes) -> str:
-    """Parquet often holds text and UUIDs as bare bytes. Any others are Base64, as they are in an event."""
+    """Bytes as text. Parquet often holds text and UUIDs as bare bytes. Any others are Base64, as in an event."""
     with contextlib.suppress(UnicodeDecodeError):
-        if not _CONTROL.search(text := data.decode()):
+        text = data.decode()
+        if not _CONTROL.search(text):
             return text
     return str(uuid.UUID(bytes=data)) if len(data) == 16 else base64.b64encode(data).decode()

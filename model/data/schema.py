@@ -1,5 +1,10 @@
-"""Which columns a model reads, and the arrays that they become."""
+"""Which columns a model reads, and the arrays that they become.
 
+A `Schema` is saved in every version. A column that has been renamed goes by its present name everywhere in it, and
+`former_names` has its earlier ones.
+"""
+
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,8 +15,10 @@ from . import choices
 from .derivations import Derivations
 
 TaskName = Literal["binary", "regression", "multiclass"]
-MAX_CLASSES = 100
-TEXT, LIST = "text", "list"  # the kinds of column that are read as tokens
+MAX_CLASSES = 100  # the model's size grows with them, and more are likely to be numbers or ids
+# The kinds of column that are read as tokens.
+TEXT = "text"
+LIST = "list"
 
 
 class Entity(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,9 +66,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     baseline: str | None = None
     loss: str = ""  # by default the first that suits the task
     exposure: str | None = None
-    monotone: dict[
-        str, int
-    ] = {}  # numeric columns: 1 if the prediction never falls as it rises, and -1 for the reverse
+    monotone: dict[str, int] = {}  # numeric columns: 1 if the prediction never falls as it rises, and -1 if never rises
     candidates: tuple[str, ...] = ()  # the columns that differ among one request's candidates
     position: str | None = None  # a categorical column
     keys: tuple[Entity, ...] = ()
@@ -71,12 +76,13 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     derived: Derivations = ()  # the columns that are computed from a raw event or row, in that order
 
     def present_name(self, name: str) -> str:
+        """What the column `name` is called now: that name itself, unless it is a former one."""
         return next((present for present, formers in self.former_names.items() if name in formers), name)
 
     def first_name(self, name: str) -> str:
-        """A category's hash includes it, so that a rename changes no hash."""
-        if self.time in self.former_names and name in self.category_names[len(self.categorical) :]:
-            return self.first_name(self.time or "") + name.removeprefix(self.time or "")
+        """What a column was called at first. A category's hash includes that, so that a rename changes no hash."""
+        if self.time and self.time in self.former_names and name in self._calendar_names:
+            return self.first_name(self.time) + name.removeprefix(self.time)
         return self.former_names.get(name, (name,))[0]
 
     @property
@@ -93,10 +99,14 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
         return fields
 
     @property
+    def _calendar_names(self) -> tuple[str, ...]:
+        """The names of the categories that are made of the time column."""
+        return (f"{self.time} (hour)", f"{self.time} (weekday)") if self.time else ()
+
+    @property
     def category_names(self) -> tuple[str, ...]:
         """The names of the columns of `Rows.categories`."""
-        calendar = (f"{self.time} (hour)", f"{self.time} (weekday)") if self.time else ()
-        return self.categorical + calendar
+        return self.categorical + self._calendar_names
 
     @property
     def token_columns(self) -> tuple[str, ...]:
@@ -105,11 +115,12 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def by_kind(self) -> dict[str, tuple[str, ...]]:
+        """The feature columns, by the `kind` of the encoder that reads them."""
         return {"numeric": self.numeric, "categorical": self.categorical} | self.other
 
     @property
     def feature_columns(self) -> tuple[str, ...]:
-        return tuple(name for names in self.by_kind.values() for name in names)
+        return tuple(itertools.chain.from_iterable(self.by_kind.values()))
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -131,7 +142,9 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     def columns(self) -> frozenset[str]:
         """Every column of the table that the model was made from, and those that are logged with a choice."""
         named = (self.label, self.id, self.time, self.weight, self.baseline, self.exposure)
-        named += self.feature_columns + self.ignored + choices.COLUMNS * bool(self.candidates)
+        named += self.feature_columns + self.ignored
+        if self.candidates:
+            named += choices.COLUMNS
         return frozenset(name for name in named if name is not None)
 
 

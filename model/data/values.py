@@ -43,25 +43,32 @@ _AS_IN_CAPITALS = dict(
 _LONG_DECIMAL = 14  # characters. A float32 that was widened has more, and what people write has fewer
 # Formats that are no strptime format: the seconds in a unit, and the seconds from their start to 1970.
 COUNTED_TIMES = {"seconds": (1, 0), "days": (86_400, 0), "excel": (86_400, 25_569 * 86_400)}
-_CACHED_CATEGORIES = 65_536
-_CACHED_LENGTH = 128
+_CACHED_CATEGORIES = 65_536  # hashes kept for a column; it bounds the memory where values do not recur
+_CACHED_LENGTH = 128  # characters; a longer value would take much of that memory
+_SHOWN_CHARACTERS = 60  # of a value in a message, so that the message fits a line or two
+_MAX_FLOAT32_WITH_FRACTION = 2**23  # a larger float32 is a whole number
+_MAX_UNIX_SECONDS = 1e11  # about the year 5000; a larger Unix time is in milli-, micro- or nanoseconds
+_MAX_UNIX_TIME = 1e20  # the same, in nanoseconds
 
 
 def shown(value: Any) -> str:
     """A value, short and printable enough for a message."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
-    text = repr(value[:60] if isinstance(value, str) else value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    text = repr(value[:_SHOWN_CHARACTERS] if isinstance(value, str) else value)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
 
 
 def is_missing(value: Any, words: Collection[str] = MISSING_WORDS) -> bool:
+    """Whether `value` is None, NaN, a blank text, or one of the lower-case `words` in any case."""
     if isinstance(value, str):
-        return (text := value.strip().lower()) in words or not text
+        text = value.strip().lower()
+        return text in words or not text
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def number(value: Any) -> float:
+    """`value` as a float: NaN if it is missing, and infinite if it is too large for one."""
     if is_missing(value):
         return math.nan
     try:
@@ -74,17 +81,21 @@ def number(value: Any) -> float:
 
 
 def folded(text: str) -> str:
-    """The same for a text and its capitals, in any language."""
+    """`text` in a lower case that is the same for it and for its capitals, in any language."""
     if text.isascii():
         return text.lower()
     return _LOST_IN_CAPITALS.sub(lambda found: _AS_IN_CAPITALS.get(found[0], ""), _INVISIBLE.sub("", text).casefold())
 
 
 def _narrowed(text: str) -> str:
-    """0.1 for 0.10000000149011612, which is what a float32 makes of it."""
-    if len(text) > _LONG_DECIMAL and abs(value := float(text)) < 2**23 and repr(value) == text:
-        return repr(float(str(narrow))) if float(narrow := np.float32(value)) == value else text
-    return text
+    """Undo the widening of a float32 in a decimal text: 0.1 for 0.10000000149011612. Other texts stay."""
+    if len(text) <= _LONG_DECIMAL:
+        return text
+    value = float(text)
+    if not (abs(value) < _MAX_FLOAT32_WITH_FRACTION and repr(value) == text):
+        return text
+    narrow = np.float32(value)
+    return repr(float(str(narrow))) if float(narrow) == value else text
 
 
 def spelling(value: Any) -> str:
@@ -94,7 +105,9 @@ def spelling(value: Any) -> str:
     if isinstance(value, list | dict):
         raise ValueError(f"is not a single value: {shown(value)}")
     if isinstance(value, float):
-        return "" if math.isnan(value) else str(int(value)) if value.is_integer() else _narrowed(repr(value))
+        if math.isnan(value):
+            return ""
+        return str(int(value)) if value.is_integer() else _narrowed(repr(value))
     text = "" if value is None else str(value).strip()
     return _narrowed(text.rstrip("0").rstrip(".")) if _DECIMAL.fullmatch(text) else text
 
@@ -103,13 +116,18 @@ def exact_spelling(value: Any) -> str:
     """As `spelling`, but the texts "3.10" and "3.1" stay two."""
     if not isinstance(value, str) or "." not in value:
         return spelling(value)
-    if not _DECIMAL.fullmatch(text := value.strip()):
+    text = value.strip()
+    if not _DECIMAL.fullmatch(text):
         return text
-    return whole[1] if (whole := _WHOLE_DECIMAL.fullmatch(text)) else _narrowed(text)
+    whole = _WHOLE_DECIMAL.fullmatch(text)
+    return whole[1] if whole else _narrowed(text)
 
 
 def category(value: Any, spell: Callable[[Any], str] = spelling) -> str:
-    """As `spell`, and true and false in any letter case are 1 and 0. What looks alike in print is alike."""
+    """The text that names a category: as `spell` gives it, but true and false in any letter case are 1 and 0.
+
+    Odd spaces and invisible characters do not count, so what looks alike in print is alike.
+    """
     if isinstance(value, str) and not value.isascii():
         value = _SPACES.sub(" ", _INVISIBLE.sub("", value)).replace("\u200b", "")
     text = spell(value)
@@ -117,7 +135,7 @@ def category(value: Any, spell: Callable[[Any], str] = spelling) -> str:
 
 
 def class_key(value: Any, spell: Callable[[Any], str] = exact_spelling) -> str:
-    """Labels with the same key are one class."""
+    """A label without its letter case and its way of writing accents. Labels with the same key are one class."""
     return folded(unicodedata.normalize("NFC", category(value, spell)))
 
 
@@ -129,9 +147,11 @@ class CategoryHashes(dict[Any, int]):
         self._seed = xxhash.xxh3_64_intdigest(column.encode(errors="surrogatepass"))
 
     def of(self, value: Any) -> int:
+        """The hash of `value`, without the cache."""
         return xxhash.xxh3_64_intdigest(self._read(value).encode(errors="surrogatepass"), self._seed)
 
     def __missing__(self, value: Any) -> int:
+        """Hash a value that is not in the cache, and keep it there unless it is long. A full cache is emptied."""
         hashed = self.of(value)
         if len(str(value)) <= _CACHED_LENGTH:
             if len(self) >= _CACHED_CATEGORIES:
@@ -141,9 +161,10 @@ class CategoryHashes(dict[Any, int]):
 
 
 def id_hashes(ids: Sequence[Any], spell: Callable[[Any], str]) -> Array:
-    """What events and labels are joined by. A missing id is 0."""
-    names = map(spell, ids)
-    return np.array([xxhash.xxh3_64_intdigest(n.encode(errors="surrogatepass")) if n else 0 for n in names], np.uint64)
+    """The hashes, uint64 [n], by which events and labels are joined. A missing id gets 0."""
+    texts = map(spell, ids)
+    hashes = [xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) if text else 0 for text in texts]
+    return np.array(hashes, np.uint64)
 
 
 def binary_word(value: Any) -> float | None:
@@ -161,11 +182,15 @@ class LabelReader:
         spell: Callable[[Any], str] = spelling,
         nonnegative: bool = False,
     ) -> None:
-        self._classes, self._missing, self._spell, self._nonnegative = classes, missing, spell, nonnegative
+        """A regression has no `classes`, and may need `nonnegative` labels. `missing` are the words for no label."""
+        self._classes = classes
+        self._missing = missing
+        self._spell = spell
+        self._nonnegative = nonnegative
         self._indices = {class_key(name, spell): float(index) for index, name in enumerate(classes)}
 
     def all(self, raw: Sequence[Any] | Array) -> Array:
-        """The quick way for a column in which every label is good. It raises for any other."""
+        """Read a whole column to floats [n], quickly. It raises if any label needs a closer look, and names none."""
         if self._classes:
             raw = raw.tolist() if isinstance(raw, np.ndarray) else raw
             labels = {value: self(value) for value in set(raw)}
@@ -178,23 +203,32 @@ class LabelReader:
     def __call__(self, value: Any) -> float:
         if is_missing(value, self._missing):
             return math.nan
-        if not self._classes:
-            if abs(label := number(value)) > LARGEST_NUMBER:
-                raise ValueError(f"is too large: {shown(value)}")
-            if self._nonnegative and label < 0:
-                raise ValueError(f"is negative, which only a model with --loss squared can learn: {label:g}")
-            return label
-        if self._classes == BINARY_CLASSES:
-            if (label := binary_word(value)) is None:
-                raise ValueError(f"is not 0/1, -1/1, true/false or yes/no: {shown(value)}")
-            return label
-        if (label := self._indices.get(class_key(value, self._spell))) is None:
-            raise ValueError(f"is not one of the model's classes: {shown(value)}")
+        return self._class_index(value) if self._classes else self._number(value)
+
+    def _number(self, value: Any) -> float:
+        """A regression's label, which must be one that its loss can learn."""
+        label = number(value)
+        if abs(label) > LARGEST_NUMBER:
+            raise ValueError(f"is too large: {shown(value)}")
+        if self._nonnegative and label < 0:
+            raise ValueError(f"is negative, which only a model with --loss squared can learn: {label:g}")
         return label
+
+    def _class_index(self, value: Any) -> float:
+        """The index of a label's class. The classes 0 and 1 take every usual spelling of no and yes."""
+        if self._classes == BINARY_CLASSES:
+            index = binary_word(value)
+            expected = "0/1, -1/1, true/false or yes/no"
+        else:
+            index = self._indices.get(class_key(value, self._spell))
+            expected = "one of the model's classes"
+        if index is None:
+            raise ValueError(f"is not {expected}: {shown(value)}")
+        return index
 
 
 def epoch_seconds(value: Any, time_format: str | None = None) -> float:
-    """A moment from ISO 8601 text, text in `time_format` or a Unix time. Without a zone it is UTC."""
+    """Seconds since 1970, from ISO 8601 text, text in `time_format` or a Unix time. Without a zone it is UTC."""
     if is_missing(value):
         return math.nan
     try:
@@ -208,41 +242,48 @@ def epoch_seconds(value: Any, time_format: str | None = None) -> float:
 
 
 def _parse_time(text: str, time_format: str | None) -> datetime | float:
+    """A date-time, or for a number its seconds since 1970. ISO 8601 is read whatever the `time_format`."""
     try:
         if time_format and time_format not in COUNTED_TIMES:
             return datetime.strptime(text, time_format)
         # ISO 8601's basic form would read the Unix time 1701011234 as the year 1701.
-        seconds = float(text)
+        count = float(text)
     except ValueError:
         return _written_time(text)
-    if not abs(seconds) < 1e20:
+    if not abs(count) < _MAX_UNIX_TIME:
         raise ValueError(text)
     if time_format in ("days", "excel"):
-        return seconds * COUNTED_TIMES[time_format][0] - COUNTED_TIMES[time_format][1]
-    while abs(seconds) >= 1e11:  # beyond the year 5000: milli-, micro- or nanoseconds
-        seconds /= 1000
-    return seconds
+        unit_seconds, seconds_to_1970 = COUNTED_TIMES[time_format]
+        return count * unit_seconds - seconds_to_1970
+    while abs(count) >= _MAX_UNIX_SECONDS:
+        count /= 1000
+    return count
 
 
 def _written_time(text: str) -> datetime:
-    """ISO 8601, also with slashes, without leading zeros, or with a zone after a space or by name."""
+    """Parse ISO 8601, also with slashes, no leading zeros, AM or PM, or a zone after a space or by name."""
     try:
         return datetime.fromisoformat(text)
     except ValueError:
-        if not (parts := _WAREHOUSE_TIME.fullmatch(text)):
+        parts = _WAREHOUSE_TIME.fullmatch(text)
+        if not parts:
             raise
-    year, month, day, clock, half, offset, zone = parts.groups("")
-    clock = re.sub(r"(?<![\d.,])\d(?!\d)", r"0\g<0>", clock or "00")
+    year, month, day, clock, a_or_p, offset, zone = parts.groups("")
+    clock = re.sub(r"(?<![\d.,])\d(?!\d)", r"0\g<0>", clock or "00")  # 9:5 becomes 09:05
     moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{clock}{'Z' if offset.isalpha() else offset}")
-    if half:
+    if a_or_p:
         if not 1 <= moment.hour <= 12:
             raise ValueError(text)
-        moment = moment.replace(hour=moment.hour % 12 + 12 * (half in "Pp"))
-    if offset and not (zone and text.endswith(offset + zone)):
+        moment = moment.replace(hour=moment.hour % 12 + (12 if a_or_p in "Pp" else 0))
+    if not zone:
         return moment
-    if offset or (zone and "/" not in zone):  # GMT+1 or CST, which mean different things to different programs
+    # GMT+1 and CST mean different things to different programs.
+    is_ambiguous = text.endswith(offset + zone) if offset else "/" not in zone
+    if is_ambiguous:
         raise ValueError(text)
+    if offset:
+        return moment
     try:
-        return moment.replace(tzinfo=ZoneInfo(zone)) if zone else moment
+        return moment.replace(tzinfo=ZoneInfo(zone))
     except (KeyError, OSError):
         raise ValueError(text) from None
