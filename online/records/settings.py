@@ -10,8 +10,13 @@ from ...model.data.derivations import checked_declarations
 from ...model.given import Given
 from ...model.settings import ONE_ON_EACH_LINE, Settings
 
+_REGISTRY_URL = re.compile(
+    r"https?://(?P<login>[^/?#\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d{1,5}))?(/[^?#@\s]*)?"
+)
+
 
 def fits_a_header(token: SecretStr) -> bool:
+    """Whether a bearer token can go in an HTTP header: printable ASCII without spaces inside it."""
     return bool(re.fullmatch(r"\s*[!-~]+\s*", token.get_secret_value()))
 
 
@@ -28,7 +33,12 @@ def _check_pairs(text: str) -> str:
 
 
 def pairs_in(text: str | None) -> dict[str, str]:
-    return {name: value for name, _, value in (pair.partition("=") for pair in (text or "").split(",") if pair)}
+    """Parse NAME=VALUE,NAME=VALUE."""
+    pairs = {}
+    for pair in filter(None, (text or "").split(",")):
+        name, _, value = pair.partition("=")
+        pairs[name] = value
+    return pairs
 
 
 TokenUrl = Annotated[str, AfterValidator(_check_token_url)]
@@ -61,20 +71,22 @@ class RegistrySettings(Settings):
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
+        """Refuse a malformed URL or token, and half a login. A login may also be in the URL."""
         if self.schema_registry:
             url = self.schema_registry.get_secret_value()
-            plain = re.fullmatch(r"https?://([^/?#\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#@\s]*)?", url)
-            if not (plain and url.isascii() and int((plain[3] or ":0")[1:]) < 2**16):
+            parts = _REGISTRY_URL.fullmatch(url)
+            if not (parts and url.isascii() and int(parts["port"] or 0) < 2**16):
                 raise ValueError("--schema-registry is one URL that begins with http:// or https://")
-            if self.schema_registry_password and not (self.schema_registry_username or plain[1]):
+            if self.schema_registry_password and not (self.schema_registry_username or parts["login"]):
                 raise ValueError("--schema-registry-password needs --schema-registry-username")
-            if self.schema_registry_token_url and not (self.schema_registry_password or plain[1]):
+            if self.schema_registry_token_url and not (self.schema_registry_password or parts["login"]):
                 raise ValueError("--schema-registry-token-url needs --schema-registry-username and its password")
-        if (token := self.schema_registry_token) and not fits_a_header(token):
+        if self.schema_registry_token and not fits_a_header(self.schema_registry_token):
             raise ValueError("--schema-registry-token has characters that no token has")
         return self
 
     def refuse_unused(self, given: Given) -> None:
+        """Refuse the registry's flags that would have no effect beside the others."""
         if not self.schema_registry:
             given.refuse_flags(RegistrySettings.model_fields, "needs --schema-registry")
             return
@@ -106,4 +118,5 @@ class TransformSettings(Settings):
 
     @property
     def given(self) -> bool:
+        """Whether any of these settings asks for records to be shaped."""
         return bool(self.root or self.where or self.labels_where or self.derive)
