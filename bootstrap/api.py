@@ -24,7 +24,7 @@ from .settings import ColumnSettings, DeviceSettings, TableSettings
 from .tables.captured import Captured
 from .tables.inference import named_entities
 from .tables.source import TableSource
-from .tables.survey import DerivingClock
+from .tables.survey import Clock, DerivingClock
 from .training import Trained
 from .unused import refuse_unused_by_training
 from .workers import join_workers
@@ -45,6 +45,7 @@ def bootstrap(table: TableSource, *, label: str, out: str | os.PathLike[str], **
 
 
 def bootstrap_observed(source: TableSource, store: VersionStore, values: dict[str, Any], observer: Observer) -> Report:
+    """As `bootstrap`, with the settings in `values`, and with its progress told to `observer`."""
     if store.stamps():
         raise DeepGBMError(
             f"{store.directory} already holds a model; give another --out, "
@@ -52,8 +53,8 @@ def bootstrap_observed(source: TableSource, store: VersionStore, values: dict[st
         )
     with store.doing("write to"):
         store.folder.check_writable()  # now, rather than after training
-    trained, leads = train_on_table(source, values, observer)
-    if not leads:
+    trained, is_first_worker = train_on_table(source, values, observer)
+    if not is_first_worker:
         return trained.report
     store.write(trained.first_version())
     return replace(trained.report, version=1)
@@ -62,32 +63,53 @@ def bootstrap_observed(source: TableSource, store: VersionStore, values: dict[st
 def train_on_table(
     source: TableSource, values: dict[str, Any], observer: Observer, replaced: Schema | None = None
 ) -> tuple[Trained, bool]:
-    """Also says whether this is the worker that saves the model."""
-    settings, _ = ModelSettings.among(values), ColumnSettings.among(values)
+    """Train a model without saving it. Also says whether this is the first worker, which is the one that saves it.
+
+    `replaced` is the schema of the model whose place it is to take.
+    """
+    settings = ModelSettings.among(values)
+    ColumnSettings.among(values)  # so that a bad setting is refused before the workers meet
     with join_workers(DeviceSettings.among(values).device) as workers:
-        observer = Observer() if workers.rank else observer
+        is_first_worker = workers.rank == 0
+        if not is_first_worker:
+            observer = Observer()  # a silent one
         examined = Examined.of(source, values, replaced)
-        survey, notes = examined.survey, examined.notes
-        captured, total, clock = survey.source.captured, survey.rows, survey.clock
-        if clock and examined.schema.derived:  # it will be asked to order the raw table
-            clock = DerivingClock(clock.column, clock.flag, clock.time_format, clock, examined.schema)
+        survey = examined.survey
+        captured = survey.source.captured
+        total_rows = survey.rows
+        clock = _clock_for_raw_table(examined)
         head, rest = split(examined.stretches(), survey.source.settings.memory_rows)
-        schema = with_entities(examined.schema, *head, named_entities(survey.sample, examined.columns), settings)
-        observer.schema(schema, notes, int(np.isnan(head[0].labels).sum()))
+        head_rows, head_arrivals = head
+        entities = named_entities(survey.sample, examined.columns)
+        schema = with_entities(examined.schema, head_rows, head_arrivals, entities, settings)
+        observer.schema(schema, examined.notes, int(np.isnan(head_rows.labels).sum()))
         if survey.is_whole:
             rest = iter(())  # so that the table's own memory is let go
         else:
-            log.info("the schema rests on a sample of %s of the %s rows", f"{len(survey.sample):,}", f"{total:,}")
+            log.info("the schema rests on a sample of %s of the %s rows", f"{len(survey.sample):,}", f"{total_rows:,}")
         del examined, survey
-        trained = replace(train_long(head, rest, total, schema, settings, observer, workers), clock=clock)
-        return _going_on_from(captured, trained) if captured else trained, not workers.rank
+        trained = replace(train_long(head, rest, total_rows, schema, settings, observer, workers), clock=clock)
+        if captured:
+            trained = _going_on_from(captured, trained)
+        return trained, is_first_worker
+
+
+def _clock_for_raw_table(examined: Examined) -> Clock | None:
+    """The clock that puts the table in the order in which it was learned, even when it is read again underived."""
+    clock = examined.survey.clock
+    if clock and examined.schema.derived:
+        return DerivingClock(clock.column, clock.flag, clock.time_format, clock, examined.schema)
+    return clock
 
 
 def _going_on_from(captured: Captured, trained: Trained) -> Trained:
-    schema, early = trained.model.schema, trained.early
+    """`trained`, set to go on in the topics where the capture ended, with the labels that came before their events."""
+    schema = trained.model.schema
+    early = trained.early
     if captured.early_labels:
-        ids, raw, times = zip(*captured.early_labels, strict=True)
-        labels = np.array(columns.each(label_reader(schema), raw, schema.label, {}))
-        arrays = {"ids": id_hashes(ids, speller(schema)), "labels": labels, "times": np.array(times)}
-        early = {name: np.append(early.get(name, own[:0]), own[~np.isnan(labels)]) for name, own in arrays.items()}
+        ids, raw_labels, times = zip(*captured.early_labels, strict=True)
+        labels = np.array(columns.each(label_reader(schema), raw_labels, schema.label, {}))
+        usable = ~np.isnan(labels)
+        added = {"ids": id_hashes(ids, speller(schema)), "labels": labels, "times": np.array(times)}
+        early = {name: np.append(early.get(name, array[:0]), array[usable]) for name, array in added.items()}
     return replace(trained, progress=Progress(offsets=captured.offsets, topic_ids=captured.topic_ids), early=early)

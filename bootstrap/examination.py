@@ -120,24 +120,39 @@ class Examined:
 
     def stretches(self) -> Iterator[Stretch]:
         """The whole table in time order, piece by piece: the rows, and when their labels arrive."""
-        schema, survey, id_column, delays, first = self.schema, self.survey, self.id_column, None, 0
-        for piece in survey.in_time_order():
-            rows, events, known = self.decode(piece)
-            if id_column and (repeats := _repeats(piece, id_column)).any():
-                log.warning("%s rows repeat an earlier row and its id, and are not learned again", f"{repeats.sum():,}")
-                rows = rows.replace(labels=np.where(repeats, np.nan, rows.labels))
-            if events is None or known is None:
-                yield rows, Arrivals.prompt(rows.labels, first)
+        delays = None
+        rows_before = 0
+        for piece in self.survey.in_time_order():
+            rows, event_times, label_times = self.decode(piece)
+            rows = self._without_labels_of_repeats(rows, piece)
+            if event_times is None or label_times is None:
+                yield rows, Arrivals.prompt(rows.labels, rows_before)
             else:
-                delays = delays or self._delays(
-                    (rows, events, known) if survey.is_whole else self.decode(survey.sample)
-                )
-                ids = id_hashes(raw_values(piece.column(id_column)), speller(schema)) if id_column else None
-                arrivals, labels = delays.arrivals(rows.labels, events, known, ids)
+                if delays is None:
+                    decoded = rows, event_times, label_times
+                    delays = self._delays(*(decoded if self.survey.is_whole else self.decode(self.survey.sample)))
+                arrivals, labels = delays.arrivals(rows.labels, event_times, label_times, self._id_hashes(piece))
                 yield rows.replace(labels=labels), arrivals
-            first += len(rows)
+            rows_before += len(rows)
 
-    def _delays(self, decoded: tuple[Rows, Any, Any]) -> Delays:
-        (rows, events, known), captured = decoded, self.survey.source.captured
-        order = np.argsort(events, kind="stable")
-        return Delays.of(rows.labels[order], events[order], known[order], captured.label_wait if captured else 0)
+    def _without_labels_of_repeats(self, rows: Rows, piece: Table) -> Rows:
+        """The `rows` of `piece`, with no label for each that copies an earlier one, so that it is learned once."""
+        if not self.id_column:
+            return rows
+        repeats = _repeats(piece, self.id_column)
+        if not repeats.any():
+            return rows
+        log.warning("%s rows repeat an earlier row and its id, and are not learned again", f"{repeats.sum():,}")
+        return rows.replace(labels=np.where(repeats, np.nan, rows.labels))
+
+    def _id_hashes(self, piece: Table) -> Array | None:
+        if not self.id_column:
+            return None
+        return id_hashes(raw_values(piece.column(self.id_column)), speller(self.schema))
+
+    def _delays(self, rows: Rows, event_times: Any, label_times: Any) -> Delays:
+        """How late the labels come, judged by these rows and their times in seconds [n], which may be in any order."""
+        captured = self.survey.source.captured
+        wait = captured.label_wait if captured else 0
+        order = np.argsort(event_times, kind="stable")
+        return Delays.of(rows.labels[order], event_times[order], label_times[order], wait)

@@ -1,4 +1,4 @@
-"""How a table is read, and what its columns are for."""
+"""How a table is read, and what its columns are for. Each field is a flag, and its docstring is the flag's help."""
 
 import re
 from typing import Annotated, Any, ClassVar, Self
@@ -32,8 +32,11 @@ class TableSettings(Settings):
     @field_validator("missing", mode="before")
     @classmethod
     def _words(cls, words: Any) -> Any:
-        if not isinstance(words := words.split(",") if isinstance(words, str) else words, list | tuple):
-            return words
+        """Take a list of words, or one text with commas. They are kept in lower case, and none may be a number."""
+        if isinstance(words, str):
+            words = words.split(",")
+        if not isinstance(words, list | tuple):
+            return words  # pydantic names its type
         if any(re.fullmatch(r"[-+]?[\d.]*\d[\d.]*", str(word).strip()) for word in words):
             raise ValueError("give words; a number always is that number")
         return tuple(str(word).strip().lower() for word in words)
@@ -112,15 +115,19 @@ class ColumnSettings(Settings):
         """The column that orders the rows, and its flag."""
         if self.label_time and not (self.event_time or self.time):
             raise DeepGBMError("--label-time needs --time or --event-time, to say when each row happened")
-        return (self.event_time, "--event-time") if self.event_time else (self.time, "--time") if self.time else None
+        if self.event_time:
+            return self.event_time, "--event-time"
+        return (self.time, "--time") if self.time else None
 
     @property
     def directions(self) -> dict[str, int]:
         """Of the monotone columns: 1 for up, and -1 for down."""
         directions: dict[str, int] = {}
-        for name, equals, word in (own.rpartition("=") for own in self.monotone):
-            if not name or not (direction := {"up": 1, "down": -1}.get(word.strip().lower())):
-                raise DeepGBMError(f"--monotone takes COLUMN=up or COLUMN=down, and not {name + equals + word!r}")
+        for text in self.monotone:
+            name, _, word = text.rpartition("=")
+            direction = {"up": 1, "down": -1}.get(word.strip().lower())
+            if not (name and direction):
+                raise DeepGBMError(f"--monotone takes COLUMN=up or COLUMN=down, and not {text!r}")
             if directions.setdefault(name, direction) != direction:
                 raise DeepGBMError(f"--monotone gives the column {name!r} both up and down")
         return directions
@@ -146,10 +153,12 @@ class ColumnSettings(Settings):
     )
     @classmethod
     def _one_or_many(cls, names: object) -> object:
+        """Where a list is expected, also take one text, or a dictionary such as {"price": "up"}."""
         if isinstance(names, dict):
             return tuple(f"{name}={value}" for name, value in names.items())
         return (names,) if isinstance(names, str) else names
 
     @classmethod
     def among(cls, values: dict[str, Any]) -> Self:
+        """These settings among `values`. With the paper's preset, texts are by default not recognised."""
         return super().among({"recognise_text": values.get("preset") != "paper"} | values)

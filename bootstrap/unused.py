@@ -1,5 +1,6 @@
 """Refuses the settings that reading a table, or training on it, would not use."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -13,12 +14,14 @@ from .tables.source import TableSource
 
 
 def refuse_unused_by_table(given: Given, table: TableSource) -> None:
+    """Refuse --separator and its like for a table that is no CSV or TSV file."""
     names = given.flags_among(TableSettings.OF_DELIMITED_FILES)
     if names and not _is_delimited(table):
         given.refuse(names, "is for a CSV or TSV file, and this table is neither; leave it out")
 
 
 def refuse_unused_by_training(given: Given, table: TableSource) -> None:
+    """Refuse the flags that would have no effect on a bootstrap or a backtest of `table`."""
     refuse_unused_by_table(given, table)
     settings = ModelSettings.among(given)
     settings.refuse_unused(given)
@@ -30,13 +33,15 @@ def refuse_unused_by_training(given: Given, table: TableSource) -> None:
 
 
 def _refuse_unknown_parts(settings: ModelSettings) -> None:
-    switches = dict.fromkeys(switch for part in PARTS for switch in part.switches)
+    """Refuse a name in --without that switches no part off."""
+    switches = dict.fromkeys(itertools.chain.from_iterable(part.switches for part in PARTS))
     if unknown := set(settings.without).difference(switches):
         raise DeepGBMError(f"--without: {min(unknown)!r} is not one of {', '.join(switches)}")
 
 
 def _is_delimited(table: TableSource) -> bool:
+    """Whether `table` may be CSV or TSV. Files of an unknown format count, so that reading them names that fault."""
     if not isinstance(table, str | os.PathLike):
         return False
     formats = {locations.file_format(path) for path in locations.find_files(Path(table))}
-    return not formats <= {"parquet", "json"}  # reading names an unknown format
+    return not formats <= {"parquet", "json"}
