@@ -1,4 +1,4 @@
-"""`deepgbm backtest`."""
+"""`deepgbm backtest`: replay a table through the learner, and say how it would have done."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from .unused import refuse_shaping
 
 
 def run_backtest(table: str, settings: Given) -> None:
+    """Print a backtest's scores and verdict, and write the files that are asked for. Their paths are checked first."""
     outputs = BacktestOutputSettings.among(settings)
     for path in filter(None, (outputs.predictions, outputs.report)):
         if path.resolve() == Path(table).resolve():
@@ -38,6 +39,7 @@ def run_backtest(table: str, settings: Given) -> None:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file to write, and say afterwards that it was written, or why it could not be."""
     try:
         with path.open("wb") as file:
             yield file

@@ -1,5 +1,6 @@
 """Progress on standard error, and tables on standard output."""
 
+import itertools
 import re
 import sys
 import threading
@@ -17,7 +18,9 @@ from ..model.data.values import BINARY_CLASSES
 from ..model.features.entities.names import span_name
 from ..model.losses import loss_of
 
-_LONGEST_SILENCE = 5.0
+_TERMINAL_SILENCE_SECONDS = 5.0  # after which someone who watches may think that it hangs
+_LOG_SILENCE_SECONDS = 30.0  # longer, so as not to fill a log
+_LOOK_SECONDS = 0.5  # between looks at whether it has been silent; short against both
 _REGRESSIONS = {
     "poisson": "counts, with the poisson loss; --loss squared or --task multiclass overrides",
     "tweedie": "amounts, with the tweedie loss; --loss overrides",
@@ -25,26 +28,66 @@ _REGRESSIONS = {
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """`text` with its control characters escaped, so that a user's data cannot steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    """Print rows of equal length in aligned columns."""
+    cells = [list(map(printable, map(str, row))) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def print_scores(title: str, by_model: Mapping[str, Mapping[str, float]]) -> None:
-    """Models side by side, with a row for each score."""
-    names = dict.fromkeys(name for scores in by_model.values() for name in scores)
-    rows = [[name, *(f"{s[name]:.4f}" if name in s else "" for s in by_model.values())] for name in names]
-    print_table([[title, *by_model], *rows])
+    """Print models side by side, with a row for each score."""
+    rows = [[title, *by_model]]
+    for name in dict.fromkeys(itertools.chain.from_iterable(by_model.values())):
+        cells = [f"{scores[name]:.4f}" if name in scores else "" for scores in by_model.values()]
+        rows.append([name, *cells])
+    print_table(rows)
 
 
 def _entity_row(key: Entity) -> tuple[str, str, str]:
     return key.name, ", ".join(map(span_name, key.half_lives)), ", ".join(key.numbers)
+
+
+def _task_text(schema: Schema) -> str:
+    """The task that was inferred, and the flag that would override it."""
+    if schema.task == "multiclass":
+        return f"{len(schema.classes)} classes; --task overrides"
+    if schema.task == "regression":
+        return _REGRESSIONS.get(schema.loss, f"regression, with the {loss_of(schema).name} loss; --loss overrides")
+    if schema.classes == BINARY_CLASSES:
+        return "binary"
+    return f"binary; the positive class is {schema.classes[1]!r}, and --positive overrides"
+
+
+def _sentences(*texts: str | None) -> str:
+    return ". ".join(filter(None, texts))
+
+
+def _column_rows(schema: Schema, notes: dict[str, str]) -> list[tuple[str, str, str]]:
+    """Each column's name, its role, and what to know of it: its entry in `notes`, and what the schema adds."""
+    rows = [(schema.label, "label", _sentences(_task_text(schema), notes.get(schema.label)))]
+    if schema.id:
+        rows.append((schema.id, "id", ""))
+    if schema.time:
+        rows.append((schema.time, "time", "its hour and weekday are features"))
+    for role in ("weight", "baseline", "exposure"):
+        if name := getattr(schema, role):
+            rows.append((name, role, ""))
+    notes = dict(notes)
+    for name, direction in schema.monotone.items():
+        notes[name] = f"monotone: as it rises, the prediction never {'falls' if direction > 0 else 'rises'}"
+    for name in schema.candidates:
+        notes[name] = _sentences("of the candidate", notes.get(name))
+    if schema.position:
+        notes[schema.position] = _sentences("the position that it was shown in", notes.get(schema.position))
+    for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
+        rows += [(name, role, notes.get(name, "")) for name in names]
+    return rows
 
 
 class Display(Observer):
@@ -55,17 +98,20 @@ class Display(Observer):
         self._bars = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False)
         self._tasks: dict[str, TaskID] = {}
         self._done: set[str] = set()
-        self._ended, self._started = threading.Event(), time.monotonic()
-        self._spoke = self._started
+        self._ended = threading.Event()
+        self._started = time.monotonic()
+        self._spoke = self._started  # when something was last shown
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._break_silences, name="display", daemon=True).start()
         return self
 
     def _break_silences(self) -> None:
-        """Imports and the first compilation of a loop make no progress that could be shown."""
-        while not self._ended.wait(0.5):
-            if (now := time.monotonic()) - self._spoke > _LONGEST_SILENCE * (1 if sys.stderr.isatty() else 6):
+        """Say "Still working" after each long silence. Imports and compilations show no progress."""
+        longest_silence = _TERMINAL_SILENCE_SECONDS if sys.stderr.isatty() else _LOG_SILENCE_SECONDS
+        while not self._ended.wait(_LOOK_SECONDS):
+            now = time.monotonic()
+            if now - self._spoke > longest_silence:
                 self._spoke = now
                 self._bars.console.print(f"Still working, after {now - self._started:.0f} s", highlight=False)
 
@@ -75,6 +121,7 @@ class Display(Observer):
             self._bars.stop()
 
     def advance(self, step: str, done: int, total: int, note: str = "") -> None:
+        """Show that `done` of the `total` units of `step` are done."""
         if sys.stderr.isatty():
             if step not in self._tasks:
                 self._bars.start()
@@ -87,30 +134,8 @@ class Display(Observer):
             click.echo(f"{step}: {done:,}/{total:,} {note}".rstrip(), err=True)
 
     def schema(self, schema: Schema, notes: dict[str, str], unlabelled_rows: int) -> None:
-        task = schema.task
-        if task == "binary" and schema.classes != BINARY_CLASSES:
-            task = f"binary; the positive class is {schema.classes[1]!r}, and --positive overrides"
-        elif task == "multiclass":
-            task = f"{len(schema.classes)} classes; --task overrides"
-        elif task == "regression":
-            task = _REGRESSIONS.get(schema.loss, f"regression, with the {loss_of(schema).name} loss; --loss overrides")
-        rows = [
-            ("column", "role", ""),
-            (schema.label, "label", ". ".join(filter(None, (task, notes.get(schema.label))))),
-        ]
-        rows += [(schema.id, "id", "")] if schema.id else []
-        rows += [(schema.time, "time", "its hour and weekday are features")] if schema.time else []
-        rows += [(name, role, "") for role in ("weight", "baseline", "exposure") if (name := getattr(schema, role))]
-        for name, direction in schema.monotone.items():
-            notes = notes | {
-                name: f"monotone: as it rises, the prediction never {'falls' if direction > 0 else 'rises'}"
-            }
-        for name in (*schema.candidates, *filter(None, [schema.position])):
-            about = "the position that it was shown in" if name == schema.position else "of the candidate"
-            notes = notes | {name: ". ".join(filter(None, (about, notes.get(name))))}
-        for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
-            rows += [(name, role, notes.get(name, "")) for name in names]
-        print_table(rows)
+        """Print the schema that was inferred, with the flags that would change it."""
+        print_table([("column", "role", ""), *_column_rows(schema, notes)])
         click.echo("--categorical, --numeric, --text, --list and --ignore change a column's role.")
         if schema.token_columns:
             click.echo(f"A text or list is read up to {schema.max_tokens} words or items; --max-tokens changes that.")

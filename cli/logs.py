@@ -10,6 +10,7 @@ _HANDLER = logging.StreamHandler()
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        """One JSON object on one line, with the time in UTC."""
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": record.getMessage()}
         if record.exc_info:
@@ -18,6 +19,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure() -> None:
+    """Log as text, from INFO up, with Python's warnings, and without the libraries' own messages."""
     _HANDLER.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.getLogger().addHandler(_HANDLER)
     logging.getLogger("deepgbm").setLevel(logging.INFO)

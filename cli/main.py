@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -31,6 +32,8 @@ from .settings import (
 
 if TYPE_CHECKING:
     from ..store.requests import Action
+
+_OBJECTS_PER_COLLECTION = 200_000  # far above Python's own, as imports and batches make many objects and few cycles
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -305,16 +308,19 @@ def evaluate(model: str, log: str, as_json: bool, settings: Given) -> None:
 
 
 def _add_operation(action: "Action", about: str, takes_version: bool = False) -> None:
+    """Add the command `action`, which takes a model's directory and perhaps a version, and asks that of the model."""
+
     def operate(directory: str, version: int = 0) -> None:
         from .operate import operate
 
         operate(directory, action, version)
 
-    version = [click.Argument(["version"], type=click.IntRange(min=1))] if takes_version else []
-    example = f"deepgbm {action} orders-model" + " 12" * takes_version
-    deepgbm.add_command(
-        Command(action, None, operate, [click.Argument(["directory"]), *version], about, examples=[example])
-    )
+    arguments = [click.Argument(["directory"])]
+    example = f"deepgbm {action} orders-model"
+    if takes_version:
+        arguments.append(click.Argument(["version"], type=click.IntRange(min=1)))
+        example += " 12"
+    deepgbm.add_command(Command(action, callback=operate, params=arguments, help=about, examples=[example]))
 
 
 _add_operation("rollback", "Go back to the model of VERSION. The stream keeps its position.", takes_version=True)
@@ -355,8 +361,9 @@ def demo() -> None:
 
 
 def main() -> NoReturn:
+    """Run the command line, say in one line why it failed if it did, and end the process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would spin at the start, and are never used
-    gc.set_threshold(200_000)  # imports and batches make many objects, and few cycles
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     logs.configure()
     status = 1
     try:
@@ -370,9 +377,9 @@ def main() -> NoReturn:
         error.show()
         status = error.exit_code
     except click.Abort:
-        status = 130
+        status = 128 + signal.SIGINT  # as a shell reports it
     except BrokenPipeError:
-        status = 141
+        status = 128 + signal.SIGPIPE
     except Exception:
         logging.getLogger("deepgbm").exception("unexpected error")
     sys.stderr.flush()

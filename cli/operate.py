@@ -22,6 +22,7 @@ _RESULTS: dict[Action, str] = {
 
 
 def operate(directory: str, action: Action, version: int = 0, enclosed: Subject = None) -> None:
+    """Have `action` carried out on the model, and print the result. `enclosed` is a new model or a column change."""
     header = submit(VersionStore(directory), new_request(action, version), enclosed)
     if header.reason == "refused":
         raise DeepGBMError(f"the learner refused the request to {action}; its log says why")
@@ -29,13 +30,17 @@ def operate(directory: str, action: Action, version: int = 0, enclosed: Subject 
 
 
 def change_columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop: tuple[str, ...]) -> None:
-    if wrong := [own for own in rename if "=" not in own]:
-        raise DeepGBMError(f"--rename takes OLD=NEW, and not {wrong[0]!r}")
+    """Carry out the flags of `deepgbm columns`, and print what became of each column."""
+    renames = []
+    for text in rename:
+        old, equals, new = text.partition("=")
+        if not equals:
+            raise DeepGBMError(f"--rename takes OLD=NEW, and not {text!r}")
+        renames.append((old, new))
     store = VersionStore(directory)
-    pairs = [(old, new) for old, _, new in (own.partition("=") for own in rename)]
-    change = column_change(add, pairs, drop, store.latest_model().header.origin.schema, latest_progress(store))
+    change = column_change(add, renames, drop, store.latest_model().header.origin.schema, latest_progress(store))
     operate(directory, "columns", enclosed=change)
-    done = [(new, f"was {old}, which is still read") for old, new in change.rename]
-    print_table(
-        [*done, *((name, "dropped") for name in drop), *((name, f"added as {role}") for name, role in change.add)]
-    )
+    rows = [(new, f"was {old}, which is still read") for old, new in change.rename]
+    rows += [(name, "dropped") for name in drop]
+    rows += [(name, f"added as {role}") for name, role in change.add]
+    print_table(rows)

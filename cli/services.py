@@ -1,4 +1,4 @@
-"""The commands that run until they are stopped."""
+"""`deepgbm run` and `deepgbm score`, which work on topics until they are stopped."""
 
 import asyncio
 import resource
@@ -23,11 +23,15 @@ from ..stream.settings import KafkaSettings, RunSettings, ScoreSettings, Service
 from . import logs
 from .unused import refuse_join_flags, refuse_unused_by_model
 
+_THREAD_SWITCH_SECONDS = 0.0002  # an event crosses threads, and may wait this long at each crossing
+
 
 def run(directory: str, settings: Given) -> None:
-    kafka, service = KafkaSettings.among(settings), RunSettings.among(settings)
-    feed = InputSettings.of(service.events, service.labels, settings)
-    service = RunSettings.among(settings | {"labels": feed.label_topic})
+    """Check the settings, and run a learner for the model in `directory`."""
+    kafka = KafkaSettings.among(settings)
+    service = RunSettings.among(settings)
+    inputs = InputSettings.of(service.events, service.labels, settings)
+    service = RunSettings.among(settings | {"labels": inputs.label_topic})  # --labels-where may imply the topic
     if not service.labels:  # shared ones too, since the learner would wait for labels in vain
         settings.refuse(["default_label", "corrections"], "needs --labels, the topic on which the labels come")
     refuse_join_flags(settings, but=["join_check", "lateness"])
@@ -37,38 +41,46 @@ def run(directory: str, settings: Given) -> None:
     store = VersionStore(directory)
     _refuse_unused(settings, service, store)
     if service.labels:  # each segment of waiting events is an open file
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # macOS reports a limit that it does not allow
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _allow_most_open_files()
     options = LearningOptions(
         LearnerSettings.among(settings),
         JoinSettings.among(settings),
         OnlineSettings.among(settings),
-        feed,
+        inputs,
         ThreadPoolExecutor(1, "refit"),
         policy=PolicySettings.among(settings),
     )
-    kind = LearningAgent
+    agent_class = LearningAgent
     if service.distributed:
-        from ..stream.distributed.agent import DistributedAgent as kind
-    _serve(service, lambda: kind(store, kafka, service, options))
+        from ..stream.distributed.agent import DistributedAgent as agent_class
+    _serve(service, lambda: agent_class(store, kafka, service, options))
+
+
+def _allow_most_open_files() -> None:
+    """Raise this process's limit on open files as far as it may."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a limit that it does not allow
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def score(directory: str, settings: Given) -> None:
-    kafka, service = KafkaSettings.among(settings), ScoreSettings.among(settings)
-    feed = InputSettings.of(service.events, service.labels, settings)
-    store, policy = VersionStore(directory), PolicySettings.among(settings)
+    """Check the settings, and run a scorer that follows the model in `directory`."""
+    kafka = KafkaSettings.among(settings)
+    service = ScoreSettings.among(settings)
+    inputs = InputSettings.of(service.events, service.labels, settings)
+    store = VersionStore(directory)
+    policy = PolicySettings.among(settings)
     _refuse_unused(settings, service, store)
-
-    shared_group = "group" in settings.shared
+    shared_group = "group" in settings.shared  # it may then be meant for the learner
 
     def scorer() -> Agent:
-        return ScoringAgent(Following(store, ScoringAgent.role, feed, policy), kafka, service, feed, shared_group)
+        return ScoringAgent(Following(store, ScoringAgent.role, inputs, policy), kafka, service, inputs, shared_group)
 
     _serve(service, scorer)
 
 
 def _refuse_unused(given: Given, service: ServiceSettings, store: VersionStore) -> None:
+    """Refuse the flags that a learner or a scorer of the model in `store` would not use."""
     if not service.metrics_port:
         given.refuse_flags(["metrics_host"], "needs --metrics-port")
     RegistrySettings.among(given).refuse_unused(given)
@@ -76,11 +88,13 @@ def _refuse_unused(given: Given, service: ServiceSettings, store: VersionStore) 
 
 
 def _serve(settings: ServiceSettings, make_agent: Callable[[], Agent]) -> None:
+    """Make the agent inside a new event loop, and run it until it is stopped."""
+
     async def serve() -> None:
         await make_agent().run()
 
     if settings.log_format == "json":
         logs.use_json()
-    sys.setswitchinterval(0.0002)  # an event crosses threads, and may wait this long at each crossing
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with one_blas_thread():
         asyncio.new_event_loop().run_until_complete(serve())

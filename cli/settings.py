@@ -1,4 +1,4 @@
-"""Settings that belong to one command alone."""
+"""Settings that belong to one command alone. Each field is a flag, and its docstring is the flag's help."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -85,6 +85,7 @@ class FeedSettings(Settings):
 
     @model_validator(mode="after")
     def _whole_replay(self) -> Self:
+        """Refuse some of the flags for sending labels late without the others."""
         if (self.labels or self.label_time) and not all((self.labels, self.label_time, self.label, self.id, self.time)):
             raise ValueError("late labels need all of --labels, --label, --label-time, --id and --time")
         return self

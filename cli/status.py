@@ -1,6 +1,7 @@
-"""`deepgbm status`."""
+"""`deepgbm status`: how a model is doing, and what has changed in its events."""
 
 import json
+from typing import Any
 
 import click
 
@@ -18,27 +19,40 @@ _TITLES = {
     "join": "Label join",
     "delays": "Delays",
 }
-_SHOWN_ENDED = 5
+_SHOWN_ENDED = 5  # of the changes that are over; --json has them all
 
 
 def print_status(directory: str, as_json: bool) -> None:
     status = status_of(VersionStore(directory))
     if as_json:
-        return click.echo(json.dumps(status, indent=2))
-    ongoing, ended = ([own for own in status["changes"] if own["ongoing"] == wanted] for wanted in (True, False))
-    letters = sorted(status["dead_letters"].items(), key=lambda pair: -pair[1])
+        click.echo(json.dumps(status, indent=2))
+        return
+    rows = []
+    for title, lines in _sections(status).items():
+        rows += [(title if place == 0 else "", line) for place, line in enumerate(lines)]
+    print_table(rows)
+
+
+def _sections(status: dict[str, Any]) -> dict[str, list[str]]:
+    """The lines to print, by the title of their section."""
+    ongoing = [change for change in status["changes"] if change["ongoing"]]
+    ended = [change for change in status["changes"] if not change["ongoing"]]
+    commonest_first = sorted(status["dead_letters"].items(), key=lambda pair: -pair[1])
     sections = {title: [status[name]["text"]] for name, title in _TITLES.items() if name in status}
-    sections["Learners"] = [own["text"] for own in status.get("learners", ())]
-    sections["Changed"] = list(map(_change, ongoing)) or ["nothing"]
-    sections["Earlier"] = list(map(_change, ended[-_SHOWN_ENDED:]))
-    sections["Unknown keys"] = [own["text"] for own in status["unknown_keys"]]
-    sections["Dead letters"] = [f"{count:,}: {reason}{_advice(reason)}" for reason, count in letters] or ["none"]
-    print_table([title * (not place), line] for title, lines in sections.items() for place, line in enumerate(lines))
+    sections["Learners"] = [learner["text"] for learner in status.get("learners", ())]
+    sections["Changed"] = list(map(_change_line, ongoing)) or ["nothing"]
+    sections["Earlier"] = list(map(_change_line, ended[-_SHOWN_ENDED:]))
+    sections["Unknown keys"] = [key["text"] for key in status["unknown_keys"]]
+    sections["Dead letters"] = [_dead_letter_line(reason, count) for reason, count in commonest_first] or ["none"]
+    return sections
 
 
-def _advice(reason: str) -> str:
-    return "; `deepgbm columns --add NAME:class` adds one" * reason.endswith("the model's classes")
+def _dead_letter_line(reason: str, count: int) -> str:
+    advice = "; `deepgbm columns --add NAME:class` adds one" if reason.endswith("the model's classes") else ""
+    return f"{count:,}: {reason}{advice}"
 
 
-def _change(change: dict[str, str]) -> str:
-    return f"{change['time'][:16].replace('T', ' ')} UTC: {change['text']}"
+def _change_line(change: dict[str, str]) -> str:
+    """A change in the events, after the minute at which it was noticed."""
+    minute = change["time"][: len("2024-03-01T10:30")].replace("T", " ")
+    return f"{minute} UTC: {change['text']}"

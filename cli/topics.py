@@ -1,15 +1,20 @@
-"""The commands that write to a topic and read from one."""
+"""`deepgbm feed`, `capture` and `tail`: the commands that write to a topic and read from one.
+
+The table libraries are imported only by the commands that need them, so that `tail` starts quickly.
+"""
 
 import json
 import re
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..bootstrap.settings import TableSettings
+from ..model.arrays import Array
 from ..model.errors import DeepGBMError
 from ..model.given import Given
 from ..online.records.codecs.formats import Formats
@@ -20,60 +25,81 @@ from .display import Display
 from .settings import FeedSettings, TailSettings
 from .unused import refuse_join_flags
 
+if TYPE_CHECKING:
+    from ..bootstrap.tables.survey import Clock
+    from ..bootstrap.tables.table import Table
+
+_KEEP_FOREVER = {"retention.ms": "-1"}  # a topic's config; without it, records with old times are deleted at once
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 def feed(source: str, settings: Given) -> None:
-    from ..bootstrap.tables.label_times import LabelClock
+    """Send the rows of the table `source` as JSON events. With --labels, each label follows later, on that topic."""
     from ..bootstrap.tables.source import TableReader
     from ..bootstrap.tables.survey import Clock, Survey
     from ..bootstrap.unused import refuse_unused_by_table
     from ..stream.feed import feed, labels_apart, whole_rows
     from ..stream.kafka.sender import Sender
 
-    own, kafka = FeedSettings.among(settings), KafkaSettings.among(settings)
+    asked = FeedSettings.among(settings)
+    kafka = KafkaSettings.among(settings)
     refuse_unused_by_table(settings, source)
-    if not own.time:
+    if not asked.time:
         settings.refuse_flags(["time_format"], "needs --time, the column that it describes")
-    if not own.labels:
+    if not asked.labels:
         settings.refuse_flags(
             ["label"], "needs --labels, the topic to send the labels to; without it each event has its own"
         )
-    names = filter(None, (own.id, own.time, own.label, own.label_time))
-    clock = Clock(own.time, "--time", own.time_format) if own.time else None
+    names = filter(None, (asked.id, asked.time, asked.label, asked.label_time))
+    clock = Clock(asked.time, "--time", asked.time_format) if asked.time else None
     survey = Survey.of(TableReader(source, TableSettings.among(settings), names), clock)
-    table, pieces = survey.sample, survey.in_time_order()
-    if own.id:
-        table.column(own.id, "--id")
-    if own.labels and own.id and own.time and own.label and own.label_time:
-        table.column(own.label, "--label")
-        label_clock = LabelClock.of(table, Clock(own.time, "--time", own.time_format), own.label_time)
-
-        def times(piece: Any) -> tuple[Any, Any]:
-            if not ((happened := piece.times(own.time, own.time_format)) >= 0).all():
-                raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {own.time!r}")
-            return happened, label_clock.times(piece, happened)
-
-        times(table)  # before anything is sent
-        topics, configs = (own.topic, own.labels), {"retention.ms": "-1"}  # else old records are deleted at once
-        sends = labels_apart(pieces, topics, own.id, (own.label, own.label_time), times)
+    if asked.id:
+        survey.sample.column(asked.id, "--id")
+    if asked.labels and asked.id and clock and asked.label and asked.label_time:
+        survey.sample.column(asked.label, "--label")
+        times = _reader_of_times(survey.sample, clock, asked.label_time)
+        topics = asked.topic, asked.labels
+        configs = _KEEP_FOREVER
+        sends = labels_apart(survey.in_time_order(), topics, asked.id, (asked.label, asked.label_time), times)
     else:
-        topics, configs, sends = (own.topic,), None, whole_rows(pieces, own.topic, own.id)
+        topics = (asked.topic,)
+        configs = None
+        sends = whole_rows(survey.in_time_order(), asked.topic, asked.id)
     with Sender(kafka, topics, configs) as sender, Display() as display:
-        for sent in feed(sends, sender, own.topic, own.rate):
+        for sent in feed(sends, sender, asked.topic, asked.rate):
             display.advance("Events", sent, survey.rows)
-    click.echo(f"Sent {survey.rows:,} events to {own.topic}")
+    click.echo(f"Sent {survey.rows:,} events to {asked.topic}")
+
+
+def _reader_of_times(sample: "Table", clock: "Clock", label_time: str) -> "Callable[[Table], tuple[Array, Array]]":
+    """A function from a piece of the table to when its rows happened and when their labels came, in seconds [n].
+
+    It is tried on the `sample` at once, so that bad times are refused before anything is sent.
+    """
+    from ..bootstrap.tables.label_times import LabelClock
+
+    label_clock = LabelClock.of(sample, clock, label_time)
+
+    def times(piece: "Table") -> tuple[Array, Array]:
+        happened = piece.times(clock.column, clock.time_format)
+        if not (happened >= 0).all():
+            raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {clock.column!r}")
+        return happened, label_clock.times(piece, happened)
+
+    times(sample)
+    return times
 
 
 def capture_counting(settings: dict[str, Any], display: Display) -> Counter[str]:
+    """Capture a topic to a Parquet file by `settings`, and return how many records of each kind there were."""
     from ..learner.settings import JoinSettings
     from ..online.records.router import InputSettings
     from ..stream.capture import capture
 
-    own, kafka = CaptureSettings.among(settings), KafkaSettings.among(settings)
-    return capture(
-        kafka, own, InputSettings.of(own.events, own.labels, settings), JoinSettings.among(settings), display
-    )
+    asked = CaptureSettings.among(settings)
+    kafka = KafkaSettings.among(settings)
+    inputs = InputSettings.of(asked.events, asked.labels, settings)
+    return capture(kafka, asked, inputs, JoinSettings.among(settings), display)
 
 
 def capture(settings: Given) -> None:
@@ -86,26 +112,31 @@ def capture(settings: Given) -> None:
 
 
 def tail(settings: Given) -> None:
-    own = TailSettings.among(settings)
-    KafkaSettings.among(settings)
+    """Print a topic's messages as they come, one on each line."""
+    asked = TailSettings.among(settings)
+    KafkaSettings.among(settings)  # so that a bad one is refused by its flag
     settings.refuse_flags(["replication_factor"], "is for creating a topic, which `tail` never does; leave it out")
     settings.pop("replication_factor", None)
     registry = RegistrySettings.among(settings)
     registry.refuse_unused(settings)
     formats = Formats(registry)
-    reading = {"topic": own.topic, "start": own.start, "idle_seconds": own.idle_seconds}
+    reading = {"topic": asked.topic, "start": asked.start, "idle_seconds": asked.idle_seconds}
     with Subscriber(**reading, **KafkaSettings.own(settings)) as subscriber:
         for count, message in enumerate(subscriber, 1):
-            sys.stdout.buffer.write(_line(_decoded(message, formats), own.headers) + b"\n")
+            sys.stdout.buffer.write(_line(_decoded(message, formats), asked.headers) + b"\n")
             sys.stdout.buffer.flush()
-            if count == own.count:
+            if count == asked.count:
                 return
 
 
 def _decoded(message: Message, formats: Formats) -> Message:
-    record: Any = message
-    if not (formats.registry and message.value and (not message.value[0] or "__value_schema_id" in message.headers)):
+    """`message` with its value as JSON, if it names a schema of the registry and can be read by that."""
+    if not (formats.registry and message.value):
         return message
+    names_schema = message.value[0] == 0 or "__value_schema_id" in message.headers
+    if not names_schema:
+        return message
+    record: Any = message
     formats.resolve(formats.unresolved([record]))
     try:
         return replace(message, value=json.dumps(formats.read(record)).encode())
@@ -114,7 +145,10 @@ def _decoded(message: Message, formats: Formats) -> Message:
 
 
 def _line(message: Message, whole: bool) -> bytes:
-    """The value as it is, if it makes one line; else the whole record as a JSON object."""
+    """What to print of a message: its value as it is, or else the record as a JSON object, with key and headers.
+
+    That is for when the `whole` is asked for, for a dead letter, and for a value that is empty or not one line.
+    """
     value = message.value
     if value and not (whole or "deepgbm-reason" in message.headers or _CONTROL_CHARACTER.search(value)):
         return value

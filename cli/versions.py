@@ -1,4 +1,4 @@
-"""`deepgbm versions`."""
+"""`deepgbm versions`: a line, or a JSON entry, for each version of a model."""
 
 import json
 import logging
@@ -12,10 +12,13 @@ from ..store.version import Header
 from .display import print_table
 
 log = logging.getLogger(__name__)
+_PLAIN_COLUMNS = "version", "time", "reason", "events_learned", "learned_checksum"  # shown as an entry has them
 
 
 def list_versions(directory: str, as_json: bool) -> None:
-    store, entries = VersionStore(directory), []
+    """Print the versions, oldest first. A damaged one gets a warning instead."""
+    store = VersionStore(directory)
+    entries = []
     for number in store.numbers():
         try:
             entries.append(_entry(store.header(number)))
@@ -24,26 +27,22 @@ def list_versions(directory: str, as_json: bool) -> None:
         except MissingVersionError:
             continue  # a running learner has just pruned it
     if as_json:
-        return click.echo(json.dumps(entries, indent=2))
-    columns = ["version", "time", "reason", "events_learned", "learned_checksum"]
-    rows = [
-        [
-            *(entry[column] for column in columns),
-            _state(entry),
-            entry["scored_events"] or "table",
-            "  ".join(f"{n} {v:.4f}" for n, v in entry["scores"].items()),
-        ]
-        for entry in entries
-    ]
-    print_table([[*columns, "state", "scored on", "recent scores"], *rows])
+        click.echo(json.dumps(entries, indent=2))
+    else:
+        print_table([[*_PLAIN_COLUMNS, "state", "scored on", "recent scores"], *map(_row, entries)])
 
 
-def _state(entry: dict[str, Any]) -> str:
-    pin = [f"pins {entry['pinned']}"] if entry["pinned"] else []
-    return ", ".join([name for name in ("promoted", "paused", "join_failing") if entry[name]] + pin)
+def _row(entry: dict[str, Any]) -> list[Any]:
+    """The cells of one version in the printed table."""
+    states = [name for name in ("promoted", "paused", "join_failing") if entry[name]]
+    if entry["pinned"]:
+        states.append(f"pins {entry['pinned']}")
+    scores = "  ".join(f"{name} {value:.4f}" for name, value in entry["scores"].items())
+    return [*(entry[column] for column in _PLAIN_COLUMNS), ", ".join(states), entry["scored_events"] or "table", scores]
 
 
 def _entry(header: Header) -> dict[str, Any]:
+    """What --json prints of one version."""
     progress = header.progress
     return {
         "version": header.version,
