@@ -10,12 +10,14 @@ from ..learner.settings import ChoiceSettings
 from ..model.data import choices
 from ..model.given import Given
 from ..model.threads import one_blas_thread
+from ..online.evaluation.derived_logs import with_derived_requests
 from ..online.evaluation.logged_choices import evaluate
 from ..online.evaluation.off_policy import Estimate, Evaluation
 from ..online.evaluation.settings import EvaluateSettings
 from ..online.predictor import session_of
 from .display import print_table
-from .sources import derived_for, named_predictor, named_table, refuse_unused_by_sources
+from .sources import named_predictor, named_table, refuse_unused_by_sources
+from .unused import derivations_for
 
 
 def run_evaluation(name: str, source: str, settings: Given, as_json: bool) -> None:
@@ -26,7 +28,8 @@ def run_evaluation(name: str, source: str, settings: Given, as_json: bool) -> No
     session = session_of(named_predictor(name))
     schema = session.schema
     log, outcomes = named_table(source, settings, schema.label, schema.id, [schema])
-    log = derived_for(schema, log, settings)
+    derivations = derivations_for(schema, settings)
+    log = with_derived_requests(log, schema, derivations).with_derived(derivations, schema.renamed_columns)
     with one_blas_thread():
         evaluation = evaluate(session, log, choosing, evaluating, outcomes)
     if as_json:

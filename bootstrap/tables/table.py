@@ -156,9 +156,11 @@ class Table:
     def _results(self, formula: Formula, name: str) -> list[Any]:
         """Each row's value for the derived column `name`.
 
-        A row that /choose has logged keeps its own, as it was derived while it was a candidate.
+        If the table has that column, a row that /choose has logged keeps its value: it was derived as a candidate.
         """
-        is_logged = [cell is not None for cell in self._event_values(choices.NUMBERS[choices.COUNT])]
+        is_logged = [False] * len(self)
+        if name in self.frame.columns:
+            is_logged = [cell is not None for cell in self._event_values(choices.NUMBERS[choices.COUNT])]
         try:
             results = derived_columns.results(formula, self._event_values, is_logged)
         except derived_columns.RowError as error:

@@ -71,8 +71,8 @@ def assert_readers_agree(values, inputs=None, schema=SCHEMA):
     with mock.patch.object(ColumnReader, "read", nothing_taken):
         careful = EventDecoder(schema, inputs).decode(batch)
     for told in (
-        lambda own: ([*own.records], repr(own.ids), own.bad_labels.keys(), own.skipped, own.unknown_keys, own.requests),
-        lambda own: sorted((r.offset, why) for r, why in own.unusable),
+        lambda got: ([*got.records], repr(got.ids), got.bad_labels.keys(), got.skipped, got.unknown_keys, got.requests),
+        lambda got: sorted((r.offset, why) for r, why in got.unusable),
     ):
         assert told(quick) == told(careful)
     for name, array in careful.rows.state().items():
@@ -119,13 +119,13 @@ def test_the_usual_records_take_the_quick_way():
         == 2
     )
     enveloped = [
-        {"type": own, "id": 7, "data": extra | {"x": 0, "w": 1, "other": 2}} for own in ("view", "view", "click")
+        {"type": kind, "id": 7, "data": extra | {"x": 0, "w": 1, "other": 2}} for kind in ("view", "view", "click")
     ]
     assert assert_readers_agree(unescaped(*enveloped), InputSettings.of("events", None, SHAPINGS[0])) == 2
 
 
 def unescaped(*events):
-    return [json.dumps(own, ensure_ascii=False).encode(errors="replace") for own in events]
+    return [json.dumps(event, ensure_ascii=False).encode(errors="replace") for event in events]
 
 
 BINARY = Schema(
@@ -203,21 +203,23 @@ def test_both_readers_agree_on_records_with_a_schema(registry, kind, settings_):
     def agree(values, data):
         taken = assert_readers_agree(values, inputs, BINARY)
         assert taken == len(values) or settings_ or kind == "json-schema"
-        assert_readers_agree([own[:5] + data.draw(mutations(own[5:])) for own in values], inputs, BINARY)
+        assert_readers_agree([value[:5] + data.draw(mutations(value[5:])) for value in values], inputs, BINARY)
 
     agree()
 
 
 def test_records_whose_keys_change_their_order_and_their_nesting():
     starts = [{"x": 1, "user": {"age": 2}}, {"user": {"x": 3, "age": 4}}, {"x": 5, "age": 6}, {"x": 7, "città": "c"}]
-    events = [own | {"città": "b", "note": "a", "tags": []} for own in starts]
+    events = [start | {"città": "b", "note": "a", "tags": []} for start in starts]
     assert assert_readers_agree(unescaped(*events * 3)) == 12
 
 
 @given(st.lists(st.none() | st.binary(max_size=3) | st.sampled_from([b"a b", b"a\nb", b'"a"', b'{"id":1}', b"12"])))
 def test_the_ids_in_many_keys_are_those_in_each(keys):
     formats, batch = InputSettings().formats, [Record(b"{}", key=key) for key in keys]
-    assert formats.ids_in_keys(batch, "id") == [(own.key and formats.id_in_key(own, "id")) or None for own in batch]
+    assert formats.ids_in_keys(batch, "id") == [
+        (record.key and formats.id_in_key(record, "id")) or None for record in batch
+    ]
 
 
 @given(st.lists(st.tuples(SCALARS, st.floats(), st.integers(0, 2**62)), min_size=1, max_size=4), st.text(max_size=4))
@@ -225,7 +227,7 @@ def test_predictions_that_are_written_by_columns_have_the_same_bytes(some, topic
     ids, values, offsets = zip(*some * 32, strict=True)
     batch = [Record(b"", offset, topic, partition=offset % 1000) for offset in offsets]
     by_columns, each = (
-        encode_predictions(Answers(SCHEMA, 12, own, ids, np.array(values)[:, None], []))
-        for own in (RecordBatch.of(batch), batch)
+        encode_predictions(Answers(SCHEMA, 12, form, ids, np.array(values)[:, None], []))
+        for form in (RecordBatch.of(batch), batch)
     )
     assert [*by_columns] == each

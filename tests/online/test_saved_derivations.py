@@ -26,6 +26,7 @@ from deepgbm.model.data.derivations import declared
 from deepgbm.model.data.schema import Schema
 from deepgbm.online import OnlineModel, Predictor
 from deepgbm.online.capture.builder import TableBuilder
+from deepgbm.online.evaluation.derived_logs import with_derived_requests
 from deepgbm.online.records.choice_requests import RequestDecoder
 from deepgbm.online.records.events import EventDecoder
 from deepgbm.online.records.router import InputSettings, Router
@@ -223,6 +224,16 @@ class TestChoosing:
     def test_a_logged_row_is_not_derived_again(self):
         log = pl.DataFrame({"x": [2, 2], "z": [0, 0], "choice_count": [1, None]})
         assert rows_of(log, schema_with("x=x * 2")).numbers[:, 0].tolist() == [2, 4]
+
+    def test_a_log_gets_the_derivations_that_are_newer_than_it(self):
+        request = json.dumps({"x": 2, "candidates": [{"price": 3}]})
+        log = read_table({"x": [2], "price": [3], "choice_count": [1], "choice_request": [request]}, TableSettings())
+        schema = schema_with("x=x * 2", "z=x * price", candidates=("price", "z"))
+        assert log.rows(schema).numbers.tolist() == [[2, 6]]
+        derived = json.loads(with_derived_requests(log, schema, schema.derived).column("choice_request")[0])
+        assert (derived["x"], derived["candidates"]) == (2, [{"price": 3, "z": 6}])
+        with pytest.raises(DeepGBMError, match="--derive z reads both"):
+            with_derived_requests(read_table({"x": [2], "price": [3]}, TableSettings()), schema, schema.derived)
 
     def test_a_feature_cannot_rest_on_the_position(self):
         with pytest.raises(DeepGBMError, match="--derive first reads 'slot'"):

@@ -96,7 +96,7 @@ def test_an_expression_that_fails_on_a_record_costs_only_that_record(snapshot):
 
 def test_cloudevents_are_read_with_root_and_refused_without(snapshot):
     data = {name: value for name, value in ROW.items() if name != "id"}
-    events = [{"specversion": "1.0", "id": "a", "type": "view", "data": own} for own in (data, json.dumps(data))]
+    events = [{"specversion": "1.0", "id": "a", "type": "view", "data": form} for form in (data, json.dumps(data))]
     answers, _ = taken(snapshot, *events, root="data")
     assert list(answers.ids) == ["a", "a"]
     assert answers.predictions[:, 0] == pytest.approx(taken(snapshot, ROW)[0].predictions[0, 0])
