@@ -35,7 +35,7 @@ def _prequential(replay: Replay, predict: Callable[[int], Any], learn: Callable[
     for row in replay.known_before(replay.warmup).tolist():
         learn(row)
     predictions = []
-    for block, labelled in replay.blocks():
+    for labelled, block in replay.steps():
         for row in labelled.tolist():
             learn(row)
         predictions += map(predict, range(block.start, block.stop))

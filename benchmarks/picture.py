@@ -8,8 +8,8 @@ from pathlib import Path
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.online.evaluation.charts import drawing
+from deepgbm.online.evaluation.curves import loss_line
 from deepgbm.online.evaluation.replay import Replay
-from deepgbm.online.evaluation.report import loss_line
 from deepgbm.online.evaluation.retrained import retrained_lightgbm
 from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
 

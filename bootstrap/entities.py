@@ -1,4 +1,4 @@
-"""Settles which keys a model remembers."""
+"""Settles which entities a model keeps features for, such as a customer or a terminal. The schema calls them keys."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,17 @@ from ..model.errors import DeepGBMError
 from ..model.settings import ModelSettings
 from .arrivals import Arrivals
 
-_TRIAL_ROWS = 200_000
+_TRIAL_ROWS = 200_000  # on which entities are tried out. More would show rarer ones, and slow the bootstrap
 
 
 def with_entities(
     schema: Schema, rows: Rows, arrivals: Arrivals | None, named: Sequence[tuple[str, ...]], settings: ModelSettings
 ) -> Schema:
-    """`rows` are in time order, have their times, and hold only the labels that may be used."""
+    """`schema` with the entities that the user has `named` by their columns, or else with those that help most.
+
+    `rows` are in time order, and hold only the labels that may be used. Without `arrivals`, those count as prompt.
+    A table whose times do not move on gets no entities.
+    """
     if named and not settings.memory and settings.preset != "paper":
         raise DeepGBMError("--entity names a key to remember, and --no-memory says to remember none")
     if not (schema.time and (named or settings.memory)):
@@ -26,11 +30,14 @@ def with_entities(
         if named:
             raise DeepGBMError(f"--entity needs times that move on, and those of {schema.time!r} do not")
         return schema
-    from .entity_choice import KeyChoice  # a model without a time loads none of their code
+    from .entity_choice import EntityChoice  # a model without a time loads none of their code
 
-    # The latest labels say most, and rows after them can be tried on nothing.
+    # The trial ends at the last label, since the latest labels say most, and rows after them say nothing.
     labelled = ~np.isnan(rows.labels)
     end = np.flatnonzero(labelled[timed]).max(initial=0) + 1
-    tried = timed[max(0, end - _TRIAL_ROWS) : max(end, _TRIAL_ROWS)]
-    choice = KeyChoice(schema, rows[tried], (arrivals or Arrivals.prompt(rows.labels)).only(labelled)[tried], settings)
+    start = max(0, end - _TRIAL_ROWS)
+    tried = timed[start : start + _TRIAL_ROWS]
+    if arrivals is None:
+        arrivals = Arrivals.prompt(rows.labels)
+    choice = EntityChoice(schema, rows[tried], arrivals.with_labels_only_for(labelled)[tried], settings)
     return replace(schema, keys=tuple(choice.named(named) if named else choice.best()))

@@ -1,5 +1,9 @@
-"""Tree groups: which trees each network imitates, and which features it sees."""
+"""Tree groups: which of the teacher's trees each network of GBDT2NN imitates, and which features it sees.
 
+A boosting round has one tree for each output, such as a class. All the trees of a group are for one output.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +23,18 @@ class TreeGroups:
 
 
 def group_trees(teacher: Forest, groups: int, feature_count: int, group_features: int) -> TreeGroups:
-    """Deal each output's trees out in turn, so that every group gets its share of the strong early ones."""
+    """Make about that many `groups`, each with the `group_features` features that gain most in its trees.
+
+    Each output's trees are dealt out in turn, so that every group gets its share of the strong early ones.
+    """
     outputs = int(teacher.outputs.max()) + 1
     rounds = len(teacher.roots) // outputs
-    per_output = min(-(-groups // outputs), rounds)
-    of_tree = teacher.outputs * per_output + np.arange(len(teacher.roots)) // outputs % per_output
-    gains = [teacher.gain_by_feature(np.flatnonzero(of_tree == g), feature_count) for g in np.unique(of_tree)]
+    groups_per_output = min(math.ceil(groups / outputs), rounds)
+    round_of_tree = np.arange(len(teacher.roots)) // outputs
+    group_of_tree = teacher.outputs * groups_per_output + round_of_tree % groups_per_output
+
+    gains = []
+    for group in np.unique(group_of_tree):
+        gains.append(teacher.gain_by_feature(np.flatnonzero(group_of_tree == group), feature_count))
     features = np.argsort(-np.array(gains), axis=1, kind="stable")[:, :group_features]
-    return TreeGroups(of_tree, np.repeat(np.arange(outputs), per_output), features)
+    return TreeGroups(group_of_tree, np.repeat(np.arange(outputs), groups_per_output), features)

@@ -1,81 +1,44 @@
-"""Replays a table's rows through the learner: each is predicted, waits for its label's time, and is learned."""
+"""The one replay of a table: its events and their labels, in the order in which they became known.
 
-from collections.abc import Iterable
+The bootstrap's features, its rehearsal, the backtest and the comparison with a replaced model all follow these steps,
+so none of them can read a label before its time. This is progressive validation (Blum et al., 1999), with delays.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..learner.learner import Learner
-from ..learner.sources import Sources
-from ..model.arrays import Aligned, Array, State, nest
-from ..model.data.schema import Rows
-from ..model.logged import LoggedPredictions
+from ..model.arrays import Array
 from .arrivals import Arrivals
-from .encoding import blocks
-
-NOT_IN_THE_TABLE = 1e300  # as a label's time: it is still to come
 
 
-class _Notes(Aligned):
-    """Beside each waiting row."""
+class Step(NamedTuple):
+    """First the `labels` become known, and then the `events` happen."""
 
-    def __init__(self, due: Array, ids: Array, happened: Array) -> None:
-        self.due, self.ids, self.happened = due, ids, happened
+    labels: Array  # the numbers of the rows whose labels have come since the step before, in the order of their coming
+    events: slice  # the rows to predict
 
-    @classmethod
-    def of(cls, arrivals: Arrivals, labels: Array) -> "_Notes":
-        due = np.where(np.isnan(labels) & np.isfinite(arrivals.labels), NOT_IN_THE_TABLE, arrivals.labels)
-        return cls(due, np.zeros(len(due), np.uint64) if arrivals.ids is None else arrivals.ids, arrivals.events)
+    @property
+    def has_events(self) -> bool:
+        return self.events.stop > self.events.start
 
 
-class TableReplay:
-    """`block` rows are predicted, and then the labels that have come meanwhile are learned."""
+def replay(
+    arrivals: Arrivals, blocks: Sequence[slice], *, since: float = -math.inf, until: float = math.inf
+) -> list[Step]:
+    """A step for each of `blocks`, which are consecutive rows of `arrivals`. There must be at least one.
 
-    def __init__(self, learner: Learner, block: int) -> None:
-        self._learner, self._block = learner, block
-        self._waiting: list[tuple[LoggedPredictions, _Notes]] = []
-
-    def hold(self, logged: LoggedPredictions, arrivals: Arrivals) -> None:
-        """Rows that were predicted earlier. One without a label, and with a time for it, waits beyond the table."""
-        self._hold(logged, _Notes.of(arrivals, logged.labels))
-
-    def _hold(self, logged: LoggedPredictions, notes: _Notes) -> None:
-        if (comes := np.isfinite(notes.due)).any():
-            self._waiting.append((logged[comes], notes[comes]))
-
-    def take(self, rows: Rows, arrivals: Arrivals, spans: Iterable[slice] | None = None) -> Array:
-        """Returns their predictions. `spans` are their blocks, for a caller that shows the progress."""
-        earlier, earlier_notes = self._due_before(arrivals.events[-1])
-        notes = _Notes.join([*earlier_notes, _Notes.of(arrivals, rows.labels)])
-        order, first = notes.due.argsort(kind="stable"), len(notes) - len(rows)
-        comes, taught, logged = notes.due[order], 0, None
-        for span in blocks(len(rows), self._block) if spans is None else spans:
-            new = self._learner.predict(rows[span]).logged
-            logged = LoggedPredictions.join([*earlier, new]).with_room(len(notes)) if logged is None else logged
-            logged[first + span.start : first + span.stop] = new
-            now = arrivals.events[min(span.stop, len(rows) - 1)] if arrivals.timed else arrivals.events[span][-1] + 1
-            came, taught = order[taught : (known := int(comes.searchsorted(now)))], known
-            in_order = len(came) == len(new) and (came == np.arange(span.start, span.stop) + first).all()
-            self._learn(new if in_order else logged[came])  # `new` still has its forward pass
-        assert logged is not None
-        self._hold(logged[order[taught:]], notes[order[taught:]])
-        return logged.predictions[first : len(notes)]
-
-    def _due_before(self, time: float) -> tuple[list[LoggedPredictions], list[_Notes]]:
-        marked = [(logged, notes, notes.due < time) for logged, notes in self._waiting]
-        self._waiting = [(a[~due], b[~due]) if due.any() else (a, b) for a, b, due in marked if not due.all()]
-        return [a[due] for a, _, due in marked if due.any()], [b[due] for _, b, due in marked if due.any()]
-
-    def _learn(self, logged: LoggedPredictions) -> None:
-        for span in blocks(len(logged), self._block):
-            self._learner.learn(batch := logged[span], Sources.nowhere(len(batch)))
-
-    def finish(self) -> State:
-        """Learn the labels that the table still has. Returns what a learner needs of the rows that wait for theirs."""
-        logged, notes = self._due_before(NOT_IN_THE_TABLE)
-        if logged:
-            self._learn(LoggedPredictions.join(logged)[_Notes.join(notes).due.argsort(kind="stable")])
-        if not self._waiting:
-            return {}
-        logged, notes = zip(*self._waiting, strict=True)
-        stamps = _Notes.join(notes)
-        return nest(events=LoggedPredictions.join(logged).state()) | {"ids": stamps.ids, "times": stamps.happened}
+    Labels from before the time `since` are left out, as known already. Those that come after the last block has begun,
+    and before the time `until`, make one more step, which has no events.
+    """
+    first_rows = [block.start for block in blocks]
+    times = np.concatenate([[since], arrivals.events[first_rows], [until]])
+    counts = arrivals.count_known_before(np.maximum.accumulate(times)).tolist()
+    no_events = slice(blocks[-1].stop, blocks[-1].stop)
+    steps = []
+    for number, events in enumerate([*blocks, no_events]):
+        labels = arrivals.label_order[counts[number] : counts[number + 1]]
+        steps.append(Step(labels, events))
+    return steps if len(steps[-1].labels) else steps[:-1]

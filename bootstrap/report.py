@@ -1,12 +1,12 @@
-"""What bootstrap tells its caller."""
+"""What the bootstrap tells its caller: its progress while it runs, and a report at the end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ..model.data.schema import Schema
 
-POSITIVES_TO_RELY_ON = 100
+POSITIVES_TO_RELY_ON = 100  # rows. With fewer, scores get a warning: chance alone moves such a count by over a tenth
 T = TypeVar("T")
 
 
@@ -40,6 +40,11 @@ class Observer:
         """`done` of the `total` units of `step` are finished."""
 
     def track(self, step: str, items: Iterable[T], total: int) -> Iterator[T]:
+        """Yield the `total` `items`, and count each as a finished unit of `step` once the caller is through with it."""
         for done, item in enumerate(items, 1):
             yield item
             self.advance(step, done, total)
+
+    def track_all(self, step: str, items: Sequence[T]) -> Iterator[T]:
+        """As `track`, for items that can be counted."""
+        return self.track(step, items, len(items))

@@ -1,16 +1,20 @@
-"""Offline training, step by step: features, teacher, leaf embedding, distillation, joint training."""
+"""Offline training on rows that memory holds: features, teacher, distillation, joint training, the other parts.
+
+The latest rows are held out for validation. Whatever can tell one id from another is first trained only on the labels
+that were known before them, so that its score on them is one that it could have had live. The model then rehearses
+the stream on them, and so learns them too. `examples` are the rows' dense features with their targets and weights.
+"""
 
 import copy
-import uuid
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ..learner.labels.delays import DelayModel
 from ..learner.learner import Learner
 from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import ReferenceProfile
@@ -19,7 +23,7 @@ from ..learner.training.refits import ReplayBufferStage
 from ..learner.training.replay_buffer import ReplayBuffer
 from ..learner.training.teacher import fit_fallback, train_teacher
 from ..model import scores
-from ..model.arrays import Array, State, nest
+from ..model.arrays import Array, State
 from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
@@ -43,77 +47,26 @@ from ..model.settings import ModelSettings
 from ..model.stacker import Stacker
 from ..model.task import Task
 from ..model.threads import one_blas_thread
-from ..store.version import Header, Progress, Version
 from .arrivals import Arrivals
-from .distillation import distil, fit_encoding, scrambled
+from .distillation import Distilled, distil
 from .doubts import doubt_scores
-from .encoding import blocks, encode, remember
-from .groups import group_trees
-from .joint import JointTraining, offline_batches
-from .leaf_embedding import LeafEmbedding
-from .replay import NOT_IN_THE_TABLE, TableReplay
+from .encoding import block_size, blocks, encode, with_entity_features
+from .joint import JointTraining, first_embeddings, offline_batches
+from .rehearsal import AFTER_THE_TABLE, Rehearsal
+from .replay import replay
 from .report import Observer, Report
+from .trained import Trained, bare_version
 from .workers import Workers
 
 if TYPE_CHECKING:
     from ..model.features.entities.entity_features import EntityFeatures
-    from .tables.survey import Clock
 
-MIN_ROWS = 20
-_DISTILL_BATCH, _FEWEST_STEPS = 256, 80
-_EMBEDDING_SCALE = 0.02
-_CHUNK = 4096
-_ROWS_TO_START_ON = 16_384
-_RARE_TO_VALIDATE_ON = 100
-_LARGEST_VALIDATION_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class Trained:
-    model: Model
-    entities: "EntityFeatures | None"
-    replay_buffer: ReplayBuffer
-    report: Report
-    awaited: State  # the rows whose labels are still to come
-    profile: ReferenceProfile
-    held_out: Array  # the numbers of the validation rows
-    held_out_predictions: Array
-    recent: State  # a regression's latest rows, with what was predicted before they were learned
-    progress: Progress = field(default_factory=Progress)  # where a captured table ends
-    clock: "Clock | None" = None  # what put the table's rows in order
-    early: State = field(default_factory=dict)  # its labels whose events wait, or are still to come
-    delays: DelayModel | None = None
-
-    def first_version(self) -> Version:
-        scored = self.report.latest_scores or self.report.model_scores
-        version = first_version(self.model, self.replay_buffer, self.entities, scored, self.progress)
-        delays = self.delays.state() if self.delays else {}
-        arrays = nest(awaited=self.awaited, early=self.early, drift_monitor=nest(profile=self.profile.state()))
-        return Version(
-            version.header, version.arrays | arrays | nest(recent=self.recent, slow_outcomes=nest(delays=delays))
-        )
-
-
-def first_version(
-    model: Model,
-    replay_buffer: ReplayBuffer,
-    entities: "EntityFeatures | None" = None,
-    scored: dict[str, float] | None = None,
-    progress: Progress | None = None,
-) -> Version:
-    header = Header(
-        version=1,
-        parent=None,
-        model_id=str(uuid.uuid4()),
-        reason="bootstrap",
-        snapshot=1,
-        last_promoted=1,
-        scores=scored or {},
-        progress=progress or Progress(),
-        model=model.describe(),
-    )
-    states = {"model": model.state(), "replay_buffer": replay_buffer.state()}
-    return Version(header, nest(**states, entities=entities.state() if entities else {}))
+MIN_ROWS = 20  # with labels, so that the default validation share holds two
+_CHUNK_ROWS = 4096  # that are scored at once, to bound the working memory
+_MAX_BLOCKS = 4096  # a larger table gets longer blocks, which saves time and makes its features a little staler
+_ROWS_TO_START_A_PART = 16_384  # the latest, from which a part takes its scales. More cost time and memory
+_RARE_ROWS_TO_VALIDATE = 100  # with fewer of a rare class, the validation scores are mostly luck
+_MAX_VALIDATION_SHARE = 0.25  # of the rows, however rare the class, so that most are left to train on
 
 
 def train(
@@ -131,28 +84,41 @@ def train(
     settings.check_task(schema.task)
     if not schema.keys:
         rows = rows.replace(times=None)
-    arrivals, labelled = arrivals or Arrivals.prompt(rows.labels), ~np.isnan(rows.labels)
-    bound = Task(schema.task)
+    if arrivals is None:
+        arrivals = Arrivals.prompt(rows.labels)
+    labelled = ~np.isnan(rows.labels)
+    used = np.isfinite(arrivals.labels)  # the rows that have a label or await one
+
+    bounded = Task(schema.task)
     if schema.weight and settings.preset != "paper" and labelled.any():
-        bound = bound.with_weight_bound(rows.weights[labelled])
-        rows = rows.replace(weights=np.minimum(rows.weights, bound.heaviest_weight or np.inf))
-    used, weights, sample = np.isfinite(arrivals.labels), rows.weights.copy(), rows[labelled]
+        bounded = bounded.with_weight_bound(rows.weights[labelled])
+        rows = rows.replace(weights=np.minimum(rows.weights, bounded.heaviest_weight or np.inf))
+
+    sample = rows[labelled]
+    sampled_weights = rows.weights.copy()
     if settings.negative_rate < 1:
-        sample, used[labelled] = sample_negatives(sample, settings.negative_rate, 0)
-        weights[used & labelled] = sample.weights
+        sample, kept = sample_negatives(sample, settings.negative_rate, 0)
+        used[labelled] = kept
+        sampled_weights[used & labelled] = sample.weights
     if len(sample) < MIN_ROWS:
         raise DeepGBMError(f"there are {len(sample)} labelled rows to train on, and a model needs {MIN_ROWS}")
-    task, arrivals = Task.fit(schema, sample), arrivals.only(labelled)
-    task = replace(task, usual_weight=bound.usual_weight, heaviest_weight=bound.heaviest_weight)
-    del sample
+
+    task = replace(Task.fit(schema, sample), usual_weight=bounded.usual_weight, heaviest_weight=bounded.heaviest_weight)
+    del sample  # to free its memory
     if settings.preset != "paper":
         task = task.with_rarity(rows.labels[labelled])
-    if entities := entity_features_of(schema, {}):
-        spans = blocks(len(rows), max(1, min(settings.online_batch_size, len(rows) // 32)))
-        rows = remember(entities, rows, arrivals, task, observer.track("Entity features", spans, len(spans)))
-    rows = rows.replace(weights=weights)
+
+    # Entity features count every row, so they come before the sampling takes effect.
+    arrivals = arrivals.with_labels_only_for(labelled)
+    entities = entity_features_of(schema, {})
+    if entities:
+        steps = replay(arrivals, blocks(len(rows), block_size(len(rows), settings.online_batch_size)))
+        rows = with_entity_features(entities, rows, task, observer.track_all("Entity features", steps))
+    rows = rows.replace(weights=sampled_weights)
     if not used.all():
-        rows, arrivals = rows[used], arrivals[used]
+        rows = rows[used]
+        arrivals = arrivals[used]
+
     with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
         torch.manual_seed(settings.seed)
         trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(entities)
@@ -161,208 +127,267 @@ def train(
 
 @contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """Products this small gain nothing from threads, and one thread gives the same bits on any core count."""
-    before = torch.get_num_threads()
+    """Run torch on one thread. Such small products gain nothing from more, and one gives the same on any cores."""
+    threads_before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads_before)
 
 
 def _validation_size(labels: Array, task: Task, share: float) -> int:
-    """Where a class is rare, the latest share grows until it holds enough of that class to judge by."""
+    """How many of the latest rows to hold out: their `share`, or more until they hold enough of a rare class."""
     size = max(1, round(len(labels) * share))
-    if task.rare_share:
-        enough = int(task.is_rare(labels)[::-1].cumsum().searchsorted(_RARE_TO_VALIDATE_ON)) + 1
-        size = max(size, min(enough, round(len(labels) * _LARGEST_VALIDATION_SHARE)))
-    return size
+    if not task.rare_share:
+        return size
+    rare_from_the_end = task.is_rare(labels)[::-1].cumsum()
+    enough = int(rare_from_the_end.searchsorted(_RARE_ROWS_TO_VALIDATE)) + 1
+    return max(size, min(enough, round(len(labels) * _MAX_VALIDATION_SHARE)))
 
 
 class _Training:
-    """The rows from `split` on are held out. Whatever can tell one id from another is first trained only on the
-    labels that were known by then, so that its score on those rows is one that it could have had live."""
+    """The steps of one training, which `run` takes in order."""
 
     def __init__(
         self, rows: Rows, arrivals: Arrivals, blueprint: Blueprint, observer: Observer, workers: Workers
     ) -> None:
-        self.rows, self.arrivals, self.observer, self.workers = rows, arrivals, observer, workers
-        self.blueprint, self.settings, self.task = blueprint, blueprint.settings, blueprint.task
+        """Settle which parts to train, and which rows to hold out."""
+        self.rows = rows
+        self.arrivals = arrivals
+        self.observer = observer
+        self.workers = workers
+        self.blueprint = blueprint
+        self.settings = blueprint.settings
         self.random = np.random.default_rng(self.settings.seed)
-        self.kinds = [kind for kind in PARTS if kind.used_by(blueprint)]
-        if not any(kind.first_share for kind in self.kinds):
+        self.part_kinds = [kind for kind in PARTS if kind.used_by(blueprint)]
+        if not any(kind.first_share for kind in self.part_kinds):
             raise DeepGBMError("--without leaves no part to predict with")
-        labelled = np.flatnonzero(~np.isnan(rows.labels))
-        held_out = _validation_size(rows.labels[labelled], self.task, self.settings.validation_share)
-        self.earlier, self.latest = labelled[:-held_out], labelled[-held_out:]
-        self.split = int(self.latest[0])
-        self.known = arrivals.known_before(self.split)
-        self.block = max(1, min(max(self.settings.online_batch_size, len(labelled) // 4096), len(labelled) // 32))
+
+        # These hold the numbers of labelled rows.
+        self.labelled = np.flatnonzero(~np.isnan(rows.labels))
+        validation_size = _validation_size(rows.labels[self.labelled], self.task, self.settings.validation_share)
+        self.training = self.labelled[:-validation_size]
+        self.validation = self.labelled[-validation_size:]
+        self.split = int(self.validation[0])
+        self.known_at_split = arrivals.known_before(self.split)  # in the order in which their labels came
+
+        wanted_block = max(self.settings.online_batch_size, len(self.labelled) // _MAX_BLOCKS)
+        self.block = block_size(len(self.labelled), wanted_block)
+
+    @property
+    def task(self) -> Task:
+        return self.blueprint.task
 
     def run(self, entities: "EntityFeatures | None") -> Trained:
-        blueprint, settings, task, rows = self.blueprint, self.settings, self.task, self.rows
-        layout = Layout.fit(blueprint, rows[: self.split])
-        dense = np.empty((len(rows), len(layout.features)), np.float32)
-        examples = Examples(dense, task.targets(rows), task.weights(rows))
-        earned = encode(layout, rows, self.arrivals, examples, self._blocks("Features", 0, self.split))
-        spans = self._blocks("Validation features", self.split, len(rows))
-        encode(copy.deepcopy(layout), rows, self.arrivals, examples, spans)
-        training, validation = examples[_as_span(self.earlier)], examples[self.latest]
+        """Train the whole model, and score it on the validation rows. `entities` are only passed on to the result."""
+        layout = Layout.fit(self.blueprint, self.rows[: self.split])
+        examples, has_embedding = self._encode(layout)
+        training = examples[_as_slice(self.training)]
+        validation = examples[self.validation]
+        validation_rows = self.rows[self.validation]
 
-        def on_round(done: int) -> None:
-            self.observer.advance("LightGBM teacher", done, settings.trees)
+        forest = self._train_teacher(training, validation)
+        teacher_margins = _in_chunks(lambda span: forest.scores(validation.dense[span]), len(validation))
+        self.blueprint.task = self.task.with_dispersion(teacher_margins, validation.targets, validation.weights)
 
-        forest = train_teacher(training, validation, task, settings, on_round)
-        on_round(settings.trees)
-        taught = _in_chunks(lambda span: forest.scores(validation.dense[span]), len(validation))
-        task = self.task = blueprint.task = task.with_dispersion(taught, validation.targets, validation.weights)
+        distilled = None
+        distillation_r2 = None
+        if "gbdt2nn" not in self.settings.without:
+            outputs = self.task.outputs
+            distilled = distil(forest, training.dense, outputs, self.settings, self.random, self.observer, self.workers)
+            imitation = self._gbdt2nn_margins(distilled.network, validation.dense)
+            distillation_r2 = scores.r_squared(imitation, teacher_margins)
 
-        gbdt2nn = leaf_embedding = r_squared = None
-        if "gbdt2nn" not in settings.without:
-            gbdt2nn, leaf_embedding = self._distil(forest, training.dense)
-            with torch.no_grad():
-                inputs = self.workers.tensor(validation.dense)
-                distilled = _in_chunks(lambda span: gbdt2nn(inputs[span]).numpy(force=True), len(validation))
-            r_squared = scores.r_squared(distilled, taught)
-
-        student = self._train_jointly(gbdt2nn, leaf_embedding, layout, examples, earned)
-        latest_rows = rows[self.latest]
-        embeddings, slots = layout.tables["embeddings"], layout.embedding_slots(layout.slots(latest_rows))
-        learned = _in_chunks(
-            lambda span: student.forward(validation.dense[span], embeddings, slots[span]).scores, len(slots)
-        )
-        if not np.isfinite(learned).all():
+        student = self._train_jointly(distilled, layout, examples, has_embedding)
+        student_margins = _student_margins(student, layout, validation_rows, validation.dense)
+        if not np.isfinite(student_margins).all():
             raise DeepGBMError("joint training diverged; lower --learning-rate")
 
-        trees = Trees(blueprint, layout, Teacher(forest, task).state())
-        ready = {Trees: trees, Network: Network(blueprint, layout, student.state())}
-        parts = [ready.get(kind) or self._train_part(kind, layout, trees, examples) for kind in self.kinds]
-        stacker, known = (
-            Stacker.start(task, np.array(list(first_weights(parts, blueprint.schema).values()))),
-            len(self.known),
-        )
-        counts = Counts(learned=known, refitted_at=len(training), clock=known, taught_at=known)
-        model = Model(blueprint, layout, trees, parts, stacker, Fallback({}), counts)
-        learner = Learner(first_version(model, self._first_replay_buffer(model, examples)), stages=[ReplayBufferStage])
-        predicted, awaited = self._go_live(learner, dense)
-        model, replay_buffer = learner.model, learner.needed(ReplayBufferStage).buffer
+        model = self._assemble(layout, forest, student, examples)
+        learner = Learner(bare_version(model, self._first_replay_buffer(model, examples)), stages=[ReplayBufferStage])
+        predictions, awaited = self._rehearse(learner, examples.dense)
+        model = learner.model
         if model.has_fallback:
-            kept = ReplayExamples.of(examples, rows.categories)[_as_span(np.append(self.earlier, self.latest))]
-            model.fallback.install(fit_fallback(kept, layout, task, settings), model.counts.learned)
+            labelled = ReplayExamples.of(examples, self.rows.categories)[_as_slice(self.labelled)]
+            model.fallback.install(fit_fallback(labelled, layout, self.task, self.settings), model.counts.learned)
 
-        truth = latest_rows.labels, latest_rows.weights
+        def scored(predicted: Array) -> dict[str, float]:
+            return scores.score(self.task.loss, predicted, validation_rows.labels, validation_rows.weights)
+
         report = Report(
-            rows=len(training) + len(validation),
+            rows=len(self.labelled),
             validation_rows=len(validation),
             trees=len(forest.roots),
-            groups=len(gbdt2nn.feature_index) if gbdt2nn else 0,
-            teacher_scores=scores.score(task.loss, task.predictions(taught, latest_rows), *truth),
-            student_scores=scores.score(task.loss, task.predictions(learned, latest_rows), *truth),
-            distillation_r2=r_squared,
-            model_scores=scores.score(task.loss, predicted, *truth),
-            validation_positives=int(latest_rows.labels.sum()) if task.name == "binary" else None,
+            groups=len(distilled.network.feature_index) if distilled else 0,
+            teacher_scores=scored(self.task.predictions(teacher_margins, validation_rows)),
+            student_scores=scored(self.task.predictions(student_margins, validation_rows)),
+            distillation_r2=distillation_r2,
+            model_scores=scored(predictions),
+            validation_positives=int(validation_rows.labels.sum()) if self.task.name == "binary" else None,
             assumes_prompt_labels=bool(entities) and not self.arrivals.timed,
             awaited_rows=len(awaited.get("ids", ())),
         )
-        doubt_scores(model, report.model_scores, rows[_as_span(self.earlier)], latest_rows)
-        profile = ReferenceProfile.of_table(blueprint.schema, layout, rows)
-        recent = {} if task.classifies else inherited(LoggedPredictions(**latest_rows.state(), predictions=predicted))
-        # Decayed, since the stream starts an unknown while later.
+        doubt_scores(model, report.model_scores, self.rows[_as_slice(self.training)], validation_rows)
+        recent = {}
+        if not self.task.classifies:
+            recent = inherited(LoggedPredictions(**validation_rows.state(), predictions=predictions))
         return Trained(
-            model.decayed(), entities, replay_buffer, report, awaited, profile, self.latest, predicted, recent
+            model=model.decayed(),  # since the stream starts an unknown while later
+            entities=entities,
+            replay_buffer=learner.needed(ReplayBufferStage).buffer,
+            report=report,
+            awaited=awaited,
+            profile=ReferenceProfile.of_table(self.blueprint.schema, layout, self.rows),
+            held_out=self.validation,
+            held_out_predictions=predictions,
+            recent=recent,
         )
 
-    def _blocks(self, step: str, start: int, stop: int) -> Iterator[slice]:
-        spans = blocks(stop, self.block, start)
-        return self.observer.track(step, spans, len(spans))
+    def _encode(self, layout: Layout) -> tuple[Examples, Array]:
+        """Compute every row's features. `layout` is left with the labels that were known at the split.
 
-    def _first_replay_buffer(self, model: Model, examples: Examples) -> ReplayBuffer:
-        """Of the rows that `model` has learned. It also fills the fallback's sample."""
-        task, forest, known = self.task, model.trees.teacher.forest, np.sort(self.known)
-        buffer = replay_buffer_for(task, self.settings)
-        for span in blocks(len(known), _CHUNK if task.rare_share else max(len(known), 1)):
-            rows, own = self.rows[_as_span(known[span])], examples[_as_span(known[span])]
-            chances = task.predictions(forest.scores(own.dense)) if task.rare_share else None
-            buffer.add(ReplayExamples.of(own, rows.categories), span.stop, chances)
-            if model.has_fallback:
-                model.fallback.add(task, model.layout.arrays(rows), own.targets, own.weights)
-        return buffer
+        Also returns bool [rows before the split, fields]: which values had an embedding of their own on arrival.
+        """
+        rows = self.rows
+        dense = np.empty((len(rows), len(layout.features)), np.float32)
+        examples = Examples(dense, self.task.targets(rows), self.task.weights(rows))
+        split_time = self.arrivals.events[self.split]
 
-    def _go_live(self, learner: Learner, dense: Array) -> tuple[Array, State]:
-        """Run the latest rows as the stream will run, so that none is wasted. Returns the predictions of those
-        that have labels, and what a learner needs of the rows that are still to get theirs."""
-        rows, split, replay = self.rows, self.split, TableReplay(learner, self.block)
-        coming = np.where(np.isnan(rows.labels), NOT_IN_THE_TABLE, self.arrivals.labels)
-        arrivals, waiting = replace(self.arrivals, labels=coming), np.setdiff1d(np.arange(split), self.known)
-        for late in (waiting[span] for span in blocks(len(waiting), _CHUNK)):
-            replay.hold(learner.model.predict(rows[late], dense[late, rows.numbers.shape[1] :]), arrivals[late])
-        predicted = replay.take(rows[split:], arrivals[split:], self._blocks("Latest rows", 0, len(rows) - split))
-        awaited = replay.finish()
-        return predicted[self.latest - split], {} if arrivals.ids is None else awaited
+        steps = replay(self.arrivals, blocks(self.split, self.block), until=split_time)
+        has_embedding = encode(layout, rows, examples, self.observer.track_all("Features", steps))
 
-    def _distil(self, forest: Forest, dense: Array) -> tuple[GBDT2NN, LeafEmbedding]:
-        settings, workers = self.settings, self.workers
-        # A small table has little to teach, and must not take long.
-        steps = min(settings.distill_steps, max(_FEWEST_STEPS, len(dense) ** 2 // 40_000))
+        steps = replay(self.arrivals, blocks(len(rows), self.block, self.split), since=split_time)
+        tracked = self.observer.track_all("Validation features", steps)
+        encode(copy.deepcopy(layout), rows, examples, tracked, learned=len(self.known_at_split))
+        return examples, has_embedding
 
-        def batches(step: str, count: int) -> Iterator[Array]:
-            return self.observer.track(
-                step, (scrambled(dense, _DISTILL_BATCH, self.random) for _ in range(count)), count
-            )
+    def _train_teacher(self, training: Examples, validation: Examples) -> Forest:
+        def show_rounds(done: int) -> None:
+            self.observer.advance("LightGBM teacher", done, self.settings.trees)
 
-        groups = group_trees(forest, settings.groups, dense.shape[1], settings.group_features)
-        leaf_embedding = LeafEmbedding(forest, groups, settings.leaf_embedding_size).to(workers.device)
-        leaf_embedding.fit(dense, batches("Leaf embedding", max(_FEWEST_STEPS, steps // 6)), workers)
-        network = GBDT2NN(dense.shape[1], len(groups), self.task.outputs, settings)
-        fit_encoding(network.encoding, dense, settings.input_pieces)
-        distil(network.to(workers.device), groups, leaf_embedding, batches("Distillation", steps), steps, workers)
-        return network, leaf_embedding
+        forest = train_teacher(training, validation, self.task, self.settings, show_rounds)
+        show_rounds(self.settings.trees)  # it may have stopped early
+        return forest
+
+    def _gbdt2nn_margins(self, network: GBDT2NN, dense: Array) -> Array:
+        """[n, outputs]: the network's scores before the link."""
+        with torch.no_grad():
+            inputs = self.workers.tensor(dense)
+            return _in_chunks(lambda span: network(inputs[span]).numpy(force=True), len(dense))
 
     def _train_jointly(
-        self,
-        gbdt2nn: GBDT2NN | None,
-        leaf_embedding: LeafEmbedding | None,
-        layout: Layout,
-        examples: Examples,
-        earned: Array,
+        self, distilled: Distilled | None, layout: Layout, examples: Examples, has_embedding: Array
     ) -> Student:
-        settings, outputs, workers = self.settings, self.task.outputs, self.workers
-        catnn = None if "catnn" in settings.without else CatNN(earned.shape[1], outputs, settings)
-        network = DeepGBM(gbdt2nn, catnn).to(workers.device)
-        rows = np.zeros((len(layout.tables), outputs + settings.embedding_size), np.float32)
-        rows[:, outputs:] = self.random.normal(0, _EMBEDDING_SCALE, (len(rows), settings.embedding_size))
-        embeddings = workers.tensor(rows)
-        joint = JointTraining(network, embeddings, leaf_embedding, self.task.loss, settings, workers)
-        for epoch in range(settings.epochs if (gbdt2nn or catnn) and len(self.known) else 0):
-            batches = [self.known[batch] for batch in offline_batches(len(self.known), settings, self.random)]
-            for index, batch in enumerate(batches):
+        """Train GBDT2NN and CatNN together on the labels known at the split. The embeddings go into `layout`.
+
+        A value that had no embedding yet when its row arrived, by `has_embedding`, gets its field's shared one.
+        """
+        settings = self.settings
+        outputs = self.task.outputs
+        known = self.known_at_split
+        catnn = None if "catnn" in settings.without else CatNN(has_embedding.shape[1], outputs, settings)
+        network = DeepGBM(distilled.network if distilled else None, catnn).to(self.workers.device)
+        embeddings = self.workers.tensor(first_embeddings(len(layout.tables), outputs, settings, self.random))
+        leaf_embedding = distilled.leaf_embedding if distilled else None
+        joint = JointTraining(network, embeddings, leaf_embedding, self.task.loss, settings, self.workers)
+
+        epochs = settings.epochs if (distilled or catnn) and len(known) else 0
+        for epoch in range(epochs):
+            batches = offline_batches(len(known), settings, self.random)
+            for index, places in enumerate(batches):
+                batch = known[places]
                 slots = layout.slots(self.rows[batch])
-                slots = np.where(earned[batch], slots, layout.fallback_slots(slots))
-                joint.step(examples[batch], slots, epoch + index / len(batches))
-                self.observer.advance(
-                    "Joint training", epoch * len(batches) + index + 1, settings.epochs * len(batches)
-                )
+                slots = np.where(has_embedding[batch], slots, layout.fallback_slots(slots))
+                joint.step(examples[batch], slots, passes_done=epoch + index / len(batches))
+                self.observer.advance("Joint training", epoch * len(batches) + index + 1, epochs * len(batches))
         layout.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))
         return Student(self.task, network.export())
 
+    def _assemble(self, layout: Layout, forest: Forest, student: Student, examples: Examples) -> Model:
+        """The model as of the split: the teacher, the student, and the other parts, which are trained here."""
+        trees = Trees(self.blueprint, layout, Teacher(forest, self.task).state())
+        trained_already = {Trees: trees, Network: Network(self.blueprint, layout, student.state())}
+        parts = [
+            trained_already.get(kind) or self._train_part(kind, layout, trees, examples) for kind in self.part_kinds
+        ]
+        weights = first_weights(parts, self.blueprint.schema)
+        stacker = Stacker.start(self.task, np.array(list(weights.values())))
+        learned = len(self.known_at_split)
+        counts = Counts(learned=learned, refitted_at=len(self.training), clock=learned, taught_at=learned)
+        return Model(self.blueprint, layout, trees, parts, stacker, Fallback({}), counts)
+
     def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, examples: Examples) -> Part[Any]:
-        """A part that needs no training of its own learns the table as it will learn the stream."""
-        latest = (np.sort(self.known) if len(self.known) >= MIN_ROWS else self.earlier)[-_ROWS_TO_START_ON:]
-        rows, own = self.rows[latest], examples[latest]
-        table = TrainingBatch(rows, layout.slots(rows), own.targets, own.weights, 0)
+        """Start a part that has no offline training, and let it learn the known labels as it will learn the stream."""
+        known = self.known_at_split
+        sample = np.sort(known) if len(known) >= MIN_ROWS else self.training
+        sample = sample[-_ROWS_TO_START_A_PART:]
+        rows = self.rows[sample]
+        table = TrainingBatch(rows, layout.slots(rows), examples.targets[sample], examples.weights[sample], 0)
         part = kind.start(self.blueprint, layout, trees.gains(), table)
-        for span in self._blocks(f"{kind.name.capitalize()} part", 0, len(self.known)):
-            rows, own = self.rows[self.known[span]], examples[self.known[span]]
+
+        for span in self.observer.track_all(f"{kind.name.capitalize()} part", blocks(len(known), self.block)):
+            rows = self.rows[known[span]]
+            batch = examples[known[span]]
             slots = layout.slots(rows)
-            work = part.prepare(Encoded(rows, own.dense, slots, layout.keys(rows, slots), span.start))
-            part.learn(TrainingBatch(rows, slots, own.targets, own.weights, span.start), work)
+            clock = span.start
+            work = part.prepare(Encoded(rows, batch.dense, slots, layout.keys(rows, slots), clock))
+            part.learn(TrainingBatch(rows, slots, batch.targets, batch.weights, clock), work)
         return part
 
+    def _first_replay_buffer(self, model: Model, examples: Examples) -> ReplayBuffer:
+        """Fill a replay buffer, and the sample of the model's fallback, with the rows that `model` has learned."""
+        task = self.task
+        known = np.sort(self.known_at_split)
+        buffer = replay_buffer_for(task, self.settings)
+        # With a rare class the buffer samples by the teacher's predictions, which are made in chunks.
+        size = _CHUNK_ROWS if task.rare_share else max(len(known), 1)
+        for span in blocks(len(known), size):
+            chosen = _as_slice(known[span])
+            rows = self.rows[chosen]
+            batch = examples[chosen]
+            chances = task.predictions(model.trees.teacher.forest.scores(batch.dense)) if task.rare_share else None
+            buffer.add(ReplayExamples.of(batch, rows.categories), span.stop, chances)
+            if model.has_fallback:
+                model.fallback.add(task, model.layout.arrays(rows), batch.targets, batch.weights)
+        return buffer
 
-def _as_span(numbers: Array) -> slice | Array:
-    """A slice where one will do, since that copies nothing."""
+    def _rehearse(self, learner: Learner, dense: Array) -> tuple[Array, State]:
+        """Let `learner` take the rows from the split on as a stream, and learn every label that it still lacks.
+
+        Returns the predictions of the validation rows, and the rows that must wait for their labels on the stream.
+        """
+        rows = self.rows
+        split = self.split
+        arrivals = replace(self.arrivals, labels=np.where(np.isnan(rows.labels), AFTER_THE_TABLE, self.arrivals.labels))
+        rehearsal = Rehearsal.of_learner(learner, self.block)
+
+        waiting = np.setdiff1d(np.arange(split), self.known_at_split)
+        for span in blocks(len(waiting), _CHUNK_ROWS):
+            chosen = waiting[span]
+            derived_on_arrival = dense[chosen, rows.numbers.shape[1] :]
+            rehearsal.hold(learner.model.predict(rows[chosen], derived_on_arrival), arrivals[chosen])
+
+        track = functools.partial(self.observer.track_all, "Latest rows")
+        predictions = rehearsal.take(rows[split:], arrivals[split:], track)
+        awaited = rehearsal.finish()
+        if arrivals.ids is None:  # no label could find them
+            awaited = {}
+        return predictions[self.validation - split], awaited
+
+
+def _student_margins(student: Student, layout: Layout, rows: Rows, dense: Array) -> Array:
+    """[n, outputs]: the student's scores before the link, for `rows` with the features `dense`."""
+    embeddings = layout.tables["embeddings"]
+    slots = layout.embedding_slots(layout.slots(rows))
+    return _in_chunks(lambda span: student.forward(dense[span], embeddings, slots[span]).scores, len(rows))
+
+
+def _as_slice(numbers: Array) -> slice | Array:
+    """An index for these ascending row numbers. If they are 0, 1, 2 and so on, it is a slice, which copies nothing."""
     return slice(0, len(numbers)) if numbers[-1] == len(numbers) - 1 else numbers
 
 
 def _in_chunks(function: Callable[[slice], Array], count: int) -> Array:
-    return np.concatenate([function(span) for span in blocks(count, _CHUNK)])
+    """Apply `function` to `count` rows, a slice at a time to bound its memory, and join the results."""
+    return np.concatenate([function(span) for span in blocks(count, _CHUNK_ROWS)])

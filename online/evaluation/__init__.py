@@ -1,1 +1,1 @@
-"""Replays a table through the learner, beside its peers."""
+"""Judges a model on a table: the backtest, the comparison with a replaced model, and the evaluation of choices."""

@@ -1,4 +1,4 @@
-"""`backtest`, for a notebook and for the command."""
+"""`backtest`, for a notebook and for the command: it shows how a table's rows would have been predicted live."""
 
 import logging
 import os
@@ -31,7 +31,10 @@ class BacktestResult:
     the rows after the warm-up, in time order. In a notebook it shows as the report."""
 
     def __init__(self, table: Any, result: run.Backtest, warnings: list[str]) -> None:
-        replay, self._result, self._warnings = result.replay, result, warnings
+        """`table` is as the user gave it, so that the predictions are the same kind of frame."""
+        replay = result.replay
+        self._result = result
+        self._warnings = warnings
         self.verdict = verdicts(result)[0]
         self._title = Path(table).name if isinstance(table, str | os.PathLike) else "a table"
         self.scores = {name: replay.score(predicted) for name, predicted in result.predictions.items()}
@@ -47,6 +50,7 @@ class BacktestResult:
         return html_report(self._result, self._title, self._warnings)
 
     def _repr_html_(self) -> str:
+        """What a notebook shows: the report, in a frame that keeps its style apart."""
         return f'<iframe sandbox srcdoc="{escape(self.html())}" style="width: 100%; height: 40em; border: 0"></iframe>'
 
 
@@ -67,20 +71,25 @@ def backtest(table: Any, *, label: str, **settings: Any) -> BacktestResult:
 
 
 def backtest_observed(table: Any, values: Given, observer: Observer) -> BacktestResult:
+    """As `backtest`, with the label among the settings in `values`, and with an `observer` of the progress."""
     _refuse_unused(values, table)
+    seed = ModelSettings.among(values).seed
     with _logged_warnings() as warnings:
-        seed, replay = ModelSettings.among(values).seed, Replay.read(table, values, observer)
+        replay = Replay.read(table, values, observer)
         result = run.backtest(replay, values, observer)
     if BacktestSettings.among(values).peers == "lightgbm":
         result.predictions[run.RETRAINED] = retrained_lightgbm(replay, observer, seed)
-    return BacktestResult(table, result, list(dict.fromkeys(warnings)))
+    distinct_warnings = list(dict.fromkeys(warnings))
+    return BacktestResult(table, result, distinct_warnings)
 
 
 def _refuse_unused(given: Given, table: Any) -> None:
+    """Raise if a setting was given that would have no effect on a backtest of this table."""
     refuse_unused_by_training(given, table)
     given.refuse_flags(NOT_IN_A_BACKTEST, "is for a topic of labels, and a table has the final ones; leave it out")
     captured = TableReader(table, TableSettings()).captured
-    if not (given.get("label_time") or (captured and captured.late)):
+    has_late_labels = given.get("label_time") or (captured and captured.late)
+    if not has_late_labels:
         given.refuse_flags(["max_waiting"], "needs --label-time in a backtest")
         if not given.get("time"):
             given.refuse_flags(["lateness"], "needs --time or --label-time in a backtest")
@@ -88,15 +97,19 @@ def _refuse_unused(given: Given, table: Any) -> None:
 
 @contextmanager
 def _logged_warnings() -> Iterator[list[str]]:
-    warnings, logger = [], logging.getLogger("deepgbm")
+    """Yield a list that collects the warnings that are logged within the block. They are still shown as usual."""
+    warnings = []
 
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
+            """Note the warning. Python prints one by itself only while there is no handler, so do that in its place."""
             warnings.append(record.getMessage())
-            if not logging.getLogger().handlers and logging.lastResort:  # which this handler would else put out of work
+            if not logging.getLogger().handlers and logging.lastResort:
                 logging.lastResort.handle(record)
 
-    logger.addHandler(listener := Listener(logging.WARNING))
+    logger = logging.getLogger("deepgbm")
+    listener = Listener(logging.WARNING)
+    logger.addHandler(listener)
     try:
         yield warnings
     finally:

@@ -24,11 +24,11 @@ class Outcomes:
     captured: Captured | None = None
 
     def labels(self, table: Table, schema: Schema) -> Array:
-        """NaN for each row that is not to be judged by."""
-        of_label = Schema(task=schema.task, label=schema.label, classes=schema.classes, reading=schema.reading)
-        labels = table.with_present_names(schema).rows(of_label).labels
+        """The table's labels, with the default label in its empty cells. NaN for a row that is not to be judged by."""
+        label_only = Schema(task=schema.task, label=schema.label, classes=schema.classes, reading=schema.reading)
+        labels = table.with_present_names(schema).rows(label_only).labels
         empty = np.isnan(labels)
-        default = default_label(of_label, JoinSettings(default_label=self.default))
+        default = default_label(label_only, JoinSettings(default_label=self.default))
         if default is None:
             if empty.any() and len(np.unique(labels[~empty])) == 1:
                 raise DeepGBMError(
@@ -38,12 +38,15 @@ class Outcomes:
             return labels
         if not (self.captured and self.captured.late):
             return np.where(empty, default, labels)
-        return _settled(table, labels, default, self.captured.label_wait)
+        return _settled_labels(table, labels, default, self.captured.label_wait)
 
 
-def _settled(table: Table, labels: Array, default: float, wait: float) -> Array:
-    """A capture ends while its last events still wait. Their cells are not defaults, and their labels are only the
-    quick ones, so both are left out."""
+def _settled_labels(table: Table, labels: Array, default: float, wait: float) -> Array:
+    """The labels of a captured table: `default` in an empty cell, and NaN for each event whose `wait` had not ended.
+
+    A capture ends while its last events still wait. Their empty cells are no defaults, and their labels are only the
+    quick ones, so both are left out.
+    """
     times = table.times(EVENT_TIME)
     wait_has_ended = times + wait <= times.max()
     labelled_at_its_end = table.times(LABEL_TIME) >= times + wait - _ROUNDING_SECONDS
@@ -53,4 +56,5 @@ def _settled(table: Table, labels: Array, default: float, wait: float) -> Array:
             f"--default-label is for events whose wait has ended, and the capture is shorter than its wait of "
             f"{spelled(wait)}; capture again with --default-label, or with a shorter --label-wait"
         )
-    return np.where(settled, np.where(np.isnan(labels), default, labels), np.nan)
+    with_defaults = np.where(np.isnan(labels), default, labels)
+    return np.where(settled, with_defaults, np.nan)

@@ -1,4 +1,4 @@
-"""Sets a new bootstrap against the model that it is to replace."""
+"""For `bootstrap --replace`: compares the new model with the one that it replaces, on the table's validation rows."""
 
 import logging
 from dataclasses import replace
@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ...bootstrap.encoding import blocks
+from ...bootstrap.arrivals import Arrivals
+from ...bootstrap.rehearsal import Rehearsal
 from ...bootstrap.settings import TableSettings
 from ...bootstrap.tables.objects import raw_values
 from ...bootstrap.tables.source import TableReader, TableSource
 from ...bootstrap.tables.survey import Survey
 from ...bootstrap.tables.table import Table
-from ...bootstrap.training import Trained
+from ...bootstrap.trained import Trained
 from ...learner.monitoring.comparison import compare
 from ...learner.monitoring.key_judgement import replaced_column
-from ...model.arrays import section
+from ...model.arrays import Array, section
+from ...model.data.schema import Rows
 from ...model.errors import DeepGBMError
 from ...model.features.entities import entity_features_of
 from ...model.losses import shared_loss
@@ -24,64 +26,91 @@ from ...store.models import model_of
 from ...store.version import Version
 
 log = logging.getLogger(__name__)
-_MOST_ROWS = 20_000
+_COMPARED_ROWS = 20_000  # the latest. More would narrow the verdict's interval, and take longer
+_VALUES_TO_RECOGNISE = 2048  # of a column that may have been renamed. More would make the match surer, and slower
 
 
 def doubt_replacement(old: Version, new: Trained, source: TableSource, values: dict[str, Any]) -> str:
-    """Both meet the table's validation rows, and learn each block of them after predicting it. It warns, or else
-    returns the verdict."""
-    model, numbers = model_of(old).decayed(), new.held_out[-_MOST_ROWS:]
-    schema, pieces, first = model.schema, [], 0
-    if (schema.task, schema.classes) != (new.model.schema.task, new.model.schema.classes):
+    """Compare the `old` model with the `new` one, which was trained on `source` with the settings in `values`.
+
+    Returns the verdict as a sentence. If the new model is worse, it logs a warning instead, and returns no text.
+    """
+    old_model = model_of(old).decayed()
+    old_schema = old_model.schema
+    new_schema = new.model.schema
+    if (old_schema.task, old_schema.classes) != (new_schema.task, new_schema.classes):
         return "The model that it replaces has another task or other classes, so the two are not compared."
-    survey = Survey.of(TableReader(source, TableSettings.among(values), schema.columns), new.clock)
-    for piece in survey.in_time_order():
-        pieces.append(piece.take(numbers[(numbers >= first) & (numbers < first + len(piece))] - first))
-        if (first := first + len(piece)) > numbers[-1]:
-            break
+
+    survey = Survey.of(TableReader(source, TableSettings.among(values), old_schema.columns), new.clock)
+    pieces = _pieces_with(survey, new.held_out[-_COMPARED_ROWS:])
     try:
-        truth = (table := Table.join(pieces)).rows(new.model.schema)
-        table, renames = _under_old_names(table.with_present_names(schema), model)
-        rows = table.rows(schema, labelled=False).replace(labels=truth.labels)
+        table = Table.join(pieces)
+        truth = table.rows(new_schema)
+        table, renames = _under_old_names(table.with_present_names(old_schema), old_model)
+        rows = table.rows(old_schema, labelled=False).replace(labels=truth.labels)
     except DeepGBMError as error:
         return f"The model that it replaces cannot read this table, so the two are not compared: {error}."
-    entities, predictions = entity_features_of(schema, section(old.arrays, "entities")), []
-    rows = entities.recall_table(rows) if entities else rows
-    for span in blocks(len(rows), model.settings.online_batch_size):
-        predictions.append((logged := model.predict(rows[span])).predictions)
-        if not values.get("label_time"):
-            model.learn(logged)
-    ours = new.held_out_predictions[-_MOST_ROWS:]
-    if not (
-        comparison := compare(
-            shared_loss(schema, new.model.schema), ours, np.concatenate(predictions), truth.labels, truth.weights
-        )
-    ):
+
+    theirs = _old_predictions(old, old_model, rows, learns=not values.get("label_time"))
+    ours = new.held_out_predictions[-_COMPARED_ROWS:]
+    comparison = compare(shared_loss(old_schema, new_schema), ours, theirs, truth.labels, truth.weights)
+    if not comparison:
         return "There are too few rows to compare it with the model that it replaces."
     number = old.header.version
     sentence = comparison.sentence("The new model", f"the replaced version {number}")
-    sentence += "".join(f" The table's {new!r} is taken to be its {old!r}." for old, new in renames.items())
+    for old_name, new_name in renames.items():
+        sentence += f" The table's {new_name!r} is taken to be its {old_name!r}."
     if comparison.verdict != "worse":
         return sentence
     log.warning("%s Unless the old one had already learned these rows, `deepgbm rollback` to %d.", sentence, number)
     return ""
 
 
+def _pieces_with(survey: Survey, numbers: Array) -> list[Table]:
+    """The rows with these ascending `numbers`, counted in time order, from each piece in which the table is read."""
+    pieces = []
+    start = 0
+    for piece in survey.in_time_order():
+        stop = start + len(piece)
+        pieces.append(piece.take(numbers[(numbers >= start) & (numbers < stop)] - start))
+        if stop > numbers[-1]:
+            break
+        start = stop
+    return pieces
+
+
+def _old_predictions(version: Version, model: Model, rows: Rows, learns: bool) -> Array:
+    """What the `model` of that `version` predicts for `rows`. If it `learns`, it does so after each block of them."""
+    if entities := entity_features_of(model.schema, section(version.arrays, "entities")):
+        rows = entities.recall_table(rows)
+    arrivals = Arrivals.prompt(rows.labels).with_labels_only_for(np.full(len(rows), learns))
+    return Rehearsal(model.predict, model.learn, model.settings.online_batch_size).take(rows, arrivals)
+
+
 def _under_old_names(table: Table, model: Model) -> tuple[Table, dict[str, str]]:
-    """Also the table's name for each column of `model` that it lacks, and seems to have renamed."""
-    frame, renames = table.frame, dict[str, str]()
+    """Give `table` each column of `model` that it seems to have under another name, judged by the values.
+
+    Also returns those renames: the table's name for each, by the model's name.
+    """
+    frame = table.frame
     lacking = [name for name in model.schema.feature_columns if name not in frame.columns]
-    for name in (name for name in frame.columns if name not in model.schema.columns):
-        given, left = raw_values(frame.get_column(name).drop_nulls()[:2048]), [n for n in lacking if n not in renames]
-        if len(given) and left and (old := replaced_column(model, name, given, left)):
-            renames[old] = name
-    return replace(
-        table, frame=frame.with_columns(frame.get_column(new).alias(old) for old, new in renames.items())
-    ), renames
+    unknown = [name for name in frame.columns if name not in model.schema.columns]
+    renames: dict[str, str] = {}
+    for new_name in unknown:
+        sample = raw_values(frame.get_column(new_name).drop_nulls()[:_VALUES_TO_RECOGNISE])
+        if not (len(sample) and lacking):
+            continue
+        if old_name := replaced_column(model, new_name, sample, lacking):
+            renames[old_name] = new_name
+            lacking.remove(old_name)
+    copies = [frame.get_column(new_name).alias(old_name) for old_name, new_name in renames.items()]
+    return replace(table, frame=frame.with_columns(copies)), renames
 
 
 def what_is_lost(old: Version) -> str:
-    learned = old.header.progress.outcomes.get("learned", 0) - old.header.progress.undone
+    """Tell the user how much the replaced version had learned from the stream, and how to get it back."""
+    progress = old.header.progress
+    learned = progress.outcomes.get("learned", 0) - progress.undone
     return (
         f"The new model knows only this table. What version {old.header.version} had learned from {learned:,} events "
         "of the stream is lost. `deepgbm rollback` brings it back while that version is kept, "

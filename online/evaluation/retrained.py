@@ -1,4 +1,4 @@
-"""What most users run today: LightGBM with native categoricals, trained again from scratch now and then."""
+"""The backtest's peer, and what most users run today: LightGBM with native categoricals, retrained now and then."""
 
 import itertools
 from typing import Any
@@ -13,63 +13,96 @@ from ...model.data.schema import Rows
 from ...model.task import Task
 from .replay import Replay
 
-RETRAININGS = 20
-_COUNTED_TOKENS = 250
-_PARAMETERS = {"num_leaves": 63, "learning_rate": 0.08, "verbosity": -1, "deterministic": True, "force_col_wise": True}
+RETRAININGS = 20  # along the stream. More would keep the peer fresher, and each costs two fits
+_COUNTED_TOKENS = 250  # of each text or list. More would tell the peer more, and each is a column in memory
+_MAX_ROUNDS = 1000  # only a bound: early stopping decides
+_PATIENCE_ROUNDS = 30  # without a gain on the latest rows, before it stops
+_PARAMETERS = {
+    "num_leaves": 63,
+    "learning_rate": 0.08,
+    "verbosity": -1,
+    "deterministic": True,
+    "force_col_wise": True,
+    "feature_pre_filter": False,
+}
 
 
 def retrained_lightgbm(
     replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS, **overrides: Any
 ) -> Array:
-    """Predictions for the streamed rows. Each model has the rows that memory holds; a tenth chose its size.
+    """The peer's predictions [streamed rows, outputs]. `overrides` are LightGBM's parameters.
 
-    `overrides` are LightGBM's parameters.
+    The stream is cut into `times` stretches. Each is predicted by a new model, which is trained on the rows whose
+    labels are known at its start, or on as many of the latest as memory holds.
     """
-    rows, task = (
-        replay.rows,
-        Task.fit(replay.schema, replay.rows[replay.known_before(replay.warmup)[-replay.memory_rows :]]),
-    )
-    categorical = (rows.numbers.shape[1] + np.arange(rows.categories.shape[1])).tolist()
-    labels = rows.labels if task.classifies else task.targets(rows)[:, 0]
-    parameters = task.loss.objective(task.outputs) | _PARAMETERS | {"seed": seed, "feature_pre_filter": False}
+    rows = replay.rows
 
-    def dataset(features: Array, chosen: Array, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
-        weights = task.weights(rows[chosen]) + 1e-9 if replay.schema.weight or replay.schema.exposure else None
-        return lightgbm.Dataset(features, labels[chosen], like, weights, categorical_feature=categorical)
+    def known_before(row: int) -> Array:
+        return replay.known_before(row)[-replay.memory_rows :]
+
+    task = Task.fit(replay.schema, rows[known_before(replay.warmup)])
+    labels = rows.labels if task.classifies else task.targets(rows)[:, 0]
+    weighted = bool(replay.schema.weight or replay.schema.exposure)
+    categorical = (rows.numbers.shape[1] + np.arange(rows.categories.shape[1])).tolist()
+    parameters = task.loss.objective(task.outputs) | _PARAMETERS | {"seed": seed}
 
     edges = np.unique(np.linspace(replay.warmup, len(rows), times + 1).astype(int)).tolist()
     predictions = []
-    for start, stop in observer.track("Retrained LightGBM", itertools.pairwise(edges), len(edges) - 1):
-        known = replay.known_before(start)[-replay.memory_rows :]
-        features, cut = _features(rows[np.append(known, np.arange(start, stop))], len(known)), len(known) * 9 // 10
+    for start, stop in observer.track_all("Retrained LightGBM", list(itertools.pairwise(edges))):
+        known = known_before(start)
+        features = _features(rows[np.append(known, np.arange(start, stop))], len(known))
+        weights = task.weights(rows[known]) + 1e-9 if weighted else None  # so that they are never all 0
         parameters |= monotone_constraints(task, features.shape[1]) | overrides
-        training = dataset(features[:cut], known[:cut])
-        latest = dataset(features[cut : len(known)], known[cut:], training)
-        stopping = lightgbm.early_stopping(30, verbose=False)
-        rounds = lightgbm.train(parameters, training, 1000, [latest], callbacks=[stopping]).best_iteration
-        booster = lightgbm.train(parameters, dataset(features[: len(known)], known), max(rounds, 1))
-        raw = np.asarray(booster.predict(features[len(known) :], raw_score=True))
-        predictions.append(task.predictions(raw.reshape(stop - start, -1), rows[start:stop]))
+        booster = _fit(parameters, features[: len(known)], labels[known], weights, categorical)
+        margins = np.asarray(booster.predict(features[len(known) :], raw_score=True))
+        predictions.append(task.predictions(margins.reshape(stop - start, -1), rows[start:stop]))
     return np.concatenate(predictions)
 
 
-def _features(rows: Rows, known: int) -> Array:
-    tokens = rows.tokens.swapaxes(0, 1) if rows.tokens is not None else ()
-    return np.column_stack(
-        [rows.numbers, *map(_codes, rows.categories.T), *(_token_counts(own, known) for own in tokens)]
-    )
+def _fit(
+    parameters: dict[str, Any], features: Array, labels: Array, weights: Array | None, categorical: list[int]
+) -> lightgbm.Booster:
+    """Train on all these rows, for as many rounds as early stopping on their latest tenth has found best."""
+
+    def dataset(span: slice, reference: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
+        chosen_weights = None if weights is None else weights[span]
+        return lightgbm.Dataset(
+            features[span], labels[span], reference, chosen_weights, categorical_feature=categorical
+        )
+
+    cut = len(labels) * 9 // 10
+    earlier = dataset(slice(cut))
+    latest = dataset(slice(cut, None), reference=earlier)
+    stopping = lightgbm.early_stopping(_PATIENCE_ROUNDS, verbose=False)
+    rounds = lightgbm.train(parameters, earlier, _MAX_ROUNDS, [latest], callbacks=[stopping]).best_iteration
+    return lightgbm.train(parameters, dataset(slice(None)), max(rounds, 1))
+
+
+def _features(rows: Rows, training_rows: int) -> Array:
+    """[n, features]: the numbers, the categories' codes, and counts of the tokens that the first rows hold most."""
+    columns = [rows.numbers]
+    columns += [_codes(hashes) for hashes in rows.categories.T]
+    if rows.tokens is not None:
+        columns += [_token_counts(tokens, training_rows) for tokens in rows.tokens.swapaxes(0, 1)]
+    return np.column_stack(columns)
 
 
 def _codes(hashes: Array) -> Array:
-    """Numbers in order of first sight, so that later rows do not change them."""
-    _, first, places = np.unique(hashes, return_index=True, return_inverse=True)
-    return first.argsort().argsort()[places].astype(np.float32)
+    """Number a column's categories in order of first sight, so that later rows do not change earlier rows' codes."""
+    _, first_rows, category_of_row = np.unique(hashes, return_index=True, return_inverse=True)
+    code_of_category = first_rows.argsort().argsort()
+    return code_of_category[category_of_row].astype(np.float32)
 
 
-def _token_counts(tokens: Array, known_rows: int) -> Array:
-    """Each value's length, and how often it holds each of the training rows' commonest words or items."""
-    known, counts = np.unique(tokens[:known_rows][tokens[:known_rows] > 0], return_counts=True)
-    common = np.sort(known[np.argsort(-counts, kind="stable")[:_COUNTED_TOKENS]])
+def _token_counts(tokens: Array, training_rows: int) -> Array:
+    """A bag of words for one text or list column, whose `tokens` [n, max tokens] are padded with 0.
+
+    Returns [n, common + 1]: how often a row holds each token that is common in the first `training_rows`, and then how
+    many tokens it has.
+    """
+    training = tokens[:training_rows]
+    seen, counts = np.unique(training[training > 0], return_counts=True)
+    common = np.sort(seen[np.argsort(-counts, kind="stable")[:_COUNTED_TOKENS]])
     rows, places = np.nonzero(np.isin(tokens, common))
     features = np.zeros((len(tokens), len(common) + 1), np.float32)
     np.add.at(features, (rows, common.searchsorted(tokens[rows, places])), 1)

@@ -1,4 +1,7 @@
-"""Replays a table through the stream's learner, event by event or in blocks that are predicted whole."""
+"""A backtest: bootstrap a model on a table's first rows, the warm-up, and stream the rest through its learner.
+
+The same model also predicts the stream without learning, as the frozen snapshot.
+"""
 
 import math
 import time
@@ -12,12 +15,11 @@ from ...bootstrap.encoding import blocks
 from ...bootstrap.long_table import split, train_long
 from ...bootstrap.report import Observer, Report
 from ...bootstrap.settings import DeviceSettings
+from ...bootstrap.trained import Trained
 from ...bootstrap.workers import join_workers
 from ...learner.labels.delays import DelayModel
-from ...learner.labels.stamps import NO_ID, Stamps
 from ...learner.policy.quantiles import by_level, check_quantiles
 from ...learner.settings import PolicySettings, QuantileSettings
-from ...learner.sources import Sources
 from ...model.arrays import Array
 from ...model.errors import DeepGBMError
 from ...model.settings import ModelSettings
@@ -27,17 +29,21 @@ from ...store.version import Progress
 from ..learning_session import LearningOptions, LearningSession
 from ..session import Session
 from .replay import Replay, join_settings
+from .streaming import stream
 
-LEARNER, FROZEN, RETRAINED, BASELINE = "learning model", "frozen snapshot", "retrained LightGBM", "your baseline"
-_STRETCH = 256  # rows between two looks at the stacker, event by event
+# The models' names, as the user sees them.
+LEARNER = "learning model"
+FROZEN = "frozen snapshot"
+RETRAINED = "retrained LightGBM"
+BASELINE = "your baseline"
 
 
 @dataclass(frozen=True)
 class Backtest:
     replay: Replay
-    report: Report
+    report: Report  # of the bootstrap
     predictions: dict[str, Array]  # by model, for the streamed rows
-    stacker: dict[str, Array]  # each part's weight at each block
+    stacker: dict[str, Array]  # each part's weight along the stream
     importance: dict[str, float]
     progress: Progress
     seconds: float  # of CPU, for predicting and learning
@@ -46,63 +52,56 @@ class Backtest:
 
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
-    settings, policy = ModelSettings.among(values), PolicySettings.among(QuantileSettings.own(values))
+    """Run the learning model and the frozen snapshot over the table, with the settings in `values`."""
+    policy = PolicySettings(quantiles=QuantileSettings.among(values).quantiles)
     check_quantiles(policy.quantiles, replay.schema)
-    offline, arrivals = replay.offline()
-    if len(np.unique(offline.labels[~np.isnan(offline.labels)])) == 1:
-        late = ", or give --label-wait and --default-label if only one class has label times"
-        advice = replay.caveat or f"Raise --warmup{late * (replay.event_times is not None)}"
-        raise DeepGBMError(f"every label known in the warm-up is the same. {advice}")
-    with join_workers(DeviceSettings.among(values).device) as workers:
-        arrivals = arrivals or Arrivals.prompt(offline.labels)
-        stretches = ((offline[span], arrivals[span]) for span in blocks(len(offline), replay.memory_rows))
-        trained = train_long(
-            *split(stretches, replay.memory_rows), len(offline), replay.schema, settings, observer, workers
-        )
+    joining = join_settings(values).model_copy(update={"grace": 0.0})  # a table's labels are never sent late
+    trained = _train_on_warmup(replay, values, observer)
     snapshot = trained.first_version()
+
     with one_blas_thread():
         started = time.process_time()
-        joining = join_settings(values).model_copy(update={"grace": 0.0})  # a table's labels are never sent late
-        options = LearningOptions(join=joining, policy=policy, final_labels=True)
-        session = LearningSession(snapshot, options)
+        session = LearningSession(snapshot, LearningOptions(join=joining, policy=policy, final_labels=True))
         session.await_table_rows(snapshot, math.inf)
-        predicted, weights = stream(replay, session, observer)
+        learned, weights = stream(replay, session, observer)
         seconds = time.process_time() - started
         frozen = Session(model_of(snapshot).for_serving(), 1, trained.entities).predict(replay.stream)
-        predictions = {LEARNER: predicted, FROZEN: frozen}
+
+    predictions = {LEARNER: learned, FROZEN: frozen}
     if replay.schema.baseline:
         predictions[BASELINE] = replay.stream.baselines[:, None]
-    stacker = dict(zip(session.model.stacker_weights(), weights.T, strict=True))
-    quantiles = by_level(decisions.quantiles if (decisions := session.collect_decisions()) else None)
-    importance = session.model.importance()
+    decisions = session.collect_decisions()
     return Backtest(
-        replay, trained.report, predictions, stacker, importance, session.progress, seconds, quantiles, session.delays
+        replay=replay,
+        report=trained.report,
+        predictions=predictions,
+        stacker=dict(zip(session.model.stacker_weights(), weights.T, strict=True)),
+        importance=session.model.importance(),
+        progress=session.progress,
+        seconds=seconds,
+        quantiles=by_level(decisions.quantiles if decisions else None),
+        delays=session.delays,
     )
 
 
-def stream(replay: Replay, session: LearningSession, observer: Observer) -> tuple[Array, Array]:
-    """The predictions, and the stacker's weights at each block."""
-    rows, times = replay.rows, replay.event_times
-    predictions, weights = [], []
-    if replay.block == 1 and times is None:
-        spans = blocks(len(rows), _STRETCH, replay.warmup)
-        for span in observer.track("Stream", spans, len(spans)):
-            numbers = np.arange(span.start, span.stop)
-            weights.append(list(session.model.stacker_weights().values()))
-            predictions.append(session.take_rows(rows[span], Sources(0 * numbers, numbers)))
-        return np.concatenate(predictions), np.array(weights)
-    steps = list(replay.blocks())
-    for block, labelled in observer.track("Stream", steps, len(steps)):
-        numbers = np.arange(block.start, block.stop)
-        if times is not None:
-            session.take_labels(Stamps.numbered(labelled, replay.label_times[labelled]), rows.labels[labelled])
-            session.advance(replay.now(block.start))
-        if replay.block > 1:
-            session.flush()
-        weights.append(list(session.model.stacker_weights().values()))
-        events, stamps = rows[block], None
-        if times is not None:
-            events, stamps = events.replace(labels=np.full(len(events), np.nan)), Stamps.numbered(numbers, times[block])
-            stamps.ids[np.isinf(replay.settled_times[block])] = NO_ID  # so that a repeat gets no default label
-        predictions.append(session.take_block(events, Sources(0 * numbers, numbers), stamps))
-    return np.concatenate(predictions), np.array(weights)
+def _train_on_warmup(replay: Replay, values: dict[str, Any], observer: Observer) -> Trained:
+    """Bootstrap on the warm-up's rows, with the labels that are known at its end."""
+    settings = ModelSettings.among(values)
+    rows, arrivals = replay.offline()
+    _refuse_one_label(replay, rows.labels)
+    if arrivals is None:
+        arrivals = Arrivals.prompt(rows.labels)
+    stretches = ((rows[span], arrivals[span]) for span in blocks(len(rows), replay.memory_rows))
+    head, rest = split(stretches, replay.memory_rows)
+    with join_workers(DeviceSettings.among(values).device) as workers:
+        return train_long(head, rest, len(rows), replay.schema, settings, observer, workers)
+
+
+def _refuse_one_label(replay: Replay, warmup_labels: Array) -> None:
+    """Raise, with advice, if all the labels that the warm-up knows are the same."""
+    if len(np.unique(warmup_labels[~np.isnan(warmup_labels)])) != 1:
+        return
+    advice = "Raise --warmup"
+    if replay.event_times is not None:
+        advice += ", or give --label-wait and --default-label if only one class has label times"
+    raise DeepGBMError(f"every label known in the warm-up is the same. {replay.caveat or advice}")
