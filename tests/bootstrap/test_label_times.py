@@ -23,7 +23,7 @@ def arrivals(at, known, **settings):
     """For each row: the label that is learned, when it is due, and the time that the table gives it."""
     frame = FRAME.with_columns(at=pl.Series(at), known=pl.Series(known))
     examined = Examined.of(frame, {"label": "label", "id": "id", "time": "at", "label_time": "known"} | settings)
-    return np.vstack([np.c_[rows.labels, came.labels, came.reports[:, 1]] for rows, came in examined.stretches()])
+    return np.vstack([np.c_[rows.labels, came.labels, came.reports.times] for rows, came in examined.stretches()])
 
 
 def moment(seconds):
