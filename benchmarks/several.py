@@ -121,7 +121,7 @@ class Stream:
             writer.write_delta(*reducer.described(session))
             follower.follow(0)
         served = follower.current
-        mappers = [MapperSession(served.model, 2, served.entities, self.options.inputs) for _ in range(learners)]
+        mappers = [MapperSession(served.model, 2, served.operators, self.options.inputs) for _ in range(learners)]
         for number, mapper in enumerate(mappers):
             mapper.begin(str(number), follower.current, False)
         for number, shares in enumerate(self.rounds(learners, size), 1):
@@ -133,7 +133,7 @@ class Stream:
                     data = contribution.to_bytes(arrays)
                     self.bytes += len(data) / len(self._labels)
                     served = follower.current
-                    mapper.use(served.model, 2, served.entities)
+                    mapper.use(served.model, 2, served.operators)
                     mapper.begin_round(served, False)
                 with self.timed("reducer"):
                     reducer.merge(session, Contribution.from_bytes(data))

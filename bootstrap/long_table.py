@@ -12,12 +12,11 @@ import numpy as np
 
 from ..learner.entities import Entities
 from ..learner.learner import Learner
-from ..learner.monitoring.recent_scores import RecentScores, inherited
+from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import WINDOW, ReferenceProfile
-from ..learner.safety.weight_bound import WeightBound
 from ..learner.settings import LearnerSettings
-from ..learner.training.negative_sampling import NegativeSampling
-from ..learner.training.refits import Refits, ReplayBufferStage
+from ..learner.stage import Role
+from ..learner.training.refits import ReplayBufferStage
 from ..model import scores
 from ..model.arrays import State, section
 from ..model.data.schema import Rows, Schema
@@ -34,7 +33,6 @@ from .workers import Workers
 from .young_rows import delay_model, early_labels, postpone_quick_labels
 
 _SCORED_ROWS = 100_000  # at the table's end, for the report. More would steady its scores, and take more memory
-_STAGES = RecentScores, WeightBound, Entities, NegativeSampling, ReplayBufferStage, Refits
 
 
 def split(stretches: Iterator[Stretch], size: int) -> tuple[Stretch, Iterator[Stretch]]:
@@ -73,7 +71,7 @@ def train_long(
     trained = _train_head(head, schema, settings, observer, workers)
     if workers.rank:  # the first worker streams the rest alone
         return trained
-    learner = Learner(trained.first_version(), LearnerSettings(score_window=_SCORED_ROWS), stages=_STAGES)
+    learner = Learner(trained.first_version(), LearnerSettings(score_window=_SCORED_ROWS), role=Role.BOOTSTRAP_REST)
     rehearsal = Rehearsal.of_learner(learner, settings.online_batch_size)
     _hold_awaited_rows(rehearsal, trained.awaited, head)
     done = len(rows)

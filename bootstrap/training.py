@@ -18,6 +18,7 @@ import torch
 from ..learner.learner import Learner
 from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import ReferenceProfile
+from ..learner.stage import Role
 from ..learner.training.rare_replay_buffer import replay_buffer_for
 from ..learner.training.refits import ReplayBufferStage
 from ..learner.training.replay_buffer import ReplayBuffer
@@ -205,7 +206,7 @@ class _Training:
             raise DeepGBMError("joint training diverged; lower --learning-rate")
 
         model = self._assemble(layout, forest, student, examples)
-        learner = Learner(bare_version(model, self._first_replay_buffer(model, examples)), stages=[ReplayBufferStage])
+        learner = Learner(bare_version(model, self._first_replay_buffer(model, examples)), role=Role.BOOTSTRAP_HEAD)
         predictions, awaited = self._rehearse(learner, examples.dense)
         model = learner.model
         if model.has_fallback:

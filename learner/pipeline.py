@@ -84,7 +84,6 @@ def build_pipeline(
             stages[kind] = stage
     for stage in stages.values():
         _meet_needs(stage, stages)
-    context.stages = stages
     context.version = None  # so that its arrays can be let go
     return Pipeline(context, list(stages.values()))
 

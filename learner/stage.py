@@ -53,7 +53,6 @@ class Context:
     policy: PolicySettings = field(default_factory=PolicySettings)
     progress: Progress = field(default_factory=Progress)
     version: Version | None = None  # that the stages start from, and only while they start
-    stages: dict[type, Any] = field(default_factory=dict)  # those that have started, by their class
 
     # Only in a role that learns.
     header: Header = ABSENT  # of the version that it started from

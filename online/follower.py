@@ -48,11 +48,6 @@ class Served:
     operators: OperatorStates
     live: LiveModel | None = None  # while it follows a learner's deltas
 
-    @property
-    def entities(self) -> OperatorStates:
-        """The name under which the server and the benchmarks pass `operators` on."""
-        return self.operators
-
 
 class Follower:
     """Its methods may run on another thread than the one that reads `current`."""

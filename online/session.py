@@ -38,7 +38,7 @@ class Session:
         self,
         model: Model,
         version: int,
-        operators: OperatorStates | Any = None,
+        operators: OperatorStates | None = None,
         inputs: InputSettings | None = None,
         policy: PolicySettings | None = None,
         *,
@@ -51,9 +51,9 @@ class Session:
         the moving threshold to go on from. The policy's quantiles are fitted to the events in `calibrate_on`, or else
         come later, by `use_quantiles`.
         """
-        if not isinstance(operators, dict):  # the backtest gives its one keyed state alone
-            operators = {"entities": operators}
-        context = Context(self.role, model, policy or PolicySettings(), version=calibrate_on, operator_states=operators)
+        context = Context(
+            self.role, model, policy or PolicySettings(), version=calibrate_on, operator_states=operators or {}
+        )
         pipeline = build_pipeline(context, nest(**{DecisionPolicy.name: policy_state or {}}))
         self._set_up(pipeline, version, inputs or InputSettings())
 

@@ -16,7 +16,7 @@ import numpy as np
 from ...model.arrays import Array, State
 from ...model.logged import LoggedPredictions
 from ...model.task import Task
-from ..stage import Context, Review, Stage
+from ..stage import Context, Review, Stage, required
 from ..training.refits import ReplayBufferStage
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class _Unit(NamedTuple):
 class TargetScale(Stage):
     name = "target_scale"
     immutable_state = True
+    _replay = required(ReplayBufferStage)
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
@@ -122,7 +123,7 @@ class TargetScale(Stage):
         """Whether a run's level or spread is far beyond that of every stretch of its length in the replay buffer."""
         run_targets = _without_start(run_targets)[-_LASTING_RUN:]
         length = len(run_targets)
-        kept = self.context.stages[ReplayBufferStage].buffer.latest.latest()
+        kept = self._replay.buffer.latest.latest()
         earlier = kept.targets[:-_LASTING_RUN, 0] if kept else np.zeros(0)
         if len(earlier) < length:
             return True

@@ -41,9 +41,6 @@ _TRIAL_ROUNDS = 25  # these three make a trial quick rather than accurate
 _TRIAL_LEARNING_RATE = 0.2
 _TRIAL_LEAVES = 15
 
-_SHORTEST_INTERVAL = 256  # events between refits, which bounds a young model's CPU
-_MATURE_EVENTS = 200_000  # a model that has learned this many would wait for as many again
-
 
 def train_teacher(
     training: Examples, validation: Examples, task: Task, settings: ModelSettings, on_round: Callable[[int], None]
@@ -194,11 +191,3 @@ def _parameters(dense: Array, task: Task, settings: ModelSettings) -> dict[str, 
         "verbosity": -1,
     }
     return task.loss.objective(task.outputs) | monotone_constraints(task, features) | parameters
-
-
-def refit_interval(learned: int, longest: int) -> int:
-    """The events until the next refit, for a model that has `learned` so many.
-
-    It grows with their square, since trees that were fitted on few events go stale sooner, and cost less to refit.
-    """
-    return min(max(learned**2 // _MATURE_EVENTS, _SHORTEST_INTERVAL), longest)

@@ -20,6 +20,7 @@ from ...bootstrap.workers import join_workers
 from ...learner.labels.delays import DelayModel
 from ...learner.policy.quantiles import by_level, check_quantiles
 from ...learner.settings import PolicySettings, QuantileSettings
+from ...learner.stages import restore_operators
 from ...model.arrays import Array
 from ...model.errors import DeepGBMError
 from ...model.settings import ModelSettings
@@ -65,7 +66,8 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
         session.await_table_rows(snapshot, math.inf)
         learned, weights = stream(replay, session, observer)
         seconds = time.process_time() - started
-        frozen = Session(model_of(snapshot).for_serving(), 1, trained.entities).predict(replay.stream)
+        operators = restore_operators(snapshot.header.origin.schema, snapshot.arrays)
+        frozen = Session(model_of(snapshot).for_serving(), 1, operators).predict(replay.stream)
 
     predictions = {LEARNER: learned, FROZEN: frozen}
     if replay.schema.baseline:

@@ -65,7 +65,7 @@ class Handler:
             ids = [uuid.uuid4().hex if name is None else name for name in ids]
             await outbox.add(list(map(event_key, ids)), asked)
         session.outcomes["predicted"] += len(asked)
-        session.use(served.model, version, served.entities)  # another request may have moved it on meanwhile
+        session.use(served.model, version, served.operators)  # another request may have moved it on meanwhile
         # Only a published event has happened for the learner too. Any other is a question, and changes nothing.
         arrival = Arrival.EVENT if outbox else Arrival.QUESTION
         rows = session.observe(rows, arrival)
