@@ -23,7 +23,8 @@ from . import siege
 from .checker import Verdict
 
 FAULTS = ("kill_reducer", "kill_other", "freeze_reducer", "freeze_other", "replace_one", "kill_in_transaction")
-_LEARNERS, _FROZEN_SECONDS = 3, 14  # beyond the group's session
+_LEARNERS = 3
+_FROZEN_SECONDS = 14  # beyond the group's session
 
 
 class DistributedChaos(siege.Siege):
@@ -35,7 +36,8 @@ class DistributedChaos(siege.Siege):
         self._records = siege.traffic(random.Random(options.seed + 1), options.events, two_parts)
         if options.prompt_labels:
             events = itertools.islice(siege.simulated(random.Random(options.seed + 1)), options.events)
-            self._late, self._records = None, ((False, json.dumps(own | {"label": y}).encode()) for own, y in events)
+            self._late = None
+            self._records = ((False, json.dumps(event | {"label": y}).encode()) for event, y in events)
         self._begin(ignore=["at"])
         self._learners = [self._learner, *(self._start() for _ in range(_LEARNERS - 1))]
 
@@ -51,7 +53,8 @@ class DistributedChaos(siege.Siege):
     def _send_part(self, count: int | None) -> None:
         """Once a version has the part before the last, since a correction that overtakes its event corrects nothing."""
         self._producer.flush(300)
-        ends, self._earlier_ends = self._earlier_ends, self._ends()
+        ends = self._earlier_ends
+        self._earlier_ends = self._ends()
         if ends and self._late and any(map(any, ends.values())):
             wait_until(lambda: self._caught_up(ends), "the learners to keep up", 300)
         self._send(count)
@@ -59,7 +62,7 @@ class DistributedChaos(siege.Siege):
     def _one(self, reduces: bool) -> Process:
         def found() -> list[Process]:
             self._revive()
-            return [own for own in self._learners if ("is the reducer" in own.log) == reduces]
+            return [learner for learner in self._learners if ("is the reducer" in learner.log) == reduces]
 
         return self._random.choice(wait_until(found, "a reducer"))
 
@@ -87,7 +90,8 @@ class DistributedChaos(siege.Siege):
         self._stop(self._random.choice(self._learners))
 
     def kill_in_transaction(self) -> None:
-        (trap := self._directory / ("write" if self._options.at_least_once else "transaction")).touch()
+        trap = self._directory / ("write" if self._options.at_least_once else "transaction")
+        trap.touch()
 
         def sprung() -> bool:
             if not self._send(20):
@@ -114,8 +118,9 @@ def distributed_chaos(kafka: LocalKafka, *arguments: str) -> tuple[Verdict, bool
 
 
 def parser() -> argparse.ArgumentParser:
-    (own := siege.parser(__doc__, FAULTS, 18)).add_argument("--prompt-labels", action="store_true")
-    return own
+    arguments = siege.parser(__doc__, FAULTS, 18)
+    arguments.add_argument("--prompt-labels", action="store_true")
+    return arguments
 
 
 if __name__ == "__main__":

@@ -55,21 +55,25 @@ def _records(topic: str, rows: pl.DataFrame, time_column: str) -> list[Received]
 class Stream:
     def __init__(self, table: pl.DataFrame, folder: Path, key: str | None, late: bool = False) -> None:
         """Events with the same `key` share a partition. Without one they are dealt out in turn."""
-        offline, rest, columns = table[: len(table) // 5], table[len(table) // 5 :], dict[str, Any](label="label")
+        offline = table[: len(table) // 5]
+        rest = table[len(table) // 5 :]
+        columns = dict[str, Any](label="label")
         columns |= {"task": "regression", "loss": "squared"} if table["label"].dtype.is_float() else {}
         self._keys = rest[key].hash().to_numpy() if key else np.arange(len(rest))
-        self._labels, self.options = rest["label"].to_numpy(), LearningOptions()
-        self._records = _records("events", rest.drop("label", "label_time") if late else rest, "event_time" * late)
+        self._labels = rest["label"].to_numpy()
+        self.options = LearningOptions()
+        events = rest.drop("label", "label_time") if late else rest
+        self._records = _records("events", events, "event_time" if late else "")
         if late:
-            columns, self.options = (
-                fraud.COLUMNS,
-                LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels")),
-            )
+            columns = fraud.COLUMNS
+            self.options = LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels"))
             self._records += _records("labels", rest.select("id", "label", "label_time"), "label_time")
             self._records.sort(key=lambda record: record.timestamp or 0)
         bootstrap(offline, out=folder / "first", **columns)
-        self.folder, self.version = folder, VersionStore(folder / "first").latest()
-        self.spent, self.bytes = defaultdict[str, float](float), 0.0
+        self.folder = folder
+        self.version = VersionStore(folder / "first").latest()
+        self.spent = defaultdict[str, float](float)
+        self.bytes = 0.0
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -78,14 +82,17 @@ class Stream:
         self.spent[name] += 1e6 * (time.process_time() - began) / len(self._labels)
 
     def rounds(self, learners: int, size: int) -> list[list[RecordBatch]]:
-        whole, step = RecordBatch.of(self._records), size * learners
+        whole = RecordBatch.of(self._records)
+        step = size * learners
         pieces = (whole[start : start + step] for start in range(0, len(whole), step))
-        return [[own[self._keys[own.fields[:, OFFSET]] % learners == n] for n in range(learners)] for own in pieces]
+        return [
+            [piece[self._keys[piece.fields[:, OFFSET]] % learners == n] for n in range(learners)] for piece in pieces
+        ]
 
     def take(self, session: Any, records: RecordBatch, predictions: Array, account: str) -> None:
-        for own in (records[start : start + 4096] for start in range(0, len(records), 4096)):
+        for batch in (records[start : start + 4096] for start in range(0, len(records), 4096)):
             with self.timed(account):
-                answers = session.take(own, 2e9)
+                answers = session.take(batch, 2e9)
             predictions[numbers_of(answers.records, "offset")] = answers.predictions
 
     def loss(self, predictions: Array) -> float:
@@ -93,10 +100,8 @@ class Stream:
 
     def apart(self, learners: int) -> float:
         """Learners that share nothing."""
-        sessions, predictions = (
-            [LearningSession(self.version, self.options) for _ in range(learners)],
-            np.empty((len(self._labels), 1)),
-        )
+        sessions = [LearningSession(self.version, self.options) for _ in range(learners)]
+        predictions = np.empty((len(self._labels), 1))
         for shares in self.rounds(learners, 4096):
             for session, records in zip(sessions, shares, strict=True):
                 self.take(session, records, predictions, f"{learners} apart")
@@ -104,34 +109,41 @@ class Stream:
 
     def together(self, learners: int, size: int) -> float:
         shutil.rmtree(self.folder / "model", ignore_errors=True)
-        store, reducer = VersionStore(shutil.copytree(self.folder / "first", self.folder / "model")), Reducer()
-        session, predictions = LearningSession(self.version, self.options), np.empty((len(self._labels), 1))
-        (writer := VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)).write_first()
-        follower, versioned = Follower(store), 0
+        store = VersionStore(shutil.copytree(self.folder / "first", self.folder / "model"))
+        reducer = Reducer()
+        session = LearningSession(self.version, self.options)
+        predictions = np.empty((len(self._labels), 1))
+        writer = VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)
+        writer.write_first()
+        follower = Follower(store)
+        versioned = 0
         for _ in range(2):  # only a second beat shows that the learner lives
             writer.write_delta(*reducer.described(session))
             follower.follow(0)
-        mappers = [
-            MapperSession((served := follower.current).model, 2, served.entities, self.options.inputs)
-            for _ in range(learners)
-        ]
+        served = follower.current
+        mappers = [MapperSession(served.model, 2, served.operators, self.options.inputs) for _ in range(learners)]
         for number, mapper in enumerate(mappers):
             mapper.begin(str(number), follower.current, False)
         for number, shares in enumerate(self.rounds(learners, size), 1):
-            for own, (mapper, records) in enumerate(zip(mappers, shares, strict=True)):
+            for partition, (mapper, records) in enumerate(zip(mappers, shares, strict=True)):
                 self.take(mapper, records, predictions, "mappers")
                 with self.timed("mappers"):
-                    place = {"starts": {"events": {own: number - 1}}, "ends": {"events": {own: number}}}
+                    place = {"starts": {"events": {partition: number - 1}}, "ends": {"events": {partition: number}}}
                     contribution, arrays = mapper.end_round(number, note=_NOTE, watermark=0, **place)
-                    self.bytes += len(data := contribution.to_bytes(arrays)) / len(self._labels)
-                    mapper.use((served := follower.current).model, 2, served.entities)
+                    data = contribution.to_bytes(arrays)
+                    self.bytes += len(data) / len(self._labels)
+                    served = follower.current
+                    mapper.use(served.model, 2, served.operators)
                     mapper.begin_round(served, False)
                 with self.timed("reducer"):
                     reducer.merge(session, Contribution.from_bytes(data))
             with self.timed("reducer"):
                 session.flush()
-                if versioned != (versioned := number * size * learners // _VERSION_EVERY):
-                    writer.note_version(version := session.save_changes(self.version.header, 2 + versioned, "events"))
+                versions_due = number * size * learners // _VERSION_EVERY
+                if versions_due != versioned:
+                    versioned = versions_due
+                    version = session.save_changes(self.version.header, 2 + versioned, "events")
+                    writer.note_version(version)
                     writer.write_manifest(version.header, writer.write_segments(version.header))
                 if not number % 2:
                     writer.note_model(session.model_changes())
@@ -150,19 +162,23 @@ def main() -> None:
     parser.add_argument("--learners", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--round", type=int, nargs="+", default=[1000, 16_384])
     parser.add_argument("--fraud", action="store_true", help="the table is as for benchmarks.fraud, with late labels")
-    options, rows = parser.parse_args(), []
-    for name, _, key in (own.partition(":") for own in options.tables):
+    options = parser.parse_args()
+    rows = []
+    for name, _, key in (argument.partition(":") for argument in options.tables):
         table = pairs(200_000, 1000, 300, np.random.default_rng(0))[0] if name == "pairs" else pl.read_parquet(name)
         with tempfile.TemporaryDirectory() as folder:
             table = fraud.eight_weeks(table, fraud.HANDBOOK_WEEK) if options.fraud else table
             stream = Stream(table, Path(folder), key or None, options.fraud)
             LearningSession(stream.version).warm_up()
-            alone, cost = stream.apart(1), stream.spent["1 apart"]
+            alone = stream.apart(1)
+            cost = stream.spent["1 apart"]
             for learners in options.learners:
                 apart = stream.apart(learners)
                 for size in options.round:
-                    stream.spent, stream.bytes = defaultdict(float), 0.0
-                    loss, spent = stream.together(learners, size), stream.spent
+                    stream.spent = defaultdict(float)
+                    stream.bytes = 0.0
+                    loss = stream.together(learners, size)
+                    spent = stream.spent
                     total = spent["mappers"] + spent["reducer"] + learners * spent["following"]
                     figures = (
                         f"{loss / alone:.3f}",
@@ -172,7 +188,7 @@ def main() -> None:
                     )
                     rows.append(
                         [
-                            Path(name).stem + f", by {key}" * bool(key),
+                            f"{Path(name).stem}, by {key}" if key else Path(name).stem,
                             str(learners),
                             f"{size:,}",
                             *figures,

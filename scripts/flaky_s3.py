@@ -35,11 +35,13 @@ class FlakyS3(ThreadingHTTPServer):
 
 
 class _Relay(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
     server: FlakyS3  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _relay(self) -> None:
-        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
         if len(body) < length:
             raise EOFError
         fault = self.server.fault(self.command, self.path)

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from ..model.arrays import State
 from ..model.errors import DamagedVersionError, NewerFormatError
+from .contents import Contents
 from .damage import parsing
 from .migrations import upgraded, upgraded_manifest
 from .version import FORMAT, Header, Version
@@ -21,50 +22,16 @@ _CHECKSUM_KEY = b'"sha256":"'
 _BLANK_CHECKSUM = "0" * 64
 
 
-class ArraySegment(msgspec.Struct, frozen=True):
-    """What changed between two of a writer's steps. A base holds everything."""
-
-    name: str
-    checksum: str
-    size: int
-    since: int  # 0 for a base
-    step: int
-
-
-class LogSegment(msgspec.Struct, frozen=True, array_like=True):
-    name: str
-    form: int  # its place among the log's forms
-    count: int
-    first: int  # serial numbers
-    last: int
-
-
-class LogContents(msgspec.Struct, frozen=True):
-    forms: list[str]
-    segments: list[LogSegment]
-
-
-class Contents(msgspec.Struct, frozen=True, kw_only=True):
-    writer: str = ""  # steps compare only within one writer
-    step: int = 0
-    chains: dict[str, list[ArraySegment]] = {}  # for each group of arrays, a base and its deltas
-    logs: dict[str, LogContents] = {}
-    deltas_from: int | None = None  # the step from which the writer's next delta for scorers leads on
-
-    def names(self) -> set[str]:
-        lists = *self.chains.values(), *(log.segments for log in self.logs.values())
-        return {segment.name for segments in lists for segment in segments}
-
-
 @dataclass(frozen=True)
 class Manifest:
     header: Header
     contents: Contents = field(default_factory=Contents)
 
     def to_bytes(self, arrays: State | None = None) -> bytearray:
-        texts = {name: msgspec.json.encode(value).decode() for name, value in vars(self).items()}
-        own = {name: np.ascontiguousarray(array) for name, array in (arrays or {}).items()}
-        data = bytearray(safetensors.numpy.save(own, texts | {"sha256": _BLANK_CHECKSUM}))
+        """The file, with `arrays` in it if there are any."""
+        metadata = {name: msgspec.json.encode(value).decode() for name, value in vars(self).items()}
+        tensors = {name: np.ascontiguousarray(array) for name, array in (arrays or {}).items()}
+        data = bytearray(safetensors.numpy.save(tensors, metadata | {"sha256": _BLANK_CHECKSUM}))
         place, checksum = _checksum(data)
         data[place] = checksum
         return data
@@ -72,14 +39,18 @@ class Manifest:
     @classmethod
     @parsing()
     def from_bytes(cls, data: bytes) -> "Manifest":
+        """Read the file, in today's format. It raises if the file is damaged, or of a newer format."""
         place, checksum = _checksum(data)
         if data[place] != checksum:
             raise DamagedVersionError("its checksum does not match")
-        texts = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        if (number := msgspec.json.decode(texts["header"])["format"]) > FORMAT:
-            raise NewerFormatError(f"the model has format {number}, which needs a newer deepgbm-stream")
-        contents = msgspec.json.decode(texts.get("contents", "{}"), type=Contents)
-        return cls(*upgraded_manifest(msgspec.json.decode(texts["header"], type=Header), contents))
+        json_bytes = int.from_bytes(data[:8], "little")  # safetensors begins with the length of its JSON
+        metadata = msgspec.json.decode(data[8 : 8 + json_bytes])["__metadata__"]
+        format_number = msgspec.json.decode(metadata["header"])["format"]
+        if format_number > FORMAT:
+            raise NewerFormatError(f"the model has format {format_number}, which needs a newer deepgbm-stream")
+        contents = msgspec.json.decode(metadata.get("contents", "{}"), type=Contents)
+        header = msgspec.json.decode(metadata["header"], type=Header)
+        return cls(*upgraded_manifest(header, contents))
 
 
 @parsing()
