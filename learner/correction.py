@@ -6,9 +6,9 @@
 from typing import Self
 
 from ..model.arrays import Array, State
-from ..model.column_map import ColumnMap
 from ..model.correction.correction import Correction
 from ..model.features.decoding import RowDecoder
+from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
 from .answer import Answer, Arrival
 from .safety.weight_bound import WeightBound
@@ -71,10 +71,11 @@ class CorrectionStage(Stage):
         return self._correction.state()
 
     @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
         """Keep the state, unless classes were added, or the model got its first monotone column or lost its last."""
-        was_monotone = bool(columns.old.schema.monotone)
-        is_monotone = bool(columns.new.schema.monotone)
-        if columns.added_classes or was_monotone != is_monotone:
+        was_monotone = bool(old.blueprint.schema.monotone)
+        is_monotone = bool(new.blueprint.schema.monotone)
+        has_added_classes = new.blueprint.task.outputs > old.blueprint.task.outputs
+        if has_added_classes or was_monotone != is_monotone:
             return {}
         return state

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..model.arrays import Array, State, section
 from ..model.changes import Touched
-from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows, Schema
 from ..model.features.entities import entity_features_of
+from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
 from ..store.version import Version
 from .advice import Review
@@ -96,9 +96,9 @@ class Entities(FeatureOperator["EntityFeatures"]):
         return cls.restore(version.header.origin.schema, section(version.arrays, cls.name))
 
     @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
         """The state after a change of columns. The keys that stay keep their tables, and new ones start empty."""
-        empty = cls.restore(columns.new.schema, {})
+        empty = cls.restore(new.blueprint.schema, {})
         if empty is None:
             return {}
-        return empty.state() | empty.state_with_columns(state, columns)
+        return empty.state() | empty.state_with_columns(state, old.blueprint.schema, new.blueprint.schema)

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 from ..model.arrays import ABSENT, Array, State
 from ..model.changes import Touched
-from ..model.column_map import ColumnMap
 from ..model.data.schema import Rows
+from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..model.parts.trees import ReplayExamples, Teacher
@@ -94,6 +94,7 @@ class Stage:
 
     name: ClassVar[str]  # of its state in a version
     immutable_state: ClassVar[bool] = False  # the arrays of `state` never change in place, so saving need not copy them
+    outlasts_columns: ClassVar[bool] = False  # its state stays as it is when columns change, and does not start anew
 
     def __init__(self, context: Context, state: State) -> None:
         """The stage may change `state`, which is empty the first time. The stages that it needs come later."""
@@ -168,6 +169,9 @@ class Stage:
         return {}
 
     @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        """Its state once an operator has added or dropped columns, or added classes. By default it starts anew."""
-        return {}
+    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
+        """Its state once an operator has changed the columns or classes, and so the model's layout from `old` to `new`.
+
+        A stage whose arrays go by columns or classes declares their `Axes`, and has them carried here.
+        """
+        return state if cls.outlasts_columns else {}

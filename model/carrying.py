@@ -12,7 +12,6 @@ import numpy as np
 
 from .arrays import section
 from .axes import carry
-from .column_map import ColumnMap
 from .data.column_change import renamed_as_in
 from .data.schema import Rows, Schema
 from .features.encoder import TrainingBatch
@@ -34,14 +33,16 @@ def carried_model(model: Model, schema: Schema) -> Model:
     return changed.for_serving() if model.has_stopped else changed
 
 
-def rearranged(model: Model, schema: Schema) -> tuple[Model, ColumnMap | None]:
-    """`model` for `schema`, and where its state went. If only names differ, nothing moves and the arrays are shared."""
+def rearranged(model: Model, schema: Schema) -> tuple[Model, Layout | None]:
+    """`model` for `schema`, and its old layout under the present names, from which other state can be carried too.
+
+    If only names differ, nothing moves: the arrays are shared, and there is no such layout.
+    """
     renamed = renamed_as_in(model.schema, schema)
     if msgspec.structs.replace(renamed, ignored=schema.ignored) == schema:
         return _described_by(model, schema), None
     old = _described_by(model, renamed).copy()
-    changed = _with_columns(old, schema)
-    return changed, ColumnMap(old.layout, changed.layout)
+    return _with_columns(old, schema), old.layout
 
 
 def loses_columns(old: Schema, new: Schema) -> bool:

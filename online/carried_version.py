@@ -19,10 +19,12 @@ def carried_version(version: Version, schema: Schema, *, refit: bool = False) ->
     if version.header.origin.schema == schema:
         return version
     old = Model.restore(version.header.model, section(version.arrays, "model"))
-    model, columns = rearranged(old, schema)
+    model, old_layout = rearranged(old, schema)
     arrays = version.arrays
-    if columns:  # else only names differ, and the arrays stay
-        stages = {kind.name: kind.state_with_columns(section(arrays, kind.name), columns) for kind in STAGES}
+    if old_layout:  # else only names differ, and the arrays stay
+        stages = {}
+        for kind in STAGES:
+            stages[kind.name] = kind.state_with_columns(section(arrays, kind.name), old_layout, model.layout)
         if loses_columns(old.schema, schema):
             if refit:
                 refit_now(model, stages[ReplayBufferStage.name])

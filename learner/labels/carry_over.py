@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ...model.arrays import Array
-from ...model.column_map import ADDED, sources
+from ...model.axes import NOWHERE, places_of
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
 from ...model.features.decoding import RowDecoder, carried_arrays
@@ -39,9 +39,9 @@ def carried_labels(labels: Array, old: Schema, new: Schema) -> Array:
     carried = labels
     lacks_class = False
     if old.classes:
-        new_numbers = np.append(sources(new.classes, old.classes), math.nan)  # the last is for no label
+        new_numbers = np.append(places_of(old.classes, new.classes), math.nan)  # the last is for no label
         carried = new_numbers[np.nan_to_num(labels, nan=-1).astype(int)]
-        lacks_class = (carried == ADDED).any()
+        lacks_class = (carried == NOWHERE).any()
     if lacks_class or bool(old.classes) != bool(new.classes):
         raise DeepGBMError("events are waiting to be learned, and the other model lacks their task or classes")
     return carried

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Array, State
-from ...model.column_map import ColumnMap, destinations, sources
+from ...model.axes import NOWHERE, Axes, carry
 from ...model.data.sampling import draws
 from ...model.data.schema import Rows, Schema
 
@@ -31,7 +31,7 @@ _IN_TIME_SHARE = 0.99  # of the labels, that a default label waits for: more giv
 _WAIT_FACTOR = 1.5  # without a default label, the wait is this many times the longest delay, as the table may miss some
 _LEAST_OLD_SHARE = 0.1  # of a table's rows that count as old enough to show a delay, which caps its weight at 10
 
-_NO_COLUMN = -1
+_NO_COLUMN = NOWHERE
 _MEAN, _LEAST, _INTERCEPT, _SLOPE = range(4)  # the columns of `scales`, whose width varies
 _FIRST_CATEGORY = _INTERCEPT  # for a categorical column, its values' scales take the line's place
 
@@ -152,15 +152,12 @@ class DelayModel:
     def state(self) -> State:
         return dict(vars(self))
 
-    def with_columns(self, columns: ColumnMap) -> Self:
+    def with_columns(self, old: Schema, new: Schema) -> Self:
         """The model for a schema with other columns or more classes. If its column is gone, it goes by the mean."""
-        column = destinations(
-            sources(_column_names(columns.old.schema), _column_names(columns.new.schema)), self.column
-        )
-        categories = self.categories[:0] if column[0] == _NO_COLUMN else self.categories
-        by_class = ("scales", "factors", "places", "seconds")
-        widened = {name: columns.with_classes(getattr(self, name), len(self.scales), axis=0) for name in by_class}
-        return replace(self, column=column, categories=categories, **widened)
+        model = type(self)(**carry(self.state(), _axes(old), _axes(new)))
+        if model.column[0] == _NO_COLUMN:
+            model.categories = model.categories[:0]
+        return model
 
     def column_name(self, schema: Schema) -> str | None:
         """The column that the delays depend on, if any."""
@@ -254,6 +251,18 @@ class DelayModel:
         within_bins = self.places[slow_label, bins] / np.maximum(self.factors[slow_label, bins], 1e-300)
         factors = np.exp(_LEAST_LOG_FACTOR + _BIN_WIDTH * (bins + within_bins))
         return factors * self._scales(slow_label, rows) - 1
+
+
+def _axes(schema: Schema) -> dict[str, Axes]:
+    """The layout of a `DelayModel`'s arrays."""
+    classes = range(len(schema.classes) or 1)
+    return {
+        "column": Axes("one", places_in=_column_names(schema)),
+        "scales": Axes(classes, "values"),
+        "factors": Axes(classes, "bins"),
+        "places": Axes(classes, "bins"),
+        "seconds": Axes(classes, "bins"),
+    }
 
 
 def _column_names(schema: Schema) -> tuple[str, ...]:

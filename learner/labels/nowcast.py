@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...model.arrays import Array, State, without
-from ...model.column_map import ADDED, ColumnMap, taken
+from ...model.axes import Axes, carry_array
 from ...model.data.schema import Rows
 from ...model.features import ENCODERS
 from ...model.features.decoding import carried_arrays
+from ...model.features.layout import Layout
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.offsets import ROWS, offset_rows
@@ -76,13 +77,14 @@ class Nowcast:
         return arrays | {"counts": np.array(astuple(self._counts), float), "offsets": self._offsets}
 
     @staticmethod
-    def state_with_columns(state: State, columns: ColumnMap) -> State:
+    def state_with_columns(state: State, old: Layout, new: Layout) -> State:
         """A saved state whose sample has the new columns, both in its features and in its offsets for each field."""
         if "proposals" not in state:
             return state
-        features = carried_arrays(state, columns.old.schema, columns.new.schema)
-        field_sources = np.where(columns.fields == ADDED, ADDED, columns.fields + 1)
-        proposals = taken(state["proposals"], np.append(0, field_sources), 1)  # the level comes first
+        features = carried_arrays(state, old.blueprint.schema, new.blueprint.schema)
+        old_axes = Axes("events", ["level", *old.field_names])
+        new_axes = Axes("events", ["level", *new.field_names])
+        proposals = carry_array(state["proposals"], old_axes, new_axes)
         return without(state, *(encoder.array for encoder in ENCODERS)) | features | {"proposals": proposals}
 
     @property

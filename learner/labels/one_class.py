@@ -13,7 +13,6 @@ import logging
 import numpy as np
 
 from ...model.arrays import Array, State, section
-from ...model.column_map import ColumnMap
 from ...model.compiled import compiled
 from ...model.logged import LoggedPredictions
 from ...model.named_fields import with_fields, without_fields
@@ -48,6 +47,7 @@ _RUN = np.dtype(
 
 class OneClassCheck(Stage):
     name = "one_class"
+    outlasts_columns = True
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
@@ -67,11 +67,6 @@ class OneClassCheck(Stage):
         """The run is a fact of the stream, so it holds for any model with these classes."""
         same_classes = current.header.origin.schema.classes == source.header.origin.schema.classes
         return section(current.arrays, cls.name) if same_classes else {}
-
-    @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        """The run does not depend on the columns."""
-        return state
 
     def warm_up(self) -> None:
         """Compile the loop, on no labels."""

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...model.arrays import Array, State, nest, section
-from ...model.column_map import ColumnMap
 from ...model.durations import spelled
+from ...model.features.layout import Layout
 from ...model.logged import LoggedPredictions
 from ...store.version import Version
 from ..advice import HoldLabels, ModelChange, Review, UseNowcast
@@ -183,10 +183,10 @@ class SlowOutcomes(Stage):
         return nest(delays=no_delays | {"waits": running["delays.waits"]})
 
     @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
         """The model of delays and the nowcast's sample, carried across a change of columns."""
         delays = _saved_delays(state)
         return nest(
-            delays=delays.with_columns(columns).state() if delays else {},
-            nowcast=Nowcast.state_with_columns(section(state, "nowcast"), columns),
+            delays=delays.with_columns(old.blueprint.schema, new.blueprint.schema).state() if delays else {},
+            nowcast=Nowcast.state_with_columns(section(state, "nowcast"), old, new),
         )

@@ -10,7 +10,7 @@ from collections import OrderedDict
 import numpy as np
 
 from ...model.arrays import Array, State, section
-from ...model.column_map import ColumnMap
+from ...model.features.layout import Layout
 from ...model.logged import LoggedPredictions
 from ...store.version import Version
 from ..labels.carry_over import carried_over
@@ -106,14 +106,14 @@ class RecentScores(Stage):
         return inherited(LoggedPredictions(**arrays))
 
     @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
+    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
         """A regression inherits its valid events in the new columns, for its quantiles. A classifier starts anew."""
-        if not state or columns.new.task.classifies:
+        if not state or new.blueprint.task.classifies:
             return {}
         events = still_valid(LoggedPredictions(**state))
         if not len(events):
             return {}
-        rows = carried_over(events, columns.old.schema, columns.new.schema)
+        rows = carried_over(events, old.blueprint.schema, new.blueprint.schema)
         return inherited(LoggedPredictions(**rows.state(), predictions=events.predictions))
 
     def carry_on_from(self, earlier: "RecentScores") -> None:

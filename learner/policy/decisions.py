@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Array, State, nest, section
-from ...model.column_map import ColumnMap
 from ...model.data.schema import Schema
 from ...model.errors import DeepGBMError
 from ...model.logged import LoggedPredictions
@@ -43,6 +42,7 @@ def check_policy(settings: PolicySettings, schema: Schema) -> None:
 
 class DecisionPolicy(Stage):
     name = "policy"
+    outlasts_columns = True
     immutable_state = True
 
     def __init__(self, context: Context, state: State) -> None:
@@ -68,11 +68,6 @@ class DecisionPolicy(Stage):
     def state_with(cls, current: Version, source: Version) -> State:
         """The threshold and the counts of decisions stay as they are when an operator brings in another model."""
         return section(current.arrays, cls.name)
-
-    @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        """Nothing in the state goes by columns, so it stays as it is."""
-        return state
 
     def state(self) -> State:
         """The counts of outcomes and the moving threshold, in arrays that are never changed in place."""

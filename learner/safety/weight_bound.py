@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from ...model.arrays import Array, State
-from ...model.column_map import ColumnMap
 from ...model.logged import LoggedPredictions
 from ..stage import Context, Review, Stage
 
@@ -19,6 +18,7 @@ _TOLERATED_FACTOR = 2.0  # a level within this factor of 1 is taken for chance
 
 class WeightBound(Stage):
     name = "weights"
+    outlasts_columns = True
     immutable_state = True
 
     def __init__(self, context: Context, state: State) -> None:
@@ -33,11 +33,6 @@ class WeightBound(Stage):
 
     def state(self) -> State:
         return {"level": np.array([self._level])}
-
-    @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        """The level does not depend on the columns."""
-        return state
 
     def bounded(self, weights: Array) -> Array:
         """The stream's `weights`, in the table's unit and capped."""

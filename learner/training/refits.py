@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...model.arrays import State, section
+from ...model.arrays import State, nest, section
+from ...model.axes import Axes, carry
 from ...model.changes import Touched
-from ...model.column_map import ADDED, ColumnMap, taken
 from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
 from ...model.logged import LoggedPredictions
@@ -99,6 +99,17 @@ def refit_now(model: Model, replay_buffer: State) -> None:
         model.fallback.trees = fitted.fallback
 
 
+def _example_axes(layout: Layout) -> dict[str, Axes]:
+    """The layout of saved `ReplayExamples`. In the events from before a column was added, it is missing."""
+    schema = layout.blueprint.schema
+    missing_categories = RowDecoder(schema).blank(1).categories.astype(np.uint32)
+    return {
+        "dense": Axes("events", layout.features, fill=np.nan),
+        "categories": Axes("events", schema.category_names, fill=missing_categories),
+        "targets": Axes("events", range(layout.blueprint.task.outputs)),
+    }
+
+
 class ReplayBufferStage(Stage):
     """Keeps the replay buffer: the latest learned events, and a sample of older ones."""
 
@@ -126,17 +137,11 @@ class ReplayBufferStage(Stage):
         return section(source.arrays, cls.name)
 
     @classmethod
-    def state_with_columns(cls, state: State, columns: ColumnMap) -> State:
-        """The buffer after a change of columns or classes. In its events, an added column is missing."""
-        carried = dict(state)
-        missing_categories = RowDecoder(columns.new.schema).blank(1).categories.astype(np.uint32)
-        for sample in {name.partition(".")[0] for name in state}:
-            saved = section(state, sample)
-            categories = taken(saved["categories"], columns.categories, 1)
-            carried[f"{sample}.dense"] = taken(saved["dense"], columns.features, 1, np.nan)
-            carried[f"{sample}.categories"] = np.where(columns.categories == ADDED, missing_categories, categories)
-            carried[f"{sample}.targets"] = columns.with_classes(saved["targets"], columns.outputs)
-        return carried
+    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
+        """The buffer after a change of columns or classes. Each of its samples is carried in the same way."""
+        samples = {name.partition(".")[0] for name in state}
+        carried = {sample: carry(section(state, sample), _example_axes(old), _example_axes(new)) for sample in samples}
+        return nest(**carried)
 
 
 class Refits(Stage):

@@ -9,11 +9,14 @@ of the key's latest event, and decay with three half-lives, which are called spa
                        and its mean size      for the long span
 """
 
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from ...arrays import Array, State, with_room
+from ...axes import Names
 from ...compiled import compiled
 from ...key_index import index_of, link, unlink
 
@@ -52,11 +55,10 @@ def size(table: Activity) -> int:
     return int(table.fill["rows"][0])
 
 
-def with_numbers(values: Array, kept: Array) -> Array:
-    """`values` [rows, width] with the means of only the numeric columns at the places `kept`."""
-    starts = MEANS + PER_NUMBER * kept
-    means = starts[:, None] + np.arange(PER_NUMBER)
-    return values.take(np.append(np.arange(MEANS), means), axis=1)
+def row_names(numbers: Iterable[str]) -> Names:
+    """A name for each value in a row of `values`, for these numeric columns."""
+    spans = ("short", "middle", "long")
+    return ["gap", *spans, *itertools.product(numbers, (*spans, "size"))]
 
 
 def empty(numbers: int) -> Activity:

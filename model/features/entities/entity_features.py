@@ -10,16 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...arrays import Array, State, nest, section, without
+from ...axes import carry
 from ...changes import Touched
-from ...column_map import ColumnMap, sources
 from ...data.column_change import as_first_named
 from ...data.schema import Entity, Rows, Schema
 from ..decoding import RowDecoder
-from . import activity_rows
 from .activity import EntityEvents
 from .activity_rows import Activity
 from .clock import milliseconds
-from .names import label_half_lives, output_names
+from .names import output_names
 from .outcomes import NO_PERIOD
 from .table import EntityTable
 from .timeline import Timeline
@@ -55,23 +54,18 @@ class EntityFeatures:
         self._period = state.get("period", np.ones(1, np.int64))
 
     @staticmethod
-    def state_with_columns(state: State, columns: ColumnMap) -> State:
-        """`state` for the new schema of `columns`. It has the tables of only the entities that both schemas have."""
-        old_entities = columns.old.schema.keys
-        old_numbers = {entity.columns: number for number, entity in enumerate(old_entities)}
+    def state_with_columns(state: State, old: Schema, new: Schema) -> State:
+        """`state`, which is for the schema `old`, for `new`. It has the tables of only the entities that both have."""
+        old_numbers = {entity.columns: number for number, entity in enumerate(old.keys)}
         tables = {}
-        for number, entity in enumerate(columns.new.schema.keys):
+        for number, entity in enumerate(new.keys):
             if entity.columns not in old_numbers:
                 continue
             old_number = old_numbers[entity.columns]
+            old_axes = EntityTable.axes(old, old.keys[old_number])
             table = section(state, f"key{old_number}")
-            kept = sources(old_entities[old_number].numbers, entity.numbers)
-            table["activity.values"] = activity_rows.with_numbers(table["activity.values"], kept)
-            if label_half_lives(columns.new.schema, entity):
-                labels = table["outcomes.values"]  # several classes have one span, so their means end each row
-                table["outcomes.values"] = columns.with_classes(labels, labels.shape[2])
-            tables[f"key{number}"] = table
-        old_sections = [f"key{number}" for number in range(len(old_entities))]
+            tables[f"key{number}"] = carry(table, old_axes, EntityTable.axes(new, entity))
+        old_sections = [f"key{number}" for number in range(len(old.keys))]
         return without(state, *old_sections) | nest(**tables)
 
     @property

@@ -7,11 +7,13 @@ One copy's `values` are the latest label and then, for each half-life (span), th
 for each output. They are all 0 before the first label. Times and half-lives are in milliseconds.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...arrays import Array, State
+from ...axes import Names
 from ...compiled import compiled
 from ...key_index import ABSENT
 from .clock import NO_TIME
@@ -36,6 +38,11 @@ class Outcomes(NamedTuple):
 def empty(spans: int, outputs: int) -> Outcomes:
     values = np.zeros((0, 2, _FIRST_WEIGHT + spans * (1 + outputs)), np.float32)
     return Outcomes(np.zeros((0, 2), LABEL_TIMES), values, np.zeros(0, np.int32))
+
+
+def row_names(spans: int, outputs: int) -> Names:
+    """A name for each of one copy's `values`."""
+    return ["latest label", *itertools.product(range(spans), ("weight", *range(outputs)))]
 
 
 def restored(state: State) -> Outcomes:

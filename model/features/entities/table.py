@@ -7,6 +7,7 @@ changed are noted, so that a delta holds only those.
 import numpy as np
 
 from ...arrays import Array, State, nest, section, with_room
+from ...axes import Axes
 from ...changes import Touched
 from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
@@ -71,6 +72,15 @@ class EntityTable:
         return nest(
             activity=activity_rows.state_of(self._activity), outcomes=outcomes.state_of(self._outcomes, self.size)
         )
+
+    @staticmethod
+    def axes(schema: Schema, entity: Entity) -> dict[str, Axes]:
+        """The layout of `state` for that entity of that schema."""
+        label_row = outcomes.row_names(len(label_half_lives(schema, entity)), len(output_names(schema)))
+        return {
+            "activity.values": Axes("keys", activity_rows.row_names(entity.numbers)),
+            "outcomes.values": Axes("keys", "copies", label_row),
+        }
 
     def touched(self) -> dict[str, Touched]:
         """The changed rows of each array of `state`, by its name."""
