@@ -55,7 +55,7 @@ class PlainTrees:
 
     def with_columns(self, old: Layout, new: Layout) -> "PlainTrees":
         """These trees for a model whose layout has changed from `old` to `new`. They do not read what is added."""
-        coded = old.blueprint.schema.category_names[: len(self.known)]  # trees from format 2 have no codes
+        coded = old.blueprint.schema.category_names[: len(self.known)]  # trees first saved in format 2 may have none
         state = carry(self.state(), self._axes(old, coded), self._axes(new, new.blueprint.schema.category_names))
         carried = PlainTrees.restore(state)
         return replace(carried, forest=carried.forest.without_dropped_splits())
