@@ -21,7 +21,7 @@ from ..model.data.values import exact_spelling
 from ..model.features.positions import Positions
 from ..model.model import Model
 from .records.answers import Choice, Chosen, ignored_keys
-from .records.choice_requests import ChoiceRequest, Derive, RequestDecoder, TooManyError
+from .records.choice_requests import ChoiceRequest, RequestDecoder, TooManyError
 from .records.choice_value import Value
 from .records.codecs.codec import Fields
 from .records.codecs.json import encode_event
@@ -68,14 +68,12 @@ class Decided:
 class Chooser:
     """For models with one schema."""
 
-    def __init__(
-        self, schema: Schema, settings: ChoiceSettings, derive: Derive | None = None, used: Iterable[str] = ()
-    ) -> None:
-        """`derive` adds the derived fields to a candidate. `used` are fields that are no columns, and that it reads."""
+    def __init__(self, schema: Schema, settings: ChoiceSettings, used: Iterable[str] = ()) -> None:
+        """`used` are fields that are no columns, and that expressions read."""
         self._schema = schema
         self._settings = settings
         self._value = Value(settings.value, schema)
-        self._decoder = RequestDecoder(schema, derive)
+        self._decoder = RequestDecoder(schema)
         self._positions = Positions(schema)
         self._known_keys = schema.columns.union(used, self._value.names, *schema.former_names.values())
 

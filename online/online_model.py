@@ -27,7 +27,6 @@ from ..learner.settings import ChoiceSettings, PolicySettings, QuantileSettings
 from ..learner.sources import Sources
 from ..model.arrays import Array, nest, section
 from ..model.data.column_change import dropped_and_added, renamed
-from ..model.data.json_objects import flatten
 from ..model.data.python_values import json_value
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
@@ -44,6 +43,7 @@ from .chooser import Chooser
 from .column_request import column_change
 from .learning_session import LearningOptions
 from .predictor import contribution_frame, prediction_frame
+from .records.events import EventDecoder
 from .requests import submit
 from .resume import open_session
 
@@ -93,6 +93,7 @@ class OnlineModel:
         self._rows_saved = 0
         self._predicted: Rows | None = None  # by the latest `predict`, until the next `learn`
         self._explainer: Explainer | None = None
+        self._request_decoder: EventDecoder | None = None
         self._choosers: dict[tuple[int, str | None, float], Chooser] = {}  # only the latest, by its settings
 
     @property
@@ -142,15 +143,21 @@ class OnlineModel:
         """A chooser with these settings. The latest is kept, since making one compiles its expression."""
         key = settings.top, settings.value, settings.explore
         if key not in self._choosers:
-            self._choosers = {key: Chooser(self._session.schema, settings)}
+            self._choosers = {key: Chooser(self._session.schema, settings, self._decoder().used)}
         return self._choosers[key]
+
+    def _decoder(self) -> EventDecoder:
+        """It flattens a request, and adds the model's derived columns."""
+        if not self._request_decoder:
+            self._request_decoder = EventDecoder(self._session.schema)
+        return self._request_decoder
 
     def _choose_one(self, chooser: Chooser, fields: Any, reasons: int, error_prefix: str) -> Any:
         """The answer to one request, as plain dictionaries and lists. A bad request raises `DeepGBMError`."""
         if not isinstance(fields, Mapping):
             raise DeepGBMError(f"{error_prefix}it is not a dictionary")
         try:
-            request = chooser.decode(flatten(json_value(fields), self._session.schema.columns))
+            request = chooser.decode(self._decoder().shaped(json_value(fields)))
             return msgspec.to_builtins(chooser.choose(self._session, request, reasons).answer)
         except ValueError as error:
             raise DeepGBMError(f"{error_prefix}{error}") from None

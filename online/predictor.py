@@ -88,6 +88,7 @@ class Predictor:
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
             known = schema.columns.union(*schema.former_names.values())
             self._unknown.note([name for name in table.frame.columns if name not in known])
+        table = table.with_present_names(schema)  # the id may be derived
         rows = session.observe(table.rows(schema, labelled=False), Arrival.QUESTION)
         return self._frame(session, table, self._figures(session, rows, explain), explain)
 

@@ -65,7 +65,7 @@ class Session:
         schema = pipeline.context.model.schema
         self._decoder = EventDecoder(schema, inputs)
         self._decoder.want_unknown_values(False)
-        self.chooser = Chooser(schema, inputs.choosing or ChoiceSettings(), self._decoder.derive, self._decoder.used)
+        self.chooser = Chooser(schema, inputs.choosing or ChoiceSettings(), self._decoder.used)
         self.outcomes = {"predicted": 0, "unusable": 0, "tombstone": 0, "skipped": 0, "request": 0}
 
     @property

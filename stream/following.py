@@ -18,6 +18,8 @@ from ..learner.policy.kept_threshold import KeptThreshold
 from ..learner.policy.quantiles import Quantiles
 from ..learner.settings import PolicySettings
 from ..model.arrays import State
+from ..model.data.derivations import declared, refuse_contradictions
+from ..model.data.schema import Schema
 from ..model.errors import DeepGBMError, StorageError
 from ..online.carried_version import carried_version
 from ..online.follower import Follower, Served
@@ -62,7 +64,7 @@ class Following:
         self._inputs = inputs
         self._settings = settings
         self._kind = kind
-        self._follower = Follower(store, lambda schema: check_policy(settings, schema))
+        self._follower = Follower(store, self._check_fit)
         self._quantiles: Quantiles | None = None
         self._quantiles_of: Header | None = None  # the version that they were fitted to
         self._next_fit = 0.0  # the earliest time for it
@@ -74,6 +76,12 @@ class Following:
         self._awake = asyncio.Event()  # clear from the start of a rest until the look that follows it is done
         self._awake.set()
         self._woken = asyncio.Event()  # set to end a rest
+
+    def _check_fit(self, schema: Schema) -> None:
+        """Raise for a model that does not fit this command's settings, so that it is not served."""
+        check_policy(self._settings, schema)
+        transform = self._inputs.transform
+        refuse_contradictions(schema.derived, declared(transform.derive, transform.root), "the model")
 
     @property
     def current(self) -> Served:

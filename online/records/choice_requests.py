@@ -4,7 +4,6 @@ A request's other fields are its context. A candidate's row is its fields laid o
 """
 
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,6 @@ from ...model.features.decoding import RowDecoder
 from .codecs.codec import Fields
 
 MOST_CANDIDATES = 10_000  # in a request; it bounds the time and memory that one can take
-Derive = Callable[[Fields, Fields], Fields]  # from a request's fields and a candidate's, the latter with derived ones
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
@@ -49,12 +47,11 @@ class ChoiceRequest:
 
 
 class RequestDecoder:
-    def __init__(self, schema: Schema, derive: Derive | None = None) -> None:
+    def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._columns = schema.columns
         self._candidate_columns = frozenset(schema.candidates)
         self._row_decoder = RowDecoder(schema)
-        self._derive = derive
 
     def decode(self, fields: Fields, top: int, key: Any = None) -> ChoiceRequest:
         """Check a request's flat `fields`, and make its rows. Raises `ValueError` with the reason.
@@ -75,7 +72,7 @@ class RequestDecoder:
         first_indices = _first_index_by_hash(listed)
         indices = list(first_indices.values())
         keys = np.fromiter(first_indices, np.uint64, len(first_indices))
-        candidates = self._as_flat_fields([listed[index] for index in indices], context)
+        candidates = self._as_flat_fields([listed[index] for index in indices])
         rows = self._rows_of(candidates, indices, context)
         if request_id in (None, ""):
             request_id = uuid.uuid4().hex if key in (None, "") else key
@@ -90,11 +87,9 @@ class RequestDecoder:
             raise ValueError(f"field 'top' is a whole number from 1 to {MOST_SLOTS}, and not {shown(top)}")
         return top
 
-    def _as_flat_fields(self, objects: list[Fields], context: Fields) -> list[Fields]:
-        """Each candidate's fields by their dotted, present names, with the derived ones."""
+    def _as_flat_fields(self, objects: list[Fields]) -> list[Fields]:
+        """Each candidate's fields by their dotted, present names."""
         candidates = [flatten(candidate, self._columns) for candidate in objects]
-        if self._derive:
-            candidates = [self._derive(context, candidate) for candidate in candidates]
         if self._schema.former_names:
             candidates = [self._schema.with_present_names(candidate) for candidate in candidates]
         return candidates

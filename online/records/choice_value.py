@@ -20,7 +20,7 @@ class Value:
         self._expression = None
         self.names: list[str] = []  # of the expression's arguments, in their order
         if sql is not None and sql.strip() != _PREDICTION:
-            from .expressions import Expression  # sqlglot is a slow import
+            from ...model.data.expressions import Expression  # sqlglot is a slow import
 
             self._expression = Expression(flag, sql)
             self.names = [schema.present_name(".".join(path)) for path in self._expression.paths]

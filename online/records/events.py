@@ -82,7 +82,6 @@ class EventDecoder:
         self._labels = _Columns(_schema_of_labels(schema), inputs)
         self.unknown_keys = UnknownKeys(schema.columns)
         self.used = self._router.used  # the fields that expressions read
-        self.derive = None  # a request's candidates come with their derived columns
 
     def warm_up(self) -> None:
         """Compile the scans now, rather than while an event waits."""

@@ -235,7 +235,7 @@ def _outputs(schema: Schema, policy: PolicySettings, explains: bool) -> list[dic
 def metadata(name: str, version: int, schema: Schema, policy: PolicySettings) -> dict[str, Any]:
     """The model's description, with an input for each column."""
     inputs = []
-    for column in schema.inputs:
+    for column in schema.raw_inputs:
         datatype = "FP64" if column in (*schema.numeric, schema.exposure) else "BYTES"
         if column in schema.other.get(LIST, ()):
             inputs.append(_described(column, datatype, -1))  # of any width

@@ -282,3 +282,13 @@ EventDecoder(found.schema)
 assert "sqlglot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_python_derives_an_id_and_a_requests_candidates():
+    log = shown_items(600).with_columns(n=pl.int_range(600), cents=pl.col("price") * 100).drop("price")
+    roles = {"id": "id", "candidate": ["item", "price"], "ignore": ["cents", "n"]}
+    bootstrap(log, label="label", out="m", preset="fast", derive=["price=cents / 100", "id='e' || n"], **roles)
+    assert Predictor("m").predict(log[:2])["id"].to_list() == ["e0", "e1"]
+    request = {"n": 7, "segment": "s0", "candidates": [{"item": "i0", "cents": 100}, {"item": "i0", "cents": 9000}]}
+    answer = OnlineModel("m").choose(request, value="price", explore=0)
+    assert (answer["id"], answer["chosen"][0]["index"]) == ("e7", 1)
