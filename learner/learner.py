@@ -102,6 +102,8 @@ class Learner:
         self.pipeline = build_pipeline(self._context, version.arrays, kinds=stages)
         self._stages = self.pipeline.stages
         self._hearing_join = self.pipeline.overriding("note_join")
+        self._hearing_batches = self.pipeline.overriding("note_batch")
+        self._reviewing = self.pipeline.overriding("review")
         self._learning = self.pipeline.overriding("learn")
         self._ticking = self.pipeline.overriding("tick")
         for stage in self._stages:
@@ -260,7 +262,7 @@ class Learner:
             outcomes["paused"] += _event_count(sources)
             return
         good_once_learned = False
-        for stage in self._stages:
+        for stage in self._reviewing:
             if not len(batch):
                 break
             review = stage.review(batch)
@@ -278,7 +280,7 @@ class Learner:
     def _announce(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Tell the stages of a mini-batch: of its events, and apart from those, of its corrected labels."""
         if not sources.corrects.any():
-            for stage in self._stages:
+            for stage in self._hearing_batches:
                 stage.note_batch(batch, sources)
             return
         is_event = ~sources.corrects
