@@ -121,7 +121,7 @@ def tail(settings: Given) -> None:
     registry.refuse_unused(settings)
     formats = Formats(registry)
     reading = {"topic": asked.topic, "start": asked.start, "idle_seconds": asked.idle_seconds}
-    with Subscriber(**reading, **KafkaSettings.own(settings)) as subscriber:
+    with Subscriber(**reading, **KafkaSettings.values_among(settings)) as subscriber:
         for count, message in enumerate(subscriber, 1):
             sys.stdout.buffer.write(_line(_decoded(message, formats), asked.headers) + b"\n")
             sys.stdout.buffer.flush()

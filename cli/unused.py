@@ -36,7 +36,7 @@ def refuse_unused_by_model(given: Given, store: VersionStore) -> None:
     derivations_for(schema, given)
     if not schema.candidates:
         given.refuse_flags(ChoiceSettings.model_fields, "needs a model that was bootstrapped with --candidate")
-    ModelSettings.among(header.model["settings"] | OnlineSettings.own(given)).refuse_unused(given)
+    ModelSettings.among(header.model["settings"] | OnlineSettings.values_among(given)).refuse_unused(given)
 
 
 def derivations_for(schema: Schema, given: Given) -> Derivations:

@@ -33,7 +33,7 @@ class Settings(BaseModel):
     @classmethod
     def among(cls, values: dict[str, Any]) -> Self:
         """As `parse`, for `values` that also hold the settings of other classes."""
-        return cls.parse(cls.own(values))
+        return cls.parse(cls.values_among(values))
 
     @staticmethod
     def refuse_unknown(values: dict[str, Any], *classes: "type[Settings]") -> None:
@@ -41,7 +41,7 @@ class Settings(BaseModel):
             raise DeepGBMError(f"there is no setting {min(unknown)!r}")
 
     @classmethod
-    def own(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def values_among(cls, values: dict[str, Any]) -> dict[str, Any]:
         """The entries of `values` that are fields of this class."""
         return {name: value for name, value in values.items() if name in cls.model_fields}
 

@@ -51,7 +51,7 @@ def _to_the_end(topic: str, settings: dict[str, Any]) -> Iterator[list[Any]]:
         ends = cluster.offsets(partitions, "latest")
     unread_ends = {index: end for (_, index), end in ends.items() if end > starts[topic, index]}
     last_heard = time.monotonic()
-    with Subscriber(topic=topic, **KafkaSettings.own(settings)) as subscriber:
+    with Subscriber(topic=topic, **KafkaSettings.values_among(settings)) as subscriber:
         while unread_ends and time.monotonic() - last_heard < _QUIET_SECONDS:
             polled = subscriber.poll()
             messages = [message for message in polled if message.offset < unread_ends.get(message.partition, 0)]

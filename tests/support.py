@@ -55,8 +55,8 @@ def posts(count, task="binary", seed=0, dialect="old"):
     return table(count, seed=seed).select(
         "id",
         "x",
-        title=pl.Series([" ".join(f"{dialect}{word}" for word in own) for own in words]),
-        tags=pl.Series([[f"{dialect} tag {tag}" for tag in own] for own in tags], dtype=pl.List(pl.String)),
+        title=pl.Series([" ".join(f"{dialect}{word}" for word in title) for title in words]),
+        tags=pl.Series([[f"{dialect} tag {tag}" for tag in numbers] for numbers in tags], dtype=pl.List(pl.String)),
         label=pl.Series(labels[task]),
     )
 

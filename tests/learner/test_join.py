@@ -42,9 +42,9 @@ def reported(session, frame, kept, first=0):
     records, predictions = [], []
     for at, row in enumerate(frame.iter_rows(named=True), first):
         value = row.pop("label")
-        own = {"label": value} if kept(value) and not session._label_topic else {}
-        records.append(Record(json.dumps(row | own).encode(), at, "events", at * 1000))
-        records += [label(row["id"], at, value)] * (kept(value) and not own)
+        in_event = {"label": value} if kept(value) and not session._label_topic else {}
+        records.append(Record(json.dumps(row | in_event).encode(), at, "events", at * 1000))
+        records += [label(row["id"], at, value)] * (kept(value) and not in_event)
     for start in range(0, len(records), 20):
         predictions.append(session.take(records[start : start + 20], 1e9).predictions)
         session.flush()

@@ -115,7 +115,7 @@ def test_late_labels_are_learned_with_their_events_exposures(insurer):
 
 def test_a_negative_count_and_a_bad_exposure_are_dead_letters(insurer):
     events = [{"years": 1, "label": -1}, {"years": 0}, {"years": -2}, {}, {"years": "long"}, {"years": 1, "label": 2}]
-    answers = (session := joining(insurer, None)).take(records(*({"x": 1} | own for own in events)), 0)
+    answers = (session := joining(insurer, None)).take(records(*({"x": 1} | fields for fields in events)), 0)
     reasons = {record.offset: why for record, why in answers.rejected}
     assert "is negative" in reasons[0] and "above 0: 0" in reasons[1] and "'years' is missing" in reasons[3]
     assert sorted(reasons) == [0, 1, 2, 3, 4] and len(answers.predictions) == 2 and session.progress.pending == 1

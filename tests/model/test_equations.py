@@ -205,7 +205,7 @@ def test_the_streams_level_is_a_feature_only_with_one_output(outputs, owners):
         Task("multiclass" if outputs > 1 else "binary", outputs), ModelSettings(half_lives=(100,))
     )
     features = statistics.read(np.zeros((1, statistics.width)), np.zeros((5, 1), np.int64), 0)
-    assert [0 if own.column else -1 for own in statistics.features(["a"])] == owners
+    assert [0 if feature.column else -1 for feature in statistics.features(["a"])] == owners
     assert features.shape == (5, len(owners))
 
 

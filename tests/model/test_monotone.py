@@ -74,8 +74,8 @@ def test_it_holds_while_the_model_learns(kind, spells, disabled):
 def test_it_is_as_near_the_true_chances_as_a_free_model():
     stream, free = offers(6000, 1), trained(offers(2000, 0), **SETTINGS).first_version()
     ours, theirs = (
-        np.abs(process(Learner(own), stream)[:, 0] - stream["chance"].to_numpy()).mean()
-        for own in (snapshot("binary"), free)
+        np.abs(process(Learner(version), stream)[:, 0] - stream["chance"].to_numpy()).mean()
+        for version in (snapshot("binary"), free)
     )
     assert ours < 1.3 * theirs
 
