@@ -53,10 +53,10 @@ def measure(values: int) -> list[str]:
     for rows in batches(cards, 0):
         entities.observe(rows)
     stream = batches(random.choice(cards, EVENTS), values)
-    scorer_events = entities.no_own_events()
+    scorer_events = entities.new_local_events()
     started = time.process_time()
     for rows in stream:
-        entities.recall(rows, scorer_events)
+        entities.observe_locally(rows, scorer_events)
     recalled = time.process_time()
     for rows in stream:
         entities.learn(entities.observe(rows), targets)

@@ -22,7 +22,7 @@ from .long_table import split, train_long
 from .report import Observer, Report
 from .settings import ColumnSettings, DeviceSettings, TableSettings
 from .tables.captured import Captured
-from .tables.inference import named_entities
+from .tables.given_roles import named_entities
 from .tables.source import TableSource
 from .tables.survey import Clock, DerivingClock
 from .training import Trained

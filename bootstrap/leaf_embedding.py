@@ -17,7 +17,9 @@ from ..model.parts.forest import Forest
 from .groups import TreeGroups
 from .workers import Optimizer, Workers
 
-_DESCENT = Descent("adamw", 0.01, "inverse-time", a2=0.03, a3=1.0)  # the rate halves in 33 steps, as there are few
+_DESCENT = Descent(
+    "adamw", 0.01, "inverse-time", decay=0.03, offset=1.0
+)  # the rate halves in 33 steps, as there are few
 _FIRST_SPREAD = 1e-3  # a standard deviation. A small start keeps noise, which GBDT2NN would have to imitate, out of G
 _ROWS_FOR_BIAS = 4096  # about; enough for a mean, from which the readout starts
 

@@ -38,18 +38,18 @@ class Entities(FeatureOperator["EntityFeatures"]):
 
     def look_up(self, rows: Rows, *, in_turn: bool) -> Rows:
         """Add entity features to rows that have not happened. `in_turn`, each row sees the earlier ones."""
-        return self.features.recall_table(rows, in_turn=in_turn)
+        return self.features.look_up_table(rows, in_turn=in_turn)
 
     def count(self, rows: Rows) -> Rows:
         """Add entity features to a learner's events, and count them. Labels that the guard will undo are not read."""
         quarantined = self._guard is not None and self._guard.quarantined
-        return self.features.observe(rows, doubt_labels=quarantined)
+        return self.features.observe(rows, distrust_labels=quarantined)
 
     def count_apart(self, rows: Rows) -> Rows:
         """Add entity features to a scorer's events, and count them beside the learner's tables, which lag."""
         if self._scorers_events is None:
-            self._scorers_events = self.features.no_own_events()
-        return self.features.recall(rows, self._scorers_events)
+            self._scorers_events = self.features.new_local_events()
+        return self.features.observe_locally(rows, self._scorers_events)
 
     def review(self, batch: LoggedPredictions) -> Review:
         """Add the batch's labels to the entities' means. `learn` would lack those that negative sampling drops."""

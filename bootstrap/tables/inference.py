@@ -19,14 +19,12 @@ from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
 from . import objects, spellings, token_columns
-from .given_roles import Role, given_roles, named_entities
+from .given_roles import Role, given_roles
 from .labels import MOST_NUMBERED_CLASSES, infer_task
 from .propensities import is_propensity
 from .spellings import DATE, FORMATTED_NUMBER, formatted_numbers_error
 from .table import Table
 from .token_columns import Finding
-
-__all__ = ["infer_schema", "named_entities", "twins"]
 
 _ROWS_TO_JUDGE_UNIQUENESS = 100  # among fewer, the values of a true category may all differ by chance
 _MOST_STRAY_PERCENT = 10  # of the cells. Fewer words among numbers are taken for errors, and more for categories

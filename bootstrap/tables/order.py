@@ -92,10 +92,10 @@ class _Judge:
                 self._dates[name] = times
                 return
         ranked = Ranked.of(self._sample, name)
-        if not self._numbers_rows(name, ranked):
+        if not self._is_row_number(name, ranked):
             self._ranked[name] = ranked
 
-    def _numbers_rows(self, name: str, ranked: Ranked) -> bool:
+    def _is_row_number(self, name: str, ranked: Ranked) -> bool:
         """Whether the column is a row number or an id. That says nothing, as it may be given after a sort."""
         has_repeats = ranked.ranks.max() < len(ranked.ranks)
         if has_repeats or name == self._schema.label or BIRTH_NAME.search(name):

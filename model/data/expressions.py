@@ -19,7 +19,7 @@ from sqlglot import exp
 from sqlglot.errors import ErrorLevel, SqlglotError
 
 from ..errors import DeepGBMError
-from .sql_functions import ARGUMENT_COUNTS, FUNCTIONS, as_all_are_written
+from .sql_functions import ARGUMENT_COUNTS, FUNCTIONS, coerced_by_spelling
 
 Path = tuple[str, ...]  # of a field: ("data", "price") for data.price
 _NUMBER = "as_number"
@@ -62,7 +62,7 @@ class Expression:
         self._cause = ""  # why one of our functions has just raised
         self.paths: list[Path] = []
         self._parameters: list[_Parameter] = []
-        functions = FUNCTIONS | {"as_the_others": as_all_are_written} if numbers_in_text else FUNCTIONS
+        functions = FUNCTIONS | {"coerced_by_type": coerced_by_spelling} if numbers_in_text else FUNCTIONS
         self._database = self._connect(functions)
         self._run = self._database.cursor().execute
         try:
@@ -272,7 +272,7 @@ def _reader_needed(node: Any) -> str | None:
 
 
 def _read_alike(operands: list[Any]) -> None:
-    """Wrap a comparison's operands in `as_the_others` if none has a known type, so that each record's values decide."""
+    """Wrap a comparison's operands in `coerced_by_type` if none has a known type, so that the values decide."""
     if len(operands) < 2 or any(_type_of(operand) or operand.meta.get("is_read") for operand in operands):
         return
     node_count = sum(len(list(operand.dfs())) for operand in operands)
@@ -280,7 +280,7 @@ def _read_alike(operands: list[Any]) -> None:
         raise ValueError("it compares too many fields at once")
     originals = [operand.copy() for operand in operands]
     for operand in operands:
-        operand.replace(_call("as_the_others", operand.copy(), *(original.copy() for original in originals)))
+        operand.replace(_call("coerced_by_type", operand.copy(), *(original.copy() for original in originals)))
 
 
 def _binding(column: Any) -> Callable[[Any], Any]:

@@ -40,7 +40,7 @@ def as_flag(value: Any) -> float | None:
     return flag
 
 
-def as_the_others(value: Any, *operands: Any) -> Any:
+def coerced_by_type(value: Any, *operands: Any) -> Any:
     """One of a comparison's `operands`, ready to be compared: a text is read as a number if any operand is one."""
     meets_number = any(isinstance(operand, int | float) for operand in operands)
     if not (isinstance(value, str) and meets_number):
@@ -50,8 +50,8 @@ def as_the_others(value: Any, *operands: Any) -> Any:
     return as_number(value)
 
 
-def as_all_are_written(value: Any, *operands: Any) -> Any:
-    """As `as_the_others`, where "10" may be the number 10, as in a CSV file.
+def coerced_by_spelling(value: Any, *operands: Any) -> Any:
+    """As `coerced_by_type`, where "10" may be the number 10, as in a CSV file.
 
     The operands are compared as numbers if all are written as numbers, and otherwise as texts.
     """
@@ -109,7 +109,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "as_number": as_number,
     "as_text": as_text,
     "as_flag": as_flag,
-    "as_the_others": as_the_others,
+    "coerced_by_type": coerced_by_type,
     "epoch": values.epoch_seconds,
     "remainder": _of_numbers(_remainder),
     "quotient": _of_numbers(_quotient),
@@ -119,4 +119,4 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "upper": _of_text(str.upper),
 }
 # Of the functions that do not take just one argument. To SQLite, -1 is any count.
-ARGUMENT_COUNTS = {"as_the_others": (-1,), "remainder": (2,), "quotient": (2,), "rounded": (1, 2)}
+ARGUMENT_COUNTS = {"coerced_by_type": (-1,), "remainder": (2,), "quotient": (2,), "rounded": (1, 2)}

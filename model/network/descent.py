@@ -18,13 +18,13 @@ _NEGLIGIBLE = 1e-30  # below it lie the subnormal floats, which are many times s
 
 @dataclass(frozen=True)
 class Descent:
-    """An optimiser and its rate, which is `a1`, or with the inverse-time schedule `a1 / (step * a2 + a3)`."""
+    """An optimiser and its rate: `base_rate`, or by the inverse-time schedule `base_rate / (step * decay + offset)`."""
 
     optimizer: OptimizerName
-    a1: float
+    base_rate: float
     schedule: ScheduleName = "constant"
-    a2: float = 0.0
-    a3: float = 1.0
+    decay: float = 0.0
+    offset: float = 1.0
     weight_decay: float = 0.0
 
     @classmethod
@@ -32,10 +32,10 @@ class Descent:
         """For the bootstrap's joint training."""
         return cls(
             optimizer=settings.optimizer,
-            a1=settings.learning_rate,
+            base_rate=settings.learning_rate,
             schedule=settings.schedule,
-            a2=settings.schedule_a2,
-            a3=settings.schedule_a3,
+            decay=settings.schedule_a2,
+            offset=settings.schedule_a3,
             weight_decay=settings.weight_decay,
         )
 
@@ -44,16 +44,16 @@ class Descent:
         """For the updates on the stream."""
         return cls(
             optimizer=settings.online_optimizer,
-            a1=settings.online_learning_rate,
+            base_rate=settings.online_learning_rate,
             schedule=settings.online_schedule,
-            a2=settings.online_schedule_a2,
-            a3=settings.online_schedule_a3,
+            decay=settings.online_schedule_a2,
+            offset=settings.online_schedule_a3,
             weight_decay=settings.weight_decay,
         )
 
     def rate(self, step: int) -> float:
         """The rate of update number `step`, counted from 0."""
-        return self.a1 if self.schedule == "constant" else self.a1 / (step * self.a2 + self.a3)
+        return self.base_rate if self.schedule == "constant" else self.base_rate / (step * self.decay + self.offset)
 
 
 @compiled(nogil=True, error_model="numpy")

@@ -82,7 +82,7 @@ def _pieces_with(survey: Survey, numbers: Array) -> list[Table]:
 def _old_predictions(version: Version, model: Model, rows: Rows, learns: bool) -> Array:
     """What the `model` of that `version` predicts for `rows`. If it `learns`, it does so after each block of them."""
     if entities := entity_features_of(model.schema, section(version.arrays, "entities")):
-        rows = entities.recall_table(rows)
+        rows = entities.look_up_table(rows)
     arrivals = Arrivals.prompt(rows.labels).with_labels_only_for(np.full(len(rows), learns))
     return Rehearsal(model.predict, model.learn, model.settings.online_batch_size).take(rows, arrivals)
 

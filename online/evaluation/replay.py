@@ -20,7 +20,7 @@ from ...bootstrap.entities import with_entities
 from ...bootstrap.examination import Examined
 from ...bootstrap.replay import Step, replay
 from ...bootstrap.report import Observer
-from ...bootstrap.tables.inference import named_entities
+from ...bootstrap.tables.given_roles import named_entities
 from ...bootstrap.tables.objects import raw_values
 from ...bootstrap.tables.source import TableSource
 from ...bootstrap.tables.table import Table

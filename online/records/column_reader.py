@@ -20,9 +20,9 @@ from ...model.data import choices
 from ...model.data.columns import Coded, Column
 from ...model.data.json_objects import flatten
 from ...model.data.schema import LIST, Schema
-from .codecs import json_scan
+from .codecs import cell_hashes, json_scan
 from .codecs.cells import ABSENT, FLOAT, INTRICATE, KIND, NULL, TEXT, VALUE_OF, Cells, Scan, Wanted
-from .codecs.formats import SchemaId, schema_numbers, with_describing_headers
+from .codecs.framing import SchemaId, schema_numbers, with_describing_headers
 from .codecs.json_categories import JsonCategories
 from .headers import DATA_BASE64
 from .record import MAX_KEY_BYTES, MAX_RECORD_BYTES, Record
@@ -308,7 +308,7 @@ class ColumnReader:
         codes = np.empty((self._width, count), np.int64)
         distinct_counts = np.zeros(self._width, np.int64)
         text = np.empty(self._room_for_distinct(found), np.uint8)
-        end = json_scan.distinct(found.data, found.cells, self._least_kinds, codes, distinct_counts, text)
+        end = cell_hashes.distinct(found.data, found.cells, self._least_kinds, codes, distinct_counts, text)
         distinct = _decode(b"[%b0]" % text[:end].data)  # each value ends in a comma
         if not count:
             return [Coded([], codes[0])] * self._width

@@ -34,7 +34,7 @@ class Timekeeper:
         """A record that is out of order keeps its timestamp if that is within `grace` of the partition's time."""
         self._lateness = lateness
         self._grace = grace
-        self.doubted = NO_RECORDS  # a jump and what follows it, which wait for further records to bear it out
+        self.held_back = NO_RECORDS  # a jump and what follows it, which wait for further records to bear it out
         self._read_at = np.zeros(0)  # when each of those was read
         self._partition_time = -math.inf
         self._caught_up = False  # whether the last fetch reached the partition's end
@@ -51,7 +51,7 @@ class Timekeeper:
         is_live = self._caught_up and not is_replay
         self._caught_up = ended
         read_at = np.append(self._read_at, np.full(len(records), now))
-        batch = RecordBatch.join([self.doubted, records])
+        batch = RecordBatch.join([self.held_back, records])
         if not batch:
             return batch, np.zeros(0)
 
@@ -68,7 +68,7 @@ class Timekeeper:
             # Live, a record has only just been written, while the one before it may be old.
             mended = np.maximum(reached[wrong], stream_time) if is_live else reached[wrong]
             batch.fields[wrong, TIMESTAMP] = np.rint(1000 * mended)
-        self.doubted = batch[count:] or NO_RECORDS
+        self.held_back = batch[count:] or NO_RECORDS
         self._read_at = read_at[count:]
         return batch[:count], np.minimum(reached, now)
 

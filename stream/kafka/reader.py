@@ -157,7 +157,7 @@ class OrderedReader:
             if finished or position != self._positions[partition] or merger.held(partition):
                 self._moved[partition] = now
             self._positions[partition] = position
-            if not finished or self._timekeepers[partition].doubted:
+            if not finished or self._timekeepers[partition].held_back:
                 self._idle_until.pop(partition, None)
                 if self.waits_for_stalled or now - self._moved[partition] < _STALL_SECONDS:
                     unfinished.append(partition)  # but one without a leader must not hold up the others
@@ -175,7 +175,7 @@ class OrderedReader:
         self._busy = len(records) == self._limit
         offsets = {}
         for partition, position in self._positions.items():
-            held = merger.first(partition) or self._timekeepers[partition].doubted
+            held = merger.first(partition) or self._timekeepers[partition].held_back
             offsets[partition] = _offset(held, 0) if held else position
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
         with_more = [partition for partition in self._positions if partition not in idle or merger.held(partition)]

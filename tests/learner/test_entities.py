@@ -266,7 +266,7 @@ def test_the_guard_takes_a_flood_of_wrong_labels_out_of_the_memory():
     process(learner, frame[3000:7000])
     process(learner, frame[7000:10_000].with_columns(label=1 - pl.col("label")))
     process(learner, frame[10_000:11_000])
-    rows = learner.needed(Entities).features.recall_table(rows_of(frame[11_000:], learner.model.schema))
+    rows = learner.needed(Entities).features.look_up_table(rows_of(frame[11_000:], learner.model.schema))
     assert learner.progress.rollbacks == 1
     assert rows.remembered[frame["city"][11_000:].to_numpy() == "c7", -1].min() > 0.65
 

@@ -47,7 +47,7 @@ def teach(entities, rows, *labels):
 
 
 def next_at(entities, at, **fields):
-    return entities.recall_table(events([at], **fields)).remembered[0]
+    return entities.look_up_table(events([at], **fields)).remembered[0]
 
 
 def test_the_values_are_the_decayed_sums_that_their_names_say():
@@ -140,13 +140,13 @@ class TestWrongDates:
     @pytest.mark.parametrize("seen_by", ["the scorer", "the learner", "both"])
     def test_nor_for_a_scorer(self, how, count, seen_by):
         through(entities := having(), self.rows[:300])
-        expected, local = entities.recall_table(self.rows[300:]).remembered, entities.no_own_events()
-        entities.recall(self.rows[300:400], local)
+        expected, local = entities.look_up_table(self.rows[300:]).remembered, entities.new_local_events()
+        entities.observe_locally(self.rows[300:400], local)
         if seen_by != "the learner":
-            entities.recall(misdated(how, count), local)
+            entities.observe_locally(misdated(how, count), local)
         if seen_by != "the scorer":
             through(entities, misdated(how, count))
-        np.testing.assert_array_equal(entities.recall(self.rows[400:], local).remembered, expected[100:])
+        np.testing.assert_array_equal(entities.observe_locally(self.rows[400:], local).remembered, expected[100:])
 
 
 def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
@@ -156,7 +156,7 @@ def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
     for part in parts:
         for features in (entities, continuous):  # the first few events after a gap must bear its time out
             features.observe(events([float(part.times[0])] * 5, card=None))
-        np.testing.assert_array_equal(*(features.recall_table(part).remembered for features in (entities, continuous)))
+        np.testing.assert_array_equal(*(features.look_up_table(part).remembered for features in (entities, continuous)))
         np.testing.assert_array_equal(*(features.observe(part).remembered for features in (entities, continuous)))
         for features in (entities, continuous) if late else ():  # labels come after the gap
             teach(features, late, *(late.numbers[:, 0] > 5))
@@ -200,7 +200,7 @@ def test_a_scorer_takes_up_deltas_without_copying_or_indexing_all_keys(monkeypat
         state = applied(state, collect_changes(learner.state(), learner.touched()))
         scorer, probe = EntityFeatures(schema(180), state), shifted(rows[:100], 900)
         assert start < 600 or len(built) == 1  # that of an empty table
-        np.testing.assert_array_equal(scorer.recall_table(probe).remembered, learner.recall_table(probe).remembered)
+        np.testing.assert_array_equal(scorer.look_up_table(probe).remembered, learner.look_up_table(probe).remembered)
         held.append(state["key0.activity.values"].ctypes.data)
     assert len(set(held[-20:])) == 2
 
@@ -254,7 +254,7 @@ def test_doubted_labels_are_hidden_and_can_be_taken_back_while_their_events_stay
     entities.keep_labels()
     teach(entities, rows[1:], 1, 1)
     assert next_at(entities, 4)[RATE] > 0.6
-    assert entities.observe(events([4]), doubt_labels=True).remembered[0, RATE] == 0
+    assert entities.observe(events([4]), distrust_labels=True).remembered[0, RATE] == 0
     entities.take_back_labels()
     assert next_at(entities, 5)[RATE] == 0 and next_at(entities, 5)[LONG] > 3.9
 
@@ -262,19 +262,19 @@ def test_doubted_labels_are_hidden_and_can_be_taken_back_while_their_events_stay
 class TestAScorer:
     def test_it_gets_the_learners_values_however_far_the_saved_memory_lags(self):
         rows = busy()
-        expected, local = having().observe(rows).remembered, having(rows[:20]).no_own_events()
+        expected, local = having().observe(rows).remembered, having(rows[:20]).new_local_events()
         for start, saved in ((20, 20), (100, 20), (200, 150)):
             entities, stop = having(rows[:saved]), start // 100 * 100 + 100
             before = copied(entities.state())
             np.testing.assert_allclose(
-                entities.recall(rows[start:stop], local).remembered, expected[start:stop], 1e-4, 1e-5
+                entities.observe_locally(rows[start:stop], local).remembered, expected[start:stop], 1e-4, 1e-5
             )
             assert_same_arrays(entities.state(), before)
 
     def test_it_takes_up_the_events_that_other_scorers_got(self):
-        rows, local = events(list(range(100, 200))), having(events([99])).no_own_events()
-        having(events([99])).recall(rows[np.arange(0, 98, 2)], local)
-        counted = having(rows[:90]).recall(rows[99:], local).remembered[0, LONG]
+        rows, local = events(list(range(100, 200))), having(events([99])).new_local_events()
+        having(events([99])).observe_locally(rows[np.arange(0, 98, 2)], local)
+        counted = having(rows[:90]).observe_locally(rows[99:], local).remembered[0, LONG]
         assert counted == pytest.approx((0.5 ** (np.arange(10, 100) / 1000)).sum(), 1e-4)
 
     def test_behind_the_learner_it_neither_counts_an_event_twice_nor_reads_its_label(self):
@@ -283,6 +283,6 @@ class TestAScorer:
         entities.keep_labels()
         first_time = entities.observe(rows[1:])
         teach(entities, first_time, 1, 1)
-        again = entities.recall_table(rows).remembered
+        again = entities.look_up_table(rows).remembered
         np.testing.assert_allclose(again[2], first_time.remembered[1], 1e-4, 1e-5)
         assert again[1, LAST_LABEL] == 0 and math.isnan(again[0, LAST_LABEL])

@@ -2,7 +2,7 @@
 
 The schema lists the entities as its `keys`, and a row carries their features as `remembered`. Each entity has an
 `EntityTable`, and all share one `Timeline`. A learner `observe`s events. A scorer has the learner's tables, which it
-must not change, so it `recall`s them.
+must not change, so it counts its events beside them, by `observe_locally`.
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _LONGEST_REACH_SECONDS = 30 * 86_400
 
 
 @dataclass
-class OwnEvents:
+class LocalEvents:
     """What a scorer has counted by itself, since the features that it is given lag behind the stream."""
 
     timeline: Timeline
@@ -88,22 +88,22 @@ class EntityFeatures:
         """The changed rows of the tables' arrays, by their names in `state`."""
         return nest(**{f"key{number}": table.touched() for number, table in enumerate(self._tables)})
 
-    def observe(self, rows: Rows, *, doubt_labels: bool = False) -> Rows:
+    def observe(self, rows: Rows, *, distrust_labels: bool = False) -> Rows:
         """`rows` with their entity features. Each is counted once it is read, so batches may be cut anywhere.
 
-        With `doubt_labels`, the labels that could still be taken back are not read.
+        With `distrust_labels`, the labels that could still be taken back are not read.
         """
-        hidden_period = int(self._period[0]) if doubt_labels else NO_PERIOD
+        hidden_period = int(self._period[0]) if distrust_labels else NO_PERIOD
         features = []
         for table, events in zip(self._tables, self._entity_events(rows, self._timeline), strict=True):
             features.append(table.observe(events, hidden_period))
         return rows.replace(remembered=np.concatenate(features, axis=1))
 
-    def no_own_events(self) -> OwnEvents:
-        """What a scorer starts to `recall` with: the stream's time as it is here, and empty tables."""
-        return OwnEvents(self._timeline.copy(), [table.no_events() for table in self._tables])
+    def new_local_events(self) -> LocalEvents:
+        """What a scorer starts `observe_locally` with: the stream's time as it is here, and empty tables."""
+        return LocalEvents(self._timeline.copy(), [table.no_events() for table in self._tables])
 
-    def recall(self, rows: Rows, local: OwnEvents) -> Rows:
+    def observe_locally(self, rows: Rows, local: LocalEvents) -> Rows:
         """As `observe`, but the rows are counted in `local`, and these tables stay as they are.
 
         Rows that differ only in monotone columns or their exposure, such as one offer at several prices, are one event.
@@ -124,24 +124,26 @@ class EntityFeatures:
             parts.append(rows.tokens.sum(axis=2, dtype=np.uint64))
         return np.column_stack(parts)
 
-    def _recall(self, rows: Rows, local: OwnEvents, counts: bool = True) -> Rows:
+    def _recall(self, rows: Rows, local: LocalEvents, counts: bool = True) -> Rows:
         """`rows` with their entity features. If it `counts`, each is an event that is counted in `local`."""
         saved_reach = self._timeline.reach if self._timeline.has_jumped else 0
         features = []
         for number, events in enumerate(self._entity_events(rows, local.timeline)):
-            found, local.tables[number] = self._tables[number].recall(events, local.tables[number], saved_reach, counts)
+            found, local.tables[number] = self._tables[number].observe_locally(
+                events, local.tables[number], saved_reach, counts
+            )
             features.append(found)
         return rows.replace(remembered=np.concatenate(features, axis=1))
 
-    def recall_table(self, rows: Rows, in_turn: bool = True) -> Rows:
+    def look_up_table(self, rows: Rows, in_turn: bool = True) -> Rows:
         """`rows` with the features that they would get if they came next. Nothing of them is kept.
 
         They come `in_turn` by their times, and see each other, or else each comes by itself.
         """
         if not in_turn:
-            return self._recall(rows, self.no_own_events(), counts=False)
+            return self._recall(rows, self.new_local_events(), counts=False)
         order = np.argsort(rows.times, kind="stable")
-        features = self.recall(rows[order], self.no_own_events()).remembered
+        features = self.observe_locally(rows[order], self.new_local_events()).remembered
         return rows.replace(remembered=features[order.argsort()])
 
     def _entity_events(self, rows: Rows, timeline: Timeline) -> list[EntityEvents]:

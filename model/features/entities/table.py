@@ -98,7 +98,9 @@ class EntityTable:
             self._read_labels(events, visits, hidden_period, features)
         return features
 
-    def recall(self, events: EntityEvents, local: Activity, saved_reach: int, counts: bool) -> tuple[Array, Activity]:
+    def observe_locally(
+        self, events: EntityEvents, local: Activity, saved_reach: int, counts: bool
+    ) -> tuple[Array, Activity]:
         """As `observe`, for a scorer: this table stays as it is, and the events are counted in `local` if it `counts`.
 
         Returns the features, and `local` or its larger copy. `saved_reach` is 0 if this table has one time branch.

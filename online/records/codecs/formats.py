@@ -20,10 +20,8 @@ from ..settings import RegistrySettings
 from . import CODECS, codec_named
 from .cells import Scanner, compile_now
 from .codec import Fields, Outputs, Read, Write
-from .framing import SchemaId, Side, framing_of, schema_ids_in, schema_numbers, with_describing_headers
+from .framing import SchemaId, Side, framing_of, schema_ids_in, with_describing_headers
 from .logical_types import unwrapped
-
-__all__ = ["Formats", "SchemaId", "schema_numbers", "with_describing_headers"]
 
 # Lines of printable ASCII, each after its break, of which none begins as a JSON object or string does.
 _PLAIN_KEY_LINES = re.compile(rb'(?:\n(?![{"])[ -~]*+)*+')

@@ -10,13 +10,11 @@ import numpy as np
 
 from ....model.arrays import Array
 from ....model.compiled import compiled
-from .cell_hashes import FNV_BASIS, FNV_PRIME, distinct, hash_with
+from .cell_hashes import FNV_BASIS, FNV_PRIME, hash_with
 from .cells import ABSENT, KIND, MAX_DEPTH, NULL, START, STOP, UNKNOWN, Cells, Scan, Wanted
 from .json_values import CLOSE_OBJECT, DOT, OPEN_OBJECT, after_whitespace, byte_at, eight_bytes_at, read_value
 from .renamed import with_renamed
 from .spelling import BACKSLASH, COMMA, QUOTE, SPACE
-
-__all__ = ["distinct", "scan_of"]
 
 _COLON = ord(":")
 _BROKEN = -1  # as a place
