@@ -1,6 +1,9 @@
 """When a table's rows happened, and when their labels may be learned. `replay` puts the two in order.
 
 A default label is the outcome that nobody reports, such as "no chargeback". It is known only when a wait has passed.
+
+In an `Arrivals`, both `events` and `labels` hold times, and a label's time of infinity means never. An argument named
+`labels` holds the labels' values, with NaN for none. An id is a hash, and 0 for none.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Which derived columns a new model gets, and what they mean for the roles of the table's other columns."""
+"""Which derived columns a new model gets, and what they mean for the roles of the table's other columns.
+
+A derivation is one `--derive NAME=SQL`, and its sources are the fields that it reads. A role is what a column is used
+as, such as numeric or ignored. A capture is a table that `deepgbm capture` has made of a topic.
+"""
 
 from typing import Any
 

@@ -1,6 +1,12 @@
 """Computes the features that depend on a table's past, by the steps of its replay.
 
 Each block of rows sees only the labels that had come before it, so its features are as stale as they will be live.
+
+A replay takes the table in time order. In each step, first the labels of the rows `step.labels` become known, and then
+the block of rows `step.events` happens. The layout is the model's feature encoder, which learns statistics from labels.
+A field is a column seen as a choice among values, and a slot is a value's row in the weight tables. A value gets a slot
+of its own when the layout admits it. An entity is a customer or the like, and `remembered` holds the features of its
+past.
 """
 
 from collections.abc import Iterable

@@ -2,6 +2,9 @@
 
 An entity is given by one categorical column, such as a customer, or by a pair. Each costs CPU for every event, so where
 there are more candidates than room, a few small trees are fitted, and the features' shares of their gain decide.
+
+An entity's usual is the typical value of a numeric column in its past events. A half-life is the time in which a past
+event loses half of its weight. `steps` replay the rows in time order, with each label coming when it is due.
 """
 
 import itertools

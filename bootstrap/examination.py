@@ -1,4 +1,8 @@
-"""A table with its schema and its order in time, as the bootstrap and the backtest both begin."""
+"""A table with its schema and its order in time, as the bootstrap and the backtest both begin.
+
+Labels are late if the table says when each became known. `Arrivals` hold when each row happened, and when its label may
+be learned. A piece is as much of a long table as is read at once. A label of NaN is missing.
+"""
 
 import logging
 from collections.abc import Iterator

@@ -2,6 +2,9 @@
 
 The head is as many rows as memory holds, and is trained on offline. If there are more, a learner that starts from that
 model takes the rest as a stream.
+
+`Arrivals` hold times: in `events` when each row happened, and in `labels` when its label may be learned, or infinity
+for never. A row is awaited if its label is still to come. In `rows.labels`, which are values, NaN is a missing one.
 """
 
 import itertools

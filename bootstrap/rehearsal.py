@@ -2,6 +2,10 @@
 
 The table may come in several stretches. A predicted row is kept, with its `Arrivals`, until its label is due. Rows
 whose labels are not in the table at all are left over at the end, to wait on the stream.
+
+`arrivals.events` and `arrivals.labels` are times: when each row happened, and when its label is due. That is infinity
+if it never comes, and `AFTER_THE_TABLE` if it may still come on the stream. `logged` are predicted rows with the
+features that they had then. Their `labels`, like those of `rows`, are values, with NaN for none.
 """
 
 from collections.abc import Callable, Iterable
@@ -48,13 +52,19 @@ class Rehearsal:
 
     @classmethod
     def of_learner(cls, learner: Learner, block: int) -> "Rehearsal":
+        """A rehearsal in which `learner` predicts and learns. The rows have no place in any Kafka topic."""
+
         def learn(batch: LoggedPredictions) -> None:
             learner.learn(batch, Sources.nowhere(len(batch)))
 
         return cls(lambda rows: learner.predict(rows).logged, learn, block)
 
     def hold(self, logged: LoggedPredictions, arrivals: Arrivals) -> None:
-        """Keep rows that were predicted already until their labels are due. Those that never get one are dropped."""
+        """Keep rows that were predicted already until their labels are due.
+
+        A row whose label is expected, but is not in the table, is kept to wait on the stream. One whose label will
+        never come is dropped.
+        """
         arrivals = _due_times(arrivals, logged.labels)
         gets_label = np.isfinite(arrivals.labels)
         if gets_label.any():
@@ -113,6 +123,7 @@ class Rehearsal:
         return released
 
     def _learn_due_before(self, time: float) -> None:
+        """Learn the waiting rows whose labels are due before `time`, in the order in which those come."""
         if released := self._release_due_before(time):
             logged, arrivals = _Predicted.join(released)
             self._learn_in_blocks(logged[arrivals.label_order])

@@ -1,4 +1,7 @@
-"""What offline training gives, and how that becomes a model's first version."""
+"""What offline training gives, and how that becomes a model's first version.
+
+A version is a saved state of the model and of its progress, from which a learner starts.
+"""
 
 import uuid
 from dataclasses import dataclass, field

@@ -3,6 +3,12 @@
 The latest rows are held out for validation. Whatever can tell one id from another is first trained only on the labels
 that were known before them, so that its score on them is one that it could have had live. The model then rehearses
 the stream on them, and so learns them too. `examples` are the rows' dense features with their targets and weights.
+
+The teacher is the LightGBM trees, and the student is the network: GBDT2NN, which imitates them, and CatNN. A part is
+one of the model's predictors, and a margin is a score before the link. The split is the first validation row. The
+layout is the feature encoder: it gives each value of a field, such as a column of ids, a slot, which is its row in the
+weight tables. A label of NaN is missing. `arrivals.labels` holds the times at which labels are due, with infinity for
+never.
 """
 
 import copy
@@ -264,6 +270,8 @@ class _Training:
         return examples, has_embedding
 
     def _train_teacher(self, training: Examples, validation: Examples) -> Forest:
+        """Fit the LightGBM trees, and show the progress."""
+
         def show_rounds(done: int) -> None:
             self.observer.advance("LightGBM teacher", done, self.settings.trees)
 

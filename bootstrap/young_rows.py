@@ -2,6 +2,9 @@
 
 Where one outcome is reported sooner than another, such as a cancellation and a stay, the young rows show only the quick
 one. Learning them would bias the model. The functions here read the labels and times in `Arrivals.reports`.
+
+`reports` has each label and its time as the table gives them, with NaN for none. `arrivals.events` are the rows' times,
+and `arrivals.labels` the times at which their labels may be learned, with infinity for never. All are in seconds.
 """
 
 from dataclasses import replace

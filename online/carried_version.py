@@ -1,4 +1,7 @@
-"""A version with other columns: for `deepgbm columns`, and for scorers that must stay with a version from before it."""
+"""A version with other columns: for `deepgbm columns`, and for scorers that must stay with a version from before it.
+
+A version is a saved state of the model and of the stages around it. A scorer is a process that only predicts.
+"""
 
 from msgspec.structs import replace
 

@@ -2,6 +2,10 @@
 
 Candidates are ranked by their value: the prediction, or the user's expression of it. To explore, several rankings are
 sampled from the model's uncertainty, and one is drawn. A chosen candidate's propensity is the chance of that choice.
+
+A position, or slot, is the place in which a candidate is shown, from 1. A candidate's `place` is its index among the
+request's distinct candidates. The session predicts with the model, after `observe` has added features such as counts of
+a customer's past. Reasons are the columns that moved a prediction most.
 """
 
 from collections.abc import Iterable

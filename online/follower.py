@@ -2,7 +2,12 @@
 
 A running learner writes deltas between its versions, and a head that names the latest and is renewed at every beat.
 While those keep coming, scorers use its live model. Otherwise they use the pinned version, or else the latest that was
-promoted, decayed as `Predictor` decays it. If the columns have changed since that version, it gets the new ones.
+promoted, in either case decayed. If the columns have changed since that version, it gets the new ones.
+
+A scorer is a process that only predicts. A version is a saved state of the model: a manifest, which names the segment
+files of its arrays. A promoted one has passed the learner's checks, and a pinned one was chosen by an operator. A delta
+holds the changes from one step, a numbered state of the live model, to a later one. In a decayed model the recent
+statistics have faded. A file's stamp changes when the file does. Feature operators add features to rows.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""Reads what the join needs from decoded records: the ids and times of events, and what a topic of labels says."""
+"""Reads what the join needs from decoded records: the ids and times of events, and what a topic of labels says.
+
+The join matches labels that come late with their events. `Stamps` are the hashed ids and the times of records, and
+`NO_ID` marks one without an id. A report says in which slot, or position from 1, a chosen candidate was shown, and 0 if
+it was not. A label or a slot of NaN is missing. `clock` is the time now, and a dead letter is a rejected record.
+"""
 
 from typing import NamedTuple
 

@@ -3,6 +3,11 @@
 History only grows: the result is the next version. Versions with the same `snapshot` come from one bootstrap and have
 the same columns. Beside the model and the stages, a version's arrays may hold the open mini-batch (`pending`), and from
 a bootstrap's table, the rows whose labels were still to come (`awaited`) and labels without their events (`early`).
+
+A version is a numbered, saved state of the model and of the stream's progress. A promoted one may be used by scorers,
+the processes that only predict, and a pinned one makes the predictions by an operator's choice. The guard is the stage
+that checks the model. `logs` hold the events that wait for labels, each under its origin: the snapshot and the schema
+that it was logged with.
 """
 
 import copy

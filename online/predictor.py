@@ -1,6 +1,9 @@
 """Predictions for a table from a saved version: `Predictor`, and what the commands need of one.
 
 A row's figures are its predictions, then its quantiles, and then each column's contribution, side by side in one array.
+
+A version is a saved state of the model. The session takes rows through it. A row is observed when the feature operators
+have added their features, such as counts of a customer's past: an event then stays counted, and a question does not.
 """
 
 import os

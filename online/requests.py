@@ -2,6 +2,8 @@
 
 A request waits as a file in the model directory. Its answer is the next version, whose `last_request` names it. Its
 subject is what it is about: a version, a change of columns, or nothing.
+
+A version is a numbered, saved state of the model. The lease is the file that shows whether a learner is writing them.
 """
 
 import logging

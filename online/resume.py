@@ -1,4 +1,8 @@
-"""Opens the session with which a learner goes on from a model directory."""
+"""Opens the session with which a learner goes on from a model directory.
+
+A session is a learner's state in memory, and a version is a saved one. A version also holds the events that wait for
+their labels, and its offsets in the stream. An operator may pin a version, whose model then makes the predictions.
+"""
 
 import logging
 from contextlib import suppress

@@ -1,6 +1,11 @@
 """Records in, answers out, with no Kafka: a session decodes records, and takes their rows through a pipeline.
 
 This one only predicts, for a scorer, the server and `Predictor`. `LearningSession` also learns.
+
+A pipeline is the stages around the model. A scorer is a process that only predicts, and a version is a saved state of
+the model. Rows are observed when the feature operators have added their features, such as counts of a customer's past.
+`arrival` says whether they are events of the stream, which stay counted, or mere questions. A request is a record that
+asks for a choice among candidates, and a dead letter is one that is rejected.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 A record has a fixed size, a serial number and a checksum. Records are handled as `words`, an array [records, width] of
 64-bit words: the checksum, the serial number, and then the columns.
+
+A log is an append-only list of records, such as the events that wait for labels, and a serial number is a record's
+place in it. A segment is an immutable file of a model directory. An origin is a text that says how to read the columns.
 """
 
 import functools
@@ -76,6 +79,8 @@ def checks(words: Array) -> Array:
     """The checksum that each record should have: [records].
 
     Each word goes through a one-to-one mixing that depends on its place, so a change within one word always shows.
+
+    The 1 that is added keeps a record of all zeros from passing as intact.
     """
     factors = np.arange(1, 2 * words.shape[1] - 1, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = words[:, 1:] * factors
@@ -98,7 +103,7 @@ class MemoryChunk:
         self.last = int(serials[-1])
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
-        """As `FileChunk.pieces`: here one piece, in which every record is intact."""
+        """All records as one piece: words [records, width], and which are intact, which in memory is all."""
         words = self.words
         yield words, np.ones(len(words), bool)
 
@@ -107,6 +112,7 @@ class FileChunk:
     """A segment of records. It is opened when it is first read, and can then be read even if it is pruned."""
 
     def __init__(self, folder: Folder, name: str, form: Form, count: int, first: int, last: int) -> None:
+        """The file `name` holds `count` records, whose serial numbers lie from `first` to `last`, both included."""
         self._folder = folder
         self.name = name
         self.form = form

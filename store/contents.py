@@ -2,6 +2,9 @@
 
 A writer counts steps: each is one state of the arrays. A chain is a base segment with all arrays, followed by
 segments with what has changed since.
+
+A version is one saved state of a model, and its manifest is the file that makes it exist. A log is an append-only list
+of records, which have serial numbers.
 """
 
 import msgspec

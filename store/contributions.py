@@ -2,6 +2,9 @@
 
 A learner leaves numbered contributions under the name of its run, and the reducer answers all with one receipt. Nothing
 is lost with these files: a learner reads the events of a missed contribution again.
+
+A contribution is what one learner has done in a stretch of offsets. A run is a learner's work from one start in the
+model's offsets. The receipt says what the reducer has merged.
 """
 
 from collections import Counter
@@ -16,6 +19,7 @@ _RECEIPT = _FOLDER + "receipt"
 
 
 def leave(store: VersionStore, run: str, number: int, data: bytes) -> None:
+    """Write the contribution `number` of `run`, for the reducer to take."""
     with store.doing("leave a contribution in"):
         store.folder.replace(f"{_FOLDER}{run}-{number:010d}", data)
 
@@ -55,12 +59,14 @@ def write_receipt(store: VersionStore, data: bytes) -> None:
 
 
 def read_receipt(store: VersionStore) -> bytes | None:
+    """The reducer's latest receipt, or None if there is none."""
     with store.doing("read the receipt in"), suppress(FileNotFoundError):
         return store.folder.read(_RECEIPT)
     return None
 
 
 def delete_all(store: VersionStore) -> None:
+    """Delete every contribution, and the receipt."""
     with store.doing("tidy"):
         for name in store.folder.listing(_FOLDER):
             store.folder.delete(name)

@@ -3,6 +3,9 @@
 A writer numbers the states of its model as steps. A delta leads from one step to a later one, and its file is named by
 the writer and the step that it starts from. Deltas are no part of any version, so nothing is lost with them. A small
 head file says how far they go, and its beat shows that the learner is alive and its guard content.
+
+A scorer is a process that only predicts, and a version is a saved state of the model. A beat is a rewriting of the
+head. The guard is the learner's check on its own model. A coarse array is one that is sent rounded.
 """
 
 from collections import deque
@@ -93,13 +96,14 @@ class DeltaWriter:
 
 
 def delete_deltas(store: VersionStore) -> None:
+    """Delete every writer's deltas, and the head."""
     with store.doing("tidy"):
         for name in store.folder.listing(_FOLDER):
             store.folder.delete(name)
 
 
 def read_head(store: VersionStore) -> Head | None:
-    """None if the head is missing or damaged."""
+    """The file that says how far the deltas go. None if it is missing or damaged."""
     with store.doing("read a delta in"), suppress(FileNotFoundError, msgspec.DecodeError):
         return msgspec.json.decode(store.folder.read(_HEAD), type=Head)
     return None
@@ -119,6 +123,7 @@ def read_delta(store: VersionStore, writer: str, since: int) -> Delta:
 
 
 def _name(writer: str, since: int) -> str:
+    """The file of the delta that starts from the step `since`. One writer's names sort by step."""
     return f"{_FOLDER}{writer}-{since:010d}"
 
 

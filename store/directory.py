@@ -3,6 +3,9 @@
 A version is a manifest file that names segments. Its arrays lie in chains of segments: a base, and then what changed at
 later steps of its writer. Whoever creates the next manifest has claimed the model, so of two rival writers one fails
 with `VersionTakenError`. A file's stamp is a text that changes when the file does.
+
+A segment is an immutable file of content, which versions share. A step numbers a state of the arrays within one writer.
+A version also has logs: append-only lists of records, such as the events that wait for labels.
 """
 
 import errno
@@ -52,6 +55,7 @@ class Loaded:
 
 
 def open_folder(location: str) -> Folder:
+    """The folder at `location`, which is a path or s3://BUCKET/PREFIX."""
     if location.startswith("s3://"):
         from .s3 import S3Folder  # boto3 is an extra, and slow to import
 
@@ -62,6 +66,7 @@ def open_folder(location: str) -> Folder:
 
 
 def file_name(number: int) -> str:
+    """The name of the manifest of version `number`."""
     return f"v{number:08d}.safetensors"
 
 
@@ -178,7 +183,7 @@ class VersionStore:
         return self._newest(self.read)
 
     def latest_model(self) -> Version:
-        """As `latest`, with only what predicts."""
+        """The newest readable version, with only the arrays that predict."""
         return self._newest(lambda number: self.read_model(number).version)
 
     def _newest(self, read: Callable[[int], Version]) -> Version:
@@ -265,6 +270,7 @@ class VersionStore:
             raise self._taken(newest)
 
     def _taken(self, number: int) -> VersionTakenError:
+        """The error that says that a rival has made version `number`."""
         return VersionTakenError(f"another writer has made version {number} in {self.directory}")
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:

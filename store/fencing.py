@@ -2,6 +2,9 @@
 
 A learner that finds a later version than its last has been fenced off, and must stop. Operators leave requests, such as
 a rollback, as files in the directory, and the holder answers each with a version.
+
+A version is a numbered, saved state of the model, and a `Header` describes one. The lease is a file by which a standby,
+a learner that waits to take over, sees that the holder lives. To prune is to delete old versions.
 """
 
 import logging
@@ -55,7 +58,11 @@ def make_room(store: VersionStore, saved: Header, keep: int) -> None:
 
 
 def _needed(saved: Header) -> set[int | None]:
-    """The numbers of the versions that pruning must leave while `saved` is the latest."""
+    """The numbers of the versions that pruning must leave while `saved` is the latest.
+
+    They are itself, the one from `bootstrap` or `columns` that it has learned on from, the latest that scorers may use,
+    and the one that an operator has pinned, which is None without a pin.
+    """
     return {saved.version, saved.snapshot, saved.last_promoted, saved.progress.pinned}
 
 
@@ -63,6 +70,7 @@ class Fence:
     """Held by the learner that writes the model. A thread renews the lease and looks for requests."""
 
     def __init__(self, store: VersionStore, lease: Lease, claimed: Header, keep: int) -> None:
+        """`claimed` is the version by which this learner has claimed the model. Pruning keeps the latest `keep`."""
         self._store = store
         self._lease = lease
         self._keep = keep
@@ -77,6 +85,7 @@ class Fence:
 
     @property
     def next_number(self) -> int:
+        """The number that the next version must have."""
         return self._store.next_number(self.saved.version)
 
     def tell(self, note: bytes, urgent: bool) -> None:
@@ -126,6 +135,7 @@ class Fence:
         self._measure_free_space()
 
     def _renew(self) -> None:
+        """Renew the lease with the latest note, unless it has been released."""
         with self._renewing:
             if not self._released.is_set():
                 self._urgent = False
@@ -136,6 +146,7 @@ class Fence:
             self.free_bytes = self._store.folder.free_bytes()
 
     def note_written(self, header: Header) -> None:
+        """Take `header` as that of the latest saved version, and log it."""
         self._previous = self.saved.version
         self.saved = header
         log.info("version %d (%s): %s", header.version, header.reason, _summary(header))

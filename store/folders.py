@@ -48,6 +48,7 @@ class DiskFolder:
         self._directory = directory
 
     def listing(self, subfolder: str = "") -> dict[str, str]:
+        """Each file's name, with a stamp of its size and time that changes when the file does."""
         directory = self._directory / subfolder
         if not directory.is_dir():
             return {}
@@ -63,6 +64,7 @@ class DiskFolder:
         return (self._directory / name).read_bytes()
 
     def open(self, name: str, content: bytes | None = None) -> int:
+        """A descriptor for reading the file. `content` is of use only to a folder that must download."""
         return os.open(self._directory / name, os.O_RDONLY)
 
     def create(self, name: str, data: Data) -> None:

@@ -2,6 +2,9 @@
 
 Safety does not rest on it, since only a new version claims a model. On S3, which bills each request, an idle process
 rests: it looks at the directory less often.
+
+A standby is a learner that waits to become the writer. The holder is the process that the file names, by a random
+token. A version is a saved state of the model.
 """
 
 import os
@@ -68,7 +71,7 @@ class Lease:
         return max(0.0, self._seen.since + self.longest_rest - time.monotonic())
 
     def becomes_free(self) -> bool:
-        """Waits until it is free, or until its holder shows that it lives."""
+        """Wait until the lease is free, and return True, or until its holder renews it, and return False."""
         first = self._read()
         while not self.is_free():
             if self._read() != first:
@@ -107,6 +110,7 @@ class Lease:
                 self._store.folder.delete(_NAME)
 
     def _read(self) -> _Holder | None:
+        """The holder that the file names. None if it is missing or damaged."""
         with self._store.doing("read the lease in"), suppress(FileNotFoundError, msgspec.DecodeError):
             return msgspec.json.decode(self._store.folder.read(_NAME), type=_Holder)
         return None

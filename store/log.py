@@ -3,6 +3,10 @@
 A record is alive until it is dropped. It is written once, in the segment of the first version that finds it alive.
 Versions share those segments, and each says in a bitmap which of the records it still holds. New records gather in a
 tail in memory, which `save` closes as a chunk. An origin is a text that says how to read a record's columns.
+
+Serial numbers count the records as they are appended. A version is a saved state of a learner, and a segment is an
+immutable file of it. A chunk is a run of records in memory or in one segment, and its form is their columns and origin.
+`words` are packed records: [records, width] of 64 bits each.
 """
 
 from collections import defaultdict
@@ -24,6 +28,7 @@ class Alive:
     """A bitmap that says, for each serial number from `start` up to `end`, whether its record is alive."""
 
     def __init__(self, state: State | None = None) -> None:
+        """An empty bitmap, or a copy of the one that was saved as `state`."""
         self._pages = np.zeros((0, _PAGE_BYTES), np.uint8)
         self.start = self.end = 0
         if state:
@@ -35,6 +40,7 @@ class Alive:
 
     @property
     def _used_pages(self) -> int:
+        """How many pages, the bitmap's rows, cover the serial numbers from `start` up to `end`."""
         return (self.end - self.start + _PAGE_BITS - 1) // _PAGE_BITS
 
     def extend(self, end: int) -> None:
@@ -111,7 +117,7 @@ class Log:
 
     @property
     def record_bytes(self) -> int:
-        """Of the records that are being appended; 0 before the first."""
+        """The size of each record that is now being appended, or 0 before the first."""
         return 8 * self._form.width if self._form else 0
 
     def scan(self) -> Iterator[LogRecords]:
@@ -232,4 +238,5 @@ def _by_chunk(chunks: list[Chunk], serials: Array) -> Iterator[tuple[Chunk, Arra
 
 
 def _records(form: Form, words: Array) -> LogRecords:
+    """Unpack records of that `form` into their serial numbers and columns."""
     return LogRecords(form.origin, serials_of(words), form.unpack(words))

@@ -2,6 +2,10 @@
 
 A log is a list of chunks of records, each in memory or in a segment file, and a bitmap of the records that are alive.
 Neighbouring chunks can be merged if their records have the same form, that is the same columns.
+
+A segment is an immutable file, which the saved versions of a model share, and a manifest is the file that lists one
+version's. Records have rising serial numbers, and are alive until they are dropped. `words` are packed records:
+[records, width] of 64 bits each, of which the first is a checksum.
 """
 
 import itertools

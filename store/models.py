@@ -6,5 +6,5 @@ from .version import Version
 
 
 def model_of(version: Version) -> Model:
-    """A copy, which may learn."""
+    """The model that is saved in `version`, as a copy that may learn."""
     return Model.restore(version.header.model, copied(section(version.arrays, "model")))

@@ -1,4 +1,7 @@
-"""How often a process turns to its model directory. S3 bills each request, so there it rests while nothing happens."""
+"""How often a process turns to its model directory. S3 bills each request, so there it rests while nothing happens.
+
+To rest is to ask the directory less often, which begins after `QUIET_SECONDS` without work.
+"""
 
 import asyncio
 import math

@@ -1,4 +1,7 @@
-"""Operators' requests to whoever writes a model, left as files in its directory. A file's name says what is asked."""
+"""Operators' requests to whoever writes a model, left as files in its directory. A file's name says what is asked.
+
+A request asks for a rollback, a pin or the like. Its answer is the next version, which is a saved state of the model.
+"""
 
 import re
 import time

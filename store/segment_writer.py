@@ -3,6 +3,10 @@
 The writer numbers the states that it is given as steps, and keeps a shadow copy that knows when each row changed. A
 version's arrays are a chain of segments: a base with everything, and links with the changes since an earlier step. A
 version is first noted, then packed into bytes, then written, and last named by a manifest.
+
+A version is a saved state of a learner, a segment is an immutable file of it, and the manifest is the file that makes
+it exist. The arrays are in two groups, `MODEL` and `LEARNER`, each with its own chain. Logs are append-only lists of
+records, such as the events that wait for labels.
 """
 
 import functools
@@ -76,6 +80,7 @@ class SegmentWriter:
         self._packed = None
 
     def model_since(self, step: int) -> Changes:
+        """What has changed since `step` in the arrays that predict."""
         return self._copies[MODEL].since(step)
 
     def pack(self) -> tuple[Contents, dict[str, _Link]]:

@@ -1,6 +1,8 @@
 """Segments of arrays: their names, their bytes, and how one is applied to the state before it.
 
 A segment is a safetensors file of changes. A change is a whole array, or some rows of one with its new length.
+
+A version, one saved state of a model, is read by applying its segments in turn.
 """
 
 import re
@@ -84,6 +86,7 @@ def to_bytes(changes: Changes) -> memoryview:
 
 @parsing()
 def read(folder: Folder, segment: ArraySegment) -> Changes:
+    """The changes in a segment's file. Raises `DamagedVersionError` if its checksum is wrong."""
     data = folder.read(segment.name)
     if checksum(data) != segment.checksum:
         raise DamagedVersionError(f"the checksum of {segment.name} does not match")

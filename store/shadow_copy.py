@@ -31,7 +31,7 @@ class ShadowCopy:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The bytes of all its arrays, without their spare room."""
         return sum(copy.rows[: copy.length].nbytes for copy in self._copies.values())
 
     def note(self, changes: Changes, step: int) -> None:

@@ -1,4 +1,10 @@
-"""A version in memory: its header, its arrays and its logs."""
+"""A version in memory: its header, its arrays and its logs.
+
+A version is a numbered, immutable state of the model and of the stream's progress. Its logs hold records, such as the
+events that wait for labels. A snapshot is a version that `bootstrap` or `columns` made. Scorers, the processes that
+only predict, may use a version that is promoted, unless an operator has pinned another. The join matches late labels
+with their events.
+"""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -124,6 +130,7 @@ class Header(msgspec.Struct, kw_only=True):
 
     @property
     def origin(self) -> Origin:
+        """The snapshot and the schema that give this version's logged records their meaning."""
         return Origin(self.snapshot, msgspec.convert(self.model["schema"], Schema))
 
     def successor(self, number: int, reason: str, **changes: Any) -> "Header":

@@ -2,6 +2,10 @@
 
 A version is noted, packed, written as segments, and last named by its manifest. Between versions, deltas pass the
 model's changes on to scorers.
+
+A version is a saved state of the learner. Its segments are the files of its content, and its manifest is the file that
+makes it exist. To note is to take changes into the writer's copy in memory, and to pack is to turn them into bytes. A
+scorer is a process that only predicts. A session is the learner's state in memory.
 """
 
 from collections.abc import Callable
@@ -34,6 +38,10 @@ class VersionWriter:
         lease: Lease | None = None,
         keep: int = 10,
     ) -> None:
+        """Begin from the version `first`, which is noted but not yet written.
+
+        `delta_seconds` is the time between deltas, or 0 for none. Pruning keeps the latest `keep` versions.
+        """
         self._store = store
         self._delta_seconds = delta_seconds
         self.fence = Fence(store, lease or Lease(store, 0), first.header, keep)
@@ -91,6 +99,10 @@ class VersionWriter:
         self._writer.note_model(arrays)
 
     def write_delta(self, model: dict[str, Any], coarse: Coarse) -> None:
+        """Pass the noted changes on to scorers, if deltas are written at all.
+
+        `model` is the model's description, and `coarse` names the arrays that may be rounded.
+        """
         if self._deltas:
             self._deltas.write(model, coarse)
 
@@ -120,6 +132,7 @@ class VersionWriter:
         return written.logs
 
     def prune_deltas(self, all_of_them: bool = False) -> None:
+        """Delete the deltas that no scorer needs any more, or else `all_of_them`."""
         if self._deltas and not all_of_them:
             self._deltas.prune(self._deltas_from)
         else:

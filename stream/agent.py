@@ -122,6 +122,7 @@ class Agent:
         raise NotImplementedError
 
     async def handle(self, batch: Batch) -> None:
+        """Predict one fetch's records, and do whatever else this kind of agent does with them."""
         raise NotImplementedError
 
     async def finish(self) -> None:
@@ -202,6 +203,7 @@ class Agent:
         return task
 
     async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await `work`. An error in it stops the agent, and is not raised here."""
         try:
             await work
         except Exception as error:
@@ -221,6 +223,7 @@ class Agent:
             self.fail(error)
 
     def fail_from_thread(self, error: Exception) -> None:
+        """Stop the agent with `error`, from a thread other than the event loop's."""
         self._loop.call_soon_threadsafe(self.fail, error)
 
     async def run(self) -> None:

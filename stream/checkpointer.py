@@ -3,6 +3,10 @@
 There are three kinds of record. A commit moves the consumer group's offsets, once the broker has the predictions before
 them. A version saves the learner's whole state with its offsets. A delta offers the model's latest changes to scorers
 between versions. An operator's request, such as a rollback, is answered by a version too.
+
+A scorer is a process that only predicts. The session is the learner's state in memory, and the fence holds its right to
+write and knows the last saved version. The writer first notes changes, which takes them into its own copy, and then
+writes them. Logs hold the events that wait for labels. `now` is from a monotonic clock.
 """
 
 import asyncio
@@ -90,6 +94,7 @@ class Checkpointer:
 
     @property
     def _idle(self) -> bool:
+        """Whether no delta, version or spill to temporary files is on its way. A commit may be."""
         return not any(map(_running, (self._offering, self._writing, self._spilling)))
 
     def go_on_with(self, session: LearningSession, answer: IncrementalVersion, now: float) -> None:
@@ -265,6 +270,7 @@ class Checkpointer:
         self._raise_if_failed()
 
     def _raise_if_failed(self) -> None:
+        """Raise the first error of any work that ran beside the agent."""
         if self._fatal_error:  # answers may be unacknowledged, so no later version may pass over them
             raise self._fatal_error
 

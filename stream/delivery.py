@@ -2,6 +2,8 @@
 
 Answers are predictions, choices among a request's candidates, and rejected records, which become dead letters. After a
 restart a learner reads again from its last version, so it may meet records that were answered before.
+
+A version is the learner's saved state. `offsets` give the next offset to read in each partition.
 """
 
 import asyncio
@@ -71,7 +73,7 @@ class Delivery:
             await self._send_dead_letters(rejected)
 
     async def _send_predictions(self, topic: str, answers: Answers) -> Rejected:
-        """Returns the records whose predictions are too large for the topic."""
+        """Queue the predictions for `topic`. Returns the records whose predictions are too large for it."""
         has_quantiles = bool(answers.decisions and answers.decisions.quantiles.dtype.names)
         write = await self._schemas.writer(self._settings.predictions_format, topic, answers.schema, has_quantiles)
         sent = await self._send_to(topic, messages.predictions(answers, write), answers.records)
@@ -80,7 +82,7 @@ class Delivery:
         return [(answers.records[place], reason) for place in sent.too_large]
 
     async def _send_dead_letters(self, rejected: Rejected) -> None:
-        """Only the first of a run is logged."""
+        """Queue the rejected records for the dead-letter topic. Only this delivery's first one is logged."""
         topic = self._settings.dead_letter_topic
         if not self._told_of_dead_letters:
             record, reason = rejected[0]
@@ -125,6 +127,7 @@ class Delivery:
         return self._settle(self._publisher.acknowledged(), offsets)
 
     async def _settle(self, acknowledged: Awaitable[Any], offsets: Offsets) -> None:
+        """Once the broker has `acknowledged` the answers, commit those of `offsets` that have moved on."""
         await acknowledged
         if moved := self._ahead(offsets):
             await self._commit(moved)

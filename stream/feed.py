@@ -1,4 +1,7 @@
-"""`deepgbm feed`: sends a table's rows as events, whole or with their labels apart. The table comes in pieces."""
+"""`deepgbm feed`: sends a table's rows as events, whole or with their labels apart. The table comes in pieces.
+
+A `Send` is one record to be sent: its topic, its content, its key, and its time in seconds, or None for now.
+"""
 
 import bisect
 import heapq

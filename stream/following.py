@@ -3,6 +3,11 @@
 A `Follower` finds the state to serve, on a thread. This has it look for versions and deltas at their pace, hands out
 a session that predicts with that state, refits the quantiles to each version, and saves the moving threshold. While
 nothing is predicted or learned it rests, and looks only seldom.
+
+A scorer and a server only predict. A version is a saved state of the model, and a delta holds what a running learner
+has changed since. The store is the model directory. The moving threshold is the one that keeps the share of flagged
+events at --alert-rate. A version's origin is its schema, and the version from `bootstrap` or `columns` that it descends
+from.
 """
 
 import asyncio

@@ -1,6 +1,10 @@
 """`deepgbm run`: the agent that predicts, publishes, learns and writes versions.
 
 It reads from the offsets in the model's latest version. The consumer group's offsets say only what is published.
+
+A version is a saved state of the learner, and writing the next one claims the model. The session is that state in
+memory. To fence off a writer is to keep it from writing any more. A standby waits for another learner to stop. Learners
+with --distributed share the work, and their reducer, which writes the model, leaves a receipt in its directory.
 """
 
 import asyncio
@@ -85,6 +89,7 @@ class LearningAgent(WritingAgent):
         await self._end_writing()
 
     def _stand_by(self, waiting: bool) -> None:
+        """Tell the monitor whether this learner is `waiting` for another to give up the model. The start is logged."""
         if waiting and not self.monitor.standby:
             log.info("another learner is writing %s; waiting as a standby", self._store.directory)
         self.monitor.standby = waiting

@@ -1,4 +1,8 @@
-"""Predictions, choices and dead letters as Kafka records. A message's source is the record that it answers."""
+"""Predictions, choices and dead letters as Kafka records. A message's source is the record that it answers.
+
+A choice answers a request, which lists candidates to choose from. A dead letter is a copy of a rejected record, with
+the reason. Traces are a record's tracing headers, which its answer carries on.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +33,7 @@ class Outgoing(NamedTuple):
 
 
 def predictions(answers: Answers, write: Write) -> Outgoing:
+    """A message for each prediction, encoded by `write`, with its source's partition, key and traces."""
     records = RecordBatch.of(answers.records)
     return Outgoing(records.fields[:, PARTITION], records.keys, write(answers), records.traces)
 

@@ -1,4 +1,7 @@
-"""`deepgbm score`: an agent that shares a topic with others, and predicts with the promoted model."""
+"""`deepgbm score`: an agent that shares a topic with others, and predicts with the promoted model.
+
+A scorer never learns. `following` keeps up with the model directory, and gives the session to predict with.
+"""
 
 import asyncio
 import logging

@@ -3,6 +3,9 @@
 The session holds the model and the progress in memory. The fence holds the right to write, and finds operators'
 requests in the directory. A request's subject is the version, model or change of columns that it is about. A request is
 answered by a new session, whose first version says that it was carried out or refused.
+
+A version is a numbered, saved state of the learner, and writing the next one claims the model. The lease is a file by
+which a standby, a learner that waits to take over, sees that the writer lives. The store is the model directory.
 """
 
 import asyncio
@@ -109,10 +112,11 @@ class WritingAgent(Agent):
         return self.traffic.lag, []
 
     def _may_claim(self) -> bool:
+        """Whether this learner may try to claim the model now. A subclass may say no."""
         return True
 
     def _stand_by(self, waiting: bool) -> None:
-        """Another learner holds the model, or no longer does."""
+        """A hook for subclasses: `waiting` says whether another learner still holds the model."""
 
     async def _tell_status(self) -> None:
         """Keep the lease's note for `deepgbm status` fresh. A new change or kind of dead letter goes out at once."""
@@ -143,6 +147,7 @@ class WritingAgent(Agent):
             await asyncio.sleep(_NOTE_SECONDS)
 
     def _looking_at_store(self) -> AbstractContextManager[None]:
+        """A block around a request to the store, by which `health` learns of one that fails or hangs."""
         return self.health.attempt("store", f"{self._store.directory} does not answer")
 
     async def _until_the_store_answers(self, work: Callable[[], T]) -> T:
@@ -265,5 +270,6 @@ class WritingAgent(Agent):
         return {(topic, index): offset for topic in self.inputs for index, offset in saved[topic].items()}
 
     def _note_offsets(self, offsets: Mapping[Partition, int]) -> None:
+        """Put the next offset of each of these partitions in the session's progress."""
         for (topic, index), offset in offsets.items():
             self._session.progress.offsets.setdefault(topic, {})[index] = offset

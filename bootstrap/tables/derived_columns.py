@@ -1,4 +1,8 @@
-"""Computes a --derive for a table's rows. Each cell reaches the formula as the value that an event would carry."""
+"""Computes a --derive for a table's rows. Each cell reaches the formula as the value that an event would carry.
+
+A derivation is one `--derive NAME=SQL`, and its formula is that SQL, ready to be called with the values of the fields
+that it reads.
+"""
 
 import functools
 import threading
@@ -27,6 +31,10 @@ class RowError(Exception):
 
 
 def formula_for(derivation: Derivation, renamed: Sequence[tuple[str, ...]]) -> Formula:
+    """The cached formula of `derivation`, for this thread.
+
+    `renamed` has a tuple for each renamed column: its present name, and then its former ones.
+    """
     return _cached_formula(derivation, tuple(renamed), threading.get_ident())
 
 

@@ -5,6 +5,10 @@ the rows are kept as they stand, put in the order of a date, or shuffled with ea
 
 `groups` [rows] numbers the runs of rows that share the sort keys found so far, from 0. It may cover only the first
 rows. A key's direction is 1 if it rises, -1 if it falls, and 0 if equal values merely stand together.
+
+`ranks` number a column's distinct values in order, from 1, with 0 for a missing one. A table's `places` are its rows'
+positions in the whole table. A time column's trend is its rank correlation with the rows' order, and its lean says
+whether it mostly rises or falls from one row to the next. Both go from -1 to 1.
 """
 
 import logging
@@ -96,7 +100,12 @@ class _Judge:
             self._ranked[name] = ranked
 
     def _is_row_number(self, name: str, ranked: Ranked) -> bool:
-        """Whether the column is a row number or an id. That says nothing, as it may be given after a sort."""
+        """Whether the column merely numbers or names the rows, as a counter or an id does.
+
+        Such a column is no evidence of the table's order, since it may have been added after a sort. One that is named
+        like a date of birth is never taken for one. A numeric feature is, if it is named like an id or changes evenly
+        with the rows' places.
+        """
         has_repeats = ranked.ranks.max() < len(ranked.ranks)
         if has_repeats or name == self._schema.label or BIRTH_NAME.search(name):
             return False
@@ -220,9 +229,11 @@ class _Judge:
         return any(abs(column.lean()) > _STRETCH_LEAN for column in self._dates.values())
 
     def _holds_words(self, name: str) -> bool:
+        """Whether the column is text with no digit in it."""
         return not self._ranked[name].numeric and not self._has_digits(name)
 
     def _holds_fractions(self, name: str) -> bool:
+        """Whether the column is numeric, and has a value that is not whole."""
         numbers = self._sample.number_text(self._sample.column(name)).cast(pl.Float64, strict=False)
         return self._ranked[name].numeric and bool((numbers % 1 != 0).any())
 

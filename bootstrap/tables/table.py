@@ -1,6 +1,8 @@
 """A table in memory, or a piece of a longer one, and its way to `Rows`.
 
 Parquet files and frames keep their types. Every column of a CSV or JSON file is text until it is decoded.
+
+`Rows` are the arrays that a model takes. A row's place is its position in the whole table.
 """
 
 import logging

@@ -2,6 +2,10 @@
 
 The table's columns and their types are known only at the end. So rows are first spilled to files as they come, and
 `write` then turns those into parts of the table, and the parts into one file.
+
+A late label comes in a record of its own, and finds its event by id. A request is a record that lists candidates to
+choose from, and each chosen one becomes an event. A slot is the position in which a caller reports that it showed one:
+from 1, or 0 if it did not, or NaN with no report.
 """
 
 import itertools
@@ -253,6 +257,7 @@ def _hand_on_requests(orphaned: dict[str, Any], rows: Iterator[Fields]) -> None:
 
 
 def _is_request(fields: Fields) -> bool:
+    """Whether the record asks for a choice: it has a list of candidates, each of which is an object."""
     candidates = fields.get(choices.CANDIDATES)
     return isinstance(candidates, list) and all(isinstance(candidate, dict) for candidate in candidates)
 

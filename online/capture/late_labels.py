@@ -60,6 +60,7 @@ class LateLabels:
         self._event_times.append(at)
 
     def add_label(self, event_id: str, at: float, label: str) -> None:
+        """Add a label that came at the time `at`, for the event with this id."""
         self._queue(event_id, at, self._store_label(event_id, label), rules.NO_EVENT, _NO_DIGEST)
 
     def add_report(self, event_id: str, at: float, slot: float) -> None:

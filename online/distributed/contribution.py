@@ -1,4 +1,7 @@
-"""What a learner hands to the reducer about a stretch of its partitions, and what the reducer answers."""
+"""What a learner hands to the reducer about a stretch of its partitions, and what the reducer answers.
+
+The reducer is the one of several learners that merges their work and writes the model. Its answer is the receipt.
+"""
 
 import msgspec
 import numpy as np

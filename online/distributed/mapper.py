@@ -3,6 +3,11 @@
 Some thousand labelled events of a round go as rows, for all the parts to learn. It learns the others itself, in a local
 copy of the model, and sends the sufficient statistics, or `evidence`. Where that cannot be, as with late labels, they
 all go as rows. A run is its work from one start in the model's offsets.
+
+The reducer is the one learner that merges all contributions and writes the model. The live model is its weights right
+now, and `served` is the latest state that has been read from it. `sources` say where events stand in Kafka. `stamps`
+are their ids and times, by which late labels find them, and are None without a topic of labels. `logged` are predicted
+events with the features that they had then. A label of NaN is missing.
 """
 
 import math

@@ -2,6 +2,10 @@
 
 A contribution has rows, which the reducer's session learns as its own, and sufficient statistics, or `evidence`, for
 the events that the learner has learned itself. A run is one learner's work from one start in the model's offsets.
+
+The session is the reducer's model and progress in memory, and its snapshot is the version from `bootstrap` or `columns`
+that it has learned on from. A receipt tells the learners what was merged, and a delta gives them the model's changes. A
+watermark is the record time before which no more records are expected. A report says where a candidate was shown.
 """
 
 import math

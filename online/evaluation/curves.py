@@ -2,6 +2,8 @@
 
 A line over time has for its x how many of the table's rows have passed, the warm-up included. `predictions` are one
 model's, [streamed rows, outputs].
+
+The warm-up is the table's first rows, on which the model was trained. The rest are the streamed rows.
 """
 
 import itertools

@@ -2,6 +2,8 @@
 
 A label is reported at its time in the table, unless that is after the wait. A row is settled when it may be learned:
 as soon as its label is reported, or with a default label only when its wait ends.
+
+The wait is how long an event may go without its label. A default label is what it then gets, such as "no chargeback".
 """
 
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""For `bootstrap --replace`: compares the new model with the one that it replaces, on the table's validation rows."""
+"""For `bootstrap --replace`: compares the new model with the one that it replaces, on the table's validation rows.
+
+The validation rows are the latest ones, which were held out from training. A version is a saved state of a model.
+"""
 
 import logging
 from dataclasses import replace

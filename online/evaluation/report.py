@@ -1,4 +1,7 @@
-"""A backtest as one HTML page, with its charts as inline SVG. The page's text is in `report.html`."""
+"""A backtest as one HTML page, with its charts as inline SVG. The page's text is in `report.html`.
+
+A backtest trains on a table's first rows, the warm-up, and streams the rest through the learner and its rivals.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,7 @@
-"""The backtest's peer, and what most users run today: LightGBM with native categoricals, retrained now and then."""
+"""The backtest's peer, and what most users run today: LightGBM with native categoricals, retrained now and then.
+
+The streamed rows are those after the warm-up, the table's first rows. A token is the hash of a word or a list's item.
+"""
 
 import itertools
 from typing import Any

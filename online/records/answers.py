@@ -1,4 +1,9 @@
-"""What there is to publish for a batch of records, in no particular format: predictions, choices and dead letters."""
+"""What there is to publish for a batch of records, in no particular format: predictions, choices and dead letters.
+
+A choice answers a request, a record that lists candidates to choose from. A dead letter is a record that is rejected,
+with the reason. `decisions` hold what goes with predictions: a flag and its threshold, which is NaN if there is none,
+reasons and quantiles.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence

@@ -75,7 +75,10 @@ def laid_out(texts: Sequence[str]) -> Texts:
 
 @compiled(allocates=False, nogil=True)
 def copy_bytes(source: Array, start: int, size: int, target: Array, place: int) -> int:
-    """Copy `size` bytes from `start` in `source` to `place` in `target`. Returns the place after the copy."""
+    """Copy `size` bytes from `start` in `source` to `place` in `target`. Returns the place after the copy.
+
+    A size of `NONE`, which is negative, copies nothing.
+    """
     for index in range(size):
         target[np.uint64(place + index)] = source[np.uint64(start + index)]  # an unsigned index needs no sign check
     return place + max(size, 0)

@@ -1,6 +1,9 @@
 """Turns a request to choose among candidates into rows for the model, one for each distinct candidate.
 
 A request's other fields are its context. A candidate's row is its fields laid over the context's.
+
+A position is the place in which a candidate is shown, from 1. Flat fields have dotted names for nested ones. A renamed
+column has its present name and its former ones. A `Coded` is a column as distinct values, with an index for each row.
 """
 
 import uuid

@@ -5,6 +5,11 @@ It takes the usual record. The others are left to the reader of single records, 
 A scan fills in a cell (see `codecs/cells.py`) for each record and each field that has a place. The places are, in
 order: the model's columns, each name of a renamed column, the fields that expressions read, and other fields. Such
 another field gets its place once it has been met in a record that was left out, so that it is checked and counted.
+
+A cell holds a value's kind, such as absent, null or text, the span of its spelling as JSON, and its number. Kinds are
+ordered integers, and `kinds` is [records, places]. Those below `ABSENT` have a number but no spelling, as a binary
+format's floats and times do. A `Coded` is a column as its distinct `values`, with the index of each row's in `codes`.
+The root is the object that --root names, which holds the columns.
 """
 
 import itertools
@@ -153,6 +158,7 @@ class ColumnReader:
             self._left_out = 0
 
     def _has_room(self) -> bool:
+        """Whether one more of the other fields may get a place."""
         return self._width - self._first_other < _MAX_OTHER_FIELDS
 
     def _is_ordinary(self, name: str) -> bool:

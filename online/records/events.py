@@ -3,6 +3,10 @@
 There are two readers, which give the same result. `ColumnReader` scans a whole batch quickly, and takes only the
 usual records. The `Router` reads the others one by one, and can say what is wrong with them. Late labels are read as
 events are, by a schema that has only the label and the id.
+
+A record's fields are its decoded keys and values, with dotted names for nested ones. An unknown key is a field that the
+model does not read. A tombstone is a record with no value, and a request is one that lists candidates to choose from. A
+late label comes in a record of its own, after its event.
 """
 
 from collections import Counter

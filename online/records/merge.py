@@ -1,6 +1,8 @@
 """Puts the records of several partitions in time order, so that a backlog is met as it was sent.
 
 Times are in seconds since 1970. A partition's own records always keep their order.
+
+`now` is the time of day. The watermark is the record time before which no more records are expected.
 """
 
 import bisect

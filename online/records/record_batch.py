@@ -1,6 +1,9 @@
 """Many Kafka records as a few arrays. One becomes a Python object, a `Received`, only when it is asked for.
 
 The functions at the end take any sequence of records, and are quick for a `RecordBatch`.
+
+`fields` has a row of integers for each record, such as its offset and the sizes of its bytes in `data`. A size or a
+timestamp of `NONE`, -1, means that it has none. Traces are the tracing headers that are passed on to its prediction.
 """
 
 import itertools

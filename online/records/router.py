@@ -2,6 +2,9 @@
 
 A record's topic says what it is, unless --where or --labels-where say otherwise. Its fields come out flat, with dotted
 names for nested ones.
+
+A record's fields are its decoded keys and values. A tombstone is a record with no value. `renamed` has a tuple for each
+renamed column: its present name, and then its former ones. A derivation is a column that `--derive` computes.
 """
 
 import base64

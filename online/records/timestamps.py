@@ -6,6 +6,10 @@ out of order, and does not move that time. It, or those around it, were sent lat
 is too far for that, it has a wrong clock, and gets the time of the record before it.
 
 Times are in seconds since 1970, `now` is the time of day, and -inf is a time that is not yet known.
+
+`stream_time` is the time that all partitions together have reached. A stream is live if that is within `_LIVE_SECONDS`
+of `now`, and else it is a replay of old records. In `times`, NaN stands for a timestamp in the future, which is never
+believed. A wait is that of an event for its label.
 """
 
 import math
@@ -44,7 +48,7 @@ class Timekeeper:
     ) -> tuple[RecordBatch, Array]:
         """Take a fetch. Returns the records that may go on, mended, and the partition's time at each.
 
-        The others stay in `doubted`, up to `most_bytes` of them. `ended` says that the partition has no more for now.
+        The others stay in `held_back`, up to `most_bytes` of them. `ended` says that the partition has no more for now.
         `stream_time` is the time that all partitions together have reached.
         """
         is_replay = -math.inf < stream_time < now - _LIVE_SECONDS
@@ -90,6 +94,9 @@ def _due_at_end(times: Array, read_at: Array, now: float, stream_time: float) ->
     """How many of the first records must go on, now that the partition has no more.
 
     That is all of them, unless a suspect one has only just been read: the next records may yet show it to be wrong.
+
+    A record is suspect if it jumps over `_LIVE_SECONDS` ahead of the stream and is still as far in the past. So is one
+    from the future, NaN, while the stream has no time to give it instead. `read_at` is when each was read.
     """
     jumps_in_replay = (times > stream_time + _LIVE_SECONDS) & (times < now - _LIVE_SECONDS)
     has_no_time_to_take = np.isnan(times) & (stream_time == -math.inf)

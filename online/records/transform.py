@@ -3,6 +3,11 @@
 `Transform.shape` does that for one record, whose fields are nested dictionaries. `Transform.shape_columns` does the
 same for a batch that has been read as columns. The root is the object that holds the columns, and the envelope is
 what surrounds it.
+
+A derivation is one `--derive NAME=SQL`, its formula is that SQL ready to be called, and its sources are the fields that
+it reads. Here `places` are the dictionaries in which a field is looked for, in turn. `renamed` has a tuple for each
+renamed column: its present name, and then its former ones. A `Coded` is a column as its distinct `values`, with the
+index of each row's in `codes`. A request is a record that lists candidates to choose from.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -37,6 +42,7 @@ class Kind(Enum):
 
 
 def _condition(flag: str, sql: str | None) -> "Expression | None":
+    """The condition that `flag` gives as `sql`, or None if the flag is not given."""
     if not sql:
         return None
     from ...model.data.expressions import Expression  # sqlglot is a slow import
@@ -257,10 +263,11 @@ class Transform:
                 candidate.update(dict.fromkeys(formula.names, value))
 
     def shape_columns(self, fields: Scanned, count: int, labels: bool) -> tuple[Array, Array, dict[str, Coded]]:
-        """As `shape`, for `count` records on a topic of events. `fields` have the values at `paths`.
+        """Tell the events among `count` records that were read as columns, and compute their derived columns.
 
-        Returns which records are events and which are skipped, bool [count] each, and the derived columns. A record
-        that is neither, such as a label or one on which an expression fails, is left to `shape`.
+        `fields` have the values at `paths`, and `labels` says whether the topic holds labels too. Returns which records
+        are events and which are skipped, bool [count] each, and the derived columns. A record that is neither, such as
+        a label or one on which an expression fails, is left to be read by itself.
         """
         batch = _Batch(fields, count, self.prefix)
         are_labels = batch.holds(self._is_label) if labels else np.zeros(count, bool)

@@ -1,4 +1,8 @@
-"""Format 1 to 2. In format 1 a version is one safetensors file that holds everything."""
+"""Format 1 to 2. In format 1 a version is one safetensors file that holds everything.
+
+A version is a saved state of a learner. Its join holds the events and labels that wait for each other, and from format
+2 on it keeps them in logs, which are append-only lists of records.
+"""
 
 import copy
 import itertools

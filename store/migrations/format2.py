@@ -1,4 +1,8 @@
-"""Format 2 to 3: the sections have other names, and a model that stops learning has its own trees to fall back on."""
+"""Format 2 to 3: the sections have other names, and a model that stops learning has its own trees to fall back on.
+
+A version is a saved state of a learner, and a section is its arrays whose names share a prefix. The replay buffer holds
+the events that are kept for refitting the trees.
+"""
 
 from typing import Any
 

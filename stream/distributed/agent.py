@@ -3,6 +3,10 @@
 Each learner's mapper works in rounds, and ends each by leaving a contribution in the model directory. One learner is
 also the reducer: it merges the contributions, writes the model, and answers with receipts. A share is a learner's work
 on one assignment of partitions. After a rebalance or a refusal, a new share starts from the model's offsets.
+
+The mapper is the session that predicts and learns here. The lease is the file that shows which learner writes the
+model, and the live model is the reducer's weights right now. To rest is to ask the directory less often while there is
+no work. A share is `broken` if its offsets may not be committed, and `unheard` if the reducer has missed some of it.
 """
 
 import asyncio
@@ -220,6 +224,7 @@ class DistributedAgent(ReducingAgent):
         return Share(assigned, starts, reader, deliveries, [*publishers.values()])
 
     def _committed(self, assigned: list[Partition]) -> dict[Partition, int]:
+        """The consumer group's committed offsets in these partitions."""
         with Cluster(self.kafka) as cluster:
             return cluster.committed(self.group, assigned) if assigned else {}
 

@@ -1,6 +1,9 @@
 """The half of a distributed learner that waits for the lease, and then merges all contributions into the model.
 
 A contribution is a round of one learner's work, left as a file. The reducer's receipt tells all what it has merged.
+
+The lease is the file that shows which learner writes the model, and that one is the reducer. A run is one learner's
+work from one start in the model's offsets. A version is a saved state of the model.
 """
 
 import asyncio
@@ -93,5 +96,6 @@ class ReducingAgent(WritingAgent):
         self.inputs = shapes  # the group gives out the new partitions by itself
 
     def _lags(self) -> tuple[dict[str, int], list[LearnerNote]]:
+        """Each topic's lag, summed over all learners, and the learners' latest notes."""
         learners = self._reducer.learners if self._reducer else []
         return {topic: sum(learner.lag.get(topic, 0) for learner in learners) for topic in self.inputs}, learners

@@ -1,6 +1,10 @@
 """One learner's work on its partitions, from one start in the model's offsets until a rebalance or a refusal.
 
 The work is cut into numbered rounds, each of which is handed to the reducer as a contribution.
+
+The reducer is the learner that merges those and writes the model. `run` is the name by which it knows this work, whose
+rounds count from 1. A delivery publishes answers and commits their offsets. The watermark is the record time before
+which no more records are expected.
 """
 
 import asyncio
@@ -74,6 +78,7 @@ class Share:
         return sum(self._sent.values())
 
     async def close(self) -> None:
+        """Abandon the publishers that this share owns."""
         await asyncio.gather(*(publisher.abandon() for publisher in self._publishers))
 
 

@@ -227,7 +227,7 @@ class Outbox:
     async def _send(self, publisher: Publisher, events: list[Event]) -> None:
         """Publish `events` and wait for the acknowledgement.
 
-        Any that are too large for the topic go to a new left file.
+        Any that are too large for the topic go to a new, unlocked file, which a server will adopt and try again.
         """
         over_known_limit = max(map(_size, events)) > self._rules[self._topic].largest_record
         if over_known_limit:

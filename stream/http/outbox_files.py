@@ -42,6 +42,7 @@ def entry(events: Sequence[Event]) -> bytes:
 
 
 def _packed_offset(offset: int) -> bytes:
+    """A file's first bytes: the offset up to which it is published, and the checksum of that."""
     return _OFFSET.pack(offset, zlib.crc32(b"%d" % offset))
 
 
@@ -180,6 +181,7 @@ class OutboxFolder:
 
 
 def _digest(text: str) -> str:
+    """A short hash of `text`, for a file's name."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
 
 

@@ -1,4 +1,8 @@
-"""What each route of the server answers."""
+"""What each route of the server answers.
+
+`following` keeps up with the model directory, and its `current` is the state that is served, with its version's number.
+Its `ready` first lets it catch up after an idle time. The /v2 routes are those of the Open Inference Protocol.
+"""
 
 import asyncio
 import codecs
@@ -98,6 +102,7 @@ class Routes:
         return request.match_info["name"]
 
     async def _metadata(self, request: web.Request) -> web.Response:
+        """Describe the served model in the Open Inference Protocol."""
         await self._following.ready()
         name = self._model_name(request)
         served = self._following.current

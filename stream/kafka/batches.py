@@ -2,6 +2,9 @@
 
 A batch is read in the quickest of three ways that takes it: our compiled scan, aiokafka's compiled reader, or a stream
 in Python. The first two need the whole body decompressed, so a large one always takes the third.
+
+A batch is a head of fixed fields, and then a body with the records, which may be compressed. A piece is some of its
+records, with the bytes of memory to count for them.
 """
 
 import gzip

@@ -1,4 +1,7 @@
-"""Where a learner starts to read, and whether the topics are still the ones that it was reading."""
+"""Where a learner starts to read, and whether the topics are still the ones that it was reading.
+
+A topic's shape is its id and its count of partitions. A gap is records that were lost before they were read.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -31,8 +34,7 @@ def first_offsets(cluster: Cluster, shapes: Mapping[str, TopicShape], start: str
 def place(
     progress: Progress, cluster: Cluster, shapes: Mapping[str, TopicShape], settings: ServiceSettings, group: str
 ) -> dict[Partition, int]:
-    """The offset at which to read each partition: the saved one in `progress`, or --start for a topic that is new to
-    it.
+    """The offset at which to read each partition: the one saved in `progress`, or --start for a new topic.
 
     It raises if a topic was made anew, or retention has deleted unread records. With --accept-gap it goes on from the
     earliest record instead.

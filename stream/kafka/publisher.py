@@ -67,6 +67,7 @@ class Publisher:
                 await self._start(_DEFAULT_TRANSACTION_SECONDS)
 
     async def _start(self, transaction_seconds: float) -> None:
+        """Make and start a producer whose transactions time out after `transaction_seconds`."""
         self._producer = patient_producer(
             self._note_refusal,
             self._check_owner,

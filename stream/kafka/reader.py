@@ -1,4 +1,11 @@
-"""Turn a consumer's fetches into batches. They run on Faust's consumer thread."""
+"""Turn a consumer's fetches into batches. The readers run on Faust's consumer thread.
+
+`OrderedReader` is a learner's, and merges the partitions in time order. For each partition a timekeeper mends wrong
+timestamps, and the merger holds the records until no earlier one can come. `GroupReader` is for a scorer, which only
+predicts. Times are in seconds since 1970, and -inf is one that is not yet known. `lateness` is the seconds by which
+records may be out of order. A batch's watermark is a record time, while Kafka's high watermark is a partition's end
+offset. A gap is records that were lost unread.
+"""
 
 import logging
 import math
@@ -63,20 +70,26 @@ async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> di
 
 
 def _offset(records: RecordBatch, place: int) -> int:
+    """The Kafka offset of the record at the index `place`."""
     return int(records.fields[place, OFFSET])
 
 
 def _gone(error: OffsetOutOfRangeError) -> str:
+    """Words for a message: which offset the broker no longer has, and why that may be."""
     (topic, index), offset = next(iter(error.args[0].items()))
     return f"offset {offset} of {topic}[{index}] is gone: retention has deleted it, or the topic was made anew"
 
 
 def _gap(error: OffsetOutOfRangeError) -> GapError:
+    """The error to stop with when an unread offset is gone."""
     return GapError(f"{_gone(error)}. --accept-gap goes on from the earliest record")
 
 
 def _silent(consumer: AIOKafkaConsumer, waiting: Collection[TopicPartition], now: float) -> list[Partition]:
-    """Even a fetch that finds nothing is answered many times a second."""
+    """Those of the `waiting` partitions for which no fetch was answered in the last `_STALL_SECONDS`.
+
+    Even a fetch that finds nothing is answered many times a second.
+    """
     return [p for p in waiting if now - (consumer.last_poll_timestamp(p) or 0) / 1000 > _STALL_SECONDS]
 
 
@@ -121,16 +134,18 @@ class OrderedReader:
         self.waits_for_stalled = False  # for a partition that has stalled, however long
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
+        """Give `consumer` the wanted partitions, each at its position. One that is new starts at offset 0."""
         for partition in self.wanted:
             self._positions.setdefault(TopicPartition(*partition), 0)
         consumer.assign(list(self._positions))
         self.seek(consumer)
 
     def note_time(self, newest: float) -> None:
-        """A record time that other readers of the stream have seen."""
+        """Move the stream's clock on to `newest`, a record time that other readers of the stream have seen."""
         self._clock.note(newest, time.time())
 
     def seek(self, consumer: AIOKafkaConsumer) -> None:
+        """Move `consumer` to this reader's positions, and count no partition as stalled yet."""
         for partition, offset in self._positions.items():
             consumer.seek(partition, offset)
         self._moved = dict.fromkeys(self._positions, time.time())
@@ -216,9 +231,11 @@ class OrderedReader:
     def _note_idle(
         self, idle: Mapping[TopicPartition, float], open_transactions: Collection[TopicPartition], now: float
     ) -> None:
-        """A partition that is read to its end has the stream's time, as of its last fetch, whose moment is in `idle`.
+        """Move on the time of the partitions that have nothing to read, so that they do not hold up the watermark.
 
-        One with an open transaction keeps the time that it had, until the transaction has hung for the grace period.
+        One that is read to its end gets the stream's time as of the earliest moment in `idle`, which has each one's
+        last fetch, less the lateness. One with an open transaction keeps the time that it had, until the transaction
+        has hung for the grace period.
         """
         reached = self._clock.at(min(idle.values(), default=now) - self._lateness)
         self._idle_until.update(dict.fromkeys(idle, reached))
@@ -232,7 +249,10 @@ class OrderedReader:
         return max(self._merger.latest(partition), self._idle_until.get(partition, -math.inf))
 
     def _label_ceilings(self, open_transactions: Collection[TopicPartition]) -> dict[TopicPartition, float]:
-        """Labels do not overtake events in an open transaction, as they would be taken for earlier events' labels."""
+        """For each partition of labels, the time after which its records must wait. Empty if none must.
+
+        Labels do not overtake events in an open transaction, as they would be taken for earlier events' labels.
+        """
         times = [
             max(self._merger.latest(partition), self._idle_until[partition])
             for partition in open_transactions
@@ -253,13 +273,14 @@ class GroupReader(ConsumerRebalanceListener):
         consumer.subscribe(list(self._topics), listener=self)
 
     async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Their next owner repeats what is not yet committed, unless that is this process again."""
+        """Drop the records not yet handed on. The next owner repeats what is not committed, unless it is this one."""
         self._unread.clear()
 
     async def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         log.info("scoring partitions %s", sorted(partition.partition for partition in assigned))
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
+        """The next batch of up to `BATCH_RECORDS` records. They are not merged by time, and it has no watermark."""
         fetched = {} if self._unread else await self._fetch(consumer)
         for partition, unpacked in fetched.items():
             new = unpacked.records[unpacked.records.fields[:, OFFSET] >= self._read.get(partition, 0)]
@@ -284,6 +305,7 @@ class GroupReader(ConsumerRebalanceListener):
         return Batch(RecordBatch.join(pieces), offsets, ends, silent=silent, open_transactions=open_transactions)
 
     async def _fetch(self, consumer: AIOKafkaConsumer) -> dict[TopicPartition, Unpacked]:
+        """Fetch, or else move a partition that has no usable offset to one that it has, and return nothing."""
         try:
             return await _fetch(consumer, True, self._accept_gap)
         except NoOffsetForPartitionError as error:

@@ -1,4 +1,7 @@
-"""What an agent is waiting for, and since when. A wait that lasts is a stall."""
+"""What an agent is waiting for, and since when. A wait that lasts is a stall.
+
+A trouble is one such wait. It is known by its cause, such as the broker or the store, and its subject within that.
+"""
 
 import time
 from collections.abc import Hashable, Iterator

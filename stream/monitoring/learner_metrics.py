@@ -1,6 +1,9 @@
 """A learner's Prometheus metrics. Scores and drift are worked out when they are scraped.
 
 The live model is scored beside the frozen one, which is its snapshot as it was before any learning from the stream.
+
+A version is a saved state of the learner, and its snapshot is the version from `bootstrap` or `columns` that it
+descends from. The session is the learner's state in memory, and its vitals are what monitoring reads of that.
 """
 
 import logging
@@ -158,10 +161,9 @@ class LearnerMetrics:
             yield by_label(GaugeMetricFamily, f"deepgbm_rolling_{name}", about, "model", values)
 
     def _frozen_model(self, number: int, live: Model) -> Model | None:
-        """The model of version `number`, which is read once. None, with a warning, if it cannot be compared with
-        `live`.
+        """The model of version `number`, or None, with a warning, if it cannot be compared with `live`.
 
-        A store that fails is asked again at the next scrape.
+        It is read once, but a store that fails is asked again at the next scrape.
         """
         if not self._frozen or self._frozen.number != number or isinstance(self._frozen.model, StorageError):
             try:

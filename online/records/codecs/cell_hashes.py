@@ -2,6 +2,9 @@
 
 `cells` is [records, columns, 3], with each value's kind and its span in `data`. The hash is FNV-1a of 64 bits (Fowler,
 Noll and Vo), and two spellings with one hash are taken to be equal.
+
+A cell is one field of one record, and its spelling is its value's bytes as JSON. Kinds, such as absent or text, are
+ordered integers.
 """
 
 from typing import Any

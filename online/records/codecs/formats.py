@@ -2,6 +2,8 @@
 
 Asking the registry takes time, so reading never does. A caller first gives a batch's `unresolved` ids to `resolve`,
 which makes a reader for each schema, or remembers why there is none.
+
+A codec reads one format, such as JSON or Avro. The registry is the service that holds the schemas, by their ids.
 """
 
 import json

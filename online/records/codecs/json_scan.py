@@ -2,6 +2,9 @@
 
 A field is known by the hash of its dotted name, which goes on from the hash of its prefix: `user.` for `age` within
 `user`. A zero byte follows each record. JSON allows it nowhere, so it ends every loop.
+
+A cell holds one field of one record: its value's kind, the span of its bytes in `data`, and its number. A record is
+taken if the scan has read all of it. Any other is left to a slower reader.
 """
 
 from typing import Any, NamedTuple

@@ -1,6 +1,6 @@
 """Compiled loops that each read one JSON value at a place in an array of bytes, for the scan in `json_scan.py`.
 
-A value's kind is that of its cell, and ABSENT if the value is broken or unusual. No loop needs a bound: a zero byte
+A value's kind is its type, such as TEXT, and ABSENT if it is broken or unusual. No loop needs a bound: a zero byte
 follows each record, JSON allows it nowhere, and the array ends with padding for those that read eight bytes at once.
 """
 

@@ -3,6 +3,9 @@
 Messages and fields go by their rows in the plan. A value becomes a cell, with its spelling as JSON after the records in
 `data`. `place` is how far a record has been read, and `end` where the present message ends. A loop gives up on a record
 by returning a place beyond that end. See https://protobuf.dev/programming-guides/encoding/.
+
+A cell holds one field of one record: its value's kind, the span of its spelling, and its number. A record is taken if
+the scan has read all of it. Any other is left to a slower reader.
 """
 
 from collections.abc import Collection, Sequence

@@ -2,6 +2,8 @@
 
 A value that the producer has set wins over a default, and a default over a null. Among equals the newer name wins.
 `transform.drop_outranked_defaults` and `Schema.with_present_names` do the same for a single record.
+
+A cell is what a scan has found for one field of one record: the value's kind, its span in `data`, and its number.
 """
 
 from typing import Any
