@@ -1,6 +1,9 @@
 """The feature operator for entities: it adds to each event what its customer, terminal or item has done so far.
 
 The schema's `keys` declare the entities. `EntityFeatures` holds counts of each one's events, and means of their labels.
+
+A learner, the process that learns, keeps those tables. A scorer only predicts, from a copy of them that lags behind the
+stream. A version is a saved state. The guard is the stage that undoes what wrong labels have taught.
 """
 
 from typing import TYPE_CHECKING
@@ -46,7 +49,10 @@ class Entities(FeatureOperator["EntityFeatures"]):
         return self.features.observe(rows, distrust_labels=quarantined)
 
     def count_apart(self, rows: Rows) -> Rows:
-        """Add entity features to a scorer's events, and count them beside the learner's tables, which lag."""
+        """Add entity features to a scorer's events, and count them beside the learner's tables, which lag.
+
+        No event counts twice: the scorer's row for an entity is replaced by the learner's once that has caught up.
+        """
         if self._scorers_events is None:
             self._scorers_events = self.features.new_local_events()
         return self.features.observe_locally(rows, self._scorers_events)
@@ -70,9 +76,11 @@ class Entities(FeatureOperator["EntityFeatures"]):
         return self.context.model.task.clipped_targets(events, events.predictions)
 
     def keep(self) -> None:
+        """Make the labels so far final, so that no rollback takes them out of the entities' means."""
         self.features.keep_labels()
 
     def roll_back(self, undone: int) -> None:
+        """Take the labels since the last `keep` out of the entities' means. The events stay counted."""
         self.features.take_back_labels()
 
     def state(self) -> State:

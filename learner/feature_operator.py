@@ -2,6 +2,9 @@
 
 The schema declares it, and its state is saved in the version, so every role gives the same features unasked. A role
 that learns keeps the state. A scorer or a mapper reads a learner's copy, which lags behind the stream.
+
+A version is a saved state, and a role is what a process does with the model. A scorer only predicts, and a mapper is
+one of several learners that share a model.
 """
 
 from abc import ABC, abstractmethod

@@ -1,6 +1,9 @@
 """From rows to answers: feature operators, the model, and then the stages that change what is published.
 
 Every role goes this one way, and `build_pipeline` makes the pipeline for each, from the list in `stages.py`.
+
+A stage is one step around the model, such as the guard. A feature operator is a stage that adds features to rows. A
+role is what the pipeline is for, such as learning, or scoring, which only predicts from a learner's state.
 """
 
 import inspect

@@ -1,6 +1,7 @@
 """Changes a few rows of a large array that is still being read, without copying it whole.
 
-A scorer applies each delta in this way, while other threads still predict with the array as it was.
+A scorer, a process that only predicts, applies each delta of the learner's latest changes in this way, while other
+threads still predict with the array as it was.
 Successive states of the array take turns in two buffers. A buffer comes back when nothing refers to its state any
 more, and then needs only the rows that have changed since.
 """

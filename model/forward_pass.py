@@ -1,6 +1,8 @@
 """The work behind a prediction, which learning the same rows needs too unless the model has changed meanwhile.
 
 A batch that is cut or joined only notes which rows of which passes it has. They are gathered if it is learned in time.
+
+A revision is a token that the model replaces at each change, so a pass holds only while it has the model's.
 """
 
 from collections.abc import Sequence
@@ -35,11 +37,12 @@ class PassRows(NamedTuple):
         return self.passes[0] if len(self.passes) == 1 and self.places is None else None
 
     def cut(self, index: slice | Array) -> "PassRows":
+        """The same passes, for only the batch's rows at `index`."""
         return PassRows(self.passes, self._all_places()[index])
 
     @staticmethod
     def join(pieces: Sequence["PassRows | None"]) -> "PassRows | None":
-        """None unless every piece has its passes, and all are of one revision."""
+        """The passes of batches that are joined. None unless every piece has its own, and all are of one revision."""
         passes: list[ForwardPass] = []
         places = []
         rows_before = 0
@@ -77,4 +80,5 @@ class PassRows(NamedTuple):
         return sum(len(forward.encoded.dense) for forward in self.passes)
 
     def _all_places(self) -> Array:
+        """The place of each of the batch's rows, among the rows of all passes in turn."""
         return np.arange(self._rows_of_passes()) if self.places is None else self.places

@@ -3,6 +3,9 @@
 The report is called evidence: sufficient statistics, which the reducer adds to the shared model. Only the categories'
 label statistics and the parts that can give evidence learn here. The other parts, and the stacker, learn at the
 reducer, from a sample of the events.
+
+The reducer is the one learner that merges and writes the model. A slot is the row of a category, or of a number's
+bucket, in the model's tables. The clock counts learned events.
 """
 
 import numpy as np

@@ -1,4 +1,7 @@
-"""Rows together with what was predicted for them. They keep it while they wait for their labels, and are learned."""
+"""Rows together with what was predicted for them. They keep it while they wait for their labels, and are learned.
+
+The correction is what the learner adds to the model's prediction from the very latest labels.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -3,7 +3,8 @@
 A score is a model's raw output. The link turns it into the expected value of the target, such as a probability.
 
 `outputs`, `link`, `gradient` and `curvature` are also compiled into the loops that step event by event, so they use
-only what numba takes. The functions named `_compiled_...` tell numba how to call them.
+only what numba takes. A loss is a named tuple, on which numba knows no such methods. So each function named
+`_compiled_...` is called at compile time with the loss's numba type, and returns the method of its class to inline.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -292,21 +293,25 @@ def shared_loss(*schemas: Schema) -> Loss:
 
 @overload_method(types.BaseNamedTuple, "outputs", inline="always")
 def _compiled_outputs(self: Any, count: Any) -> Any:
+    """Let compiled code call `loss.outputs`."""
     return _with_any_types(self.instance_class.outputs)
 
 
 @overload_method(types.BaseNamedTuple, "link", inline="always")
 def _compiled_link(self: Any, scores: Any) -> Any:
+    """Let compiled code call `loss.link`."""
     return _with_any_types(self.instance_class.link)
 
 
 @overload_method(types.BaseNamedTuple, "gradient", inline="always")
 def _compiled_gradient(self: Any, expected: Any, target: Any) -> Any:
+    """Let compiled code call `loss.gradient`."""
     return _with_any_types(self.instance_class.gradient)
 
 
 @overload_method(types.BaseNamedTuple, "curvature", inline="always")
 def _compiled_curvature(self: Any, expected: Any, target: Any) -> Any:
+    """Let compiled code call `loss.curvature`."""
     return _with_any_types(self.instance_class.curvature)
 
 

@@ -3,6 +3,10 @@
 The layout turns rows into features. Each part gives scores for those, and the stacker weighs the scores into one margin
 for each output, which the task's link makes a prediction. Parts that add nothing may be disabled. A model that has
 stopped learning blends in the fallback, which is plain LightGBM.
+
+A part is one predictor, such as the trees or the network. The teacher is the model's own LightGBM trees. The nowcast is
+offsets to the margin, from events that still wait for labels. A version is a saved state; a scorer is a process that
+only predicts, and gets the changes between versions as deltas.
 """
 
 import copy
@@ -112,7 +116,7 @@ class Model:
 
     @property
     def has_fallback(self) -> bool:
-        """A model that is asked to predict without trees gets none."""
+        """Whether it keeps a fallback. A model that is asked to predict without trees does not."""
         return self.trees in self.places
 
     def predict(self, rows: Rows, derived: Array | None = None, *, new: bool = False) -> LoggedPredictions:
@@ -163,7 +167,7 @@ class Model:
         return [part for part, is_disabled in zip(self._parts, marks, strict=True) if not is_disabled]
 
     def disable(self, parts: Collection[Part[Any]]) -> None:
-        """Only these are disabled from now on."""
+        """Disable these parts, and enable all others. A disabled part's scores are imputed from the others'."""
         absent = np.zeros(len(self._stacker.weights), bool)
         for part in parts:
             absent[self.places[part]] = True
@@ -225,7 +229,10 @@ class Model:
         return np.concatenate([np.empty((len(logged), 0), np.float32), *found], axis=1)
 
     def rescale(self, mean: float, scale: float) -> None:
-        """The parts learn a regression's standardised label, so all that they know holds in its new unit."""
+        """Give a regression's label a new mean and scale, as when its unit has changed.
+
+        The parts learn the standardised label, so all that they know holds in the new unit.
+        """
         self.task = self._blueprint.task = replace(self.task, label_mean=mean, label_scale=scale)
 
     def learn(self, batch: LoggedPredictions) -> tuple[ReplayExamples, bool]:
@@ -344,7 +351,7 @@ class Model:
         return nest(layout=self.layout.touched(), **{part.name: part.touched() for part in self._parts})
 
     def coarse(self) -> Coarse:
-        """For each array of `state` that may be thinned in the deltas for scorers, the columns that they need."""
+        """For each array of `state` that scorers may be sent at low precision, the columns that they do not need."""
         tables = dict.fromkeys(nest(layout=nest(tables=self.layout.tables.state())), NO_COLUMNS)
         return tables | {name: columns for part in self._parts for name, columns in part.coarse().items()}
 

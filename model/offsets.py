@@ -1,6 +1,9 @@
 """The rows of the nowcast's table of offsets to the score.
 
 Row 0 is the whole stream's. Each field's value is hashed to one of the others. An event's offset is its rows' sum.
+
+The nowcast estimates what has changed from the events that still wait for labels. A field is a column taken as a choice
+among values, such as categories or a number's buckets.
 """
 
 import numpy as np

@@ -31,6 +31,7 @@ def _same_column(old: Schema, new: Schema, role: str) -> bool:
 
 
 def can_carry_labels(old: Schema, new: Schema) -> bool:
+    """Whether `new` has every class of `old`, or both are regressions."""
     return bool(old.classes) == bool(new.classes) and set(old.classes) <= set(new.classes)
 
 

@@ -3,6 +3,8 @@
 The scale is fitted on the table, by one column if that explains the delays. Each class has a histogram of its
 factors, which follows the stream. The histograms' axes are logarithmic, and a position is a point on such an axis,
 where bin n runs from n to n + 1. Delays and ages are in seconds.
+
+The table is the one that the model was bootstrapped from. `label` is a class's number, and a regression has one class.
 """
 
 from dataclasses import dataclass, replace

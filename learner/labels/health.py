@@ -2,6 +2,9 @@
 
 With a default label, a label that misses its event teaches the model the opposite. The loss cannot show that:
 a model that always says 0 is perfect when every label is 0.
+
+A label is matched if it has found its event, and stray if not. A stray one is late if its event is known to have come.
+A silence is a run of events that all got the default label.
 """
 
 import logging
@@ -55,7 +58,7 @@ class EventSample:
         self._times = dict(zip(ids[kept].tolist(), times[kept].tolist(), strict=True))
 
     def delays(self, ids: Array, times: Array) -> list[float]:
-        """Of those labels whose events are in the sample, which then leave it."""
+        """The seconds from event to label, for those of these labels whose events are sampled. Those then leave."""
         chosen = ids % self._stride == 0
         labels = zip(ids[chosen].tolist(), times[chosen].tolist(), strict=True)
         return [time - self._times.pop(key) for key, time in labels if key in self._times]
@@ -100,6 +103,7 @@ class JoinHealth:
         counts.silent_for += len(predictions)
 
     def _chances_of_a_label(self, predictions: Array) -> Array:
+        """[n]: each event's predicted chance of getting another label than the default one."""
         if self._schema.task == "regression":
             return np.full(len(predictions), _RARE)
         by_class = np.hstack([1 - predictions, predictions]) if self._schema.task == "binary" else predictions
@@ -170,4 +174,5 @@ def _faded(good: float, bad: float, more_good: int, more_bad: int) -> tuple[floa
 
 
 def _share(bad: float, good: float) -> float:
+    """The share of the labels that are `bad`, or 0 while there are too few to tell."""
     return bad / (bad + good) if bad + good >= _ENOUGH else 0.0

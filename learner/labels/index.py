@@ -8,6 +8,9 @@ the nearest, so arrivals at its end, a producer that catches up and the expiry a
 
 An entry costs about 70 bytes. The hash table grows by one bucket at a time (linear hashing) and the arrays grow in
 place, so no step takes longer because ten million events wait.
+
+A place is an entry's row in `entries`, and NONE is no entry. `key` is the hash of an id. A report says in which
+position a chosen candidate was shown.
 """
 
 from typing import Any, NamedTuple
@@ -91,7 +94,7 @@ class Index(NamedTuple):
         return self.entries[places]
 
     def make_room(self, more: int) -> None:
-        """Call it before adding entries. It may move the arrays, so keep no view of them."""
+        """Make room for `more` entries, before they are added. It may move the arrays, so keep no view of them."""
         needed = int(self.room["used"][0]) + more
         if needed > len(self.entries):
             for array in (self.entries, self.buckets):
@@ -138,6 +141,7 @@ def had_an_event(index: Index, key: Any) -> bool:
 
 @compiled(allocates=False)
 def _tag(key: Any) -> Any:
+    """What stands for an id in the set of forgotten ones: its high 32 bits, made odd."""
     return np.uint32(key >> np.uint64(32)) | np.uint32(1)  # 0 is an empty slot
 
 
@@ -175,6 +179,7 @@ def change_kind(index: Index, place: int, kind: int) -> None:
 
 @compiled(allocates=False)
 def remove(index: Index, place: int) -> None:
+    """Unlink an entry from its timeline and its queue, and free its place. An event's id is noted as forgotten."""
     entry = index.entries[place]
     earlier = int(entry["earlier"])
     later = int(entry["later"])
@@ -224,6 +229,7 @@ def _dequeue(index: Index, place: int) -> None:
 
 @compiled(allocates=False)
 def _free_place(index: Index) -> int:
+    """A place for a new entry: one that was freed, or else the next unused one, for which a bucket is added."""
     room = index.room[0]
     place = int(room["free"])
     if place != NONE:
@@ -236,6 +242,7 @@ def _free_place(index: Index) -> int:
 
 @compiled(allocates=False)
 def _bucket(index: Index, key: Any) -> int:
+    """The id's bucket. It goes by one more bit of `key` if that bucket has been split in this round."""
     room = index.room[0]
     bucket = int(np.int64(key & np.uint64(2 * room["round"] - 1)))
     return bucket if bucket < room["buckets"] else bucket - room["round"]
@@ -243,7 +250,7 @@ def _bucket(index: Index, key: Any) -> int:
 
 @compiled(allocates=False)
 def _nearest_cursor(index: Index, timeline: int, key: Any, time: float) -> int:
-    """Of that timeline of the id, or NONE if it has no entry."""
+    """The place of the cursor nearest to `time` in that timeline of the id, or NONE if the timeline is empty."""
     entries = index.entries
     nearest = np.int64(NONE)
     place = np.int64(index.buckets[_bucket(index, key)])
@@ -286,6 +293,7 @@ def _remove_cursor(index: Index, place: int) -> None:
 
 @compiled(allocates=False)
 def _split_a_bucket(index: Index) -> None:
+    """Grow the hash table by one bucket, which takes over some of the cursors of the next one in turn."""
     room = index.room[0]
     bucket = room["buckets"] - room["round"]
     place = np.int64(index.buckets[bucket])

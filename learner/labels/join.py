@@ -3,6 +3,11 @@
 The matcher pairs them in an index in memory, and says what it did in a journal of notes. The notes are carried out
 on three logs, which go to the model directory: `events` has each event with its prediction, `labels` the rest of the
 index, and `held` the labelled events that are not to be learned yet. A log's records go by serial numbers.
+
+An origin names the bootstrap, or change of columns, that a model stems from, and has its schema. Logged records carry
+theirs: under another origin their events are predicted again, by `predict`, and their labels' classes are renumbered.
+`sources` are the events' partitions and offsets. The watermark is the record time before which no more records are
+expected. A note's `slot` is the position in which a candidate was shown, and 0 if it was not.
 """
 
 import logging
@@ -44,6 +49,7 @@ _RECORDED = "id", "time", "label", "kind", "digest", "event"  # the columns of t
 
 
 def default_label(schema: Schema, settings: JoinSettings) -> float | None:
+    """The label that an event gets if its wait ends without one, as a number. None without --default-label."""
     if settings.default_label is None:
         return None
     try:
@@ -56,7 +62,7 @@ def default_label(schema: Schema, settings: JoinSettings) -> float | None:
 
 
 def compile_rules() -> None:
-    """Now, rather than while an event waits."""
+    """Compile the matcher's loops now, rather than while an event waits."""
     matcher = Matcher(JoinSettings(), math.nan)
     matcher.add(arrivals({"id": ()}))
     matcher.expire(0.0)
@@ -67,10 +73,10 @@ class Joined:
     """What one call on the join has settled."""
 
     labelled: Labelled | None = None  # ready to be learned, in order
-    serials: Array | None = None  # of those, which count the events as they came. None if all get a label
+    serials: Array | None = None  # of those, in the log of events. None with a default label, or if some were lost
     outcomes: Counter[str] = field(default_factory=Counter)
     label_outcomes: Counter[str] = field(default_factory=Counter)
-    times: tuple[Array, Array] | None = None  # of those: their events', and their labels' or NaN
+    times: tuple[Array, Array] | None = None  # of the labelled: their events' times, and their labels' or NaN
     held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
     corrections: Labelled | None = None  # to be learned too: they make up for the labels that these events had first
     unseen: Array | None = None  # the ids of events that are now known not to have been shown
@@ -88,6 +94,7 @@ class _Fetched(NamedTuple):
     order: Array  # which puts the pieces' rows in the order of the others
 
     def column(self, name: str) -> Array:
+        """One column of the log for these events, in the order of `logged`."""
         return np.concatenate([piece.columns[name] for piece in self.pieces])[self.order]
 
 
@@ -123,7 +130,10 @@ class LabelJoin:
         self.guarded = False  # whether a guard rolls back what is learned while the join mislabels
 
     def _restore_index(self) -> None:
-        """An event in the log of events waits, unless the log of labels says that it is settled."""
+        """Rebuild the matcher's index from the logs.
+
+        An event in the log of events waits, unless the log of labels says that it is settled.
+        """
         settled = [np.zeros(0, np.int64)]
         labels = []
         obsolete = []
@@ -154,6 +164,7 @@ class LabelJoin:
             self._matcher.restore(kinds, saved)
 
     def _can_carry(self, origin: str) -> bool:
+        """Whether labels that were logged under `origin` can be turned into this model's."""
         return origin == self._origin_text or can_carry_labels(Origin.from_text(origin).schema, self.origin.schema)
 
     def _carried(self, labels: Array, origin: str) -> Array:
@@ -163,6 +174,7 @@ class LabelJoin:
         return carried_labels(labels, Origin.from_text(origin).schema, self.origin.schema)
 
     def __len__(self) -> int:
+        """How many events wait for a label or are held."""
         return self._matcher.waiting + len(self._schedule)
 
     @property
@@ -171,6 +183,7 @@ class LabelJoin:
 
     @property
     def over_cap(self) -> bool:
+        """Whether the index has more entries of some kind, such as events or labels, than there is room for."""
         return self._matcher.most_of_a_kind > self._capacity.events
 
     @property
@@ -187,7 +200,7 @@ class LabelJoin:
 
     @property
     def lost_events(self) -> int:
-        """Those of them that were still to be learned."""
+        """How many of the saved events that could not be read were still to be learned."""
         return max(0, sum([*self._events.lost.values(), *self._held.lost.values()]) - self._lost_after_learning)
 
     def add(
@@ -218,14 +231,20 @@ class LabelJoin:
         return joined
 
     def add_reports(self, stamps: Stamps, slots: Array, predict: Predict) -> Joined:
-        """Where chosen candidates were really shown, or 0 for nowhere. It counts for those not yet learned."""
+        """Take in reports of the positions in which chosen candidates were really shown, with 0 for nowhere.
+
+        A report counts for a candidate that is not yet learned.
+        """
         reports = arrivals({"id": stamps.ids, "time": stamps.times, "label": slots, "event": rules.A_REPORT})
         joined = self._settle(self._matcher.add(reports, self._labels.next_serial), predict)
         joined.label_outcomes["report"] = len(slots)
         return joined
 
     def hold(self, joined: Joined, due: Array) -> Joined:
-        """Keep its labelled events for `release`, also those that are `due` now, so that the classes stay mixed."""
+        """Move the labelled events of `joined` to the log of held events, each until its time in `due`.
+
+        Even those that are due now wait for `release`, so that the classes stay mixed.
+        """
         if joined.labelled:
             logged, sources = joined.labelled
             first = self._held.next_serial
@@ -236,7 +255,10 @@ class LabelJoin:
         return replace(joined, labelled=None)
 
     def release(self, watermark: float, predict: Predict) -> Joined:
-        """Hands on the held events that are due by `watermark`."""
+        """Take a batch of the held events that are due by `watermark` out of their log, to be learned.
+
+        Those that cannot be read back are counted as lost.
+        """
         serials = self._schedule.take(watermark, _RELEASED_AT_ONCE)
         if not len(serials):
             return Joined()
@@ -245,14 +267,14 @@ class LabelJoin:
         if found := self._fetch(self._held, serials, predict):
             labels = np.concatenate([self._carried(piece.columns["label"], piece.origin) for piece in found.pieces])
             joined.labelled = found.logged.replace(labels=labels[found.order]), found.sources
-            numbers = found.column("number")
+            numbers = found.column("number")  # their serials in the log of events, or -1 if `hold` was given none
             joined.serials = numbers if numbers.min() >= 0 else None
             joined.outcomes["lost"] -= len(found.places)
         self._held.drop(serials)
         return joined
 
     def expire(self, watermark: float, predict: Predict) -> Joined:
-        """No record before `watermark` is expected. Beyond the cap, the oldest entries go too."""
+        """End the waits that are over by `watermark`. Beyond the cap, the oldest entries go too."""
         self._capacity.grow(self._matcher.most_of_a_kind, self._events.record_bytes)
         return self._settle(self._matcher.expire(watermark, self._capacity.events, self._labels.next_serial), predict)
 

@@ -1,4 +1,9 @@
-"""Decides which label belongs to which event. `run`, `backtest` and `capture` all pair their records here."""
+"""Decides which label belongs to which event. `run`, `backtest` and `capture` all pair their records here.
+
+An arrival is an event, a label, or a report of where a chosen candidate was shown. Each call returns a journal, whose
+notes tell the caller what to learn and what to log. The watermark is the record time before which no more records are
+expected.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -18,7 +23,7 @@ _ABSENT = {"id": 0, "time": 0, "label": np.nan, "event": rules.NO_EVENT, "record
 
 
 def arrivals(columns: Mapping[str, Any]) -> Array:
-    """From columns that are named as the fields of `rules.ARRIVAL`. Without the column `event` they are labels."""
+    """An array of `rules.ARRIVAL`, from columns named as its fields. Without the column `event` they are labels."""
     found = np.empty(len(columns["id"]), rules.ARRIVAL)
     for name, absent in _ABSENT.items():
         found[name] = columns.get(name, absent)
@@ -53,21 +58,24 @@ class Matcher:
         return max(self.waiting, *map(self.index.size, (EARLY, SETTLED, UNMATCHED, SHOWN)))
 
     def restore(self, kinds: Array, saved: Array) -> None:
+        """Put saved arrivals back in the index, as entries of these `kinds`. Events must come before labels."""
         self.index.make_room(len(saved))
         rules.restore(self.index, self._window, kinds, saved)
 
     def add(self, arrivals: Array, next_record: int = 0) -> Journal:
+        """Take in a batch of arrivals, and pair those that belong together."""
         self.index.make_room(2 * len(arrivals))  # an event may bring a label
         step = self._step(len(arrivals), next_record)
         rules.arrive(self.index, step, arrivals, np.zeros(len(arrivals), np.int64))
         return _journal(step)
 
     def expire(self, watermark: float, cap: int = sys.maxsize, next_record: int = 0) -> Journal:
-        """No record before `watermark` is expected. It ends some thousand waits, and says if more are due."""
+        """End up to some thousand waits that are over by `watermark`. The journal says if more are due."""
         step = self._step(_EXPIRY_STEP, next_record)
         return _journal(step, rules.expire(self.index, step, float(watermark), cap, _EXPIRY_STEP))
 
     def _step(self, records: int, next_record: int) -> rules.Step:
+        """The settings for one call of the rules, with an empty journal that has room for so many `records`."""
         settings = self._settings
         counts = np.zeros(1, rules.COUNTS)
         counts["next_record"] = next_record
@@ -83,5 +91,6 @@ class Matcher:
 
 
 def _journal(step: rules.Step, more: bool = False) -> Journal:
+    """The notes and the counts that the rules have written into `step`."""
     notes, _, *outcomes = step.counts[0].item()
     return Journal(step.notes[:notes], dict(zip(rules.LABEL_OUTCOMES, outcomes, strict=True)), more)

@@ -5,6 +5,9 @@ and so is a silence as it lengthens. The nowcast keeps a sample of the waiting e
 of the id, so that an event's label is sampled with it. From time to time Kalman filters (`nowcast_filters.py`) run over
 that sample, and give offsets to the model's present scores. Each run starts from nothing, so no label counts twice, and
 a corrected or delayed label counts as it now is.
+
+A margin is the model's log odds. There is an offset for the whole stream, and one for each value of each field, which
+is a category or a number's bucket. The offsets are scaled by their trust: how well earlier ones have done.
 """
 
 import math

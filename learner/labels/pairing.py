@@ -3,6 +3,9 @@
 A label belongs to the latest event before it that has its id, if it is within the wait of that event. Otherwise it
 belongs to the next one, if it is early by at most the wait; or by at most the lateness, where the id has had an event
 before. Of an event's labels the latest counts. Reports of where a candidate was shown go by the same rule.
+
+The wait is how long an event waits for its label, and the lateness is how far out of order records may come. `event`
+and `label` are places in `index.entries`, and NONE is no entry.
 """
 
 from typing import Any, NamedTuple

@@ -5,6 +5,10 @@ default label when its wait ends. Clicks would otherwise be learned long before 
 
 An event that waits no longer is kept for a grace period. If records that are delivered late give it another label than
 the one that was learned, that is noted as a correction. So the watermark decides only when to learn, and never a pair.
+
+The watermark is the record time before which no more records are expected. `event`, `label` and `place` are places in
+`index.entries`, and NONE is no entry. An entry's own `event` is a serial number in the log of events. A report says in
+which position, or slot, a chosen candidate was shown. The journal's notes tell the caller what to learn and to log.
 """
 
 from typing import Any, NamedTuple
@@ -82,8 +86,9 @@ class Step(NamedTuple):
 
 @compiled(allocates=False, nogil=True)
 def arrive(index: Index, step: Step, arrivals: Array, places: Array) -> None:
-    """The events go in first, so that no label is given to an event whose successor is in the same batch.
+    """Add a batch of events, labels and reports to the index, and note what follows from each.
 
+    The events go in first, so that no label is given to an event whose successor is in the same batch.
     `places` is scratch space, with a NONE for each arrival.
     """
     for number, arrival in enumerate(arrivals):
@@ -101,7 +106,7 @@ def arrive(index: Index, step: Step, arrivals: Array, places: Array) -> None:
 
 @compiled(allocates=False)
 def _add_event(index: Index, step: Step, arrival: Any) -> int:
-    """Returns its place, or NONE if it does not wait."""
+    """Index an arriving event, and return its place. NONE if it does not wait: it has no id, or is a duplicate."""
     if arrival["id"] == NO_ID:
         _note(step, READY, arrival)
         return NONE
@@ -123,6 +128,7 @@ def _add_event(index: Index, step: Step, arrival: Any) -> int:
 
 @compiled(allocates=False)
 def _insert_event(index: Index, kind: int, arrival: Any, label: float) -> int:
+    """Add an event's entry, and return its place. A waiting event whose id has a later one becomes SUPERSEDED."""
     place = add(index, kind, arrival["id"], arrival["time"], label)
     entry = index.entries[place]
     entry["event"] = arrival["event"]
@@ -161,6 +167,7 @@ def _begin_wait(index: Index, step: Step, event: int, label_in_event: float) -> 
 
 @compiled(allocates=False)
 def _add_label(index: Index, step: Step, arrival: Any) -> None:
+    """Index an arriving label, and give it to its event. Without an event it is kept as EARLY."""
     label = add(index, MATCHED, arrival["id"], arrival["time"], arrival["label"])
     event = event_of(index, step.window, label)
     if event == NONE:
@@ -185,6 +192,7 @@ def _add_label(index: Index, step: Step, arrival: Any) -> None:
 
 @compiled(allocates=False)
 def _add_report(index: Index, step: Step, arrival: Any) -> None:
+    """Index a report of where a candidate was shown. Its `label` is the position, or 0 for nowhere."""
     _record(index, step, add(index, SHOWN, arrival["id"], arrival["time"], arrival["label"]))
     if arrival["label"] == 0:
         _note(step, UNSEEN, arrival)
@@ -192,6 +200,7 @@ def _add_report(index: Index, step: Step, arrival: Any) -> None:
 
 @compiled(allocates=False)
 def _count_label(index: Index, step: Step, event: int, label: int) -> None:
+    """Count a label as its event's first, as a duplicate of the one before it, or as a correction of that."""
     entry = index.entries[label]
     earlier = int(entry["earlier"])
     if not belongs_to(index, step.window, earlier, event):
@@ -252,7 +261,7 @@ def expire(index: Index, step: Step, watermark: float, cap: int, most: int) -> b
 
 @compiled(allocates=False)
 def _expire_oldest(index: Index, step: Step, kind: int, watermark: float, cap: int) -> bool:
-    """False if it is not due."""
+    """Move the oldest entry of `kind` a step towards leaving, if it is due or over the cap. False if it is not."""
     place = int(index.queues[kind]["oldest"])
     entry = index.entries[place]
     size = index.queues[kind]["size"]
@@ -291,6 +300,7 @@ def _expire_oldest(index: Index, step: Step, kind: int, watermark: float, cap: i
 
 @compiled(allocates=False)
 def _end_wait(index: Index, step: Step, event: int) -> None:
+    """Settle an event. It is to be learned with its label, or else with the default one, or else it has expired."""
     entry = index.entries[event]
     label = label_of(index, step.window, LABELS, event)
     if label != NONE:
@@ -307,7 +317,10 @@ def _end_wait(index: Index, step: Step, event: int) -> None:
 
 @compiled(allocates=False)
 def _evict(index: Index, step: Step, event: int) -> None:
-    """It gets no default label, since its own may still come. Its entry stays, so that no other event gets that."""
+    """Give up a waiting event, to make room.
+
+    It gets no default label, since its own may still come. Its entry stays, so that no other event gets that label.
+    """
     _note(step, EVICTED, index.entries[event])
     index.entries[event]["event"] = NO_EVENT
     change_kind(index, event, SETTLED)
@@ -316,7 +329,10 @@ def _evict(index: Index, step: Step, event: int) -> None:
 
 @compiled(allocates=False)
 def _forget_event_in_steps(index: Index, step: Step, event: int) -> None:
-    """Each call forgets one of its labels or reports, which the id's next event would else get; the last the event."""
+    """Remove one of the event's labels or reports, or the event itself once it has none left.
+
+    They go first, or the id's next event would get them. One goes at each call, which bounds the call's notes.
+    """
     for timeline in (LABELS, REPORTS):
         label = label_of(index, step.window, timeline, event)
         if label != NONE:
@@ -331,7 +347,7 @@ def _forget_event_in_steps(index: Index, step: Step, event: int) -> None:
 
 @compiled(allocates=False)
 def _note(step: Step, what: int, subject: Any) -> Any:
-    """`subject` is an arrival or an entry."""
+    """Append a note that says `what` of `subject`, an arrival or an entry. Returns it, for more to be filled in."""
     note = step.notes[step.counts[0]["notes"]]
     step.counts[0]["notes"] += 1
     note["what"] = what
@@ -345,7 +361,7 @@ def _note(step: Step, what: int, subject: Any) -> Any:
 
 @compiled(allocates=False)
 def _note_learned(index: Index, step: Step, what: int, event: int, label: int) -> Any:
-    """The note has the time of the label, or NaN for the default one."""
+    """Note that an event is to be learned, and return the note. Its time is the label's, or NaN for the default."""
     note = _note(step, what, index.entries[event])
     note["time"] = np.nan if label == NONE else index.entries[label]["time"]
     note["slot"] = _slot_of(index, step, event)
@@ -354,6 +370,7 @@ def _note_learned(index: Index, step: Step, what: int, event: int, label: int) -
 
 @compiled(allocates=False)
 def _slot_of(index: Index, step: Step, event: int) -> float:
+    """The position in which the event was reported as shown: 0 for nowhere, and NaN without a report."""
     report = label_of(index, step.window, REPORTS, event) if index.queues[SHOWN]["size"] else NONE
     return np.nan if report == NONE else float(index.entries[report]["label"])
 
@@ -374,6 +391,7 @@ def _record(index: Index, step: Step, place: int) -> None:
 
 @compiled(allocates=False)
 def _forget(index: Index, step: Step, place: int) -> None:
+    """Remove an entry from the index, and have it erased from the log of labels."""
     _note(step, ERASED, index.entries[place])["record"] = index.entries[place]["record"]
     remove(index, place)
 
@@ -399,7 +417,10 @@ def restore(index: Index, window: Window, kinds: Array, saved: Array) -> None:
 
 @compiled(allocates=False)
 def _restore_label(index: Index, window: Window, kind: int, saved: Any) -> int:
-    """Its record does not say whether it has found an event since, so that is worked out again."""
+    """Add a saved label to the index, and return its place.
+
+    Its record does not say whether it has found an event since, so that is worked out again.
+    """
     time = saved["time"]
     if time == -np.inf:  # a label without a time came in the id's latest event
         time = index.entries[latest(index, EVENTS, saved["id"], np.inf)]["time"]

@@ -1,4 +1,7 @@
-"""A caller may show fewer of the chosen than it was given, or show them in another order. It then reports that."""
+"""A caller may show fewer of the chosen than it was given, or show them in another order. It then reports that.
+
+The chosen are the candidates that the model picked for a request. A slot is the position in which one is shown.
+"""
 
 from collections.abc import Callable
 
@@ -14,7 +17,7 @@ def in_slots(
 ) -> LoggedPredictions:
     """`logged`, with each row that was shown in another slot than it was chosen for predicted again, as shown there.
 
-    `slots` has each row's reported slot, counted from 1, or 0 if there was no report. The rows keep their order.
+    `slots` has each row's reported slot, counted from 1, or NaN if there was no report. The rows keep their order.
     """
     if logged.choices is None:
         return logged

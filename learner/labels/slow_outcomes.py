@@ -3,6 +3,9 @@
 Where one outcome is reported sooner than another, learning each label on arrival would favour the quick one, so its
 events are held back. Where events sit out a wait for a default label, the model lags by that wait, so a nowcast
 estimates from the waiting events what has changed since.
+
+The join pairs events with their late labels. A version is a saved state. To advise is to ask the learner for a change,
+since no stage makes one itself.
 """
 
 import math

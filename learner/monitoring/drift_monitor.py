@@ -3,6 +3,8 @@
 Events are taken in windows of `WINDOW`, of which every `STRIDE`th is sampled. At a window's end its sample is compared
 with the reference profile. A column that has drifted, a key that is no column and labels that have stopped each become
 a `Change` in `progress.changes`, which is `ongoing` until a window no longer shows it.
+
+The reference profile is what each column's values have lately been like. A key is a field name in an event.
 """
 
 import logging

@@ -3,6 +3,8 @@
 A run keeps a window of them in memory. A version saves the latest few, and the next run saves those again until its own
 have taken their place. Saved events may be marked `inherited`, if the live model did not predict them, or `undone`, if
 their labels were taken back. A corrected label is kept aside, and put in whenever the events are read.
+
+A version is a saved state of the learner, and a run lasts from a learner's start to its stop.
 """
 
 from collections import OrderedDict

@@ -3,6 +3,9 @@
 Each entry of the status is a dict, whose `text` is for a person and whose other fields are for a program. The note is
 there only while a learner runs, and is then newer than the version. The frozen model is the one that `bootstrap` or
 `columns` made, which has learned nothing since.
+
+A version is a saved state of the model and of the stream's progress. The lease is the file by which a standby sees that
+the learner lives.
 """
 
 from dataclasses import asdict

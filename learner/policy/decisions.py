@@ -2,6 +2,9 @@
 
 A decision flags an event whose prediction is at or above a threshold, which is fixed or follows an alert rate. Once the
 labels come, a learner also counts how its decisions turned out.
+
+A reason is a column, with how much it moved the score. `sources` are the events' partitions and offsets, by which a
+corrected label finds its event's count.
 """
 
 from typing import Self

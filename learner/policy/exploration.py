@@ -3,6 +3,9 @@
 A candidate's value is raised by part of its posterior standard deviation, as in UCB, and moved by some noise, as in
 Thompson sampling. A request has a fixed number of such rankings, and its id picks one. So a propensity is an exact
 count. A ranking lists, for each slot, the place of its candidate among the request's.
+
+A request asks for a choice among candidates. A slot is a position in which one is shown, and a propensity is the chance
+that a candidate had of being chosen for its slot.
 """
 
 from statistics import NormalDist

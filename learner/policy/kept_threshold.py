@@ -1,4 +1,7 @@
-"""Where scorers and servers keep a moving threshold over a restart. A learner has its own in its versions."""
+"""Where scorers and servers keep a moving threshold over a restart. A learner has its own in its versions.
+
+Scorers and servers only predict, so they write no version, which is a saved state of the model.
+"""
 
 import logging
 from contextlib import suppress

@@ -5,6 +5,9 @@ cell, or narrow range, into which its prediction falls. It returns a record of w
 makes the quantiles. A label that has never been negative is handled as its square root, whose errors are more even.
 
 A learner's quantiles learn from each label. A scorer's are fitted anew to the events in each version, and do not learn.
+
+A scorer is a process that only predicts, and a version is a saved state of the learner. A level is a quantile's share,
+such as 0.9. A stopped model is one made to serve without learning, whose recent statistics have faded.
 """
 
 from typing import Self

@@ -2,6 +2,8 @@
 
 There are three sets: the recent scores, the replay buffer, and the model's own small sample. The last two keep
 standardised targets for one unit of exposure, so their labels have to be worked out again.
+
+A version is a saved state of the learner. An exposure is the time or size over which a count was taken.
 """
 
 import numpy as np

@@ -1,4 +1,7 @@
-"""The events of the guard's open evaluation, with how the live model and the last good state did on each."""
+"""The events of the guard's open evaluation, with how the live model and the last good state did on each.
+
+The last good state is a copy of the model from when all was well. In an evaluation, both predict the same new events.
+"""
 
 import numpy as np
 

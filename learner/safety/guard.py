@@ -7,6 +7,10 @@ live model is rolled back to it, or the guard stays unsettled. While it is unset
 publishes the predictions of the model that has done better on the latest labels.
 
 The copy predicts in its `decayed` form, since what it knows of the very latest labels is stale.
+
+To promote a version, which is a saved state, is to let the processes that only predict use it. The guard quarantines
+the live model while the join of events and labels is known to mislabel: what it learns then is rolled back later. Where
+a class is rare, the guard's spans of events are stretched.
 """
 
 import logging

@@ -2,6 +2,9 @@
 
 A version holds the guard in two parts: its description in the header, with its status, and its arrays, which are the
 last good state of the model and the open evaluation.
+
+A version is a saved state of the learner, and its origin has the model's schema. The last good state is the guard's
+copy of the model from when all was well. A decayed model is one whose recent statistics have faded.
 """
 
 from typing import Any

@@ -1,6 +1,8 @@
 """While the guard has not decided, which of the live model and its last good state predicts better right now.
 
 The live model's lead is the log likelihood ratio of the two, summed over the labels and kept within bounds.
+
+The last good state is the guard's copy of the model from when all was well.
 """
 
 import msgspec

@@ -5,6 +5,9 @@ latest events, in which the labels are mostly far from the model's base margins.
 once a run has lasted, unless the replay buffer shows that the stream has had such a regime before.
 
 Margins and targets are standardised here, by the mean and spread that the model now has for its label.
+
+A base margin is the model's score before any correction, and a target is the label. The replay buffer holds learned
+events, for refitting the trees.
 """
 
 import logging

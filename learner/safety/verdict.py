@@ -3,6 +3,9 @@
 An evaluation sets the live model against the last good state, on events that neither has learned. Wrong labels and a
 true change both surprise the last good state, so a surprise only makes the labels suspect. Time tells them apart:
 a fault ends, and the live model is then rolled back, while a change that outlasts the guard's patience is accepted.
+
+The last good state is a copy of the model from when all was well. A live model that is promoted may be used by the
+processes that only predict.
 """
 
 from dataclasses import dataclass

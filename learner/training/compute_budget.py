@@ -2,6 +2,9 @@
 
 `PartSwitch` measures the parts, and `RefitPace` the refits. When the stream changes, what they have measured no longer
 holds, and they start over. It all goes by counts of events and by losses, and is saved, so a replay decides the same.
+
+A part is one of the model's predictors, such as the network. A refit fits its trees anew. The guard is the stage that
+watches for wrong labels, and rolls the model back.
 """
 
 from collections.abc import Sequence

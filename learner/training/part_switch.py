@@ -1,6 +1,9 @@
 """Finds the parts of the model that add nothing, and has them disabled for a pause, to save CPU.
 
 After a pause they are enabled and measured again. If they still add nothing, the next pause is twice as long.
+
+A part is one of the model's predictors, such as the network. While it is disabled, its scores are imputed from the
+others'. The switch changes nothing itself: it returns advice, on which the learner acts.
 """
 
 import logging

@@ -3,6 +3,8 @@
 The latest events hold too few rare ones to fit trees on, so a refit gets a sample that reaches further back. It has
 every rare event. A common one is kept with a chance that grows with how much it looked like a rare one, since those
 draw the boundary. It weighs one over that chance, so that the probabilities stay true.
+
+A version is a saved state of the learner, and the teacher is the model's LightGBM trees.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 One stage keeps the replay buffer of learned events, and another fits LightGBM on it whenever that is due. A refit gives
 the teacher's trees, and now and then the fallback's: plain trees that a model leans on once it has stopped learning.
+
+The teacher is the model's own LightGBM trees. The stretch is the factor by which refits are spaced out while they gain
+little. A rollback undoes the latest `undone` learned events.
 """
 
 import importlib

@@ -3,6 +3,8 @@
 Half of the room holds the latest events. As those leave it, a sample of them goes into the other half, so that a
 passing regime does not replace all that was known. An event's number is the count of events that the model had learned
 before it. The sampling goes by that number alone, so a rollback can tell which events it took.
+
+A version is a saved state of the learner, and the teacher is the model's LightGBM trees.
 """
 
 import numpy as np

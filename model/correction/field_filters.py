@@ -2,6 +2,9 @@
 
 A fast and a slow diagonal Kalman filter each explain the label as the base margin plus one weight for each field's
 value. They share one table, whose rows `fading` describes, and to which the values are hashed. Time counts labels.
+
+The correction adjusts a prediction by the very latest labels. The base margin is the model's score before that. A field
+is a column taken as a choice among values, such as categories or a number's buckets.
 """
 
 from typing import NamedTuple

@@ -3,6 +3,9 @@
 A Kalman filter with a full covariance explains the label as the base margin plus a linear readout of GBDT2NN's leaf
 embedding. Its inputs are the embedding's first axes, standardised, and a constant. The weights are [outputs, inputs],
 and the outputs share one covariance. They drift back to their prior with each label.
+
+The correction adjusts a prediction by the very latest labels. The base margin is the model's score before that. GBDT2NN
+is the branch of the network that imitates the trees.
 """
 
 from typing import Any

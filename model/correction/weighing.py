@@ -6,6 +6,9 @@ made. It is their regression coefficient, less a margin for its standard error, 
 
 Both learn from the signals as they were when each event arrived. Here an event's `signals` are [SIGNALS + 1, outputs]:
 its base margin is among them, and the last row is its proposal.
+
+The base margin is the model's score before the correction. A signal is something that the very latest labels say about
+the event, such as their mean residual.
 """
 
 from typing import Any, NamedTuple, Self

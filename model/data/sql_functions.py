@@ -51,9 +51,10 @@ def coerced_by_type(value: Any, *operands: Any) -> Any:
 
 
 def coerced_by_spelling(value: Any, *operands: Any) -> Any:
-    """As `coerced_by_type`, where "10" may be the number 10, as in a CSV file.
+    """Make `value`, one of a comparison's `operands`, ready to be compared where "10" may be a number, as in CSV.
 
-    The operands are compared as numbers if all are written as numbers, and otherwise as texts.
+    The operands are compared as numbers if all are written as numbers, and otherwise as texts. It is called once for
+    each operand, and None stays None.
     """
     texts = [operand for operand in operands if isinstance(operand, str)]
     if all(_WRITTEN_NUMBER.fullmatch(text) for text in texts):

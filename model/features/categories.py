@@ -3,6 +3,9 @@
 An id is a category that has come with a label. The vocabulary numbers the ids, and each has a slot: a row in the
 model's tables, after all the reserved slots. Any other category has the reserved fallback slot of its column.
 Arrays of slots are int64 [n, columns].
+
+A field is a discrete input of the model, and a dense feature is a float. An id's sightings are the labels that it has
+had. `clock` counts learned events.
 """
 
 from collections.abc import Callable

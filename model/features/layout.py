@@ -3,6 +3,10 @@
 There is an encoder for each kind of column. It gives dense features, which are floats, and fields, which are discrete,
 such as a category or a number's bucket. A field's value has a slot, which is its row in the model's tables, and a key,
 by which the parts hash it. Arrays of slots and of keys are [n, fields].
+
+The layout has state, and learns: labels give new categories their slots, and update the statistics that dense features
+are derived from. Reserved slots, such as those of a number's buckets, come first. Then comes one for each id, which is
+a category that has come with a label. `clock` counts learned events.
 """
 
 import itertools
@@ -246,7 +250,10 @@ class Layout:
         return hidden
 
     def by_column(self, amounts: Array) -> dict[str | None, float]:
-        """An amount for each dense feature, such as its gain, summed by the column that it comes from."""
+        """An amount for each dense feature, such as its gain, summed by the column that it comes from.
+
+        The key None is for features of no one column.
+        """
         sums: dict[str | None, float] = dict.fromkeys([None, *self.fields], 0.0)
         for feature, amount in zip(self.features, amounts.tolist(), strict=True):
             sums[feature.column] = sums.get(feature.column, 0.0) + amount

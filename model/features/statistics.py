@@ -9,6 +9,8 @@ These are target encodings that fade. Time counts learned events. A row of the t
 
 The first span is the long run, which never decays. The others decay at `rates`, from the slowest to the fastest.
 `overall` is one such row for the whole stream. Its means are the stream's levels.
+
+A slot is a category's row number in that table.
 """
 
 import itertools

@@ -1,4 +1,7 @@
-"""Gradient descent: the rate schedules, and the online update rules for dense weights and embedding rows."""
+"""Gradient descent: the rate schedules, and the online update rules for dense weights and embedding rows.
+
+A slot is a row of the embedding table, which belongs to one category or one bucket of a number.
+"""
 
 from dataclasses import dataclass
 

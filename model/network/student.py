@@ -2,6 +2,8 @@
 
 It runs in NumPy, so a learner needs no torch. GBDT2NN reads the dense features, and CatNN reads the rows of an
 embedding table at each event's slots. An ablation may leave either branch out.
+
+A slot is the row of one category, or of one bucket of a number. Dense features are floats.
 """
 
 from typing import NamedTuple

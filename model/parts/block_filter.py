@@ -5,6 +5,8 @@ times that group's stretch of its `inputs` [n, inputs]. `block_table` holds the 
 deviations, so the inputs are multiplied by those. Group 0 has one block, which all events share.
 
 Certainty fades slowly. When the errors begin to point one way, the world has changed, and much of it goes at once.
+
+To moderate a score is to shrink uncertain log odds towards 0 (MacKay, 1992).
 """
 
 import numpy as np
@@ -24,7 +26,10 @@ _CHANGE_NATS = 8.0  # the log likelihood that the trends must gain. More means f
 
 @compiled(allocates=False, fastmath=REORDERED)
 def _project(covariance: Array, inputs: Array, gain: Array) -> float:
-    """As `kalman.project`, but never negative, as rounding in float32 could make it."""
+    """Return the score's variance, and fill `gain` with `covariance @ inputs`.
+
+    The variance is kept from going negative, as rounding in float32 could make it.
+    """
     return max(kalman.project(covariance, inputs, gain, len(covariance)), 0.0)
 
 

@@ -7,6 +7,8 @@ first labels.
 An event has one slot, which is an id or a bucket, in each field. Its score is the stream's level, plus each slot's
 single weight, plus the dot product of the factors of each two slots of the paired fields. The table of weights is
 [slots, outputs, 1 + factors]: the single weight, and then the factors. Each is a `kalman.Weight`.
+
+A field is a column taken as a choice among values, and a slot is a value's row in that table.
 """
 
 from typing import Self

@@ -2,6 +2,8 @@
 
 All trees' nodes lie in one list. In each tree the splits come first, a parent before its children, and then the
 leaves. The trees are in the order of boosting: each round has one tree for each output.
+
+The teacher is the LightGBM model from which the network is distilled. A version is a saved state of the model.
 """
 
 import re

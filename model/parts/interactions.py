@@ -1,5 +1,8 @@
 """Which candidate suits which context, and how sure that is. Only a model with --candidate has this part.
 
+A candidate is one of the things that a request chooses among, and the context is the columns that do not describe it.
+A field is a column taken as a choice among values, and the layout says in which order the fields are.
+
 Each value of each candidate column has a linear model of its own on the context's embedding, as in LinUCB (Li et al.,
 2010). One more is shared by all: of the context, the position, and the candidate's numbers. So an untried price starts
 from the trend of the tried ones, and a new product from its kind.
@@ -137,6 +140,7 @@ class Interactions(Part[_Work]):
         return np.array(of_context + of_position + of_one_slope * len(self._columns.slopes))
 
     def state(self) -> State:
+        """Its arrays for saving: the context's embedding, the places of the candidate's columns, and the filter."""
         return nest(context=self._context.state, columns=self._columns._asdict(), filter=self._table.state())
 
     def state_with_columns(self, columns: ColumnMap, layout: Layout) -> State:
@@ -153,11 +157,15 @@ class Interactions(Part[_Work]):
         )
 
     def touched(self) -> dict[str, Touched]:
+        """The changed rows of the filter's large arrays, by their names in `state`, so that only those are copied."""
         blocks = self._touched_blocks
         return nest(filter={"keys": blocks, "times": blocks, "trends": blocks, "pool": self._touched_rows})
 
     def coarse(self) -> Coarse:
-        """A scorer needs all of the means and covariances, but only to a few digits."""
+        """The arrays that may go at low precision to scorers, the processes that only predict.
+
+        They need all of the means and covariances, but only to a few digits.
+        """
         return {"interactions.filter.pool": NO_COLUMNS}
 
     def prepare(self, encoded: Encoded) -> _Work:
@@ -182,7 +190,7 @@ class Interactions(Part[_Work]):
         return keys
 
     def scores(self, encoded: Encoded, work: _Work) -> Array:
-        """[n, 1, 1]. It also notes the scores' standard deviations in `work`."""
+        """Each row's score, [n, 1, 1]. It also notes the scores' standard deviations in `work`."""
         scores, deviations = block_filter.predict(self._table, work.keys, work.inputs, self._task.loss)
         work.deviations[:] = deviations
         return scores[:, None, None]

@@ -8,6 +8,9 @@ An event has one slot, which is an id or a bucket, in each field. Its score is t
 
 Every weight drifts back to its prior, and time counts learned events. `fading` describes the rows of the three tables,
 and `kalman` the step.
+
+A field is a column taken as a choice among values, and a slot is a value's row in the table of weights. Evidence is
+what labels have added to the weights, in a form that several learners can add up.
 """
 
 from typing import NamedTuple, Self
@@ -121,15 +124,16 @@ class Linear(Part[Array]):
         }
 
     def coarse(self) -> Coarse:
-        """A scorer's deltas can do without the columns of the variances, which only learning reads."""
+        """The arrays that a process which only predicts may get at low precision, and without their variances."""
         variances = slice(FIRST_WEIGHT + 1, None, 2)
         return {"layout.tables.linear": variances, "linear.pairs": variances}
 
     def prepare(self, encoded: Encoded) -> Array:
+        """Each event's rows in the table of pairs: [n, pairs]."""
         return _pair_rows(encoded.keys, self._paired_fields, self._spans)
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
-        """[n, (slow, fast, level), outputs]"""
+        """The sums of each event's weights, by their speed: [n, (slow, fast, level), outputs]."""
         table = self._slot_tables["linear"]
         return _scores(table, self._pairs, self._bias, encoded.slots, work, float(encoded.clock), self._task.outputs)
 

@@ -2,6 +2,9 @@
 
 Every other part scores an event as if those columns had their usual values. This one adds what the teacher's trees make
 of the difference. Each tree is monotone, and the stacker gives them no negative weight, so the sum is monotone too.
+
+A monotone column may move the prediction in one direction only. The teacher is the model's LightGBM trees, and the
+stacker weighs the parts' scores into one.
 """
 
 import numpy as np

@@ -2,6 +2,9 @@
 
 The network itself is a `Student`. Its embedding table lies among the layout's tables, with a row for each slot. A row's
 first third is its weights, and the rest is the optimiser's state.
+
+A slot stands for one category, or id, or for one bucket of a number. The network has two branches: GBDT2NN reads the
+dense features, and CatNN the slots' embeddings. A scorer is a process that only predicts.
 """
 
 from collections.abc import Sequence
@@ -76,7 +79,10 @@ class Network(Part[_Forward]):
         return surgery.with_columns(self._student.state(), columns) | nest(added=added)
 
     def coarse(self) -> Coarse:
-        """Scorers need the weights to a few digits only, and none of the optimiser's state."""
+        """The arrays that scorers may get at low precision, each with the columns that they do not need.
+
+        They need the weights to a few digits only, and none of the optimiser's state.
+        """
         weights = dict.fromkeys(nest(network=nest(weights=self._student.weights)), NO_COLUMNS)
         optimiser = slice(self._tables["embeddings"].shape[1] // 3, None)
         return weights | {"network.moments": ALL_COLUMNS, "layout.tables.embeddings": optimiser}
@@ -88,6 +94,7 @@ class Network(Part[_Forward]):
         return _Forward(slots, activations, encoded.dense)
 
     def gathered(self, works: Sequence[_Forward], gather: Gather) -> _Forward:
+        """One forward pass for a batch that was cut from, or joined of, the rows of the passes in `works`."""
         activations = [work.activations for work in works]
         gbdt2nn = [each.gbdt2nn for each in activations if each.gbdt2nn]
         catnn = [each.catnn for each in activations if each.catnn]

@@ -3,6 +3,10 @@
 A model is several parts, such as the trees and the network. Each gives one or more scores, and the stacker learns a
 weight for each score. For a batch the model calls `prepare` and `scores`, and `learn` once the labels are known.
 With several learners, a part may instead pass on its `evidence`: the sufficient statistics of what it has learned.
+
+The layout encodes rows as dense features, which are floats, and as fields, which are discrete, such as a category. A
+field's value has a slot, its row in the tables of weights. A version is a saved state of the model, and a scorer is a
+process that only predicts from one.
 """
 
 import math

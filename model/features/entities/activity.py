@@ -1,5 +1,8 @@
 """Reads each event's features from its key's row of an `Activity`, and then counts the event there.
 
+A key is the hash of one value of an entity, such as one customer, and its row has decayed counts and means of its
+events. A learner is the process that learns, and a scorer only predicts.
+
 A learner has one table. A scorer has two: the learner's `saved` table, which lags behind the stream and is only read,
 and a table of its own, in which it counts the events that it gets meanwhile. For a learner, `saved` is empty.
 
@@ -58,7 +61,8 @@ def observe(
 ) -> None:
     """Write each event's `features` [events, width or more], and then, if it `counts`, count it in `table`.
 
-    `visits` VISIT [events] come as zeros, and are filled in. `saved_reach` is as for `_saved_row`.
+    `visits` VISIT [events] come as zeros, and are filled in. `saved_reach` is the step in time that the learner takes
+    for a clock jump, or 0 if it has seen none. `cap` is the most rows that `table` may have.
     """
     short_half_life = half_lives[0]
     long_half_life = half_lives[-1]

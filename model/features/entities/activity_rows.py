@@ -7,6 +7,8 @@ of the key's latest event, and decay with three half-lives, which are called spa
     its number of events                      for the short, the middle and the long span
     then, for each numeric column: its mean   for the short, the middle and the long span
                        and its mean size      for the long span
+
+An entity is a customer, a terminal or the like. A row's stamp has the time of its key's latest event.
 """
 
 from typing import NamedTuple

@@ -1,5 +1,8 @@
 """The step before the model: it adds to each row what was known of its entities when it arrived.
 
+An entity is a customer, a terminal or the like, and its features are decayed counts and means of its past. A learner is
+the process that learns, and a scorer is one that only predicts, from a copy of the learner's state that lags.
+
 The schema lists the entities as its `keys`, and a row carries their features as `remembered`. Each entity has an
 `EntityTable`, and all share one `Timeline`. A learner `observe`s events. A scorer has the learner's tables, which it
 must not change, so it counts its events beside them, by `observe_locally`.
@@ -89,7 +92,7 @@ class EntityFeatures:
         return nest(**{f"key{number}": table.touched() for number, table in enumerate(self._tables)})
 
     def observe(self, rows: Rows, *, distrust_labels: bool = False) -> Rows:
-        """`rows` with their entity features. Each is counted once it is read, so batches may be cut anywhere.
+        """`rows` with their entity features. Each is counted as soon as it is read, so the next row sees it.
 
         With `distrust_labels`, the labels that could still be taken back are not read.
         """
@@ -107,6 +110,9 @@ class EntityFeatures:
         """As `observe`, but the rows are counted in `local`, and these tables stay as they are.
 
         Rows that differ only in monotone columns or their exposure, such as one offer at several prices, are one event.
+
+        The two counts of an entity are never added up: its local row is replaced by the learner's once that has as many
+        events.
         """
         if len(rows) < 2 or not (self._schema.monotone or self._schema.exposure):
             return self._recall(rows, local)

@@ -5,6 +5,8 @@ hidden or taken back. So each row has two copies: LIVE as it is, and KEPT as it 
 
 One copy's `values` are the latest label and then, for each half-life (span), the labels' decayed weight and a mean
 for each output. They are all 0 before the first label. Times and half-lives are in milliseconds.
+
+A key is the hash of one value of an entity, such as one customer. The `Activity` counts the keys' events.
 """
 
 from typing import Any, NamedTuple

@@ -1,5 +1,9 @@
 """Places events in time, once for all entities: by the stream's clock, and in a time branch.
 
+An entity is a customer, a terminal or the like, whose past events are counted. The clock is the median of the latest
+events' times. A time branch is a stretch of time whose events are counted apart: an event that is dated far from all
+branches, a clock jump, begins a new one.
+
 This is about the events' time column, by whichever way they come. Kafka's timestamps are another clock, which orders
 records and ends waits. `online/records/timestamps.py` mends those, and can hold records back to see what follows.
 """
@@ -39,7 +43,7 @@ class Timeline:
             self.branches = first_branches(int(self._recent_times.max()))
 
     def state(self) -> State:
-        """Views of its arrays. A version has the branches under the name `eras`."""
+        """Views of its arrays, for saving: the latest events' times as `clock`, and the time branches as `eras`."""
         return {"clock": self._recent_times, "eras": self.branches.view(np.int64).reshape(BRANCHES, -1)}
 
     def copy(self) -> "Timeline":
@@ -51,6 +55,7 @@ class Timeline:
         return bool(self.branches["weight"][1])
 
     def is_behind(self, other: "Timeline") -> bool:
+        """Whether `other` has got to a later time. A branch of only a few events does not count."""
         return established_time(self.branches) < established_time(other.branches)
 
     def place(self, seconds: Array) -> Array:

@@ -8,6 +8,9 @@ their effects.
 The groups are, in order: each text or list column's families (see `terms`); each column of the context; and three
 constant terms, which are the bias, the stream's level and the burst. A burst takes the blame for a run of like labels,
 so that words do not. This file makes and carries the state, which `steps.Filter` describes, and `steps` has the loops.
+
+A term is a word or a list's item, its stem, or a pair of them. A group's salt is hashed into its terms' keys, to keep
+them apart from other groups'. `clock` counts the events that the model has learned.
 """
 
 import itertools
@@ -117,6 +120,7 @@ class TokenFilter:
         return state
 
     def state(self) -> State:
+        """Views of its arrays for saving, with the tuned values as plain floats."""
         state = {name: getattr(self._filter, name) for name in self._saved_names}
         for name in _TUNED_ARRAYS:
             state[name] = without_fields(state[name])

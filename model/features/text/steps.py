@@ -5,6 +5,10 @@ An event's score is the sum of its terms' values times their weights. The terms 
 
 `table` keeps only what labels have said of each weight, so a look-up combines that with the present prior. The priors,
 and the powers in a term's value, are tuned by AdaGrad on the log likelihood of each label (empirical Bayes).
+
+A group is the terms that share a prior variance, such as one column's pairs of words. To moderate a score is to shrink
+uncertain log odds towards 0 (MacKay, 1992). A label's innovation is the slope of its log likelihood in the score's
+mean, and its precision, which is minus the second derivative. Times, such as `now`, count learned events.
 """
 
 from typing import Any, NamedTuple
@@ -262,7 +266,8 @@ def _compare_with_label(model: Filter, event: _Event, target: Array, weight: flo
             event.slopes[output] = min(max(error, -largest_error), largest_error) / label_variance
             event.precisions[output] = 1 / label_variance
         else:
-            # Moderated derivatives count as damped for one label, so only an event's weight above 1 is damped here.
+            # A Kalman step is damped by 1 + weight * curvature * variance, so that it does not overshoot. Moderation
+            # already does that for a weight of 1, so only the weight beyond 1 enters here.
             curvature = moderation**2 * loss.curvature(expected[output], target[output])
             damped_weight = weight / (1 + max(weight - 1, 0) * curvature * variance)
             event.slopes[output] = damped_weight * moderation * error
