@@ -51,7 +51,7 @@ class Entities(FeatureOperator["EntityFeatures"]):
     def count_apart(self, rows: Rows) -> Rows:
         """Add entity features to a scorer's events, and count them beside the learner's tables, which lag.
 
-        No event counts twice: the scorer's row for an entity is replaced by the learner's once that has caught up.
+        The two counts are never added: the learner's row for an entity replaces the scorer's once it has caught up.
         """
         if self._scorers_events is None:
             self._scorers_events = self.features.new_local_events()

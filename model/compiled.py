@@ -22,7 +22,7 @@ _DIGEST_MARK = "-source-"
 
 @functools.cache
 def _source_digest(layer: str) -> str:
-    """Of all the source that a loop in `layer` can call."""
+    """A hash of all the source that a loop in the package `layer` can call."""
     digest = xxhash.xxh3_64()
     for name in _LAYERS:
         for path in sorted((Path(__file__).parents[1] / name).rglob("*.py")):
@@ -57,6 +57,7 @@ class _Cache(FunctionCache):
     _impl: Any
 
     def save_overload(self, sig: Any, data: Any) -> None:
+        """Save compiled code, and delete what was compiled from other source. If that fails, it only warns."""
         try:
             for path in Path(self.cache_path).glob(f"*{_DIGEST_MARK}*"):
                 if self._impl.mark not in path.name:
@@ -67,7 +68,7 @@ class _Cache(FunctionCache):
 
 
 def compiled(allocates: bool = True, **options: Any) -> Callable[[Function], Function]:
-    """As `njit(cache=True)`, which raises if it cannot write.
+    """A decorator like numba's `njit(cache=True)`, but it only warns where the cache cannot be written.
 
     A loop that `allocates` no array need not count the references to its views, which can take most of its time.
     """

@@ -39,9 +39,10 @@ def build_index(keys: Array, size: int, min_buckets: int = 0) -> tuple[Array, Ar
 
 
 def index_of(keys: Array, size: int) -> tuple[Array, Array]:
-    """As `build_index`, but quick for a scorer's keys, of which a delta changes only a few.
+    """The heads and the links of the first `size` keys. It is quick where only a few have changed since last time.
 
-    Such keys lie in a double buffer. The index of the buffer's earlier state is then mended, and not built again.
+    That is so in a process that follows a learner's changes, whose keys lie in a double buffer. The index of the
+    buffer's earlier state is then mended, and not built again.
     """
     cache = cache_of(keys)
     if cache is None:
@@ -73,7 +74,7 @@ def link(keys: Array, heads: Array, links: Array, row: int) -> None:
 
 @compiled(inline="always")
 def _link_last(keys: Array, heads: Array, links: Array, row: int) -> None:
-    """As `link`, but at the end of the chain, behind the earlier keys, which tend to be looked up more often."""
+    """Add `row` at the end of its key's chain, behind the earlier keys, which tend to be looked up more often."""
     bucket = _bucket(heads, keys[row])
     links[row] = ABSENT
     last = heads[bucket]

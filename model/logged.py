@@ -64,11 +64,11 @@ class LoggedPredictions(Rows):
         return logged
 
     def without_correction(self) -> Self:
-        """For predicting them again, after which what the correction made of the first prediction no longer holds."""
+        """These rows without what the correction made of their prediction, so that they can be predicted again."""
         return self.replace(signals=None, corrected=None)
 
     def as_answered(self) -> Self:
-        """For scoring: `predictions` are those that were given out, so the corrected ones or those of a choice."""
+        """These rows with the `predictions` that were given out, to be scored: the corrected ones, or a choice's."""
         predictions = self.predictions
         if self.corrected is not None:
             predictions = np.where(np.isnan(self.corrected), predictions, self.corrected)

@@ -43,7 +43,10 @@ class Ring(Generic[A]):
         return type(pieces[0]).join(pieces) if pieces else None
 
     def views(self, count: int | None = None) -> list[A]:
-        """As `latest`, in two pieces that are valid until the next change."""
+        """The latest `count` rows, by default all, oldest first: as two views that are valid until the next change.
+
+        The list is empty if there are no rows.
+        """
         count = self._count if count is None else min(count, self._count)
         if self._rows is None or not count:
             return []

@@ -32,7 +32,7 @@ class Settings(BaseModel):
 
     @classmethod
     def among(cls, values: dict[str, Any]) -> Self:
-        """As `parse`, for `values` that also hold the settings of other classes."""
+        """Validate this class's settings among `values`, which also hold those of other classes."""
         return cls.parse(cls.values_among(values))
 
     @staticmethod

@@ -130,7 +130,7 @@ def _finish(parts: Array, weights: Array, stand_ins: Array, loss: Loss) -> Array
 
 @compiled()
 def _weighted_sums(parts: Array, weights: Array, loss: Loss) -> Array:
-    """[n, scores, outputs] -> [n, outputs]"""
+    """Sum each event's scores by the stacker's weights: [n, scores, outputs] -> [n, outputs]."""
     sums = np.empty((parts.shape[0], parts.shape[2]))
     for event in range(parts.shape[0]):
         for output in range(loss.outputs(parts.shape[2])):

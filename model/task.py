@@ -134,7 +134,10 @@ class Task:
         return (rates - self.label_mean) / self.label_scale
 
     def clipped_targets(self, rows: Rows, predictions: Array) -> Array:
-        """As `targets`, with a lone absurd value pulled towards its prediction. A shift of many passes."""
+        """The rows' targets [n, outputs], with a regression's lone absurd value pulled towards its prediction.
+
+        The limit grows with the batch's usual error, so a shift of many labels passes.
+        """
         targets = self.targets(rows)
         if self.classifies:
             return targets

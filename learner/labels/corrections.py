@@ -20,8 +20,8 @@ _HEAVIEST = 25.0  # times the event's weight, where the model already expects th
 
 class LabelChanges(NamedTuple):
     places: Array  # of the rows that are corrections
-    earlier: Array
-    latest: Array
+    earlier: Array  # their labels before the correction
+    latest: Array  # and after it
 
 
 def label_changes(logged: LoggedPredictions) -> LabelChanges:

@@ -79,7 +79,7 @@ def compare(loss: Loss, ours: Array, theirs: Array, labels: Array, weights: Arra
 
 
 def _losses_by_stretch(loss: Loss, predictions: Array, labels: Array, weights: Array) -> Array:
-    """[stretches]: what each stretch of events adds to the weighted mean loss. None is 0, so that ratios exist."""
+    """[stretches]: what each stretch of events adds to the weighted mean loss. It is never 0, so ratios exist."""
     starts = np.arange(_STRETCHES) * len(labels) // _STRETCHES
     sums = np.add.reduceat(weights * loss.event_losses(predictions, labels), starts)
     return sums / weights.sum() + 1e-30

@@ -171,6 +171,7 @@ class DriftMonitor(Stage):
         ]
 
     def _silence_change(self) -> Change:
+        """The entry for `deepgbm status` that says that the labels have stopped."""
         label = self._schema.label
         text = (
             f"the labels have stopped: none in {label!r} for {self._silence.windows * WINDOW:,.0f} events, "

@@ -79,6 +79,7 @@ class RecentScores(Stage):
         return self._with_latest_labels(events) if events else None
 
     def _with_latest_labels(self, events: LoggedPredictions) -> LoggedPredictions:
+        """`events`, with the corrected label in place of the first for each that has had one."""
         if not self._corrected_labels or events.source_keys is None:
             return events
         labels = map(self._corrected_labels.get, events.source_keys.tolist(), events.labels.tolist())

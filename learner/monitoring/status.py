@@ -106,7 +106,7 @@ def _seconds_since(time: datetime) -> float:
 
 
 def _listed(counts: dict[str, int]) -> str:
-    """As in "1,200 learned, 3 unusable". Counts of 0 are left out."""
+    """The counts in words, as in "1,200 learned, 3 unusable". Counts of 0 are left out."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
 
 
@@ -260,6 +260,7 @@ def _join(progress: Progress, note: Note | None) -> dict[str, Any]:
 
 
 def _cause_of_failing_join(progress: Progress) -> str:
+    """Why the labels are not finding their events, in a few words."""
     join = progress.join
     if join.matched >= join.stray and not join.late:
         return "every event gets the default label"

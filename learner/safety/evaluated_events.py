@@ -48,7 +48,7 @@ class EvaluatedEvents:
 
     @property
     def targets(self) -> Array:
-        """[events, outputs]."""
+        """[events, outputs]: the labels, on the scale that the model learns."""
         return self.table[:, self._targets]
 
     def larger_total_loss(self) -> float:

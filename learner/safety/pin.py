@@ -11,7 +11,7 @@ class Pin(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """Only while a version is pinned."""
+        """The stage, or None unless a version is pinned."""
         return cls(context, state) if context.pinned else None
 
     def answer(self, answer: Answer) -> None:

@@ -69,7 +69,10 @@ class TargetScale(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """Only for the squared loss, and not the paper's preset. Under a log link a unit is just an intercept."""
+        """The stage, or None unless the loss is the squared one and the preset is not the paper's.
+
+        Under a log link a unit is just an intercept.
+        """
         loss = context.model.task.loss
         if not loss.free_variance or loss.log_link or context.model.settings.preset == "paper":
             return None

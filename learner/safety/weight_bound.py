@@ -28,7 +28,7 @@ class WeightBound(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """Only for a model whose weights have a cap."""
+        """The stage, or None unless the model's weights have a cap."""
         return cls(context, state) if context.model.task.heaviest_weight else None
 
     def state(self) -> State:

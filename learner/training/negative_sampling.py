@@ -13,7 +13,7 @@ class NegativeSampling(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """Only for a rate below 1."""
+        """The stage, or None unless the rate is below 1."""
         return cls(context, state) if context.model.settings.negative_rate < 1 else None
 
     def review(self, batch: LoggedPredictions) -> Review:

@@ -27,7 +27,7 @@ _SCALE_LABELS = 4096  # about how many of the latest embeddings give their centr
 
 
 def prior_covariance(axes: int) -> Array:
-    """[axes + 1, axes + 1]"""
+    """The weights' covariance before any label, for so many axes and the constant: [axes + 1, axes + 1]."""
     return np.eye(axes + 1) * _PRIOR / max(axes, 1)
 
 

@@ -306,14 +306,14 @@ def _bindable(value: Any) -> Any:
 
 
 def _never_now(value: Any) -> Any:
-    """As `_bindable`, but the text 'now' is NULL: SQLite's time functions would take it for this machine's time."""
+    """`value` as SQLite can take it, with 'now' as NULL: its time functions would take that for this machine's time."""
     if isinstance(value, str) and value.strip().lower() == "now":
         return None
     return _bindable(value)
 
 
 def _spelled(value: Any) -> Any:
-    """As `_bindable`, but a boolean is the word true or false."""
+    """`value` as SQLite can take it, with a boolean as the word true or false."""
     return str(value).lower() if isinstance(value, bool) else _bindable(value)
 
 

@@ -43,7 +43,10 @@ def plain_value(value: Any) -> Any:
 
 
 def json_value(value: Any, other: Callable[[Any], Any] = str) -> Any:
-    """As `plain_value`, at any depth and in JSON's types. `other` spells what JSON has no type for, such as a bin."""
+    """`value` in JSON's types, at any depth. `other` spells what JSON has no type for, such as a bin.
+
+    Any library's mark for no value becomes None, a duration its seconds, and bytes text.
+    """
     value = plain_value(value)
     if type(value) in _JSON_SCALARS:
         return value

@@ -113,7 +113,7 @@ def spelling(value: Any) -> str:
 
 
 def exact_spelling(value: Any) -> str:
-    """As `spelling`, but the texts "3.10" and "3.1" stay two."""
+    """A scalar as text. 7, 7.0 and "7.0" have one spelling, but the texts "3.10" and "3.1" stay two."""
     if not isinstance(value, str) or "." not in value:
         return spelling(value)
     text = value.strip()

@@ -27,7 +27,7 @@ class Vocabulary:
         return find_all(self._keys, self._heads, self._links, keys.ravel()).reshape(keys.shape)
 
     def add(self, keys: Array) -> Array:
-        """As `find`, after giving new keys the next rows."""
+        """Give each new key the next row, and return the rows of all `keys`, in their shape."""
         self._make_room(self.size + keys.size)
         rows = np.empty(keys.size, np.int64)
         self.size = find_or_add_all(self._keys, self._heads, self._links, self.size, keys.ravel(), rows)

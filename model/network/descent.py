@@ -32,7 +32,7 @@ class Descent:
 
     @classmethod
     def offline(cls, settings: ModelSettings) -> "Descent":
-        """For the bootstrap's joint training."""
+        """The optimiser and the rate for the bootstrap's joint training."""
         return cls(
             optimizer=settings.optimizer,
             base_rate=settings.learning_rate,
@@ -44,7 +44,7 @@ class Descent:
 
     @classmethod
     def online(cls, settings: ModelSettings) -> "Descent":
-        """For the updates on the stream."""
+        """The optimiser and the rate for the updates on the stream."""
         return cls(
             optimizer=settings.online_optimizer,
             base_rate=settings.online_learning_rate,

@@ -104,7 +104,7 @@ class Factors(Part[None]):
         """Predicting and learning share no work."""
 
     def scores(self, encoded: Encoded, work: None) -> Array:
-        """[n, (pairs, singles), outputs]"""
+        """The sum of the factors' products, and the level plus the single weights: [n, 2, outputs]."""
         return _scores(self._table(), self._level, self._paired_fields, encoded.slots)
 
     def learn(self, batch: TrainingBatch, work: None) -> bool:

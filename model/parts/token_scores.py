@@ -33,7 +33,7 @@ class TokenScores(Part[None]):
         """Predicting and learning share no work."""
 
     def scores(self, encoded: Encoded, work: None) -> Array:
-        """[n, (the tokens' share, the other columns' share), outputs]"""
+        """The text filter's prediction in two shares: [n, (the tokens', the other columns'), outputs]."""
         token_features = encoded.dense[:, self._feature_places]
         return self._encoder.linear_scores(encoded.rows, token_features, encoded.clock)
 

@@ -45,7 +45,7 @@ class Activity(NamedTuple):
 
 
 def width(numbers: int) -> int:
-    """Of a row of `values` for so many numeric columns, and also of the features that are read from it."""
+    """The width of a row of `values` for so many numeric columns, and also of the features that are read from it."""
     return MEANS + PER_NUMBER * numbers
 
 

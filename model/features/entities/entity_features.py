@@ -107,7 +107,7 @@ class EntityFeatures:
         return LocalEvents(self._timeline.copy(), [table.no_events() for table in self._tables])
 
     def observe_locally(self, rows: Rows, local: LocalEvents) -> Rows:
-        """As `observe`, but the rows are counted in `local`, and these tables stay as they are.
+        """`rows` with their entity features, for a scorer. They are counted in `local`, and these tables do not change.
 
         Rows that differ only in monotone columns or their exposure, such as one offer at several prices, are one event.
 

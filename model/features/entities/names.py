@@ -42,6 +42,7 @@ def value_names(schema: Schema, entity: Entity) -> list[ValueName]:
 
 
 def _activity_names(entity: Entity) -> list[ValueName]:
+    """The names of the features that come from an entity's events: its gap, its counts and its numbers' changes."""
     short, middle, long = map(span_name, entity.half_lives)
     names = [ValueName(f"{entity.name}: time since its last event", "seconds")]
     names += [ValueName(f"{entity.name}: number of recent events", span) for span in (short, middle, long)]
@@ -54,6 +55,7 @@ def _activity_names(entity: Entity) -> list[ValueName]:
 
 
 def _label_names(schema: Schema, entity: Entity) -> list[ValueName]:
+    """The names of the features that come from an entity's earlier labels. There are none if it keeps no labels."""
     half_lives = label_half_lives(schema, entity)
     if not half_lives:
         return []

@@ -1,7 +1,10 @@
 """All that is kept of one entity, such as the customer: a row for each of its keys, which are its hashed values.
 
 The events' counts and means are an `Activity`, and the labels' are `Outcomes` with the same rows. The rows that have
-changed are noted, so that a delta holds only those.
+changed are noted, so that only those need be saved, or sent to a scorer, a process that only predicts.
+
+After a large jump in the events' time, a key may have a row in each of several time branches. Labels come in periods,
+and those of the latest period can be hidden or taken back.
 """
 
 import numpy as np
@@ -101,7 +104,7 @@ class EntityTable:
     def observe_locally(
         self, events: EntityEvents, local: Activity, saved_reach: int, counts: bool
     ) -> tuple[Array, Activity]:
-        """As `observe`, for a scorer: this table stays as it is, and the events are counted in `local` if it `counts`.
+        """Read a scorer's events' features. If it `counts`, they are counted in `local`. This table does not change.
 
         Returns the features, and `local` or its larger copy. `saved_reach` is 0 if this table has one time branch.
         """
@@ -115,7 +118,11 @@ class EntityTable:
         return features, local
 
     def learn(self, rows: Rows, times: Array, targets: Array, replaced: Array, period: int, timeline: Timeline) -> None:
-        """Take in the labels of `rows`, as `outcomes.add` does. The label of a key that has been evicted is dropped."""
+        """Add the labels of `rows` to their keys' means. The label of a key that has been evicted is dropped.
+
+        `times` are the events', in milliseconds. `targets` and `replaced` are [rows, outputs]: `replaced` is what a
+        corrected label replaces, or NaN for a first label.
+        """
         if not self._keeps_labels:
             return
         keys = self._keys_of(rows)
@@ -165,7 +172,11 @@ class EntityTable:
     def _read_activity(
         self, events: EntityEvents, table: Activity, saved: Activity, saved_reach: int, counts: bool
     ) -> tuple[Array, Array]:
-        """Run `activity.observe`. Returns the features, with those of the labels still NaN, and each event's VISIT."""
+        """Read the events' counts and means, and count the events in `table` if it `counts`.
+
+        Returns the features, with those of the labels still NaN, and for each event a VISIT, which says what row it
+        had. `saved` is the learner's table if `table` is a scorer's, and else empty.
+        """
         features = np.full((len(events.keys), self._width), np.nan, np.float32)
         visits = np.zeros(len(events.keys), VISIT)
         activity.observe(table, saved, saved_reach, self._half_lives_ms, self._cap, counts, events, features, visits)
