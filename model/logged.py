@@ -1,4 +1,7 @@
-"""Rows together with what was predicted for them. They keep it while they wait for their labels, and are learned."""
+"""Rows together with what was predicted for them. They keep it while they wait for their labels, and are learned.
+
+The correction is what the learner adds to the model's prediction from the very latest labels.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -61,11 +64,11 @@ class LoggedPredictions(Rows):
         return logged
 
     def without_correction(self) -> Self:
-        """For predicting them again, after which what the correction made of the first prediction no longer holds."""
+        """These rows without what the correction made of their prediction, so that they can be predicted again."""
         return self.replace(signals=None, corrected=None)
 
     def as_answered(self) -> Self:
-        """For scoring: `predictions` are those that were given out, so the corrected ones or those of a choice."""
+        """These rows with the `predictions` that were given out, to be scored: the corrected ones, or a choice's."""
         predictions = self.predictions
         if self.corrected is not None:
             predictions = np.where(np.isnan(self.corrected), predictions, self.corrected)

@@ -3,6 +3,9 @@
 Each entry of the status is a dict, whose `text` is for a person and whose other fields are for a program. The note is
 there only while a learner runs, and is then newer than the version. The frozen model is the one that `bootstrap` or
 `columns` made, which has learned nothing since.
+
+A version is a saved state of the model and of the stream's progress. The lease is the file by which a standby sees that
+the learner lives.
 """
 
 from dataclasses import asdict
@@ -103,7 +106,7 @@ def _seconds_since(time: datetime) -> float:
 
 
 def _listed(counts: dict[str, int]) -> str:
-    """As in "1,200 learned, 3 unusable". Counts of 0 are left out."""
+    """The counts in words, as in "1,200 learned, 3 unusable". Counts of 0 are left out."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
 
 
@@ -257,6 +260,7 @@ def _join(progress: Progress, note: Note | None) -> dict[str, Any]:
 
 
 def _cause_of_failing_join(progress: Progress) -> str:
+    """Why the labels are not finding their events, in a few words."""
     join = progress.join
     if join.matched >= join.stray and not join.late:
         return "every event gets the default label"

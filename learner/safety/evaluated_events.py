@@ -1,4 +1,7 @@
-"""The events of the guard's open evaluation, with how the live model and the last good state did on each."""
+"""The events of the guard's open evaluation, with how the live model and the last good state did on each.
+
+The last good state is a copy of the model from when all was well. In an evaluation, both predict the same new events.
+"""
 
 import numpy as np
 
@@ -45,7 +48,7 @@ class EvaluatedEvents:
 
     @property
     def targets(self) -> Array:
-        """[events, outputs]."""
+        """[events, outputs]: the labels, on the scale that the model learns."""
         return self.table[:, self._targets]
 
     def larger_total_loss(self) -> float:

@@ -5,6 +5,9 @@ latest events, in which the labels are mostly far from the model's base margins.
 once a run has lasted, unless the replay buffer shows that the stream has had such a regime before.
 
 Margins and targets are standardised here, by the mean and spread that the model now has for its label.
+
+A base margin is the model's score before any correction, and a target is the label. The replay buffer holds learned
+events, for refitting the trees.
 """
 
 import logging
@@ -66,7 +69,10 @@ class TargetScale(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """Only for the squared loss, and not the paper's preset. Under a log link a unit is just an intercept."""
+        """The stage, or None unless the loss is the squared one and the preset is not the paper's.
+
+        Under a log link a unit is just an intercept.
+        """
         loss = context.model.task.loss
         if not loss.free_variance or loss.log_link or context.model.settings.preset == "paper":
             return None

@@ -7,6 +7,8 @@ first labels.
 An event has one slot, which is an id or a bucket, in each field. Its score is the stream's level, plus each slot's
 single weight, plus the dot product of the factors of each two slots of the paired fields. The table of weights is
 [slots, outputs, 1 + factors]: the single weight, and then the factors. Each is a `kalman.Weight`.
+
+A field is a column taken as a choice among values, and a slot is a value's row in that table.
 """
 
 import itertools
@@ -106,7 +108,7 @@ class Factors(Part[None]):
         """Predicting and learning share no work."""
 
     def scores(self, encoded: Encoded, work: None) -> Array:
-        """[n, (pairs, singles), outputs]"""
+        """The sum of the factors' products, and the level plus the single weights: [n, 2, outputs]."""
         return _scores(self._table(), self._level, self._paired_fields, encoded.slots)
 
     def learn(self, batch: TrainingBatch, work: None) -> bool:

@@ -7,6 +7,8 @@ of the key's latest event, and decay with three half-lives, which are called spa
     its number of events                      for the short, the middle and the long span
     then, for each numeric column: its mean   for the short, the middle and the long span
                        and its mean size      for the long span
+
+An entity is a customer, a terminal or the like. A row's stamp has the time of its key's latest event.
 """
 
 import itertools
@@ -46,7 +48,7 @@ class Activity(NamedTuple):
 
 
 def width(numbers: int) -> int:
-    """Of a row of `values` for so many numeric columns, and also of the features that are read from it."""
+    """The width of a row of `values` for so many numeric columns, and also of the features that are read from it."""
     return MEANS + PER_NUMBER * numbers
 
 
