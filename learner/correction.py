@@ -3,11 +3,12 @@
 `Correction` does the mathematics: it adjusts the model's predictions by the errors on the latest labelled events.
 """
 
+import sys
 from typing import Self
 
 from ..model.arrays import Array, State
 from ..model.column_map import ColumnMap
-from ..model.correction.correction import Correction
+from ..model.correction.correction import Correction, ForeseenLabels
 from ..model.features.decoding import RowDecoder
 from ..model.logged import LoggedPredictions
 from .answer import Answer, Arrival
@@ -22,6 +23,8 @@ class CorrectionStage(Stage):
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
         self._correction = Correction(context.model, state)
+        # While a replay sets this, `answer` learns these labels between its rows, and `note_labels` skips them.
+        self.foreseen: ForeseenLabels | None = None
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
@@ -37,19 +40,32 @@ class CorrectionStage(Stage):
     def answer(self, answer: Answer) -> None:
         """Replace the predictions with corrected ones. A row that brings its label counts for the rows after it."""
         model = self.context.model
-        if self.context.progress.paused or model.nowcast is not None:  # a nowcast has fresher labels than this gets
+        if not self._corrects:
             return
-        if not answer.arrival.happened:
+        if self.foreseen is not None:
+            answer.predictions = self._correction.correct_among(model, answer.logged, self.foreseen, self._weights)
+        elif not answer.arrival.happened:
             answer.predictions = self._correction.preview(model, answer.logged)
         elif answer.arrival is Arrival.LABELLED_EVENT:
             answer.predictions = self._correction.correct(model, answer.logged, self._weights(answer.logged))
         else:
             answer.predictions = self._correction.correct(model, answer.logged, None)
 
+    @property
+    def _corrects(self) -> bool:
+        """Whether answers are corrected: not in a pause, nor beside a nowcast, which has fresher labels."""
+        return not self.context.progress.paused and self.context.model.nowcast is None
+
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
         """Learn late labels as soon as they come, unless learning is paused."""
+        if self.foreseen is not None and self._corrects:  # `answer` has learned them
+            return
         if not self.context.progress.paused:
             self._correction.learn(self.context.model, logged, self._weights(logged))
+
+    def labels_to_spare(self) -> int:
+        """Any number, since a replay gives them as `foreseen`, and each is then learned at its time."""
+        return sys.maxsize
 
     def _weights(self, logged: LoggedPredictions) -> Array:
         """[n]: the events' weights, with the heaviest bounded if the pipeline has such a bound."""

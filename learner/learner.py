@@ -4,6 +4,7 @@ It alone changes the model, by learning and on its stages' advice. It reads no c
 """
 
 import copy
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -102,6 +103,7 @@ class Learner:
         self.pipeline = build_pipeline(self._context, version.arrays, kinds=stages)
         self._stages = self.pipeline.stages
         self._hearing_join = self.pipeline.overriding("note_join")
+        self._hearing_labels = self.pipeline.overriding("note_labels")
         self._hearing_batches = self.pipeline.overriding("note_batch")
         self._reviewing = self.pipeline.overriding("review")
         self._learning = self.pipeline.overriding("learn")
@@ -218,6 +220,15 @@ class Learner:
     def _room(self) -> int:
         """How many more events the open mini-batch takes. At least 1, as a saved one may exceed a new batch size."""
         return max(1, self.model.settings.online_batch_size - self.progress.pending)
+
+    def labels_to_spare(self) -> int:
+        """How many more late labels can surely come before an update, or before a stage answers differently."""
+        before_update = self._room - 1
+        return min([before_update, *(stage.labels_to_spare() for stage in self._hearing_labels)])
+
+    def records_to_spare(self) -> int:
+        """How many more events and labels the join can surely take before a stage gives advice on its news."""
+        return min((stage.records_to_spare() for stage in self._hearing_join), default=sys.maxsize)
 
     def _open_batch(self) -> tuple[LoggedPredictions, Sources]:
         """The pieces of the open mini-batch, joined."""

@@ -120,11 +120,25 @@ class Stage:
     def note_join(self, news: JoinNews) -> Sequence[ModelChange | HoldLabels] | None:
         """Hear what the join has done, before the learner gets the labels that it has found."""
 
+    def records_to_spare(self) -> int:
+        """How many more events and labels `note_join` can surely hear of before it gives any advice.
+
+        A replay sends up to so many in one call. Only stages that override `note_join` are asked.
+        """
+        return 0
+
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
         """Hear of labels that have come some time after their events. `serials` [n] number the events as they came.
 
         Corrections come in calls of their own, in the form in which they are learned. `label_changes` finds them.
         """
+
+    def labels_to_spare(self) -> int:
+        """How many more labels `note_labels` can surely take before that changes any answer.
+
+        A replay notes up to so many after the events that they came among. Only stages that note labels are asked.
+        """
+        return 0
 
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Hear of the events of a complete mini-batch, with their first labels, even during a pause."""

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..learner.answer import Decisions
+from ..learner.correction import CorrectionStage
 from ..learner.labels.delays import DelayModel
 from ..learner.labels.join import Joined, LabelJoin, compile_rules
 from ..learner.labels.slow_outcomes import SlowOutcomes, with_table_wait
@@ -30,12 +31,14 @@ from ..learner.sources import Sources
 from ..learner.stage import JoinNews, Role
 from ..model.arrays import Array, nest, section
 from ..model.changes import Changes, Coarse
+from ..model.correction.correction import ForeseenLabels
 from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..model.settings import OnlineSettings
 from ..store.version import Header, IncrementalVersion, JoinCounts, Logs, Version
+from .deferred_labels import DeferredLabels
 from .late_labels import late_labels, rejected_by_learner, stamps_of
 from .records.answers import Answers
 from .records.events import Events
@@ -105,6 +108,8 @@ class LearningSession(Session):
         self._unknown_sample = learner.needed(UnknownKeySample)
         self.label_wait = join_settings.label_wait
         self.grace = join_settings.grace_seconds
+        self._join_settings = join_settings
+        self._deferred: DeferredLabels | None = None  # only during `take_among_labels`
         self.snapshot = header.snapshot
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)  # the latest events, labelled or not
         self.damaged: dict[str, int] = {}  # how many waiting events or labels each segment has lost
@@ -266,6 +271,48 @@ class LearningSession(Session):
         """Hand over the decisions on the rows that `take_rows` and `take_block` have had since the last call."""
         return self._learner.collect_decisions()
 
+    # Taking a stretch of a replay
+
+    def to_spare(self) -> tuple[int, int]:
+        """The most that `take_among_labels` may have: rows that become learnable, and events and labels in all."""
+        settings = self._join_settings
+        if settings.max_waiting or settings.corrections:  # then a replay cannot foresee what the join does
+            return 0, 0
+        return self._learner.labels_to_spare(), self._learner.records_to_spare()
+
+    def take_among_labels(
+        self, rows: Rows, sources: Sources, stamps: Stamps, labels: tuple[Stamps, Array], outcomes: tuple[Array, Array]
+    ) -> Array:
+        """Predict `rows` at once, as they would be one by one while `labels` come and waits end. Returns [n, outputs].
+
+        All must be within `to_spare`, so that only the correction changes from one row to the next. `outcomes` are the
+        labels [n] that the join will give `rows`, and the times [n] at which it will.
+        """
+        label_stamps, values = labels
+        for_new_rows = np.isin(label_stamps.ids, stamps.ids)
+        end = stamps.times[-1]
+
+        # Settle the earlier events first, so that the correction can be told when each of their labels counts.
+        deferred = DeferredLabels(self._join_settings)
+        self._deferred = deferred
+        self.take_labels(label_stamps[~for_new_rows], values[~for_new_rows])
+        self.advance(end)
+        correction = self._learner.stage(CorrectionStage)
+        if correction:
+            new_labels, new_label_times = outcomes
+            label_times = np.concatenate([*deferred.times, new_label_times])
+            correction.foreseen = ForeseenLabels(list(deferred.logged), new_labels, label_times, stamps.times)
+
+        predictions = self.take_block(rows, sources, stamps, (label_stamps[for_new_rows], values[for_new_rows]))
+        self.advance(end)
+
+        self._deferred = None
+        if deferred.logged:
+            self._learner.absorb(*deferred.in_time_order())
+        if correction:
+            correction.foreseen = None
+        return predictions
+
     # The join
 
     def _add_to_join(
@@ -311,7 +358,9 @@ class LearningSession(Session):
         add_counts(self.progress.outcomes, joined.outcomes)
         add_counts(self.progress.label_outcomes, joined.label_outcomes)
         self.progress.waiting = len(self._join)
-        if joined.labelled:
+        if self._deferred is not None:
+            self._deferred.add(joined)
+        elif joined.labelled:
             self._learner.absorb(*joined.labelled, joined.serials)
         if joined.corrections:
             self._learner.absorb(*joined.corrections)

@@ -149,9 +149,14 @@ class Nowcast:
         return sample
 
     def due(self) -> bool:
-        """Whether enough events and labels have come for another run. A larger sample waits for more."""
+        """Whether enough events and labels have come for another run."""
+        return self.records_until_due() <= 0
+
+    def records_until_due(self) -> int:
+        """How many more sampled events and labels must come before another run. A larger sample waits for more."""
         sample_size = len(self._pieces[0]) if self._pieces else 0
-        return self._counts.since_run >= max(_FEWEST_BETWEEN_RUNS, sample_size // _RUNS_PER_SAMPLE)
+        between_runs = max(_FEWEST_BETWEEN_RUNS, sample_size // _RUNS_PER_SAMPLE)
+        return between_runs - int(self._counts.since_run)
 
     def run(self, model: Model, delays: DelayModel, default: int, wait: float) -> Array | None:
         """Run the filters over the sample. Returns the table of offsets, or None while there is nothing to go by.

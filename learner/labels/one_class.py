@@ -9,6 +9,7 @@ enough, and many of the events that it spans have no label.
 """
 
 import logging
+import sys
 
 import numpy as np
 
@@ -101,6 +102,18 @@ class OneClassCheck(Stage):
         was_suspect = bool(run["suspect"])
         _follow_run(self._records, np.ascontiguousarray(classes), np.ascontiguousarray(probabilities), serials)
         self._report(self._class_names[int(run["label"])] if run["suspect"] else None, was_suspect)
+
+    def labels_to_spare(self) -> int:
+        """As many as could not make the run suspect, even if each were as surprising as a label can be."""
+        task = self.context.model.task
+        if not task.classifies and task.zero_share < _LEAST_ZERO_SHARE:  # nothing is checked
+            return sys.maxsize
+        run = self._records[0]
+        if run["suspect"]:  # the next label may clear it
+            return 0
+        suspect_nats = _SUSPECT_LATER_NATS if run["mixed"] else _SUSPECT_AT_FIRST_NATS
+        fewest_until_suspect = int((suspect_nats - run["surprise"]) / _MOST_NATS_PER_LABEL)
+        return max(0, fewest_until_suspect - 1)
 
     def _report(self, suspect_class: str | None, was_suspect: bool) -> None:
         """Put the verdict into the join's progress, where it stops promotion, and log it if it has changed."""

@@ -6,6 +6,7 @@ estimates from the waiting events what has changed since.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,6 +93,8 @@ class SlowOutcomes(Stage):
         self._nowcast: Nowcast | None = None
         if model.schema.task == "binary" and self._default_label is not None and model.settings.correction:
             self._nowcast = Nowcast(section(state, "nowcast"))
+        self._has_seen_labels = False  # since it started, as for the next
+        self._has_held_labels = False
 
     def begin(self) -> Sequence[ModelChange]:
         """Advise dropping the model's saved nowcast, if this run will not keep it up to date."""
@@ -108,6 +111,7 @@ class SlowOutcomes(Stage):
         advice: list[ModelChange | HoldLabels] = []
         due = self._learn_delays(self.delays, news.joined)
         if due is not None:
+            self._has_held_labels = True
             advice.append(HoldLabels(due))
         if self._nowcast:
             self._update_sample(self._nowcast, news)
@@ -121,6 +125,7 @@ class SlowOutcomes(Stage):
         """
         if not joined.labelled or joined.times is None:
             return None
+        self._has_seen_labels = True
         logged, _ = joined.labelled
         event_times, label_times = joined.times
         seconds_late = label_times - event_times
@@ -152,6 +157,16 @@ class SlowOutcomes(Stage):
             return []
         offsets = nowcast.run(context.model, delays, int(self._default_label or 0), context.join.label_wait)
         return [UseNowcast(offsets)]
+
+    def records_to_spare(self) -> int:
+        """As many as can come before the nowcast runs again.
+
+        It is 0 where labels are held back, or may turn out to be, since each delay bears on when the next is due.
+        """
+        may_hold_labels = self._has_held_labels or not self._has_seen_labels
+        if may_hold_labels or self.context.progress.join.withholds:
+            return 0
+        return self._nowcast.records_until_due() - 1 if self._nowcast else sys.maxsize
 
     def review(self, batch: LoggedPredictions) -> Review:
         """With a nowcast, score the batch again with today's weights, so that drift is not corrected twice."""

@@ -10,6 +10,7 @@ The copy predicts in its `decayed` form, since what it knows of the very latest 
 """
 
 import logging
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -135,6 +136,10 @@ class Guard(Stage):
         if self._last_good and self._status.unsettled_for:
             good_predictions = self._last_good.decayed().predictions(logged)
             self._update_selection(logged, logged.as_answered().predictions, good_predictions)
+
+    def labels_to_spare(self) -> int:
+        """Any number, but 0 while unsettled, when each label counts for which of the two models is published."""
+        return 0 if self._status.unsettled_for else sys.maxsize
 
     def _update_selection(self, rows: Rows, live_predictions: Array, good_predictions: Array) -> Array:
         """Score both models on the labelled ones of `rows`. Returns, for each row, whether the live one led before."""

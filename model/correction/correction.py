@@ -6,6 +6,7 @@ The base margin is the stacker's score. `signals` says what the latest labels te
 the weights and the trust. This file runs both, event by event. An event is always corrected before its label is read.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,17 @@ from ..model import Model
 from . import field_filters, readout, weighing
 from .signals import BASE, SIGNALS, Signals, filter_rows, learn_means, read
 from .weighing import PROPOSAL, Weighing
+
+Weigh = Callable[[LoggedPredictions], Array]  # gives the rows' weights, [n]
+
+
+class ForeseenLabels(NamedTuple):
+    """The labels that come while a batch of n new rows arrives. Each counts for the rows that come after it."""
+
+    earlier: list[LoggedPredictions]  # m earlier rows in all, with their labels
+    labels: Array  # [n]: those of the new rows
+    times: Array  # [m + n]: when each of these may be learned. Those that come after the last row are not used
+    event_times: Array  # [n]
 
 
 class _Events(NamedTuple):
@@ -76,9 +88,23 @@ class Correction:
 
         With the rows' `weights`, their labels are learned too, and each counts from the next event on.
         """
-        logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
-        logged.signals[:, BASE] = model.base_margins(logged)
-        scores = self._run(model, logged, weights, arriving=True)
+        events = self._events(model, logged, weights, arriving=True)
+        scores = _run_batch(self._signals, self._weighing, events, model.task.loss)
+        logged.corrected = model.task.predictions(scores, logged)
+        return logged.corrected
+
+    def correct_among(self, model: Model, logged: LoggedPredictions, late: ForeseenLabels, weigh: Weigh) -> Array:
+        """As `correct`, while each of the `late` labels is learned at its time. `weigh` gives rows' weights."""
+        events = self._events(model, logged, None, arriving=True)
+        labelled = LoggedPredictions.join([*late.earlier, logged.replace(labels=late.labels)])
+        labels = self._events(model, labelled, weigh(labelled), arriving=False)
+        labels = labels._replace(embeddings=np.empty((len(labelled), 0), np.float32))  # as for any row that has waited
+        # A new row's label must find the signals that the row got on its arrival.
+        logged.signals = labels.signals[-len(logged) :]
+        events = events._replace(signals=logged.signals)
+        order = late.times.argsort(kind="stable")
+        heard = late.times[order].searchsorted(late.event_times)  # [n]: how many labels come before each row
+        scores = _run_in_turns(self._signals, self._weighing, events, labels, order, heard, model.task.loss)
         logged.corrected = model.task.predictions(scores, logged)
         return logged.corrected
 
@@ -93,13 +119,15 @@ class Correction:
     def learn(self, model: Model, logged: LoggedPredictions, weights: Array) -> None:
         """Learn labels that have come some time after their events. Events that were never corrected are skipped."""
         if logged.signals is not None:
-            self._run(model, logged, weights, arriving=False)
+            labels = self._events(model, logged, weights, arriving=False)
+            _run_batch(self._signals, self._weighing, labels, model.task.loss)
 
-    def _run(self, model: Model, logged: LoggedPredictions, weights: Array | None, arriving: bool) -> Array:
-        """Correct the rows if they are `arriving`, and learn their labels if there are `weights`.
-
-        Returns the corrected scores [n, outputs], which are zeros for rows that are not arriving.
-        """
+    def _events(self, model: Model, logged: LoggedPredictions, weights: Array | None, arriving: bool) -> _Events:
+        """The rows as the compiled loop takes them. It corrects them if they are `arriving`, and learns their labels
+        if there are `weights`. Arriving rows get room for their signals in `logged`."""
+        if arriving:
+            logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
+            logged.signals[:, BASE] = model.base_margins(logged)
         targets = model.task.targets(logged).astype(np.float64)
         if weights is None:
             targets[:] = np.nan
@@ -107,7 +135,7 @@ class Correction:
         else:
             targets[np.isnan(logged.labels) | (weights <= 0)] = np.nan
             event_weights = _event_weights(model, logged, weights)
-        events = _Events(
+        return _Events(
             rows=filter_rows(model.filter_keys(logged), len(self._signals.filters)),
             embeddings=model.embeddings(logged),
             signals=np.ascontiguousarray(logged.signals),
@@ -117,7 +145,6 @@ class Correction:
             # Fading would give unlike corrections to two events that differ only in a monotone column.
             fade_signals=not model.schema.monotone,
         )
-        return _run_batch(self._signals, self._weighing, events, model.task.loss)
 
 
 def _event_weights(model: Model, logged: LoggedPredictions, weights: Array) -> Array:
@@ -125,6 +152,36 @@ def _event_weights(model: Model, logged: LoggedPredictions, weights: Array) -> A
     if model.settings.negative_rate < 1:
         return model.task.unsampled_weights(weights)
     return model.task.weights(logged, weights)
+
+
+@compiled(nogil=True)
+def _run_in_turns(
+    state: Signals, weighed: Weighing, events: _Events, labels: _Events, order: Array, heard: Array, loss: Loss
+) -> Array:
+    """Correct each of `events` once the first `heard[event]` `labels`, by `order`, are learned. Return the scores."""
+    scores = np.empty(events.targets.shape)
+    learned = 0
+    for event in range(len(scores)):
+        for label in order[learned : heard[event]]:
+            _run_batch(state, weighed, _one(labels, label), loss)
+        learned = heard[event]
+        scores[event] = _run_batch(state, weighed, _one(events, event), loss)[0]
+    return scores
+
+
+@compiled()
+def _one(events: _Events, place: int) -> _Events:
+    """A batch of views of that one event."""
+    span = slice(place, place + 1)
+    return _Events(
+        events.rows[span],
+        events.embeddings[span],
+        events.signals[span],
+        events.targets[span],
+        events.weights[span],
+        events.arriving,
+        events.fade_signals,
+    )
 
 
 @compiled(nogil=True)
