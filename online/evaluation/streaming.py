@@ -16,6 +16,7 @@ from ...model.arrays import Array
 from ...model.data.schema import Rows
 from ..learning_session import LearningSession
 from .replay import Replay
+from .stretches import Stretches
 
 _LABELLED_ROWS_AT_ONCE = 256  # between two looks at the stacker's weights, where each row brings its label
 
@@ -53,8 +54,28 @@ def _with_prompt_labels(replay: Replay, session: LearningSession) -> Iterator[Ar
 
 def _with_late_labels(replay: Replay, event_times: Array, session: LearningSession) -> Iterator[Array]:
     """Yield the predictions piece by piece, where labels come apart from their events, at their own times."""
-    for step in replay.steps():
-        yield _take_step(replay, event_times, step, session)
+    steps = replay.steps()
+    if replay.block > 1:
+        for step in steps:
+            yield _take_step(replay, event_times, step, session)
+        return
+    stretches = Stretches(replay, event_times, steps)
+    start = 0
+    while start < len(steps):
+        stop = stretches.stop(start, *session.to_spare())
+        if stop > start + 1:
+            yield _take_stretch(replay, event_times, steps[start:stop], session)
+        else:
+            yield _take_step(replay, event_times, steps[start], session)
+        start = max(stop, start + 1)
+
+
+def _take_stretch(replay: Replay, event_times: Array, steps: list[Step], session: LearningSession) -> Array:
+    """Send several steps in one call, which gives the same predictions as `_take_step` would for each in turn."""
+    events = slice(steps[0].events.start, steps[-1].events.stop)
+    labels = np.concatenate([step.labels for step in steps])
+    outcomes = replay.rows.labels[events], replay.settled_times[events]
+    return session.take_among_labels(*_events(replay, event_times, events), _labels(replay, labels), outcomes)
 
 
 def _take_step(replay: Replay, event_times: Array, step: Step, session: LearningSession) -> Array:

@@ -9,6 +9,7 @@ from deepgbm.online.evaluation.replay import Replay
 from deepgbm.online.evaluation.report import html_report
 from deepgbm.online.evaluation.retrained import retrained_lightgbm
 from deepgbm.online.evaluation.run import BASELINE, FROZEN, LEARNER, backtest
+from deepgbm.online.learning_session import LearningSession
 from support import QUICK, table
 
 
@@ -38,6 +39,21 @@ def test_a_late_label_reaches_nothing_before_its_time():
     assert "known" in before.replay.schema.ignored
     differs = (before.predictions[LEARNER] != after.predictions[LEARNER]).any(axis=1)
     assert 500 + differs.argmax() == 500 + 4 * 256  # the first block that starts after 1300
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"), [("regression", {}), ("binary", {}), ("binary", {"label_wait": 50, "default_label": 0})]
+)
+def test_many_steps_in_one_call_predict_as_one_step_at_a_time_does(task, settings, monkeypatch):
+    delays = np.random.default_rng(0).integers(0, 40, 1200)
+    frame = table(1200, task).with_columns(at=np.arange(1200), known=np.arange(1200) + delays)
+    settings = settings | {"event_time": "at", "label_time": "known", "block": 1}
+    together = run(frame, **settings)
+    monkeypatch.setattr(LearningSession, "to_spare", lambda session: (0, 0))
+    apart = run(frame, **settings)
+    np.testing.assert_allclose(together.predictions[LEARNER], apart.predictions[LEARNER], rtol=1e-4, atol=1e-4)
+    assert together.progress.outcomes == apart.progress.outcomes
+    assert len(together.stacker["constant"]) < len(apart.stacker["constant"]) / 3  # a look for each call
 
 
 def test_where_only_clicks_have_a_time_every_model_gets_the_default_label():
