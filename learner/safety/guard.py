@@ -14,6 +14,7 @@ a class is rare, the guard's spans of events are stretched.
 """
 
 import logging
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -139,6 +140,10 @@ class Guard(Stage):
         if self._last_good and self._status.unsettled_for:
             good_predictions = self._last_good.decayed().predictions(logged)
             self._update_selection(logged, logged.as_answered().predictions, good_predictions)
+
+    def labels_to_spare(self) -> int:
+        """Any number, but 0 while unsettled, when each label counts for which of the two models is published."""
+        return 0 if self._status.unsettled_for else sys.maxsize
 
     def _update_selection(self, rows: Rows, live_predictions: Array, good_predictions: Array) -> Array:
         """Score both models on the labelled ones of `rows`. Returns, for each row, whether the live one led before."""
