@@ -73,7 +73,9 @@ class PassRows(NamedTuple):
             keys=gather([encoded.keys for encoded in inputs]),
             clock=first.encoded.clock,
         )
-        work = {part: part.gathered([forward.work[part] for forward in self.passes], gather) for part in first.work}
+        work = {}
+        for part in first.work:
+            work[part] = part.gathered(encoded, [forward.work[part] for forward in self.passes], gather)
         return ForwardPass(first.revision, encoded, work)
 
     def _rows_of_passes(self) -> int:

@@ -188,11 +188,12 @@ class Model:
 
     def predictions_now(self, logged: LoggedPredictions) -> Array:
         """What the present weights predict for rows that arrived earlier."""
-        return logged.predictions if self._is_current(logged) else self.predictions(logged)
+        return logged.predictions if self._has_just_predicted(logged) else self.predictions(logged)
 
-    def _is_current(self, logged: LoggedPredictions) -> bool:
-        """Whether `logged` has its forward pass, and this model has not changed since."""
-        return logged.forward is not None and logged.forward.revision is self._revision
+    def _has_just_predicted(self, logged: LoggedPredictions) -> bool:
+        """Whether predicting this very batch again would give the same, to the last digit."""
+        forward = _whole_pass(logged)
+        return forward is not None and forward.revision is self._revision
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
@@ -262,7 +263,7 @@ class Model:
 
     def prepared_to_learn(self, batch: LoggedPredictions) -> ForwardPass:
         """The forward pass for an update that follows at once. No earlier pass can be used after it."""
-        if batch.forward and self._is_current(batch):
+        if batch.forward and batch.forward.revision is self._revision:
             forward = batch.forward.gathered(batch)
         else:
             forward = self._forward(batch, batch.derived, self.layout.slots(batch))
@@ -278,7 +279,7 @@ class Model:
 
     def tree_scores(self, logged: LoggedPredictions) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""
-        if self._is_current(logged):
+        if self._has_just_predicted(logged):
             return logged.scores[:, self.places[self.trees]]
         teacher = self.trees.teacher
         return teacher.scores(teacher.forest.leaves(self.layout.dense(logged, logged.derived)))

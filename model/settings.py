@@ -206,7 +206,7 @@ _SETTINGS_OF_PARTS = {
         *("embedding_size", "batch_size", "shuffle", "epochs", "alpha", "weight_decay"),
         *("optimizer", "learning_rate", "schedule", "online_optimizer", "online_learning_rate", "online_schedule"),
     ),
-    ("teacher",): ("refit_rows", "refit_learning_rate"),
+    ("teacher",): ("refit_learning_rate",),
     ("linear",): ("paired_columns",),
 }
 FAST: dict[str, Any] = {

@@ -13,6 +13,7 @@ A field is a column taken as a choice among values, and a slot is a value's row 
 what labels have added to the weights, in a form that several learners can add up.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -39,7 +40,7 @@ from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.slots import Touches
 from ..losses import Loss
-from .part import Encoded, Part
+from .part import Encoded, Gather, Part
 
 
 class _Drift(NamedTuple):
@@ -145,6 +146,9 @@ class Linear(Part[Array]):
     def prepare(self, encoded: Encoded) -> Array:
         """Each event's rows in the table of pairs: [n, pairs]."""
         return _pair_rows(encoded.keys, self._paired_fields, self._spans)
+
+    def gathered(self, encoded: Encoded, works: Sequence[Array], gather: Gather) -> Array:
+        return gather(works)
 
     def scores(self, encoded: Encoded, work: Array) -> Array:
         """The sums of each event's weights, by their speed: [n, (slow, fast, level), outputs]."""

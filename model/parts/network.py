@@ -7,8 +7,7 @@ A slot stands for one category, or id, or for one bucket of a number. The networ
 dense features, and CatNN the slots' embeddings. A scorer is a process that only predicts.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from ..network import surgery
 from ..network.backprop import fit_ramps
 from ..network.descent import Descent
 from ..network.student import Activations, Student, embedding_row_names
-from .part import Encoded, Gather, Part
+from .part import Encoded, Part
 
 
 class _Forward(NamedTuple):
@@ -32,22 +31,6 @@ class _Forward(NamedTuple):
     slots: Array  # whose embeddings were looked up
     activations: Activations
     dense: Array
-
-
-def _gathered_branch(passes: Sequence[Any], gather: Gather) -> Any:
-    """One pass of GBDT2NN or of CatNN from several, or None for a branch that is left out.
-
-    A field of a pass is an array [n, ...], or a list with an array [groups, n, units] for each layer.
-    """
-    if not passes:
-        return None
-    fields = []
-    for values in zip(*passes, strict=True):
-        if isinstance(values[0], list):
-            fields.append([gather(layer, row_axis=1) for layer in zip(*values, strict=True)])
-        else:
-            fields.append(gather(values))
-    return type(passes[0])(*fields)
 
 
 class Network(Part[_Forward]):
@@ -98,21 +81,6 @@ class Network(Part[_Forward]):
         slots = self._layout.embedding_slots(encoded.slots)
         activations = self._student.forward(encoded.dense, self._tables["embeddings"], slots)
         return _Forward(slots, activations, encoded.dense)
-
-    def gathered(self, works: Sequence[_Forward], gather: Gather) -> _Forward:
-        """One forward pass for a batch that was cut from, or joined of, the rows of the passes in `works`."""
-        activations = [work.activations for work in works]
-        gbdt2nn = [each.gbdt2nn for each in activations if each.gbdt2nn]
-        catnn = [each.catnn for each in activations if each.catnn]
-        return _Forward(
-            slots=gather([work.slots for work in works]),
-            activations=Activations(
-                scores=gather([each.scores for each in activations]),
-                gbdt2nn=_gathered_branch(gbdt2nn, gather),
-                catnn=_gathered_branch(catnn, gather),
-            ),
-            dense=gather([work.dense for work in works]),
-        )
 
     def scores(self, encoded: Encoded, work: _Forward) -> Array:
         return work.activations.scores[:, None]

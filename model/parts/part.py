@@ -102,16 +102,13 @@ class Part(Generic[Work]):
         """The forward pass on these rows, which `scores` and `learn` then share."""
         raise NotImplementedError
 
-    def gathered(self, works: Sequence[Any], gather: Gather) -> Any:
-        """Its work for a batch that was cut from, or joined of, the rows behind `works`.
+    def gathered(self, encoded: Encoded, works: Sequence[Work], gather: Gather) -> Work:
+        """Its work for the rows `encoded`, which were cut from, or joined of, the rows behind `works`.
 
-        The default suits no work, an array with a row for each event, and a named tuple of such arrays.
+        By default it does the work again. Gather it only if a row's work is the same to the last bit in any batch,
+        which a matrix product's is not: what is learned must not depend on how the events were fetched.
         """
-        if works[0] is None:
-            return None
-        if isinstance(works[0], tuple):
-            return type(works[0])(*map(gather, zip(*works, strict=True)))
-        return gather(works)
+        return self.prepare(encoded)
 
     def scores(self, encoded: Encoded, work: Work) -> Array:
         """Its scores [n, score names, outputs], before the link. It changes nothing, and reads no label."""

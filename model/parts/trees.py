@@ -113,7 +113,7 @@ class Trees(Part[Array]):
     def prepare(self, encoded: Encoded) -> Array:
         return self.teacher.forest.leaves(encoded.dense)
 
-    def gathered(self, works: Sequence[Array], gather: Gather) -> Array:
+    def gathered(self, encoded: Encoded, works: Sequence[Array], gather: Gather) -> Array:
         return gather(works, row_axis=1)  # the leaves are [trees, n]
 
     def scores(self, encoded: Encoded, work: Array) -> Array:

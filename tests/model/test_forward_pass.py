@@ -19,7 +19,7 @@ def test_a_cut_and_joined_batch_is_learned_from_its_passes_as_from_a_new_one(sna
     keeping.learn(batch)
     repeating.learn(batch)
     for name, array in repeating.state().items():
-        np.testing.assert_allclose(keeping.state()[name], array, rtol=1e-3, atol=1e-5, err_msg=name)
+        np.testing.assert_array_equal(keeping.state()[name], array, err_msg=name)
 
 
 def test_no_pass_from_before_an_update_is_used_after_it(snapshot):
