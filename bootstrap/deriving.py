@@ -15,6 +15,7 @@ from ..model.data.derivations import (
     refuse_contradictions,
     refuse_rooted_rereads,
     sources_of,
+    with_late_label,
 )
 from ..model.data.schema import Schema
 from ..model.errors import DeepGBMError
@@ -33,10 +34,11 @@ def derivations_to_save(reader: TableReader, values: dict[str, Any], replaced: S
     refuse_contradictions(reader.already_derived, added, "the table")
     if replaced and "derive" not in values:
         added = replaced.derived
-    if reader.captured and reader.captured.late:  # the table has the labels that their own records gave
-        added = tuple(replace(each, of_late_labels=each.name == columns.label) for each in added)
+    if reader.captured and reader.captured.late:
+        added = with_late_label(added, columns.label)
     applied_names = {derivation.name for derivation in reader.already_derived}
-    return (*reader.already_derived, *(derivation for derivation in added if derivation.name not in applied_names))
+    not_yet_applied = [derivation for derivation in added if derivation.name not in applied_names]
+    return (*reader.already_derived, *not_yet_applied)
 
 
 def refuse_lacking_sources(sample: Table, derivations: Derivations) -> None:

@@ -62,6 +62,15 @@ def declared(declarations: Iterable[str], root: str | None = None, label: str | 
     return tuple(derivations)
 
 
+def with_late_label(derivations: Derivations, label: str | None) -> Derivations:
+    """The derivations for labels that come in separate records. The one named `label` reads those, and not events."""
+    marked = []
+    for derivation in derivations:
+        is_label = derivation.name == label
+        marked.append(msgspec.structs.replace(derivation, of_late_labels=is_label))
+    return tuple(marked)
+
+
 def combined(saved: Derivations, given: Derivations) -> Derivations:
     """A model's `saved` derivations, and those of the `given` ones that add a column. A contradiction is refused.
 

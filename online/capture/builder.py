@@ -22,14 +22,13 @@ import msgspec
 import numpy as np
 import polars as pl
 import xxhash
-from msgspec.structs import replace
 
 from ...bootstrap.tables.captured import EVENT_TIME, LABEL_TIME, METADATA_KEY, Captured
 from ...bootstrap.tables.objects import JSON, as_json, frame_of_objects
 from ...learner.settings import JoinSettings
 from ...model.arrays import Array
 from ...model.data import choices, columns, values
-from ...model.data.derivations import declared, refuse_rooted_rereads
+from ...model.data.derivations import declared, refuse_rooted_rereads, with_late_label
 from ...model.errors import DeepGBMError
 from ..records.codecs.codec import Fields
 from ..records.record import Record
@@ -62,7 +61,7 @@ class TableBuilder:
         self._derived = declared(inputs.transform.derive, inputs.transform.root)
         refuse_rooted_rereads(self._derived)
         if self._late:
-            self._derived = tuple(replace(each, of_late_labels=each.name == label) for each in self._derived)
+            self._derived = with_late_label(self._derived, label)
         self._router = Router(inputs, id_column, label, frozenset(), saved=self._derived)  # as a model will save them
         self._late_labels = LateLabels(join) if self._late else None
         self._keys = KeyCounts()
