@@ -68,7 +68,7 @@ def train_long(
     if total <= len(rows):
         if delays:
             rows, arrivals = postpone_quick_labels(delays, rows, arrivals)
-        trained = train(rows, schema, settings, observer, workers, arrivals)
+        trained = train(rows, schema, settings, observer, workers, arrivals, delays)
         return replace(trained, delays=delays, early=early_labels(rows, arrivals))
 
     trained = _train_head(head, schema, settings, observer, workers)

@@ -21,6 +21,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..learner.labels.censoring import imputed
+from ..learner.labels.delays import DelayModel
+from ..learner.labels.open_events import open_examples, spread_among, with_imputed_labels
 from ..learner.learner import Learner
 from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import ReferenceProfile
@@ -30,7 +33,7 @@ from ..learner.training.refits import ReplayBufferStage
 from ..learner.training.replay_buffer import ReplayBuffer
 from ..learner.training.teacher import fit_fallback, train_teacher
 from ..model import scores
-from ..model.arrays import Array, State
+from ..model.arrays import Array, State, section
 from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
@@ -39,6 +42,7 @@ from ..model.fallback import Fallback
 from ..model.features.encoder import TrainingBatch
 from ..model.features.entities import entity_features_of
 from ..model.features.layout import Layout
+from ..model.floor import Floor
 from ..model.logged import LoggedPredictions
 from ..model.model import Counts, Model, first_weights
 from ..model.network.catnn import CatNN
@@ -83,6 +87,7 @@ def train(
     observer: Observer,
     workers: Workers,
     arrivals: Arrivals | None = None,
+    delays: DelayModel | None = None,
 ) -> Trained:
     """Train on rows in time order. Without `arrivals`, each label is known before the next row.
 
@@ -128,7 +133,7 @@ def train(
 
     with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
         torch.manual_seed(settings.seed)
-        trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(entities)
+        trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(entities, delays)
     return replace(trained, held_out=np.flatnonzero(used)[trained.held_out])
 
 
@@ -186,7 +191,7 @@ class _Training:
     def task(self) -> Task:
         return self.blueprint.task
 
-    def run(self, entities: "EntityFeatures | None") -> Trained:
+    def run(self, entities: "EntityFeatures | None", delays: DelayModel | None) -> Trained:
         """Train the whole model, and score it on the validation rows. `entities` are only passed on to the result."""
         layout = Layout.fit(self.blueprint, self.rows[: self.split])
         examples, has_embedding = self._encode(layout)
@@ -212,12 +217,16 @@ class _Training:
             raise DeepGBMError("joint training diverged; lower --learning-rate")
 
         model = self._assemble(layout, forest, student, examples)
+        replay_examples = ReplayExamples.of(examples, self.rows.categories)
+        if model.has_fallback:  # on the teacher's rows for now, so that the rehearsal weighs the two fairly
+            trees = fit_fallback(replay_examples[_as_slice(self.training)], layout, self.task, self.settings)
+            model.fallback.install(trees, len(self.training))
+            model.weigh_predictors()
         learner = Learner(bare_version(model, self._first_replay_buffer(model, examples)), role=Role.BOOTSTRAP_HEAD)
         predictions, awaited = self._rehearse(learner, examples.dense)
         model = learner.model
         if model.has_fallback:
-            labelled = ReplayExamples.of(examples, self.rows.categories)[_as_slice(self.labelled)]
-            model.fallback.install(fit_fallback(labelled, layout, self.task, self.settings), model.counts.learned)
+            self._finish_fallback(model, replay_examples[_as_slice(self.labelled)], awaited, delays)
 
         def scored(predicted: Array) -> dict[str, float]:
             return scores.score(self.task.loss, predicted, validation_rows.labels, validation_rows.weights)
@@ -250,6 +259,20 @@ class _Training:
             held_out_predictions=predictions,
             recent=recent,
         )
+
+    def _finish_fallback(
+        self, model: Model, labelled: ReplayExamples, awaited: State, delays: DelayModel | None
+    ) -> None:
+        """Fit the fallback on all the `labelled` rows, and on a regression's `awaited` ones with expected labels."""
+        if awaited and delays and not self.task.classifies:
+            ages = self.arrivals.events[-1] - awaited["times"]
+            events = LoggedPredictions(**section(awaited, "events"))
+            if open_events := with_imputed_labels(model, events, imputed(delays, len(labelled), ages)):
+                labelled = spread_among(labelled, open_examples(model, open_events))
+        rounds = model.fallback.trees.rounds if model.fallback.trees else None
+        trees = fit_fallback(labelled, model.layout, self.task, self.settings, rounds)
+        model.fallback.install(trees, model.counts.learned)
+        model.weigh_predictors()
 
     def _encode(self, layout: Layout) -> tuple[Examples, Array]:
         """Compute every row's features. `layout` is left with the labels that were known at the split.
@@ -324,7 +347,7 @@ class _Training:
         stacker = Stacker.start(self.task, np.array(list(weights.values())))
         learned = len(self.known_at_split)
         counts = Counts(learned=learned, refitted_at=len(self.training), clock=learned, taught_at=learned)
-        return Model(self.blueprint, layout, trees, parts, stacker, Fallback({}), counts)
+        return Model(self.blueprint, layout, trees, parts, stacker, Fallback({}), Floor({}), counts)
 
     def _train_part(self, kind: type[Part[Any]], layout: Layout, trees: Trees, examples: Examples) -> Part[Any]:
         """Start a part that has no offline training, and let it learn the known labels as it will learn the stream."""
@@ -375,7 +398,10 @@ class _Training:
         for span in blocks(len(waiting), _CHUNK_ROWS):
             chosen = waiting[span]
             derived_on_arrival = dense[chosen, rows.numbers.shape[1] :]
-            rehearsal.hold(learner.model.predict(rows[chosen], derived_on_arrival), arrivals[chosen])
+            logged = learner.model.predict(rows[chosen], derived_on_arrival)
+            if logged.forecasts is not None:  # the trees know these labels, so the floor must not judge by them
+                logged.forecasts[~np.isnan(logged.labels)] = np.nan
+            rehearsal.hold(logged, arrivals[chosen])
 
         track = functools.partial(self.observer.track_all, "Latest rows")
         predictions = rehearsal.take(rows[split:], arrivals[split:], track)

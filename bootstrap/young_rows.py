@@ -45,7 +45,7 @@ def postpone_quick_labels(model: DelayModel, rows: Rows, arrivals: Arrivals) -> 
     assert reports is not None
     delays = _delays(arrivals.events, reports)
     timed = ~np.isnan(delays)
-    fair_delays = model.fair_delays(rows.replace(labels=reports.labels)[timed], delays[timed])
+    fair_delays = model.settling_delays(rows.replace(labels=reports.labels)[timed], delays[timed])
     if fair_delays is None:
         return rows, arrivals
     due = arrivals.labels.copy()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..model.arrays import Array
+from ..model.floor import Evidence
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..model.parts.part import Part
@@ -27,6 +28,12 @@ class UseNowcast(NamedTuple):
     """Add these offsets to the scores of new events, or none."""
 
     offsets: Array | None
+
+
+class NoteOpenEvents(NamedTuple):
+    """Let the floor weigh what the open events say, in place of what they said before."""
+
+    evidence: Evidence
 
 
 class DisableParts(NamedTuple):
@@ -60,4 +67,4 @@ class HoldLabels(NamedTuple):
     until: Array  # [labelled events]: seconds since 1970
 
 
-ModelChange = UseNowcast | DisableParts | WarmUpParts | InstallRefit | RestoreTrees
+ModelChange = UseNowcast | NoteOpenEvents | DisableParts | WarmUpParts | InstallRefit | RestoreTrees

@@ -21,7 +21,17 @@ from ..model.scores import score
 from ..model.settings import OnlineSettings
 from ..store.models import model_of
 from ..store.version import PREDICTING, Header, Version
-from .advice import DisableParts, HoldLabels, InstallRefit, ModelChange, RestoreTrees, Review, UseNowcast, WarmUpParts
+from .advice import (
+    DisableParts,
+    HoldLabels,
+    InstallRefit,
+    ModelChange,
+    NoteOpenEvents,
+    RestoreTrees,
+    Review,
+    UseNowcast,
+    WarmUpParts,
+)
 from .answer import Answer, Arrival, Decisions
 from .labels.corrections import label_changes
 from .monitoring.recent_scores import RecentScores
@@ -360,6 +370,8 @@ class Learner:
             match change:
                 case UseNowcast():
                     self.model.nowcast = change.offsets
+                case NoteOpenEvents():
+                    self.model.note_open_events(change.evidence)
                 case DisableParts():
                     self.model.disable(change.parts)
                 case WarmUpParts():

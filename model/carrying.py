@@ -75,7 +75,9 @@ def _with_columns(old: Model, schema: Schema) -> Model:
     stacker_state = carry(section(old.state(), "stacker"), Stacker.axes(old_scores), Stacker.axes(scores))
     fallback = old.fallback.with_columns(old.layout, layout)
     counts = replace(old.counts, changed_at=old.counts.learned)
-    model = Model(blueprint, layout, trees, parts, Stacker(blueprint.task, stacker_state), fallback, counts)
+    model = Model(blueprint, layout, trees, parts, Stacker(blueprint.task, stacker_state), fallback, old.floor, counts)
+    if old.schema.init_score and not schema.init_score:
+        model.weigh_predictors()
     model.nowcast = old.nowcast
 
     if old.disabled and keeps_all_parts:  # otherwise a score that stood in for theirs may be gone, so all are enabled

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _SMALLEST_PROBABILITY = 1e-15  # keeps a logarithm finite: one event's log loss is at most 35 nats
 _SMALLEST_MEAN = 1e-9  # keeps the logarithm of a predicted count finite
+_SMALLEST_VARIANCE = 1e-4  # so that one outcome which was thought impossible does not outweigh all others
 _SMALLEST_WEIGHT = 1e-9  # keeps a division by an event's weight finite
 _LARGEST_LOG = 15.0  # of a prediction over the mean label, so that `exp` cannot overflow
 _LONGEST_TAIL = 30.0  # standard deviations. So far out, since a long tail is part of a count's mean
@@ -91,6 +92,13 @@ class Loss(_Constants):
     def torch_losses(self, scores: "Tensor", targets: "Tensor") -> "Tensor":
         """Each event's loss [n] in torch, for the network's offline training. Terms without a score may be absent."""
         raise NotImplementedError
+
+    def variances(self, expected: Array) -> Array:
+        """The variance of targets with these expected values, up to a factor. It is never 0."""
+        if not self.log_link:
+            return np.maximum(self.curvature(expected, expected), _SMALLEST_VARIANCE)
+        means = np.maximum(expected, _SMALLEST_VARIANCE)
+        return means**2 / self.curvature(means, means)
 
     def expected(self, scores: Array) -> Array:
         """The expected values for scores [n, outputs], as a new array."""

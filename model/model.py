@@ -1,8 +1,8 @@
 """The whole model, with its two verbs: `predict` and `learn`.
 
 The layout turns rows into features. Each part gives scores for those, and the stacker weighs the scores into one margin
-for each output, which the task's link makes a prediction. Parts that add nothing may be disabled. A model that has
-stopped learning blends in the fallback, which is plain LightGBM.
+for each output, which the task's link makes a prediction. Parts that add nothing may be disabled. The floor then mixes
+that prediction with those of the fallback, which is plain LightGBM, and of the user's own model.
 
 A part is one predictor, such as the trees or the network. The teacher is the model's own LightGBM trees. The nowcast is
 offsets to the margin, from events that still wait for labels. A version is a saved state; a scorer is a process that
@@ -25,6 +25,7 @@ from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
 from .features.layout import Layout
+from .floor import INIT_SCORE, LIGHTGBM, MODEL, PREDICTORS, Evidence, Floor
 from .forward_pass import ForwardPass, PassRows
 from .logged import LoggedPredictions
 from .offsets import offset_rows
@@ -86,6 +87,7 @@ class Model:
         parts: list[Part[Any]],
         stacker: Stacker,
         fallback: Fallback,
+        floor: Floor,
         counts: Counts,
     ) -> None:
         """`trees` also tell which columns matter, so a model has them even if they are not among its `parts`."""
@@ -97,6 +99,7 @@ class Model:
         self._parts = parts
         self._stacker = stacker
         self.fallback = fallback
+        self.floor = floor
         self.counts = counts
         spans = side_by_side(len(part.score_names) for part in parts)
         self.places = dict(zip(parts, spans, strict=True))  # of their scores
@@ -145,21 +148,66 @@ class Model:
             forward = forward._replace(revision=None)  # the parts learn from the true values, and so not from this work
 
         margins = self._stacker.finish(scores, self.disabled.stand_ins if self.disabled else _NO_STAND_INS)
-        if self._fallback_weight and self.fallback.trees:
-            margins += self._fallback_weight * (self.fallback.trees.scores(dense, rows.categories) - margins)
+        plain_scores = None
+        if self.fallback.trees and (self._fallback_weight or self.floor.asks_trees):
+            plain_scores = self.fallback.trees.scores(dense, rows.categories)
+            margins += self._fallback_weight * (plain_scores - margins)
+        predictions = self.task.predictions(margins, rows)
+        forecasts = self._forecasts(rows, predictions, plain_scores)
+        if forecasts is not None:
+            predictions = self.floor.mixture(forecasts)
         if new and self.nowcast is not None:
             offsets = self.nowcast[offset_rows(self.layout.filter_keys(encoded.keys))]
-            margins += offsets.sum(axis=1, keepdims=True)
+            predictions = self.task.predictions(self.task.loss.margins(predictions) + offsets.sum(axis=1)[:, None])
 
         outputs: dict[str, Any] = {
             "derived": derived,
             "scores": scores,
-            "predictions": self.task.predictions(margins, rows),
+            "predictions": predictions,
+            "forecasts": forecasts,
             "stood_in": np.ones(len(rows), np.float32) if self.disabled else None,
         }
         logged = LoggedPredictions(**rows.state() | outputs)
         logged.forward = PassRows((forward,))
         return logged
+
+    @property
+    def predictors(self) -> Array:
+        """bool [PREDICTORS]: which of them the floor can mix."""
+        return np.array([True, self.fallback.trees is not None, self.schema.init_score is not None])
+
+    def _forecasts(self, rows: Rows, predictions: Array, plain_scores: Array | None) -> Array | None:
+        """[n, predictors, outputs]: what the floor mixes, or None if there are only the model's own `predictions`.
+
+        Those stand in for a predictor that it lacks, and for a missing score of the user's.
+        """
+        init_score = self.schema.init_score
+        if not (self.fallback.trees or init_score):
+            return None
+        forecasts = predictions[:, None].repeat(len(PREDICTORS), axis=1)
+        if self.fallback.trees:
+            forecasts[:, LIGHTGBM] = np.nan if plain_scores is None else self.task.predictions(plain_scores, rows)
+        if init_score:
+            given = rows.numbers[:, self.schema.numeric.index(init_score)]
+            np.copyto(forecasts[:, INIT_SCORE, 0], given, where=~np.isnan(given))
+        return forecasts
+
+    def mixed_with(self, logged: LoggedPredictions, corrected: Array) -> Array:
+        """What to publish for rows that were just predicted, once the model's own predictions are `corrected`."""
+        if logged.forecasts is None:
+            return corrected
+        logged.forecasts[:, MODEL] = corrected
+        return self.floor.mixture(logged.forecasts)
+
+    def note_open_events(self, evidence: Evidence) -> None:
+        """Let the floor weigh what the open events say, beside the settled ones."""
+        self.floor.note_open_events(evidence)
+        self.weigh_predictors()
+        self._revision = object()
+
+    def weigh_predictors(self) -> None:
+        """Set the floor's weights by its evidence so far."""
+        self.floor.weigh(self.task, self.predictors, self.settings.thrift)
 
     def held(self, rows: Rows) -> Rows:
         """`rows` with their monotone columns held at a fixed value, as the parts see them when they predict."""
@@ -257,6 +305,8 @@ class Model:
             self._stacker.learn(np.ascontiguousarray(batch.scores), targets, weights)
         if self.has_fallback:
             self.fallback.add(self.task, self.layout.arrays(batch), targets, weights)
+        if batch.forecasts is not None and self.floor.learn(self.task, batch, batch.forecasts, targets, weights):
+            self.weigh_predictors()
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
         return ReplayExamples.of(Examples(forward.encoded.dense, targets, weights), batch.categories), all(finite)
@@ -323,6 +373,7 @@ class Model:
         for count in (2, 64):  # the trees have a loop for few rows, and one for many
             logged = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
             model.learn(logged)
+        model.weigh_predictors()
         model.for_serving()
 
     def stacker_weights(self) -> dict[str, float]:
@@ -350,6 +401,7 @@ class Model:
             nowcast={} if self.nowcast is None else {"offsets": self.nowcast},
             stacker=self._stacker.state(),
             fallback=self.fallback.state(),
+            floor=self.floor.state(),
         )
 
     def touched(self) -> dict[str, Touched]:
@@ -374,7 +426,8 @@ class Model:
         ]
         fallback = Fallback(section(state, "fallback"))
         stacker = Stacker(blueprint.task, section(state, "stacker"))
-        model = cls(blueprint, layout, trees, parts, stacker, fallback, Counts(**description["counts"]))
+        floor = Floor(section(state, "floor"))
+        model = cls(blueprint, layout, trees, parts, stacker, fallback, floor, Counts(**description["counts"]))
         if disabled := section(state, "disabled"):
             model.disabled = Disabled(**disabled)
         model.nowcast = state.get("nowcast.offsets")

@@ -7,7 +7,7 @@ where bin n runs from n to n + 1. Delays and ages are in seconds.
 The table is the one that the model was bootstrapped from. `label` is a class's number, and a regression has one class.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -17,18 +17,21 @@ from ...model.axes import NOWHERE, Axes, carry
 from ...model.data.sampling import draws
 from ...model.data.schema import Rows, Schema
 
-_BIN_WIDTH = 0.025  # in the logarithm, so a delay is known to 2.5%
+BIN_WIDTH = 0.025  # in the logarithm, so a delay is known to 2.5%
 _BINS = 1400  # they span a ratio of e to the 35th
 _LEAST_LOG_FACTOR = -14.0  # at which the factors' axis begins: about a second, beside a scale of two weeks
 _MOST_CATEGORIES = 32  # of a column that get a scale each: more fit closer, on fewer labels each
-_LEAST_EXPLAINED = 0.1  # of the variance of the delays' logarithms, for a column to count
-_LABELS_TO_TRY_COLUMNS = 200  # with fewer, some column would explain the delays by chance
 _PRIOR_LABELS = 10.0  # a category's scale starts from that of all, which counts as this many
 _LEAST_SCALE_QUANTILE = 0.01  # of the delays: a line is not followed below that
 _EQUAL_DELAYS = 1e-3  # of the longest: delays that differ by less are the ends of a fixed wait, and tell nothing
-_MEMORY_LABELS = 20_000  # of a class, in its histograms: more are smoother, and follow a change later
-_ENOUGH_LABELS = 50  # of a class, before its histograms are used
-_QUICK_RATIO = 2.0  # of median delays, from which learning labels as they come would favour the quick class
+_MOST_TABLE_LABELS = 20_000  # that a table counts as, so that the stream can soon overrule it
+_MEMORY_DELAYS = 2.0  # the histograms' memory, in the longest usual delay, so that it spans any burst of labels
+_LONG_DELAY_SHARE = np.array([0.99])  # of the labels, that come within the longest usual delay
+_LEAST_MEMORY_LABELS = 1000  # of all classes: more are smoother, and follow a change later
+_ENOUGH_LABELS = 50  # of a class, before its histograms are used. Its memory is at least twice that
+_UNLIKE_DELAYS_NATS = (
+    10.0  # the prior odds against two classes having unlike delays, which are looked for at each label
+)
 _IN_TIME_SHARE = 0.99  # of the labels, that a default label waits for: more give fewer wrong defaults, and learn later
 _WAIT_FACTOR = 1.5  # without a default label, the wait is this many times the longest delay, as the table may miss some
 _LEAST_OLD_SHARE = 0.1  # of a table's rows that count as old enough to show a delay, which caps its weight at 10
@@ -51,6 +54,9 @@ class DelayModel:
     places: Array  # [classes, bins]: the sum of those factors' places within their bins
     seconds: Array  # [classes, bins]: the histogram of the delays themselves
     waits: Array  # [2]: those that suit the table, without a default label and with one. NaN if there was no table
+    # Of a regression: the sums of the products of 1, the delay and the label.
+    moments: Array = field(default_factory=lambda: np.zeros((3, 3)))
+    clock: Array = field(default_factory=lambda: np.full(1, -np.inf))  # [1]: the time of the stream's latest label
 
     @classmethod
     def start(cls, schema: Schema) -> Self:
@@ -83,7 +89,9 @@ class DelayModel:
         weights = 1 / np.maximum(old_enough_shares, _LEAST_OLD_SHARE)
         if np.ptp(delays) > _EQUAL_DELAYS * delays.max():
             model = model._with_best_column(schema, timed_rows, delays, weights)
-            model.add(timed_rows, delays, weights)
+            # A regression's open events are counted beside its labels, and so stand for themselves.
+            model._count(timed_rows, delays, weights if schema.classes else np.ones(len(delays)))
+            model._fade(min(_MOST_TABLE_LABELS / model.seconds.sum(), 1.0))
         longest_scale = max(model._scales(label, rows).max() for label in range(len(model.scales)))
         without_default = _WAIT_FACTOR * max(delays.max(), longest_scale)
         with_default = np.quantile(delays, _IN_TIME_SHARE, weights=weights, method="inverted_cdf")
@@ -91,15 +99,10 @@ class DelayModel:
         return model
 
     def _with_best_column(self, schema: Schema, rows: Rows, delays: Array, weights: Array) -> Self:
-        """A copy with scales by the column that best explains the delays, or by none if none explains enough."""
-        columns = [_NO_COLUMN]
-        if len(delays) >= _LABELS_TO_TRY_COLUMNS:
-            columns += range(len(_column_names(schema)))
+        """A copy with scales by the column that best explains the delays, or by none, by Schwarz's criterion."""
+        columns = [_NO_COLUMN, *range(len(_column_names(schema)))]
         candidates = [self._with_column(column, rows, delays, weights) for column in columns]
-        unexplained = np.array([candidate._unexplained(rows, delays) for candidate in candidates])
-        if unexplained.min() < (1 - _LEAST_EXPLAINED) * unexplained[0]:
-            return candidates[int(unexplained.argmin())]
-        return candidates[0]
+        return min(candidates, key=lambda candidate: candidate._misfit(rows, delays))
 
     def _with_column(self, column: int, rows: Rows, delays: Array, weights: Array) -> Self:
         """A copy in which each class's scale is fitted by this column: a line for a number, or a mean by category."""
@@ -138,18 +141,21 @@ class DelayModel:
                 scales[_INTERCEPT] = mean - slope * centre
                 scales[_SLOPE] = slope
 
-    def _unexplained(self, rows: Rows, delays: Array) -> float:
-        """A robust variance of the log factors within each class: the square of their mean distance from the median.
+    def _misfit(self, rows: Rows, delays: Array) -> float:
+        """In nats: the negative log likelihood of the delays, plus the price of the scales' parameters.
 
-        A plain variance would not do, since a few delays of 0 are far off on this axis.
+        The log factors of each class are taken to follow Laplace's law, since a few delays of 0 are far off on this
+        axis. Each class has its own spread, so a column that gives one outcome's exact day is sure to be found.
         """
         classes = self._classes(rows)
         positions = self._positions(rows, delays)
-        total_distance = 0.0
+        parameters = 0 if self.column[0] == _NO_COLUMN else max(len(self.categories), 1)
+        misfit = 0.0
         for label in np.unique(classes):
             of_class = positions[classes == label]
-            total_distance += np.abs(of_class - np.median(of_class)).sum()
-        return (total_distance / len(rows)) ** 2
+            spread = 1 + np.abs(of_class - np.median(of_class)).mean()  # in bins, and at least one
+            misfit += len(of_class) * np.log(spread) + parameters * np.log(len(rows))
+        return float(misfit)
 
     def state(self) -> State:
         return dict(vars(self))
@@ -191,20 +197,50 @@ class DelayModel:
         """Where these delays lie on the factors' axis, for labels of `classes`: by default, the rows' labels."""
         scales = self._scales(self._classes(rows) if classes is None else classes, rows)
         log_factors = np.log((1 + np.maximum(delays, 0)) / scales)
-        return ((log_factors - _LEAST_LOG_FACTOR) / _BIN_WIDTH).clip(0, _BINS - 1e-6)
+        return ((log_factors - _LEAST_LOG_FACTOR) / BIN_WIDTH).clip(0, _BINS - 1e-6)
 
-    def add(self, rows: Rows, delays: Array, weights: Array | float = 1.0) -> None:
-        """Count the delays of labelled rows into the histograms. Older ones fade once a class's memory is full."""
+    def add(self, rows: Rows, delays: Array, now: float) -> None:
+        """Count the delays of rows whose labels have come by the time `now`. Older ones fade as the stream goes on.
+
+        All classes fade alike, or else a rare one would keep its old delays, and seem slower or quicker than it is.
+        """
+        counts = self.seconds.sum(axis=1)
+        if now > self.clock[0] > -np.inf and self.known:
+            long_delay = max(self.quantiles(label, _LONG_DELAY_SHARE)[0] for label in self.known)
+            by_time = np.exp((self.clock[0] - now) / (_MEMORY_DELAYS * (1 + long_delay)))
+            by_count = max(_LEAST_MEMORY_LABELS / counts.sum(), 2 * _ENOUGH_LABELS / counts[self.known].min())
+            self._fade(min(max(by_time, by_count), 1.0))
+        self.clock[0] = max(self.clock[0], now)
+        self._count(rows, delays, np.ones(len(rows)))
+
+    def _count(self, rows: Rows, delays: Array, weights: Array) -> None:
+        """Add labelled rows to the histograms and the moments."""
         classes = self._classes(rows)
+        delays = np.maximum(delays, 0)
         within_bins, factor_bins = np.modf(self._positions(rows, delays))
-        delay_bins = np.minimum(np.log1p(np.maximum(delays, 0)) / _BIN_WIDTH, _BINS - 1)
+        delay_bins = np.minimum(np.log1p(delays) / BIN_WIDTH, _BINS - 1)
         np.add.at(self.factors, (classes, factor_bins.astype(int)), weights)
         np.add.at(self.places, (classes, factor_bins.astype(int)), weights * within_bins)
         np.add.at(self.seconds, (classes, delay_bins.astype(int)), weights)
-        fading = _MEMORY_LABELS / np.maximum(self.seconds.sum(axis=1, keepdims=True), _MEMORY_LABELS)
-        self.factors *= fading
-        self.places *= fading
-        self.seconds *= fading
+        if len(self.scales) == 1 and rows.labels is not None:
+            terms = np.stack([np.ones(len(delays)), delays, rows.labels])
+            self.moments += (terms * weights) @ terms.T
+
+    def _fade(self, factor: float) -> None:
+        for sums in (self.factors, self.places, self.seconds, self.moments):
+            sums *= factor
+
+    def label_line(self) -> tuple[float, float, float]:
+        """A regression's label by its delay: the line's intercept and slope, and the share of the variance on it."""
+        if not self.known or not self.moments[0, 0]:
+            return 0.0, 0.0, 0.0
+        products = self.moments / self.moments[0, 0]
+        means = products[0, 1:]
+        (delay_variance, covariance), (_, label_variance) = products[1:, 1:] - np.outer(means, means)
+        if delay_variance <= (_EQUAL_DELAYS * means[0]) ** 2 or label_variance <= 0:
+            return 0.0, 0.0, 0.0
+        slope = covariance / delay_variance
+        return means[1] - slope * means[0], slope, min(slope * covariance / label_variance, 1.0)
 
     @property
     def known(self) -> list[int]:
@@ -215,44 +251,71 @@ class DelayModel:
         """For each row, the chance that a label of that class would have come by its age."""
         return self._shares_below(label, self._positions(rows, ages, label))
 
+    def ranks_by(self, label: int, rows: Rows, delays: Array, ages: Array) -> Array:
+        """For rows that got that label after `delays`: the share of those that come by their `ages` that are sooner."""
+        known = ~np.isnan(delays)
+        ranks = np.where(known, self._ranks(label, rows, np.where(known, delays, 0)), np.nan)
+        ends_of_bins = np.ceil(self._positions(rows, ages, label))
+        return np.minimum(ranks / np.maximum(self._shares_below(label, ends_of_bins), 1e-300), 1)
+
+    def _ranks(self, label: int, rows: Rows, delays: Array) -> Array:
+        """For rows that got that label after `delays`: the share of all such labels that are sooner."""
+        # Delays in one bin are told apart by chance, or else those that come at once would all get one rank.
+        return self._shares_below(label, np.floor(self._positions(rows, delays, label)) + _draws_for(rows))
+
     def _shares_below(self, label: int, positions: Array) -> Array:
         """The share of that class's factors that lie below each of the positions."""
         return np.interp(positions, np.arange(_BINS + 1), _cdf(self.factors[label]))
 
     def quantiles(self, label: int, shares: Array) -> Array:
         """The seconds within which these `shares` of that class's labels come."""
-        return np.expm1(_BIN_WIDTH * _inverse(_cdf(self.seconds[label]), shares))
+        return np.expm1(BIN_WIDTH * _inverse(_cdf(self.seconds[label]), shares))
 
-    def fair_delays(self, rows: Rows, delays: Array) -> Array | None:
-        """After what delays to learn labelled rows, so that no class comes sooner than the slowest.
+    def settling_delays(self, rows: Rows, delays: Array) -> Array | None:
+        """After what delays these labelled rows are settled: when a label of any class would have come.
 
-        None if no class is much quicker than that, so that all can be learned as they come.
+        That is the longest of the classes' delays at the row's own rank. So all classes are learned equally late, and
+        none is favoured. None if the classes' delays are alike, so that all rows are settled as their labels come.
         """
         known = self.known
-        if len(known) < 2:
+        is_held = _draws_for(rows, salt=1) < self._chance_of_unlike_delays()
+        if not is_held.any():
             return None
-        medians = {label: float(self.quantiles(label, np.array([0.5]))[0]) for label in known}
-        slowest = max(known, key=lambda label: medians[label])
-        quick_classes = [label for label in known if _QUICK_RATIO * (medians[label] + 1) < medians[slowest]]
-        if not quick_classes:
-            return None
-        fair = delays.copy()
-        for label in quick_classes:
-            members = np.flatnonzero(rows.labels == label)
-            fair[members] = self._matching_delays(rows[members], delays[members], label, slowest)
-        return np.maximum(fair, delays)
+        settling = delays.copy()
+        for label in known:
+            members = np.flatnonzero(is_held & (rows.labels == label))
+            of_class = rows[members]
+            ranks = self._ranks(label, of_class, delays[members])
+            for other in known:
+                if other != label:
+                    settling[members] = np.maximum(settling[members], self._delays_at(other, of_class, ranks))
+        return settling
 
-    def _matching_delays(self, rows: Rows, delays: Array, label: int, slow_label: int) -> Array:
-        """For rows of the class `label`: how long a `slow_label` with the same rank among its class would take."""
-        # Delays in one bin are told apart by chance, or else those that come at once would all get one rank.
-        feature_hashes = rows.categories.sum(axis=1) + rows.numbers.view(np.uint32).sum(axis=1)
-        positions = np.floor(self._positions(rows, delays)) + draws(feature_hashes % 1_000_003)
-        ranks = self._shares_below(label, positions)
-        bins = _inverse(_cdf(self.factors[slow_label]), ranks).astype(int).clip(max=_BINS - 1)
-        # Exactly, where the slow label comes on a known day: else a new month's first labels would be of one class.
-        within_bins = self.places[slow_label, bins] / np.maximum(self.factors[slow_label, bins], 1e-300)
-        factors = np.exp(_LEAST_LOG_FACTOR + _BIN_WIDTH * (bins + within_bins))
-        return factors * self._scales(slow_label, rows) - 1
+    def _chance_of_unlike_delays(self) -> float:
+        """The posterior chance that some class comes sooner than the others, by the Kolmogorov-Smirnov statistic."""
+        if len(self.known) < 2:
+            return 0.0
+        by_delay = self.seconds[self.known].cumsum(axis=1)
+        of_others = by_delay.sum(axis=0) - by_delay
+        counts = by_delay[:, -1]
+        other_counts = of_others[:, -1]
+        gaps = np.abs(by_delay / counts[:, None] - of_others / other_counts[:, None]).max(axis=1)
+        nats = (2 * gaps**2 / (1 / counts + 1 / other_counts)).max()
+        return float(1 / (1 + np.exp(_UNLIKE_DELAYS_NATS - nats)))
+
+    def _delays_at(self, label: int, rows: Rows, ranks: Array) -> Array:
+        """How long a label of that class would take for each row, if it had that rank among its class."""
+        bins = _inverse(_cdf(self.factors[label]), ranks).astype(int).clip(max=_BINS - 1)
+        # Exactly, where the label comes on a known day: else a new month's first labels would be of one class.
+        within_bins = self.places[label, bins] / np.maximum(self.factors[label, bins], 1e-300)
+        factors = np.exp(_LEAST_LOG_FACTOR + BIN_WIDTH * (bins + within_bins))
+        return factors * self._scales(label, rows) - 1
+
+
+def _draws_for(rows: Rows, salt: int = 0) -> Array:
+    """A uniform number for each row that depends only on its features, so that a replay draws the same."""
+    feature_hashes = rows.categories.sum(axis=1) + rows.numbers.view(np.uint32).sum(axis=1)
+    return draws(feature_hashes % 1_000_003 + salt)
 
 
 def _axes(schema: Schema) -> dict[str, Axes]:

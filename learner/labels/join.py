@@ -77,6 +77,7 @@ class Joined:
     outcomes: Counter[str] = field(default_factory=Counter)
     label_outcomes: Counter[str] = field(default_factory=Counter)
     times: tuple[Array, Array] | None = None  # of the labelled: their events' times, and their labels' or NaN
+    ids: Array | None = None  # of the labelled
     held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
     corrections: Labelled | None = None  # to be learned too: they make up for the labels that these events had first
     unseen: Array | None = None  # the ids of events that are now known not to have been shown
@@ -328,6 +329,7 @@ class LabelJoin:
             logged = in_slots(found.logged, notes["slot"], self.origin.schema, predict)
             joined.labelled = logged.replace(labels=notes["label"].copy()), found.sources
             joined.times = found.column("time"), notes["time"]
+            joined.ids = notes["id"]
         lost = len(serials) - (len(joined.labelled[0]) if joined.labelled else 0)
         if lost:
             log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")

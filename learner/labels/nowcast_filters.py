@@ -23,7 +23,28 @@ _SEPARATE_VARIANCE = 0.1  # for each field alone
 _SHARED_VARIANCE = 0.3  # for all of them together
 _TRUST_STEPS = 2  # of Fisher scoring: more come nearer the optimum, for more CPU
 
+# The latest labels whose delays are checked: few show a sudden change at once, and many a slight one.
+_CHECKED_LABELS = 16, 64, 256, 4096
+_GAP_BY_CHANCE = 1.36  # over the root of their count: Kolmogorov's bound, which 95% of the true samples keep within
+_HARMFUL_GAP = 0.1  # beyond that: the share of the labels whose coming early or late would mislead the filters
+
 _LEAST_CHANCE = 1e-6  # from 0 and from 1, so that the logarithms are finite
+
+
+def trust_in_delays(ranks: Array) -> float:
+    """From 0 to 1: whether the labels still come as late as they used to. If not, their count says nothing of the rate.
+
+    `ranks` are those of the labels' delays among the delays that were possible by now, with the latest event's last.
+    They are uniform whatever the rate of positives does, and are not if the labels come in a burst, or sooner, or later.
+    """
+    largest_excess = 0.0
+    for count in _CHECKED_LABELS:
+        latest = np.sort(ranks[-count:])
+        if len(latest):
+            uniform = (np.arange(len(latest)) + 0.5) / len(latest)
+            excess = np.abs(latest - uniform).max() - _GAP_BY_CHANCE / np.sqrt(len(latest))
+            largest_excess = max(largest_excess, excess)
+    return float(np.exp(-((largest_excess / _HARMFUL_GAP) ** 2)))
 
 
 def trust_in_offsets(margins: Array, offsets: Array, reported_shares: Array, reported: Array) -> Array:

@@ -2,7 +2,8 @@
 
 Where one outcome is reported sooner than another, learning each label on arrival would favour the quick one, so its
 events are held back. Where events sit out a wait for a default label, the model lags by that wait, so a nowcast
-estimates from the waiting events what has changed since.
+estimates from the waiting events what has changed since. Where a regression's label grows with its own delay, the open
+events count with their expected labels, for the floor and its trees.
 
 The join pairs events with their late labels. A version is a saved state. To advise is to ask the learner for a change,
 since no stage makes one itself.
@@ -19,16 +20,20 @@ from ...model.arrays import Array, State, nest, section
 from ...model.durations import spelled
 from ...model.features.layout import Layout
 from ...model.logged import LoggedPredictions
+from ...model.parts.trees import ReplayExamples
 from ...store.version import Version
-from ..advice import HoldLabels, ModelChange, Review, UseNowcast
+from ..advice import HoldLabels, ModelChange, NoteOpenEvents, Review, UseNowcast
 from ..settings import JoinSettings
 from ..stage import Context, JoinNews, Stage
 from .delays import DelayModel
 from .join import Joined, default_label
 from .nowcast import Nowcast
+from .open_events import OpenEvents, open_evidence
+from .waiting_sample import WaitingSample
 
 # With a default label. A shorter wait gives fresher labels, and the default to more events whose label is only slow.
 _SHORTEST_WAIT_SECONDS = 60.0
+_OPEN_EVIDENCE_EVENTS = 1024  # that are learned between two looks at the open events: fewer are fresher, for more CPU
 _REPORTED_SHARES = 0.5, 0.9, 0.99  # of the labels: `status` says within what time each share has come
 
 
@@ -96,6 +101,9 @@ class SlowOutcomes(Stage):
         self._nowcast: Nowcast | None = None
         if model.schema.task == "binary" and self._default_label is not None and model.settings.correction:
             self._nowcast = Nowcast(section(state, "nowcast"))
+        self._open_events: OpenEvents | None = None
+        if not model.task.classifies and not _waits_are_sat_out(context.join) and model.has_fallback:
+            self._open_events = OpenEvents(section(state, "open_events"))
         self._has_seen_labels = False  # since it started, as for the next
         self._has_held_labels = False
 
@@ -119,6 +127,8 @@ class SlowOutcomes(Stage):
         if self._nowcast:
             self._update_sample(self._nowcast, news)
             advice += self._nowcast_advice(self._nowcast, self.delays)
+        if self._open_events:
+            self._open_events.note(news, self.context.model)
         return advice
 
     def _learn_delays(self, delays: DelayModel, joined: Joined) -> Array | None:
@@ -134,11 +144,11 @@ class SlowOutcomes(Stage):
         seconds_late = label_times - event_times
         has_label_time = np.isfinite(label_times)
         if has_label_time.any():
-            delays.add(logged[has_label_time], seconds_late[has_label_time])
+            delays.add(logged[has_label_time], seconds_late[has_label_time], label_times[has_label_time].max())
         if _waits_are_sat_out(self.context.join):
             return None
-        fair_delays = delays.fair_delays(logged, np.maximum(seconds_late, 0))
-        return None if fair_delays is None else event_times + fair_delays
+        settling_delays = delays.settling_delays(logged, np.maximum(seconds_late, 0))
+        return None if settling_delays is None else event_times + settling_delays
 
     def _update_sample(self, nowcast: Nowcast, news: JoinNews) -> None:
         """Bring the nowcast's sample of waiting events up to date: new events, ones never shown, and early labels."""
@@ -176,12 +186,28 @@ class SlowOutcomes(Stage):
         model = self.context.model
         if model.nowcast is None:
             return Review(batch)
-        return Review(model.predict(batch.without_correction(), batch.derived))
+        predicted = model.predict(batch.without_correction(), batch.derived)
+        predicted.forecasts = batch.forecasts  # the floor judges what was said on arrival
+        return Review(predicted)
+
+    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> Sequence[ModelChange]:
+        """Every so often, tell the floor what a regression's open events say by now."""
+        model = self.context.model
+        if not self._open_events or model.counts.learned % _OPEN_EVIDENCE_EVENTS >= len(batch):
+            return []
+        return [NoteOpenEvents(open_evidence(model, self.imputed_events()))]
+
+    def imputed_events(self) -> LoggedPredictions | None:
+        """A sample of a regression's open events with their expected labels, weighed beside all the learned ones."""
+        if not (self._open_events and self.delays):
+            return None
+        return self._open_events.imputed(self.context.model, self.delays, self.context.join.label_wait)
 
     def state(self) -> State:
         return nest(
             delays=self.delays.state() if self.delays else {},
             nowcast=self._nowcast.state() if self._nowcast else {},
+            open_events=self._open_events.state() if self._open_events else {},
         )
 
     @classmethod
@@ -207,4 +233,5 @@ class SlowOutcomes(Stage):
         return nest(
             delays=delays.with_columns(old.blueprint.schema, new.blueprint.schema).state() if delays else {},
             nowcast=Nowcast.state_with_columns(section(state, "nowcast"), old, new),
+            open_events=WaitingSample.state_with_columns(section(state, "open_events"), old, new),
         )

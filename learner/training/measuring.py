@@ -7,6 +7,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.correction.signals import OF_THE_BASE, SIGNALS
+from ...model.floor import MODEL
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from .importance import LeaveOneOut
@@ -29,11 +30,16 @@ def is_decisive(statistics: LeaveOneOut, model: Model, evaluations: int = 1) -> 
 
 
 def published_scores(model: Model, batch: LoggedPredictions) -> tuple[Array, Array]:
-    """The scores behind the batch's published predictions, and those predictions in the unit of the targets.
+    """The scores behind the model's own predictions of the batch, and those in the unit of the targets.
 
     They are [n, scores, outputs] and [n, outputs]. If all were corrected, the correction's signals are the last scores.
     """
     if batch.signals is None or batch.corrected is None or np.isnan(batch.corrected).any():
-        return batch.scores, model.task.scaled(batch.predictions, batch)
-    scores = np.concatenate([batch.scores, batch.signals[:, MEASURED_SIGNALS]], axis=1)
-    return scores, model.task.scaled(batch.corrected, batch)
+        scores = batch.scores
+        predictions = batch.predictions
+    else:
+        scores = np.concatenate([batch.scores, batch.signals[:, MEASURED_SIGNALS]], axis=1)
+        predictions = batch.corrected
+    if batch.forecasts is not None:  # then those were the floor's mixture
+        predictions = np.where(np.isnan(batch.forecasts[:, MODEL]), predictions, batch.forecasts[:, MODEL])
+    return scores, model.task.scaled(predictions, batch)

@@ -1,7 +1,8 @@
 """Fits the trees anew as the stream goes on, so that their splits do not go stale.
 
 One stage keeps the replay buffer of learned events, and another fits LightGBM on it whenever that is due. A refit gives
-the teacher's trees, and now and then the fallback's: plain trees that a model leans on once it has stopped learning.
+the teacher's trees, and the fallback's: the floor's plain trees. Those are left out of most refits while the floor gives
+them no weight.
 
 The teacher is the model's own LightGBM trees. The stretch is the factor by which refits are spaced out while they gain
 little. A rollback undoes the latest `undone` learned events.
@@ -20,6 +21,7 @@ from ...model.axes import Axes, carry
 from ...model.changes import Touched
 from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
+from ...model.floor import LIGHTGBM
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.forest import Forest
@@ -29,12 +31,14 @@ from ...model.settings import ModelSettings, OnlineSettings
 from ...model.task import Task
 from ...store.version import Version
 from ..advice import InstallRefit, ModelChange
+from ..labels.open_events import open_examples, spread_among
+from ..labels.slow_outcomes import SlowOutcomes
 from ..stage import Context, Stage, optional, required
 from .compute_budget import ComputeBudget
 from .rare_replay_buffer import replay_buffer_for
 from .refit_pace import usual_interval
 
-# The learner itself gains nothing by the fallback, so it is refitted seldom. A longer interval leaves it staler.
+# For a fallback without weight, which only a model that has stopped learning leans on. A longer one leaves it staler.
 _LONGEST_FALLBACK_INTERVAL_EVENTS = 2**19
 # From a change of columns to the first refit. Fewer let the trees use a new column sooner, and on less data.
 _FIRST_AFTER_CHANGE_EVENTS = 512
@@ -50,15 +54,26 @@ class _RunningRefit(NamedTuple):
     began_at: int  # how many events the model had learned
 
 
+class _FallbackJob(NamedTuple):
+    """What a refit of the fallback needs beside the replay buffer."""
+
+    open_examples: ReplayExamples | None  # a regression's open events, with their expected labels
+    rival: PlainTrees | None  # the present trees, if they may know more than the buffer
+    unseen: int  # how many of the buffer's latest events those have not seen
+
+
 def _fit(
-    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, *, with_fallback: bool, quick: bool
+    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, job: _FallbackJob | None, quick: bool
 ) -> _FittedTrees:
-    """Fit the teacher's trees on `examples`, and perhaps the fallback's. A `quick` fit takes fewer, longer steps."""
-    from .teacher import fit_fallback, refit_teacher  # here, so that a scorer does not load LightGBM
+    """Fit the teacher's trees on `examples`, and with a `job` the fallback's. A `quick` fit takes fewer steps."""
+    from .teacher import refit_fallback, refit_teacher  # here, so that a scorer does not load LightGBM
 
     forest = refit_teacher(examples, task, settings, quick)
-    fallback = fit_fallback(examples, layout, task, settings, quick=True) if with_fallback else None
-    return _FittedTrees(forest, fallback)
+    if job is None:
+        return _FittedTrees(forest, None)
+    if job.open_examples:
+        examples = spread_among(examples, job.open_examples)
+    return _FittedTrees(forest, refit_fallback(examples, layout, task, settings, job.rival, job.unseen))
 
 
 def _are_enough_to_refit(rows: int, model: Model) -> bool:
@@ -67,7 +82,9 @@ def _are_enough_to_refit(rows: int, model: Model) -> bool:
 
 
 def _fallback_is_due(model: Model) -> bool:
-    """Whether the events since the bootstrap, or since a change of columns, have doubled since the fallback's fit."""
+    """Whether the floor uses the fallback, or the events since the bootstrap or a change of columns have doubled."""
+    if model.floor.weights[LIGHTGBM]:
+        return True
     fitted_at = model.fallback.fitted_at
     interval = fitted_at
     if model.counts.changed_at is not None:
@@ -97,7 +114,7 @@ def refit_now(model: Model, replay_buffer: State) -> None:
     """Give a model that has lost a column new trees and a new fallback, if the saved buffer has enough events."""
     examples = replay_buffer_for(model.task, model.settings, replay_buffer).for_refit()
     if examples and _are_enough_to_refit(len(examples), model) and model.has_fallback:
-        fitted = _fit(examples, model.layout, model.task, model.settings, with_fallback=True, quick=False)
+        fitted = _fit(examples, model.layout, model.task, model.settings, _FallbackJob(None, None, 0), quick=False)
         model.install(Teacher(fitted.forest, model.task), model.counts.learned)
         model.fallback.trees = fitted.fallback
 
@@ -156,6 +173,7 @@ class Refits(Stage):
     name = "refits"
     _replay = required(ReplayBufferStage)
     _budget = optional(ComputeBudget)
+    _slow_outcomes = optional(SlowOutcomes)
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
@@ -182,6 +200,9 @@ class Refits(Stage):
         if not model.settings.refit_every or "teacher" in model.settings.without:
             return False
         stretch = self._budget.pace.next_stretch(model) if self._budget else 1.0
+        stretch **= (
+            1 - model.floor.weights[LIGHTGBM]
+        )  # it was measured on the teacher, and says nothing of the fallback
         if model.counts.learned - model.counts.refitted_at < _interval(model, stretch):
             return False
         return _are_enough_to_refit(len(self._replay.buffer), model)
@@ -193,16 +214,23 @@ class Refits(Stage):
             return None
         model = self.context.model
         quick = self._budget is not None and not self._budget.pace.gaining
-        with_fallback = _fallback_is_due(model)
-        fit = partial(
-            _fit, examples, model.layout, model.task, model.settings, with_fallback=with_fallback, quick=quick
-        )
+        job = self._fallback_job(len(examples)) if _fallback_is_due(model) else None
+        fit = partial(_fit, examples, model.layout, model.task, model.settings, job, quick)
         if self.context.executor:
             trees = self.context.executor.submit(fit)
         else:
             trees = Future[_FittedTrees]()
             trees.set_result(fit())
         return _RunningRefit(trees, model.counts.learned)
+
+    def _fallback_job(self, rows: int) -> _FallbackJob:
+        """What the fallback needs to be refitted on a replay buffer of that many `rows`."""
+        model = self.context.model
+        learned = model.counts.learned
+        open_events = self._slow_outcomes.imputed_events() if self._slow_outcomes else None
+        examples = open_examples(model, open_events, share=rows / learned) if open_events else None
+        rival = model.fallback.trees if learned > rows else None
+        return _FallbackJob(examples, rival, unseen=min(learned - model.fallback.fitted_at, rows // 2))
 
     def _finish(self, refit: _RunningRefit) -> InstallRefit:
         """Teach a finished refit's trees the events that were learned while it ran, and advise installing them."""

@@ -1,7 +1,7 @@
 """Fits the model's LightGBM trees: the teacher, at bootstrap and again as the stream goes on, and the fallback.
 
 The teacher is a part of the model, and is distilled into its network. The fallback is plain trees that see no recent
-label, for a model that has stopped learning. A quick fit takes fewer rounds with longer steps, to save CPU.
+label, as a nightly job would fit them: one of the floor's predictors. A quick fit takes fewer rounds with longer steps, to save CPU.
 """
 
 from collections.abc import Callable
@@ -33,8 +33,13 @@ _LEAF_ROWS = 20  # at least, as is LightGBM's default
 _FEWEST_LEAVES = 20  # that a small table must have rows for, so its leaves may be smaller
 _REFIT_FEATURE_SHARE = 0.6  # for each tree: fewer are quicker, and make each tree weaker
 
-_HELD_OUT_BLOCKS = 15, 5  # the fallback's rows are cut into so many blocks, of which one in so many is held out
-_QUICK_HELD_OUT_BLOCKS = 40, 10  # fewer rows, since a quick fit is not repeated on all of them
+_HELD_OUT_BLOCKS = 40  # into which the fallback's rows are cut
+_HELD_OUT_ONE_IN = 8  # of those blocks: holding out more gives a surer count of rounds, for trees of fewer rows
+_ROWS_PER_LEAF = 1000  # of the table, for each leaf that a tree of the fallback may have
+_FEWEST_FALLBACK_LEAVES = 15
+_FALLBACK_LEAF_ROWS = 40  # at least. This and the next two keep it from learning rare categories by heart
+_FALLBACK_L2 = 10.0
+_CATEGORY_SMOOTHING = 30.0  # rows
 _FALLBACK_ROUNDS_FACTOR = 4  # times the teacher's rounds, shared among the outputs: more fit closer, and predict slower
 
 _TRIAL_ROUNDS = 25  # these three make a trial quick rather than accurate
@@ -93,54 +98,88 @@ def refit_teacher(examples: Examples, task: Task, settings: ModelSettings, quick
 
 
 def fit_fallback(
-    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, quick: bool = False
+    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, rounds: int | None = None
 ) -> PlainTrees:
-    """The fallback: LightGBM as one would fit it by hand. A `quick` fit is for a learner, and costs about a refit.
+    """The bootstrap's fallback: LightGBM as one would fit it by hand. Without `rounds`, it stops early."""
+    fit = _FallbackFit(examples, layout, task, settings, quick=False)
+    return fit.stopped_early() if rounds is None else fit.on_all_rows(rounds)
 
-    Early stopping finds the count of rounds. Unless it is quick, the fit is then repeated on all the rows.
+
+def refit_fallback(
+    examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, rival: PlainTrees | None, unseen: int
+) -> PlainTrees:
+    """A quick fit of the fallback, for a learner. It returns the `rival` if that does better on held-out rows.
+
+    The rival is the present trees, which may know more rows than `examples`. They have not seen the latest `unseen`.
     """
-    known_values, wholly_known = commonest(examples.categories)
-    hidden = layout.hidden_from_fallback(wholly_known)
-    inputs = plain_inputs(examples.dense, examples.categories, hidden, known_values)
-    parameters = _fallback_parameters(inputs, task, settings, quick)
-    all_rows = _dataset(Examples(inputs, examples.targets, examples.weights))
-    all_rows.set_categorical_feature(list(range(len(hidden), inputs.shape[1])))
-    all_rows.params = parameters
-
-    rounds = settings.trees if quick else settings.trees * max(1, _FALLBACK_ROUNDS_FACTOR // task.outputs)
-    held_out = _held_out(len(examples), quick)
-    if _can_stop_early(task, examples.targets[held_out]):
-        training = all_rows.subset(np.flatnonzero(~held_out).tolist())
-        validation = all_rows.subset(np.flatnonzero(held_out).tolist())
-        stopping = lightgbm.early_stopping(_PATIENCE // 2 if quick else _PATIENCE, verbose=False)
-        booster = lightgbm.train(parameters, training, rounds, [validation], callbacks=[stopping])
-        if not quick:
-            booster = lightgbm.train(parameters, all_rows, booster.best_iteration)
-    else:
-        booster = lightgbm.train(parameters, all_rows, min(rounds, _ROUNDS_WITHOUT_STOPPING))
-    return PlainTrees.from_lightgbm(booster.model_to_string(), task.outputs, hidden, known_values)
+    fit = _FallbackFit(examples, layout, task, settings, quick=True)
+    trees = fit.stopped_early()
+    is_unseen = np.arange(len(examples)) >= len(examples) - unseen
+    judged = examples[fit.held_out & is_unseen]
+    if rival and _total_loss(rival, judged, task) < _total_loss(trees, judged, task):
+        return rival
+    return fit.on_all_rows(trees.rounds)
 
 
-def _held_out(rows: int, quick: bool) -> Array:
-    """A mask of the rows that the fallback stops early on: a few blocks, spread over time.
+def _total_loss(trees: PlainTrees, examples: ReplayExamples, task: Task) -> float:
+    return float(examples.weights @ task.losses(trees.scores(examples.dense, examples.categories), examples.targets))
 
-    Single rows would reward trees that learn each regime by heart, and the latest block alone may be one regime.
-    """
-    blocks, one_in = _QUICK_HELD_OUT_BLOCKS if quick else _HELD_OUT_BLOCKS
-    block_of_row = np.arange(rows) * blocks // rows
-    return block_of_row % one_in == 4  # the fifth of each group
+
+class _FallbackFit:
+    """The rows and the parameters for fitting the fallback. The rows are binned once, however many fits follow."""
+
+    def __init__(
+        self, examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, quick: bool
+    ) -> None:
+        self._task = task
+        self._known_values, wholly_known = commonest(examples.categories)
+        self._hidden = layout.hidden_from_fallback(wholly_known)
+        inputs = plain_inputs(examples.dense, examples.categories, self._hidden, self._known_values)
+        self._parameters = _fallback_parameters(inputs, task, settings, quick)
+        self._rows = _dataset(Examples(inputs, examples.targets, examples.weights))
+        self._rows.set_categorical_feature(list(range(len(self._hidden), inputs.shape[1])))
+        self._rows.params = self._parameters
+        self._most_rounds = settings.trees * (1 if quick else max(1, _FALLBACK_ROUNDS_FACTOR // task.outputs))
+        self._patience = _PATIENCE // 2 if quick else _PATIENCE
+        # A few blocks, spread over time and ending with the latest. Single rows would reward trees that learn each
+        # regime by heart, and the latest block alone may be one regime.
+        block_of_row = np.arange(len(examples))[::-1] * _HELD_OUT_BLOCKS // len(examples)
+        self.held_out = block_of_row % _HELD_OUT_ONE_IN == 0
+        self._can_stop_early = _can_stop_early(task, examples.targets[self.held_out])
+
+    def stopped_early(self) -> PlainTrees:
+        """Trees on the rows that are not held out, boosted while they improve on those that are."""
+        training = self._rows.subset(np.flatnonzero(~self.held_out).tolist())
+        if not self._can_stop_early:
+            return self._trees(lightgbm.train(self._parameters, training, _ROUNDS_WITHOUT_STOPPING))
+        validation = self._rows.subset(np.flatnonzero(self.held_out).tolist())
+        stopping = lightgbm.early_stopping(self._patience, verbose=False)
+        return self._trees(
+            lightgbm.train(self._parameters, training, self._most_rounds, [validation], callbacks=[stopping])
+        )
+
+    def on_all_rows(self, rounds: int) -> PlainTrees:
+        return self._trees(lightgbm.train(self._parameters, self._rows, rounds))
+
+    def _trees(self, booster: lightgbm.Booster) -> PlainTrees:
+        return PlainTrees.from_lightgbm(booster.model_to_string(), self._task.outputs, self._hidden, self._known_values)
 
 
 def _fallback_parameters(inputs: Array, task: Task, settings: ModelSettings, quick: bool) -> dict[str, Any]:
-    """LightGBM's parameters for the fallback, which are nearer to its defaults than the teacher's."""
-    parameters = _parameters(inputs, task, settings) | {"max_bin": _FINE_BINS}
-    if not task.loss.log_link:  # there, leaves that fit a run of zeros would make the total too low
-        parameters["lambda_l2"] = _RARE_L2 if task.rare_share else 0.0
+    """LightGBM's parameters for the fallback. Its trees grow with the table."""
+    most_leaves = settings.leaves if quick else 2 * settings.leaves + 1
+    parameters = _parameters(inputs, task, settings) | {
+        "max_bin": _FINE_BINS,
+        "num_leaves": min(max(len(inputs) // _ROWS_PER_LEAF, _FEWEST_FALLBACK_LEAVES), most_leaves),
+        "min_data_in_leaf": int(np.clip(len(inputs) // (2 * _FEWEST_LEAVES), 2, _FALLBACK_LEAF_ROWS)),
+        "cat_smooth": _CATEGORY_SMOOTHING,
+        "feature_fraction": _REFIT_FEATURE_SHARE,
+    }
+    if not task.loss.log_link:  # there, the teacher's grows with the dispersion
+        parameters["lambda_l2"] = _RARE_L2 if task.rare_share else _FALLBACK_L2
     if quick:
-        parameters["learning_rate"] = settings.refit_learning_rate / _QUICK_SHARE
+        parameters["learning_rate"] = settings.refit_learning_rate
         parameters["num_threads"] = 1
-    else:
-        parameters["num_leaves"] = 2 * settings.leaves + 1
     return parameters
 
 

@@ -90,7 +90,7 @@ class Correction:
         """
         events = self._events(model, logged, weights, arriving=True)
         scores = _run_batch(self._signals, self._weighing, events, model.task.loss)
-        logged.corrected = model.task.predictions(scores, logged)
+        logged.corrected = model.mixed_with(logged, model.task.predictions(scores, logged))
         return logged.corrected
 
     def correct_among(self, model: Model, logged: LoggedPredictions, late: ForeseenLabels, weigh: Weigh) -> Array:
@@ -105,7 +105,7 @@ class Correction:
         order = late.times.argsort(kind="stable")
         heard = late.times[order].searchsorted(late.event_times)  # [n]: how many labels come before each row
         scores = _run_in_turns(self._signals, self._weighing, events, labels, order, heard, model.task.loss)
-        logged.corrected = model.task.predictions(scores, logged)
+        logged.corrected = model.mixed_with(logged, model.task.predictions(scores, logged))
         return logged.corrected
 
     def preview(self, model: Model, logged: LoggedPredictions) -> Array:

@@ -64,6 +64,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     time_format: str | None = None
     weight: str | None = None
     baseline: str | None = None
+    init_score: str | None = None
     loss: str = ""  # by default the first that suits the task
     exposure: str | None = None
     monotone: dict[str, int] = {}  # numeric columns: 1 if the prediction never falls as it rises, and -1 if never rises

@@ -1,6 +1,6 @@
 """Trees on the columns as they came, with LightGBM's own splits on categories. No recent label reaches them.
 
-They are the fallback of a model that has stopped learning. A category reaches them as a code: its place among the
+They are the fallback: one of the floor's predictors. A category reaches them as a code: its place among the
 commonest categories of its column, which are `known` by the low 32 bits of their hashes.
 """
 
@@ -45,6 +45,11 @@ class PlainTrees:
         # A tree lists its sets in the order of its splits.
         forest.thresholds[on_category] = np.arange(on_category.sum())
         return cls(forest, hidden, known, goes_left.view(np.uint8))
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds of boosting made them."""
+        return int(np.count_nonzero(self.forest.outputs == 0))
 
     def state(self) -> State:
         return nest(forest=self.forest.state()) | without(vars(self), "forest")
