@@ -93,6 +93,8 @@ class ColumnSettings(Settings):
     """The column that says how much a row counts, in learning and in scores. Missing is 1."""
     baseline_column: str | None = None
     """The column with your present model's predictions. They are scored, and are not a feature."""
+    init_score: str | None = None
+    """The column with another model's prediction, in the label's unit, to build on. An event may lack it."""
     derive: Annotated[tuple[str, ...], BeforeValidator(checked_declarations), ONE_ON_EACH_LINE] = ()
     """NAME=SQL: a computed column. The model saves it, and computes it for every event and table. Repeatable."""
     ignore: tuple[str, ...] = ()
@@ -137,7 +139,7 @@ class ColumnSettings(Settings):
         """Every column that is named."""
         single = self.label, self.id, self.time, self.label_time, self.event_time, self.weight, self.baseline_column
         return (
-            *filter(None, (*single, self.exposure, self.position)),
+            *filter(None, (*single, self.init_score, self.exposure, self.position)),
             *self.candidate,
             *self.directions,
             *self.entity,

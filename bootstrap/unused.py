@@ -26,6 +26,8 @@ def refuse_unused_by_training(given: Given, table: TableSource) -> None:
     settings = ModelSettings.among(given)
     settings.refuse_unused(given)
     _refuse_unknown_parts(settings)
+    if settings.preset == "paper":
+        given.refuse(["init_score"], "is no part of the published model, which --preset paper is; leave one out")
     if not given.get("time"):
         given.refuse_flags(["memory", "max_keys"], "needs --time, to say when each row happened")
     if not (given.get("time") or given.get("event_time") or given.get("label_time")):

@@ -81,6 +81,8 @@ def _column_rows(schema: Schema, notes: dict[str, str]) -> list[tuple[str, str, 
     notes = dict(notes)
     for name, direction in schema.monotone.items():
         notes[name] = f"monotone: as it rises, the prediction never {'falls' if direction > 0 else 'rises'}"
+    if schema.init_score:
+        notes[schema.init_score] = _sentences("the init score, to build on", notes.get(schema.init_score))
     for name in schema.candidates:
         notes[name] = _sentences("of the candidate", notes.get(name))
     if schema.position:

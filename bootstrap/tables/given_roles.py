@@ -14,22 +14,35 @@ from .table import Table
 
 Role = str
 _FLAGS_WITHOUT_ROLE = "label", "id", "time", "weight", "baseline-column", "exposure"  # their columns are no features
+# A column that a flag on the left names counts as given to the one on the right.
+_IMPLIED_FLAGS = {
+    "label-time": "ignore",
+    "event-time": "ignore",
+    "entity": "categorical",
+    "position": "categorical",
+    "monotone": "numeric",
+    "init-score": "numeric",
+}
 
 
 def given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     """The role of each column that a flag makes a feature, or leaves out, by the column's name."""
     role_of_flag = {"ignore": "ignored", "list": LIST} | {encoder.kind: encoder.kind for encoder in ENCODERS}
-    flags: dict[str, str] = {}  # of each column
+    flags: dict[str, str] = {}  # the first that names each column
     for flag in (*_FLAGS_WITHOUT_ROLE, *role_of_flag):
         for name in _columns_of_flag(table, options, flag):
-            _claim(table, flags, name, flag, implied=flag)
+            _claim(table, flags, name, flag)
+    if options.init_score:
+        if flags.get(options.init_score) == "baseline-column":  # a model can be both built on and compared with
+            del flags[options.init_score]
+        _claim(table, flags, options.init_score, "init-score")
     for flag, name in (("label-time", options.label_time), ("event-time", options.event_time)):
         if name and name != options.time:
-            _claim(table, flags, name, flag, implied="ignore")
+            _claim(table, flags, name, flag)
     for name in itertools.chain.from_iterable(named_entities(table, options)):
-        _claim(table, flags, name, "entity", implied="categorical")
+        _claim(table, flags, name, "entity")
     for name in options.directions:
-        _claim(table, flags, name, "monotone", implied="numeric")
+        _claim(table, flags, name, "monotone")
     for name in options.candidate:
         table.column(name, "--candidate")
         if name in (options.label, options.position):
@@ -38,9 +51,9 @@ def given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
         table.column(options.position, "--position")
         if not options.candidate:
             raise DeepGBMError("--position needs --candidate, the columns of what was shown there")
-        _claim(table, flags, options.position, "position", implied="categorical")
+        _claim(table, flags, options.position, "position")
 
-    roles = {name: role_of_flag[flag] for name, flag in flags.items() if flag in role_of_flag}
+    roles = {name: role_of_flag[_implied(flag)] for name, flag in flags.items() if _implied(flag) in role_of_flag}
     arrays_called_text = [name for name in options.text if table.column(name).dtype.is_nested()]
     return roles | dict.fromkeys(arrays_called_text, LIST)
 
@@ -60,14 +73,19 @@ def _columns_of_flag(table: Table, options: ColumnSettings, flag: str) -> Sequen
     return columns
 
 
-def _claim(table: Table, flags: dict[str, str], name: str, flag: str, implied: str) -> None:
-    """Note in `flags` that the column `name`, which `flag` names, counts as given to the flag `implied`.
+def _implied(flag: str) -> str:
+    return _IMPLIED_FLAGS.get(flag, flag)
 
-    It is refused if the table lacks it, or if it has been given to another.
+
+def _claim(table: Table, flags: dict[str, str], name: str, flag: str) -> None:
+    """Note in `flags` that `flag` names the column `name`.
+
+    It is refused if the table lacks it, or if an earlier flag has given it another role.
     """
     table.column(name, f"--{flag}")
-    if flags.setdefault(name, implied) != implied:
-        raise _given_twice(name, flags[name], flag)
+    first_flag = flags.setdefault(name, flag)
+    if _implied(first_flag) != _implied(flag):
+        raise _given_twice(name, first_flag, flag)
 
 
 def _given_twice(name: str, first_flag: str, second_flag: str) -> DeepGBMError:

@@ -66,6 +66,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         time_format=options.time_format,
         weight=options.weight,
         baseline=options.baseline_column,
+        init_score=options.init_score or None,
         loss=loss,
         exposure=options.exposure,
         monotone=options.directions,
@@ -80,8 +81,9 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
 
 
 def _not_features(options: ColumnSettings) -> set[str | None]:
-    """The columns that have another job."""
-    return {options.label, options.id, options.time, options.weight, options.baseline_column, options.exposure}
+    """The columns that have another job. A baseline that is also the init score is a feature."""
+    baseline = None if options.baseline_column == options.init_score else options.baseline_column
+    return {options.label, options.id, options.time, options.weight, baseline, options.exposure}
 
 
 def _columns_by_role(table: Table, options: ColumnSettings) -> tuple[dict[Role, list[str]], dict[str, str]]:

@@ -160,6 +160,7 @@ def _flag_that_needs_a_number(options: ColumnSettings) -> str | None:
         "--candidate": options.candidate,
         "--monotone": options.monotone,
         "--baseline-column": options.baseline_column,
+        "--init-score": options.init_score,
     }
     return next((flag for flag, given in flags.items() if given), None)
 

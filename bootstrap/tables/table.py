@@ -203,7 +203,7 @@ class Table:
     def rows(self, schema: Schema, *, labelled: bool = True) -> Rows:
         """Decode every row. A value that does not fit the schema is an error that names its row."""
         table = self.with_present_names(schema)
-        table.require(*(name for name in schema.inputs if name not in schema.added))
+        table.require(*schema.required_inputs)
         decoder = RowDecoder(schema)
         starts = range(0, max(len(table), 1), _ROWS_PER_CHUNK)
         chunks = (table.take(slice(start, start + _ROWS_PER_CHUNK)) for start in starts)
@@ -215,7 +215,8 @@ class Table:
         if not schema.classes:
             numeric.add(schema.label)
         numeric -= set(schema.reading.amounts)  # the model knows how those are written
-        unread = () if labelled else (schema.label, schema.weight, schema.baseline)
+        unread = set() if labelled else {schema.label, schema.weight, schema.baseline}
+        unread -= set(schema.numeric)  # the baseline may be the init score too
 
         def cells(name: str) -> Column:
             if name not in self.frame.columns or name in unread:

@@ -107,6 +107,7 @@ def _with_names(schema: Schema, new_names: Mapping[str, str]) -> Schema:
         time=one(schema.time),
         weight=one(schema.weight),
         baseline=one(schema.baseline),
+        init_score=one(schema.init_score),
         exposure=one(schema.exposure),
         position=one(schema.position),
         monotone=in_keys(schema.monotone),
@@ -170,6 +171,7 @@ def _dropped(schema: Schema, name: str) -> Schema:
         categorical=_without(schema.categorical, name),
         other={kind: names for kind, names in other.items() if names},
         ignored=(*schema.ignored, name),
+        init_score=None if name == schema.init_score else schema.init_score,
         monotone=_without_key(schema.monotone, name),
         keys=tuple(replace(key, numbers=_without_key(key.numbers, name)) for key in keys),
     )

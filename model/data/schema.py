@@ -64,6 +64,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     time_format: str | None = None
     weight: str | None = None
     baseline: str | None = None
+    init_score: str | None = None  # another model's prediction, in the label's unit. It is always among `numeric` too
     loss: str = ""  # by default the first that suits the task
     exposure: str | None = None
     monotone: dict[str, int] = {}  # numeric columns: 1 if the prediction never falls as it rises, and -1 if never rises
@@ -126,6 +127,11 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction rests on."""
         return tuple(dict.fromkeys(filter(None, (*self.feature_columns, self.time, self.exposure))))
+
+    @property
+    def required_inputs(self) -> tuple[str, ...]:
+        """The `inputs` that a table must have."""
+        return tuple(name for name in self.inputs if name not in self.added and name != self.init_score)
 
     @property
     def raw_inputs(self) -> tuple[str, ...]:

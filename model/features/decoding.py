@@ -17,6 +17,7 @@ from ..data.column_change import as_first_named
 from ..data.columns import Column, Reasons
 from ..data.reading import event_times, label_reader, number_reader
 from ..data.schema import Rows, Schema
+from ..losses import loss_of
 from . import encoders_of
 from .numbers import Numbers
 
@@ -51,6 +52,9 @@ class RowDecoder:
         baselines = np.full(count, np.nan)
         if schema.baseline:
             baselines = _baselines(column(schema.baseline), schema.baseline, are_probabilities=bool(schema.classes))
+        if schema.init_score:
+            refused = _refused_init_scores(column(schema.init_score), schema.init_score, schema, faults.features)
+            features["numbers"][refused, schema.numeric.index(schema.init_score)] = np.nan
         if schema.exposure:
             features["exposures"] = _exposures(column(schema.exposure), schema.exposure, faults.features)
         if schema.candidates:
@@ -117,6 +121,25 @@ def _baselines(raw: Column, name: str, are_probabilities: bool) -> Array:
     given = np.array(columns.numbers(raw, name, {}), np.float64)
     lowest, highest = (0, 1) if are_probabilities else (-values.LARGEST_NUMBER, values.LARGEST_NUMBER)
     return np.where((given >= lowest) & (given <= highest), given, np.nan)
+
+
+def _refused_init_scores(raw: Column, name: str, schema: Schema, faults: Reasons) -> Array:
+    """The positions of the init scores that are outside the label's range. Each is a fault; a missing one is not."""
+    # Read again, since `Rows.numbers` has rounded them and clipped the infinite ones.
+    given = np.array(number_reader(schema, name)(raw, faults), np.float64)
+    if schema.classes:
+        outside = (given < 0) | (given > 1)
+        expected = "a probability from 0 to 1"
+    elif loss_of(schema).log_link:
+        outside = (given < 0) | np.isinf(given)
+        expected = f"a finite number of 0 or more, under the {loss_of(schema).name} loss"
+    else:
+        outside = np.isinf(given)
+        expected = "a finite number"
+    refused = np.flatnonzero(outside)
+    for position in refused.tolist():
+        faults.setdefault(position, f"field {name!r} is not an init score, which is {expected}: {given[position]}")
+    return refused
 
 
 def _exposures(raw: Column, name: str, faults: Reasons) -> Array:

@@ -178,7 +178,7 @@ def _flat_requests(log: Table, schema: Schema, usable: Array) -> Iterator[_Reque
 
     Rows with the same context are one request, so that it is ranked only once.
     """
-    log.require(*(name for name in schema.inputs if name not in schema.added))
+    log.require(*schema.required_inputs)
     columns = {name: raw_values(log.column(name)) for name in log.frame.columns if name in schema.columns}
     of_candidate = [name for name in schema.candidates if name in columns]
     of_context = [name for name in schema.inputs if name in columns and name not in (*of_candidate, schema.position)]
