@@ -29,6 +29,9 @@ def run_backtest(table: str, settings: Given) -> None:
         result = backtest_observed(table, settings, display)
     print_scores(f"on {len(result.predictions):,} rows", result.scores)
     click.echo(result.verdict)
+    click.echo()
+    for sentence in result.details:
+        click.echo(sentence)
     if outputs.predictions:
         with _writing(outputs.predictions) as file:
             write_csv(result.predictions, file)

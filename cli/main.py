@@ -109,7 +109,7 @@ def predict(directory: str, table: str, settings: Given) -> None:
 )
 @click.argument("table")
 def backtest(table: str, settings: Given) -> None:
-    """Replay TABLE through the learner, and compare it with a frozen model and retrained LightGBM."""
+    """Replay TABLE through the learner, and compare it with retrained LightGBM, a constant and a frozen model."""
     from .backtest import run_backtest
 
     run_backtest(table, settings)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -21,21 +22,25 @@ from ...model.settings import ModelSettings, Settings
 from ..predictor import prediction_frame
 from . import run
 from .replay import Replay
-from .retrained import retrained_lightgbm
+from .retrained import best_lightgbm
 from .settings import NOT_IN_A_BACKTEST, BacktestSettings
 from .verdict import verdicts
 
 
 class BacktestResult:
-    """`verdict` is a sentence, and `scores` has each model's, by its name. `predictions` are the learning model's for
-    the rows after the warm-up, in time order. In a notebook it shows as the report."""
+    """What a backtest found. In a notebook it shows as the report.
+
+    `verdict` compares the learning model with its strongest rival, and `details` has the sentences on the other models.
+    `scores` has each model's, by its name. `predictions` are the learning model's for the rows after the warm-up, in
+    time order.
+    """
 
     def __init__(self, table: Any, result: run.Backtest, warnings: list[str]) -> None:
         """`table` is as the user gave it, so that the predictions are the same kind of frame."""
         replay = result.replay
         self._result = result
         self._warnings = warnings
-        self.verdict = verdicts(result)[0]
+        self.verdict, *self.details = verdicts(result)
         self._title = Path(table).name if isinstance(table, str | os.PathLike) else "a table"
         self.scores = {name: replay.score(predicted) for name, predicted in result.predictions.items()}
         self.scores[run.LEARNER] |= quantile_scores(result.quantiles, replay.stream.labels, replay.stream.weights)
@@ -55,7 +60,7 @@ class BacktestResult:
 
 
 def backtest(table: Any, *, label: str, **settings: Any) -> BacktestResult:
-    """Replay `table` through the learner, beside a frozen model and retrained LightGBM.
+    """Replay `table` through the learner, beside retrained LightGBM, a constant and a frozen model.
 
     `table` is as for `bootstrap`, and `settings` are the flags of `deepgbm backtest`, with underscores.
 
@@ -78,7 +83,9 @@ def backtest_observed(table: Any, values: Given, observer: Observer) -> Backtest
         replay = Replay.read(table, values, observer)
         result = run.backtest(replay, values, observer)
     if BacktestSettings.among(values).peers == "lightgbm":
-        result.predictions[run.RETRAINED] = retrained_lightgbm(replay, observer, seed)
+        peer = best_lightgbm(replay, observer, seed)
+        predictions = result.predictions | {run.RETRAINED: peer.predictions}
+        result = replace(result, predictions=predictions, peer_note=peer.note)
     distinct_warnings = list(dict.fromkeys(warnings))
     return BacktestResult(table, result, distinct_warnings)
 

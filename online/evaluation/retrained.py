@@ -1,10 +1,11 @@
 """The backtest's peer, and what most users run today: LightGBM with native categoricals, retrained now and then.
 
 The streamed rows are those after the warm-up, the table's first rows. A token is the hash of a word or a list's item.
+A row is known once its label has come, and settled once any outcome would have: see `settled.py`.
 """
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,14 @@ from ...learner.training.lightgbm_import import lightgbm
 from ...learner.training.teacher import monotone_constraints
 from ...model.arrays import Array
 from ...model.data.schema import Rows
+from ...model.losses import loss_of
 from ...model.task import Task
 from .replay import Replay
+from .settled import settled_among
 
 RETRAININGS = 20  # along the stream. More would keep the peer fresher, and each costs two fits
+_LEAST_UNSETTLED_SHARE = 0.01  # of the known rows. Fewer hardly bias a model, and are not worth a second fit
+_LEAST_SETTLED_ROWS = 100  # with fewer, early stopping would rest on under ten rows
 _COUNTED_TOKENS = 250  # of each text or list. More would tell the peer more, and each is a column in memory
 _MAX_ROUNDS = 1000  # only a bound: early stopping decides
 _PATIENCE_ROUNDS = 30  # without a gain on the latest rows, before it stops
@@ -30,36 +35,104 @@ _PARAMETERS = {
 }
 
 
+class Peer(NamedTuple):
+    predictions: Array  # [streamed rows, outputs]
+    note: str = ""  # which rows it learned from, if there was a choice
+
+
+def best_lightgbm(replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS) -> Peer:
+    """LightGBM retrained on the known rows or on only the settled ones, whichever has the lower loss on the stream.
+
+    The known rows are fresher, but where one outcome is reported sooner than another, the young ones are biased.
+    """
+    on_known = retrained_lightgbm(replay, observer, seed, times)
+    on_settled = _retrained_on_settled(replay, observer, seed, times, on_known)
+    if on_settled is None:
+        return Peer(on_known)
+    loss = loss_of(replay.schema)
+    known_loss = replay.score(on_known).get(loss.metric)
+    settled_loss = replay.score(on_settled).get(loss.metric)
+    if known_loss is None or settled_loss is None:  # no streamed row has a label
+        return Peer(on_known)
+    known = "all rows whose label had come"
+    settled = "only settled rows, old enough for any outcome to be known"
+    note = "Retrained LightGBM learned from {}: its {} is {:.4g}, and would be {:.4g} from {}."
+    if settled_loss < known_loss:
+        return Peer(on_settled, note.format(settled, loss.title, settled_loss, known_loss, known))
+    return Peer(on_known, note.format(known, loss.title, known_loss, settled_loss, settled))
+
+
 def retrained_lightgbm(
     replay: Replay, observer: Observer, seed: int = 0, times: int = RETRAININGS, **overrides: Any
 ) -> Array:
-    """The peer's predictions [streamed rows, outputs]. `overrides` are LightGBM's parameters.
+    """Predictions [streamed rows, outputs] from the known rows. `overrides` are LightGBM's parameters.
 
     The stream is cut into `times` stretches. Each is predicted by a new model, which is trained on the rows whose
     labels are known at its start, or on as many of the latest as memory holds.
     """
-    rows = replay.rows
-
-    def known_before(row: int) -> Array:
-        return replay.known_before(row)[-replay.memory_rows :]
-
-    task = Task.fit(replay.schema, rows[known_before(replay.warmup)])
-    labels = rows.labels if task.classifies else task.targets(rows)[:, 0]
-    weighted = bool(replay.schema.weight or replay.schema.exposure)
-    categorical = (rows.numbers.shape[1] + np.arange(rows.categories.shape[1])).tolist()
-    parameters = task.loss.objective(task.outputs) | _PARAMETERS | {"seed": seed}
-
-    edges = np.unique(np.linspace(replay.warmup, len(rows), times + 1).astype(int)).tolist()
+    trainer = _Trainer(replay, seed, overrides)
     predictions = []
-    for start, stop in observer.track_all("Retrained LightGBM", list(itertools.pairwise(edges))):
-        known = known_before(start)
-        features = _features(rows[np.append(known, np.arange(start, stop))], len(known))
-        weights = task.weights(rows[known]) + 1e-9 if weighted else None  # so that they are never all 0
-        parameters |= monotone_constraints(task, features.shape[1]) | overrides
-        booster = _fit(parameters, features[: len(known)], labels[known], weights, categorical)
-        margins = np.asarray(booster.predict(features[len(known) :], raw_score=True))
-        predictions.append(task.predictions(margins.reshape(stop - start, -1), rows[start:stop]))
+    for span in observer.track_all("Retrained LightGBM", retraining_spans(replay, times)):
+        predictions.append(trainer.predict(_latest_known(replay, span.start), span))
     return np.concatenate(predictions)
+
+
+def _retrained_on_settled(replay: Replay, observer: Observer, seed: int, times: int, on_known: Array) -> Array | None:
+    """As `retrained_lightgbm`, from the settled rows. None if they are never worth a fit of their own.
+
+    A stretch for which they are not keeps the predictions of `on_known`.
+    """
+    has_default_label = replay.true_labels is not None  # then a row is not known before its wait has ended
+    if replay.event_times is None or has_default_label:
+        return None
+    trainer = _Trainer(replay, seed, {})
+    predictions = on_known.copy()
+    differs = False
+    for span in observer.track_all("LightGBM on settled rows", retraining_spans(replay, times)):
+        known = _latest_known(replay, span.start)
+        settled = settled_among(replay, known, span.start)
+        if _LEAST_SETTLED_ROWS <= len(settled) <= (1 - _LEAST_UNSETTLED_SHARE) * len(known):
+            predictions[span.start - replay.warmup : span.stop - replay.warmup] = trainer.predict(settled, span)
+            differs = True
+    return predictions if differs else None
+
+
+def retraining_spans(replay: Replay, times: int = RETRAININGS) -> list[slice]:
+    """The table's rows that each of a rival's `times` fits predicts."""
+    edges = np.unique(np.linspace(replay.warmup, len(replay.rows), times + 1).astype(int)).tolist()
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def _latest_known(replay: Replay, row: int) -> Array:
+    """The numbers of the rows that are known when `row` arrives, or of as many of the latest as memory holds."""
+    return replay.known_before(row)[-replay.memory_rows :]
+
+
+class _Trainer:
+    """Fits LightGBM to any of a table's rows, for the task that the warm-up shows."""
+
+    def __init__(self, replay: Replay, seed: int, overrides: dict[str, Any]) -> None:
+        rows = replay.rows
+        task = Task.fit(replay.schema, rows[_latest_known(replay, replay.warmup)])
+        self._rows = rows
+        self._task = task
+        self._labels = rows.labels if task.classifies else task.targets(rows)[:, 0]
+        self._weighted = bool(replay.schema.weight or replay.schema.exposure)
+        self._categorical = (rows.numbers.shape[1] + np.arange(rows.categories.shape[1])).tolist()
+        self._parameters = task.loss.objective(task.outputs) | _PARAMETERS | {"seed": seed}
+        self._overrides = overrides
+
+    def predict(self, training: Array, span: slice) -> Array:
+        """Predictions [rows, outputs] for the rows in `span`, by a new model of the rows numbered in `training`."""
+        rows = self._rows
+        task = self._task
+        count = len(training)
+        features = _features(rows[np.append(training, np.arange(span.start, span.stop))], count)
+        weights = task.weights(rows[training]) + 1e-9 if self._weighted else None  # so that they are never all 0
+        parameters = self._parameters | monotone_constraints(task, features.shape[1]) | self._overrides
+        booster = _fit(parameters, features[:count], self._labels[training], weights, self._categorical)
+        margins = np.asarray(booster.predict(features[count:], raw_score=True))
+        return task.predictions(margins.reshape(span.stop - span.start, -1), rows[span])
 
 
 def _fit(

@@ -29,6 +29,7 @@ from ...store.models import model_of
 from ...store.version import Progress
 from ..learning_session import LearningOptions, LearningSession
 from ..session import Session
+from .constant import constant_predictions
 from .replay import Replay, join_settings
 from .streaming import stream
 
@@ -37,6 +38,8 @@ LEARNER = "learning model"
 FROZEN = "frozen snapshot"
 RETRAINED = "retrained LightGBM"
 BASELINE = "your baseline"
+INIT_SCORE = "your init score"
+CONSTANT = "constant"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Backtest:
     seconds: float  # of CPU, for predicting and learning
     quantiles: dict[str, Array]  # the learning model's, by level
     delays: DelayModel | None  # at the end
+    peer_note: str = ""  # which rows retrained LightGBM learned from, if there was a choice
 
 
 def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Backtest:
@@ -69,14 +73,11 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
         operators = restore_operators(snapshot.header.origin.schema, snapshot.arrays)
         frozen = Session(model_of(snapshot).for_serving(), 1, operators).predict(replay.stream)
 
-    predictions = {LEARNER: learned, FROZEN: frozen}
-    if replay.schema.baseline:
-        predictions[BASELINE] = replay.stream.baselines[:, None]
     decisions = session.collect_decisions()
     return Backtest(
         replay=replay,
         report=trained.report,
-        predictions=predictions,
+        predictions={LEARNER: learned, FROZEN: frozen} | _untrained_rivals(replay),
         stacker=dict(zip(session.model.stacker_weights(), weights.T, strict=True)),
         importance=session.model.importance(),
         progress=session.progress,
@@ -84,6 +85,19 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
         quantiles=by_level(decisions.quantiles if decisions else None),
         delays=session.delays,
     )
+
+
+def _untrained_rivals(replay: Replay) -> dict[str, Array]:
+    """The predictions of the rivals that cost nothing, by name: the table's own columns, and a constant."""
+    schema = replay.schema
+    predictions = {}
+    if schema.baseline:
+        predictions[BASELINE] = replay.stream.baselines[:, None]
+    if schema.init_score and schema.init_score != schema.baseline:
+        init_scores = replay.stream.numbers[:, schema.numeric.index(schema.init_score)]
+        predictions[INIT_SCORE] = init_scores[:, None].astype(np.float64)
+    predictions[CONSTANT] = constant_predictions(replay)
+    return predictions
 
 
 def _train_on_warmup(replay: Replay, values: dict[str, Any], observer: Observer) -> Trained:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...model.arrays import Array
 from ...model.losses import loss_of
-from ...model.scores import mean_loss
+from ...model.scores import score
 from .replay import Replay
 
 _MIN_ROWS = 30  # in a segment. The loss of fewer is mostly luck
@@ -25,7 +25,7 @@ class Segment(NamedTuple):
     column: str
     value: str
     share: float  # of the rows
-    losses: list[float]  # of each of the models
+    losses: list[float | None]  # of each of the models, on the rows that it predicts. None if there are none
 
 
 class _Grouping(NamedTuple):
@@ -51,9 +51,10 @@ def worst_segments(replay: Replay, predictions: list[Array]) -> list[Segment]:
     for grouping in _groupings(replay, counted):
         for group in _worst_groups(grouping.group_of_row, row_losses, weights):
             members = grouping.group_of_row == group
-            losses = [mean_loss(loss, of_model[members], labels[members], weights[members]) for of_model in predictions]
+            by_model = [score(loss, of_model[members], labels[members], weights[members]) for of_model in predictions]
+            losses = [scores.get(loss.metric) for scores in by_model]
             segments.append(Segment(grouping.column, grouping.group_names[group], float(members.mean()), losses))
-    return sorted(segments, key=lambda segment: -segment.losses[0])[:_SHOWN]
+    return sorted(segments, key=lambda segment: segment.losses[0] or 0.0, reverse=True)[:_SHOWN]
 
 
 def _worst_groups(group_of_row: Array, row_losses: Array, weights: Array) -> list[int]:

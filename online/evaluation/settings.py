@@ -20,7 +20,7 @@ class BacktestSettings(QuantileSettings):
     block: PositiveInt = 256
     """Rows that are predicted together before their labels are learned. 1 is how `run` meets a labelled topic."""
     peers: Literal["lightgbm", "none"] = "lightgbm"
-    """What to compare with: LightGBM retrained 20 times, or nothing."""
+    """What to compare with, beside a constant: LightGBM retrained 20 times, or nothing more."""
 
 
 class EvaluateSettings(Settings):

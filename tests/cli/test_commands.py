@@ -54,7 +54,13 @@ def test_backtest_writes_a_row_for_each_predicted_row_and_a_report(tmp_path):
     table(600).write_parquet(data := tmp_path / "t.parquet")
     outputs = "--predictions", tmp_path / "p.csv", "--report", tmp_path / "r.html"
     printed = deepgbm("backtest", data, "--label", "label", "--id", "id", "--distill-steps", 20, *outputs).stdout
-    assert re.search(r"learning model +frozen snapshot +retrained LightGBM\nlog_loss", printed) and "pr_auc" in printed
+    assert re.search(r"learning model +frozen snapshot +constant +retrained LightGBM\nlog_loss", printed)
+    assert "pr_auc" in printed
+    assert re.findall(r"^The learning model .*?(LightGBM|constant|frozen)", printed, re.MULTILINE) == [
+        "LightGBM",
+        "constant",
+        "frozen",
+    ]
     assert pl.read_csv(tmp_path / "p.csv")["id"].to_list() == [f"e{n}" for n in range(120, 600)]
     assert "Calibration" in (tmp_path / "r.html").read_text()
     assert "overwrite the table" in refusal("backtest", data, "--label", "label", "--predictions", data)

@@ -62,7 +62,8 @@ def test_where_only_clicks_have_a_time_every_model_gets_the_default_label():
         run(frame, event_time="at", label_time="known")
     result = run(frame, event_time="at", label_time="known", label_wait=100, default_label=0)
     assert len(result.replay.known_before(500)) == 400
-    for predicted in (*result.predictions.values(), retrained_lightgbm(result.replay, Observer(), times=2)):
+    peer = retrained_lightgbm(result.replay, Observer(), times=2)
+    for predicted in (result.predictions[LEARNER], result.predictions[FROZEN], peer):
         assert result.replay.score(predicted)["log_loss"] < 0.5
 
 
@@ -108,7 +109,8 @@ def test_the_report_opens_with_a_verdict_and_names_what_is_wrong():
     )
     result = api.backtest(rare, label="label", id="id", peers="none", **QUICK)
     page = result.html()
-    assert f"<body>\n<h1>{result.verdict}</h1>" in page and "better than the frozen snapshot" in result.verdict
+    assert f"<body>\n<h1>{result.verdict}</h1>" in page and "a constant" in result.verdict
+    assert "better than the frozen snapshot" in result.details[-1] and f"<p>{result.details[-1]}</p>" in page
     assert "Precision at an alert rate of 1.0%" in page and "<b>city</b> is &lt;img src=x&gt;" in page
     assert "&#39;y&#39; is 1000 times its usual size" in page and "<img" not in page
     assert (

@@ -73,7 +73,7 @@ def test_a_pandas_frame_with_times_and_lists_is_backtested():
     frame["tags"] = [["a", "b"][: n % 3] for n in range(400)]
     result = backtest(frame, label="label", time="at", **QUICK)
     assert list(result.predictions.index) == list(range(319, -1, -1))
-    assert result.scores.keys() == {"learning model", "frozen snapshot", "retrained LightGBM"}
+    assert result.scores.keys() == {"learning model", "frozen snapshot", "constant", "retrained LightGBM"}
     with pytest.raises(DeepGBMError, match="no setting 'blocks'"):
         backtest(frame, label="label", blocks=1)
 
