@@ -177,6 +177,14 @@ def test_nan_in_a_tensor_is_missing_and_in_a_text_is_text(server, binary):
     assert [(answer["id"], answer["prediction"]) for answer in found] == list(zip(names, expected, strict=True))
 
 
+def test_an_init_score_may_be_missing_but_not_out_of_range(spawn, tmp_path):
+    VersionStore(tmp_path).write(trained(table(400).with_columns(old=0.5), init_score="old").first_version())
+    server = Caller(spawn, tmp_path)
+    assert 0 < server.predict({"x": 1})["prediction"] < 1
+    status, answer = server.post([{"x": 1, "old": 1}, {"x": 1, "old": 1.5}])
+    assert status == 422 and "event 1: field 'old' is not an init score" in answer["error"]
+
+
 def test_a_category_in_a_32_bit_tensor_is_the_one_that_was_typed(snapshot):
     body = json.dumps(tensors(*((name, [1], "FP32", [float(np.float32(0.1))]) for name in ("city", "x"))))
     _, [event] = read_request(body.encode(), None, snapshot.header.origin.schema)
