@@ -74,9 +74,9 @@ class Floor:
         return self._settled._asdict() | of_open | {"weights": self.weights, "updates": np.array([self._updates])}
 
     @property
-    def asks_trees(self) -> bool:
-        """Whether the trees must predict now: they have weight, or it is their turn to be tried."""
-        return bool(self.weights[LIGHTGBM]) or self._updates % _TRIAL_ONE_IN == 0
+    def tries_trees(self) -> bool:
+        """Whether it is the turn of trees without weight to predict."""
+        return self._updates % _TRIAL_ONE_IN == 0
 
     def mixture(self, forecasts: Array) -> Array:
         """The predictions [n, outputs] for `forecasts` [n, predictors, outputs]. One without weight may be NaN."""
@@ -104,15 +104,15 @@ class Floor:
     def _evidence(self) -> Evidence:
         return self._settled.plus(self._open.times(float(self._settled.events[0])))
 
-    def weigh(self, task: Task, present: Array, thrift: bool) -> None:
-        """Set the weights of the predictors that the mask `present` marks. `thrift` drops trees that gain little."""
+    def weigh(self, task: Task, present: Array, may_rest: bool) -> None:
+        """Set the weights of those that the mask `present` marks. Trees that `may_rest` get 0 if they gain little."""
         evidence = self._evidence()
         events = float(evidence.events[0])
         dispersion = evidence.products.diagonal()[present].min() / events if events else 0.0
         deviances = evidence.products / dispersion if dispersion else evidence.products
         prior = _PRIOR_SHARES * present / (_PRIOR_SHARES @ present)
         self.weights, best = _best_weights(deviances, prior, present)
-        if not (thrift and self.weights[LIGHTGBM]):
+        if not (may_rest and self.weights[LIGHTGBM]):
             return
         others = present.copy()
         others[LIGHTGBM] = False

@@ -23,9 +23,7 @@ class LoggedPredictions(Rows):
     predictions: Array  # float64 [n, outputs]
     derived: Array = ABSENT  # float32 [n, derived features]
     scores: Array = ABSENT  # float32 [n, the stacker's weights, outputs]
-    forecasts: Array | None = (
-        None  # float64 [n, predictors, outputs]: what the floor has mixed. NaN if one was not asked
-    )
+    forecasts: Array | None = None  # float64 [n, predictors, outputs]: what the floor has mixed. NaN if not asked
     stood_in: Array | None = None  # float32 [n]: 1 where imputed scores stood in for disabled parts
     forward: PassRows | None = field(default=None, init=False)  # kept when cut or joined, but no part of the state
 

@@ -38,6 +38,7 @@ from .stacker import Stacker
 
 _DECAYED_AGE = 4096  # events: the longest default half-life of the recent statistics, so that the quick ones are gone
 _SERVING_AGE = 32_768  # events: eight such half-lives, so that nothing recent is left
+_EVENTS_BEFORE_REST = 32_768  # that are learned before a fallback without weight rests: fewer save CPU sooner
 _ROWS_AT_ONCE = 256  # a mini-batch's, which bounds the working memory
 _NO_STAND_INS = np.zeros((0, 0), np.float32)
 
@@ -127,6 +128,16 @@ class Model:
         """Whether it keeps a fallback. A model that is asked to predict without trees does not."""
         return self.trees in self.places
 
+    @property
+    def uses_fallback(self) -> bool:
+        """Whether the fallback is worth its CPU: it has weight in the floor, or may not rest."""
+        return self.has_fallback and (bool(self.floor.weights[LIGHTGBM]) or not self._may_rest_fallback)
+
+    @property
+    def _may_rest_fallback(self) -> bool:
+        """Not in a young model, whose fallback costs little, and is judged on too few events."""
+        return self.settings.thrift and self.counts.learned >= _EVENTS_BEFORE_REST
+
     def predict(self, rows: Rows, derived: Array | None = None, *, new: bool = False) -> LoggedPredictions:
         """Predicts the rows, and keeps what learning them will need. It changes no weight, and reads no label.
 
@@ -149,7 +160,7 @@ class Model:
 
         margins = self._stacker.finish(scores, self.disabled.stand_ins if self.disabled else _NO_STAND_INS)
         plain_scores = None
-        if self.fallback.trees and (self._fallback_weight or self.floor.asks_trees):
+        if self.fallback.trees and (self._fallback_weight or self.uses_fallback or self.floor.tries_trees):
             plain_scores = self.fallback.trees.scores(dense, rows.categories)
             margins += self._fallback_weight * (plain_scores - margins)
         predictions = self.task.predictions(margins, rows)
@@ -207,7 +218,7 @@ class Model:
 
     def weigh_predictors(self) -> None:
         """Set the floor's weights by its evidence so far."""
-        self.floor.weigh(self.task, self.predictors, self.settings.thrift)
+        self.floor.weigh(self.task, self.predictors, self._may_rest_fallback)
 
     def held(self, rows: Rows) -> Rows:
         """`rows` with their monotone columns held at a fixed value, as the parts see them when they predict."""

@@ -29,9 +29,7 @@ _MEMORY_DELAYS = 2.0  # the histograms' memory, in the longest usual delay, so t
 _LONG_DELAY_SHARE = np.array([0.99])  # of the labels, that come within the longest usual delay
 _LEAST_MEMORY_LABELS = 1000  # of all classes: more are smoother, and follow a change later
 _ENOUGH_LABELS = 50  # of a class, before its histograms are used. Its memory is at least twice that
-_UNLIKE_DELAYS_NATS = (
-    10.0  # the prior odds against two classes having unlike delays, which are looked for at each label
-)
+_UNLIKE_DELAYS_NATS = 10.0  # the log odds against classes with unlike delays; high, as they are looked for so often
 _IN_TIME_SHARE = 0.99  # of the labels, that a default label waits for: more give fewer wrong defaults, and learn later
 _WAIT_FACTOR = 1.5  # without a default label, the wait is this many times the longest delay, as the table may miss some
 _LEAST_OLD_SHARE = 0.1  # of a table's rows that count as old enough to show a delay, which caps its weight at 10

@@ -35,7 +35,7 @@ def trust_in_delays(ranks: Array) -> float:
     """From 0 to 1: whether the labels still come as late as they used to. If not, their count says nothing of the rate.
 
     `ranks` are those of the labels' delays among the delays that were possible by now, with the latest event's last.
-    They are uniform whatever the rate of positives does, and are not if the labels come in a burst, or sooner, or later.
+    They are uniform whatever the rate of positives does, and are not if the labels come in a burst, sooner or later.
     """
     largest_excess = 0.0
     for count in _CHECKED_LABELS:

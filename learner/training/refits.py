@@ -1,8 +1,8 @@
 """Fits the trees anew as the stream goes on, so that their splits do not go stale.
 
 One stage keeps the replay buffer of learned events, and another fits LightGBM on it whenever that is due. A refit gives
-the teacher's trees, and the fallback's: the floor's plain trees. Those are left out of most refits while the floor gives
-them no weight.
+the teacher's trees, and the fallback's: the floor's plain trees. Those are left out of most refits while they have no
+weight.
 
 The teacher is the model's own LightGBM trees. The stretch is the factor by which refits are spaced out while they gain
 little. A rollback undoes the latest `undone` learned events.
@@ -21,7 +21,6 @@ from ...model.axes import Axes, carry
 from ...model.changes import Touched
 from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
-from ...model.floor import LIGHTGBM
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.forest import Forest
@@ -40,6 +39,7 @@ from .refit_pace import usual_interval
 
 # For a fallback without weight, which only a model that has stopped learning leans on. A longer one leaves it staler.
 _LONGEST_FALLBACK_INTERVAL_EVENTS = 2**19
+_FALLBACK_GROWTH = 0.125  # of the events, after which trees with weight are refitted: less is fresher, for more CPU
 # From a change of columns to the first refit. Fewer let the trees use a new column sooner, and on less data.
 _FIRST_AFTER_CHANGE_EVENTS = 512
 
@@ -82,8 +82,8 @@ def _are_enough_to_refit(rows: int, model: Model) -> bool:
 
 
 def _fallback_is_due(model: Model) -> bool:
-    """Whether the floor uses the fallback, or the events since the bootstrap or a change of columns have doubled."""
-    if model.floor.weights[LIGHTGBM]:
+    """Whether it is in use, or else the events since the bootstrap or a change of columns have doubled since."""
+    if model.uses_fallback:
         return True
     fitted_at = model.fallback.fitted_at
     interval = fitted_at
@@ -93,12 +93,14 @@ def _fallback_is_due(model: Model) -> bool:
 
 
 def _interval(model: Model, stretch: float) -> float:
-    """Events from the latest refit to the next: the usual interval times `stretch`, within two limits.
+    """Events from the latest refit to the next: the usual interval times `stretch`, within limits.
 
     It is never beyond a --refit-every that the user has chosen. After a change of columns, a refit comes each time
     that the events since the change double.
     """
     interval = stretch * usual_interval(model)
+    if model.uses_fallback:  # the stretch was measured on the teacher, and says nothing of the fallback
+        interval = min(interval, max(usual_interval(model), _FALLBACK_GROWTH * model.counts.refitted_at))
     refit_every = model.settings.refit_every
     if refit_every != OnlineSettings.model_fields["refit_every"].default:
         interval = min(interval, refit_every)
@@ -200,9 +202,6 @@ class Refits(Stage):
         if not model.settings.refit_every or "teacher" in model.settings.without:
             return False
         stretch = self._budget.pace.next_stretch(model) if self._budget else 1.0
-        stretch **= (
-            1 - model.floor.weights[LIGHTGBM]
-        )  # it was measured on the teacher, and says nothing of the fallback
         if model.counts.learned - model.counts.refitted_at < _interval(model, stretch):
             return False
         return _are_enough_to_refit(len(self._replay.buffer), model)

@@ -1,7 +1,8 @@
 """Fits the model's LightGBM trees: the teacher, at bootstrap and again as the stream goes on, and the fallback.
 
 The teacher is a part of the model, and is distilled into its network. The fallback is plain trees that see no recent
-label, as a nightly job would fit them: one of the floor's predictors. A quick fit takes fewer rounds with longer steps, to save CPU.
+label, as a nightly job would fit them: one of the floor's predictors. A quick fit takes fewer rounds with longer
+steps, to save CPU.
 """
 
 from collections.abc import Callable
