@@ -25,13 +25,10 @@ class Axes:
     Each axis is a list of names, or else a word that describes an axis which never changes.
     """
 
-    def __init__(
-        self, *axes: Names | str, fill: Any = 0, places_in: Names | None = None, if_absent: Array | None = None
-    ) -> None:
+    def __init__(self, *axes: Names | str, fill: Any = 0, places_in: Names | None = None) -> None:
         self.axes = axes
         self.fill = fill  # what an added entry starts as: one value, or an array that broadcasts to this one's shape
         self.places_in = places_in  # if the values are places in such a list. They follow it, or become NOWHERE
-        self.if_absent = if_absent  # what it is in a state that has not saved it; by default it stays absent
 
 
 class Added(NamedTuple):
@@ -47,9 +44,8 @@ def carry(state: State, old: dict[str, Axes], new: dict[str, Axes]) -> State:
     """`state`, whose arrays are laid out as `old` says, laid out as `new` says. An undeclared array stays as it is."""
     carried = dict(state)
     for name, old_axes in old.items():
-        array = state.get(name, old_axes.if_absent)
-        if array is not None:
-            carried[name] = carry_array(array, old_axes, new[name])
+        if name in state:
+            carried[name] = carry_array(state[name], old_axes, new[name])
     return carried
 
 

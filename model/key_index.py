@@ -1,4 +1,4 @@
-"""A hash table from a 64-bit key to its row, by separate chaining. Categories, entities and embedding rows use it.
+"""A hash table from a 64-bit key to its row, by separate chaining.
 
 The caller keeps the keys, one in each row of an array. The index is two more arrays:
 
@@ -7,6 +7,9 @@ The caller keeps the keys, one in each row of an array. The index is two more ar
 
 A key's bucket is its low bits, so keys must be hashes already, or else consecutive numbers. Chains let one key leave
 without moving the others. The index follows from the keys, so a saved version does not hold it.
+
+There may be any number of buckets, as in linear hashing (Litwin, 1980). So an index that is too large to build again
+without a pause can grow by a few buckets at a time, with `split_buckets`.
 """
 
 from typing import NamedTuple
@@ -59,9 +62,21 @@ def index_of(keys: Array, size: int) -> tuple[Array, Array]:
 
 
 @compiled(inline="always")
+def _mask_for(highest: int) -> int:
+    """The lowest number of the form 2**n - 1 that is at least `highest`, which must be below 2**32."""
+    mask = highest | (highest >> 1)
+    mask |= mask >> 2
+    mask |= mask >> 4
+    mask |= mask >> 8
+    return mask | (mask >> 16)
+
+
+@compiled(inline="always")
 def _bucket(heads: Array, key: np.uint64) -> int:
-    """The key's low bits. The number of buckets is a power of two."""
-    return int(np.int64(key & np.uint64(len(heads) - 1)))
+    """The key's low bits, or one bit fewer if there is no such bucket."""
+    mask = _mask_for(len(heads) - 1)
+    bucket = int(np.int64(key & np.uint64(mask)))
+    return bucket if bucket < len(heads) else bucket & (mask >> 1)
 
 
 @compiled(inline="always")
@@ -86,7 +101,7 @@ def _link_last(keys: Array, heads: Array, links: Array, row: int) -> None:
         links[last] = row
 
 
-@compiled()
+@compiled(allocates=False)
 def unlink(keys: Array, heads: Array, links: Array, row: int) -> None:
     """Take `row` out of its chain. Call it before the row's key is overwritten."""
     bucket = _bucket(heads, keys[row])
@@ -102,7 +117,19 @@ def unlink(keys: Array, heads: Array, links: Array, row: int) -> None:
 @compiled(inline="always")
 def find(keys: Array, heads: Array, links: Array, key: np.uint64) -> int:
     """The row of `key`, or ABSENT."""
-    row = heads[_bucket(heads, key)]
+    return _search(keys, links, heads[_bucket(heads, key)], key)
+
+
+@compiled(inline="always")
+def find_next(keys: Array, links: Array, row: int) -> int:
+    """A further row with the same key as `row`, or ABSENT. Starting from `find`, it gives each of them once."""
+    return _search(keys, links, links[row], keys[row])
+
+
+@compiled(inline="always")
+def _search(keys: Array, links: Array, first_row: int, key: np.uint64) -> int:
+    """The first row with `key` in the chain that goes on from `first_row`, or ABSENT."""
+    row = first_row
     # An unsigned index spares numba its check for a negative one.
     while row != ABSENT and keys[np.uint32(row)] != key:
         row = links[np.uint32(row)]
@@ -133,6 +160,23 @@ def find_or_add_all(keys: Array, heads: Array, links: Array, size: int, wanted: 
             size += 1
         rows[place] = row
     return size
+
+
+@compiled(allocates=False)
+def split_buckets(keys: Array, heads: Array, links: Array, old_buckets: int) -> None:
+    """Mend an index whose `heads` have been lengthened from `old_buckets`, which is at least 1.
+
+    Each new bucket takes its keys from one earlier bucket, so the cost goes by how many were added.
+    """
+    for bucket in range(old_buckets, len(heads)):
+        split = bucket & (_mask_for(bucket) >> 1)
+        row = heads[split]
+        heads[split] = ABSENT
+        heads[bucket] = ABSENT
+        while row != ABSENT:
+            next_row = links[row]
+            link(keys, heads[: bucket + 1], links, row)
+            row = next_row
 
 
 @compiled(nogil=True)

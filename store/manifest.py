@@ -1,7 +1,7 @@
 """The file that makes a version exist: a header, and the names of the segments that hold the rest.
 
-It is a safetensors file with a checksum, as a whole version was in format 1, so that any release can read the
-format's number. It may also hold arrays itself, as a request with a new model does.
+It is a safetensors file with a checksum in every format, so that any release can read the format's number. It may also
+hold arrays itself, as a request with a new model does.
 
 A version is one saved state of a model, and a segment is a file of its arrays or logs. The format numbers the way in
 which versions are saved. An older one is upgraded as it is read.

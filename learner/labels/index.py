@@ -3,11 +3,11 @@
 Each entry is in two linked lists. Its timeline has the entries of its id in order of time, and says which event a label
 belongs to. Its queue has the entries of its kind in order of arrival, and says which one expires next.
 
-A hash table holds a few entries of each timeline, its cursors: those that were last looked for. A search starts from
+A `key_index` holds a few entries of each timeline, its cursors: those that were last looked for. A search starts from
 the nearest, so arrivals at its end, a producer that catches up and the expiry at its start each cost a few steps.
 
-An entry costs about 70 bytes. The hash table grows by one bucket at a time (linear hashing) and the arrays grow in
-place, so no step takes longer because ten million events wait.
+An entry costs about 70 bytes. The `key_index` grows by a few buckets at a time and the arrays grow in place, so no step
+takes longer because ten million events wait.
 
 A place is an entry's row in `entries`, and NONE is no entry. `key` is the hash of an id. A report says in which
 position a chosen candidate was shown.
@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...model import key_index
 from ...model.arrays import Array
 from ...model.compiled import compiled
+from ...model.key_index import ABSENT
 
 # An id has up to three timelines.
 EVENTS = 0
@@ -52,7 +54,7 @@ _ENTRY = np.dtype(
         ("later", "i4"),
         ("older", "i4"),  # in its queue
         ("newer", "i4"),
-        ("same_bucket", "i4"),
+        ("same_bucket", "i4"),  # a cursor's link in the `key_index`, whose keys are the ids
         ("digest", "u4"),  # of an event's features, or 0 if that is not known
         ("kind", "u1"),
         ("timeline", "u1"),
@@ -60,23 +62,23 @@ _ENTRY = np.dtype(
     ]
 )
 _QUEUE = np.dtype([("oldest", "i8"), ("newest", "i8"), ("size", "i8")])
-_ROOM = np.dtype([("used", "i8"), ("free", "i8"), ("buckets", "i8"), ("round", "i8")])
+_ROOM = np.dtype([("used", "i8"), ("free", "i8")])
 
 
 class Index(NamedTuple):
     entries: Array
-    buckets: Array  # of the cursors
+    heads: Array  # of the cursors' `key_index`
     queues: Array  # one for each kind
-    room: Array  # one record. `round` is the power of two whose buckets are being split
+    room: Array  # one record
     forgotten: Array  # a lossy set of the ids whose events have left the index
 
     @classmethod
     def empty(cls) -> "Index":
         return cls(
             entries=np.zeros(1, _ENTRY),
-            buckets=np.zeros(1, np.int32),
+            heads=np.full(1, ABSENT, np.int32),
             queues=np.zeros(KINDS, _QUEUE),
-            room=np.array([(1, 0, 1, 1)], _ROOM),
+            room=np.array([(1, 0)], _ROOM),
             forgotten=np.zeros(_FORGOTTEN_IDS, np.uint32),
         )
 
@@ -97,8 +99,11 @@ class Index(NamedTuple):
         """Make room for `more` entries, before they are added. It may move the arrays, so keep no view of them."""
         needed = int(self.room["used"][0]) + more
         if needed > len(self.entries):
-            for array in (self.entries, self.buckets):
-                array.resize(needed + min(needed, _GROWTH), refcheck=False)
+            self.entries.resize(needed + min(needed, _GROWTH), refcheck=False)
+        buckets = len(self.heads)
+        if needed > buckets:  # they get no spare room, which spreads the splitting over the batches
+            self.heads.resize(needed, refcheck=False)
+            _split_buckets(self, buckets)
 
 
 @compiled(allocates=False)
@@ -229,79 +234,48 @@ def _dequeue(index: Index, place: int) -> None:
 
 @compiled(allocates=False)
 def _free_place(index: Index) -> int:
-    """A place for a new entry: one that was freed, or else the next unused one, for which a bucket is added."""
+    """A place for a new entry: one that was freed, or else the next unused one."""
     room = index.room[0]
     place = int(room["free"])
     if place != NONE:
         room["free"] = index.entries[place]["newer"]
         return place
-    _split_a_bucket(index)
     room["used"] += 1
     return int(room["used"]) - 1
-
-
-@compiled(allocates=False)
-def _bucket(index: Index, key: Any) -> int:
-    """The id's bucket. It goes by one more bit of `key` if that bucket has been split in this round."""
-    room = index.room[0]
-    bucket = int(np.int64(key & np.uint64(2 * room["round"] - 1)))
-    return bucket if bucket < room["buckets"] else bucket - room["round"]
 
 
 @compiled(allocates=False)
 def _nearest_cursor(index: Index, timeline: int, key: Any, time: float) -> int:
     """The place of the cursor nearest to `time` in that timeline of the id, or NONE if the timeline is empty."""
     entries = index.entries
-    nearest = np.int64(NONE)
-    place = np.int64(index.buckets[_bucket(index, key)])
-    while place != NONE:
+    ids = entries["id"]
+    links = entries["same_bucket"]
+    nearest = NONE
+    place = key_index.find(ids, index.heads, links, key)
+    while place != ABSENT:
         entry = entries[place]
-        is_of_timeline = entry["id"] == key and entry["timeline"] == timeline
+        is_of_timeline = entry["timeline"] == timeline
         if is_of_timeline and (nearest == NONE or abs(entry["time"] - time) < abs(entries[nearest]["time"] - time)):
             nearest = place
-        place = entry["same_bucket"]
+        place = key_index.find_next(ids, links, place)
     return int(nearest)
 
 
 @compiled(allocates=False)
 def _add_cursor(index: Index, place: int) -> None:
-    if place != NONE and not index.entries[place]["is_cursor"]:
-        index.entries[place]["is_cursor"] = True
-        _put_in_bucket(index, place)
-
-
-@compiled(allocates=False)
-def _put_in_bucket(index: Index, place: int) -> None:
-    bucket = _bucket(index, index.entries[place]["id"])
-    index.entries[place]["same_bucket"] = index.buckets[bucket]
-    index.buckets[bucket] = place
+    entries = index.entries
+    if place != NONE and not entries[place]["is_cursor"]:
+        entries[place]["is_cursor"] = True
+        key_index.link(entries["id"], index.heads, entries["same_bucket"], place)
 
 
 @compiled(allocates=False)
 def _remove_cursor(index: Index, place: int) -> None:
     entries = index.entries
     entries[place]["is_cursor"] = False
-    bucket = _bucket(index, entries[place]["id"])
-    before = index.buckets[bucket]
-    if before == place:
-        index.buckets[bucket] = entries[place]["same_bucket"]
-        return
-    while entries[before]["same_bucket"] != place:
-        before = entries[before]["same_bucket"]
-    entries[before]["same_bucket"] = entries[place]["same_bucket"]
+    key_index.unlink(entries["id"], index.heads, entries["same_bucket"], place)
 
 
 @compiled(allocates=False)
-def _split_a_bucket(index: Index) -> None:
-    """Grow the hash table by one bucket, which takes over some of the cursors of the next one in turn."""
-    room = index.room[0]
-    bucket = room["buckets"] - room["round"]
-    place = np.int64(index.buckets[bucket])
-    index.buckets[bucket] = NONE
-    room["buckets"] += 1
-    if room["buckets"] == 2 * room["round"]:
-        room["round"] *= 2
-    while place != NONE:
-        next_place = index.entries[place]["same_bucket"]
-        _put_in_bucket(index, int(place))
-        place = next_place
+def _split_buckets(index: Index, old_buckets: int) -> None:
+    key_index.split_buckets(index.entries["id"], index.heads, index.entries["same_bucket"], old_buckets)

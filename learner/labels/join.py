@@ -43,7 +43,6 @@ log = logging.getLogger(__name__)
 Labelled = tuple[LoggedPredictions, Sources]
 Predict = Callable[[Rows], LoggedPredictions]  # for events that began to wait under another bootstrap's model
 _RELEASED_AT_ONCE = 4096  # held events, so that learning them holds up no prediction for long
-_INDEXED = {"id", "time", "digest"}
 _EVENT_OUTCOMES = {rules.DUPLICATE: "duplicate", rules.EXPIRED: "expired", rules.EVICTED: "evicted"}
 _RECORDED = "id", "time", "label", "kind", "digest", "event"  # the columns of the log of labels
 
@@ -154,8 +153,7 @@ class LabelJoin:
         self._lost_after_learning = int((serials >= 0).sum())
         for records in self._events.scan():
             waits = serials.searchsorted(records.serials) == serials.searchsorted(records.serials, "right")
-            columns = {name: records.columns[name] for name in _INDEXED & records.columns.keys()}
-            waiting = arrivals(columns | {"event": records.serials})[waits]
+            waiting = arrivals(records.columns | {"event": records.serials})[waits]
             self._matcher.restore(np.full(len(waiting), WAITING, np.uint8), waiting)
             self._lost_after_learning -= len(waits) - len(waiting)
         for serials in obsolete:

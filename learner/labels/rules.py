@@ -398,8 +398,6 @@ def _forget(index: Index, step: Step, place: int) -> None:
 
 # A version is opened
 
-_LEARNED_CORRECTION = 4  # as a saved kind: a label that has replaced the one in its event's record
-
 
 @compiled(allocates=False, nogil=True)
 def restore(index: Index, window: Window, kinds: Array, saved: Array) -> None:
@@ -421,14 +419,7 @@ def _restore_label(index: Index, window: Window, kind: int, saved: Any) -> int:
 
     Its record does not say whether it has found an event since, so that is worked out again.
     """
-    time = saved["time"]
-    if time == -np.inf:  # a label without a time came in the id's latest event
-        time = index.entries[latest(index, EVENTS, saved["id"], np.inf)]["time"]
-    label = add(index, MATCHED, saved["id"], time, saved["label"])
-    event = event_of(index, window, label)
-    if event == NONE:
+    label = add(index, MATCHED, saved["id"], saved["time"], saved["label"])
+    if event_of(index, window, label) == NONE:
         change_kind(index, label, UNMATCHED if kind == UNMATCHED else EARLY)
-        return label
-    if kind == _LEARNED_CORRECTION and index.entries[event]["kind"] == SETTLED:
-        index.entries[event]["label"] = saved["label"]
     return label

@@ -43,6 +43,16 @@ def check_policy(settings: PolicySettings, schema: Schema) -> None:
         Explainer(schema)  # which refuses too many columns
 
 
+def _first_counts() -> State:
+    """The state of a policy that has seen no label."""
+    return {
+        "outcomes": np.zeros(len(OUTCOMES), np.int64),
+        "rolling": np.zeros((2, 2)),
+        "alert_keys": np.zeros(0),
+        "positive_keys": np.zeros(0),
+    }
+
+
 class DecisionPolicy(Stage):
     name = "policy"
     outlasts_columns = True
@@ -56,10 +66,11 @@ class DecisionPolicy(Stage):
         self._rate = AlertRate(settings.alert_rate, section(state, "rate")) if settings.alert_rate else None
         self.threshold = settings.threshold  # of the latest decision
         self.decisions = {"false": 0, "true": 0}  # how many this process has made
-        self._outcomes = state.get("outcomes", np.zeros(len(OUTCOMES), np.int64))
-        precision, recall = state.get("rolling", np.zeros((2, 2)))  # each has its hits and its tries
-        self._precision = FadingCounts(_ROLLING_EVENTS, precision, state.get("alert_keys"))
-        self._recall = FadingCounts(_ROLLING_EVENTS, recall, state.get("positive_keys"))
+        counts = state or _first_counts()
+        self._outcomes = counts["outcomes"]
+        precision, recall = counts["rolling"]  # each has its hits and its tries
+        self._precision = FadingCounts(_ROLLING_EVENTS, precision, counts["alert_keys"])
+        self._recall = FadingCounts(_ROLLING_EVENTS, recall, counts["positive_keys"])
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:

@@ -84,7 +84,7 @@ class Quantiles(Stage):
             self._kept = state["kept"]  # the table at the last `keep`
             self._rooted = state["rooted"]  # bool [1]: labels are handled as their square roots
             self._cell_range = state["cells"]  # the lowest cell and the highest
-            self._covered = FadingCounts(_COVERAGE_EVENTS, state["covered"], state.get("covered_keys"))
+            self._covered = FadingCounts(_COVERAGE_EVENTS, state["covered"], state["covered_keys"])
         else:
             self._covered = FadingCounts(_COVERAGE_EVENTS, np.zeros(len(levels) + 1))
             self._cell_range = np.array([-_LAST_CELL, _LAST_CELL])

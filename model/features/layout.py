@@ -58,6 +58,7 @@ class Layout:
             self.features += encoder.features
         self.recent = np.array([feature.recent for feature in self.features], bool)
         # Of the bootstrap's table: each column's histogram, and how many values recurred in each field.
+        # A layout that is still being made has neither.
         self.table_shares = state.get("table_shares", np.zeros(0))
         self.table_variety = state.get("table_variety", np.zeros(0))
         self.sample = section(state, "sample")  # the encoders' arrays for a few ordinary rows
@@ -129,7 +130,7 @@ class Layout:
             old_axes = Axes(old._measured_columns(), "cells")
             new_axes = Axes(self._measured_columns(), "cells", fill=np.nan)
             self.table_shares = carry_array(old.table_shares, old_axes, new_axes)
-        variety = old.table_variety if len(old.table_variety) else np.zeros(len(old.fields))
+        variety = old.table_variety
         # An added category may be an id with many values, so it counts as the most varied. An added number does not.
         most_varied = variety.max(initial=0) + 1
         self.table_variety = carry_array(variety, Axes(old.field_names), Axes(self.field_names, fill=most_varied))

@@ -14,6 +14,7 @@ import numpy as np
 from .. import kalman
 from ..arrays import Array
 from ..compiled import REORDERED, compiled
+from ..key_index import ABSENT
 from ..losses import Loss
 from . import block_table
 from .block_table import DRIFT, TREND_SIZE, BlockTable
@@ -51,13 +52,13 @@ def predict(table: BlockTable, keys: Array, inputs: Array, loss: Loss) -> tuple[
         variance = 0.0
         for group in range(keys.shape[1]):
             first_input = table.groups[group].first_input
-            block = block_table.find(table, group, keys[event, group])
-            means, covariance = block_table.belief(table, group, block)
-            if table.keys[block] != keys[event, group]:  # an unknown key has the prior
-                for place in range(len(means)):
+            block = block_table.find(table, keys[event, group])
+            if block == ABSENT:  # an unknown key has the prior
+                for place in range(table.groups[group].size):
                     value = inputs[event, first_input + place] * table.priors[group, place]
                     variance += value * value
                 continue
+            means, covariance = block_table.belief(table, group, block)
             # The fading that is due is applied to the inputs, which gives the same variance as if it were stored.
             fading = block_table.fading_due(table, group, block)
             for place in range(len(means)):

@@ -1,8 +1,9 @@
-"""The state of the block filter: a hash table of Gaussian beliefs, each about one block of weights.
+"""The state of the block filter: a table of Gaussian beliefs, each about one block of weights.
 
-Blocks come in groups, such as one group for each candidate column. A group has a block for each of its keys, found by
-linear probing, and the idlest block makes way when there is no room. A block has its weights' means and their full
-covariance, in units of the prior's standard deviations, so a new block is zeros and the identity.
+Blocks come in groups, such as one group for each candidate column. A group has a block for each of its keys, and an
+idle block makes way once it is full. One `key_index` finds the blocks of all groups, by the keys that `hashed_keys`
+gives. A block has its weights' means and their full covariance, in units of the prior's standard deviations, so a new
+block is zeros and the identity.
 
 Certainty fades with the clock, which counts learned events. The fading is applied lazily, when a block is used.
 """
@@ -12,9 +13,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..arrays import Array, State
-from ..bit_mixing import GOLDEN_RATIO
+from .. import key_index
+from ..arrays import Array, State, without
+from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, bucket_of
 from ..compiled import REORDERED, compiled
+from ..key_index import ABSENT
 from ..named_fields import with_fields, without_fields
 
 DRIFT = 2e-6  # the share of its certainty that a block loses with each event. More follows change, and explores more
@@ -22,7 +25,7 @@ TREND_SIZE = 8  # the first weights of each block, whose recent errors are follo
 _DRIFT_KEYS = 1000  # a group with more keys fades more slowly in proportion, as each of its blocks gets fewer labels
 _DRIFTING_VARIANCE = 0.5  # a weight with a wider prior is no more likely to move
 _LEAST_FADING = 1e-3  # a share of the certainty. Less than this waits, which saves a pass over the covariance
-_PROBES = 8  # the blocks in which a key may be. More evict less, and search longer
+_EVICTION_SAMPLE = 8  # blocks, of which the idlest makes way. More find an idler one, and take longer
 _POOL_WIDTH = 16  # values in a row of the pool, which is what a delta has or lacks
 _NO_KEY = 0
 
@@ -66,6 +69,10 @@ class BlockTable(NamedTuple):
     trends: Array  # float32 [blocks, TREND_SIZE]: quick weights that predict the filter's recent errors
     pool: Array  # float32 [rows, _POOL_WIDTH]: each block's means and then its covariance, in whole rows
     counts: Array  # one record of `_COUNTS`
+    # These follow from the keys, and are not saved.
+    heads: Array  # this and `links` are the `key_index` of the blocks that have a key
+    links: Array
+    filled_to: Array  # [groups]: a block before which the group has no free one
 
     @classmethod
     def start(cls, groups: list[Group]) -> Self:
@@ -81,7 +88,7 @@ class BlockTable(NamedTuple):
             priors[place, :size] = np.sqrt(group.priors)
             blocks += group.blocks
             rows += group.blocks * rows_per_block
-        return cls(
+        return cls._indexed(
             groups=records,
             priors=priors,
             drifts=np.array([DRIFT / max(group.usual_keys / _DRIFT_KEYS, 1) for group in groups]),
@@ -100,10 +107,19 @@ class BlockTable(NamedTuple):
             "times": with_fields(state["times"], _TIMES),
             "counts": state["counts"].view(_COUNTS),
         }
-        return cls(**state | records)
+        return cls._indexed(**state | records)
+
+    @classmethod
+    def _indexed(cls, **arrays: Array) -> Self:
+        """The table of these saved arrays, with an index of its keys."""
+        keys = arrays["keys"]
+        heads = np.full(len(keys), ABSENT, np.int32)
+        links = np.empty(len(keys), np.int32)
+        _link_taken(keys, heads, links)
+        return cls(**arrays, heads=heads, links=links, filled_to=arrays["groups"]["first_block"].copy())
 
     def state(self) -> State:
-        return self._asdict() | {
+        return without(self._asdict(), "heads", "links", "filled_to") | {
             "groups": without_fields(self.groups),
             "times": without_fields(self.times),
             "counts": self.counts.view(np.float64),
@@ -111,7 +127,12 @@ class BlockTable(NamedTuple):
 
     def with_groups(self, kept: Array) -> Self:
         """The table with only the groups that the mask `kept` marks. The others' blocks stay, unused."""
-        return self._replace(groups=self.groups[kept], priors=self.priors[kept], drifts=self.drifts[kept])
+        return self._replace(
+            groups=self.groups[kept],
+            priors=self.priors[kept],
+            drifts=self.drifts[kept],
+            filled_to=self.filled_to[kept],
+        )
 
     def rows_of(self, group: int, blocks: Array) -> Array:
         """The rows of the pool that hold these `blocks` of one group."""
@@ -120,19 +141,50 @@ class BlockTable(NamedTuple):
         return (first_rows[:, None] + np.arange(record["rows_per_block"])).ravel()
 
 
+def hashed_keys(values: Array, first_blocks: Array) -> Array:
+    """The keys of uint64 `values` in the groups that have these first blocks. Saved tables hold them.
+
+    A value has another key in each group, and the low bits are mixed even for the bits of a round number.
+    """
+    salts = (first_blocks.astype(np.uint64) + np.uint64(1)) * SPLITMIX_FIRST
+    mixed = (values ^ salts) * GOLDEN_RATIO
+    return mixed ^ (mixed >> np.uint64(32))
+
+
+@compiled(allocates=False, nogil=True)
+def _link_taken(keys: Array, heads: Array, links: Array) -> None:
+    """Fill an empty index with the blocks that have a key."""
+    for block in range(len(keys)):
+        if keys[block] != _NO_KEY:
+            key_index.link(keys, heads, links, block)
+
+
 @compiled(inline="always")
-def find(table: BlockTable, group: int, key: np.uint64) -> int:
-    """The number of the key's block. If it has none, that of the block it would take: a free one, or the idlest."""
+def find(table: BlockTable, key: np.uint64) -> int:
+    """The number of the key's block, or ABSENT."""
+    return key_index.find(table.keys, table.heads, table.links, key)
+
+
+@compiled(allocates=False)
+def _vacate(table: BlockTable, group: int, key: np.uint64) -> int:
+    """A block for a new key: the group's first free one, or else the idlest of a sample, which leaves the index.
+
+    The key chooses the sample, so that a restored table makes the same choices.
+    """
     first_block = table.groups[group].first_block
     blocks = table.groups[group].blocks
-    home = np.int64((key * GOLDEN_RATIO) >> np.uint64(33))
-    idlest = -1
-    for probe in range(min(_PROBES, blocks)):
-        block = first_block + (home + probe) % blocks
-        if table.keys[block] == key or table.keys[block] == _NO_KEY:
+    while table.filled_to[group] < first_block + blocks:
+        block = table.filled_to[group]
+        table.filled_to[group] += 1
+        if table.keys[block] == _NO_KEY:
             return block
-        if idlest < 0 or table.times[block]["learned_at"] < table.times[idlest]["learned_at"]:
+    sample_start = np.int64(bucket_of(key, blocks))
+    idlest = first_block + sample_start
+    for offset in range(1, _EVICTION_SAMPLE):
+        block = first_block + (sample_start + offset) % blocks
+        if table.times[block]["learned_at"] < table.times[idlest]["learned_at"]:
             idlest = block
+    key_index.unlink(table.keys, table.heads, table.links, idlest)
     return idlest
 
 
@@ -166,14 +218,16 @@ def kept_scale(fading: float, prior_deviation: float) -> float:
 @compiled(allocates=False, error_model="numpy", fastmath=REORDERED)
 def claim(table: BlockTable, group: int, key: np.uint64) -> int:
     """The number of the key's block, made ready to learn: faded until now, or at the prior if the key is new."""
-    block = find(table, group, key)
+    block = find(table, key)
     clock = table.counts[0].clock
-    fading = fading_due(table, group, block)
-    if table.keys[block] != key:
+    if block == ABSENT:
+        block = _vacate(table, group, key)
         table.keys[block] = key
+        key_index.link(table.keys, table.heads, table.links, block)
         _reset(table, group, block)
         table.times[block]["faded_at"] = clock
-    elif fading > _LEAST_FADING:
+    fading = fading_due(table, group, block)
+    if fading > _LEAST_FADING:
         _fade(table, group, block, fading)
         table.times[block]["faded_at"] = clock
     table.times[block]["learned_at"] = clock

@@ -25,7 +25,7 @@ from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.positions import Positions
 from . import block_filter
-from .block_table import BlockTable, Group
+from .block_table import BlockTable, Group, hashed_keys
 from .part import Encoded, Part
 
 # The size of the shared model, whose step's CPU grows as the square of its inputs.
@@ -66,7 +66,7 @@ class _Columns(NamedTuple):
 
 
 class _Work(NamedTuple):
-    keys: Array  # uint64 [n, groups]
+    values: Array  # uint64 [n, groups]: which choose each group's block
     inputs: Array  # float32 [n, inputs]: the context's embedding, and then what the shared model sees
     deviations: Array  # [n]: of the scores, once those are known
 
@@ -103,14 +103,13 @@ class Interactions(Part[_Work]):
         work = part.prepare(Encoded(rows, np.zeros(0), table.slots, layout.keys(rows, table.slots), 0))
         value_counts = []
         for group, field in enumerate(columns.fields, start=1):
-            value_counts.append(max(len(np.unique(work.keys[:, group])), layout.table_variety[field]))
+            value_counts.append(max(len(np.unique(work.values[:, group])), layout.table_variety[field]))
 
         def progressive_loss(priors: Array) -> float:
             """The loss on the table of a filter with these priors, which predicts each row before it learns it."""
             trial = part._empty_table(value_counts, priors)
-            _, scores = block_filter.learn(
-                trial, work.keys, work.inputs, table.targets, table.weights, blueprint.task.loss
-            )
+            keys = hashed_keys(work.values, trial.groups["first_block"])
+            _, scores = block_filter.learn(trial, keys, work.inputs, table.targets, table.weights, blueprint.task.loss)
             return float(table.weights @ blueprint.task.losses(scores, table.targets))
 
         part._table = part._empty_table(value_counts, _best_priors(len(columns.fields), progressive_loss))
@@ -173,7 +172,7 @@ class Interactions(Part[_Work]):
         return {"interactions.filter.pool": NO_COLUMNS}
 
     def prepare(self, encoded: Encoded) -> _Work:
-        """Each row's keys and inputs for the filter."""
+        """Each row's values and inputs for the filter."""
         rows = encoded.rows
         context = self._context(rows)
         reached_steps = self._positions.of(rows)[:, None] >= self._position_steps
@@ -181,21 +180,25 @@ class Interactions(Part[_Work]):
         numbers = standardised(rows.numbers, self._columns.slopes, self._columns.scales, _FURTHEST_DEVIATIONS)
         for number in numbers.T:
             inputs.append(number[:, None] * context[:, :_SLOPE_AXES])
-        return _Work(self._group_keys(encoded), np.hstack(inputs), np.zeros(len(rows)))
+        return _Work(self._group_values(encoded), np.hstack(inputs), np.zeros(len(rows)))
 
-    def _group_keys(self, encoded: Encoded) -> Array:
+    def _group_values(self, encoded: Encoded) -> Array:
         """uint64 [n, groups]: 1 for the shared group, and then a key for the value of each candidate column."""
         exact = self._columns.exact
         exact_numbers = encoded.rows.numbers[:, exact] + np.float32(0)  # which turns -0 into 0
         field_keys = encoded.keys.copy()
         field_keys[:, exact] = exact_numbers.view(np.uint32)
-        keys = np.ones((len(field_keys), 1 + len(self._columns.fields)), np.uint64)
-        keys[:, 1:] += field_keys[:, self._columns.fields]  # plus 1, as 0 stands for no key
-        return keys
+        values = np.ones((len(field_keys), 1 + len(self._columns.fields)), np.uint64)
+        values[:, 1:] += field_keys[:, self._columns.fields]
+        return values
+
+    def _keys(self, work: _Work) -> Array:
+        """uint64 [n, groups]: each row's key in each group of the filter."""
+        return hashed_keys(work.values, self._table.groups["first_block"])
 
     def scores(self, encoded: Encoded, work: _Work) -> Array:
         """Each row's score, [n, 1, 1]. It also notes the scores' standard deviations in `work`."""
-        scores, deviations = block_filter.predict(self._table, work.keys, work.inputs, self._task.loss)
+        scores, deviations = block_filter.predict(self._table, self._keys(work), work.inputs, self._task.loss)
         work.deviations[:] = deviations
         return scores[:, None, None]
 
@@ -205,7 +208,7 @@ class Interactions(Part[_Work]):
     def learn(self, batch: TrainingBatch, work: _Work) -> bool:
         """Take a Kalman step for each event, and note the changed rows for the next version. No step is discarded."""
         loss = self._task.loss
-        blocks, _ = block_filter.learn(self._table, work.keys, work.inputs, batch.targets, batch.weights, loss)
+        blocks, _ = block_filter.learn(self._table, self._keys(work), work.inputs, batch.targets, batch.weights, loss)
         self._touched_blocks.add(blocks)
         for group, group_blocks in enumerate(blocks.T):
             self._touched_rows.add(self._table.rows_of(group, group_blocks))

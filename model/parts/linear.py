@@ -90,8 +90,7 @@ class Linear(Part[Array]):
         self._pairs = state["pairs"]
         self._paired_fields = state["paired"]
         # For each paired field, (first row, count of rows): where its pairs with the earlier fields are hashed to.
-        whole_table = np.tile([0, len(self._pairs)], (len(self._paired_fields), 1))
-        self._spans = state.get("spans", whole_table)
+        self._spans = state["spans"]
 
     @classmethod
     def start(cls, blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], table: TrainingBatch) -> Self:
@@ -103,7 +102,8 @@ class Linear(Part[Array]):
         layout.tables.add("linear", row_width(2, outputs))
         bias = np.zeros((1, row_width(2, outputs)))
         pairs = np.zeros((pair_rows, row_width(1, outputs)))
-        return cls(blueprint, layout, {"bias": bias, "pairs": pairs, "paired": paired})
+        spans = np.tile([0, pair_rows], (len(paired), 1))  # all share the whole table
+        return cls(blueprint, layout, {"bias": bias, "pairs": pairs, "paired": paired, "spans": spans})
 
     def state(self) -> State:
         return {"bias": self._bias, "pairs": self._pairs, "paired": self._paired_fields, "spans": self._spans}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..arrays import Array, State, nest, section, without
-from ..axes import Axes, Names, carry
+from ..axes import Axes, carry
 from ..compiled import compiled
 from ..features.layout import Layout
 from .forest import LEFT, RIGHT, Forest, branch
@@ -55,13 +55,13 @@ class PlainTrees:
 
     def with_columns(self, old: Layout, new: Layout) -> "PlainTrees":
         """These trees for a model whose layout has changed from `old` to `new`. They do not read what is added."""
-        coded = old.blueprint.schema.category_names[: len(self.known)]  # trees first saved in format 2 may have none
-        state = carry(self.state(), self._axes(old, coded), self._axes(new, new.blueprint.schema.category_names))
+        state = carry(self.state(), self._axes(old), self._axes(new))
         carried = PlainTrees.restore(state)
         return replace(carried, forest=carried.forest.without_dropped_splits())
 
-    def _axes(self, layout: Layout, coded: Names) -> dict[str, Axes]:
-        """The layout of `state` for a model with that layout, if the columns `coded` reach the trees as codes."""
+    def _axes(self, layout: Layout) -> dict[str, Axes]:
+        """The layout of `state` for a model with that layout."""
+        coded = layout.blueprint.schema.category_names
         inputs = [*layout.features, *coded]
         return nest(forest=self.forest.axes(inputs, layout.blueprint.task.outputs)) | {
             "hidden": Axes(layout.features, fill=True),

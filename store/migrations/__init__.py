@@ -15,7 +15,7 @@ def upgraded_manifest(header: Header, contents: Contents) -> tuple[Header, Conte
         return header, contents
     # Its learner's deltas are in its own format, so a scorer follows only its versions.
     contents = replace(contents, deltas_from=None)
-    if header.format == 3:  # format 4 only adds to it: further kinds of entry in the log of labels
+    if header.format == 3:
         return header, contents
     names = {"watch": "status", "good": "last_good"}
     guard = {names[name]: part for name, part in header.guard.items()}
@@ -48,8 +48,8 @@ def upgraded(version: Version) -> Version:
     """
     if version.header.format == FORMAT:
         return version
-    from . import format1, format2  # they load the model's code, which `deepgbm versions` does without
+    from . import format1, format2, format3  # they load the model's code, which `deepgbm versions` does without
 
-    for step in (format1, format2)[version.header.format - 1 :]:
+    for step in (format1, format2, format3)[version.header.format - 1 :]:
         version = step.upgraded(version)
     return Version(replace(version.header, format=FORMAT), version.arrays, version.logs)

@@ -17,6 +17,7 @@ from ...model.features.layout import Layout
 from ...model.parts.forest import Forest
 from ...model.parts.plain_trees import MOST_CATEGORIES, NO_CATEGORY, SET_BYTES, PlainTrees
 from ..version import Version
+from .format3 import with_salts
 from .renaming import renamed
 
 # From an old prefix to the new. The first that matches counts.
@@ -72,13 +73,11 @@ def _missing_from_ring(blueprint: Blueprint, count: int) -> State:
 def _model(description: dict[str, Any], state: State) -> State:
     """One model's arrays in format 3."""
     blueprint = Blueprint.restore(description)
-    state = renamed(state, _RENAMED_IN_A_MODEL)
+    state = with_salts(renamed(state, _RENAMED_IN_A_MODEL))  # today's layout cannot be made without them
     layout = Layout(blueprint, section(state, "layout"))
     if not layout.sample:  # of ordinary rows, against which reasons are given
         medians = _row_of_medians(blueprint, state["layout.numeric.edges"])
         state |= nest(layout=nest(sample=layout.arrays(medians)))
-    if not len(layout.table_variety):  # it was not counted
-        state["layout.table_variety"] = np.zeros(len(layout.fields))
     return without(state, "blend") | nest(fallback=_fallback(blueprint, layout, state))
 
 

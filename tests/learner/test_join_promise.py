@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from deepgbm.bootstrap.report import Observer
 from deepgbm.learner.labels import matcher, rules
 from deepgbm.learner.settings import JoinSettings
+from deepgbm.model.key_index import ABSENT
 from deepgbm.online.capture.builder import TableBuilder
 from deepgbm.online.evaluation.replay import Replay
 from deepgbm.online.evaluation.run import stream
@@ -412,7 +413,7 @@ def test_the_labels_of_an_id_with_a_long_past_find_their_events_in_any_order():
     notes = np.concatenate([journal.notes for journal in journals])
     ready = notes[notes["what"] == rules.READY]
     assert ready["event"].tolist() == ready["label"].tolist() == list(range(3000))
-    assert not matching.index.buckets.any()
+    assert (matching.index.heads == ABSENT).all()
 
 
 # The limits

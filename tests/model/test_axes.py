@@ -32,12 +32,12 @@ def test_unnamed_entries_stay_behind_the_named_ones():
     assert carried.tolist() == [2, 0, 4, 5]
 
 
-def test_a_state_keeps_what_is_undeclared_and_gains_only_what_has_a_stand_in():
+def test_a_state_keeps_what_is_undeclared_and_gains_nothing_that_it_lacks():
     def axes(names):
-        return {"unsaved": Axes(names), "implied": Axes(names, if_absent=np.array([1, 2, 3]))}
+        return {"unsaved": Axes(names), "saved": Axes(names)}
 
-    carried = carry({"other": np.ones(2)}, axes(OLD), axes(NEW))
-    assert {name: array.tolist() for name, array in carried.items()} == {"other": [1, 1], "implied": [3, 0, 1]}
+    carried = carry({"other": np.ones(2), "saved": np.array([1, 2, 3])}, axes(OLD), axes(NEW))
+    assert {name: array.tolist() for name, array in carried.items()} == {"other": [1, 1], "saved": [3, 0, 1]}
 
 
 def test_a_declaration_of_the_wrong_length_is_refused():

@@ -58,7 +58,7 @@ class TokenFilter:
         """`is_text` tells, for each column, a text from a list. Learning changes `state` in place."""
         self.touched = Touched()  # rows of the table
         self._saved_names = tuple(state)
-        arrays = state | {"salts": _salts(state)}
+        arrays = dict(state)
         for name in _TUNED_ARRAYS:
             arrays[name] = with_fields(state[name], steps.TUNED)
         self._filter = steps.Filter(**arrays, is_text=is_text, loss=task.loss)
@@ -89,6 +89,7 @@ class TokenFilter:
             "noise": _tuned_from(np.log([_FIRST_NOISE])),
             "time_constants": np.array(family_times * columns + context_times + constant_times),
             "usual_lengths": usual_lengths,
+            "salts": np.arange(len(priors)),
         }
 
     def state(self) -> State:
@@ -109,7 +110,7 @@ class TokenFilter:
             "table": Axes("terms", row_names(blueprint.task.outputs)),
             "priors": Axes(groups, "TUNED", fill=first["priors"]),
             "time_constants": Axes(groups, fill=first["time_constants"]),
-            "salts": Axes(groups, fill=fresh_salts, if_absent=self._filter.salts),
+            "salts": Axes(groups, fill=fresh_salts),
             "repeat_powers": Axes(columns, "TUNED", fill=first["repeat_powers"]),
             "length_powers": Axes(columns, "TUNED", fill=first["length_powers"]),
             "usual_lengths": Axes(columns, fill=first["usual_lengths"]),
@@ -158,11 +159,6 @@ def _tuned_from(first_values: Array) -> Array:
     tuned["value"] = first_values
     tuned["squared_slopes"] = 1
     return without_fields(tuned)
-
-
-def _salts(state: State) -> Array:
-    """Each group's salt. Until the columns first change, it is the group's place, and is not saved."""
-    return state.get("salts", np.arange(len(state["priors"])))
 
 
 def _group_names(schema: Schema) -> Names:

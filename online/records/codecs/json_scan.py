@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....model import key_index
 from ....model.arrays import Array
 from ....model.compiled import compiled
 from .cell_hashes import FNV_BASIS, FNV_PRIME, hash_with
@@ -21,18 +22,23 @@ from .spelling import BACKSLASH, COMMA, QUOTE, SPACE
 
 _COLON = ord(":")
 _BROKEN = -1  # as a place
+_BUCKETS_PER_NAME = 4  # at least, so that few names share one
 
 # A record mostly has the names of the one before, in their order, and comparing them is quicker than hashing anew.
 _REMEMBERED_NAMES = 256  # a power of two; a record with more fields is only slower
-# Where a name was spelt, with its quotes, and the hashes of its prefix and of the whole dotted name.
-_REMEMBERED_NAME = np.dtype([("start", "i8"), ("size", "i8"), ("prefix", "u8"), ("hash", "u8")], align=True)
+# Where a name was spelt, with its quotes, the hashes of its prefix and of the whole dotted name, and its column.
+_REMEMBERED_NAME = np.dtype(
+    [("start", "i8"), ("size", "i8"), ("prefix", "u8"), ("hash", "u8"), ("column", "i8")], align=True
+)
 
 
 class _Plan(NamedTuple):
-    """A hash table from dotted names to columns, with linear probing, and what `Wanted` says of each column."""
+    """A `key_index` from dotted names to columns, and what `Wanted` says of each column."""
 
-    slot_hashes: Array
-    slot_columns: Array  # UNKNOWN in a free slot
+    name_hashes: Array
+    heads: Array
+    links: Array
+    columns: Array  # of each name
     whole: Array
     takes_list: Array
     depths: Array
@@ -51,20 +57,16 @@ def scan_of(wanted: Wanted) -> Scan:
 
 
 def _plan_of(wanted: Wanted) -> _Plan:
-    slots = 4 << len(wanted.columns).bit_length()  # a power of two, under a quarter full so that probes are short
-    slot_hashes = np.zeros(slots, np.uint64)
-    slot_columns = np.full(slots, UNKNOWN)
+    columns_by_hash = {}
     for name, column in wanted.columns.items():
         try:
-            hashed = _hash_of_name(name.encode())
+            columns_by_hash[_hash_of_name(name.encode())] = column
         except UnicodeEncodeError:  # half a surrogate pair needs an escape, and the scan reads no name with one
             continue
-        slot = hashed % slots
-        while slot_columns[slot] != UNKNOWN:
-            slot = (slot + 1) % slots
-        slot_hashes[slot] = hashed
-        slot_columns[slot] = column
-    return _Plan(slot_hashes, slot_columns, wanted.whole, wanted.takes_list, wanted.depths)
+    hashes = np.array(list(columns_by_hash), np.uint64)
+    columns = np.array(list(columns_by_hash.values()), np.int64)
+    heads, links = key_index.build_index(hashes, len(hashes), _BUCKETS_PER_NAME * len(hashes))
+    return _Plan(hashes, heads, links, columns, wanted.whole, wanted.takes_list, wanted.depths)
 
 
 def _hash_of_name(name: bytes) -> int:
@@ -99,10 +101,10 @@ def _scan_record(found: Cells, record: int, plan: _Plan, prefixes: Array, rememb
     while True:  # `place` is at the brace or the comma before a field
         position = (position + 1) & (_REMEMBERED_NAMES - 1)
         name = remembered[position]
-        start = _read_name(data, after_whitespace(data, place + 1), prefixes[depth], name)
+        start = _read_name(data, after_whitespace(data, place + 1), prefixes[depth], plan, name)
         if start == _BROKEN:
             return False
-        column = _column_of(plan, name["hash"])
+        column = name["column"]
         if byte_at(data, start) == OPEN_OBJECT and (column == UNKNOWN or not plan.whole[column]) and depth < MAX_DEPTH:
             depth += 1
             prefixes[depth] = hash_with(name["hash"], DOT)
@@ -131,7 +133,7 @@ def _scan_record(found: Cells, record: int, plan: _Plan, prefixes: Array, rememb
 
 
 @compiled(allocates=False, forceinline=True)
-def _read_name(data: Array, place: int, prefix: np.uint64, name: Any) -> int:
+def _read_name(data: Array, place: int, prefix: np.uint64, plan: _Plan, name: Any) -> int:
     """Read a field's name and its colon. Returns where its value starts, or `_BROKEN`, also for a name with an escape.
 
     `name` is the one that an earlier record had at this position. If this one differs, it is overwritten.
@@ -146,6 +148,7 @@ def _read_name(data: Array, place: int, prefix: np.uint64, name: Any) -> int:
         name["size"] = stop + 1 - place
         name["prefix"] = prefix
         name["hash"] = hashed
+        name["column"] = _column_of(plan, hashed)
     place = after_whitespace(data, place + name["size"])
     if byte_at(data, place) != _COLON:
         return _BROKEN
@@ -177,8 +180,5 @@ def _same_bytes(data: Array, place: int, other: int, size: int) -> bool:
 @compiled(allocates=False, forceinline=True)
 def _column_of(plan: _Plan, name_hash: np.uint64) -> int:
     """The column of the field whose dotted name has this hash, or `UNKNOWN`."""
-    mask = np.uint64(len(plan.slot_hashes) - 1)
-    slot = name_hash & mask
-    while plan.slot_columns[slot] >= 0 and plan.slot_hashes[slot] != name_hash:
-        slot = (slot + np.uint64(1)) & mask
-    return plan.slot_columns[slot]
+    row = key_index.find(plan.name_hashes, plan.heads, plan.links, name_hash)
+    return UNKNOWN if row == key_index.ABSENT else plan.columns[row]
