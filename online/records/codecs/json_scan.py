@@ -181,4 +181,4 @@ def _same_bytes(data: Array, place: int, other: int, size: int) -> bool:
 def _column_of(plan: _Plan, name_hash: np.uint64) -> int:
     """The column of the field whose dotted name has this hash, or `UNKNOWN`."""
     row = key_index.find(plan.name_hashes, plan.heads, plan.links, name_hash)
-    return UNKNOWN if row == key_index.ABSENT else plan.columns[row]
+    return UNKNOWN if row == key_index.ABSENT else int(plan.columns[row])
