@@ -6,7 +6,7 @@ the logs of its join.
 
 import numpy as np
 
-from ...model.arrays import Array, State, nest, section
+from ...model.arrays import Array, State, nest, section, without
 from ...model.blueprint import Blueprint
 from ...model.features.layout import Layout
 from ...model.parts.block_table import hashed_keys
@@ -16,6 +16,7 @@ from .format3_logs import upgraded_logs
 
 # The keys of the latest labelled events, by which a corrected label finds its event's weight in a section's counts.
 _KEYS_OF_COUNTS = {"policy": ("alert_keys", "positive_keys"), "quantiles": ("covered_keys",)}
+_NOWCAST = "slow_outcomes.nowcast"
 
 
 def upgraded(version: Version) -> Version:
@@ -29,6 +30,9 @@ def upgraded(version: Version) -> Version:
     for prefix, names in _KEYS_OF_COUNTS.items():
         if section(arrays, prefix):
             arrays |= {f"{prefix}.{name}": np.zeros(0) for name in names}
+    if nowcast := section(arrays, _NOWCAST):
+        arrays = {name: array for name, array in arrays.items() if not name.startswith(_NOWCAST)}
+        arrays |= nest(**{_NOWCAST: _nowcast(nowcast)})
     return Version(header, arrays, upgraded_logs(version.logs))
 
 
@@ -55,6 +59,20 @@ def _model(blueprint: Blueprint, saved: State) -> State:
     if block_filter := section(model, "interactions.filter"):
         model["interactions.filter.keys"] = _hashed_block_keys(block_filter["keys"], block_filter["groups"])
     return model
+
+
+def _nowcast(saved: State) -> State:
+    """The nowcast's arrays, with its sample in a section of its own. The times of its labels were not kept."""
+    stride, clock, since_run, turn, open_share = saved["counts"].tolist()
+    sample = without(saved, "counts", "offsets")
+    events = len(sample.get("ids", ()))
+    if events:
+        sample["reported_at"] = np.full(events, np.nan)
+    sample["counts"] = np.array([stride, clock])
+    return nest(sample=sample) | {
+        "counts": np.array([since_run, turn, open_share, events]),
+        "offsets": saved["offsets"],
+    }
 
 
 def _hashed_block_keys(values: Array, groups: Array) -> Array:
