@@ -48,8 +48,9 @@ def upgraded(version: Version) -> Version:
     """
     if version.header.format == FORMAT:
         return version
-    from . import format1, format2  # they load the model's code, which `deepgbm versions` does without
+    from . import format1, format2, time_branches  # they load the model's code, which `deepgbm versions` does without
 
     for step in (format1, format2)[version.header.format - 1 :]:
         version = step.upgraded(version)
+    version = time_branches.upgraded(version)
     return Version(replace(version.header, format=FORMAT), version.arrays, version.logs)

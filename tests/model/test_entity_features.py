@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from deepgbm.model import double_buffer, key_index
 from deepgbm.model.arrays import copied
 from deepgbm.model.changes import ChangedRows, collect_changes
-from deepgbm.model.data.schema import Entity, Schema
+from deepgbm.model.data.schema import Entity, Rows, Schema
 from deepgbm.model.features.decoding import RowDecoder
+from deepgbm.model.features.entities import clock
 from deepgbm.model.features.entities.entity_features import EntityFeatures
 from deepgbm.model.features.entities.names import value_names
 from deepgbm.store.segments import applied
@@ -104,6 +106,12 @@ def test_a_missing_time_is_taken_to_be_the_streams():
 
 
 YEAR, NOW = 31_536_000, 1_700_000_000
+TODAY = NOW + 3 * YEAR
+
+
+@pytest.fixture(autouse=True)
+def time_of_day(monkeypatch):
+    monkeypatch.setattr(clock, "time_of_day", lambda: 1000 * TODAY)
 
 
 def shifted(rows, seconds):
@@ -119,43 +127,161 @@ def through(entities, rows, size=50):
     return np.concatenate(values)
 
 
-def misdated(how, count):
-    rows, random = shifted(busy(count, cards=15, seed=1), NOW), np.random.default_rng(2)
-    scattered = random.integers(1, 999, count) * random.choice([-1, 1], count) * YEAR // 50
-    return shifted(rows, {"ahead": YEAR, "behind": -YEAR, "hours ahead": 20_000, "scattered": scattered}[how])
+def misdated(how, count, cards=15):
+    rows, random = shifted(busy(count, cards=cards, seed=1), NOW), np.random.default_rng(2)
+    errors = {
+        "2099": 76 * YEAR,
+        "ms for s": 999 * rows.times,
+        "1970": -rows.times,
+        "a year ahead": YEAR,
+        "a year behind": -YEAR,
+        "hours ahead": 20_000,
+        "scattered": random.integers(1, 999, count) * random.choice([-1, 1], count) * YEAR // 50,
+    }
+    return shifted(rows, errors[how])
 
 
-@pytest.mark.parametrize("count", [1, 7, 3000])
-@pytest.mark.parametrize("how", ["ahead", "behind", "hours ahead", "scattered"])
+def as_mended(rows):
+    """Misdated rows as they should count: those ahead at the stream's time, and those behind not at all."""
+    ahead = rows[rows.times > NOW + 10_000]
+    return shifted(ahead, np.nan)
+
+
+def trusting():
+    """Features that believe every time."""
+    entities = having()
+    entities._clock.reach = 2**60
+    return entities
+
+
+def steady(count, start, cards=12, seed=0):
+    """One event a second."""
+    return busy(count, cards, seed).replace(times=start + np.arange(count, dtype=float))
+
+
+OUTLASTED = [
+    *((how, count) for how in ("2099", "ms for s", "1970", "a year behind", "scattered") for count in (1, 7, 3000)),
+    *((how, count) for how in ("a year ahead", "hours ahead") for count in (1, 4)),
+]
+
+
+@pytest.mark.parametrize(("how", "count"), OUTLASTED)
 class TestWrongDates:
+    history = steady(10_000, NOW - 5000)
     rows = shifted(busy(600), NOW)
 
-    def test_they_and_their_labels_change_nothing_for_other_events_of_the_same_keys(self, how, count):
-        plain, disturbed = having(), having()
+    def test_they_count_as_events_without_a_time_or_not_at_all(self, how, count):
+        plain, disturbed, wrong = having(self.history), having(self.history), misdated(how, count, cards=12)
         for part in (self.rows[:200], self.rows[200:400], self.rows[400:]):
-            np.testing.assert_array_equal(through(disturbed, part), through(plain, part))
-            through(disturbed, misdated(how, count))
+            np.testing.assert_allclose(through(disturbed, part), through(plain, part), 1e-5, 1e-6)
+            disturbed.observe(wrong)
+            plain.observe(as_mended(wrong))
             disturbed = EntityFeatures(schema(), copied(disturbed.state()))
 
+    def test_they_and_their_labels_change_nothing_for_other_keys(self, how, count):
+        plain, disturbed = having(self.history), having(self.history)
+        wrong = events(misdated(how, count).times.tolist(), card="other")
+        for part in (self.rows[:200], self.rows[200:400], self.rows[400:]):
+            np.testing.assert_array_equal(through(disturbed, part), through(plain, part))
+            through(disturbed, wrong)
+
     @pytest.mark.parametrize("seen_by", ["the scorer", "the learner", "both"])
-    def test_nor_for_a_scorer(self, how, count, seen_by):
-        through(entities := having(), self.rows[:300])
-        expected, local = entities.look_up_table(self.rows[300:]).remembered, entities.new_local_events()
-        entities.observe_locally(self.rows[300:400], local)
+    def test_a_scorer_counts_them_as_the_learner_does(self, how, count, seen_by):
+        learner, wrong = having(self.history, self.rows[:300]), misdated(how, count, cards=12)
+        local = learner.new_local_events()
         if seen_by != "the learner":
-            entities.observe_locally(misdated(how, count), local)
+            learner.observe_locally(wrong, local)
         if seen_by != "the scorer":
-            through(entities, misdated(how, count))
-        np.testing.assert_array_equal(entities.observe_locally(self.rows[400:], local).remembered, expected[100:])
+            learner.observe(wrong)
+        expected = having(self.history, self.rows[:300], wrong).observe(self.rows[300:]).remembered
+        np.testing.assert_allclose(learner.observe_locally(self.rows[300:], local).remembered, expected, 1e-4, 1e-5)
 
 
-def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
-    parts = [shifted(busy(100, cards=40, seed=gap), NOW + 4000 * gap) for gap in range(9)]
-    entities, continuous, late = having(), having(), None
-    continuous._timeline.reach = 2**60
+def test_the_late_label_of_a_misdated_event_does_not_outweigh_those_that_follow():
+    rows, wrong = events(list(range(NOW, NOW + 9000, 10))), events([NOW + 76 * YEAR])
+    entities = having(rows[:100], wrong, rows[100:])
+    teach(entities, rows[:100], *[0] * 100)
+    teach(entities, wrong, 1)
+    teach(entities, rows[100:200], *[0] * 100)
+    found = next_at(entities, NOW + 9000)
+    assert found[LAST_LABEL] == 0 and found[RATE] < 0.01
+
+
+def test_a_burst_from_1970_is_not_believed_just_after_a_pause():
+    before, after = steady(300, NOW), steady(100, NOW + 3000)
+    disturbed = having(before, after[:10], misdated("1970", 500, cards=12))
+    expected = having(before, after[:10]).observe(after[10:]).remembered
+    np.testing.assert_allclose(disturbed.observe(after[10:]).remembered, expected, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("how", ["2099", "1970", "scattered"])
+def test_a_pause_just_after_a_burst_is_followed_at_the_fifth_event(how):
+    entities = having(steady(4000, NOW), misdated(how, 3000), steady(10, NOW + 4000))
+    counts = entities.observe(events([NOW + YEAR] * 5, card=3)).remembered[:, LONG]
+    assert counts[3] > 50 and counts[4] == 0
+
+
+@pytest.mark.parametrize("count", [7, 3000])
+@pytest.mark.parametrize("how", ["a year ahead", "hours ahead"])
+def test_a_burst_that_passes_for_a_pause_harms_only_its_own_keys_and_that_fades(how, count):
+    plain, disturbed, rows = having(), having(), steady(15_000, NOW, cards=24)
+    for features in (plain, disturbed):
+        through(features, rows[:2000])
+    through(disturbed, misdated(how, count, cards=12))
+    found, expected = through(disturbed, rows[2000:]), through(plain, rows[2000:])
+    is_other_key = ~np.isin(rows[2000:].categories[:, 0], misdated(how, count, cards=12).categories[:, 0])
+    np.testing.assert_array_equal(found[is_other_key], expected[is_other_key])
+    np.testing.assert_allclose(found[-500:], expected[-500:], 0.02, 0.02)
+
+
+def test_late_labels_are_the_latest_again_once_a_burst_is_taken_back():
+    entities, rows = having(steady(300, NOW - 300)), events(list(range(NOW, NOW + 100)))
+    teach(entities, entities.observe(events([NOW + YEAR] * 20)), *[1] * 20)
+    entities.observe(rows)
+    teach(entities, rows[:50], *[0] * 50)
+    assert next_at(entities, NOW + 100)[LAST_LABEL : SAME_FOR + 1].tolist() == [0, 51, 100]
+
+
+def with_a_wrong_producer(error, batch):
+    """A stream, and the same with the dates of three batches in ten wrong."""
+    rows = steady(30_000, NOW)
+    is_wrong = np.arange(len(rows)) // batch % 10 >= 7
+    return rows, shifted(rows, error * is_wrong), is_wrong
+
+
+@pytest.mark.parametrize("batch", [1, 10, 100])
+@pytest.mark.parametrize("error", [20_000, YEAR, 76 * YEAR, -20_000, -NOW])
+def test_a_producer_with_a_wrong_clock_does_no_lasting_harm(error, batch):
+    rows, mixed, is_wrong = with_a_wrong_producer(error, batch)
+    found = having().observe(mixed).remembered[~is_wrong]
+    expected = having().observe(rows if error > 0 else rows[~is_wrong]).remembered
+    expected = expected[~is_wrong] if error > 0 else expected
+    np.testing.assert_allclose(found[-3000:, LONG], expected[-3000:, LONG], rtol=0.1)  # a batch is counted 300 s early
+
+
+def test_a_pause_is_followed_at_the_fifth_event_again_once_a_wrong_producer_is_gone():
+    entities = having(with_a_wrong_producer(YEAR, 100)[1], steady(11_000, NOW + 30_000))
+    counts = entities.observe(events([NOW + YEAR] * 5, card=3)).remembered[:, LONG]
+    assert counts[3] > 50 and counts[4] == 0
+
+
+@given(cuts=st.lists(st.integers(0, 900), max_size=4))
+def test_wrong_dates_are_judged_alike_wherever_batches_are_cut_and_saved(cuts):
+    rows = Rows.join([steady(300, NOW), misdated("scattered", 100), with_a_wrong_producer(YEAR, 10)[1][300:800]])
+    entities, found = having(), []
+    for piece in np.split(np.arange(len(rows)), sorted(cuts)):
+        found.append(entities.observe(rows[piece]).remembered)
+        entities = EntityFeatures(schema(), copied(entities.state()))
+    np.testing.assert_array_equal(np.concatenate(found), having().observe(rows).remembered)
+
+
+@pytest.mark.parametrize("pause", [4000, YEAR // 4])
+def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew(pause):
+    parts = [shifted(busy(100, cards=40, seed=gap), NOW + pause * gap) for gap in range(9)]
+    entities, continuous, late = having(), trusting(), None
     for part in parts:
         for features in (entities, continuous):  # the first few events after a gap must bear its time out
-            features.observe(events([float(part.times[0])] * 5, card=None))
+            features.observe(events([float(part.times[0])] * 4, card=None))
         np.testing.assert_array_equal(*(features.look_up_table(part).remembered for features in (entities, continuous)))
         np.testing.assert_array_equal(*(features.observe(part).remembered for features in (entities, continuous)))
         for features in (entities, continuous) if late else ():  # labels come after the gap
@@ -163,29 +289,34 @@ def test_a_stream_that_resumes_after_long_gaps_goes_on_from_what_it_knew():
         late = part
 
 
-@pytest.mark.parametrize("turns_out", ["wrong dates", "a gap"])
-def test_the_same_clock_jump_can_turn_out_either_way(turns_out):
-    """No mending of the jump's times could pass both, since they are answered before the stream goes on."""
-    before = shifted(busy(), NOW)
-    jump = [events([NOW + YEAR + 5000] * 5, card=None), shifted(busy(seed=1), NOW + YEAR)]
-    if turns_out == "wrong dates":
-        after = shifted(busy(seed=2), NOW + 600)
-        expected = having(before)
-    else:
-        after = shifted(busy(seed=2), NOW + YEAR + 600)
-        expected = having()
-        expected._timeline.reach = 2**60  # so it believes every time
-        for rows in (before, *jump):
-            expected.observe(rows)
-    np.testing.assert_array_equal(having(before, *jump).observe(after).remembered, expected.observe(after).remembered)
+def test_a_stream_whose_every_step_is_a_jump_is_believed():
+    sparse = events(list(range(NOW + 5000, NOW + 100_000, 5000)))
+    gaps = having(steady(300, NOW)).observe(sparse).remembered[:, GAP]
+    assert (gaps[5:] == 5000).all()
+
+
+def test_a_pause_that_is_short_for_an_entity_is_believed_by_it_at_once():
+    slow = Entity(columns=("shop",), half_lives=(1e4, 1e5, 1e6), cap=10, numbers={})
+    entities = EntityFeatures(replace(schema(), keys=(*schema().keys, slow)))
+    entities.observe(events([NOW] * 20))
+    found = entities.observe(events([NOW + 50_000])).remembered[0]
+    assert (found[GAP], found[len(value_names(schema(), schema().keys[0])) + GAP]) == (0, 50_000)
+
+
+@pytest.mark.parametrize("jump", [76 * YEAR, -YEAR])
+def test_a_stream_that_stays_at_an_unlikely_time_is_followed_in_the_end(jump):
+    entities = having(steady(11_000, NOW), steady(clock.MOST_VOTES + 100, NOW + jump))
+    entities.observe(events([NOW + jump + 10_200], card=3))
+    assert next_at(entities, NOW + jump + 10_230, card=3)[GAP] == 30
 
 
 def test_a_rollback_over_a_gap_keeps_the_earlier_labels():
     through(earlier := having(), shifted(busy(), NOW))
-    expected = next_at(earlier, NOW + 2 * YEAR, card=3)[LAST_LABEL:]
+    probe = events([NOW + 2 * YEAR] * 5, card=3)
+    expected = earlier.look_up_table(probe).remembered[-1, LAST_LABEL:]
     through(later := EntityFeatures(schema(), copied(earlier.state())), shifted(busy(seed=1), NOW + YEAR))
     earlier.take_events_of(later)
-    np.testing.assert_array_equal(next_at(earlier, NOW + 2 * YEAR, card=3)[LAST_LABEL:], expected)
+    np.testing.assert_array_equal(earlier.look_up_table(probe).remembered[-1, LAST_LABEL:], expected)
 
 
 def test_a_scorer_takes_up_deltas_without_copying_or_indexing_all_keys(monkeypatch):

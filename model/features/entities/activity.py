@@ -6,8 +6,7 @@ events. A learner is the process that learns, and a scorer only predicts.
 A learner has one table. A scorer has two: the learner's `saved` table, which lags behind the stream and is only read,
 and a table of its own, in which it counts the events that it gets meanwhile. For a learner, `saved` is empty.
 
-A `moment` is an event's `timeline.MOMENT`. After a clock jump, a key has a row in each time branch (`branches.py`).
-Times and half-lives are in milliseconds.
+A `moment` is an event's `clock.MOMENT`. Times and half-lives are in milliseconds.
 """
 
 from typing import Any, NamedTuple
@@ -18,10 +17,8 @@ from ...arrays import Array
 from ...compiled import compiled
 from ...key_index import ABSENT, find
 from .activity_rows import LONG_COUNT, Activity, clear_row, copy_row, new_row
-from .branches import NO_BRANCH, key_in_branch, latest_row
-from .clock import NO_TIME
+from .clock import NO_TIME, mended_time
 from .decayed import add_event, decay, read_features, remove_latest_event
-from .timeline import believed_times
 
 NO_ENTITY = 0  # the key of an event in which the entity is missing
 
@@ -29,7 +26,6 @@ NO_ENTITY = 0  # the key of an event in which the entity is missing
 VISIT = np.dtype(
     [
         ("row", "i8"),  # the row that it was read from, or ABSENT
-        ("source", "i8"),  # if that `is_new`: the row of another branch that it is a copy of, or ABSENT
         ("saved_row", "i8"),  # for a scorer, the key's row in the learner's table, or ABSENT
         ("is_new", "?"),  # whether `row` was begun for this event
         ("is_overtaken", "?"),  # whether the learner's table had already got past it, so that it was not counted
@@ -51,7 +47,6 @@ class EntityEvents(NamedTuple):
 def observe(
     table: Activity,
     saved: Activity,
-    saved_reach: int,
     half_lives: Array,
     cap: int,
     counts: bool,
@@ -61,15 +56,13 @@ def observe(
 ) -> None:
     """Write each event's `features` [events, width or more], and then, if it `counts`, count it in `table`.
 
-    `visits` VISIT [events] come as zeros, and are filled in. `saved_reach` is the step in time that the learner takes
-    for a clock jump, or 0 if it has seen none. `cap` is the most rows that `table` may have.
+    `visits` VISIT [events] come as zeros, and are filled in. `cap` is the most rows that `table` may have.
     """
     short_half_life = half_lives[0]
     long_half_life = half_lives[-1]
     for event, key in enumerate(events.keys):
         visit = visits[event]
         visit["row"] = ABSENT
-        visit["source"] = ABSENT
         visit["saved_row"] = ABSENT
         if key == NO_ENTITY:
             continue
@@ -77,7 +70,8 @@ def observe(
         numbers = events.numbers[event]
         fingerprint = events.fingerprints[event]
 
-        visit["saved_row"] = _saved_row(saved, key, moment, saved_reach)
+        if saved.fill[0]["rows"]:
+            visit["saved_row"] = find(saved.keys, saved.heads, saved.links, key)
         if visit["saved_row"] != ABSENT and moment["time"] != NO_TIME:
             saved_stamp = saved.stamps[visit["saved_row"]]
             is_latest = moment["time"] == saved_stamp["time"] and fingerprint == saved_stamp["fingerprint"]
@@ -86,15 +80,20 @@ def observe(
                 visit["is_overtaken"] = True
                 continue
 
-        time, now = believed_times(moment, long_half_life)
-        _find_or_begin_row(table, key, moment, time, long_half_life, cap, visit)
+        time = mended_time(moment, long_half_life)
+        visit["row"] = find(table.keys, table.heads, table.links, key)
+        if visit["row"] == ABSENT:
+            visit["row"] = new_row(table, key, time, long_half_life, cap)
+            visit["is_new"] = True
+            clear_row(table, visit["row"], time)
         if visit["saved_row"] != ABSENT and (not counts or _saved_knows_more(table, saved, visit, long_half_life)):
             copy_row(table, visit["row"], saved, visit["saved_row"])
 
         stamp = table.stamps[visit["row"]]
         values = table.values[visit["row"]]
-        if stamp["time"] - max(time, now) > short_half_life:
-            stamp["time"] = max(time, now)  # the stream never got there, so the row's time was wrong
+        now = max(time, moment["clock"])
+        if stamp["time"] - now > short_half_life:
+            stamp["time"] = now  # the stream never got there, so the row's time was wrong
         elapsed = time - stamp["time"]
         if elapsed >= 0:
             decay(values, elapsed, half_lives)
@@ -103,31 +102,6 @@ def observe(
         read_features(values, numbers, features[event])
         if counts:
             add_event(values, numbers, elapsed, half_lives)
-
-
-@compiled(allocates=False, forceinline=True)
-def _saved_row(saved: Activity, key: np.uint64, moment: Any, reach: int) -> int:
-    """The row of `key` in the learner's table, or ABSENT. `reach` is its timeline's, or 0 if that has never jumped.
-
-    The learner may number its branches otherwise than a scorer, so after a jump the row is chosen by its time.
-    """
-    if reach:
-        return _latest_row_for(saved, key, moment, reach)
-    if saved.fill[0]["rows"] == 0:
-        return ABSENT
-    return find(saved.keys, saved.heads, saved.links, key)
-
-
-@compiled(allocates=False)
-def _latest_row_for(table: Activity, key: np.uint64, moment: Any, slack: int) -> int:
-    """The latest row of `key` up to the end of the event's branch, or else up to where that forked, or ABSENT.
-
-    The row may be later than either by `slack`.
-    """
-    row = latest_row(table, key, moment["branch_end"] + slack)
-    if row == ABSENT:
-        row = latest_row(table, key, moment["forked_at"] + slack)
-    return row
 
 
 @compiled(allocates=False, error_model="numpy")
@@ -144,40 +118,9 @@ def _read_overtaken(saved_values: Array, is_latest: bool, numbers: Array, featur
 
 
 @compiled(allocates=False, error_model="numpy", forceinline=True)
-def _find_or_begin_row(
-    table: Activity, key: np.uint64, moment: Any, time: int, long_half_life: float, cap: int, visit: Any
-) -> None:
-    """Note in `visit` the row of `key` in the event's branch. A new one copies the key's latest earlier row, if any."""
-    has_jumped = moment["branch"] != NO_BRANCH
-    filed_under = key_in_branch(key, moment["branch"]) if has_jumped else key
-    row = find(table.keys, table.heads, table.links, filed_under)
-    visit["row"] = row
-    if row != ABSENT:
-        # A row whose time is outside the branch may be left from an earlier branch with the same number.
-        is_in_branch = moment["branch_start"] <= table.stamps[row]["time"] <= moment["branch_end"]
-        if is_in_branch or not has_jumped:
-            return
-
-    source = _latest_row_for(table, key, moment, np.int64(0)) if has_jumped else ABSENT
-    if row == ABSENT:
-        row = new_row(table, filed_under, time, long_half_life, cap)
-        if source == row:  # it has just been evicted
-            source = ABSENT
-    elif source != ABSENT and table.stamps[source]["time"] == table.stamps[row]["time"]:
-        source = row  # it is a copy already, and has since counted events at the clock's time
-    if source == ABSENT:
-        clear_row(table, row, time)
-    else:
-        copy_row(table, row, table, source)
-    visit["row"] = row
-    visit["source"] = source
-    visit["is_new"] = source != row
-
-
-@compiled(allocates=False, error_model="numpy", forceinline=True)
 def _saved_knows_more(table: Activity, saved: Activity, visit: Any, long_half_life: float) -> bool:
     """Whether the learner's row has counted at least as many events as the scorer's, when decayed to the same time."""
-    if visit["is_new"] and visit["source"] == ABSENT:
+    if visit["is_new"]:
         return True
     lead = (saved.stamps[visit["saved_row"]]["time"] - table.stamps[visit["row"]]["time"]) / long_half_life
     return saved.values[visit["saved_row"], LONG_COUNT] * np.exp2(lead) >= table.values[visit["row"], LONG_COUNT]

@@ -4,7 +4,7 @@ An entity is a customer, a terminal or the like, and its features are decayed co
 the process that learns, and a scorer is one that only predicts, from a copy of the learner's state that lags.
 
 The schema lists the entities as its `keys`, and a row carries their features as `remembered`. Each entity has an
-`EntityTable`, and all share one `Timeline`. A learner `observe`s events. A scorer has the learner's tables, which it
+`EntityTable`, and all share one `Clock`. A learner `observe`s events. A scorer has the learner's tables, which it
 must not change, so it counts its events beside them, by `observe_locally`.
 """
 
@@ -20,22 +20,17 @@ from ...data.schema import Entity, Rows, Schema
 from ..decoding import RowDecoder
 from .activity import EntityEvents
 from .activity_rows import Activity
-from .clock import milliseconds
+from .clock import Clock, milliseconds
 from .names import output_names
 from .outcomes import NO_PERIOD
 from .table import EntityTable
-from .timeline import Timeline
-
-# A step in time of more than this is a clock jump, however long the half-lives are. Less would catch smaller errors,
-# and take more pauses for jumps.
-_LONGEST_REACH_SECONDS = 30 * 86_400
 
 
 @dataclass
 class LocalEvents:
     """What a scorer has counted by itself, since the features that it is given lag behind the stream."""
 
-    timeline: Timeline
+    clock: Clock
     tables: list[Activity]  # one for each entity
 
 
@@ -53,7 +48,7 @@ class EntityFeatures:
             EntityTable(schema, entity, section(state, f"key{number}")) for number, entity in enumerate(schema.keys)
         ]
         long_half_lives = [entity.half_lives[-1] for entity in schema.keys]
-        self._timeline = Timeline(state, reach=1000 * min([_LONGEST_REACH_SECONDS, *long_half_lives]))
+        self._clock = Clock(state, reach=int(1000 * min(long_half_lives)))
         self._period = state.get("period", np.ones(1, np.int64))
 
     @staticmethod
@@ -79,7 +74,7 @@ class EntityFeatures:
     def state(self) -> State:
         """Views, valid until the next event or label."""
         tables = nest(**{f"key{number}": table.state() for number, table in enumerate(self._tables)})
-        return tables | self._timeline.state() | {"period": self._period}
+        return tables | self._clock.state() | {"period": self._period}
 
     def touched(self) -> dict[str, Touched]:
         """The changed rows of the tables' arrays, by their names in `state`."""
@@ -92,13 +87,13 @@ class EntityFeatures:
         """
         hidden_period = int(self._period[0]) if distrust_labels else NO_PERIOD
         features = []
-        for table, events in zip(self._tables, self._entity_events(rows, self._timeline), strict=True):
+        for table, events in zip(self._tables, self._entity_events(rows, self._clock), strict=True):
             features.append(table.observe(events, hidden_period))
         return rows.replace(remembered=np.concatenate(features, axis=1))
 
     def new_local_events(self) -> LocalEvents:
         """What a scorer starts `observe_locally` with: the stream's time as it is here, and empty tables."""
-        return LocalEvents(self._timeline.copy(), [table.no_events() for table in self._tables])
+        return LocalEvents(self._clock.copy(), [table.no_events() for table in self._tables])
 
     def observe_locally(self, rows: Rows, local: LocalEvents) -> Rows:
         """`rows` with their entity features, for a scorer. They are counted in `local`, and these tables do not change.
@@ -126,12 +121,9 @@ class EntityFeatures:
 
     def _recall(self, rows: Rows, local: LocalEvents, counts: bool = True) -> Rows:
         """`rows` with their entity features. If it `counts`, each is an event that is counted in `local`."""
-        saved_reach = self._timeline.reach if self._timeline.has_jumped else 0
         features = []
-        for number, events in enumerate(self._entity_events(rows, local.timeline)):
-            found, local.tables[number] = self._tables[number].observe_locally(
-                events, local.tables[number], saved_reach, counts
-            )
+        for number, events in enumerate(self._entity_events(rows, local.clock)):
+            found, local.tables[number] = self._tables[number].observe_locally(events, local.tables[number], counts)
             features.append(found)
         return rows.replace(remembered=np.concatenate(features, axis=1))
 
@@ -146,9 +138,9 @@ class EntityFeatures:
         features = self.observe_locally(rows[order], self.new_local_events()).remembered
         return rows.replace(remembered=features[order.argsort()])
 
-    def _entity_events(self, rows: Rows, timeline: Timeline) -> list[EntityEvents]:
-        """Move `timeline` on by `rows`, and give them as each entity sees them."""
-        moments = timeline.place(rows.times)
+    def _entity_events(self, rows: Rows, clock: Clock) -> list[EntityEvents]:
+        """Move `clock` on by `rows`, and give them as each entity sees them."""
+        moments = clock.place(rows.times)
         number_bits = rows.numbers.view(np.int32).sum(axis=1, dtype=np.int64)
         fingerprints = number_bits ^ rows.categories.sum(axis=1).view(np.int64)
         return [table.entity_events(rows, moments, fingerprints) for table in self._tables]
@@ -167,7 +159,7 @@ class EntityFeatures:
             replaced = replaced[has_weight]
         times = milliseconds(rows.times)
         for table in self._tables:
-            table.learn(rows, times, targets, replaced, int(self._period[0]), self._timeline)
+            table.learn(rows, times, targets, replaced, int(self._period[0]))
 
     def keep_labels(self) -> None:
         """Begin a new period, so that the labels so far can no longer be taken back."""
@@ -182,23 +174,21 @@ class EntityFeatures:
         """Unless `other` is behind in time, take its events for each entity that it counts alike. Labels stay."""
         our_schema = as_first_named(self._schema)
         their_schema = as_first_named(other._schema)
-        if their_schema.time != our_schema.time or other._timeline.is_behind(self._timeline):
+        if their_schema.time != our_schema.time or other._clock.latest < self._clock.latest:
             return
         their_tables = dict(zip(map(_way_of_counting, their_schema.keys), other._tables, strict=True))
-        has_jumped = self._timeline.has_jumped or other._timeline.has_jumped
         for entity, table in zip(our_schema.keys, self._tables, strict=True):
             later = their_tables.get(_way_of_counting(entity))
-            if later is not None and later.size <= entity.cap:
-                table.take_events_of(later, has_jumped)
-        self._timeline = Timeline(other._timeline.state(), self._timeline.reach)
+            if later is not None and min(later.size, later.cap) <= entity.cap:  # a migration may leave spare keys
+                table.take_events_of(later)
+        self._clock = Clock(other._clock.state(), self._clock.reach)
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""
         scratch = EntityFeatures(self._schema)
         rows = RowDecoder(self._schema).blank(2)
         targets = np.zeros((2, len(output_names(self._schema))), np.float32)
-        for seconds in (0.0, 1e9):  # the second is a clock jump, which has loops of its own
-            scratch.learn(scratch.observe(rows.replace(times=np.full(2, seconds))), targets)
+        scratch.learn(scratch.observe(rows.replace(times=np.zeros(2))), targets)
 
 
 def _way_of_counting(entity: Entity) -> object:

@@ -18,7 +18,7 @@ from ...arrays import Array, State
 from ...axes import Names
 from ...compiled import compiled
 from ...key_index import ABSENT
-from .clock import NO_TIME
+from .clock import NO_TIME, mended_time
 
 NO_PERIOD = -1
 LIVE = 0
@@ -59,20 +59,27 @@ def state_of(table: Outcomes, rows: int) -> State:
 
 
 @compiled(allocates=False, nogil=True)
-def read(table: Outcomes, visits: Array, moments: Array, spans: int, hidden_period: int, features: Array) -> None:
+def read(
+    table: Outcomes,
+    visits: Array,
+    moments: Array,
+    long_half_life: float,
+    spans: int,
+    hidden_period: int,
+    features: Array,
+) -> None:
     """Write each event's label `features` [events, 3 + spans * outputs], without the labels of `hidden_period`.
 
     `visits` (`activity.VISIT`) say which row each event has, and a new row is first set up. The features of an event
-    whose key has no labels are left as they are.
+    whose key has no labels are left as they are. `long_half_life` is that of the entity's events.
     """
     for event, visit in enumerate(visits):
         row = visit["row"]
         if row == ABSENT:
             continue
         if visit["is_new"]:
-            _begin_row(table, row, visit["source"])
-        moment = moments[event]
-        time = moment["clock"] if moment["time"] == NO_TIME else moment["time"]
+            _clear_row(table, row)
+        time = mended_time(moments[event], long_half_life)
         copy = KEPT if table.periods[row] == hidden_period else LIVE
         if visit["is_overtaken"] and table.times[row, LIVE]["latest"] >= time:
             # The row may hold this event's own label. Read the older copy, or nothing, to avoid label leakage.
@@ -84,15 +91,11 @@ def read(table: Outcomes, visits: Array, moments: Array, spans: int, hidden_peri
 
 
 @compiled(allocates=False, forceinline=True)
-def _begin_row(table: Outcomes, row: int, source: int) -> None:
-    """Give `row` the labels of the row `source`, or none if that is ABSENT."""
+def _clear_row(table: Outcomes, row: int) -> None:
+    """Make it the row of a key without labels."""
     for copy in range(2):
         for place in range(table.values.shape[2]):
-            table.values[row, copy, place] = 0 if source == ABSENT else table.values[source, copy, place]
-    if source != ABSENT:
-        table.times[row, LIVE] = table.times[source, LIVE]
-        table.times[row, KEPT] = table.times[source, KEPT]
-        table.periods[row] = table.periods[source]
+            table.values[row, copy, place] = 0
 
 
 @compiled(allocates=False, forceinline=True)
@@ -117,12 +120,14 @@ def add(
     targets: Array,
     replaced: Array,
     half_lives: Array,
+    long_half_life: float,
     period: int,
 ) -> None:
     """Take in labels, each in its one of `rows` [labels] unless that is ABSENT. `times` are those of their events.
 
     `targets` and `replaced` are [labels, outputs]. `replaced` is what a correction replaces, or NaN for a first label.
     `event_stamps` are the `Activity.stamps`. No label is of an event after its key's latest, which bounds a wrong time.
+    One that is later by over `long_half_life`, that of the entity's events, belonged to a clock jump.
     """
     for place, row in enumerate(rows):
         if row == ABSENT:
@@ -132,8 +137,13 @@ def add(
         values = table.values[row, LIVE]
         label_times = table.times[row, LIVE]
         latest_event = event_stamps[row]["time"]
-        time = latest_event if times[place] == NO_TIME else min(times[place], latest_event)
         is_first = not values[_FIRST_WEIGHT]
+        time = latest_event if times[place] == NO_TIME else min(times[place], latest_event)
+        if label_times["latest"] - latest_event > long_half_life:  # the jump has been taken back since
+            label_times["latest"] = time
+            label_times["same_since"] = min(label_times["same_since"], time)
+        if times[place] - latest_event > long_half_life and not is_first:
+            time = min(label_times["latest"], time)  # a later time might outweigh the labels that are still to come
         elapsed = 0 if is_first else time - min(label_times["latest"], latest_event)
         if elapsed >= 0:
             label = _as_label(targets[place])

@@ -3,8 +3,7 @@
 The events' counts and means are an `Activity`, and the labels' are `Outcomes` with the same rows. The rows that have
 changed are noted, so that only those need be saved, or sent to a scorer, a process that only predicts.
 
-After a large jump in the events' time, a key may have a row in each of several time branches. Labels come in periods,
-and those of the latest period can be hidden or taken back.
+Labels come in periods, and those of the latest period can be hidden or taken back.
 """
 
 import numpy as np
@@ -15,12 +14,11 @@ from ...changes import Touched
 from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
 from ...key_index import ABSENT, find_all
-from . import activity, activity_rows, branches, outcomes
+from . import activity, activity_rows, outcomes
 from .activity import NO_ENTITY, VISIT, EntityEvents
 from .activity_rows import Activity
 from .names import label_half_lives, output_names, value_names
 from .outcomes import KEPT, LIVE, NO_PERIOD, Outcomes
-from .timeline import Timeline
 
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -44,7 +42,7 @@ class EntityReader:
 class EntityTable:
     def __init__(self, schema: Schema, entity: Entity, state: State) -> None:
         """It works on `state` itself. With an empty one it starts without rows."""
-        self._cap = entity.cap
+        self.cap = entity.cap
         self._keys_of = EntityReader(schema, entity.columns)
         self._number_places = [schema.numeric.index(name) for name in entity.numbers]
         self._number_limits = np.array(list(entity.numbers.values()), np.float32)
@@ -99,8 +97,8 @@ class EntityTable:
 
     def observe(self, events: EntityEvents, hidden_period: int) -> Array:
         """The events' features, float32 [events, width]. Each event is counted once it has been read."""
-        self._activity = activity_rows.with_room_for(self._activity, len(events.keys), self._cap)
-        features, visits = self._read_activity(events, self._activity, self._nothing_saved, saved_reach=0, counts=True)
+        self._activity = activity_rows.with_room_for(self._activity, len(events.keys), self.cap)
+        features, visits = self._read_activity(events, self._activity, self._nothing_saved, counts=True)
         rows = visits["row"]
         self._touched_activity.add(rows[rows != ABSENT])
         if self._keeps_labels:
@@ -111,15 +109,13 @@ class EntityTable:
             self._read_labels(events, visits, hidden_period, features)
         return features
 
-    def observe_locally(
-        self, events: EntityEvents, local: Activity, saved_reach: int, counts: bool
-    ) -> tuple[Array, Activity]:
+    def observe_locally(self, events: EntityEvents, local: Activity, counts: bool) -> tuple[Array, Activity]:
         """Read a scorer's events' features. If it `counts`, they are counted in `local`. This table does not change.
 
-        Returns the features, and `local` or its larger copy. `saved_reach` is 0 if this table has one time branch.
+        Returns the features, and `local` or its larger copy.
         """
-        local = activity_rows.with_room_for(local, len(events.keys), self._cap)
-        features, visits = self._read_activity(events, local, self._activity, saved_reach, counts)
+        local = activity_rows.with_room_for(local, len(events.keys), self.cap)
+        features, visits = self._read_activity(events, local, self._activity, counts)
         if self._keeps_labels:
             # Only this table has labels, so they are read from its rows, of which none is new.
             visits["row"] = visits["saved_row"]
@@ -127,7 +123,7 @@ class EntityTable:
             self._read_labels(events, visits, NO_PERIOD, features)
         return features, local
 
-    def learn(self, rows: Rows, times: Array, targets: Array, replaced: Array, period: int, timeline: Timeline) -> None:
+    def learn(self, rows: Rows, times: Array, targets: Array, replaced: Array, period: int) -> None:
         """Add the labels of `rows` to their keys' means. The label of a key that has been evicted is dropped.
 
         `times` are the events', in milliseconds. `targets` and `replaced` are [rows, outputs]: `replaced` is what a
@@ -135,18 +131,11 @@ class EntityTable:
         """
         if not self._keeps_labels:
             return
-        keys = self._keys_of(rows)
-        if timeline.has_jumped:  # a label may then belong in several of its key's rows
-            by_branch = branches.rows_for_labels(self._activity, keys, times, timeline.branches, timeline.reach)
-            labels, branch_numbers = np.nonzero(by_branch != ABSENT)
-            places = by_branch[labels, branch_numbers]
-            times = times[labels]
-            targets = targets[labels]
-            replaced = replaced[labels]
-        else:
-            places = self._find(keys)
+        places = self._find(self._keys_of(rows))
         stamps = self._activity.stamps
-        outcomes.add(self._outcomes, places, times, stamps, targets, replaced, self._label_half_lives_ms, period)
+        half_lives = self._label_half_lives_ms
+        long_half_life = self._half_lives_ms[-1]
+        outcomes.add(self._outcomes, places, times, stamps, targets, replaced, half_lives, long_half_life, period)
         self._touched_outcomes.add(places[places != ABSENT])
 
     def take_back(self, period: int) -> None:
@@ -156,16 +145,10 @@ class EntityTable:
             array[places, LIVE] = array[places, KEPT]
         self._touched_outcomes.add(places)
 
-    def take_events_of(self, later: "EntityTable", has_jumped: bool) -> None:
-        """Have the keys and the events of `later`, and keep this table's labels for the keys that both have.
-
-        `has_jumped` says that either table has several time branches.
-        """
+    def take_events_of(self, later: "EntityTable") -> None:
+        """Have the keys and the events of `later`, and keep this table's labels for the keys that both have."""
         if self._keeps_labels:
-            if has_jumped:
-                our_rows = branches.ancestor_rows(self._activity, later._activity)
-            else:
-                our_rows = self._find(later._activity.keys[: later.size])
+            our_rows = self._find(later._activity.keys[: later.size])
             shared = np.flatnonzero(our_rows != ABSENT)
             rearranged = Outcomes(*(with_room(array[:0], later.size) for array in self._outcomes))
             for new, old in zip(rearranged, self._outcomes, strict=True):
@@ -180,7 +163,7 @@ class EntityTable:
         return find_all(self._activity.keys, self._activity.heads, self._activity.links, keys)
 
     def _read_activity(
-        self, events: EntityEvents, table: Activity, saved: Activity, saved_reach: int, counts: bool
+        self, events: EntityEvents, table: Activity, saved: Activity, counts: bool
     ) -> tuple[Array, Array]:
         """Read the events' counts and means, and count the events in `table` if it `counts`.
 
@@ -189,11 +172,12 @@ class EntityTable:
         """
         features = np.full((len(events.keys), self._width), np.nan, np.float32)
         visits = np.zeros(len(events.keys), VISIT)
-        activity.observe(table, saved, saved_reach, self._half_lives_ms, self._cap, counts, events, features, visits)
+        activity.observe(table, saved, self._half_lives_ms, self.cap, counts, events, features, visits)
         return features, visits
 
     def _read_labels(self, events: EntityEvents, visits: Array, hidden_period: int, features: Array) -> None:
         """Fill in the columns of `features` that follow those of the activity."""
         label_features = features[:, activity_rows.width(len(self._number_places)) :]
         spans = len(self._label_half_lives_ms)
-        outcomes.read(self._outcomes, visits, events.moments, spans, hidden_period, label_features)
+        long_half_life = self._half_lives_ms[-1]
+        outcomes.read(self._outcomes, visits, events.moments, long_half_life, spans, hidden_period, label_features)
