@@ -48,8 +48,10 @@ def upgraded(version: Version) -> Version:
     """
     if version.header.format == FORMAT:
         return version
-    from . import format1, format2, format3  # they load the model's code, which `deepgbm versions` does without
+    # They load the model's code, which `deepgbm versions` does without.
+    from . import format1, format2, format3, time_branches
 
     for step in (format1, format2, format3)[version.header.format - 1 :]:
         version = step.upgraded(version)
+    version = time_branches.upgraded(version)
     return Version(replace(version.header, format=FORMAT), version.arrays, version.logs)
