@@ -20,6 +20,7 @@ class Review(NamedTuple):
     good: bool = False  # all that has been learned so far is good, so every stage may `keep` it
     good_with_batch: bool = False  # and so is this batch, so they may `keep` once it is learned
     roll_back_to: Model | None = None
+    learn_again: LoggedPredictions | None = None  # after this batch: corrections that a rollback has taken back
     rescale_to: Task | None = None  # the label has another mean and spread
 
 

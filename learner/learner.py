@@ -4,6 +4,7 @@ It alone changes the model, by learning and on its stages' advice. It reads no c
 """
 
 import copy
+import math
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -162,10 +163,11 @@ class Learner:
         self._decisions = []
         return Decisions.join(decisions) if decisions else None
 
-    def process(self, rows: Rows, sources: Sources) -> Array:
+    def process(self, rows: Rows, sources: Sources, times: Array | None = None) -> Array:
         """Predict and then learn events that bring their labels. Returns the predictions, [n, outputs].
 
         It stops to learn wherever a mini-batch fills, so the result does not depend on how the rows are cut.
+        `times` [n] are the records' timestamps, or a table's times.
         """
         predictions = np.empty((len(rows), self.model.task.outputs))
         labelled = np.flatnonzero(~np.isnan(rows.labels))
@@ -175,7 +177,7 @@ class Learner:
             stop = labelled[filling_label] + 1 if filling_label < len(labelled) else len(rows)
             answer = self.predict(rows[start:stop], Arrival.LABELLED_EVENT)
             predictions[start:stop] = answer.predictions
-            self._add_to_batch(answer.logged, sources[start:stop])
+            self._add_to_batch(answer.logged, sources[start:stop], None if times is None else times[start:stop])
             start = stop
         return predictions
 
@@ -195,23 +197,31 @@ class Learner:
                     self._change_model([advice])
         return due
 
-    def absorb(self, logged: LoggedPredictions, sources: Sources, serials: Array | None = None) -> None:
-        """Take in the labels of events that were predicted without them. `serials` number the events as they came."""
+    def absorb(
+        self, logged: LoggedPredictions, sources: Sources, serials: Array | None = None, times: Array | None = None
+    ) -> None:
+        """Take in the labels of events that were predicted without them.
+
+        `serials` number the events as they came, and `times` say when in the stream each became learnable.
+        """
         for stage in self._stages:
             stage.note_labels(logged, serials)
-        self._add_to_batch(logged, sources)
+        self._add_to_batch(logged, sources, times)
 
-    def _add_to_batch(self, logged: LoggedPredictions, sources: Sources) -> None:
+    def _add_to_batch(self, logged: LoggedPredictions, sources: Sources, times: Array | None) -> None:
         """Add the labelled ones of predicted events to the open mini-batch, and learn each time that it fills."""
         unlabelled = np.isnan(logged.labels)
         if unlabelled.any():
             logged = logged[~unlabelled]
             sources = sources[~unlabelled]
+            times = None if times is None else times[~unlabelled]
         start = 0
         while start < len(logged):
             stop = min(start + self._room, len(logged))
             self._pending.append((logged[start:stop], sources[start:stop]))
             self.progress.pending += stop - start
+            if times is not None and math.isfinite(times[stop - 1]):
+                self.progress.stream_time = float(times[stop - 1])
             if self.progress.pending >= self.model.settings.online_batch_size:
                 self.flush()
             start = stop
@@ -267,18 +277,24 @@ class Learner:
 
     def learn(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Make one update on labelled events, after each stage has reviewed them. In a pause they are only counted."""
-        outcomes = self.progress.outcomes
         self._announce(batch, sources)
         if self.progress.paused:
-            outcomes["paused"] += _event_count(sources)
+            self.progress.outcomes["paused"] += _event_count(sources)
             return
+        self._review_and_update(batch, sources)
+
+    def _review_and_update(self, batch: LoggedPredictions, sources: Sources) -> None:
+        """Have each stage review a mini-batch, follow its advice, and learn what is left of the batch."""
+        outcomes = self.progress.outcomes
         good_once_learned = False
+        to_learn_again = None
         for stage in self._reviewing:
             if not len(batch):
                 break
             review = stage.review(batch)
             batch = self._act_on(review)
             good_once_learned |= review.good_with_batch
+            to_learn_again = review.learn_again or to_learn_again
             if review.sampled is not None:
                 sampled = sources[review.sampled]
                 outcomes["sampled_out"] += _event_count(sources) - _event_count(sampled)
@@ -287,6 +303,15 @@ class Learner:
             self._update(batch, sources)
         if good_once_learned:
             self._keep()
+        if to_learn_again:
+            self._learn_again(to_learn_again)
+
+    def _learn_again(self, corrections: LoggedPredictions) -> None:
+        """Learn corrections that a rollback has taken back. They were counted and announced when they came."""
+        size = self.model.settings.online_batch_size
+        for start in range(0, len(corrections), size):
+            piece = corrections[start : start + size].without_correction()
+            self._review_and_update(self.model.predict(piece, piece.derived), Sources.nowhere(len(piece)).corrections())
 
     def _announce(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Tell the stages of a mini-batch: of its events, and apart from those, of its corrected labels."""

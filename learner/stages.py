@@ -13,6 +13,7 @@ from .monitoring.unknown_keys import UnknownKeySample
 from .policy.decisions import DecisionPolicy
 from .policy.quantiles import Quantiles
 from .safety.guard import Guard
+from .safety.kept_corrections import KeptCorrections
 from .safety.pin import Pin
 from .safety.target_scale import TargetScale
 from .safety.weight_bound import WeightBound
@@ -29,6 +30,7 @@ STAGES: list[type[Stage]] = [
     SlowOutcomes,
     CorrectionStage,
     Guard,
+    KeptCorrections,
     Pin,
     Quantiles,
     DecisionPolicy,

@@ -72,7 +72,7 @@ class OnlineSettings(Settings):
     guard: bool = True
     """Roll back when the model turns clearly worse than its last good state."""
     guard_patience: PositiveInt = 10_000
-    """Labelled events after which a sudden change in the labels is taken to be real."""
+    """Labelled events, or 2 s of the stream's time for each, after which a sudden change is taken to be real."""
 
     def check_task(self, task: str) -> None:
         if self.negative_rate < 1 and task != "binary":

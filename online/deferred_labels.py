@@ -3,7 +3,6 @@
 import numpy as np
 
 from ..learner.labels.join import Joined
-from ..learner.settings import JoinSettings
 from ..learner.sources import Sources
 from ..model.arrays import Array
 from ..model.logged import LoggedPredictions
@@ -12,8 +11,7 @@ from ..model.logged import LoggedPredictions
 class DeferredLabels:
     """Each list has a piece for each call that gave labelled events."""
 
-    def __init__(self, settings: JoinSettings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
         self.logged: list[LoggedPredictions] = []
         self.times: list[Array] = []  # when each event became learnable
         self._sources: list[Sources] = []
@@ -28,16 +26,15 @@ class DeferredLabels:
         self._sources.append(sources)
         if joined.serials is not None:
             self._serials.append(joined.serials)
-        if joined.times is None:  # they were held back, and come last
+        if joined.times is None or joined.learnable_at is None:  # they were held back, and come last
             self.times.append(np.full(len(logged), np.inf))
-            return
-        happened, reported = joined.times
-        sits_out_its_wait = self._settings.default_label is not None
-        self.times.append(happened + self._settings.label_wait if sits_out_its_wait else reported)
+        else:
+            self.times.append(joined.learnable_at)
 
-    def in_time_order(self) -> tuple[LoggedPredictions, Sources, Array | None]:
-        """All the events, with their sources and the join's serial numbers, as a learner absorbs them."""
-        order = np.concatenate(self.times).argsort(kind="stable")
+    def in_time_order(self) -> tuple[LoggedPredictions, Sources, Array | None, Array]:
+        """All the events, with their sources, the join's serial numbers and their times, as a learner absorbs them."""
+        times = np.concatenate(self.times)
+        order = times.argsort(kind="stable")
         all_have_serials = len(self._serials) == len(self.logged)
         serials = np.concatenate(self._serials)[order] if all_have_serials else None
-        return LoggedPredictions.join(self.logged)[order], Sources.join(self._sources)[order], serials
+        return LoggedPredictions.join(self.logged)[order], Sources.join(self._sources)[order], serials, times[order]

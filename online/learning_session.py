@@ -42,7 +42,7 @@ from .deferred_labels import DeferredLabels
 from .late_labels import late_labels, rejected_by_learner, stamps_of
 from .records.answers import Answers
 from .records.events import Events
-from .records.record import Record, sources_of
+from .records.record import Record, record_times, sources_of
 from .records.router import InputSettings
 from .session import Session
 
@@ -174,7 +174,7 @@ class LearningSession(Session):
         if not self._label_topic:
             events = self._decoder.decode(records)
             self._count(events)
-            predictions = self.take_rows(events.rows, sources_of(events.records))
+            predictions = self.take_rows(events.rows, sources_of(events.records), record_times(events.records, clock))
             return self._answers_with_decisions(events, predictions)
         starts = range(0, max(len(records), 1), _SLICE_RECORDS)
         return Answers.join([self._take_slice(records[start : start + _SLICE_RECORDS], clock) for start in starts])
@@ -233,9 +233,15 @@ class LearningSession(Session):
 
     # Taking decoded rows
 
-    def take_rows(self, rows: Rows, sources: Sources) -> Array:
-        """Predict and learn rows whose labels are each known before the next row. Returns [n, outputs]."""
-        return self._learner.process(rows, sources)
+    def take_rows(self, rows: Rows, sources: Sources, times: Array | None = None) -> Array:
+        """Predict and learn rows, from these `times`, each labelled before the next row. Returns [n, outputs]."""
+        return self._learner.process(rows, sources, times)
+
+    def take_labelled_block(self, rows: Rows, sources: Sources, times: Array | None) -> Array:
+        """As `take_rows`, but all are predicted before any is learned."""
+        answer = self._learner.predict(rows)
+        self._learner.absorb(answer.logged, sources, times=times)
+        return answer.predictions
 
     def take_block(
         self, rows: Rows, sources: Sources, stamps: Stamps | None = None, labels: tuple[Stamps, Array] | None = None
@@ -293,7 +299,7 @@ class LearningSession(Session):
         end = stamps.times[-1]
 
         # Settle the earlier events first, so that the correction can be told when each of their labels counts.
-        deferred = DeferredLabels(self._join_settings)
+        deferred = DeferredLabels()
         self._deferred = deferred
         self.take_labels(label_stamps[~for_new_rows], values[~for_new_rows])
         self.advance(end)
@@ -361,7 +367,7 @@ class LearningSession(Session):
         if self._deferred is not None:
             self._deferred.add(joined)
         elif joined.labelled:
-            self._learner.absorb(*joined.labelled, joined.serials)
+            self._learner.absorb(*joined.labelled, joined.serials, joined.learnable_at)
         if joined.corrections:
             self._learner.absorb(*joined.corrections)
 

@@ -85,6 +85,7 @@ class Progress(msgspec.Struct, kw_only=True):
     refits: int = 0
     rollbacks: int = 0
     undone: int = 0  # learned events that a rollback took back
+    stream_time: float | None = None  # seconds since 1970 by the records' timestamps, when the latest label counted
     paused: bool = False
     pinned: int | None = None
     last_request: str = ""

@@ -77,6 +77,7 @@ class Joined:
     outcomes: Counter[str] = field(default_factory=Counter)
     label_outcomes: Counter[str] = field(default_factory=Counter)
     times: tuple[Array, Array] | None = None  # of the labelled: their events' times, and their labels' or NaN
+    learnable_at: Array | None = None  # of the labelled: when each one's label came, or its wait or its hold ended
     held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
     corrections: Labelled | None = None  # to be learned too: they make up for the labels that these events had first
     unseen: Array | None = None  # the ids of events that are now known not to have been shown
@@ -117,6 +118,8 @@ class LabelJoin:
         self._origin_text = origin.to_text()
         default = default_label(origin.schema, settings)
         self._default = math.nan if default is None else default
+        sits_out_its_wait = default is not None or settings.corrections
+        self._wait_sat_out = settings.label_wait if sits_out_its_wait else None
         self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels", "held")}
         self._events, self._labels, self._held = self._logs.values()
         self._schedule = Schedule()
@@ -267,6 +270,7 @@ class LabelJoin:
         if found := self._fetch(self._held, serials, predict):
             labels = np.concatenate([self._carried(piece.columns["label"], piece.origin) for piece in found.pieces])
             joined.labelled = found.logged.replace(labels=labels[found.order]), found.sources
+            joined.learnable_at = found.column("due")
             numbers = found.column("number")  # their serials in the log of events, or -1 if `hold` was given none
             joined.serials = numbers if numbers.min() >= 0 else None
             joined.outcomes["lost"] -= len(found.places)
@@ -328,6 +332,7 @@ class LabelJoin:
             logged = in_slots(found.logged, notes["slot"], self.origin.schema, predict)
             joined.labelled = logged.replace(labels=notes["label"].copy()), found.sources
             joined.times = found.column("time"), notes["time"]
+            joined.learnable_at = self._learnable_at(*joined.times)
         lost = len(serials) - (len(joined.labelled[0]) if joined.labelled else 0)
         if lost:
             log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
@@ -335,6 +340,10 @@ class LabelJoin:
         elif joined.labelled:
             joined.serials = serials if math.isnan(self._default) else None
             self._health.note_ready(self.counts, defaulted, joined.labelled[0].predictions)
+
+    def _learnable_at(self, event_times: Array, label_times: Array) -> Array:
+        """When in the stream each of these events may be learned, unless it is held back."""
+        return label_times if self._wait_sat_out is None else event_times + self._wait_sat_out
 
     def _update_logs(self, notes: Array, what: Array) -> None:
         """Drops the events that are no longer needed, and keeps the log of labels as the index is."""

@@ -6,6 +6,8 @@ both models predict some events that neither has learned. By the verdict (see `v
 live model is rolled back to it, or the guard stays unsettled. While it is unsettled nothing is promoted, and it
 publishes the predictions of the model that has done better on the latest labels.
 
+A corrected label is taken to be true. It counts in no evaluation, and `kept_corrections.py` saves it from a rollback.
+
 The copy predicts in its `decayed` form, since what it knows of the very latest labels is stale.
 
 To promote a version, which is a saved state, is to let the processes that only predict use it. The guard quarantines
@@ -27,10 +29,11 @@ from ...model.data.schema import Rows
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.trees import ReplayExamples
+from ..labels.corrections import label_changes
 from ..stage import Answer, Arrival, Context, Review, Stage
 from .evaluated_events import EvaluatedEvents
 from .model_selection import ModelSelection
-from .verdict import EVALUATION_EVENTS, Evaluation, GuardState, Outcome, judge
+from .verdict import EVALUATION_EVENTS, Evaluation, GuardState, Outcome, judge, seconds_between
 
 log = logging.getLogger(__name__)
 KEEP_EVERY = 4096  # events between two good states: fewer lose less in a rollback, and cost more copies
@@ -40,7 +43,9 @@ _LARGEST_LOSS = 10  # in usual losses, for a mini-batch, so that one absurd labe
 _RARE_PER_EVALUATION = 32  # events; with fewer, an evaluation's loss is a matter of how many happened to fall in it
 _LARGEST_STRETCH = 256  # times the usual spans, so that an evaluation ends however rare a class is
 _EARLY_END_LOSS = 2  # in the usual loss of a whole evaluation: lower acts sooner, and more often by chance
-_LAST_GOOD_SHARE = 0.6  # of a blended prediction; over half, since labels are more often wrong than truly reversed
+_FEWEST_EVALUATED = 64  # events, on a quiet topic: with fewer, hardly any finding is beyond chance
+_QUIET_EVALUATION_SECONDS = 3600.0  # of stream time, after which so few are enough; short beside the default patience
+_BULK_SHARE = 0.9  # of a mini-batch's rows; a steady flow of corrections stays below it, so its events are still judged
 _COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a refit may occupy
 
 
@@ -121,9 +126,6 @@ class Guard(Stage):
         live_predictions = answer.predictions
         live_leads = status.selection.lead >= 0
         if live_leads and not has_labels and not status.quarantined:
-            if status.distrusted:  # the wrong labels may have ended already, and late labels would not show it yet
-                good_predictions = self._last_good.decayed().predictions(rows)
-                answer.predictions = live_predictions + _LAST_GOOD_SHARE * (good_predictions - live_predictions)
             return
         last_good = self._last_good.decayed()
         answer.predictions = last_good.predictions(rows)
@@ -137,7 +139,8 @@ class Guard(Stage):
         """While unsettled, let late labels count for which of the two models is published."""
         if self.context.progress.join.only_class:
             self._quarantine()
-        if self._last_good and self._status.unsettled_for:
+        are_corrections = len(label_changes(logged).places) > 0
+        if self._last_good and self._status.unsettled_for and not are_corrections:
             good_predictions = self._last_good.decayed().predictions(logged)
             self._update_selection(logged, logged.as_answered().predictions, good_predictions)
 
@@ -160,13 +163,21 @@ class Guard(Stage):
 
     def review(self, batch: LoggedPredictions) -> Review:
         """Judge a mini-batch before it is learned. The review says what is now known to be good, or to roll back."""
+        misleading = self.context.progress.join.misleading
+        if self._last_good and self.passing and not misleading and _is_bulk_correction(batch):
+            # First labels cannot judge what this teaches: on those, a model that lacks it would seem the better one.
+            self._status = replace(self._status, renewing=True)
+            self._copying = None
+            return Review(batch, good_with_batch=True)
         self._finish_renewal()
         last_good_before = self._last_good
         restored = None
-        if self.context.progress.join.misleading:
+        if misleading:
             self._quarantine()
         else:
-            restored = self._judge(self.context.model, batch)
+            restored = self._judge(self.context.model, _without_corrections(batch))
+        if not len(self._evaluated):
+            self._status = replace(self._status, evaluation_began=self.context.progress.stream_time)
         return Review(
             batch,
             good=self._last_good is not last_good_before,
@@ -175,8 +186,11 @@ class Guard(Stage):
         )
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
-        """If a renewal is under way, start to copy the live model on a thread: it is still until the next update."""
-        if self._status.renewing and self.context.executor:
+        """If a renewal is under way, start to copy the live model on a thread: it is still until the next update.
+
+        A bulk correction is copied only once, when it has ended.
+        """
+        if self._status.renewing and self.context.executor and not _is_bulk_correction(batch):
             description = self.context.model.describe()
             views = self.context.model.state()
             self._copying = _COPIER.submit(lambda: Model.restore(description, copied(views)))
@@ -202,6 +216,8 @@ class Guard(Stage):
             log.warning("rolling back the events that were learned while the join failed")
             self._status = self._status.settled()
             return _restored(self._last_good, live)
+        if not len(batch):
+            return None
         self._track_loss(float(live.task.loss.event_losses(batch.predictions, batch.labels).mean()), len(batch))
         if not live.settings.guard:
             return None
@@ -236,10 +252,16 @@ class Guard(Stage):
         return learned_since / learned_share + self._evaluation_events >= self._keep_every
 
     def _evaluation_is_complete(self) -> bool:
-        """Whether it has all its events. A stretched one ends early, once either model has lost far more than usual."""
+        """Whether it has all its events, or may end early.
+
+        It may on a quiet topic. A stretched one may only once either model has lost far more than usual.
+        """
         events = len(self._evaluated)
         if events >= self._evaluation_events:
             return True
+        if self._stretch <= 1:
+            seconds = seconds_between(self._status.evaluation_began, self.context.progress.stream_time)
+            return events >= _FEWEST_EVALUATED and seconds >= _QUIET_EVALUATION_SECONDS
         usual_total = self._status.usual_loss * self._evaluation_events
         return events >= EVALUATION_EVENTS and self._evaluated.larger_total_loss() > _EARLY_END_LOSS * usual_total
 
@@ -258,6 +280,7 @@ class Guard(Stage):
             renewal_due=renewal_due,
             patience=patience,
             rare=rare,
+            now=self.context.progress.stream_time,
         )
         evaluated.clear()
         return evaluation
@@ -285,6 +308,19 @@ class Guard(Stage):
                     self._status = replace(self._status, recent_loss=self._status.usual_loss)
                 return _restored(last_good, live)
         return None
+
+
+def _is_bulk_correction(batch: LoggedPredictions) -> bool:
+    """Whether nearly all of the batch's rows correct earlier labels."""
+    return len(label_changes(batch).places) >= _BULK_SHARE * len(batch)
+
+
+def _without_corrections(batch: LoggedPredictions) -> LoggedPredictions:
+    """The batch's events. A correction is surprising by its nature, and so no sign of wrong labels."""
+    corrections = label_changes(batch).places
+    if not len(corrections):
+        return batch
+    return batch[np.delete(np.arange(len(batch)), corrections)]
 
 
 def _restored(last_good: Model, live: Model) -> Model:

@@ -3,6 +3,7 @@
 An evaluation sets the live model against the last good state, on events that neither has learned. Wrong labels and a
 true change both surprise the last good state, so a surprise only makes the labels suspect. Time tells them apart:
 a fault ends, and the live model is then rolled back, while a change that outlasts the guard's patience is accepted.
+Patience is counted in events, and on a quiet topic in the stream's time: that of the records' timestamps.
 
 The last good state is a copy of the model from when all was well. A live model that is promoted may be used by the
 processes that only predict.
@@ -20,6 +21,7 @@ from ...model.arrays import Array
 from .model_selection import ModelSelection
 
 EVALUATION_EVENTS = 256  # more give surer verdicts, which come later and cost more CPU
+_SECONDS_PER_EVENT = 2.0  # of stream time that count as an event: the default patience is then most of a working day
 JUMP = 1.5  # a loss this many times another is of a different kind: lower notices more, and doubts more honest drift
 _ABSURD = 25.0  # a loss this many times another, as when the labels' unit changes
 _CLEARLY_WORSE = 0.2  # as a share of the last good state's loss: a smaller gap is not worth a rollback
@@ -35,6 +37,8 @@ class GuardState(msgspec.Struct, frozen=True):
     usual_loss: float = 0.0  # its mean over a long span, while all was well
     seen: int = 0  # labelled events
     unsettled_for: int = 0  # events since an evaluation first failed
+    unsettled_since: float | None = None  # the stream time at which it did
+    evaluation_began: float | None = None  # the stream time of the last mini-batch before the open or next evaluation
     worse_for: int = 0  # events in a row for which the live model was worse
     suspect_for: int = 0  # and for which the labels were suspect
     agreement: float = 0.0  # the sum, over the suspect events, of their correlation with the last good state
@@ -68,6 +72,7 @@ class Evaluation:
     renewal_due: bool  # the last good state is old enough to be replaced
     patience: int  # events after which a change is taken to be real
     rare: bool = False  # a class is so rare that these events say only as much as `EVALUATION_EVENTS` would
+    now: float | None = None  # the stream time, if the labels have any
 
 
 class Outcome(Enum):
@@ -106,6 +111,7 @@ def judge(evaluation: Evaluation) -> Verdict:
     after = replace(
         before,
         unsettled_for=before.unsettled_for + events,
+        unsettled_since=evaluation.now if before.unsettled_since is None else before.unsettled_since,
         worse_for=before.worse_for + effective_events if found.worse else 0,
         suspect_for=before.suspect_for + effective_events if found.suspect else 0,
         agreement=before.agreement + found.agreement * effective_events**0.5 if found.suspect else 0.0,
@@ -117,7 +123,10 @@ def judge(evaluation: Evaluation) -> Verdict:
         return Verdict(outcome, before.settled())
 
     long_suspect = after.suspect_for >= _PERSISTENT_EVENTS
-    has_lasted = after.unsettled_for >= evaluation.patience and (long_suspect or not evaluation.rare)
+    # Up to this evaluation's start only: its labels may all be from before a long silence.
+    seconds = seconds_between(before.unsettled_since, before.evaluation_began)
+    waited = max(after.unsettled_for, seconds / _SECONDS_PER_EVENT)
+    has_lasted = waited >= evaluation.patience and (long_suspect or not evaluation.rare)
     if has_lasted and not found.worse:
         return Verdict(Outcome.ACCEPT, replace(before.settled(), usual_loss=before.recent_loss))
 
@@ -127,6 +136,13 @@ def judge(evaluation: Evaluation) -> Verdict:
     distrusted = before.distrusted or bool(suspect_again and (opposite or found.absurd) and learned_by_live)
     flooded = before.flooded or distrusted or long_suspect
     return Verdict(Outcome.WAIT, replace(after, distrusted=distrusted, flooded=flooded))
+
+
+def seconds_between(start: float | None, end: float | None) -> float:
+    """The stream time from `start` to `end`, or 0 if either is unknown."""
+    if start is None or end is None:
+        return 0.0
+    return end - start
 
 
 def _findings(evaluation: Evaluation) -> _Findings:

@@ -45,11 +45,11 @@ def _with_prompt_labels(replay: Replay, session: LearningSession) -> Iterator[Ar
     """Yield the predictions piece by piece, where each row brings its label. That counts from the next block on."""
     if replay.block == 1:
         for span in blocks(len(replay.rows), _LABELLED_ROWS_AT_ONCE, replay.warmup):
-            yield session.take_rows(replay.rows[span], _sources(span))
+            yield session.take_rows(replay.rows[span], _sources(span), _times(replay, span))
         return
     for step in replay.steps():
         session.flush()
-        yield session.take_block(replay.rows[step.events], _sources(step.events))
+        yield session.take_labelled_block(replay.rows[step.events], _sources(step.events), _times(replay, step.events))
 
 
 def _with_late_labels(replay: Replay, event_times: Array, session: LearningSession) -> Iterator[Array]:
@@ -98,6 +98,11 @@ def _events(replay: Replay, event_times: Array, span: slice) -> tuple[Rows, Sour
     stamps = Stamps.numbered(numbers, event_times[span])
     stamps.ids[np.isinf(replay.settled_times[span])] = NO_ID  # so that a repeat gets no default label
     return replay.rows[span].replace(labels=np.full(len(numbers), np.nan)), _sources(span), stamps
+
+
+def _times(replay: Replay, span: slice) -> Array | None:
+    """When the rows of `span` happened, if the table says so."""
+    return None if replay.row_times is None else replay.row_times[span]
 
 
 def _sources(span: slice) -> Sources:

@@ -1,0 +1,84 @@
+"""Keeps the corrected labels that a rollback would lose, and has them learned again after it.
+
+A correction is learned as the difference from the event's first label. So it is kept only if that first label is in the
+last good state, the guard's copy of the model from when all was well. Otherwise a rollback takes both.
+"""
+
+from typing import Self
+
+import numpy as np
+
+from ...model.arrays import Array, State, nest, section
+from ...model.logged import LoggedPredictions
+from ..labels.corrections import label_changes
+from ..sources import Sources
+from ..stage import Context, Review, Stage
+
+_MOST_KEPT = 32_768  # corrections, the latest; it bounds the memory, and what each version writes
+_NO_SOURCES = Sources.nowhere(0)
+
+
+class KeptCorrections(Stage):
+    name = "kept_corrections"
+    immutable_state = True
+
+    def __init__(self, context: Context, state: State) -> None:
+        saved = section(state, "rows")
+        self._kept = LoggedPredictions(**saved) if saved else None
+        # By partition, the lowest offset that was learned since the last good state.
+        self._lowest: dict[int, int] = dict(state["lowest"].tolist()) if "lowest" in state else {}
+        self._lost: LoggedPredictions | None = None  # from a rollback until the review that follows it
+
+        # A mini-batch's sources. They count only from its review, which comes after the guard's `keep`.
+        self._event_sources = _NO_SOURCES
+        self._corrected_sources = _NO_SOURCES
+
+    @classmethod
+    def start(cls, context: Context, state: State) -> Self | None:
+        """The stage, or None without a guard, since nothing is then rolled back."""
+        return cls(context, state) if context.model.settings.guard else None
+
+    def state(self) -> State:
+        lowest = np.array(sorted(self._lowest.items()), np.int64).reshape(-1, 2)
+        return nest(rows=self._kept.state() if self._kept else {}) | {"lowest": lowest}
+
+    def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
+        self._event_sources = sources
+
+    def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
+        self._corrected_sources = sources.corrections()
+
+    def review(self, batch: LoggedPredictions) -> Review:
+        """Keep the batch's corrections of older events. After a rollback, ask for the lost ones to be learned again."""
+        self._note_learned(self._event_sources)
+        places = label_changes(batch).places
+        if len(places) and len(self._corrected_sources):  # those that are learned again have no sources, and all stay
+            places = places[self._are_older(self._corrected_sources)]
+        if len(places):
+            pieces = [self._kept, batch[places]] if self._kept else [batch[places]]
+            self._kept = LoggedPredictions.join(pieces)[-_MOST_KEPT:].replace()
+        self._event_sources = _NO_SOURCES
+        self._corrected_sources = _NO_SOURCES
+        lost = self._lost
+        self._lost = None
+        return Review(batch, learn_again=lost)
+
+    def _note_learned(self, sources: Sources) -> None:
+        for partition in np.unique(sources.partitions).tolist():
+            lowest = int(sources.offsets[sources.partitions == partition].min())
+            self._lowest[partition] = min(lowest, self._lowest.get(partition, lowest))
+
+    def _are_older(self, sources: Sources) -> Array:
+        """bool [n]: which of these learned events are surely in the last good state."""
+        older = np.ones(len(sources), bool)
+        for partition, lowest in self._lowest.items():
+            older &= (sources.partitions != partition) | (sources.offsets < lowest)
+        return older
+
+    def keep(self) -> None:
+        self._kept = None
+        self._lowest = {}
+
+    def roll_back(self, undone: int) -> None:
+        self._lost = self._kept
+        self._kept = None
