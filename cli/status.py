@@ -13,6 +13,7 @@ _TITLES = {
     "learner": "Learner",
     "behind": "Behind by",
     "against_frozen": "Quality",
+    "floor": "Mixture",
     "quantiles": "Quantiles",
     "choices": "Choices",
     "served": "Served",

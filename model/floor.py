@@ -30,6 +30,11 @@ _LARGEST_RESIDUAL = 1e3  # standard deviations, so that one absurd forecast is s
 _SWEEPS = 32  # over the pairs of weights; three weights settle in far fewer
 
 
+class PredictorScore(NamedTuple):
+    weight: float
+    loss: float  # on recent settled events, as the task reports it. NaN before there are any
+
+
 class Evidence(NamedTuple):
     """Weighted sums over events."""
 

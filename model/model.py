@@ -10,6 +10,7 @@ only predicts, and gets the changes between versions as deltas.
 """
 
 import copy
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
 from .features.layout import Layout
-from .floor import INIT_SCORE, LIGHTGBM, MODEL, PREDICTORS, Evidence, Floor
+from .floor import INIT_SCORE, LIGHTGBM, MODEL, PREDICTORS, Evidence, Floor, PredictorScore
 from .forward_pass import ForwardPass, PassRows
 from .logged import LoggedPredictions
 from .offsets import offset_rows
@@ -386,6 +387,12 @@ class Model:
             model.learn(logged)
         model.weigh_predictors()
         model.for_serving()
+
+    def predictor_scores(self) -> dict[str, PredictorScore]:
+        """The weight and the recent loss of each of the floor's predictors. Empty if the model is the only one."""
+        scores = map(PredictorScore, self.floor.weights.tolist(), self.floor.scores(self.task).tolist())
+        present = dict(itertools.compress(zip(PREDICTORS, scores, strict=True), self.predictors))
+        return present if len(present) > 1 else {}
 
     def stacker_weights(self) -> dict[str, float]:
         return dict(zip(first_weights(self._parts, self.schema), self._stacker.weights.tolist(), strict=True))

@@ -136,6 +136,7 @@ class LearningSession(Session):
         self._join = LabelJoin(settings, version.header.origin, version.logs, options.free_bytes, options.final_labels)
         self._join.counts = self.progress.join
         self._join.guarded = self.model.settings.guard
+        self._join.gives_expired = self.quantiles is not None
         lost = self._join.lost
         self.damaged = lost["events"] | lost["held"] | lost["labels"]
         lost_labels = sum(lost["labels"].values())

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...model.arrays import Array
-from .delays import BIN_WIDTH, DelayModel
+from .delays import BIN_WIDTH, BINS, DelayModel
 
 _BINS_PER_INTERVAL = 5  # of the delays' histogram, in one interval of the life table: an eighth in the logarithm
+_WIDTH = _BINS_PER_INTERVAL * BIN_WIDTH
 _LAST_INTERVALS = 3  # whose hazard is taken to go on beyond the oldest event: more are steadier, and less recent
 _FURTHER_INTERVALS = 12  # for which it goes on, to 4.5 times that age. What is left then is taken never to come
 
@@ -27,12 +28,9 @@ class Imputed(NamedTuple):
 def imputed(delays: DelayModel, labelled: float, ages: Array, stride: float = 1.0) -> Imputed:
     """Impute the labels of open events of these `ages`. Each stands for `stride` events, beside `labelled` others."""
     intercept, slope, explained = delays.label_line()
-    width = _BINS_PER_INTERVAL * BIN_WIDTH
-    labels = delays.seconds[0].reshape(-1, _BINS_PER_INTERVAL).sum(axis=1)
-    labels *= labelled / max(labels.sum(), 1e-300)
-    intervals = np.minimum(np.log1p(np.maximum(ages, 0)) / width, len(labels) - 1).astype(int)
-    hazards = _hazards(labels, stride * np.bincount(intervals, minlength=len(labels)))
-    middles = np.expm1(width * (np.arange(len(hazards)) + 0.5))
+    intervals = _intervals(ages)
+    hazards = _hazards(delays, labelled, stride * np.bincount(intervals))
+    middles = np.expm1(_WIDTH * (np.arange(len(hazards)) + 0.5))
 
     # Backwards through the table: for an event that is open at an interval's start, the chance and the expected delay.
     chances = np.zeros(len(hazards) + 1)
@@ -46,13 +44,39 @@ def imputed(delays: DelayModel, labelled: float, ages: Array, stride: float = 1.
     return Imputed(intercept + slope * expected_delays, comes * explained)
 
 
-def _hazards(labels: Array, open_events: Array) -> Array:
+def drawn_labels(delays: DelayModel, labelled: float, expired: float, wait: float, draws: Array) -> Array:
+    """A likely label for each event whose `wait` has ended without one, by uniform `draws` [n, 2].
+
+    It is NaN where none would have come, or as often as the delay says nothing of the label. So far `labelled` events
+    have got their labels, and `expired` have not.
+    """
+    intercept, slope, explained = delays.label_line()
+    last_interval = int(_intervals(np.array([wait]))[0])
+    hazards = _hazards(delays, labelled, np.append(np.zeros(last_interval), expired))[last_interval:]
+    come_by_then = np.append(0, 1 - np.cumprod(1 - hazards))
+    further_intervals = np.interp(draws[:, 0], come_by_then, np.arange(len(come_by_then)), right=np.nan)
+    labels = intercept + slope * wait * np.exp(_WIDTH * further_intervals)
+    return np.where(draws[:, 1] < explained, labels, np.nan)
+
+
+def _intervals(ages: Array) -> Array:
+    """The interval of the life table that each age is in."""
+    return np.minimum(np.log1p(np.maximum(ages, 0)) / _WIDTH, BINS // _BINS_PER_INTERVAL - 1).astype(int)
+
+
+def _hazards(delays: DelayModel, labelled: float, open_events: Array) -> Array:
     """For each interval of age, the chance that an event which is open at its start gets its label within it.
 
-    `labels` and `open_events` count those in each interval. The result goes on beyond the oldest of them.
+    `open_events` counts those in each interval, beside `labelled` others. The result goes on beyond the oldest of all.
     """
+    labels = delays.seconds[0].reshape(-1, _BINS_PER_INTERVAL).sum(axis=1)
+    labels *= labelled / max(labels.sum(), 1e-300)
+    open_events = np.pad(open_events, (0, len(labels) - len(open_events)))
     leaving = np.trim_zeros(labels + open_events, "b")
     labels = labels[: len(leaving)]
     at_risk = leaving[::-1].cumsum()[::-1] - open_events[: len(leaving)] / 2
     last_hazard = labels[-_LAST_INTERVALS:].sum() / at_risk[-_LAST_INTERVALS:].sum()
-    return np.append(labels / at_risk, np.full(_FURTHER_INTERVALS, last_hazard))
+    hazards = np.append(labels / at_risk, np.full(_FURTHER_INTERVALS, last_hazard))
+    # The oldest open events have lived through only a part of their interval, so its own hazard is too low.
+    hazards[len(leaving) - 1] = max(hazards[len(leaving) - 1], last_hazard)
+    return hazards

@@ -18,7 +18,7 @@ from ...model.data.sampling import draws
 from ...model.data.schema import Rows, Schema
 
 BIN_WIDTH = 0.025  # in the logarithm, so a delay is known to 2.5%
-_BINS = 1400  # they span a ratio of e to the 35th
+BINS = 1400  # they span a ratio of e to the 35th
 _LEAST_LOG_FACTOR = -14.0  # at which the factors' axis begins: about a second, beside a scale of two weeks
 _MOST_CATEGORIES = 32  # of a column that get a scale each: more fit closer, on fewer labels each
 _PRIOR_LABELS = 10.0  # a category's scale starts from that of all, which counts as this many
@@ -64,9 +64,9 @@ class DelayModel:
             column=np.array([_NO_COLUMN]),
             categories=np.zeros(0, np.uint64),
             scales=np.zeros((classes, 2)),
-            factors=np.zeros((classes, _BINS)),
-            places=np.zeros((classes, _BINS)),
-            seconds=np.zeros((classes, _BINS)),
+            factors=np.zeros((classes, BINS)),
+            places=np.zeros((classes, BINS)),
+            seconds=np.zeros((classes, BINS)),
             waits=np.full(2, np.nan),
         )
 
@@ -195,7 +195,7 @@ class DelayModel:
         """Where these delays lie on the factors' axis, for labels of `classes`: by default, the rows' labels."""
         scales = self._scales(self._classes(rows) if classes is None else classes, rows)
         log_factors = np.log((1 + np.maximum(delays, 0)) / scales)
-        return ((log_factors - _LEAST_LOG_FACTOR) / BIN_WIDTH).clip(0, _BINS - 1e-6)
+        return ((log_factors - _LEAST_LOG_FACTOR) / BIN_WIDTH).clip(0, BINS - 1e-6)
 
     def add(self, rows: Rows, delays: Array, now: float) -> None:
         """Count the delays of rows whose labels have come by the time `now`. Older ones fade as the stream goes on.
@@ -216,7 +216,7 @@ class DelayModel:
         classes = self._classes(rows)
         delays = np.maximum(delays, 0)
         within_bins, factor_bins = np.modf(self._positions(rows, delays))
-        delay_bins = np.minimum(np.log1p(delays) / BIN_WIDTH, _BINS - 1)
+        delay_bins = np.minimum(np.log1p(delays) / BIN_WIDTH, BINS - 1)
         np.add.at(self.factors, (classes, factor_bins.astype(int)), weights)
         np.add.at(self.places, (classes, factor_bins.astype(int)), weights * within_bins)
         np.add.at(self.seconds, (classes, delay_bins.astype(int)), weights)
@@ -263,7 +263,7 @@ class DelayModel:
 
     def _shares_below(self, label: int, positions: Array) -> Array:
         """The share of that class's factors that lie below each of the positions."""
-        return np.interp(positions, np.arange(_BINS + 1), _cdf(self.factors[label]))
+        return np.interp(positions, np.arange(BINS + 1), _cdf(self.factors[label]))
 
     def quantiles(self, label: int, shares: Array) -> Array:
         """The seconds within which these `shares` of that class's labels come."""
@@ -303,7 +303,7 @@ class DelayModel:
 
     def _delays_at(self, label: int, rows: Rows, ranks: Array) -> Array:
         """How long a label of that class would take for each row, if it had that rank among its class."""
-        bins = _inverse(_cdf(self.factors[label]), ranks).astype(int).clip(max=_BINS - 1)
+        bins = _inverse(_cdf(self.factors[label]), ranks).astype(int).clip(max=BINS - 1)
         # Exactly, where the label comes on a known day: else a new month's first labels would be of one class.
         within_bins = self.places[label, bins] / np.maximum(self.factors[label, bins], 1e-300)
         factors = np.exp(_LEAST_LOG_FACTOR + BIN_WIDTH * (bins + within_bins))

@@ -80,6 +80,7 @@ class Joined:
     learnable_at: Array | None = None  # of the labelled: when each one's label came, or its wait or its hold ended
     held: Array = field(default_factory=lambda: np.zeros(0, rules.NOTE))  # labels whose events sit out their wait
     corrections: Labelled | None = None  # to be learned too: they make up for the labels that these events had first
+    expired: LoggedPredictions | None = None  # events whose waits have ended without a label, if they are asked for
     unseen: Array | None = None  # the ids of events that are now known not to have been shown
     duplicates: Array | None = None  # bool, for each event that was added
     more: bool = False  # further waits are due to end
@@ -130,6 +131,7 @@ class LabelJoin:
         self._capacity = Capacity(settings.max_waiting, free_bytes, self._matcher.most_of_a_kind)
         self._health = JoinHealth(settings, origin.schema, self._default)
         self.counts = JoinCounts()  # its owner replaces them with those that it saves
+        self.gives_expired = False  # whether it reads the expired events back, for a stage that counts them
         self.guarded = False  # whether a guard rolls back what is learned while the join mislabels
 
     def _restore_index(self) -> None:
@@ -293,6 +295,9 @@ class LabelJoin:
         joined.outcomes["expired"] -= counts[rules.REVIVED]
         if counts[rules.UNSEEN]:
             joined.unseen = notes["id"][what == rules.UNSEEN]
+        if counts[rules.EXPIRED] and self.gives_expired:
+            expired = self._fetch(self._events, notes["event"][what == rules.EXPIRED], predict)
+            joined.expired = expired.logged if expired else None
         if counts[rules.HELD]:
             joined.held = notes[what == rules.HELD]
         if counts[rules.FOUND] or counts[rules.CORRECTED] or counts[rules.STRAY]:

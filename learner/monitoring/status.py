@@ -8,6 +8,7 @@ A version is a saved state of the model and of the stream's progress. The lease 
 the learner lives.
 """
 
+import math
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -72,6 +73,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "behind": _behind(note),
         **_several_learners(note),
         "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
+        **_floor(version),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
@@ -199,6 +201,21 @@ def _choices(
     if has_default_labels and frozen_predictions is not None:
         return unshown_hint(model, events, frozen_predictions)
     return {}
+
+
+def _floor(version: Version) -> dict[str, Any]:
+    """The entry on the predictors that the published prediction is mixed of, with their weights and recent losses."""
+    model = model_of(version)
+    scores = model.predictor_scores()
+    if not scores:
+        return {}
+    predictors = {}
+    texts = []
+    for name, (weight, loss) in scores.items():
+        is_known = not math.isnan(loss)
+        predictors[name] = {"weight": weight, "loss": loss if is_known else None}
+        texts.append(f"{name} {weight:.0%}" + (f" ({model.task.loss.title} {loss:.4g})" if is_known else ""))
+    return {"floor": {"predictors": predictors, "text": ", ".join(texts)}}
 
 
 def _streamed_events(saved: State) -> LoggedPredictions | None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...model.arrays import Array, State, copied, section
 from ...model.correction.signals import filter_rows
+from ...model.data.sampling import draws
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
 from ...model.features.numbers import Numbers
@@ -24,8 +25,10 @@ from ...model.model import Model
 from ...store.models import model_of
 from ...store.version import Version
 from ..answer import Answer, Arrival
+from ..labels.censoring import drawn_labels
 from ..labels.corrections import label_changes
-from ..stage import Context, Stage
+from ..labels.slow_outcomes import SlowOutcomes
+from ..stage import Context, JoinNews, Stage, optional
 from .calibration import Sample
 from .conformal import CENTRE, KEY, OFFSETS, ROWS, SPREAD, Conformal, bounds
 from .fading_counts import FadingCounts
@@ -68,6 +71,7 @@ def coverage(state: State) -> dict[str, float]:
 
 class Quantiles(Stage):
     name = "quantiles"
+    _slow_outcomes = optional(SlowOutcomes)
 
     def __init__(
         self, levels: tuple[float, ...], model: Model, version: Version, learner: Context | None = None
@@ -263,6 +267,23 @@ class Quantiles(Stage):
         if not self._learner or self._learner.progress.paused:
             return _no_labels(logged)
         return np.where(logged.weights > 0, logged.labels, np.nan)
+
+    def note_join(self, news: JoinNews) -> None:
+        """Count the events whose waits have ended, each with a label that is drawn from beyond the wait.
+
+        Where the label is a duration, those are the longest. The quantiles would else cover too few, and not know it.
+        """
+        expired = news.joined.expired
+        delays = self._slow_outcomes.delays if self._slow_outcomes else None
+        if not (expired and delays and self._learner):
+            return
+        progress = self._learner.progress
+        earlier = progress.outcomes["expired"]
+        serials = earlier + np.arange(len(expired))
+        uniform = np.column_stack([draws(2 * serials), draws(2 * serials + 1)])
+        labelled = progress.label_outcomes["joined"]
+        labels = drawn_labels(delays, labelled, earlier + len(expired), self._learner.join.label_wait, uniform)
+        self.note_labels(expired.replace(labels=labels), None)
 
     def note_labels(self, logged: LoggedPredictions, serials: Array | None) -> None:
         """Set late labels, or corrections of them, against the quantiles that their events were given, and learn."""

@@ -34,13 +34,14 @@ _LEAF_ROWS = 20  # at least, as is LightGBM's default
 _FEWEST_LEAVES = 20  # that a small table must have rows for, so its leaves may be smaller
 _REFIT_FEATURE_SHARE = 0.6  # for each tree: fewer are quicker, and make each tree weaker
 
-_HELD_OUT_BLOCKS = 40  # into which the fallback's rows are cut
-_HELD_OUT_ONE_IN = 8  # of those blocks: holding out more gives a surer count of rounds, for trees of fewer rows
+_HELD_OUT_BLOCKS = 15  # into which the fallback's rows are cut: more and shorter ones reward learning a regime by heart
+_HELD_OUT_ONE_IN = 5  # of those blocks: holding out more gives a surer count of rounds, for trees of fewer rows
 _ROWS_PER_LEAF = 1000  # of the table, for each leaf that a tree of the fallback may have
 _FEWEST_FALLBACK_LEAVES = 15
 _FALLBACK_LEAF_ROWS = 40  # at least. This and the next two keep it from learning rare categories by heart
 _FALLBACK_L2 = 10.0
-_CATEGORY_SMOOTHING = 30.0  # rows
+_CATEGORY_SMOOTHING = 30  # rows. LightGBM never splits off a category with far fewer
+_LEAST_COVERED_SHARE = 0.6  # of the rows, by categories that it can split off. Else it gets the column's label means
 _FALLBACK_ROUNDS_FACTOR = 4  # times the teacher's rounds, shared among the outputs: more fit closer, and predict slower
 
 _TRIAL_ROUNDS = 25  # these three make a trial quick rather than accurate
@@ -133,8 +134,8 @@ class _FallbackFit:
         self, examples: ReplayExamples, layout: Layout, task: Task, settings: ModelSettings, quick: bool
     ) -> None:
         self._task = task
-        self._known_values, wholly_known = commonest(examples.categories)
-        self._hidden = layout.hidden_from_fallback(wholly_known)
+        self._known_values, covered_shares = commonest(examples.categories, least_rows=_CATEGORY_SMOOTHING // 2)
+        self._hidden = layout.hidden_from_fallback(by_id=covered_shares >= _LEAST_COVERED_SHARE)
         inputs = plain_inputs(examples.dense, examples.categories, self._hidden, self._known_values)
         self._parameters = _fallback_parameters(inputs, task, settings, quick)
         self._rows = _dataset(Examples(inputs, examples.targets, examples.weights))

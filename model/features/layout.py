@@ -251,12 +251,13 @@ class Layout:
         """bool [features]: the dense features that the fallback's trees must not see.
 
         Those are all that tell of recent events, the entity features among them, and the label statistics of each
-        categorical column that the trees read directly, as `by_id` [columns] says.
+        categorical column that the trees read directly, as `by_id` [columns] says. Frequencies would tell the time.
         """
         categories, span = self.locate(Categories)
         read_by_id = set(itertools.compress(categories.fields, by_id))
+        is_hidden = [feature.column in read_by_id or feature.detail == "frequency" for feature in categories.features]
         hidden = self.recent.copy()
-        hidden[span] |= np.array([feature.column in read_by_id for feature in categories.features], bool)
+        hidden[span] |= np.array(is_hidden, bool)
         with suppress(LookupError):
             _, entity_features = self.locate(Remembered)
             hidden[entity_features] = True

@@ -151,7 +151,11 @@ class Forest:
 
     def scores(self, dense: Array) -> Array:
         """Raw scores [n, outputs]."""
-        return _add_leaves(self.leaves(dense), self.values, self.outputs)
+        return self.scores_at(self.leaves(dense))
+
+    def scores_at(self, leaves: Array) -> Array:
+        """Raw scores [n, outputs] of the rows that end at these `leaves` [trees, n]."""
+        return _add_leaves(leaves, self.values, self.outputs)
 
     def gain_by_feature(self, trees: Array, feature_count: int) -> Array:
         """[features]: the gain of the splits on each feature, summed over the `trees` with these numbers."""

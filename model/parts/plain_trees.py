@@ -15,9 +15,9 @@ from ..compiled import compiled
 from ..features.layout import Layout
 from .forest import LEFT, RIGHT, Forest, branch
 
-MOST_CATEGORIES = 255  # of a column; any other is read as missing, which goes right at every split
+MOST_CATEGORIES = 1023  # of a column; any other is read as missing, which goes right at every split
 NO_CATEGORY = np.iinfo(np.uint32).max  # fills the unused places in `known`
-SET_BYTES = 32  # of a set of codes, with a bit for each
+_BLOCK_ROWS = 256  # that descend together; the inputs of many more would not stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class PlainTrees:
 
     forest: Forest  # at a split on a category, the threshold is a row of `goes_left`
     hidden: Array  # bool [dense features]: read as missing
-    known: Array  # [columns, MOST_CATEGORIES]: sorted. A category's code is its place here
-    goes_left: Array  # uint8 [splits on categories, SET_BYTES]: a bit for each code
+    known: Array  # [columns, codes]: sorted. A category's code is its place here
+    goes_left: Array  # uint8 [splits on categories, bytes]: a bit for each code
 
     @classmethod
     def from_lightgbm(cls, model_text: str, outputs: int, hidden: Array, known: Array) -> "PlainTrees":
@@ -38,7 +38,7 @@ class PlainTrees:
         for boundaries, words in re.findall("\ncat_boundaries=(.*)\ncat_threshold=(.*)", model_text):
             inner_boundaries = np.array(boundaries.split(), int)[1:-1]
             sets += np.split(np.array(words.split(), "<u4"), inner_boundaries)
-        goes_left = np.zeros((len(sets), SET_BYTES // 4), "<u4")
+        goes_left = np.zeros((len(sets), max(map(len, sets), default=1)), "<u4")
         for row, words in zip(goes_left, sets, strict=True):
             row[: len(words)] = words
         on_category = forest.features >= len(hidden)
@@ -77,21 +77,26 @@ class PlainTrees:
         """Raw scores [n, outputs], for the dense features and the categories' hashes [n, columns]."""
         forest = self.forest
         inputs = plain_inputs(dense, categories, self.hidden, self.known)
-        nodes = forest.features, forest.thresholds, forest.children, forest.values
-        return _scores(inputs, len(self.hidden), self.goes_left, forest.roots, forest.outputs, *nodes)
+        goes_left = self.goes_left if len(self.goes_left) else np.zeros((1, 1), np.uint8)  # as every split reads it
+        nodes = forest.features, forest.thresholds, forest.children
+        leaves = _descend(inputs, len(self.hidden), goes_left, forest.roots, forest.depths, *nodes)
+        return forest.scores_at(leaves)
 
 
-def commonest(categories: Array) -> tuple[Array, Array]:
-    """Choose the `known` categories from hashes [n, columns]. Also returns whether each column has no others."""
+def commonest(categories: Array, least_rows: int) -> tuple[Array, Array]:
+    """Choose the `known` categories from hashes [n, columns]: the commonest of those that have `least_rows`.
+
+    Also returns the share of the rows that they cover in each column.
+    """
     known = np.full((categories.shape[1], MOST_CATEGORIES), NO_CATEGORY, np.uint32)
-    is_complete = np.zeros(len(known), bool)
+    covered_shares = np.zeros(len(known))
     for column, hashes in enumerate(categories.T):
         distinct, counts = np.unique(hashes, return_counts=True)
-        commonest_first = np.argsort(-counts, kind="stable")
-        kept = np.sort(distinct[commonest_first[:MOST_CATEGORIES]])
-        known[column, : len(kept)] = kept
-        is_complete[column] = len(kept) == len(distinct)
-    return known, is_complete
+        commonest_first = np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]
+        kept = commonest_first[counts[commonest_first] >= least_rows]
+        known[column, : len(kept)] = np.sort(distinct[kept])
+        covered_shares[column] = counts[kept].sum() / len(hashes)
+    return known, covered_shares
 
 
 def plain_inputs(dense: Array, categories: Array, hidden: Array, known: Array) -> Array:
@@ -107,44 +112,43 @@ def _inputs(dense: Array, categories: Array, hidden: Array, known: Array) -> Arr
         for feature in range(len(hidden)):
             inputs[row, feature] = np.nan if hidden[feature] else dense[row, feature]
         for column in range(len(known)):
-            place = min(np.searchsorted(known[column], categories[row, column]), MOST_CATEGORIES - 1)
+            place = min(np.searchsorted(known[column], categories[row, column]), known.shape[1] - 1)
             inputs[row, len(hidden) + column] = place if known[column, place] == categories[row, column] else np.nan
     return inputs
 
 
-@compiled(inline="always")
-def _category_branch(goes_left: Array, split: int, code: float) -> np.uint8:
-    """LEFT if the code's bit is set in that split's row of `goes_left`. Any other code, or none, goes RIGHT."""
-    if np.isnan(code):
-        return np.uint8(RIGHT)
-    byte = goes_left[split, int(code) >> 3]
-    bit = (byte >> (int(code) & 7)) & 1
-    return np.uint8(LEFT if bit else RIGHT)
-
-
 @compiled(nogil=True)
-def _scores(
+def _descend(
     inputs: Array,
     first_code: int,
     goes_left: Array,
     roots: Array,
-    outputs: Array,
+    depths: Array,
     features: Array,
     thresholds: Array,
     children: Array,
-    values: Array,
 ) -> Array:
-    """Scores [n, outputs], by walking each row down each tree. The inputs from `first_code` on are categories."""
-    scores = np.zeros((len(inputs), outputs.max() + 1))
-    for tree in range(len(roots)):
-        for row in range(len(inputs)):
-            node = np.uint32(roots[tree])
-            while children[node, LEFT] != node:
-                value = inputs[row, features[node]]
-                if features[node] < first_code:
-                    side = branch(value, thresholds[node])
-                else:
-                    side = _category_branch(goes_left, int(thresholds[node]), value)
-                node = children[node, side]
-            scores[row, outputs[tree]] += values[node]
-    return scores
+    """The leaves [trees, n] of the rows of `inputs`, whose columns from `first_code` on are the categories' codes.
+
+    Many rows go down a tree level by level, and each step works out both kinds of split, so that nothing jumps.
+    """
+    codes = 8 * goes_left.shape[1]
+    nodes = np.empty((len(roots), len(inputs)), np.uint32)
+    for start in range(0, len(inputs), _BLOCK_ROWS):
+        block = inputs[start : start + _BLOCK_ROWS]
+        for tree in range(len(roots)):
+            reached = nodes[tree, start : start + _BLOCK_ROWS]
+            for row in range(len(block)):
+                reached[row] = roots[tree]
+            for _ in range(depths[tree]):
+                for row in range(len(block)):
+                    node = reached[row]
+                    value = block[row, features[node]]
+                    on_category = features[node] >= first_code
+                    has_bit = on_category & (value < codes)  # never for NaN
+                    code = np.uint32(value if has_bit else 0)
+                    split = np.uint32(thresholds[node] if on_category else 0)
+                    is_in_set = has_bit & (goes_left[split, code >> 3] >> (code & 7) & 1 == 1)
+                    side_of_category = np.uint8(LEFT if is_in_set else RIGHT)
+                    reached[row] = children[node, side_of_category if on_category else branch(value, thresholds[node])]
+    return nodes

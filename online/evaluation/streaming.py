@@ -96,7 +96,8 @@ def _events(replay: Replay, event_times: Array, span: slice) -> tuple[Rows, Sour
     """The rows of `span` as events without labels, with their offsets, ids and times."""
     numbers = np.arange(span.start, span.stop)
     stamps = Stamps.numbered(numbers, event_times[span])
-    stamps.ids[np.isinf(replay.settled_times[span])] = NO_ID  # so that a repeat gets no default label
+    if replay.true_labels is not None:
+        stamps.ids[np.isinf(replay.settled_times[span])] = NO_ID  # so that a repeat gets no default label
     return replay.rows[span].replace(labels=np.full(len(numbers), np.nan)), _sources(span), stamps
 
 

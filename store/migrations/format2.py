@@ -15,7 +15,7 @@ from ...model.fallback import new_fallback_state
 from ...model.features.decoding import RowDecoder
 from ...model.features.layout import Layout
 from ...model.parts.forest import Forest
-from ...model.parts.plain_trees import MOST_CATEGORIES, NO_CATEGORY, SET_BYTES, PlainTrees
+from ...model.parts.plain_trees import MOST_CATEGORIES, NO_CATEGORY, PlainTrees
 from ..version import Version
 from .format3 import with_salts
 from .renaming import renamed
@@ -104,7 +104,7 @@ def _fallback(blueprint: Blueprint, layout: Layout, state: State) -> State:
         forest=Forest(**section(state, "trees.forest")),
         hidden=layout.recent,
         known=np.full((len(blueprint.schema.category_names), MOST_CATEGORIES), NO_CATEGORY, np.uint32),
-        goes_left=np.zeros((0, SET_BYTES), np.uint8),  # the teacher has no split on a category
+        goes_left=np.zeros((0, 1), np.uint8),  # the teacher has no split on a category
     )
     weight = (weighted + _PRIOR_WEIGHT * _PRIOR_CURVATURE) / (curvature + _PRIOR_CURVATURE)
     return new_fallback_state() | nest(trees=trees.state()) | {"first_weight": np.clip([weight], 0, _LARGEST_WEIGHT)}

@@ -45,6 +45,19 @@ def _series(sample: Sample) -> tuple[str, ...]:
     return sample.name, *sample.labels.values()
 
 
+def _floor_metrics(model: Model) -> Iterator[Metric]:
+    """Gauges of the weight and the loss of each predictor that the floor mixes."""
+    predictors = model.predictor_scores()
+    if not predictors:
+        return
+    weights = {name: score.weight for name, score in predictors.items()}
+    about = "Each predictor's share of the published prediction."
+    yield by_label(GaugeMetricFamily, "deepgbm_predictor_weight", about, "predictor", weights)
+    losses = {name: score.loss for name, score in predictors.items()}
+    about = "Each predictor's loss on recent settled events."
+    yield by_label(GaugeMetricFamily, "deepgbm_predictor_loss", about, "predictor", losses)
+
+
 class LearnerMetrics:
     def __init__(
         self, session: Callable[[], LearningSession], fence: Fence, checkpointer: Checkpointer, store: VersionStore
@@ -87,6 +100,7 @@ class LearnerMetrics:
         for labels, value in ({(kind, ""): 0 for kind in KINDS} | ongoing).items():
             changed.add_metric(labels, value)
         yield changed
+        yield from _floor_metrics(vitals.model)
         ratio = vitals.loss_ratio
         if ratio is not None:
             yield GaugeMetricFamily("deepgbm_loss_drift_ratio", "The recent loss over the usual loss.", ratio)
