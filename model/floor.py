@@ -18,7 +18,7 @@ from .compiled import compiled
 from .data.schema import Rows
 from .task import Task
 
-PREDICTORS = "model", "lightgbm", "init_score"
+PREDICTORS: tuple[str, ...] = ("model", "lightgbm", "init_score")
 MODEL, LIGHTGBM, INIT_SCORE = range(3)
 
 _HALF_LIFE_EVENTS = 4096.0  # of the evidence: it sets a weight to about 0.1, whose error costs 0.01% of the loss
@@ -113,8 +113,10 @@ class Floor:
         """Set the weights of those that the mask `present` marks. Trees that `may_rest` get 0 if they gain little."""
         evidence = self._evidence()
         events = float(evidence.events[0])
-        dispersion = evidence.products.diagonal()[present].min() / events if events else 0.0
-        deviances = evidence.products / dispersion if dispersion else evidence.products
+        deviances = evidence.products
+        least_squares = deviances.diagonal()[present].min()
+        if task.loss.free_variance and least_squares:  # the best predictor's errors give the label's variance
+            deviances = deviances * events / least_squares
         prior = _PRIOR_SHARES * present / (_PRIOR_SHARES @ present)
         self.weights, best = _best_weights(deviances, prior, present)
         if not (may_rest and self.weights[LIGHTGBM]):

@@ -276,7 +276,7 @@ class DelayModel:
         none is favoured. None if the classes' delays are alike, so that all rows are settled as their labels come.
         """
         known = self.known
-        is_held = _draws_for(rows, salt=1) < self._chance_of_unlike_delays()
+        is_held = _draws_for(rows, salt=1) < self._held_share()
         if not is_held.any():
             return None
         settling = delays.copy()
@@ -289,8 +289,11 @@ class DelayModel:
                     settling[members] = np.maximum(settling[members], self._delays_at(other, of_class, ranks))
         return settling
 
-    def _chance_of_unlike_delays(self) -> float:
-        """The posterior chance that some class comes sooner than the others, by the Kolmogorov-Smirnov statistic."""
+    def _held_share(self) -> float:
+        """The share of the labels to hold: by how much it is likelier than not that some class comes sooner.
+
+        The evidence is the Kolmogorov-Smirnov statistic of each class's delays against those of all the others.
+        """
         if len(self.known) < 2:
             return 0.0
         by_delay = self.seconds[self.known].cumsum(axis=1)
@@ -299,7 +302,8 @@ class DelayModel:
         other_counts = of_others[:, -1]
         gaps = np.abs(by_delay / counts[:, None] - of_others / other_counts[:, None]).max(axis=1)
         nats = (2 * gaps**2 / (1 / counts + 1 / other_counts)).max()
-        return float(1 / (1 + np.exp(_UNLIKE_DELAYS_NATS - nats)))
+        chance = 1 / (1 + np.exp(_UNLIKE_DELAYS_NATS - nats))
+        return float(max(2 * chance - 1, 0))
 
     def _delays_at(self, label: int, rows: Rows, ranks: Array) -> Array:
         """How long a label of that class would take for each row, if it had that rank among its class."""

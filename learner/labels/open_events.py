@@ -85,9 +85,11 @@ def open_evidence(model: Model, events: LoggedPredictions | None) -> Evidence:
     """What imputed `events` say of the floor's predictors, for each event that the model has learned."""
     if not events or events.forecasts is None:
         return Evidence.none()
-    events = events[~np.isnan(events.forecasts[:, LIGHTGBM, 0])]
+    judged = ~np.isnan(events.forecasts[:, LIGHTGBM, 0])
+    forecasts = events.forecasts[judged]
+    events = events[judged]
     task = model.task
-    evidence = Evidence.of(task, events, events.forecasts, task.targets(events), task.weights(events))
+    evidence = Evidence.of(task, events, forecasts, task.targets(events), task.weights(events))
     return evidence.times(1 / model.counts.learned)
 
 

@@ -78,10 +78,10 @@ def weighted(count, seed, weight=1.0):
 
 def test_a_few_heavy_events_do_little_harm_in_the_stream_or_in_the_table():
     heavy, later = weighted(20, 1, 1e4).with_columns(label=1 - pl.col("label")), weighted(3000, 2)
-    snapshot = trained(weighted(3000, 0), weight="weight").first_version()
+    snapshot = trained(weighted(3000, 0), weight="weight", refit_trees=40, trees=40).first_version()
     usual = after(snapshot, later)
     assert after(snapshot, heavy, later) < 1.1 * usual
-    spoilt = trained(pl.concat([heavy, weighted(3000, 0)]), weight="weight").first_version()
+    spoilt = trained(pl.concat([heavy, weighted(3000, 0)]), weight="weight", refit_trees=40, trees=40).first_version()
     assert after(spoilt, later) < 1.1 * usual
 
 

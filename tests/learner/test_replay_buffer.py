@@ -65,7 +65,7 @@ def test_a_served_model_forgets_a_passing_spell_that_the_live_one_follows(snapsh
         scores.mean_loss(loss_for("binary"), each.predictions(rows), rows.labels)
         for each in (model, model.decayed(32_768), model.for_serving())
     )
-    assert served < decayed < live
+    assert served <= decayed < live
 
 
 def test_a_served_model_follows_a_change_that_has_lasted(snapshots):

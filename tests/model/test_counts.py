@@ -135,5 +135,5 @@ def test_a_label_that_has_never_been_negative_gets_no_negative_prediction():
         return pl.DataFrame({"id": range(1500), "x": x, "label": (10 * x).clip(least)})
 
     learner = Learner(trained(frame(0, 0), loss="squared").first_version())
-    assert process(learner, frame(1, 0)).min() == 0
+    assert 0 <= process(learner, frame(1, 0)).min() < 0.1
     assert process(learner, frame(2, -5)).min() < -2

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from deepgbm.learner.labels.index import MATCHED, SETTLED
-from deepgbm.model.arrays import section
+from deepgbm.model.arrays import nest, section, without
 from deepgbm.store.log import Log
 from deepgbm.store.migrations import upgraded
 from deepgbm.store.version import Version
@@ -14,7 +14,8 @@ OLD_CORRECTION = 4
 
 
 def from_format_3(version, arrays=None, logs=None):
-    return upgraded(Version(replace(version.header, format=3), arrays or version.arrays, logs or version.logs))
+    arrays = arrays or without(version.arrays, "slow_outcomes")
+    return upgraded(Version(replace(version.header, format=3), arrays, logs or version.logs))
 
 
 def with_label_records(version, change):
@@ -66,3 +67,17 @@ def test_a_model_that_began_in_an_earlier_format_gets_an_entry_for_each_column(s
     arrays = from_format_3(snapshot, snapshot.arrays | emptied).arrays
     for name in names:
         assert arrays[name].shape == snapshot.arrays[name].shape != emptied[name].shape
+
+
+def test_the_nowcast_keeps_its_waiting_events_and_their_labels(snapshot):
+    settings = {"label_wait": 1000, "default_label": "0"}
+    first = joined(snapshot, [event("a", 100), event("b", 101), label("a", 102)], **settings)
+    version = saved(first, snapshot)
+    today = section(version.arrays, "slow_outcomes.nowcast")
+    old = without(section(today, "sample"), "reported_at") | {"offsets": today["offsets"]}
+    old["counts"] = np.array([1, 102, 3, 0, np.nan])
+    arrays = without(version.arrays, "slow_outcomes") | nest(slow_outcomes=nest(nowcast=old))
+    session = joined(from_format_3(version, arrays), [event("c", 103, 2), label("b", 104)], **settings)
+    sample = section(saved(session, snapshot).arrays, "slow_outcomes.nowcast.sample")
+    assert np.array_equal(sample["labels"], [1, 1, np.nan], equal_nan=True)
+    assert np.array_equal(sample["reported_at"], [np.nan, 104, np.nan], equal_nan=True)
