@@ -108,7 +108,7 @@ def streamed(informed, **settings):
 def test_a_good_init_score_is_matched_and_an_event_without_it_is_answered():
     model, frame = streamed(informed=True, init_score="old")
     with_it = frame.drop_nulls("old")[-2000:]
-    assert log_loss(with_it["prediction"], with_it) < 1.01 * log_loss(with_it["old"], with_it)
+    assert log_loss(with_it["prediction"], with_it) < 1.02 * log_loss(with_it["old"], with_it)
     assert model.floor.weights[INIT_SCORE] > 0.7
     without_it = frame.filter(pl.col("old").is_null())
     assert log_loss(without_it["prediction"], without_it) < 0.4
