@@ -10,7 +10,7 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.model.losses import loss_for
 from deepgbm.model.scores import score
 from deepgbm.online.evaluation.retrained import retrained_lightgbm
-from deepgbm.online.evaluation.run import LEARNER, backtest
+from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
 
 from .hand_made import with_hand_made_features
 from .peers import with_loss
@@ -34,6 +34,10 @@ def main() -> None:
     }
     peer = with_loss(with_hand_made_features(replay), "tweedie")
     predictions["Tweedie LightGBM, hand-made features"] = retrained_lightgbm(peer, Observer(), options.seed)
+    predictions["By default, frozen"] = backtest(replay, settings, Observer()).predictions[FROZEN]
+    predictions["Poisson LightGBM, frozen"] = retrained_lightgbm(
+        with_loss(replay, "poisson"), Observer(), options.seed, times=1
+    )
     labels = replay.stream.labels
     rows = []
     for name, predicted in predictions.items():

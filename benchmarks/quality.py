@@ -11,17 +11,21 @@ import math
 import statistics
 import sys
 from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import msgspec
 import numpy as np
 import polars as pl
 
 from deepgbm.bootstrap.report import Observer
-from deepgbm.model.fallback import Fallback
+from deepgbm.model.arrays import Array
+from deepgbm.model.model import Model
 from deepgbm.online.evaluation.replay import Replay
-from deepgbm.online.evaluation.run import FROZEN, LEARNER, backtest
+from deepgbm.online.evaluation.run import LEARNER, backtest
 
 from .peers import PEERS, replay_loss
 from .tables import print_markdown
@@ -32,6 +36,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "the linear part": {"without": ["linear"]},
     "refits": {"refit_every": 0},
     "recent statistics": {"half_lives": []},
+    "the floor": {},  # it has no flag, so `predicted` takes it out
+    "entity features": {"memory": False},
     "the correction": {"correction": False},
     "GBDT2NN": {"without": ["gbdt2nn"]},
     "CatNN": {"without": ["catnn"]},
@@ -39,7 +45,6 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "DeepGBM": {"without": ["gbdt2nn", "catnn"]},
     "all but DeepGBM": {"preset": "paper"},
 }
-FALLBACK = "the fallback, when frozen"
 Table = tuple[Replay, dict[str, Any]]
 
 
@@ -73,25 +78,32 @@ def compare(tables: dict[str, Table], seeds: int, peers: list[str]) -> None:
     print_markdown(["stream", "deepgbm-stream", *peers, "ours / best peer"], rows)
 
 
+def predicted(replay: Replay, settings: dict[str, Any], variant: str) -> Array:
+    """The learning model's predictions without the mechanism `variant`."""
+    settings = settings | ABLATIONS[variant]
+    if variant == "entity features":
+        replay = replace(
+            replay, schema=msgspec.structs.replace(replay.schema, keys=()), rows=replay.rows.replace(times=None)
+        )
+    with ExitStack() as stack:
+        if variant == "the floor":
+            stack.enter_context(mock.patch.object(Model, "weigh_predictors"))
+            stack.enter_context(mock.patch.object(Model, "uses_fallback", False))
+        return backtest(replay, settings, Observer()).predictions[LEARNER]
+
+
 def ablate(tables: dict[str, Table], seeds: int, variants: list[str]) -> None:
     """Each figure is the mean loss without a mechanism, over the mean loss with it."""
     losses: dict[tuple[str, str], list[float]] = defaultdict(list)
     variants = list(dict.fromkeys(["nothing", *variants]))
     for seed, variant, name in itertools.product(range(seeds), variants, tables):
         replay, settings = tables[name]
-        found = backtest(replay, settings | ABLATIONS[variant] | {"seed": seed}, Observer()).predictions
-        predictions = {variant: found[LEARNER]}
-        if variant == "nothing":
-            with mock.patch.object(Fallback, "best_weight", return_value=0.0):
-                alone = backtest(replay, settings | {"seed": seed}, Observer()).predictions
-            predictions |= {FROZEN: found[FROZEN], FALLBACK: alone[FROZEN]}
-        for run, predicted in predictions.items():
-            loss = replay_loss(replay, predicted)
-            losses[run, name].append(loss)
-            print(seed, run, name, f"{loss:.5g}", sep="\t", file=sys.stderr)
+        loss = replay_loss(replay, predicted(replay, settings | {"seed": seed}, variant))
+        losses[variant, name].append(loss)
+        print(seed, variant, name, f"{loss:.5g}", sep="\t", file=sys.stderr)
     rows = [
-        [run, *(f"{np.mean(losses[run, name]) / np.mean(losses[base, name]):.3f}" for name in tables)]
-        for run, base in [*((variant, "nothing") for variant in variants[1:]), (FALLBACK, FROZEN)]
+        [variant, *(f"{np.mean(losses[variant, name]) / np.mean(losses['nothing', name]):.3f}" for name in tables)]
+        for variant in variants[1:]
     ]
     print_markdown(["Without", *tables], rows)
 

@@ -24,7 +24,8 @@ MODEL, LIGHTGBM, INIT_SCORE = range(3)
 _HALF_LIFE_EVENTS = 4096.0  # of the evidence: it sets a weight to about 0.1, whose error costs 0.01% of the loss
 _PRIOR_SHARES = np.array([1.0, 1.0, 2.0])  # of the predictors that are there. The user's score is proven in use
 _PRIOR_PRECISION = 5.0  # of each weight, so that all from 0 to 1 are likely enough
-_LEAST_GAIN = 0.001  # the share of the loss that the trees must save to be worth their CPU
+_LEAST_GAIN = 0.003  # the share of the loss that the trees must save to be worth their CPU
+_GAIN_TO_WAKE = 0.006  # and to get weight again after a rest. It is higher, so that chance sets off no refit
 _TRIAL_ONE_IN = 16  # updates, after which trees without weight are still asked, so that they can earn some
 _LARGEST_RESIDUAL = 1e3  # standard deviations, so that one absurd forecast is soon forgotten
 _SWEEPS = 32  # over the pairs of weights; three weights settle in far fewer
@@ -118,6 +119,7 @@ class Floor:
         if task.loss.free_variance and least_squares:  # the best predictor's errors give the label's variance
             deviances = deviances * events / least_squares
         prior = _PRIOR_SHARES * present / (_PRIOR_SHARES @ present)
+        least_gain = _LEAST_GAIN if self.weights[LIGHTGBM] else _GAIN_TO_WAKE
         self.weights, best = _best_weights(deviances, prior, present)
         if not (may_rest and self.weights[LIGHTGBM]):
             return
@@ -125,7 +127,7 @@ class Floor:
         others[LIGHTGBM] = False
         weights_of_others, without_trees = _best_weights(deviances, prior, others)
         total_deviance = events if task.loss.free_variance else 2 * evidence.losses[MODEL]
-        if without_trees - best < _LEAST_GAIN * total_deviance:
+        if without_trees - best < least_gain * total_deviance:
             self.weights = weights_of_others
 
     def scores(self, task: Task) -> Array:

@@ -1,7 +1,8 @@
 """Spaces the refits of the trees by what they gain, to save CPU.
 
 After a refit the old trees run beside the new for a while, which shows how much of the loss it has saved. The less that
-is, the greater the stretch: the factor on the usual interval between refits.
+is, the greater the stretch: the factor on the usual interval between refits. Where a class is rare, so few of its
+events come between two refits that chance would decide. Refits then keep their usual interval, and are not evaluated.
 """
 
 import logging
@@ -71,6 +72,8 @@ class RefitPace:
 
     def next_stretch(self, model: Model) -> float:
         """The factor on the interval to the next refit. It is infinite while the latest has hardly been evaluated."""
+        if model.task.rare_share:
+            return 1.0
         # Trees that were fitted beside a fast stream come late, when the next refit may already be due.
         if self._old_trees and self._statistics.events < usual_interval(model):
             return math.inf
@@ -80,7 +83,7 @@ class RefitPace:
         """Begin to evaluate a refit against the trees that it `replaced`. An unfinished evaluation is judged first."""
         if self._old_trees and self._statistics.events:
             self._judge(model)
-        self._old_trees = replaced
+        self._old_trees = None if model.task.rare_share else replaced
         self._cost = cost
 
     def note(

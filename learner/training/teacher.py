@@ -171,7 +171,6 @@ def _fallback_parameters(inputs: Array, task: Task, settings: ModelSettings, qui
     """LightGBM's parameters for the fallback. Its trees grow with the table."""
     most_leaves = settings.leaves if quick else 2 * settings.leaves + 1
     parameters = _parameters(inputs, task, settings) | {
-        "max_bin": _FINE_BINS,
         "num_leaves": min(max(len(inputs) // _ROWS_PER_LEAF, _FEWEST_FALLBACK_LEAVES), most_leaves),
         "min_data_in_leaf": int(np.clip(len(inputs) // (2 * _FEWEST_LEAVES), 2, _FALLBACK_LEAF_ROWS)),
         "cat_smooth": _CATEGORY_SMOOTHING,
@@ -182,6 +181,8 @@ def _fallback_parameters(inputs: Array, task: Task, settings: ModelSettings, qui
     if quick:
         parameters["learning_rate"] = settings.refit_learning_rate
         parameters["num_threads"] = 1
+    else:
+        parameters["max_bin"] = _FINE_BINS
     return parameters
 
 
