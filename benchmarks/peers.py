@@ -13,7 +13,7 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
 from deepgbm.model.losses import loss_of
 from deepgbm.online.evaluation.replay import Replay
-from deepgbm.online.evaluation.retrained import retrained_lightgbm
+from deepgbm.online.evaluation.retrained import best_lightgbm, retrained_lightgbm
 
 from . import vowpal
 from .hand_made import with_hand_made_features
@@ -47,7 +47,8 @@ def lightgbm_frozen(replay: Replay) -> float:
 
 
 def lightgbm_retrained(replay: Replay) -> float:
-    return replay_loss(replay, retrained_lightgbm(with_loss(replay, ""), Observer()))
+    """Where labels come late: on the known rows or on the settled ones, whichever is better."""
+    return replay_loss(replay, best_lightgbm(with_loss(replay, ""), Observer()).predictions)
 
 
 def lightgbm_with_hand_made_features(replay: Replay) -> float:
