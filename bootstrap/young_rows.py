@@ -45,11 +45,13 @@ def postpone_quick_labels(model: DelayModel, rows: Rows, arrivals: Arrivals) -> 
     assert reports is not None
     delays = _delays(arrivals.events, reports)
     timed = ~np.isnan(delays)
-    fair_delays = model.settling_delays(rows.replace(labels=reports.labels)[timed], delays[timed])
-    if fair_delays is None:
+    settling_delays = model.settling_delays(
+        rows.replace(labels=reports.labels)[timed], delays[timed], arrivals.events[timed]
+    )
+    if settling_delays is None:
         return rows, arrivals
     due = arrivals.labels.copy()
-    due[timed] = np.maximum(due[timed], arrivals.events[timed] + fair_delays)
+    due[timed] = np.maximum(due[timed], arrivals.events[timed] + settling_delays)
     too_early = timed & (due > _table_end(arrivals.events, reports))
     return rows.replace(labels=np.where(too_early, np.nan, rows.labels)), replace(arrivals, labels=due)
 

@@ -107,6 +107,15 @@ class Floor:
         """Replace what the open events say. `evidence` is scaled to how much they weigh beside one settled event."""
         self._open = evidence
 
+    @property
+    def counts_open_events(self) -> bool:
+        return bool(self._open.events[0])
+
+    def forget(self) -> None:
+        """Drop the evidence, and keep the weights until there is more."""
+        self._settled = Evidence.none()
+        self._open = Evidence.none()
+
     def _evidence(self) -> Evidence:
         return self._settled.plus(self._open.times(float(self._settled.events[0])))
 

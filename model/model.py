@@ -191,7 +191,7 @@ class Model:
     def _forecasts(self, rows: Rows, predictions: Array, plain_scores: Array | None) -> Array | None:
         """[n, predictors, outputs]: what the floor mixes, or None if there are only the model's own `predictions`.
 
-        Those stand in for a predictor that it lacks, and for a missing score of the user's.
+        Those stand in for a predictor that it lacks, and for a score of the user's that is missing or absurd.
         """
         init_score = self.schema.init_score
         if not (self.fallback.trees or init_score):
@@ -199,9 +199,9 @@ class Model:
         forecasts = predictions[:, None].repeat(len(PREDICTORS), axis=1)
         if self.fallback.trees:
             forecasts[:, LIGHTGBM] = np.nan if plain_scores is None else self.task.predictions(plain_scores, rows)
-        if init_score:
-            given = rows.numbers[:, self.schema.numeric.index(init_score)]
-            np.copyto(forecasts[:, INIT_SCORE, 0], given, where=~np.isnan(given))
+        if init_score and (rows.exposures is not None or not self.schema.exposure):  # it is for the event's exposure
+            given = rows.numbers[:, [self.schema.numeric.index(init_score)]].astype(float)
+            np.copyto(forecasts[:, INIT_SCORE], given, where=self.task.is_plausible(given, predictions, rows))
         return forecasts
 
     def mixed_with(self, logged: LoggedPredictions, corrected: Array) -> Array:
@@ -300,6 +300,7 @@ class Model:
         The parts learn the standardised label, so all that they know holds in the new unit.
         """
         self.task = self._blueprint.task = replace(self.task, label_mean=mean, label_scale=scale)
+        self.floor.forget()
 
     def learn(self, batch: LoggedPredictions) -> tuple[ReplayExamples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""

@@ -157,6 +157,17 @@ class Task:
         limit = np.maximum(least_limit, _LARGEST_SURPRISE * usual_error).astype(np.float32)
         return targets.clip(expected - limit, expected + limit)
 
+    def is_plausible(self, others: Array, predictions: Array, rows: Rows) -> Array:
+        """bool [n, outputs]: which of another model's predictions are there, and not absurdly far from ours."""
+        if self.classifies:
+            return ~np.isnan(others)
+        expected = self.scaled(predictions, rows)
+        limit = _LARGEST_SURPRISE * np.sqrt(self.dispersion)
+        if self.loss.log_link:
+            limit = limit * np.maximum(expected, 1)
+        is_near = np.abs(self.scaled(others, rows) - expected) <= limit
+        return is_near & (others >= 0) if self.nonnegative else is_near
+
     def weights(self, rows: Rows, weights: Array | None = None) -> Array:
         """The training weights [n]: weight times exposure, over the table's mean. `weights` replace those of `rows`."""
         if weights is None:

@@ -30,6 +30,7 @@ _LONG_DELAY_SHARE = np.array([0.99])  # of the labels, that come within the long
 _LEAST_MEMORY_LABELS = 1000  # of all classes: more are smoother, and follow a change later
 _ENOUGH_LABELS = 50  # of a class, before its histograms are used. Its memory is at least twice that
 _UNLIKE_DELAYS_NATS = 10.0  # the log odds against classes with unlike delays; high, as they are looked for so often
+_LARGEST_SURPRISE = 10.0  # standard deviations of a regression's label, from what its delay lets expect
 _IN_TIME_SHARE = 0.99  # of the labels, that a default label waits for: more give fewer wrong defaults, and learn later
 _WAIT_FACTOR = 1.5  # without a default label, the wait is this many times the longest delay, as the table may miss some
 _LEAST_OLD_SHARE = 0.1  # of a table's rows that count as old enough to show a delay, which caps its weight at 10
@@ -221,8 +222,23 @@ class DelayModel:
         np.add.at(self.places, (classes, factor_bins.astype(int)), weights * within_bins)
         np.add.at(self.seconds, (classes, delay_bins.astype(int)), weights)
         if len(self.scales) == 1 and rows.labels is not None:
-            terms = np.stack([np.ones(len(delays)), delays, rows.labels])
+            terms = np.stack([np.ones(len(delays)), delays, self._near_the_line(rows.labels, delays)])
             self.moments += (terms * weights) @ terms.T
+
+    def _near_the_line(self, labels: Array, delays: Array) -> Array:
+        """A regression's `labels`, with an absurd one pulled towards what its delay lets expect."""
+        intercept, slope, explained = self.label_line()
+        if not explained:
+            return labels
+        mean = self.moments[0, 2] / self.moments[0, 0]
+        mean_square = self.moments[2, 2] / self.moments[0, 0]
+        limit = _LARGEST_SURPRISE * np.sqrt(mean_square - mean**2)
+        expected = intercept + slope * delays
+        return labels.clip(expected - limit, expected + limit)
+
+    def forget_labels(self) -> None:
+        """Forget how a regression's label goes with its delay, as the labels were wrong or had another unit."""
+        self.moments[:] = 0
 
     def _fade(self, factor: float) -> None:
         for sums in (self.factors, self.places, self.seconds, self.moments):
@@ -230,7 +246,7 @@ class DelayModel:
 
     def label_line(self) -> tuple[float, float, float]:
         """A regression's label by its delay: the line's intercept and slope, and the share of the variance on it."""
-        if not self.known or not self.moments[0, 0]:
+        if self.moments[0, 0] < _ENOUGH_LABELS:
             return 0.0, 0.0, 0.0
         products = self.moments / self.moments[0, 0]
         means = products[0, 1:]
@@ -249,17 +265,20 @@ class DelayModel:
         """For each row, the chance that a label of that class would have come by its age."""
         return self._shares_below(label, self._positions(rows, ages, label))
 
-    def ranks_by(self, label: int, rows: Rows, delays: Array, ages: Array) -> Array:
+    def ranks_by(self, label: int, rows: Rows, delays: Array, ages: Array, ids: Array) -> Array:
         """For rows that got that label after `delays`: the share of those that come by their `ages` that are sooner."""
         known = ~np.isnan(delays)
-        ranks = np.where(known, self._ranks(label, rows, np.where(known, delays, 0)), np.nan)
+        ranks = self._ranks(label, rows, np.where(known, delays, 0), _draws_for(rows, ids))
         ends_of_bins = np.ceil(self._positions(rows, ages, label))
-        return np.minimum(ranks / np.maximum(self._shares_below(label, ends_of_bins), 1e-300), 1)
+        possible = np.maximum(self._shares_below(label, ends_of_bins), 1e-300)
+        return np.where(known, np.minimum(ranks / possible, 1), np.nan)
 
-    def _ranks(self, label: int, rows: Rows, delays: Array) -> Array:
-        """For rows that got that label after `delays`: the share of all such labels that are sooner."""
-        # Delays in one bin are told apart by chance, or else those that come at once would all get one rank.
-        return self._shares_below(label, np.floor(self._positions(rows, delays, label)) + _draws_for(rows))
+    def _ranks(self, label: int, rows: Rows, delays: Array, uniform: Array) -> Array:
+        """For rows that got that label after `delays`: the share of all such labels that are sooner.
+
+        Delays in one bin are told apart by the `uniform` draws, or else those that come at once would get one rank.
+        """
+        return self._shares_below(label, np.floor(self._positions(rows, delays, label)) + uniform)
 
     def _shares_below(self, label: int, positions: Array) -> Array:
         """The share of that class's factors that lie below each of the positions."""
@@ -269,21 +288,23 @@ class DelayModel:
         """The seconds within which these `shares` of that class's labels come."""
         return np.expm1(BIN_WIDTH * _inverse(_cdf(self.seconds[label]), shares))
 
-    def settling_delays(self, rows: Rows, delays: Array) -> Array | None:
+    def settling_delays(self, rows: Rows, delays: Array, event_times: Array) -> Array | None:
         """After what delays these labelled rows are settled: when a label of any class would have come.
 
         That is the longest of the classes' delays at the row's own rank. So all classes are learned equally late, and
         none is favoured. None if the classes' delays are alike, so that all rows are settled as their labels come.
         """
         known = self.known
-        is_held = _draws_for(rows, salt=1) < self._held_share()
-        if not is_held.any():
+        held_share = self._held_share()
+        if not held_share:
             return None
+        milliseconds = np.abs(1000 * event_times).astype(np.uint64)
+        is_held = _draws_for(rows, 3 * milliseconds) < held_share  # a draw that is unrelated to that of the rank
         settling = delays.copy()
         for label in known:
             members = np.flatnonzero(is_held & (rows.labels == label))
             of_class = rows[members]
-            ranks = self._ranks(label, of_class, delays[members])
+            ranks = self._ranks(label, of_class, delays[members], _draws_for(of_class, milliseconds[members]))
             for other in known:
                 if other != label:
                     settling[members] = np.maximum(settling[members], self._delays_at(other, of_class, ranks))
@@ -314,10 +335,10 @@ class DelayModel:
         return factors * self._scales(label, rows) - 1
 
 
-def _draws_for(rows: Rows, salt: int = 0) -> Array:
-    """A uniform number for each row that depends only on its features, so that a replay draws the same."""
+def _draws_for(rows: Rows, keys: Array) -> Array:
+    """A uniform number for each row that depends only on its features and its key, so that a replay draws the same."""
     feature_hashes = rows.categories.sum(axis=1) + rows.numbers.view(np.uint32).sum(axis=1)
-    return draws(feature_hashes % 1_000_003 + salt)
+    return draws((feature_hashes + keys) % 1_000_003)
 
 
 def _axes(schema: Schema) -> dict[str, Axes]:

@@ -31,7 +31,7 @@ _FEWEST_BETWEEN_RUNS = 256  # sampled events and labels: fewer keep the offsets 
 _RUNS_PER_SAMPLE = 32  # while as many events and labels come as the sample holds, which bounds the CPU for each
 _RESCORED_EVENTS = 1024  # at each run, beside the new ones: more are more exact, and cost a prediction each
 _HEAVIEST_WEIGHT = 4.0  # in usual weights, so that one event does not set an offset
-_WITNESS_LABELS = 16  # that must follow a silence before it counts, since their delays may show that it was none
+_WITNESS_LABELS = 4  # that must follow a silence before it counts, since their delays may show that it was none
 
 
 @dataclass
@@ -81,14 +81,13 @@ class Nowcast:
         sampled = self._sample.is_sampled(stamps.ids)
         if not sampled.any():
             return
-        mixed = model.floor.mixture(logged.forecasts) if logged.forecasts is not None else None
         unknown = np.full(len(logged), np.nan)
         events = WaitingEvents(
             **model.layout.arrays(logged),
             weights=logged.weights,
             ids=stamps.ids,
             came=stamps.times,
-            first_margins=(model.base_margins(logged) if mixed is None else model.task.loss.margins(mixed))[:, 0],
+            first_margins=_margins_without_offsets(model, logged),
             proposals=self._offsets[offset_rows(model.filter_keys(logged))],
             labels=unknown,
             reported_at=unknown,
@@ -130,7 +129,7 @@ class Nowcast:
         has_label = sample.labels == reported_class
         labelled = sample[has_label]
         ages = np.minimum(self._sample.clock - labelled.came, wait)
-        ranks = delays.ranks_by(reported_class, labelled, labelled.reported_at - labelled.came, ages)
+        ranks = delays.ranks_by(reported_class, labelled, labelled.reported_at - labelled.came, ages, labelled.ids)
         witnesses = np.sort(labelled.reported_at)[-_WITNESS_LABELS:]
         clock = np.fmin.reduce(witnesses, initial=self._sample.clock)
 
@@ -169,3 +168,12 @@ class Nowcast:
             sample.margins += (margins - sample.margins[asked])[scored_before].mean()
         sample.margins[asked] = margins
         return sample.margins
+
+
+def _margins_without_offsets(model: Model, logged: LoggedPredictions) -> Array:
+    """[n]: the log odds that events which were just predicted would have had without a nowcast."""
+    base_margins = model.base_margins(logged)[:, 0]
+    if logged.forecasts is None:
+        return base_margins
+    mixed = model.task.loss.margins(model.floor.mixture(logged.forecasts))[:, 0]
+    return np.where(np.isnan(mixed), base_margins, mixed)  # another learner may not have asked the trees

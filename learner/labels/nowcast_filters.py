@@ -24,7 +24,7 @@ _SHARED_VARIANCE = 0.3  # for all of them together
 _TRUST_STEPS = 2  # of Fisher scoring: more come nearer the optimum, for more CPU
 
 # The latest labels whose delays are checked: few show a sudden change at once, and many a slight one.
-_CHECKED_LABELS = 16, 64, 256, 4096
+_CHECKED_LABELS = 4, 16, 64, 256, 4096
 _GAP_BY_CHANCE = 1.36  # over the root of their count: Kolmogorov's bound, which 95% of the true samples keep within
 _HARMFUL_GAP = 0.1  # beyond that: the share of the labels whose coming early or late would mislead the filters
 

@@ -48,7 +48,7 @@ class OpenEvents:
         unknown = np.full(len(logged), np.nan)
         events = WaitingEvents(
             **model.layout.arrays(logged),
-            weights=logged.weights,
+            weights=np.minimum(logged.weights, model.task.heaviest_weight or np.inf),
             exposures=logged.exposures,
             ids=stamps.ids,
             came=stamps.times,
@@ -64,7 +64,7 @@ class OpenEvents:
         if not events or not np.isfinite(self._sample.clock):
             return None
         stride = self._sample.stride
-        ages = np.minimum(self._sample.clock - events.came, wait)
+        ages = self._sample.clock - events.came
         logged = LoggedPredictions(
             **model.layout.arrays(events),
             weights=stride * events.weights,
@@ -72,7 +72,7 @@ class OpenEvents:
             forecasts=events.forecasts,
             predictions=events.forecasts[:, 0],
         )
-        return with_imputed_labels(model, logged, imputed(delays, model.counts.learned, ages, stride))
+        return with_imputed_labels(model, logged, imputed(delays, model.counts.learned, ages, stride, wait))
 
 
 def with_imputed_labels(model: Model, events: LoggedPredictions, found: Imputed) -> LoggedPredictions | None:

@@ -19,6 +19,7 @@ import numpy as np
 from ...model.arrays import Array, State, nest, section
 from ...model.durations import spelled
 from ...model.features.layout import Layout
+from ...model.floor import Evidence
 from ...model.logged import LoggedPredictions
 from ...model.parts.trees import ReplayExamples
 from ...store.version import Version
@@ -108,8 +109,13 @@ class SlowOutcomes(Stage):
         self._has_held_labels = False
 
     def begin(self) -> Sequence[ModelChange]:
-        """Advise dropping the model's saved nowcast, if this run will not keep it up to date."""
-        return [UseNowcast(None)] if self._nowcast is None else []
+        """Advise dropping what the model holds of the open events, if this run will not keep it up to date."""
+        advice: list[ModelChange] = []
+        if self._nowcast is None:
+            advice.append(UseNowcast(None))
+        if self._open_events is None and self.context.model.floor.counts_open_events:
+            advice.append(NoteOpenEvents(Evidence.none()))
+        return advice
 
     def warm_up(self) -> None:
         if self._nowcast:
@@ -147,7 +153,7 @@ class SlowOutcomes(Stage):
             delays.add(logged[has_label_time], seconds_late[has_label_time], label_times[has_label_time].max())
         if _waits_are_sat_out(self.context.join):
             return None
-        settling_delays = delays.settling_delays(logged, np.maximum(seconds_late, 0))
+        settling_delays = delays.settling_delays(logged, np.maximum(seconds_late, 0), event_times)
         return None if settling_delays is None else event_times + settling_delays
 
     def _update_sample(self, nowcast: Nowcast, news: JoinNews) -> None:
@@ -203,6 +209,13 @@ class SlowOutcomes(Stage):
             return None
         return self._open_events.imputed(self.context.model, self.delays, self.context.join.label_wait)
 
+    def roll_back(self, undone: int) -> None:
+        self.rescale()
+
+    def rescale(self) -> None:
+        if self.delays:
+            self.delays.forget_labels()
+
     def state(self) -> State:
         return nest(
             delays=self.delays.state() if self.delays else {},
@@ -220,7 +233,7 @@ class SlowOutcomes(Stage):
         running = section(current.arrays, cls.name)
         if current.header.origin == source.header.origin and source.header.reason != "bootstrap":
             return running
-        brought = section(source.arrays, cls.name)
+        brought = nest(delays=section(section(source.arrays, cls.name), "delays"))  # its open events have moved on
         if brought or "delays.waits" not in running:
             return brought
         no_delays = DelayModel.start(source.header.origin.schema).state()

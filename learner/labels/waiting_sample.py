@@ -47,6 +47,7 @@ class _Counts:
 
     stride: float = 1.0
     clock: float = -math.inf  # the time of the latest label
+    added: float = 0.0  # events, since the sample was last thinned
 
 
 class _Report(NamedTuple):
@@ -93,7 +94,10 @@ class WaitingSample:
     def add(self, events: WaitingEvents) -> None:
         """Add events that begin their wait, and whose ids are sampled."""
         self._pieces.append(events)
-        if len(self._pieces) > _MOST_PIECES:
+        self._counts.added += len(events)
+        if self._counts.added > MOST_EVENTS:  # as while no label comes, and so nothing uses the sample
+            self.thinned()
+        elif len(self._pieces) > _MOST_PIECES:
             self.events()
 
     def add_labels(self, ids: Array, times: Array, labels: Array) -> int:
@@ -122,10 +126,11 @@ class WaitingSample:
 
     def thinned(self, wait: float = math.inf) -> WaitingEvents | None:
         """As `events`, less those whose `wait` has ended. The stride adapts, so that their count stays in bounds."""
+        counts = self._counts
+        counts.added = 0
         events = self.events()
         if not events:
             return None
-        counts = self._counts
         ended = np.maximum.accumulate(events.came).searchsorted(events.came[-1] - wait)
         events = events[ended:]
         if ended and len(events) < _TOO_FEW_EVENTS:

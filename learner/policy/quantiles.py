@@ -280,7 +280,7 @@ class Quantiles(Stage):
         progress = self._learner.progress
         earlier = progress.outcomes["expired"]
         serials = earlier + np.arange(len(expired))
-        uniform = np.column_stack([draws(2 * serials), draws(2 * serials + 1)])
+        uniform = np.column_stack([draws(serials), draws(serials * 2**0.5)])  # two unrelated sequences
         labelled = progress.label_outcomes["joined"]
         labels = drawn_labels(delays, labelled, earlier + len(expired), self._learner.join.label_wait, uniform)
         self.note_labels(expired.replace(labels=labels), None)

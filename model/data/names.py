@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 _MAX_NAMED = 50  # unknown keys that get a warning; more must be data, such as a map's keys
 _MAX_TRIED = 1000  # unknown keys for which the nearest column is sought, which is slow
 _MAX_NAME_CHARACTERS = 200  # of a key that are compared and kept; it bounds the time and the memory
-ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$")
+ID_NAME = re.compile(r"(?i:(^|[_. -])id)$|[a-z]I[dD]$|(?i:^id[_. -])")
 
 
 def words_of(name: str) -> list[str]:

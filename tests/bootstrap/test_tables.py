@@ -100,3 +100,10 @@ def test_time_sorts_and_adds_hour_and_weekday():
     assert next(survey.in_time_order()).places.tolist() == [1, 2, 0]
     assert schema.category_names == ("at (hour)", "at (weekday)")
     assert (rows.categories[0] == rows.categories[1]).all() and (rows.categories[0] != rows.categories[2]).all()
+
+
+def test_whole_numbers_are_categories_if_their_name_begins_or_ends_with_id():
+    names = "id_student", "course_id", "idle_days", "paid"
+    frame = table(200).with_columns(**dict.fromkeys(names, pl.int_range(200) % 20))
+    schema, _ = read(frame, id="id")
+    assert [name in schema.categorical for name in names] == [True, True, False, False]

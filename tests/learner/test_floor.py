@@ -121,6 +121,17 @@ def test_an_init_score_of_noise_does_no_harm():
     assert model.floor.weights[INIT_SCORE] < 0.02
 
 
+@pytest.mark.parametrize("absurd", [1e30, -999.0])
+def test_an_absurd_init_score_is_taken_for_a_missing_one(absurd):
+    def amounts(count, seed):
+        return table(count, "regression", seed).with_columns(old=pl.col("label") + 2 * pl.col("y"))
+
+    learner = Learner(trained(amounts(1500, 0), init_score="old", preset="fast", trees=12).first_version())
+    frame = amounts(2000, 1).with_columns(old=pl.when(pl.int_range(2000) == 700).then(absurd).otherwise("old"))
+    assert 0 < process(learner, frame)[700, 0] < 400
+    assert learner.model.floor.weights[INIT_SCORE] > 0.5 and not learner.progress.rollbacks
+
+
 def test_the_reasons_add_up_to_the_mixture(snapshots):
     model = model_of(snapshots())
     model.floor.weights = np.array([0.5, 0.5, 0.0])

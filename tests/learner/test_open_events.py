@@ -12,6 +12,7 @@ from deepgbm.bootstrap.report import Observer
 from deepgbm.learner.labels.censoring import imputed
 from deepgbm.learner.labels.delays import DelayModel
 from deepgbm.learner.labels.stamps import Stamps
+from deepgbm.learner.labels.waiting_sample import MOST_EVENTS, WaitingEvents, WaitingSample
 from deepgbm.learner.policy.quantiles import by_level, coverage
 from deepgbm.learner.settings import JoinSettings, PolicySettings
 from deepgbm.learner.sources import Sources
@@ -83,7 +84,7 @@ def of_classes(labels, delays, column):
     numbers = np.column_stack([np.random.default_rng(1).normal(size=len(labels)), column]).astype(np.float32)
     rows = Rows(numbers=numbers, categories=np.zeros((len(labels), 0), np.uint64), labels=labels.astype(float))
     model = DelayModel.of_table(schema, rows, delays, np.full(len(rows), 1e9))
-    return model.column_name(schema), model.settling_delays(rows, delays)
+    return model.column_name(schema), model.settling_delays(rows, delays, np.arange(len(rows)))
 
 
 def test_every_class_is_settled_on_the_due_day_even_if_it_is_hardly_quicker():
@@ -152,3 +153,31 @@ def test_the_quantiles_count_the_durations_that_miss_the_wait():
     covered = (replay.stream.labels <= by_level(session.collect_decisions().quantiles)["0.9"])[-5000:].mean()
     assert covered == pytest.approx(0.9, abs=0.04)
     assert coverage(session.quantiles.state())["0.9"] == pytest.approx(covered, abs=0.04)
+
+
+def test_abandoned_events_do_not_raise_the_level_when_the_wait_is_shorter_than_the_tables_delays():
+    hours = np.random.default_rng(0).lognormal(0, 0.85, 10_000)
+    expired = np.full(3000, 100 * HOUR)
+    found = imputed(delays_of(hours, HOUR * hours), 7000, expired, wait=8 * HOUR)
+    assert found.weights.sum() == pytest.approx(7000 * (hours > 8).mean(), abs=40)
+
+
+def test_one_absurd_label_leaves_the_line_of_labels_by_their_delays():
+    hours = np.random.default_rng(0).exponential(1, 2000)
+    delays = delays_of(hours, HOUR * hours)
+    empty = np.zeros((1, 0))
+    delays.add(Rows(numbers=empty, categories=empty, labels=np.array([1e6])), np.array([HOUR]), now=0)
+    _, slope, explained = delays.label_line()
+    assert slope * HOUR == pytest.approx(1, abs=0.01) and explained > 0.9
+
+
+def test_the_sample_of_open_events_is_bounded_while_no_label_comes():
+    sample = WaitingSample({})
+    for first in range(1, 100_000, 1000):
+        ids = np.arange(first, first + 1000, dtype=np.uint64)
+        ids = ids[sample.is_sampled(ids)]
+        empty, unknown = np.zeros((len(ids), 0)), np.full(len(ids), np.nan)
+        times = {"came": ids.astype(float), "reported_at": unknown}
+        sample.add(WaitingEvents(numbers=empty, categories=empty, ids=ids, labels=unknown, **times))
+    kept = len(sample.state()["ids"])
+    assert kept <= 2 * MOST_EVENTS and kept * sample.stride == pytest.approx(100_000, rel=0.05)

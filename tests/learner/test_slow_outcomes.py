@@ -63,11 +63,11 @@ def test_a_sale_shows_days_before_its_events_waits_end_and_reaches_scorers(shop)
     assert play(session, table, 18, 22) == pytest.approx(1, abs=0.15)
     play(session, table, 22, 24)
     restarted = joining(saved := stored(session.save(version.header, 2, "time")), default_label="0", label_wait="7d")
-    assert (level := play(session, table, 24, 27)) == pytest.approx(1, abs=0.2)
+    assert (level := play(session, table, 24, 27)) == pytest.approx(1, abs=0.15)
     assert play(restarted, table, 24, 27) == pytest.approx(level, abs=0.005)
     later = table.filter(pl.col("at") > START + 24 * DAY)[:2000]
     served = model_of(saved).predict(rows_of(later, session.schema), new=True).predictions
-    assert served.sum() / later["chance"].sum() > 0.8
+    assert served.sum() / later["chance"].sum() > 0.75
     assert "still to come" not in delay_summary(saved, waiting=0)["delays"]["text"]
     summary = delay_summary(saved, saved.header.progress.waiting)["delays"]
     assert summary["seconds"]["1"][0] == pytest.approx(DAY, rel=0.15) and 0.15 < summary["open_share"] < 0.45
