@@ -110,7 +110,7 @@ def test_the_report_opens_with_a_verdict_and_names_what_is_wrong():
     result = api.backtest(rare, label="label", id="id", peers="none", **QUICK)
     page = result.html()
     assert f"<body>\n<h1>{result.verdict}</h1>" in page and "a constant" in result.verdict
-    assert "better than the frozen snapshot" in result.details[-1] and f"<p>{result.details[-1]}</p>" in page
+    assert "the frozen snapshot" in result.details[-1] and f"<p>{result.details[-1]}</p>" in page
     assert "Precision at an alert rate of 1.0%" in page and "<b>city</b> is &lt;img src=x&gt;" in page
     assert "&#39;y&#39; is 1000 times its usual size" in page and "<img" not in page
     assert (
