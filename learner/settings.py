@@ -39,6 +39,11 @@ class JoinSettings(Settings):
     """Most events that wait; by default, as many as the disk holds. Beyond it the oldest are counted and dropped."""
 
     @property
+    def waits_are_sat_out(self) -> bool:
+        """Whether every event is learned only when its wait ends, and not as soon as its label comes."""
+        return self.default_label is not None or self.corrections
+
+    @property
     def grace_seconds(self) -> float:
         """--grace if it was given, and else its default: a day, or some label waits if that is longer."""
         if self.grace is not None:

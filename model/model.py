@@ -10,7 +10,6 @@ only predicts, and gets the changes between versions as deltas.
 """
 
 import copy
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -391,9 +390,12 @@ class Model:
 
     def predictor_scores(self) -> dict[str, PredictorScore]:
         """The weight and the recent loss of each of the floor's predictors. Empty if the model is the only one."""
-        scores = map(PredictorScore, self.floor.weights.tolist(), self.floor.scores(self.task).tolist())
-        present = dict(itertools.compress(zip(PREDICTORS, scores, strict=True), self.predictors))
-        return present if len(present) > 1 else {}
+        places = np.flatnonzero(self.predictors).tolist()
+        if len(places) == 1:
+            return {}
+        weights = self.floor.weights.tolist()
+        losses = self.floor.scores(self.task).tolist()
+        return {PREDICTORS[place]: PredictorScore(weights[place], losses[place]) for place in places}
 
     def stacker_weights(self) -> dict[str, float]:
         return dict(zip(first_weights(self._parts, self.schema), self._stacker.weights.tolist(), strict=True))

@@ -119,8 +119,7 @@ class LabelJoin:
         self._origin_text = origin.to_text()
         default = default_label(origin.schema, settings)
         self._default = math.nan if default is None else default
-        sits_out_its_wait = default is not None or settings.corrections
-        self._wait_sat_out = settings.label_wait if sits_out_its_wait else None
+        self._wait_sat_out = settings.label_wait if settings.waits_are_sat_out else None
         self._logs = {name: Log(self._origin_text, saved.get(name)) for name in ("events", "labels", "held")}
         self._events, self._labels, self._held = self._logs.values()
         self._schedule = Schedule()

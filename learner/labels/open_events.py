@@ -8,7 +8,7 @@ worked out anew at each use and are never learned, so each event's evidence stil
 import numpy as np
 
 from ...model.arrays import State
-from ...model.floor import LIGHTGBM, Evidence
+from ...model.floor import LIGHTGBM, MODEL, Evidence
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.trees import Examples, ReplayExamples
@@ -70,7 +70,7 @@ class OpenEvents:
             weights=stride * events.weights,
             exposures=events.exposures,
             forecasts=events.forecasts,
-            predictions=events.forecasts[:, 0],
+            predictions=events.forecasts[:, MODEL],
         )
         return with_imputed_labels(model, logged, imputed(delays, model.counts.learned, ages, stride, wait))
 
@@ -78,7 +78,9 @@ class OpenEvents:
 def with_imputed_labels(model: Model, events: LoggedPredictions, found: Imputed) -> LoggedPredictions | None:
     """Those of the open `events` whose imputed labels say something, with those labels and weights. None if none do."""
     labels = np.maximum(found.labels, 0) if model.task.nonnegative else found.labels
-    return events.replace(labels=labels, weights=events.weights * found.weights)[found.weights > _LEAST_WEIGHT] or None
+    labelled = events.replace(labels=labels, weights=events.weights * found.weights)
+    informative = labelled[found.weights > _LEAST_WEIGHT]
+    return informative if len(informative) else None
 
 
 def open_evidence(model: Model, events: LoggedPredictions | None) -> Evidence:

@@ -44,16 +44,11 @@ def with_table_wait(settings: JoinSettings, version: Version) -> JoinSettings:
     if waits is None or "label_wait" in settings.model_fields_set:
         return settings
     wait_if_learned_on_arrival, wait_if_sat_out = waits.tolist()
-    wait = wait_if_sat_out if _waits_are_sat_out(settings) else wait_if_learned_on_arrival
+    wait = wait_if_sat_out if settings.waits_are_sat_out else wait_if_learned_on_arrival
     if math.isnan(wait):
         return settings
     shortest = settings.label_wait if settings.default_label is None else _SHORTEST_WAIT_SECONDS
     return settings.model_copy(update={"label_wait": max(wait, shortest)})
-
-
-def _waits_are_sat_out(settings: JoinSettings) -> bool:
-    """Whether every event is learned only when its wait ends, and not as soon as its label comes."""
-    return settings.default_label is not None or settings.corrections
 
 
 def delay_summary(version: Version, waiting: int) -> dict[str, Any]:
@@ -103,7 +98,7 @@ class SlowOutcomes(Stage):
         if model.schema.task == "binary" and self._default_label is not None and model.settings.correction:
             self._nowcast = Nowcast(section(state, "nowcast"))
         self._open_events: OpenEvents | None = None
-        if not model.task.classifies and not _waits_are_sat_out(context.join) and model.has_fallback:
+        if not model.task.classifies and not context.join.waits_are_sat_out and model.has_fallback:
             self._open_events = OpenEvents(section(state, "open_events"))
         self._has_seen_labels = False  # since it started, as for the next
         self._has_held_labels = False
@@ -151,7 +146,7 @@ class SlowOutcomes(Stage):
         has_label_time = np.isfinite(label_times)
         if has_label_time.any():
             delays.add(logged[has_label_time], seconds_late[has_label_time], label_times[has_label_time].max())
-        if _waits_are_sat_out(self.context.join):
+        if self.context.join.waits_are_sat_out:
             return None
         settling_delays = delays.settling_delays(logged, np.maximum(seconds_late, 0), event_times)
         return None if settling_delays is None else event_times + settling_delays

@@ -66,6 +66,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
     note = _fresh_note(store)
     progress = note.progress if note else header.progress
     events = _streamed_events(section(version.arrays, "recent"))
+    model = model_of(version)
     frozen = _frozen_model(store, header)
     frozen_predictions = frozen.predictions(events) if events and isinstance(frozen, Model) else None
     return {
@@ -73,14 +74,14 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "behind": _behind(note),
         **_several_learners(note),
         "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
-        **_floor(version),
+        **_floor(model),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
         "unknown_keys": proposals(progress, str(store.directory)),
         "dead_letters": progress.dead_letters,
         **_coverage(version),
-        **_choices(version, progress, events, frozen_predictions),
+        **_choices(model, progress, events, frozen_predictions),
         **delay_summary(version, progress.waiting),
     }
 
@@ -189,13 +190,12 @@ def _against_frozen(
 
 
 def _choices(
-    version: Version, progress: Progress, events: LoggedPredictions | None, frozen_predictions: Array | None
+    model: Model, progress: Progress, events: LoggedPredictions | None, frozen_predictions: Array | None
 ) -> dict[str, Any]:
     """The entry on how the logged choices have done, or else a hint if unshown candidates seem to be learned."""
     has_default_labels = progress.label_outcomes.get("defaulted") and not progress.join.misleading
     if not events or (events.choices is None and not has_default_labels):
         return {}
-    model = model_of(version)
     if summary := choice_summary(model, events):
         return summary
     if has_default_labels and frozen_predictions is not None:
@@ -203,18 +203,20 @@ def _choices(
     return {}
 
 
-def _floor(version: Version) -> dict[str, Any]:
+def _floor(model: Model) -> dict[str, Any]:
     """The entry on the predictors that the published prediction is mixed of, with their weights and recent losses."""
-    model = model_of(version)
     scores = model.predictor_scores()
     if not scores:
         return {}
     predictors = {}
     texts = []
     for name, (weight, loss) in scores.items():
-        is_known = not math.isnan(loss)
-        predictors[name] = {"weight": weight, "loss": loss if is_known else None}
-        texts.append(f"{name} {weight:.0%}" + (f" ({model.task.loss.title} {loss:.4g})" if is_known else ""))
+        if math.isnan(loss):
+            predictors[name] = {"weight": weight, "loss": None}
+            texts.append(f"{name} {weight:.0%}")
+        else:
+            predictors[name] = {"weight": weight, "loss": loss}
+            texts.append(f"{name} {weight:.0%} ({model.task.loss.title} {loss:.4g})")
     return {"floor": {"predictors": predictors, "text": ", ".join(texts)}}
 
 

@@ -27,7 +27,7 @@ LEFT, RIGHT, MISSING = range(3)  # the columns of `Forest.children`
 # A sweep puts every split to every row, many rows at once. So it beats descending only for many rows and small trees.
 _FEWEST_TO_SWEEP = 32  # rows
 _MOST_NODES_TO_SWEEP = 128  # in a tree, on average
-_BLOCK_ROWS = 256  # that descend together; the features of many more would not stay in the processor's cache
+BLOCK_ROWS = 256  # that descend together; the features of many more would not stay in the processor's cache
 
 
 class NodeName(NamedTuple):
@@ -192,10 +192,10 @@ def branch(value: float, threshold: float) -> np.uint8:
 def _descend(dense: Array, roots: Array, depths: Array, features: Array, thresholds: Array, children: Array) -> Array:
     """The leaves [trees, n] of the rows of `dense` [n, features], found by walking down each tree."""
     nodes = np.empty((len(roots), len(dense)), np.uint32)
-    for start in range(0, len(dense), _BLOCK_ROWS):
-        block = dense[start : start + _BLOCK_ROWS]
+    for start in range(0, len(dense), BLOCK_ROWS):
+        block = dense[start : start + BLOCK_ROWS]
         for tree in range(len(roots)):
-            reached = nodes[tree, start : start + _BLOCK_ROWS]
+            reached = nodes[tree, start : start + BLOCK_ROWS]
             for row in range(len(block)):
                 reached[row] = roots[tree]
             # Level by level over many rows: no branch to mispredict, and independent loads overlap.

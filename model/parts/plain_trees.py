@@ -13,11 +13,10 @@ from ..arrays import Array, State, nest, section, without
 from ..axes import Axes, carry
 from ..compiled import compiled
 from ..features.layout import Layout
-from .forest import LEFT, RIGHT, Forest, branch
+from .forest import BLOCK_ROWS, LEFT, RIGHT, Forest, branch
 
 MOST_CATEGORIES = 1023  # of a column; any other is read as missing, which goes right at every split
 NO_CATEGORY = np.iinfo(np.uint32).max  # fills the unused places in `known`
-_BLOCK_ROWS = 256  # that descend together; the inputs of many more would not stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -134,10 +133,10 @@ def _descend(
     """
     codes = 8 * goes_left.shape[1]
     nodes = np.empty((len(roots), len(inputs)), np.uint32)
-    for start in range(0, len(inputs), _BLOCK_ROWS):
-        block = inputs[start : start + _BLOCK_ROWS]
+    for start in range(0, len(inputs), BLOCK_ROWS):
+        block = inputs[start : start + BLOCK_ROWS]
         for tree in range(len(roots)):
-            reached = nodes[tree, start : start + _BLOCK_ROWS]
+            reached = nodes[tree, start : start + BLOCK_ROWS]
             for row in range(len(block)):
                 reached[row] = roots[tree]
             for _ in range(depths[tree]):
