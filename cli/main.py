@@ -289,7 +289,7 @@ def compare(first: str, second: str, table: str, as_json: bool, settings: Given)
 @with_settings(
     *(ChoiceSettings, EvaluateSettings, LabelTopicSettings, JoinSettings),
     *(TableSettings, KafkaSettings, RegistrySettings, TransformSettings),
-    without=["top", "join_check", "max_waiting", "replication_factor", "memory_rows"],
+    without=["top", "holdout", "holdout_by", "join_check", "max_waiting", "replication_factor", "memory_rows"],
     optional=["broker"],
     first=["value", "gain", "explore", "propensity", "broker", "labels", "label_wait", "default_label"],
 )

@@ -16,6 +16,7 @@ _TITLES = {
     "floor": "Mixture",
     "quantiles": "Quantiles",
     "choices": "Choices",
+    "uplift": "Uplift",
     "served": "Served",
     "join": "Label join",
     "delays": "Delays",

@@ -85,6 +85,16 @@ class ChoiceSettings(Settings):
     """What to rank by: SQL of `prediction` and the fields, such as "prediction * price". By default the prediction."""
     explore: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The largest share of the requests that may get other than the best predicted choice. 0 never explores."""
+    holdout: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the requests that get the caller's own order: a control group, which shows what the model gains."""
+    holdout_by: str | None = None
+    """The column whose hash assigns a request to a group, such as the customer. By default the request's id."""
+
+    @model_validator(mode="after")
+    def _column_needs_a_share(self) -> Self:
+        if self.holdout_by and "holdout" not in self.model_fields_set:
+            raise ValueError("--holdout-by needs --holdout, the control group's share")
+        return self
 
 
 class PolicySettings(QuantileSettings):

@@ -10,6 +10,7 @@ from .labels.slow_outcomes import SlowOutcomes
 from .monitoring.drift_monitor import DriftMonitor
 from .monitoring.recent_scores import RecentScores
 from .monitoring.unknown_keys import UnknownKeySample
+from .monitoring.uplift import ControlGroupScores
 from .policy.decisions import DecisionPolicy
 from .policy.quantiles import Quantiles
 from .safety.guard import Guard
@@ -25,6 +26,7 @@ from .training.refits import Refits, ReplayBufferStage
 STAGES: list[type[Stage]] = [
     DriftMonitor,
     RecentScores,
+    ControlGroupScores,
     UnknownKeySample,
     OneClassCheck,
     SlowOutcomes,

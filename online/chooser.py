@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from ..learner.answer import Answer, Arrival
-from ..learner.policy.exploration import Ranking, drawn, rankings
+from ..learner.policy.exploration import Ranking, beside_control, drawn, rankings
 from ..learner.settings import ChoiceSettings
 from ..model.arrays import Array
 from ..model.data import choices
@@ -24,6 +24,7 @@ from ..model.data.schema import Rows, Schema
 from ..model.data.values import exact_spelling
 from ..model.features.positions import Positions
 from ..model.model import Model
+from .control_group import Assignment, ControlGroup
 from .records.answers import Choice, Chosen, ignored_keys
 from .records.choice_requests import ChoiceRequest, RequestDecoder, TooManyError
 from .records.choice_value import Value
@@ -67,6 +68,7 @@ class Decided:
     ranking: Ranking
     rows: Rows  # the chosen, in their positions
     answer: Choice
+    assignment: Assignment | None  # with --holdout
 
 
 class Chooser:
@@ -79,6 +81,7 @@ class Chooser:
         self._value = Value(settings.value, schema)
         self._decoder = RequestDecoder(schema)
         self._positions = Positions(schema)
+        self._control_group = ControlGroup(schema, settings) if settings.holdout and schema.candidates else None
         self._known_keys = schema.columns.union(used, self._value.names, *schema.former_names.values())
 
     def warm_up(self) -> None:
@@ -105,7 +108,7 @@ class Chooser:
         """
         ranked = self.rank(session, request)
         request_name = _printable(exact_spelling(request.id))
-        ranking = drawn(ranked.rankings, xxhash.xxh3_64_intdigest(request_name.encode()))
+        ranking, assignment = self._draw(ranked, xxhash.xxh3_64_intdigest(request_name.encode()))
         places = ranking.places
         rows = self._positions.moved(ranked.rows[places], np.arange(1, len(places) + 1))
         predictions = ranked.predictions[places]
@@ -126,7 +129,17 @@ class Chooser:
             )
         request_id = _printable(request.id) if isinstance(request.id, str) else request.id
         ignored = ignored_keys(set(request.context).union(*request.candidates) - self._known_keys)
-        return Decided(ranked, ranking, rows, Choice(request_id, session.version, chosen, ignored=ignored))
+        choice = Choice(request_id, session.version, chosen, ignored=ignored)
+        if assignment:
+            choice.group = "control" if assignment.is_control else "model"
+        return Decided(ranked, ranking, rows, choice, assignment)
+
+    def _draw(self, ranked: Ranked, draw: int) -> tuple[Ranking, Assignment | None]:
+        """The ranking that the request gets, and its group if there is a control group."""
+        if not self._control_group:
+            return drawn(ranked.rankings, draw), None
+        assignment = self._control_group.assign(ranked.request)
+        return beside_control(ranked.rankings, draw, self._control_group.share, assignment.is_control), assignment
 
     def events(self, decided: Decided) -> list[bytes]:
         """An ordinary JSON event for each of the chosen. The first also has the whole request, for `evaluate`."""
@@ -159,6 +172,9 @@ class Chooser:
         fields.update(
             zip(choices.NUMBERS, (len(answer.chosen), chosen.prediction, explored, value, slope), strict=True)
         )
+        if decided.assignment:
+            group = self._settings.holdout, int(decided.assignment.is_control), decided.assignment.bucket
+            fields.update(zip(choices.GROUP_FIELDS, group, strict=True))
         fields[choices.SLOT] = chosen.position
         fields[choices.INDEX] = int(place)
         fields[choices.PROPENSITY] = chosen.propensity

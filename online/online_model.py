@@ -94,7 +94,7 @@ class OnlineModel:
         self._predicted: Rows | None = None  # by the latest `predict`, until the next `learn`
         self._explainer: Explainer | None = None
         self._request_decoder: EventDecoder | None = None
-        self._choosers: dict[tuple[int, str | None, float], Chooser] = {}  # only the latest, by its settings
+        self._choosers: dict[ChoiceSettings, Chooser] = {}  # only the latest, by its settings
 
     @property
     def version(self) -> int:
@@ -123,12 +123,17 @@ class OnlineModel:
         *,
         explore: float = 1.0,
         explain: int = 0,
+        holdout: float | None = None,
+        holdout_by: str | None = None,
     ) -> Any:
         """The answer of POST /choose to a request, or a list of them for a list. It learns and counts nothing.
 
         Give `learn` the rows that were then shown: each request's fields, a candidate's, the position and the label.
         """
-        settings = ChoiceSettings.parse({"top": top, "value": value, "explore": explore})
+        values = {"top": top, "value": value, "explore": explore, "holdout_by": holdout_by}
+        if holdout is not None:
+            values["holdout"] = holdout
+        settings = ChoiceSettings.parse(values)
         reasons = PolicySettings.parse({"explain": int(explain)}).explain
         chooser = self._chooser_with(settings)
         with one_blas_thread():
@@ -141,10 +146,9 @@ class OnlineModel:
 
     def _chooser_with(self, settings: ChoiceSettings) -> Chooser:
         """A chooser with these settings. The latest is kept, since making one compiles its expression."""
-        key = settings.top, settings.value, settings.explore
-        if key not in self._choosers:
-            self._choosers = {key: Chooser(self._session.schema, settings, self._decoder().used)}
-        return self._choosers[key]
+        if settings not in self._choosers:
+            self._choosers = {settings: Chooser(self._session.schema, settings, self._decoder().used)}
+        return self._choosers[settings]
 
     def _decoder(self) -> EventDecoder:
         """It flattens a request, and adds the model's derived columns."""

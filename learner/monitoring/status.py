@@ -30,6 +30,7 @@ from ..policy.quantiles import Quantiles, coverage
 from .choice_scores import choice_summary, unshown_hint
 from .comparison import compare
 from .unknown_keys import proposals
+from .uplift import ControlGroupScores, uplift_summary
 
 _IDLE_SECONDS = 60  # without learning, before a learner is called idle: less would flicker on a quiet topic
 _FRESH_LEASES = 2  # a note that is older than this many leases is of a learner that has stopped
@@ -82,6 +83,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "dead_letters": progress.dead_letters,
         **_coverage(version),
         **_choices(model, progress, events, frozen_predictions),
+        **_uplift(version, progress),
         **delay_summary(version, progress.waiting),
     }
 
@@ -201,6 +203,14 @@ def _choices(
     if has_default_labels and frozen_predictions is not None:
         return unshown_hint(model, events, frozen_predictions)
     return {}
+
+
+def _uplift(version: Version, progress: Progress) -> dict[str, Any]:
+    """The entry on what the model's choices have gained over the control group's."""
+    summary = uplift_summary(section(version.arrays, ControlGroupScores.name))
+    if summary and progress.join.misleading:
+        return {"uplift": {"verdict": None, "text": "not known, since the latest labels are not the whole truth"}}
+    return summary
 
 
 def _floor(model: Model) -> dict[str, Any]:

@@ -58,6 +58,21 @@ def drawn(rankings: Array, draw: int) -> Ranking:
     )
 
 
+def beside_control(rankings: Array, draw: int, share: float, is_control: bool) -> Ranking:
+    """As `drawn`, where the `share` of the requests that is the control group gets the candidates in their own order.
+
+    A propensity is the chance over both groups, since either may put a candidate in a slot.
+    """
+    own_order = np.arange(rankings.shape[1])
+    if is_control:
+        places = own_order
+        explored = np.zeros(len(places), bool)
+    else:
+        places, _, explored = drawn(rankings, draw)
+    by_model = (rankings[1:] == places).mean(axis=0)
+    return Ranking(places, share * (places == own_order) + (1 - share) * by_model, explored)
+
+
 @compiled(nogil=True)
 def _rankings(
     values: Array, deviations: Array, keys: Array, salt: np.uint64, noises: Array, slots: int, most_exploring: int

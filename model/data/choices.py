@@ -25,12 +25,17 @@ SLOT = "choice_position"
 INDEX = "choice_index"  # among the logged candidates
 POSITION_COLUMN = "choice_position_column"  # the name of the column of --position
 NUMBERS = "choice_count", "choice_prediction", "choice_explored", "choice_value", "choice_value_slope"
-COLUMNS = REQUEST_ID, REQUEST, MODEL_VERSION, PROPENSITY, SLOT, INDEX, POSITION_COLUMN, *NUMBERS
+GROUP_FIELDS = "choice_holdout", "choice_control", "choice_bucket"  # only with --holdout
+COLUMNS = REQUEST_ID, REQUEST, MODEL_VERSION, PROPENSITY, SLOT, INDEX, POSITION_COLUMN, *NUMBERS, *GROUP_FIELDS
 
 REPORT = "position", "shown"  # the fields by which a caller says what it really showed
 
 # The columns of `Rows.choices`, which begin with `NUMBERS`. All but the last are NaN for an event that was no choice.
 COUNT, PREDICTION, EXPLORED, VALUE, VALUE_SLOPE, REQUEST_HASH, POSITION = range(7)
+# The columns of `Rows.groups`, which are `GROUP_FIELDS`: the control group's share, 1 if the request was in that group,
+# and the bucket into which its id or its customer was hashed.
+SHARE, CONTROL, BUCKET = range(3)
+BUCKETS = 1024  # more give the uplift a steadier standard error, and make each version larger
 MOST_SLOTS = 100  # in an answer; the work of ranking grows with them
 _HASH_BITS = 52  # which a float holds exactly
 
@@ -54,6 +59,16 @@ def decode_choices(count: int, column: Callable[[str], Column], position: str | 
     is_fraction = (slots != np.floor(slots)) & ~np.isnan(slots)
     for row in np.flatnonzero((slots < 1) | is_fraction).tolist():
         faults.setdefault(row, f"field {name!r} is not a position, which counts from 1: {slots[row]:g}")
+    return decoded
+
+
+def decode_groups(count: int, column: Callable[[str], Column]) -> Array:
+    """`Rows.groups` [count, 3], from the raw values that `column(name)` gives. It is NaN without a control group."""
+    decoded = np.full((count, len(GROUP_FIELDS)), np.nan)
+    for place, name in enumerate(GROUP_FIELDS):
+        decoded[:, place] = columns.numbers(column(name), name, {})
+        if np.isnan(decoded[:, SHARE]).all():
+            break
     return decoded
 
 

@@ -167,6 +167,7 @@ class Rows(Aligned):
     times: Array = ABSENT  # float64 [n]: seconds since 1970, or NaN; if the schema has keys
     exposures: Array | None = None  # float64 [n], if the schema has such a column
     choices: Array | None = None  # float64 [n, fields], if the schema has candidates
+    groups: Array | None = None  # float64 [n, fields]: of the control group, if the schema has candidates
 
     labels: Array = ABSENT  # float64 [n]: the value or the class's index; NaN is no label
     weights: Array = ABSENT  # float64 [n]

@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Array, State
 from ..axes import NOWHERE, places_of
 from ..data import columns, values
-from ..data.choices import decode_choices
+from ..data.choices import decode_choices, decode_groups
 from ..data.column_change import as_first_named
 from ..data.columns import Column, Reasons
 from ..data.reading import event_times, label_reader, number_reader
@@ -59,6 +59,7 @@ class RowDecoder:
             features["exposures"] = _exposures(column(schema.exposure), schema.exposure, faults.features)
         if schema.candidates:
             features["choices"] = decode_choices(count, column, schema.position, faults.features)
+            features["groups"] = decode_groups(count, column)
         return Rows(**features, labels=labels, weights=weights, baselines=baselines), faults
 
     def blank(self, count: int) -> Rows:

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from ...bootstrap.report import POSITIVES_TO_RELY_ON
 from ...learner.monitoring.choice_scores import choice_scores
+from ...learner.monitoring.uplift import GroupTotals, Uplift
 from ...model.arrays import Array
 from ...model.data.reading import are_dates
 from ...model.data.schema import Rows
@@ -20,6 +21,7 @@ from .curves import calibration_line, coverage_lines, gain_line, loss_line, quan
 from .replay import Replay
 from .run import LEARNER, Backtest
 from .segments import worst_segments
+from .settled import settled_among
 from .verdict import rivals, verdicts
 
 _AVERAGE_PRECISION = "Average precision"
@@ -65,12 +67,25 @@ def html_report(result: Backtest, title: str, warnings: Sequence[str] = ()) -> s
         delay_chart=_delay_chart(result),
         choices=choices,
         gain_chart=gain_chart,
+        uplift=_uplift(replay) if choices else None,
         waiting=result.progress.waiting,
         segments=worst_segments(replay, [predictions[LEARNER], predictions[others[0]]]),
         important=list(result.importance.items())[:_SHOWN_COLUMNS],
         warnings=[*warnings, *_notes_on_the_data(replay)],
         mix_chart=_chart_over_time(replay, weight_lines(result), "weight"),
     )
+
+
+def _uplift(replay: Replay) -> Uplift | None:
+    """What the logged choices gained over those of the log's control group, by the rows that are settled at its end."""
+    last = len(replay.rows) - 1
+    settled = np.flatnonzero(~np.isnan(replay.rows.labels))
+    if replay.event_times is not None:
+        known = np.flatnonzero(replay.settled_times[:last] <= replay.now(last))
+        settled = settled_among(replay, known, last) if len(known) else known
+    totals = GroupTotals()
+    totals.add(replay.rows[settled])
+    return totals.uplift()
 
 
 def _chart_over_time(replay: Replay, lines: Lines, y_name: str) -> Markup:

@@ -83,6 +83,7 @@ class Choice(msgspec.Struct, omit_defaults=True, gc=False):
     id: Any
     model_version: int
     chosen: list[Chosen]
+    group: str | None = None  # with --holdout: "control" or "model"
     source: Source | None = None
     ignored: list[str] | None = None
 

@@ -128,7 +128,7 @@ class ColumnReader:
         if not schema.classes:
             numbers.add(schema.label)
         if schema.candidates:
-            numbers.update((*choices.NUMBERS, choices.SLOT, choices.INDEX, choices.PROPENSITY))
+            numbers.update((*choices.NUMBERS, *choices.GROUP_FIELDS, choices.SLOT, choices.INDEX, choices.PROPENSITY))
         texts = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time, choices.REQUEST_ID}
         unused = {*schema.ignored, choices.REQUEST}
         least = np.full(self._width, INTRICATE)

@@ -16,6 +16,7 @@ from ...learner.learner import Vitals
 from ...learner.monitoring.choice_scores import choice_scores
 from ...learner.monitoring.drift import feature_drift
 from ...learner.monitoring.drift_monitor import KINDS
+from ...learner.monitoring.uplift import ControlGroupScores
 from ...learner.policy.quantiles import coverage
 from ...model import scores
 from ...model.errors import DeepGBMError, StorageError
@@ -56,6 +57,21 @@ def _floor_metrics(model: Model) -> Iterator[Metric]:
     losses = {name: score.loss for name, score in predictors.items()}
     about = "Each predictor's loss on recent settled events."
     yield by_label(GaugeMetricFamily, "deepgbm_predictor_loss", about, "predictor", losses)
+
+
+def _uplift_metrics(session: LearningSession) -> Iterator[Metric]:
+    """Gauges of what the model's choices have gained over the control group's, once that is known."""
+    stage = session.pipeline.stage(ControlGroupScores)
+    uplift = stage and stage.totals and stage.totals.uplift()
+    if not uplift or session.progress.join.misleading:
+        return
+    about = "The model's gain for each request less the control group's, with a 95% interval that holds at all times."
+    bounds = {"estimate": uplift.uplift, "low": uplift.low, "high": uplift.high}
+    yield by_label(GaugeMetricFamily, "deepgbm_choice_uplift", about, "bound", bounds)
+    gains = {"model": uplift.model_gain, "control": uplift.control_gain}
+    yield by_label(GaugeMetricFamily, "deepgbm_choice_group_gain", "A group's gain for each request.", "group", gains)
+    requests = {"model": uplift.model_requests, "control": uplift.control_requests}
+    yield by_label(GaugeMetricFamily, "deepgbm_choice_group_requests", "A group's settled requests.", "group", requests)
 
 
 class LearnerMetrics:
@@ -101,6 +117,7 @@ class LearnerMetrics:
             changed.add_metric(labels, value)
         yield changed
         yield from _floor_metrics(vitals.model)
+        yield from _uplift_metrics(session)
         ratio = vitals.loss_ratio
         if ratio is not None:
             yield GaugeMetricFamily("deepgbm_loss_drift_ratio", "The recent loss over the usual loss.", ratio)

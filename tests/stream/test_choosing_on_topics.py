@@ -32,3 +32,20 @@ def test_a_request_is_answered_and_its_chosen_are_learned(pipeline, chooser, bro
     assert learner.stop() == 0
     assert counts(progress(model).outcomes) == {"request": 20, "learned": 40}
     assert sorted(answer["id"] for answer in answers(broker, topics.predictions)) == list(range(20))
+
+
+def test_the_metrics_give_the_uplift_over_a_control_group(pipeline, chooser, broker, tmp_path):
+    VersionStore(model := tmp_path / "model").write(chooser)
+    topics, labels, port = pipeline(), broker.topic(), free_port()
+    learner = topics.start(
+        "run", model, "--labels", labels, "--metrics-port", port, "--batch-wait", 0, "--holdout", 0.5
+    )
+    asked = [{"id": n, "segment": "s2", "candidates": ITEMS} for n in range(100)]
+    broker.send(topics.events, [json.dumps(request).encode() for request in asked])
+    given = learner.wait_for(lambda: len(found := answers(broker, topics.predictions)) >= 100 and found, "the answers")
+    outcomes = [{"id": answer["chosen"][0]["id"], "label": answer["group"] == "model"} for answer in given]
+    broker.send(labels, [json.dumps(outcome).encode() for outcome in outcomes])
+    learner.wait_for(lambda: metrics(port)["deepgbm_events_total learned"] == 100, "the chosen to be learned")
+    found = metrics(port)
+    assert found["deepgbm_choice_uplift low"] == pytest.approx(1)
+    assert found["deepgbm_choice_group_requests control"] == sum(answer["group"] == "control" for answer in given)
