@@ -57,6 +57,7 @@ def deepgbm() -> None:
     ModelSettings,
     TransformSettings,
     hidden=TransformSettings.OF_TOPICS,
+    flag_only=["force"],
     first=["label", "out", "id", "time", "label_time", "ignore", "replace"],
 )
 @deepgbm.command(
@@ -273,14 +274,20 @@ def status(directory: str, as_json: bool) -> None:
 )
 @click.argument("first")
 @click.argument("second")
-@click.argument("table")
+@click.argument("table", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
-def compare(first: str, second: str, table: str, as_json: bool, settings: Given) -> None:
+def compare(first: str, second: str, table: str | None, as_json: bool, settings: Given) -> None:
     """Say whether SECOND predicts the labelled events in TABLE better than FIRST does.
 
     Each is a model's directory, DIRECTORY@VERSION, a file of predictions, or topic:NAME for published ones.
-    TABLE may be a topic too.
+    TABLE may be a topic too. Without it, two models that have run on the same topics are compared on those.
     """
+    if table is None:
+        from .challenge import compare_learners
+
+        settings.refuse_flags(settings, "needs TABLE, the labelled events to compare on")
+        compare_learners(first, second, as_json)
+        return
     from .compare import run_comparison
 
     run_comparison((first, second), table, settings, as_json)
@@ -328,6 +335,17 @@ _add_operation("pin", "Have VERSION make the predictions, while learning goes on
 _add_operation("unpin", "Have the learning model make the predictions again.")
 _add_operation("pause", "Stop learning. Events are still predicted.")
 _add_operation("resume", "Learn again after a pause.")
+
+
+@deepgbm.command(cls=Command, examples=["deepgbm replace orders-model challenger"])
+@click.argument("directory")
+@click.argument("new")
+@click.option("--force", is_flag=True, help="Even if NEW is worse, or has read further in the stream.")
+def replace(directory: str, new: str, force: bool) -> None:
+    """Have the model in NEW take over DIRECTORY's place in the stream. `rollback` undoes it."""
+    from .challenge import replace_model
+
+    replace_model(directory, new, force)
 
 
 @deepgbm.command(cls=Command, examples=["deepgbm columns orders-model --add coupon:categorical --rename price=amount"])

@@ -25,13 +25,15 @@ _CSV_ROWS_AT_ONCE = 100_000  # it bounds the text that is held in memory
 
 def bootstrap(table: str, settings: Given) -> None:
     output = OutputSettings.among(settings)
+    if not output.replace:
+        settings.refuse_flags(["force"], "needs --replace")
     refuse_unused_by_training(settings, table)
     refuse_shaping(settings, table)
     from ..bootstrap.api import bootstrap_observed  # only training loads torch
 
     store = VersionStore(output.out)
     if output.replace and store.stamps():
-        _replace_model(table, store, output.out, settings)
+        _replace_model(table, store, output, settings)
         return
     with Display() as display:
         report = bootstrap_observed(table, store, settings, display)
@@ -40,8 +42,8 @@ def bootstrap(table: str, settings: Given) -> None:
         print_report(report)
 
 
-def _replace_model(table: str, store: VersionStore, directory: str, settings: Given) -> None:
-    """Train on `table`, say how the result compares with the model in `store`, and make it the next version."""
+def _replace_model(table: str, store: VersionStore, output: OutputSettings, settings: Given) -> None:
+    """Train on `table`, say how the result compares with the model in `store`, and unless it is worse, put it there."""
     from ..bootstrap.api import train_on_table
     from ..online.evaluation.replacement import doubt_replacement, what_is_lost
 
@@ -53,9 +55,9 @@ def _replace_model(table: str, store: VersionStore, directory: str, settings: Gi
         return
     print_report(trained.report)
     old = store.latest_model()  # a learner may have gone on during the training
-    click.echo(printable(doubt_replacement(old, trained, table, values)))
+    click.echo(printable(doubt_replacement(old, trained, table, values, output.force)))
     click.echo(what_is_lost(old))
-    operate(directory, "bootstrap", enclosed=trained.first_version())
+    operate(output.out, "bootstrap", enclosed=trained.first_version())
 
 
 def _same_meaning(old: Schema, settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The commands that change a model, through its learner if one is running."""
 
+import shlex
+
 import click
 
 from ..learner.monitoring.status import latest_progress
@@ -7,16 +9,18 @@ from ..model.errors import DeepGBMError
 from ..online.column_request import column_change
 from ..online.requests import submit
 from ..store.directory import VersionStore
-from ..store.requests import Action, Subject, new_request
+from ..store.requests import WITH_NEW_MODEL, Action, Subject, new_request
 from .display import print_table
 
+_HAS_NEW_MODEL = "it has the new model, nothing is pinned, and the stream keeps its position"
 _RESULTS: dict[Action, str] = {
     "rollback": "it has the model of version {}",
     "pin": "version {} makes the predictions, and learning goes on behind it",
     "unpin": "the learning model makes the predictions",
     "pause": "events are predicted and not learned",
     "resume": "events are learned",
-    "bootstrap": "it has the new model, nothing is pinned, and the stream keeps its position",
+    "bootstrap": _HAS_NEW_MODEL,
+    "replace": _HAS_NEW_MODEL,
     "columns": "it has the new columns",
 }
 
@@ -27,6 +31,8 @@ def operate(directory: str, action: Action, version: int = 0, enclosed: Subject 
     if header.reason == "refused":
         raise DeepGBMError(f"the learner refused the request to {action}; its log says why")
     click.echo(f"Saved version {header.version} in {directory}: {_RESULTS[action].format(version)}")
+    if action in WITH_NEW_MODEL:
+        click.echo(f"`deepgbm rollback {shlex.quote(directory)} {header.parent}` undoes it.")
 
 
 def change_columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop: tuple[str, ...]) -> None:

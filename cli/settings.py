@@ -19,6 +19,8 @@ class OutputSettings(Settings):
     """The directory for the model: a path, or s3://BUCKET/PREFIX."""
     replace: bool = False
     """If it holds a model, make this one its next version. The stream keeps its position."""
+    force: bool = False
+    """With --replace: do so even if this model is worse than the one in place."""
 
 
 class BacktestOutputSettings(Settings):

@@ -9,6 +9,7 @@ from .labels.one_class import OneClassCheck
 from .labels.slow_outcomes import SlowOutcomes
 from .monitoring.drift_monitor import DriftMonitor
 from .monitoring.recent_scores import RecentScores
+from .monitoring.shadow_sample import ShadowSample
 from .monitoring.unknown_keys import UnknownKeySample
 from .monitoring.uplift import ControlGroupScores
 from .policy.decisions import DecisionPolicy
@@ -26,6 +27,7 @@ from .training.refits import Refits, ReplayBufferStage
 STAGES: list[type[Stage]] = [
     DriftMonitor,
     RecentScores,
+    ShadowSample,
     ControlGroupScores,
     UnknownKeySample,
     OneClassCheck,

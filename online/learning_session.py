@@ -48,7 +48,7 @@ from .session import Session
 
 # Within a slice, labels are learned after all its events are predicted. A longer one takes less CPU, and learns later.
 _SLICE_RECORDS = 512
-_REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "columns"  # of a version
+_REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "replace", "columns"  # of a version
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an operator's request does to a version: pause, pin, roll back, bootstrap anew, or change the columns.
+"""What an operator's request does to a version: pause, pin, roll back, bring in a new model, or change the columns.
 
 History only grows: the result is the next version. Versions with the same `snapshot` come from one bootstrap and have
 the same columns. Beside the model and the stages, a version's arrays may hold the open mini-batch (`pending`), and from
@@ -56,7 +56,8 @@ def carry_out(request: Request, current: Version, subject: Subject) -> Version:
         progress.rollbacks += 1
         progress.undone += max(0, _events_in_model(progress) - _events_in_model(subject.header.progress))
         result = _with_model(result, subject, snapshot=subject.header.snapshot)
-    else:  # a new bootstrap
+    else:  # a new bootstrap, or a challenger
+        progress.replaced = header.parent or header.snapshot, header.snapshot
         result = _with_model(result, subject, snapshot=header.version)
     return result
 

@@ -34,7 +34,7 @@ def read_subject(store: VersionStore, request: Request) -> Subject:
     try:
         with parsing():
             subject = requests.subject(store, request)
-            if request.action == "bootstrap" and isinstance(subject, Version):
+            if request.action in requests.WITH_NEW_MODEL and isinstance(subject, Version):
                 model_of(subject)  # to find out now whether it can be loaded
         return subject
     except StorageError:  # the store may answer next time

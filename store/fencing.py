@@ -61,9 +61,9 @@ def _needed(saved: Header) -> set[int | None]:
     """The numbers of the versions that pruning must leave while `saved` is the latest.
 
     They are itself, the one from `bootstrap` or `columns` that it has learned on from, the latest that scorers may use,
-    and the one that an operator has pinned, which is None without a pin.
+    the one that an operator has pinned, which is None without a pin, and what undoes the latest replacement.
     """
-    return {saved.version, saved.snapshot, saved.last_promoted, saved.progress.pinned}
+    return {saved.version, saved.snapshot, saved.last_promoted, saved.progress.pinned, *saved.progress.replaced}
 
 
 class Fence:

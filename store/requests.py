@@ -17,7 +17,8 @@ from .directory import VersionStore
 from .manifest import Manifest, unpack
 from .version import Version
 
-Action = Literal["rollback", "pin", "unpin", "pause", "resume", "bootstrap", "columns"]
+Action = Literal["rollback", "pin", "unpin", "pause", "resume", "bootstrap", "replace", "columns"]
+WITH_NEW_MODEL = "bootstrap", "replace"  # the actions whose file holds a model
 Subject = Version | ColumnChange | None
 _NAME = re.compile(rf"request-\d+-[\da-f]+-({'|'.join(get_args(Action))})-(\d+)")
 
@@ -34,7 +35,7 @@ def new_request(action: Action, version: int = 0) -> Request:
 
 
 def leave(store: VersionStore, request: Request, enclosed: Subject = None) -> None:
-    """Write the request's file. `enclosed` is the new model of a bootstrap, or a change of columns."""
+    """Write the request's file. `enclosed` is a new model, or a change of columns."""
     if isinstance(enclosed, Version):
         data = Manifest(enclosed.header).to_bytes(enclosed.arrays)
     else:
@@ -56,10 +57,10 @@ def among(names: Iterable[str]) -> list[Request]:
 
 def subject(store: VersionStore, request: Request) -> Subject:
     """What a request is about: the model or the change of columns in its file, or the version that it names."""
-    if request.action in ("bootstrap", "columns"):
+    if request.action in (*WITH_NEW_MODEL, "columns"):
         with store.doing("read a request in"):
             data = store.folder.read(request.name)
-        return unpack(data) if request.action == "bootstrap" else msgspec.json.decode(data, type=ColumnChange)
+        return unpack(data) if request.action in WITH_NEW_MODEL else msgspec.json.decode(data, type=ColumnChange)
     return store.read(request.version) if request.version else None
 
 

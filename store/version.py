@@ -88,6 +88,7 @@ class Progress(msgspec.Struct, kw_only=True):
     stream_time: float | None = None  # seconds since 1970 by the records' timestamps, when the latest label counted
     paused: bool = False
     pinned: int | None = None
+    replaced: tuple[int, ...] = ()  # the version before the latest new model, and its snapshot: kept for a rollback
     last_request: str = ""
     changes: list[Change] = []  # the latest, oldest first
     unknown_columns: list[UnknownKey] = []

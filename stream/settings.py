@@ -199,7 +199,7 @@ class RunSettings(ServiceSettings):
     delta_seconds: Annotated[Duration, Field(ge=0)] = 0.0
     """Pass what was learned on to scorers this often, between versions. 0 is never. With several processes it is 1."""
     keep_versions: Annotated[int, Field(ge=2)] = 10
-    """How many of the latest versions pruning leaves, beside the first, the pinned and the promoted one."""
+    """How many of the latest versions pruning leaves, beside the first, the pinned, the promoted and a replaced one."""
     lease_seconds: Annotated[Duration, Field(ge=1)] = 10.0
     """How long this learner may be silent before a standby takes over."""
 

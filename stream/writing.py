@@ -203,6 +203,8 @@ class WritingAgent(Agent):
                 pinned = model_of(subject).for_serving()
             return LearningSession(version, self._options, pinned, earlier)
 
+        if request.action == "replace":
+            earlier.flush()  # the challenger may have learned the open mini-batch already
         current = earlier.save(saved, self._fence.next_number, "request")
         try:
             version = answer_with(subject, request, current)

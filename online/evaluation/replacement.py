@@ -33,10 +33,10 @@ _COMPARED_ROWS = 20_000  # the latest. More would narrow the verdict's interval,
 _VALUES_TO_RECOGNISE = 2048  # of a column that may have been renamed. More would make the match surer, and slower
 
 
-def doubt_replacement(old: Version, new: Trained, source: TableSource, values: dict[str, Any]) -> str:
+def doubt_replacement(old: Version, new: Trained, source: TableSource, values: dict[str, Any], force: bool) -> str:
     """Compare the `old` model with the `new` one, which was trained on `source` with the settings in `values`.
 
-    Returns the verdict as a sentence. If the new model is worse, it logs a warning instead, and returns no text.
+    Returns the verdict as a sentence. If the new model is worse, it raises, or with `force` logs a warning instead.
     """
     old_model = model_of(old).decayed()
     old_schema = old_model.schema
@@ -60,12 +60,15 @@ def doubt_replacement(old: Version, new: Trained, source: TableSource, values: d
     if not comparison:
         return "There are too few rows to compare it with the model that it replaces."
     number = old.header.version
-    sentence = comparison.sentence("The new model", f"the replaced version {number}")
+    sentence = comparison.sentence("The new model", f"version {number}")
     for old_name, new_name in renames.items():
         sentence += f" The table's {new_name!r} is taken to be its {old_name!r}."
     if comparison.verdict != "worse":
         return sentence
-    log.warning("%s Unless the old one had already learned these rows, `deepgbm rollback` to %d.", sentence, number)
+    if not force:
+        caveat = "The comparison favours the old one if that has already learned these rows."
+        raise DeepGBMError(f"{sentence} {caveat} Nothing was changed; --force replaces it all the same")
+    log.warning("%s", sentence)
     return ""
 
 
@@ -111,11 +114,10 @@ def _under_old_names(table: Table, model: Model) -> tuple[Table, dict[str, str]]
 
 
 def what_is_lost(old: Version) -> str:
-    """Tell the user how much the replaced version had learned from the stream, and how to get it back."""
+    """Tell the user how much the replaced version had learned from the stream, and how to keep that."""
     progress = old.header.progress
     learned = progress.outcomes.get("learned", 0) - progress.undone
     return (
         f"The new model knows only this table. What version {old.header.version} had learned from {learned:,} events "
-        "of the stream is lost. `deepgbm rollback` brings it back while that version is kept, "
-        "and `deepgbm columns` changes columns without losing it."
+        "of the stream is lost. `deepgbm columns` changes columns without losing it."
     )

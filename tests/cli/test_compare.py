@@ -1,6 +1,7 @@
-"""`deepgbm compare`, its interval, and the warning of `bootstrap --replace`."""
+"""`deepgbm compare`, its interval, and the refusal of `bootstrap --replace`."""
 
 import json
+import re
 
 import numpy as np
 import polars as pl
@@ -9,6 +10,7 @@ import pytest
 from deepgbm.learner.monitoring.comparison import compare
 from deepgbm.model.losses import loss_for
 from deepgbm.online import OnlineModel
+from deepgbm.store.directory import VersionStore
 from support import deepgbm, encoded, refusal, table
 
 
@@ -51,10 +53,13 @@ def test_two_topics_are_compared_on_the_events_that_both_predicted(broker):
 
 
 @pytest.mark.integration
-def test_a_worse_replacement_is_warned_of(model, tmp_path):
+def test_a_worse_replacement_is_refused_unless_it_is_forced(model, tmp_path):
     table(2000, seed=1).write_csv(data := tmp_path / "t.csv")
-    result = deepgbm("bootstrap", data, "--label", "label", "--out", model, "--replace", "--ignore", "x")
-    assert "WARNING The new model is worse than the replaced version 1" in result.stderr
+    blind = "bootstrap", data, "--label", "label", "--out", model, "--replace", "--ignore", "x", "--distill-steps", 20
+    assert re.search(r"worse than version 1: .* 0\.\d+ against 0\.\d+ .* --force", refusal(*blind))
+    assert VersionStore(model).numbers() == [1]
+    result = deepgbm(*blind, "--force")
+    assert "WARNING The new model is worse than version 1" in result.stderr
     assert "Saved version 2" in result.stdout
     result = deepgbm("bootstrap", data, "--label", "label", "--out", model, "--replace")
-    assert "The new model is better than the replaced version 2" in result.stdout and "WARNING" not in result.stderr
+    assert "The new model is better than version 2" in result.stdout and "WARNING" not in result.stderr

@@ -38,7 +38,7 @@ def test_pin_pause_rollback_and_a_new_feature_on_a_running_learner(pipeline, bro
     assert np.allclose(published()[0], restored.predictions(rows_of(stream, restored.schema))[:, 0], atol=1e-5)
     deepgbm("resume", model)
     stream.write_parquet(tmp_path / "wider.parquet")
-    flags = "--label", "label", "--id", "id", "--distill-steps", 20, "--out", model, "--replace"
+    flags = "--label", "label", "--id", "id", "--distill-steps", 20, "--out", model, "--replace", "--force"
     assert "Saved version 8" in deepgbm("bootstrap", tmp_path / "wider.parquet", *flags).stdout
     assert published()[1] == 8
     topics.finish(learner)
