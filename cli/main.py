@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
@@ -364,6 +365,17 @@ def columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop:
     from .operate import change_columns
 
     change_columns(directory, add, rename, drop)
+
+
+@deepgbm.command(cls=Command, examples=["deepgbm export orders-model --mlflow exported"])
+@click.argument("directory")
+@click.option("--mlflow", required=True, metavar="PATH", type=Path, help="The folder to write: new, or empty.")
+@click.option("--version", type=click.IntRange(min=1), metavar="N", help="The version. By default the latest.")
+def export(directory: str, mlflow: Path, version: int | None) -> None:
+    """Write the model in DIRECTORY as an MLflow model, which predicts as `predict` does."""
+    from .export import export_version
+
+    export_version(directory, mlflow, version)
 
 
 @deepgbm.command(cls=Command, examples=["deepgbm demo"])

@@ -38,11 +38,12 @@ def get(port: int, route: str) -> tuple[int, str]:
     return post(port, route, None)
 
 
-def post(port: int, route: str, body: bytes | None) -> tuple[int, str]:
+def post(port: int, route: str, body: bytes | None, headers: Mapping[str, str] | None = None) -> tuple[int, str]:
     """The status and body of a route on loopback; status 0 if nothing listens."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{route}", body, dict(headers or {}))
     try:
-        with opener.open(f"http://127.0.0.1:{port}{route}", body, timeout=20) as response:
+        with opener.open(request, timeout=20) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()

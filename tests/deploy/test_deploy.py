@@ -52,7 +52,7 @@ def test_every_alert_has_a_rule_test_and_a_runbook_entry():
 
 
 def test_both_images_have_every_extra_of_the_product():
-    extras = set(PROJECT["optional-dependencies"]) - {"benchmarks", "dev"}
+    extras = set(PROJECT["optional-dependencies"]) - {"benchmarks", "dev", "mlflow"}
     installed = re.findall(r"/source\[(.+?)\]", (DEPLOY / "Dockerfile").read_text())
     assert [set(names.split(",")) for names in installed] == [extras, extras]
 
