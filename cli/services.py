@@ -82,7 +82,7 @@ def score(directory: str, settings: Given) -> None:
 def _refuse_unused(given: Given, service: ServiceSettings, store: VersionStore) -> None:
     """Refuse the flags that a learner or a scorer of the model in `store` would not use."""
     if not service.metrics_port:
-        given.refuse_flags(["metrics_host"], "needs --metrics-port")
+        given.refuse_flags(["metrics_host", "model_name"], "needs --metrics-port")
     RegistrySettings.among(given).refuse_unused(given)
     refuse_unused_by_model(given, store)
 

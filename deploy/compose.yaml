@@ -8,6 +8,7 @@ x-deepgbm: &deepgbm
   environment:
     DEEPGBM_BROKER: kafka:9092
     DEEPGBM_EVENTS: offers
+    DEEPGBM_MODEL_NAME: offers
     DEEPGBM_METRICS_HOST: 0.0.0.0
     DEEPGBM_METRICS_PORT: "8000"
     DEEPGBM_LOG_FORMAT: json

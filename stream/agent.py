@@ -66,7 +66,7 @@ class Agent:
         self._reading = False
         self._open_transactions: Mapping[Partition, int] = {}
         self.traffic = Traffic(bool(settings.metrics_port))
-        self.monitor = Monitor(self.role, self.health, self._obstacle)
+        self.monitor = Monitor(self.role, self.health, self._obstacle, model_name=settings.model_name)
         self.monitor.add(self.traffic)
         if settings.metrics_port:
             self.monitor.serve(settings.metrics_host, settings.metrics_port)

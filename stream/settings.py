@@ -132,6 +132,8 @@ class ProcessSettings(Settings):
     """Serve /metrics, /healthz, /readyz and /livez on this port."""
     metrics_host: str = "127.0.0.1"
     """The address that those routes listen on."""
+    model_name: Annotated[str, Field(min_length=1)] | None = None
+    """Give every metric this as its label `model_name`, to tell several models apart."""
     stall_seconds: Annotated[Duration, Field(ge=1)] = 30.0
     """How long Kafka or the model directory may hold up the work before /healthz answers 503."""
     stop_seconds: Annotated[Duration, Field(gt=0)] = 25.0

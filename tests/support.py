@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
+import yaml
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -189,6 +191,15 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program):
             unavailable(f"`{program}` is not on the PATH; .ci/run installs it")
+
+
+def overlay(name):
+    """The objects that Kustomize makes of one model's folder in deploy/kubernetes."""
+    require("kubectl")
+    folder = Path(__file__).parents[1] / "deploy/kubernetes" / name
+    built = subprocess.run(["kubectl", "kustomize", folder], capture_output=True, text=True, timeout=60)
+    assert (built.returncode, built.stderr) == (0, "")
+    return list(yaml.safe_load_all(built.stdout))
 
 
 def answers(broker, topic):

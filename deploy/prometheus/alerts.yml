@@ -4,13 +4,13 @@ groups:
       - alert: DeepGBMDown
         # Whatever the job's name: a target that was ours and does not answer, a role that has gone, or nothing at all.
         expr: >-
-          (up == 0 and on (job, instance) last_over_time(deepgbm_ready[1d]))
-          or (max by (job, role) (last_over_time(deepgbm_agent[1d])) unless max by (job, role) (deepgbm_agent))
+          (last_over_time(deepgbm_agent[1d]) and on (job, instance) up == 0)
+          or (max by (job, model_name, role) (last_over_time(deepgbm_agent[1d])) unless max by (job, model_name, role) (deepgbm_agent))
           or absent(deepgbm_ready)
         for: 2m
         labels: { severity: page }
         annotations:
-          summary: "A learner, scorer or server does not answer."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}A learner, scorer or server does not answer."
           runbook: docs/runbook.md#deepgbmdown
       - alert: DeepGBMStalled
         expr: >-
@@ -18,7 +18,7 @@ groups:
         for: 1m
         labels: { severity: page }
         annotations:
-          summary: "It is held up. The cause is {{ $labels.cause }}, and /healthz says more."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}It is held up. The cause is {{ $labels.cause }}, and /healthz says more."
           runbook: docs/runbook.md#deepgbmstalled
       - alert: DeepGBMNotReady
         expr: >-
@@ -26,7 +26,7 @@ groups:
         for: 5m
         labels: { severity: page }
         annotations:
-          summary: "It runs, but handles no events."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}It runs, but handles no events."
           runbook: docs/runbook.md#deepgbmnotready
       - alert: DeepGBMFallingBehind
         expr: >-
@@ -34,14 +34,14 @@ groups:
         for: 10m
         labels: { severity: page }
         annotations:
-          summary: "The lag is large and growing."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}The lag is large and growing."
           runbook: docs/runbook.md#deepgbmfallingbehind
       - alert: DeepGBMVersionsNotWritten
         expr: >-
           increase(deepgbm_version_write_failures_total[10m]) > 0
         labels: { severity: page }
         annotations:
-          summary: "The model directory refuses new versions."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}The model directory refuses new versions."
           runbook: docs/runbook.md#deepgbmversionsnotwritten
       - alert: DeepGBMWorseThanFrozen
         expr: >-
@@ -49,7 +49,7 @@ groups:
         for: 30m
         labels: { severity: warn }
         annotations:
-          summary: "Learning does worse than the frozen snapshot."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}Learning does worse than the frozen snapshot."
           runbook: docs/runbook.md#deepgbmworsethanfrozen
       - alert: DeepGBMLossDrift
         expr: >-
@@ -57,7 +57,7 @@ groups:
         for: 15m
         labels: { severity: warn }
         annotations:
-          summary: "The loss is far above its usual level."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}The loss is far above its usual level."
           runbook: docs/runbook.md#deepgbmlossdrift
       - alert: DeepGBMFeatureDrift
         expr: >-
@@ -65,14 +65,14 @@ groups:
         for: 15m
         labels: { severity: warn }
         annotations:
-          summary: "{{ $labels.feature }} has newly moved away from the bootstrap table."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}{{ $labels.feature }} has newly moved away from the bootstrap table."
           runbook: docs/runbook.md#deepgbmfeaturedrift
       - alert: DeepGBMRolledBack
         expr: >-
           increase(deepgbm_rollbacks_total[30m]) > 0
         labels: { severity: warn }
         annotations:
-          summary: "The model was rolled back."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}The model was rolled back."
           runbook: docs/runbook.md#deepgbmrolledback
       - alert: DeepGBMDeadLetters
         expr: >-
@@ -80,14 +80,14 @@ groups:
         for: 10m
         labels: { severity: warn }
         annotations:
-          summary: "More than 1% of the events are dead letters."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}More than 1% of the events are dead letters."
           runbook: docs/runbook.md#deepgbmdeadletters
       - alert: DeepGBMEventsEvicted
         expr: >-
           increase(deepgbm_events_total{outcome="evicted"}[10m]) > 0
         labels: { severity: warn }
         annotations:
-          summary: "Events are dropped before their labels come."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}Events are dropped before their labels come."
           runbook: docs/runbook.md#deepgbmeventsevicted
       - alert: DeepGBMJoinFailing
         expr: >-
@@ -95,7 +95,7 @@ groups:
         for: 5m
         labels: { severity: page }
         annotations:
-          summary: "Labels miss their events, so nothing is promoted."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}Labels miss their events, so nothing is promoted."
           runbook: docs/runbook.md#deepgbmjoinfailing
       - alert: DeepGBMScorerStale
         expr: >-
@@ -103,7 +103,7 @@ groups:
         for: 10m
         labels: { severity: warn }
         annotations:
-          summary: "A busy scorer's version is over an hour old."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}A busy scorer's version is over an hour old."
           runbook: docs/runbook.md#deepgbmscorerstale
       - alert: DeepGBMServerRefusing
         expr: >-
@@ -111,7 +111,7 @@ groups:
         for: 2m
         labels: { severity: page }
         annotations:
-          summary: "More than 1% of a server's requests fail or are refused for load."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}More than 1% of a server's requests fail or are refused for load."
           runbook: docs/runbook.md#deepgbmserverrefusing
       - alert: DeepGBMServerSlow
         expr: >-
@@ -119,14 +119,14 @@ groups:
         for: 10m
         labels: { severity: warn }
         annotations:
-          summary: "A server's p99 delay is over 100 ms."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}A server's p99 delay is over 100 ms."
           runbook: docs/runbook.md#deepgbmserverslow
       - alert: DeepGBMServedEventsRefused
         expr: >-
           increase(deepgbm_outbox_events_total{outcome="refused"}[10m]) > 0
         labels: { severity: page }
         annotations:
-          summary: "A server refuses requests, since it has no room for their events."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}A server refuses requests, since it has no room for their events."
           runbook: docs/runbook.md#deepgbmservedeventsrefused
       - alert: DeepGBMColumnChanged
         expr: >-
@@ -134,7 +134,7 @@ groups:
         for: 2m
         labels: { severity: warn }
         annotations:
-          summary: "The column {{ $labels.column }} has changed ({{ $labels.kind }}). `deepgbm status` says how."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}The column {{ $labels.column }} has changed ({{ $labels.kind }}). `deepgbm status` says how."
           runbook: docs/runbook.md#deepgbmcolumnchanged
       - alert: DeepGBMLabelsStopped
         expr: >-
@@ -142,5 +142,5 @@ groups:
         for: 15m
         labels: { severity: warn }
         annotations:
-          summary: "Events come, and their labels no longer do."
+          summary: "{{ with $labels.model_name }}{{ . }}: {{ end }}Events come, and their labels no longer do."
           runbook: docs/runbook.md#deepgbmlabelsstopped

@@ -42,7 +42,8 @@ tests:
     interval: 1m
     input_series:
       - { series: 'up{job="pods"}', values: 1x50 0x70 }
-      - { series: 'deepgbm_ready{job="pods"}', values: 1x50 stale }
+      - { series: 'deepgbm_agent{job="pods", role="learner"}', values: 1x50 stale }
+      - { series: 'deepgbm_agent{job="pods", instance="another", role="learner"}', values: 1x120 }
       - { series: 'deepgbm_stalled{cause="store"}', values: 1x120 }
       - { series: 'deepgbm_live{job="scorers"}', values: 0x120 }
       - { series: 'deepgbm_ready', values: 0x120 }
@@ -124,6 +125,20 @@ tests:
       - expr: count by (role) (ALERTS{alertstate="firing"})
         eval_time: 10m
         exp_samples: [{ labels: '{role="learner"}', value: 1 }]
+  - name: of two models in one job, only the one in trouble is named
+    interval: 1m
+    input_series:
+      - { series: 'deepgbm_agent{job="pods", instance="a", role="learner", model_name="offers"}', values: 1x5 stale }
+      - { series: 'deepgbm_agent{job="pods", instance="b", role="learner", model_name="returns"}', values: 1x20 }
+      - { series: 'deepgbm_ready{job="pods", instance="b", model_name="returns"}', values: 1x20 }
+    alert_rule_test:
+      - alertname: DeepGBMDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { job: pods, role: learner, model_name: offers, severity: page }
+            exp_annotations:
+              summary: "offers: A learner, scorer or server does not answer."
+              runbook: docs/runbook.md#deepgbmdown
   - name: no target was ever found
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})

@@ -35,7 +35,9 @@ class Server:
         self._stopping = asyncio.Event()
         self._outbox = None
         # Neither Kafka nor the model directory is needed for an answer, so their faults must not turn callers away.
-        self._monitor = Monitor(ROLE, self._health, self._obstacle, stalls_stop_work=False)
+        self._monitor = Monitor(
+            ROLE, self._health, self._obstacle, stalls_stop_work=False, model_name=settings.model_name
+        )
         if kafka and settings.events:
             from .outbox import Outbox  # a server without --events loads no Kafka client
 

@@ -70,10 +70,16 @@ class _BoundedServer(ThreadingWSGIServer):
 
 class Monitor:
     def __init__(
-        self, role: str, health: Health, obstacle: Callable[[], str | None], stalls_stop_work: bool = True
+        self,
+        role: str,
+        health: Health,
+        obstacle: Callable[[], str | None],
+        stalls_stop_work: bool = True,
+        model_name: str | None = None,
     ) -> None:
         """`obstacle` says why an agent that has not stalled is not ready, if it is not."""
         self._role = role
+        self._model_name = model_name
         self._health = health
         self._obstacle = obstacle
         self._sources: list[Source] = [ProcessCollector(registry=None)]
@@ -85,6 +91,13 @@ class Monitor:
         self._sources.append(source)
 
     def collect(self) -> Iterator[Metric]:
+        for family in self._families():
+            if self._model_name:
+                named = {"model_name": self._model_name}
+                family.samples = [sample._replace(labels=sample.labels | named) for sample in family.samples]
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         stalls = self._health.stalls()
         yield by_label(GaugeMetricFamily, "deepgbm_agent", "Always 1.", "role", {self._role: 1})
         yield GaugeMetricFamily("deepgbm_ready", "1 while events are being handled.", not self.trouble("/readyz"))

@@ -15,7 +15,7 @@ from packaging.specifiers import SpecifierSet
 
 from scripts.harness import clean_environment, get, post
 from scripts.local_kafka import free_port
-from support import answers, require
+from support import answers, overlay, require
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -49,6 +49,13 @@ def test_every_alert_has_a_rule_test_and_a_runbook_entry():
     alerts = re.findall(r"alert: (\w+)", (DEPLOY / "prometheus/alerts.yml").read_text())
     assert alerts == re.findall(r'alertname="(\w+)"', (DEPLOY / "prometheus/alerts_test.yml").read_text())
     assert alerts == re.findall(r"^## (\w+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+
+
+def test_every_query_of_the_dashboard_is_for_one_model():
+    dashboard = json.loads((DEPLOY / "grafana/deepgbm.json").read_text())
+    assert [variable["name"] for variable in dashboard["templating"]["list"]] == ["model_name"]
+    for query in (target["expr"] for panel in dashboard["panels"] for target in panel["targets"]):
+        assert query.count("deepgbm_") == query.count('model_name="$model_name"'), query
 
 
 def test_both_images_have_every_extra_of_the_product():
@@ -126,11 +133,12 @@ def test_the_compose_services_run_and_prometheus_answers_every_query(outside, sp
     running["server"].wait_for_log("serving version")
     panels = json.loads((DEPLOY / "grafana/deepgbm.json").read_text())["panels"]
     in_alerts = set(re.findall(r"deepgbm_\w+(?![\w(])", (DEPLOY / "prometheus/alerts.yml").read_text()))
-    drawn = [target["expr"] for panel in panels for target in panel["targets"]]
+    drawn = [target["expr"].replace("$model_name", outside.topic) for panel in panels for target in panel["targets"]]
     # This model neither chooses nor gives quantiles. The tests of those read their metrics.
     drawn = [query for query in drawn if not query.startswith(("deepgbm_choice_", "deepgbm_quantile_"))]
     for query in ["sum(up) == 3", *drawn, *in_alerts]:
         prometheus.wait_for(lambda query=query: has_data(query), query)
+    assert not any(has_data(query.replace(outside.topic, "another")) for query in drawn)
     for name in ("learner", "scorer", "server"):
         succeeds("promtool", "check", "metrics", text=get(ports[name], "/metrics")[1])
         succeeds(*(part.replace("8000", str(ports[name])) for part in services[name]["healthcheck"]["test"][1:]))
@@ -139,11 +147,10 @@ def test_the_compose_services_run_and_prometheus_answers_every_query(outside, sp
 
 @pytest.mark.slow
 def test_the_kubernetes_commands_run_on_s3_and_pass_their_probes(outside, broker, s3, tmp_path):
-    manifests = {
-        path.stem: next(yaml.safe_load_all(path.read_text())) for path in (DEPLOY / "kubernetes").glob("*.yaml")
-    }
-    variables = manifests.pop("settings")["data"] | {"MODEL": s3}
-    containers = {name: manifest["spec"]["template"]["spec"]["containers"][0] for name, manifest in manifests.items()}
+    objects = overlay("offers")
+    variables = next(found["data"] for found in objects if found["kind"] == "ConfigMap") | {"MODEL": s3}
+    pods = [found["spec"]["template"]["spec"] for found in objects if "template" in found.get("spec", {})]
+    containers = {pod["containers"][0]["name"]: pod["containers"][0] for pod in pods}
     succeeds("python", "examples/simulate.py", "prices", tmp_path, "10")
     assert (job := outside(containers.pop("bootstrap")["command"], variables)).popen.wait(200) == 0, job.log
     broker.send(outside.topic, [b'{"offer": 1, "segment": "family", "price": 12}'])

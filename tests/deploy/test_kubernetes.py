@@ -7,10 +7,11 @@ import pytest
 import yaml
 
 from scripts.local_kubernetes import PROGRAMS, local_kubernetes
-from support import unavailable
+from support import overlay, unavailable
 
 pytestmark = pytest.mark.slow
-MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
+BASE = Path(__file__).parents[2] / "deploy/kubernetes/base"
+MODELS = sorted(path.name for path in BASE.parent.iterdir() if path != BASE)
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +27,26 @@ def apply():
         yield lambda text: kubectl("apply", *flags, text=text)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in MANIFESTS.iterdir()))
+@pytest.mark.parametrize("name", MODELS)
 def test_the_api_server_takes_every_object(apply, name):
-    text = (MANIFESTS / name).read_text()
-    result = apply(text)
+    result = apply(yaml.safe_dump_all(overlay(name)))
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("created (server dry run)") == len(list(yaml.safe_load_all(text)))
+    assert result.stdout.count("created (server dry run)") == 6
+
+
+def test_each_model_has_its_own_objects_settings_and_pods():
+    for name in MODELS:
+        for found in overlay(name):
+            assert found["metadata"]["name"].startswith(f"{name}-")
+            spec = found.get("spec", {})
+            if found["kind"] == "ConfigMap":
+                assert found["data"]["DEEPGBM_MODEL_NAME"] == name
+            if selector := spec.get("selector"):
+                assert selector.get("matchLabels", selector)["app.kubernetes.io/instance"] == name
+            if "template" in spec:
+                [container] = spec["template"]["spec"]["containers"]
+                assert container["envFrom"][0]["configMapRef"]["name"] == f"{name}-deepgbm"
+            assert spec.get("serviceName", name).startswith(name)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +61,7 @@ def test_the_api_server_takes_every_object(apply, name):
     ],
 )
 def test_it_refuses_a_broken_one(apply, name, right, wrong, complaint):
-    text = (MANIFESTS / name).read_text()
+    text = (BASE / name).read_text()
     assert right in text
     result = apply(text.replace(right, wrong))
     assert result.returncode != 0

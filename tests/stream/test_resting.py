@@ -26,7 +26,7 @@ from scripts.harness import DEEPGBM, get, post, wait_until
 from scripts.local_kafka import free_port
 from support import answers, deepgbm, encoded, metrics, records, table
 
-KUBERNETES = Path(__file__).parents[2] / "deploy/kubernetes"
+KUBERNETES = Path(__file__).parents[2] / "deploy/kubernetes/base"
 RENEWAL_SECONDS = 2.5  # of the lease, by default
 
 
@@ -109,7 +109,6 @@ def start_pods(spawn, variables):
         for _ in range(spec["replicas"]):
             port, http_port = free_port(), free_port()
             local = {"$(MODEL)": variables["MODEL"], "0.0.0.0": "127.0.0.1", "8080": http_port}
-            local["offers.predictions"] = variables["DEEPGBM_EVENTS"] + ".predictions"
             command = [local.get(word, word) for word in spec["template"]["spec"]["containers"][0]["command"][1:]]
             pod = spawn(*DEEPGBM, *command, env=variables | {"DEEPGBM_METRICS_PORT": str(port)})
             pod.wait_for(lambda port=port: get(port, "/readyz")[0] == 200, "readiness", 300)
@@ -124,6 +123,7 @@ def test_the_six_pods_make_under_three_requests_a_second_when_idle_and_then_go_o
     (store := VersionStore(s3)).write(snapshot)
     topic, events, requests = broker.topic(2), encoded(table(1500, seed=1)), []
     variables = {"MODEL": s3, "DEEPGBM_BROKER": broker.address, "DEEPGBM_EVENTS": topic}
+    variables["DEEPGBM_PREDICTIONS"] = f"{topic}.predictions"
     variables["DEEPGBM_OUTBOX_DIR"] = str(tmp_path)
 
     def learned():

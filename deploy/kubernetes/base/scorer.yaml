@@ -15,7 +15,7 @@ spec:
       containers:
         - name: scorer
           image: deepgbm-stream:0.1.0-online
-          command: [deepgbm, score, $(MODEL), --predictions, offers.predictions]
+          command: [deepgbm, score, $(MODEL)]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:
             requests: { cpu: "1", memory: 512Mi }

@@ -1,4 +1,4 @@
-# Run once. The claim deepgbm-table holds your table.
+# Run once. The claim deepgbm-table holds your tables.
 apiVersion: batch/v1
 kind: Job
 metadata: { name: deepgbm-bootstrap }
@@ -12,7 +12,7 @@ spec:
       containers:
         - name: bootstrap
           image: deepgbm-stream:0.1.0
-          command: [deepgbm, bootstrap, /data/history.csv, --label, bought, --id, offer, --out, $(MODEL)]
+          command: [deepgbm, bootstrap, $(TABLE), --out, $(MODEL)]
           envFrom: [{ configMapRef: { name: deepgbm } }, { secretRef: { name: deepgbm } }]
           resources:
             requests: { cpu: "2", memory: 2Gi }
