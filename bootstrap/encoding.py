@@ -16,9 +16,9 @@ import numpy as np
 
 from ..model.arrays import Array
 from ..model.data.schema import Rows
+from ..model.examples import Examples
 from ..model.features.encoder import TrainingBatch
 from ..model.features.layout import Layout
-from ..model.parts.trees import Examples
 from ..model.task import Task
 from .replay import Step
 

@@ -20,13 +20,13 @@ from ..learner.training.teacher import trial_trees
 from ..model.arrays import Array
 from ..model.blueprint import Blueprint
 from ..model.data.schema import Entity, Rows, Schema
+from ..model.examples import Examples
 from ..model.features.entities.activity import NO_ENTITY
 from ..model.features.entities.entity_features import EntityFeatures
 from ..model.features.entities.names import value_names
 from ..model.features.entities.table import EntityReader
 from ..model.features.layout import Layout
 from ..model.parts.forest import Forest
-from ..model.parts.trees import Examples
 from ..model.scores import mean_loss
 from ..model.settings import ModelSettings
 from ..model.task import Task

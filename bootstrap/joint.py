@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..model.arrays import Array
+from ..model.examples import Examples
 from ..model.losses import Loss
 from ..model.network.deepgbm import DeepGBM, embedding_loss, offline_loss, task_loss
 from ..model.network.descent import Descent
-from ..model.parts.trees import Examples
 from ..model.settings import ModelSettings
 from .leaf_embedding import LeafEmbedding
 from .workers import Optimizer, UsedRows, Workers

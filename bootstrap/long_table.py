@@ -19,7 +19,7 @@ from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import WINDOW, ReferenceProfile
 from ..learner.settings import LearnerSettings
 from ..learner.stage import Role
-from ..learner.training.refits import ReplayBufferStage
+from ..learner.training.replay_buffer_stage import ReplayBufferStage
 from ..model import scores
 from ..model.arrays import State, section
 from ..model.data.schema import Rows, Schema

@@ -29,8 +29,8 @@ from ..learner.monitoring.recent_scores import inherited
 from ..learner.monitoring.reference_profile import ReferenceProfile
 from ..learner.stage import Role
 from ..learner.training.rare_replay_buffer import replay_buffer_for
-from ..learner.training.refits import ReplayBufferStage
 from ..learner.training.replay_buffer import ReplayBuffer
+from ..learner.training.replay_buffer_stage import ReplayBufferStage
 from ..learner.training.teacher import fit_fallback, train_teacher
 from ..model import scores
 from ..model.arrays import Array, State, section
@@ -38,6 +38,7 @@ from ..model.blueprint import Blueprint
 from ..model.data.sampling import sample_negatives
 from ..model.data.schema import Rows, Schema
 from ..model.errors import DeepGBMError
+from ..model.examples import Examples, ReplayExamples
 from ..model.fallback import Fallback
 from ..model.features.encoder import TrainingBatch
 from ..model.features.entities import entity_features_of
@@ -53,13 +54,13 @@ from ..model.parts import PARTS
 from ..model.parts.forest import Forest
 from ..model.parts.network import Network
 from ..model.parts.part import Encoded, Part
-from ..model.parts.trees import Examples, ReplayExamples, Teacher, Trees
+from ..model.parts.trees import Teacher, Trees
 from ..model.settings import ModelSettings
 from ..model.stacker import Stacker
 from ..model.task import Task
 from ..model.threads import one_blas_thread
 from .arrivals import Arrivals
-from .distillation import Distilled, distil
+from .distillation import Distilled, distil, fit_encoding
 from .doubts import doubt_scores
 from .encoding import block_size, blocks, encode, with_entity_features
 from .joint import JointTraining, first_embeddings, offline_batches
@@ -318,7 +319,11 @@ class _Training:
         settings = self.settings
         outputs = self.task.outputs
         known = self.known_at_split
-        catnn = None if "catnn" in settings.without else CatNN(has_embedding.shape[1], outputs, settings)
+        catnn = None
+        if "catnn" not in settings.without:
+            catnn = CatNN(len(layout.fields), len(layout.features), outputs, settings)
+            if catnn.encoding:
+                fit_encoding(catnn.encoding, examples.dense[: self.split], pieces=0)
         network = DeepGBM(distilled.network if distilled else None, catnn).to(self.workers.device)
         embeddings = self.workers.tensor(first_embeddings(len(layout.tables), outputs, settings, self.random))
         leaf_embedding = distilled.leaf_embedding if distilled else None
@@ -331,6 +336,8 @@ class _Training:
                 batch = known[places]
                 slots = layout.slots(self.rows[batch])
                 slots = np.where(has_embedding[batch], slots, layout.fallback_slots(slots))
+                if epochs > 1 and settings.replays:
+                    slots = layout.with_ids_dropped(slots, self.random)
                 joint.step(examples[batch], slots, passes_done=epoch + index / len(batches))
                 self.observer.advance("Joint training", epoch * len(batches) + index + 1, epochs * len(batches))
         layout.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..model.arrays import Array
+from ..model.examples import ReplayExamples
 from ..model.floor import Evidence
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
@@ -62,10 +65,17 @@ class RestoreTrees(NamedTuple):
     teacher: Teacher
 
 
+class ReplayRows(NamedTuple):
+    """Train the network once more on these learned events."""
+
+    examples: ReplayExamples
+    random: np.random.Generator  # for what else the step draws
+
+
 class HoldLabels(NamedTuple):
     """Have the join keep the events that it has just labelled, each until its time."""
 
     until: Array  # [labelled events]: seconds since 1970
 
 
-ModelChange = UseNowcast | NoteOpenEvents | DisableParts | WarmUpParts | InstallRefit | RestoreTrees
+ModelChange = UseNowcast | NoteOpenEvents | DisableParts | WarmUpParts | InstallRefit | RestoreTrees | ReplayRows

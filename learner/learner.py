@@ -28,6 +28,7 @@ from .advice import (
     InstallRefit,
     ModelChange,
     NoteOpenEvents,
+    ReplayRows,
     RestoreTrees,
     Review,
     UseNowcast,
@@ -84,7 +85,8 @@ class Learner:
     ) -> None:
         """Go on from a copy of `version`, with the stages of `role`, or else with exactly `stages`.
 
-        `changes` override the version's online settings. Refits run on `executor`, or else in line.
+        `changes` override the version's online settings. With an `executor`, refits run on it, and replay waits for
+        `use_idle_time`. Without one, both are done in line.
         """
         self.settings = settings or LearnerSettings()
         model = model_of(version)
@@ -119,6 +121,7 @@ class Learner:
         self._reviewing = self.pipeline.overriding("review")
         self._learning = self.pipeline.overriding("learn")
         self._ticking = self.pipeline.overriding("tick")
+        self._idling = self.pipeline.overriding("idle")
         for stage in self._stages:
             self._change_model(stage.begin())
 
@@ -268,6 +271,14 @@ class Learner:
         for stage in self._ticking:
             self._change_model(stage.tick())
 
+    def use_idle_time(self) -> bool:
+        """Do one short piece of the work that can wait, such as a step of replay. False if there is none."""
+        for stage in self._idling:
+            if advice := stage.idle():
+                self._change_model(advice)
+                return True
+        return False
+
     def hurry(self) -> None:
         """Learn the open mini-batch before scorers are updated, unless the user has said how long it waits."""
         if "batch_wait" not in self.settings.model_fields_set:
@@ -292,6 +303,9 @@ class Learner:
             self.progress.outcomes["paused"] += _event_count(sources)
             return
         self._review_and_update(batch, sources)
+        if not self._context.executor:
+            while self.use_idle_time():
+                pass
 
     def _review_and_update(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Have each stage review a mini-batch, follow its advice, and learn what is left of the batch."""
@@ -405,6 +419,9 @@ class Learner:
                     self._install(change)
                 case RestoreTrees():
                     self.model.install(change.teacher, self.model.counts.refitted_at)
+                case ReplayRows():
+                    self.model.replay(change.examples, change.random)
+                    self.progress.replayed += len(change.examples)
 
     def _install(self, refit: InstallRefit) -> None:
         """Give the live model its refitted trees, and tell the stages which ones they replace."""

@@ -13,10 +13,11 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 from ..model.arrays import ABSENT, Array, State
 from ..model.changes import Touched
 from ..model.data.schema import Rows
+from ..model.examples import ReplayExamples
 from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
-from ..model.parts.trees import ReplayExamples, Teacher
+from ..model.parts.trees import Teacher
 from ..store.version import Header, Progress, Version
 from .advice import HoldLabels, ModelChange, Review
 from .answer import Answer, Arrival
@@ -156,6 +157,9 @@ class Stage:
 
     def tick(self) -> Sequence[ModelChange] | None:
         """Do work that is due. This is called after each update, and a few times a second without one."""
+
+    def idle(self) -> Sequence[ModelChange] | None:
+        """Advise one short piece of work that can wait, if there is any. This is called while no record is waiting."""
 
     def note_refit(self, replaced: Teacher, cost: float) -> None:
         """Hear that the model has new trees. `cost` is the rows refitted for each event since the `replaced` ones."""

@@ -20,7 +20,9 @@ from .safety.weight_bound import WeightBound
 from .stage import OperatorStates, Role, Stage
 from .training.compute_budget import ComputeBudget
 from .training.negative_sampling import NegativeSampling
-from .training.refits import Refits, ReplayBufferStage
+from .training.network_replay import NetworkReplay
+from .training.refits import Refits
+from .training.replay_buffer_stage import ReplayBufferStage
 
 STAGES: list[type[Stage]] = [
     DriftMonitor,
@@ -40,6 +42,7 @@ STAGES: list[type[Stage]] = [
     NegativeSampling,
     ComputeBudget,
     ReplayBufferStage,
+    NetworkReplay,
     Refits,
 ]
 
@@ -48,7 +51,7 @@ _KINDS_OF_ROLE: dict[Role, tuple[type[Stage], ...]] = {
     Role.LEARNER: (Stage,),
     Role.SCORER: (FeatureOperator, Quantiles, DecisionPolicy),
     Role.MAPPER: (FeatureOperator, Quantiles, DecisionPolicy, CorrectionStage, UnknownKeySample),
-    Role.BOOTSTRAP_HEAD: (ReplayBufferStage,),  # its rows already have their features
+    Role.BOOTSTRAP_HEAD: (ReplayBufferStage, NetworkReplay),  # its rows already have their features
     Role.BOOTSTRAP_REST: (FeatureOperator, RecentScores, WeightBound, NegativeSampling, ReplayBufferStage, Refits),
 }
 

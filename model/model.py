@@ -21,6 +21,7 @@ from .axes import Axes, Names
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows, Schema
+from .examples import Examples, ReplayExamples
 from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
@@ -31,8 +32,9 @@ from .logged import LoggedPredictions
 from .offsets import offset_rows
 from .parts import PARTS
 from .parts.monotone import SCORE_NAMES, Monotone
+from .parts.network import Network
 from .parts.part import Encoded, Part
-from .parts.trees import Examples, ReplayExamples, Teacher, Trees
+from .parts.trees import Teacher, Trees
 from .settings import ModelSettings
 from .stacker import Stacker
 
@@ -322,6 +324,17 @@ class Model:
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
         return ReplayExamples.of(Examples(forward.encoded.dense, targets, weights), batch.categories), all(finite)
+
+    @property
+    def network(self) -> Network | None:
+        """DeepGBM, if that is among its parts."""
+        return next((part for part in self._parts if isinstance(part, Network)), None)
+
+    def replay(self, examples: ReplayExamples, random: np.random.Generator) -> None:
+        """Train the network once more on events that were learned. They are not counted again."""
+        assert self.network
+        self.network.replay(examples, random)
+        self._revision = object()
 
     def prepared_to_learn(self, batch: LoggedPredictions) -> ForwardPass:
         """The forward pass for an update that follows at once. No earlier pass can be used after it."""

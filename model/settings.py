@@ -61,6 +61,8 @@ class OnlineSettings(Settings):
     """a2 of the online schedule."""
     online_schedule_a3: Annotated[float, Field(gt=0)] = 1.0
     """a3 of the online schedule."""
+    replay: Annotated[int, Field(ge=0, le=1000)] = 4
+    """Most old rows that the network is trained on for each new one, while no event waits; 0 is none."""
     correction: bool = True
     """Correct each prediction by the very latest labels, without waiting for their mini-batch."""
     negative_rate: Annotated[float, Field(ge=0.001, le=1)] = 1.0
@@ -118,7 +120,7 @@ class ModelSettings(OnlineSettings):
     teacher_learning_rate: Annotated[float, Field(gt=0)] = 0.1
     """LightGBM's shrinkage."""
     refit_rows: Annotated[int, Field(ge=20, le=10_000_000)] = 32_768
-    """Events that a version keeps for refitting the teacher: half the latest, half a sample of older ones."""
+    """Events that a version keeps for refits and replay: half the latest, half a sample of older ones."""
     refit_trees: PositiveInt = 100
     """Boosting rounds of a refit. It takes fewer and longer steps while the model is young, or refits gain nothing."""
     refit_learning_rate: Annotated[float, Field(gt=0)] = 0.12
@@ -136,8 +138,10 @@ class ModelSettings(OnlineSettings):
 
     embedding_size: PositiveInt = 4
     """Length of CatNN's embeddings."""
-    deep_layers: tuple[PositiveInt, ...] = (32, 32)
+    deep_layers: tuple[PositiveInt, ...] = (128,)
     """Hidden layers of CatNN's Deep part."""
+    deep_features: bool = True
+    """Let the Deep part read the numbers, label statistics and entity features beside the embeddings."""
     buckets: Annotated[int, Field(ge=2, le=1024)] = 16
     """Quantile buckets by which a number enters CatNN."""
 
@@ -156,7 +160,7 @@ class ModelSettings(OnlineSettings):
     schedule_a3: Annotated[float, Field(gt=0)] = 1.0
     """a3 of the offline schedule."""
     weight_decay: Annotated[float, Field(ge=0, le=1)] = 0.001
-    """AdamW's decay of the dense weights. Embeddings never decay."""
+    """AdamW's decay of the dense weights."""
     distill_steps: PositiveInt = 2000
     """Most updates that fit GBDT2NN to the leaf embeddings."""
     epochs: Annotated[int, Field(ge=0)] = 1
@@ -170,7 +174,12 @@ class ModelSettings(OnlineSettings):
 
     @property
     def replay_buffer_rows(self) -> int:
-        return 0 if "teacher" in self.without else self.refit_rows
+        return 0 if "teacher" in self.without and not self.replays else self.refit_rows
+
+    @property
+    def replays(self) -> bool:
+        """Whether there is a network, and it is to be trained on old rows too."""
+        return self.replay > 0 and not {"gbdt2nn", "catnn"} <= set(self.without)
 
     def refuse_unused(self, given: Given) -> None:
         """Refuse what `given` says of a part or a method that these settings leave out."""
@@ -180,6 +189,8 @@ class ModelSettings(OnlineSettings):
                 given.refuse_flags(names, f"{reason}; leave it out too")
         if self.refit_every and "teacher" in self.without:
             given.refuse_flags(["refit_every"], "is for the teacher, which this model lacks; leave it out")
+        if self.replay and not self.replays:
+            given.refuse_flags(["replay"], "is for the network, which this model lacks; leave it out")
         if self.schedule == "constant":
             given.refuse_flags(["schedule_a2", "schedule_a3"], "needs --schedule inverse-time")
         if self.online_schedule == "constant":
@@ -201,7 +212,7 @@ _SETTINGS_OF_PARTS = {
         *("groups", "group_features", "group_layers", "leaf_embedding_size", "input_pieces"),
         *("beta", "beta_decay"),
     ),
-    ("catnn",): ("deep_layers",),
+    ("catnn",): ("deep_layers", "deep_features"),
     ("gbdt2nn", "catnn"): (
         *("embedding_size", "batch_size", "shuffle", "epochs", "alpha", "weight_decay"),
         *("optimizer", "learning_rate", "schedule", "online_optimizer", "online_learning_rate", "online_schedule"),
@@ -233,5 +244,8 @@ PAPER: dict[str, Any] = {
     "group_layers": (100, 100, 100, 50),
     "leaf_embedding_size": 20,
     "input_pieces": 0,
+    "deep_layers": (32, 32),
+    "deep_features": False,
     "online_learning_rate": 0.001,
+    "replay": 0,
 }

@@ -6,7 +6,8 @@ A version is a saved state of the model and of the stages around it. A scorer is
 from msgspec.structs import replace
 
 from ..learner.stages import STAGES
-from ..learner.training.refits import ReplayBufferStage, refit_now
+from ..learner.training.refits import refit_now
+from ..learner.training.replay_buffer_stage import ReplayBufferStage
 from ..model.arrays import nest, section, without
 from ..model.carrying import loses_columns, rearranged
 from ..model.data.schema import Schema

@@ -83,6 +83,7 @@ class Progress(msgspec.Struct, kw_only=True):
     updates: int = 0
     discarded_updates: int = 0
     refits: int = 0
+    replayed: int = 0  # old rows that the network was trained on again. They count nowhere else
     rollbacks: int = 0
     undone: int = 0  # learned events that a rollback took back
     stream_time: float | None = None  # seconds since 1970 by the records' timestamps, when the latest label counted

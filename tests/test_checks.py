@@ -11,7 +11,7 @@ from deepgbm.learner.settings import PolicySettings
 from deepgbm.learner.sources import Sources
 from deepgbm.learner.stage import Arrival, Review, Stage
 from deepgbm.learner.stages import STAGES
-from deepgbm.learner.training.refits import ReplayBufferStage
+from deepgbm.learner.training.replay_buffer_stage import ReplayBufferStage
 from deepgbm.model.losses import LOSSES, loss_for
 from deepgbm.model.parts import PARTS
 from deepgbm.model.settings import OnlineSettings

@@ -8,10 +8,10 @@ worked out anew at each use and are never learned, so each event's evidence stil
 import numpy as np
 
 from ...model.arrays import State
+from ...model.examples import Examples, ReplayExamples
 from ...model.floor import LIGHTGBM, MODEL, Evidence
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
-from ...model.parts.trees import Examples, ReplayExamples
 from ..stage import JoinNews
 from .censoring import Imputed, imputed
 from .delays import DelayModel

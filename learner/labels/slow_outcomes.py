@@ -18,10 +18,10 @@ import numpy as np
 
 from ...model.arrays import Array, State, nest, section
 from ...model.durations import spelled
+from ...model.examples import ReplayExamples
 from ...model.features.layout import Layout
 from ...model.floor import Evidence
 from ...model.logged import LoggedPredictions
-from ...model.parts.trees import ReplayExamples
 from ...store.version import Version
 from ..advice import HoldLabels, ModelChange, NoteOpenEvents, Review, UseNowcast
 from ..settings import JoinSettings

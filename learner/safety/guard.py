@@ -26,9 +26,9 @@ from msgspec.structs import replace
 
 from ...model.arrays import Array, State, copied, nest, section
 from ...model.data.schema import Rows
+from ...model.examples import ReplayExamples
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
-from ...model.parts.trees import ReplayExamples
 from ..labels.corrections import label_changes
 from ..stage import Answer, Arrival, Context, Review, Stage
 from .evaluated_events import EvaluatedEvents
@@ -194,6 +194,11 @@ class Guard(Stage):
             description = self.context.model.describe()
             views = self.context.model.state()
             self._copying = _COPIER.submit(lambda: Model.restore(description, copied(views)))
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether a thread is copying the live model, which must not change meanwhile."""
+        return self._copying is not None and not self._copying.done()
 
     def _finish_renewal(self) -> None:
         """If the last verdict asked for it, make a copy of the live model the last good state."""

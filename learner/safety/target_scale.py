@@ -20,7 +20,7 @@ from ...model.arrays import Array, State
 from ...model.logged import LoggedPredictions
 from ...model.task import Task
 from ..stage import Context, Review, Stage, required
-from ..training.refits import ReplayBufferStage
+from ..training.replay_buffer_stage import ReplayBufferStage
 
 log = logging.getLogger(__name__)
 _FAR_OFF = 3.0  # in usual errors: a label that far from its margin counts towards a run

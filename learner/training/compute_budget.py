@@ -14,14 +14,16 @@ import numpy as np
 
 from ...model.arrays import Array, State, nest, section
 from ...model.data.schema import Rows
+from ...model.examples import ReplayExamples
 from ...model.logged import LoggedPredictions
-from ...model.parts.trees import ReplayExamples, Teacher
+from ...model.parts.trees import Teacher
 from ..advice import ModelChange, Review
 from ..answer import Arrival
 from ..monitoring.drift_monitor import DriftMonitor
 from ..safety.guard import Guard
 from ..stage import Context, Stage, optional
 from .measuring import EVALUATION_EVENTS
+from .network_replay import NetworkReplay
 from .part_switch import PartSwitch
 from .refit_pace import RefitPace
 
@@ -34,6 +36,7 @@ class ComputeBudget(Stage):
     name = "compute_budget"
     _drift_monitor = optional(DriftMonitor)
     _guard = optional(Guard)
+    _replay = optional(NetworkReplay)
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
@@ -80,7 +83,8 @@ class ComputeBudget(Stage):
         """Measure the latest refit and the parts on a learned batch, and return what those measurements advise."""
         model = self.context.model
         on_trees = self.pace.note(model, batch, examples, self._tree_scores)
-        on_parts = self.parts.note(model, batch, examples)
+        cpu_to_spare = self._replay is not None and self._replay.keeps_up
+        on_parts = self.parts.note(model, batch, examples, cpu_to_spare)
         self._watch_loss(batch)
         return on_trees + on_parts
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from ...model.arrays import State, nest, section
 from ...model.correction.signals import READOUT
+from ...model.examples import Examples
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.part import Part
-from ...model.parts.trees import Examples
 from ..advice import DisableParts, ModelChange, WarmUpParts
 from .importance import LeaveOneOut
 from .measuring import LEAST_GAIN, MEASURED_SIGNALS, is_decisive, published_scores
@@ -43,12 +43,17 @@ class PartSwitch:
         self._pause_length = 0
         self._pause_left = min(self._pause_left, _WARMING_EVENTS)
 
-    def note(self, model: Model, batch: LoggedPredictions, examples: Examples) -> list[ModelChange]:
-        """Count a learned batch towards the end of the pause, or else measure the parts on it. Returns the advice."""
+    def note(self, model: Model, batch: LoggedPredictions, examples: Examples, cpu_to_spare: bool) -> list[ModelChange]:
+        """Count a learned batch towards the end of the pause, or else measure the parts on it. Returns the advice.
+
+        While there is `cpu_to_spare`, a pause is cut short, and no part is judged.
+        """
+        if cpu_to_spare:
+            self.enable_soon()
         if model.disabled:
             return self._count_down(len(batch))
         predates_enabling = np.any(batch.stood_in == 1)  # then it has imputed scores, and not the parts' own
-        if predates_enabling or not _optional_parts(model):
+        if cpu_to_spare or predates_enabling or not _optional_parts(model):
             return []
         scores, expected = published_scores(model, batch)
         self._statistics = self._statistics.plus(model.task, scores, expected, examples.targets, examples.weights)

@@ -1,10 +1,10 @@
-"""The events that a version keeps for refitting the teacher, where one class is rare.
+"""The events that a version keeps for refits and replay, where one class is rare.
 
 The latest events hold too few rare ones to fit trees on, so a refit gets a sample that reaches further back. It has
 every rare event. A common one is kept with a chance that grows with how much it looked like a rare one, since those
 draw the boundary. It weighs one over that chance, so that the probabilities stay true.
 
-A version is a saved state of the learner, and the teacher is the model's LightGBM trees.
+A version is a saved state of the learner.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 
 from ...model.arrays import Array, State
 from ...model.data.sampling import draws
-from ...model.parts.trees import ReplayExamples
+from ...model.examples import ReplayExamples
 from ...model.settings import ModelSettings
 from ...model.task import Task
 from .replay_buffer import ReplayBuffer
@@ -65,6 +65,13 @@ class RareReplayBuffer(ReplayBuffer):
     def for_refit(self) -> ReplayExamples | None:
         """The sample alone, since it includes the latest events."""
         return self._older.latest()
+
+    def sample(self, count: int, random: np.random.Generator) -> ReplayExamples | None:
+        """So many events of the sample to replay. Their weights have a mean of 1, as those of new events have."""
+        drawn = self._older.by_age(random.integers(len(self._older), size=count)) if len(self._older) else None
+        if not drawn or not drawn.weights.any():
+            return None
+        return ReplayExamples(drawn.dense, drawn.targets, drawn.weights / drawn.weights.mean(), drawn.categories)
 
 
 def replay_buffer_for(task: Task, settings: ModelSettings, state: State | None = None) -> ReplayBuffer:

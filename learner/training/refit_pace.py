@@ -11,9 +11,10 @@ import math
 import numpy as np
 
 from ...model.arrays import Array, State, nest, section
+from ...model.examples import Examples
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
-from ...model.parts.trees import Examples, Teacher
+from ...model.parts.trees import Teacher
 from ..advice import ModelChange, RestoreTrees
 from .importance import LeaveOneOut
 from .measuring import EVALUATION_EVENTS, LEAST_GAIN, is_decisive, published_scores

@@ -1,8 +1,7 @@
 """Fits the trees anew as the stream goes on, so that their splits do not go stale.
 
-One stage keeps the replay buffer of learned events, and another fits LightGBM on it whenever that is due. A refit gives
-the teacher's trees, and the fallback's: the floor's plain trees. Those are left out of most refits while they have no
-weight.
+It fits LightGBM on the replay buffer whenever that is due. A refit gives the teacher's trees, and the fallback's: the
+floor's plain trees. Those are left out of most refits while they have no weight.
 
 The teacher is the model's own LightGBM trees. The stretch is the factor by which refits are spaced out while they gain
 little. A rollback undoes the latest `undone` learned events.
@@ -16,19 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...model.arrays import State, nest, section
-from ...model.axes import Axes, carry
-from ...model.changes import Touched
-from ...model.features.decoding import RowDecoder
+from ...model.arrays import State
+from ...model.examples import ReplayExamples
 from ...model.features.layout import Layout
-from ...model.logged import LoggedPredictions
 from ...model.model import Model
 from ...model.parts.forest import Forest
 from ...model.parts.plain_trees import PlainTrees
-from ...model.parts.trees import ReplayExamples, Teacher
+from ...model.parts.trees import Teacher
 from ...model.settings import ModelSettings, OnlineSettings
 from ...model.task import Task
-from ...store.version import Version
 from ..advice import InstallRefit, ModelChange
 from ..labels.open_events import open_examples, spread_among
 from ..labels.slow_outcomes import SlowOutcomes
@@ -36,6 +31,7 @@ from ..stage import Context, Stage, optional, required
 from .compute_budget import ComputeBudget
 from .rare_replay_buffer import replay_buffer_for
 from .refit_pace import usual_interval
+from .replay_buffer_stage import ReplayBufferStage
 
 # For a fallback without weight, which only a model that has stopped learning leans on. A longer one leaves it staler.
 _LONGEST_FALLBACK_INTERVAL_EVENTS = 2**19
@@ -119,51 +115,6 @@ def refit_now(model: Model, replay_buffer: State) -> None:
         fitted = _fit(examples, model.layout, model.task, model.settings, _FallbackJob(None, None, 0), quick=False)
         model.install(Teacher(fitted.forest, model.task), model.counts.learned)
         model.fallback.trees = fitted.fallback
-
-
-def _example_axes(layout: Layout) -> dict[str, Axes]:
-    """The layout of saved `ReplayExamples`. In the events from before a column was added, it is missing."""
-    schema = layout.blueprint.schema
-    missing_categories = RowDecoder(schema).blank(1).categories.astype(np.uint32)
-    return {
-        "dense": Axes("events", layout.features, fill=np.nan),
-        "categories": Axes("events", schema.category_names, fill=missing_categories),
-        "targets": Axes("events", range(layout.blueprint.task.outputs)),
-    }
-
-
-class ReplayBufferStage(Stage):
-    """Keeps the replay buffer: the latest learned events, and a sample of older ones."""
-
-    name = "replay_buffer"
-
-    def __init__(self, context: Context, state: State) -> None:
-        self.context = context
-        self.buffer = replay_buffer_for(context.model.task, context.model.settings, state)
-
-    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
-        self.buffer.add(examples, self.context.model.counts.learned, batch.predictions)
-
-    def roll_back(self, undone: int) -> None:
-        self.buffer.forget(undone, self.context.model.counts.learned)
-
-    def state(self) -> State:
-        return self.buffer.state()
-
-    def touched(self) -> dict[str, Touched]:
-        return self.buffer.touched()
-
-    @classmethod
-    def state_with(cls, current: Version, source: Version) -> State:
-        """After a rollback or a new bootstrap, the buffer is the one that was saved with that model."""
-        return section(source.arrays, cls.name)
-
-    @classmethod
-    def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:
-        """The buffer after a change of columns or classes. Each of its samples is carried in the same way."""
-        samples = {name.partition(".")[0] for name in state}
-        carried = {sample: carry(section(state, sample), _example_axes(old), _example_axes(new)) for sample in samples}
-        return nest(**carried)
 
 
 class Refits(Stage):

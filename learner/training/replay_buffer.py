@@ -1,10 +1,10 @@
-"""The events that a version keeps for refitting the teacher.
+"""The events that a version keeps for refitting the trees, and for the network to replay.
 
 Half of the room holds the latest events. As those leave it, a sample of them goes into the other half, so that a
 passing regime does not replace all that was known. An event's number is the count of events that the model had learned
 before it. The sampling goes by that number alone, so a rollback can tell which events it took.
 
-A version is a saved state of the learner, and the teacher is the model's LightGBM trees.
+A version is a saved state of the learner.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from ...model.arrays import Array, State, nest, section
 from ...model.changes import Touched
 from ...model.data.sampling import draws
-from ...model.parts.trees import ReplayExamples
+from ...model.examples import ReplayExamples
 from ...model.ring import Ring
 
 _LEAST_CHANCE = 1 / 16  # of an event to be sampled, so that the sample, too, moves on
@@ -25,8 +25,9 @@ class ReplayBuffer:
         self._ring_size = capacity // 2
         self.latest: Ring[ReplayExamples] = Ring(self._ring_size)
         self._older: Ring[ReplayExamples] = Ring(self._ring_size)
-        self.latest.restore(ReplayExamples, section(state or {}, "latest"))
-        self._older.restore(self._older_kind, section(state or {}, "older"))
+        if state and self._ring_size:
+            self.latest.restore(ReplayExamples, section(state, "latest"))
+            self._older.restore(self._older_kind, section(state, "older"))
 
     def __len__(self) -> int:
         return len(self.latest) + len(self._older)
@@ -74,6 +75,16 @@ class ReplayBuffer:
         """A copy of the events to fit trees on, oldest first."""
         pieces = self._older.views() + self.latest.views()
         return ReplayExamples.join(pieces) if pieces else None
+
+    def sample(self, count: int, random: np.random.Generator) -> ReplayExamples | None:
+        """So many events to replay, drawn evenly from both rings. None if there are none."""
+        if not len(self):
+            return None
+        places = random.integers(len(self), size=count)
+        is_older = places < len(self._older)
+        older = self._older.by_age(places[is_older])
+        latest = self.latest.by_age(places[~is_older] - len(self._older))
+        return ReplayExamples.join([piece for piece in (older, latest) if piece])
 
 
 def _touched(ring: Ring[ReplayExamples]) -> dict[str, Touched]:

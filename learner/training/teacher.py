@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ...model.arrays import Array
+from ...model.examples import Examples, ReplayExamples
 from ...model.features.layout import Layout
 from ...model.parts.forest import Forest
 from ...model.parts.plain_trees import PlainTrees, commonest, plain_inputs
-from ...model.parts.trees import Examples, ReplayExamples
 from ...model.settings import ModelSettings
 from ...model.task import Task
 from .lightgbm_import import lightgbm

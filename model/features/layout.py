@@ -21,17 +21,22 @@ from ..axes import Added, Axes, Names, added_places, carry, carry_array
 from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.schema import Rows
+from ..examples import ReplayExamples
 from . import encoders_of
 from .categories import Categories
 from .decoding import carried_arrays
 from .encoder import Encoder, Feature, TrainingBatch
 from .remembered import Remembered
 from .slots import SlotTables
+from .statistics import SIGHTINGS
 
 _SAMPLED_ROWS = 100_000  # a longer table is thinned to about this for its quantiles; more would only cost time
 _ORDINARY_ROWS = 31  # from which reasons and monotone columns take usual values; each more costs predictions
 _RECURRING_COUNT = 3  # rows, from which a value counts towards its field's variety; rarer ones teach little
 _KEY_GAP = 2**20  # from the keys in use to those of an added field, so that they cannot meet
+DROPOUT_SIGHTINGS = (
+    20.0  # with which an id is hidden half of the time. More overfit less, and learn less
+)
 E = TypeVar("E", bound=Encoder)
 
 
@@ -223,6 +228,25 @@ class Layout:
     def embedding_slots(self, slots: Array) -> Array:
         """`slots`, with the fallback for each that has not yet earned an embedding."""
         return self._side_by_side(slots, lambda encoder, its_slots: encoder.embedding_slots(its_slots))
+
+    def with_ids_dropped(self, slots: Array, random: np.random.Generator) -> Array:
+        """`slots`, with some ids replaced by their fallbacks. The rarer an id is, the likelier that is.
+
+        This is word dropout by frequency (Kiperwasser and Goldberg, 2016). It also trains the fallbacks.
+        """
+        sightings = self.tables["statistics"][slots, SIGHTINGS]
+        is_dropped = random.random(slots.shape) < DROPOUT_SIGHTINGS / (DROPOUT_SIGHTINGS + sightings)
+        return np.where(is_dropped, self.fallback_slots(slots), slots)
+
+    def replayed_slots(self, examples: ReplayExamples) -> Array:
+        """The present slots of rows from the replay buffer.
+
+        That keeps no texts or other kinds of column, only their dense features. Their fields get ordinary rows' values.
+        """
+        ordinary = Rows(**self.sample)
+        rows = ordinary[np.arange(len(examples)) % len(ordinary)]
+        numbers = examples.dense[:, : rows.numbers.shape[1]]
+        return self.slots(rows.replace(numbers=numbers, categories=examples.categories))
 
     def admit(self, rows: Rows, slots: Array) -> Array:
         """Give slots to the values of labelled rows that have none. Returns the rows' slots."""

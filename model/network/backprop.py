@@ -4,8 +4,10 @@ The torch modules define the model and train it offline. These do the same sums 
 fraction of the cost, and the tests hold them to torch's results and to autograd.
 
 GBDT2NN has a small network for each group of trees, on a few dense features each. CatNN is a factorisation machine
-(FM) plus a deep network, on the embeddings of an event's fields. In a backward pass, `upstream` is the gradient of the
-loss by the output of the step at hand. The arrays in `gradients` have the names of the `weights`, and are overwritten.
+(FM) plus a deep network, on the embeddings of an event's fields; the deep network may read all dense features too.
+
+In a backward pass, `upstream` is the gradient of the loss by the output of the step at hand. The arrays in `gradients`
+have the names of the `weights`, and are overwritten.
 """
 
 from typing import NamedTuple
@@ -87,14 +89,7 @@ class Gbdt2nnBranch:
     def forward(self, dense: Array) -> Gbdt2nnPass:
         """Encode the features `dense` [n, features], run each group's network, and add up the groups' scores."""
         constants = self._constants
-        encoded = _encode(
-            dense,
-            constants["feature_index"],
-            constants["encoding.centres"],
-            constants["encoding.slopes"],
-            constants["encoding.limit"][0],
-        )
-        values = self._layers.forward(encoded)
+        values = self._layers.forward(_encoded(dense, constants["feature_index"], constants))
         scores = _read_out(
             values[-1], self._weights["readout.weight"], self._weights["readout.bias"], constants["group_outputs"]
         )
@@ -119,20 +114,26 @@ class CatnnPass(NamedTuple):
 
 
 class CatnnBranch:
-    def __init__(self, weights: State, gradients: State) -> None:
+    def __init__(self, weights: State, gradients: State, constants: State) -> None:
+        """`constants` are the encoding of the dense features, or empty if the deep network reads none."""
         self._weights = weights
         self._gradients = gradients
+        self._constants = constants
         self._deep = Layers(section(weights, "deep"), section(gradients, "deep"))
         self._outputs = len(weights["bias"])
         # With one output, each dimension of the FM's pairs weighs 1. The deep input's width is at least their number.
         deep_inputs = weights["deep.0.weight"].shape[1]
         self._pair_weights = weights.get("class_weights", np.ones((deep_inputs, 1), np.float32))
 
-    def forward(self, table: Array, slots: Array) -> CatnnPass:
+    def forward(self, dense: Array, table: Array, slots: Array) -> CatnnPass:
         """Look up `slots` [n, fields] in the embedding `table`, and score them by the FM and the deep network."""
         embeddings, linear, sums, pairs = _look_up(table, slots, self._outputs)
         count, fields, size = embeddings.shape
-        deep_values = self._deep.forward(embeddings.reshape(1, count, fields * size))
+        deep_inputs = embeddings.reshape(1, count, fields * size)
+        if self._constants:
+            all_features = np.arange(dense.shape[1])[None]
+            deep_inputs = np.concatenate([deep_inputs, _encoded(dense, all_features, self._constants)], axis=2)
+        deep_values = self._deep.forward(deep_inputs)
         scores = _add_up(linear, self._weights["bias"], pairs, self._pair_weights, deep_values[-1])
         return CatnnPass(scores, embeddings, sums, pairs, deep_values)
 
@@ -142,7 +143,9 @@ class CatnnBranch:
         if "class_weights" in self._gradients:
             self._gradients["class_weights"][:] = forward.pairs.T @ upstream
         first_layer_gradient = self._deep.backward(forward.deep_values, upstream[None].copy())
-        deep_gradient = (first_layer_gradient @ self._weights["deep.0.weight"].mT).reshape(forward.embeddings.shape)
+        _, fields, size = forward.embeddings.shape
+        on_embeddings = self._weights["deep.0.weight"][:, : fields * size]
+        deep_gradient = (first_layer_gradient @ on_embeddings.mT).reshape(forward.embeddings.shape)
         pair_gradient = upstream @ self._pair_weights[: forward.pairs.shape[1]].T
         return _row_gradients(forward.embeddings, forward.sums, upstream, pair_gradient, deep_gradient)
 
@@ -170,6 +173,12 @@ def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
     """Named arrays that share the memory of `flat`, so that an optimiser's step is one loop."""
     spans = side_by_side(int(np.prod(shape)) for shape in shapes.values())
     return {name: flat[span].reshape(shape) for (name, shape), span in zip(shapes.items(), spans, strict=True)}
+
+
+def _encoded(dense: Array, feature_index: Array, constants: State) -> Array:
+    """`_encode`, with the input encoding in a branch's `constants`."""
+    limit = constants["encoding.limit"][0]
+    return _encode(dense, feature_index, constants["encoding.centres"], constants["encoding.slopes"], limit)
 
 
 @compiled(nogil=True)

@@ -1,7 +1,7 @@
 """DeepGBM (Ke et al., KDD 2019) and its losses, in torch for offline training.
 
 GBDT2NN is distilled from groups of trees: a group's network N(x) learns G, an embedding of the leaves that a row
-reaches. CatNN reads the categories. Losses are sums over rows, which workers can add up.
+reaches. CatNN reads the categories' embeddings. Losses are sums over rows, which workers can add up.
 """
 
 import torch
@@ -31,7 +31,7 @@ class DeepGBM(nn.Module):
             embedded = self.gbdt2nn.embed(dense)
             scores = scores + self.w1 * self.gbdt2nn.read_out(embedded)
         if self.catnn:
-            scores = scores + self.w2 * self.catnn(looked_up)
+            scores = scores + self.w2 * self.catnn(dense, looked_up)
         return scores, embedded
 
     def export(self) -> State:

@@ -78,10 +78,10 @@ def adamw(weights: Array, gradient: Array, mean: Array, square: Array, step: flo
 
 
 @compiled(nogil=True, error_model="numpy")
-def step_rows(table: Array, slots: Array, gradients: Array, adaptive: bool, rate: float) -> None:
+def step_rows(table: Array, slots: Array, gradients: Array, adaptive: bool, rate: float, decay: float) -> None:
     """Update only the embedding rows in `slots` [uses], by the sums of their `gradients` [uses, width].
 
-    A row of `table` is its weights, Adam's two moments and its own count of steps. The update is Adam's if
+    A row of `table` is its weights, Adam's two moments and its own count of steps. The update is AdamW's if
     `adaptive`, and else plain gradient descent. `gradients` is overwritten.
     """
     width = gradients.shape[1]
@@ -91,7 +91,7 @@ def step_rows(table: Array, slots: Array, gradients: Array, adaptive: bool, rate
             row[-1] += 1
             mean = row[width : 2 * width]
             square = row[2 * width : -1]
-            adamw(row[:width], gradients[use], mean, square, float(row[-1]), rate, 0.0)
+            adamw(row[:width], gradients[use], mean, square, float(row[-1]), rate, decay)
         else:
             for i in range(width):
                 row[i] -= rate * gradients[use, i]

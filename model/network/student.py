@@ -3,6 +3,10 @@
 It runs in NumPy, so a learner needs no torch. GBDT2NN reads the dense features, and CatNN reads the rows of an
 embedding table at each event's slots. An ablation may leave either branch out.
 
+It learns in two ways. A step on new events moves the weights at once. Steps on replayed rows are taken by a second set
+of weights, and the predicting ones follow it as a moving average, which evens out the noise of those steps. Only the
+difference between the two is kept: the `lead`. Without replay it stays 0.
+
 A slot is the row of one category, or of one bucket of a number. Dense features are floats.
 """
 
@@ -13,9 +17,14 @@ import numpy as np
 
 from ..arrays import Array, State, nest, section
 from ..axes import Names
+from ..examples import Examples
 from ..task import Task
 from .backprop import CatnnBranch, CatnnPass, Gbdt2nnBranch, Gbdt2nnPass, flat_views
 from .descent import Descent, adamw, step_rows
+
+AVERAGED_STEPS = 100.0  # of replay, that the moving average spans: more are steadier, and show what is learned later
+# A replayed row has been fitted before, so its id's embedding knows its label. Decay keeps that from piling up.
+EMBEDDING_DECAY = 2.0  # AdamW's, on replayed rows
 
 
 class Activations(NamedTuple):
@@ -53,6 +62,7 @@ class Student:
         # Weights that come from torch, or from a change of columns, start the optimiser anew.
         self._moments = state.get("moments", np.zeros((2, len(self._flat_weights)), np.float32))
         self._steps = state.get("steps", np.zeros(1, np.int64))
+        self._lead = state.get("lead", np.zeros_like(self._flat_weights))
 
         self._gbdt2nn: Gbdt2nnBranch | None = None
         if constants := section(self._constants, "gbdt2nn"):
@@ -61,16 +71,19 @@ class Student:
             )
         self._catnn: CatnnBranch | None = None
         if "catnn.bias" in weights:
-            self._catnn = CatnnBranch(section(self.weights, "catnn"), section(self.gradients, "catnn"))
+            self._catnn = CatnnBranch(
+                section(self.weights, "catnn"), section(self.gradients, "catnn"), section(self._constants, "catnn")
+            )
 
     def state(self) -> State:
-        return nest(weights=self.weights, constants=self._constants) | {"moments": self._moments, "steps": self._steps}
+        optimiser = {"moments": self._moments, "steps": self._steps, "lead": self._lead}
+        return nest(weights=self.weights, constants=self._constants) | optimiser
 
     @np.errstate(all="ignore")
     def forward(self, dense: Array, embeddings: Array, slots: Array) -> Activations:
         """Score events by their features `dense` [n, features], and their `slots` [n, fields] in `embeddings`."""
         gbdt2nn = self._gbdt2nn.forward(dense) if self._gbdt2nn else None
-        catnn = self._catnn.forward(embeddings, slots) if self._catnn else None
+        catnn = self._catnn.forward(dense, embeddings, slots) if self._catnn else None
         scores = np.zeros((len(dense), self._task.outputs), np.float32)
         if gbdt2nn:
             scores += self.weights["w1"] * gbdt2nn.scores
@@ -95,7 +108,13 @@ class Student:
 
     @np.errstate(all="ignore")
     def step(
-        self, row_gradients: Array | None, embeddings: Array, slots: Array, descent: Descent, scale: float
+        self,
+        row_gradients: Array | None,
+        embeddings: Array,
+        slots: Array,
+        descent: Descent,
+        scale: float = 1.0,
+        embedding_decay: float = 0.0,
     ) -> bool:
         """Apply what `backward` has found to the weights and to `embeddings`, at `scale` times the rate.
 
@@ -116,5 +135,17 @@ class Student:
         else:
             self._flat_weights -= np.float32(rate) * gradient
         if row_gradients is not None:
-            step_rows(embeddings, slots.ravel(), row_gradients, adaptive, rate)
+            step_rows(embeddings, slots.ravel(), row_gradients, adaptive, rate, embedding_decay)
         return True
+
+    @np.errstate(all="ignore")
+    def replay(self, examples: Examples, embeddings: Array, slots: Array, descent: Descent) -> None:
+        """Take a step on old `examples` with the leading weights, and move their average a little towards them."""
+        average = self._flat_weights.copy()
+        self._flat_weights += self._lead
+        forward = self.forward(examples.dense, embeddings, slots)
+        row_gradients = self.backward(forward, examples.targets, examples.weights)
+        self.step(row_gradients, embeddings, slots, descent, embedding_decay=EMBEDDING_DECAY)
+        np.subtract(self._flat_weights, average, out=self._lead)
+        self._lead *= np.float32(1 - 1 / AVERAGED_STEPS)
+        self._flat_weights -= self._lead

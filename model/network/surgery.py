@@ -5,6 +5,7 @@ The arrays have the names and shapes of the torch modules in `gbdt2nn.py` and `c
 """
 
 import itertools
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -22,26 +23,27 @@ def axes(layout: Layout) -> dict[str, Axes]:
     """The layout of a `Student`'s state. An added feature's ramps are flat, and an added class has a low bias."""
     settings = layout.blueprint.settings
     outputs = range(layout.blueprint.task.outputs)
-    gbdt2nn = {
+    encoding = dict.fromkeys(("encoding.centres", "encoding.slopes"), Axes(layout.features, "ramps"))
+    gbdt2nn = encoding | {
         "feature_index": Axes("groups", "chosen features", places_in=layout.features),
-        "encoding.centres": Axes(layout.features, "ramps"),
-        "encoding.slopes": Axes(layout.features, "ramps"),
         "group_outputs": Axes("groups", outputs),
     }
     catnn = {"bias": Axes(outputs, fill=UNSEEN_SCORE), "class_weights": Axes("embedding", outputs)}
-    embeddings = list(itertools.product(layout.field_names, range(settings.embedding_size)))
-    deep_axes = [embeddings, *["units"] * len(settings.deep_layers), outputs]
+    deep_inputs: list[Hashable] = list(itertools.product(layout.field_names, range(settings.embedding_size)))
+    if settings.deep_features:
+        deep_inputs += itertools.product(("value", "is missing"), layout.features)
+    deep_axes = [deep_inputs, *["units"] * len(settings.deep_layers), outputs]
     for depth, (layer_inputs, layer_outputs) in enumerate(itertools.pairwise(deep_axes)):
         catnn[f"deep.{depth}.weight"] = Axes("one group", layer_inputs, layer_outputs)
         catnn[f"deep.{depth}.bias"] = Axes("one group", "one row", layer_outputs)
-    return nest(constants=nest(gbdt2nn=gbdt2nn), weights=nest(catnn=catnn))
+    return nest(constants=nest(gbdt2nn=gbdt2nn, catnn=encoding), weights=nest(catnn=catnn))
 
 
 def connected(state: State, added: Added, settings: ModelSettings) -> State:
     """A `Student`'s carried state, whose first layers now take in what is added. Its optimiser starts anew."""
     weights = section(state, "weights")
     constants = section(state, "constants")
-    if constants:
+    if "gbdt2nn.feature_index" in constants:
         _read_added_features(weights, constants, added.features)
     if "catnn.bias" in weights:
         _draw_weights_on_fields(weights, added.fields, settings)
@@ -67,8 +69,7 @@ def _read_added_features(weights: State, constants: State, added: Array) -> None
 
 def _draw_weights_on_fields(weights: State, fields: Array, settings: ModelSettings) -> None:
     """Give CatNN's first layer random weights on the embeddings of these added fields."""
-    first_layer = weights["catnn.deep.0.weight"]
-    units = first_layer.shape[2]
-    by_field = first_layer.reshape(-1, settings.embedding_size, units).copy()
-    by_field[fields] = np.random.default_rng(settings.seed).normal(0, _FIRST_SPREAD, by_field[fields].shape)
-    weights["catnn.deep.0.weight"] = by_field.reshape(first_layer.shape)
+    first_layer = weights["catnn.deep.0.weight"].copy()
+    inputs = fields[:, None] * settings.embedding_size + np.arange(settings.embedding_size)  # the embeddings come first
+    first_layer[0, inputs] = np.random.default_rng(settings.seed).normal(0, _FIRST_SPREAD, first_layer[0, inputs].shape)
+    weights["catnn.deep.0.weight"] = first_layer

@@ -3,8 +3,8 @@
 The network itself is a `Student`. Its embedding table lies among the layout's tables, with a row for each slot. A row's
 first third is its weights, and the rest is the optimiser's state.
 
-A slot stands for one category, or id, or for one bucket of a number. The network has two branches: GBDT2NN reads the
-dense features, and CatNN the slots' embeddings. A scorer is a process that only predicts.
+A slot stands for one category, or id, or for one bucket of a number. The network has two branches: GBDT2NN reads some
+dense features, and CatNN the slots' embeddings with all of them. A scorer is a process that only predicts.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from ..arrays import Array, State, nest, section
 from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import ALL_COLUMNS, NO_COLUMNS, Coarse
+from ..examples import ReplayExamples
 from ..features.encoder import TrainingBatch
 from ..features.first_values import FirstValues
 from ..features.layout import Layout
@@ -64,8 +65,7 @@ class Network(Part[_Forward]):
         """Connect the network to the added features and fields, and begin to gather those features' values."""
         state = surgery.connected(self._student.state(), added, self._blueprint.settings)
         self._student = Student(self._blueprint.task, state)
-        if self.embedding_size:  # it has GBDT2NN
-            self._added.adapt(added.features)
+        self._added.adapt(added.features)
 
     def coarse(self) -> Coarse:
         """The arrays that scorers may get at low precision, each with the columns that they do not need.
@@ -74,7 +74,8 @@ class Network(Part[_Forward]):
         """
         weights = dict.fromkeys(nest(network=nest(weights=self._student.weights)), NO_COLUMNS)
         optimiser = slice(self._tables["embeddings"].shape[1] // 3, None)
-        return weights | {"network.moments": ALL_COLUMNS, "layout.tables.embeddings": optimiser}
+        unneeded = dict.fromkeys(("network.moments", "network.lead"), ALL_COLUMNS)
+        return weights | unneeded | {"layout.tables.embeddings": optimiser}
 
     def prepare(self, encoded: Encoded) -> _Forward:
         """Run the network. An id that has no embedding of its own yet uses its column's fallback."""
@@ -105,9 +106,18 @@ class Network(Part[_Forward]):
         self._fit_added_features(work.dense)
         return finite
 
+    def replay(self, examples: ReplayExamples, random: np.random.Generator) -> None:
+        """One step on rows that it has learned before. Rare ids are mostly hidden, so as not to be learned by heart."""
+        layout = self._layout
+        slots = layout.embedding_slots(layout.replayed_slots(examples))
+        slots = layout.with_ids_dropped(slots, random)
+        self._student.replay(examples, self._tables["embeddings"], slots, Descent.online(self._blueprint.settings))
+        self._tables.touched.add(slots)
+
     def _fit_added_features(self, dense: Array) -> None:
         """Gather the values of features that were added after the bootstrap, and fit their ramps when enough came."""
-        pieces = self._blueprint.settings.input_pieces
+        pieces_of_branches = {"gbdt2nn": self._blueprint.settings.input_pieces, "catnn": 0}
         for feature, values in self._added.add(dense):
-            ramps = section(self._student.state(), "constants.gbdt2nn.encoding")
-            fit_ramps(ramps["centres"][feature], ramps["slopes"][feature], values, pieces)
+            for branch, pieces in pieces_of_branches.items():
+                if ramps := section(self._student.state(), f"constants.{branch}.encoding"):
+                    fit_ramps(ramps["centres"][feature], ramps["slopes"][feature], values, pieces)

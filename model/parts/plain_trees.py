@@ -89,7 +89,7 @@ def commonest(categories: Array, least_rows: int) -> tuple[Array, Array]:
     """
     known = np.full((categories.shape[1], MOST_CATEGORIES), NO_CATEGORY, np.uint32)
     covered_shares = np.zeros(len(known))
-    for column, hashes in enumerate(categories.T):
+    for column, hashes in enumerate(categories.astype(np.uint32).T):
         distinct, counts = np.unique(hashes, return_counts=True)
         commonest_first = np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]
         kept = commonest_first[counts[commonest_first] >= least_rows]

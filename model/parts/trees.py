@@ -5,11 +5,10 @@ A leaf keeps its fitted value apart from its online update, which is learned by 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Aligned, Array, State, nest, section
+from ..arrays import Array, State, nest, section
 from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Coarse
@@ -26,27 +25,6 @@ _LEAF_RATE = 0.01  # a leaf's longest step, in units of the score. A higher one 
 
 _EARLY_TREES, _LATE_TREES, _LEAF_UPDATES = range(3)  # the places of `Trees.score_names`
 _NODE = np.dtype([("fitted", "f8"), ("update", "f8"), ("squared_gradients", "f8")], align=True)
-
-
-@dataclass(frozen=True, eq=False)
-class Examples(Aligned):
-    """Labelled events as the trees see them: every feature comes from earlier events only."""
-
-    dense: Array  # float32 [n, features]: as the layout places them
-    targets: Array  # [n, outputs]
-    weights: Array  # [n]
-
-
-@dataclass(frozen=True, eq=False)
-class ReplayExamples(Examples):
-    """As the replay buffer keeps them, with what the fallback's trees need too."""
-
-    categories: Array  # uint32 [n, categorical columns]: the low half of each hash
-
-    @classmethod
-    def of(cls, examples: Examples, categories: Array) -> "ReplayExamples":
-        """`examples`, with the hashes of their categories cut to 32 bits."""
-        return cls(**examples.state(), categories=categories.astype(np.uint32))
 
 
 class Teacher:

@@ -7,7 +7,8 @@ from deepgbm.learner.feature_operator import FeatureOperator
 from deepgbm.learner.learner import Learner
 from deepgbm.learner.stage import Role, Stage, optional, required
 from deepgbm.learner.stages import STAGES, restore_operators, stages_of
-from deepgbm.learner.training.refits import Refits, ReplayBufferStage
+from deepgbm.learner.training.refits import Refits
+from deepgbm.learner.training.replay_buffer_stage import ReplayBufferStage
 from deepgbm.online.session import Session
 from deepgbm.store.models import model_of
 from deepgbm.store.version import PREDICTING

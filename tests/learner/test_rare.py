@@ -8,8 +8,8 @@ from deepgbm.learner.learner import Learner
 from deepgbm.learner.training.rare_replay_buffer import replay_buffer_for
 from deepgbm.learner.training.replay_buffer import ReplayBuffer
 from deepgbm.learner.training.teacher import refit_teacher
+from deepgbm.model.examples import Examples, ReplayExamples
 from deepgbm.model.losses import loss_for
-from deepgbm.model.parts.trees import Examples, ReplayExamples
 from deepgbm.model.scores import mean_loss
 from deepgbm.model.settings import ModelSettings
 from deepgbm.model.task import Task

@@ -5,8 +5,8 @@ import pytest
 from deepgbm.learner.learner import Learner
 from deepgbm.learner.training.replay_buffer import ReplayBuffer
 from deepgbm.model import scores
+from deepgbm.model.examples import ReplayExamples
 from deepgbm.model.losses import loss_for
-from deepgbm.model.parts.trees import ReplayExamples
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.store.models import model_of
 from support import assert_same_arrays, process, rows_of, table

@@ -1,0 +1,61 @@
+"""Experience replay: the network is trained again on rows of the replay buffer, with the CPU that is idle.
+
+Each learned event earns --replay old rows, and each idle moment spends one step's worth. What a backlog earns beyond a
+limit is lost, so that an idle topic soon costs nothing. A replayed row is no event: nothing counts or publishes it.
+
+The guard is the stage that watches for wrong labels, and rolls the model back.
+"""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from ...model.arrays import State
+from ...model.examples import ReplayExamples
+from ...model.logged import LoggedPredictions
+from ..advice import ModelChange, ReplayRows
+from ..safety.guard import Guard
+from ..stage import Context, Stage, optional, required
+from .replay_buffer_stage import ReplayBufferStage
+
+STEP_ROWS = 256  # about a millisecond's work. More take less CPU for each, and hold up an event for longer
+_MOST_EVENTS_BEHIND = 8192  # whose replay is made up for later: two of the largest fetches
+
+
+class NetworkReplay(Stage):
+    name = "network_replay"
+    _buffer = required(ReplayBufferStage)
+    _guard = optional(Guard)
+
+    def __init__(self, context: Context, state: State) -> None:
+        self.context = context
+        self._most_due = context.model.settings.replay * max(
+            _MOST_EVENTS_BEHIND, context.model.settings.online_batch_size
+        )
+        self._due = min(int(state.get("due", [0])[0]), self._most_due)  # rows that are earned, and not yet replayed
+
+    @classmethod
+    def start(cls, context: Context, state: State) -> Self | None:
+        return cls(context, state) if context.model.settings.replays else None
+
+    def state(self) -> State:
+        return {"due": np.array([self._due])}
+
+    @property
+    def keeps_up(self) -> bool:
+        """Whether replay gets the time that it asks for, which shows that the learner has CPU to spare."""
+        return self._due <= self._most_due // 2
+
+    def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
+        self._due = min(self._due + self.context.model.settings.replay * len(examples), self._most_due)
+
+    def idle(self) -> Sequence[ModelChange] | None:
+        """Advise one step, if it is earned. Its draws go by the count of replayed rows, so a backtest repeats them."""
+        progress = self.context.progress
+        if self._due < STEP_ROWS or progress.paused or (self._guard and self._guard.is_copying):
+            return None
+        self._due -= STEP_ROWS
+        random = np.random.default_rng([self.context.model.settings.seed, progress.replayed])
+        examples = self._buffer.buffer.sample(STEP_ROWS, random)
+        return [ReplayRows(examples, random)] if examples else None
