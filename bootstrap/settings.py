@@ -107,8 +107,10 @@ class ColumnSettings(Settings):
     """A column of free text, whose words are features. By default recognised from the data. Repeatable."""
     list: tuple[str, ...] = ()
     """A column of lists, also written ["a", "b"] or a|b. By default recognised from the data. Repeatable."""
+    vector: tuple[str, ...] = ()
+    """A column of lists of numbers of one length, such as embeddings. By default recognised. Repeatable."""
     recognise_text: bool = True
-    """Find texts and lists in the data. Off with --preset paper, since the paper reads neither."""
+    """Find texts, lists and vectors in the data. Off with --preset paper, since the paper reads none of them."""
     max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The words of a text, or items of a list, that are read. By default 32 to 512, as the table needs."""
 
@@ -148,10 +150,11 @@ class ColumnSettings(Settings):
             *self.numeric,
             *self.text,
             *self.list,
+            *self.vector,
         )
 
     @field_validator(
-        "ignore", "categorical", "numeric", "text", "list", "entity", "monotone", "candidate", mode="before"
+        "ignore", "categorical", "numeric", "text", "list", "vector", "entity", "monotone", "candidate", mode="before"
     )
     @classmethod
     def _one_or_many(cls, names: object) -> object:

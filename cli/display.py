@@ -87,7 +87,11 @@ def _column_rows(schema: Schema, notes: dict[str, str]) -> list[tuple[str, str, 
         notes[name] = _sentences("of the candidate", notes.get(name))
     if schema.position:
         notes[schema.position] = _sentences("the position that it was shown in", notes.get(schema.position))
-    for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
+    for name, length in schema.vectors.items():
+        notes[name] = _sentences(f"of {length:,} numbers", notes.get(name))
+    single_numbers = [name for name in schema.numeric if schema.column_of(name) == name]
+    by_role = schema.by_kind | {"numeric": single_numbers, "vector": schema.vectors, "ignored": schema.ignored}
+    for role, names in by_role.items():
         rows += [(name, role, notes.get(name, "")) for name in names]
     return rows
 

@@ -336,7 +336,7 @@ _add_operation("resume", "Learn again after a pause.")
     "--add",
     multiple=True,
     metavar="NAME:ROLE",
-    help="numeric, categorical, text, list, entity, ignored, or class for a label's new class. "
+    help="numeric, categorical, text, list, vector-LENGTH, entity, ignored, or class for a label's new class. "
     "Without a role, the one that `status` proposes.",
 )
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Both names are then read.")

@@ -6,7 +6,7 @@ A role is the kind of an encoder, such as "numeric" or "text", or else "ignored"
 import itertools
 from collections.abc import Sequence
 
-from ...model.data.schema import LIST
+from ...model.data.schema import LIST, VECTOR
 from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
@@ -27,7 +27,8 @@ _IMPLIED_FLAGS = {
 
 def given_roles(table: Table, options: ColumnSettings) -> dict[str, Role]:
     """The role of each column that a flag makes a feature, or leaves out, by the column's name."""
-    role_of_flag = {"ignore": "ignored", "list": LIST} | {encoder.kind: encoder.kind for encoder in ENCODERS}
+    role_of_flag = {"ignore": "ignored", "list": LIST, "vector": VECTOR}
+    role_of_flag |= {encoder.kind: encoder.kind for encoder in ENCODERS}
     flags: dict[str, str] = {}  # the first that names each column
     for flag in (*_FLAGS_WITHOUT_ROLE, *role_of_flag):
         for name in _columns_of_flag(table, options, flag):

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from ...model.data import amounts, choices, values
 from ...model.data.names import ID_NAME
 from ...model.data.reading import missing_words
-from ...model.data.schema import LIST, TEXT, Schema
+from ...model.data.schema import LIST, TEXT, VECTOR, Schema
 from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
-from . import objects, spellings, token_columns
+from . import objects, spellings, token_columns, vector_columns
 from .given_roles import Role, given_roles
 from .labels import MOST_NUMBERED_CLASSES, infer_task
 from .propensities import is_propensity
@@ -49,6 +49,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     features = set().union(*by_role.values())
     if options.candidate and features.isdisjoint(options.candidate):
         raise DeepGBMError("no column of --candidate is a feature; name one with --categorical or --numeric too")
+    vectors = by_role.pop(VECTOR, [])
     id_column = options.id or None
     if not id_column and options.candidate and choices.ID not in {*features, *_not_features(options)}:
         id_column = choices.ID  # under which the choices will be logged
@@ -77,6 +78,7 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
     for name in (schema.label, *schema.numeric, *schema.categorical):
         sentences = notes.get(name), _missing_note(table, schema, name)
         notes[name] = ". ".join(filter(None, sentences))
+    schema = vector_columns.with_vectors(schema, table, vectors)
     return schema, {name: note for name, note in notes.items() if note}
 
 
@@ -132,6 +134,8 @@ def _infer_role(table: Table, name: str, options: ColumnSettings) -> Finding:
             return encoder.kind, reason
     if objects.is_map(column):
         return "ignored", f"a map with over {objects.MAX_MAP_KEYS:,} keys is not a feature"
+    if options.recognise_text and (finding := vector_columns.role_of_vectors(column)):
+        return finding
     if column.dtype.is_nested():
         return token_columns.role_of_arrays(column) if options.recognise_text else ("ignored", "--list reads its items")
     if column.dtype.is_temporal():

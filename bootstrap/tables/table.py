@@ -28,6 +28,7 @@ from .times import refuse_ambiguous
 log = logging.getLogger(__name__)
 _ROWS_PER_CHUNK = 65_536  # decoded at once; it bounds the memory that their Python objects take
 _ROWS_TO_MISS_A_KEY = 20  # fewer JSON objects may all lack a key by chance, which is not worth a warning
+_NUMBERS_PER_CHUNK = 2**22  # likewise, for a table with long vectors
 THE_MODEL = "the model"  # asks for a column, where no flag does
 _TIME_ADVICE = "Write the times in ISO 8601, as 2024-03-01T10:30:00, or describe them with --time-format"
 _MODEL_TIME_ADVICE = (
@@ -205,8 +206,8 @@ class Table:
         table = self.with_present_names(schema)
         table.require(*schema.required_inputs)
         decoder = RowDecoder(schema)
-        starts = range(0, max(len(table), 1), _ROWS_PER_CHUNK)
-        chunks = (table.take(slice(start, start + _ROWS_PER_CHUNK)) for start in starts)
+        size = min(_ROWS_PER_CHUNK, _NUMBERS_PER_CHUNK // max(1, sum(schema.vectors.values())))
+        chunks = (table.take(slice(start, start + size)) for start in range(0, max(len(table), 1), size))
         return Rows.join([chunk._decoded(decoder, schema, labelled) for chunk in chunks])
 
     def _decoded(self, decoder: RowDecoder, schema: Schema, labelled: bool) -> Rows:

@@ -121,7 +121,9 @@ def _role_of_items(rows: list[list[Any]]) -> Finding:
     if np.mean([isinstance(item, list | dict | bytes) for item in items]) > 0.5:
         return "ignored", "lists of lists, objects or bytes are not features"
     if np.mean([isinstance(item, float) and not item.is_integer() for item in items]) > 0.5:
-        return "ignored", "lists of fractions are not features; --list takes each for a name"
+        return "ignored", "lists of fractions are features only if they have one length; --list takes each for a name"
+    if len({len(row) for row in rows if row}) == 1 and all(isinstance(item, int | float) for item in items):
+        return LIST, "its items are features, as ids are; --vector reads them as numbers"
     return LIST, "its items are features; --ignore overrides"
 
 

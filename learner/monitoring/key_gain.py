@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...model.arrays import Array
-from ...model.data.schema import TEXT
+from ...model.data.schema import TEXT, VECTOR
 from ...model.data.values import LARGEST_NUMBER, number
 from ...model.model import Model
 
@@ -28,9 +28,10 @@ def likely_gain(
 ) -> float | None:
     """The share of the loss that a key with these `values` would save, or None if too few events have a label.
 
-    `scores` are the model's margins for those events. They and `targets` are [events, outputs].
+    `scores` are the model's margins for those events. They and `targets` are [events, outputs]. A vector's values make
+    no groups, so it gets None too.
     """
-    if len(values) < _FEWEST_LABELS:
+    if len(values) < _FEWEST_LABELS or role.startswith(VECTOR):
         return None
     task = model.task
     events, groups = _number_groups(values) if role == "numeric" else _term_groups(role, values)

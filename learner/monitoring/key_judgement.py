@@ -14,7 +14,7 @@ import numpy as np
 from ...model.arrays import Array
 from ...model.data.column_change import IGNORED
 from ...model.data.names import ID_NAME, nearest
-from ...model.data.schema import LIST, TEXT, Rows
+from ...model.data.schema import LIST, TEXT, VECTOR, Rows
 from ...model.data.values import spelling
 from ...model.features.decoding import RowDecoder
 from ...model.model import Model
@@ -33,7 +33,7 @@ def likely_role(key: str, values: Sequence[Any]) -> str:
     """The kind of column that suits a key's `values`, none of which is missing. `IGNORED` if it is no feature."""
     containers = [value for value in values if isinstance(value, list | dict)]
     if containers:
-        return LIST if all(map(_is_flat_list, containers)) else IGNORED
+        return _role_of_lists(containers) if all(map(_is_flat_list, containers)) else IGNORED
     texts = [spelling(value) for value in values]
     distinct = len(set(texts))
     if all(isinstance(value, float) or _NUMBER.fullmatch(text) for value, text in zip(values, texts, strict=True)):
@@ -47,6 +47,16 @@ def likely_role(key: str, values: Sequence[Any]) -> str:
     if len(texts) >= _VALUES_TO_JUDGE_UNIQUENESS and distinct > _UNIQUE_SHARE * len(texts):
         return IGNORED
     return "categorical"
+
+
+def _role_of_lists(lists: Sequence[Any]) -> str:
+    """A vector, with its length, for lists of one length that hold numbers, some with fractions. Else a list."""
+    lengths = {len(items) for items in lists if items}
+    items = list(itertools.chain.from_iterable(lists))
+    has_fractions = any(isinstance(item, float) and not item.is_integer() for item in items)
+    if len(lengths) == 1 and has_fractions and not any(isinstance(item, str) for item in items):
+        return f"{VECTOR}-{min(lengths)}"
+    return LIST
 
 
 def _is_flat_list(value: Any) -> bool:
@@ -67,7 +77,7 @@ def gone_columns(model: Model, rows: Rows) -> list[str]:
     table_had_values = missing_shares(Rows(**model.layout.sample)) < 1
     is_gone = (missing_shares(rows) >= _GONE_SHARE) & table_had_values
     names = *schema.numeric, *schema.categorical, *schema.token_columns
-    return list(dict.fromkeys(itertools.compress(names, is_gone)))
+    return list(dict.fromkeys(map(schema.column_of, itertools.compress(names, is_gone))))
 
 
 def replaced_column(model: Model, key: str, values: Sequence[Any], gone: Sequence[str]) -> str | None:
@@ -94,6 +104,8 @@ def _likeness(model: Model, column: str, values: Sequence[Any]) -> float | None:
     rows, faults = RowDecoder(schema).decode(len(values), lambda name: values if name == column else nothing)
     if len(faults.features) > len(values) // _UNREADABLE_ONE_IN:
         return None
+    if column in schema.vectors:  # they have its length
+        return 1.0
     if column in schema.categorical and column not in schema.token_columns:
         _, unknown = layout.category_slots(rows)
         return 1 - float(unknown[:, schema.categorical.index(column)].mean())

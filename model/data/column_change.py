@@ -4,6 +4,7 @@ A renamed column is still read under its former names. A dropped one becomes an 
 sending it. Each function returns a new schema, or raises `DeepGBMError` for a change that cannot be made.
 """
 
+import re
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -12,14 +13,15 @@ from msgspec.structs import replace
 
 from ..errors import DeepGBMError
 from .names import nearest
-from .schema import LIST, MAX_CLASSES, TEXT, Entity, Schema
+from .schema import LIST, MAX_CLASSES, TEXT, VECTOR, Entity, Schema, elements
 from .values import class_key, is_missing, shown
+from .vectors import MAX_LENGTH
 
 T = TypeVar("T")
 ENTITY = "entity"
 IGNORED = "ignored"
 CLASS = "class"
-ROLES = "numeric", "categorical", TEXT, LIST, ENTITY, IGNORED, CLASS
+ROLES = "numeric", "categorical", TEXT, LIST, f"{VECTOR}-LENGTH", ENTITY, IGNORED, CLASS
 _MIN_TOKENS = {TEXT: 64, LIST: 16}  # read of an added column; more would be cut less often, and take more room
 _HALF_LIVES = 3600, 86_400, 30 * 86_400  # seconds, for a model's first entity: no table is at hand to suggest others
 
@@ -85,6 +87,9 @@ def dropped_and_added(schema: Schema, change: ColumnChange, entity_cap: int) -> 
 
 def _with_names(schema: Schema, new_names: Mapping[str, str]) -> Schema:
     """`schema`, with `new_names` wherever it names those columns. Derivations find them by `former_names` instead."""
+    for vector, length in schema.vectors.items():
+        new_elements = elements(new_names.get(vector, vector), length)
+        new_names = {**new_names, **dict(zip(elements(vector, length), new_elements, strict=True))}
 
     def one(name: str | None) -> str | None:
         return None if name is None else new_names.get(name, name)
@@ -101,6 +106,7 @@ def _with_names(schema: Schema, new_names: Mapping[str, str]) -> Schema:
         numeric=each(schema.numeric),
         categorical=each(schema.categorical),
         other={kind: each(names) for kind, names in schema.other.items()},
+        vectors=in_keys(schema.vectors),
         ignored=each(schema.ignored),
         candidates=each(schema.candidates),
         added=each(schema.added),
@@ -141,7 +147,7 @@ def _check_free(schema: Schema, name: str) -> None:
     """Refuse a name that a column has or once had, or that none can have."""
     if not name or not name.isprintable():
         raise DeepGBMError(f"{shown(name)} cannot be the name of a column")
-    if name in schema.columns or name in schema.category_names:
+    if schema.column_of(name) in schema.columns or name in schema.category_names:
         what = {schema.label: "the label", schema.id: "the id"}.get(name, "a column of the model")
         raise DeepGBMError(f"the name {shown(name)} is taken: it is {what}")
     present = schema.present_name(name)
@@ -164,22 +170,29 @@ def _dropped(schema: Schema, name: str) -> Schema:
     if name == schema.position or candidate_features == {name}:
         raise DeepGBMError(f"cannot drop {shown(name)}, which the model needs to choose by")
     other = {kind: _without(names, name) for kind, names in schema.other.items()}
-    keys = (key for key in schema.keys if name not in key.columns)
+    numeric = tuple(number for number in schema.numeric if schema.column_of(number) != name)
+    keys = []
+    for key in schema.keys:
+        if name not in key.columns:
+            compared = {number: size for number, size in key.numbers.items() if number in numeric}
+            keys.append(replace(key, numbers=compared))
     return replace(
         schema,
-        numeric=_without(schema.numeric, name),
+        numeric=numeric,
+        vectors=_without_key(schema.vectors, name),
         categorical=_without(schema.categorical, name),
         other={kind: names for kind, names in other.items() if names},
         ignored=(*schema.ignored, name),
         init_score=None if name == schema.init_score else schema.init_score,
         monotone=_without_key(schema.monotone, name),
-        keys=tuple(replace(key, numbers=_without_key(key.numbers, name)) for key in keys),
+        keys=tuple(keys),
     )
 
 
 def _added(schema: Schema, name: str, role: str, entity_cap: int) -> Schema:
     """`schema` with the column `name` in `role`. It is new or was ignored, or is a category that becomes an entity."""
-    if role not in ROLES:
+    length = _vector_length(role)
+    if not length and role not in ROLES:
         raise DeepGBMError(f"{shown(role)} is no role; give one of {', '.join(ROLES)}")
     if role == ENTITY:
         return _with_entity(schema, name, entity_cap)
@@ -189,10 +202,23 @@ def _added(schema: Schema, name: str, role: str, entity_cap: int) -> Schema:
         _check_free(schema, name)
     if role != IGNORED:
         schema = replace(schema, added=(*schema.added, name))
+    if length:
+        numeric = (*schema.numeric, *elements(name, length))
+        return replace(schema, numeric=numeric, vectors=schema.vectors | {name: length})
     if role in _MIN_TOKENS:
         other = schema.other | {role: (*schema.other.get(role, ()), name)}
         return replace(schema, other=other, max_tokens=max(schema.max_tokens, _MIN_TOKENS[role]))
     return replace(schema, **{role: (*getattr(schema, role), name)})  # the other roles are fields of the schema
+
+
+def _vector_length(role: str) -> int:
+    """The length in a role such as vector-16, or 0 for a role that is no vector."""
+    if not role.startswith(VECTOR):
+        return 0
+    given = re.fullmatch(rf"{VECTOR}-([1-9][0-9]{{0,8}})", role)
+    if not given or int(given[1]) > MAX_LENGTH:
+        raise DeepGBMError(f"a vector's role has its length, from 1 to {MAX_LENGTH:,}, as in {VECTOR}-16")
+    return int(given[1])
 
 
 def _with_entity(schema: Schema, name: str, cap: int) -> Schema:

@@ -19,6 +19,12 @@ MAX_CLASSES = 100  # the model's size grows with them, and more are likely to be
 # The kinds of column that are read as tokens.
 TEXT = "text"
 LIST = "list"
+VECTOR = "vector"  # a role, and no kind of its own: its elements are numeric columns
+
+
+def elements(vector: str, length: int) -> tuple[str, ...]:
+    """The names of a vector's numeric columns."""
+    return tuple(f"{vector}[{place}]" for place in range(length))
 
 
 class Entity(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,6 +63,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     numeric: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     other: dict[str, tuple[str, ...]] = {}  # the columns of every further kind, by its encoder's `kind`
+    vectors: dict[str, int] = {}  # the length of each. Its `elements` are among `numeric`
     max_tokens: int = 0  # the words of a text, or items of a list, that are read
     ignored: tuple[str, ...] = ()
     id: str | None = None
@@ -79,6 +86,11 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     def present_name(self, name: str) -> str:
         """What the column `name` is called now: that name itself, unless it is a former one."""
         return next((present for present, formers in self.former_names.items() if name in formers), name)
+
+    def column_of(self, feature: str) -> str:
+        """The column that holds a feature: the vector, if it is an element of one, and else itself."""
+        vector = feature.rpartition("[")[0]
+        return vector if vector in self.vectors else feature
 
     def first_name(self, name: str) -> str:
         """What a column was called at first. A category's hash includes that, so that a rename changes no hash."""
@@ -121,7 +133,9 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def feature_columns(self) -> tuple[str, ...]:
-        return tuple(itertools.chain.from_iterable(self.by_kind.values()))
+        """As events and tables have them: a vector is one column."""
+        features = itertools.chain.from_iterable(self.by_kind.values())
+        return tuple(dict.fromkeys(map(self.column_of, features)) if self.vectors else features)
 
     @property
     def inputs(self) -> tuple[str, ...]:

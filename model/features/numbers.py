@@ -12,7 +12,7 @@ from ..arrays import Array, State, nest, section
 from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..compiled import compiled
-from ..data import columns
+from ..data import columns, vectors
 from ..data.reading import number_reader
 from ..data.schema import Rows, Schema
 from ..data.values import LARGEST_NUMBER
@@ -55,18 +55,29 @@ class Numbers(Encoder):
     @classmethod
     def reader(cls, schema: Schema) -> Reader:
         """Reads the numbers as float32 [n, columns]: all at once if they are plain, and else column by column."""
-        readers = [number_reader(schema, name) for name in schema.numeric]
+        names = cls.subjects(schema)
+        readers = {name: number_reader(schema, name) for name in names}
+        readers |= {name: vectors.reader(name, length) for name, length in schema.vectors.items()}
+        may_be_plain = not (schema.reading.amounts or schema.vectors)
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
-            raw = [column(name) for name in schema.numeric]
-            numbers = None if schema.reading.amounts else columns.plain_numbers(raw)
+            raw = [column(name) for name in readers]
+            numbers = columns.plain_numbers(raw) if may_be_plain else None
             if numbers is None:
-                numbers = np.empty((len(raw), count), np.float64)
-                for index, values in enumerate(raw):
-                    numbers[index] = readers[index](values, faults)
+                numbers = np.empty((len(names), count), np.float64)
+                first = 0
+                for (name, read_column), values in zip(readers.items(), raw, strict=True):
+                    width = schema.vectors.get(name, 1)
+                    numbers[first : first + width] = np.transpose(read_column(values, faults))
+                    first += width
             return _narrowed(numbers)
 
         return read
+
+    @classmethod
+    def subjects(cls, schema: Schema) -> tuple[str, ...]:
+        """A vector's elements go by its name."""
+        return tuple(map(schema.column_of, schema.numeric))
 
     @classmethod
     def fit(cls, blueprint: Blueprint, sample: Rows) -> State:

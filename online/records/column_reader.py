@@ -108,7 +108,9 @@ class ColumnReader:
         """Prepare the scans for the present places. Those of binary formats are made when they are next needed."""
         is_other = np.arange(self._width) >= self._first_other
         takes_list = is_other.copy()
-        takes_list[[self._names.index(name) for name in self._schema.other.get(LIST, ())]] = True
+        takes_list[[self._names.index(name) for name in (*self._schema.other.get(LIST, ()), *self._schema.vectors)]] = (
+            True
+        )
         for column, places_of_names in self._renamed.items():
             takes_list[places_of_names] = takes_list[column]
         depths = np.zeros(self._width, np.int64)

@@ -103,7 +103,7 @@ def read_request(body: bytes, header_length: str | None, schema: Schema) -> tupl
         except ValueError as error:
             raise RefusalError(400, f"the input {shown(tensor.name)}: {error}") from None
         as_typed = tensor.datatype == "FP32" and tensor.name in categorical and tensor.width == 1
-        columns[tensor.name] = map(_as_typed, values) if as_typed else _column(tensor, values)
+        columns[tensor.name] = map(_as_typed, values) if as_typed else _column(tensor, values, schema)
     rows = zip(*columns.values(), strict=True)
     return request, (msgspec.json.encode(dict(zip(columns, row, strict=True))) for row in rows)
 
@@ -145,12 +145,13 @@ def _values(tensor: _Tensor, binary: bytes | None) -> list[Any]:
     return values
 
 
-def _column(tensor: _Tensor, values: list[Any]) -> Iterable[Any]:
-    """A value for each row, or a list of them without the padding if the tensor is wider than 1."""
+def _column(tensor: _Tensor, values: list[Any], schema: Schema) -> Iterable[Any]:
+    """A value for each row, or a list of them if the tensor is wider than 1. Only a vector's has no padding."""
     width = tensor.width
     if width == 1:
         return values
-    return (_without_padding(values[row * width : (row + 1) * width]) for row in range(tensor.rows))
+    rows = (values[row * width : (row + 1) * width] for row in range(tensor.rows))
+    return rows if schema.present_name(tensor.name) in schema.vectors else map(_without_padding, rows)
 
 
 def _without_padding(values: list[Any]) -> list[Any]:
@@ -237,7 +238,9 @@ def metadata(name: str, version: int, schema: Schema, policy: PolicySettings) ->
     inputs = []
     for column in schema.raw_inputs:
         datatype = "FP64" if column in (*schema.numeric, schema.exposure) else "BYTES"
-        if column in schema.other.get(LIST, ()):
+        if column in schema.vectors:
+            inputs.append(_described(column, "FP64", schema.vectors[column]))
+        elif column in schema.other.get(LIST, ()):
             inputs.append(_described(column, datatype, -1))  # of any width
         else:
             inputs.append(_described(column, datatype))
