@@ -20,8 +20,8 @@ from ..learner.training.teacher import trial_trees
 from ..model.arrays import Array
 from ..model.blueprint import Blueprint
 from ..model.data.schema import Entity, Rows, Schema
-from ..model.features.entities.activity import NO_ENTITY
 from ..model.features.entities.entity_features import EntityFeatures
+from ..model.features.entities.keys import NO_ENTITY
 from ..model.features.entities.names import value_names
 from ..model.features.entities.table import EntityReader
 from ..model.features.layout import Layout

@@ -12,6 +12,7 @@ from .monitoring.recent_scores import RecentScores
 from .monitoring.unknown_keys import UnknownKeySample
 from .policy.decisions import DecisionPolicy
 from .policy.quantiles import Quantiles
+from .related import Related
 from .safety.guard import Guard
 from .safety.kept_corrections import KeptCorrections
 from .safety.pin import Pin
@@ -23,6 +24,7 @@ from .training.negative_sampling import NegativeSampling
 from .training.refits import Refits, ReplayBufferStage
 
 STAGES: list[type[Stage]] = [
+    Related,  # first, since its features are columns like any other to the rest
     DriftMonitor,
     RecentScores,
     UnknownKeySample,

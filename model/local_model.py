@@ -21,7 +21,7 @@ from .model import Model
 def can_learn_locally(model: Model) -> bool:
     """Whether evidence and a sample of the events can teach this model. If not, the reducer needs every event."""
     schema = model.schema
-    if schema.keys or schema.token_columns:  # entity features and texts give no evidence
+    if schema.keys or schema.related or schema.token_columns:  # keyed features and texts give no evidence
         return False
     if schema.weight or model.task.rare_share or model.settings.negative_rate != 1:
         return False  # the reducer must bound the weights, or keep the rare class

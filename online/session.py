@@ -18,6 +18,7 @@ from ..learner.pipeline import Pipeline, build_pipeline
 from ..learner.policy.decisions import DecisionPolicy
 from ..learner.policy.quantiles import Quantiles
 from ..learner.policy.reasons import Explainer
+from ..learner.related import Related
 from ..learner.settings import ChoiceSettings, PolicySettings
 from ..learner.stage import Context, OperatorStates, Role
 from ..model.arrays import Array, State, nest
@@ -90,6 +91,18 @@ class Session:
     def quantiles(self) -> Quantiles | None:
         """The stage that gives quantiles, if the pipeline has it."""
         return self.pipeline.stage(Quantiles)
+
+    @property
+    def related(self) -> Related | None:
+        """The operator that keeps the related sources, if the model has any."""
+        return self.pipeline.stage(Related)
+
+    def take_related(self, name: str, rows: Rows, known: Array, deleted: Array | None = None) -> None:
+        """Take rows of the related source `name`, decoded by its schema. Only events that are known later see them.
+
+        `known` [n] are the records' timestamps, in seconds. `deleted` [n] marks those that take a key out of a lookup.
+        """
+        self.pipeline.needed(Related).take(name, rows, known, deleted)
 
     def use(self, model: Model, version: int, operators: OperatorStates) -> None:
         """Predict from now on with another state of the learner, which has the same schema."""

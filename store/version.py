@@ -18,7 +18,7 @@ from ..model.data.schema import Schema
 from .log import SavedLog
 
 FORMAT = 4
-PREDICTING = ("model", "entities")  # the sections of a version's arrays that a scorer needs
+PREDICTING = ("model", "related", "entities")  # the sections of a version's arrays that a scorer needs
 Logs = dict[str, SavedLog]
 
 

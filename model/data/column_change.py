@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..errors import DeepGBMError
 from .names import nearest
-from .schema import LIST, MAX_CLASSES, TEXT, Entity, Schema
+from .schema import LIST, MAX_CLASSES, TEXT, Entity, RelatedSource, Schema
 from .values import class_key, is_missing, shown
 
 T = TypeVar("T")
@@ -95,6 +95,10 @@ def _with_names(schema: Schema, new_names: Mapping[str, str]) -> Schema:
     def in_keys(by_name: dict[str, T]) -> dict[str, T]:
         return {new_names.get(name, name): value for name, value in by_name.items()}
 
+    def in_source(source: RelatedSource) -> RelatedSource:
+        aggregates = tuple(replace(aggregate, key=each(aggregate.key)) for aggregate in source.aggregates)
+        return replace(source, keys=in_keys(source.keys), aggregates=aggregates)
+
     reading = schema.reading
     return replace(
         schema,
@@ -112,6 +116,7 @@ def _with_names(schema: Schema, new_names: Mapping[str, str]) -> Schema:
         position=one(schema.position),
         monotone=in_keys(schema.monotone),
         keys=tuple(replace(key, columns=each(key.columns), numbers=in_keys(key.numbers)) for key in schema.keys),
+        related=tuple(map(in_source, schema.related)),
         reading=replace(
             reading, missing_in=in_keys(reading.missing_in), flags=each(reading.flags), amounts=each(reading.amounts)
         ),
@@ -141,7 +146,7 @@ def _check_free(schema: Schema, name: str) -> None:
     """Refuse a name that a column has or once had, or that none can have."""
     if not name or not name.isprintable():
         raise DeepGBMError(f"{shown(name)} cannot be the name of a column")
-    if name in schema.columns or name in schema.category_names:
+    if name in schema.columns or name in schema.category_names or name in schema.related_features:
         what = {schema.label: "the label", schema.id: "the id"}.get(name, "a column of the model")
         raise DeepGBMError(f"the name {shown(name)} is taken: it is {what}")
     present = schema.present_name(name)

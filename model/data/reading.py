@@ -18,6 +18,7 @@ from .schema import Reading, Schema
 
 _EARLIEST_DATE = 1e8  # seconds: 1973. Above every date that is written as a number, such as 20240301
 _LATEST_DATE = 7.3e9  # seconds: about 2200
+_DAY_SECONDS = 86_400
 
 
 def missing_words(reading: Reading, name: str) -> Collection[str]:
@@ -64,6 +65,8 @@ def number_reader(schema: Schema, name: str) -> Callable[[Column, Reasons], Colu
             return flag
         return math.nan if values.is_missing(value, words) else values.number(value)
 
+    if name in reading.days:
+        return lambda raw, faults: columns.times(raw, name, None, faults) / _DAY_SECONDS
     if name not in reading.amounts:
         return lambda raw, faults: columns.numbers(raw, name, faults, read)
     from .amounts import amount

@@ -12,6 +12,7 @@ import msgspec
 
 from ..arrays import ABSENT, Aligned, Array
 from . import choices
+from .aggregates import Aggregate, RelatedFeature
 from .derivations import Derivations
 
 TaskName = Literal["binary", "regression", "multiclass"]
@@ -43,11 +44,43 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     flags: tuple[str, ...] = ()  # columns in which t, yes, true and 1 are one value
     amounts: tuple[str, ...] = ()  # columns of numbers with thousands separators or a currency
     decimal_comma: bool = False  # in those
+    days: tuple[str, ...] = ()  # numeric columns that are written as dates, and read as days since 1970
     dated: bool = False  # the times are dates, and not a count of seconds from some start
     # Categories are told apart by `values.category` alone: "3.10" is "3.1", no word stands for a missing one, flags
     # keep their spellings, and accents are not composed. A model knows its categories only by their hashes, so it
     # must always read them in the way that it learned them. Labels and ids are spelt by the same rule.
     plain_categories: bool = False
+
+
+class RelatedSource(msgspec.Struct, frozen=True, kw_only=True):
+    """Another table or topic, whose rows tell about an event's keys."""
+
+    name: str
+    is_lookup: bool  # a key's latest row counts, and may be deleted. Otherwise it is an activity, whose rows add up
+    schema: "Schema"  # by which its rows are decoded
+    keys: dict[str, str]  # for each key column of the events, its own categorical column that matches it
+    aggregates: tuple[Aggregate, ...]
+
+    @property
+    def features(self) -> list[RelatedFeature]:
+        return list(itertools.chain.from_iterable(aggregate.features for aggregate in self.aggregates))
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it came without times, so that the model's own copy serves where no topic or table is given."""
+        return not self.schema.time
+
+    @property
+    def borrowed_categories(self) -> list[str]:
+        """The categories that its rows get from a lookup, as a view gets its product's brand, to be a key."""
+        names = itertools.chain.from_iterable(aggregate.key for aggregate in self.aggregates)
+        return [name for name in dict.fromkeys(names) if name not in self.keys]
+
+    @property
+    def borrowed_numbers(self) -> list[str]:
+        """The numbers that its rows get from a lookup, as a view gets its product's price."""
+        own = {"", *self.schema.numeric, *self.schema.categorical}
+        return [name for name in dict.fromkeys(feature.column for feature in self.features) if name not in own]
 
 
 class Schema(msgspec.Struct, frozen=True, kw_only=True):
@@ -75,6 +108,9 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     former_names: dict[str, tuple[str, ...]] = {}  # of each column that was renamed, oldest first. They are read too
     added: tuple[str, ...] = ()  # the columns that came after the bootstrap, which a table may lack
     derived: Derivations = ()  # the columns that are computed from a raw event or row, in that order
+    related: tuple[RelatedSource, ...] = ()  # their features are among `numeric` and `categorical`, and are no inputs
+    # Only in a related source's own schema: for each category, the name that its hash includes. A key's is the events'.
+    hashed_as: dict[str, str] = {}
 
     def present_name(self, name: str) -> str:
         """What the column `name` is called now: that name itself, unless it is a former one."""
@@ -82,6 +118,8 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
 
     def first_name(self, name: str) -> str:
         """What a column was called at first. A category's hash includes that, so that a rename changes no hash."""
+        if name in self.hashed_as:
+            return self.hashed_as[name]
         if self.time and self.time in self.former_names and name in self._calendar_names:
             return self.first_name(self.time) + name.removeprefix(self.time)
         return self.former_names.get(name, (name,))[0]
@@ -102,7 +140,34 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def _calendar_names(self) -> tuple[str, ...]:
         """The names of the categories that are made of the time column."""
-        return (f"{self.time} (hour)", f"{self.time} (weekday)") if self.time else ()
+        return (f"{self.time} (hour)", f"{self.time} (weekday)") if self.has_calendar else ()
+
+    @property
+    def has_calendar(self) -> bool:
+        """Whether the time's hour and weekday are categories. In a related source they are not."""
+        return bool(self.time) and not self.hashed_as
+
+    @property
+    def keeps_times(self) -> bool:
+        """Whether decoded rows have their `times`."""
+        return bool(self.time) and bool(self.keys or self.related or self.hashed_as)
+
+    @property
+    def related_features(self) -> frozenset[str]:
+        """The numeric and categorical columns that come from related sources, and not with an event."""
+        return frozenset(feature.name for source in self.related for feature in source.features)
+
+    @property
+    def related_keys(self) -> tuple[str, ...]:
+        """The events' own columns by which related rows are found."""
+        keys = (aggregate.key for source in self.related for aggregate in source.aggregates)
+        looked_up = self.related_features
+        return tuple(name for name in dict.fromkeys(itertools.chain.from_iterable(keys)) if name not in looked_up)
+
+    @property
+    def join_columns(self) -> tuple[str, ...]:
+        """The names of the columns of `Rows.join_keys`: those of `related_keys` that are no categories."""
+        return tuple(name for name in self.related_keys if name not in self.categorical)
 
     @property
     def category_names(self) -> tuple[str, ...]:
@@ -121,12 +186,14 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def feature_columns(self) -> tuple[str, ...]:
-        return tuple(itertools.chain.from_iterable(self.by_kind.values()))
+        """The features that come with an event."""
+        related = self.related_features
+        return tuple(name for name in itertools.chain.from_iterable(self.by_kind.values()) if name not in related)
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction rests on."""
-        return tuple(dict.fromkeys(filter(None, (*self.feature_columns, self.time, self.exposure))))
+        return tuple(dict.fromkeys(filter(None, (*self.feature_columns, *self.join_columns, self.time, self.exposure))))
 
     @property
     def required_inputs(self) -> tuple[str, ...]:
@@ -164,7 +231,11 @@ class Rows(Aligned):
     tokens: Array = ABSENT  # uint32 [n, token columns, max_tokens], if the schema has texts or lists
     remembered: Array = ABSENT  # float32 [n, values]: the entity features as of its arrival, if the schema has keys
 
-    times: Array = ABSENT  # float64 [n]: seconds since 1970, or NaN; if the schema has keys
+    times: Array = ABSENT  # float64 [n]: seconds since 1970, or NaN; if the schema `keeps_times`
+    # These two are only for the related sources' operator, which takes them away.
+    join_keys: Array | None = None  # uint64 [n, the schema's `join_columns`]: hashes, as of categories
+    known: Array | None = None  # float64 [n]: the records' timestamps, if related rows come from topics
+
     exposures: Array | None = None  # float64 [n], if the schema has such a column
     choices: Array | None = None  # float64 [n, fields], if the schema has candidates
 

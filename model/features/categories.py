@@ -59,8 +59,8 @@ class Categories(Encoder):
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
             raw = [column(name) for name in schema.categorical]
-            if schema.time:
-                raw += _hour_and_weekday(event_times(schema, column(schema.time), faults))
+            if schema.has_calendar:
+                raw += _hour_and_weekday(event_times(schema, column(schema.time or ""), faults))
             hashed = [
                 columns.categories(values, column_hashes, name, faults)
                 for values, column_hashes, name in zip(raw, hashes, names, strict=True)

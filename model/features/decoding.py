@@ -15,7 +15,7 @@ from ..data import columns, values
 from ..data.choices import decode_choices
 from ..data.column_change import as_first_named
 from ..data.columns import Column, Reasons
-from ..data.reading import event_times, label_reader, number_reader
+from ..data.reading import category_hashes, event_times, label_reader, number_reader
 from ..data.schema import Rows, Schema
 from ..losses import loss_of
 from . import encoders_of
@@ -34,6 +34,9 @@ class RowDecoder:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._readers = {encoder.array: encoder.reader(schema) for encoder in encoders_of(schema)}
+        self._keeps_times = schema.keeps_times
+        self._join_hashes = {name: category_hashes(schema, name) for name in schema.join_columns}
+        self._blanks = _blank_values(schema)
         self._read_label = label_reader(schema)
         # For a label that is written as an amount, such as "$1,200".
         self._read_amounts = number_reader(schema, schema.label) if schema.label in schema.reading.amounts else None
@@ -66,17 +69,24 @@ class RowDecoder:
         return self.decode(count, lambda name: [None] * count)[0]
 
     def _features(self, count: int, column: Callable[[str], Column], faults: Reasons) -> dict[str, Array]:
-        """Each encoder's array, by its name in `Rows`. A model with entities and a time column also gets `times`."""
-        schema = self._schema
-        if not (schema.keys and schema.time):
+        """Each encoder's array, by its name in `Rows`, and the `times` and `join_keys` that feature operators need."""
+        if not (self._keeps_times or self._blanks):
             return {array: read(count, column, faults) for array, read in self._readers.items()}
-        times = event_times(schema, column(schema.time), faults)
+        arrays = {}
+        ready = {name: blank.repeat(count) for name, blank in self._blanks.items()}
+        if self._keeps_times and self._schema.time:
+            arrays["times"] = event_times(self._schema, column(self._schema.time), faults)
+            ready[self._schema.time] = arrays["times"].view(columns.Seconds)  # so that they are not parsed again
+        if self._join_hashes:
+            hashed = [
+                columns.categories(column(name), hashes, name, faults) for name, hashes in self._join_hashes.items()
+            ]
+            arrays["join_keys"] = np.array(hashed, np.uint64).T
 
-        def parsed_column(name: str) -> Column:
-            """As `column`, but the times are not parsed a second time."""
-            return times.view(columns.Seconds) if name == schema.time else column(name)
+        def ready_or_raw(name: str) -> Column:
+            return ready[name] if name in ready else column(name)
 
-        return {array: read(count, parsed_column, faults) for array, read in self._readers.items()} | {"times": times}
+        return {array: read(count, ready_or_raw, faults) for array, read in self._readers.items()} | arrays
 
     def _labels(self, raw: Column, faults: Reasons) -> Array:
         """The labels [n] as numbers, NaN where missing. They are read one by one only if some label is bad."""
@@ -88,6 +98,17 @@ class RowDecoder:
             return self._read_label.all(raw)
         except (TypeError, ValueError, OverflowError):
             return np.array(columns.each(self._read_label, raw, self._schema.label, faults), np.float64)
+
+
+def _blank_values(schema: Schema) -> dict[str, Array]:
+    """For each related feature, a column of one missing value. The related sources' operator fills them in."""
+    blanks: dict[str, Array] = {}
+    for name in schema.related_features:
+        if name in schema.categorical:
+            blanks[name] = np.array([category_hashes(schema, name)[None]], np.uint64).view(columns.Hashed)
+        else:
+            blanks[name] = np.array([np.nan])
+    return blanks
 
 
 def carried_arrays(arrays: State, old: Schema, new: Schema) -> State:

@@ -59,7 +59,7 @@ class Numbers(Encoder):
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
             raw = [column(name) for name in schema.numeric]
-            numbers = None if schema.reading.amounts else columns.plain_numbers(raw)
+            numbers = None if schema.reading.amounts or schema.reading.days else columns.plain_numbers(raw)
             if numbers is None:
                 numbers = np.empty((len(raw), count), np.float64)
                 for index, values in enumerate(raw):

@@ -19,8 +19,7 @@ from ...key_index import ABSENT, find
 from .activity_rows import LONG_COUNT, Activity, clear_row, copy_row, new_row
 from .clock import NO_TIME, mended_time
 from .decayed import add_event, decay, read_features, remove_latest_event
-
-NO_ENTITY = 0  # the key of an event in which the entity is missing
+from .keys import NO_ENTITY
 
 # What became of an event. The table of labels has the same rows, and follows this.
 VISIT = np.dtype(

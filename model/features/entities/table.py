@@ -15,28 +15,22 @@ from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
 from ...key_index import ABSENT, find_all
 from . import activity, activity_rows, outcomes
-from .activity import NO_ENTITY, VISIT, EntityEvents
+from .activity import VISIT, EntityEvents
 from .activity_rows import Activity
+from .keys import keys_of
 from .names import label_half_lives, output_names, value_names
 from .outcomes import KEPT, LIVE, NO_PERIOD, Outcomes
-
-_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class EntityReader:
     """Gives each row's key: one hash of the entity's columns, or NO_ENTITY if any of them is missing."""
 
     def __init__(self, schema: Schema, columns: tuple[str, ...]) -> None:
-        self._places = [schema.categorical.index(name) for name in columns]
-        self._missing_hashes = [category_hashes(schema, name)[None] for name in columns]
+        self._places = np.array([schema.categorical.index(name) for name in columns])
+        self._missing_hashes = np.array([category_hashes(schema, name)[None] for name in columns], np.uint64)
 
     def __call__(self, rows: Rows) -> Array:
-        keys = np.zeros(len(rows), np.uint64)
-        present = np.ones(len(rows), bool)
-        for place, missing in zip(self._places, self._missing_hashes, strict=True):
-            keys = keys * _HASH_MULTIPLIER + rows.categories[:, place]
-            present &= rows.categories[:, place] != missing
-        return np.where(present, keys, np.uint64(NO_ENTITY))
+        return keys_of(rows.categories, self._places, self._missing_hashes)
 
 
 class EntityTable:
