@@ -81,7 +81,8 @@ class ColumnReader:
         if transform:
             features -= transform.derived_names
         self._sent_features = [self._names.index(name) for name in features]
-        only_hashed = (name for name in schema.categorical if name not in (schema.id, schema.time, schema.position))
+        not_only_hashed = {schema.id, schema.time, schema.position, *schema.related_features}
+        only_hashed = (name for name in schema.categorical if name not in not_only_hashed)
         self._categories = JsonCategories(schema, {name: self._names.index(name) for name in only_hashed})
         self._plan()
 
@@ -130,6 +131,7 @@ class ColumnReader:
         if schema.candidates:
             numbers.update((*choices.NUMBERS, choices.SLOT, choices.INDEX, choices.PROPENSITY))
         texts = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time, choices.REQUEST_ID}
+        texts.update(schema.join_columns)
         unused = {*schema.ignored, choices.REQUEST}
         least = np.full(self._width, INTRICATE)
         for place, name in enumerate(self._names):
