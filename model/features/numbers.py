@@ -58,7 +58,7 @@ class Numbers(Encoder):
         names = cls.subjects(schema)
         readers = {name: number_reader(schema, name) for name in names}
         readers |= {name: vectors.reader(name, length) for name, length in schema.vectors.items()}
-        may_be_plain = not (schema.reading.amounts or schema.vectors)
+        may_be_plain = not (schema.reading.amounts or schema.reading.days or schema.vectors)
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
             raw = [column(name) for name in readers]
