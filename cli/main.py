@@ -169,6 +169,7 @@ def score(directory: str, settings: Given) -> None:
     ChoiceSettings,
     TransformSettings,
     KafkaSettings,
+    RegistrySettings,
     without=["labels_where"],
     optional=["broker"],
     first=["port", "host", "token", "top", "value", "threshold", "alert_rate", "explain", "broker", "events"],

@@ -74,7 +74,8 @@ def score(directory: str, settings: Given) -> None:
     shared_group = "group" in settings.shared  # it may then be meant for the learner
 
     def scorer() -> Agent:
-        return ScoringAgent(Following(store, ScoringAgent.role, inputs, policy), kafka, service, inputs, shared_group)
+        following = Following(store, ScoringAgent.role, inputs, policy, related=service.related_topics)
+        return ScoringAgent(following, kafka, service, inputs, shared_group)
 
     _serve(service, scorer)
 

@@ -76,6 +76,8 @@ class FeedSettings(Settings):
     """Send in the order of this column."""
     time_format: str | None = None
     """A strptime format, if the times are neither ISO 8601 nor Unix times."""
+    table_times: bool = False
+    """Give each record its row's --time as its timestamp, and not the time of day. For a replay of related topics."""
     labels: Topic | None = None
     """Send the labels late, to this topic. Records then carry the table's own times."""
     label: str | None = None

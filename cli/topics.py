@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -46,6 +47,7 @@ def feed(source: str, settings: Given) -> None:
     refuse_unused_by_table(settings, source)
     if not asked.time:
         settings.refuse_flags(["time_format"], "needs --time, the column that it describes")
+        settings.refuse(["table_times"], "needs --time, the column that holds them")
     if not asked.labels:
         settings.refuse_flags(
             ["label"], "needs --labels, the topic to send the labels to; without it each event has its own"
@@ -55,6 +57,7 @@ def feed(source: str, settings: Given) -> None:
     survey = Survey.of(TableReader(source, TableSettings.among(settings), names), clock)
     if asked.id:
         survey.sample.column(asked.id, "--id")
+    table_times = partial(_record_times, clock=clock) if asked.table_times and clock else None
     if asked.labels and asked.id and clock and asked.label and asked.label_time:
         survey.sample.column(asked.label, "--label")
         times = _reader_of_times(survey.sample, clock, asked.label_time)
@@ -63,12 +66,22 @@ def feed(source: str, settings: Given) -> None:
         sends = labels_apart(survey.in_time_order(), topics, asked.id, (asked.label, asked.label_time), times)
     else:
         topics = (asked.topic,)
-        configs = None
-        sends = whole_rows(survey.in_time_order(), asked.topic, asked.id)
+        configs = _KEEP_FOREVER if table_times else None
+        if table_times:
+            table_times(survey.sample)  # so that bad times are refused before anything is sent
+        sends = whole_rows(survey.in_time_order(), asked.topic, asked.id, table_times)
     with Sender(kafka, topics, configs) as sender, Display() as display:
         for sent in feed(sends, sender, asked.topic, asked.rate):
             display.advance("Events", sent, survey.rows)
     click.echo(f"Sent {survey.rows:,} events to {asked.topic}")
+
+
+def _record_times(piece: "Table", clock: "Clock") -> Array:
+    """When the rows happened, in seconds [n], to be their records' timestamps."""
+    happened = piece.times(clock.column, clock.time_format)
+    if not (happened >= 0).all():
+        raise DeepGBMError(f"to be sent at its own time, every row needs a time since 1970 in {clock.column!r}")
+    return happened
 
 
 def _reader_of_times(sample: "Table", clock: "Clock", label_time: str) -> "Callable[[Table], tuple[Array, Array]]":
@@ -81,9 +94,7 @@ def _reader_of_times(sample: "Table", clock: "Clock", label_time: str) -> "Calla
     label_clock = LabelClock.of(sample, clock, label_time)
 
     def times(piece: "Table") -> tuple[Array, Array]:
-        happened = piece.times(clock.column, clock.time_format)
-        if not (happened >= 0).all():
-            raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {clock.column!r}")
+        happened = _record_times(piece, clock)
         return happened, label_clock.times(piece, happened)
 
     times(sample)

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 import click
+import msgspec
 
 from ..model.errors import DamagedVersionError, MissingVersionError
 from ..store.directory import VersionStore
@@ -65,6 +66,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "label_outcomes": progress.label_outcomes,
         "outcomes": progress.outcomes,
         "offsets": progress.offsets,
+        "related": msgspec.to_builtins(progress.related),
         "scores": header.scores,
         "scored_events": header.scored_events,
         "model_id": header.model_id,

@@ -173,7 +173,7 @@ class LearningSession(Session):
         """Decode, answer and learn a batch of records, which are in time order. `clock` is the time now."""
         self._decoder.want_unknown_values(self._unknown_sample.has_room)
         if not self._label_topic:
-            events = self._decoder.decode(records)
+            events = self._timed(self._decoder.decode(records))
             self._count(events)
             predictions = self.take_rows(events.rows, sources_of(events.records), record_times(events.records, clock))
             return self._answers_with_decisions(events, predictions)
@@ -183,6 +183,7 @@ class LearningSession(Session):
     def _take_slice(self, records: Sequence[Record], clock: float) -> Answers:
         """Take records of both topics: predict the events, and give them and the late labels to the join."""
         events, label_records = self._decoder.decode_both(records)
+        events = self._timed(events)
         late = late_labels(label_records, self.schema, clock)
         self.progress.label_outcomes["tombstone"] += label_records.tombstones
         self.progress.label_outcomes["unusable"] += len(late.rejected)

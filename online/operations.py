@@ -16,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..learner.labels.carry_over import carried_labels, carried_over
+from ..learner.related import sources_in_common
 from ..learner.safety.guard import Guard
 from ..learner.safety.guard_carry_over import guard_after_rollback, guard_passes, guard_with_columns
 from ..learner.stages import STAGES
@@ -27,7 +28,7 @@ from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..store.models import model_of
 from ..store.requests import Request, Subject
-from ..store.version import Header, Logs, Origin, Progress, Version
+from ..store.version import Header, Logs, Origin, Progress, RelatedProgress, Version
 from .carried_version import carried_version
 
 
@@ -78,6 +79,7 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         pending = _predicted_anew(pending, "pending", header.origin.schema, model_of(source))
         if progress.waiting:
             _check_waiting(current.logs, new_schema)
+    progress.related = _related_progress(header, source.header)
     stages = {kind.name: kind.state_with(current, source) for kind in STAGES}
     arrays = pending | nest(model=section(source.arrays, "model"), **stages)
     if not progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
@@ -96,6 +98,13 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
     return Version(new_header, arrays, current.logs)
 
 
+def _related_progress(current: Header, source: Header) -> dict[str, RelatedProgress]:
+    """Where the related topics stand under the model of `source`. Each source's offsets go with its state."""
+    running = sources_in_common(current.origin.schema, source.origin.schema)
+    brought_in = {name: place for name, place in source.progress.related.items() if name not in running}
+    return brought_in | {name: place for name, place in current.progress.related.items() if name in running}
+
+
 def _with_columns(current: Version, change: ColumnChange) -> Version:
     """`current` after a change of columns. It begins a snapshot, so waiting events are carried over when labelled.
 
@@ -111,6 +120,8 @@ def _with_columns(current: Version, change: ColumnChange) -> Version:
         arrays = _predicted_anew(arrays, name, old_schema, model)
     progress = current.header.progress
     _end_reports_of_known_keys(progress, schema)
+    running = sources_in_common(old_schema, schema)
+    progress.related = {name: place for name, place in progress.related.items() if name in running}
     header = replace(changed.header, snapshot=changed.header.version, guard=guard_description)
     if guard_passes(current) and not progress.join.withholds:
         header.last_promoted = header.version

@@ -32,6 +32,7 @@ from .records.answers import Answers, Rejected, Request, Source
 from .records.codecs.codec import Fields
 from .records.events import EventDecoder, Events
 from .records.record import Record
+from .records.record_batch import numbers_of
 from .records.router import InputSettings
 
 _ROWS_AT_ONCE = 256  # in one pass of the model. More take more working memory, and fewer more calls
@@ -161,11 +162,17 @@ class Session:
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         """Decode, count and answer a batch of a topic's records, which are in time order. `clock` is the time now."""
-        events = self._decoder.decode(records)
+        events = self._timed(self._decoder.decode(records))
         self._count(events)
         self.outcomes["predicted"] += len(events.records)
         predictions, decisions = self.answer_all(self.observe(events.rows, Arrival.EVENT), Arrival.EVENT)
         return self._answers(events, predictions, events.unusable, decisions)
+
+    def _timed(self, events: Events) -> Events:
+        """`events`, whose rows have their records' timestamps if those say which related rows they see."""
+        if self.schema.related:
+            events.rows = events.rows.replace(known=numbers_of(events.records, "timestamp") / 1000)
+        return events
 
     def _count(self, events: Events) -> None:
         """Count the records of a decoded batch that gave no event."""

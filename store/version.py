@@ -68,11 +68,26 @@ class UnknownKey(msgspec.Struct, frozen=True):
     gain: float | None  # the share of the loss that it would save; None until enough labels have come
 
 
+class RelatedProgress(msgspec.Struct, kw_only=True):
+    """How far a related source's topic has been taken into the version's state of that source."""
+
+    topic: str
+    topic_id: str | None = None
+    offsets: dict[int, int] = {}  # partition -> next offset
+    counts_after: float | None = None  # seconds. The rows up to this time came from a table, and are skipped
+    outcomes: dict[str, int] = {}
+
+    @property
+    def partition_offsets(self) -> dict[tuple[str, int], int]:
+        return {(self.topic, index): offset for index, offset in self.offsets.items()}
+
+
 class Progress(msgspec.Struct, kw_only=True):
     """How far the stream has been taken in. The version also holds the events that are not yet learned."""
 
     offsets: dict[str, dict[int, int]] = {}  # topic -> partition -> next offset
     topic_ids: dict[str, str] = {}
+    related: dict[str, RelatedProgress] = {}  # by the source's name
     outcomes: dict[str, int] = {}
     label_outcomes: dict[str, int] = {}
     pending: int = 0  # events in the open mini-batch

@@ -9,9 +9,9 @@ import contextlib
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
@@ -20,6 +20,7 @@ from aiokafka.structs import OffsetAndMetadata
 from ..model.errors import DeepGBMError
 from ..online.records.codecs import codec_named
 from ..online.records.codecs.formats import Formats
+from ..store.version import Header
 from .groups import Publication, check_group
 from .kafka.cluster import BrokerError, Cluster, Partition, TopicRules, TopicShape
 from .kafka.faust_hooks import BatchApp, BatchSchema, Reader
@@ -30,6 +31,9 @@ from .monitoring.metrics import Traffic
 from .monitoring.monitor import Monitor
 from .schemas import Schemas
 from .settings import KafkaSettings, ServiceSettings
+
+if TYPE_CHECKING:
+    from .related.topics import RelatedTopics
 
 log = logging.getLogger(__name__)
 _FETCH_BYTES = 8 * 1024 * 1024  # at most in one fetch: more takes fewer requests, and more memory
@@ -48,10 +52,12 @@ class Agent:
         group: str,
         formats: Formats,
         chooses: bool,
+        lateness: float,
     ) -> None:
         """Check the topics, and set Faust up.
 
-        An agent that `chooses` writes the chosen candidates to the topic of events.
+        An agent that `chooses` writes the chosen candidates to the topic of events. Records may be out of order by
+        `lateness` seconds.
         """
         self.kafka = kafka
         self.group = group
@@ -68,6 +74,13 @@ class Agent:
         self.traffic = Traffic(bool(settings.metrics_port))
         self.monitor = Monitor(self.role, self.health, self._obstacle)
         self.monitor.add(self.traffic)
+        self.related: RelatedTopics | None = None
+        if settings.related:
+            from .related import topics  # a model without related sources loads none of their code
+
+            self.related = topics.RelatedTopics(
+                kafka, settings.related_topics, formats, lateness, settings.stall_seconds
+            )
         if settings.metrics_port:
             self.monitor.serve(settings.metrics_host, settings.metrics_port)
         self._loop = asyncio.get_running_loop()
@@ -81,6 +94,7 @@ class Agent:
         """Require the inputs, create the outputs that are missing, and read what each topic that is written takes."""
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
+            cluster.require(settings.related_topics.values())
             events = self.inputs[settings.events]
             self._outputs = {topic: cluster.ensure(topic, events) for topic in settings.output_topics}
             self.rules = {topic: cluster.rules(topic) for topic in settings.output_topics}
@@ -128,6 +142,12 @@ class Agent:
     async def finish(self) -> None:
         """Leave in good order, after a signal. It is not called after an error, nor before the first batch."""
 
+    def follow_related(self, related: "RelatedTopics", header: Header, offsets: Iterable[int]) -> None:
+        """Take related records between the batches too. The events go on from that version, and from `offsets`."""
+        related.set_clock(header, has_events=any(offsets))
+        self.monitor.add(related)
+        self.spawn(related.follow(self._handling, self._stopping.is_set))
+
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         """An input topic has more partitions. It is called from another thread."""
 
@@ -167,6 +187,8 @@ class Agent:
         async for batch in batches:
             self._reading = True
             self.traffic.note_lag(batch)
+            if self.related:
+                self.related.note_lag(batch)
             self.health.note("fetch", None, "reader")
             self._note_silent(batch.silent)
             self._note_transactions(batch.open_transactions)

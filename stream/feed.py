@@ -53,11 +53,17 @@ def _for_json(table: Table, column: pl.Series) -> pl.Series:
 Send = tuple[str, dict[str, Any], Any, float | None]  # the topic, the event, its key and its record's time
 
 
-def whole_rows(pieces: Iterable[Table], topic: str, key: str | None) -> Iterator[Send]:
-    """Each row as one event, with its label, keyed by the column `key` if there is one."""
+def whole_rows(
+    pieces: Iterable[Table], topic: str, key: str | None, times: Callable[[Table], Array] | None = None
+) -> Iterator[Send]:
+    """Each row as one event, with its label, keyed by the column `key` if there is one.
+
+    `times` gives a piece's timestamps in seconds. Without it the records get the time of day.
+    """
     for piece in pieces:
-        for event in events_of(piece):
-            yield topic, event, event[key] if key else None, None
+        timestamps = times(piece).tolist() if times else [None] * len(piece)
+        for event, at in zip(events_of(piece), timestamps, strict=True):
+            yield topic, event, event[key] if key else None, at
 
 
 def labels_apart(

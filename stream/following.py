@@ -13,7 +13,7 @@ from.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -34,6 +34,7 @@ from ..store.directory import VersionStore
 from ..store.version import Header
 from .monitoring.health import Health
 from .monitoring.metrics import by_label, decision_metrics, version_metrics
+from .related.needs import require_topics
 
 log = logging.getLogger(__name__)
 _DELTA_POLL_SECONDS = 0.2  # a shorter time gives a fresher model, for more requests to the store
@@ -62,9 +63,14 @@ class Following:
         inputs: InputSettings,
         settings: PolicySettings,
         kind: type[Session] = Session,
+        related: Collection[str] = (),
     ) -> None:
-        """Load the state to serve, with a session of that `kind`. The moving threshold is saved under `role`."""
-        self._store = store
+        """Load the state to serve, with a session of that `kind`. The moving threshold is saved under `role`.
+
+        `related` are the sources whose topics the command was given.
+        """
+        self.store = store
+        self._related = related
         self.directory = store.directory
         self._inputs = inputs
         self._settings = settings
@@ -85,6 +91,7 @@ class Following:
     def _check_fit(self, schema: Schema) -> None:
         """Raise for a model that does not fit this command's settings, so that it is not served."""
         check_policy(self._settings, schema)
+        require_topics(schema, self._related)
         transform = self._inputs.transform
         refuse_contradictions(schema.derived, declared(transform.derive, transform.root), "the model")
 
@@ -135,7 +142,7 @@ class Following:
         if not self._quantiles_are_due(served.header, started):
             return
         is_first_fit = self._quantiles is None  # whose time includes compiling
-        version = carried_version(self._store.read(served.header.version), served.model.schema)
+        version = carried_version(self.store.read(served.header.version), served.model.schema)
         self._quantiles = Quantiles(self._settings.quantiles, served.model, version)
         self._quantiles_of = served.header
         if not is_first_fit:
@@ -154,7 +161,7 @@ class Following:
 
     def wake(self) -> None:
         """Look at the store at the usual pace again, beginning now."""
-        self._store.pace.note_work()
+        self.store.pace.note_work()
         if not self._awake.is_set():
             self._woken.set()
 
@@ -180,7 +187,7 @@ class Following:
         follower = self._follower
         refreshed_at = kept_at = time.monotonic()
         while True:
-            if self._store.pace.resting:
+            if self.store.pace.resting:
                 await self._rest()
             else:
                 await asyncio.sleep(min(period, _DELTA_POLL_SECONDS if follower.expects_deltas else _KEEP_SECONDS))

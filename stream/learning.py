@@ -11,11 +11,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from aiokafka.errors import CommitFailedError
 
 from ..model.errors import DeepGBMError
 from ..online.learning_session import LearningSession
+from ..online.records.answers import Answers
 from ..store import contributions
 from .delivery import Delivery, ExactDelivery, partition_transactions
 from .kafka import positions
@@ -44,6 +46,7 @@ class LearningAgent(WritingAgent):
         # 1. Claim the model by writing its next version.
         await self._claim()
         await asyncio.to_thread(self.check_group, self._offsets())
+        await self._open_related()
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
         transactions = self._transactions if settings.exactly_once else None
         publisher = Publisher(self.kafka, self.rules, self.health, transactions, self._check_claim)
@@ -63,7 +66,9 @@ class LearningAgent(WritingAgent):
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, self.schemas, published, self.commit)
-        self._begin_writing(lambda: self._delivery.settle(self._offsets()), LearningSession.describe_model)
+        self._begin_writing(lambda: self._delivery.settle(self._all_offsets()), LearningSession.describe_model)
+        if self.related:
+            self.follow_related(self.related, self._fence.saved, self._offsets().values())
         log.info("learning from %r as the group %r", settings.events, self.group)
         limit = min(BATCH_RECORDS, settings.version_every_events)
         self._reader = self._reader_from(self._offsets(), limit, self._session.newest_waiting)
@@ -74,9 +79,14 @@ class LearningAgent(WritingAgent):
         session = self._session
         now = time.monotonic()
         if batch.records:
-            await self._delivery.publish(session.take(batch.records, time.time()), batch.offsets)
+            answers = (
+                await self.related.answer(session, batch) if self.related else session.take(batch.records, time.time())
+            )
+            await self._publish(answers, batch.offsets)
             for _ in range(_TURNS_TO_SEND):  # so that the predictions do not wait for the learning below
                 await asyncio.sleep(0)
+        else:
+            await self._publish_related_dead_letters()
         if self._settings.labels:
             session.advance(batch.watermark, EXPIRY_STEPS)
             # Events then wait for the labels that would make room.
@@ -84,8 +94,34 @@ class LearningAgent(WritingAgent):
         session.tick(now)
         self._note_offsets(batch.offsets)
         await self._after_records(len(batch.records), now)
+        await self._open_related()
+
+    async def _open_related(self) -> None:
+        """Read the related topics into the session, if that is a new one, from where its progress says."""
+        if self.related and self.related.session is not self._session:
+            session = self._session
+            await asyncio.to_thread(self.related.open, session, session.progress, self._settings.accept_gap, self.group)
+
+    def _all_offsets(self) -> dict[Partition, int]:
+        """The session's next offsets, those of the related topics too."""
+        return self._offsets() | self.related.offsets if self.related else self._offsets()
+
+    async def _publish(self, answers: Answers, offsets: dict[Partition, int]) -> None:
+        """Publish the answers to the records before `offsets`, and the dead letters of the related records so far."""
+        if self.related:
+            offsets = offsets | self.related.offsets
+            if rejected := self.related.collect_rejected():
+                self._session.note_others((reason for _, reason in rejected), unknown_keys=())
+                answers = replace(answers, rejected=answers.rejected + rejected)
+        await self._delivery.publish(answers, offsets)
+
+    async def _publish_related_dead_letters(self) -> None:
+        """Publish them without any event, since a version must not be written before they are."""
+        if self.related and self.related.has_rejected:
+            await self._publish(self._session.take((), time.time()), {})
 
     async def finish(self) -> None:
+        await self._publish_related_dead_letters()
         await self._end_writing()
 
     def _stand_by(self, waiting: bool) -> None:
@@ -127,7 +163,7 @@ class LearningAgent(WritingAgent):
 
     def _published(self) -> dict[Partition, int]:
         """The group's offsets, below which an earlier run has published."""
-        offsets = self._offsets()
+        offsets = self._all_offsets()
         with Cluster(self.kafka) as cluster:
             published = cluster.committed(self.group, offsets)
         again = sum(max(0, mark - offsets[partition]) for partition, mark in published.items())

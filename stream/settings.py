@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from ..model.durations import Duration
-from ..model.settings import Settings
+from ..model.settings import ONE_ON_EACH_LINE, Settings
 from ..model.tls import client_context
 from ..online.records.settings import Pairs, TokenUrl
 
@@ -34,6 +34,31 @@ def _check_format(name: str) -> str:
     return codec_named(name).name
 
 
+def _check_related(pairs: tuple[str, ...]) -> tuple[str, ...]:
+    for pair in pairs:
+        name, _, topic = pair.partition("=")
+        if not (re.fullmatch(r"[\w-]+", name) and topic):
+            raise ValueError("give NAME=TOPIC, where NAME is the related source's")
+        check_topic_name(topic)
+    topics = topics_by_name(pairs)
+    if len(set(topics.values())) < len(pairs):
+        raise ValueError("each related source has one name and one topic of its own")
+    return pairs
+
+
+def _as_pairs(given: Any) -> Any:
+    """Also take one text, or a table of topics by name, as a settings file may have."""
+    if isinstance(given, dict):
+        return tuple(f"{name}={topic}" for name, topic in given.items())
+    return (given,) if isinstance(given, str) else given
+
+
+def topics_by_name(pairs: tuple[str, ...]) -> dict[str, str]:
+    parts = (pair.partition("=") for pair in pairs)
+    return {name: topic for name, _, topic in parts}
+
+
+NamedTopics = Annotated[tuple[str, ...], BeforeValidator(_as_pairs), AfterValidator(_check_related), ONE_ON_EACH_LINE]
 Topic = Annotated[str, AfterValidator(check_topic_name)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Start = Annotated[str, AfterValidator(_check_start)]
@@ -138,6 +163,13 @@ class ProcessSettings(Settings):
     """How long it may take to finish after SIGTERM. Keep it below the deployment's grace period."""
     log_format: Literal["text", "json"] = "text"
     """json writes one object on each line."""
+    related: NamedTopics = ()
+    """NAME=TOPIC: the topic of a related source that the model was bootstrapped with. Repeatable."""
+
+    @property
+    def related_topics(self) -> dict[str, str]:
+        """By their sources' names."""
+        return topics_by_name(self.related)
 
 
 class ServiceSettings(ProcessSettings):
@@ -177,9 +209,11 @@ class ServiceSettings(ProcessSettings):
 
     @model_validator(mode="after")
     def _distinct_topics(self) -> Self:
-        topics = self.input_topics + self.output_topics
+        topics = [*self.input_topics, *self.related_topics.values(), *self.output_topics]
         if len(set(topics)) < len(topics):
-            raise ValueError("events, labels, predictions and dead letters each need a topic of their own")
+            raise ValueError(
+                "events, labels, related sources, predictions and dead letters each need a topic of their own"
+            )
         return self
 
 
@@ -226,6 +260,8 @@ class RunSettings(ServiceSettings):
     def _learners_share_a_model(self) -> Self:
         if self.distributed and not self.delta_seconds:
             raise ValueError("--distributed needs deltas, so --delta-seconds cannot be 0")
+        if self.distributed and self.related:
+            raise ValueError("--distributed reads no related topics; run one learner, with scorers beside it")
         return self
 
 
@@ -246,6 +282,8 @@ class CaptureSettings(Settings):
     """The column that names an event. A record without it has its key there."""
     label: str | None = None
     """The label's column."""
+    related: NamedTopics = ()
+    """NAME=TOPIC: also save a related topic, beside --out with NAME before its suffix. Repeatable."""
 
 
 class ScoreSettings(ServiceSettings):

@@ -38,6 +38,7 @@ from .kafka import positions
 from .kafka.cluster import Cluster, Partition
 from .kafka.reader import Joining, OrderedReader
 from .monitoring.learner_metrics import LearnerMetrics
+from .related.needs import require_topics
 from .settings import KafkaSettings, RunSettings
 
 log = logging.getLogger(__name__)
@@ -62,10 +63,11 @@ class WritingAgent(Agent):
         latest = store.latest()
         # A bad setting is refused now, and not when a standby takes over.
         self._session = open_session(store, Version(latest.header, latest.arrays), options)
+        require_topics(self._session.schema, settings.related_topics)
         self._identity = f"deepgbm-{latest.header.model_id}-learner"
         chooses = bool(self._session.schema.candidates and settings.publish)
         group = settings.group or self._identity
-        super().__init__(store.directory, kafka, settings, group, options.inputs.formats, chooses)
+        super().__init__(store.directory, kafka, settings, group, options.inputs.formats, chooses, options.lateness)
         self._transactions = self._identity if self.group == self._identity else f"{self._identity}-{self.group}"
 
     async def _claim(self) -> None:
@@ -140,6 +142,7 @@ class WritingAgent(Agent):
                 learned_at=learned_at,
                 label_topic=self._settings.labels,
                 learners=learners,
+                related=self.related.notes() if self.related else [],
             )
             troubles = [*progress.changes, *progress.dead_letters]
             self._fence.tell(msgspec.json.encode(note), urgent=troubles != told_troubles)
@@ -198,6 +201,7 @@ class WritingAgent(Agent):
         earlier = self._session
 
         def opened(version: Version) -> LearningSession:
+            require_topics(version.header.origin.schema, self._settings.related_topics)
             pinned = earlier.answering if version.header.progress.pinned else None
             if version.header.reason == "pin" and isinstance(subject, Version):
                 pinned = model_of(subject).for_serving()
@@ -250,9 +254,10 @@ class WritingAgent(Agent):
         parent, self._session = resume(self._store, self._options, self._settings.accept_gap)
         progress = self._session.progress
         settings = self._settings
+        require_topics(self._session.schema, settings.related_topics)
         with Cluster(self.kafka) as cluster:
             self.inputs = cluster.require(settings.input_topics)
-            offsets = positions.place(progress, cluster, self.inputs, settings, self.group)
+            offsets = positions.place(progress, cluster, self.inputs, settings.start, settings.accept_gap, self.group)
         progress.offsets = {topic: saved for topic, saved in progress.offsets.items() if topic not in self.inputs}
         self._note_offsets(offsets)
         progress.topic_ids |= {topic: shape.id for topic, shape in self.inputs.items() if shape.id}

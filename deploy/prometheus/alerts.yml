@@ -144,3 +144,11 @@ groups:
         annotations:
           summary: "Events come, and their labels no longer do."
           runbook: docs/runbook.md#deepgbmlabelsstopped
+      - alert: DeepGBMRelatedTopicBehind
+        expr: >-
+          deepgbm_related_state{state="current"} == 0
+        for: 5m
+        labels: { severity: warn }
+        annotations:
+          summary: "The related source {{ $labels.source }} lags or is silent, and events are predicted without its latest rows."
+          runbook: docs/runbook.md#deepgbmrelatedtopicbehind

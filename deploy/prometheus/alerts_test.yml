@@ -33,6 +33,8 @@ tests:
       - { series: 'deepgbm_outbox_events_total{outcome="refused"}', values: 0x120 }
       - { series: 'deepgbm_changed{kind="unit", column="price"}', values: 0x120 }
       - { series: 'deepgbm_changed{kind="labels", column="bought"}', values: 0x120 }
+      - { series: 'deepgbm_related_state{source="views", state="current"}', values: 1x120 }
+      - { series: 'deepgbm_related_state{source="views", state="silent"}', values: 0x120 }
       - { series: 'deepgbm_changed{kind="unknown_key", column=""}', values: 1x120 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -68,6 +70,8 @@ tests:
       - { series: 'deepgbm_outbox_events_total{outcome="refused"}', values: 0+5x120 }
       - { series: 'deepgbm_changed{kind="unit", column="price"}', values: 1x120 }
       - { series: 'deepgbm_changed{kind="labels", column="bought"}', values: 1x120 }
+      - { series: 'deepgbm_related_state{source="views", state="current"}', values: 0x120 }
+      - { series: 'deepgbm_related_state{source="views", state="silent"}', values: 1x120 }
       - { series: 'deepgbm_changed{kind="unknown_key", column=""}', values: 1x120 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -91,6 +95,7 @@ tests:
           - { labels: '{alertname="DeepGBMServedEventsRefused"}', value: 1 }
           - { labels: '{alertname="DeepGBMColumnChanged"}', value: 1 }
           - { labels: '{alertname="DeepGBMLabelsStopped"}', value: 1 }
+          - { labels: '{alertname="DeepGBMRelatedTopicBehind"}', value: 1 }
   - name: each cause of a stall fires within two minutes
     interval: 1m
     input_series:

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from ...model.arrays import Array, State, section
+from ...model.durations import spelled
 from ...model.errors import DamagedVersionError, DeepGBMError, MissingVersionError
 from ...model.logged import LoggedPredictions
 from ...model.losses import loss_of
@@ -45,6 +46,16 @@ class LearnerNote(msgspec.Struct, kw_only=True):
     staleness: float  # seconds since it last heard from the reducer
 
 
+class RelatedNote(msgspec.Struct, kw_only=True):
+    """How a related source's topic stands beside the events."""
+
+    name: str
+    topic: str
+    state: str  # current, lagging or silent
+    delay: float = 0.0  # seconds by which its latest record is older than the latest event
+    unread: int = 0  # records
+
+
 class Note(msgspec.Struct):
     """What a running learner writes with each renewal of its lease."""
 
@@ -57,6 +68,7 @@ class Note(msgspec.Struct):
     learned_at: datetime | None  # when this run last learned
     label_topic: str | None
     learners: list[LearnerNote] = []
+    related: list[RelatedNote] = []
 
 
 def status_of(store: VersionStore) -> dict[str, Any]:
@@ -73,6 +85,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "learner": _learner(header, progress, note),
         "behind": _behind(note),
         **_several_learners(note),
+        **_related_topics(progress, note),
         "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
         **_floor(model),
         "served": _served(header, progress, note),
@@ -157,6 +170,21 @@ def _several_learners(note: Note | None) -> dict[str, Any]:
         )
         entries.append(msgspec.structs.asdict(learner) | {"text": text})
     return {"learners": entries}
+
+
+def _related_topics(progress: Progress, note: Note | None) -> dict[str, Any]:
+    """Where related topics are read, a list of how each stands, and what became of its records."""
+    running = {each.name: each for each in note.related} if note else {}
+    entries = []
+    for name, place in progress.related.items():
+        standing = running.get(name) or RelatedNote(name=name, topic=place.topic, state="stopped")
+        text = f"{name}, from {place.topic!r}: {standing.state}"
+        if standing.state in ("lagging", "silent"):
+            text += f", {spelled(round(standing.delay))} behind the events, with {standing.unread:,} records unread"
+            text += "; predictions go on without its latest rows"
+        text += f". Records: {_listed(place.outcomes) or 'none yet'}"
+        entries.append(msgspec.structs.asdict(standing) | {"outcomes": place.outcomes, "text": text})
+    return {"related_topics": entries} if entries else {}
 
 
 def _frozen_model(store: VersionStore, header: Header) -> Model | DeepGBMError:

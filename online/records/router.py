@@ -87,14 +87,23 @@ class Router:
                 found = str(error)
             yield record, kind, found
 
+    def nested_fields(self, record: Record) -> Fields | None:
+        """A record's fields as they are nested in it, or None for a tombstone. Raises `ValueError` with the reason."""
+        _check_size(record)
+        return None if record.value is None else self._value_of(record)
+
+    def _value_of(self, record: Record) -> Fields:
+        fields = self._read(record)
+        if DATA_BASE64 in fields and DATA_BASE64 not in self._whole:
+            return _with_decoded_data(fields)
+        return fields
+
     def _fields(self, record: Record, kind_by_topic: Kind, may_be_label: bool) -> tuple[Kind, Fields | None]:
         """Decode one record: its kind, and its fields or None for a tombstone. Raises `ValueError` with the reason."""
         attributes = _cloudevent_attributes(record) if self.transform and record.headers else {}
         if record.value is None and not attributes:
             return kind_by_topic, None
-        fields = self._read(record) if record.value or not attributes else {}
-        if DATA_BASE64 in fields and DATA_BASE64 not in self._whole:
-            fields = _with_decoded_data(fields)
+        fields = self._value_of(record) if record.value or not attributes else {}
         may_be_event = kind_by_topic is Kind.EVENT
         # A chosen candidate's event was shaped while it was a request.
         if self.transform and not (may_be_event and is_logged(fields)):

@@ -24,6 +24,7 @@ from ..messages import event_key
 from .refusal import RefusalError
 
 if TYPE_CHECKING:
+    from ..related.copies import RelatedCopies
     from .outbox import Outbox
 
 _MOST_EVENTS = 10_000  # in a request, which bounds its memory and its time
@@ -46,7 +47,8 @@ class Replies(NamedTuple):
 
 
 class Handler:
-    def __init__(self, following: Following, outbox: "Outbox | None") -> None:
+    def __init__(self, following: Following, outbox: "Outbox | None", related: "RelatedCopies | None" = None) -> None:
+        self._related = related
         self._following = following
         self._outbox = outbox
 
@@ -68,6 +70,8 @@ class Handler:
         session.use(served.model, version, served.operators)  # another request may have moved it on meanwhile
         # Only a published event has happened for the learner too. Any other is a question, and changes nothing.
         arrival = Arrival.EVENT if outbox else Arrival.QUESTION
+        if self._related:
+            self._related.before_request()
         rows = session.observe(rows, arrival)
         replies = []
         size = _EXPLAINED_SLICE if explain else _SLICE
@@ -88,6 +92,8 @@ class Handler:
         """
         served = self._following.current
         outbox = self._outbox
+        if self._related:
+            self._related.before_request()
         made = []
         events = []
         work = 0

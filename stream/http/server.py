@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import signal
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -20,6 +21,9 @@ from .middleware import Middleware
 from .routes import Routes
 from .settings import ServeSettings
 
+if TYPE_CHECKING:
+    from ..related.copies import RelatedCopies
+
 log = logging.getLogger(__name__)
 ROLE = "server"
 # The limit on connections. It is above --max-requests, since callers' pools keep idle ones open.
@@ -28,7 +32,14 @@ _FEWEST_CONNECTIONS = 1024
 
 
 class Server:
-    def __init__(self, following: Following, settings: ServeSettings, kafka: KafkaSettings | None) -> None:
+    def __init__(
+        self,
+        following: Following,
+        settings: ServeSettings,
+        kafka: KafkaSettings | None,
+        related: "RelatedCopies | None" = None,
+    ) -> None:
+        self._related = related
         self._following = following
         self._settings = settings
         self._health = Health(settings.stall_seconds)
@@ -43,11 +54,13 @@ class Server:
             self._monitor.add(self._outbox)
             if not following.current.model.schema.id:
                 log.warning("the model was bootstrapped without --id, so late labels cannot join these events")
-        self._handler = Handler(following, self._outbox)
+        self._handler = Handler(following, self._outbox, related)
         self._middleware = Middleware(settings)
         self._connections = Connections(max(_FEWEST_CONNECTIONS, _CONNECTIONS_PER_REQUEST * settings.max_requests))
         self._monitor.add(following)
         self._monitor.add(self._middleware)
+        if related:
+            self._monitor.add(related.topics)
 
     def _obstacle(self) -> str | None:
         return "stopping" if self._stopping.is_set() else None
@@ -56,6 +69,8 @@ class Server:
         """Serve until a signal has been dealt with, or until one of the server's tasks fails."""
         settings = self._settings
         self._following.session().warm_up()
+        if self._related:
+            await self._related.read_backlog()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         runner, listener = await self._listen()
@@ -63,6 +78,8 @@ class Server:
         work += [self._finish_when_told(runner, listener), self._connections.time_out()]
         if self._outbox:
             work += [self._outbox.publish(), self._outbox.adopt_left_files()]
+        if self._related:
+            work.append(self._related.follow())
         gc.freeze()  # a collection would walk every module's objects again and again
         ended, _ = await asyncio.wait(map(asyncio.create_task, work), return_when=asyncio.FIRST_COMPLETED)
         ended.pop().result()

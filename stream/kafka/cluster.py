@@ -165,6 +165,8 @@ class Cluster:
 
     def require(self, topics: Collection[str]) -> dict[str, TopicShape]:
         """The shapes of `topics`. It raises if one is missing."""
+        if not topics:  # the brokers would describe all
+            return {}
         shapes = self.shapes(topics)
         for topic in topics:
             if topic not in shapes:

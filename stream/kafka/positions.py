@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from ...model.data.values import epoch_seconds
 from ...store.version import Progress
-from ..settings import ServiceSettings
 from .cluster import Cluster, Partition, TopicShape
 from .reader import GapError
 
@@ -32,20 +31,25 @@ def first_offsets(cluster: Cluster, shapes: Mapping[str, TopicShape], start: str
 
 
 def place(
-    progress: Progress, cluster: Cluster, shapes: Mapping[str, TopicShape], settings: ServiceSettings, group: str
+    progress: Progress,
+    cluster: Cluster,
+    shapes: Mapping[str, TopicShape],
+    start: str,
+    accept_gap: bool,
+    group: str | None,
 ) -> dict[Partition, int]:
-    """The offset at which to read each partition: the one saved in `progress`, or --start for a new topic.
+    """The offset at which to read each partition: the one saved in `progress`, or `start` for a new topic.
 
-    It raises if a topic was made anew, or retention has deleted unread records. With --accept-gap it goes on from the
+    It raises if a topic was made anew, or retention has deleted unread records. With `accept_gap` it goes on from the
     earliest record instead.
     """
     partitions = partitions_of(shapes)
     earliest = cluster.offsets(partitions, "earliest")
     latest = cluster.offsets(partitions, "latest")
-    first = first_offsets(cluster, shapes, settings.start)
+    first = first_offsets(cluster, shapes, start)
 
     def gap(error: GapError) -> None:
-        if not settings.accept_gap:
+        if not accept_gap:
             raise error
         log.warning("accepting a gap: %s", str(error).removesuffix(f". {_ACCEPT}"))
 
@@ -62,7 +66,8 @@ def place(
             gap(made_anew(topic))
             fresh = {partition: earliest[partition] for partition in its_partitions}
             offsets |= fresh
-            cluster.rewind(group, fresh)  # the last run may have read into the new topic before it noticed
+            if group:
+                cluster.rewind(group, fresh)  # the last run may have read into the new topic before it noticed
             continue
         for index in range(shape.partitions):
             offset = saved.get(index, 0)  # a partition added since is read whole

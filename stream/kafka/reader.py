@@ -47,6 +47,7 @@ class Batch:
     open_transactions: dict[Partition, int] = field(default_factory=dict)  # the offsets at which they stop the reading
     held_back: Collection[Partition] = ()  # of labels, whose next ones wait for events in an open transaction
     unread_from: float = math.inf  # the watermark of just those partitions that have records which are not yet read
+    complete_at: float = -math.inf  # the time of day at which no record was left to read, if this batch has the last
     reader: object = None  # that it came from, where one may be replaced
 
 
@@ -194,6 +195,7 @@ class OrderedReader:
             offsets[partition] = _offset(held, 0) if held else position
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
         with_more = [partition for partition in self._positions if partition not in idle or merger.held(partition)]
+        is_complete = all(p in open_transactions and not merger.held(p) for p in with_more)
         return Batch(
             records,
             offsets,
@@ -203,6 +205,7 @@ class OrderedReader:
             open_transactions=open_transactions,
             held_back=[p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
             unread_from=min(map(self._time_of, with_more), default=math.inf) - self._lateness,
+            complete_at=min(idle.values(), default=now) if is_complete else -math.inf,
         )
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:

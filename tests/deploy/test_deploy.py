@@ -127,7 +127,8 @@ def test_the_compose_services_run_and_prometheus_answers_every_query(outside, sp
     panels = json.loads((DEPLOY / "grafana/deepgbm.json").read_text())["panels"]
     in_alerts = set(re.findall(r"deepgbm_\w+(?![\w(])", (DEPLOY / "prometheus/alerts.yml").read_text()))
     drawn = [target["expr"] for panel in panels for target in panel["targets"]]
-    # This model neither chooses nor gives quantiles. The tests of those read their metrics.
+    # This model has no choices, quantiles or related sources. The tests of those read their metrics.
+    in_alerts.remove("deepgbm_related_state")
     drawn = [query for query in drawn if not query.startswith(("deepgbm_choice_", "deepgbm_quantile_"))]
     for query in ["sum(up) == 3", *drawn, *in_alerts]:
         prometheus.wait_for(lambda query=query: has_data(query), query)
