@@ -1,12 +1,15 @@
 """`bootstrap`: a table in, version 1 out."""
 
+import itertools
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..learner.related import MOST_QUEUED_ROWS
 from ..model.data import columns
 from ..model.data.reading import label_reader, speller
 from ..model.data.schema import Schema
@@ -17,10 +20,10 @@ from ..model.settings import ModelSettings, Settings
 from ..store.directory import VersionStore
 from ..store.version import Progress
 from .entities import with_entities
-from .examination import Examined
+from .examination import Examined, Stretch
 from .long_table import split, train_long
 from .report import Observer, Report
-from .settings import ColumnSettings, DeviceSettings, TableSettings
+from .settings import ColumnSettings, DeviceSettings, RelatedSettings, TableSettings
 from .tables.captured import Captured
 from .tables.given_roles import named_entities
 from .tables.source import TableSource
@@ -29,15 +32,18 @@ from .training import Trained
 from .unused import refuse_unused_by_training
 from .workers import join_workers
 
+if TYPE_CHECKING:
+    from ..model.features.related.related_features import RelatedFeatures
+
 log = logging.getLogger(__name__)
-SETTINGS = (TableSettings, ColumnSettings, DeviceSettings, ModelSettings)
+SETTINGS = (TableSettings, ColumnSettings, RelatedSettings, DeviceSettings, ModelSettings)
 
 
 def bootstrap(table: TableSource, *, label: str, out: str | os.PathLike[str], **settings: Any) -> Report:
     """Train a model on `table` and save it as version 1 in the directory `out`.
 
     `table` is a path, a polars or pandas frame, a list of dictionaries or a dictionary of columns. `settings` are the
-    flags of `deepgbm bootstrap`, with underscores: `time="ts"`, `ignore=["email"]`, `seed=3`.
+    flags of `deepgbm bootstrap`, with underscores: `time="ts"`, `ignore=["email"]`, `seed=3`, `related={"clicks": frame}`.
     """
     Settings.refuse_unknown(settings, *SETTINGS)
     refuse_unused_by_training(Given(settings), table)
@@ -79,9 +85,10 @@ def train_on_table(
         total_rows = survey.rows
         clock = _clock_for_raw_table(examined)
         head, rest = split(examined.stretches(), survey.source.settings.memory_rows)
+        schema, related, head, rest = _with_related(examined, head, rest, observer)
         head_rows, head_arrivals = head
         entities = named_entities(survey.sample, examined.columns)
-        schema = with_entities(examined.schema, head_rows, head_arrivals, entities, settings)
+        schema = with_entities(schema, head_rows, head_arrivals, entities, settings)
         observer.schema(schema, examined.notes, int(np.isnan(head_rows.labels).sum()))
         if survey.is_whole:
             rest = iter(())  # so that the table's own memory is let go
@@ -89,9 +96,30 @@ def train_on_table(
             log.info("the schema rests on a sample of %s of the %s rows", f"{len(survey.sample):,}", f"{total_rows:,}")
         del examined, survey
         trained = replace(train_long(head, rest, total_rows, schema, settings, observer, workers), clock=clock)
+        if related:
+            related.shorten_queues(MOST_QUEUED_ROWS)
+            trained = replace(trained, related=related.state())
         if captured:
             trained = _going_on_from(captured, trained)
         return trained, is_first_worker
+
+
+def _with_related(
+    examined: Examined, head: Stretch, rest: Iterator[Stretch], observer: Observer
+) -> tuple[Schema, "RelatedFeatures | None", Stretch, Iterator[Stretch]]:
+    """Choose the related features on the `head`. Returns the schema, their state, and the rows with those features.
+
+    The state moves on as the rest is read.
+    """
+    choice = examined.related
+    if choice is None:
+        return examined.schema, None, head, rest
+    schema = choice.chosen_schema(*head, observer)
+    features = choice.features(schema)
+    stretches = (
+        (choice.observed(rows, schema, features), arrivals) for rows, arrivals in itertools.chain([head], rest)
+    )
+    return schema, features, next(stretches), stretches
 
 
 def _clock_for_raw_table(examined: Examined) -> Clock | None:

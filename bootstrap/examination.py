@@ -7,7 +7,7 @@ be learned. A piece is as much of a long table as is read at once. A label of Na
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ..model.data.values import id_hashes
 from . import deriving
 from .arrivals import Arrivals, Delays
 from .doubts import doubt_order
-from .settings import ColumnSettings, TableSettings
+from .settings import ColumnSettings, RelatedSettings, TableSettings
 from .tables.inference import infer_schema
 from .tables.label_times import LabelClock
 from .tables.objects import raw_values
@@ -27,6 +27,9 @@ from .tables.order import infer_order
 from .tables.source import DerivedSource, TableReader, TableSource
 from .tables.survey import Clock, Survey
 from .tables.table import Table
+
+if TYPE_CHECKING:
+    from .related.choice import RelatedChoice
 
 log = logging.getLogger(__name__)
 Stretch = tuple[Rows, Arrivals]
@@ -60,6 +63,7 @@ class Examined:
     schema: Schema
     notes: dict[str, str]  # on the columns whose roles a user might not expect
     label_clock: LabelClock | None  # if the table says when each label came
+    related: "RelatedChoice | None" = None  # if there are related tables
 
     @classmethod
     def of(cls, table: TableSource, values: dict[str, Any], replaced: Schema | None = None) -> "Examined":
@@ -100,7 +104,12 @@ class Examined:
         doubt_order(sample, survey.clock, schema)
         if replaced:
             schema = with_names_of(schema, replaced)
-        return cls(survey, columns, schema, notes, label_clock)
+        related = None
+        if RelatedSettings.among(given).related:
+            from .related.choice import RelatedChoice  # a model without related tables loads none of their code
+
+            related = RelatedChoice(sample, schema, columns, given)
+        return cls(survey, columns, schema, notes, label_clock, related)
 
     def decode(self, piece: Table) -> tuple[Rows, Array | None, Array | None]:
         """The rows, and if labels are late, when each row happened and when its label came, in seconds [n]."""
@@ -110,6 +119,8 @@ class Examined:
         rows = piece.rows(schema)
         if times is not None:
             rows = rows.replace(times=times)
+        if self.related:
+            rows = self.related.with_keys(rows, piece)
         if not (clock and self.label_clock):
             return rows, None, None
         event_times = times

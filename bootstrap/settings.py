@@ -1,9 +1,10 @@
 """How a table is read, and what its columns are for. Each field is a flag, and its docstring is the flag's help."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ..model.data.derivations import checked_declarations
 from ..model.data.schema import TaskName
@@ -49,6 +50,52 @@ class TableSettings(Settings):
         if separator is not None and (len(separator) != 1 or not separator.isascii()):
             raise ValueError("give one ASCII character, or `tab`")
         return separator
+
+
+def _named(given: Any) -> Any:
+    """Pairs of a source's name and what is given for it, from a dictionary or from texts such as NAME=TABLE."""
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif isinstance(given, list | tuple) and all(isinstance(text, str) for text in given):
+        pairs = [text.partition("=")[::2] for text in given]
+    else:
+        raise ValueError('give a dictionary by name, such as {"clicks": ...}')
+    names = [name for name, _ in pairs]
+    for name, value in pairs:
+        if not re.fullmatch(r"[\w-]+", str(name)) or value is None or (isinstance(value, str) and not value):
+            raise ValueError(f"give NAME=..., with a NAME of letters, digits, _ and -, and not {str(name)!r}")
+        if names.count(name) > 1:
+            raise ValueError(f"the name {name!r} is given twice")
+    return tuple(pairs)
+
+
+class RelatedTables(Settings):
+    """Related tables"""
+
+    related: Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_named), ONE_ON_EACH_LINE] = ()
+    """NAME=TABLE: another table that tells about the events' keys, such as clicks or customers. Repeatable."""
+
+
+class RelatedSettings(RelatedTables):
+    """Related tables"""
+
+    related_key: Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_named), ONE_ON_EACH_LINE] = ()
+    """NAME=COLUMN,COLUMN: its keys, where shared names do not give them. THEIRS:OURS if they differ. Repeatable."""
+
+    @model_validator(mode="after")
+    def _keys_have_tables(self) -> Self:
+        if unknown := dict(self.related_key).keys() - dict(self.related).keys():
+            raise ValueError(f"--related-key names {min(unknown)!r}, which no --related gives")
+        return self
+
+    def keys_of(self, name: str) -> list[str]:
+        """The parts of that table's --related-key. In Python they may be a list, or a dictionary of ours by theirs."""
+        given = dict(self.related_key).get(name, [])
+        if isinstance(given, Mapping):
+            return [f"{theirs}:{ours}" for theirs, ours in given.items()]
+        return [str(part) for part in given] if isinstance(given, list | tuple) else str(given).split(",")
 
 
 class DeviceSettings(Settings):

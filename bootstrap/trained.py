@@ -35,6 +35,7 @@ class Trained:
     clock: "Clock | None" = None  # what put the table's rows in order
     early: State = field(default_factory=dict)  # its labels whose events wait, or are still to come
     delays: DelayModel | None = None
+    related: State = field(default_factory=dict)  # of the related sources
 
     def first_version(self) -> Version:
         """Version 1, with all that a learner needs to go on from the table's end."""
@@ -43,6 +44,7 @@ class Trained:
         arrays = nest(
             model=self.model.state(),
             replay_buffer=self.replay_buffer.state(),
+            related=self.related,
             entities=self.entities.state() if self.entities else {},
             awaited=self.awaited,
             early=self.early,

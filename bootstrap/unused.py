@@ -8,7 +8,7 @@ from ..model.errors import DeepGBMError
 from ..model.given import Given
 from ..model.parts import PARTS
 from ..model.settings import ModelSettings
-from .settings import TableSettings
+from .settings import RelatedTables, TableSettings
 from .tables import locations
 from .tables.source import TableSource
 
@@ -16,7 +16,8 @@ from .tables.source import TableSource
 def refuse_unused_by_table(given: Given, table: TableSource) -> None:
     """Refuse --separator and its like for a table that is no CSV or TSV file."""
     names = given.flags_among(TableSettings.OF_DELIMITED_FILES)
-    if names and not _is_delimited(table):
+    tables = [table, *(related for _, related in RelatedTables.among(given).related)]
+    if names and not any(map(_is_delimited, tables)):
         given.refuse(names, "is for a CSV or TSV file, and this table is neither; leave it out")
 
 
@@ -29,7 +30,8 @@ def refuse_unused_by_training(given: Given, table: TableSource) -> None:
     if settings.preset == "paper":
         given.refuse(["init_score"], "is no part of the published model, which --preset paper is; leave one out")
     if not given.get("time"):
-        given.refuse_flags(["memory", "max_keys"], "needs --time, to say when each row happened")
+        of_keys = ["memory"] if given.get("related") else ["memory", "max_keys"]
+        given.refuse_flags(of_keys, "needs --time, to say when each row happened")
     if not (given.get("time") or given.get("event_time") or given.get("label_time")):
         given.refuse_flags(["time_format"], "needs --time or --event-time, the column that it describes")
 

@@ -87,8 +87,19 @@ def _column_rows(schema: Schema, notes: dict[str, str]) -> list[tuple[str, str, 
         notes[name] = _sentences("of the candidate", notes.get(name))
     if schema.position:
         notes[schema.position] = _sentences("the position that it was shown in", notes.get(schema.position))
+    related = schema.related_features
     for role, names in (schema.by_kind | {"ignored": schema.ignored}).items():
-        rows += [(name, role, notes.get(name, "")) for name in names]
+        rows += [(name, role, notes.get(name, "")) for name in names if name not in related]
+    return rows
+
+
+def _related_rows(schema: Schema) -> list[tuple[str, str, str]]:
+    """A row for each related feature. The first of a source has its name and its kind."""
+    rows = []
+    for source in schema.related:
+        kind = f"lookup by {'+'.join(source.keys)}" if source.is_lookup else "activity"
+        first, *others = (feature.name for feature in source.features)
+        rows += [(source.name, kind, first), *(("", "", name) for name in others)]
     return rows
 
 
@@ -141,6 +152,10 @@ class Display(Observer):
         click.echo("--categorical, --numeric, --text, --list and --ignore change a column's role.")
         if schema.token_columns:
             click.echo(f"A text or list is read up to {schema.max_tokens} words or items; --max-tokens changes that.")
+        if schema.related:
+            click.echo()
+            print_table([("related table", "", "features"), *_related_rows(schema)])
+            click.echo("--related-key names a table's keys. In brackets is the half-life of a count or a mean.")
         if schema.keys:
             click.echo()
             print_table([("entity", "half-lives", "compared with its usual"), *map(_entity_row, schema.keys)])

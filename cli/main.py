@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
+from ..bootstrap.settings import ColumnSettings, DeviceSettings, RelatedSettings, TableSettings
 from ..learner.settings import ChoiceSettings, JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.given import Given
@@ -52,12 +52,14 @@ def deepgbm() -> None:
 @with_settings(
     OutputSettings,
     ColumnSettings,
+    RelatedSettings,
     TableSettings,
     DeviceSettings,
     ModelSettings,
     TransformSettings,
     hidden=TransformSettings.OF_TOPICS,
-    first=["label", "out", "id", "time", "label_time", "ignore", "replace"],
+    flag_only=["related"],
+    first=["label", "out", "id", "time", "label_time", "related", "ignore", "replace"],
 )
 @deepgbm.command(
     cls=Command, examples=["deepgbm bootstrap orders.parquet --label returned --id order --out orders-model"]
@@ -93,6 +95,7 @@ def predict(directory: str, table: str, settings: Given) -> None:
         BacktestSettings,
         BacktestOutputSettings,
         ColumnSettings,
+        RelatedSettings,
         TableSettings,
         JoinSettings,
         DeviceSettings,
@@ -101,8 +104,8 @@ def predict(directory: str, table: str, settings: Given) -> None:
     ),
     without=NOT_IN_A_BACKTEST,
     hidden=TransformSettings.OF_TOPICS,
-    flag_only=["predictions"],
-    first=["label", "report", "id", "time", "label_time", "block", "ignore"],
+    flag_only=["predictions", "related"],
+    first=["label", "report", "id", "time", "label_time", "related", "block", "ignore"],
 )
 @deepgbm.command(
     cls=Command, examples=["deepgbm backtest orders.parquet --label returned --time placed_at --report report.html"]

@@ -5,6 +5,7 @@ the printed schema shows, and which is empty where the role is the obvious one. 
 `Table.number_text` gives them, without the missing ones.
 """
 
+import dataclasses
 import re
 
 import numpy as np
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from ...model.data import amounts, choices, values
 from ...model.data.names import ID_NAME
 from ...model.data.reading import missing_words
-from ...model.data.schema import LIST, TEXT, Schema
+from ...model.data.schema import LIST, TEXT, Schema, TaskName
 from ...model.errors import DeepGBMError
 from ...model.features import ENCODERS
 from ..settings import ColumnSettings
@@ -33,19 +34,22 @@ _CODE = r"^0\d+$|^[+-]?\d{17,}$"  # leading zeros, or more digits than a float h
 _SIGN_OF_AMOUNT = rf"\d[,.]\d{{3}}\b.*[,.]|\d,\d{{3}}\b|{amounts.CURRENCY}|%"
 _NO_NAME = re.compile(r"(_duplicated_\d+|Unnamed: [\d.]+|__index_level_\d+__|\.\.\.\d+)?")
 _INDEX_NAME = re.compile(r"X|(?i:index|idx|level_0|_c0|#|nr|no|row[_ .]?(names?|nr|no|num|number)?)")
+_NO_LABEL = "\0label"  # a column that no table has
 _A_DATE: Finding = "ignored", "a date-time is not a feature; --time adds its hour and weekday"
 _NO_VALUES: Finding = "ignored", "it has no values"
 
 
-def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[str, str]]:
-    """The schema, and a note on every column whose role a user might not expect."""
+def infer_schema(
+    table: Table, options: ColumnSettings, known_task: tuple[TaskName, tuple[str, ...], str] | None = None
+) -> tuple[Schema, dict[str, str]]:
+    """The schema, and a note on every column whose role a user might not expect. A task has classes and a loss."""
     if not len(table):
         raise DeepGBMError("the table has no rows")
     by_role, notes = _columns_by_role(table, options)
     ignored = by_role.pop("ignored")
     if not (any(by_role.values()) or options.time):
         raise DeepGBMError("no column of the table can be a feature; name some with --numeric or --categorical")
-    task, classes, loss = infer_task(table, options)
+    task, classes, loss = known_task or infer_task(table, options)
     features = set().union(*by_role.values())
     if options.candidate and features.isdisjoint(options.candidate):
         raise DeepGBMError("no column of --candidate is a feature; name one with --categorical or --numeric too")
@@ -78,6 +82,15 @@ def infer_schema(table: Table, options: ColumnSettings) -> tuple[Schema, dict[st
         sentences = notes.get(name), _missing_note(table, schema, name)
         notes[name] = ". ".join(filter(None, sentences))
     return schema, {name: note for name, note in notes.items() if note}
+
+
+def infer_related_schema(table: Table, options: ColumnSettings) -> Schema:
+    """The schema of a related table. It has no label, and its columns get their roles as the events' do."""
+    # A constant stands in for the labels, so that the same steps serve.
+    labelled = dataclasses.replace(table, frame=table.frame.with_columns(pl.lit(0).alias(_NO_LABEL)))
+    stand_in = options.model_copy(update={"label": _NO_LABEL})
+    schema, _ = infer_schema(labelled, stand_in, ("regression", (), ""))
+    return replace(schema, label="")
 
 
 def _not_features(options: ColumnSettings) -> set[str | None]:

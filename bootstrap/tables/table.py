@@ -214,7 +214,7 @@ class Table:
         numeric = {*schema.numeric, schema.weight, schema.baseline, schema.exposure}
         if not schema.classes:
             numeric.add(schema.label)
-        numeric -= set(schema.reading.amounts)  # the model knows how those are written
+        numeric -= {*schema.reading.amounts, *schema.reading.days}  # the model knows how those are written
         unread = set() if labelled else {schema.label, schema.weight, schema.baseline}
         unread -= set(schema.numeric)  # the baseline may be the init score too
 

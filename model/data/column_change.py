@@ -4,7 +4,7 @@ A renamed column is still read under its former names. A dropped one becomes an 
 sending it. Each function returns a new schema, or raises `DeepGBMError` for a change that cannot be made.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -80,6 +80,18 @@ def dropped_and_added(schema: Schema, change: ColumnChange, entity_cap: int) -> 
         schema = _with_class(schema, name) if role == CLASS else _added(schema, name, role, entity_cap)
     if change.drop and not schema.feature_columns:
         raise DeepGBMError(f"{shown(change.drop[-1])} is the model's last feature, and cannot be dropped")
+    return schema
+
+
+def with_related(schema: Schema, sources: Iterable[RelatedSource]) -> Schema:
+    """`schema` with further related sources, whose features come after its other columns."""
+    for source in sources:
+        schema = replace(
+            schema,
+            numeric=(*schema.numeric, *(feature.name for feature in source.features if not feature.is_category)),
+            categorical=(*schema.categorical, *(feature.name for feature in source.features if feature.is_category)),
+            related=(*schema.related, source),
+        )
     return schema
 
 

@@ -8,8 +8,8 @@ import itertools
 import logging
 import math
 import sys
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -27,7 +27,7 @@ from ...bootstrap.tables.table import Table
 from ...learner.labels.stamps import Stamps
 from ...learner.settings import JoinSettings
 from ...model import scores
-from ...model.arrays import Array
+from ...model.arrays import Array, State, copied
 from ...model.data.reading import category_hashes, speller
 from ...model.data.schema import Rows, Schema
 from ...model.data.values import CategoryHashes, exact_spelling, id_hashes
@@ -38,6 +38,9 @@ from .label_schedule import late_schedule, prompt_schedule
 from .repeats import repeated
 from .settings import BacktestSettings
 from .spill import Decoded, decoded
+
+if TYPE_CHECKING:
+    from ...bootstrap.related.choice import RelatedChoice
 
 log = logging.getLogger(__name__)
 _NAMED_CATEGORIES = 500  # of each column. The report's segments hold 1% of the rows, so they are among these
@@ -67,6 +70,9 @@ class Replay:
     true_labels: Array | None = None  # the table's, where the wait gives a learner other ones
     caveat: str = ""  # which the verdict must carry
     row_times: Array | None = None  # in seconds, if the table says when its rows happened
+    related: State = field(
+        default_factory=dict
+    )  # of the related sources after the warm-up, with their later rows queued
 
     @classmethod
     def read(cls, source: TableSource, values: dict[str, Any], observer: Observer) -> "Replay":
@@ -106,6 +112,8 @@ class Replay:
             caveat=schedule.caveat,
             row_times=data.row_times,
         )
+        if examined.related:
+            ready = ready._with_related(examined.related, observer)
         if schema.time:
             ready = ready._with_entities(named_entities(sample, examined.columns), ModelSettings.among(values))
         has_default_label = schedule.true_labels is not None
@@ -113,10 +121,24 @@ class Replay:
         observer.schema(ready.schema, examined.notes, unlabelled)
         return ready
 
+    def _with_related(self, choice: "RelatedChoice", observer: Observer) -> "Replay":
+        """With the related features that the warm-up chooses.
+
+        Every row gets them here, for the peers and the report. The learner computes its own again, as it would live.
+        """
+        schema = choice.chosen_schema(*self.offline(), observer)
+        features = choice.features(schema)
+        offline = choice.observed(self.rows[: self.warmup], schema, features)
+        after_warmup = copied(features.state())
+        streamed = choice.observed(self.rows[self.warmup :], schema, features)
+        join_keys = choice.widened(self.rows, schema).join_keys if self.rows.join_keys is not None else None
+        rows = Rows.join([offline, streamed]).replace(join_keys=join_keys)
+        return replace(self, schema=schema, rows=rows, related=after_warmup)
+
     def _with_entities(self, named: list[tuple[str, ...]], settings: ModelSettings) -> "Replay":
-        """With the `named` entities in its schema, or those that the warm-up chooses. Only they need row times."""
+        """With the `named` entities in its schema, or those that the warm-up chooses."""
         schema = with_entities(self.schema, *self.offline(), named, settings)
-        return replace(self, schema=schema, rows=self.rows if schema.keys else self.rows.replace(times=None))
+        return replace(self, schema=schema, rows=self.rows if schema.keeps_times else self.rows.replace(times=None))
 
     def offline(self) -> tuple[Rows, Arrivals | None]:
         """The warm-up's rows with only the labels that are known at its end, and their times if labels come late."""

@@ -5,7 +5,7 @@ The same model also predicts the stream without learning, as the frozen snapshot
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def backtest(replay: Replay, values: dict[str, Any], observer: Observer) -> Back
     check_quantiles(policy.quantiles, replay.schema)
     joining = join_settings(values).model_copy(update={"grace": 0.0})  # a table's labels are never sent late
     trained = _train_on_warmup(replay, values, observer)
-    snapshot = trained.first_version()
+    snapshot = replace(trained, related=replay.related).first_version()
 
     with one_blas_thread():
         started = time.process_time()
@@ -104,6 +104,7 @@ def _train_on_warmup(replay: Replay, values: dict[str, Any], observer: Observer)
     """Bootstrap on the warm-up's rows, with the labels that are known at its end."""
     settings = ModelSettings.among(values)
     rows, arrivals = replay.offline()
+    rows = rows.replace(join_keys=None)  # they have their related features
     _refuse_one_label(replay, rows.labels)
     if arrivals is None:
         arrivals = Arrivals.prompt(rows.labels)

@@ -76,7 +76,7 @@ def _groupings(replay: Replay, counted: Array) -> Iterator[_Grouping]:
     # The last categories, the hour and the weekday, are no columns of the table.
     for column, hashes in zip(replay.schema.categorical, rows.categories.T, strict=False):
         distinct, group_of_row = np.unique(hashes[counted], return_inverse=True)
-        known_names = replay.category_names[column]
+        known_names = replay.category_names.get(column, {})
         yield _Grouping(column, group_of_row, [known_names.get(key, "(a rare value)") for key in distinct.tolist()])
 
 

@@ -34,7 +34,8 @@ class SourceState:
         for number, aggregate in enumerate(source.aggregates):
             key = [source.keys.get(name, name) for name in aggregate.key]
             saved = section(state, f"table{number}")
-            self.tables.append(AggregateTable(aggregate, key, self.columns, source.is_lookup, saved))
+            is_lookup = source.is_lookup and set(aggregate.key) == source.keys.keys()  # by a part of it, rows add up
+            self.tables.append(AggregateTable(aggregate, key, self.columns, is_lookup, saved))
         self._times = state.get("times", np.full(len(TIMES), NO_TIME)).view(TIMES)
         self.queue = RelatedRows(**section(state, "queue")) if state else self._no_rows()
 

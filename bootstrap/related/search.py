@@ -1,0 +1,205 @@
+"""Chooses the related features that earn their cost, by what they do for rows that the trial trees have not seen.
+
+The candidates are many, so they are first screened in batches, by the gain of small trees. The rest are judged by
+permutation importance (Breiman, 2001): how much the loss of held-out rows rises when a feature is shuffled among them.
+Each fold is a stretch of time, so a feature that only tells the date earns nothing.
+
+The trees see a bounded sample of the events, and a related row is counted once for each aggregate that is tried.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...learner.training.teacher import trial_trees
+from ...model.arrays import Array
+from ...model.blueprint import Blueprint
+from ...model.data.schema import RelatedSource, Rows, Schema
+from ...model.features.layout import Layout
+from ...model.parts.forest import Forest
+from ...model.parts.trees import Examples
+from ...model.settings import ModelSettings
+from ...model.task import Task
+from ..arrivals import Arrivals
+from ..encoding import block_size, blocks, encode
+from ..replay import replay
+from ..report import Observer
+
+_LATEST_ROWS = 200_000  # labelled ones, from which the sample is drawn
+_SAMPLE_ROWS = 40_000  # more would tell smaller gains from chance, and slow the bootstrap
+_BATCH = 400  # candidates that are screened together, which bounds the memory
+_SCREENED = 120  # candidates that are judged on held-out rows
+_FOLDS = 4
+_ROUNDS = 60  # of the trial trees: enough to get past the few strongest features
+_MOST_FEATURES = 40  # beside those that are looked up. Each costs CPU for every event, in every part of the model
+_KEPT_SHARE = 0.6  # of the candidates, from one judging to the next, so that near copies can take over from each other
+_FEATURE_COST = 0.0001  # the share of the loss that a feature must save
+_SOURCE_ERRORS = 2.0  # standard errors by which a source must help at all
+
+Features = dict[str, Array]  # by a candidate's name, float32 [rows, the dense features that it gives the trees]
+
+
+class Sample(NamedTuple):
+    """Labelled events in time order."""
+
+    rows: Rows
+    arrivals: Arrivals
+
+
+def sample_of(rows: Rows, arrivals: Arrivals, task: Task) -> Sample:
+    """An even sample of the latest labelled rows, with all those of a rare class, and weights that make up for it."""
+    labelled = np.flatnonzero(~np.isnan(rows.labels))[-_LATEST_ROWS:]
+    is_rare = task.is_rare(rows.labels[labelled])
+    share = min(1.0, _SAMPLE_ROWS / len(labelled))
+    is_kept = is_rare | (np.random.default_rng(0).random(len(labelled)) < share)
+    sample = rows[labelled[is_kept]]
+    weights = sample.weights * np.where(is_rare[is_kept], share, 1.0)
+    return Sample(sample.replace(weights=weights), arrivals[labelled[is_kept]])
+
+
+class Search:
+    def __init__(
+        self,
+        offered: Sequence[RelatedSource],
+        computed: Callable[[Sequence[str]], tuple[Schema, Rows]],
+        sample: Sample,
+        task: Task,
+        settings: ModelSettings,
+    ) -> None:
+        """`computed` gives the sample's rows with the features of some names, and their schema."""
+        self._offered = offered
+        self._computed = computed
+        self._sample = sample
+        self._task = task
+        self._settings = settings
+        self._targets = task.targets(sample.rows)
+        self._weights = task.weights(sample.rows)
+        self._random = np.random.default_rng(0)  # so that the user's seed does not change the schema
+        self._source_of = {feature.name: source for source in offered for feature in source.features}
+        self._usual, self._categories = self._encoded_categories()
+
+    def chosen(self, observer: Observer) -> list[str]:
+        """The names of the features to keep."""
+        batches = list(self._batches())
+        steps = observer.track_all("Related features", [*batches, []])
+        pool = self._categories
+        for names in steps:
+            if names:
+                pool = self._screened(pool | self._numbers(names))
+            else:
+                pool = self._judged(pool)
+        return list(pool)
+
+    def _encoded_categories(self) -> tuple[Array, Features]:
+        """The dense features that the model has anyway, and those of each candidate that is a category."""
+        names = [feature.name for source in self._offered for feature in source.features if feature.is_category]
+        schema, rows = self._computed(names)
+        layout = Layout.fit(Blueprint(schema, self._settings, self._task), rows)
+        dense = np.empty((len(rows), len(layout.features)), np.float32)
+        spans = blocks(len(rows), block_size(len(rows), self._settings.online_batch_size))
+        encode(layout, rows, Examples(dense, self._targets, self._weights), replay(self._sample.arrivals, spans))
+        columns = np.array([feature.column for feature in layout.features], object)
+        is_usual = np.array([column not in schema.related_features for column in columns], bool)
+        return dense[:, is_usual], {name: dense[:, columns == name] for name in names}
+
+    def _batches(self) -> Iterator[list[str]]:
+        """The numeric candidates' names. Those of one aggregate stay together, so that its rows are counted once."""
+        batch: list[str] = []
+        for aggregate in itertools.chain.from_iterable(source.aggregates for source in self._offered):
+            names = [feature.name for feature in aggregate.features if not feature.is_category]
+            if batch and len(batch) + len(names) > _BATCH:
+                yield batch
+                batch = []
+            batch += names
+        if batch:
+            yield batch
+
+    def _numbers(self, names: list[str]) -> Features:
+        schema, rows = self._computed(names)
+        places = {name: place for place, name in enumerate(schema.numeric)}
+        return {name: rows.numbers[:, [places[name]]] for name in names}
+
+    def _dense(self, pool: Features) -> tuple[Array, dict[str, slice]]:
+        """The usual features and the pool's side by side, and where each candidate's are."""
+        edges = np.cumsum([self._usual.shape[1], *(values.shape[1] for values in pool.values())]).tolist()
+        spans = dict(zip(pool, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        return np.hstack([self._usual, *pool.values()]), spans
+
+    def _trees(self, dense: Array, chosen: Array | slice) -> Forest:
+        examples = Examples(dense[chosen], self._targets[chosen], self._weights[chosen])
+        return trial_trees(examples, self._task, self._settings, _ROUNDS)
+
+    def _screened(self, pool: Features) -> Features:
+        """The candidates that small trees gain most from, and all that are looked up."""
+        if len(pool) <= _SCREENED:
+            return pool
+        dense, spans = self._dense(pool)
+        forest = self._trees(dense, slice(None))
+        gains = forest.gain_by_feature(np.arange(len(forest.roots)), dense.shape[1])
+        ranked = sorted(pool, key=lambda name: -gains[spans[name]].sum())
+        return {name: pool[name] for name in ranked[:_SCREENED]}
+
+    def _judged(self, pool: Features) -> Features:
+        """Drop the weakest candidates, and judge the others again, until all that are left earn their cost."""
+        while pool:
+            savings, helpful = self._savings(pool)
+            earning = [name for name in pool if savings[name] > _FEATURE_COST and self._source_of[name].name in helpful]
+            earning.sort(key=lambda name: -savings[name])
+            if len(earning) <= _MOST_FEATURES:
+                return {name: pool[name] for name in earning}
+            kept = earning[: max(_MOST_FEATURES, math.ceil(_KEPT_SHARE * len(pool)))]
+            pool = {name: pool[name] for name in kept}
+        return pool
+
+    def _savings(self, pool: Features) -> tuple[Counter[str], set[str]]:
+        """The share of the held-out loss that each candidate saves, and the names of the sources that clearly help."""
+        dense, spans = self._dense(pool)
+        of_source: dict[str, list[int]] = {}
+        for name, span in spans.items():
+            of_source.setdefault(self._source_of[name].name, []).extend(range(span.start, span.stop))
+        savings: Counter[str] = Counter()
+        rises = {name: np.zeros(len(dense)) for name in of_source}
+        total = 0.0
+        for fold in np.array_split(np.arange(len(dense)), _FOLDS):
+            forest = self._trees(dense, np.delete(np.arange(len(dense)), fold))
+            held_out = _HeldOut(forest, dense[fold], self._targets[fold], self._weights[fold], self._task, self._random)
+            total += held_out.losses.sum()
+            for name, span in spans.items():
+                savings[name] += held_out.rises(list(range(span.start, span.stop))).sum()
+            for name, columns in of_source.items():
+                rises[name][fold] = held_out.rises(columns)
+        helpful = {name for name, rise in rises.items() if rise.sum() > _SOURCE_ERRORS * np.linalg.norm(rise)}
+        return Counter({name: saving / abs(total) for name, saving in savings.items()}), helpful
+
+
+class _HeldOut:
+    """Rows that the trees have not seen."""
+
+    def __init__(
+        self, forest: Forest, dense: Array, targets: Array, weights: Array, task: Task, random: np.random.Generator
+    ) -> None:
+        self._forest = forest
+        self._dense = dense
+        self._targets = targets
+        self._weights = weights
+        self._task = task
+        self._shuffled = random.permutation(len(dense))
+        self._is_used = forest.gain_by_feature(np.arange(len(forest.roots)), dense.shape[1]) > 0
+        self.losses = self._losses()
+
+    def _losses(self) -> Array:
+        return self._weights * self._task.losses(self._forest.scores(self._dense), self._targets)
+
+    def rises(self, columns: list[int]) -> Array:
+        """[n]: by how much each row's loss rises if it gets another row's values in these columns."""
+        if not self._is_used[columns].any():
+            return np.zeros(len(self._dense))
+        true_values = self._dense[:, columns]
+        self._dense[:, columns] = true_values[self._shuffled]
+        losses = self._losses()
+        self._dense[:, columns] = true_values
+        return losses - self.losses

@@ -1,0 +1,220 @@
+"""Reads the tables of --related: it settles each one's keys, time and columns, and decodes its rows.
+
+A table is held whole. "Ours" is a column of the events, or a category that a lookup gives them.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from msgspec.structs import replace
+
+from ...model.data import values
+from ...model.data.names import nearest
+from ...model.data.reading import category_hashes, missing_words
+from ...model.data.schema import RelatedSource, Rows, Schema
+from ...model.errors import DeepGBMError
+from ..settings import ColumnSettings, RelatedSettings, TableSettings
+from ..tables.inference import infer_related_schema
+from ..tables.objects import raw_values
+from ..tables.source import read_table
+from ..tables.spellings import DATE
+from ..tables.table import Table
+from . import keys
+from .keys import Join, OurColumn
+
+log = logging.getLogger(__name__)
+_SAMPLE_ROWS = 100_000  # from which the columns' roles are inferred, as for a long table of events
+_COUNTED_VALUES = 6  # of a category, the commonest, whose rows may be counted apart, such as an action's "cart"
+_COUNTED_SHARE = 0.5  # of the rows, which those must have together. A column with more varied values is an id
+
+
+class RelatedTable(NamedTuple):
+    source: RelatedSource  # with all its columns, and no aggregates yet
+    rows: Rows
+    looked_up: dict[str, str]  # for each column of a lookup, the name of its feature
+    counted_values: dict[str, dict[int, str]]  # for some categorical columns, their commonest values by their hashes
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Say which related table an error is about."""
+    try:
+        yield
+    except DeepGBMError as error:
+        raise DeepGBMError(f"the related table {name!r}: {error}") from None
+
+
+def read_tables(
+    settings: RelatedSettings,
+    reading: TableSettings,
+    schema: Schema,
+    events: Mapping[str, pl.Series],
+    clock: str | None,
+) -> list[RelatedTable]:
+    """The related tables, each after the lookups that give its keys. `events` are the columns that may be keys.
+
+    `clock` is the events' column of times, which is --time unless the model has none.
+    """
+    waiting = {}
+    for name, source in settings.related:
+        with naming(name):
+            waiting[name] = read_table(source, reading)
+            if not len(waiting[name]):
+                raise DeepGBMError("it has no rows")
+    ours = {name: OurColumn(name, cells) for name, cells in events.items()}
+    tables = []
+    while waiting:
+        # Lookups tend to be small and to have no time, and they must come first.
+        names = sorted(waiting, key=lambda name: (clock in waiting[name].frame.columns, len(waiting[name])))
+        reader = _next_to_read([_Reader(name, waiting[name], settings, schema, ours, clock) for name in names])
+        with naming(reader.name):
+            tables.append(reader.read())
+        table = waiting.pop(reader.name)
+        for column, feature in tables[-1].looked_up.items():
+            if column in tables[-1].source.schema.categorical:
+                ours[feature] = OurColumn(feature, table.column(column).alias(feature))
+                ours.setdefault(column, ours[feature])
+    return tables
+
+
+def _next_to_read(readers: list["_Reader"]) -> "_Reader":
+    """The first whose keys are there. If there is none, the first of all, which will say what it lacks."""
+    return next((reader for reader in readers if reader.has_keys), readers[0])
+
+
+class _Reader:
+    """Reads one table, given `ours`: the columns that may be its keys, by the names that it may have for them."""
+
+    def __init__(
+        self,
+        name: str,
+        table: Table,
+        settings: RelatedSettings,
+        schema: Schema,
+        ours: Mapping[str, OurColumn],
+        clock: str | None,
+    ) -> None:
+        self.name = name
+        self._table = table
+        self._events = schema
+        self._ours = ours
+        with naming(name):
+            given = keys.given_pairs(settings.keys_of(name), table)
+        self._time = next((theirs for theirs, our_name in given if our_name == clock), None)
+        if self._time is None and clock in table.frame.columns:
+            self._time = clock
+        self._given = [(theirs, our_name) for theirs, our_name in given if our_name != clock]
+        self._pairs = self._given or keys.shared_pairs(name, table, ours)
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._pairs) and all(our_name in self._ours for _, our_name in self._pairs)
+
+    def read(self) -> RelatedTable:
+        self._check_keys()
+        if self._time and not self._events.time:
+            raise DeepGBMError(f"it has the times {self._time!r}, and the model has none; give --time {self._time}")
+        join = keys.join_of(self.name, self._table, self._pairs, self._ours, self._time, bool(self._given))
+        sample = self._table.take(slice(None, None, -(-len(self._table) // _SAMPLE_ROWS)))
+        dates = [column.name for column in sample.frame if column.name != self._time and _holds_dates(column)]
+        if dates and not (self._time or join.is_lookup):
+            raise DeepGBMError(
+                f"its rows add up, and without their times an event would see later ones. If {dates[0]!r} is their "
+                f"time, give --time and --related-key {self.name}={dates[0]}:{self._events.time or 'TIME'}"
+            )
+        schema = self._schema(sample, join, dates if join.is_lookup and self._events.time else [])
+        source = RelatedSource(name=self.name, is_lookup=join.is_lookup, schema=schema, keys=join.keys, aggregates=())
+        own = [name for name in (*schema.numeric, *schema.categorical) if name not in join.keys.values()]
+        looked_up = {name: self._feature_name(name) for name in own if join.is_lookup}
+        counted = {name: _commonest(sample, schema, name) for name in own if name in schema.categorical}
+        return RelatedTable(source, decoded(self._table, source), looked_up, counted)
+
+    def _check_keys(self) -> None:
+        if not self._pairs:
+            raise keys.no_shared_key(self.name, self._table, self._ours)
+        for _, our_name in self._pairs:
+            if our_name not in self._ours:
+                near = nearest(our_name, list(self._ours))
+                hint = f"the nearest is {near!r}" if near else "write THEIRS:OURS, with the events' column last"
+                raise DeepGBMError(f"--related-key names {our_name!r}, which the events have no key of; {hint}")
+
+    def _feature_name(self, column: str) -> str:
+        name = f"{self.name}.{column}"
+        return f"{name} (looked up)" if name in self._events.columns else name
+
+    def _schema(self, sample: Table, join: Join, dates: list[str]) -> Schema:
+        """How the table's rows are decoded. Its keys are read as the events read theirs, and `dates` as numbers."""
+        events = self._events
+        their_keys = tuple(join.keys.values())
+        # A label that has no time would be the event's own.
+        ignored = [events.label] if events.label in sample.frame.columns and not self._time else []
+        options = ColumnSettings(
+            label="",
+            time=self._time,
+            time_format=events.time_format if self._time else None,
+            categorical=their_keys,
+            ignore=(*ignored, *dates),
+            recognise_text=False,
+        )
+        inferred = infer_related_schema(sample, options)
+        if self._time:
+            sample.check_times(self._time, events.time_format)
+        for name in dates:
+            sample.check_times(name, None, "--related")
+
+        reading = inferred.reading
+        key_words = {theirs: tuple(sorted(missing_words(events.reading, ours))) for ours, theirs in join.keys.items()}
+        key_flags = [theirs for ours, theirs in join.keys.items() if ours in events.reading.flags]
+        reading = replace(
+            reading,
+            missing_in=reading.missing_in | key_words,
+            flags=(*(name for name in reading.flags if name not in their_keys), *key_flags),
+            days=tuple(dates),
+            plain_categories=events.reading.plain_categories,
+        )
+        hashed_as = {name: self._feature_name(name) for name in inferred.categorical}
+        hashed_as |= {theirs: events.first_name(ours) for ours, theirs in join.keys.items()}
+        return replace(
+            inferred,
+            numeric=(*inferred.numeric, *dates),
+            ignored=tuple(name for name in inferred.ignored if name not in dates),
+            reading=reading,
+            hashed_as=hashed_as,
+        )
+
+
+def _holds_dates(column: pl.Series) -> bool:
+    if column.dtype != pl.String:
+        return column.dtype in (pl.Datetime, pl.Date)
+    text = column.drop_nulls()
+    text = text.filter(text != "")
+    return len(text) > 0 and text.str.contains(DATE).all()
+
+
+def _commonest(sample: Table, schema: Schema, name: str) -> dict[int, str]:
+    """The values of a categorical column whose rows are worth counting apart, by their hashes. An id has none."""
+    counts = sample.column(name).alias("value").drop_nulls().value_counts()
+    counts = counts.sort("count", "value", descending=[True, False]).head(_COUNTED_VALUES)
+    if counts["count"].sum() < _COUNTED_SHARE * len(sample):
+        return {}
+    hashes = category_hashes(schema, name)
+    return {hashes[value]: values.exact_spelling(value) for value in raw_values(counts["value"])}
+
+
+def decoded(table: Table, source: RelatedSource) -> Rows:
+    """The rows of a source's table. An activity's rows without a time are left out, since they may be from later."""
+    schema = source.schema
+    rows = table.rows(replace(schema, time=None), labelled=False)
+    rows = Rows(numbers=rows.numbers, categories=rows.categories)
+    if not schema.time:
+        return rows
+    rows = rows.replace(times=table.times(schema.time, schema.time_format, "--related"))
+    timeless = np.isnan(rows.times)
+    if source.is_lookup or not timeless.any():
+        return rows
+    log.warning("%s rows of the related table %r have no time, and are left out", f"{timeless.sum():,}", source.name)
+    return rows[~timeless]
