@@ -5,6 +5,7 @@ The table libraries are imported only by the commands that need them, so that `t
 
 import json
 import re
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from ..model.given import Given
 from ..online.records.codecs.formats import Formats
 from ..online.records.settings import RegistrySettings
 from ..stream.clients import Message, Subscriber
-from ..stream.settings import CaptureSettings, KafkaSettings
+from ..stream.settings import CaptureSettings, KafkaSettings, topics_by_name
 from .display import Display
 from .settings import FeedSettings, TailSettings
 from .unused import refuse_join_flags
@@ -114,12 +115,20 @@ def capture_counting(settings: dict[str, Any], display: Display) -> Counter[str]
 
 
 def capture(settings: Given) -> None:
+    from ..stream.capture import related_path
+
     refuse_join_flags(settings, but=["lateness"])
     RegistrySettings.among(settings).refuse_unused(settings)
     with Display() as display:
         counts = capture_counting(settings, display)
     click.echo(f"Wrote {settings['out']}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
     click.echo("A model that is bootstrapped from it goes on after these records. Give `run` the same topic flags.")
+    asked = CaptureSettings.among(settings)
+    flags = []
+    for name in topics_by_name(asked.related):
+        flags += "--related", f"{name}={related_path(asked.out, name)}"
+    if flags:
+        click.echo(f"Give `bootstrap` the related tables: {shlex.join(flags)}")
 
 
 def tail(settings: Given) -> None:

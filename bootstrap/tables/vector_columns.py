@@ -39,6 +39,11 @@ def role_of_vectors(column: pl.Series) -> Finding | None:
     return VECTOR, "--list or --ignore overrides"
 
 
+def holds_vectors(column: pl.Series) -> bool:
+    finding = role_of_vectors(column)
+    return finding is not None and finding[0] == VECTOR
+
+
 def _may_be_ids(numbers: np.ndarray) -> bool:
     """Whether all are whole, and at most one is negative, as a padding is."""
     known = numbers[np.isfinite(numbers)]

@@ -40,8 +40,12 @@ class Change(Enum):
     """What a record does to its source."""
 
     ADD = auto()
+    UPDATE = auto()
     DELETE = auto()
     NOTHING = auto()
+
+
+_WITH_ROW = Change.ADD, Change.UPDATE
 
 
 class Envelope(NamedTuple):
@@ -71,7 +75,7 @@ class RelatedDecoder:
         self._source = source
         self._formats = formats
         self._keys = list(source.keys.values())
-        self._columns = frozenset(source.schema.inputs)
+        self._columns = source.schema.columns
         self._rows = RowDecoder(source.schema)
         self._missing_hashes = self._rows.blank(1).categories[0]
         self._key_places = [source.schema.categorical.index(name) for name in self._keys]
@@ -146,9 +150,9 @@ class RelatedDecoder:
                 continue
             if found.change is not Change.NOTHING:
                 opened[place] = found
-            if found.change is Change.ADD:
+            if found.change in _WITH_ROW:
                 self._envelope = found.envelope
-        columns = {name: [found.fields.get(name) for found in opened.values()] for name in self._columns}
+        columns = {name: [found.fields.get(name) for found in opened.values()] for name in self._source.schema.inputs}
         rows, faults = self._decoded(len(opened), columns)
         places = np.array(list(opened), int)
         deleted = np.array([found.change is Change.DELETE for found in opened.values()], bool)
@@ -162,7 +166,7 @@ class RelatedDecoder:
     def _opened(self, record: Record) -> Opened:
         """What one record does to the source. Raises `ValueError` with the reason."""
         found = open_record(self._router.nested_fields(record), self._columns, self._source.is_lookup)
-        if found.change is Change.ADD and self._columns.isdisjoint(found.fields):
+        if found.change in _WITH_ROW and self._columns.isdisjoint(found.fields):
             raise ValueError(f"no key is a column of the source, such as {self._keys[0]!r}")
         if found.change is Change.NOTHING or not self._source.is_lookup:
             return found
@@ -173,14 +177,14 @@ class RelatedDecoder:
         """A lookup's key columns: from the row's `fields`, or else from the record's key. Raises `ValueError`."""
         keys = {name: fields.get(name) for name in self._keys}
         if record.key and any(map(is_missing, keys.values())):
-            in_key = fields_of_key(record, self._formats, self._keys)
+            in_key = _fields_of_key(record, self._formats, self._keys)
             keys = {name: in_key.get(name) if is_missing(value) else value for name, value in keys.items()}
         if all(map(is_missing, keys.values())):
             raise ValueError(f"field {self._keys[0]!r} is neither in the record nor in its key")
         return keys
 
 
-def fields_of_key(record: Record, formats: Formats, names: Sequence[str]) -> Fields:
+def _fields_of_key(record: Record, formats: Formats, names: Sequence[str]) -> Fields:
     """What a record's key holds. A bare value is the only one of `names`, and tells nothing of several."""
     if len(names) == 1:
         return {names[0]: formats.id_in_key(record, names[0])}
@@ -216,7 +220,8 @@ def open_record(nested: Fields | None, columns: frozenset[str], is_lookup: bool)
     prefix = f"{root}." if root else ""
     where = "" if is_lookup else f"{prefix}op IN {_NEW_ROW_OPERATIONS}"
     envelope = Envelope(f"{prefix}after", where) if root in ("", "data") else Envelope()
-    return Opened(Change.ADD, flatten(_object_in(fields.get("after")), columns), envelope)
+    change = Change.UPDATE if operation == "u" else Change.ADD
+    return Opened(change, flatten(_object_in(fields.get("after")), columns), envelope)
 
 
 def _root_of(fields: Fields, columns: frozenset[str]) -> str:
