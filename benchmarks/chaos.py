@@ -1,4 +1,4 @@
-"""Sends events with late labels through Apache Kafka while faults hit the learner, and checks the result.
+"""Sends events with late labels and related topics through Apache Kafka while faults hit the learner, and checks the result.
 
 python -m benchmarks.chaos [--events 1000000] [--faults 56] [--seed 0] [--at-least-once] [--broken]
 
@@ -12,12 +12,14 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from scripts.local_kafka import LocalKafka
 
 from .checker import Verdict
-from .siege import Siege, parser
+from .related_traffic import RelatedTraffic
+from .siege import PARTITIONS, Siege, parser
 
 FAULTS = ("kill", "kill_in_write", "kill_in_transaction", "restart_broker", "freeze", "fill_disk", "damage_version")
 
@@ -27,7 +29,20 @@ class Chaos(Siege):
         super().__init__(kafka.address, directory, stack, options)
         self._kafka = kafka
         self._flags += "--lease-seconds", 3
-        self._begin(ignore=["at"])
+        self._related = RelatedTraffic(self._broker, PARTITIONS, options.seed)
+        self._related_topics = self._related.topics
+        self._flags += self._related.flags
+        self._begin(time="at", memory=False, related=self._related.tables())
+
+    def run(self) -> Verdict:
+        """The verdict also covers what the related sources' tables hold in the end."""
+        verdict = super().run()
+        in_tables = self._related.miscounted(self._broker, self._model)
+        return replace(verdict, related_miscounted=verdict.related_miscounted + in_tables)
+
+    def _send(self, count: int | None) -> bool:
+        self._related.send(self._producer, count or 0)
+        return super()._send(count)
 
     def kill_in_write(self) -> None:
         self._trap("write")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,11 @@ class Verdict:
     missing_dead_letters: int
     unscored: int = 0  # by the scorers, which publish at least once
     scored_again: int = 0
+    related_miscounted: int = 0  # records of related topics that were lost or counted twice
 
     def holds(self, exactly_once: bool) -> bool:
         faults = self.lost + self.learned_twice + self.unpredicted + self.missing_dead_letters + self.unscored
+        faults += self.related_miscounted
         return self.checksum_matches and not faults and not (exactly_once and self.duplicate_predictions)
 
 
@@ -35,10 +38,23 @@ def _answered(broker: Broker, topic: str) -> Counter[tuple[int, int]]:
     return Counter((source["partition"], source["offset"]) for source in sources)
 
 
+def _is_broken(record: Any) -> bool:
+    return record.value() is not None and not record.value().endswith(b"}")
+
+
 def check(
-    broker: Broker, model: str, events: str, predictions: str, labels: str | None = None, scores: str | None = None
+    broker: Broker,
+    model: str,
+    events: str,
+    predictions: str,
+    labels: str | None = None,
+    scores: str | None = None,
+    related: Mapping[str, str] | None = None,
 ) -> Verdict:
-    """Events and labels are objects with `id` and `label`. Anything else should be a dead letter."""
+    """Events and labels are objects with `id` and `label`. Anything else should be a dead letter.
+
+    `related` are topics by their sources' names. Each of their offsets must be counted once, under some outcome.
+    """
     labelled: dict[str, set[int]] = defaultdict(set)
     for late in (json.loads(record.value()) for record in (broker.read(labels) if labels else ())):
         labelled[late["id"]].add(late["label"])
@@ -52,7 +68,7 @@ def check(
         try:
             event = json.loads(record.value())
         except ValueError:
-            bad.add(place)
+            bad.add((events, *place))
             continue
         good.add(place)
         if "label" in event or event["id"] in labelled:
@@ -65,8 +81,14 @@ def check(
     predicted = _answered(broker, predictions)
     scored = _answered(broker, scores) if scores else Counter(good)
     notes = (dict(record.headers()) for record in broker.read(f"{events}.dead-letters"))
-    lettered = {(int(note["deepgbm-partition"]), int(note["deepgbm-offset"])) for note in notes}
+    lettered = {
+        (note["deepgbm-topic"].decode(), int(note["deepgbm-partition"]), int(note["deepgbm-offset"])) for note in notes
+    }
     last = versions(model)[-1]
+    miscounted = 0
+    for name, topic in (related or {}).items():
+        miscounted += abs(sum(last["related"][name]["outcomes"].values()) - sum(broker.ends(topic)))
+        bad |= {(topic, record.partition(), record.offset()) for record in broker.read(topic) if _is_broken(record)}
     return Verdict(
         events=len(good),
         lost=max(0, expected - last["events_learned"]),
@@ -78,4 +100,5 @@ def check(
         missing_dead_letters=len(bad - lettered),
         unscored=len(good - scored.keys()),
         scored_again=scored.total() - len(scored),
+        related_miscounted=miscounted,
     )

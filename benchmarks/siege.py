@@ -75,6 +75,7 @@ class Siege:
         self._late: str | None = self._labels
         self._group = f"{self._events}-group"
         self._scores = ""
+        self._related_topics: dict[str, str] = {}
         self._flags: list[object] = [] if options.at_least_once else ["--exactly-once"]
         self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
         if options.broken:
@@ -102,7 +103,9 @@ class Siege:
         self._producer.flush(300)
         wait_until(self._caught_up, "the learner to catch up", 900)
         self._end()
-        return check(self._broker, self._model, self._events, self._predictions, self._late, self._scores)
+        return check(
+            self._broker, self._model, self._events, self._predictions, self._late, self._scores, self._related_topics
+        )
 
     def _end(self) -> None:
         if self._learner.stop():
@@ -140,13 +143,15 @@ class Siege:
         self._send(count)
 
     def _ends(self) -> dict[str, list[int]]:
-        return {topic: self._broker.ends(topic) for topic in (self._events, self._late) if topic}
+        topics = self._events, self._late, *self._related_topics.values()
+        return {topic: self._broker.ends(topic) for topic in topics if topic}
 
     def _caught_up(self, ends: dict[str, list[int]] | None = None) -> bool:
         self._revive()
         ends = ends or self._ends()
         time.sleep(1)
-        saved = versions(self._model)[-1]["offsets"]
+        last = versions(self._model)[-1]
+        saved = last["offsets"] | {place["topic"]: place["offsets"] for place in last["related"].values()}
         return all(
             topic_ends and all(saved.get(topic, {}).get(str(index), 0) >= end for index, end in enumerate(topic_ends))
             for topic, topic_ends in ends.items()

@@ -153,9 +153,12 @@ class LearningAgent(WritingAgent):
         self._reader.wanted = frozenset(positions.partitions_of(shapes))
 
     async def commit(self, offsets: Mapping[Partition, int]) -> None:
-        """Commit the group's offsets. The learner is no member, so the brokers refuse that if the group has any."""
+        """Commit the group's offsets. The learner is no member, so the brokers refuse that if the group has any.
+
+        A consumer commits only its own topics. So a crash may repeat the related topics' dead letters.
+        """
         try:
-            await super().commit(offsets)
+            await super().commit({(topic, index): at for (topic, index), at in offsets.items() if topic in self.inputs})
         except CommitFailedError:
             raise DeepGBMError(
                 f"others read as the group {self.group!r}; a learner needs a --group of its own"

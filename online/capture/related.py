@@ -32,7 +32,7 @@ class RelatedTableBuilder(TableBuilder):
         self._is_compacted = is_compacted
         self._is_changelog = is_compacted
         self._until = until
-        self._key_columns: list[str] | None = None  # those that have always held the record's bare key
+        self._key_columns: dict[str, type] | None = None  # those that have always held the bare key, with their types
 
     def add(self, records: Sequence[Record], most: int | None) -> int:
         """Take in `records`, up to the first that is too late. Returns how many were taken."""
@@ -69,10 +69,11 @@ class RelatedTableBuilder(TableBuilder):
         key = self._formats.id_in_key(record, None)
         if not is_delete:
             candidates = fields if self._key_columns is None else self._key_columns
-            self._key_columns = [name for name in candidates if exact_spelling(fields.get(name)) == exact_spelling(key)]
+            equal = (name for name in candidates if exact_spelling(fields.get(name)) == exact_spelling(key) != "")
+            self._key_columns = {name: type(fields[name]) for name in equal}
         if self._key_columns is None:  # it deletes a row that compaction has removed
             return {}
-        return dict.fromkeys(self._key_columns or [RECORD_KEY], key)
+        return {name: int(key) if kind is int else key for name, kind in self._key_columns.items()} or {RECORD_KEY: key}
 
     def _described(self, about: Captured) -> Captured:
         return replace(about, is_changelog=self._is_changelog)

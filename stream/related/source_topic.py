@@ -13,7 +13,7 @@ import numpy as np
 
 from ...learner.monitoring.status import RelatedNote
 from ...model.arrays import Array
-from ...model.data.schema import RelatedSource
+from ...model.data.schema import RelatedSource, Rows
 from ...online.records.answers import Rejected
 from ...online.records.codecs.formats import Formats
 from ...online.records.record_batch import RecordBatch, numbers_of
@@ -90,8 +90,7 @@ class SourceTopic:
         places, rows, deleted, rejected = self._decoder.decode(records)
         known = times[places]
         if self.progress.counts_after is not None:
-            happened = known if rows.times is None else np.where(np.isnan(rows.times), known, rows.times)
-            is_new = happened.round(3) > self.progress.counts_after
+            is_new = self._happened(rows, known).round(3) > self.progress.counts_after
             if not is_new.all():
                 rows = rows[is_new]
                 known = known[is_new]
@@ -104,6 +103,12 @@ class SourceTopic:
             self.progress.outcomes[name] = self.progress.outcomes.get(name, 0) + count
         self._note_times(times, now)
         return outcomes, rejected
+
+    def _happened(self, rows: Rows, known: Array) -> Array:
+        """The rows' own times, or else when they were `known`. A lookup's update may have kept its row's old time."""
+        if self._is_lookup or rows.times is None:
+            return known
+        return np.where(np.isnan(rows.times), known, rows.times)
 
     def _in_partition_order(self, times: Array, partitions: Array) -> Array:
         """`times`, raised so that none is before an earlier one of its partition: of a key's rows the last must win."""

@@ -101,8 +101,7 @@ class RelatedTopics:
             )
         else:
             newest = session.pipeline.needed(Related).current.sources[source.name].seconds("newest")
-            has_rows_to_skip = not source.is_lookup and newest > -math.inf
-            place = RelatedProgress(topic=topic, counts_after=newest if has_rows_to_skip else None)
+            place = RelatedProgress(topic=topic, counts_after=newest if newest > -math.inf else None)
         offsets = positions.place(saved, cluster, shapes, "earliest", accept_gap, group)
         place.offsets = {index: offset for (_, index), offset in offsets.items()}
         place.topic_id = shapes[topic].id
@@ -153,7 +152,7 @@ class RelatedTopics:
             stop = int(reached.searchsorted(covered, side="right"))
             pieces.append(session.take(records[start:stop], time.time()))
             start = stop
-        self.note_events(reached[0], reached[-1])
+        self.note_events(float(reached[0]), float(reached[-1]))
         return Answers.join(pieces) if len(pieces) > 1 else pieces[0]
 
     def note_events(self, first: float, newest: float) -> None:

@@ -52,4 +52,4 @@ def test_chaos_with_every_kind_of_fault(own_kafka):
 @pytest.mark.slow
 def test_the_checker_catches_a_broken_learner(own_kafka):
     verdict, kept = chaos(own_kafka, "--events=20000", "--faults=2", "--kinds=kill_in_write", "--broken")
-    assert not kept and verdict.lost and not verdict.checksum_matches
+    assert not kept and verdict.lost and not verdict.checksum_matches and verdict.related_miscounted
