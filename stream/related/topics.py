@@ -3,8 +3,8 @@
 An event must see the related records from before its timestamp. So events wait until each related topic has been read
 that far, or to its end. They do not wait long: a topic that holds them up is overtaken until it has caught up.
 
-Records are queued in the session, and count when an event passes them. Between events they count by the stream's
-clock. Times are the records' timestamps in seconds since 1970, and `now` is the time of day.
+Records are queued in the session, and count when an event passes them. If no event comes and a queue is full, they count
+by the stream's clock. Times are timestamps in seconds since 1970, and `now` is the time of day.
 """
 
 import asyncio
@@ -208,9 +208,10 @@ class RelatedTopics:
             await asyncio.sleep(0 if has_moved else IDLE_SECONDS)
 
     def _step(self) -> bool:
-        """Count what the stream's clock has passed, and take more where there is room. Returns whether any came."""
+        """Count what the events have passed, and take more where there is room. Returns whether any came."""
         until = self._newest_event
-        if self._clock and not self._events_are_behind:
+        is_full = any(self._queued(source) >= _ROWS_AHEAD for source in self._sources)
+        if is_full and self._clock and not self._events_are_behind:
             until = max(until, self._clock.reached(time.time()))
         self._advance(until - self._lateness)
         return self._take_where_there_is_room()

@@ -103,9 +103,10 @@ class Shop:
             self.send(self.names["products"], {"before": None, "after": row, "op": "u"}, row["item"], row["at"])
         self.flush()
 
-    def send_events(self, after=0, until=np.inf, events=LATER):
+    def send_events(self, after=0, until=np.inf, events=LATER, key=None):
+        """With one `key` they come in order, also to a learner that reads each at once."""
         for row in events.filter(pl.col("at").is_between(after, until, "right")).to_dicts():
-            self.send(self.topics.events, row, row["id"], row["at"])
+            self.send(self.topics.events, row, key or row["id"], row["at"])
         self.flush()
 
     def flush(self):
@@ -148,7 +149,7 @@ def test_so_does_a_live_run_that_is_killed_and_no_record_counts_twice(topics, br
     for step, (after, until) in enumerate(itertools.pairwise(edges)):
         topics.send_related(after, until)
         time.sleep(0.3)  # live, an event sees the records that have come
-        topics.send_events(after, until)
+        topics.send_events(after, until, key="one")
         topics.predictions(learner, len(LATER.filter(pl.col("at") <= until)))
         if step == 4:
             learner.kill()
@@ -209,7 +210,7 @@ def test_a_rollback_keeps_the_related_rows_and_their_offsets(topics):
     learner = topics.start("run")
     topics.predictions(learner, len(LATER.filter(pl.col("at") <= START + 3500)))
     submit(VersionStore(topics.model), new_request("rollback", 1))
-    topics.send_events(after=START + 3500)
+    topics.send_events(after=START + 3500, key="one")
     np.testing.assert_allclose(topics.predictions(learner), expected_predictions(), atol=1e-5)
 
 
