@@ -100,10 +100,18 @@ def times(raw: Column, name: str, time_format: str | None, faults: Reasons) -> A
     """The values in seconds since 1970 [n], with NaN for a missing one."""
     if isinstance(raw, Seconds):
         return np.asarray(raw)
-    if isinstance(raw, Coded) and not time_format:
-        with suppress(TypeError, ValueError):
-            return _iso_times(raw.values)[raw.codes]
+    if isinstance(raw, Coded):
+        with suppress(ValueError):
+            return _distinct_times(raw.values, time_format)[raw.codes]
     return np.array(each(lambda value: values.epoch_seconds(value, time_format), raw, name, faults), np.float64)
+
+
+def _distinct_times(distinct: list[Any], time_format: str | None) -> Array:
+    """A column's distinct values in seconds since 1970. Raises `ValueError` if one is no time."""
+    if not time_format:
+        with suppress(TypeError, ValueError, OverflowError):
+            return values.unix_seconds(distinct) if set(map(type, distinct)) == {int} else _iso_times(distinct)
+    return np.array([values.epoch_seconds(value, time_format) for value in distinct], np.float64)
 
 
 def _iso_times(texts: list[Any]) -> Array:

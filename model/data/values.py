@@ -241,6 +241,16 @@ def epoch_seconds(value: Any, time_format: str | None = None) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
+def unix_seconds(counts: list[int]) -> Array:
+    """Whole Unix times in seconds, as `epoch_seconds` reads each. Raises `ValueError` if one is out of range."""
+    seconds = np.array(counts, np.float64)
+    if not (np.abs(seconds) < _MAX_UNIX_TIME).all():
+        raise ValueError
+    while (is_finer := np.abs(seconds) >= _MAX_UNIX_SECONDS).any():
+        seconds[is_finer] /= 1000
+    return seconds
+
+
 def _parse_time(text: str, time_format: str | None) -> datetime | float:
     """A date-time, or for a number its seconds since 1970. ISO 8601 is read whatever the `time_format`."""
     try:

@@ -173,6 +173,13 @@ def test_the_fraud_example_is_as_good_live_as_its_bootstrap_said(broker):
 
 
 @pytest.mark.slow
+def test_the_shop_example_decides_by_its_related_topics(broker):
+    printed = succeeds("bash", "examples/shop.sh", broker.address)
+    assert re.search(r'"decision":true.*"column":"views by customer\+product', printed)
+    assert float(re.findall(r'"auc": ([\d.]+)', printed)[-1]) > 0.8
+
+
+@pytest.mark.slow
 def test_the_click_example_joins_clicks_and_defaults_the_rest(broker):
     counts = {
         name: int(count)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from deepgbm.model.data import columns
 from deepgbm.model.data.reading import category_hashes
 from deepgbm.model.data.schema import RelatedSource, Schema, elements
 from deepgbm.online.records.codecs.formats import Formats
@@ -124,3 +125,11 @@ def test_a_lookup_may_have_a_vector():
     )
     np.testing.assert_array_equal(rows.numbers, np.full((29, 2), 0.5))
     assert reason == "in 'products', field 'emb' is not a vector of 2 numbers: it has 3"
+
+
+@given(st.lists(st.integers(-(10**21), 10**21) | st.sampled_from([1_700_000_000_123, 0.5, None, "soon"]), min_size=1))
+def test_a_scanned_column_of_times_reads_as_its_values_do_one_by_one(raw):
+    faults = {}, {}
+    scanned = columns.times(columns.Coded(raw, np.arange(len(raw))), "at", None, faults[0])
+    np.testing.assert_array_equal(scanned, columns.times(raw, "at", None, faults[1]))
+    assert faults[0] == faults[1]
