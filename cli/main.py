@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from ..bootstrap.settings import ColumnSettings, DeviceSettings, TableSettings
+from ..bootstrap.settings import ColumnSettings, DeviceSettings, RelatedSettings, TableSettings
 from ..learner.settings import ChoiceSettings, JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.given import Given
@@ -53,13 +53,14 @@ def deepgbm() -> None:
 @with_settings(
     OutputSettings,
     ColumnSettings,
+    RelatedSettings,
     TableSettings,
     DeviceSettings,
     ModelSettings,
     TransformSettings,
     hidden=TransformSettings.OF_TOPICS,
-    flag_only=["force"],
-    first=["label", "out", "id", "time", "label_time", "ignore", "replace"],
+    flag_only=["related", "force"],
+    first=["label", "out", "id", "time", "label_time", "related", "ignore", "replace"],
 )
 @deepgbm.command(
     cls=Command, examples=["deepgbm bootstrap orders.parquet --label returned --id order --out orders-model"]
@@ -95,6 +96,7 @@ def predict(directory: str, table: str, settings: Given) -> None:
         BacktestSettings,
         BacktestOutputSettings,
         ColumnSettings,
+        RelatedSettings,
         TableSettings,
         JoinSettings,
         DeviceSettings,
@@ -103,8 +105,8 @@ def predict(directory: str, table: str, settings: Given) -> None:
     ),
     without=NOT_IN_A_BACKTEST,
     hidden=TransformSettings.OF_TOPICS,
-    flag_only=["predictions"],
-    first=["label", "report", "id", "time", "label_time", "block", "ignore"],
+    flag_only=["predictions", "related"],
+    first=["label", "report", "id", "time", "label_time", "related", "block", "ignore"],
 )
 @deepgbm.command(
     cls=Command, examples=["deepgbm backtest orders.parquet --label returned --time placed_at --report report.html"]
@@ -171,6 +173,7 @@ def score(directory: str, settings: Given) -> None:
     ChoiceSettings,
     TransformSettings,
     KafkaSettings,
+    RegistrySettings,
     without=["labels_where"],
     optional=["broker"],
     first=["port", "host", "token", "top", "value", "threshold", "alert_rate", "explain", "broker", "events"],
@@ -355,7 +358,7 @@ def replace(directory: str, new: str, force: bool) -> None:
     "--add",
     multiple=True,
     metavar="NAME:ROLE",
-    help="numeric, categorical, text, list, entity, ignored, or class for a label's new class. "
+    help="numeric, categorical, text, list, vector-LENGTH, entity, ignored, or class for a label's new class. "
     "Without a role, the one that `status` proposes.",
 )
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Both names are then read.")

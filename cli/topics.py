@@ -5,10 +5,12 @@ The table libraries are imported only by the commands that need them, so that `t
 
 import json
 import re
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -20,7 +22,7 @@ from ..model.given import Given
 from ..online.records.codecs.formats import Formats
 from ..online.records.settings import RegistrySettings
 from ..stream.clients import Message, Subscriber
-from ..stream.settings import CaptureSettings, KafkaSettings
+from ..stream.settings import CaptureSettings, KafkaSettings, topics_by_name
 from .display import Display
 from .settings import FeedSettings, TailSettings
 from .unused import refuse_join_flags
@@ -46,6 +48,7 @@ def feed(source: str, settings: Given) -> None:
     refuse_unused_by_table(settings, source)
     if not asked.time:
         settings.refuse_flags(["time_format"], "needs --time, the column that it describes")
+        settings.refuse(["table_times"], "needs --time, the column that holds them")
     if not asked.labels:
         settings.refuse_flags(
             ["label"], "needs --labels, the topic to send the labels to; without it each event has its own"
@@ -55,6 +58,7 @@ def feed(source: str, settings: Given) -> None:
     survey = Survey.of(TableReader(source, TableSettings.among(settings), names), clock)
     if asked.id:
         survey.sample.column(asked.id, "--id")
+    table_times = partial(_record_times, clock=clock) if asked.table_times and clock else None
     if asked.labels and asked.id and clock and asked.label and asked.label_time:
         survey.sample.column(asked.label, "--label")
         times = _reader_of_times(survey.sample, clock, asked.label_time)
@@ -63,12 +67,22 @@ def feed(source: str, settings: Given) -> None:
         sends = labels_apart(survey.in_time_order(), topics, asked.id, (asked.label, asked.label_time), times)
     else:
         topics = (asked.topic,)
-        configs = None
-        sends = whole_rows(survey.in_time_order(), asked.topic, asked.id)
+        configs = _KEEP_FOREVER if table_times else None
+        if table_times:
+            table_times(survey.sample)  # so that bad times are refused before anything is sent
+        sends = whole_rows(survey.in_time_order(), asked.topic, asked.id, table_times)
     with Sender(kafka, topics, configs) as sender, Display() as display:
         for sent in feed(sends, sender, asked.topic, asked.rate):
             display.advance("Events", sent, survey.rows)
     click.echo(f"Sent {survey.rows:,} events to {asked.topic}")
+
+
+def _record_times(piece: "Table", clock: "Clock") -> Array:
+    """When the rows happened, in seconds [n], to be their records' timestamps."""
+    happened = piece.times(clock.column, clock.time_format)
+    if not (happened >= 0).all():
+        raise DeepGBMError(f"to be sent at its own time, every row needs a time since 1970 in {clock.column!r}")
+    return happened
 
 
 def _reader_of_times(sample: "Table", clock: "Clock", label_time: str) -> "Callable[[Table], tuple[Array, Array]]":
@@ -81,9 +95,7 @@ def _reader_of_times(sample: "Table", clock: "Clock", label_time: str) -> "Calla
     label_clock = LabelClock.of(sample, clock, label_time)
 
     def times(piece: "Table") -> tuple[Array, Array]:
-        happened = piece.times(clock.column, clock.time_format)
-        if not (happened >= 0).all():
-            raise DeepGBMError(f"to send labels late, every row needs a time since 1970 in {clock.column!r}")
+        happened = _record_times(piece, clock)
         return happened, label_clock.times(piece, happened)
 
     times(sample)
@@ -103,12 +115,20 @@ def capture_counting(settings: dict[str, Any], display: Display) -> Counter[str]
 
 
 def capture(settings: Given) -> None:
+    from ..stream.capture import related_path
+
     refuse_join_flags(settings, but=["lateness"])
     RegistrySettings.among(settings).refuse_unused(settings)
     with Display() as display:
         counts = capture_counting(settings, display)
     click.echo(f"Wrote {settings['out']}: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
     click.echo("A model that is bootstrapped from it goes on after these records. Give `run` the same topic flags.")
+    asked = CaptureSettings.among(settings)
+    flags = []
+    for name in topics_by_name(asked.related):
+        flags += "--related", f"{name}={related_path(asked.out, name)}"
+    if flags:
+        click.echo(f"Give `bootstrap` the related tables: {shlex.join(flags)}")
 
 
 def tail(settings: Given) -> None:

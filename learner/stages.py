@@ -14,6 +14,7 @@ from .monitoring.unknown_keys import UnknownKeySample
 from .monitoring.uplift import ControlGroupScores
 from .policy.decisions import DecisionPolicy
 from .policy.quantiles import Quantiles
+from .related import Related
 from .safety.guard import Guard
 from .safety.kept_corrections import KeptCorrections
 from .safety.pin import Pin
@@ -27,6 +28,7 @@ from .training.refits import Refits
 from .training.replay_buffer_stage import ReplayBufferStage
 
 STAGES: list[type[Stage]] = [
+    Related,  # first, since its features are columns like any other to the rest
     DriftMonitor,
     RecentScores,
     ShadowSample,

@@ -18,6 +18,7 @@ from ..learner.pipeline import Pipeline, build_pipeline
 from ..learner.policy.decisions import DecisionPolicy
 from ..learner.policy.quantiles import Quantiles
 from ..learner.policy.reasons import Explainer
+from ..learner.related import Related
 from ..learner.settings import ChoiceSettings, PolicySettings
 from ..learner.stage import Context, OperatorStates, Role
 from ..model.arrays import Array, State, nest
@@ -31,6 +32,7 @@ from .records.answers import Answers, Rejected, Request, Source
 from .records.codecs.codec import Fields
 from .records.events import EventDecoder, Events
 from .records.record import Record
+from .records.record_batch import numbers_of
 from .records.router import InputSettings
 
 _ROWS_AT_ONCE = 256  # in one pass of the model. More take more working memory, and fewer more calls
@@ -91,6 +93,18 @@ class Session:
         """The stage that gives quantiles, if the pipeline has it."""
         return self.pipeline.stage(Quantiles)
 
+    @property
+    def related(self) -> Related | None:
+        """The operator that keeps the related sources, if the model has any."""
+        return self.pipeline.stage(Related)
+
+    def take_related(self, name: str, rows: Rows, known: Array, deleted: Array | None = None) -> None:
+        """Take rows of the related source `name`, decoded by its schema. Only events that are known later see them.
+
+        `known` [n] are the records' timestamps, in seconds. `deleted` [n] marks those that take a key out of a lookup.
+        """
+        self.pipeline.needed(Related).take(name, rows, known, deleted)
+
     def use(self, model: Model, version: int, operators: OperatorStates) -> None:
         """Predict from now on with another state of the learner, which has the same schema."""
         self.version = version
@@ -148,11 +162,17 @@ class Session:
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         """Decode, count and answer a batch of a topic's records, which are in time order. `clock` is the time now."""
-        events = self._decoder.decode(records)
+        events = self._timed(self._decoder.decode(records))
         self._count(events)
         self.outcomes["predicted"] += len(events.records)
         predictions, decisions = self.answer_all(self.observe(events.rows, Arrival.EVENT), Arrival.EVENT)
         return self._answers(events, predictions, events.unusable, decisions)
+
+    def _timed(self, events: Events) -> Events:
+        """`events`, whose rows have their records' timestamps if those say which related rows they see."""
+        if self.schema.related:
+            events.rows = events.rows.replace(known=numbers_of(events.records, "timestamp") / 1000)
+        return events
 
     def _count(self, events: Events) -> None:
         """Count the records of a decoded batch that gave no event."""

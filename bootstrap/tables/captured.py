@@ -22,6 +22,7 @@ class Captured(msgspec.Struct, kw_only=True):
     late: bool  # labels were joined, and have their times
     early_labels: list[tuple[Any, Any, float]]  # of events still to come: the id, the label and the time
     derived: Derivations | None = None  # those that were applied to the rows; None if the file does not say
+    is_changelog: bool = False  # of a related topic: it is compacted or has updates or deletes, and so is a lookup
 
     @classmethod
     def in_file(cls, path: Path) -> "Captured | None":

@@ -174,10 +174,14 @@ class TableBuilder:
             early_labels=joined.early if joined else [],
             derived=self._derived,
         )
-        metadata = {METADATA_KEY: msgspec.json.encode(about).decode()}
+        metadata = {METADATA_KEY: msgspec.json.encode(self._described(about)).decode()}
         whole = self._folder / "whole"
         pl.scan_parquet(parts, glob=False).sink_parquet(whole, metadata=metadata, row_group_size=part_rows)
         whole.replace(out)
+
+    def _described(self, about: Captured) -> Captured:
+        """The table's metadata. A subclass may add to it."""
+        return about
 
     def _types_of(self, names: list[str], part_rows: int) -> _Types:
         """The Python types that occur in each of the columns `names`. An integer beyond 64 bits counts as text."""

@@ -81,7 +81,8 @@ class ColumnReader:
         if transform:
             features -= transform.derived_names
         self._sent_features = [self._names.index(name) for name in features]
-        only_hashed = (name for name in schema.categorical if name not in (schema.id, schema.time, schema.position))
+        not_only_hashed = {schema.id, schema.time, schema.position, *schema.related_features}
+        only_hashed = (name for name in schema.categorical if name not in not_only_hashed)
         self._categories = JsonCategories(schema, {name: self._names.index(name) for name in only_hashed})
         self._plan()
 
@@ -108,7 +109,9 @@ class ColumnReader:
         """Prepare the scans for the present places. Those of binary formats are made when they are next needed."""
         is_other = np.arange(self._width) >= self._first_other
         takes_list = is_other.copy()
-        takes_list[[self._names.index(name) for name in self._schema.other.get(LIST, ())]] = True
+        takes_list[[self._names.index(name) for name in (*self._schema.other.get(LIST, ()), *self._schema.vectors)]] = (
+            True
+        )
         for column, places_of_names in self._renamed.items():
             takes_list[places_of_names] = takes_list[column]
         depths = np.zeros(self._width, np.int64)
@@ -130,6 +133,7 @@ class ColumnReader:
         if schema.candidates:
             numbers.update((*choices.NUMBERS, *choices.GROUP_FIELDS, choices.SLOT, choices.INDEX, choices.PROPENSITY))
         texts = {*schema.feature_columns}.difference(schema.numeric) | {schema.id, schema.time, choices.REQUEST_ID}
+        texts.update(schema.join_columns)
         unused = {*schema.ignored, choices.REQUEST}
         least = np.full(self._width, INTRICATE)
         for place, name in enumerate(self._names):

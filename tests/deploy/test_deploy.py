@@ -134,7 +134,8 @@ def test_the_compose_services_run_and_prometheus_answers_every_query(outside, sp
     panels = json.loads((DEPLOY / "grafana/deepgbm.json").read_text())["panels"]
     in_alerts = set(re.findall(r"deepgbm_\w+(?![\w(])", (DEPLOY / "prometheus/alerts.yml").read_text()))
     drawn = [target["expr"].replace("$model_name", outside.topic) for panel in panels for target in panel["targets"]]
-    # This model neither chooses nor gives quantiles. The tests of those read their metrics.
+    # This model has no choices, quantiles or related sources. The tests of those read their metrics.
+    in_alerts.remove("deepgbm_related_state")
     drawn = [query for query in drawn if not query.startswith(("deepgbm_choice_", "deepgbm_quantile_"))]
     for query in ["sum(up) == 3", *drawn, *in_alerts]:
         prometheus.wait_for(lambda query=query: has_data(query), query)
@@ -176,6 +177,13 @@ def test_the_fraud_example_is_as_good_live_as_its_bootstrap_said(broker):
     assert re.search(r"^terminal +1d, 7d, 30d +amount$", printed, re.MULTILINE)
     assert live["joined"] > 30_000 and live["pr_auc"] > 0.5
     assert float(re.findall(r"^pr_auc .* (\S+)$", printed, re.MULTILINE)[0]) == pytest.approx(live["pr_auc"], abs=0.15)
+
+
+@pytest.mark.slow
+def test_the_shop_example_decides_by_its_related_topics(broker):
+    printed = succeeds("bash", "examples/shop.sh", broker.address)
+    assert re.search(r'"decision":true.*"column":"views by customer\+product', printed)
+    assert float(re.findall(r'"auc": ([\d.]+)', printed)[-1]) > 0.8
 
 
 @pytest.mark.slow
