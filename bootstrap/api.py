@@ -43,7 +43,7 @@ def bootstrap(table: TableSource, *, label: str, out: str | os.PathLike[str], **
     """Train a model on `table` and save it as version 1 in the directory `out`.
 
     `table` is a path, a polars or pandas frame, a list of dictionaries or a dictionary of columns. `settings` are the
-    flags of `deepgbm bootstrap`, with underscores: `time="ts"`, `ignore=["email"]`, `seed=3`, `related={"clicks": frame}`.
+    flags of `deepgbm bootstrap`, with underscores: `time="ts"`, `ignore=["email"]`, `related={"clicks": frame}`.
     """
     Settings.refuse_unknown(settings, *SETTINGS)
     refuse_unused_by_training(Given(settings), table)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from ..bootstrap.settings import ColumnSettings, DeviceSettings, RelatedSettings, TableSettings
+from ..bootstrap.settings import ColumnSettings, DeviceSettings, RelatedSettings, RelatedTables, TableSettings
 from ..learner.settings import ChoiceSettings, JoinSettings, LearnerSettings, PolicySettings
 from ..model.errors import DeepGBMError
 from ..model.given import Given
@@ -74,11 +74,12 @@ def bootstrap(table: str, settings: Given) -> None:
 
 @with_settings(
     PredictSettings,
+    RelatedTables,
     TableSettings,
     TransformSettings,
     hidden=TransformSettings.OF_TOPICS,
-    flag_only=["explain"],
-    first=["version", "explain", "quantiles"],
+    flag_only=["explain", "related"],
+    first=["version", "explain", "quantiles", "related"],
 )
 @deepgbm.command(cls=Command, examples=["deepgbm predict orders-model new-orders.csv > predictions.csv"])
 @click.argument("directory")
@@ -343,12 +344,16 @@ _add_operation("resume", "Learn again after a pause.")
     "Without a role, the one that `status` proposes.",
 )
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Both names are then read.")
-@click.option("--drop", multiple=True, metavar="NAME", help="It is then ignored.")
-def columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop: tuple[str, ...]) -> None:
+@click.option("--drop", multiple=True, metavar="NAME", help="It is then ignored. It may be a related table.")
+@click.option("--related", multiple=True, metavar="NAME=TABLE", help="A related table to add, with its rows so far.")
+@click.option("--related-key", multiple=True, metavar="NAME=COLUMN", help="Its keys, as for `bootstrap`.")
+def columns(
+    directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop: tuple[str, ...], **related: tuple[str, ...]
+) -> None:
     """Change the columns of the model in DIRECTORY, and keep what it has learned. Each flag is repeatable."""
     from .operate import change_columns
 
-    change_columns(directory, add, rename, drop)
+    change_columns(directory, add, rename, drop, related)
 
 
 @deepgbm.command(cls=Command, examples=["deepgbm demo"])

@@ -7,10 +7,11 @@ import click
 import polars as pl
 
 from ..bootstrap.report import POSITIVES_TO_RELY_ON, Report
-from ..bootstrap.settings import TableSettings
+from ..bootstrap.settings import RelatedTables, TableSettings
 from ..bootstrap.tables.source import DerivedSource
 from ..bootstrap.unused import refuse_unused_by_table, refuse_unused_by_training
 from ..model.data.schema import Schema
+from ..model.errors import DeepGBMError
 from ..model.given import Given
 from ..model.losses import loss_of
 from ..online.predictor import Predictor, predict_pieces, schema_of
@@ -46,6 +47,7 @@ def _replace_model(table: str, store: VersionStore, directory: str, settings: Gi
     from ..online.evaluation.replacement import doubt_replacement, what_is_lost
 
     old_schema = store.latest_model().header.origin.schema
+    _refuse_lost_sources(old_schema, settings, directory)
     values = _same_meaning(old_schema, settings) | settings
     with Display() as display:
         trained, is_first_worker = train_on_table(table, values, display, old_schema)
@@ -56,6 +58,16 @@ def _replace_model(table: str, store: VersionStore, directory: str, settings: Gi
     click.echo(printable(doubt_replacement(old, trained, table, values)))
     click.echo(what_is_lost(old))
     operate(directory, "bootstrap", enclosed=trained.first_version())
+
+
+def _refuse_lost_sources(old: Schema, settings: Given, directory: str) -> None:
+    """Refuse to replace a model by one without its related tables, which would be far worse for a forgotten flag."""
+    given = dict(RelatedTables.among(settings).related)
+    for name in (source.name for source in old.related if source.name not in given):
+        raise DeepGBMError(
+            f"the model uses the related table {name!r}; give --related {name}=TABLE, "
+            f"or first take it out with `deepgbm columns {directory} --drop {name}`"
+        )
 
 
 def _same_meaning(old: Schema, settings: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +117,8 @@ def predict(directory: str, table: str, settings: Given) -> None:
     refuse_unused_by_table(settings, table)
     refuse_shaping(settings, table)
     source = DerivedSource(table, derivations_for(schema, settings), schema.renamed_columns)
-    frames = predict_pieces(predictor, source, TableSettings.among(settings), asked.explain, asked.quantiles)
+    related = RelatedTables.among(settings)
+    frames = predict_pieces(predictor, source, TableSettings.among(settings), asked.explain, asked.quantiles, related)
     for number, frame in enumerate(frames):
         write_csv(frame, sys.stdout.buffer, header=number == 0)
 

@@ -7,6 +7,7 @@ from ..model.errors import DeepGBMError
 from ..online.column_request import column_change
 from ..online.requests import submit
 from ..store.directory import VersionStore
+from ..store.models import model_of
 from ..store.requests import Action, Subject, new_request
 from .display import print_table
 
@@ -29,7 +30,13 @@ def operate(directory: str, action: Action, version: int = 0, enclosed: Subject 
     click.echo(f"Saved version {header.version} in {directory}: {_RESULTS[action].format(version)}")
 
 
-def change_columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...], drop: tuple[str, ...]) -> None:
+def change_columns(
+    directory: str,
+    add: tuple[str, ...],
+    rename: tuple[str, ...],
+    drop: tuple[str, ...],
+    related: dict[str, tuple[str, ...]],
+) -> None:
     """Carry out the flags of `deepgbm columns`, and print what became of each column."""
     renames = []
     for text in rename:
@@ -38,9 +45,11 @@ def change_columns(directory: str, add: tuple[str, ...], rename: tuple[str, ...]
             raise DeepGBMError(f"--rename takes OLD=NEW, and not {text!r}")
         renames.append((old, new))
     store = VersionStore(directory)
-    change = column_change(add, renames, drop, store.latest_model().header.origin.schema, latest_progress(store))
+    change = column_change(add, renames, drop, related, model_of(store.latest_model()), latest_progress(store))
     operate(directory, "columns", enclosed=change)
     rows = [(new, f"was {old}, which is still read") for old, new in change.rename]
     rows += [(name, "dropped") for name in drop]
     rows += [(name, f"added as {role}") for name, role in change.add]
+    for source in change.related:
+        rows += [(feature.name, f"added from {source.name}") for feature in source.features]
     print_table(rows)

@@ -41,6 +41,7 @@ def _sections(status: dict[str, Any]) -> dict[str, list[str]]:
     commonest_first = sorted(status["dead_letters"].items(), key=lambda pair: -pair[1])
     sections = {title: [status[name]["text"]] for name, title in _TITLES.items() if name in status}
     sections["Learners"] = [learner["text"] for learner in status.get("learners", ())]
+    sections["Related"] = [source["text"] for source in status.get("related", ())]
     sections["Changed"] = list(map(_change_line, ongoing)) or ["nothing"]
     sections["Earlier"] = list(map(_change_line, ended[-_SHOWN_ENDED:]))
     sections["Unknown keys"] = [key["text"] for key in status["unknown_keys"]]

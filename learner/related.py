@@ -13,6 +13,7 @@ from ..model.changes import Touched
 from ..model.data.column_change import as_first_named
 from ..model.data.schema import Rows, Schema
 from ..model.features.layout import Layout
+from ..model.logged import LoggedPredictions
 from ..store.version import Version
 from .feature_operator import FeatureOperator
 from .stage import Context, Role
@@ -75,6 +76,11 @@ class Related(FeatureOperator["RelatedFeatures"]):
             self._own[name] = state
             self._mixed = None
 
+    def drop_own(self) -> None:
+        """Have a scorer read every source from the learner's copy again."""
+        self._own = {}
+        self._mixed = None
+
     def take(self, name: str, rows: Rows, known: Array, deleted: Array | None = None) -> None:
         """Queue a topic's rows for the events that are known later. Of too long a queue, the oldest count at once."""
         self.writable(name).add(rows, known, deleted)
@@ -91,6 +97,8 @@ class Related(FeatureOperator["RelatedFeatures"]):
         return self.current.look_up(rows)
 
     def count(self, rows: Rows) -> Rows:
+        if isinstance(rows, LoggedPredictions):  # another learner has given them their features
+            return rows
         return self.features.observe(rows)
 
     def count_apart(self, rows: Rows) -> Rows:

@@ -6,14 +6,14 @@ It writes the model directory only when it is saved, and only if no learner or o
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from ..bootstrap.encoding import blocks
-from ..bootstrap.settings import TableSettings
+from ..bootstrap.settings import RelatedTables, TableSettings
 from ..bootstrap.tables.objects import raw_values
 from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
@@ -46,6 +46,9 @@ from .predictor import contribution_frame, prediction_frame
 from .records.events import EventDecoder
 from .requests import submit
 from .resume import open_session
+
+if TYPE_CHECKING:
+    from .related_tables import FreshRows
 
 _LEASE_SECONDS = 10.0  # a notebook that dies while it saves keeps a learner out for this long
 _LONGEST_BLOCK_ROWS = 65_536  # that are given to the session at once, which bounds the working memory
@@ -91,6 +94,8 @@ class OnlineModel:
         self._session = open_session(self._store, saved, options)
         self._rows_taken = 0  # by `learn`
         self._rows_saved = 0
+        self._has_unsaved_related = False
+        self._fresh_rows = self._fresh() if self._session.related else None
         self._predicted: Rows | None = None  # by the latest `predict`, until the next `learn`
         self._explainer: Explainer | None = None
         self._request_decoder: EventDecoder | None = None
@@ -101,11 +106,32 @@ class OnlineModel:
         """The version that was loaded or last saved."""
         return self._header.version
 
+    def _fresh(self) -> "FreshRows":
+        from .related_tables import FreshRows  # a model without related sources loads none of their code
+
+        return FreshRows(self._session.schema, self._session.related, is_kept=True)
+
+    def add_related(self, related: Mapping[str, Any]) -> None:
+        """Take fresh rows of the related tables, by name: `{"clicks": frame}`. `save` keeps them.
+
+        An event sees only those from before its own time, so they may be given well ahead.
+        """
+        fresh = self._fresh_rows or self._fresh()
+        fresh.add(RelatedTables.parse({"related": related}).related, TableSettings())
+        self._has_unsaved_related = True
+
+    def _decoded(self, table: Table, *, labelled: bool) -> Rows:
+        """The table's rows. They are refused if a related table that the model needs for them was never given."""
+        rows = table.rows(self._session.schema, labelled=labelled)
+        if self._fresh_rows:
+            self._fresh_rows.require_for(rows.times)
+        return rows
+
     def predict(self, rows: Any, *, explain: bool = False) -> Any:
         """Predict without learning. `explain` adds `base` and `contribution_<column>`."""
         session = self._session
         table = self._table(rows)
-        self._predicted = decoded = table.rows(session.schema, labelled=False)
+        self._predicted = decoded = self._decoded(table, labelled=False)
         with one_blas_thread():
             answer = session.answer(session.observe(decoded, Arrival.QUESTION), Arrival.QUESTION)
             frame = prediction_frame(session.schema, table, answer.predictions, by_level(answer.quantiles))
@@ -174,7 +200,7 @@ class OnlineModel:
         table.require(schema.label)
         if not len(table):
             return self.predict(rows)
-        decoded = table.rows(schema)
+        decoded = self._decoded(table, labelled=True)
         as_block = len(table) > 1 and self._was_predicted(decoded)
         order = self._learning_order(table, as_block)
         take = session.take_block if as_block else session.take_rows
@@ -239,19 +265,29 @@ class OnlineModel:
         self._header = written.header
         self._newest = written.header.version
         self._rows_saved = self._rows_taken
+        self._has_unsaved_related = False
         return self.version
 
     def change_columns(
-        self, add: Iterable[str] = (), rename: Mapping[str, str] | None = None, drop: Iterable[str] = ()
+        self,
+        add: Iterable[str] = (),
+        rename: Mapping[str, str] | None = None,
+        drop: Iterable[str] = (),
+        related: Mapping[str, Any] | None = None,
+        related_key: Mapping[str, Any] | None = None,
     ) -> int:
         """Do what `deepgbm columns` does: `add=["coupon:categorical"], rename={"price": "amount"}, drop=["fax"]`.
 
+        `related` and `related_key` add related tables, and are as for `bootstrap`.
         What was learned here is saved first. Returns the number of the new version, with which this model goes on.
         """
         schema = self._session.schema
-        change = column_change(_listed(add), (rename or {}).items(), _listed(drop), schema, self._session.progress)
+        session = self._session
+        tables = {"related": related or {}, "related_key": related_key or {}}
+        renames = (rename or {}).items()
+        change = column_change(_listed(add), renames, _listed(drop), tables, session.model, session.progress)
         dropped_and_added(renamed(schema, change), change, 1)  # a trial, so that a refusal saves nothing
-        if self._rows_taken > self._rows_saved:
+        if self._rows_taken > self._rows_saved or self._has_unsaved_related:
             self.save()
         if submit(self._store, new_request("columns"), change).reason == "refused":
             raise DeepGBMError("the learner refused the change; its log says why")

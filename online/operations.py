@@ -11,6 +11,7 @@ that it was logged with.
 """
 
 import copy
+import io
 
 import numpy as np
 from msgspec.structs import replace
@@ -106,6 +107,8 @@ def _with_columns(current: Version, change: ColumnChange) -> Version:
     changed = carried_version(current, schema, refit=True)
     guard_description, guard_arrays = guard_with_columns(current, schema)
     arrays = without(changed.arrays, Guard.name) | nest(guard=guard_arrays)
+    if change.related:
+        arrays |= nest(related=dict(np.load(io.BytesIO(change.related_state), allow_pickle=False)))
     model = _model_in(changed)
     for name in ("pending", "awaited"):
         arrays = _predicted_anew(arrays, name, old_schema, model)

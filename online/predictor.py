@@ -9,13 +9,14 @@ have added their features, such as counts of a customer's past: an event then st
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
-from ..bootstrap.settings import TableSettings
+from ..bootstrap.settings import RelatedTables, TableSettings
 from ..bootstrap.tables.source import TableReader, TableSource, read_table
 from ..bootstrap.tables.survey import Clock, Survey
 from ..bootstrap.tables.table import Table
@@ -34,6 +35,9 @@ from ..store.directory import VersionStore
 from ..store.models import model_of
 from .session import Session
 
+if TYPE_CHECKING:
+    from .related_tables import FreshRows
+
 
 class Predictor:
     """A version of the model in `directory`, by default the latest readable one. It does not learn."""
@@ -49,7 +53,13 @@ class Predictor:
         self._quantile_session: Session | None = None  # for the levels that were last asked for
 
     def predict(
-        self, table: TableSource, *, explain: bool = False, quantiles: Sequence[float] = (), **settings: Any
+        self,
+        table: TableSource,
+        *,
+        explain: bool = False,
+        quantiles: Sequence[float] = (),
+        related: Mapping[str, Any] | None = None,
+        **settings: Any,
     ) -> pl.DataFrame:
         """Predict each row of `table`, in its order. `settings` are `separator` and the like.
 
@@ -59,13 +69,17 @@ class Predictor:
 
         `explain` adds `base` and `contribution_<column>`, which add up to the log odds, the value or its logarithm.
         `quantiles`, such as `[0.1, 0.9]`, adds the columns `quantile_0.1` and `quantile_0.9` to a regression's.
+        `related` has fresh rows of the related tables by name, as `{"clicks": frame}`. They count for this call only.
         """
-        given = Given(settings)
+        tables = RelatedTables.parse({"related": related or {}})
+        given = Given(settings | ({"related": related} if related else {}))
         given.refuse(["memory_rows"], "is for `deepgbm predict`, as this holds the whole table; leave it out")
         refuse_unused_by_table(given, table)
         session = self._session_for(QuantileSettings.parse({"quantiles": quantiles}).quantiles)
-        whole_table = read_table(table, TableSettings.parse(settings), session.schema.columns)
-        return self._predict(session, whole_table, explain)
+        reading = TableSettings.parse(settings)
+        whole_table = read_table(table, reading, session.schema.columns)
+        with _given(session, tables, reading) as fresh:
+            return self._predict(session, whole_table, explain, fresh)
 
     def _session_for(self, levels: tuple[float, ...]) -> Session:
         """A session that gives the quantiles of these levels. Fitting those takes a while, so the latest is kept."""
@@ -85,14 +99,17 @@ class Predictor:
     def _explainer(self) -> Explainer:
         return Explainer(self._session.schema)
 
-    def _predict(self, session: Session, table: Table, explain: bool) -> pl.DataFrame:
+    def _predict(self, session: Session, table: Table, explain: bool, fresh: "FreshRows | None") -> pl.DataFrame:
         """The frame of results for a table that is in memory. A sparse table's unknown columns get a warning."""
         schema = session.schema
         if table.sparse:  # in any other table, a misspelt column is a missing one, which is an error
             known = schema.columns.union(*schema.former_names.values())
             self._unknown.note([name for name in table.frame.columns if name not in known])
         table = table.with_present_names(schema)  # the id may be derived
-        rows = session.observe(table.rows(schema, labelled=False), Arrival.QUESTION)
+        rows = table.rows(schema, labelled=False)
+        if fresh:
+            fresh.require_for(rows.times)
+        rows = session.observe(rows, Arrival.QUESTION)
         return self._frame(session, table, self._figures(session, rows, explain), explain)
 
     def _figure_count(self, session: Session, explain: bool) -> int:
@@ -124,6 +141,23 @@ class Predictor:
         return frame.hstack(contribution_frame(self._explainer, model, contributions, predictions))
 
 
+@contextmanager
+def _given(session: Session, tables: RelatedTables, settings: TableSettings) -> Iterator["FreshRows | None"]:
+    """Within the block, the session's related sources have the rows of these `tables` too."""
+    if not (session.related or tables.related):
+        yield None
+        return
+    from .related_tables import FreshRows  # a model without related sources loads none of their code
+
+    fresh = FreshRows(session.schema, session.related, is_kept=False)
+    try:
+        fresh.add(tables.related, settings)
+        yield fresh
+    finally:
+        if session.related:
+            session.related.drop_own()
+
+
 def _levels_of(session: Session) -> tuple[float, ...]:
     """The quantile levels that the session gives."""
     return session.pipeline.context.policy.quantiles
@@ -149,6 +183,7 @@ def predict_pieces(
     settings: TableSettings,
     explain: bool = False,
     levels: tuple[float, ...] = (),
+    related: RelatedTables | None = None,
 ) -> Iterator[pl.DataFrame]:
     """Predict a table of any length in bounded memory, and yield the frames of results in the table's order.
 
@@ -162,13 +197,16 @@ def predict_pieces(
     if order_matters and schema.time:
         clock = Clock(schema.time, "the model", schema.time_format or "seconds")
     survey = Survey.of(reader, clock)
-    if survey.is_whole:
-        yield predictor._predict(session, survey.sample, explain)
-    elif order_matters:
-        yield from _predict_in_time_order(predictor, session, reader, survey, explain)
-    else:
-        for piece in survey.in_time_order():
-            yield predictor._predict(session, piece, explain)
+    with _given(session, related or RelatedTables(), settings) as fresh:
+        if survey.is_whole:
+            yield predictor._predict(session, survey.sample, explain, fresh)
+        elif order_matters:
+            if fresh and clock:
+                fresh.require_for(survey.sample.times(clock.column, clock.time_format))  # the sample has the latest row
+            yield from _predict_in_time_order(predictor, session, reader, survey, explain)
+        else:
+            for piece in survey.in_time_order():
+                yield predictor._predict(session, piece, explain, fresh)
 
 
 def _predict_in_time_order(

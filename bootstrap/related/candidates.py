@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ...model.arrays import Array
 from ...model.data.aggregates import Aggregate, RelatedFeature
 from ...model.features.entities.activity_rows import SPANS
 from ...model.features.entities.names import span_name
@@ -33,6 +35,13 @@ _SAMPLE_ROWS = 200_000  # the latest, which show its gaps and which of its keys 
 _NEW_KEYS_RATIO = 1.02  # a pair must have so many times the values of each of its columns, or it is that column again
 
 
+class _Loan(NamedTuple):
+    """A lookup's feature that an activity's rows can have too."""
+
+    name: str
+    by: str  # the key that looks it up
+
+
 def candidates(table: RelatedTable, lookups: Sequence[RelatedTable], until: float, cap: int) -> list[Aggregate]:
     """All that is worth trying for `table`, by its rows before the time `until`. `lookups` are the earlier tables'."""
     source = table.source
@@ -52,13 +61,16 @@ def candidates(table: RelatedTable, lookups: Sequence[RelatedTable], until: floa
     places = {ours: source.schema.categorical.index(theirs) for ours, theirs in source.keys.items()}
     hashes = {ours: table.rows.categories[recent, place] for ours, place in places.items()}
     if not source.is_static:
-        scales = _half_lives(table.rows.times[recent], list(hashes.values()), until - np.nanmin(table.rows.times))
+        times = table.rows.times[recent]
+        scales = _half_lives(times, list(hashes.values()), times[-1] - np.nanmin(table.rows.times))
 
     borrowed_categories, borrowed_numbers = ([], []) if source.is_lookup else _borrowed(table, lookups)
     for key in _keys(hashes, borrowed_categories):
         subject = f"{source.name} by {'+'.join(key)}"
+        # Such as the mean price of what a customer has viewed. By the product itself, it would be the price again.
+        averaged = [loan.name for loan in borrowed_numbers if loan.by not in key and len(key) == 1 and key[0] in hashes]
         for half_lives in scales:
-            features = list(_sums(table, borrowed_numbers, subject, half_lives))
+            features = list(_sums(table, averaged, subject, half_lives))
             if half_lives and half_lives == scales[-1]:
                 features += _latest(table, subject, is_looked_up=source.is_lookup and set(key) == source.keys.keys())
             aggregates.append(Aggregate(key=key, half_lives=half_lives, cap=cap, features=tuple(features)))
@@ -76,7 +88,7 @@ def _looked_up(table: RelatedTable) -> Iterator[RelatedFeature]:
             )
 
 
-def _half_lives(times: np.ndarray, key_columns: list[np.ndarray], whole_span: float) -> list[tuple[int, ...]]:
+def _half_lives(times: Array, key_columns: list[Array], whole_span: float) -> list[tuple[int, ...]]:
     """Round half-lives in seconds, in threes, from a busy key's gaps up to a good part of the `whole_span`."""
     longest = max(_LONGEST_SHARE * whole_span, 1.0)
     shortest = longest
@@ -98,30 +110,31 @@ def _half_lives(times: np.ndarray, key_columns: list[np.ndarray], whole_span: fl
     return [tuple(seconds[:SPANS]), tuple(seconds[SPANS:])]
 
 
-def _borrowed(table: RelatedTable, lookups: Sequence[RelatedTable]) -> tuple[list[str], list[str]]:
-    """The categories and the numbers that the table's rows can look up by their own keys, as features' names.
-
-    Only a lookup of what the rows are about is asked, such as the product of a view. So there must be another key.
-    """
-    categories = []
-    numbers = []
+def _borrowed(table: RelatedTable, lookups: Sequence[RelatedTable]) -> tuple[list[_Loan], list[_Loan]]:
+    """The categories, most varied first, and the numbers that the table's rows can look up by one of their own keys."""
     keys = table.source.keys
+    value_counts = {}
+    numbers = []
     for lookup in lookups:
         schema = lookup.source.schema
-        if lookup.source.keys.keys() < keys.keys():
-            for column, name in lookup.looked_up.items():
-                if column in schema.categorical and name not in keys:
-                    categories.append(
-                        (-len(np.unique(lookup.rows.categories[:, schema.categorical.index(column)])), name)
-                    )
-                elif column in schema.numeric and column not in schema.reading.days and lookup.source.is_static:
-                    numbers.append(name)
-    most_varied = [name for _, name in sorted(categories)]
-    return most_varied[:_TRIED_BORROWED], numbers[:_TRIED_BORROWED]
+        by, *further_keys = lookup.source.keys
+        if further_keys or by not in keys:
+            continue
+        for column, name in lookup.looked_up.items():
+            if column in schema.categorical and name not in keys:
+                hashes = lookup.rows.categories[:, schema.categorical.index(column)]
+                value_counts[_Loan(name, by)] = len(np.unique(hashes))
+            elif column in schema.numeric and column not in schema.reading.days:
+                numbers.append(_Loan(name, by))
+    categories = sorted(value_counts, key=lambda loan: -value_counts[loan])
+    return categories[:_TRIED_BORROWED], numbers[:_TRIED_BORROWED]
 
 
-def _keys(hashes: dict[str, np.ndarray], borrowed: list[str]) -> list[tuple[str, ...]]:
-    """The keys to try: each column, all together, the pairs that are more than one of their columns, and the borrowed."""
+def _keys(hashes: dict[str, Array], borrowed: list[_Loan]) -> list[tuple[str, ...]]:
+    """The keys to try: each column, those pairs and all together that say more than their parts, and the borrowed.
+
+    A borrowed category is paired with the most varied other column, as a product's brand is with the customer.
+    """
 
     def value_count(key: Sequence[str]) -> int:
         return len(np.unique(sum(hashes[name] * np.uint64(2 * place + 1) for place, name in enumerate(key))))
@@ -129,10 +142,13 @@ def _keys(hashes: dict[str, np.ndarray], borrowed: list[str]) -> list[tuple[str,
     def is_new(key: Sequence[str]) -> bool:
         return value_count(key) >= _NEW_KEYS_RATIO * max(map(value_count, itertools.combinations(key, len(key) - 1)))
 
-    singles = [(name,) for name in hashes]
+    singles = sorted(((name,) for name in hashes), key=value_count, reverse=True)
     together = [*itertools.combinations(hashes, 2), *([tuple(hashes)] if len(hashes) > 2 else [])]
-    with_borrowed = [(own, name) for name in borrowed for own in hashes]
-    return [*singles, *filter(is_new, together), *((name,) for name in borrowed), *with_borrowed][:_TRIED_KEYS]
+    with_borrowed = []
+    for loan in borrowed:
+        others = [key for key in singles if key != (loan.by,)]
+        with_borrowed += [(*key, loan.name) for key in others[:1]] + [(loan.name,)]
+    return [*singles, *filter(is_new, together), *with_borrowed][:_TRIED_KEYS]
 
 
 def _sums(

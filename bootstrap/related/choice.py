@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from ...model.data import columns
 from ...model.data.reading import category_hashes
 from ...model.data.schema import RelatedSource, Rows, Schema
-from ...model.errors import DeepGBMError
 from ...model.features.related.related_features import RelatedFeatures
 from ...model.settings import ModelSettings
 from ...model.task import Task
@@ -21,8 +20,9 @@ from ..tables.objects import raw_values
 from ..tables.table import Table
 from .candidates import candidates
 from .declaring import features_of, widened, with_features, without_unused_columns
+from .keys import OurColumn
 from .search import Search, sample_of
-from .tables import RelatedTable, naming, read_tables
+from .tables import RelatedTable, read_tables
 
 log = logging.getLogger(__name__)
 _FEWEST_ROWS = 20  # with labels. With fewer there is no model either, and training says so
@@ -35,15 +35,11 @@ class RelatedChoice:
         self._settings = ModelSettings.among(values)
         clock = schema.time or options.event_time
         not_keys = {schema.label, clock, options.label_time, schema.weight, schema.baseline, schema.exposure}
-        possible_keys = {column.name: column for column in events.frame if column.name not in not_keys}
+        ours = {column.name: OurColumn(column.name, column) for column in events.frame if column.name not in not_keys}
         related = RelatedSettings.among(values)
-        self._tables = read_tables(related, TableSettings.among(values), schema, possible_keys, clock)
-        for table in self._tables:
-            refuse_too_many_keys(table, self._settings.max_keys)
+        self._tables = read_tables(related, TableSettings.among(values), schema, ours, clock, self._settings.max_keys)
         keys = (name for table in self._tables for name in table.source.keys)
-        self._key_columns = [
-            name for name in dict.fromkeys(keys) if name in possible_keys and name not in schema.categorical
-        ]
+        self._key_columns = [name for name in dict.fromkeys(keys) if name in ours and name not in schema.categorical]
 
     def with_keys(self, rows: Rows, piece: Table) -> Rows:
         """The `rows` of `piece`, with those of their possible keys that are no categories."""
@@ -96,18 +92,6 @@ class RelatedChoice:
     def observed(self, rows: Rows, schema: Schema, features: RelatedFeatures) -> Rows:
         """Rows from `with_keys`, with their related features. They keep their times, for the entities."""
         return features.observe(self.widened(rows, schema)).replace(times=rows.times)
-
-
-def refuse_too_many_keys(table: RelatedTable, cap: int) -> None:
-    """Refuse a lookup that would lose keys, since nothing brings those back."""
-    source = table.source
-    if not source.is_lookup or len(table.rows) <= cap:
-        return
-    places = [source.schema.categorical.index(theirs) for theirs in source.keys.values()]
-    key_count = len(np.unique(table.rows.categories[:, places].sum(axis=1)))
-    if key_count > cap:
-        with naming(source.name):
-            raise DeepGBMError(f"it has {key_count:,} keys, and a model keeps {cap:,}; raise --max-keys")
 
 
 def _warn_of_unused(table: RelatedTable, until: float) -> None:

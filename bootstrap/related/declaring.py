@@ -14,7 +14,7 @@ from .tables import RelatedTable
 
 
 def with_features(schema: Schema, offered: Sequence[RelatedSource], names: Collection[str]) -> Schema:
-    """`schema` with the features of the `offered` sources that have these `names`, and the lookups that they rest on."""
+    """`schema` with the features of the `offered` sources that have these `names`, and the lookups that they need."""
     wanted = set(names)
     sources = []
     for source in reversed(offered):  # so that a lookup comes after all that may need it

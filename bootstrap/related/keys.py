@@ -6,7 +6,7 @@ Errors do not name the table: the caller does.
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -31,6 +31,7 @@ _COVERED_SHARE = 0.9  # of the events' keys, which a table of customers has, and
 class OurColumn(NamedTuple):
     name: str  # as the model knows it
     cells: pl.Series  # of the events, or of the lookup that gives it
+    knows_any: Callable[[pl.Series], bool] | None = None  # in place of cells: whether it has had one of these values
 
 
 class Join(NamedTuple):
@@ -90,6 +91,8 @@ def join_of(
     for theirs, our_name in pairs:
         our_values = _spelt(ours[our_name].cells).drop_nulls().unique(maintain_order=True).head(_COMPARED_VALUES)
         coverage[theirs] = _coverage(spelt[theirs], our_values)
+        if knows_any := ours[our_name].knows_any:
+            coverage[theirs] = float(knows_any(spelt[theirs].drop_nulls().unique()))
         if not coverage[theirs]:
             refusals.append(_never_matches(name, spelt[theirs], our_values))
     matching = [pair for pair in pairs if coverage[pair[0]]][:_MOST_KEY_COLUMNS]
@@ -106,8 +109,6 @@ def join_of(
         if is_lookup and not given:
             identifying = _fewest_that_identify(frame)
             matching = [pair for pair in matching if pair[0] in identifying]
-    if is_lookup:
-        _refuse_repeats(table, frame.select(theirs for theirs, _ in matching), time, name)
     return Join({ours[our_name].name: theirs for theirs, our_name in matching}, is_lookup)
 
 
@@ -164,10 +165,10 @@ def _lost_zeros(*sides: pl.Series) -> bool:
 def _never_matches(name: str, theirs: pl.Series, our_values: pl.Series) -> str:
     def example(column: pl.Series) -> str:
         present = column.drop_nulls()
-        return f"such as {values.shown(present[0])}" if len(present) else "which is empty"
+        return f", such as {values.shown(present[0])}" if len(present) else ""
 
     return (
-        f"its key {theirs.name!r}, {example(theirs)}, never matches the events' {our_values.name!r}, "
+        f"its key {theirs.name!r}{example(theirs)}, never matches the events' {our_values.name!r}"
         f"{example(our_values)}; spell them alike, or name another key with --related-key {name}=THEIRS:OURS"
     )
 
@@ -200,8 +201,9 @@ def _fewest_that_identify(keys: pl.DataFrame) -> Sequence[str]:
     return next(subset for subset in subsets if keys.n_unique(list(subset)) == distinct)
 
 
-def _refuse_repeats(table: Table, keys: pl.DataFrame, time: str | None, name: str) -> None:
-    """Refuse a lookup with two rows for one key and time."""
+def refuse_repeats(name: str, table: Table, key: list[str], time: str | None) -> None:
+    """Refuse a lookup with two rows for one value of its `key` and one time."""
+    keys = pl.DataFrame([_spelt(table.column(column)) for column in key])
     has_key = keys.select(pl.all_horizontal(pl.all().is_not_null())).to_series()
     identities = keys.with_columns(table.column(time).alias("\0time")) if time else keys
     repeated = identities.is_duplicated() & has_key
@@ -209,12 +211,12 @@ def _refuse_repeats(table: Table, keys: pl.DataFrame, time: str | None, name: st
         return
     first = repeated.arg_true()[0]
     same = (identities.hash_rows() == identities.hash_rows()[first]).arg_true()
-    key = " and ".join(f"{column.name} {values.shown(column[first])}" for column in keys)
+    shown = " and ".join(f"{column.name} {values.shown(column[first])}" for column in keys)
     if time:
-        problem = f"{key} at one time; keep one of them"
+        problem = f"{shown} at one time; keep one of them"
     else:
         problem = (
-            f"{key}; keep one of them. If its rows change or add up over time, give it the events' --time column; "
+            f"{shown}; keep one of them. If its rows change or add up over time, give it the events' --time column; "
             f"if the key has more columns, name them with --related-key {name}=COLUMN,COLUMN"
         )
     raise DeepGBMError(f"it is a lookup, and its rows {same[0] + 1:,} and {same[1] + 1:,} both have {problem}")

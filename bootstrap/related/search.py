@@ -9,6 +9,7 @@ The trees see a bounded sample of the events, and a related row is counted once 
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -29,18 +30,29 @@ from ..encoding import block_size, blocks, encode
 from ..replay import replay
 from ..report import Observer
 
+_STEP = "Related features"
+_PLACE_IN_LIST = re.compile(r"\[\d+]")
 _LATEST_ROWS = 200_000  # labelled ones, from which the sample is drawn
 _SAMPLE_ROWS = 40_000  # more would tell smaller gains from chance, and slow the bootstrap
 _BATCH = 400  # candidates that are screened together, which bounds the memory
 _SCREENED = 120  # candidates that are judged on held-out rows
 _FOLDS = 4
-_ROUNDS = 60  # of the trial trees: enough to get past the few strongest features
-_MOST_FEATURES = 40  # beside those that are looked up. Each costs CPU for every event, in every part of the model
+_MOST_FEATURES = 40  # each costs CPU for every event, in every part of the model
 _KEPT_SHARE = 0.6  # of the candidates, from one judging to the next, so that near copies can take over from each other
 _FEATURE_COST = 0.0001  # the share of the loss that a feature must save
 _SOURCE_ERRORS = 2.0  # standard errors by which a source must help at all
+# Enough rounds to get past the strongest features, of which each tree sees only some, so that the others show too.
+_TREES = {
+    "num_iterations": 60,
+    "learning_rate": 0.15,
+    "feature_fraction": 0.4,
+    "min_data_in_leaf": 40,
+    "num_threads": 1,
+}
 
-Features = dict[str, Array]  # by a candidate's name, float32 [rows, the dense features that it gives the trees]
+Features = dict[
+    str, Array
+]  # by a candidate's name, or that of its unit: float32 [rows, the dense features that it gives the trees]
 
 
 class Sample(NamedTuple):
@@ -79,20 +91,27 @@ class Search:
         self._targets = task.targets(sample.rows)
         self._weights = task.weights(sample.rows)
         self._random = np.random.default_rng(0)  # so that the user's seed does not change the schema
-        self._source_of = {feature.name: source for source in offered for feature in source.features}
+        self._unit_of: dict[str, str] = {}
+        self._source_of: dict[str, str] = {}  # each unit's
+        for source in offered:
+            columns = {"", *source.schema.columns, *source.borrowed_numbers}
+            for feature in source.features:
+                # A feature of what is no column by itself, such as one number of a vector, goes with the others.
+                unit = feature.name if feature.column in columns else _PLACE_IN_LIST.sub("", feature.name)
+                self._unit_of[feature.name] = unit
+                self._source_of[unit] = source.name
         self._usual, self._categories = self._encoded_categories()
 
     def chosen(self, observer: Observer) -> list[str]:
         """The names of the features to keep."""
         batches = list(self._batches())
-        steps = observer.track_all("Related features", [*batches, []])
         pool = self._categories
-        for names in steps:
-            if names:
-                pool = self._screened(pool | self._numbers(names))
-            else:
-                pool = self._judged(pool)
-        return list(pool)
+        for done, names in enumerate(batches, 1):
+            pool = self._screened(pool | self._numbers(names))
+            observer.advance(_STEP, done, len(batches) + 1)
+        kept = self._judged(pool)
+        observer.advance(_STEP, len(batches) + 1, len(batches) + 1)
+        return [name for name, unit in self._unit_of.items() if unit in kept]
 
     def _encoded_categories(self) -> tuple[Array, Features]:
         """The dense features that the model has anyway, and those of each candidate that is a category."""
@@ -121,7 +140,10 @@ class Search:
     def _numbers(self, names: list[str]) -> Features:
         schema, rows = self._computed(names)
         places = {name: place for place, name in enumerate(schema.numeric)}
-        return {name: rows.numbers[:, [places[name]]] for name in names}
+        of_unit: dict[str, list[int]] = {}
+        for name in names:
+            of_unit.setdefault(self._unit_of[name], []).append(places[name])
+        return {unit: rows.numbers[:, columns] for unit, columns in of_unit.items()}
 
     def _dense(self, pool: Features) -> tuple[Array, dict[str, slice]]:
         """The usual features and the pool's side by side, and where each candidate's are."""
@@ -131,10 +153,10 @@ class Search:
 
     def _trees(self, dense: Array, chosen: Array | slice) -> Forest:
         examples = Examples(dense[chosen], self._targets[chosen], self._weights[chosen])
-        return trial_trees(examples, self._task, self._settings, _ROUNDS)
+        return trial_trees(examples, self._task, self._settings, _TREES)
 
     def _screened(self, pool: Features) -> Features:
-        """The candidates that small trees gain most from, and all that are looked up."""
+        """The candidates that small trees gain most from."""
         if len(pool) <= _SCREENED:
             return pool
         dense, spans = self._dense(pool)
@@ -147,7 +169,7 @@ class Search:
         """Drop the weakest candidates, and judge the others again, until all that are left earn their cost."""
         while pool:
             savings, helpful = self._savings(pool)
-            earning = [name for name in pool if savings[name] > _FEATURE_COST and self._source_of[name].name in helpful]
+            earning = [name for name in pool if savings[name] > _FEATURE_COST and self._source_of[name] in helpful]
             earning.sort(key=lambda name: -savings[name])
             if len(earning) <= _MOST_FEATURES:
                 return {name: pool[name] for name in earning}
@@ -160,7 +182,7 @@ class Search:
         dense, spans = self._dense(pool)
         of_source: dict[str, list[int]] = {}
         for name, span in spans.items():
-            of_source.setdefault(self._source_of[name].name, []).extend(range(span.start, span.stop))
+            of_source.setdefault(self._source_of[name], []).extend(range(span.start, span.stop))
         savings: Counter[str] = Counter()
         rises = {name: np.zeros(len(dense)) for name in of_source}
         total = 0.0

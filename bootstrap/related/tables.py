@@ -4,6 +4,7 @@ A table is held whole. "Ours" is a column of the events, or a category that a lo
 """
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -52,12 +53,13 @@ def read_tables(
     settings: RelatedSettings,
     reading: TableSettings,
     schema: Schema,
-    events: Mapping[str, pl.Series],
+    events: Mapping[str, OurColumn],
     clock: str | None,
+    cap: int,
 ) -> list[RelatedTable]:
     """The related tables, each after the lookups that give its keys. `events` are the columns that may be keys.
 
-    `clock` is the events' column of times, which is --time unless the model has none.
+    `clock` is the events' column of times, which is --time unless the model has none. A lookup may have `cap` keys.
     """
     waiting = {}
     for name, source in settings.related:
@@ -65,7 +67,7 @@ def read_tables(
             waiting[name] = read_table(source, reading)
             if not len(waiting[name]):
                 raise DeepGBMError("it has no rows")
-    ours = {name: OurColumn(name, cells) for name, cells in events.items()}
+    ours = dict(events)
     tables = []
     while waiting:
         # Lookups tend to be small and to have no time, and they must come first.
@@ -73,12 +75,24 @@ def read_tables(
         reader = _next_to_read([_Reader(name, waiting[name], settings, schema, ours, clock) for name in names])
         with naming(reader.name):
             tables.append(reader.read())
+            _refuse_too_many_keys(tables[-1], cap)
         table = waiting.pop(reader.name)
         for column, feature in tables[-1].looked_up.items():
             if column in tables[-1].source.schema.categorical:
                 ours[feature] = OurColumn(feature, table.column(column).alias(feature))
                 ours.setdefault(column, ours[feature])
     return tables
+
+
+def _refuse_too_many_keys(table: RelatedTable, cap: int) -> None:
+    """Refuse a lookup that would lose keys, since nothing brings those back."""
+    source = table.source
+    if not source.is_lookup or len(table.rows) <= cap:
+        return
+    places = [source.schema.categorical.index(theirs) for theirs in source.keys.values()]
+    key_count = len(np.unique(table.rows.categories[:, places].sum(axis=1)))
+    if key_count > cap:
+        raise DeepGBMError(f"it has {key_count:,} keys, and the model keeps {cap:,}; raise --max-keys of `bootstrap`")
 
 
 def _next_to_read(readers: list["_Reader"]) -> "_Reader":
@@ -118,20 +132,36 @@ class _Reader:
         self._check_keys()
         if self._time and not self._events.time:
             raise DeepGBMError(f"it has the times {self._time!r}, and the model has none; give --time {self._time}")
-        join = keys.join_of(self.name, self._table, self._pairs, self._ours, self._time, bool(self._given))
-        sample = self._table.take(slice(None, None, -(-len(self._table) // _SAMPLE_ROWS)))
+        sample = self._table.take(slice(None, None, math.ceil(len(self._table) / _SAMPLE_ROWS)))
         dates = [column.name for column in sample.frame if column.name != self._time and _holds_dates(column)]
-        if dates and not (self._time or join.is_lookup):
-            raise DeepGBMError(
-                f"its rows add up, and without their times an event would see later ones. If {dates[0]!r} is their "
-                f"time, give --time and --related-key {self.name}={dates[0]}:{self._events.time or 'TIME'}"
-            )
+        join = keys.join_of(self.name, self._table, self._pairs, self._ours, self._time, bool(self._given))
+        if dates and not self._time:
+            self._doubt_date(join, dates[0])
+        if join.is_lookup:
+            keys.refuse_repeats(self.name, self._table, list(join.keys.values()), self._time)
         schema = self._schema(sample, join, dates if join.is_lookup and self._events.time else [])
         source = RelatedSource(name=self.name, is_lookup=join.is_lookup, schema=schema, keys=join.keys, aggregates=())
         own = [name for name in (*schema.numeric, *schema.categorical) if name not in join.keys.values()]
         looked_up = {name: self._feature_name(name) for name in own if join.is_lookup}
         counted = {name: _commonest(sample, schema, name) for name in own if name in schema.categorical}
         return RelatedTable(source, decoded(self._table, source), looked_up, counted)
+
+    def _doubt_date(self, join: Join, date: str) -> None:
+        """For a table with dates and no time: refuse it if events would plainly see later rows, and else warn."""
+        events = self._events
+        if events.time:
+            way_on = f"If {date!r} says when a row became known, give --related-key {self.name}={date}:{events.time}"
+        else:
+            way_on = (
+                f"If {date!r} says when a row became known, give --time {date if date in events.columns else 'COL'}"
+            )
+        keys_recur = self._table.frame.select(join.keys.values()).drop_nulls().is_duplicated().any()
+        if keys_recur:
+            kind = "it is a lookup with two rows for one key" if join.is_lookup else "its rows add up"
+            raise DeepGBMError(f"{kind}, and without their times an event would see later rows. {way_on}")
+        if date in events.columns and not events.time:
+            raise DeepGBMError(f"it shares dates with the events, and so an event might see later rows. {way_on}")
+        log.warning("the related table %r has no time, so every event sees all of it. %s", self.name, way_on)
 
     def _check_keys(self) -> None:
         if not self._pairs:

@@ -14,6 +14,8 @@ from ...model.features.decoding import RowDecoder, carried_arrays
 def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
     """Rows of the `old` schema, as the `new` one would have them. A column that is new to them is missing."""
     carried = RowDecoder(new).blank(len(rows)).replace(**carried_arrays(rows.state(), old, new))
+    if new.related:  # their features are made, so what they are made from is not kept
+        carried = carried.replace(join_keys=None, times=carried.times if new.keys else None)
     if old.keys and new.keys and _same_column(old, new, "time"):
         carried.times = rows.times
     if new.candidates and old.candidates:

@@ -14,9 +14,12 @@ def feature_drift(model: Model, rows: Rows) -> dict[str, float]:
     if len(rows) < _FEWEST_ROWS:
         return {}
     indices = {}
+    related_features = model.schema.related_features
     shares_by_column = model.layout.shares(rows)
     for (column, shares), table_shares in zip(shares_by_column.items(), model.layout.table_shares, strict=False):
         if np.isnan(table_shares[0]):  # the column was added after the bootstrap
+            continue
+        if column in related_features:  # `rows` are as they came, without those
             continue
         log_ratios = np.log((shares + _SMOOTHING) / (table_shares + _SMOOTHING))
         indices[column] = float((shares - table_shares) @ log_ratios)

@@ -67,7 +67,8 @@ def gone_columns(model: Model, rows: Rows) -> list[str]:
     table_had_values = missing_shares(Rows(**model.layout.sample)) < 1
     is_gone = (missing_shares(rows) >= _GONE_SHARE) & table_had_values
     names = *schema.numeric, *schema.categorical, *schema.token_columns
-    return list(dict.fromkeys(itertools.compress(names, is_gone)))
+    gone = dict.fromkeys(itertools.compress(names, is_gone))
+    return [name for name in gone if name not in schema.related_features]
 
 
 def replaced_column(model: Model, key: str, values: Sequence[Any], gone: Sequence[str]) -> str | None:

@@ -75,6 +75,7 @@ class ReferenceProfile:
         self._categorical = slice(numeric, numeric + categorical)
         self._tokens = slice(numeric + categorical, None)
         self._calendar = np.isin(self._names, schema.category_names[len(schema.categorical) :])
+        self._related = np.isin(self._names, [*schema.related_features])
         self._missing_hashes = RowDecoder(schema).blank(1).categories[0]
         if state:
             self._reference = _Reference(**copied(state))
@@ -154,6 +155,8 @@ class ReferenceProfile:
         measures[_MISSING, self._numeric] = missing_shares
         measures[_UNIT, self._numeric] = np.fmax(np.abs(log_size_changes), 0)  # NaN becomes 0
         measures[_RANGE, self._numeric] = ks_distances(quantiles, earlier_quantiles)
+        # Recent counts and means are meant to move. If they go missing, the keys have stopped matching.
+        measures[np.ix_([_UNIT, _RANGE, _CATEGORIES], self._related)] = 0
         return _Window(measures, quantiles, log_sizes, log_size_changes, newest_slots)
 
     def _alert(self, window: _Window, kind: int, column: int) -> Alert:

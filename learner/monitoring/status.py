@@ -29,6 +29,7 @@ from ..labels.slow_outcomes import delay_summary
 from ..policy.quantiles import Quantiles, coverage
 from .choice_scores import choice_summary, unshown_hint
 from .comparison import compare
+from .related_summary import related_summary
 from .unknown_keys import proposals
 
 _IDLE_SECONDS = 60  # without learning, before a learner is called idle: less would flicker on a quiet topic
@@ -75,6 +76,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         **_several_learners(note),
         "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
         **_floor(model),
+        **related_summary(version, model),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),

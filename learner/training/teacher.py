@@ -186,14 +186,16 @@ def _fallback_parameters(inputs: Array, task: Task, settings: ModelSettings, qui
     return parameters
 
 
-def trial_trees(examples: Examples, task: Task, settings: ModelSettings, rounds: int = _TRIAL_ROUNDS) -> Forest:
-    """A few small trees, to tell which features help."""
+def trial_trees(
+    examples: Examples, task: Task, settings: ModelSettings, changes: dict[str, Any] | None = None
+) -> Forest:
+    """A few small trees, to tell which features help. `changes` override LightGBM's parameters."""
     parameters = _parameters(examples.dense, task, settings) | {
         "learning_rate": _TRIAL_LEARNING_RATE,
         "num_leaves": _TRIAL_LEAVES,
         "seed": 0,  # so that the user's seed does not change the schema
     }
-    booster = lightgbm.train(parameters, _dataset(examples), rounds)
+    booster = lightgbm.train(parameters | (changes or {}), _dataset(examples), _TRIAL_ROUNDS)
     return Forest.from_lightgbm(booster.model_to_string(), task.outputs)
 
 

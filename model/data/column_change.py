@@ -30,6 +30,8 @@ class ColumnChange(msgspec.Struct, frozen=True, kw_only=True):
     rename: tuple[tuple[str, str], ...] = ()  # the old name and the new
     drop: tuple[str, ...] = ()
     add: tuple[tuple[str, str], ...] = ()  # the name and the role
+    related: tuple[RelatedSource, ...] = ()  # sources to add
+    related_state: bytes = b""  # their arrays, as NumPy's .npz
 
 
 def renamed(schema: Schema, change: ColumnChange) -> Schema:
@@ -75,10 +77,19 @@ def with_names_of(schema: Schema, old: Schema) -> Schema:
 def dropped_and_added(schema: Schema, change: ColumnChange, entity_cap: int) -> Schema:
     """`schema` after the drops and the additions of `change`. An added entity may have `entity_cap` values."""
     for name in change.drop:
-        schema = _dropped(schema, name)
+        is_source = name not in schema.columns and any(source.name == name for source in schema.related)
+        schema = _without_source(schema, name) if is_source else _dropped(schema, name)
     for name, role in change.add:
         schema = _with_class(schema, name) if role == CLASS else _added(schema, name, role, entity_cap)
-    if change.drop and not schema.feature_columns:
+    for source in change.related:
+        if any(source.name == other.name for other in schema.related):
+            raise DeepGBMError(f"the model has a related table {shown(source.name)} already")
+        for feature in source.features:
+            _check_free(schema, feature.name)
+        schema = with_related(schema, [source])
+    if lost := set(schema.related_keys).difference(schema.columns):
+        raise DeepGBMError(f"a related table that stays is found by {shown(min(lost))}; drop that table too")
+    if change.drop and not (schema.feature_columns or schema.related):
         raise DeepGBMError(f"{shown(change.drop[-1])} is the model's last feature, and cannot be dropped")
     return schema
 
@@ -191,6 +202,28 @@ def _dropped(schema: Schema, name: str) -> Schema:
         init_score=None if name == schema.init_score else schema.init_score,
         monotone=_without_key(schema.monotone, name),
         keys=tuple(replace(key, numbers=_without_key(key.numbers, name)) for key in keys),
+    )
+
+
+def _without_source(schema: Schema, name: str) -> Schema:
+    """`schema` without the related source `name`, its features, and the entities that rest on those."""
+    staying = tuple(source for source in schema.related if source.name != name)
+    gone = schema.related_features - replace(schema, related=staying).related_features
+    for source in staying:
+        if gone.intersection(source.borrowed_numbers):
+            raise DeepGBMError(f"the related table {shown(source.name)} looks up {shown(name)}; drop it first")
+    keys = []
+    for key in schema.keys:
+        if gone.isdisjoint(key.columns):
+            keys.append(
+                replace(key, numbers={number: size for number, size in key.numbers.items() if number not in gone})
+            )
+    return replace(
+        schema,
+        numeric=tuple(column for column in schema.numeric if column not in gone),
+        categorical=tuple(column for column in schema.categorical if column not in gone),
+        keys=tuple(keys),
+        related=staying,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...bootstrap.arrivals import Arrivals
 from ...bootstrap.rehearsal import Rehearsal
-from ...bootstrap.settings import TableSettings
+from ...bootstrap.settings import RelatedTables, TableSettings
 from ...bootstrap.tables.objects import raw_values
 from ...bootstrap.tables.source import TableReader, TableSource
 from ...bootstrap.tables.survey import Survey
@@ -19,6 +19,8 @@ from ...bootstrap.tables.table import Table
 from ...bootstrap.trained import Trained
 from ...learner.monitoring.comparison import compare
 from ...learner.monitoring.key_judgement import replaced_column
+from ...learner.related import Related
+from ...learner.stages import restore_operators
 from ...model.arrays import Array, section
 from ...model.data.schema import Rows
 from ...model.errors import DeepGBMError
@@ -27,6 +29,7 @@ from ...model.losses import shared_loss
 from ...model.model import Model
 from ...store.models import model_of
 from ...store.version import Version
+from ..session import Session
 
 log = logging.getLogger(__name__)
 _COMPARED_ROWS = 20_000  # the latest. More would narrow the verdict's interval, and take longer
@@ -51,6 +54,8 @@ def doubt_replacement(old: Version, new: Trained, source: TableSource, values: d
         truth = table.rows(new_schema)
         table, renames = _under_old_names(table.with_present_names(old_schema), old_model)
         rows = table.rows(old_schema, labelled=False).replace(labels=truth.labels)
+        if old_schema.related:
+            rows = _with_related(rows, old, old_model, values)
     except DeepGBMError as error:
         return f"The model that it replaces cannot read this table, so the two are not compared: {error}."
 
@@ -80,6 +85,18 @@ def _pieces_with(survey: Survey, numbers: Array) -> list[Table]:
             break
         start = stop
     return pieces
+
+
+def _with_related(rows: Rows, version: Version, model: Model, values: dict[str, Any]) -> Rows:
+    """`rows` with the related features of that version's `model`, from the tables that the new model was given."""
+    from ..related_tables import FreshRows  # a model without related sources loads none of their code
+
+    schema = model.schema
+    related = Session(model, version.header.version, restore_operators(schema, version.arrays)).pipeline.needed(Related)
+    tables = dict(RelatedTables.among(values).related)
+    used = [(source.name, tables[source.name]) for source in schema.related if source.name in tables]
+    FreshRows(schema, related, is_kept=False).add(used, TableSettings.among(values))
+    return related.current.look_up(rows)
 
 
 def _old_predictions(version: Version, model: Model, rows: Rows, learns: bool) -> Array:

@@ -53,6 +53,7 @@ READ_ONLY_IN_AN_ALARM = {"guard_patience"}
 # For the flags that "1" does not suit.
 VALUES = {
     "derive": "z=1",
+    "related_key": "a=b",
     "task": "binary",
     "sasl_mechanism": "PLAIN",
     "sasl_extensions": "a=b",
