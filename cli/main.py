@@ -375,6 +375,20 @@ def columns(
     change_columns(directory, add, rename, drop, related)
 
 
+@deepgbm.command(
+    cls=Command,
+    examples=["deepgbm forget orders-model customer=c17 customer=c42", "deepgbm forget orders-model --file gone.csv"],
+)
+@click.argument("directory")
+@click.argument("pairs", nargs=-1, metavar="COLUMN=VALUE...")
+@click.option("--file", metavar="FILE", type=Path, help="A CSV file of values, with one column and its name on top.")
+def forget(directory: str, pairs: tuple[str, ...], file: Path | None) -> None:
+    """Erase all that the model in DIRECTORY keeps under these values, from every version. It cannot be undone."""
+    from .forget import forget_values
+
+    forget_values(directory, pairs, file)
+
+
 @deepgbm.command(cls=Command, examples=["deepgbm export orders-model --mlflow exported"])
 @click.argument("directory")
 @click.option("--mlflow", required=True, metavar="PATH", type=Path, help="The folder to write: new, or empty.")

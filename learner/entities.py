@@ -13,6 +13,7 @@ import numpy as np
 from ..model.arrays import Array, State, section
 from ..model.changes import Touched
 from ..model.data.schema import Rows, Schema
+from ..model.erasure import Erasure
 from ..model.features.entities import entity_features_of
 from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
@@ -98,6 +99,11 @@ class Entities(FeatureOperator["EntityFeatures"]):
         if running := cls._saved_in(current):
             features.take_events_of(running)
         return features.state()
+
+    @classmethod
+    def state_without(cls, version: Version, erasure: Erasure) -> State:
+        features = cls._saved_in(version)
+        return features.state_without(erasure) if features else {}
 
     @classmethod
     def _saved_in(cls, version: Version) -> "EntityFeatures | None":

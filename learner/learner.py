@@ -46,7 +46,7 @@ from .stage import Context, JoinNews, Role, S, Stage
 # What can become of a record of the events' topic, and of the labels' topic. Each record is counted under one.
 OUTCOMES = (
     *("learned", "unlabelled", "bad_label", "unusable", "tombstone", "skipped"),
-    *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost", "request", "not_shown"),
+    *("sampled_out", "paused", "duplicate", "expired", "evicted", "lost", "request", "not_shown", "forgotten"),
 )
 LABEL_OUTCOMES = (
     *("joined", "defaulted", "duplicate", "corrected", "corrected_too_late"),

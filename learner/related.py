@@ -12,6 +12,7 @@ from ..model.arrays import Array, State, nest, section
 from ..model.changes import Touched
 from ..model.data.column_change import as_first_named
 from ..model.data.schema import Rows, Schema
+from ..model.erasure import Erasure
 from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
 from ..store.version import Version
@@ -120,6 +121,12 @@ class Related(FeatureOperator["RelatedFeatures"]):
             version = current if name in running else source
             states[name] = section(version.arrays, f"{cls.name}.{name}")
         return nest(**states)
+
+    @classmethod
+    def state_without(cls, version: Version, erasure: Erasure) -> State:
+        features = cls.restore(version.header.origin.schema, section(version.arrays, cls.name))
+        sources = features.sources if features else {}
+        return nest(**{name: source.state_without(erasure) for name, source in sources.items()})
 
     @classmethod
     def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:

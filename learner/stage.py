@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
-from ..model.arrays import ABSENT, Array, State
+from ..model.arrays import ABSENT, Array, State, section
 from ..model.changes import Touched
 from ..model.data.schema import Rows
+from ..model.erasure import Erasure, without_rows
 from ..model.examples import ReplayExamples
 from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
@@ -185,6 +186,11 @@ class Stage:
     def state_with(cls, current: Version, source: Version) -> State:
         """Its state once an operator has brought the model of `source` into `current`. By default it starts anew."""
         return {}
+
+    @classmethod
+    def state_without(cls, version: Version, erasure: Erasure) -> State:
+        """Its state in `version`, less what is kept under the erased keys. By default it loses their stored rows."""
+        return without_rows(section(version.arrays, cls.name), erasure)
 
     @classmethod
     def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:

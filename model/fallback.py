@@ -4,11 +4,14 @@ That is plain LightGBM trees. The rest of the model is blended in as far as that
 events that were learned. After a short regime it fits few of them, and so it gets little weight.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from .arrays import Array, State, nest, section, without
 from .axes import Axes, carry_array
 from .data.sampling import draws
+from .erasure import Erasure
 from .features.decoding import carried_arrays
 from .features.layout import Layout
 from .parts.plain_trees import PlainTrees
@@ -35,14 +38,17 @@ class Fallback:
         # In events: those that the model had learned when the trees were fitted, and those offered to the sample.
         self.fitted_at, self._seen = state["counts"].tolist()
         self.first_weight = state["first_weight"]  # [1]: of the trees, while there is no sample
+        self.held_weight = state.get("held_weight")  # [1]: likewise, from an erasure until the sample next changes
 
     def state(self) -> State:
         state = nest(trees=self.trees.state() if self.trees else {}, sample=self.sample)
+        if self.held_weight is not None:
+            state["held_weight"] = self.held_weight
         return state | {"counts": np.array([self.fitted_at, self._seen]), "first_weight": self.first_weight}
 
     def with_columns(self, old: Layout, new: Layout) -> "Fallback":
         """A copy whose trees and sample suit a model whose layout has changed from `old` to `new`."""
-        changed = Fallback(without(self.state(), "sample", "trees"))
+        changed = Fallback(without(self.state(), "sample", "trees", "held_weight"))
         if self.trees:
             changed.trees = self.trees.with_columns(old, new)
         if self.sample:
@@ -64,6 +70,7 @@ class Fallback:
         Once the sample is full, each event draws a place, and is kept if that place is within the sample.
         A rare class is drawn more often, and weighs that much less.
         """
+        self.held_weight = None
         if not self.sample:
             for name, array in (events | {"targets": targets, "weights": weights}).items():
                 self.sample[name] = np.zeros((_SAMPLE_ROWS, *array.shape[1:]), array.dtype)
@@ -80,6 +87,16 @@ class Fallback:
         places = places[kept]
         for name, array in (events | {"targets": targets, "weights": weights}).items():
             self.sample[name][places] = array.take(kept, axis=0)
+
+    def forget(self, erasure: Erasure, weight: float) -> None:
+        """Take erased categories from the trees, and their rows from the sample. The blend keeps its `weight`."""
+        if self.trees:
+            self.trees = replace(self.trees, known=erasure.blanked(self.trees.known))
+        if self.sample:
+            erased = erasure.of_rows(self.sample["categories"])
+            for array in self.sample.values():
+                array[erased] = 0
+        self.held_weight = np.array([weight])
 
     def best_weight(self, task: Task, tree_scores: Array, model_scores: Array) -> float:
         """The trees' weight in the blend that has the lowest loss on the sample. Scores are [sample rows, outputs]."""

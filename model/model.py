@@ -21,6 +21,7 @@ from .axes import Axes, Names
 from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows, Schema
+from .erasure import Erasure
 from .examples import Examples, ReplayExamples
 from .fallback import Fallback
 from .features.decoding import RowDecoder
@@ -365,6 +366,16 @@ class Model:
         self.counts.refitted_at = fitted_at
         self._revision = object()
 
+    def forget(self, erasure: Erasure) -> None:
+        """Delete what is kept under the erased categories. Predictions for rows without them stay as they are."""
+        if self.fallback.trees or self.fallback.sample:
+            self.fallback.forget(erasure, self.for_serving()._fallback_weight)
+        keys = self.layout.category_keys(erasure.hashes)
+        for part in self._parts:
+            part.forget(erasure, keys)
+        self.layout.forget(erasure)
+        self._revision = object()
+
     def decayed(self, events: int = _DECAYED_AGE) -> "Model":
         """This model `events` after it last learned: what was true only of the latest events has faded."""
         model = copy.copy(self)
@@ -379,7 +390,9 @@ class Model:
         model.nowcast = None
         model._fallback_weight = 0.0
         fallback = self.fallback
-        if fallback.trees and fallback.sample:
+        if fallback.held_weight is not None:
+            model._fallback_weight = float(fallback.held_weight[0])
+        elif fallback.trees and fallback.sample:
             sample = model._predicted_sample()
             plain_scores = fallback.trees.scores(self.layout.dense(sample, sample.derived), sample.categories)
             model._fallback_weight = fallback.best_weight(self.task, plain_scores, self.base_margins(sample))

@@ -48,7 +48,7 @@ from .session import Session
 
 # Within a slice, labels are learned after all its events are predicted. A longer one takes less CPU, and learns later.
 _SLICE_RECORDS = 512
-_REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "replace", "columns"  # of a version
+_REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "replace", "columns", "forget"  # of a version
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class LearningSession(Session):
             self._take_figures_of(earlier, header)
         if not self._label_topic:
             self.progress.join = JoinCounts(only_class=self.progress.join.only_class)
-        if earlier and earlier._join.origin == header.origin:
+        if earlier and earlier._join.origin == header.origin and header.reason != "forget":
             self._join: LabelJoin = earlier._join
             self.progress.join = earlier.progress.join
         else:

@@ -1,4 +1,4 @@
-"""What an operator's request does to a version: pause, pin, roll back, bring in a new model, or change the columns.
+"""What a request does to a version: pause, pin, roll back, bring in a new model, change the columns, or erase.
 
 History only grows: the result is the next version. Versions with the same `snapshot` come from one bootstrap and have
 the same columns. Beside the model and the stages, a version's arrays may hold the open mini-batch (`pending`), and from
@@ -24,6 +24,7 @@ from ..learner.stages import STAGES
 from ..model.arrays import State, nest, section, without
 from ..model.data.column_change import ColumnChange, dropped_and_added, renamed
 from ..model.data.schema import Schema
+from ..model.erasure import Erasure
 from ..model.errors import DeepGBMError
 from ..model.logged import LoggedPredictions
 from ..model.model import Model
@@ -31,6 +32,7 @@ from ..store.models import model_of
 from ..store.requests import Request, Subject
 from ..store.version import Header, Logs, Origin, Progress, RelatedProgress, Version
 from .carried_version import carried_version
+from .erased_version import erased_version
 
 
 def carry_out(request: Request, current: Version, subject: Subject) -> Version:
@@ -48,6 +50,11 @@ def carry_out(request: Request, current: Version, subject: Subject) -> Version:
         progress.pinned = None
     elif isinstance(subject, ColumnChange):
         result = _with_columns(result, subject)
+    elif isinstance(subject, Erasure):
+        progress.erasures += 1
+        result = erased_version(result, subject)
+        if guard_passes(current) and not progress.join.withholds:
+            result.header.last_promoted = header.version
     elif request.action == "pin":
         if subject.header.snapshot != header.snapshot:
             raise DeepGBMError(

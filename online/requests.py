@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..model.errors import DeepGBMError, StorageError
-from ..store import requests
+from ..store import erasures, requests
 from ..store.damage import parsing
 from ..store.directory import VersionStore
 from ..store.fencing import next_request, try_to_claim
@@ -71,10 +71,13 @@ def submit(store: VersionStore, request: Request, enclosed: requests.Subject = N
 
     `enclosed` is a subject that the directory does not hold yet, such as a new bootstrap.
     """
+    if request.version and erasures.any_unfinished(store):
+        raise DeepGBMError("an erasure is not finished, so that version may hold its keys; run `deepgbm forget` again")
     before = store.latest()
     subject = store.read(request.version) if request.version else enclosed
-    # A trial, since only a refusal that is raised here can give the user its reason.
-    carry_out(request, _renumbered(before, before.header.version + 1), subject)
+    if request.action != "forget":  # which is never refused
+        # A trial, since only a refusal that is raised here can give the user its reason.
+        carry_out(request, _renumbered(before, before.header.version + 1), subject)
     requests.leave(store, request, enclosed)
     _await_answer(store, request)
     return _answering_header(store, request, after=before.header.version)

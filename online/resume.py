@@ -40,6 +40,12 @@ def resume(store: VersionStore, options: LearningOptions, accept_gap: bool) -> t
     If that is not the latest, the stream gives the later events again. With `accept_gap`, it takes the latest anyway.
     """
     latest = store.latest()
+    progress = latest.header.progress
+    if progress.erasures and progress.waiting and not (latest.logs or accept_gap):
+        raise DeepGBMError(
+            f"version {latest.header.version} of {store.directory} lost its waiting events to an erasure, and no later "
+            "one can be read; restore that from a backup, or give --accept-gap to go on"
+        )
     session = open_session(store, latest, options)
     damaged = session.damaged
     if not damaged:

@@ -95,11 +95,12 @@ class DeltaWriter:
                     self._store.folder.delete(name)
 
 
-def delete_deltas(store: VersionStore) -> None:
-    """Delete every writer's deltas, and the head."""
+def delete_deltas(store: VersionStore, but_of: str | None = None) -> None:
+    """Delete every writer's deltas, and the head. With `but_of`, that writer's deltas and the head stay."""
     with store.doing("tidy"):
         for name in store.folder.listing(_FOLDER):
-            store.folder.delete(name)
+            if not (but_of and (but_of in name or _HEAD.removeprefix(_FOLDER) in name)):
+                store.folder.delete(name)
 
 
 def read_head(store: VersionStore) -> Head | None:

@@ -203,6 +203,19 @@ class VersionStore:
         self.write_manifest(version.header, written.contents)
         return written.logs
 
+    def overwrite(self, version: Version) -> None:
+        """Put `version` in the place of the one with its number, which only an erasure may do. It has no logs.
+
+        It is one file with the arrays in it, so it changes at once, and a learner's pruning cannot take a part of it.
+        """
+        number = version.header.version
+        with self.doing(f"rewrite version {number} in"):
+            self.folder.replace(file_name(number), bytes(Manifest(version.header).to_bytes(version.arrays)))
+
+    def delete(self, number: int) -> None:
+        with self.doing(f"delete version {number} in"):
+            self.folder.delete(file_name(number))
+
     def write_segments(self, number: int, writer: SegmentWriter) -> Written:
         """Write the segments of version `number`. Until a manifest names them, they are only orphans."""
         with self._writing(number):
@@ -295,6 +308,14 @@ class VersionStore:
                     self.folder.delete(file_name(number))
             self._named = kept
             self._sweep(needed_files, max(stamps, default=0))
+
+    def delete_unnamed_segments(self) -> bool:
+        """Delete the segments that no version names. False if it could not tell, as a version has just been pruned."""
+        numbers = self.numbers()
+        with self.doing("tidy"), suppress(MissingVersionError):
+            self._sweep(set[str]().union(*(self._segments_of(number) or () for number in numbers)), numbers[-1])
+            return True
+        return False
 
     def _segments_of(self, number: int) -> set[str] | None:
         """The version's files. None if its manifest is damaged."""

@@ -18,7 +18,7 @@ from ..model.arrays import Array
 from .chunks import Chunk, FileChunk, Form, MemoryChunk, checks, serials_of
 from .contents import LogContents, LogSegment
 from .folders import Folder
-from .log import Alive, SavedLog
+from .log import Alive, LogRecords, SavedLog
 from .version import Logs
 
 # Merging more keeps the files few, and copies records more often.
@@ -83,6 +83,31 @@ def spilled(logs: Logs, spared: Collection[Chunk]) -> list[tuple[MemoryChunk, Ar
     return moves
 
 
+def without_records(saved: SavedLog, is_erased: Callable[[LogRecords], Array]) -> tuple[SavedLog, Array]:
+    """The log without the records that `is_erased` marks, and the serial numbers of those that were alive.
+
+    A segment also holds dropped records. One with any erased record is copied to a temporary file, to be written anew.
+    """
+    alive = Alive(saved.alive.state())
+    chunks: list[Chunk] = []
+    erased = [np.zeros(0, np.int64)]
+    for chunk in saved.chunks:
+        found = [np.zeros(0, np.int64)]
+        for words, intact in chunk.pieces():
+            records = LogRecords(chunk.form.origin, serials_of(words[intact]), chunk.form.unpack(words[intact]))
+            found.append(records.serials[is_erased(records)])
+        serials = np.concatenate(found)
+        if not len(serials):
+            chunks.append(chunk)
+            continue
+        erased.append(serials[alive.has(serials)])
+        alive.remove(erased[-1])
+        words = _live_words([chunk], chunk.form, alive)
+        if len(words):
+            chunks.append(MemoryChunk(chunk.form, _on_disk(words), serials_of(words)))
+    return SavedLog(chunks, alive), np.concatenate(erased)
+
+
 def _on_disk(words: Array) -> Array:
     """A read-only copy of `words` that is mapped from a temporary file."""
     if not len(words):
@@ -120,13 +145,18 @@ def _bytes(chunk: Chunk) -> int:
     return 8 * chunk.form.width * chunk.count
 
 
-def _merged(run: list[Chunk], form: Form, alive: Alive, folder: Folder, create: Callable[[bytes], str]) -> FileChunk:
-    """Write the live and intact records of the chunks in `run` as one segment."""
+def _live_words(run: list[Chunk], form: Form, alive: Alive) -> Array:
+    """A copy of the live and intact records of the chunks in `run`."""
     pieces = [np.zeros((0, form.width), np.uint64)]
     for chunk in run:
         for words, intact in chunk.pieces():
             pieces.append(words[intact & alive.has(serials_of(words))])
-    words = np.concatenate(pieces)
+    return np.concatenate(pieces)
+
+
+def _merged(run: list[Chunk], form: Form, alive: Alive, folder: Folder, create: Callable[[bytes], str]) -> FileChunk:
+    """Write the live and intact records of the chunks in `run` as one segment."""
+    words = _live_words(run, form, alive)
     words[:, 0] = checks(words)
     data = words.tobytes()
     # It spans the whole run, so that a record which could not be copied is still missed.

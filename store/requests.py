@@ -13,13 +13,15 @@ from typing import Literal, get_args
 import msgspec
 
 from ..model.data.column_change import ColumnChange
+from ..model.erasure import Erasure
 from .directory import VersionStore
 from .manifest import Manifest, unpack
 from .version import Version
 
-Action = Literal["rollback", "pin", "unpin", "pause", "resume", "bootstrap", "replace", "columns"]
+Action = Literal["rollback", "pin", "unpin", "pause", "resume", "bootstrap", "replace", "columns", "forget"]
 WITH_NEW_MODEL = "bootstrap", "replace"  # the actions whose file holds a model
-Subject = Version | ColumnChange | None
+_ENCLOSED_AS_JSON = {"columns": ColumnChange, "forget": Erasure}
+Subject = Version | ColumnChange | Erasure | None
 _NAME = re.compile(rf"request-\d+-[\da-f]+-({'|'.join(get_args(Action))})-(\d+)")
 
 
@@ -35,7 +37,7 @@ def new_request(action: Action, version: int = 0) -> Request:
 
 
 def leave(store: VersionStore, request: Request, enclosed: Subject = None) -> None:
-    """Write the request's file. `enclosed` is a new model, or a change of columns."""
+    """Write the request's file. `enclosed` is a new model, a change of columns or an erasure."""
     if isinstance(enclosed, Version):
         data = Manifest(enclosed.header).to_bytes(enclosed.arrays)
     else:
@@ -56,11 +58,13 @@ def among(names: Iterable[str]) -> list[Request]:
 
 
 def subject(store: VersionStore, request: Request) -> Subject:
-    """What a request is about: the model or the change of columns in its file, or the version that it names."""
-    if request.action in (*WITH_NEW_MODEL, "columns"):
+    """What a request is about: what is enclosed in its file, or the version that it names."""
+    if request.action in (*WITH_NEW_MODEL, *_ENCLOSED_AS_JSON):
         with store.doing("read a request in"):
             data = store.folder.read(request.name)
-        return unpack(data) if request.action in WITH_NEW_MODEL else msgspec.json.decode(data, type=ColumnChange)
+        if request.action in WITH_NEW_MODEL:
+            return unpack(data)
+        return msgspec.json.decode(data, type=_ENCLOSED_AS_JSON[request.action])
     return store.read(request.version) if request.version else None
 
 

@@ -105,6 +105,7 @@ class Progress(msgspec.Struct, kw_only=True):
     paused: bool = False
     pinned: int | None = None
     replaced: tuple[int, ...] = ()  # the version before the latest new model, and its snapshot: kept for a rollback
+    erasures: int = 0  # how often `forget` has been carried out
     last_request: str = ""
     changes: list[Change] = []  # the latest, oldest first
     unknown_columns: list[UnknownKey] = []

@@ -115,19 +115,22 @@ class Following:
             session.outcomes = earlier.outcomes
             policy.decisions = self.policy.decisions
         self._model_id = served.header.model_id
+        self._erasures = served.header.progress.erasures
         self.policy: DecisionPolicy = policy
         self._session = session
 
     def session(self, served: Served | None = None) -> Session:
         """A session that predicts with `served`, by default the current state, until the next call.
 
-        Other columns need a new session. So does another model, which also starts its moving threshold anew.
+        Other columns need a new session. So does an erasure, since a session counts entities and related rows by
+        itself. So does another model, which also starts its moving threshold anew.
         """
         served = served or self.current
         earlier = self._session
+        has_other_columns = served.model is not earlier.model and served.model.schema != earlier.schema
         if served.header.model_id != self._model_id:
             self._start_session(served, {}, earlier)
-        elif served.model is not earlier.model and served.model.schema != earlier.schema:
+        elif has_other_columns or served.header.progress.erasures > self._erasures:
             self._start_session(served, self.policy.state(), earlier)
         self._session.use(served.model, served.header.version, served.operators)
         quantiles = self._quantiles  # read once, as another thread replaces it

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from ..learner.monitoring.status import LearnerNote, Note
 from ..model.durations import spelled
+from ..model.erasure import Erasure
 from ..model.errors import DeepGBMError, DiskFullError, StorageError
 from ..online.learning_session import LearningOptions, LearningSession
 from ..online.requests import Subject, answer_with, read_subject, refusal
@@ -205,6 +206,10 @@ class WritingAgent(Agent):
             pinned = earlier.answering if version.header.progress.pinned else None
             if version.header.reason == "pin" and isinstance(subject, Version):
                 pinned = model_of(subject).for_serving()
+            if pinned and isinstance(subject, Erasure):
+                pinned = pinned.copy()
+                pinned.forget(subject)
+                pinned = pinned.for_serving()
             return LearningSession(version, self._options, pinned, earlier)
 
         if request.action == "replace":

@@ -18,6 +18,7 @@ import numpy as np
 
 from ...model.arrays import Array, State, nest, section
 from ...model.durations import spelled
+from ...model.erasure import Erasure
 from ...model.examples import ReplayExamples
 from ...model.features.layout import Layout
 from ...model.floor import Evidence
@@ -233,6 +234,14 @@ class SlowOutcomes(Stage):
             return brought
         no_delays = DelayModel.start(source.header.origin.schema).state()
         return nest(delays=no_delays | {"waits": running["delays.waits"]})
+
+    @classmethod
+    def state_without(cls, version: Version, erasure: Erasure) -> State:
+        """The samples lose their erased rows, and an erased category no longer has delays of its own."""
+        state = super().state_without(version, erasure)
+        if "delays.categories" in state:
+            state["delays.categories"] = erasure.blanked(state["delays.categories"])
+        return state
 
     @classmethod
     def state_with_columns(cls, state: State, old: Layout, new: Layout) -> State:

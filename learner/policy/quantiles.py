@@ -232,7 +232,7 @@ class Quantiles(Stage):
         buckets = model.layout.locate(Numbers)[0].slots(rows) + 2 * _LARGEST_CODE  # apart from the codes
         number_keys = np.where(is_code, numbers, buckets).astype(int)
         cells = self._cells(model, predictions)
-        groups = number_keys, rows.categories, cells // _CELLS_PER_UNIT, cells
+        groups = number_keys, model.layout.category_keys(rows.categories), cells // _CELLS_PER_UNIT, cells
         # The replay buffer keeps only the low half of each hash, so that is all that may count.
         low_halves = np.concatenate([keys.astype(np.uint32) for keys in groups], axis=1)
         keys = low_halves.astype(np.uint64) << np.uint64(16)

@@ -26,9 +26,11 @@ from msgspec.structs import replace
 
 from ...model.arrays import Array, State, copied, nest, section
 from ...model.data.schema import Rows
+from ...model.erasure import Erasure
 from ...model.examples import ReplayExamples
 from ...model.logged import LoggedPredictions
 from ...model.model import Model
+from ...store.version import Version
 from ..labels.corrections import label_changes
 from ..stage import Answer, Arrival, Context, Review, Stage
 from .evaluated_events import EvaluatedEvents
@@ -84,6 +86,16 @@ class Guard(Stage):
         """The last good state and the open evaluation. Neither is changed in place, so they need no copy."""
         last_good = self._last_good.state() if self._last_good else {}
         return nest(last_good=last_good) | {"evaluation": self._evaluated.table}
+
+    @classmethod
+    def state_without(cls, version: Version, erasure: Erasure) -> State:
+        """The last good state forgets too, or a rollback to it would bring the keys back."""
+        state = section(version.arrays, cls.name)
+        if "last_good" not in version.header.guard:
+            return state
+        last_good = Model.restore(version.header.guard["last_good"], copied(section(state, "last_good")))
+        last_good.forget(erasure)
+        return state | nest(last_good=last_good.state())
 
     @property
     def passing(self) -> bool:

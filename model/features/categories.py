@@ -12,14 +12,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arrays import Array, State
+from ..arrays import Array, State, nest, section
 from ..axes import Axes
 from ..blueprint import Blueprint
 from ..compiled import compiled
 from ..data import columns
 from ..data.reading import category_hashes, event_times
 from ..data.schema import Rows, Schema
+from ..erasure import Erasure
 from .encoder import Encoder, Reader, TrainingBatch
+from .erased_keys import ErasedKeys
 from .slots import SlotTables
 from .statistics import LAST, SIGHTINGS, LabelStatistics
 from .vocabulary import UNKNOWN, Vocabulary
@@ -43,6 +45,7 @@ class Categories(Encoder):
         self.fields = blueprint.schema.category_names  # with a time column, also its hour and weekday
         self._fallbacks = tables.reserve(len(self.fields)) + np.arange(len(self.fields))
         self._vocabulary = Vocabulary(state["keys"])
+        self._erased = ErasedKeys(section(state, "erased"))
         tables.ids = self._vocabulary.size
         self._statistics = LabelStatistics(blueprint.task, self._settings, state.get("overall"))
         self.features = self._statistics.features(self.fields)
@@ -77,7 +80,7 @@ class Categories(Encoder):
         self._tables.add("statistics", self._statistics.width)
 
     def state(self) -> State:
-        return {"keys": self._vocabulary.keys, "overall": self._statistics.overall}
+        return {"keys": self._vocabulary.keys, "overall": self._statistics.overall} | nest(erased=self._erased.state())
 
     def axes(self, blueprint: Blueprint) -> dict[str, Axes]:
         """The ids of a dropped column stay until they are evicted, as a hash does not tell its column."""
@@ -96,7 +99,11 @@ class Categories(Encoder):
 
     def keys(self, rows: Rows, slots: Array) -> Array:
         """The categories' hashes, which stay the same when an eviction renumbers the slots."""
-        return rows.categories
+        return self.keys_of(rows.categories)
+
+    def keys_of(self, hashes: Array) -> Array:
+        """The names under which hashed weights know these categories: their hashes, unless they were erased."""
+        return self._erased.keys_of(hashes)
 
     def fallback_slots(self, slots: Array) -> Array:
         """The fallback slot of each column, for every row."""
@@ -157,8 +164,16 @@ class Categories(Encoder):
         statistics = tables["statistics"][tables.reserved : len(tables)]
         worth = statistics[:, LAST] + cap * np.log2(statistics[:, SIGHTINGS])
         worthiest_first = np.argsort(-worth, kind="stable")
-        kept = np.sort(worthiest_first[: int(cap * _KEPT_SHARE)])
-        tables.keep_ids(kept)
+        self._keep_ids(np.sort(worthiest_first[: int(cap * _KEPT_SHARE)]))
+
+    def forget(self, erasure: Erasure) -> None:
+        """The erased ids lose their slots, and so their rows in every table."""
+        self._keep_ids(np.flatnonzero(~erasure.has(self._vocabulary.keys)))
+        if erasure.categories:
+            self._erased.add(erasure.hashes)
+
+    def _keep_ids(self, kept: Array) -> None:
+        self._tables.keep_ids(kept)
         self._vocabulary = Vocabulary(self._vocabulary.keys[kept])
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:

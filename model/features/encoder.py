@@ -16,6 +16,7 @@ from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.columns import Column, Reasons
 from ..data.schema import Rows, Schema
+from ..erasure import Erasure
 from .slots import SlotTables
 
 if TYPE_CHECKING:
@@ -137,6 +138,9 @@ class Encoder:
 
     def learn(self, batch: TrainingBatch, slots: Array) -> None:
         """Take in the labels, after the parts have."""
+
+    def forget(self, erasure: Erasure) -> None:
+        """Delete what it keeps under the erased categories."""
 
     def cells(self, rows: Rows, width: int) -> dict[str, Array]:
         """For each column whose drift is measured, each row's cell in a histogram of `width` cells."""

@@ -21,10 +21,11 @@ from ..axes import Added, Axes, Names, added_places, carry, carry_array
 from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.schema import Rows
+from ..erasure import Erasure
 from ..examples import ReplayExamples
 from . import encoders_of
 from .categories import Categories
-from .decoding import carried_arrays
+from .decoding import RowDecoder, carried_arrays
 from .encoder import Encoder, Feature, TrainingBatch
 from .remembered import Remembered
 from .slots import SlotTables
@@ -255,6 +256,24 @@ class Layout:
         self.tables.touched.add(batch.slots)
         for encoder, span in self._spans:
             encoder.learn(batch, batch.slots[:, span])
+
+    def category_keys(self, hashes: Array) -> Array:
+        """As `keys`, for categories alone."""
+        return self.locate(Categories)[0].keys_of(hashes)
+
+    def forget(self, erasure: Erasure) -> None:
+        """Have every encoder forget, and blank the ordinary rows that are erased.
+
+        Their monotone columns stay, since every prediction rests on the medians of those.
+        """
+        for encoder in self._encoders:
+            encoder.forget(erasure)
+        erased = erasure.of_rows(self.sample["categories"])
+        blank = self.arrays(RowDecoder(self.blueprint.schema).blank(int(erased.sum())))
+        monotone = np.flatnonzero(self.blueprint.task.directions)
+        blank["numbers"][:, monotone] = self.sample["numbers"][erased][:, monotone]
+        for name, array in self.sample.items():
+            array[erased] = blank[name]
 
     def _side_by_side(self, slots: Array, output: Callable[[Encoder, Array], Array]) -> Array:
         """Call `output` with each encoder and its own columns of `slots`, and join the results as [n, fields]."""

@@ -13,6 +13,7 @@ from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Touched
 from ..data.schema import TEXT, Rows, Schema
+from ..erasure import Erasure
 from .encoder import Encoder, Feature, Reader, TrainingBatch
 from .numbers import Numbers
 from .slots import SlotTables
@@ -36,6 +37,7 @@ class Tokens(Encoder):
         schema = blueprint.schema
         self._outputs = blueprint.task.outputs
         self.fields = schema.token_columns
+        self._category_columns = len(schema.category_names)
         features = []
         for name in self.fields:
             for detail in (*range(self._outputs), "variance", "length"):
@@ -104,6 +106,9 @@ class Tokens(Encoder):
         rows = batch.rows
         self._filter.learn(rows.tokens, self._context(rows), batch.targets, batch.weights, batch.clock)
         self._context_buckets.learn(batch, slots)
+
+    def forget(self, erasure: Erasure) -> None:
+        self._filter.forget_categories(erasure.hashes, self._category_columns)
 
     def linear_scores(self, rows: Rows, derived: Array, clock: int) -> Array:
         """The filter's prediction, [n, (the tokens' share, the context's share), outputs]. `derived` is `derive`'s."""

@@ -134,6 +134,17 @@ class BlockTable(NamedTuple):
             filled_to=self.filled_to[kept],
         )
 
+    def without_values(self, values: Array) -> Self:
+        """Empty the blocks that these values have in any group, in place. Returns the table with its index mended."""
+        keys = hashed_keys(values[:, None], self.groups["first_block"])
+        for group, group_keys in enumerate(keys.T):
+            blocks = np.flatnonzero(np.isin(self.keys, group_keys))
+            self.pool[self.rows_of(group, blocks)] = 0
+            self.trends[blocks] = 0
+            self.times[blocks] = 0
+            self.keys[blocks] = _NO_KEY
+        return self.restore(self.state())
+
     def rows_of(self, group: int, blocks: Array) -> Array:
         """The rows of the pool that hold these `blocks` of one group."""
         record = self.groups[group]

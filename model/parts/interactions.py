@@ -20,6 +20,7 @@ from ..axes import NOWHERE, Added, Axes
 from ..blueprint import Blueprint
 from ..changes import NO_COLUMNS, Coarse, Touched
 from ..data.schema import Rows
+from ..erasure import Erasure
 from ..features.context import ContextEmbedding, standardised
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
@@ -213,6 +214,12 @@ class Interactions(Part[_Work]):
         for group, group_blocks in enumerate(blocks.T):
             self._touched_rows.add(self._table.rows_of(group, group_blocks))
         return True
+
+    def forget(self, erasure: Erasure, keys: Array) -> None:
+        """Free the blocks of erased candidates, and let no landmark match an erased category."""
+        self._table = self._table.without_values(keys + np.uint64(1))
+        landmarks = self._context.state["categories"]
+        landmarks[erasure.has(landmarks)] = 0
 
 
 def _candidate_columns(blueprint: Blueprint, layout: Layout, gains: dict[str | None, float], rows: Rows) -> _Columns:

@@ -18,6 +18,7 @@ from ..axes import Added, Axes
 from ..blueprint import Blueprint
 from ..changes import Coarse, Touched
 from ..data.schema import Rows
+from ..erasure import Erasure
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
 from ..features.slots import Touches
@@ -125,6 +126,9 @@ class Part(Generic[Work]):
     def learn(self, batch: TrainingBatch, work: Work) -> bool:
         """One update. False if it was discarded for not being finite."""
         raise NotImplementedError
+
+    def forget(self, erasure: Erasure, keys: Array) -> None:
+        """Delete what its `state` has under the erased categories, whose `keys` these are. Slots are the layout's."""
 
     def evidence(self, base: Any, touched: Touches) -> State:
         """What it has learned since it was a copy of `base`, in a form that another learner's part can add."""

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from deepgbm.model.arrays import copied
+from deepgbm.model.arrays import copied, nest
 from deepgbm.model.data.aggregates import Aggregate, RelatedFeature
 from deepgbm.model.data.reading import category_hashes
 from deepgbm.model.data.schema import RelatedSource, Rows, Schema
+from deepgbm.model.erasure import Erasure
 from deepgbm.model.features.decoding import RowDecoder
 from deepgbm.model.features.related.related_features import RelatedFeatures
 
@@ -224,3 +225,21 @@ def test_timestamps_order_rows_and_events_of_a_model_without_a_time():
     give(features, "products", [{"at": 5, "sku": "a", "price": 1}, {"at": 7, "sku": "a", "price": 2}])
     events = decoded(schema, [{"item": "a"}] * 4).replace(known=np.array([5.0, 6, 7, 8]))
     np.testing.assert_array_equal(features.observe(events).numbers[:, 0], [np.nan, 1, 1, 2])
+
+
+def test_an_erased_key_has_a_strangers_features_and_the_others_keep_theirs():
+    def asked(features, *users):
+        events = decoded(SCHEMA, [{"at": 20, "user": user, "item": "a"} for user in users])
+        return features.look_up(events).numbers
+
+    features = RelatedFeatures.restore(SCHEMA, {})
+    products, views = features.sources.values()
+    products.add(decoded(products.source.schema, [{"at": 0, "sku": "a", "price": 5, "brand": "b"}]))
+    seen = [{"at": at, "user": user, "item": "a", "seconds": at} for at in (1, 2, 9) for user in ("gone", "stays")]
+    views.add(decoded(views.source.schema, seen))
+    features.advance(5)  # so that the last two stay queued
+    erasure = Erasure(frozenset({category_hashes(SCHEMA, "user")["gone"]}))
+    state = nest(**{name: source.state_without(erasure) for name, source in features.sources.items()})
+    erased = RelatedFeatures.restore(SCHEMA, state)
+    np.testing.assert_array_equal(asked(erased, "gone", "stays"), asked(features, "stranger", "stays"))
+    assert not any(erasure.has(array).any() for array in state.values() if array.dtype == np.uint64)

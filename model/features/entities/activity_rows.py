@@ -88,6 +88,12 @@ def state_of(table: Activity) -> State:
     }
 
 
+def with_only(state: State, kept: Array) -> State:
+    """A saved table, and any further arrays that have its rows, with only the rows that the mask `kept` marks."""
+    rows = {name: array[kept] for name, array in state.items() if name != "fill"}
+    return rows | {"fill": np.array([kept.sum(), 0], np.int64)}
+
+
 def with_room_for(table: Activity, events: int, cap: int) -> Activity:
     """`table`, or a larger copy, with a spare row for each of so many events, up to `cap` rows in all."""
     rows = min(size(table) + events, cap)

@@ -17,6 +17,7 @@ from ...axes import carry
 from ...changes import Touched
 from ...data.column_change import as_first_named
 from ...data.schema import Entity, Rows, Schema
+from ...erasure import Erasure
 from ..decoding import RowDecoder
 from .activity import EntityEvents
 from .activity_rows import Activity
@@ -76,6 +77,11 @@ class EntityFeatures:
         tables = nest(**{f"key{number}": table.state() for number, table in enumerate(self._tables)})
         return tables | self._clock.state() | {"period": self._period}
 
+    def state_without(self, erasure: Erasure) -> State:
+        """`state` without the rows of erased keys."""
+        tables = {f"key{number}": table.state_without(erasure) for number, table in enumerate(self._tables)}
+        return self.state() | nest(**tables)
+
     def touched(self) -> dict[str, Touched]:
         """The changed rows of the tables' arrays, by their names in `state`."""
         return nest(**{f"key{number}": table.touched() for number, table in enumerate(self._tables)})
@@ -88,7 +94,7 @@ class EntityFeatures:
         hidden_period = int(self._period[0]) if distrust_labels else NO_PERIOD
         features = []
         for table, events in zip(self._tables, self._entity_events(rows, self._clock), strict=True):
-            features.append(table.observe(events, hidden_period))
+            features.append(table.observe(events, rows.categories, hidden_period))
         return rows.replace(remembered=np.concatenate(features, axis=1))
 
     def new_local_events(self) -> LocalEvents:

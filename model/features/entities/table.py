@@ -13,6 +13,7 @@ from ...axes import Axes
 from ...changes import Touched
 from ...data.reading import category_hashes
 from ...data.schema import Entity, Rows, Schema
+from ...erasure import Erasure
 from ...key_index import ABSENT, find_all
 from . import activity, activity_rows, outcomes
 from .activity import VISIT, EntityEvents
@@ -51,6 +52,11 @@ class EntityTable:
         else:
             self._activity = self.no_events()
             self._outcomes = outcomes.empty(len(self._label_half_lives_ms), len(output_names(schema)))
+        # The key of a pair does not tell its two values, so their hashes' low halves are kept for an erasure.
+        self._part_places = [schema.categorical.index(name) for name in entity.columns]
+        self._parts = None
+        if len(entity.columns) > 1:
+            self._parts = state.get("parts", np.zeros((self.size, len(entity.columns)), np.uint32))
         self._touched_activity = Touched()
         self._touched_outcomes = Touched()
 
@@ -64,9 +70,22 @@ class EntityTable:
         return activity_rows.empty(len(self._number_places))
 
     def state(self) -> State:
-        return nest(
+        parts = {} if self._parts is None else {"parts": self._parts[: self.size]}
+        return parts | nest(
             activity=activity_rows.state_of(self._activity), outcomes=outcomes.state_of(self._outcomes, self.size)
         )
+
+    def state_without(self, erasure: Erasure) -> State:
+        """`state` without the erased keys. A pair goes if either value is erased, or if its values were not kept."""
+        state = self.state()
+        if self._parts is None:
+            kept = ~erasure.has(state["activity.keys"])
+        else:
+            kept = ~erasure.of_rows(state["parts"]) & state["parts"].any(axis=1)
+            state["parts"] = state["parts"][kept]
+        if self._keeps_labels:
+            state |= nest(outcomes={name: array[kept] for name, array in section(state, "outcomes").items()})
+        return state | nest(activity=activity_rows.with_only(section(state, "activity"), kept))
 
     @staticmethod
     def axes(schema: Schema, entity: Entity) -> dict[str, Axes]:
@@ -79,7 +98,8 @@ class EntityTable:
 
     def touched(self) -> dict[str, Touched]:
         """The changed rows of each array of `state`, by its name."""
-        return nest(
+        parts = {} if self._parts is None else {"parts": self._touched_activity}
+        return parts | nest(
             activity=dict.fromkeys(activity_rows.ROW_ARRAYS, self._touched_activity),
             outcomes=dict.fromkeys(Outcomes._fields, self._touched_outcomes),
         )
@@ -89,12 +109,19 @@ class EntityTable:
         numbers = rows.numbers[:, self._number_places].clip(-self._number_limits, self._number_limits)
         return EntityEvents(self._keys_of(rows), moments, fingerprints, np.ascontiguousarray(numbers))
 
-    def observe(self, events: EntityEvents, hidden_period: int) -> Array:
-        """The events' features, float32 [events, width]. Each event is counted once it has been read."""
+    def observe(self, events: EntityEvents, categories: Array, hidden_period: int) -> Array:
+        """The events' features, float32 [events, width]. Each event is counted once it has been read.
+
+        `categories` [events, columns] are those of their rows.
+        """
         self._activity = activity_rows.with_room_for(self._activity, len(events.keys), self.cap)
         features, visits = self._read_activity(events, self._activity, self._nothing_saved, counts=True)
         rows = visits["row"]
-        self._touched_activity.add(rows[rows != ABSENT])
+        has_row = rows != ABSENT
+        self._touched_activity.add(rows[has_row])
+        if self._parts is not None:
+            self._parts = with_room(self._parts, len(self._activity.keys))
+            self._parts[rows[has_row]] = categories[:, self._part_places][has_row]
         if self._keeps_labels:
             capacity = len(self._activity.keys)
             if len(self._outcomes.periods) < capacity:
@@ -149,6 +176,7 @@ class EntityTable:
                 new[shared] = old[our_rows[shared]]
             self._outcomes = rearranged
         self._activity = later._activity
+        self._parts = later._parts
         self._touched_activity.add_all()
         self._touched_outcomes.add_all()
 

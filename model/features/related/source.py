@@ -10,6 +10,7 @@ from ...arrays import Array, State, copied, nest, section
 from ...changes import Touched
 from ...data.reading import category_hashes
 from ...data.schema import RelatedSource, Rows
+from ...erasure import Erasure
 from ..entities.clock import FUTURE_MS, NO_TIME, milliseconds
 from .rows import RelatedRows
 from .table import AggregateTable, Columns
@@ -49,6 +50,12 @@ class SourceState:
         """Views, valid until the next row is counted."""
         tables = nest(**{f"table{number}": table.state() for number, table in enumerate(self.tables)})
         return tables | nest(queue=self.queue.state()) | {"times": self._times.view(np.int64)}
+
+    def state_without(self, erasure: Erasure) -> State:
+        """`state` without the erased keys and their queued rows."""
+        tables = {f"table{number}": table.state_without(erasure) for number, table in enumerate(self.tables)}
+        queue = self.queue[~erasure.of_rows(self.queue.categories)]
+        return self.state() | nest(**tables, queue=queue.state())
 
     def touched(self) -> dict[str, Touched]:
         return nest(**{f"table{number}": table.touched() for number, table in enumerate(self.tables)})

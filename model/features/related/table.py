@@ -11,6 +11,7 @@ import numpy as np
 from ...arrays import Array, State, with_room
 from ...changes import Touched
 from ...data.aggregates import Aggregate, RelatedFeature
+from ...erasure import Erasure
 from ...key_index import ABSENT, find_all
 from ..entities import activity_rows
 from ..entities.activity_rows import MEANS, PER_NUMBER, SPANS, Activity
@@ -89,6 +90,15 @@ class AggregateTable:
     def state(self) -> State:
         """Views, valid until the next row is counted."""
         return activity_rows.state_of(self._activity) | {"hashes": self._hashes[: self.size]}
+
+    def state_without(self, erasure: Erasure) -> State:
+        """`state` without the rows whose keys have an erased value. As another key's latest value, it is missing."""
+        state = self.state()
+        is_erased = erasure.has(state["hashes"])
+        key_parts = len(self._key_places) if len(self._key_places) > 1 else 0
+        kept = ~(erasure.has(state["keys"]) | is_erased[:, :key_parts].any(axis=1))
+        _, missing_hashes = _places_and_missing(self._columns, self._categories)
+        return activity_rows.with_only(state | {"hashes": np.where(is_erased, missing_hashes, state["hashes"])}, kept)
 
     def touched(self) -> dict[str, Touched]:
         return dict.fromkeys((*activity_rows.ROW_ARRAYS, "hashes"), self._touched)

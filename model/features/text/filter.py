@@ -127,6 +127,14 @@ class TokenFilter:
             table[bias_row, precision_column(output)] = 1
             table[bias_row, shift_column(output)] = UNSEEN_SCORE
 
+    def forget_categories(self, hashes: Array, columns: int) -> None:
+        """Delete the weights of these categories, in the context's last `columns`, which are its categorical ones."""
+        table = self._filter.table
+        for salt, value in itertools.product(self._filter.salts[_BIAS_GROUP - columns : _BIAS_GROUP], hashes):
+            row = find(table, np.uint64(term_key(salt, value)))
+            if row != NOT_FOUND:
+                table[row] = 0
+
     def scores(self, tokens: Array, clock: int) -> Array:
         """What each column adds to each score, and last the variance of that: float32 [n, columns, outputs + 1]."""
         return steps.scores(self._filter, np.ascontiguousarray(tokens), float(clock))
