@@ -80,7 +80,7 @@ def main() -> None:
             seconds = cpu_seconds("forget", copy, "--file", folder / "gone.csv")
             forgotten = VersionStore(copy).latest().header.progress.outcomes["forgotten"]
             lines.append([f"{count:,}", f"{forgotten:,}", f"{seconds:.1f}", f"{seconds / floor:.1f}"])
-        print_markdown([["Values", "Waiting events forgotten", "CPU seconds", "Over those of `status`"], *lines])
+        print_markdown(["Values", "Waiting events forgotten", "CPU seconds", "Over those of `status`"], lines)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class Erasure(msgspec.Struct, frozen=True, dict=True):
 
     def of_rows(self, categories: Array) -> Array:
         """bool [n]: which rows of `categories` [n, columns] have an erased one."""
-        return self.has(categories).any(axis=1)
+        return np.asarray(self.has(categories).any(axis=1))
 
     def blanked(self, sorted_hashes: Array) -> Array:
         """Each erased hash is overwritten by the one before it, so that a search finds the others in their places."""

@@ -99,7 +99,7 @@ class OnlineModel:
         self._predicted: Rows | None = None  # by the latest `predict`, until the next `learn`
         self._explainer: Explainer | None = None
         self._request_decoder: EventDecoder | None = None
-        self._choosers: dict[ChoiceSettings, Chooser] = {}  # only the latest, by its settings
+        self._chooser: tuple[ChoiceSettings, Chooser] | None = None  # the latest, with its settings
 
     @property
     def version(self) -> int:
@@ -172,9 +172,9 @@ class OnlineModel:
 
     def _chooser_with(self, settings: ChoiceSettings) -> Chooser:
         """A chooser with these settings. The latest is kept, since making one compiles its expression."""
-        if settings not in self._choosers:
-            self._choosers = {settings: Chooser(self._session.schema, settings, self._decoder().used)}
-        return self._choosers[settings]
+        if self._chooser is None or self._chooser[0] != settings:
+            self._chooser = settings, Chooser(self._session.schema, settings, self._decoder().used)
+        return self._chooser[1]
 
     def _decoder(self) -> EventDecoder:
         """It flattens a request, and adds the model's derived columns."""
