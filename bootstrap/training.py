@@ -336,8 +336,6 @@ class _Training:
                 batch = known[places]
                 slots = layout.slots(self.rows[batch])
                 slots = np.where(has_embedding[batch], slots, layout.fallback_slots(slots))
-                if epochs > 1 and settings.replays:
-                    slots = layout.with_ids_dropped(slots, self.random)
                 joint.step(examples[batch], slots, passes_done=epoch + index / len(batches))
                 self.observer.advance("Joint training", epoch * len(batches) + index + 1, epochs * len(batches))
         layout.tables["embeddings"] = embedding_table(embeddings.numpy(force=True))

@@ -14,6 +14,7 @@ _TITLES = {
     "behind": "Behind by",
     "against_frozen": "Quality",
     "floor": "Mixture",
+    "replay": "Replay",
     "quantiles": "Quantiles",
     "choices": "Choices",
     "served": "Served",

@@ -61,6 +61,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "events_undone": progress.undone,
         "updates": progress.updates,
         "refits": progress.refits,
+        "replayed": progress.replayed,
         "rollbacks": progress.rollbacks,
         "label_outcomes": progress.label_outcomes,
         "outcomes": progress.outcomes,

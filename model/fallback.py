@@ -17,6 +17,7 @@ from .task import Task
 _SAMPLE_ROWS = 1024  # more would steady the blend's weight, but each version holds them and each load predicts them
 _HORIZON = 8192  # events; older ones fade from the sample, so that a change which lasts is not taken for a passing one
 _RARE_SAMPLE_SHARE = 0.5  # of the sample: a rare class is drawn more often, until it is about as common as the other
+_OPTIMISM = 0.1  # the share of the loss by which the trees may flatter themselves on their own rows, beside the model
 _CANDIDATE_WEIGHTS = np.linspace(0, 1, 21)  # of the trees, in steps of 0.05; each costs a pass over the sample
 
 
@@ -81,10 +82,16 @@ class Fallback:
         for name, array in (events | {"targets": targets, "weights": weights}).items():
             self.sample[name][places] = array.take(kept, axis=0)
 
-    def best_weight(self, task: Task, tree_scores: Array, model_scores: Array) -> float:
-        """The trees' weight in the blend that has the lowest loss on the sample. Scores are [sample rows, outputs]."""
+    def best_weight(self, task: Task, tree_scores: Array, model_scores: Array, floor_has_judged: bool) -> float:
+        """The trees' weight in the blend that has the lowest loss on the sample. Scores are [sample rows, outputs].
+
+        The trees were fitted to those very rows. So where the floor has already weighed them on new events, they get
+        more weight only for a gain beyond what overfitting explains.
+        """
+        optimism = _OPTIMISM if floor_has_judged else 0.0
         losses = []
         for weight in _CANDIDATE_WEIGHTS:
             blend = model_scores + weight * (tree_scores - model_scores)
-            losses.append(self.sample["weights"] @ task.losses(blend, self.sample["targets"]))
+            loss = self.sample["weights"] @ task.losses(blend, self.sample["targets"])
+            losses.append(loss * (1 + optimism * weight))
         return float(_CANDIDATE_WEIGHTS[np.argmin(losses)])

@@ -108,6 +108,10 @@ class Floor:
         self._open = evidence
 
     @property
+    def has_evidence(self) -> bool:
+        return bool(self._settled.events[0])
+
+    @property
     def counts_open_events(self) -> bool:
         return bool(self._open.events[0])
 

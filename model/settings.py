@@ -129,7 +129,7 @@ class ModelSettings(OnlineSettings):
     """Tree groups, each distilled into one network; at least one per class."""
     group_features: PositiveInt = 24
     """Features that a group's network sees: its most important by gain."""
-    group_layers: tuple[PositiveInt, ...] = (48, 48)
+    group_layers: tuple[PositiveInt, ...] = (32, 32)
     """Hidden layers of a group's network."""
     leaf_embedding_size: PositiveInt = 8
     """Length of a group's leaf embedding."""

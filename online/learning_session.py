@@ -57,7 +57,7 @@ class LearningOptions:
     join: JoinSettings = field(default_factory=JoinSettings)
     changes: OnlineSettings | None = None  # they override the version's online settings
     inputs: InputSettings = field(default_factory=InputSettings)
-    executor: Executor | None = None  # refits run on it, or else in line
+    executor: Executor | None = None  # refits run on it, and replay waits for `use_idle_time`; or else in line
     free_bytes: Callable[[], int] | None = None  # the room for waiting events, if they go to a disk
     policy: PolicySettings = field(default_factory=PolicySettings)
     final_labels: bool = False  # none will be corrected, as in a table
@@ -391,6 +391,10 @@ class LearningSession(Session):
     def tick(self, now: float) -> None:
         """Let the learner do what is due, such as an old mini-batch. `now` is from a clock that never goes back."""
         self._learner.tick(now)
+
+    def use_idle_time(self) -> bool:
+        """Do about a millisecond of the work that can wait, while no record does. False if there is none."""
+        return self._learner.use_idle_time()
 
     def flush(self) -> None:
         """Learn the open mini-batch, full or not."""

@@ -70,7 +70,10 @@ class LearningAgent(WritingAgent):
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
-        """Predict and publish a batch, end the waits that are over, learn, and start what is due to be recorded."""
+        """Predict and publish a batch, end the waits that are over, learn, and start what is due to be recorded.
+
+        The time until the next batch goes to replay.
+        """
         session = self._session
         now = time.monotonic()
         if batch.records:
@@ -84,6 +87,8 @@ class LearningAgent(WritingAgent):
         session.tick(now)
         self._note_offsets(batch.offsets)
         await self._after_records(len(batch.records), now)
+        if batch.leaves_no_lag:
+            self._use_idle_time(is_quiet=not batch.records)
 
     async def finish(self) -> None:
         await self._end_writing()

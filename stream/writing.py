@@ -43,6 +43,7 @@ from .settings import KafkaSettings, RunSettings
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _STANDBY_SECONDS = 0.25  # between a standby's looks: shorter takes over sooner, and asks the store more often
+_IDLE_STEPS_WHEN_QUIET = 4  # in each tick. More catch up sooner after a burst, and hold up the next event for longer
 _NOTE_SECONDS = 0.25  # between notes for `deepgbm status`: shorter is fresher, and costs more CPU
 EXPIRY_STEPS = 2  # at a time, so that a burst of ending waits does not hold up the predictions
 
@@ -100,6 +101,12 @@ class WritingAgent(Agent):
         if request and request.name != self._session.progress.last_request:
             await self._attend_to(request, now)
         self._checkpointer.after_batch(records, now)
+
+    def _use_idle_time(self, is_quiet: bool) -> None:
+        """Replay for a moment, as no record waits. That is longer on a topic that `is_quiet`, with none for a while."""
+        for _ in range(_IDLE_STEPS_WHEN_QUIET if is_quiet else 1):
+            if not self._session.use_idle_time():
+                break
 
     async def _end_writing(self) -> None:
         """Learn what is pending, write the last version, and give up the lease."""

@@ -75,6 +75,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         **_several_learners(note),
         "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
         **_floor(model),
+        **_replay(model, progress),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
@@ -201,6 +202,18 @@ def _choices(
     if has_default_labels and frozen_predictions is not None:
         return unshown_hint(model, events, frozen_predictions)
     return {}
+
+
+def _replay(model: Model, progress: Progress) -> dict[str, Any]:
+    """The entry on how many old rows the network was trained on again, if it is to be."""
+    if not (model.settings.replays or progress.replayed):
+        return {}
+    learned = progress.outcomes.get("learned", 0)
+    text = f"{progress.replayed:,} old rows"
+    if learned:
+        text += f", {progress.replayed / learned:.1f} for each learned event"
+    text += f" (--replay {model.settings.replay}, while there is no lag)"
+    return {"replay": {"rows": progress.replayed, "limit": model.settings.replay, "text": text}}
 
 
 def _floor(model: Model) -> dict[str, Any]:

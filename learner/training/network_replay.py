@@ -30,9 +30,8 @@ class NetworkReplay(Stage):
 
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
-        self._most_due = context.model.settings.replay * max(
-            _MOST_EVENTS_BEHIND, context.model.settings.online_batch_size
-        )
+        settings = context.model.settings
+        self._most_due = settings.replay * max(_MOST_EVENTS_BEHIND, 4 * settings.online_batch_size)
         self._due = min(int(state.get("due", [0])[0]), self._most_due)  # rows that are earned, and not yet replayed
 
     @classmethod

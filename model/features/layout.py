@@ -34,9 +34,7 @@ _SAMPLED_ROWS = 100_000  # a longer table is thinned to about this for its quant
 _ORDINARY_ROWS = 31  # from which reasons and monotone columns take usual values; each more costs predictions
 _RECURRING_COUNT = 3  # rows, from which a value counts towards its field's variety; rarer ones teach little
 _KEY_GAP = 2**20  # from the keys in use to those of an added field, so that they cannot meet
-DROPOUT_SIGHTINGS = (
-    20.0  # with which an id is hidden half of the time. More overfit less, and learn less
-)
+_DROPOUT_SIGHTINGS = 20.0  # with which an id is hidden half of the time. More overfit less, and learn less
 E = TypeVar("E", bound=Encoder)
 
 
@@ -235,7 +233,7 @@ class Layout:
         This is word dropout by frequency (Kiperwasser and Goldberg, 2016). It also trains the fallbacks.
         """
         sightings = self.tables["statistics"][slots, SIGHTINGS]
-        is_dropped = random.random(slots.shape) < DROPOUT_SIGHTINGS / (DROPOUT_SIGHTINGS + sightings)
+        is_dropped = random.random(slots.shape) < _DROPOUT_SIGHTINGS / (_DROPOUT_SIGHTINGS + sightings)
         return np.where(is_dropped, self.fallback_slots(slots), slots)
 
     def replayed_slots(self, examples: ReplayExamples) -> Array:

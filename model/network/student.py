@@ -22,9 +22,9 @@ from ..task import Task
 from .backprop import CatnnBranch, CatnnPass, Gbdt2nnBranch, Gbdt2nnPass, flat_views
 from .descent import Descent, adamw, step_rows
 
-AVERAGED_STEPS = 100.0  # of replay, that the moving average spans: more are steadier, and show what is learned later
+_AVERAGED_STEPS = 100.0  # of replay, that the moving average spans: more are steadier, and show what is learned later
 # A replayed row has been fitted before, so its id's embedding knows its label. Decay keeps that from piling up.
-EMBEDDING_DECAY = 2.0  # AdamW's, on replayed rows
+_EMBEDDING_DECAY = 2.0  # AdamW's, on replayed rows
 
 
 class Activations(NamedTuple):
@@ -145,7 +145,7 @@ class Student:
         self._flat_weights += self._lead
         forward = self.forward(examples.dense, embeddings, slots)
         row_gradients = self.backward(forward, examples.targets, examples.weights)
-        self.step(row_gradients, embeddings, slots, descent, embedding_decay=EMBEDDING_DECAY)
+        self.step(row_gradients, embeddings, slots, descent, embedding_decay=_EMBEDDING_DECAY)
         np.subtract(self._flat_weights, average, out=self._lead)
-        self._lead *= np.float32(1 - 1 / AVERAGED_STEPS)
+        self._lead *= np.float32(1 - 1 / _AVERAGED_STEPS)
         self._flat_weights -= self._lead

@@ -25,6 +25,8 @@ def upgraded(version: Version) -> Version:
     arrays = dict(version.arrays)
     for prefix, description in (("model", header.model), ("guard.last_good", header.guard.get("last_good"))):
         model = section(arrays, prefix)
+        if description:
+            description["settings"]["deep_features"] = False  # its CatNN reads the embeddings alone
         if description and model:
             arrays |= nest(**{prefix: _model(Blueprint.restore(description), model)})
     for prefix, names in _KEYS_OF_COUNTS.items():
@@ -33,6 +35,8 @@ def upgraded(version: Version) -> Version:
     if nowcast := section(arrays, _NOWCAST):
         arrays = {name: array for name, array in arrays.items() if not name.startswith(_NOWCAST)}
         arrays |= nest(**{_NOWCAST: _nowcast(nowcast)})
+    if "replay_buffer.latest.categories" in arrays:
+        arrays |= _whole_hashes(arrays)
     return Version(header, arrays, upgraded_logs(version.logs))
 
 
@@ -59,6 +63,17 @@ def _model(blueprint: Blueprint, saved: State) -> State:
     if block_filter := section(model, "interactions.filter"):
         model["interactions.filter.keys"] = _hashed_block_keys(block_filter["keys"], block_filter["groups"])
     return model
+
+
+def _whole_hashes(arrays: State) -> State:
+    """The categories in the replay buffer, which had only the low halves of their hashes. The ids have the rest."""
+    ids = arrays["model.layout.categorical.keys"]
+    by_low_half = dict(zip(ids.astype(np.uint32).tolist(), ids.tolist(), strict=True))
+    whole = {}
+    for name in arrays.keys() & {"replay_buffer.latest.categories", "replay_buffer.older.categories"}:
+        hashes = [by_low_half.get(low_half, low_half) for low_half in arrays[name].ravel().tolist()]
+        whole[name] = np.array(hashes, np.uint64).reshape(arrays[name].shape)
+    return whole
 
 
 def _nowcast(saved: State) -> State:

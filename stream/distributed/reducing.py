@@ -80,6 +80,9 @@ class ReducingAgent(WritingAgent):
             if records:
                 await asyncio.sleep(0)
             else:
+                lags, _ = self._lags()
+                if not any(lags.values()):
+                    self._use_idle_time(is_quiet=True)
                 await self._store.pace.sleep(_LOOK_SECONDS)
 
     def _merge(self, reducer: Reducer, run: str, data: bytes) -> int:

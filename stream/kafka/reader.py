@@ -49,6 +49,12 @@ class Batch:
     unread_from: float = math.inf  # the watermark of just those partitions that have records which are not yet read
     reader: object = None  # that it came from, where one may be replaced
 
+    @property
+    def leaves_no_lag(self) -> bool:
+        """Whether no record that could be read now follows it."""
+        blocked = {*self.open_transactions, *self.held_back}
+        return all(self.offsets.get(p, end) >= end for p, end in self.ends.items() if p not in blocked)
+
 
 class Joining(NamedTuple):
     """What the reader must know where labels come apart from their events."""

@@ -129,6 +129,7 @@ class LearnerMetrics:
             ("discarded_updates", "Steps of the network that were not finite.", progress.discarded_updates),
             ("unknown_keys", "Keys of events that are no column.", progress.unknown_keys),
             ("refits", "Refits of the teacher.", progress.refits),
+            ("replayed_rows", "Old rows that the network was trained on again.", progress.replayed),
             ("rollbacks", "Rollbacks, by the guard or by an operator.", progress.rollbacks),
             ("undone_events", "Learned events that rollbacks took back.", progress.undone),
             ("version_write_failures", "Versions that could not be written.", self._checkpointer.failed_writes),

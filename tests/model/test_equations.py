@@ -15,6 +15,7 @@ from deepgbm.bootstrap.workers import Workers
 from deepgbm.model import scores
 from deepgbm.model.blueprint import Blueprint
 from deepgbm.model.data.schema import Rows, Schema
+from deepgbm.model.examples import Examples
 from deepgbm.model.features.decoding import RowDecoder
 from deepgbm.model.features.encoder import TrainingBatch
 from deepgbm.model.features.layout import Layout
@@ -82,7 +83,7 @@ def test_leaf_embedding_is_a_layer_over_one_hot_leaves_that_fits_the_leaf_values
 
 
 def test_fm_is_the_plain_double_sum(random):
-    network = CatNN(5, 1, SETTINGS)
+    network = CatNN(5, 3, 1, SETTINGS)
     network.bias.data.fill_(0.5)
     linear, vectors = torch.randn(1, 5, 1), torch.randn(1, 5, 4)
     pairs = sum(a @ b for a, b in itertools.combinations(vectors[0], 2))
@@ -96,12 +97,15 @@ def test_piecewise_encoding_by_hand():
     assert encoded.tolist() == [[0, -1, 0], [1, 0.5, 0], [1, 1, 0], [0, 0, 1]]
 
 
-def network_for(task, dense):
+def network_for(task, dense, deep_features=True):
     gbdt2nn = GBDT2NN(4, 3, task.outputs, SETTINGS)
     fit_encoding(gbdt2nn.encoding, dense, SETTINGS.input_pieces)
     gbdt2nn.feature_index.copy_(torch.tensor([[0, 1, 2], [3, 1, 0], [2, 3, 1]]))
     gbdt2nn.group_outputs[range(3), np.arange(3) % task.outputs] = 1
-    network = DeepGBM(gbdt2nn, CatNN(2, task.outputs, SETTINGS))
+    catnn = CatNN(2, 4, task.outputs, SETTINGS.model_copy(update={"deep_features": deep_features}))
+    if deep_features:
+        fit_encoding(catnn.encoding, dense, 0)
+    network = DeepGBM(gbdt2nn, catnn)
     for parameter in network.parameters():
         parameter.data.normal_(0, 0.5)
     return network
@@ -123,7 +127,9 @@ def test_deepgbm_is_the_weighted_sum_of_groups_fm_and_deep(random):
     y_trees = sum(through([trees.readout], j, through(trees.layers, j, inputs[j])) for j in range(3))
     first, second = looked_up[:, 0], looked_up[:, 1]
     y_fm = catnn.bias + first[:, :1] + second[:, :1] + (first[:, 1:] * second[:, 1:]).sum(1, keepdim=True)
-    y_deep = through(catnn.deep, 0, torch.cat([first[:, 1:], second[:, 1:]], 1))
+    standardised = (dense - dense.mean(0)) / dense.std(0, correction=0)
+    none_missing = torch.zeros_like(dense)
+    y_deep = through(catnn.deep, 0, torch.cat([first[:, 1:], second[:, 1:], standardised, none_missing], 1))
     expected = network.w1 * y_trees + network.w2 * (y_fm + y_deep)
     np.testing.assert_allclose(network(dense, looked_up)[0], expected, atol=1e-5)
 
@@ -140,10 +146,11 @@ def test_losses_by_hand():
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
-def test_an_online_step_follows_autograd_on_the_task_loss_alone(random, task):
+@pytest.mark.parametrize("deep_features", [True, False])
+def test_an_online_step_follows_autograd_on_the_task_loss_alone(random, task, deep_features):
     dense = random.normal(size=(16, 4)).astype(np.float32)
     dense[0, 1] = np.nan
-    network, slots = network_for(task, dense), random.integers(5, size=(16, 2))
+    network, slots = network_for(task, dense, deep_features), random.integers(5, size=(16, 2))
     rows = torch.randn(7, task.outputs + 4, requires_grad=True)
     targets, weights = (
         task.targets(
@@ -167,6 +174,27 @@ def test_an_online_step_follows_autograd_on_the_task_loss_alone(random, task):
     np.testing.assert_allclose(embeddings[:, : rows.shape[1]], (rows - 0.1 * rows.grad).detach(), 1e-4, 1e-4)
 
 
+def test_replay_predicts_with_the_moving_average_of_weights_that_follow_plain_descent(random):
+    task = TASKS[0]
+    dense = random.normal(size=(16, 4)).astype(np.float32)
+    examples = Examples(dense, random.integers(2, size=(16, 1)).astype(np.float32), np.ones(16))
+    slots = random.integers(5, size=(16, 2))
+    state = network_for(task, dense).export()
+    plain, averaged = Student(task, state), Student(task, state)
+    plain_table, averaged_table = (embedding_table(np.full((5, 5), 0.1)) for _ in range(2))
+    descent = Descent("sgd", 0.05)
+    average = {name: weight.astype(float) for name, weight in plain.weights.items()}
+    for _ in range(20):
+        averaged.replay(examples, averaged_table, slots, descent)
+        row_gradients = plain.backward(plain.forward(dense, plain_table, slots), examples.targets, examples.weights)
+        plain.step(row_gradients, plain_table, slots, descent)
+        for name, weight in plain.weights.items():
+            average[name] += (weight - average[name]) / 100
+    assert abs(average["w2"] - state["weights.w2"]) > 1e-3
+    for name, weight in averaged.weights.items():
+        np.testing.assert_allclose(weight, average[name], atol=1e-4)
+
+
 def test_adamw_steps_as_torch_does(random):
     ours, (mean, square) = np.ones(6, np.float32), np.zeros((2, 6), np.float32)
     theirs = torch.ones(6, requires_grad=True)
@@ -180,7 +208,7 @@ def test_adamw_steps_as_torch_does(random):
 
 def test_an_update_touches_only_its_own_rows():
     embeddings = embedding_table(np.ones((4, 2)))
-    step_rows(embeddings, np.array([2, 2]), np.array([[1, -3], [1, 1]], np.float32), True, 0.1)
+    step_rows(embeddings, np.array([2, 2]), np.array([[1, -3], [1, 1]], np.float32), True, 0.1, 0.0)
     np.testing.assert_allclose(embeddings[:, :2], [[1, 1], [1, 1], [0.9, 1.1], [1, 1]], 1e-6)
     assert not embeddings[[0, 1, 3], 2:].any()
 
