@@ -91,6 +91,7 @@ def status_of(store: VersionStore) -> dict[str, Any]:
         "against_frozen": _against_frozen(header, progress, frozen, events, frozen_predictions),
         **_floor(model),
         **related_summary(version, model),
+        **_replay(model, progress),
         "served": _served(header, progress, note),
         "join": _join(progress, note),
         "changes": msgspec.to_builtins(progress.changes),
@@ -241,6 +242,18 @@ def _uplift(version: Version, progress: Progress) -> dict[str, Any]:
     if summary and progress.join.misleading:
         return {"uplift": {"verdict": None, "text": "not known, since the latest labels are not the whole truth"}}
     return summary
+
+
+def _replay(model: Model, progress: Progress) -> dict[str, Any]:
+    """The entry on how many old rows the network was trained on again, if it is to be."""
+    if not (model.settings.replays or progress.replayed):
+        return {}
+    learned = progress.outcomes.get("learned", 0)
+    text = f"{progress.replayed:,} old rows"
+    if learned:
+        text += f", {progress.replayed / learned:.1f} for each learned event"
+    text += f" (--replay {model.settings.replay}, while there is no lag)"
+    return {"replay": {"rows": progress.replayed, "limit": model.settings.replay, "text": text}}
 
 
 def _floor(model: Model) -> dict[str, Any]:
