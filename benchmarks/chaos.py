@@ -1,4 +1,4 @@
-"""Sends events with late labels and related topics through Apache Kafka while faults hit the learner, and checks the result.
+"""Sends events, late labels and related records through Kafka while faults hit the learner, and checks it all.
 
 python -m benchmarks.chaos [--events 1000000] [--faults 56] [--seed 0] [--at-least-once] [--broken]
 
@@ -33,6 +33,7 @@ class Chaos(Siege):
         self._related_topics = self._related.topics
         self._flags += self._related.flags
         self._begin(time="at", memory=False, related=self._related.tables())
+        self._related.require_use(self._model)
 
     def run(self) -> Verdict:
         """The verdict also covers what the related sources' tables hold in the end."""

@@ -30,16 +30,22 @@ class RelatedTraffic:
         return [f"--related={name}={topic}" for name, topic in self.topics.items()]
 
     def tables(self) -> dict[str, list[dict[str, Any]]]:
-        """For the bootstrap. The label rises with a user's number, of which both tables tell."""
+        """For the bootstrap. The label rises with a user's number, of which each table tells a part."""
         views = [self._view(_TABLE_START - 3000 + number // 2) for number in range(12_000)]
         return {"views": views, "users": [self._user(user) for user in range(USERS)]}
 
     def _view(self, at: int) -> dict[str, Any]:
         user = self._random.randrange(USERS)
-        return {"at": at, "user": f"u{user}", "seconds": user // 10 + self._random.random()}
+        return {"at": at, "user": f"u{user}", "seconds": user % 250 // 5 + self._random.random()}
 
     def _user(self, user: int) -> dict[str, Any]:
-        return {"user": f"u{user}", "level": user}
+        return {"user": f"u{user}", "level": user // 250}
+
+    def require_use(self, model: str) -> None:
+        """Raise if the bootstrap has left a source out, since its topic would never be read."""
+        used = {source.name for source in VersionStore(model).header(1).origin.schema.related}
+        if used != self.topics.keys():
+            raise RuntimeError(f"the model has features only of {sorted(used)}; try another --seed")
 
     def send(self, producer: Any, count: int) -> None:
         """Mostly views, a few of them broken, and some changes of users."""

@@ -56,6 +56,14 @@ def _with_notes(notes: dict[str, str], more: dict[str, str]) -> dict[str, str]:
     return notes | {name: ". ".join(filter(None, (notes.get(name), note))) for name, note in more.items()}
 
 
+def _without_related_vectors(columns: ColumnSettings, values: dict[str, Any]) -> ColumnSettings:
+    """`columns` without each --vector NAME.COLUMN that is about the related table NAME."""
+    prefixes = tuple(f"{name}." for name, _ in RelatedSettings.among(values).related)
+    return columns.model_copy(
+        update={"vector": tuple(name for name in columns.vector if not name.startswith(prefixes))}
+    )
+
+
 @dataclass(frozen=True)
 class Examined:
     survey: Survey
@@ -91,7 +99,7 @@ class Examined:
 
         leaking = deriving.leaking_columns(sample, columns, derivations)
         columns = columns.model_copy(update={"ignore": (*columns.ignore, *leaking)})
-        schema, notes = infer_schema(sample, columns)
+        schema, notes = infer_schema(sample, _without_related_vectors(columns, given))
         schema = deriving.with_derivations(schema, derivations)
         notes = _with_notes(notes, dict.fromkeys(leaking, deriving.LEAK_NOTE))
         notes = _with_notes(notes, {each.name: f"derived as {each.sql}" for each in derivations})

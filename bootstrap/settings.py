@@ -155,7 +155,7 @@ class ColumnSettings(Settings):
     list: tuple[str, ...] = ()
     """A column of lists, also written ["a", "b"] or a|b. By default recognised from the data. Repeatable."""
     vector: tuple[str, ...] = ()
-    """A column of lists of numbers of one length, such as embeddings. By default recognised. Repeatable."""
+    """A column of embeddings, or other numbers in lists of one length. A related one is NAME.COLUMN. Repeatable."""
     recognise_text: bool = True
     """Find texts, lists and vectors in the data. Off with --preset paper, since the paper reads none of them."""
     max_tokens: Annotated[int, Field(ge=1, le=4096)] | None = None

@@ -37,7 +37,8 @@ class RelatedChoice:
         not_keys = {schema.label, clock, options.label_time, schema.weight, schema.baseline, schema.exposure}
         ours = {column.name: OurColumn(column.name, column) for column in events.frame if column.name not in not_keys}
         related = RelatedSettings.among(values)
-        self._tables = read_tables(related, TableSettings.among(values), schema, ours, clock, self._settings.max_keys)
+        reading = TableSettings.among(values)
+        self._tables = read_tables(related, reading, schema, ours, clock, self._settings.max_keys, options.vector)
         keys = (name for table in self._tables for name in table.source.keys)
         self._key_columns = [name for name in dict.fromkeys(keys) if name in ours and name not in schema.categorical]
 

@@ -3,9 +3,10 @@
 A table is held whole. "Ours" is a column of the events, or a category that a lookup gives them.
 """
 
+import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -19,9 +20,10 @@ from ...model.data.reading import category_hashes, missing_words
 from ...model.data.schema import RelatedSource, Rows, Schema
 from ...model.errors import DeepGBMError
 from ..settings import ColumnSettings, RelatedSettings, TableSettings
+from ..tables.captured import EVENT_TIME, Captured
 from ..tables.inference import infer_related_schema
 from ..tables.objects import raw_values
-from ..tables.source import read_table
+from ..tables.source import TableReader
 from ..tables.spellings import DATE
 from ..tables.table import Table
 from . import keys
@@ -56,15 +58,20 @@ def read_tables(
     events: Mapping[str, OurColumn],
     clock: str | None,
     cap: int,
+    vectors: Sequence[str] = (),
 ) -> list[RelatedTable]:
     """The related tables, each after the lookups that give its keys. `events` are the columns that may be keys.
 
     `clock` is the events' column of times, which is --time unless the model has none. A lookup may have `cap` keys.
+    `vectors` are those of --vector, where a related table's is NAME.COLUMN.
     """
     waiting = {}
+    captures = {}
     for name, source in settings.related:
         with naming(name):
-            waiting[name] = read_table(source, reading)
+            table_reader = TableReader(source, reading)
+            waiting[name] = Table.join(list(table_reader.pieces()))
+            captures[name] = table_reader.captured
             if not len(waiting[name]):
                 raise DeepGBMError("it has no rows")
     ours = dict(events)
@@ -72,9 +79,11 @@ def read_tables(
     while waiting:
         # Lookups tend to be small and to have no time, and they must come first.
         names = sorted(waiting, key=lambda name: (clock in waiting[name].frame.columns, len(waiting[name])))
-        reader = _next_to_read([_Reader(name, waiting[name], settings, schema, ours, clock) for name in names])
+        readers = [_Reader(name, waiting[name], captures[name], settings, schema, ours, clock) for name in names]
+        reader = _next_to_read(readers)
         with naming(reader.name):
-            tables.append(reader.read())
+            prefix = f"{reader.name}."
+            tables.append(reader.read([name.removeprefix(prefix) for name in vectors if name.startswith(prefix)]))
             _refuse_too_many_keys(tables[-1], cap)
         table = waiting.pop(reader.name)
         for column, feature in tables[-1].looked_up.items():
@@ -107,6 +116,7 @@ class _Reader:
         self,
         name: str,
         table: Table,
+        captured: Captured | None,
         settings: RelatedSettings,
         schema: Schema,
         ours: Mapping[str, OurColumn],
@@ -121,6 +131,11 @@ class _Reader:
         self._time = next((theirs for theirs, our_name in given if our_name == clock), None)
         if self._time is None and clock in table.frame.columns:
             self._time = clock
+        self._is_changelog = bool(captured and captured.is_changelog)
+        if captured and (self._is_changelog or not self._time):  # a row's own time may not say when it changed
+            self._time = EVENT_TIME
+        elif captured and self._time != EVENT_TIME:  # the topic's records do not hold it
+            self._table = dataclasses.replace(table, frame=table.frame.drop(EVENT_TIME))
         self._given = [(theirs, our_name) for theirs, our_name in given if our_name != clock]
         self._pairs = self._given or keys.shared_pairs(name, table, ours)
 
@@ -128,7 +143,7 @@ class _Reader:
     def has_keys(self) -> bool:
         return bool(self._pairs) and all(our_name in self._ours for _, our_name in self._pairs)
 
-    def read(self) -> RelatedTable:
+    def read(self, vectors: Sequence[str]) -> RelatedTable:
         self._check_keys()
         if self._time and not self._events.time:
             raise DeepGBMError(f"it has the times {self._time!r}, and the model has none; give --time {self._time}")
@@ -137,9 +152,11 @@ class _Reader:
         join = keys.join_of(self.name, self._table, self._pairs, self._ours, self._time, bool(self._given))
         if dates and not self._time:
             self._doubt_date(join, dates[0])
-        if join.is_lookup:
+        if self._is_changelog:  # of two rows for one key and time, the later wins
+            join = join._replace(is_lookup=True)
+        elif join.is_lookup:
             keys.refuse_repeats(self.name, self._table, list(join.keys.values()), self._time)
-        schema = self._schema(sample, join, dates if join.is_lookup and self._events.time else [])
+        schema = self._schema(sample, join, dates if join.is_lookup and self._events.time else [], vectors)
         source = RelatedSource(name=self.name, is_lookup=join.is_lookup, schema=schema, keys=join.keys, aggregates=())
         own = [name for name in (*schema.numeric, *schema.categorical) if name not in join.keys.values()]
         looked_up = {name: self._feature_name(name) for name in own if join.is_lookup}
@@ -176,7 +193,7 @@ class _Reader:
         name = f"{self.name}.{column}"
         return f"{name} (looked up)" if name in self._events.columns else name
 
-    def _schema(self, sample: Table, join: Join, dates: list[str]) -> Schema:
+    def _schema(self, sample: Table, join: Join, dates: list[str], vectors: Sequence[str]) -> Schema:
         """How the table's rows are decoded. Its keys are read as the events read theirs, and `dates` as numbers."""
         events = self._events
         their_keys = tuple(join.keys.values())
@@ -185,9 +202,10 @@ class _Reader:
         options = ColumnSettings(
             label="",
             time=self._time,
-            time_format=events.time_format if self._time else None,
+            time_format=events.time_format if self._time not in (None, EVENT_TIME) else None,
             categorical=their_keys,
             ignore=(*ignored, *dates),
+            vector=tuple(vectors),
             recognise_text=False,
         )
         inferred = infer_related_schema(sample, options)

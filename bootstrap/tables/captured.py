@@ -7,9 +7,10 @@ import msgspec
 import polars as pl
 
 from ...model.data.derivations import Derivations
+from ...model.data.schema import RECORD_TIME
 
 METADATA_KEY = "deepgbm.capture"
-EVENT_TIME = "record_time"  # a column that a capture adds: when each event came
+EVENT_TIME = RECORD_TIME  # a column that a capture adds: when each event came
 LABEL_TIME = "label_record_time"  # and when its label came
 
 

@@ -20,6 +20,7 @@ MAX_CLASSES = 100  # the model's size grows with them, and more are likely to be
 # The kinds of column that are read as tokens.
 TEXT = "text"
 LIST = "list"
+RECORD_TIME = "record_time"  # a column that a capture adds, and that an event on a topic gets from its timestamp
 VECTOR = "vector"  # a role, and no kind of its own: its elements are numeric columns
 
 

@@ -9,6 +9,7 @@ model does not read. A tombstone is a record with no value, and a request is one
 late label comes in a record of its own, after its event.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,16 +18,16 @@ from typing import Any
 import numpy as np
 
 from ...model.data.choices import CANDIDATES, REPORT
-from ...model.data.columns import Column
+from ...model.data.columns import Column, Seconds
 from ...model.data.json_objects import flatten
 from ...model.data.names import UnknownKeys
-from ...model.data.schema import Rows, Schema
+from ...model.data.schema import RECORD_TIME, Rows, Schema
 from ...model.features.decoding import RowDecoder
 from .answers import Rejected
 from .codecs.codec import Fields
 from .column_reader import ColumnReader
 from .record import Record
-from .record_batch import RecordBatch, has_keys, marked
+from .record_batch import RecordBatch, has_keys, marked, numbers_of
 from .router import InputSettings, Router
 from .transform import Kind
 
@@ -296,6 +297,8 @@ class _Columns:
     def _decode_columns(self, found: _Found, columns: Mapping[str, Column]) -> Events:
         """The `Events` of `found`, whose records' values are in `columns`. One with a bad feature is unusable."""
         records = found.records
+        if self._schema.time == RECORD_TIME:
+            columns = {**columns, RECORD_TIME: _or_timestamps(columns[RECORD_TIME], records)}
         rows, faults = self._rows.decode(len(records), columns.__getitem__)
         ids = self._ids(records, columns)
         unusable = found.unusable
@@ -329,6 +332,15 @@ class _Columns:
             return ids
         in_keys = self._formats.ids_in_keys(records, id_column)
         return [in_key if in_value is None else in_value for in_value, in_key in zip(ids, in_keys, strict=True)]
+
+
+def _or_timestamps(raw: Column, records: Sequence[Record]) -> Column:
+    """The raw times, and for a missing one its record's timestamp. A request to the server has none, and is of now."""
+    timestamps = numbers_of(records, "timestamp") / 1000
+    timestamps[timestamps == 0] = time.time()
+    if all(value is None for value in raw):
+        return timestamps.view(Seconds)
+    return [seconds if value is None else value for value, seconds in zip(raw, timestamps.tolist(), strict=True)]
 
 
 def _merged(usual: Events, others: Events, records: Sequence[Record]) -> Events:

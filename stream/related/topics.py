@@ -3,8 +3,8 @@
 An event must see the related records from before its timestamp. So events wait until each related topic has been read
 that far, or to its end. They do not wait long: a topic that holds them up is overtaken until it has caught up.
 
-Records are queued in the session, and count when an event passes them. If no event comes and a queue is full, they count
-by the stream's clock. Times are timestamps in seconds since 1970, and `now` is the time of day.
+Records are queued in the session, and count when an event passes them. If no event comes and a queue is full, they
+count by the stream's clock. Times are timestamps in seconds since 1970, and `now` is the time of day.
 """
 
 import asyncio

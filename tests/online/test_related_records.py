@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from deepgbm.model.data import columns
 from deepgbm.model.data.reading import category_hashes
-from deepgbm.model.data.schema import RelatedSource, Schema, elements
+from deepgbm.model.data.schema import Entity, RelatedSource, Schema, elements
 from deepgbm.online.records.codecs.formats import Formats
+from deepgbm.online.records.events import EventDecoder
 from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.online.records.related import RelatedDecoder
 from deepgbm.online.records.settings import RegistrySettings
@@ -133,3 +134,11 @@ def test_a_scanned_column_of_times_reads_as_its_values_do_one_by_one(raw):
     scanned = columns.times(columns.Coded(raw, np.arange(len(raw))), "at", None, faults[0])
     np.testing.assert_array_equal(scanned, columns.times(raw, "at", None, faults[1]))
     assert faults[0] == faults[1]
+
+
+def test_an_event_without_a_time_of_its_own_has_its_records():
+    entity = Entity(columns=("sku",), half_lives=(1, 2, 3), cap=9)
+    schema = Schema(task="regression", label="y", time="record_time", categorical=("sku",), keys=(entity,))
+    sent = [Record(b'{"sku": 1}', timestamp=5000)] * 20
+    assert set(EventDecoder(schema).decode(sent).rows.times) == {5}
+    assert list(EventDecoder(schema).decode([sent[0], record({"sku": 1, "record_time": 7})]).rows.times) == [5, 7]

@@ -164,3 +164,12 @@ def test_it_can_be_renamed_added_and_dropped(directory):
     assert VersionStore(directory).latest().header.origin.schema.numeric == ("x", "more[0]", "more[1]")
     with pytest.raises(DeepGBMError, match="as in vector-16"):
         model.change_columns(add=["again:vector"])
+
+
+@pytest.mark.parametrize("are_whole", [False, True])
+def test_a_lookup_gives_its_vector_whole(are_whole):
+    vectors = (NUMBERS[:800] * 10 + 50).astype(int) if are_whole else NUMBERS[:800]
+    items = pl.DataFrame({"item": [f"i{n}" for n in range(800)], "emb": vectors.tolist()})
+    events = items.select("item", id=pl.int_range(800), label=LABELS[:800], x=NUMBERS[:800, 3])
+    model = trained(events, related={"items": items}, vector=["items.emb"] if are_whole else []).model
+    assert model.schema.related_features == {f"items.emb[{place}]" for place in range(4)}

@@ -115,7 +115,7 @@ class Shop:
     def start(self, command, *flags):
         return self.topics.start(command, self.model, *self.flags, *flags)
 
-    def predictions(self, process, count=len(LATER)):
+    def predictions(self, process, count=LATER.height):
         process.wait_for(lambda: len(answers(self.broker, self.topics.predictions)) >= count, "the predictions")
         by_id = {answer["id"]: answer["prediction"] for answer in answers(self.broker, self.topics.predictions)}
         return [by_id[name] for name in sorted(by_id)]
@@ -227,7 +227,10 @@ def test_a_capture_ends_its_related_tables_with_the_events(topics, tmp_path, bro
     views = pl.read_parquet(tables["views"])
     assert len(views) == len(RELATED["views"].filter(pl.col("at") < EVENTS["at"][3000]))
     assert TableReader(tables["products"], TableSettings()).captured.is_changelog
-    place = trained(tmp_path / "shop.parquet", related=tables, **SETTINGS).progress.related["views"]
+    captured = trained(tmp_path / "shop.parquet", related=tables, **SETTINGS)
+    times = {source.name: (source.is_lookup, source.schema.time) for source in captured.model.schema.related}
+    assert times == {"products": (True, "record_time"), "views": (False, "at")}
+    place = captured.progress.related["views"]
     assert (place.topic, sum(place.offsets.values()), place.counts_after) == (topics.names["views"], len(views), None)
 
 
