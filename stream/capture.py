@@ -81,18 +81,17 @@ def capture(
             reached, held_at = asyncio.run(_read(kafka, span, reader, builder, inputs, settings.rows, progress))
             span.write(builder, out, reached, held_at)
             counts = builder.counts
-            # As far in time as the events, so that the model's next event sees no later row.
             for name, span in related_spans.items():
-                builder = RelatedTableBuilder(
-                    inputs.formats, name in compacted, held_at, Path(tempfile.mkdtemp(dir=folder))
-                )
+                its_folder = Path(tempfile.mkdtemp(dir=folder))
+                # As far in time as the events, so that the model's next event sees no later row.
+                related = RelatedTableBuilder(inputs.formats, name in compacted, held_at, its_folder)
                 reader = OrderedReader(span.first, BATCH_RECORDS, join.lateness, -math.inf)
                 progress = partial(observer.advance, f"Records of {name}")
-                reached, _ = asyncio.run(_read(kafka, span, reader, builder, inputs, None, progress))
-                if not builder.counts["events"]:
-                    raise DeepGBMError(f"the related topic {related_topics[name]!r} has no row from the events' time")
-                span.write(builder, related_path(out, name), reached, held_at)
-                counts[f"rows of {name}"] = builder.counts["events"]
+                reached, _ = asyncio.run(_read(kafka, span, reader, related, inputs, None, progress))
+                if not related.counts["events"]:
+                    raise DeepGBMError(f"the related topic {related_topics[name]!r} has no row up to the events' end")
+                span.write(related, related_path(out, name), reached, held_at)
+                counts[f"rows of {name}"] = related.counts["events"]
     except OSError as error:
         raise DeepGBMError(f"cannot write {out}: {error.strerror or error}") from None
     except KafkaError as error:

@@ -157,8 +157,11 @@ class LearningAgent(WritingAgent):
 
         A consumer commits only its own topics. So a crash may repeat the related topics' dead letters.
         """
+        of_inputs = {(topic, index): offset for (topic, index), offset in offsets.items() if topic in self.inputs}
+        if not of_inputs:
+            return
         try:
-            await super().commit({(topic, index): at for (topic, index), at in offsets.items() if topic in self.inputs})
+            await super().commit(of_inputs)
         except CommitFailedError:
             raise DeepGBMError(
                 f"others read as the group {self.group!r}; a learner needs a --group of its own"

@@ -101,6 +101,7 @@ class RelatedTopics:
             )
         else:
             newest = session.pipeline.needed(Related).current.sources[source.name].seconds("newest")
+            newest = min(newest, time.time())  # a row with a wrong date must not have all that come skipped
             place = RelatedProgress(topic=topic, counts_after=newest if newest > -math.inf else None)
         offsets = positions.place(saved, cluster, shapes, "earliest", accept_gap, group)
         place.offsets = {index: offset for (_, index), offset in offsets.items()}

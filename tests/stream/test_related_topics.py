@@ -19,8 +19,9 @@ from deepgbm.online.requests import submit
 from deepgbm.store.directory import VersionStore
 from deepgbm.store.models import model_of
 from deepgbm.store.requests import new_request
-from scripts.harness import DEEPGBM, post
+from scripts.harness import DEEPGBM, get, post
 from scripts.local_kafka import free_port
+from scripts.serializers import schema_of, serializer
 from support import answers, counts, deepgbm, metrics, progress, refusal, rows_of, trained
 
 START = 1_700_000_000
@@ -200,6 +201,54 @@ def test_predictions_go_on_while_a_topic_is_silent_and_status_says_so(topics):
     assert "silent, 13.3m behind the events" in " ".join(deepgbm("status", topics.model).stdout.split())
     topics.send_related(after=END_OF_TABLES + 200)
     learner.wait_for(lambda: states()["views"] == "current", "the late records")
+
+
+@pytest.mark.slow
+def test_live_events_overtake_a_topic_that_cannot_be_read_and_nothing_of_it_is_lost(topics, registry):
+    port = free_port()
+    write = serializer("avro", registry.url, "views", schema_of("avro", RELATED["views"]))
+    view = write({"at": START + 5000, "user": 1, "seconds": 1})
+    registry.status = 503
+    learner = topics.start("run", "--metrics-port", port, "--schema-registry", registry.url)
+    topics.send(topics.names["views"], view)
+    topics.flush()
+    learner.wait_for_log("waiting for it")
+    time.sleep(1)
+    for count, event in enumerate(LATER.head(3).to_dicts(), 1):
+        topics.send(topics.topics.events, event)
+        topics.flush()
+        topics.predictions(learner, count)
+    assert learner.log.count("lags; going on") == 1
+    assert metrics(port)["deepgbm_related_state views lagging"] == 1 and get(port, "/healthz")[0] == 200
+    registry.status = None
+    learner.wait_for(lambda: metrics(port)["deepgbm_related_state views current"], "the topic")
+    assert metrics(port)["deepgbm_related_records_total counted views"] == 1
+
+
+@pytest.mark.slow
+def test_a_source_that_is_added_is_read_by_the_running_learner_and_scorers(topics, broker, tmp_path):
+    carts = broker.topic()
+    table = RELATED["views"].rename({"seconds": "amount"})
+    table[:1000].write_parquet(tmp_path / "carts.parquet")
+    for row in table[:1500].to_dicts():
+        topics.send(carts, row, at=row["at"])
+    topics.send_related()
+    ports = [free_port() for _ in range(3)]
+    flags = "--related", f"carts={carts}", "--metrics-port"
+    agents = [topics.start("run", "--no-publish", *flags, ports[0])]
+    agents += [topics.start("score", *flags, port) for port in ports[1:]]
+    assert "has no features of the related source 'carts'" in agents[0].log
+    refused = refusal("columns", topics.model, "--related", f"other={tmp_path}/carts.parquet")
+    assert "refused" in refused and "give --related other=TOPIC" in agents[0].log
+    deepgbm("columns", topics.model, "--related", f"carts={tmp_path}/carts.parquet")
+    later = len(table[:1500].filter(pl.col("at") > table["at"][999]))
+    for agent, port in zip(agents, ports, strict=True):
+        agent.wait_for(
+            lambda port=port: metrics(port).get("deepgbm_related_records_total counted carts") == later, "all"
+        )
+    topics.send_events()
+    assert len(topics.predictions(agents[1])) == len(LATER)
+    assert [agent.stop() for agent in agents] == [0, 0, 0]
 
 
 @pytest.mark.slow
