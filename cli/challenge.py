@@ -55,6 +55,8 @@ def replace_model(directory: str, new_directory: str, force: bool) -> None:
             f"Let the learner of {directory} catch up first.",
         )
     operate(directory, "replace", enclosed=as_newcomer(challenger))
+    if theirs.erasures < ours.erasures:
+        log.warning("%s has had fewer erasures; if it knows those keys, `forget` them again", new_directory)
     if behind := records_ahead(ours, theirs):
         taken = f"Version {challenger.header.version} of {new_directory}"
         click.echo(printable(f"{taken} was {behind:,} records behind. Only the replaced model has learned from those."))

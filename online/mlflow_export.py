@@ -8,6 +8,7 @@ import importlib.metadata
 import os
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ def _save(mlflow: Any, version: Version, scratch: Path) -> Path:
     for layer in _LAYERS:
         source = Path(__file__).parents[1] / layer
         shutil.copytree(source, scratch / "deepgbm" / layer, ignore=shutil.ignore_patterns("__pycache__"))
+    warnings.filterwarnings("ignore", ".*An input example was not provided")  # a version has no raw row to give
     mlflow.pyfunc.save_model(
         scratch / "exported",
         loader_module="deepgbm.online.mlflow_model",

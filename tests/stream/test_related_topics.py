@@ -290,3 +290,24 @@ def test_a_source_that_is_needed_and_not_given_is_named(topics):
         assert "the model needs the related source" in refusal(command[0], topics.model, *command[1:])
     assert "there is no topic 'none'" in refusal("run", topics.model, *flags, "--related", "views=none")
     assert "--distributed reads no related topics" in refusal("run", topics.model, *flags, "--distributed")
+
+
+@pytest.mark.slow
+def test_a_servers_own_copy_of_a_source_follows_an_erasure(topics, spawn):
+    def predictions():
+        events = [{"at": START + 4001, "user": user, "item": 3} for user in (7, "stranger", 8)]
+        return [answer["prediction"] for answer in json.loads(post(port, "/predict", json.dumps(events).encode())[1])]
+
+    pin(topics.model)
+    topics.send_related()
+    topics.send_events()
+    learner, port = topics.start("run"), free_port()
+    topics.topics.catch_up(learner)
+    server = spawn(*DEEPGBM, "serve", topics.model, "--port", port, "--broker", topics.broker.address, *topics.flags)
+    server.wait_for_log("serving version")
+    ours, stranger, other = predictions()
+    assert abs(ours - stranger) > 0.1
+    deepgbm("forget", topics.model, "user=7")
+    server.wait_for(lambda: abs(predictions()[0] - predictions()[1]) < 0.03, "the server to forget")
+    server.wait_for(lambda: predictions()[2] == pytest.approx(other), "another user's prediction", 30)
+    assert learner.stop() == 0
