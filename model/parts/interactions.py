@@ -52,7 +52,9 @@ _ALONE = 0  # the place of that of a value's effect by itself
 _WITH_CONTEXT = 1  # and of that of its effect along each axis of the context
 _FIRST_PRIOR = 0.3  # where the search starts
 _SEARCH_FACTOR = 3  # its step. A smaller one takes more passes over the table
-_LEAST_PRIORS = {_ALONE: 0.1, _WITH_CONTEXT: 0.03}  # so that an effect which the table lacks can still be learned
+# So that an effect which the table lacks can still be learned. A log has mostly the candidates that an old rule liked,
+# and so understates how much they differ by themselves.
+_LEAST_PRIORS = {_ALONE: 0.3, _WITH_CONTEXT: 0.01}
 _WIDEST_PRIOR = 100.0  # ends the search
 
 

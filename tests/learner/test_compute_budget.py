@@ -1,5 +1,7 @@
 """Parts that rest, and refits that are spaced out."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import polars as pl
 import pytest
@@ -27,7 +29,8 @@ EVENTS = noisy(20_480, 1)
 
 @pytest.fixture(scope="module")
 def snapshot():
-    return trained(noisy(1500, 0)).first_version()
+    """Without replay a learner never shows that it has CPU to spare, as on a backlog."""
+    return trained(noisy(1500, 0), replay=0).first_version()
 
 
 def loss(predictions, frame):
@@ -74,6 +77,17 @@ def test_a_jump_in_the_loss_ends_a_rest(snapshot):
     )
     process(learner, changed)
     assert not learner.model.disabled and learner.progress.refits > refits
+
+
+def test_a_part_rests_on_a_backlog_and_comes_back_when_replay_has_caught_up(snapshot):
+    with ThreadPoolExecutor(1) as executor:
+        learner = Learner(snapshot, changes=OnlineSettings(replay=1, refit_every=0, guard=False), executor=executor)
+        process(learner, EVENTS[:16_384])
+        assert learner.model.disabled
+        while learner.use_idle_time():
+            pass
+        process(learner, EVENTS[16_384:18_432])
+    assert not learner.model.disabled
 
 
 def test_a_chosen_refit_interval_is_kept(snapshot):

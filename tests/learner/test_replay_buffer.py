@@ -36,6 +36,13 @@ def test_an_old_model_keeps_the_latest_events_and_a_sample_that_moves_on():
     assert set(older[:, 0] % 4) == {0, 1, 2, 3}
 
 
+def test_replay_draws_from_both_halves_and_never_an_event_that_was_taken_back():
+    buffer = filled(1000, 64)
+    buffer.forget(30, 1000)
+    drawn = buffer.sample(5000, np.random.default_rng(0)).dense[:, 0]
+    assert set(drawn) == set(buffer.for_refit().dense[:, 0]) and drawn.max() == 969
+
+
 def test_the_sample_does_not_depend_on_the_batches():
     assert_same_arrays(*(filled(3000, step).for_refit().state() for step in (1, 3000)))
 

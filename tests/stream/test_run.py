@@ -9,6 +9,8 @@ from confluent_kafka.admin import NewPartitions
 from confluent_kafka.cimpl import TopicPartition
 
 from deepgbm.learner.learner import Learner
+from deepgbm.learner.monitoring.status import status_of
+from deepgbm.model.settings import OnlineSettings
 from deepgbm.online import Predictor
 from deepgbm.online.records.record import MAX_RECORD_BYTES
 from deepgbm.store.directory import VersionStore
@@ -20,13 +22,25 @@ from support import answers, checksum, encoded, metrics, places, process, progre
 def test_a_backlog_gives_the_predictions_of_the_plain_learner(pipeline, broker, model, snapshot):
     topics, stream = pipeline(), table(10_000, seed=1)
     broker.send(topics.events, encoded(stream))
-    topics.finish(topics.start("run", model, "--refit-every", 0, "--version-every-events", 3000, "--keep-versions", 2))
-    learner = Learner(snapshot)
-    learner.model.settings = learner.model.settings.model_copy(update={"refit_every": 0})
+    flags = "--refit-every", 0, "--replay", 0, "--version-every-events", 3000, "--keep-versions", 2
+    topics.finish(topics.start("run", model, *flags))
+    learner = Learner(snapshot, changes=OnlineSettings(refit_every=0, replay=0))
     published = [answer["prediction"] for answer in answers(broker, topics.predictions)]
     np.testing.assert_allclose(published, process(learner, stream)[:, 0], atol=1e-4)
     store = VersionStore(model)
     assert [store.header(number).reason for number in store.numbers()] == ["bootstrap", "events", "shutdown"]
+
+
+def test_replay_waits_for_the_end_of_a_backlog_and_is_reported(pipeline, broker, model):
+    topics, port, count = pipeline(), free_port(), 24_576
+    broker.send(topics.events, encoded(table(count, seed=1)))
+    learner = topics.start("run", model, "--replay", 2, "--refit-every", 0, "--metrics-port", port)
+    made_up_for = 2 * 8192
+    learner.wait_for(lambda: metrics(port).get("deepgbm_replayed_rows_total", 0) >= made_up_for, "the replay")
+    topics.finish(learner)
+    done = progress(model)
+    assert (done.replayed, done.outcomes["learned"]) == (made_up_for, count)
+    assert status_of(VersionStore(model))["replay"]["text"].startswith("16,384 old rows, 0.7 for each learned event")
 
 
 def test_a_quiet_topic_is_predicted_learned_versioned_and_measured(pipeline, broker, model):
