@@ -39,6 +39,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "the floor": {},  # it has no flag, so `predicted` takes it out
     "entity features": {"memory": False},
     "the correction": {"correction": False},
+    "replay": {"replay": 0},
     "GBDT2NN": {"without": ["gbdt2nn"]},
     "CatNN": {"without": ["catnn"]},
     "the Kalman factors": {"without": ["factors"]},

@@ -220,9 +220,10 @@ class TestGuard:
 
 
 def test_a_running_learner_renews_its_last_good_state_on_another_thread(snapshot, monkeypatch):
-    in_line = Learner(snapshot, changes=OnlineSettings(refit_every=0))
+    changes = OnlineSettings(refit_every=0, replay=0)
+    in_line = Learner(snapshot, changes=changes)
     with ThreadPoolExecutor(1) as executor:
-        beside = Learner(snapshot, changes=OnlineSettings(refit_every=0), executor=executor)
+        beside = Learner(snapshot, changes=changes, executor=executor)
         for learner in (in_line, beside):
             process(learner, table(256, seed=1))  # the first copy
         process(in_line, stream := table(9000, seed=2))
