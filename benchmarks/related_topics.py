@@ -1,6 +1,6 @@
 """The CPU that a learner takes for a related record, from Kafka into its tables, in each format.
 
-python -m benchmarks.related_topics [--records 2000000] [--users 100000] [--rounds 3]
+python -m benchmarks.related_topics [--records 1000000] [--users 100000] [--rounds 3]
 
 The data is simulated. Each run is a backlog of views, with an event after every hundred. The CPU of a run with the
 same events and no views is taken off. Beside it is a bare consumer that only parses each JSON record.
@@ -97,7 +97,7 @@ def bare_consumer_seconds(broker: Broker, topic: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--records", type=int, default=2_000_000)
+    parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--users", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--formats", nargs="+", default=["JSON", "Debezium", "avro", "protobuf"])

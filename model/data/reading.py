@@ -43,6 +43,12 @@ def category_hashes(schema: Schema, name: str) -> values.CategoryHashes:
     is_flag = name in schema.reading.flags
 
     def full_reading(value: Any) -> str:
+        if not is_flag:  # the usual ids, several times as fast. A word may be true or false, which are 1 and 0
+            if type(value) is int:
+                return str(value)
+            if type(value) is str and value.isascii() and "." not in value and not value.strip().isalpha():
+                text = value.strip()
+                return "" if text.lower() in words else text
         flag = values.binary_word(value) if is_flag else None
         if flag is not None:
             return str(int(flag))

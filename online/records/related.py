@@ -19,7 +19,7 @@ from ...model.arrays import Array
 from ...model.data.columns import Coded, Column
 from ...model.data.json_objects import flatten, parse_object
 from ...model.data.schema import RelatedSource, Rows
-from ...model.data.values import binary_word, is_missing
+from ...model.data.values import BINARY_CLASSES, binary_word, is_missing
 from ...model.features.decoding import RowDecoder
 from .answers import Rejected
 from .codecs.codec import Fields
@@ -108,8 +108,8 @@ class RelatedDecoder:
         if envelope not in self._readers:
             shaping = TransformSettings(root=envelope.root or None, where=envelope.where or None)
             inputs = InputSettings(transform=shaping, formats=self._formats)
-            # An id is scanned as its raw values, and is no feature. Unused columns are passed over as unknown keys are.
-            schema = replace(self._source.schema, id=_DELETED, ignored=())
+            # A source has no label, so the mark is scanned as one. Unused columns are passed over as unknown keys are.
+            schema = replace(self._source.schema, label=_DELETED, classes=BINARY_CLASSES, ignored=())
             reader = ColumnReader(schema, inputs, Router(inputs, None, None, schema.columns))
             reader.leaves_unknown = False
             self._readers = {envelope: reader}

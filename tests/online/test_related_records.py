@@ -84,7 +84,9 @@ def test_formats_with_a_registry(registry, kind):
     ]
     formats = Formats(RegistrySettings(schema_registry=registry.url))
     formats.resolve(formats.unresolved(records))
-    assert outcome(RelatedDecoder(LOOKUP, formats), records) == ([(n, n / 2) for n in range(30)], [])
+    decoder = RelatedDecoder(LOOKUP, formats)
+    assert outcome(decoder, records) == ([(n, n / 2) for n in range(30)], [])
+    assert decoder._reader().read(records).taken.all()
 
 
 # A record, and what a lookup and an activity make of it: a row, nothing, or a part of a dead letter's reason.
