@@ -49,7 +49,7 @@ def _replace_model(table: str, store: VersionStore, output: OutputSettings, sett
     from ..online.evaluation.replacement import doubt_replacement, what_is_lost
 
     old_schema = store.latest_model().header.origin.schema
-    _refuse_lost_sources(old_schema, settings, directory)
+    _refuse_lost_sources(old_schema, settings, output.out)
     values = _same_meaning(old_schema, settings) | settings
     with Display() as display:
         trained, is_first_worker = train_on_table(table, values, display, old_schema)
