@@ -145,7 +145,9 @@ class Student:
         self._flat_weights += self._lead
         forward = self.forward(examples.dense, embeddings, slots)
         row_gradients = self.backward(forward, examples.targets, examples.weights)
-        self.step(row_gradients, embeddings, slots, descent, embedding_decay=_EMBEDDING_DECAY)
+        if not self.step(row_gradients, embeddings, slots, descent, embedding_decay=_EMBEDDING_DECAY):
+            self._flat_weights[:] = average
+            return
         np.subtract(self._flat_weights, average, out=self._lead)
         self._lead *= np.float32(1 - 1 / _AVERAGED_STEPS)
         self._flat_weights -= self._lead

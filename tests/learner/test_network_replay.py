@@ -68,11 +68,11 @@ def by_shop_and_price(count, seed):
     shops, prices = random.integers(60, size=count), random.normal(size=count)
     chances = 1 / (1 + np.exp(-3 * prices * np.where(shops % 2, 1, -1)))
     labels = 1 * (random.random(count) < chances)
-    return pl.DataFrame({"shop": [f"s{shop}" for shop in shops], "price": prices, "label": labels})
+    return pl.DataFrame({"shop": [f"s{shop}" for shop in shops], "price": prices, "label": labels}).with_row_index("id")
 
 
 def test_replay_learns_sooner_how_an_id_and_a_number_act_together():
-    snapshot, events = trained(by_shop_and_price(600, 0), **NETWORK_ALONE).first_version(), by_shop_and_price(5120, 1)
+    snapshot, events = trained(by_shop_and_price(600, 0), **NETWORK_ALONE).first_version(), by_shop_and_price(10_240, 1)
     assert late_loss(snapshot, events) < 0.9 * late_loss(snapshot, events, replay=0)
 
 
@@ -83,13 +83,16 @@ def test_replay_does_not_undo_a_drift():
 
 
 def test_rare_ids_are_not_learned_by_heart(monkeypatch):
-    def with_idle_ids(frame, seed):
-        ids = np.random.default_rng(seed).integers(1500, size=(3, len(frame)))
-        return frame.with_columns(pl.Series(f"visitor{n}", [f"v{one}" for one in ids[n]]) for n in range(3))
+    def with_idle_ids_and_noise(frame, seed):
+        random = np.random.default_rng(seed)
+        ids = random.integers(1500, size=(3, len(frame)))
+        frame = frame.with_columns(pl.Series(f"visitor{n}", [f"v{one}" for one in ids[n]]) for n in range(3))
+        is_flipped = pl.Series(random.random(len(frame)) < 0.25)
+        return frame.with_columns(label=pl.when(is_flipped).then(1 - pl.col("label")).otherwise("label"))
 
-    snapshot = trained(with_idle_ids(table(3000), 0), **NETWORK_ALONE).first_version()
-    events = with_idle_ids(table(8192, seed=1), 1)
-    guarded = late_loss(snapshot, events, replay=8)
-    assert guarded < 1.03 * late_loss(snapshot, events, replay=0)
+    snapshot = trained(with_idle_ids_and_noise(table(3000), 0), **NETWORK_ALONE).first_version()
+    events = with_idle_ids_and_noise(table(8192, seed=1), 1)
+    with_dropout = late_loss(snapshot, events, replay=16)
+    assert with_dropout < 1.01 * late_loss(snapshot, events, replay=0)
     monkeypatch.setattr(layout, "_DROPOUT_SIGHTINGS", 1e-9)
-    assert late_loss(snapshot, events, replay=8) > 1.05 * guarded
+    assert late_loss(snapshot, events, replay=16) > 1.05 * with_dropout

@@ -71,7 +71,7 @@ def test_a_group_of_blocks_evicts_only_when_full_and_then_its_idlest_also_after_
 def test_an_embedding_row_takes_one_step_however_often_a_batch_uses_it():
     slots = np.array([0, 64, 0, 128, 64, 0])  # one bucket
     table = np.zeros((129, 4), np.float32)
-    step_rows(table, slots, np.arange(1, 7, dtype=np.float32)[:, None], True, 0.1)
+    step_rows(table, slots, np.arange(1, 7, dtype=np.float32)[:, None], True, 0.1, 0.0)
     np.testing.assert_allclose(table[[0, 64, 128], 1], 0.1 * np.array([1 + 3 + 6, 2 + 5, 4]), rtol=1e-5)
     assert table[:, -1].nonzero()[0].tolist() == [0, 64, 128]
     assert table[:, -1].max() == 1

@@ -1,0 +1,15 @@
+"""The blend of a model that has stopped learning."""
+
+import numpy as np
+import pytest
+
+from deepgbm.model.fallback import Fallback
+from deepgbm.model.task import Task
+
+
+@pytest.mark.parametrize(("trees_error", "judged", "weight"), [(0.98, True, 0), (0.98, False, 1), (0.7, True, 1)])
+def test_trees_get_more_than_the_floor_gave_them_only_for_a_gain_beyond_overfitting(trees_error, judged, weight):
+    fallback = Fallback({})
+    fallback.sample = {"targets": np.zeros((8, 1)), "weights": np.ones(8)}
+    model_scores = np.ones((8, 1))
+    assert fallback.best_weight(Task("regression"), trees_error * model_scores, model_scores, judged) == weight
