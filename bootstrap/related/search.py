@@ -10,7 +10,6 @@ The trees see a bounded sample of the events, and a related row is counted once 
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,9 +35,11 @@ _LATEST_ROWS = 200_000  # labelled ones, from which the sample is drawn
 _SAMPLE_ROWS = 40_000  # more would tell smaller gains from chance, and slow the bootstrap
 _BATCH = 400  # candidates that are screened together, which bounds the memory
 _SCREENED = 120  # candidates that are judged on held-out rows
+_COPY_CORRELATION = 0.985  # of two candidates' ranks, above which the trees have no use for both
+_COMPARED_ROWS = 4000  # on which that is measured
 _FOLDS = 4
 _MOST_FEATURES = 40  # each costs CPU for every event, in every part of the model
-_KEPT_SHARE = 0.6  # of the candidates, from one judging to the next, so that near copies can take over from each other
+_KEPT_SHARE = 0.6  # of the candidates, from one judging to the next, so that related ones can take over from each other
 _FEATURE_COST = 0.0001  # the share of the loss that a feature must save
 _SOURCE_ERRORS = 2.0  # standard errors by which a source must help at all
 # Enough rounds to get past the strongest features, of which each tree sees only some, so that the others show too.
@@ -156,14 +157,12 @@ class Search:
         return trial_trees(examples, self._task, self._settings, _TREES)
 
     def _screened(self, pool: Features) -> Features:
-        """The candidates that small trees gain most from."""
-        if len(pool) <= _SCREENED:
-            return pool
+        """The candidates that small trees gain most from, without near copies of a better one."""
         dense, spans = self._dense(pool)
         forest = self._trees(dense, slice(None))
         gains = forest.gain_by_feature(np.arange(len(forest.roots)), dense.shape[1])
         ranked = sorted(pool, key=lambda name: -gains[spans[name]].sum())
-        return {name: pool[name] for name in ranked[:_SCREENED]}
+        return {name: pool[name] for name in itertools.islice(_without_copies(ranked, pool), _SCREENED)}
 
     def _judged(self, pool: Features) -> Features:
         """Drop the weakest candidates, and judge the others again, until all that are left earn their cost."""
@@ -177,25 +176,47 @@ class Search:
             pool = {name: pool[name] for name in kept}
         return pool
 
-    def _savings(self, pool: Features) -> tuple[Counter[str], set[str]]:
+    def _savings(self, pool: Features) -> tuple[dict[str, float], set[str]]:
         """The share of the held-out loss that each candidate saves, and the names of the sources that clearly help."""
         dense, spans = self._dense(pool)
         of_source: dict[str, list[int]] = {}
         for name, span in spans.items():
             of_source.setdefault(self._source_of[name], []).extend(range(span.start, span.stop))
-        savings: Counter[str] = Counter()
-        rises = {name: np.zeros(len(dense)) for name in of_source}
-        total = 0.0
+        savings = np.zeros(len(pool))
+        source_rises = {name: np.zeros(len(dense)) for name in of_source}
+        total_loss = 0.0
         for fold in np.array_split(np.arange(len(dense)), _FOLDS):
             forest = self._trees(dense, np.delete(np.arange(len(dense)), fold))
             held_out = _HeldOut(forest, dense[fold], self._targets[fold], self._weights[fold], self._task, self._random)
-            total += held_out.losses.sum()
-            for name, span in spans.items():
-                savings[name] += held_out.rises(list(range(span.start, span.stop))).sum()
+            total_loss += held_out.losses.sum()
+            savings += [held_out.rises(list(range(span.start, span.stop))).sum() for span in spans.values()]
             for name, columns in of_source.items():
-                rises[name][fold] = held_out.rises(columns)
-        helpful = {name for name, rise in rises.items() if rise.sum() > _SOURCE_ERRORS * np.linalg.norm(rise)}
-        return Counter({name: saving / abs(total) for name, saving in savings.items()}), helpful
+                source_rises[name][fold] = held_out.rises(columns)
+        savings /= abs(total_loss)
+        helpful = {name for name, rises in source_rises.items() if rises.sum() > _SOURCE_ERRORS * np.linalg.norm(rises)}
+        return dict(zip(pool, savings.tolist(), strict=True)), helpful
+
+
+def _without_copies(names: list[str], pool: Features) -> Iterator[str]:
+    """`names`, but for each number that is missing where an earlier one is, and ranks the other rows nearly alike."""
+    kept_ranks: dict[bytes, list[Array]] = {}  # by where they are missing
+    for name in names:
+        if pool[name].shape[1] == 1:
+            values = pool[name][:: math.ceil(len(pool[name]) / _COMPARED_ROWS), 0]
+            is_missing = np.isnan(values)
+            ranks = _unit_ranks(values[~is_missing])
+            alike = kept_ranks.setdefault(is_missing.tobytes(), [])
+            if any(abs(ranks @ other) > _COPY_CORRELATION for other in alike):
+                continue
+            alike.append(ranks)
+        yield name
+
+
+def _unit_ranks(values: Array) -> Array:
+    """The ranks, centred and of length 1, so that the product of two such is their Spearman correlation."""
+    ranks = np.sort(values).searchsorted(values).astype(float)
+    ranks -= ranks.sum() / max(len(ranks), 1)
+    return ranks / (np.linalg.norm(ranks) or 1)
 
 
 class _HeldOut:

@@ -6,14 +6,16 @@ steps, to save CPU.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ...model.arrays import Array
 from ...model.features.layout import Layout
+from ...model.features.remembered import Remembered
 from ...model.parts.forest import Forest
-from ...model.parts.plain_trees import PlainTrees, commonest, plain_inputs
+from ...model.parts.plain_trees import NO_CATEGORY, PlainTrees, commonest, plain_inputs
 from ...model.parts.trees import Examples, ReplayExamples
 from ...model.settings import ModelSettings
 from ...model.task import Task
@@ -42,6 +44,7 @@ _FALLBACK_LEAF_ROWS = 40  # at least. This and the next two keep it from learnin
 _FALLBACK_L2 = 10.0
 _CATEGORY_SMOOTHING = 30  # rows. LightGBM never splits off a category with far fewer
 _LEAST_COVERED_SHARE = 0.6  # of the rows, by categories that it can split off. Else it gets the column's label means
+_LASTING_SHARE = 0.5  # of the last third of the rows, whose category the first third must have had too
 _FALLBACK_ROUNDS_FACTOR = 4  # times the teacher's rounds, shared among the outputs: more fit closer, and predict slower
 
 _TRIAL_ROUNDS = 25  # these three make a trial quick rather than accurate
@@ -127,6 +130,13 @@ def _total_loss(trees: PlainTrees, examples: ReplayExamples, task: Task) -> floa
     return float(examples.weights @ task.losses(trees.scores(examples.dense, examples.categories), examples.targets))
 
 
+def _are_passing(categories: Array) -> Array:
+    """bool [columns]: whether most of the latest rows have a value that no early row has, as a campaign's id does."""
+    early, _, latest = np.array_split(categories, 3)
+    shares = [np.isin(late, first).mean() for first, late in zip(early.T, latest.T, strict=True)]
+    return np.array(shares) < _LASTING_SHARE
+
+
 class _FallbackFit:
     """The rows and the parameters for fitting the fallback. The rows are binned once, however many fits follow."""
 
@@ -136,6 +146,12 @@ class _FallbackFit:
         self._task = task
         self._known_values, covered_shares = commonest(examples.categories, least_rows=_CATEGORY_SMOOTHING // 2)
         self._hidden = layout.hidden_from_fallback(by_id=covered_shares >= _LEAST_COVERED_SHARE)
+        if layout.blueprint.schema.related:
+            # Its events are mostly ids, so it needs the entity features, and no ids that only tell the date.
+            with suppress(LookupError):
+                _, entity_features = layout.locate(Remembered)
+                self._hidden[entity_features] = False
+            self._known_values[_are_passing(examples.categories)] = NO_CATEGORY
         inputs = plain_inputs(examples.dense, examples.categories, self._hidden, self._known_values)
         self._parameters = _fallback_parameters(inputs, task, settings, quick)
         self._rows = _dataset(Examples(inputs, examples.targets, examples.weights))
