@@ -134,6 +134,7 @@ def test_a_backlog_gives_the_predictions_of_the_tables_replay(topics, command):
     np.testing.assert_allclose(topics.predictions(topics.start(command)), expected_predictions(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_so_does_a_live_run_that_is_killed_and_no_record_counts_twice(topics, broker):
     pin(topics.model)
     flags = "--exactly-once", "--version-every-events", 150, "--lease-seconds", 1
