@@ -67,9 +67,7 @@ class RelatedTopics:
         self.close()
         sources = [source for source in session.schema.related if source.name in self.topics]
         for name in self.topics.keys() - {source.name for source in sources}:
-            log.warning(
-                "the model has no features of the related source %r, so %r is not read", name, self.topics[name]
-            )
+            log.warning("the model has no features of the related source %r, so its topic is not read", name)
         with Cluster(self._kafka) as cluster:
             cluster.require(self.topics.values())
             placed = [self._placed(cluster, source, session, progress, accept_gap, group) for source in sources]
@@ -96,9 +94,8 @@ class RelatedTopics:
         place = progress.related.get(source.name)
         saved = Progress()
         if place and place.topic == topic:
-            saved = Progress(
-                offsets={topic: place.offsets}, topic_ids={topic: place.topic_id} if place.topic_id else {}
-            )
+            saved.offsets = {topic: place.offsets}
+            saved.topic_ids = {topic: place.topic_id} if place.topic_id else {}
         else:
             newest = session.pipeline.needed(Related).current.sources[source.name].seconds("newest")
             newest = min(newest, time.time())  # a row with a wrong date must not have all that come skipped
@@ -214,14 +211,11 @@ class RelatedTopics:
         is_full = any(self._queued(source) >= _ROWS_AHEAD for source in self._sources)
         if is_full and self._clock and not self._events_are_behind:
             until = max(until, self._clock.reached(time.time()))
-        self._advance(until - self._lateness)
-        return self._take_where_there_is_room()
+        return self._move_on(until - self._lateness)
 
     def count_all(self) -> bool:
         """Take what is at hand and count it, for a process whose events all happen now. Returns whether any came."""
-        has_moved = self._take_where_there_is_room()
-        self._advance(math.inf)
-        return has_moved
+        return self._move_on(math.inf)
 
     async def read_to_end(self) -> None:
         """Count all that the topics hold now."""
@@ -229,8 +223,15 @@ class RelatedTopics:
         while any(source.reached < started for source in self._awaited()):
             await asyncio.sleep(0 if self.count_all() else _WAIT_SECONDS)
 
-    def _take_where_there_is_room(self) -> bool:
-        counts = [self._take(source) for source in self._sources if self._queued(source) < _ROWS_AHEAD]
+    def _move_on(self, until: float) -> bool:
+        """Take from each source that has room, and count the rows before `until`. Returns whether any record came."""
+        wanted = [source for source in self._sources if self._queued(source) < _ROWS_AHEAD]
+        # No queue shrinks until the source that is furthest behind has been read on, even if its own is full.
+        furthest_behind = min(self._awaited(), key=lambda source: source.reached, default=None)
+        if furthest_behind and furthest_behind.reached < until and furthest_behind not in wanted:
+            wanted.append(furthest_behind)
+        counts = [self._take(source) for source in wanted]
+        self._advance(until)
         return any(counts)
 
     def _take(self, source: SourceTopic) -> int:

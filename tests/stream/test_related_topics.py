@@ -12,8 +12,6 @@ import pytest
 from deepgbm.bootstrap.settings import TableSettings
 from deepgbm.bootstrap.tables.source import TableReader
 from deepgbm.learner.monitoring.status import status_of
-from deepgbm.learner.related import Related
-from deepgbm.model.arrays import section
 from deepgbm.model.features.related.related_features import RelatedFeatures
 from deepgbm.online.requests import submit
 from deepgbm.store.directory import VersionStore
@@ -62,11 +60,6 @@ def first_version():
     return version
 
 
-def features_in(version):
-    arrays = {name: array.copy() for name, array in section(version.arrays, Related.name).items()}
-    return RelatedFeatures.restore(version.header.origin.schema, arrays)
-
-
 @functools.cache
 def replayed():
     """The later events' rows, with the features that the whole tables give them."""
@@ -74,11 +67,11 @@ def replayed():
     features = RelatedFeatures.restore(schema, {})
     for source in schema.related:
         features.sources[source.name].add(rows_of(RELATED[source.name], source.schema))
-    return features.observe(rows_of(LATER, schema)), features
+    return features.observe(rows_of(LATER, schema))
 
 
 def expected_predictions():
-    return model_of(first_version()).for_serving().predictions(replayed()[0])[:, 0]
+    return model_of(first_version()).for_serving().predictions(replayed())[:, 0]
 
 
 class Shop:
@@ -141,6 +134,7 @@ def test_a_backlog_gives_the_predictions_of_the_tables_replay(topics, command):
     np.testing.assert_allclose(topics.predictions(topics.start(command)), expected_predictions(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_so_does_a_live_run_that_is_killed_and_no_record_counts_twice(topics, broker):
     pin(topics.model)
     flags = "--exactly-once", "--version-every-events", 150, "--lease-seconds", 1
@@ -249,6 +243,18 @@ def test_a_source_that_is_added_is_read_by_the_running_learner_and_scorers(topic
     topics.send_events()
     assert len(topics.predictions(agents[1])) == len(LATER)
     assert [agent.stop() for agent in agents] == [0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_server_starts_from_a_version_with_a_long_queue(topics, spawn, broker, tmp_path):
+    version = trained(EVENTS[:1000], related=RELATED, **SETTINGS).first_version()
+    assert len(version.arrays["related.views.queue.known"]) > 2**14
+    VersionStore(tmp_path / "early").write(version)
+    server = spawn(
+        *DEEPGBM, "serve", tmp_path / "early", "--port", free_port(), "--broker", broker.address, *topics.flags
+    )
+    server.wait_for_log("serving version")
+    assert "lags" not in server.log
 
 
 @pytest.mark.slow
