@@ -142,7 +142,7 @@ def test_a_table_may_have_both_names_and_lack_an_added_column(model):
 def test_a_new_bootstrap_says_what_is_lost_and_follows_renames(model, tmp_path):
     OnlineModel(model).change_columns(rename={"x": "w"})
     table(1500, seed=1).rename({"x": "w", "city": "town"}).write_csv(tmp_path / "new.csv")
-    flags = "--label", "label", "--out", model, "--replace", "--trees", 12, "--distill-steps", 30
+    flags = "--label", "label", "--out", model, "--replace", "--force", "--trees", 12, "--distill-steps", 30
     printed = deepgbm("bootstrap", tmp_path / "new.csv", *flags)
     assert "'town' is taken to be its 'city'" in printed.stdout + printed.stderr and "is lost" in printed.stdout
     old, new = (Predictor(model).predict([{name: 2, "town": "c7"}])["prediction"][0] for name in "xw")

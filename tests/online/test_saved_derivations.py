@@ -266,7 +266,8 @@ def test_the_commands_and_python_predict_raw_tables_as_a_model_of_a_derived_tabl
             command(f"{line} --derive x=x")
 
     raw.write_csv("raw.csv")
-    printed = command("bootstrap raw.csv --label label --time at --preset fast --no-memory --out saved --replace")
+    replacing = "--out saved --replace --force"  # the old model has learned these rows, and so looks better
+    printed = command(f"bootstrap raw.csv --label label --time at --preset fast --no-memory {replacing}")
     assert "derived as x + y" in printed and "not compared" not in printed
     assert VersionStore("saved").latest_model().header.origin.schema.derived == declared(derive)
 
