@@ -17,7 +17,7 @@ from .task import Task
 _SAMPLE_ROWS = 1024  # more would steady the blend's weight, but each version holds them and each load predicts them
 _HORIZON = 8192  # events; older ones fade from the sample, so that a change which lasts is not taken for a passing one
 _RARE_SAMPLE_SHARE = 0.5  # of the sample: a rare class is drawn more often, until it is about as common as the other
-_OPTIMISM = 0.1  # the share of the loss by which the trees may flatter themselves on their own rows, beside the model
+_OPTIMISM = 0.15  # the share of the loss by which trees may look better on their own rows than on new ones
 _CANDIDATE_WEIGHTS = np.linspace(0, 1, 21)  # of the trees, in steps of 0.05; each costs a pass over the sample
 
 
@@ -82,16 +82,17 @@ class Fallback:
         for name, array in (events | {"targets": targets, "weights": weights}).items():
             self.sample[name][places] = array.take(kept, axis=0)
 
-    def best_weight(self, task: Task, tree_scores: Array, model_scores: Array, floor_has_judged: bool) -> float:
+    def best_weight(self, task: Task, tree_scores: Array, model_scores: Array, weight_in_floor: float | None) -> float:
         """The trees' weight in the blend that has the lowest loss on the sample. Scores are [sample rows, outputs].
 
-        The trees were fitted to those very rows. So where the floor has already weighed them on new events, they get
-        more weight only for a gain beyond what overfitting explains.
+        The trees were fitted to those very rows. So if the floor has weighed them on new events, they get more than
+        half of the whole mixture only for a gain beyond what overfitting explains.
         """
-        optimism = _OPTIMISM if floor_has_judged else 0.0
-        losses = []
-        for weight in _CANDIDATE_WEIGHTS:
+        losses = np.empty(len(_CANDIDATE_WEIGHTS))
+        for place, weight in enumerate(_CANDIDATE_WEIGHTS):
             blend = model_scores + weight * (tree_scores - model_scores)
-            loss = self.sample["weights"] @ task.losses(blend, self.sample["targets"])
-            losses.append(loss * (1 + optimism * weight))
+            losses[place] = self.sample["weights"] @ task.losses(blend, self.sample["targets"])
+        if weight_in_floor is not None:
+            whole_shares = weight_in_floor + (1 - weight_in_floor) * _CANDIDATE_WEIGHTS
+            losses *= 1 + _OPTIMISM * np.maximum(whole_shares - 0.5, 0)
         return float(_CANDIDATE_WEIGHTS[np.argmin(losses)])

@@ -382,8 +382,8 @@ class Model:
         if fallback.trees and fallback.sample:
             sample = model._predicted_sample()
             plain_scores = fallback.trees.scores(self.layout.dense(sample, sample.derived), sample.categories)
-            margins = self.base_margins(sample)
-            model._fallback_weight = fallback.best_weight(self.task, plain_scores, margins, self.floor.has_evidence)
+            in_floor = float(self.floor.weights[LIGHTGBM]) if self.floor.has_evidence else None
+            model._fallback_weight = fallback.best_weight(self.task, plain_scores, self.base_margins(sample), in_floor)
         elif fallback.trees:
             model._fallback_weight = float(fallback.first_weight[0])
         return model
