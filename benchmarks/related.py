@@ -114,7 +114,7 @@ def main() -> None:
         print_markdown(header, [memory(arguments.keys)])
     else:
         search(2000)  # so that nothing is compiled in a timed run
-        print_markdown(["Events", "Related rows", "CPU seconds"], map(search, (50_000, 200_000, 800_000)))
+        print_markdown(["Events", "Related rows", "CPU seconds"], map(search, (25_000, 100_000, 400_000)))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ..bootstrap.settings import RelatedTables, TableSettings
 from ..bootstrap.tables.objects import raw_values
 from ..bootstrap.tables.order import infer_order
 from ..bootstrap.tables.pandas_frames import like
-from ..bootstrap.tables.source import read_table
+from ..bootstrap.tables.source import as_table, read_table
 from ..bootstrap.tables.table import Table
 from ..learner.answer import Arrival
 from ..learner.monitoring.unknown_keys import SAMPLED
@@ -323,8 +323,7 @@ class OnlineModel:
     def _table(self, rows: Any) -> Table:
         """Read any form of rows that a user may give, with renamed columns under their present names."""
         schema = self._session.schema
-        source: Any = [dict(rows)] if _is_one_row(rows) else rows
-        return read_table(source, TableSettings(), schema.columns).with_present_names(schema)
+        return read_table(as_table(rows), TableSettings(), schema.columns).with_present_names(schema)
 
     def _was_predicted(self, rows: Rows) -> bool:
         """Whether `rows` have the same features as those of the latest `predict`."""
@@ -334,13 +333,6 @@ class OnlineModel:
         return all(
             np.array_equal(getattr(rows, field), getattr(self._predicted, field), equal_nan=True) for field in fields
         )
-
-
-def _is_one_row(rows: Any) -> bool:
-    """Whether `rows` is a dictionary of one row's values. One that holds only lists or arrays is a table of columns."""
-    if not isinstance(rows, Mapping):
-        return False
-    return not all(isinstance(value, list) or np.ndim(value) for value in rows.values())
 
 
 def _listed(names: Iterable[str]) -> Iterable[str]:

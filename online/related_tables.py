@@ -5,7 +5,7 @@ is counted twice.
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ..bootstrap.related.keys import refuse_repeats
 from ..bootstrap.related.tables import decoded, naming
 from ..bootstrap.settings import TableSettings
-from ..bootstrap.tables.source import read_table
+from ..bootstrap.tables.source import as_table, read_table
 from ..learner.related import Related
 from ..model.arrays import Array
 from ..model.data.schema import RelatedSource, Rows, Schema
@@ -105,12 +105,10 @@ def _patience(state: SourceState) -> float:
 
 
 def _rows_of(table: Any, source: RelatedSource, settings: TableSettings) -> Rows | None:
-    """The decoded rows of a table in any form, or None for an empty list. A dictionary of single values is one row."""
-    if isinstance(table, Mapping) and not all(isinstance(cells, list) or np.ndim(cells) for cells in table.values()):
-        table = [dict(table)]
+    """The decoded rows of a table in any form, or None for an empty list."""
     if isinstance(table, list) and not table:
         return None
-    whole = read_table(table, settings, source.schema.columns)
+    whole = read_table(as_table(table), settings, source.schema.columns)
     if not len(whole):
         return None
     rows = decoded(whole, source)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...model.arrays import Array
-from ...model.data.aggregates import Aggregate, RelatedFeature
+from ...model.data.aggregates import Aggregate, RelatedFeature, Statistic
 from ...model.features.entities.activity_rows import SPANS
 from ...model.features.entities.names import span_name
 from .tables import RelatedTable
@@ -21,6 +21,7 @@ _ROUND_SECONDS = np.array(
     + [_HOUR * hours for hours in (1, 3, 6, 12)]
     + [_DAY * days for days in (1, 2, 4, 7, 14, 30, 60, 180, 365, 1000)]
 )
+_OF_VALUES: dict[str, Statistic] = {"count": "sum", "share": "mean"}  # of rows that have a value, as 1, or not, as 0
 _SCALES = 2 * SPANS  # half-lives that are tried for each key
 _LONGEST_SHARE = 0.3  # of the table's time. The counts of a longer half-life would still be filling up at its end
 _WIDEST_RATIO = 20_000  # of the longest half-life to the shortest, so that each is at most about 7 times the one before
@@ -169,7 +170,7 @@ def _sums(
         for column in numbers:
             yield RelatedFeature(name=f"{subject}: total {column}{scale}", statistic="sum", column=column, span=span)
         for column, value, text in counted[:_TRIED_VALUES]:
-            for word, statistic in (("count", "sum"), ("share", "mean")):
+            for word, statistic in _OF_VALUES.items():
                 name = f"{subject}: {word} with {column} {text!r}{scale}"
                 yield RelatedFeature(name=name, statistic=statistic, column=column, value=value, span=span)
 

@@ -144,7 +144,7 @@ def _coverage(theirs: pl.Series, our_values: pl.Series) -> float:
             f"{our_values.name!r} holds {kinds[1]}, such as {values.shown(our_values[0])}; "
             "give both the same type and spelling, or name another key with --related-key"
         )
-    return matched.sum() / len(our_values)
+    return int(matched.sum()) / len(our_values)
 
 
 def _kind(texts: pl.Series) -> str:

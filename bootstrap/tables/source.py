@@ -1,7 +1,7 @@
 """Where a table comes from: files, or an object in memory. It can be read again and again, piece by piece."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +33,14 @@ class DerivedSource:
 
 
 TableSource = str | os.PathLike[str] | pl.DataFrame | list[dict[str, Any]] | dict[str, Any] | DerivedSource
+
+
+def as_table(rows: Any) -> Any:
+    """`rows`, or a list of one if it is a dictionary of one row's values. One with only lists or arrays has columns."""
+    if not isinstance(rows, Mapping):
+        return rows
+    has_columns = all(isinstance(value, list) or np.ndim(value) for value in rows.values())
+    return rows if has_columns else [dict(rows)]
 
 
 def read_table(source: TableSource, settings: TableSettings, names: Iterable[str] = ()) -> Table:

@@ -156,7 +156,8 @@ class ReferenceProfile:
         measures[_UNIT, self._numeric] = np.fmax(np.abs(log_size_changes), 0)  # NaN becomes 0
         measures[_RANGE, self._numeric] = ks_distances(quantiles, earlier_quantiles)
         # Recent counts and means are meant to move. If they go missing, the keys have stopped matching.
-        measures[np.ix_([_UNIT, _RANGE, _CATEGORIES], self._related)] = 0
+        for kind in (_UNIT, _RANGE, _CATEGORIES):
+            measures[kind, self._related] = 0
         return _Window(measures, quantiles, log_sizes, log_size_changes, newest_slots)
 
     def _alert(self, window: _Window, kind: int, column: int) -> Alert:

@@ -139,8 +139,8 @@ def _count(table: Activity, hashes: Array, plan: Plan, due: Due, place: int, scr
 @compiled(allocates=False, forceinline=True)
 def _averaged_value(averaged: Any, numbers: Array, categories: Array) -> float:
     if not averaged["value"]:
-        return numbers[averaged["column"]]
-    return np.float32(categories[averaged["column"]] == averaged["value"])
+        return float(numbers[averaged["column"]])
+    return 1.0 if categories[averaged["column"]] == averaged["value"] else 0.0
 
 
 @compiled(allocates=False, forceinline=True)
@@ -188,16 +188,17 @@ def _read(
 def _number(values: Array, half_lives: Array, readout: Any, time: int, elapsed: int) -> float:
     """One numeric feature at `time`, which is `elapsed` after the key's latest row."""
     statistic = readout["statistic"]
+    kept = float(values[readout["slot"]])
     if statistic in (_NUMBER, _MEAN):
-        return values[readout["slot"]]
+        return kept
     if statistic == _DAYS_SINCE:
-        return np.nan if time == NO_TIME else time / _DAY_MS - values[readout["slot"]]
+        return np.nan if time == NO_TIME else time / _DAY_MS - kept
     if statistic == _AGE:
         return elapsed / 1000
-    count = values[COUNTS + readout["span"]] * np.exp2(-elapsed / half_lives[readout["span"]])
+    count = float(values[COUNTS + readout["span"]] * np.exp2(-elapsed / half_lives[readout["span"]]))
     if statistic == _COUNT:
         return count
     if statistic == _SUM:
-        return count * values[readout["slot"]]
+        return count * kept
     long_count = values[LONG_COUNT] * np.exp2(-elapsed / half_lives[SPANS - 1])
     return count / (long_count + _TREND_PRIOR)

@@ -36,7 +36,7 @@ class SourceState:
             saved = section(state, f"table{number}")
             is_lookup = source.is_lookup and set(aggregate.key) == source.keys.keys()  # by a part of it, rows add up
             self.tables.append(AggregateTable(aggregate, key, self.columns, is_lookup, saved))
-        self._times = state.get("times", np.full(len(TIMES), NO_TIME)).view(TIMES)
+        self._times = state["times"].view(TIMES) if state else np.full(1, NO_TIME, TIMES)
         self.queue = RelatedRows(**section(state, "queue")) if state else self._no_rows()
 
     def _no_rows(self) -> RelatedRows:
