@@ -34,8 +34,8 @@ def quality(folder: Path) -> list[str]:
     events = folder / "events.parquet"
     related = {path.stem: path for path in sorted(folder.glob("*.parquet")) if path != events}
     settings = {"time": "event_time", "label_time": "label_time", "block": 16, "label_wait": "90d", "peers": "none"}
-    results = [backtest(events, label="label", related=tables, **settings) for tables in ({}, related)]
-    return [folder.name, *(f"{result.scores[LEARNER]['log_loss']:.4f}" for result in results)]
+    result = backtest(events, label="label", related=related, **settings)
+    return [folder.name, f"{result.scores[LEARNER]['log_loss']:.4f}"]
 
 
 def memory(keys: int) -> list[str]:
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--keys", type=int, default=10_000_000)
     arguments = parser.parse_args()
     if arguments.what == "quality":
-        print_markdown(["Database", "The events alone", "With `--related`"], map(quality, arguments.folders))
+        print_markdown(["Database", "Log loss"], map(quality, arguments.folders))
     elif arguments.what == "memory":
         header = ["Keys", "MB, as `status` says", "MB, at the peak", "MB in a version", "CPU µs a row"]
         print_markdown(header, [memory(arguments.keys)])

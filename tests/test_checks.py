@@ -36,18 +36,24 @@ def events(count, case, seed, labels_seed=None):
 
 
 @functools.cache
-def first_version(task, loss, without):
+def first_version(task, loss, without, related):
     columns = {"time": "at", "entity": ["city"], "weight": "weight", "categorical": ["shop"]}
     by_task = {"binary": {"negative_rate": 0.5}, "regression": {"loss": loss}}.get(task, {})
     by_task |= {} if task == "multiclass" else {"candidate": ["shop"]}
-    frame = events(400, Case(task, loss_for(task, loss)), 0)
+    case = Case(task, loss_for(task, loss))
+    frame = events(400, case, 0)
+    if related:  # with rows for the later events too
+        hints = pl.concat(events(400, case, seed) for seed in range(3))
+        columns["related"] = {"hints": hints.select("id", at=pl.col("at") - 1, hint="label")}
     return trained(frame, without=without, token_megabytes=1, **columns | by_task).first_version()
 
 
 class Case:
     def __init__(self, task="binary", loss=None, without=(), stages=STAGES):
         self.task, self.loss, self.stages = task, loss, stages
-        self._first = functools.partial(first_version, task, (loss or loss_for(task)).name, tuple(sorted(without)))
+        related = [kind.name for kind in stages] == ["related", ReplayBufferStage.name]
+        loss_name = (loss or loss_for(task)).name
+        self._first = functools.partial(first_version, task, loss_name, tuple(sorted(without)), related)
 
     def learner(self, version=None, more_stages=()):
         first, levels = self._first(), [0.2, 0.8] * (self.task == "regression")
