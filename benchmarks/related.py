@@ -96,6 +96,7 @@ def search(events: int) -> list[str]:
     examined = Examined.of(offers, {"label": "label", "time": "at", "related": {"views": views}})
     [(rows, arrivals)] = examined.stretches()
     choice = examined.related
+    assert choice is not None
     schema = choice.chosen_schema(rows, arrivals, Observer())
     choice.observed(rows, schema, choice.features(schema))
     return [f"{events:,}", f"{len(views):,}", f"{time.process_time() - started:.1f}"]

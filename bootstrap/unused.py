@@ -8,7 +8,7 @@ from ..model.errors import DeepGBMError
 from ..model.given import Given
 from ..model.parts import PARTS
 from ..model.settings import ModelSettings
-from .settings import RelatedTables, TableSettings
+from .settings import RelatedSettings, RelatedTables, TableSettings
 from .tables import locations
 from .tables.source import TableSource
 
@@ -24,6 +24,7 @@ def refuse_unused_by_table(given: Given, table: TableSource) -> None:
 def refuse_unused_by_training(given: Given, table: TableSource) -> None:
     """Refuse the flags that would have no effect on a bootstrap or a backtest of `table`."""
     refuse_unused_by_table(given, table)
+    RelatedSettings.among(given)  # it refuses a --related-key without its table
     settings = ModelSettings.among(given)
     settings.refuse_unused(given)
     _refuse_unknown_parts(settings)
