@@ -34,8 +34,8 @@ def quality(folder: Path) -> list[str]:
     events = folder / "events.parquet"
     related = {path.stem: path for path in sorted(folder.glob("*.parquet")) if path != events}
     settings = {"time": "event_time", "label_time": "label_time", "block": 16, "label_wait": "90d", "peers": "none"}
-    results = [backtest(events, label="label", related=tables, **settings) for tables in ({}, related)]
-    return [folder.name, *(f"{result.scores[LEARNER]['log_loss']:.4f}" for result in results)]
+    result = backtest(events, label="label", related=related, **settings)
+    return [folder.name, f"{result.scores[LEARNER]['log_loss']:.4f}"]
 
 
 def memory(keys: int) -> list[str]:
@@ -96,6 +96,7 @@ def search(events: int) -> list[str]:
     examined = Examined.of(offers, {"label": "label", "time": "at", "related": {"views": views}})
     [(rows, arrivals)] = examined.stretches()
     choice = examined.related
+    assert choice is not None
     schema = choice.chosen_schema(rows, arrivals, Observer())
     choice.observed(rows, schema, choice.features(schema))
     return [f"{events:,}", f"{len(views):,}", f"{time.process_time() - started:.1f}"]
@@ -108,13 +109,13 @@ def main() -> None:
     parser.add_argument("--keys", type=int, default=10_000_000)
     arguments = parser.parse_args()
     if arguments.what == "quality":
-        print_markdown(["Database", "The events alone", "With `--related`"], map(quality, arguments.folders))
+        print_markdown(["Database", "Log loss"], map(quality, arguments.folders))
     elif arguments.what == "memory":
         header = ["Keys", "MB, as `status` says", "MB, at the peak", "MB in a version", "CPU µs a row"]
         print_markdown(header, [memory(arguments.keys)])
     else:
         search(2000)  # so that nothing is compiled in a timed run
-        print_markdown(["Events", "Related rows", "CPU seconds"], map(search, (50_000, 200_000, 800_000)))
+        print_markdown(["Events", "Related rows", "CPU seconds"], map(search, (25_000, 100_000, 400_000)))
 
 
 if __name__ == "__main__":
