@@ -23,7 +23,7 @@ def axes(layout: Layout) -> dict[str, Axes]:
     """The layout of a `Student`'s state. An added feature's ramps are flat, and an added class has a low bias."""
     settings = layout.blueprint.settings
     outputs = range(layout.blueprint.task.outputs)
-    encoding = dict.fromkeys(("encoding.centres", "encoding.slopes"), Axes(layout.features, "ramps"))
+    encoding: dict[str, Axes] = dict.fromkeys(("encoding.centres", "encoding.slopes"), Axes(layout.features, "ramps"))
     gbdt2nn = encoding | {
         "feature_index": Axes("groups", "chosen features", places_in=layout.features),
         "group_outputs": Axes("groups", outputs),
