@@ -19,9 +19,9 @@ from ...learner.training.teacher import trial_trees
 from ...model.arrays import Array
 from ...model.blueprint import Blueprint
 from ...model.data.schema import RelatedSource, Rows, Schema
+from ...model.examples import Examples
 from ...model.features.layout import Layout
 from ...model.parts.forest import Forest
-from ...model.parts.trees import Examples
 from ...model.settings import ModelSettings
 from ...model.task import Task
 from ..arrivals import Arrivals
