@@ -75,7 +75,10 @@ class LearningAgent(WritingAgent):
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
-        """Predict and publish a batch, end the waits that are over, learn, and start what is due to be recorded."""
+        """Predict and publish a batch, end the waits that are over, learn, and start what is due to be recorded.
+
+        The time until the next batch goes to replay.
+        """
         session = self._session
         now = time.monotonic()
         if batch.records:
@@ -95,6 +98,8 @@ class LearningAgent(WritingAgent):
         self._note_offsets(batch.offsets)
         await self._after_records(len(batch.records), now)
         await self._open_related()
+        if batch.leaves_no_lag:
+            self._use_idle_time(is_quiet=not batch.records)
 
     async def _open_related(self) -> None:
         """Read the related topics into the session, if that is a new one, from where its progress says."""

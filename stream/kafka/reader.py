@@ -50,6 +50,12 @@ class Batch:
     complete_at: float = -math.inf  # the time of day at which no record was left to read, if this batch has the last
     reader: object = None  # that it came from, where one may be replaced
 
+    @property
+    def leaves_no_lag(self) -> bool:
+        """Whether no record that could be read now follows it."""
+        blocked = {*self.open_transactions, *self.held_back}
+        return all(self.offsets.get(p, end) >= end for p, end in self.ends.items() if p not in blocked)
+
 
 class Joining(NamedTuple):
     """What the reader must know where labels come apart from their events."""

@@ -5,8 +5,8 @@ import pytest
 from deepgbm.learner.learner import Learner
 from deepgbm.learner.training.replay_buffer import ReplayBuffer
 from deepgbm.model import scores
+from deepgbm.model.examples import ReplayExamples
 from deepgbm.model.losses import loss_for
-from deepgbm.model.parts.trees import ReplayExamples
 from deepgbm.model.settings import OnlineSettings
 from deepgbm.store.models import model_of
 from support import assert_same_arrays, process, rows_of, table
@@ -34,6 +34,13 @@ def test_an_old_model_keeps_the_latest_events_and_a_sample_that_moves_on():
     np.testing.assert_array_equal(latest.T, [np.arange(9900, 10_000)] * 2)
     assert 9900 - 17 * 100 < older[0, 0] < 9900 - 15 * 100
     assert set(older[:, 0] % 4) == {0, 1, 2, 3}
+
+
+def test_replay_draws_from_both_halves_and_never_an_event_that_was_taken_back():
+    buffer = filled(1000, 64)
+    buffer.forget(30, 1000)
+    drawn = buffer.sample(5000, np.random.default_rng(0)).dense[:, 0]
+    assert set(drawn) == set(buffer.for_refit().dense[:, 0]) and drawn.max() == 969
 
 
 def test_the_sample_does_not_depend_on_the_batches():
