@@ -97,9 +97,9 @@ class LearningAgent(WritingAgent):
         session.tick(now)
         self._note_offsets(batch.offsets)
         await self._after_records(len(batch.records), now)
+        await self._open_related()
         if batch.leaves_no_lag:
             self._use_idle_time(is_quiet=not batch.records)
-        await self._open_related()
 
     async def _open_related(self) -> None:
         """Read the related topics into the session, if that is a new one, from where its progress says."""
