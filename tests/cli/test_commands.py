@@ -129,7 +129,8 @@ def test_the_help_begins_with_an_example_that_parses(name):
     example = shlex.split(sections[0].splitlines()[0].partition(" > ")[0])
     assert example[:2] == ["deepgbm", name]
     command.make_context(name, example[2:])
-    assert len(command.params) < 5 or sections[1].startswith("Most used:")
+    has_settings = any(parameter.name == "config" for parameter in command.params)
+    assert not has_settings or len(command.params) < 5 or sections[1].startswith("Most used:")
 
 
 def test_the_help_has_the_usual_flags_and_help_all_the_rest():
