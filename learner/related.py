@@ -15,7 +15,7 @@ from ..model.data.schema import Rows, Schema
 from ..model.erasure import Erasure
 from ..model.features.layout import Layout
 from ..model.logged import LoggedPredictions
-from ..store.version import Version
+from ..store.version import Header, Version
 from .feature_operator import FeatureOperator
 from .stage import Context, Role
 
@@ -113,9 +113,9 @@ class Related(FeatureOperator["RelatedFeatures"]):
 
     @classmethod
     def state_with(cls, current: Version, source: Version) -> State:
-        """After a rollback or a new bootstrap, a source that both models declare alike goes on as it is running."""
+        """After a rollback or a new bootstrap, each source goes on as it is running, or comes with the model."""
         schema = source.header.origin.schema
-        running = sources_in_common(current.header.origin.schema, schema)
+        running = sources_that_go_on(current.header, source.header)
         states = {}
         for name in (related.name for related in schema.related):
             version = current if name in running else source
@@ -140,3 +140,16 @@ def sources_in_common(old: Schema, new: Schema) -> list[str]:
     """The names of the related sources that both declare alike, so that one's state serves the other."""
     earlier = as_first_named(old).related
     return [source.name for source in as_first_named(new).related if source in earlier]
+
+
+def sources_that_go_on(current: Header, source: Header) -> list[str]:
+    """The sources that keep their running state when `current` takes the model of `source`.
+
+    They are those that both declare alike. But a new model brings its own copy of a table that has neither times nor a
+    topic, since nothing else would ever bring that up to date.
+    """
+    in_common = sources_in_common(current.origin.schema, source.origin.schema)
+    if current.reason == "rollback":
+        return in_common
+    without_times = {related.name for related in source.origin.schema.related if related.is_static}
+    return [name for name in in_common if name not in without_times or name in current.progress.related]

@@ -1,6 +1,7 @@
 """A version without what it keeps under the erased keys: in the model, in each stage, and among the waiting events."""
 
 import copy
+import time
 
 import numpy as np
 from msgspec.structs import replace
@@ -26,6 +27,7 @@ def erased_version(version: Version, erasure: Erasure) -> Version:
     logs, waiting = erased_logs(version.logs, erasure)
 
     progress = copy.deepcopy(version.header.progress)
+    progress.erased_at = time.time()
     progress.waiting -= waiting
     progress.pending = len(unlearned["pending"].get("sources.offsets", ()))
     if forgotten := waiting + counts["pending"]:

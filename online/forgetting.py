@@ -55,6 +55,10 @@ def erasure_of(values: Mapping[str, Sequence[Any]], schemas: Sequence[Schema]) -
     ids: set[int] = set()
     for name, raw in values.items():
         knowing = [schema for schema in schemas if schema.present_name(name) in schema.columns]
+        if not knowing and (related_columns := _related_categories(schemas, name)):
+            for schema, column in related_columns:
+                categories.update(_category_hashes(schema, column, raw))
+            continue
         if not knowing:
             raise DeepGBMError(f"the model has no column {shown(name)}")
         if not any(_is_key(schema, schema.present_name(name)) for schema in knowing):
@@ -66,6 +70,16 @@ def erasure_of(values: Mapping[str, Sequence[Any]], schemas: Sequence[Schema]) -
                 if column == schema.id:
                     ids.update(id_hashes(raw, speller(schema)).tolist())
     return Erasure(frozenset(categories), frozenset(ids))
+
+
+def _related_categories(schemas: Sequence[Schema], name: str) -> list[tuple[Schema, str]]:
+    """The related sources' categories that go by `name`, as `customer` or `orders.customer`, with their schemas."""
+    found = []
+    for schema in schemas:
+        for source in schema.related:
+            columns = [column for column in source.schema.categorical if name in (column, f"{source.name}.{column}")]
+            found += [(source.schema, column) for column in columns]
+    return found
 
 
 def _is_key(schema: Schema, column: str) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..learner.labels.carry_over import carried_labels, carried_over
-from ..learner.related import sources_in_common
+from ..learner.related import sources_in_common, sources_that_go_on
 from ..learner.safety.guard import Guard
 from ..learner.safety.guard_carry_over import guard_after_rollback, guard_passes, guard_with_columns
 from ..learner.stages import STAGES
@@ -88,8 +88,8 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         pending = _predicted_anew(pending, "pending", header.origin.schema, model_of(source))
         if progress.waiting:
             _check_waiting(current.logs, new_schema)
-    progress.related = _related_progress(header, source.header)
     stages = {kind.name: kind.state_with(current, source) for kind in STAGES}
+    progress.related = _related_progress(header, source.header)
     arrays = pending | nest(model=section(source.arrays, "model"), **stages)
     if not progress.outcomes:  # no learner has run, so the stream has no position or waiting events of its own
         arrays |= nest(awaited=section(source.arrays, "awaited"), early=section(source.arrays, "early"))
@@ -109,7 +109,7 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
 
 def _related_progress(current: Header, source: Header) -> dict[str, RelatedProgress]:
     """Where the related topics stand under the model of `source`. Each source's offsets go with its state."""
-    running = sources_in_common(current.origin.schema, source.origin.schema)
+    running = sources_that_go_on(current, source)
     brought_in = {name: place for name, place in source.progress.related.items() if name not in running}
     return brought_in | {name: place for name, place in current.progress.related.items() if name in running}
 

@@ -102,6 +102,7 @@ class Progress(msgspec.Struct, kw_only=True):
     rollbacks: int = 0
     undone: int = 0  # learned events that a rollback took back
     stream_time: float | None = None  # seconds since 1970 by the records' timestamps, when the latest label counted
+    erased_at: float | None = None  # seconds since 1970, when keys were last erased
     paused: bool = False
     pinned: int | None = None
     replaced: tuple[int, ...] = ()  # the version before the latest new model, and its snapshot: kept for a rollback

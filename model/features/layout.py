@@ -261,6 +261,10 @@ class Layout:
         """As `keys`, for categories alone."""
         return self.locate(Categories)[0].keys_of(hashes)
 
+    def were_erased(self, hashes: Array) -> Array:
+        """bool [n]: which rows of categories [n, columns] have one that was ever erased."""
+        return np.asarray((self.category_keys(hashes) != hashes).any(axis=1))
+
     def forget(self, erasure: Erasure) -> None:
         """Have every encoder forget, and blank the ordinary rows that are erased.
 

@@ -32,9 +32,19 @@ _GAP_FACTOR = 3  # times an activity's longest gap so far, after which it counts
 
 class SourceTopic:
     def __init__(
-        self, source: RelatedSource, progress: RelatedProgress, feed: TopicFeed, formats: Formats, patience: float
+        self,
+        source: RelatedSource,
+        progress: RelatedProgress,
+        feed: TopicFeed,
+        formats: Formats,
+        patience: float,
+        erased_at: float | None,
     ) -> None:
-        """It keeps `progress` up to date. An activity may be `patience` seconds behind the events without a word."""
+        """It keeps `progress` up to date. An activity may be `patience` seconds behind the events without a word.
+
+        Records of erased keys are skipped if they are from before `erased_at`, as those that a rollback reads again.
+        """
+        self._erased_at = erased_at
         self.name = source.name
         self.progress = progress
         self.feed = feed
@@ -83,18 +93,21 @@ class SourceTopic:
         self.is_overtaken = True
 
     def _take_records(self, session: Session, records: RecordBatch, now: float) -> tuple[Counter[str], Rejected]:
-        """Give the session the rows of `records`, but for those that it has from a table, and count the outcomes."""
+        """Give the session the rows of `records`, but for erased ones and those from a table. Count the outcomes."""
         times = numbers_of(records, "timestamp") / 1000
         if self._is_lookup:
             times = self._in_partition_order(times, numbers_of(records, "partition"))
         places, rows, deleted, rejected = self._decoder.decode(records)
         known = times[places]
+        counts = np.ones(len(rows), bool)
         if self.progress.counts_after is not None:
-            is_new = self._happened(rows, known).round(3) > self.progress.counts_after
-            if not is_new.all():
-                rows = rows[is_new]
-                known = known[is_new]
-                deleted = deleted[is_new]
+            counts &= self._happened(rows, known).round(3) > self.progress.counts_after
+        if self._erased_at is not None and (known <= self._erased_at).any():
+            counts &= (known > self._erased_at) | ~session.model.layout.were_erased(rows.categories)
+        if not counts.all():
+            rows = rows[counts]
+            known = known[counts]
+            deleted = deleted[counts]
         session.take_related(self.name, rows, known, deleted)
 
         outcomes = Counter(counted=int((~deleted).sum()), deleted=int(deleted.sum()), unusable=len(rejected))

@@ -75,7 +75,7 @@ class RelatedTopics:
         for source, place in zip(sources, placed, strict=True):
             progress.related[source.name] = place
             feed = TopicFeed(self._kafka, place.partition_offsets, self._formats, self._lateness, accept_gap)
-            opened.append(SourceTopic(source, place, feed, self._formats, self._patience))
+            opened.append(SourceTopic(source, place, feed, self._formats, self._patience, progress.erased_at))
         self.session = session
         self._sources = opened
 

@@ -13,9 +13,12 @@ from deepgbm.learner.answer import Arrival
 from deepgbm.learner.monitoring.status import status_of
 from deepgbm.learner.stages import restore_operators
 from deepgbm.model import DeepGBMError
+from deepgbm.model.data.reading import category_hashes
 from deepgbm.model.features.decoding import RowDecoder
 from deepgbm.online import OnlineModel, Predictor, backtest
+from deepgbm.online.forgetting import forget
 from deepgbm.online.learning_session import LearningSession
+from deepgbm.online.mlflow_model import _load_pyfunc
 from deepgbm.online.requests import submit
 from deepgbm.online.session import Session
 from deepgbm.store.directory import VersionStore
@@ -201,6 +204,34 @@ def test_a_rollback_keeps_the_related_rows(model):
     online.save()
     submit(VersionStore(model), new_request("rollback", 1))
     assert loss(Predictor(model).predict(LATER[500:]), LATER[500:]) < 0.55
+
+
+def test_a_new_model_brings_its_own_copy_of_a_lookup_without_a_topic(model, tmp_path):
+    online = OnlineModel(model)
+    online.add_related({"products": RELATED["products"].with_columns(pl.col("price") + 50)})
+    online.save(tmp_path / "dearer")
+    dearer = VersionStore(tmp_path / "dearer").latest()
+    submit(VersionStore(model), new_request("bootstrap"), dearer)
+    expected, replaced = (Predictor(folder).predict(LATER[:1]) for folder in (tmp_path / "dearer", model))
+    assert replaced.equals(expected) and not replaced.equals(Predictor(model, 1).predict(LATER[:1]))
+
+
+@pytest.mark.parametrize("name", ["country", "customers.country"])
+def test_a_value_that_only_a_lookup_has_can_be_erased(model, first_version, name):
+    forget(VersionStore(model), {name: ["k7"]})
+    customers = next(source for source in first_version.header.origin.schema.related if source.name == "customers")
+    hashed = np.uint64(category_hashes(customers.schema, "country")["k7"])
+
+    def arrays_with_it(version):
+        return [key for key, array in version.arrays.items() if array.dtype == np.uint64 and (array == hashed).any()]
+
+    assert arrays_with_it(first_version) and not arrays_with_it(VersionStore(model).latest())
+
+
+def test_an_exported_model_predicts_later_events_from_the_rows_that_it_has(model):
+    exported = _load_pyfunc(str(model)).predict(LATER.to_pandas())
+    expected = Predictor(model).predict(LATER, related={"views": []})
+    np.testing.assert_array_equal(exported["prediction"], expected["prediction"])
 
 
 def test_a_table_longer_than_memory_gets_the_same_state(first_version, tmp_path):

@@ -317,3 +317,21 @@ def test_a_servers_own_copy_of_a_source_follows_an_erasure(topics, spawn):
     server.wait_for(lambda: abs(predictions()[0] - predictions()[1]) < 0.03, "the server to forget")
     server.wait_for(lambda: predictions()[2] == pytest.approx(other), "another user's prediction", 30)
     assert learner.stop() == 0
+
+
+def test_an_erased_keys_earlier_records_are_skipped_and_its_later_ones_count(topics):
+    topics.send_related(after=END_OF_TABLES)
+    deepgbm("forget", topics.model, "user=7")
+    topics.send(topics.names["views"], {"at": time.time(), "user": 7, "seconds": 1}, key=7)
+    topics.flush()
+    topics.send_events()
+    learner = topics.start("run", "--version-every-seconds", 0.2)
+    earlier = RELATED["views"].filter(pl.col("at") > END_OF_TABLES)
+    erased = (earlier["user"] == 7).sum()
+
+    def outcomes():
+        views = progress(topics.model).related.get("views")
+        return views.outcomes if views else {}
+
+    learner.wait_for(lambda: sum(outcomes().values()) == earlier.height + 1, "all the views")
+    assert erased and (outcomes()["skipped"], outcomes()["counted"]) == (erased, earlier.height - erased + 1)
