@@ -26,7 +26,7 @@ def upgraded(version: Version) -> Version:
     for prefix, description in (("model", header.model), ("guard.last_good", header.guard.get("last_good"))):
         model = section(arrays, prefix)
         if description:
-            description["settings"]["deep_features"] = False  # its CatNN reads the embeddings alone
+            description["settings"].setdefault("deep_features", False)  # its CatNN reads the embeddings alone
         if description and model:
             arrays |= nest(**{prefix: _model(Blueprint.restore(description), model)})
     for prefix, names in _KEYS_OF_COUNTS.items():
