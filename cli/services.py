@@ -1,11 +1,13 @@
 """`deepgbm run` and `deepgbm score`, which work on topics until they are stopped."""
 
 import asyncio
+import importlib
 import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from ..learner.settings import ChoiceSettings, JoinSettings, LearnerSettings, PolicySettings
 from ..model.given import Given
@@ -42,6 +44,7 @@ def run(directory: str, settings: Given) -> None:
     _refuse_unused(settings, service, store)
     if service.labels:  # each segment of waiting events is an open file
         _allow_most_open_files()
+    _import_lightgbm_without_scikit_learn()
     options = LearningOptions(
         LearnerSettings.among(settings),
         JoinSettings.among(settings),
@@ -54,6 +57,18 @@ def run(directory: str, settings: Given) -> None:
     if service.distributed:
         from ..stream.distributed.agent import DistributedAgent as agent_class
     _serve(service, lambda: agent_class(store, kafka, service, options))
+
+
+def _import_lightgbm_without_scikit_learn() -> None:
+    """LightGBM imports that wherever it is installed, as beside MLflow. It takes 100 MB, and no learner uses it."""
+    if "sklearn" in sys.modules:
+        return
+    modules: dict[str, Any] = sys.modules
+    modules["sklearn"] = None  # so that importing it fails
+    try:
+        importlib.import_module("..learner.training.lightgbm_import", __package__)
+    finally:
+        del modules["sklearn"]
 
 
 def _allow_most_open_files() -> None:

@@ -20,7 +20,7 @@ from ..stage import Context, Stage, optional, required
 from .replay_buffer_stage import ReplayBufferStage
 
 STEP_ROWS = 256  # about a millisecond's work. More take less CPU for each, and hold up an event for longer
-_MOST_EVENTS_BEHIND = 8192  # whose replay is made up for later: two of the largest fetches
+_MOST_EVENTS_MADE_UP = 2048  # of a backlog. More give bursts their whole replay, and cost CPU after each backlog
 
 
 class NetworkReplay(Stage):
@@ -31,8 +31,8 @@ class NetworkReplay(Stage):
     def __init__(self, context: Context, state: State) -> None:
         self.context = context
         settings = context.model.settings
-        self._most_due = settings.replay * max(_MOST_EVENTS_BEHIND, 4 * settings.online_batch_size)
-        self._due = min(int(state.get("due", [0])[0]), self._most_due)  # rows that are earned, and not yet replayed
+        self._most_due = settings.replay * max(_MOST_EVENTS_MADE_UP, settings.online_batch_size)
+        self._due = int(state.get("due", [0])[0])  # rows that are earned, and not yet replayed
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
@@ -43,15 +43,16 @@ class NetworkReplay(Stage):
 
     @property
     def keeps_up(self) -> bool:
-        """Whether replay gets the time that it asks for, which shows that the learner has CPU to spare."""
-        return self._due <= self._most_due // 2
+        """Whether there has been an idle moment of late, which shows that the learner has CPU to spare."""
+        return self._due <= 2 * self._most_due
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
-        self._due = min(self._due + self.context.model.settings.replay * len(examples), self._most_due)
+        self._due += self.context.model.settings.replay * len(examples)
 
     def idle(self) -> Sequence[ModelChange] | None:
         """Advise one step, if it is earned. Its draws go by the count of replayed rows, so a backtest repeats them."""
         progress = self.context.progress
+        self._due = min(self._due, self._most_due)
         if self._due < STEP_ROWS or progress.paused or (self._guard and self._guard.is_copying):
             return None
         self._due -= STEP_ROWS

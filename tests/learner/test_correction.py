@@ -97,11 +97,11 @@ def test_events_wait_and_are_learned_whether_or_not_they_were_corrected(snapshot
 
 def test_a_backtest_with_blocks_of_one_gives_what_run_publishes(pipeline, broker, tmp_path):
     frame, topics = spells(2500), pipeline()
-    VersionStore(tmp_path).write(trained(frame[:500], refit_every=0).first_version())
+    VersionStore(tmp_path).write(trained(frame[:500], refit_every=0, replay=0).first_version())
     broker.send(topics.events, encoded(frame[500:]))
     topics.finish(topics.start("run", tmp_path, "--batch-wait", 600))
     published = [answer["prediction"] for answer in answers(broker, topics.predictions)]
-    np.testing.assert_allclose(published, backtested(frame, block=1, refit_every=0)[0][:, 0], atol=1e-3)
+    np.testing.assert_allclose(published, backtested(frame, block=1, refit_every=0, replay=0)[0][:, 0], atol=1e-3)
 
 
 def test_a_sampled_streams_events_weigh_one_in_the_correction():

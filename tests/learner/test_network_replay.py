@@ -49,7 +49,7 @@ def test_a_negative_count_is_refused():
 def test_a_live_learner_replays_only_when_it_is_idle_and_soon_has_nothing_left(snapshot):
     with ThreadPoolExecutor(1) as executor:
         learner = learner_of(snapshot, executor, replay=1, guard=False)
-        process(learner, table(12_288, seed=1))
+        process(learner, table(4096, seed=1))
     assert learner.progress.replayed == 0
     restarted = Learner(stored(learner.save(snapshot.header, 2, "time")), executor=executor)
     learner.progress.paused = True
@@ -58,7 +58,7 @@ def test_a_live_learner_replays_only_when_it_is_idle_and_soon_has_nothing_left(s
     for each in (learner, restarted):
         while each.use_idle_time():
             pass
-        assert each.progress.replayed == 8192
+        assert each.progress.replayed == 2048
     assert_same_arrays(learner.model.state(), restarted.model.state())
 
 

@@ -35,12 +35,12 @@ def test_replay_waits_for_the_end_of_a_backlog_and_is_reported(pipeline, broker,
     topics, port, count = pipeline(), free_port(), 24_576
     broker.send(topics.events, encoded(table(count, seed=1)))
     learner = topics.start("run", model, "--replay", 2, "--refit-every", 0, "--metrics-port", port)
-    made_up_for = 2 * 8192
+    made_up_for = 2 * 2048
     learner.wait_for(lambda: metrics(port).get("deepgbm_replayed_rows_total", 0) >= made_up_for, "the replay")
     topics.finish(learner)
     done = progress(model)
     assert (done.replayed, done.outcomes["learned"]) == (made_up_for, count)
-    assert status_of(VersionStore(model))["replay"]["text"].startswith("16,384 old rows, 0.7 for each learned event")
+    assert status_of(VersionStore(model))["replay"]["text"].startswith("4,096 old rows, 0.2 for each learned event")
 
 
 def test_a_quiet_topic_is_predicted_learned_versioned_and_measured(pipeline, broker, model):
