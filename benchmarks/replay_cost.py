@@ -27,10 +27,12 @@ VARIANTS = {"default": (), "`--replay 0`": ("--replay", 0)}
 _QUIET_SECONDS = 3.0  # it waits so long after the last event, and then measures for as long again
 
 
-def measure(bench: Bench, broker: Broker, model: Path, flags: tuple, rate: float, seconds: float) -> dict[str, float]:
-    count = min(int(rate * seconds), len(bench.values) - 1)
+def measure(bench: Bench, broker: Broker, model: Path, flags: tuple, options: argparse.Namespace) -> dict[str, float]:
+    rate = options.rate
+    count = min(int(rate * options.seconds), len(bench.values) - 1)
+    due = np.arange(count) // options.burst * options.burst / rate
     with bench.running("deepgbm", *flags) as running:
-        plan = [(number / rate, running.events, value) for number, value in enumerate(bench.values[1 : 1 + count])]
+        plan = [(second, running.events, value) for second, value in zip(due.tolist(), bench.values[1:], strict=False)]
         at_start = running.cpu_seconds()
         arrived, _ = play(broker, plan, running.predictions, count)
         busy_seconds = running.cpu_seconds() - at_start
@@ -39,7 +41,7 @@ def measure(bench: Bench, broker: Broker, model: Path, flags: tuple, rate: float
         time.sleep(_QUIET_SECONDS)
         quiet_seconds = running.cpu_seconds() - when_quiet
         replayed = latest_progress(VersionStore(model)).replayed
-    delays = 1000 * (arrived - np.arange(count) / rate)
+    delays = 1000 * (arrived - due)
     return {
         "Rows replayed for an event": replayed / count,
         "% of a core": 100 * busy_seconds * rate / count,
@@ -53,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path, help="a Parquet table with a 0/1 column `label`")
     parser.add_argument("--rate", type=float, default=1000, help="events a second")
+    parser.add_argument("--burst", type=int, default=1, help="events that are sent together")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -62,7 +65,7 @@ def main() -> None:
         bench = Bench(broker, pl.read_parquet(options.table), Path(folder))
         for _ in range(options.rounds):
             for variant, flags in VARIANTS.items():
-                figures = measure(bench, broker, Path(folder, "model"), flags, options.rate, options.seconds)
+                figures = measure(bench, broker, Path(folder, "model"), flags, options)
                 print(variant, figures, file=sys.stderr)
                 for name, figure in figures.items():
                     results[name][variant].append(figure)

@@ -27,6 +27,8 @@ from .unused import refuse_join_flags, refuse_unused_by_model
 
 _THREAD_SWITCH_SECONDS = 0.0002  # an event crosses threads, and may wait this long at each crossing
 
+_LIGHTGBMS_OPTIONAL_PACKAGES = "sklearn", "pandas", "pyarrow"  # about 150 MB
+
 
 def run(directory: str, settings: Given) -> None:
     """Check the settings, and run a learner for the model in `directory`."""
@@ -44,7 +46,7 @@ def run(directory: str, settings: Given) -> None:
     _refuse_unused(settings, service, store)
     if service.labels:  # each segment of waiting events is an open file
         _allow_most_open_files()
-    _import_lightgbm_without_scikit_learn()
+    _import_lightgbm_alone()
     options = LearningOptions(
         LearnerSettings.among(settings),
         JoinSettings.among(settings),
@@ -59,16 +61,16 @@ def run(directory: str, settings: Given) -> None:
     _serve(service, lambda: agent_class(store, kafka, service, options))
 
 
-def _import_lightgbm_without_scikit_learn() -> None:
-    """LightGBM imports that wherever it is installed, as beside MLflow. It takes 100 MB, and no learner uses it."""
-    if "sklearn" in sys.modules:
-        return
+def _import_lightgbm_alone() -> None:
+    """Import LightGBM without the packages that it takes wherever they are installed, and that no learner uses."""
     modules: dict[str, Any] = sys.modules
-    modules["sklearn"] = None  # so that importing it fails
+    hidden = [name for name in _LIGHTGBMS_OPTIONAL_PACKAGES if name not in modules]
+    modules.update(dict.fromkeys(hidden))  # a module of None fails to import
     try:
         importlib.import_module("..learner.training.lightgbm_import", __package__)
     finally:
-        del modules["sklearn"]
+        for name in hidden:
+            del modules[name]
 
 
 def _allow_most_open_files() -> None:
