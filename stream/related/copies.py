@@ -50,7 +50,7 @@ class RelatedCopies:
             version = self._store.read_model(served).version
         saved = sources_in_common(version.header.origin.schema, schema)
         states = {}
-        progress = Progress()
+        progress = Progress(erased_at=version.header.progress.erased_at)
         for source in schema.related:
             if source.name in saved and source.name in self.topics.topics:
                 arrays = section(version.arrays, f"{Related.name}.{source.name}")

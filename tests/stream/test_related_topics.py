@@ -335,3 +335,14 @@ def test_an_erased_keys_earlier_records_are_skipped_and_its_later_ones_count(top
 
     learner.wait_for(lambda: sum(outcomes().values()) == earlier.height + 1, "all the views")
     assert erased and (outcomes()["skipped"], outcomes()["counted"]) == (erased, earlier.height - erased + 1)
+
+
+def test_a_scorer_skips_them_too(topics):
+    topics.send_related(after=END_OF_TABLES)
+    deepgbm("forget", topics.model, "user=7")
+    topics.send_events()
+    port = free_port()
+    scorer = topics.start("score", "--metrics-port", port)
+    erased = len(RELATED["views"].filter(pl.col("at") > END_OF_TABLES, user=7))
+    topics.predictions(scorer)
+    scorer.wait_for(lambda: metrics(port).get("deepgbm_related_records_total skipped views") == erased, "skips", 10)
