@@ -1,204 +1,235 @@
-"""Several learners beside one: their loss, and what the reducer costs. It needs no Kafka.
+"""Several learners beside one, from Kafka to Kafka: the CPU of all their processes, the ceiling, and their loss.
 
-python -m benchmarks.several pairs flights.parquet ratings.parquet [--learners 2 4] [--round 1000 16384]
+python -m benchmarks.several payments [--events 5000000] [--learners 1 4]
+python -m benchmarks.several card_fraud.parquet --delay-days 7
+python -m benchmarks.several flights.parquet
 
-The learners take turns in one process, with the product's sessions, contributions, deltas and versions. A round is that
-many events for each, and every second one has a delta. 16,384 is the round of a backlog.
+The stream is a backlog in 4 partitions, so the learners run at full speed. Events and labels are dealt out at random.
+A table has a 0/1 column `label`. With --delay-days it also has `id` and `event_time`. Its first fifth is offline data.
 """
 
 import argparse
+import io
 import shutil
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import polars as pl
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from deepgbm.bootstrap import bootstrap
-from deepgbm.learner.monitoring.status import LearnerNote
-from deepgbm.learner.settings import JoinSettings
-from deepgbm.model.arrays import Array
-from deepgbm.model.losses import loss_of
+from deepgbm.learner.monitoring.status import latest_progress, status_of
+from deepgbm.model.losses import loss_for
 from deepgbm.model.scores import mean_loss
-from deepgbm.online.distributed.contribution import Contribution
-from deepgbm.online.distributed.mapper import MapperSession
-from deepgbm.online.distributed.reducer import Reducer
-from deepgbm.online.follower import Follower
-from deepgbm.online.learning_session import LearningOptions, LearningSession
-from deepgbm.online.records.record_batch import OFFSET, Received, RecordBatch, numbers_of
-from deepgbm.online.records.router import InputSettings
 from deepgbm.store.directory import VersionStore
-from deepgbm.store.writer import VersionWriter
+from deepgbm.stream.kafka.sender import Sender
+from deepgbm.stream.settings import KafkaSettings
+from scripts.harness import DEEPGBM, Broker, Process, get, wait_until
+from scripts.local_kafka import LocalKafka, free_port
 
-from . import fraud
-from .pairs import pairs
+from .payments import DAILY, payments
 from .tables import print_markdown
 
-_NOTE = LearnerNote(name="", partitions={}, lag={}, staleness=0)
-_VERSION_EVERY = 250_000
+PARTITIONS = 4
+_OFFLINE_DAYS = 8  # of the payments
+_SENT_AT_ONCE = 100_000
 
 
-def _records(topic: str, rows: pl.DataFrame, time_column: str) -> list[Received]:
-    """A record's offset is its row."""
-    times = rows[time_column].dt.epoch("ms").to_list() if time_column else [0] * len(rows)
-    values = map(msgspec.json.encode, rows.with_columns(pl.selectors.temporal().cast(pl.String)).iter_rows(named=True))
-    return [Received(topic, 0, row, times[row], None, value, ()) for row, value in enumerate(values)]
+class Result(NamedTuple):
+    cpu: float  # µs for an event, in all processes
+    serial: float | None  # of that, what further learners cannot share
+    loss: float
+    sampled: float  # the share of the learned events that the model has had
+    seconds: float
 
 
-class Stream:
-    def __init__(self, table: pl.DataFrame, folder: Path, key: str | None, late: bool = False) -> None:
-        """Events with the same `key` share a partition. Without one they are dealt out in turn."""
-        offline = table[: len(table) // 5]
-        rest = table[len(table) // 5 :]
-        columns = dict[str, Any](label="label")
-        columns |= {"task": "regression", "loss": "squared"} if table["label"].dtype.is_float() else {}
-        self._keys = rest[key].hash().to_numpy() if key else np.arange(len(rest))
-        self._labels = rest["label"].to_numpy()
-        self.options = LearningOptions()
-        events = rest.drop("label", "label_time") if late else rest
-        self._records = _records("events", events, "event_time" if late else "")
-        if late:
-            columns = fraud.COLUMNS
-            self.options = LearningOptions(join=JoinSettings(label_wait=1e6), inputs=InputSettings("labels"))
-            self._records += _records("labels", rest.select("id", "label", "label_time"), "label_time")
-            self._records.sort(key=lambda record: record.timestamp or 0)
-        bootstrap(offline, out=folder / "first", **columns)
-        self.folder = folder
-        self.version = VersionStore(folder / "first").latest()
-        self.spent = defaultdict[str, float](float)
-        self.bytes = 0.0
+def send(broker: Broker, topic: str, rows: pl.DataFrame, times: pl.Series | None) -> None:
+    """Send rows as JSON, under random keys."""
+    random = np.random.default_rng(len(rows.columns))
+    with Sender(KafkaSettings(broker=broker.address), [topic]) as sender:
+        for start in range(0, len(rows), _SENT_AT_ONCE):
+            values = rows[start : start + _SENT_AT_ONCE].write_ndjson().encode().splitlines()
+            keys = [b"%d" % key for key in random.integers(1000, size=len(values)).tolist()]
+            if times is None:
+                stamps = [1_700_000_000_000 + start + row for row in range(len(values))]
+            else:
+                stamps = times[start : start + _SENT_AT_ONCE].dt.epoch("ms").to_list()
+            sender.send(topic, keys, values, stamps)
 
-    @contextmanager
-    def timed(self, name: str) -> Iterator[None]:
-        began = time.process_time()
-        yield
-        self.spent[name] += 1e6 * (time.process_time() - began) / len(self._labels)
 
-    def rounds(self, learners: int, size: int) -> list[list[RecordBatch]]:
-        whole = RecordBatch.of(self._records)
-        step = size * learners
-        pieces = (whole[start : start + step] for start in range(0, len(whole), step))
-        return [
-            [piece[self._keys[piece.fields[:, OFFSET]] % learners == n] for n in range(learners)] for piece in pieces
-        ]
+class Topics:
+    """A stream's topics. An open transaction keeps their records from the learners, until `release`."""
 
-    def take(self, session: Any, records: RecordBatch, predictions: Array, account: str) -> None:
-        for batch in (records[start : start + 4096] for start in range(0, len(records), 4096)):
-            with self.timed(account):
-                answers = session.take(batch, 2e9)
-            predictions[numbers_of(answers.records, "offset")] = answers.predictions
+    def __init__(self, broker: Broker, stream: pl.DataFrame) -> None:
+        self._broker = broker
+        self.events, self.predictions = broker.topic(PARTITIONS), broker.topic(PARTITIONS)
+        self.group = f"{self.events}-group"
+        self.flags = ["--broker", broker.address, "--events", self.events, "--predictions", self.predictions]
+        self.flags += "--group", self.group
+        self._inputs = [self.events]
+        if "label_time" in stream.columns:
+            self._inputs.append(broker.topic(PARTITIONS))
+            self.flags += "--labels", self._inputs[1]
+        self._gate = broker.producer(**{"transactional.id": uuid.uuid4().hex, "transaction.timeout.ms": 600_000})
+        self._gate.init_transactions()
+        self._gate.begin_transaction()
+        for topic in self._inputs:
+            for partition in range(PARTITIONS):
+                self._gate.produce(topic, b"aborted", partition=partition)
+        self._gate.flush()
+        if "label_time" in stream.columns:
+            events = stream.filter(~pl.col("is_offline"))
+            send(broker, self.events, events.drop("label", "label_time", "is_offline"), events["event_time"])
+            labels = stream.sort("label_time")
+            send(broker, self._inputs[1], labels.select("id", "label"), labels["label_time"])
+        else:
+            send(broker, self.events, stream.drop("is_offline"), None)
 
-    def loss(self, predictions: Array) -> float:
-        return mean_loss(loss_of(self.version.header.origin.schema), predictions, self._labels.astype(float))
+    def release(self) -> None:
+        self._gate.abort_transaction()
 
-    def apart(self, learners: int) -> float:
-        """Learners that share nothing."""
-        sessions = [LearningSession(self.version, self.options) for _ in range(learners)]
-        predictions = np.empty((len(self._labels), 1))
-        for shares in self.rounds(learners, 4096):
-            for session, records in zip(sessions, shares, strict=True):
-                self.take(session, records, predictions, f"{learners} apart")
-        return self.loss(predictions)
+    def predicted(self) -> pl.DataFrame:
+        """The id and the prediction of each answer."""
+        lines = b"\n".join(record.value() for record in self._broker.read(self.predictions))
+        return pl.read_ndjson(io.BytesIO(lines), schema={"id": pl.Int64, "prediction": pl.Float64})
 
-    def together(self, learners: int, size: int) -> float:
-        shutil.rmtree(self.folder / "model", ignore_errors=True)
-        store = VersionStore(shutil.copytree(self.folder / "first", self.folder / "model"))
-        reducer = Reducer()
-        session = LearningSession(self.version, self.options)
-        predictions = np.empty((len(self._labels), 1))
-        writer = VersionWriter(store, session.save_changes(self.version.header, 2, "start"), 1)
-        writer.write_first()
-        follower = Follower(store)
-        versioned = 0
-        for _ in range(2):  # only a second beat shows that the learner lives
-            writer.write_delta(*reducer.described(session))
-            follower.follow(0)
-        served = follower.current
-        mappers = [MapperSession(served.model, 2, served.operators, self.options.inputs) for _ in range(learners)]
-        for number, mapper in enumerate(mappers):
-            mapper.begin(str(number), follower.current, False)
-        for number, shares in enumerate(self.rounds(learners, size), 1):
-            for partition, (mapper, records) in enumerate(zip(mappers, shares, strict=True)):
-                self.take(mapper, records, predictions, "mappers")
-                with self.timed("mappers"):
-                    place = {"starts": {"events": {partition: number - 1}}, "ends": {"events": {partition: number}}}
-                    contribution, arrays = mapper.end_round(number, note=_NOTE, watermark=0, **place)
-                    data = contribution.to_bytes(arrays)
-                    self.bytes += len(data) / len(self._labels)
-                    served = follower.current
-                    mapper.use(served.model, 2, served.operators)
-                    mapper.begin_round(served, False)
-                with self.timed("reducer"):
-                    reducer.merge(session, Contribution.from_bytes(data))
-            with self.timed("reducer"):
-                session.flush()
-                versions_due = number * size * learners // _VERSION_EVERY
-                if versions_due != versioned:
-                    versioned = versions_due
-                    version = session.save_changes(self.version.header, 2 + versioned, "events")
-                    writer.note_version(version)
-                    writer.write_manifest(version.header, writer.write_segments(version.header))
-                if not number % 2:
-                    writer.note_model(session.model_changes())
-                    writer.write_delta(*reducer.described(session))
-            with self.timed("following"):
-                follower.follow(0)
-        assert session.outcomes["learned"] + session.progress.waiting == len(self._labels)
-        return self.loss(predictions)
+    def delete(self) -> None:
+        names = self._broker.admin.list_topics(timeout=10).topics
+        ours = [name for name in names if name.startswith((*self._inputs, self.predictions))]
+        for deleted in self._broker.admin.delete_topics(ours).values():
+            deleted.result(60)
+
+
+def metric(port: int, name: str) -> float:
+    families = text_string_to_metric_families(get(port, "/metrics")[1])
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+def cpu_seconds(learners: list[Process]) -> np.ndarray:
+    return np.array([sum(psutil.Process(learner.popen.pid).cpu_times()[:4]) for learner in learners])
+
+
+def wait_for_partitions(learners: list[Process], model: Path) -> None:
+    def working() -> int:
+        return sum(bool(note["partitions"]) for note in status_of(VersionStore(model)).get("learners", ()))
+
+    learners[0].wait_for(lambda: working() == len(learners), "each learner to have partitions")
+
+
+def measure(broker: Broker, first: Path, stream: pl.DataFrame, learners: int, flags: list[str]) -> Result:
+    """Without --distributed, each of several learners has its own copy of the model and its own part of the stream."""
+    shares = "--distributed" in flags
+    parts = [stream] if shares else [stream.gather_every(learners, offset) for offset in range(learners)]
+    events = int((~stream["is_offline"]).sum())
+    topics = [Topics(broker, part) for part in parts]
+    ports = [free_port() for _ in range(learners)]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        models = [shutil.copytree(first, folder / str(number)) for number in range(len(parts))]
+        running = []
+        for number, port in enumerate(ports):
+            its = number % len(parts)
+            command = *DEEPGBM, "run", models[its], *topics[its].flags, *flags, "--metrics-port", port
+            running.append(stack.enter_context(Process(*command, "--stall-seconds", 600)))
+        for learner in running:
+            learner.wait_for_log("learning from")
+        if shares:
+            wait_for_partitions(running, models[0])
+        before = cpu_seconds(running)
+        began = time.monotonic()
+        for each in topics:
+            each.release()
+
+        def progresses() -> list:
+            time.sleep(0.5)
+            assert all(learner.running for learner in running), [learner.log[-2000:] for learner in running]
+            return [latest_progress(VersionStore(model)) for model in models]
+
+        def is_done() -> bool:
+            return sum(progress.outcomes["learned"] + progress.pending for progress in progresses()) >= len(stream)
+
+        wait_until(is_done, "the learning", 3600)
+        spent = 1e6 * (cpu_seconds(running) - before) / events
+        seconds = time.monotonic() - began
+        unsampled = sum(progress.unsampled for progress in progresses())
+        serial = None
+        if shares and learners > 1:
+            trains = np.array([bool(metric(port, "deepgbm_reducer")) for port in ports])
+            by_all = np.array([metric(port, "deepgbm_examples_cpu_seconds_total") for port in ports])[~trains].mean()
+            serial = spent[trains].sum() - spent[~trains].mean() + 1e6 * by_all / events
+    scored = stream.join(pl.concat([each.predicted() for each in topics]).unique("id"), on="id")
+    assert len(scored) == events
+    for each in topics:
+        each.delete()
+    loss = mean_loss(loss_for("binary"), scored.select("prediction").to_numpy(), scored["label"].cast(float).to_numpy())
+    return Result(spent.sum(), serial, loss, 1 - unsampled / len(stream), seconds)
+
+
+def prepare(source: str, events: int, delay_days: float | None, model: Path) -> pl.DataFrame:
+    """Bootstrap `model` on what was known at the start of the stream, and return the stream.
+
+    That begins with the offline rows whose labels are still to come.
+    """
+    if source == "payments":
+        offline_rows = _OFFLINE_DAYS * DAILY
+        table = payments(_OFFLINE_DAYS + -(-events // DAILY))
+    else:
+        table = pl.read_parquet(source)
+        table = table.with_columns(id=pl.int_range(len(table)))
+        offline_rows = len(table) // 5
+    if delay_days:
+        table = table.with_columns(label_time=pl.col("event_time") + timedelta(days=delay_days))
+    offline = table[:offline_rows]
+    times = {}
+    if "label_time" in table.columns:
+        times = {"time": "event_time", "label_time": "label_time"}
+        known = pl.col("label_time") < table["event_time"][offline_rows]
+        offline = offline.with_columns(pl.when(known).then(pl.col("label", "label_time")))
+    if not model.exists():
+        bootstrap(offline, label="label", id="id", out=model, **times)
+    awaited = table[:offline_rows].filter(offline["label"].is_null())
+    return pl.concat([awaited.with_columns(is_offline=True), table[offline_rows:].with_columns(is_offline=False)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "tables", nargs="+", help="pairs, or a Parquet table with a column `label`; TABLE:KEY gives a key"
-    )
-    parser.add_argument("--learners", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--round", type=int, nargs="+", default=[1000, 16_384])
-    parser.add_argument("--fraud", action="store_true", help="the table is as for benchmarks.fraud, with late labels")
+    parser.add_argument("source", help="`payments`, or a Parquet table")
+    parser.add_argument("--events", type=int, default=5_000_000, help="of the payments")
+    parser.add_argument("--delay-days", type=float, help="after which a table's labels come")
+    parser.add_argument("--learners", type=int, nargs="+", default=[1, 4], choices=range(1, PARTITIONS + 1))
     options = parser.parse_args()
-    rows = []
-    for name, _, key in (argument.partition(":") for argument in options.tables):
-        table = pairs(200_000, 1000, 300, np.random.default_rng(0))[0] if name == "pairs" else pl.read_parquet(name)
-        with tempfile.TemporaryDirectory() as folder:
-            table = fraud.eight_weeks(table, fraud.HANDBOOK_WEEK) if options.fraud else table
-            stream = Stream(table, Path(folder), key or None, options.fraud)
-            LearningSession(stream.version).warm_up()
-            alone = stream.apart(1)
-            cost = stream.spent["1 apart"]
-            for learners in options.learners:
-                apart = stream.apart(learners)
-                for size in options.round:
-                    stream.spent = defaultdict(float)
-                    stream.bytes = 0.0
-                    loss = stream.together(learners, size)
-                    spent = stream.spent
-                    total = spent["mappers"] + spent["reducer"] + learners * spent["following"]
-                    figures = (
-                        f"{loss / alone:.3f}",
-                        f"{apart / alone:.3f}",
-                        f"{total / cost:.2f}",
-                        f"{spent['reducer'] / cost:.2f}",
-                    )
-                    rows.append(
-                        [
-                            f"{Path(name).stem}, by {key}" if key else Path(name).stem,
-                            str(learners),
-                            f"{size:,}",
-                            *figures,
-                            f"{spent['reducer']:.1f}",
-                            f"{stream.bytes:.0f}",
-                        ]
-                    )
-                    print(*rows[-1], file=sys.stderr)
-    titles = "Stream", "Learners", "Round", "Loss over one's", "Sharing nothing", "CPU over one's", "The reducer's"
-    print_markdown([*titles, "Its µs an event", "Bytes to it an event"], rows)
+    runs = {"One, without the flag": (1, [])}
+    runs |= {f"{count} with --distributed": (count, ["--distributed"]) for count in options.learners}
+    runs |= {f"{count} that share nothing": (count, []) for count in options.learners if count > 1}
+    results = {}
+    with LocalKafka() as kafka, tempfile.TemporaryDirectory() as folder:
+        first = Path(folder, "first")
+        stream = prepare(options.source, options.events, options.delay_days, first)
+        for name, (count, flags) in runs.items():
+            results[name] = measure(Broker(kafka.address), first, stream, count, flags)
+            print(name, results[name], file=sys.stderr)
+    one = next(iter(results.values()))
+    rows = [
+        [
+            name,
+            f"{result.cpu:.1f}",
+            f"{result.cpu / one.cpu:.2f}",
+            f"{one.cpu / result.serial:.1f}" if result.serial else "",
+            f"{result.loss:.5f}",
+            f"{result.loss / one.loss:.3f}",
+            f"{result.sampled:.0%}",
+        ]
+        for name, result in results.items()
+    ]
+    print_markdown(["Learners", "CPU µs an event", "Over one's", "Ceiling", "Log loss", "Over one's", "Sampled"], rows)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """What a feature operator is: a stage that adds features to rows from keyed state, before the model predicts.
 
 The schema declares it, and its state is saved in the version, so every role gives the same features unasked. A role
-that learns keeps the state. A scorer or a mapper reads a learner's copy, which lags behind the stream.
+that learns keeps the state. A scorer reads a learner's copy, which lags behind the stream.
 
-A version is a saved state, and a role is what a process does with the model. A scorer only predicts, and a mapper is
-one of several learners that share a model.
+A version is a saved state, and a role is what a process does with the model. A scorer only predicts.
 """
 
 from abc import ABC, abstractmethod

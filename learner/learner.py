@@ -190,7 +190,7 @@ class Learner:
             stop = labelled[filling_label] + 1 if filling_label < len(labelled) else len(rows)
             answer = self.predict(rows[start:stop], Arrival.LABELLED_EVENT)
             predictions[start:stop] = answer.predictions
-            self._add_to_batch(answer.logged, sources[start:stop], None if times is None else times[start:stop])
+            self.add_to_batch(answer.logged, sources[start:stop], None if times is None else times[start:stop])
             start = stop
         return predictions
 
@@ -217,11 +217,13 @@ class Learner:
 
         `serials` number the events as they came, and `times` say when in the stream each became learnable.
         """
-        for stage in self._stages:
-            stage.note_labels(logged, serials)
-        self._add_to_batch(logged, sources, times)
+        uniform, places = logged.uniform_sample()
+        if len(uniform):
+            for stage in self._hearing_labels:
+                stage.note_labels(uniform, None if serials is None else serials[places])
+        self.add_to_batch(logged, sources, times)
 
-    def _add_to_batch(self, logged: LoggedPredictions, sources: Sources, times: Array | None) -> None:
+    def add_to_batch(self, logged: LoggedPredictions, sources: Sources, times: Array | None) -> None:
         """Add the labelled ones of predicted events to the open mini-batch, and learn each time that it fills."""
         unlabelled = np.isnan(logged.labels)
         if unlabelled.any():
@@ -339,6 +341,10 @@ class Learner:
 
     def _announce(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Tell the stages of a mini-batch: of its events, and apart from those, of its corrected labels."""
+        batch, places = batch.uniform_sample()
+        sources = sources[places]
+        if not len(batch):
+            return
         if not sources.corrects.any():
             for stage in self._hearing_batches:
                 stage.note_batch(batch, sources)
@@ -362,6 +368,16 @@ class Learner:
         for stage in self._learning:
             self._change_model(stage.learn(batch, examples))
         self._tick_stages()
+
+    def count_unsampled(self, events: int, checksum: int) -> None:
+        """Count labelled events that a sample stands for, as they would be if they came themselves."""
+        progress = self.progress
+        if progress.paused:
+            progress.outcomes["paused"] += events
+            return
+        progress.outcomes["learned"] += events
+        progress.unsampled += events
+        progress.learned_checksum = (progress.learned_checksum + checksum) % 2**64
 
     def _count_learned(self, sources: Sources) -> None:
         """Count learned events, and add them and learned corrections to the checksums that show each came once."""

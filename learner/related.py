@@ -14,7 +14,6 @@ from ..model.data.column_change import as_first_named
 from ..model.data.schema import Rows, Schema
 from ..model.erasure import Erasure
 from ..model.features.layout import Layout
-from ..model.logged import LoggedPredictions
 from ..store.version import Header, Version
 from .feature_operator import FeatureOperator
 from .stage import Context, Role
@@ -98,8 +97,6 @@ class Related(FeatureOperator["RelatedFeatures"]):
         return self.current.look_up(rows)
 
     def count(self, rows: Rows) -> Rows:
-        if isinstance(rows, LoggedPredictions):  # another learner has given them their features
-            return rows
         return self.features.observe(rows)
 
     def count_apart(self, rows: Rows) -> Rows:

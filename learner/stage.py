@@ -34,16 +34,16 @@ OperatorStates = dict[str, Any]  # by a feature operator's name, its keyed state
 class Role(Enum):
     """What a pipeline is for. `stages.py` says which stages each role has."""
 
-    LEARNER = auto()  # `run`, the backtest and `OnlineModel`
+    LEARNER = auto()  # `run`, the backtest and `OnlineModel`; of several learners, the trainer
     SCORER = auto()  # `score`, `serve`, `predict` and `Predictor`
-    MAPPER = auto()  # one of several learners, which predicts with the reducer's model
+    JOINER = auto()  # one of several learners, which predicts with the trainer's model and joins labels
     BOOTSTRAP_HEAD = auto()  # the bootstrap, on the latest of the rows that memory holds
     BOOTSTRAP_REST = auto()  # the bootstrap, on the further rows of a table that memory does not hold
 
     @property
     def learns(self) -> bool:
-        """Whether it owns the model and the stages' state. The others read a learner's."""
-        return self not in (Role.SCORER, Role.MAPPER)
+        """Whether its stages keep a state of their own. A scorer's read a learner's."""
+        return self is not Role.SCORER
 
 
 @dataclass

@@ -37,6 +37,10 @@ class LoggedPredictions(Rows):
 
     relabelled: Array | None = None  # float64 [n, 2]: the earlier and the latest label, in a row that corrects one
 
+    # float32 [n], if the rows are an importance sample: a row's weight times this is its weight in a uniform sample
+    # within that, and 0 for a row that is not in it.
+    uniform_factors: Array | None = None
+
     # Only among the recent scores.
     uncorrected: Array | None = None  # after `as_answered`, what `predictions` were
     source_keys: Array | None = None  # float64 [n]: which event it is
@@ -67,6 +71,14 @@ class LoggedPredictions(Rows):
     def without_correction(self) -> Self:
         """These rows without what the correction made of their prediction, so that they can be predicted again."""
         return self.replace(signals=None, corrected=None)
+
+    def uniform_sample(self) -> tuple[Self, Array | slice]:
+        """The rows that are a uniform sample of the stream, as scores and checks need them, and their places."""
+        if self.uniform_factors is None:
+            return self, slice(None)
+        factors = np.nan_to_num(self.uniform_factors, nan=1.0)
+        places = np.flatnonzero(factors)
+        return self.replace(weights=self.weights * factors, uniform_factors=None)[places], places
 
     def as_answered(self) -> Self:
         """These rows with the `predictions` that were given out, to be scored: the corrected ones, or a choice's."""

@@ -307,7 +307,7 @@ class Model:
     def learn(self, batch: LoggedPredictions) -> tuple[ReplayExamples, bool]:
         """One update of every part. Returns what was learned, and False if a part's step was discarded."""
         counts = self.counts
-        forward = self.prepared_to_learn(batch)
+        forward = self._prepared_to_learn(batch)
         targets = self.task.clipped_targets(batch, batch.predictions)
         weights = self.task.weights(batch)
         if self.task.nonnegative and batch.labels.min() < 0:
@@ -337,7 +337,7 @@ class Model:
         self.network.replay(examples, random)
         self._revision = object()
 
-    def prepared_to_learn(self, batch: LoggedPredictions) -> ForwardPass:
+    def _prepared_to_learn(self, batch: LoggedPredictions) -> ForwardPass:
         """The forward pass for an update that follows at once. No earlier pass can be used after it."""
         if batch.forward and batch.forward.revision is self._revision:
             forward = batch.forward.gathered(batch)

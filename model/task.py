@@ -124,6 +124,10 @@ class Task:
             return chances[:, self.common_class]
         return chances[:, 0] if self.common_class else 1 - chances[:, 0]
 
+    def rare_chances(self, predictions: Array) -> Array:
+        """[n]: each event's predicted chance of a rare class, but no less than that of an average event."""
+        return np.maximum(1 - self.of_common_class(predictions), self.rare_share)
+
     def targets(self, rows: Rows) -> Array:
         """float32 [n, outputs]: what the parts learn for the labels of `rows`."""
         if self.name == "multiclass":

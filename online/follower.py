@@ -15,7 +15,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -28,20 +28,13 @@ from ..model.model import Model
 from ..store import deltas, segments
 from ..store.directory import Loaded, VersionStore
 from ..store.manifest import Manifest
-from ..store.segments import applied
 from ..store.version import Header, Version
 from .carried_version import carried_version
 
 log = logging.getLogger(__name__)
-MERGED = "merged"  # in a delta's description of the model
 _MISSED_BEATS = 5  # after which the live model counts as stale. Fewer notice a dead learner sooner, and err more often
 _SHORTEST_PATIENCE_SECONDS = 5.0  # likewise, where the beats are quick
 _OUTRUN_EVENTS = 1024  # learned for each delta, beyond which its recent statistics are stale on arrival
-
-
-class LiveModel(NamedTuple):
-    model: Model  # never decayed
-    merged: dict[str, int]  # with several learners: by run, the number of the latest contribution in it
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,6 @@ class Served:
     header: Header  # of the promoted version, which a live model is ahead of
     model: Model
     operators: OperatorStates
-    live: LiveModel | None = None  # while it follows a learner's deltas
 
 
 class Follower:
@@ -181,7 +173,7 @@ class Follower:
         """Apply new deltas, or leave the live model if they have stopped. `now` is from a monotonic clock."""
         try:
             head = deltas.read_head(self._store) if self.expects_deltas else None
-            if head and head != self._head:
+            if head and head.promotable and head != self._head:
                 self._note_beat(head, now)
         except DamagedVersionError:
             self._dead_end = self._newest.header.version
@@ -213,7 +205,7 @@ class Follower:
         start = self._live or self._starting_point(head)
         if not start:
             return False
-        reached, delta_count = self._with_deltas(start, head)
+        reached, delta_count = deltas.with_deltas(self._store, start, head.step)
         if delta_count and not head.rest:  # more will follow, and must not pile up
             self._store.pace.note_work()
         if not self._live:
@@ -225,23 +217,10 @@ class Follower:
         self._live = reached
         return True
 
-    def _with_deltas(self, start: Loaded, head: deltas.Head) -> tuple[Loaded, int]:
-        """The state that the deltas from `start` up to `head` lead to, and how many they were."""
-        version = start.version
-        step = start.step
-        count = 0
-        while step < head.step:
-            delta = deltas.read_delta(self._store, head.writer, step)
-            version = Version(replace(version.header, model=delta.model), applied(version.arrays, delta.changes))
-            step = delta.step
-            count += 1
-        return Loaded(version, head.writer, step), count
-
     def _serve_live(self, state: Version, outrun: bool) -> None:
         """Serve the learner's live model: decayed if the learner has `outrun` its deltas."""
         model, operators = _restored(state.header.model, state.arrays)
-        live = LiveModel(model, state.header.model.get(MERGED, {}))
-        self.current = Served(self.current.header, model.for_serving() if outrun else model, operators, live)
+        self.current = Served(self.current.header, model.for_serving() if outrun else model, operators)
         self._served_number = 0
         self._outrun = outrun
 

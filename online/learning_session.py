@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..learner.answer import Decisions
+from ..learner.answer import Answer, Arrival, Decisions
 from ..learner.correction import CorrectionStage
 from ..learner.labels.delays import DelayModel
 from ..learner.labels.join import Joined, LabelJoin, compile_rules
@@ -78,6 +78,7 @@ class LearningSession(Session):
     """Every event taken in is counted under one outcome, waits for its label, or is in the open mini-batch."""
 
     role = Role.LEARNER
+    learner_class: ClassVar[type[Learner]] = Learner
 
     def __init__(
         self,
@@ -94,8 +95,15 @@ class LearningSession(Session):
         options = options or LearningOptions()
         header = version.header
         join_settings = with_table_wait(options.join, version)
-        learner = Learner(
-            version, options.learner, options.changes, options.executor, pinned, options.policy, join_settings
+        learner = self.learner_class(
+            version,
+            options.learner,
+            options.changes,
+            options.executor,
+            pinned,
+            options.policy,
+            join_settings,
+            role=self.role,
         )
         self._learner = learner
         self.progress = learner.progress
@@ -109,6 +117,8 @@ class LearningSession(Session):
         self.label_wait = join_settings.label_wait
         self.grace = join_settings.grace_seconds
         self._join_settings = join_settings
+        self._options = options
+        self.origin = header.origin
         self._deferred: DeferredLabels | None = None  # only during `take_among_labels`
         self.snapshot = header.snapshot
         self.arrivals: Recent[Rows] = Recent(options.learner.score_window)  # the latest events, labelled or not
@@ -118,25 +128,32 @@ class LearningSession(Session):
             self._take_figures_of(earlier, header)
         if not self._label_topic:
             self.progress.join = JoinCounts(only_class=self.progress.join.only_class)
-        if earlier and earlier._join.origin == header.origin and header.reason != "forget":
+        if earlier and earlier.origin == self.origin and header.reason != "forget":
             self._join: LabelJoin = earlier._join
             self.progress.join = earlier.progress.join
         else:
-            self._open_join(version, join_settings, options)
+            self._open_join(version)
 
     def _take_figures_of(self, earlier: "LearningSession", header: Header) -> None:
         """Carry on the earlier session's count of decisions, and its rolling scores if the model is the same."""
         if self.policy and earlier.policy:
             self.policy.decisions = earlier.policy.decisions  # the process's counter, which no request may lower
-        if header.reason not in _REASONS_FOR_ANOTHER_MODEL:
-            self.pipeline.needed(RecentScores).carry_on_from(earlier.pipeline.needed(RecentScores))
+        scores = self.pipeline.stage(RecentScores)
+        if scores and header.reason not in _REASONS_FOR_ANOTHER_MODEL:
+            scores.carry_on_from(earlier.pipeline.needed(RecentScores))
 
-    def _open_join(self, version: Version, settings: JoinSettings, options: LearningOptions) -> None:
+    def join_of(self, logs: Logs, counts: JoinCounts) -> LabelJoin:
+        """A join with this session's settings, which goes on from these `logs` and `counts`."""
+        options = self._options
+        join = LabelJoin(self._join_settings, self.origin, logs, options.free_bytes, options.final_labels)
+        join.counts = counts
+        join.guarded = self.model.settings.guard
+        join.gives_expired = self.quantiles is not None
+        return join
+
+    def _open_join(self, version: Version) -> None:
         """Start the join from the version's waiting events and labels, and count those that damage has lost."""
-        self._join = LabelJoin(settings, version.header.origin, version.logs, options.free_bytes, options.final_labels)
-        self._join.counts = self.progress.join
-        self._join.guarded = self.model.settings.guard
-        self._join.gives_expired = self.quantiles is not None
+        self._join = self.join_of(version.logs, self.progress.join)
         lost = self._join.lost
         self.damaged = lost["events"] | lost["held"] | lost["labels"]
         lost_labels = sum(lost["labels"].values())
@@ -177,8 +194,13 @@ class LearningSession(Session):
             self._count(events)
             predictions = self.take_rows(events.rows, sources_of(events.records), record_times(events.records, clock))
             return self._answers_with_decisions(events, predictions)
-        starts = range(0, max(len(records), 1), _SLICE_RECORDS)
-        return Answers.join([self._take_slice(records[start : start + _SLICE_RECORDS], clock) for start in starts])
+        size = self._slice_records
+        starts = range(0, max(len(records), 1), size)
+        return Answers.join([self._take_slice(records[start : start + size], clock) for start in starts])
+
+    @property
+    def _slice_records(self) -> int:
+        return _SLICE_RECORDS
 
     def _take_slice(self, records: Sequence[Record], clock: float) -> Answers:
         """Take records of both topics: predict the events, and give them and the late labels to the join."""
@@ -252,19 +274,17 @@ class LearningSession(Session):
 
         With `stamps`, those without a label wait for it. `labels` are the late ones that came among them.
         """
-        answer = self._learner.predict(rows)
-        self.take_predicted(answer.logged, sources, stamps, labels)
-        return answer.predictions
-
-    def take_predicted(
-        self, logged: LoggedPredictions, sources: Sources, stamps: Stamps | None, labels: tuple[Stamps, Array] | None
-    ) -> None:
-        """Give predicted events to the learner, or if they have `stamps`, to the join with the late `labels`."""
+        answer = self._predict(rows, Arrival.EVENT)
+        logged = answer.logged
         if stamps is None:
             self._learner.absorb(logged, sources)
-            return
-        learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
-        self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
+        else:
+            learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
+            self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
+        return answer.predictions
+
+    def _predict(self, rows: Rows, arrival: Arrival) -> Answer:
+        return self._learner.predict(rows, arrival)
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
         """Give late labels to the join, and the events that they settle to the learner."""
@@ -365,13 +385,17 @@ class LearningSession(Session):
         """Count what the join has settled, and give its labelled events and its corrections to the learner."""
         add_counts(self.progress.outcomes, joined.outcomes)
         add_counts(self.progress.label_outcomes, joined.label_outcomes)
-        self.progress.waiting = len(self._join)
+        self._count_waiting()
         if self._deferred is not None:
             self._deferred.add(joined)
         elif joined.labelled:
             self._learner.absorb(*joined.labelled, joined.serials, joined.learnable_at)
         if joined.corrections:
             self._learner.absorb(*joined.corrections)
+
+    def _count_waiting(self) -> None:
+        sharing = self.progress.sharing
+        self.progress.waiting = len(self._join) + (sum(sharing.waiting) if sharing else 0)
 
     @property
     def delays(self) -> DelayModel | None:
@@ -409,6 +433,10 @@ class LearningSession(Session):
     def promotable(self) -> bool:
         """Whether scorers may predict with the live model."""
         return self._learner.promotable
+
+    @property
+    def offers_deltas(self) -> bool:
+        return self.promotable
 
     def vitals(self) -> Vitals:
         """The models, the latest events and the guard's verdict, for the metrics."""

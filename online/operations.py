@@ -16,7 +16,7 @@ import io
 import numpy as np
 from msgspec.structs import replace
 
-from ..learner.labels.carry_over import carried_labels, carried_over
+from ..learner.labels.carry_over import carried_labels, predicted_anew
 from ..learner.related import sources_in_common, sources_that_go_on
 from ..learner.safety.guard import Guard
 from ..learner.safety.guard_carry_over import guard_after_rollback, guard_passes, guard_with_columns
@@ -30,7 +30,7 @@ from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from ..store.models import model_of
 from ..store.requests import Request, Subject
-from ..store.version import Header, Logs, Origin, Progress, RelatedProgress, Version
+from ..store.version import Header, Origin, Progress, RelatedProgress, Version
 from .carried_version import carried_version
 from .erased_version import erased_version
 
@@ -42,6 +42,8 @@ def carry_out(request: Request, current: Version, subject: Subject) -> Version:
     """
     progress = copy.deepcopy(current.header.progress)
     progress.last_request = request.name
+    if progress.sharing:
+        progress.sharing.requests += 1
     header = replace(current.header, progress=progress, reason=request.action)
     result = Version(header, current.arrays, current.logs)
     if request.action in ("pause", "resume"):
@@ -52,6 +54,8 @@ def carry_out(request: Request, current: Version, subject: Subject) -> Version:
         result = _with_columns(result, subject)
     elif isinstance(subject, Erasure):
         progress.erasures += 1
+        if progress.sharing:  # the learners hold the waiting events
+            progress.sharing.erasures[progress.erasures] = subject
         result = erased_version(result, subject)
         if guard_passes(current) and not progress.join.withholds:
             result.header.last_promoted = header.version
@@ -87,7 +91,7 @@ def _with_model(current: Version, source: Version, snapshot: int) -> Version:
         pending = _without_unknown_classes(pending, header, new_schema)
         pending = _predicted_anew(pending, "pending", header.origin.schema, model_of(source))
         if progress.waiting:
-            _check_waiting(current.logs, new_schema)
+            _check_waiting(current, new_schema)
     stages = {kind.name: kind.state_with(current, source) for kind in STAGES}
     progress.related = _related_progress(header, source.header)
     arrays = pending | nest(model=section(source.arrays, "model"), **stages)
@@ -158,10 +162,7 @@ def _predicted_anew(arrays: State, name: str, old: Schema, model: Model) -> Stat
     saved = section(arrays, f"{name}.events")
     if not saved:
         return arrays
-    logged = model.predict(carried_over(LoggedPredictions(**saved), old, model.schema))
-    keeps_classes = model.schema.classes[: len(old.classes)] == old.classes
-    if keeps_classes:  # then their decisions and corrections still count
-        logged = logged.replace(**{field: saved[field] for field in ("flagged", "relabelled") if field in saved})
+    logged = predicted_anew(LoggedPredictions(**saved), old, model.schema, model.predict)
     others = {key: array for key, array in arrays.items() if not key.startswith(f"{name}.events.")}
     return others | nest(**{name: nest(events=logged.state())})
 
@@ -180,10 +181,10 @@ def _without_unknown_classes(pending: State, header: Header, new: Schema) -> Sta
     return {name: array[kept] for name, array in pending.items()}
 
 
-def _check_waiting(logs: Logs, new: Schema) -> None:
+def _check_waiting(current: Version, new: Schema) -> None:
     """Raise now if the labels of any waiting events could not be carried over to the `new` schema when they come."""
-    origins = set()
-    for log in logs.values():
+    origins = {current.header.origin.to_text()} if current.header.progress.sharing else set()
+    for log in current.logs.values():
         for chunk in log.chunks:
             if len(log.alive.within(chunk.first, chunk.last)):
                 origins.add(chunk.form.origin)

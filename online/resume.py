@@ -6,6 +6,7 @@ their labels, and its offsets in the stream. An operator may pin a version, whos
 
 import logging
 from contextlib import suppress
+from typing import TypeVar
 
 from ..model.errors import DamagedVersionError, DeepGBMError, MissingVersionError
 from ..model.model import Model
@@ -15,13 +16,18 @@ from ..store.version import Header, Version
 from .learning_session import LearningOptions, LearningSession
 
 log = logging.getLogger(__name__)
+S = TypeVar("S", bound=LearningSession)
 
 
 def open_session(
-    store: VersionStore, version: Version, options: LearningOptions, earlier: LearningSession | None = None
-) -> LearningSession:
+    store: VersionStore,
+    version: Version,
+    options: LearningOptions,
+    earlier: LearningSession | None = None,
+    kind: type[S] = LearningSession,
+) -> S:
     """A session that learns on from `version`, with the model that it pins. `earlier` is the session before it."""
-    return LearningSession(version, options, _pinned_model(store, version.header), earlier)
+    return kind(version, options, _pinned_model(store, version.header), earlier)
 
 
 def _pinned_model(store: VersionStore, header: Header) -> Model | None:
@@ -34,7 +40,9 @@ def _pinned_model(store: VersionStore, header: Header) -> Model | None:
         raise DeepGBMError(f"{error}, and it is pinned; `deepgbm unpin` goes on without it") from None
 
 
-def resume(store: VersionStore, options: LearningOptions, accept_gap: bool) -> tuple[Header, LearningSession]:
+def resume(
+    store: VersionStore, options: LearningOptions, accept_gap: bool, kind: type[S] = LearningSession
+) -> tuple[Header, S]:
     """Open a session from the newest version that has all its waiting events. Returns that version's header too.
 
     If that is not the latest, the stream gives the later events again. With `accept_gap`, it takes the latest anyway.
@@ -46,7 +54,7 @@ def resume(store: VersionStore, options: LearningOptions, accept_gap: bool) -> t
             f"version {latest.header.version} of {store.directory} lost its waiting events to an erasure, and no later "
             "one can be read; restore that from a backup, or give --accept-gap to go on"
         )
-    session = open_session(store, latest, options)
+    session = open_session(store, latest, options, kind=kind)
     damaged = session.damaged
     if not damaged:
         return latest.header, session
@@ -61,7 +69,7 @@ def resume(store: VersionStore, options: LearningOptions, accept_gap: bool) -> t
             if not _stream_leads_from(manifest.header, latest.header):
                 break
             if damaged.keys().isdisjoint(manifest.contents.names()):
-                session = open_session(store, store.read(number), options)
+                session = open_session(store, store.read(number), options, kind=kind)
                 if not session.damaged:
                     log.warning("%s; going back to version %d, to read them again", loss, number)
                     return manifest.header, session

@@ -2,7 +2,7 @@
 
 A writer numbers the states of its model as steps. A delta leads from one step to a later one, and its file is named by
 the writer and the step that it starts from. Deltas are no part of any version, so nothing is lost with them. A small
-head file says how far they go, and its beat shows that the learner is alive and its guard content.
+head file says how far they go, and its beat shows that the learner is alive.
 
 A scorer is a process that only predicts, and a version is a saved state of the model. A beat is a rewriting of the
 head. The guard is the learner's check on its own model. A coarse array is one that is sent rounded.
@@ -22,9 +22,10 @@ from ..model.changes import Changes, Coarse
 from ..model.errors import DamagedVersionError
 from . import segments
 from .damage import parsing
-from .directory import VersionStore
+from .directory import Loaded, VersionStore
 from .pace import Beat
 from .segment_writer import SegmentWriter
+from .version import Version
 
 _FOLDER = "deltas/"
 _HEAD = _FOLDER + "head"
@@ -37,6 +38,7 @@ class Head(msgspec.Struct, frozen=True):
     beat: int
     seconds: float  # between two beats
     rest: float = 0.0  # seconds by which the next beat may be later
+    promotable: bool = True  # several learners get deltas while the guard objects too, and scorers must not take those
 
 
 class _Packed(msgspec.Struct):
@@ -64,7 +66,12 @@ class DeltaWriter:
         self._beat = Beat(store.pace)
         self._named_by_versions = deque([0], maxlen=2)
 
-    def write(self, model: dict[str, Any], coarse: Coarse) -> None:
+    @property
+    def position(self) -> tuple[str, int]:
+        """The writer's name, and the step that its deltas have reached."""
+        return self._writer.name, self._step
+
+    def write(self, model: dict[str, Any], coarse: Coarse, promotable: bool) -> None:
         """Write a delta up to the writer's latest step if anything has changed, and the head if a beat is due.
 
         `model` is the model's description, and `coarse` names the arrays that a scorer needs only roughly.
@@ -78,7 +85,7 @@ class DeltaWriter:
                 writer.deltas_from = self._step = writer.step
             if self._beat.due:
                 self._beats += 1
-                head = Head(writer.name, self._step, self._beats, self._seconds, self._beat.announce())
+                head = Head(writer.name, self._step, self._beats, self._seconds, self._beat.announce(), promotable)
                 folder.replace(_HEAD, msgspec.json.encode(head))
 
     def prune(self, named: int) -> None:
@@ -110,16 +117,36 @@ def read_head(store: VersionStore) -> Head | None:
     return None
 
 
+def with_deltas(store: VersionStore, start: Loaded, step: int, prefix: str = "") -> tuple[Loaded, int]:
+    """The state that the deltas from `start` up to `step` lead to, and how many they were.
+
+    Only the arrays whose names begin with `prefix` are changed.
+    """
+    version = start.version
+    reached = start.step
+    count = 0
+    while reached < step:
+        delta = read_delta(store, start.writer, reached, prefix)
+        header = msgspec.structs.replace(version.header, model=delta.model)
+        version = Version(header, segments.applied(version.arrays, delta.changes))
+        reached = delta.step
+        count += 1
+    return Loaded(version, start.writer, reached), count
+
+
 @parsing()
-def read_delta(store: VersionStore, writer: str, since: int) -> Delta:
-    """The delta of `writer` that starts from the step `since`."""
+def read_delta(store: VersionStore, writer: str, since: int, prefix: str = "") -> Delta:
+    """The delta of `writer` that starts from the step `since`, with the arrays whose names begin with `prefix`."""
     name = _name(writer, since)
     with store.doing("read a delta in"):
         try:
             packed = msgspec.msgpack.decode(zstandard.decompress(store.folder.read(name)), type=_Packed)
         except (FileNotFoundError, zstandard.ZstdError, msgspec.DecodeError):
             raise DamagedVersionError(f"{name} in {store.directory} is damaged or has been pruned") from None
-    arrays = {key: _unshuffled(data, dtype, shape) for key, (dtype, shape, data) in packed.arrays.items()}
+    arrays = {}
+    for key, (dtype, shape, data) in packed.arrays.items():
+        if key.startswith(prefix):
+            arrays[key] = _unshuffled(data, dtype, shape)
     return Delta(packed.step, packed.model, segments.unflattened(arrays))
 
 

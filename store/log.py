@@ -35,6 +35,14 @@ class Alive:
             self._pages = state["pages"].copy()
             self.start, self.end = map(int, state["span"])
 
+    @classmethod
+    def spanning(cls, first: int, end: int) -> "Alive":
+        """A bitmap with room for the serial numbers from `first` up to `end`, none of which is alive."""
+        alive = cls()
+        alive.start = first - first % _PAGE_BITS
+        alive.extend(end)
+        return alive
+
     def state(self) -> State:
         return {"pages": self._pages[: self._used_pages], "span": np.array([self.start, self.end])}
 
@@ -72,6 +80,17 @@ class Alive:
         bits = np.unpackbits(covering_bytes, bitorder="little").view(bool)
         wanted_bits = bits[low_bit % 8 :][: high_bit - low_bit]
         return self.start + low_bit + np.flatnonzero(wanted_bits)
+
+    def dropped_in(self, later: "Alive") -> Array:
+        """The serial numbers that are alive here, and no longer in a `later` state of the same log."""
+        dropped = self._pages[: self._used_pages].copy()
+        in_both = dropped[(later.start - self.start) // _PAGE_BITS :]
+        in_both &= ~later._pages[: len(in_both)]
+        words = dropped.view(np.uint64).ravel()
+        changed = np.flatnonzero(words)
+        bits = np.unpackbits(words[changed].view(np.uint8), bitorder="little").reshape(-1, 64)
+        word_numbers, bit_numbers = np.nonzero(bits)
+        return self.start + 64 * changed[word_numbers] + bit_numbers
 
     def trim(self) -> None:
         """Drop the empty pages at the start, once they are over half: a move makes the next version save them all."""

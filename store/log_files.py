@@ -79,8 +79,29 @@ def spilled(logs: Logs, spared: Collection[Chunk]) -> list[tuple[MemoryChunk, Ar
             mostly_dropped = 2 * len(serials) < len(chunk.serials)
             if in_memory or mostly_dropped:
                 words = chunk.words[chunk.serials.searchsorted(serials)]
-                moves.append((chunk, _on_disk(words), serials))
+                moves.append((chunk, on_disk(words), serials))
     return moves
+
+
+def tidied(saved: SavedLog) -> SavedLog:
+    """A log that no version holds, with its records in few chunks, and the large ones in temporary files."""
+    chunks: list[Chunk] = []
+    for (is_small, form), neighbours in itertools.groupby(saved.chunks, lambda chunk: (_is_small(chunk), chunk.form)):
+        row = list(neighbours)
+        for run in _runs(row) if is_small else ([chunk] for chunk in row):
+            alive_count = len(saved.alive.within(run[0].first, run[-1].last))
+            if is_small or 0 < alive_count * _SPARSE < run[0].count:
+                words = live_words(run, form, saved.alive)
+                if len(words):
+                    chunks.append(chunk_of(form, words))
+            elif alive_count:
+                chunks += run
+    return SavedLog(chunks, saved.alive)
+
+
+def chunk_of(form: Form, words: Array) -> MemoryChunk:
+    """A chunk of these records, which are in a temporary file unless they are few."""
+    return MemoryChunk(form, words if words.nbytes < _SMALL_BYTES else on_disk(words), serials_of(words))
 
 
 def without_records(saved: SavedLog, is_erased: Callable[[LogRecords], Array]) -> tuple[SavedLog, Array]:
@@ -102,13 +123,13 @@ def without_records(saved: SavedLog, is_erased: Callable[[LogRecords], Array]) -
             continue
         erased.append(serials[alive.has(serials)])
         alive.remove(erased[-1])
-        words = _live_words([chunk], chunk.form, alive)
+        words = live_words([chunk], chunk.form, alive)
         if len(words):
-            chunks.append(MemoryChunk(chunk.form, _on_disk(words), serials_of(words)))
+            chunks.append(MemoryChunk(chunk.form, on_disk(words), serials_of(words)))
     return SavedLog(chunks, alive), np.concatenate(erased)
 
 
-def _on_disk(words: Array) -> Array:
+def on_disk(words: Array) -> Array:
     """A read-only copy of `words` that is mapped from a temporary file."""
     if not len(words):
         return np.zeros(words.shape, words.dtype)
@@ -145,7 +166,7 @@ def _bytes(chunk: Chunk) -> int:
     return 8 * chunk.form.width * chunk.count
 
 
-def _live_words(run: list[Chunk], form: Form, alive: Alive) -> Array:
+def live_words(run: list[Chunk], form: Form, alive: Alive) -> Array:
     """A copy of the live and intact records of the chunks in `run`."""
     pieces = [np.zeros((0, form.width), np.uint64)]
     for chunk in run:
@@ -156,7 +177,7 @@ def _live_words(run: list[Chunk], form: Form, alive: Alive) -> Array:
 
 def _merged(run: list[Chunk], form: Form, alive: Alive, folder: Folder, create: Callable[[bytes], str]) -> FileChunk:
     """Write the live and intact records of the chunks in `run` as one segment."""
-    words = _live_words(run, form, alive)
+    words = live_words(run, form, alive)
     words[:, 0] = checks(words)
     data = words.tobytes()
     # It spans the whole run, so that a record which could not be copied is still missed.

@@ -15,6 +15,7 @@ import msgspec
 from ..model.arrays import State
 from ..model.changes import Changes
 from ..model.data.schema import Schema
+from ..model.erasure import Erasure
 from .log import SavedLog
 
 FORMAT = 4
@@ -82,6 +83,21 @@ class RelatedProgress(msgspec.Struct, kw_only=True):
         return {(self.topic, index): offset for index, offset in self.offsets.items()}
 
 
+class Sharing(msgspec.Struct, kw_only=True):
+    """Where several learners stand in the topics between them. Those hold the waiting events meanwhile."""
+
+    epoch: int  # random. It marks their records, since the topics may hold others from an earlier time of sharing
+    group: str
+    topic_ids: dict[str, str | None]  # of the inputs, and of the topics between the learners
+    examples_offset: int
+    repartition_offsets: list[int]  # for each of the joins, of which a partition of the events has one
+    waiting: list[int]  # likewise, how many events
+    learned_ahead: dict[str, int] = {}  # by a trainer's name, its last round that it has learned before reading it
+    sample_share: float = 1.0  # of the ordinary labelled events, that the trainer gets
+    requests: int = 0  # how many of an operator's have been carried out in this time of sharing
+    erasures: dict[int, Erasure] = {}  # by their numbers, until every learner has carried them out
+
+
 class Progress(msgspec.Struct, kw_only=True):
     """How far the stream has been taken in. The version also holds the events that are not yet learned."""
 
@@ -94,6 +110,7 @@ class Progress(msgspec.Struct, kw_only=True):
     waiting: int = 0  # events that wait for their labels
     learned_checksum: int = 0
     corrected_checksum: int = 0  # likewise, with a term for each correction of a learned event
+    unsampled: int = 0  # of the learned events, those that a sample stood for, since the trainer could not keep up
     unknown_keys: int = 0
     updates: int = 0
     discarded_updates: int = 0
@@ -112,6 +129,7 @@ class Progress(msgspec.Struct, kw_only=True):
     unknown_columns: list[UnknownKey] = []
     dead_letters: dict[str, int] = {}  # by reason
     join: JoinCounts = msgspec.field(default_factory=JoinCounts)
+    sharing: Sharing | None = None  # from the start of `run --distributed` until that of a `run` without the flag
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -98,13 +98,19 @@ class VersionWriter:
     def note_model(self, arrays: Changes) -> None:
         self._writer.note_model(arrays)
 
-    def write_delta(self, model: dict[str, Any], coarse: Coarse) -> None:
+    def write_delta(self, model: dict[str, Any], coarse: Coarse, promotable: bool = True) -> None:
         """Pass the noted changes on to scorers, if deltas are written at all.
 
         `model` is the model's description, and `coarse` names the arrays that may be rounded.
         """
         if self._deltas:
-            self._deltas.write(model, coarse)
+            self._deltas.write(model, coarse, promotable)
+
+    @property
+    def delta_position(self) -> tuple[str, int]:
+        """The name that its deltas go by, and the step that they have reached."""
+        assert self._deltas
+        return self._deltas.position
 
     def pack_version(self) -> None:
         self._writer.pack()

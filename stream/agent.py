@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, ProducerFenced
 from aiokafka.structs import OffsetAndMetadata
+from msgspec.structs import replace
 
 from ..model.errors import DeepGBMError
 from ..online.records.codecs import codec_named
@@ -68,6 +69,7 @@ class Agent:
         if codec_named(settings.predictions_format).schema_type and not formats.registry:
             raise DeepGBMError(f"--predictions-format {settings.predictions_format} needs --schema-registry")
         self._prepare_topics(settings, chooses)
+        self.inner_topics: dict[str, TopicShape] = {}  # between several learners
         self._watch: Watch | None = None
         self._reading = False
         self._open_transactions: Mapping[Partition, int] = {}
@@ -159,9 +161,11 @@ class Agent:
         with Cluster(self.kafka) as cluster:
             check_group(cluster, self.group, self._publication, learned)
 
-    def as_commits(self, offsets: Mapping[Partition, int]) -> dict[TopicPartition, OffsetAndMetadata]:
+    def as_commits(
+        self, offsets: Mapping[Partition, int], transactional_id: str = ""
+    ) -> dict[TopicPartition, OffsetAndMetadata]:
         """Offsets as aiokafka commits them, each with metadata that says whose predictions they stand for."""
-        metadata = self._publication.metadata
+        metadata = replace(self._publication, transactional_id=transactional_id).metadata
         return {TopicPartition(*partition): OffsetAndMetadata(at, metadata) for partition, at in offsets.items()}
 
     async def commit(self, offsets: Mapping[Partition, int]) -> None:
@@ -269,7 +273,12 @@ class Agent:
         """Get ready, and then run Faust. It ends only by an error."""
         self.app.reader = await self.begin()
         self._watch = Watch(
-            self.kafka, self.health, self.inputs, self._outputs, self.note_growth, self.fail_from_thread
+            self.kafka,
+            self.health,
+            self.inputs | self.inner_topics,
+            self._outputs,
+            self.note_growth,
+            self.fail_from_thread,
         )
         self._watch.start()
         self.health.note("fetch", "the consumer has not started", "reader")

@@ -35,8 +35,8 @@ _RETRY_SECONDS = 5.0  # after a version that failed: sooner ends the fault soone
 _DELTAS_KEPT_SECONDS = 30.0  # at least: a scorer that loads a large model must find those that followed it
 _SPILL_RECORDS = 100_000  # between spills: fewer hold less memory, and make more temporary files
 _KEPT_ON_A_FULL_DISK = 2  # versions: the latest, and one to fall back on if that is damaged
-Described = tuple[dict[str, Any], Coarse]
-Describe = Callable[[LearningSession], Described]
+_IDLE_VERSION_SECONDS = 3600.0  # with several learners, whose reports move an offset even while nothing happens
+Described = tuple[dict[str, Any], Coarse, bool]  # for a delta: as `VersionWriter.write_delta` takes them
 
 
 def _do_nothing() -> None:
@@ -62,7 +62,6 @@ class Checkpointer:
         health: Health,
         settle: Callable[[], Awaitable[None]],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
-        describe: Describe = LearningSession.describe_model,
     ) -> None:
         """`settle()` is done once all that was published since its last call is safe with the broker."""
         self._session = session
@@ -72,7 +71,6 @@ class Checkpointer:
         self._health = health
         self._settle = settle
         self._spawn = spawn
-        self._describe = describe
         self.failed_writes = 0
         self._write_error: StorageError | None = None  # of the last version
         self._fatal_error: Exception | None = None
@@ -96,6 +94,10 @@ class Checkpointer:
     def _idle(self) -> bool:
         """Whether no delta, version or spill to temporary files is on its way. A commit may be."""
         return not any(map(_running, (self._offering, self._writing, self._spilling)))
+
+    def is_ready(self, now: float) -> bool:
+        """Whether a version may be started now: nothing is being written, and none has just failed."""
+        return self._idle and not (self._write_error and now - self._last_version_time < _RETRY_SECONDS)
 
     def go_on_with(self, session: LearningSession, answer: IncrementalVersion, now: float) -> None:
         """Switch to the `session` that a request has made, and start to write `answer`, its first version.
@@ -134,25 +136,30 @@ class Checkpointer:
             return "time"
         if self._unsaved_records >= self._settings.version_every_events:
             return "events"
-        if age >= self._settings.version_every_seconds and self._session.progress != self._fence.saved.progress:
-            return "time"
-        return None
+        if age < self._settings.version_every_seconds:
+            return None
+        progress = self._session.progress
+        saved = self._fence.saved.progress
+        if age < _IDLE_VERSION_SECONDS:
+            saved = replace(saved, sharing=progress.sharing)
+        return "time" if progress != saved else None
 
     def _delta_if_due(self, now: float) -> Described | None:
         """The model's description for a delta, if one is due. One that the guard holds back stays due."""
         session = self._session
-        if self._answer or now < self._next_delta_time or not session.promotable:
+        if self._answer or now < self._next_delta_time or not session.offers_deltas:
             return None
         session.hurry()
-        if not session.promotable:  # the guard objects to what was just learned
+        if not session.offers_deltas:  # the guard objects to what was just learned
             return None
         self._next_delta_time = now + self._settings.delta_seconds
-        return self._describe(session)
+        return *session.describe_model(), session.promotable
 
     def start(self, reason: str, now: float) -> None:
         """Start a version. No version or delta may be on its way."""
         self._raise_if_failed()
         described = self._delta_if_due(now)
+        committing = self._commit(now)  # first, as one of several learners ends a round with it
         number = self._fence.next_number
         if self._answer:
             version = _renumbered(self._answer, number)
@@ -166,7 +173,6 @@ class Checkpointer:
         if not self._write_error:
             self._unspilled_records = 0
         self._offering = self._beside(self._offer(note, described, self._writer.pack_version))
-        committing = self._commit(now)
         self._writing = self._beside(self._write(self._offering, committing, version.header, version.logs))
 
     def _commit(self, now: float) -> asyncio.Task[None]:

@@ -23,11 +23,6 @@ log = logging.getLogger(__name__)
 Offsets = Mapping[Partition, int]
 
 
-def partition_transactions(stem: str, partition: Partition) -> str:
-    """With several learners each partition has a transactional id, by which its next owner fences off its last."""
-    return "{}-{}-{}".format(stem, *partition)
-
-
 class Delivery:
     """At least once: offsets are committed some time after the broker has acknowledged what precedes them."""
 
@@ -49,10 +44,6 @@ class Delivery:
         self._replaying = dict(published)
         self._schemas = schemas
         self._told_of_dead_letters = False
-
-    def is_behind(self, committed: Offsets) -> bool:
-        """Whether the group's `committed` offsets show that another process has published since this one."""
-        return any(offset > self._committed.get(partition, 0) for partition, offset in committed.items())
 
     async def publish(self, answers: Answers, offsets: Offsets) -> None:
         """Queue the answers that no earlier run has published. `offsets` are those that follow their records."""
@@ -124,11 +115,18 @@ class Delivery:
 
     def settle(self, offsets: Offsets) -> Awaitable[None]:
         """Done when everything up to `offsets`, all of which has been given to `publish`, is safe."""
-        return self._settle(self._publisher.acknowledged(), offsets)
+        return self._commit_after(self.acknowledged(), offsets)
 
-    async def _settle(self, acknowledged: Awaitable[Any], offsets: Offsets) -> None:
-        """Once the broker has `acknowledged` the answers, commit those of `offsets` that have moved on."""
+    def acknowledged(self) -> Awaitable[Any]:
+        """Done when the broker has every answer that was given to `publish` since the last call."""
+        return self._publisher.acknowledged()
+
+    async def _commit_after(self, acknowledged: Awaitable[Any], offsets: Offsets) -> None:
         await acknowledged
+        await self.commit(offsets)
+
+    async def commit(self, offsets: Offsets) -> None:
+        """Commit those of `offsets` that have moved on."""
         if moved := self._ahead(offsets):
             await self._commit(moved)
             self._committed |= moved

@@ -62,10 +62,9 @@ class Following:
         role: str,
         inputs: InputSettings,
         settings: PolicySettings,
-        kind: type[Session] = Session,
         related: Collection[str] = (),
     ) -> None:
-        """Load the state to serve, with a session of that `kind`. The moving threshold is saved under `role`.
+        """Load the state to serve. The moving threshold is saved under `role`.
 
         `related` are the sources whose topics the command was given.
         """
@@ -74,7 +73,6 @@ class Following:
         self.directory = store.directory
         self._inputs = inputs
         self._settings = settings
-        self._kind = kind
         self._follower = Follower(store, self._check_fit)
         self._quantiles: Quantiles | None = None
         self._quantiles_of: Header | None = None  # the version that they were fitted to
@@ -102,7 +100,7 @@ class Following:
 
     def _start_session(self, served: Served, policy_state: State, earlier: Session | None = None) -> None:
         """Make a new session for `served`. It carries on the counters of the `earlier` one."""
-        session = self._kind(
+        session = Session(
             served.model,
             served.header.version,
             served.operators,

@@ -16,11 +16,12 @@ from ..model.errors import DeepGBMError
 from .kafka.cluster import Cluster, Partition
 
 
-class Publication(msgspec.Struct, frozen=True):
+class Publication(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whose predictions go where."""
 
     directory: str  # a hash, since anyone who may describe the group can read it
     topic: str | None
+    transactional_id: str = ""  # with --distributed: of the partition's owner, for the next one to fence off
 
     @classmethod
     def of(cls, directory: str | Path, topic: str | None) -> Self:

@@ -3,23 +3,19 @@
 It reads from the offsets in the model's latest version. The consumer group's offsets say only what is published.
 
 A version is a saved state of the learner, and writing the next one claims the model. The session is that state in
-memory. To fence off a writer is to keep it from writing any more. A standby waits for another learner to stop. Learners
-with --distributed share the work, and their reducer, which writes the model, leaves a receipt in its directory.
+memory. To fence off a writer is to keep it from writing any more. A standby waits for another learner to stop.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 
 from aiokafka.errors import CommitFailedError
 
 from ..model.errors import DeepGBMError
-from ..online.learning_session import LearningSession
 from ..online.records.answers import Answers
-from ..store import contributions
-from .delivery import Delivery, ExactDelivery, partition_transactions
+from .delivery import Delivery, ExactDelivery
 from .kafka import positions
 from .kafka.cluster import Cluster, Partition, TopicShape
 from .kafka.publisher import Publisher
@@ -27,7 +23,6 @@ from .kafka.reader import BATCH_RECORDS, Batch, OrderedReader
 from .writing import EXPIRY_STEPS, WritingAgent
 
 log = logging.getLogger(__name__)
-_TURNS_TO_SEND = 5  # of the event loop, which aiokafka takes from a queued batch to the socket
 
 
 class LearningAgent(WritingAgent):
@@ -38,20 +33,15 @@ class LearningAgent(WritingAgent):
         """
         store = self._store
         settings = self._settings
-        await asyncio.to_thread(self._session.warm_up)
-        if settings.predictions:  # now, so that no transaction waits for the registry
-            schema = self._session.schema
-            quantiles = bool(self._session.quantiles)
-            await self.schemas.writer(settings.predictions_format, settings.predictions, schema, quantiles)
+        await self._warm_up()
         # 1. Claim the model by writing its next version.
         await self._claim()
         await asyncio.to_thread(self.check_group, self._offsets())
-        await self._open_related()
+        await self._open_related(self._session)
         # 2. Fence off the last writer's transactions, and see that no newer writer was fenced off instead.
         transactions = self._transactions if settings.exactly_once else None
         publisher = Publisher(self.kafka, self.rules, self.health, transactions, self._check_claim)
         await publisher.start()
-        await self._clean_up_after_distributed()
         await self._until_the_store_answers(store.check_claim)
         # 3. Only now do the group's offsets say for good what has been published.
         published = await asyncio.to_thread(self._published)
@@ -66,12 +56,12 @@ class LearningAgent(WritingAgent):
             )
         else:
             self._delivery = Delivery(publisher, settings, self.traffic, self.schemas, published, self.commit)
-        self._begin_writing(lambda: self._delivery.settle(self._all_offsets()), LearningSession.describe_model)
+        self._begin_writing(lambda: self._delivery.settle(self._all_offsets()))
         if self.related:
             self.follow_related(self.related, self._fence.saved, self._offsets().values())
         log.info("learning from %r as the group %r", settings.events, self.group)
         limit = min(BATCH_RECORDS, settings.version_every_events)
-        self._reader = self._reader_from(self._offsets(), limit, self._session.newest_waiting)
+        self._reader = self._reader_from(self._session, self._offsets(), limit, self._session.newest_waiting)
         return self._reader
 
     async def handle(self, batch: Batch) -> None:
@@ -82,12 +72,8 @@ class LearningAgent(WritingAgent):
         session = self._session
         now = time.monotonic()
         if batch.records:
-            answers = (
-                await self.related.answer(session, batch) if self.related else session.take(batch.records, time.time())
-            )
-            await self._publish(answers, batch.offsets)
-            for _ in range(_TURNS_TO_SEND):  # so that the predictions do not wait for the learning below
-                await asyncio.sleep(0)
+            await self._publish(await self._answers(session, batch), batch.offsets)
+            await self._let_predictions_go()
         else:
             await self._publish_related_dead_letters()
         if self._settings.labels:
@@ -97,15 +83,9 @@ class LearningAgent(WritingAgent):
         session.tick(now)
         self._note_offsets(batch.offsets)
         await self._after_records(len(batch.records), now)
-        await self._open_related()
+        await self._open_related(self._session)
         if batch.leaves_no_lag:
             self._use_idle_time(is_quiet=not batch.records)
-
-    async def _open_related(self) -> None:
-        """Read the related topics into the session, if that is a new one, from where its progress says."""
-        if self.related and self.related.session is not self._session:
-            session = self._session
-            await asyncio.to_thread(self.related.open, session, session.progress, self._settings.accept_gap, self.group)
 
     def _all_offsets(self) -> dict[Partition, int]:
         """The session's next offsets, those of the related topics too."""
@@ -115,10 +95,7 @@ class LearningAgent(WritingAgent):
         """Publish the answers to the records before `offsets`, and the dead letters of the related records so far."""
         if self.related:
             offsets = offsets | self.related.offsets
-            if rejected := self.related.collect_rejected():
-                self._session.note_others((reason for _, reason in rejected), unknown_keys=())
-                answers = replace(answers, rejected=answers.rejected + rejected)
-        await self._delivery.publish(answers, offsets)
+        await self._delivery.publish(self._with_related_dead_letters(self._session, answers), offsets)
 
     async def _publish_related_dead_letters(self) -> None:
         """Publish them without any event, since a version must not be written before they are."""
@@ -134,25 +111,6 @@ class LearningAgent(WritingAgent):
         if waiting and not self.monitor.standby:
             log.info("another learner is writing %s; waiting as a standby", self._store.directory)
         self.monitor.standby = waiting
-
-    def _may_claim(self) -> bool:
-        """False while learners with --distributed read as its group, even if their reducer has just died."""
-        if contributions.read_receipt(self._store) is None:
-            return True
-        with Cluster(self.kafka) as cluster:
-            return not cluster.has_members(self.group)
-
-    async def _clean_up_after_distributed(self) -> None:
-        """If learners with --distributed came before, end their transactions and delete their files."""
-        if await self._until_the_store_answers(lambda: contributions.read_receipt(self._store)) is None:
-            return
-        if self._settings.exactly_once:
-            for partition in self._offsets():
-                transactional_id = partition_transactions(self._transactions, partition)
-                earlier = Publisher(self.kafka, {}, self.health, transactional_id)
-                await earlier.start()  # which aborts what that id has left open
-                await earlier.abandon()
-        await self._until_the_store_answers(lambda: contributions.delete_all(self._store))
 
     def note_growth(self, shapes: dict[str, TopicShape]) -> None:
         self._reader.wanted = frozenset(positions.partitions_of(shapes))

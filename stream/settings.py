@@ -262,8 +262,6 @@ class RunSettings(ServiceSettings):
     def _learners_share_a_model(self) -> Self:
         if self.distributed and not self.delta_seconds:
             raise ValueError("--distributed needs deltas, so --delta-seconds cannot be 0")
-        if self.distributed and self.related:
-            raise ValueError("--distributed reads no related topics; run one learner, with scorers beside it")
         return self
 
 

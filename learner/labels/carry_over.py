@@ -1,6 +1,7 @@
 """Rows that were decoded for one model, as one with other columns sees them."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ...model.axes import NOWHERE, places_of
 from ...model.data.schema import Rows, Schema
 from ...model.errors import DeepGBMError
 from ...model.features.decoding import RowDecoder, carried_arrays
+from ...model.logged import LoggedPredictions
 
 
 def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
@@ -20,9 +22,22 @@ def carried_over(rows: Rows, old: Schema, new: Schema) -> Rows:
         carried.times = rows.times
     if new.candidates and old.candidates:
         carried.choices = rows.choices
+        carried.groups = rows.groups
     if new.exposure and _same_column(old, new, "exposure"):
         carried.exposures = rows.exposures
     return carried.replace(labels=carried_labels(rows.labels, old, new), weights=rows.weights, baselines=rows.baselines)
+
+
+def predicted_anew(
+    logged: LoggedPredictions, old: Schema, new: Schema, predict: Callable[[Rows], LoggedPredictions]
+) -> LoggedPredictions:
+    """Events that a model with the `old` schema has predicted, as the one with the `new` schema does."""
+    predicted = predict(carried_over(logged, old, new))
+    predicted.uniform_factors = logged.uniform_factors
+    if new.classes[: len(old.classes)] == old.classes:  # then their decisions and corrections still count
+        predicted.flagged = logged.flagged
+        predicted.relabelled = logged.relabelled
+    return predicted
 
 
 def _same_column(old: Schema, new: Schema, role: str) -> bool:

@@ -30,7 +30,7 @@ from ..settings import JoinSettings
 from ..sources import Sources
 from . import rules
 from .capacity import Capacity
-from .carry_over import can_carry_labels, carried_labels, carried_over
+from .carry_over import can_carry_labels, carried_labels, predicted_anew
 from .corrections import as_corrections
 from .health import JoinHealth
 from .hold import Schedule
@@ -84,6 +84,7 @@ class Joined:
     unseen: Array | None = None  # the ids of events that are now known not to have been shown
     duplicates: Array | None = None  # bool, for each event that was added
     more: bool = False  # further waits are due to end
+    has_news: bool = False  # the logs or the counts have changed
 
 
 class _Fetched(NamedTuple):
@@ -151,7 +152,7 @@ class LabelJoin:
                 obsolete.append(settled[-1])
                 continue
             is_label = kinds != SHOWN
-            saved["label"][is_label] = self._carried(saved["label"][is_label], records.origin)
+            saved["label"][is_label] = self.carried_labels(saved["label"][is_label], records.origin)
             self._matcher.restore(kinds[is_event], saved[is_event])
             labels.append((kinds[~is_event], saved[~is_event]))
         serials = np.sort(np.concatenate(settled))
@@ -166,15 +167,15 @@ class LabelJoin:
         for kinds, saved in labels:
             self._matcher.restore(kinds, saved)
 
-    def _can_carry(self, origin: str) -> bool:
-        """Whether labels that were logged under `origin` can be turned into this model's."""
-        return origin == self._origin_text or can_carry_labels(Origin.from_text(origin).schema, self.origin.schema)
-
-    def _carried(self, labels: Array, origin: str) -> Array:
+    def carried_labels(self, labels: Array, origin: str) -> Array:
         """Labels that were logged under `origin`, as this model's classes number them."""
         if origin == self._origin_text:
             return labels
         return carried_labels(labels, Origin.from_text(origin).schema, self.origin.schema)
+
+    def _can_carry(self, origin: str) -> bool:
+        """Whether labels that were logged under `origin` can be turned into this model's."""
+        return origin == self._origin_text or can_carry_labels(Origin.from_text(origin).schema, self.origin.schema)
 
     def __len__(self) -> int:
         """How many events wait for a label or are held."""
@@ -265,10 +266,12 @@ class LabelJoin:
         serials = self._schedule.take(watermark, _RELEASED_AT_ONCE)
         if not len(serials):
             return Joined()
-        joined = Joined(more=len(serials) >= _RELEASED_AT_ONCE)
+        joined = Joined(more=len(serials) >= _RELEASED_AT_ONCE, has_news=True)
         joined.outcomes["lost"] = len(serials)
         if found := self._fetch(self._held, serials, predict):
-            labels = np.concatenate([self._carried(piece.columns["label"], piece.origin) for piece in found.pieces])
+            labels = np.concatenate(
+                [self.carried_labels(piece.columns["label"], piece.origin) for piece in found.pieces]
+            )
             joined.labelled = found.logged.replace(labels=labels[found.order]), found.sources
             joined.learnable_at = found.column("due")
             numbers = found.column("number")  # their serials in the log of events, or -1 if `hold` was given none
@@ -286,6 +289,7 @@ class LabelJoin:
         """Carry the matcher's journal out on the logs."""
         joined = Joined(label_outcomes=Counter(journal.label_outcomes), more=journal.more)
         notes = journal.notes
+        joined.has_news = len(notes) > 0 or any(journal.label_outcomes.values())
         if not len(notes):
             return joined
         what = notes["what"].copy()
@@ -402,10 +406,7 @@ class LabelJoin:
         origin = Origin.from_text(records.origin)
         if origin == self.origin:
             return saved
-        logged = predict(carried_over(saved, origin.schema, self.origin.schema))
-        if saved.flagged is not None and origin.schema.classes == self.origin.schema.classes:
-            logged.flagged = saved.flagged  # that decision was published, whichever model learns the event
-        return logged
+        return predicted_anew(saved, origin.schema, self.origin.schema, predict)
 
     def save(self) -> Logs:
         """The logs, for a version. That of held events is left out until there has been one."""

@@ -26,7 +26,7 @@ from ...model.logged import LoggedPredictions
 from ...store.version import Version
 from ..advice import HoldLabels, ModelChange, NoteOpenEvents, Review, UseNowcast
 from ..settings import JoinSettings
-from ..stage import Context, JoinNews, Stage
+from ..stage import Context, JoinNews, Role, Stage
 from .delays import DelayModel
 from .join import Joined, default_label
 from .nowcast import Nowcast
@@ -95,12 +95,12 @@ class SlowOutcomes(Stage):
         self.delays = _saved_delays(state)
         model = context.model
         self._default_label = default_label(model.schema, context.join)
-        self._nowcast: Nowcast | None = None
-        if model.schema.task == "binary" and self._default_label is not None and model.settings.correction:
-            self._nowcast = Nowcast(section(state, "nowcast"))
-        self._open_events: OpenEvents | None = None
-        if not model.task.classifies and not context.join.waits_are_sat_out and model.has_fallback:
-            self._open_events = OpenEvents(section(state, "open_events"))
+        has_nowcast = model.schema.task == "binary" and self._default_label is not None and model.settings.correction
+        has_open_events = not model.task.classifies and not context.join.waits_are_sat_out and model.has_fallback
+        self.samples_waiting_events = has_nowcast or has_open_events
+        trains = context.role is not Role.JOINER  # a joiner gets what they say with the model
+        self._nowcast = Nowcast(section(state, "nowcast")) if has_nowcast and trains else None
+        self._open_events = OpenEvents(section(state, "open_events")) if has_open_events and trains else None
         self._has_seen_labels = False  # since it started, as for the next
         self._has_held_labels = False
 

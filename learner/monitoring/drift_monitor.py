@@ -21,7 +21,7 @@ from ...model.data.names import UnknownKeys, unknown_key_text
 from ...model.data.schema import Rows
 from ...model.features.decoding import RowDecoder
 from ...store.version import Change, Version
-from ..stage import Arrival, Context, Stage
+from ..stage import Arrival, Context, Role, Stage
 from . import reference_profile
 from .label_silence import LabelSilence
 from .reference_profile import STRIDE, WINDOW, ReferenceProfile
@@ -82,7 +82,7 @@ class DriftMonitor(Stage):
     def observe(self, rows: Rows, arrival: Arrival) -> Rows:
         """Add the events to the open window, and close it each time that it fills. The rows pass unchanged."""
         self.has_just_drifted = False
-        if not arrival.happened:
+        if not arrival.happened or self.context.role is Role.JOINER:  # the trainer watches all learners' events
             return rows
         count = len(rows)
         start = 0

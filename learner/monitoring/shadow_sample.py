@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...model.arrays import Aligned, Array, State
+from ...model.bit_mixing import GOLDEN_RATIO
 from ...model.logged import LoggedPredictions
 from ..sources import Sources
 from ..stage import Context, Stage
 
 _SAMPLED_EVENTS = 8192  # more find a smaller difference, and make each version larger
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # as a multiplier, it spreads consecutive offsets evenly
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,6 @@ def _thinned(events: SettledEvents) -> SettledEvents:
     if len(events) <= _SAMPLED_EVENTS:
         return events
     ages = events.numbers[-1] - events.numbers
-    hashes = (events.keys.astype(np.uint64) * _GOLDEN_RATIO).astype(float)
+    hashes = (events.keys.astype(np.uint64) * GOLDEN_RATIO).astype(float)
     priorities = ages * hashes
     return events[priorities <= np.partition(priorities, _SAMPLED_EVENTS - 1)[_SAMPLED_EVENTS - 1]]

@@ -184,7 +184,7 @@ class Quantiles(Stage):
     def answer(self, answer: Answer) -> None:
         """Add the quantiles to `answer`. A row that brings its label counts for the rows after it.
 
-        Other rows keep a record of what they were given, to be set against their labels when those come.
+        Each row keeps a record of what it was given, for a label that comes later, or to another learner.
         """
         model = answer.model
         logged = answer.logged
@@ -195,11 +195,10 @@ class Quantiles(Stage):
         given = self._conformal_for(model).give(table_rows, centres, self._root(labels))
         quantiles = np.maximum(self._quantiles(model, given), floor)
         answer.quantiles = quantiles.view(self._columns)[:, 0]
+        logged.bounds = given
         if brings_labels:
             labelled = ~np.isnan(labels)
             self._covered.add(_covered(quantiles[labelled], labels[labelled]))
-        else:
-            logged.bounds = given
 
     def _conformal_for(self, model: Model) -> Conformal:
         """The table that was calibrated for this kind of model: a stopped one, or the live one."""
@@ -233,7 +232,7 @@ class Quantiles(Stage):
         number_keys = np.where(is_code, numbers, buckets).astype(int)
         cells = self._cells(model, predictions)
         groups = number_keys, model.layout.category_keys(rows.categories), cells // _CELLS_PER_UNIT, cells
-        # The replay buffer keeps only the low half of each hash, so that is all that may count.
+        # Only the low half of each hash counts, since a released version's replay buffer has no more.
         low_halves = np.concatenate([keys.astype(np.uint32) for keys in groups], axis=1)
         keys = low_halves.astype(np.uint64) << np.uint64(16)
         table_rows = 1 + filter_rows(keys, ROWS - 1)  # row 0 is the whole stream's

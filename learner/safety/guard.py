@@ -113,6 +113,12 @@ class Guard(Stage):
         return self._status.quarantined
 
     @property
+    def prefers_last_good(self) -> bool:
+        """Whether it publishes the last good state's predictions at present, in place of the live model's."""
+        status = self._status
+        return status.quarantined or (status.unsettled_for > 0 and status.selection.lead < 0)
+
+    @property
     def loss_ratio(self) -> float | None:
         """The recent loss over the usual loss."""
         status = self._status
@@ -136,8 +142,7 @@ class Guard(Stage):
             return
         rows = answer.logged
         live_predictions = answer.predictions
-        live_leads = status.selection.lead >= 0
-        if live_leads and not has_labels and not status.quarantined:
+        if not (has_labels or self.prefers_last_good):
             return
         last_good = self._last_good.decayed()
         answer.predictions = last_good.predictions(rows)
@@ -187,7 +192,7 @@ class Guard(Stage):
         if misleading:
             self._quarantine()
         else:
-            restored = self._judge(self.context.model, _without_corrections(batch))
+            restored = self._judge(self.context.model, _without_corrections(batch.uniform_sample()[0]))
         if not len(self._evaluated):
             self._status = replace(self._status, evaluation_began=self.context.progress.stream_time)
         return Review(

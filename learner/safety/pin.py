@@ -3,7 +3,7 @@
 from typing import Self
 
 from ...model.arrays import State
-from ..stage import Answer, Context, Stage
+from ..stage import Answer, Context, Role, Stage
 
 
 class Pin(Stage):
@@ -11,8 +11,8 @@ class Pin(Stage):
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
-        """The stage, or None unless a version is pinned."""
-        return cls(context, state) if context.pinned else None
+        """The stage, or None unless a version is pinned. A joiner gets a pinned model while the guard asks for one."""
+        return cls(context, state) if context.pinned or context.role is Role.JOINER else None
 
     def answer(self, answer: Answer) -> None:
         """Replace the live model's predictions with the pinned one's, which then gives the reasons too."""

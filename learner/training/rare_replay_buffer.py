@@ -18,7 +18,7 @@ from ...model.settings import ModelSettings
 from ...model.task import Task
 from .replay_buffer import ReplayBuffer
 
-_COMMON_PER_RARE = 4.0  # events, about: more draw the boundary better, and leave room for fewer rare ones
+COMMON_PER_RARE = 4.0  # events, about: more draw the boundary better, and leave room for fewer rare ones
 _YOUNG_SHARE = 0.25  # of the sample's room, which a young model fills with every event before it starts to thin them
 
 
@@ -33,7 +33,7 @@ class RareReplayBuffer(ReplayBuffer):
     def __init__(self, capacity: int, task: Task, negative_rate: float, state: State | None = None) -> None:
         super().__init__(capacity, state)
         self._task = task
-        self._common_per_rare = _COMMON_PER_RARE / negative_rate  # the negatives that come are a sample already
+        self._common_per_rare = COMMON_PER_RARE / negative_rate  # the negatives that come are a sample already
 
     def _add(self, examples: ReplayExamples, learned: int, predictions: Array | None) -> None:
         """Put all the events among the latest, and a reweighted sample of them among those for a refit."""
@@ -47,8 +47,9 @@ class RareReplayBuffer(ReplayBuffer):
     def _chances(self, examples: ReplayExamples, numbers: Array, predictions: Array | None) -> Array:
         """Each event's chance to be sampled. `numbers` count the events that the model had learned before each."""
         task = self._task
-        predicted_rare = 0.0 if predictions is None else 1 - task.of_common_class(predictions)
-        by_prediction = self._common_per_rare * np.maximum(predicted_rare, task.rare_share)
+        predicted_rare = task.rare_share if predictions is None else task.rare_chances(predictions)
+        by_prediction = self._common_per_rare * predicted_rare
+        by_prediction = by_prediction / np.clip(by_prediction, self.sample_share, 1)  # less what a sample has done
         while_young = _YOUNG_SHARE * self._ring_size / (numbers + 1)
         chances = np.maximum(by_prediction, while_young).clip(max=1)
         is_rare = task.of_common_class(examples.targets) == 0

@@ -20,6 +20,7 @@ _LEAST_CHANCE = 1 / 16  # of an event to be sampled, so that the sample, too, mo
 
 class ReplayBuffer:
     _older_kind: type[ReplayExamples] = ReplayExamples
+    sample_share = 1.0  # with several learners: of the ordinary events, that it gets
 
     def __init__(self, capacity: int, state: State | None = None) -> None:
         self._ring_size = capacity // 2

@@ -35,6 +35,8 @@ class ReplayBufferStage(Stage):
         self.buffer = replay_buffer_for(context.model.task, context.model.settings, state)
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
+        if sharing := self.context.progress.sharing:
+            self.buffer.sample_share = sharing.sample_share
         self.buffer.add(examples, self.context.model.counts.learned, batch.predictions)
 
     def roll_back(self, undone: int) -> None:

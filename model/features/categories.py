@@ -125,37 +125,9 @@ class Categories(Encoder):
         now = batch.clock + len(slots)
         self._statistics.add(self._tables["statistics"], slots.copy(), batch.targets, batch.weights, now)
         self._tables.touched.add(self._fallbacks)
-        self.evict()
+        self._evict()
 
-    def evidence(self, base: "Categories", slots: Array, clock: int) -> State:
-        """For another learner: what the labels since this was a copy of `base` have added to the sorted `slots`.
-
-        Ids are named by their hashes, since each learner gives them slots of its own.
-        """
-        tables = self._tables
-        statistics = self._statistics
-        is_id = slots >= tables.reserved
-        before = base._tables.rows("statistics", slots)
-        return {
-            "reserved": slots[~is_id],
-            "ids": self._vocabulary.keys[slots[is_id] - tables.reserved],
-            "sums": statistics.sums_between(before, tables["statistics"][slots], clock),
-            "overall": statistics.sums_between(base._statistics.overall, statistics.overall, clock),
-        }
-
-    def add_evidence(self, evidence: State, clock: int) -> Array:
-        """Add another learner's `evidence`, and admit its new ids. Returns this model's slot for each of its rows."""
-        id_slots = self._tables.reserved + self._vocabulary.add(evidence["ids"])
-        slots = np.append(evidence["reserved"], id_slots)
-        self._tables.make_room(self._vocabulary.size)
-        table = self._tables["statistics"]
-        seen = evidence["sums"][:, SIGHTINGS] > 0
-        table[slots[seen]] = self._statistics.with_sums(table[slots[seen]], evidence["sums"][seen], clock)
-        self._statistics.add_overall(evidence["overall"], clock)
-        self._tables.touched.add(slots)
-        return slots
-
-    def evict(self) -> None:
+    def _evict(self) -> None:
         """Over the cap, forget the idlest ids. Each doubling of its sightings lets an id idle for longer."""
         cap = self._settings.max_ids
         tables = self._tables

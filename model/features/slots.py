@@ -4,22 +4,11 @@ A slot is a row number in every table. The slots that encoders reserve come firs
 Then comes one for each id, which is a category that the model has learned from.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ..arrays import Array, State, with_room
 from ..axes import Axes, carry
 from ..changes import Touched
-
-
-class Touches(NamedTuple):
-    """The slots that some labels have touched."""
-
-    slots: Array
-    sightings: Array  # how many of the labels had each
-    events: int  # how many labels there were
-    clock: int  # the model's, after them
 
 
 class SlotTables:
@@ -40,12 +29,6 @@ class SlotTables:
 
     def __setitem__(self, name: str, table: Array) -> None:
         self._tables[name] = table
-
-    def rows(self, name: str, slots: Array) -> Array:
-        """A copy of one table's rows at `slots`, with zeros for the slots that it does not have yet."""
-        rows = self._tables[name].take(slots, axis=0, mode="clip")
-        rows[slots >= len(self)] = 0
-        return rows
 
     def state(self) -> State:
         return {name: table[: len(self)] for name, table in self._tables.items()}

@@ -50,8 +50,7 @@ class LabelStatistics:
         spans = len(self._rates)
         self._features_per_column = 1 + spans * task.outputs
         self._level_count = spans - 1 if task.outputs == 1 else 0
-        self._span_width = 1 + task.outputs
-        self.width = _FIRST_SPAN + spans * self._span_width
+        self.width = _FIRST_SPAN + spans * (1 + task.outputs)
         self.overall = np.zeros((1, self.width)) if overall is None else overall
 
     def features(self, columns: Sequence[str]) -> tuple[Feature, ...]:
@@ -69,43 +68,6 @@ class LabelStatistics:
         """A name for each value in a row, were there so many outputs."""
         spans = itertools.product(range(len(self._rates)), ("weight", *range(outputs)))
         return ["last", "sightings", "settled", *spans]
-
-    def sums_between(self, before: Array, after: Array, clock: int) -> Array:
-        """What was added to some rows between two states of them, for another learner's `with_sums`.
-
-        Learners' clocks differ, so LAST holds the age of the latest label at `clock`, in place of its time.
-        """
-        sums = after - self._aged(before, after[:, LAST])
-        sums[:, LAST] = clock - after[:, LAST]
-        return sums.astype(np.float32)
-
-    def with_sums(self, rows: Array, sums: Array, clock: int) -> Array:
-        """New `rows`, with another learner's `sums_between` added at the time `clock`.
-
-        A settled row keeps its long run. Any other settles now if it has had enough sightings.
-        """
-        latest = np.maximum(rows[:, LAST], clock - sums[:, LAST].astype(float))
-        merged = self._aged(rows, latest) + sums
-        merged[:, LAST] = latest
-        sightings = merged[:, SIGHTINGS]
-        merged[:, SETTLED] = np.where(sightings >= self._settle_after, sightings / clock, 0)
-        was_settled = rows[:, SETTLED] > 0
-        frozen = slice(SETTLED, _FIRST_SPAN + self._span_width)  # the frequency and the long run
-        merged[was_settled, frozen] = rows[was_settled, frozen]
-        return merged
-
-    def add_overall(self, sums: Array, clock: int) -> None:
-        """Add another learner's `sums_between` to the whole stream's row, at the time `clock`."""
-        merged = self._aged(self.overall, np.array([clock])) + sums
-        self.overall[:, _FIRST_SPAN:] = merged[:, _FIRST_SPAN:]
-        self.overall[:, SIGHTINGS] = merged[:, SIGHTINGS]
-        self.overall[:, LAST] = clock
-
-    def _aged(self, rows: Array, now: Array) -> Array:
-        """A copy of `rows` whose weights and sums have decayed from each row's LAST to its time in `now`."""
-        ages = np.maximum(now - rows[:, LAST], 0)
-        decay = np.exp(-ages[:, None] * self._rates).repeat(self._span_width, axis=1)
-        return np.hstack([rows[:, :_FIRST_SPAN], rows[:, _FIRST_SPAN:] * decay])
 
     def read(self, table: Array, slots: Array, clock: int) -> Array:
         """float32 [n, features]: each category's frequency and means, and then the stream's recent levels."""

@@ -23,10 +23,8 @@ from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, SPLITMIX_SECOND
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..compiled import compiled
-from ..evidence import evidence_between, with_evidence
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
-from ..features.slots import Touches
 from ..losses import Loss, safe_curvature
 from ..named_fields import with_fields, without_fields
 from .part import Encoded, Part
@@ -52,7 +50,6 @@ class Factors(Part[None]):
     switches = ("factors",)
     score_names = ("factor pairs", "factor singles")
     first_share = 0
-    learns_from = "evidence"
     optional_from = 65_536  # learned events: it takes long to find which ids go together
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
@@ -118,25 +115,6 @@ class Factors(Part[None]):
         _learn(self._table(), self._level, self._paired_fields, batch.slots, keys, batch.targets, batch.weights, loss)
         return True
 
-    def evidence(self, base: Self, touched: Touches) -> State:
-        """The sufficient statistics of what this part has learned since it was a copy of `base`."""
-        slots_after = without_fields(self._table())[touched.slots]
-        base_slots = base._slot_tables.rows("factors", touched.slots).reshape(slots_after.shape)
-        slots_before = _drifted(base_slots, _SLOT_DRIFT, touched.sightings[:, None, None])
-        level_before = _drifted(without_fields(base._level), _LEVEL_DRIFT, touched.events)
-        return {
-            "slots": evidence_between(slots_before, slots_after),
-            "level": evidence_between(level_before, without_fields(self._level)),
-        }
-
-    def add_evidence(self, evidence: State, touched: Touches) -> None:
-        """Add what another learner's `evidence` gave, after the drift that its labels would have brought."""
-        table = without_fields(self._table())
-        drifted_slots = _drifted(table[touched.slots], _SLOT_DRIFT, touched.sightings[:, None, None])
-        table[touched.slots] = with_evidence(drifted_slots, evidence["slots"])
-        level = without_fields(self._level)
-        level[:] = with_evidence(_drifted(level, _LEVEL_DRIFT, touched.events), evidence["level"])
-
     def _table(self) -> Array:
         """A view of the layout's flat table as weights, [slots, outputs, 1 + factors]."""
         flat = self._slot_tables["factors"]
@@ -145,13 +123,6 @@ class Factors(Part[None]):
 
 def _most_varied_fields(layout: Layout) -> Array:
     return np.argsort(-layout.table_variety, kind="stable")[:_PAIRED_FIELDS]
-
-
-def _drifted(weights: Array, drift: float, labels: Array | int) -> Array:
-    """A float64 copy of `weights` [..., (mean, explained)], with the variance that so many `labels` give back."""
-    drifted = weights.astype(np.float64)
-    drifted[..., 1] *= (1 - drift) ** labels
-    return drifted
 
 
 @compiled(nogil=True)

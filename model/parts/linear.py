@@ -25,7 +25,6 @@ from ..bit_mixing import GOLDEN_RATIO, SPLITMIX_FIRST, bucket_of
 from ..blueprint import Blueprint
 from ..changes import Coarse
 from ..compiled import REORDERED, compiled
-from ..evidence import aged, evidence_between, with_evidence
 from ..fading import (
     FIRST_WEIGHT,
     STEPPED_AT,
@@ -38,7 +37,6 @@ from ..fading import (
 )
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
-from ..features.slots import Touches
 from ..losses import Loss
 from .part import Encoded, Gather, Part
 
@@ -54,7 +52,6 @@ _SLOW = _Drift(prior=2.0, events=1e6)  # what lasts of a slot, and the bias
 _FAST = _Drift(prior=0.3, events=1e3)  # what has lately been true of a slot
 _LEVEL = _Drift(prior=0.2, events=500.0)  # what has lately been true of the whole stream
 _PAIRS = _Drift(prior=0.5, events=1e5)
-_DRIFTS = {"slots": (_SLOW, _FAST), "pairs": (_PAIRS,), "bias": (_SLOW, _LEVEL)}  # the speeds in each table's rows
 _SLOW_SPEED = 0  # a speed's place in a row. A pair has only this one
 _FAST_SPEED = 1
 _PAIR_WEIGHTS = 2**16  # which the outputs share out. More mean fewer collisions, and larger versions
@@ -80,7 +77,6 @@ class Linear(Part[Array]):
     name = "linear"
     switches = ("linear",)
     score_names = ("slow linear", "fast linear", "level")
-    learns_from = "evidence"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._task = blueprint.task
@@ -161,50 +157,6 @@ class Linear(Part[Array]):
         clock = float(batch.clock)
         _learn(table, self._pairs, self._bias, batch.slots, work, clock, batch.targets, batch.weights, self._task.loss)
         return True
-
-    def evidence(self, base: Self, touched: Touches) -> State:
-        """The sufficient statistics of what this part has learned since it was a copy of `base`.
-
-        For each table it gives the evidence of the changed rows, and how many events ago each was last stepped.
-        """
-        changed_pairs = np.flatnonzero(self._pairs[:, STEPPED_AT] != base._pairs[:, STEPPED_AT])
-        before_and_after = {
-            "slots": (base._slot_tables.rows("linear", touched.slots), self._slot_tables["linear"][touched.slots]),
-            "pairs": (base._pairs[changed_pairs], self._pairs[changed_pairs]),
-            "bias": (base._bias, self._bias),
-        }
-        evidence: State = {"pair_rows": changed_pairs.astype(np.int32)}
-        for name, (before, after) in before_and_after.items():
-            stepped_at = after[:, STEPPED_AT]
-            weights_before = self._weights_at(stepped_at, before, _DRIFTS[name])
-            weights_after = self._weights_at(stepped_at, after, _DRIFTS[name])
-            evidence[name] = evidence_between(weights_before, weights_after)
-            evidence[f"{name}_ages"] = (touched.clock - stepped_at).astype(np.float32)
-        return evidence
-
-    def add_evidence(self, evidence: State, touched: Touches) -> None:
-        """Add what another learner's `evidence` gave. A row first drifts to the later of the two learners' steps."""
-        changed_rows = {
-            "slots": (self._slot_tables["linear"], touched.slots),
-            "pairs": (self._pairs, evidence["pair_rows"]),
-            "bias": (self._bias, [0]),
-        }
-        for name, (table, row_numbers) in changed_rows.items():
-            rows = table[row_numbers]
-            their_step = touched.clock - evidence[f"{name}_ages"].astype(float)
-            latest_step = np.maximum(rows[:, STEPPED_AT], their_step)
-            weights = with_evidence(self._weights_at(latest_step, rows, _DRIFTS[name]), evidence[name])
-            rows[:, STEPPED_AT] = latest_step
-            rows[:, FIRST_WEIGHT:] = weights.reshape(rows[:, FIRST_WEIGHT:].shape)
-            table[row_numbers] = rows
-
-    def _weights_at(self, times: Array, rows: Array, drifts: tuple[_Drift, ...]) -> Array:
-        """The weights of a table's `rows`, each drifted until its entry of `times`: [rows, speeds, outputs, 2]."""
-        time_constants = np.array([drift.events for drift in drifts])
-        elapsed = times - rows[:, STEPPED_AT]
-        left = left_after(elapsed[:, None, None] / time_constants[:, None], 1.0)
-        weights = rows[:, FIRST_WEIGHT:].reshape(len(rows), len(drifts), self._task.outputs, 2)
-        return aged(weights, left)
 
 
 @compiled(nogil=True)

@@ -39,7 +39,6 @@ class Network(Part[_Forward]):
     switches = ("gbdt2nn", "catnn")
     score_names = ("DeepGBM",)
     optional_from = 0
-    learns_from = "a sample"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._blueprint = blueprint

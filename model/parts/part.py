@@ -2,7 +2,6 @@
 
 A model is several parts, such as the trees and the network. Each gives one or more scores, and the stacker learns a
 weight for each score. For a batch the model calls `prepare` and `scores`, and `learn` once the labels are known.
-With several learners, a part may instead pass on its `evidence`: the sufficient statistics of what it has learned.
 
 The layout encodes rows as dense features, which are floats, and as fields, which are discrete, such as a category. A
 field's value has a slot, its row in the tables of weights. A version is a saved state of the model, and a scorer is a
@@ -11,7 +10,7 @@ process that only predicts from one.
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from ..arrays import Array, State
 from ..axes import Added, Axes
@@ -21,7 +20,6 @@ from ..data.schema import Rows
 from ..erasure import Erasure
 from ..features.encoder import TrainingBatch
 from ..features.layout import Layout
-from ..features.slots import Touches
 
 Work = TypeVar("Work")
 
@@ -50,8 +48,6 @@ class Part(Generic[Work]):
     score_names: ClassVar[tuple[str, ...]]  # the stacker has a weight for each
     first_share: ClassVar[int] = 1  # its share of the stacker before any label, beside the other parts' shares
     optional_from: ClassVar[float] = math.inf  # the learned events from which it may be disabled, if it adds nothing
-    # With several learners, a part has `evidence`, or learns from a sample of the events, or else needs them all.
-    learns_from: ClassVar[Literal["evidence", "a sample", "every event"]] = "every event"
     embedding_size = 0  # the width of `embeddings`; 0 for a part that has none
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
@@ -129,11 +125,3 @@ class Part(Generic[Work]):
 
     def forget(self, erasure: Erasure, keys: Array) -> None:
         """Delete what its `state` has under the erased categories, whose `keys` these are. Slots are the layout's."""
-
-    def evidence(self, base: Any, touched: Touches) -> State:
-        """What it has learned since it was a copy of `base`, in a form that another learner's part can add."""
-        raise NotImplementedError
-
-    def add_evidence(self, evidence: State, touched: Touches) -> None:
-        """Add what another learner's part has learned. `touched` has this model's slots for that one's."""
-        raise NotImplementedError

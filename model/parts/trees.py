@@ -66,7 +66,6 @@ class Trees(Part[Array]):
     switches = ("teacher",)
     # Late trees overfit noisy streams and are needed on clean ones, so the stacker weighs them apart.
     score_names = "early trees", "late trees", "leaf updates"
-    learns_from = "a sample"
 
     def __init__(self, blueprint: Blueprint, layout: Layout, state: State) -> None:
         self._layout = layout

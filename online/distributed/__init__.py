@@ -1,1 +1,1 @@
-"""Several learners on one model: each maps its partitions to contributions, and one of them also reduces those."""
+"""Several learners on one model, without Kafka: each predicts and joins its partitions, and one of them also trains."""

@@ -123,9 +123,11 @@ class StreamClock:
         return self._marks[-1].stream_time(now)
 
     def at(self, moment: float) -> float:
-        """The stream's time at an earlier time of day, or -inf if that is unknown. What came before it is forgotten."""
+        """The stream's time at an earlier time of day, or -inf if that is unknown."""
         marks_by_then = bisect.bisect(self._marks, _Mark(moment, np.inf))
-        if not marks_by_then:
-            return -np.inf
-        del self._marks[: marks_by_then - 1]
-        return self._marks[0].stream_time(moment)
+        return self._marks[marks_by_then - 1].stream_time(moment) if marks_by_then else -np.inf
+
+    def forget_before(self, moment: float) -> None:
+        """No earlier time of day will be asked for."""
+        marks_by_then = bisect.bisect(self._marks, _Mark(moment, np.inf))
+        del self._marks[: max(marks_by_then - 1, 0)]

@@ -1,304 +1,312 @@
-"""`deepgbm run --distributed`: an agent that predicts and learns its share of the partitions, for the reducer.
+"""`deepgbm run --distributed`: one of several learners, which predicts and joins its partitions for a shared trainer.
 
-Each learner's mapper works in rounds, and ends each by leaving a contribution in the model directory. One learner is
-also the reducer: it merges the contributions, writes the model, and answers with receipts. A share is a learner's work
-on one assignment of partitions. After a rebalance or a refusal, a new share starts from the model's offsets.
-
-The mapper is the session that predicts and learns here. The lease is the file that shows which learner writes the
-model, and the live model is the reducer's weights right now. To rest is to ask the directory less often while there is
-no work. A share is `broken` if its offsets may not be committed, and `unheard` if the reducer has missed some of it.
+`handle` takes the batches of its partitions. Beside it, `_exchange` takes the other learners' messages, and makes every
+change of state: new partitions, a new session, and becoming the trainer. Each holds the agent's lock while it works.
 """
 
-import asyncio
-import functools
 import logging
 import math
-import os
-import socket
 import time
-from collections.abc import Awaitable, Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
 
-import msgspec
 from aiokafka import AIOKafkaConsumer
-from aiokafka.errors import CommitFailedError, IllegalStateError, InvalidTxnState, ProducerFenced
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ...learner.monitoring.status import LearnerNote
-from ...model.errors import StorageError
-from ...online.distributed.contribution import Receipt
-from ...online.distributed.mapper import ROUND_EVENTS, MapperSession
-from ...store import contributions
-from ...store.pace import REST_SECONDS, Beat
-from ..delivery import Delivery, ExactDelivery, Offsets, partition_transactions
-from ..following import Following
+from ...model.errors import DeepGBMError
+from ...online.distributed.live_model import LiveModel
+from ...online.distributed.pacing import MOST_AHEAD, Pacing, tolerated_seconds
+from ...online.distributed.peers import Peers
+from ...online.distributed.session import SharedSession
+from ...online.records.record import record_times
 from ..kafka.cluster import Cluster, Partition
 from ..kafka.positions import partitions_of
 from ..kafka.publisher import Publisher
 from ..kafka.reader import BATCH_RECORDS, Batch
-from ..kafka.shared_reader import SharedReader
-from ..monitoring.metrics import decision_metrics, version_metrics
-from .reducing import ReducingAgent
-from .share import Share
+from ..monitoring.metrics import decision_metrics
+from ..writing import EXPIRY_STEPS
+from .inner_reader import MessageReader
+from .owning import OwningAgent
+from .paced_reader import PacedReader
+from .topics import InnerTopics
 
 log = logging.getLogger(__name__)
-_LOOK_SECONDS = 0.1  # between looks for a receipt: shorter hears sooner, and asks the store more often
-_ROUND_SECONDS = 0.5  # a round's longest time: shorter reaches the model sooner, in more files
-_PATIENCE_SECONDS = 5.0  # of silence, after which the reducer counts as away
-_EMPTY_ROUND_SECONDS = 30.0  # between the contributions of a learner that rests, each of which takes three requests
-_MOST_UNMERGED = 8 * ROUND_EVENTS  # events by which it may run ahead of the reducer: more waits less, on a staler model
-_TAKEN_AWAY = CommitFailedError, IllegalStateError, InvalidTxnState, ProducerFenced  # by a rebalance
+_ROUND_SECONDS = 0.25  # a round's usual length: shorter passes labels on sooner, in more transactions
+_QUIET_ROUND_SECONDS = 1.0  # that of a round in which nothing happens. It still moves the others' watermarks
+_HURRIED_ROUND_SECONDS = 0.02  # and that of one for which others wait
+_LAST_MESSAGES_SECONDS = 3.0  # for which a trainer that stops still reads what the others have sent
+_MOST_UNREAD_MESSAGES = 2000  # that may wait for this learner to reach their time, which bounds their memory
+_CONSUMER_OPTIONS = {
+    "session_timeout_ms": 10_000,
+    "heartbeat_interval_ms": 1000,
+    "rebalance_timeout_ms": 60_000,  # within which each learner commits its round
+    "max_poll_interval_ms": 2**31 - 1,  # one without partitions never polls
+}
 
 
-class DistributedAgent(ReducingAgent):
-    _receipt: Receipt
-    _mapper: MapperSession
+class DistributedAgent(OwningAgent):
+    _repartitioned_ends: dict[Partition, int] | None = None  # that the joins must reach before it reads its partitions
+    _shared_cpu_seconds = 0.0
 
-    async def begin(self) -> SharedReader:
-        """Start to follow the model and to wait for the lease, and join the group once there is a reducer."""
+    async def begin(self) -> PacedReader:
+        """Make the topics, and wait for the lease. It joins the group once some learner has shared the model."""
         settings = self._settings
-        self._ended = asyncio.Event()
-        self._share: Share | None = None
-        self._last_receipt = b""
-        self._next_receipt = -math.inf  # when it is due at the latest
-        self._beat = Beat(self._store.pace, _EMPTY_ROUND_SECONDS)
-        self._sending: asyncio.Task[None] | None = None
-        self._following = Following(self._store, self.role, self._options.inputs, self._options.policy, MapperSession)
-        self.app.consumer_options |= {"session_timeout_ms": 10_000, "heartbeat_interval_ms": 1000}
-        saved = self._session.progress.offsets
-        learned = {(topic, index): saved.get(topic, {}).get(index, 0) for topic, index in partitions_of(self.inputs)}
-        await asyncio.to_thread(self.check_group, learned)
-        await asyncio.to_thread(self._session.warm_up)
-        self._following.session().warm_up()
-        if settings.predictions:  # now, so that no transaction waits for the registry
-            schema = self._session.schema
-            quantiles = bool(self._options.policy.quantiles)
-            await self.schemas.writer(settings.predictions_format, settings.predictions, schema, quantiles)
-        self._store.pace.note_work()
-        self._reducing = self.spawn(self.reduce(self._ended))
-        self.spawn(self._following.follow(self.health, settings.delta_seconds))
-        self.spawn(self._listen())
-        self.monitor.add(self)
-        await self._wait_for_a_reducer()
+        self.app.consumer_options |= _CONSUMER_OPTIONS
+        self._topics = InnerTopics.of(self.group)
+        self._peers = Peers()
+        self._live = LiveModel(self._store)
+        self._lag = {}
+        await self._ask_cluster(self._prepare_inner_topics)
+        await self._warm_up()
         self._publisher = Publisher(self.kafka, self.rules, self.health)
         await self._publisher.start()
+        del self._session  # until it has claimed the model
+        self._claiming = self.spawn(self._become_trainer())
+        self._active = await self._first_session()
+        self._topics.require_partitions(self.inner_topics, len(self._active.sharing.waiting))
+        self._messages = await MessageReader(self.kafka, settings.accept_gap).__aenter__()
+        self._messages.epoch = self._active.sharing.epoch
+        self._reader = PacedReader(list(self.inputs), self._before_rebalance)
+        await self._work_with(self._active)
+        self._read_inner_topics()
+        if self.related:
+            header = await self._until_the_store_answers(lambda: self._store.latest_model().header)
+            saved = header.progress.offsets
+            self.follow_related(self.related, header, saved.get(settings.events, {}).values())
+        self._exchanging = self.spawn(self._exchange())
+        self.spawn(self._follow_trainer())
+        self.monitor.add(self)
         log.info("learning from %r as one of the group %r", settings.events, self.group)
-        self._reader = SharedReader(list(self.inputs))
         return self._reader
 
-    async def _listen(self) -> None:
-        """Read the receipts of another learner, until this one becomes the reducer."""
-        while not self._reducer:
-            with suppress(StorageError, msgspec.DecodeError):
-                receipt = await asyncio.to_thread(contributions.read_receipt, self._store)
-                if receipt and not self._reducer:
-                    self._hear(receipt)
-            await self._store.pace.sleep(_LOOK_SECONDS, self._seconds_to_next_receipt)
+    def _prepare_inner_topics(self, cluster: Cluster) -> None:
+        """Refuse another model's group, and create the topics between the learners if they are missing."""
+        session = self._session
+        saved = session.progress.offsets
+        learned = {(topic, index): saved.get(topic, {}).get(index, 0) for topic, index in partitions_of(self.inputs)}
+        self.check_group(learned)
+        events = self.inputs[self._settings.events]
+        self.inner_topics = self._topics.ensure(cluster, events, session.label_wait + session.grace)
+        self.rules |= {topic: cluster.rules(topic) for topic in self._topics}
 
-    def _hear(self, receipt: bytes) -> None:
-        """Take in a receipt. The first may be a dead reducer's last, so only a change shows that one lives."""
-        if receipt == self._last_receipt:
-            return
-        heard = msgspec.msgpack.decode(receipt, type=Receipt)
-        if self._last_receipt:
-            self._next_receipt = time.monotonic() + heard.rest
-            if heard.has_news_since(self._receipt):
-                self._following.wake()
-        self._receipt = heard
-        self._last_receipt = receipt
-
-    @property
-    def _seconds_to_next_receipt(self) -> float:
-        """How long to rest: a little past the next receipt, or longer if the reducer has gone silent."""
-        if self._staleness > _PATIENCE_SECONDS:
-            return REST_SECONDS
-        return self._next_receipt + _ROUND_SECONDS - time.monotonic()
-
-    @property
-    def _staleness(self) -> float:
-        """Seconds since it heard from the reducer, but for a rest that the reducer has announced."""
-        return max(0.0, time.monotonic() - self._next_receipt)
-
-    async def _wait_for_a_reducer(self) -> None:
-        """Wait until a reducer is heard, and then a while for its live model.
-
-        To join the group before that would keep a learner without --distributed from committing.
-        """
-        began = time.monotonic()
-        while self._staleness > _PATIENCE_SECONDS:
-            announced_rest = self._receipt.rest if self._last_receipt else 0
-            if not self.monitor.standby and time.monotonic() - began > _PATIENCE_SECONDS + announced_rest:
-                log.info("a learner without --distributed may be writing the model; waiting as a standby")
-                self.monitor.standby = True
-            await asyncio.sleep(_LOOK_SECONDS)
-        self.monitor.standby = False
-        began = time.monotonic()
-        self._following.wake()
-        while not self._following.current.live and time.monotonic() - began < _PATIENCE_SECONDS:
-            await asyncio.sleep(_LOOK_SECONDS)
+    # Its own records
 
     async def handle(self, batch: Batch) -> None:
-        """Predict, publish and learn a batch, and end the round when it is full or old."""
-        try:
-            had_rested = bool(batch.records) and await self._following.ready()
-            share = await self._present_share()
-            if not share:
+        """Predict and publish a batch, and give its events and labels to the joins."""
+        assignment = self._assignment
+        sender = self._sender
+        wanted = self._reader.wanted
+        if not (assignment and sender and wanted and batch.reader is wanted[1] and batch.offsets):
+            return
+        if self._active.round.records > MOST_AHEAD:  # the brokers are slower than this learner
+            await sender.finished()
+        if batch.records:
+            answers = await self._answers(self._active, batch)
+            await sender.publish(self._with_related_dead_letters(self._active, answers), batch.offsets)
+            assignment.newest = max(assignment.newest, record_times(batch.records, time.time()).max())
+            self._store.pace.note_work()
+        assignment.offsets |= {(topic, index): offset for (topic, index), offset in batch.offsets.items()}
+        assignment.read_until = max(assignment.read_until, float(batch.read_until))
+        assignment.watermark = float(batch.watermark)
+        self._lag = self.traffic.lag
+        await self._let_predictions_go()
+        await self._step()
+        if self._active.trains and batch.leaves_no_lag and not self._peers.are_behind:
+            self._use_idle_time(is_quiet=not batch.records)
+
+    async def _step(self) -> None:
+        """Take in the others' messages, run the joins, end the round if that is due, and do the trainer's work."""
+        session = self._active
+        assignment = session.assignment
+        assert self._sender
+        now = time.monotonic()
+        began = time.thread_time()
+        self._take_messages(self._latest_time_to_take())
+        self._shared_cpu_seconds += time.thread_time() - began
+        self._take_repartitioned()
+        if self._settings.labels:
+            session.run_joins(EXPIRY_STEPS)
+        session.tick(now)
+        if self.related and self.related.has_rejected:
+            await self._sender.publish(self._with_related_dead_letters(session, session.take((), time.time())), {})
+        if not self._sender.is_sending and now - self._round_began >= self._round_seconds():
+            self._end_round()
+        self._reader.newest = self._peers.newest
+        if pacing := self._reader.pacing:
+            others = [partition for partition in assignment.inputs if partition not in assignment.offsets]
+            pacing.slowest = min(session.joined_until, self._peers.joined_until(others))
+        if session.trains:
+            await self._train(now)
+            if self._session is not session:
+                await self._work_with(self._trainer)
+
+    def _latest_time_to_take(self) -> float:
+        """In a backlog, labels that come with their events must not reach a learner that has yet to get that far."""
+        is_behind = any(self._lag.values())
+        has_room = len(self._messages.unread[self._examples]) < _MOST_UNREAD_MESSAGES
+        return self._active.assignment.read_until if is_behind and has_room and not self._settings.labels else math.inf
+
+    def _take_repartitioned(self) -> None:
+        """Give each join the messages that have come for it, but for those of a later model."""
+        session = self._active
+        for number, join in session.assignment.joins.items():
+            partition = self._topics.repartition, number
+            unread = self._messages.unread[partition]
+            messages = []
+            while unread and unread[0][1].requests <= session.sharing.requests:
+                messages.append(unread.popleft()[1])
+            session.take_repartitioned(number, messages)
+            join.repartition_offset = self._messages.next_offset(partition)
+
+    def _round_seconds(self) -> float:
+        """How long the open round may last."""
+        assert self._sender
+        session = self._active
+        pacing = self._reader.pacing
+        has_moved = session.joined_until > self._reported_until
+        if self._sender.holds_answers:
+            return 0.0
+        if pacing and (session.has_news or has_moved):
+            is_awaited = not session.round.records and self._peers.are_behind and not any(self._lag.values())
+            if pacing.is_waiting or is_awaited or 2 * session.round.records >= pacing.most_ahead:
+                return _HURRIED_ROUND_SECONDS
+        return _ROUND_SECONDS if session.has_news else _QUIET_ROUND_SECONDS
+
+    # The others' messages, and changes of state
+
+    async def _exchange(self) -> None:
+        while not self._stopping.is_set():
+            await self._renew_session()
+            assigned = self._reader.assigned
+            if assigned is not None and assigned is not self._assigned:
+                await self._begin_assignment(assigned)
+            if not self._is_outdated:
+                await self._receive()
+            async with self._handling:
+                await self._go_on()
+
+    async def _go_on(self) -> None:
+        """Do what the latest messages allow."""
+        if self._sender and (self._sender.error or self._reader.assigned is not self._assigned):
+            was_fenced = self._sender.error is not None and self._reader.assigned is self._assigned
+            await self._let_go()
+            if was_fenced:
+                log.warning("this learner's partitions have gone to others; joining the group again")
+                await self.app.with_consumer(self._reader.join_again)
+        if not self._assignment:
+            return self._take_messages()
+        await self._step()
+        ends = self._repartitioned_ends
+        if ends is not None and all(self._messages.next_offset(partition) >= end for partition, end in ends.items()):
+            self._repartitioned_ends = None
+            self._start_reading()
+
+    async def _before_rebalance(self) -> None:
+        if self._sender:
+            async with self._handling:
+                await self._guarded(self._let_go())
+
+    async def _begin_assignment(self, assigned: list[Partition]) -> None:
+        """Read all that the partitions' earlier owners have sent, and take them over."""
+        async with self._handling:
+            await self._let_go()
+        owners = await self._fence_earlier_owners(assigned)
+        repartitioned = [(self._topics.repartition, number) for number in range(len(self._active.sharing.waiting))]
+        ends = await self._ask_cluster(lambda cluster: cluster.offsets([self._examples, *repartitioned], "latest"))
+        while self._is_outdated or self._active.sharing.examples_offset < ends[self._examples]:
+            if self._reader.assigned is not assigned or self._stopping.is_set():
                 return
-            if had_rested:  # the open round began with the model from before the rest
-                self._end_round(share)
-            if share.reader and batch.reader is share.reader:
-                self._lag = self.traffic.lag
-                await share.publish(self._mapper.take(batch.records, time.time()), batch)
-            if self._mapper.events >= ROUND_EVENTS or time.monotonic() - self._round_began >= _ROUND_SECONDS:
-                self._end_round(share)
-        except _TAKEN_AWAY:
-            if self._share:
-                self._share.broken = True
+            await self._renew_session()
+            await self._receive()
+            async with self._handling:
+                self._take_messages()
+        await self._take_over(assigned, owners)
+        if self._assignment:
+            self._repartitioned_ends = {partition: ends[partition] for partition in self._joins_partitions()}
 
-    async def _present_share(self) -> Share | None:
-        """The share to work on: the current one if it still holds, or else a new one.
+    def _joins_partitions(self) -> list[Partition]:
+        return [(self._topics.repartition, number) for number in self._active.assignment.joins]
 
-        None while it has to start again, and cannot yet.
-        """
-        share = self._share
-        receipt = self._receipt
-        served = self._following.current
-        assigned = self._reader.assigned
-        reducer_lives = self._staleness < _PATIENCE_SECONDS
-        session = self._following.session(served)
-        self._reader.newest = receipt.newest
-        if share and share.assigned is assigned and not share.broken and session is self._mapper:
-            too_far_ahead = share.unmerged_events(receipt.merged) > _MOST_UNMERGED
-            # It keeps to the pace of a reducer that lives, and without one it goes on predicting.
-            self._reader.paused = too_far_ahead and reducer_lives
-            share.unheard = share.unheard or (too_far_ahead and not reducer_lives)
-            if not (reducer_lives and (share.unheard or share.run in receipt.refused)):
-                return share
-        self._share = self._reader.wanted = None
-        self._following.wake()
-        if share:
-            await share.close()
-        if assigned is None or (reducer_lives and receipt.snapshot != served.header.snapshot):
-            return None
-        assert isinstance(session, MapperSession)
-        self._share = await self._new_share(assigned, receipt)
-        self._mapper = session
-        session.begin(self._share.run, served, receipt.paused)
-        self._reader.paused = False
-        self._round_began = time.monotonic()
-        self._lag = {}
-        self._reader.wanted = (assigned, self._share.reader) if self._share.reader else None
-        return self._share
+    def _start_reading(self) -> None:
+        """Read its partitions, now that its joins have all that their earlier owners have read."""
+        session = self._active
+        assignment = session.assignment
+        if assignment.offsets:
+            self._reader.pacing = None if assignment.is_alone else Pacing(tolerated_seconds(session.schema))
+            reader = self._reader_from(session, assignment.offsets, BATCH_RECORDS, assignment.newest)
+            self._reader.wanted = self._assigned, reader
+        names = ", ".join(f"{topic}[{index}]" for topic, index in assignment.offsets)
+        log.info("learning partitions %s", names or "none")
 
-    async def _new_share(self, assigned: list[Partition], receipt: Receipt) -> Share:
-        """A share that reads from where the model ends, and publishes from where the group does."""
-        settings = self._settings
-        publishers: dict[Partition, Publisher] = {}
+    async def _renew_session(self) -> None:
+        """Switch to the trainer's session once it has the lease, or replace a joiner's that is outdated."""
+        if self._has_claimed and not self._active.trains:
+            session = self._trainer
+        elif self._is_outdated:
+            session = await self._newer_session()
+        else:
+            return
+        if session is None:
+            return
+        async with self._handling:
+            if self._sender:  # the new session reads this round back, as another learner's
+                self._end_round()
+                await self._sender.finished()
+                if self._sender.error:
+                    await self._go_on()
+            await self._work_with(session)
+            self._read_inner_topics()
 
-        async def check_owner(partition: Partition) -> None:
-            committed = await asyncio.to_thread(self._committed, [partition])
-            if deliveries[partition].is_behind(committed):
-                raise ProducerFenced()
-
-        def add_offsets(publisher: Publisher, offsets: Offsets) -> Awaitable[None]:
-            return publisher.add_offsets(self.as_commits(offsets), self.group)
-
-        transactional = assigned if settings.exactly_once else []
-        for partition in transactional:
-            transactions = partition_transactions(self._transactions, partition)
-            check = functools.partial(check_owner, partition)
-            publishers[partition] = Publisher(self.kafka, self.rules, self.health, transactions, check)
-        await asyncio.gather(*(publisher.start() for publisher in publishers.values()))
-        published = await asyncio.to_thread(self._committed, assigned)  # only now are the last owners fenced off
-        shared = settings, self.traffic, self.schemas
-        deliveries: dict[Partition | None, Delivery] = {}
-        for partition, publisher in publishers.items():
-            commit = functools.partial(add_offsets, publisher)
-            deliveries[partition] = ExactDelivery(publisher, *shared, {partition: published.get(partition, 0)}, commit)
-        if not publishers:
-            deliveries[None] = Delivery(self._publisher, *shared, published, self.commit)
-        starts = {(topic, index): receipt.offsets.get(topic, {}).get(index, 0) for topic, index in assigned}
-        reader = self._reader_from(starts, BATCH_RECORDS, receipt.newest) if starts else None
-        log.info("learning partitions %s", ", ".join(f"{topic}[{index}]" for topic, index in assigned) or "none")
-        return Share(assigned, starts, reader, deliveries, [*publishers.values()])
-
-    def _committed(self, assigned: list[Partition]) -> dict[Partition, int]:
-        """The consumer group's committed offsets in these partitions."""
-        with Cluster(self.kafka) as cluster:
-            return cluster.committed(self.group, assigned) if assigned else {}
-
-    def _end_round(self, share: Share) -> None:
-        """Close the round, start the next, and send the contribution once its answers are safe."""
-        place, settled = share.end_round(self._mapper.events)
-        worth_sending = self._beat.due or place["starts"] != place["ends"]
-        if worth_sending:
-            place["rest"] = self._beat.announce()
-        partitions: dict[str, list[int]] = {}
-        for topic, index in share.assigned:
-            partitions.setdefault(topic, []).append(index)
-        name = f"{socket.gethostname()}:{os.getpid()}"
-        note = LearnerNote(name=name, partitions=partitions, lag=self._lag, staleness=self._staleness)
-        contribution, arrays = self._mapper.end_round(share.number, note=note, **place)
-        self._mapper.begin_round(self._following.current, self._receipt.paused)
-        data = contribution.to_bytes(arrays) if worth_sending and not share.unheard else None
-        self._round_began = time.monotonic()
-        self._sending = self.spawn(self._send(share, share.number, data, settled, self._sending))
-
-    async def _send(
-        self, share: Share, number: int, data: bytes | None, settled: Awaitable[Any], earlier: asyncio.Task[None] | None
-    ) -> None:
-        """Leave a contribution for the reducer, after its answers are `settled` and the `earlier` one is sent.
-
-        So the model never has an event that may be predicted again.
-        """
-        try:
-            await settled
-            if earlier:
-                await asyncio.wait([earlier])
-            if data and not (share.broken or share.unheard):
-                with self._looking_at_store():
-                    await asyncio.to_thread(contributions.leave, self._store, share.run, number, data)
-        except _TAKEN_AWAY:
-            share.broken = True
-        except StorageError:
-            share.unheard = True
+    async def _work_with(self, session: SharedSession) -> None:
+        if session.sharing.epoch != self._messages.epoch:
+            raise DeepGBMError(f"other learners have had {self._store.directory} while this one was away")
+        if session.policy and self._active.policy:
+            session.policy.decisions = self._active.policy.decisions  # the process's counter, which must not fall
+        self._active = session
+        if self._assignment:
+            session.work_on(self._assignment)
+        await self._open_related(session)
 
     async def finish(self) -> None:
-        """Hand in the last round, let the reducer write a version if it runs here, and leave the group."""
-        share = self._share
-        if share and not share.broken and share.assigned is self._reader.assigned:
-            self._end_round(share)
-        if self._sending:
-            await self._sending
-        await self._following.keep_threshold()
-        if self._reducer:
-            self._store.pace.note_work()
-            self._ended.set()
-            await self._reducing
-        else:
-            self._reducing.cancel()
+        """Commit the last round and leave the group. The trainer then learns what has come, and writes a version."""
+        self._exchanging.cancel()
+        await self._let_go()
         await self.app.with_consumer(AIOKafkaConsumer.stop)  # leaving the group spares the others its timeout
+        if not self._has_claimed:
+            self._claiming.cancel()
+            return
+        if not self._active.trains:
+            await self._work_with(self._trainer)
+        self._read_inner_topics()
+        ends = await self._ask_cluster(lambda cluster: cluster.offsets([self._examples], "latest"))
+        deadline = time.monotonic() + _LAST_MESSAGES_SECONDS
+        while not self._messages.has_reached(ends) and time.monotonic() < deadline:
+            await self._receive()
+            self._take_messages()
+        await self._end_writing()
 
     def collect(self) -> Iterator[Metric]:
-        """The metrics of this learner's share. In the reducer, others give those of the version and the decisions."""
+        """The metrics of this learner's share of the work. The trainer has those of the model too."""
+        session = self._active
         about = "1 for each partition that this learner has."
         partitions = GaugeMetricFamily("deepgbm_learner_partition", about, labels=["topic", "partition"])
-        share = self._share
-        assigned = share.assigned if share else []
-        for topic, index in assigned:
+        for topic, index in self._assigned or ():
             partitions.add_metric([topic, str(index)], 1)
         yield partitions
-        yield GaugeMetricFamily("deepgbm_reducer", "1 in the learner that merges and writes.", bool(self._reducer))
-        yield GaugeMetricFamily(
-            "deepgbm_staleness_seconds", "Since this learner heard from the reducer, or expected to.", self._staleness
-        )
-        yield GaugeMetricFamily(
-            "deepgbm_live", "1 while it follows the reducer's deltas.", bool(self._following.current.live)
-        )
-        if not self._reducer:
-            yield from version_metrics(self._following.current.header)
-            yield from decision_metrics(self._following.policy)
-        elif policy := self._session.policy:  # the reducer's metrics follow, and the decisions are this half's
-            policy.decisions = self._following.policy.decisions
-            policy.threshold = self._following.policy.threshold
+        note = self._peers.trainer
+        is_live = session.trains or (note is not None and self._live.follows(note.delta_writer))
+        for name, about, value in (
+            ("reducer", "1 in the trainer, the learner that writes the model.", session.trains),
+            ("staleness_seconds", "Since this learner heard from the trainer.", self._staleness),
+            ("live", "1 while it has the trainer's live model.", is_live),
+            (
+                "sample_share",
+                "The share of the ordinary labelled events that the trainer gets.",
+                session.sharing.sample_share,
+            ),
+        ):
+            yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
+        about = "CPU time for taking in the other learners' examples and entities."
+        yield CounterMetricFamily("deepgbm_examples_cpu_seconds", about, self._shared_cpu_seconds)
+        if not self._has_claimed:
+            yield GaugeMetricFamily("deepgbm_model_version", "The version that its answers carry.", session.version)
+            yield from decision_metrics(session.policy)

@@ -227,6 +227,13 @@ class Cluster:
             offsets |= self.offsets(nothing_since, "latest")
         return offsets
 
+    def delete_records(self, offsets: Mapping[Partition, int]) -> None:
+        """Delete each partition's records before its offset."""
+        topics = ", ".join(sorted({repr(topic) for topic, _ in offsets}))
+        with one_line_errors(self._settings, f"delete the records that have been read from {topics}"):
+            before = {TopicPartition(*partition): offset for partition, offset in offsets.items()}
+            self._patiently(lambda: self._admin.delete_records(before))
+
     def has_members(self, group: str) -> bool:
         with one_line_errors(self._settings, f"describe the group {group!r}"), suppress(errors.GroupIdNotFoundError):
             return bool(self._patiently(lambda: self._admin.describe_groups([group]))[group]["members"])

@@ -9,6 +9,7 @@ offset. A gap is records that were lost unread.
 
 import logging
 import math
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
@@ -48,6 +49,7 @@ class Batch:
     held_back: Collection[Partition] = ()  # of labels, whose next ones wait for events in an open transaction
     unread_from: float = math.inf  # the watermark of just those partitions that have records which are not yet read
     complete_at: float = -math.inf  # the time of day at which no record was left to read, if this batch has the last
+    read_until: float = -math.inf  # every record of an earlier time that the partitions have held so far is read
     reader: object = None  # that it came from, where one may be replaced
 
     @property
@@ -64,7 +66,7 @@ class Joining(NamedTuple):
     grace: float  # seconds by which an event or a label may be sent late
 
 
-async def _fetch(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> dict[TopicPartition, Unpacked]:
+async def fetched_records(consumer: AIOKafkaConsumer, wait: bool, accept_gap: bool) -> dict[TopicPartition, Unpacked]:
     """The records that have been fetched. A batch that fails its checksum is an error, unless gaps are accepted."""
     fetched: Any = await consumer.getmany(timeout_ms=_TICK_MILLISECONDS if wait else 0)
     for (topic, index), records in fetched.items():
@@ -87,7 +89,7 @@ def _gone(error: OffsetOutOfRangeError) -> str:
     return f"offset {offset} of {topic}[{index}] is gone: retention has deleted it, or the topic was made anew"
 
 
-def _gap(error: OffsetOutOfRangeError) -> GapError:
+def gap_error(error: OffsetOutOfRangeError) -> GapError:
     """The error to stop with when an unread offset is gone."""
     return GapError(f"{_gone(error)}. --accept-gap goes on from the earliest record")
 
@@ -157,14 +159,15 @@ class OrderedReader:
             consumer.seek(partition, offset)
         self._moved = dict.fromkeys(self._positions, time.time())
 
-    async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
-        """Fetches, and gives the records that no partition which is behind can still precede, in time order."""
+    async def poll(self, consumer: AIOKafkaConsumer, most: int = sys.maxsize) -> Batch:
+        """Fetches, and gives at `most` so many records that no partition which is behind can still precede."""
+        limit = min(most, self._limit)
         if len(self.wanted) > len(self._positions):
             self.assign(consumer)
         try:
-            fetched = await _fetch(consumer, not self._busy, self._accept_gap)
+            fetched = await fetched_records(consumer, not self._busy, self._accept_gap)
         except OffsetOutOfRangeError as error:
-            raise _gap(error) from None
+            raise gap_error(error) from None
         now = time.time()
         merger = self._merger
         unfinished = []
@@ -193,8 +196,8 @@ class OrderedReader:
         awaited = [
             partition for partition in unfinished if merger.latest(partition) <= ceilings.get(partition, math.inf)
         ]
-        records = merger.release(awaited, self._limit, ceilings)
-        self._busy = len(records) == self._limit
+        records = merger.release(awaited, limit, ceilings)
+        self._busy = len(records) == limit
         offsets = {}
         for partition, position in self._positions.items():
             held = merger.first(partition) or self._timekeepers[partition].held_back
@@ -202,6 +205,8 @@ class OrderedReader:
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
         with_more = [partition for partition in self._positions if partition not in idle or merger.held(partition)]
         is_complete = all(p in open_transactions and not merger.held(p) for p in with_more)
+        next_time = min(map(self._time_of, with_more), default=math.inf)
+        last_fetch = min(idle.values(), default=now)
         return Batch(
             records,
             offsets,
@@ -210,8 +215,9 @@ class OrderedReader:
             silent=_silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now),
             open_transactions=open_transactions,
             held_back=[p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
-            unread_from=min(map(self._time_of, with_more), default=math.inf) - self._lateness,
-            complete_at=min(idle.values(), default=now) if is_complete else -math.inf,
+            unread_from=next_time - self._lateness,
+            complete_at=last_fetch if is_complete else -math.inf,
+            read_until=next_time if with_more else self._clock.at(last_fetch),
         )
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:
@@ -246,7 +252,9 @@ class OrderedReader:
         last fetch, less the lateness. One with an open transaction keeps the time that it had, until the transaction
         has hung for the grace period.
         """
-        reached = self._clock.at(min(idle.values(), default=now) - self._lateness)
+        moment = min(idle.values(), default=now) - self._lateness
+        reached = self._clock.at(moment)
+        self._clock.forget_before(moment)
         self._idle_until.update(dict.fromkeys(idle, reached))
         for partition in open_transactions:
             self._idle_until[partition] = max(self._idle_until.get(partition, -math.inf), reached - self._grace)
@@ -316,12 +324,12 @@ class GroupReader(ConsumerRebalanceListener):
     async def _fetch(self, consumer: AIOKafkaConsumer) -> dict[TopicPartition, Unpacked]:
         """Fetch, or else move a partition that has no usable offset to one that it has, and return nothing."""
         try:
-            return await _fetch(consumer, True, self._accept_gap)
+            return await fetched_records(consumer, True, self._accept_gap)
         except NoOffsetForPartitionError as error:
             consumer.seek(error.args[0], self._first.get(error.args[0], 0))
         except OffsetOutOfRangeError as error:
             if not self._accept_gap:
-                raise _gap(error) from None
+                raise gap_error(error) from None
             log.warning("accepting a gap: %s", _gone(error))
             self._read = {
                 partition: offset for partition, offset in self._read.items() if partition not in error.args[0]

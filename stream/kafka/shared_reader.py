@@ -14,14 +14,13 @@ _TICK_SECONDS = 0.05  # between the empty batches that keep the agent turning wh
 
 
 class SharedReader(ConsumerRebalanceListener):
-    """It runs on Faust's consumer thread. The agent reads `assigned`, and sets `wanted`, `paused` and `newest`."""
+    """It runs on Faust's consumer thread. The agent reads `assigned`, and sets `wanted` and `newest`."""
 
     def __init__(self, topics: Sequence[str]) -> None:
         self._topics = topics
         self._reading = None
         self.assigned: list[Partition] | None = None  # another list after each rebalance, and None during one
         self.wanted: tuple[object, OrderedReader] | None = None  # for that list
-        self.paused = False
         self.newest = -float("inf")
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
@@ -39,12 +38,9 @@ class SharedReader(ConsumerRebalanceListener):
         self.assigned = sorted((partition.topic, partition.partition) for partition in assigned)
 
     async def poll(self, consumer: AIOKafkaConsumer) -> Batch:
-        """The next batch from the reader that the agent wants.
-
-        It is empty while paused, or if that is for an old assignment.
-        """
+        """The next batch from the reader that the agent wants. It is empty if that is for an old assignment."""
         assigned, reader = self.wanted or (None, None)
-        if not reader or assigned is not self.assigned or self.paused:
+        if not reader or assigned is not self.assigned:
             await asyncio.sleep(_TICK_SECONDS)
             return Batch()
         try:
@@ -53,8 +49,11 @@ class SharedReader(ConsumerRebalanceListener):
                 reader.seek(consumer)
                 consumer.resume(*consumer.assignment())
             reader.note_time(self.newest)
-            return dataclasses.replace(await reader.poll(consumer), reader=reader)
+            return dataclasses.replace(await self._next_batch(reader, consumer), reader=reader)
         except (IllegalStateError, AssertionError):  # aiokafka's, for a partition that has just been taken away
             if assigned is self.assigned:
                 raise
             return Batch()
+
+    async def _next_batch(self, reader: OrderedReader, consumer: AIOKafkaConsumer) -> Batch:
+        return await reader.poll(consumer)

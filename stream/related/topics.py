@@ -69,7 +69,6 @@ class RelatedTopics:
         for name in self.topics.keys() - {source.name for source in sources}:
             log.warning("the model has no features of the related source %r, so its topic is not read", name)
         with Cluster(self._kafka) as cluster:
-            cluster.require(self.topics.values())
             placed = [self._placed(cluster, source, session, progress, accept_gap, group) for source in sources]
         opened = []
         for source, place in zip(sources, placed, strict=True):
@@ -161,7 +160,7 @@ class RelatedTopics:
         self._newest_event = max(self._newest_event, newest)
         if self._clock:
             self._clock.note(newest, time.time())
-            self._clock.at(time.time())  # so that it forgets its past
+            self._clock.forget_before(time.time())
 
     def note_lag(self, batch: Batch) -> None:
         """Note whether more events are to be read than `batch` has brought."""

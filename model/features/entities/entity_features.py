@@ -22,6 +22,7 @@ from ..decoding import RowDecoder
 from .activity import EntityEvents
 from .activity_rows import Activity
 from .clock import Clock, milliseconds
+from .columns import entity_columns
 from .names import output_names
 from .outcomes import NO_PERIOD
 from .table import EntityTable
@@ -48,6 +49,7 @@ class EntityFeatures:
         self._tables = [
             EntityTable(schema, entity, section(state, f"key{number}")) for number, entity in enumerate(schema.keys)
         ]
+        self._number_places, self._category_places = entity_columns(schema)
         long_half_lives = [entity.half_lives[-1] for entity in schema.keys]
         self._clock = Clock(state, reach=int(1000 * min(long_half_lives)))
         self._period = state.get("period", np.ones(1, np.int64))
@@ -147,8 +149,8 @@ class EntityFeatures:
     def _entity_events(self, rows: Rows, clock: Clock) -> list[EntityEvents]:
         """Move `clock` on by `rows`, and give them as each entity sees them."""
         moments = clock.place(rows.times)
-        number_bits = rows.numbers.view(np.int32).sum(axis=1, dtype=np.int64)
-        fingerprints = number_bits ^ rows.categories.sum(axis=1).view(np.int64)
+        number_bits = rows.numbers.take(self._number_places, axis=1).view(np.int32).sum(axis=1, dtype=np.int64)
+        fingerprints = number_bits ^ rows.categories[:, self._category_places].sum(axis=1).view(np.int64)
         return [table.entity_events(rows, moments, fingerprints) for table in self._tables]
 
     def learn(self, rows: Rows, targets: Array, replaced: Array | None = None) -> None:

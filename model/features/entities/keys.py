@@ -3,10 +3,10 @@
 import numpy as np
 
 from ...arrays import Array
+from ...bit_mixing import GOLDEN_RATIO
 from ...compiled import compiled
 
 NO_ENTITY = 0  # the key of a row in which one of the values is missing
-_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @compiled(nogil=True)
@@ -18,5 +18,5 @@ def keys_of(categories: Array, places: Array, missing_hashes: Array) -> Array:
             if categories[row, place] == missing_hashes[part]:
                 keys[row] = NO_ENTITY
                 break
-            keys[row] = keys[row] * _HASH_MULTIPLIER + categories[row, place]
+            keys[row] = keys[row] * GOLDEN_RATIO + categories[row, place]
     return keys
