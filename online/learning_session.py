@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..learner.answer import Answer, Arrival, Decisions
+from ..learner.answer import Answer, Decisions
 from ..learner.correction import CorrectionStage
 from ..learner.labels.delays import DelayModel
 from ..learner.labels.join import Joined, LabelJoin, compile_rules
@@ -274,7 +274,7 @@ class LearningSession(Session):
 
         With `stamps`, those without a label wait for it. `labels` are the late ones that came among them.
         """
-        answer = self._predict(rows, Arrival.EVENT)
+        answer = self._predict_waiting(rows, stamps)
         logged = answer.logged
         if stamps is None:
             self._learner.absorb(logged, sources)
@@ -283,8 +283,9 @@ class LearningSession(Session):
             self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
         return answer.predictions
 
-    def _predict(self, rows: Rows, arrival: Arrival) -> Answer:
-        return self._learner.predict(rows, arrival)
+    def _predict_waiting(self, rows: Rows, stamps: Stamps | None) -> Answer:
+        """Predict events whose labels are not read yet."""
+        return self._learner.predict(rows)
 
     def take_labels(self, stamps: Stamps, labels: Array) -> None:
         """Give late labels to the join, and the events that they settle to the learner."""

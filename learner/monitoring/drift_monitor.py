@@ -34,6 +34,7 @@ _KEPT_CHANGES = 200
 _MOST_REASONS = 20  # for dead letters
 _LONGEST_REASON = 200  # characters
 
+_SHARED_SILENCE_WINDOWS = 16  # at least, among several learners, whose labels come in rounds
 _KEY_WINDOWS = 2  # for which an unknown key stands after it was last seen, since a batch is decoded this far ahead
 
 
@@ -136,7 +137,8 @@ class DriftMonitor(Stage):
         alerts = self._profile.add_window(self.context.model.layout, Rows.join(self._sampled))
         self.has_just_drifted |= self._profile.has_just_departed
         standing = self._column_changes(alerts) + self._key_changes()
-        if self._silence.labels_have_stopped:
+        least_silence = _SHARED_SILENCE_WINDOWS if self._progress.sharing else 0
+        if self._silence.labels_have_stopped and self._silence.windows >= least_silence:
             standing.append(self._silence_change())
         self._end_changes_except(standing)
         self._begin_changes(standing)

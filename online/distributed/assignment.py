@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ...model.arrays import State
 from .changelog import Records
 from .messages import Kind, Message, Partition, Position, Report
+from .pacing import LabelLead
 from .partition_join import PartitionJoin
 from .tables import length
 
@@ -22,8 +23,11 @@ class Assignment:
     offsets: dict[Partition, int]  # the next one in each of its partitions
     joins: dict[int, PartitionJoin]  # by their numbers, which are those of its partitions of the events
     inputs: list[Partition]  # of all learners
+    lead: LabelLead = field(default_factory=LabelLead)
     read_until: float = -math.inf
+    labels_until: float = -math.inf
     watermark: float = -math.inf
+    is_complete: bool = False  # it has read all that its partitions held at the last fetch
     newest: float = -math.inf  # the latest record time that it has read
 
     @property
@@ -32,7 +36,7 @@ class Assignment:
 
     @property
     def position(self) -> Position:
-        return Position(list(self.offsets), self.read_until, self.watermark)
+        return Position(list(self.offsets), self.read_until, self.labels_until, self.watermark)
 
 
 class Outgoing(NamedTuple):

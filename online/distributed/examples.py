@@ -5,6 +5,7 @@ trainer's model learns the examples. Its version says how far it has read, so ea
 """
 
 import copy
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -22,11 +23,11 @@ from ...learner.stage import JoinNews, Role
 from ...learner.training.compute_budget import ComputeBudget
 from ...model.arrays import Array, State, section
 from ...model.data.schema import Rows
-from ...model.logged import LoggedPredictions
 from ...model.model import Model
-from ...store.version import JoinCounts, Origin, Sharing, Version
+from ...store.version import Header, IncrementalVersion, JoinCounts, Origin, Sharing, Version
 from ..learning_session import LearningOptions, LearningSession, add_counts
 from . import tables
+from .due import DueRows
 from .messages import Kind, Message, Partition, Report
 
 _WITH_EVENTS_TO_LEARN = Kind.EVENTS, Kind.EXAMPLES
@@ -44,10 +45,12 @@ class ExamplesSession(LearningSession):
         super().__init__(version, options, pinned, earlier)
         self._origin_text = self.origin.to_text()
         self._entities = self.pipeline.stage(Entities)
+        self._due = DueRows()
         self._join_counts: dict[int, JoinCounts] = {}
         self._erased_through: dict[Partition, int] = {}
         self.examples_taken = 0
         self.training_seconds = 0.0  # that it has spent on them
+        self.shared_cpu_seconds = 0.0  # for the work that every learner repeats, or only the trainer does
         # The counts in the progress that are no news to the others: they have reported them, or it has.
         self._shared_outcomes = Counter(self.progress.outcomes)
         self._shared_label_outcomes = Counter(self.progress.label_outcomes)
@@ -68,6 +71,7 @@ class ExamplesSession(LearningSession):
 
     def take_message(self, message: Message) -> None:
         """Take in the next message of the topic of examples, unless it has learned that before it was sent."""
+        began = time.thread_time()
         learned_ahead = self.sharing.learned_ahead
         if message.round <= learned_ahead.get(message.sender, 0):
             if message.report and message.round == learned_ahead[message.sender]:
@@ -80,6 +84,7 @@ class ExamplesSession(LearningSession):
             self._count_shared(removed)
             if tables.length(table):
                 self._take_table(message.kind, table)
+        self.shared_cpu_seconds += time.thread_time() - began
 
     def _table_of(self, message: Message) -> tuple[State, Counter[str]]:
         """The message's table as this model has it, and the outcomes of the events that it can no longer learn."""
@@ -105,10 +110,6 @@ class ExamplesSession(LearningSession):
         match kind:
             case Kind.ARRIVALS:
                 self._watch(Rows(**section(table, "events")))
-            case Kind.ENTITY_EVENTS if self._entities:
-                self._entities.count(Rows(**section(table, "events")))
-            case Kind.ENTITY_LABELS:
-                self._teach_entities(tables.logged_in(table))
             case Kind.WAITING:
                 with self._training(0):
                     events = tables.logged_in(table), Stamps(table["id"], table["time"])
@@ -119,9 +120,9 @@ class ExamplesSession(LearningSession):
                 self._learner.note_join(JoinNews(None, Joined(expired=tables.logged_in(table))))
             case Kind.ENDED:
                 self._learner.note_join(JoinNews(None, Joined(unseen=table["id"])))
-            case Kind.EXAMPLES | Kind.CORRECTIONS:
-                with self._training(tables.length(table)):
-                    self._take_examples(table)
+            case _:
+                self._note_delays(table)
+                self._due.add(kind, table)
 
     def _watch(self, rows: Rows) -> None:
         """Look for drift in another learner's events."""
@@ -130,18 +131,39 @@ class ExamplesSession(LearningSession):
         if budget := self.pipeline.stage(ComputeBudget):
             budget.observe(rows, Arrival.EVENT)
 
-    def _teach_entities(self, events: LoggedPredictions) -> None:
-        """Add the labels of events that are no examples to the entities' means."""
-        if self._entities and not (self.progress.paused or self.progress.join.misleading):
-            self._entities.review(events)
-
-    def _take_examples(self, table: State) -> None:
-        """Learn labelled events. Their join has held back those that it should, so they are all due."""
-        labelled = tables.logged_in(table), tables.sources_in(table)
+    def _note_delays(self, table: State) -> None:
+        """Tell the stages how late the labels of examples came. Their join has already held back what it should."""
         if "label_time" in table:
-            times = table["time"], table["label_time"]
-            self._learner.note_join(JoinNews(None, Joined(labelled, times=times, ids=table["id"])))
-        self._learner.absorb(*labelled, None, table.get("learnable_at"))
+            labelled = tables.logged_in(table), tables.sources_in(table)
+            found = Joined(labelled, times=(table["time"], table["label_time"]), ids=table["id"])
+            with self._training(0):
+                self._learner.note_join(JoinNews(None, found))
+
+    def learn_due(self, until: float) -> None:
+        """Count the others' events, and learn the labels, that were known by the record time `until`."""
+        began = time.thread_time()
+        entities = self._entities
+        for kind, table in self._due.take(until):
+            if kind in (Kind.EXAMPLES, Kind.CORRECTIONS):
+                with self._training(tables.length(table)):
+                    self._learner.absorb(tables.logged_in(table), tables.sources_in(table), None, table["due"])
+            elif entities and kind is Kind.ENTITY_EVENTS:
+                entities.features.count_late(Rows(**section(table, "events")))
+            elif entities and not (self.progress.paused or self.progress.join.misleading):
+                entities.review(tables.logged_in(table))
+        self.shared_cpu_seconds += time.thread_time() - began
+
+    def flush(self) -> None:
+        self.learn_due(math.inf)
+        super().flush()
+
+    def save(self, parent: Header, number: int, reason: str) -> Version:
+        self.learn_due(math.inf)  # a version's offset is past them
+        return super().save(parent, number, reason)
+
+    def save_changes(self, parent: Header, number: int, reason: str) -> IncrementalVersion:
+        self.learn_due(math.inf)
+        return super().save_changes(parent, number, reason)
 
     def _count_shared(self, outcomes: Counter[str] | dict[str, int]) -> None:
         """Count outcomes that every learner hears of, so that this one need not report them."""

@@ -45,6 +45,7 @@ class Position(msgspec.Struct, frozen=True):
 
     partitions: list[Partition]
     read_until: float  # it has passed on every earlier record that they have held so far
+    labels_until: float  # and every such label, which is later in a backlog
     watermark: float  # no earlier record is expected
 
 
@@ -94,7 +95,6 @@ class Message(msgspec.Struct, kw_only=True):
     epoch: int
     sender: str  # names one session of one process
     round: int
-    read_until: float  # the sender's, at the end of the round
     # What the sender's model was like: how many requests and erasures it had had, and the text of its `Origin`.
     requests: int
     erasures: int

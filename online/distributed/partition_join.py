@@ -107,10 +107,14 @@ class PartitionJoin:
     def position(self, inputs: Collection[Partition]) -> Position:
         """That of the learner which is furthest behind."""
         if not all(partition in self._positions for partition in inputs):
-            return Position([], -math.inf, -math.inf)
+            return Position([], -math.inf, -math.inf, -math.inf)
         positions = self._positions.values()
-        read_until = min(position.read_until for position in positions)
-        return Position([], read_until, min(position.watermark for position in positions))
+        return Position(
+            partitions=[],
+            read_until=min(position.read_until for position in positions),
+            labels_until=min(position.labels_until for position in positions),
+            watermark=min(position.watermark for position in positions),
+        )
 
     def erased_through(self, inputs: Collection[Partition]) -> int:
         """The latest erasure whose keys it neither holds nor can still get."""

@@ -41,7 +41,7 @@ from .messages import Kind, Message, Report, TrainerNote, joined
 from .partition_join import PartitionJoin, join_numbers, join_numbers_of_events
 from .sampling import event_draws, sampled
 
-_SLICE_RECORDS = 2048  # among several learners, whose labels come a round later anyway
+_SLICE_RECORDS = 1024  # among several learners. Fewer have their entities' labels sooner, for more CPU
 _LONGEST_REASON = 300  # characters of a dead letter's reason that a report has
 _OF_THE_TRAINER = "learned", "sampled_out", "paused"  # outcomes that are counted where the examples are learned
 NewEvents = tuple[LoggedPredictions, Sources, Stamps]
@@ -62,6 +62,7 @@ class SharedSession(ExamplesSession):
         super().__init__(version, options, pinned, earlier)
         self._name = uuid.uuid4().hex
         self.round = Round(1)
+        self._latest_due = -math.inf  # of the labels that its joins have given
         self._samples_waiting_events = self.pipeline.needed(SlowOutcomes).samples_waiting_events
 
     @property
@@ -127,20 +128,28 @@ class SharedSession(ExamplesSession):
         size = self.model.settings.online_batch_size
         for start in range(0, len(rows), size):
             span = slice(start, start + size)
-            answer = self._predict(rows[span], Arrival.LABELLED_EVENT)
+            their_times = np.full(len(rows[span]), -math.inf) if times is None else times[span]
+            answer = self._predict_at(rows[span], Arrival.LABELLED_EVENT, their_times)
             predictions[span] = answer.predictions
             labelled = np.flatnonzero(~np.isnan(answer.logged.labels))
-            columns = {} if times is None else {"learnable_at": times[span][labelled]}
             logged = answer.logged if len(labelled) == len(answer.logged) else answer.logged[labelled]
+            columns = {"due": their_times[labelled]}
             examples, their_sources, columns = self._send_examples((logged, sources[span][labelled]), columns)
-            with self._training(len(examples)):
-                self._learner.add_to_batch(examples, their_sources, columns.get("learnable_at"))
+            with self._training(len(examples)):  # the stages have heard of these labels as they answered
+                self._learner.add_to_batch(examples, their_sources, columns["due"])
         return predictions
 
-    def _predict(self, rows: Rows, arrival: Arrival) -> Answer:
-        answer = super()._predict(rows, arrival)
+    def _predict_waiting(self, rows: Rows, stamps: Stamps | None) -> Answer:
+        assert stamps is not None
+        return self._predict_at(rows, Arrival.EVENT, stamps.times)
+
+    def _predict_at(self, rows: Rows, arrival: Arrival, times: Array) -> Answer:
+        """Predict events with all that was known at the first of their record `times`, and send them to be counted."""
+        self.learn_due(times[0])
+        answer = self._learner.predict(rows, arrival)
         if self._entities:
-            self.round.add(Kind.ENTITY_EVENTS, tables.narrowed(answer.logged, self.schema, with_labels=False))
+            table = tables.narrowed(answer.logged, self.schema, with_labels=False)
+            self.round.add(Kind.ENTITY_EVENTS, table | {"due": times})
         return answer
 
     def _send_examples(self, labelled: Labelled, columns: State) -> tuple[LoggedPredictions, Sources, State]:
@@ -148,24 +157,25 @@ class SharedSession(ExamplesSession):
         logged, sources = labelled
         examples, kept = sampled(logged, sources, self.model.task, self.sharing.sample_share)
         if len(examples) < len(logged):
-            self._leave_out(logged[~kept], sources[~kept], columns["id"][~kept] if "id" in columns else None)
+            self._leave_out(logged[~kept], sources[~kept], tables.rows_of(columns, ~kept))
             sources = sources[kept]
             columns = tables.rows_of(columns, kept)
         kind = Kind.CORRECTIONS if sources.corrects.any() else Kind.EXAMPLES
         self.round.add(kind, tables.table_of(examples, sources, **columns))
         return examples, sources, columns
 
-    def _leave_out(self, logged: LoggedPredictions, sources: Sources, ids: Array | None) -> None:
+    def _leave_out(self, logged: LoggedPredictions, sources: Sources, columns: State) -> None:
         """Labelled events that the examples stand for still count for their entities."""
         report = self.round.report
         report.unsampled += len(sources)
         report.unsampled_checksum = (report.unsampled_checksum + sources.checksum()) % 2**64
         self._learner.count_unsampled(len(sources), sources.checksum())
         if self._entities:
-            self._teach_entities(logged)
-            self.round.add(Kind.ENTITY_LABELS, tables.narrowed(logged, self.schema, with_labels=True))
-        if self._samples_waiting_events and ids is not None:  # they may have been sampled at another share
-            self.round.add(Kind.ENDED, {"id": ids})
+            table = tables.narrowed(logged, self.schema, with_labels=True) | {"due": columns["due"]}
+            self.round.add(Kind.ENTITY_LABELS, table)
+            self._due.add(Kind.ENTITY_LABELS, tables.widened(table, self.schema))
+        if self._samples_waiting_events and "id" in columns:  # they may have been sampled at another share
+            self.round.add(Kind.ENDED, {"id": columns["id"]})
 
     # To the joins
 
@@ -238,8 +248,12 @@ class SharedSession(ExamplesSession):
         for join in assignment.joins.values():
             join.note_position(assignment.position, self.progress.erasures)
             position = join.position(assignment.inputs)
-            self.empty_inbox(join, position.read_until)
-            self._advance(join, position.watermark, steps)
+            lead = 0.0
+            if math.isfinite(position.read_until):
+                labels_lead = max(position.labels_until - position.read_until, 0.0)
+                lead = min(assignment.lead.seconds(position.read_until), labels_lead)
+            self.empty_inbox(join, position.read_until + lead)
+            self._advance(join, position.watermark + lead, steps)
 
     def empty_inbox(self, join: PartitionJoin, until: float) -> None:
         for labels in join.labels_before(until):
@@ -289,6 +303,9 @@ class SharedSession(ExamplesSession):
         """Tell the stages here and elsewhere what a join has done, and hand on what it does not hold back."""
         if not (found.has_news or waiting):
             return
+        if found.times is not None and not self.assignment.is_alone:
+            event_times, label_times = found.times
+            self.assignment.lead.note_delays(label_times - event_times)
         if found.expired is not None:
             numbers = self.outcomes["expired"] + np.arange(len(found.expired))
             found.expired = found.expired[draws(numbers * math.pi) < self.sharing.sample_share]
@@ -314,17 +331,22 @@ class SharedSession(ExamplesSession):
         add_counts(self.progress.outcomes, found.outcomes)
         add_counts(self.progress.label_outcomes, found.label_outcomes)
         if found.labelled and found.learnable_at is not None:
-            columns = {"learnable_at": found.learnable_at}
+            columns = {"due": found.learnable_at}
             if found.times is not None and found.ids is not None:
                 event_times, label_times = found.times
                 columns |= {"id": found.ids, "time": event_times, "label_time": label_times}
-            self._learn(*self._send_examples(found.labelled, columns))
-        if found.corrections:
-            self._learn(*self._send_examples(found.corrections, {}))
+            self._latest_due = float(found.learnable_at.max(initial=self._latest_due))
+            self._learn(Kind.EXAMPLES, found.labelled, columns)
+        if found.corrections:  # at a time when their events' first labels are learned
+            self._learn(
+                Kind.CORRECTIONS,
+                found.corrections,
+                {"due": np.full(len(found.corrections[0]), self._latest_due)},
+            )
 
-    def _learn(self, examples: LoggedPredictions, sources: Sources, columns: State) -> None:
-        with self._training(len(examples)):
-            self._learner.absorb(examples, sources, None, columns.get("learnable_at"))
+    def _learn(self, kind: Kind, labelled: Labelled, columns: State) -> None:
+        examples, sources, columns = self._send_examples(labelled, columns)
+        self._due.add(kind, tables.table_of(examples, sources, **columns))
 
     # Ending a round
 
@@ -359,7 +381,6 @@ class SharedSession(ExamplesSession):
             epoch=sharing.epoch,
             sender=self._name,
             round=ended.number,
-            read_until=float(assignment.read_until),
             requests=sharing.requests,
             erasures=self.progress.erasures,
         )

@@ -31,7 +31,7 @@ def sources_in(table: State) -> Sources:
     return Sources(**section(table, "sources"))
 
 
-def rows_of(table: State, index: Array) -> State:
+def rows_of(table: State, index: Array | slice) -> State:
     return {name: array[index] for name, array in table.items()}
 
 

@@ -51,20 +51,29 @@ class Merger(Generic[Key]):
         return self._times[partition][0] if self.held(partition) else self.latest(partition)
 
     def release(
-        self, unfinished: Collection[Key], limit: int, ceilings: Mapping[Key, float] | None = None
+        self,
+        unfinished: Collection[Key],
+        limit: int,
+        ceilings: Mapping[Key, float] | None = None,
+        leads: Mapping[Key, float] | None = None,
     ) -> RecordBatch:
         """Up to `limit` records that no record still to come can precede, in time order.
 
         `unfinished` are the partitions that have not been read to their end. Records of a partition with a ceiling
-        stay if they are after that time.
+        stay if they are after that time. Those of one with a lead come that many seconds early.
         """
-        watermark = min(map(self.latest, unfinished), default=np.inf)
+        ceilings = ceilings or {}
+        leads = leads or {}
+        watermark = min((self.latest(partition) - leads.get(partition, 0) for partition in unfinished), default=np.inf)
         partitions = [partition for partition in self._times if self.held(partition)]
         ready_times = []
         for partition in partitions:
-            until = min(watermark, ceilings.get(partition, np.inf)) if ceilings else watermark
-            ready = self._times[partition].searchsorted(until, side="right")
-            ready_times.append(self._times[partition][: min(limit, ready)])
+            times = self._times[partition][:limit]
+            if partition in ceilings:
+                times = times[: times.searchsorted(ceilings[partition], side="right")]
+            if partition in leads:
+                times = times - leads[partition]
+            ready_times.append(times[: times.searchsorted(watermark, side="right")])
         ready_counts = list(map(len, ready_times))
         if not any(ready_counts):
             return NO_RECORDS

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ...model.errors import DeepGBMError
 from ...online.distributed.live_model import LiveModel
-from ...online.distributed.pacing import MOST_AHEAD, Pacing, tolerated_seconds
+from ...online.distributed.pacing import MOST_AHEAD, Pacing, fastest_rate, tolerated_seconds
 from ...online.distributed.peers import Peers
 from ...online.distributed.session import SharedSession
 from ...online.records.record import record_times
@@ -34,7 +34,6 @@ _ROUND_SECONDS = 0.25  # a round's usual length: shorter passes labels on sooner
 _QUIET_ROUND_SECONDS = 1.0  # that of a round in which nothing happens. It still moves the others' watermarks
 _HURRIED_ROUND_SECONDS = 0.02  # and that of one for which others wait
 _LAST_MESSAGES_SECONDS = 3.0  # for which a trainer that stops still reads what the others have sent
-_MOST_UNREAD_MESSAGES = 2000  # that may wait for this learner to reach their time, which bounds their memory
 _CONSUMER_OPTIONS = {
     "session_timeout_ms": 10_000,
     "heartbeat_interval_ms": 1000,
@@ -45,7 +44,6 @@ _CONSUMER_OPTIONS = {
 
 class DistributedAgent(OwningAgent):
     _repartitioned_ends: dict[Partition, int] | None = None  # that the joins must reach before it reads its partitions
-    _shared_cpu_seconds = 0.0
 
     async def begin(self) -> PacedReader:
         """Make the topics, and wait for the lease. It joins the group once some learner has shared the model."""
@@ -106,6 +104,8 @@ class DistributedAgent(OwningAgent):
             self._store.pace.note_work()
         assignment.offsets |= {(topic, index): offset for (topic, index), offset in batch.offsets.items()}
         assignment.read_until = max(assignment.read_until, float(batch.read_until))
+        assignment.labels_until = float(batch.labels_until)
+        assignment.is_complete = batch.complete_at > -math.inf
         assignment.watermark = float(batch.watermark)
         self._lag = self.traffic.lag
         await self._let_predictions_go()
@@ -119,31 +119,35 @@ class DistributedAgent(OwningAgent):
         assignment = session.assignment
         assert self._sender
         now = time.monotonic()
-        began = time.thread_time()
-        self._take_messages(self._latest_time_to_take())
-        self._shared_cpu_seconds += time.thread_time() - began
+        self._take_messages()
         self._take_repartitioned()
         if self._settings.labels:
             session.run_joins(EXPIRY_STEPS)
+        session.learn_due(math.inf if assignment.is_complete or not assignment.offsets else assignment.read_until)
         session.tick(now)
         if self.related and self.related.has_rejected:
             await self._sender.publish(self._with_related_dead_letters(session, session.take((), time.time())), {})
         if not self._sender.is_sending and now - self._round_began >= self._round_seconds():
             self._end_round()
         self._reader.newest = self._peers.newest
-        if pacing := self._reader.pacing:
-            others = [partition for partition in assignment.inputs if partition not in assignment.offsets]
-            pacing.slowest = min(session.joined_until, self._peers.joined_until(others))
+        if self._reader.pacing:
+            self._set_pace(self._reader.pacing)
         if session.trains:
             await self._train(now)
             if self._session is not session:
                 await self._work_with(self._trainer)
 
-    def _latest_time_to_take(self) -> float:
-        """In a backlog, labels that come with their events must not reach a learner that has yet to get that far."""
-        is_behind = any(self._lag.values())
-        has_room = len(self._messages.unread[self._examples]) < _MOST_UNREAD_MESSAGES
-        return self._active.assignment.read_until if is_behind and has_room and not self._settings.labels else math.inf
+    def _set_pace(self, pacing: Pacing) -> None:
+        """Tell the reader how far the slowest learner has got, and how far this one may be ahead of that."""
+        session = self._active
+        assignment = session.assignment
+        others = [partition for partition in assignment.inputs if partition not in assignment.offsets]
+        lead = assignment.lead.seconds(assignment.read_until)
+        pacing.slowest = min(session.joined_until, self._peers.joined_until(others))
+        pacing.tolerated_seconds = tolerated_seconds(session.schema, lead)
+        pacing.fastest_rate = fastest_rate(session.progress, max(len(self._peers.learners), 1))
+        if wanted := self._reader.wanted:
+            wanted[1].label_lead = lead
 
     def _take_repartitioned(self) -> None:
         """Give each join the messages that have come for it, but for those of a later model."""
@@ -193,7 +197,8 @@ class DistributedAgent(OwningAgent):
                 log.warning("this learner's partitions have gone to others; joining the group again")
                 await self.app.with_consumer(self._reader.join_again)
         if not self._assignment:
-            return self._take_messages()
+            self._take_messages()
+            return self._active.learn_due(math.inf)
         await self._step()
         ends = self._repartitioned_ends
         if ends is not None and all(self._messages.next_offset(partition) >= end for partition, end in ends.items()):
@@ -219,6 +224,7 @@ class DistributedAgent(OwningAgent):
             await self._receive()
             async with self._handling:
                 self._take_messages()
+                self._active.learn_due(math.inf)
         await self._take_over(assigned, owners)
         if self._assignment:
             self._repartitioned_ends = {partition: ends[partition] for partition in self._joins_partitions()}
@@ -231,7 +237,7 @@ class DistributedAgent(OwningAgent):
         session = self._active
         assignment = session.assignment
         if assignment.offsets:
-            self._reader.pacing = None if assignment.is_alone else Pacing(tolerated_seconds(session.schema))
+            self._reader.pacing = None if assignment.is_alone else Pacing()
             reader = self._reader_from(session, assignment.offsets, BATCH_RECORDS, assignment.newest)
             self._reader.wanted = self._assigned, reader
         names = ", ".join(f"{topic}[{index}]" for topic, index in assignment.offsets)
@@ -261,6 +267,7 @@ class DistributedAgent(OwningAgent):
             raise DeepGBMError(f"other learners have had {self._store.directory} while this one was away")
         if session.policy and self._active.policy:
             session.policy.decisions = self._active.policy.decisions  # the process's counter, which must not fall
+        session.shared_cpu_seconds = self._active.shared_cpu_seconds
         self._active = session
         if self._assignment:
             session.work_on(self._assignment)
@@ -306,7 +313,7 @@ class DistributedAgent(OwningAgent):
         ):
             yield GaugeMetricFamily(f"deepgbm_{name}", about, value)
         about = "CPU time for taking in the other learners' examples and entities."
-        yield CounterMetricFamily("deepgbm_examples_cpu_seconds", about, self._shared_cpu_seconds)
+        yield CounterMetricFamily("deepgbm_examples_cpu_seconds", about, session.shared_cpu_seconds)
         if not self._has_claimed:
             yield GaugeMetricFamily("deepgbm_model_version", "The version that its answers carry.", session.version)
             yield from decision_metrics(session.policy)

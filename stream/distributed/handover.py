@@ -4,6 +4,7 @@ Handing over and taking back count only with the version that follows, so either
 """
 
 import logging
+import math
 import secrets
 from collections.abc import Collection, Mapping
 
@@ -111,6 +112,7 @@ async def take_back(session: SharedSession, kafka: KafkaSettings, accept_gap: bo
             while not reader.has_reached({partition: ends[partition] for partition in examples}):
                 for message in await reader.receive():
                     session.take_message(message)
+                session.learn_due(math.inf)
                 reader.unread.clear()
             joins = await restore_joins(session, kafka, numbers, accept_gap)
             session.work_on(Assignment({}, joins, inputs))
@@ -121,9 +123,10 @@ async def take_back(session: SharedSession, kafka: KafkaSettings, accept_gap: bo
                 for (_, number), unread in reader.unread.items():
                     session.take_repartitioned(number, [message for _, message in unread])
                 reader.unread.clear()
+                session.learn_due(math.inf)
                 session.discard_round()
     for join in joins.values():
-        session.empty_inbox(join, float("inf"))
+        session.empty_inbox(join, math.inf)
     session.end_sharing(merged([join.logs() for join in joins.values()]))
 
 

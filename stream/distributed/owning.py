@@ -60,13 +60,13 @@ class OwningAgent(FollowingAgent):
             if message.report:
                 self._peers.hear(message.report)
 
-    def _take_messages(self, until: float = math.inf) -> None:
-        """Take in the messages to all, but for those of a later model, and of rounds that ended after `until`."""
+    def _take_messages(self) -> None:
+        """Take in the messages to all, but for those of a later model."""
         session = self._active
         if session.trains:
             session.sharing.requests = max(session.sharing.requests, self._requests_heard)
         unread = self._messages.unread[self._examples]
-        while unread and unread[0][1].requests <= session.sharing.requests and unread[0][1].read_until <= until:
+        while unread and unread[0][1].requests <= session.sharing.requests:
             _, message = unread.popleft()
             session.take_message(message)
         session.sharing.examples_offset = self._messages.next_offset(self._examples)

@@ -50,6 +50,7 @@ class Batch:
     unread_from: float = math.inf  # the watermark of just those partitions that have records which are not yet read
     complete_at: float = -math.inf  # the time of day at which no record was left to read, if this batch has the last
     read_until: float = -math.inf  # every record of an earlier time that the partitions have held so far is read
+    labels_until: float = -math.inf  # and every such label, which is later if labels are read ahead
     reader: object = None  # that it came from, where one may be replaced
 
     @property
@@ -138,9 +139,10 @@ class OrderedReader:
         self._idle_until: dict[TopicPartition, float] = {}  # the stream's time, when each last had nothing more
         self._busy = False
         compile_timekeeper()
-        # Other threads set these two.
+        # Other threads set these.
         self.wanted: frozenset[Partition] = frozenset(offsets)
         self.waits_for_stalled = False  # for a partition that has stalled, however long
+        self.label_lead = 0.0  # seconds by which labels on a topic of their own are read ahead of the events
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         """Give `consumer` the wanted partitions, each at its position. One that is new starts at offset 0."""
@@ -196,7 +198,9 @@ class OrderedReader:
         awaited = [
             partition for partition in unfinished if merger.latest(partition) <= ceilings.get(partition, math.inf)
         ]
-        records = merger.release(awaited, limit, ceilings)
+        lead = self.label_lead
+        leads = {partition: lead for partition in self._positions if lead and partition.topic != self._events}
+        records = merger.release(awaited, limit, ceilings, leads)
         self._busy = len(records) == limit
         offsets = {}
         for partition, position in self._positions.items():
@@ -207,6 +211,8 @@ class OrderedReader:
         is_complete = all(p in open_transactions and not merger.held(p) for p in with_more)
         next_time = min(map(self._time_of, with_more), default=math.inf)
         last_fetch = min(idle.values(), default=now)
+        read_until = next_time if with_more else self._clock.at(last_fetch)
+        labels_times = [self._time_of(partition) for partition in with_more if partition in leads]
         return Batch(
             records,
             offsets,
@@ -217,7 +223,8 @@ class OrderedReader:
             held_back=[p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
             unread_from=next_time - self._lateness,
             complete_at=last_fetch if is_complete else -math.inf,
-            read_until=next_time if with_more else self._clock.at(last_fetch),
+            read_until=read_until,
+            labels_until=min(labels_times, default=read_until + lead),
         )
 
     def _hold(self, partition: TopicPartition, fetched: Unpacked | None, finished: bool, now: float) -> None:

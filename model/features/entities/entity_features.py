@@ -99,6 +99,13 @@ class EntityFeatures:
             features.append(table.observe(events, rows.categories, hidden_period))
         return rows.replace(remembered=np.concatenate(features, axis=1))
 
+    def count_late(self, rows: Rows) -> None:
+        """Count events that another learner has predicted. They may be far behind the stream's time here."""
+        latest = self._clock.latest
+        for table, events in zip(self._tables, self._entity_events(rows, self._clock), strict=True):
+            events.moments["clock"] = np.maximum(events.moments["clock"], latest)
+            table.count(events, rows.categories)
+
     def new_local_events(self) -> LocalEvents:
         """What a scorer starts `observe_locally` with: the stream's time as it is here, and empty tables."""
         return LocalEvents(self._clock.copy(), [table.no_events() for table in self._tables])

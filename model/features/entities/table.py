@@ -114,6 +114,13 @@ class EntityTable:
 
         `categories` [events, columns] are those of their rows.
         """
+        features, visits = self.count(events, categories)
+        if self._keeps_labels:
+            self._read_labels(events, visits, hidden_period, features)
+        return features
+
+    def count(self, events: EntityEvents, categories: Array) -> tuple[Array, Array]:
+        """Count events. Returns what `_read_activity` does."""
         self._activity = activity_rows.with_room_for(self._activity, len(events.keys), self.cap)
         features, visits = self._read_activity(events, self._activity, self._nothing_saved, counts=True)
         rows = visits["row"]
@@ -126,9 +133,10 @@ class EntityTable:
             capacity = len(self._activity.keys)
             if len(self._outcomes.periods) < capacity:
                 self._outcomes = Outcomes(*(with_room(array, capacity) for array in self._outcomes))
-            self._touched_outcomes.add(rows[visits["is_new"]])
-            self._read_labels(events, visits, hidden_period, features)
-        return features
+            new_rows = rows[visits["is_new"]]
+            self._outcomes.values[new_rows] = 0  # an evicted key may have had the row
+            self._touched_outcomes.add(new_rows)
+        return features, visits
 
     def observe_locally(self, events: EntityEvents, local: Activity, counts: bool) -> tuple[Array, Activity]:
         """Read a scorer's events' features. If it `counts`, they are counted in `local`. This table does not change.
