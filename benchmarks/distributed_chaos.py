@@ -1,8 +1,8 @@
 """Sends events through Apache Kafka to three learners with --distributed while faults hit them, and checks the result.
 
-python -m benchmarks.distributed_chaos [--events 1000000] [--faults 18] [--prompt-labels] [--at-least-once]
+python -m benchmarks.distributed_chaos [--events 1000000] [--faults 21] [--prompt-labels] [--at-least-once]
 
-Late labels go to the reducer as rows. With --prompt-labels, most events reach it as evidence.
+The model has entities, and events wait for their labels unless --prompt-labels is given.
 """
 
 import argparse
@@ -20,9 +20,17 @@ from scripts.harness import Process, wait_until
 from scripts.local_kafka import LocalKafka
 
 from . import siege
-from .checker import Verdict
+from .checker import Verdict, versions
 
-FAULTS = ("kill_reducer", "kill_other", "freeze_reducer", "freeze_other", "replace_one", "kill_in_transaction")
+FAULTS = (
+    "kill_trainer",
+    "kill_other",
+    "freeze_trainer",
+    "freeze_other",
+    "replace_one",
+    "add_one",
+    "kill_in_transaction",
+)
 _LEARNERS = 3
 _FROZEN_SECONDS = 14  # beyond the group's session
 
@@ -38,7 +46,7 @@ class DistributedChaos(siege.Siege):
             events = itertools.islice(siege.simulated(random.Random(options.seed + 1)), options.events)
             self._late = None
             self._records = ((False, json.dumps(event | {"label": y}).encode()) for event, y in events)
-        self._begin(ignore=["at"])
+        self._begin(time="at", entity=["user"])
         self._learners = [self._learner, *(self._start() for _ in range(_LEARNERS - 1))]
 
     def _revive(self) -> None:
@@ -59,20 +67,20 @@ class DistributedChaos(siege.Siege):
             wait_until(lambda: self._caught_up(ends), "the learners to keep up", 300)
         self._send(count)
 
-    def _one(self, reduces: bool) -> Process:
+    def _one(self, trains: bool) -> Process:
         def found() -> list[Process]:
             self._revive()
-            return [learner for learner in self._learners if ("is the reducer" in learner.log) == reduces]
+            return [learner for learner in self._learners if ("is the trainer" in learner.log) == trains]
 
-        return self._random.choice(wait_until(found, "a reducer"))
+        return self._random.choice(wait_until(found, "a trainer"))
 
-    def kill_reducer(self) -> None:
+    def kill_trainer(self) -> None:
         self._one(True).kill()
 
     def kill_other(self) -> None:
         self._one(False).kill()
 
-    def freeze_reducer(self) -> None:
+    def freeze_trainer(self) -> None:
         self._freeze(self._one(True))
 
     def freeze_other(self) -> None:
@@ -84,10 +92,17 @@ class DistributedChaos(siege.Siege):
         learner.signal(signal.SIGSTOP)
         time.sleep(_FROZEN_SECONDS)
         learner.signal(signal.SIGCONT)
-        time.sleep(2)  # in which a reducer finds that it has been replaced
+        time.sleep(2)  # in which a trainer finds that it has been replaced
 
     def replace_one(self) -> None:
         self._stop(self._random.choice(self._learners))
+
+    def add_one(self) -> None:
+        """Two rebalances, with events on their way."""
+        extra = self._start()
+        extra.wait_for(lambda: "learning partitions" in extra.log, "its partitions")
+        self._send(2000)
+        self._stop(extra)
 
     def kill_in_transaction(self) -> None:
         trap = self._directory / ("write" if self._options.at_least_once else "transaction")
@@ -101,6 +116,14 @@ class DistributedChaos(siege.Siege):
         wait_until(sprung, "the fault to strike")
 
     def _end(self) -> None:
+        """Labels that have been read may still be on their way to their joins."""
+        labels = sum(self._broker.ends(self._labels))
+
+        def are_joined() -> bool:
+            self._revive()
+            return sum(versions(self._model)[-1]["label_outcomes"].values()) >= labels
+
+        wait_until(are_joined, "the last labels")
         for learner in self._learners:
             self._stop(learner)
 
@@ -118,7 +141,7 @@ def distributed_chaos(kafka: LocalKafka, *arguments: str) -> tuple[Verdict, bool
 
 
 def parser() -> argparse.ArgumentParser:
-    arguments = siege.parser(__doc__, FAULTS, 18)
+    arguments = siege.parser(__doc__, FAULTS, 21)
     arguments.add_argument("--prompt-labels", action="store_true")
     return arguments
 

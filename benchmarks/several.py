@@ -2,7 +2,7 @@
 
 python -m benchmarks.several payments [--events 5000000] [--learners 1 4]
 python -m benchmarks.several card_fraud.parquet --delay-days 7
-python -m benchmarks.several flights.parquet
+python -m benchmarks.several flights.parquet --delay-days 0
 
 The stream is a backlog in 4 partitions, so the learners run at full speed. Events and labels are dealt out at random.
 A table has a 0/1 column `label`. With --delay-days it also has `id` and `event_time`. Its first fifth is offline data.
@@ -154,7 +154,7 @@ def measure(broker: Broker, first: Path, stream: pl.DataFrame, learners: int, fl
             return [latest_progress(VersionStore(model)) for model in models]
 
         def is_done() -> bool:
-            return sum(progress.outcomes["learned"] + progress.pending for progress in progresses()) >= len(stream)
+            return sum(sum(progress.outcomes.values()) + progress.pending for progress in progresses()) >= len(stream)
 
         wait_until(is_done, "the learning", 3600)
         spent = 1e6 * (cpu_seconds(running) - before) / events
@@ -185,7 +185,9 @@ def prepare(source: str, events: int, delay_days: float | None, model: Path) -> 
         table = pl.read_parquet(source)
         table = table.with_columns(id=pl.int_range(len(table)))
         offline_rows = len(table) // 5
-    if delay_days:
+    if delay_days == 0:
+        table = table.drop("event_time", "label_time", strict=False)
+    elif delay_days:
         table = table.with_columns(label_time=pl.col("event_time") + timedelta(days=delay_days))
     offline = table[:offline_rows]
     times = {}
@@ -203,7 +205,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", help="`payments`, or a Parquet table")
     parser.add_argument("--events", type=int, default=5_000_000, help="of the payments")
-    parser.add_argument("--delay-days", type=float, help="after which a table's labels come")
+    parser.add_argument(
+        "--delay-days", type=float, help="after which a table's labels come; 0 sends each with its event"
+    )
     parser.add_argument("--learners", type=int, nargs="+", default=[1, 4], choices=range(1, PARTITIONS + 1))
     options = parser.parse_args()
     runs = {"One, without the flag": (1, [])}

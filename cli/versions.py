@@ -59,6 +59,7 @@ def _entry(header: Header) -> dict[str, Any]:
         "join_failing": progress.join.withholds,
         "events_pending": progress.pending,
         "events_waiting": progress.waiting,
+        "events_unsampled": progress.unsampled,
         "events_undone": progress.undone,
         "updates": progress.updates,
         "refits": progress.refits,

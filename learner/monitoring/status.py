@@ -152,6 +152,8 @@ def _learner(header: Header, progress: Progress, note: Note | None) -> dict[str,
         text = "learning"
     if counts := _listed(progress.outcomes):
         text += f". Events: {counts}"
+    if progress.unsampled:
+        text += f". A sample stood for {progress.unsampled:,} of the learned"
     return {"state": state, "outcomes": progress.outcomes, "text": text}
 
 

@@ -64,9 +64,9 @@ class ExamplesSession(LearningSession):
     @contextmanager
     def _training(self, examples: int) -> Iterator[None]:
         """Time the work that a smaller sample would save."""
-        began = time.perf_counter()
+        began = time.thread_time()
         yield
-        self.training_seconds += time.perf_counter() - began
+        self.training_seconds += time.thread_time() - began
         self.examples_taken += examples
 
     def take_message(self, message: Message) -> None:

@@ -5,6 +5,8 @@ events that look like that class. Each weighs the share over its chance (importa
 stream thinned evenly. An ordinary event keeps its weight, and so the filters take it for no more evidence than it is.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ...learner.sources import Sources
@@ -15,9 +17,11 @@ from ...model.logged import LoggedPredictions
 from ...model.task import Task
 
 _PARTITION_STEP = 1_000_003  # between the numbers of two partitions' events, so that their draws differ
-_SMALLEST_SHARE = 0.01
-_TRAINING_TIME = 0.75  # the share of its time that the trainer may train for, while no learner is behind
-_LEAST_TRAINING_TIME = 0.2  # and while some are. Less lets more learners add speed, and teaches the model less
+_SMALLEST_SHARE = 0.02
+_UNSAMPLED_EVENTS = 200_000  # the first of a stream, from which the model learns most
+_TRAINING_TIME = 0.6  # the share of the time that the trainer may train for, while no learner is behind
+_TRAINING_WORK = 0.4  # while some are: the share of its work, over the count of learners. More teaches more, and slows
+_LEAST_TRAINING_WORK = 0.05
 _LARGEST_STEP = 2.0  # by which the share changes at a time, so that one slow moment does not decide it
 
 
@@ -43,13 +47,23 @@ def sampled(logged: LoggedPredictions, sources: Sources, task: Task, share: floa
     return sample.replace(weights=sample.weights / factors, uniform_factors=uniform_factors), kept
 
 
-def next_share(share: float, training_time: float, learners: int, are_behind: bool) -> float:
-    """The share with which the trainer keeps up, given the share of its time that it has lately trained for.
+class Load(NamedTuple):
+    """Seconds since the share was last set."""
+
+    elapsed: float
+    working: float  # of CPU on the trainer's main thread
+    training: float  # the part of that which a smaller sample would lessen
+
+
+def next_share(share: float, load: Load, learned: int, learners: int, are_behind: bool) -> float:
+    """The share with which the trainer keeps up, once it has `learned` so many events of the stream.
 
     The trainer has partitions too. In a backlog it leaves them more of its time the more learners wait for it.
     """
-    if learners == 1:
+    if learners == 1 or learned < _UNSAMPLED_EVENTS:
         return 1.0
-    allowed = max(1 / learners, _LEAST_TRAINING_TIME) if are_behind else _TRAINING_TIME
-    step = np.clip(allowed / max(training_time, 1e-9), 1 / _LARGEST_STEP, _LARGEST_STEP)
+    allowed = _TRAINING_TIME * load.elapsed
+    if are_behind:
+        allowed = max(_TRAINING_WORK / learners, _LEAST_TRAINING_WORK) * load.working
+    step = np.clip(allowed / max(load.training, 1e-9), 1 / _LARGEST_STEP, _LARGEST_STEP)
     return float(np.clip(share * step, _SMALLEST_SHARE, 1))

@@ -232,6 +232,7 @@ class SharedSession(ExamplesSession):
                 continue
             table, removed = self._table_of(message)
             add_counts(self.outcomes, removed)
+            join.has_changed = True
             if message.kind is Kind.LABELS:
                 join.keep_labels(table)
             elif tables.length(table):

@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 from ...learner.monitoring.status import LearnerNote
 from ...online.distributed.messages import TrainerNote
 from ...online.distributed.peers import Peers
-from ...online.distributed.sampling import next_share
+from ...online.distributed.sampling import Load, next_share
 from ...online.distributed.session import SharedSession
 from ...store.version import Sharing
 from ..kafka.cluster import Cluster, TopicShape
@@ -64,7 +64,7 @@ class TrainingAgent(WritingAgent):
             await asyncio.sleep(1 if self._checkpointer.failed_writes else 0)
             self._checkpointer.start("start", time.monotonic())
             await self._checkpointer.wait()
-        self._measured_from = time.monotonic()
+        self._measured_from = time.monotonic(), time.thread_time()
         self._has_claimed = True
         self.spawn(self._delete_what_is_learned())
         log.info("this learner is the trainer")
@@ -86,14 +86,8 @@ class TrainingAgent(WritingAgent):
     async def _train(self, now: float) -> None:
         """After some work: adapt the sample, attend to a request, and start what is due to be recorded."""
         session = self._trainer
-        seconds = now - self._measured_from
-        if seconds >= _SHARE_SECONDS:
-            sharing = session.sharing
-            learners = max(len(self._peers.learners), 1)
-            training_time = session.training_seconds / seconds
-            sharing.sample_share = next_share(sharing.sample_share, training_time, learners, self._peers.are_behind)
-            session.training_seconds = 0.0
-            self._measured_from = now
+        if now - self._measured_from[0] >= _SHARE_SECONDS:
+            self._adapt_sample(now)
         session.drop_finished_erasures(session.assignment.inputs)
         examples = session.examples_taken
         session.examples_taken = 0
@@ -104,6 +98,17 @@ class TrainingAgent(WritingAgent):
             await self._checkpointer.wait()  # the others must find the version before they hear of it
         elif session.progress.rollbacks > self._fence.saved.progress.rollbacks and self._checkpointer.is_ready(now):
             self._checkpointer.start("time", now)  # from which the others take their entities' labels again
+
+    def _adapt_sample(self, now: float) -> None:
+        session = self._trainer
+        began, worked = self._measured_from
+        self._measured_from = now, time.thread_time()
+        load = Load(now - began, time.thread_time() - worked, session.training_seconds)
+        session.training_seconds = 0.0
+        learners = max(len(self._peers.learners), 1)
+        learned = session.progress.outcomes["learned"]
+        sharing = session.sharing
+        sharing.sample_share = next_share(sharing.sample_share, load, learned, learners, self._peers.are_behind)
 
     async def _delete_what_is_learned(self) -> None:
         """Delete the records that no kept version needs, for as long as the brokers allow it."""

@@ -209,10 +209,11 @@ class OrderedReader:
             (consumer.pause if self._is_full(partition) else consumer.resume)(partition)
         with_more = [partition for partition in self._positions if partition not in idle or merger.held(partition)]
         is_complete = all(p in open_transactions and not merger.held(p) for p in with_more)
-        next_time = min(map(self._time_of, with_more), default=math.inf)
         last_fetch = min(idle.values(), default=now)
-        read_until = next_time if with_more else self._clock.at(last_fetch)
-        labels_times = [self._time_of(partition) for partition in with_more if partition in leads]
+        # Labels in an open transaction keep no other label from being joined.
+        unread = [p for p in with_more if p.topic == self._events or p not in open_transactions or merger.held(p)]
+        read_until = min(map(self._time_of, unread), default=self._clock.at(last_fetch))
+        labels_times = [self._time_of(partition) for partition in unread if partition in leads]
         return Batch(
             records,
             offsets,
@@ -221,7 +222,7 @@ class OrderedReader:
             silent=_silent(consumer, [p for p in self._positions if not (p in fetched or merger.held(p))], now),
             open_transactions=open_transactions,
             held_back=[p for p, ceiling in ceilings.items() if merger.held(p) and merger.next_time(p) > ceiling],
-            unread_from=next_time - self._lateness,
+            unread_from=min(map(self._time_of, with_more), default=math.inf) - self._lateness,
             complete_at=last_fetch if is_complete else -math.inf,
             read_until=read_until,
             labels_until=min(labels_times, default=read_until + lead),

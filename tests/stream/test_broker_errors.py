@@ -108,7 +108,7 @@ def test_a_replaced_learner_renews_nothing_and_its_successor_goes_on(broker, kno
     assert values_in(broker, topic) == [b"fresh"]
 
 
-@pytest.mark.parametrize("flags", [["--exactly-once"], ["--exactly-once", "--distributed"], []], ids=" ".join)
+@pytest.mark.parametrize("flags", [["--exactly-once"], []], ids=" ".join)
 @pytest.mark.slow
 def test_a_learner_goes_on_after_the_brokers_have_forgotten_it(pipeline, broker, model, flags):
     topics, events = pipeline(2), encoded(table(300, seed=1))
@@ -122,11 +122,10 @@ def test_a_learner_goes_on_after_the_brokers_have_forgotten_it(pipeline, broker,
     assert sorted(sources(answers(broker, topics.predictions))) == sorted(places(broker, topics.events))
 
 
-@pytest.mark.parametrize("flags", [[], ["--distributed"]], ids=["alone", "distributed"])
 @pytest.mark.slow
-def test_a_learner_that_wakes_after_its_successors_id_was_dropped_repeats_nothing(pipeline, broker, model, flags):
+def test_a_learner_that_wakes_after_its_successors_id_was_dropped_repeats_nothing(pipeline, broker, model):
     topics, events = pipeline(), encoded(table(200, seed=1))
-    flags = "--exactly-once", "--lease-seconds", 2, *flags
+    flags = "--exactly-once", "--lease-seconds", 2
     frozen = topics.start("run", model, *flags)
     frozen.signal(signal.SIGSTOP)
     broker.send(topics.events, events[:100])

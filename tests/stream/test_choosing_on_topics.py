@@ -34,14 +34,16 @@ def test_a_request_is_answered_and_its_chosen_are_learned(pipeline, chooser, bro
     assert sorted(answer["id"] for answer in answers(broker, topics.predictions)) == list(range(20))
 
 
-def test_the_metrics_give_the_uplift_over_a_control_group(pipeline, chooser, broker, tmp_path):
+@pytest.mark.parametrize("mode", [(), pytest.param(("--distributed",), marks=pytest.mark.slow)])
+def test_the_metrics_give_the_uplift_over_a_control_group(pipeline, chooser, broker, tmp_path, mode):
     VersionStore(model := tmp_path / "model").write(chooser)
-    topics, labels, port = pipeline(), broker.topic(), free_port()
-    learner = topics.start(
-        "run", model, "--labels", labels, "--metrics-port", port, "--batch-wait", 0, "--holdout", 0.5
-    )
+    topics, labels, port = pipeline(2), broker.topic(), free_port()
+    flags = "--labels", labels, "--batch-wait", 0, "--holdout", 0.5, *mode
+    learner = topics.start("run", model, *flags, "--metrics-port", port)
+    if mode:
+        topics.start("run", model, *flags).wait_for_log("learning partitions")
     asked = [{"id": n, "segment": "s2", "candidates": ITEMS} for n in range(100)]
-    broker.send(topics.events, [json.dumps(request).encode() for request in asked])
+    broker.send(topics.events, [json.dumps(request).encode() for request in asked], 2)
     given = learner.wait_for(lambda: len(found := answers(broker, topics.predictions)) >= 100 and found, "the answers")
     outcomes = [{"id": answer["chosen"][0]["id"], "label": answer["group"] == "model"} for answer in given]
     broker.send(labels, [json.dumps(outcome).encode() for outcome in outcomes])

@@ -30,6 +30,7 @@ from scripts.local_oauth import LocalOAuth
 from support import answers, deepgbm, encoded, refusal, require, table
 
 PASSWORD = "open-sesame"
+INNER = "examples", "repartition", "waiting"
 ENDINGS = "-out", ".dead-letters", ".scorer-dead-letters"
 
 
@@ -219,26 +220,30 @@ def test_a_wrong_password_is_named_and_not_shown(secured):
     assert "uthentication" in line and "sesame" not in line
 
 
-@pytest.mark.parametrize("command", ["run", "run --exactly-once", "score"])
+@pytest.mark.parametrize("command", ["run", "run --exactly-once", "run --distributed", "score"])
 @pytest.mark.slow
 def test_the_documented_acls_are_enough(secured, spawn, model, tmp_path, command):
     admin, topic = secured.broker.admin, secured.broker.topic()
     env = secured("SASL_PLAINTEXT", "PLAIN") | {"DEEPGBM_SASL_USERNAME": "limited"}
     manual = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    transactions = f"deepgbm-{VersionStore(model).header(1).model_id}-learner-{topic}"
     resources = {
         "Events and labels": [("topic", topic)],
         "Predictions and dead letters": [("topic", f"{topic}{end}") for end in ENDINGS],
         "The group": [("group", topic)],
-        "The transactional id": [
-            ("transactional_id", f"deepgbm-{VersionStore(model).header(1).model_id}-learner-{topic}")
-        ],
+        "The transactional id": [("transactional_id", transactions)],
+        "The topics between learners": [("topic", f"{topic}.{end}") for end in INNER],
+        "The transactional ids": [("transactional_id", f"{transactions}-")],
         "Its topic": [("topic", topic)],
     }
+
+    def pattern(name):
+        return "prefixed" if name.endswith("-") else "literal"
 
     def allow(command, on=None):
         rows = re.findall(r"^\| (`.+`) \| ([\w ]+) \| ([A-Z]\w+(?:, \w+)*) \|$", manual, re.MULTILINE)
         bindings = [
-            AclBinding(kind, name, "literal", "User:limited", "*", right.replace("eConfigs", "e_configs"), "allow")
+            AclBinding(kind, name, pattern(name), "User:limited", "*", right.replace("eConfigs", "e_configs"), "allow")
             for commands, resource, rights in rows
             if f"`{command}`" in commands or f"`{command.split()[0]}`" in commands
             for kind, name in on or resources[resource]
@@ -255,8 +260,11 @@ def test_the_documented_acls_are_enough(secured, spawn, model, tmp_path, command
     deleted.result(60)
     for ending in ENDINGS:
         secured.broker.topic(name=topic + ending)
-    allow(command)
     name, *flags = *command.split(), model, "--events", topic, "--predictions", f"{topic}-out", "--group", topic
+    if "--distributed" in flags:
+        allow("run")
+        assert f"cannot use the topic '{topic}.examples'" in refusal(name, *flags, env=env)
+    allow(command)
     agent = spawn(*DEEPGBM, name, *flags, env=env)
     agent.wait_for(lambda: secured.broker.committed(topic, topic) == [5], "the offsets")
     assert agent.stop() == 0 and "WARNING" not in agent.log, agent.log

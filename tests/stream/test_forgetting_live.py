@@ -17,7 +17,9 @@ from support import answers, counts, deepgbm, encoded, places, progress, sources
 def test_a_key_is_erased_while_events_wait_and_stays_so_after_a_kill(pipeline, broker, spawn, model, flags):
     topics, labels, port, stream = pipeline(2), broker.topic(), free_port(), table(1500, seed=1)
     flags += "--labels", labels, "--batch-wait", 0.1, "--version-every-seconds", 0.3, "--delta-seconds", 0.1
-    learner = topics.start("run", model, *flags, wait=False)
+    learner = topics.start("run", model, *flags, wait="--distributed" in flags)
+    if "--distributed" in flags:
+        topics.start("run", model, *flags).wait_for_log("learning partitions")
     server = spawn(*DEEPGBM, "serve", model, "--port", port)
     hashed = category_hashes(VersionStore(model).latest().header.origin.schema, "city")["c7"].to_bytes(8, "little")
 

@@ -135,6 +135,20 @@ def test_a_backlog_gives_the_predictions_of_the_tables_replay(topics, command):
 
 
 @pytest.mark.slow
+def test_so_do_two_learners(topics):
+    pin(topics.model)
+    trainer = topics.start("run", "--distributed", "--version-every-seconds", 1)
+    topics.start("run", "--distributed").wait_for_log("learning partitions")
+    topics.send(topics.names["views"], b"{", at=START)
+    topics.send_related()
+    time.sleep(3)  # live, an event sees the records that have come
+    topics.send_events()
+    np.testing.assert_allclose(topics.predictions(trainer), expected_predictions(), atol=1e-5)
+    trainer.wait_for(lambda: progress(topics.model).dead_letters, "the dead letter")
+    assert len(list(topics.broker.read(f"{topics.topics.events}.dead-letters"))) == 1
+
+
+@pytest.mark.slow
 def test_so_does_a_live_run_that_is_killed_and_no_record_counts_twice(topics, broker):
     pin(topics.model)
     flags = "--exactly-once", "--version-every-events", 150, "--lease-seconds", 1
@@ -295,7 +309,6 @@ def test_a_source_that_is_needed_and_not_given_is_named(topics):
     for command in (["run", *flags], ["score", *flags], ["serve", "--port", free_port()]):
         assert "the model needs the related source" in refusal(command[0], topics.model, *command[1:])
     assert "there is no topic 'none'" in refusal("run", topics.model, *flags, "--related", "views=none")
-    assert "--distributed reads no related topics" in refusal("run", topics.model, *flags, "--distributed")
 
 
 @pytest.mark.slow

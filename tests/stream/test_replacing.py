@@ -3,17 +3,22 @@
 import json
 import re
 
+import pytest
+
 from deepgbm.store.directory import VersionStore
 from scripts.harness import DEEPGBM, post
 from scripts.local_kafka import free_port
 from support import answers, checksum, counts, deepgbm, encoded, places, progress, sources, table, trained
 
 
-def test_a_challenger_takes_over_and_gives_way_again_with_nothing_lost(pipeline, broker, spawn, model, tmp_path):
+@pytest.mark.parametrize("mode", [(), pytest.param(("--distributed",), marks=pytest.mark.slow)])
+def test_a_challenger_takes_over_and_gives_way_again_with_nothing_lost(pipeline, broker, spawn, model, tmp_path, mode):
     VersionStore(champion := tmp_path / "champion").write(trained(table(1500), ignore=["x"]).first_version())
     topics, labels, port, stream = pipeline(2), broker.topic(), free_port(), table(2400, seed=1)
     flags = "--labels", labels, "--batch-wait", 0.1, "--version-every-seconds", 0.2, "--keep-versions", 2
-    learner = topics.start("run", champion, *flags, wait=False)
+    learner = topics.start("run", champion, *flags, *mode, wait=bool(mode))
+    if mode:
+        topics.start("run", champion, *flags, *mode)
     shadow = spawn(*DEEPGBM, "run", model, *topics.flags[:4], *flags, "--no-publish", "--group", f"{topics.group}-2")
     server = spawn(*DEEPGBM, "serve", champion, "--port", port)
 
