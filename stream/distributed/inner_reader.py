@@ -1,5 +1,6 @@
 """Reads the committed records of the topics between learners, from given offsets and outside any consumer group."""
 
+import asyncio
 import logging
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from ..kafka.reader import fetched_records, gap_error
 from ..settings import KafkaSettings
 
 log = logging.getLogger(__name__)
+_STOP_SECONDS = 1.0
 _FETCH_BYTES = 2**22  # of one partition at once: more takes fewer requests, and more memory
 _FETCH_WAIT_MILLISECONDS = 100  # for which a broker holds a fetch that finds nothing
 
@@ -42,7 +44,8 @@ class InnerReader:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._consumer.stop()
+        # Just after a new assignment, aiokafka's fetcher swallows its cancellation, and `stop` would never return.
+        await asyncio.wait([asyncio.create_task(self._consumer.stop())], timeout=_STOP_SECONDS)
 
     def read_from(self, offsets: Mapping[Partition, int]) -> None:
         """Read these partitions and no others."""

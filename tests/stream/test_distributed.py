@@ -95,7 +95,7 @@ def test_ids_that_recur_get_their_own_labels(pipeline, model, broker):
             for name in range(300):
                 producer.produce(topic, json.dumps({"id": name} | fields), partition=int(random.integers(2)))
             producer.flush()
-            time.sleep(0.05)
+            time.sleep(0.15)
     first.wait_for(has_learned(model, 1200), "the labels")
     assert counts(progress(model).label_outcomes) == {"joined": 1200}
 
@@ -153,7 +153,7 @@ def log_loss(broker, topic, frame):
 
 @pytest.mark.slow
 def test_a_true_reversal_costs_one_learner_with_the_flag_no_more_than_one_without(pipeline, model, broker, tmp_path):
-    frame = table(40_000, seed=1).with_columns(label=pl.col("label") ^ (pl.int_range(40_000) >= 10_000))
+    frame = table(40_000, seed=1).with_columns(label=pl.col("label") ^ (pl.int_range(40_000) >= 10_000).cast(int))
     losses = []
     for flags in ((), FLAGS):
         topics = pipeline()
@@ -178,7 +178,9 @@ def test_a_joiner_follows_the_guard_a_pin_and_a_rollback(pipeline, model, broker
 
     broker.send(topics.events, encoded(table(6000, seed=1)), 2)
     first.wait_for(has_learned(model, 6000), "the true labels")
-    broker.send(topics.events, encoded(table(30_000, seed=2).with_columns(label=1 - pl.col("label"))), 2)
+    for piece in table(30_000, seed=2).with_columns(label=1 - pl.col("label")).iter_slices(3000):
+        broker.send(topics.events, encoded(piece), 2)
+        time.sleep(1)
     first.wait_for(has_learned(model, 36_000), "the reversed labels")
     assert "contradict" in first.log
     first.wait_for(lambda: all_predict(0), "the live model, which leads")
