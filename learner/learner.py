@@ -117,6 +117,7 @@ class Learner:
         self._stages = self.pipeline.stages
         self._hearing_join = self.pipeline.overriding("note_join")
         self._hearing_labels = self.pipeline.overriding("note_labels")
+        self._hearing_sources = self.pipeline.overriding("note_sources")
         self._hearing_batches = self.pipeline.overriding("note_batch")
         self._reviewing = self.pipeline.overriding("review")
         self._learning = self.pipeline.overriding("learn")
@@ -341,6 +342,8 @@ class Learner:
 
     def _announce(self, batch: LoggedPredictions, sources: Sources) -> None:
         """Tell the stages of a mini-batch: of its events, and apart from those, of its corrected labels."""
+        for stage in self._hearing_sources:
+            stage.note_sources(sources)
         batch, places = batch.uniform_sample()
         sources = sources[places]
         if not len(batch):

@@ -143,8 +143,14 @@ class Stage:
         """
         return 0
 
+    def note_sources(self, sources: Sources) -> None:
+        """Hear where each row of a complete mini-batch is from."""
+
     def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        """Hear of the events of a complete mini-batch, with their first labels, even during a pause."""
+        """Hear of the events of a complete mini-batch, with their first labels, even during a pause.
+
+        If the mini-batch is an importance sample, this and the other notes of labels get only a uniform part of it.
+        """
 
     def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
         """Hear of a mini-batch's corrections: `events` have their latest labels, which replace the `earlier` ones."""

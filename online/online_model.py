@@ -5,11 +5,13 @@ It writes the model directory only when it is saved, and only if no learner or o
 
 import os
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
+import polars as pl
 from msgspec.structs import replace
 
 from ..bootstrap.encoding import blocks
@@ -26,6 +28,7 @@ from ..learner.policy.reasons import Explainer
 from ..learner.settings import ChoiceSettings, PolicySettings, QuantileSettings
 from ..learner.sources import Sources
 from ..model.arrays import Array, nest, section
+from ..model.data import columns
 from ..model.data.column_change import dropped_and_added, renamed
 from ..model.data.python_values import json_value
 from ..model.data.schema import Rows
@@ -41,8 +44,9 @@ from ..store.requests import new_request
 from ..store.version import Progress, Version
 from .chooser import Chooser
 from .column_request import column_change
+from .dictionaries import MOST_ROWS, DictionaryDecoder, texts_of
 from .learning_session import LearningOptions
-from .predictor import contribution_frame, prediction_frame
+from .predictor import contribution_frame, ids_of, prediction_frame
 from .records.events import EventDecoder
 from .requests import submit
 from .resume import open_session
@@ -52,8 +56,8 @@ if TYPE_CHECKING:
 
 _LEASE_SECONDS = 10.0  # a notebook that dies while it saves keeps a learner out for this long
 _LONGEST_BLOCK_ROWS = 65_536  # that are given to the session at once, which bounds the working memory
-_ROWS_TO_JUDGE_ORDER = 200  # fewer are a moment of a stream rather than a table
 _SECTIONS_FOR_RUN = "awaited", "early", "policy"  # of a version: only `run` uses them, so they are saved unchanged
+UnknownValues = dict[str, list[Any]]  # by the name of a column that the model lacks, its values in some rows
 
 
 class OnlineModel:
@@ -92,6 +96,7 @@ class OnlineModel:
         changes = OnlineSettings.among(self._settings)
         options = LearningOptions(changes=changes, policy=PolicySettings.among(self._settings))
         self._session = open_session(self._store, saved, options)
+        self._dictionaries = DictionaryDecoder(self._session.schema)
         self._rows_taken = 0  # by `learn`
         self._rows_saved = 0
         self._has_unsaved_related = False
@@ -120,21 +125,26 @@ class OnlineModel:
         fresh.add(RelatedTables.parse({"related": related}).related, TableSettings())
         self._has_unsaved_related = True
 
-    def _decoded(self, table: Table, *, labelled: bool) -> Rows:
-        """The table's rows. They are refused if a related table that the model needs for them was never given."""
-        rows = table.rows(self._session.schema, labelled=labelled)
+    def _require_related(self, rows: Rows) -> None:
+        """Refuse rows if a related table that the model needs for them was never given."""
         if self._fresh_rows:
             self._fresh_rows.require_for(rows.times)
-        return rows
 
     def predict(self, rows: Any, *, explain: bool = False) -> Any:
         """Predict without learning. `explain` adds `base` and `contribution_<column>`."""
         session = self._session
-        table = self._table(rows)
-        self._predicted = decoded = self._decoded(table, labelled=False)
+        if few := self._dictionaries.decode(rows, labelled=False):
+            decoded = few.rows
+            ids = few.ids
+        else:
+            table = self._table(rows)
+            decoded = table.rows(session.schema, labelled=False)
+            ids = ids_of(table, session.schema)
+        self._require_related(decoded)
+        self._predicted = decoded
         with one_blas_thread():
             answer = session.answer(session.observe(decoded, Arrival.QUESTION), Arrival.QUESTION)
-            frame = prediction_frame(session.schema, table, answer.predictions, by_level(answer.quantiles))
+            frame = prediction_frame(session.schema, ids, answer.predictions, by_level(answer.quantiles))
             if explain:
                 self._explainer = self._explainer or Explainer(session.schema)
                 amounts = self._explainer.contributions(answer.model, answer.logged, answer.predictions)
@@ -198,30 +208,56 @@ class OnlineModel:
         They are taken one by one, in time order, as in a backtest with `block=1`. Rows that have just been
         through `predict` together are learned as one block instead, as a backtest learns its blocks.
         """
-        session = self._session
-        schema = session.schema
+        schema = self._session.schema
+        if few := self._dictionaries.decode(rows, labelled=True):
+            order = np.zeros(1, int)
+            if len(few.rows) > 1:
+                times = texts_of(few.dictionaries, schema.time or "")
+                order = columns.times(times, "", schema.time_format, {}).argsort(kind="stable")
+            unknown = {key: texts_of(few.dictionaries, key) for key in few.unknown_keys}
+
+            def unknown_values(places: Array) -> UnknownValues:
+                return {key: [texts[place] for place in places] for key, texts in unknown.items()}
+
+            return self._learn(few.rows, few.ids, self._is_block(few.rows), order, unknown_values)
         table = self._table(rows)
         table.require(schema.label)
         if not len(table):
             return self.predict(rows)
-        decoded = self._decoded(table, labelled=True)
-        as_block = len(table) > 1 and self._was_predicted(decoded)
+        decoded = table.rows(schema, labelled=True)
+        as_block = self._is_block(decoded)
         order = self._learning_order(table, as_block)
+        return like(
+            rows, self._learn(decoded, ids_of(table, schema), as_block, order, partial(self._unknown_in, table))
+        )
+
+    def _learn(
+        self,
+        rows: Rows,
+        ids: pl.Series | None,
+        as_block: bool,
+        order: Array,
+        unknown_values: Callable[[Array], UnknownValues],
+    ) -> pl.DataFrame:
+        """Learn decoded rows in this `order`. `unknown_values` gives those of the rows at some places."""
+        session = self._session
+        self._require_related(rows)
         take = session.take_block if as_block else session.take_rows
         self._predicted = None
-        predictions = np.empty((len(table), session.model.task.outputs))
+        predictions = np.empty((len(rows), session.model.task.outputs))
         with one_blas_thread():
-            for span in blocks(len(table), _LONGEST_BLOCK_ROWS):
+            for span in blocks(len(rows), _LONGEST_BLOCK_ROWS):
                 places = order[span]
+                block = rows[places] if len(rows) > 1 else rows
                 sources = Sources(np.full(len(places), -1), self._rows_taken + places)  # in no topic
-                self._note_unknown(table, decoded, places, sources)
-                predictions[places] = take(decoded[places], sources)
-            if len(table) > 1:  # single rows gather into mini-batches
+                self._note_unknown(unknown_values(places[:SAMPLED]), block, sources)
+                predictions[places] = take(block, sources)
+            if len(rows) > 1:  # single rows gather into mini-batches
                 session.flush()
-        self._rows_taken += len(table)
+        self._rows_taken += len(rows)
         decisions = session.collect_decisions()
         quantiles = None if decisions is None else decisions.quantiles[order.argsort()]
-        return like(rows, prediction_frame(schema, table, predictions, by_level(quantiles)))
+        return prediction_frame(session.schema, ids, predictions, by_level(quantiles))
 
     def _learning_order(self, table: Table, as_block: bool) -> Array:
         """The places of the table's rows, in the order in which to learn them: by time, if the model has a time.
@@ -231,7 +267,7 @@ class OnlineModel:
         schema = self._session.schema
         if schema.time in table.frame.columns:
             return np.argsort(table.times(schema.time, schema.time_format), kind="stable")
-        if not schema.time and not as_block and len(table) >= _ROWS_TO_JUDGE_ORDER:
+        if not schema.time and not as_block and len(table) > MOST_ROWS:
             reordering, _ = infer_order(table, schema, len(table), lambda: [table])
             if reordering:
                 return reordering.keys(table).argsort()
@@ -298,20 +334,16 @@ class OnlineModel:
         self._open()
         return self.version
 
-    def _note_unknown(self, table: Table, rows: Rows, places: Array, sources: Sources) -> None:
-        """Let the session sample the table's columns that the model lacks, from the first of the rows at `places`."""
+    def _unknown_in(self, table: Table, places: Array) -> UnknownValues:
         schema = self._session.schema
-        sampled = places[:SAMPLED]
         known = schema.columns.union(*schema.former_names.values())
-        unknown = {
-            column.name: raw_values(column.gather(sampled)) for column in table.frame if column.name not in known
-        }
-        if not unknown:
-            return
-        fields_by_row = {}
-        for row in range(len(sampled)):
-            fields_by_row[row] = {name: values[row] for name, values in unknown.items()}
-        self._session.note_unknown(rows[sampled], sources[: len(sampled)], fields_by_row)
+        return {column.name: raw_values(column.gather(places)) for column in table.frame if column.name not in known}
+
+    def _note_unknown(self, unknown: UnknownValues, rows: Rows, sources: Sources) -> None:
+        """Let the session sample the columns that the model lacks. `unknown` is of the first of `rows`."""
+        if unknown:
+            fields = [dict(zip(unknown, values, strict=True)) for values in zip(*unknown.values(), strict=True)]
+            self._session.note_unknown(rows[: len(fields)], sources[: len(fields)], dict(enumerate(fields)))
 
     def _save_copy(self, store: VersionStore) -> int:
         """Write all that was learned as version 1 of a new model, in an empty `store`. Returns that number."""
@@ -329,9 +361,9 @@ class OnlineModel:
         schema = self._session.schema
         return read_table(as_table(rows), TableSettings(), schema.columns).with_present_names(schema)
 
-    def _was_predicted(self, rows: Rows) -> bool:
-        """Whether `rows` have the same features as those of the latest `predict`."""
-        if self._predicted is None:
+    def _is_block(self, rows: Rows) -> bool:
+        """Whether `rows` are several, and have the same features as those of the latest `predict`."""
+        if len(rows) < 2 or self._predicted is None:
             return False
         fields = [encoder.array for encoder in encoders_of(self._session.schema)]
         return all(

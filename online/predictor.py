@@ -33,6 +33,7 @@ from ..model.given import Given
 from ..model.model import Model
 from ..store.directory import VersionStore
 from ..store.models import model_of
+from .dictionaries import DictionaryDecoder
 from .session import Session
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Predictor:
         self._operators = restore_operators(model.schema, saved.arrays)
         self._unknown = UnknownKeys(model.schema.columns)
         self._session = Session(model, self.version, self._operators)
+        self._dictionaries = DictionaryDecoder(model.schema)
         self._quantile_session: Session | None = None  # for the levels that were last asked for
 
     def predict(
@@ -71,6 +73,10 @@ class Predictor:
         `quantiles`, such as `[0.1, 0.9]`, adds the columns `quantile_0.1` and `quantile_0.9` to a regression's.
         `related` has fresh rows of the related tables by name, as `{"clicks": frame}`. They count for this call only.
         """
+        has_no_options = not (quantiles or related or settings or self._session.related)
+        if has_no_options and type(table) is list and (few := self._dictionaries.decode(table, labelled=False)):
+            self._unknown.note(sorted(few.unknown_keys))
+            return self._predict_rows(self._session, few.rows, few.ids, explain, None)
         tables = RelatedTables.parse({"related": related or {}})
         given = Given(settings | ({"related": related} if related else {}))
         given.refuse(["memory_rows"], "is for `deepgbm predict`, as this holds the whole table; leave it out")
@@ -106,11 +112,15 @@ class Predictor:
             known = schema.columns.union(*schema.former_names.values())
             self._unknown.note([name for name in table.frame.columns if name not in known])
         table = table.with_present_names(schema)  # the id may be derived
-        rows = table.rows(schema, labelled=False)
+        return self._predict_rows(session, table.rows(schema, labelled=False), ids_of(table, schema), explain, fresh)
+
+    def _predict_rows(
+        self, session: Session, rows: Rows, ids: pl.Series | None, explain: bool, fresh: "FreshRows | None"
+    ) -> pl.DataFrame:
         if fresh:
             fresh.require_for(rows.times)
         rows = session.observe(rows, Arrival.QUESTION)
-        return self._frame(session, table, self._figures(session, rows, explain), explain)
+        return self._frame(session, ids, self._figures(session, rows, explain), explain)
 
     def _figure_count(self, session: Session, explain: bool) -> int:
         """How many figures each row has."""
@@ -129,13 +139,13 @@ class Predictor:
             figures.append(self._explainer.contributions(session.model, rows, predictions))
         return np.column_stack(figures)
 
-    def _frame(self, session: Session, table: Table, figures: Array, explain: bool) -> pl.DataFrame:
-        """The frame of results for `table`, with a named column for each of its rows' `figures`."""
+    def _frame(self, session: Session, ids: pl.Series | None, figures: Array, explain: bool) -> pl.DataFrame:
+        """The frame of results for rows with these `ids`, with a named column for each of their `figures`."""
         model = session.model
         levels = _levels_of(session)
         outputs = model.task.outputs
         predictions, quantiles, contributions = np.hsplit(figures, [outputs, outputs + len(levels)])
-        frame = prediction_frame(model.schema, table, predictions, dict(zip(levels, quantiles.T, strict=True)))
+        frame = prediction_frame(model.schema, ids, predictions, dict(zip(levels, quantiles.T, strict=True)))
         if not explain:
             return frame
         return frame.hstack(contribution_frame(self._explainer, model, contributions, predictions))
@@ -220,7 +230,7 @@ def _predict_in_time_order(
             figures[piece.places] = predictor._figures(session, rows, explain)
         for piece in reader.pieces():
             table = piece.with_all_of(survey.sample)
-            yield predictor._frame(session, table, np.asarray(figures[piece.places]), explain)
+            yield predictor._frame(session, ids_of(table, session.schema), np.asarray(figures[piece.places]), explain)
 
 
 def contribution_frame(explainer: Explainer, model: Model, contributions: Array, predictions: Array) -> pl.DataFrame:
@@ -232,13 +242,17 @@ def contribution_frame(explainer: Explainer, model: Model, contributions: Array,
     return pl.DataFrame(columns)
 
 
+def ids_of(table: Table, schema: Schema) -> pl.Series | None:
+    return table.frame.get_column(schema.id) if schema.id in table.frame.columns else None
+
+
 def prediction_frame(
-    schema: Schema, table: Table, predictions: Array, quantiles: Mapping[Any, Array] | None = None
+    schema: Schema, ids: pl.Series | None, predictions: Array, quantiles: Mapping[Any, Array] | None = None
 ) -> pl.DataFrame:
-    """The frame that a user gets for `predictions` [n, outputs], after the table's ids. `quantiles` are by level."""
+    """The frame that a user gets for `predictions` [n, outputs], after their `ids`. `quantiles` are by level."""
     columns: dict[str, Any] = {}
-    if schema.id in table.frame.columns:
-        columns[schema.id] = table.frame.get_column(schema.id)
+    if ids is not None:
+        columns[ids.name] = ids
     if schema.task == "multiclass":
         columns["prediction"] = np.array(schema.classes)[predictions.argmax(axis=1)]
         for name, probabilities in zip(schema.classes, predictions.T, strict=True):

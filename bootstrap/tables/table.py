@@ -212,12 +212,8 @@ class Table:
 
     def _decoded(self, decoder: RowDecoder, schema: Schema, labelled: bool) -> Rows:
         """All these rows at once. Unless `labelled`, the label, the weight and the baseline are not read."""
-        numeric = {*schema.numeric, schema.weight, schema.baseline, schema.exposure}
-        if not schema.classes:
-            numeric.add(schema.label)
-        numeric -= {*schema.reading.amounts, *schema.reading.days}  # the model knows how those are written
-        unread = set() if labelled else {schema.label, schema.weight, schema.baseline}
-        unread -= set(schema.numeric)  # the baseline may be the init score too
+        numeric = number_columns(schema)
+        unread = unread_columns(schema, labelled)
 
         def cells(name: str) -> Column:
             if name not in self.frame.columns or name in unread:
@@ -271,6 +267,20 @@ class Table:
         else:
             hint = ". Check --amounts and --missing"
         return DeepGBMError(f"row {self.places[position] + 1:,} of the table: {reason}{hint}")
+
+
+def number_columns(schema: Schema) -> frozenset[str]:
+    """The columns whose cells a table reads as numbers. The model itself knows how amounts and days are written."""
+    names = {*schema.numeric, schema.weight, schema.baseline, schema.exposure}
+    if not schema.classes:
+        names.add(schema.label)
+    return frozenset(filter(None, names)).difference(schema.reading.amounts, schema.reading.days)
+
+
+def unread_columns(schema: Schema, labelled: bool) -> frozenset[str]:
+    """The columns that are not read for rows which are only to be predicted. The baseline may be the init score too."""
+    names = () if labelled else (schema.label, schema.weight, schema.baseline)
+    return frozenset(filter(None, names)).difference(schema.numeric)
 
 
 def _null_where_among(text: pl.Series, words: Collection[str]) -> pl.Series:

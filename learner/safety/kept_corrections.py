@@ -29,9 +29,8 @@ class KeptCorrections(Stage):
         self._lowest: dict[int, int] = dict(state["lowest"].tolist()) if "lowest" in state else {}
         self._lost: LoggedPredictions | None = None  # from a rollback until the review that follows it
 
-        # A mini-batch's sources. They count only from its review, which comes after the guard's `keep`.
-        self._event_sources = _NO_SOURCES
-        self._corrected_sources = _NO_SOURCES
+        # A mini-batch's. They count only from its review, which comes after the guard's `keep`.
+        self._sources = _NO_SOURCES
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
@@ -42,23 +41,20 @@ class KeptCorrections(Stage):
         lowest = np.array(sorted(self._lowest.items()), np.int64).reshape(-1, 2)
         return nest(rows=self._kept.state() if self._kept else {}) | {"lowest": lowest}
 
-    def note_batch(self, batch: LoggedPredictions, sources: Sources) -> None:
-        self._event_sources = sources
-
-    def note_corrections(self, events: LoggedPredictions, earlier: Array, sources: Sources) -> None:
-        self._corrected_sources = sources.corrections()
+    def note_sources(self, sources: Sources) -> None:
+        self._sources = sources
 
     def review(self, batch: LoggedPredictions) -> Review:
         """Keep the batch's corrections of older events. After a rollback, ask for the lost ones to be learned again."""
-        self._note_learned(self._event_sources)
+        sources = self._sources
+        self._sources = _NO_SOURCES
+        self._note_learned(sources[~sources.corrects])
         places = label_changes(batch).places
-        if len(places) and len(self._corrected_sources):  # those that are learned again have no sources, and all stay
-            places = places[self._are_older(self._corrected_sources)]
+        if len(places) and len(sources):  # those that are learned again have no sources, and all stay
+            places = places[self._are_older(sources[places].corrections())]
         if len(places):
             pieces = [self._kept, batch[places]] if self._kept else [batch[places]]
             self._kept = LoggedPredictions.join(pieces)[-_MOST_KEPT:].replace()
-        self._event_sources = _NO_SOURCES
-        self._corrected_sources = _NO_SOURCES
         lost = self._lost
         self._lost = None
         return Review(batch, learn_again=lost)

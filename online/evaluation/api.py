@@ -19,7 +19,7 @@ from ...learner.settings import JoinSettings
 from ...model.given import Given
 from ...model.scores import quantile_scores
 from ...model.settings import ModelSettings, Settings
-from ..predictor import prediction_frame
+from ..predictor import ids_of, prediction_frame
 from . import run
 from .replay import Replay
 from .retrained import best_lightgbm
@@ -45,7 +45,9 @@ class BacktestResult:
         self.scores = {name: replay.score(predicted) for name, predicted in result.predictions.items()}
         self.scores[run.LEARNER] |= quantile_scores(result.quantiles, replay.stream.labels, replay.stream.weights)
         streamed = replay.table.take(slice(replay.warmup, None))
-        frame = prediction_frame(replay.schema, streamed, result.predictions[run.LEARNER], result.quantiles)
+        frame = prediction_frame(
+            replay.schema, ids_of(streamed, replay.schema), result.predictions[run.LEARNER], result.quantiles
+        )
         self.predictions = like(table, frame, streamed.places)
 
     def html(self) -> str:

@@ -32,7 +32,7 @@ from deepgbm.online.records.router import InputSettings
 from deepgbm.store.models import model_of
 from deepgbm.store.requests import new_request
 from deepgbm.store.version import Sharing
-from support import Record, counts, rows_of, stored, table, trained
+from support import Record, checksum, counts, rows_of, stored, table, trained
 
 JOINS = 3
 EPOCH = 7
@@ -170,6 +170,18 @@ def test_recurring_ids_on_any_partition_get_a_single_learners_pairs_through_rest
     assert summary(progress) == summary(alone(snapshot, records, group.options))
     assert progress.label_outcomes["joined"] == 1285 and not progress.waiting
     assert progress.unsampled == pytest.approx((1 - share) * progress.outcomes["learned"], abs=30)
+
+
+def test_every_correction_counts_once_though_the_events_are_sampled(snapshot):
+    records = stream_of(table(900, seed=1), 0.5)
+    group = Group(snapshot, 0.3, label_wait=5000)
+    group.take(records, 2000)
+    group.exchange()
+    flipped = stream_of(table(900, seed=1).with_columns(label=1 - pl.col("label")), 2000.5)
+    group.take([record for record in flipped if record.topic == "labels"][:200], 5000)
+    events = [(record.partition, record.offset) for record in records if record.topic == "events"]
+    progress = group.exchange()
+    assert (progress.learned_checksum, progress.corrected_checksum) == (checksum(events), checksum(events[:200]))
 
 
 def test_waiting_events_go_from_one_learner_to_several_and_back(snapshot):

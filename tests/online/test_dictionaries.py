@@ -1,0 +1,69 @@
+"""A few dictionaries are decoded without a data frame, and must give what a table of them gives."""
+
+import functools
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
+
+from deepgbm.model.errors import DeepGBMError
+from deepgbm.online import OnlineModel, Predictor
+from deepgbm.online.dictionaries import DictionaryDecoder
+from deepgbm.store.directory import VersionStore
+from support import assert_same_arrays, posts, rows_of, table, trained
+
+NUMBERS = st.none() | st.floats() | st.integers(-(10**20), 10**20)
+ODD = st.sampled_from([True, "7.0", " c1 ", "null", "", "1,5", "\ud83d", 7, 7.0, 1.5, float("nan"), 10**400, None])
+
+
+@functools.cache
+def first_version():
+    frame = posts(1500).with_columns(table(1500).select("x", "city"), at=1.7e9 + 60 * pl.int_range(1500))
+    return trained(frame.drop("tags"), time="at", entity=["city"], text=["title"]).first_version()
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {
+                "x": NUMBERS | ODD,
+                "city": st.just("c1") | ODD,
+                "title": st.just("old1 old2") | ODD,
+                "at": st.sampled_from([1.7e9, 1_700_000_000, "2023-11-15T10:00:00Z", None, "soon"]),
+                "label": st.sampled_from([0, 1, 1.0, True, "1", None, "maybe"]),
+            },
+            optional={"id": ODD, "stranger": ODD},
+        ),
+        min_size=1,
+        max_size=2,
+    )
+)
+def test_what_is_decoded_is_what_a_table_gives(dictionaries):
+    schema = first_version().header.origin.schema
+    if decoded := DictionaryDecoder(schema).decode(dictionaries, labelled=True):
+        assert_same_arrays(decoded.rows.state(), rows_of(dictionaries, schema).state())
+
+
+def test_usual_rows_need_no_table_and_get_its_answers(tmp_path, monkeypatch):
+    VersionStore(tmp_path).write(first_version())
+    frame = posts(300, seed=1).with_columns(table(300, seed=1).select("x", "city"), at=1.8e9 - pl.int_range(300))
+    rows = frame.drop("tags").with_columns(stranger=1).to_dicts()
+    assert DictionaryDecoder(first_version().header.origin.schema).decode(rows[:5], labelled=True)
+
+    def answers():
+        model = OnlineModel(tmp_path)
+        frames = [model.predict(rows[0]), model.learn(rows[0]), model.learn(rows[1:150]), model.predict(rows[150:])]
+        return pl.concat([*frames, model.learn(rows[150:]), Predictor(tmp_path).predict(rows[:9])])
+
+    quick = answers()
+    monkeypatch.setattr(DictionaryDecoder, "decode", lambda *_, **__: None)
+    assert_frame_equal(quick, answers())
+    assert np.std(quick["prediction"].to_numpy()) > 0.1
+
+
+def test_a_bad_value_gets_the_tables_error(model):
+    with pytest.raises(DeepGBMError, match="row 2 of the table: field 'x' is not a number"):
+        OnlineModel(model).predict([{"x": 1, "y": 1, "city": "c1"}, {"x": "much", "y": 1, "city": "c1"}])
