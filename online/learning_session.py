@@ -144,12 +144,16 @@ class LearningSession(Session):
 
     def join_of(self, logs: Logs, counts: JoinCounts) -> LabelJoin:
         """A join with this session's settings, which goes on from these `logs` and `counts`."""
-        options = self._options
-        join = LabelJoin(self._join_settings, self.origin, logs, options.free_bytes, options.final_labels)
+        settings, free_bytes = self._room_to_wait()
+        join = LabelJoin(settings, self.origin, logs, free_bytes, self._options.final_labels)
         join.counts = counts
         join.guarded = self.model.settings.guard
         join.gives_expired = self.quantiles is not None
         return join
+
+    def _room_to_wait(self) -> tuple[JoinSettings, Callable[[], int] | None]:
+        """A join's settings, and what tells it the room on the disk that has its events."""
+        return self._join_settings, self._options.free_bytes
 
     def _open_join(self, version: Version) -> None:
         """Start the join from the version's waiting events and labels, and count those that damage has lost."""

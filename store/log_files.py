@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from ..model.arrays import Array
+from ..model.errors import DeepGBMError
 from .chunks import Chunk, FileChunk, Form, MemoryChunk, checks, serials_of
 from .contents import LogContents, LogSegment
 from .folders import Folder
@@ -75,9 +76,8 @@ def spilled(logs: Logs, spared: Collection[Chunk]) -> list[tuple[MemoryChunk, Ar
             if not isinstance(chunk, MemoryChunk) or chunk in spared or not len(chunk.serials):
                 continue
             serials = saved.alive.within(chunk.first, chunk.last)
-            in_memory = not isinstance(chunk.words, np.memmap)
             mostly_dropped = 2 * len(serials) < len(chunk.serials)
-            if in_memory or mostly_dropped:
+            if _is_in_memory(chunk) or mostly_dropped:
                 words = chunk.words[chunk.serials.searchsorted(serials)]
                 moves.append((chunk, on_disk(words), serials))
     return moves
@@ -90,7 +90,8 @@ def tidied(saved: SavedLog) -> SavedLog:
         row = list(neighbours)
         for run in _runs(row) if is_small else ([chunk] for chunk in row):
             alive_count = len(saved.alive.within(run[0].first, run[-1].last))
-            if is_small or 0 < alive_count * _SPARSE < run[0].count:
+            is_sparse = 0 < alive_count * _SPARSE < run[0].count
+            if is_small or is_sparse or _is_in_memory(run[0]):
                 words = live_words(run, form, saved.alive)
                 if len(words):
                     chunks.append(chunk_of(form, words))
@@ -133,9 +134,12 @@ def on_disk(words: Array) -> Array:
     """A read-only copy of `words` that is mapped from a temporary file."""
     if not len(words):
         return np.zeros(words.shape, words.dtype)
-    with tempfile.TemporaryFile() as file:
-        words.tofile(file)
-        return np.memmap(file, words.dtype, "r", shape=words.shape)
+    try:
+        with tempfile.TemporaryFile() as file:
+            words.tofile(file)
+            return np.memmap(file, words.dtype, "r", shape=words.shape)
+    except OSError as error:
+        raise DeepGBMError(f"TMPDIR does not take the waiting events: {error}") from None
 
 
 def _to_tidy(files: list[tuple[Chunk, int]]) -> list[Chunk]:
@@ -156,6 +160,10 @@ def _to_tidy(files: list[tuple[Chunk, int]]) -> list[Chunk]:
         if alive_count * _SPARSE < chunk.count and not _is_small(chunk):
             return [chunk]
     return []
+
+
+def _is_in_memory(chunk: Chunk) -> bool:
+    return isinstance(chunk, MemoryChunk) and not isinstance(chunk.words, np.memmap)
 
 
 def _is_small(chunk: Chunk) -> bool:

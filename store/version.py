@@ -92,7 +92,7 @@ class Sharing(msgspec.Struct, kw_only=True):
     examples_offset: int
     repartition_offsets: list[int]  # for each of the joins, of which a partition of the events has one
     waiting: list[int]  # likewise, how many events
-    learned_ahead: dict[str, int] = {}  # by a trainer's name, its last round that it has learned before reading it
+    learned_ahead: dict[str, int] = {}  # by a session's name, its last round that it has learned before reading it
     sample_share: float = 1.0  # of the ordinary labelled events, that the trainer gets
     requests: int = 0  # how many of an operator's have been carried out in this time of sharing
     erasures: dict[int, Erasure] = {}  # by their numbers, until every learner has carried them out

@@ -21,7 +21,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..model.changes import Coarse
-from ..model.errors import DiskFullError, StorageError
+from ..model.errors import DeepGBMError, DiskFullError, StorageError
 from ..online.learning_session import LearningSession
 from ..store.log_files import spilled
 from ..store.version import Header, IncrementalVersion, Logs
@@ -254,8 +254,8 @@ class Checkpointer:
             for chunk, words, serials in await asyncio.to_thread(spilled, logs, spared):
                 chunk.words = words
                 chunk.serials = serials
-        except OSError as error:
-            log.warning("waiting events stay in memory, as TMPDIR does not take them: %s", error)
+        except DeepGBMError as error:
+            log.warning("%s; they stay in memory", error)
 
     def _beside(self, work: Awaitable[None]) -> asyncio.Task[None]:
         """Run `work` beside the agent. If it fails, no later step of any kind may go on."""

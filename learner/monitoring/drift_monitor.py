@@ -118,17 +118,11 @@ class DriftMonitor(Stage):
         self._begin_changes(self._key_changes())
 
     def note_dead_letters(self, reasons: Iterable[str]) -> None:
-        """Count the refused records by their reason, and log each reason once. Too many reasons count as "other"."""
+        """Count the refused records by their reason, and log each reason once."""
         counts = self._progress.dead_letters
         for message in reasons:
-            without_value = message.partition(": ")[0]
-            reason = _storable(without_value[:_LONGEST_REASON])
-            if reason not in counts:
-                if len(counts) < _MOST_REASONS:
-                    log.warning("a new reason for dead letters: %s", _storable(message))
-                else:
-                    reason = "other"
-            counts[reason] = counts.get(reason, 0) + 1
+            if count_reason(counts, message):
+                log.warning("a new reason for dead letters: %s", _storable(message))
 
     def _close_window(self) -> None:
         """Find the changes that stand at the end of a full window, update the list, and open the next window."""
@@ -209,6 +203,18 @@ class DriftMonitor(Stage):
         while len(changes) > _KEPT_CHANGES:
             oldest_ended = next(change for change in changes if not change.ongoing)
             changes.remove(oldest_ended)
+
+
+def count_reason(counts: dict[str, int], message: str) -> bool:
+    """Count a dead letter's reason, and say whether it is new. Too many reasons count as "other"."""
+    without_value = message.partition(": ")[0]
+    reason = _storable(without_value[:_LONGEST_REASON])
+    is_new = reason not in counts
+    if is_new and len(counts) >= _MOST_REASONS:
+        reason = "other"
+        is_new = False
+    counts[reason] = counts.get(reason, 0) + 1
+    return is_new
 
 
 def _storable(text: str) -> str:

@@ -45,7 +45,7 @@ class LearnerNote(msgspec.Struct, kw_only=True):
     name: str
     partitions: dict[str, list[int]]
     lag: dict[str, int]
-    staleness: float  # seconds since it last heard from the reducer
+    staleness: float  # seconds since it last heard from the trainer
 
 
 class RelatedNote(msgspec.Struct, kw_only=True):

@@ -6,7 +6,7 @@ To use them sooner would leak them into the predictions of earlier events.
 from collections.abc import Iterator
 
 from ...model.arrays import State
-from .messages import Kind, joined
+from .messages import Kind, concatenated
 from .tables import length, rows_of
 
 KINDS = Kind.ENTITY_EVENTS, Kind.EXAMPLES, Kind.CORRECTIONS, Kind.ENTITY_LABELS  # in the order in which they are taken
@@ -43,6 +43,6 @@ class DueRows:
                     later.append(rows_of(table, slice(count, None)) if count else table)
                 self._rows -= count
             tables[:] = later
-            for table in joined(due):
+            for table in concatenated(due):
                 order = table["due"].argsort(kind="stable") if len(due) > 1 else slice(None)
                 yield kind, rows_of(table, order)

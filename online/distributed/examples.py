@@ -72,6 +72,9 @@ class ExamplesSession(LearningSession):
     def take_message(self, message: Message) -> None:
         """Take in the next message of the topic of examples, unless it has learned that before it was sent."""
         began = time.thread_time()
+        if message.report:  # only in the topic's order, as earlier messages may still need an erasure
+            for partition, _ in message.report.offsets:
+                self._erased_through[partition] = message.report.erased_through
         learned_ahead = self.sharing.learned_ahead
         if message.round <= learned_ahead.get(message.sender, 0):
             if message.report and message.round == learned_ahead[message.sender]:
@@ -183,7 +186,7 @@ class ExamplesSession(LearningSession):
         if self.trains:
             by_key = {column.key: column for column in (*progress.unknown_columns, *report.unknown_columns)}
             progress.unknown_columns = list(by_key.values())[-MOST_KEYS:]
-            self.note_others(map(bytes.decode, report.dead_letters), [key.decode() for key in report.named_keys])
+            self.note_others(Counter(report.dead_letters).elements(), [key.decode() for key in report.named_keys])
 
     def _note_report(self, report: Report) -> None:
         """Note how far a learner has got, and how its joins stand.
@@ -194,7 +197,6 @@ class ExamplesSession(LearningSession):
         for (topic, index), offset in report.offsets:
             offsets = self.progress.offsets.setdefault(topic, {})
             offsets[index] = max(offsets.get(index, 0), offset)
-            self._erased_through[topic, index] = report.erased_through
         for number, note in report.joins.items():
             if note.repartition_offset >= sharing.repartition_offsets[number]:
                 sharing.repartition_offsets[number] = note.repartition_offset

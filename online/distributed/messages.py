@@ -84,7 +84,7 @@ class Report(msgspec.Struct, kw_only=True):
     label_outcomes: dict[str, int] = {}
     unsampled: int = 0  # labelled events that the examples stand for
     unsampled_checksum: int = 0
-    dead_letters: list[bytes] = []  # their reasons, which need not be valid UTF-8
+    dead_letters: dict[str, int] = {}  # by their reason
     unknown_keys: int = 0
     named_keys: list[bytes] = []
     unknown_columns: list[UnknownKey] = []
@@ -120,7 +120,7 @@ class Message(msgspec.Struct, kw_only=True):
 
     def with_tables(self, tables: list[State], most_bytes: int) -> Iterator["Message"]:
         """Copies of this message that together hold the rows of `tables`, in order, at most `most_bytes` in each."""
-        for table in joined(tables):
+        for table in concatenated(tables):
             rows = len(next(iter(table.values())))
             row_bytes = sum(array.nbytes for array in table.values()) // rows
             step = max(most_bytes // row_bytes, 1)
@@ -133,7 +133,7 @@ class Message(msgspec.Struct, kw_only=True):
                 yield msgspec.structs.replace(self, arrays=packed)
 
 
-def joined(tables: list[State]) -> Iterator[State]:
+def concatenated(tables: list[State]) -> Iterator[State]:
     """The same rows, with neighbouring tables as one where they have the same columns."""
     for _, alike in itertools.groupby(tables, _columns_of):
         first, *others = alike

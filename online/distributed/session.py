@@ -6,11 +6,13 @@ therefore makes the session void, and a version is written only after the rounds
 """
 
 import math
+import shutil
 import sys
+import tempfile
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,8 +22,10 @@ from ...learner.joiner import Joiner
 from ...learner.labels.join import Joined, Labelled
 from ...learner.labels.slow_outcomes import SlowOutcomes
 from ...learner.labels.stamps import Stamps
+from ...learner.monitoring.drift_monitor import count_reason
 from ...learner.monitoring.status import LearnerNote
 from ...learner.safety.guard import Guard
+from ...learner.settings import JoinSettings
 from ...learner.sources import Sources
 from ...learner.stage import JoinNews, Role
 from ...model.arrays import Array, State
@@ -37,12 +41,11 @@ from ..records.record import Record
 from . import tables
 from .assignment import TO_ALL, Assignment, Outgoing, Round
 from .examples import ExamplesSession
-from .messages import Kind, Message, Report, TrainerNote, joined
+from .messages import Kind, Message, Report, TrainerNote, concatenated
 from .partition_join import PartitionJoin, join_numbers, join_numbers_of_events
 from .sampling import event_draws, sampled
 
 _SLICE_RECORDS = 1024  # among several learners. Fewer have their entities' labels sooner, for more CPU
-_LONGEST_REASON = 300  # characters of a dead letter's reason that a report has
 _OF_THE_TRAINER = "learned", "sampled_out", "paused"  # outcomes that are counted where the examples are learned
 NewEvents = tuple[LoggedPredictions, Sources, Stamps]
 
@@ -78,6 +81,16 @@ class SharedSession(ExamplesSession):
             if join.join.origin != self.origin or join.erasures < max(erasures, default=0):
                 self.outcomes["forgotten"] += join.renew(self.join_of, erasures)
 
+    def _room_to_wait(self) -> tuple[JoinSettings, Callable[[], int] | None]:
+        """Each of the joins has its part of --max-waiting, and keeps its events in TMPDIR."""
+        settings, free_bytes = super()._room_to_wait()
+        if not self.progress.sharing:
+            return settings, free_bytes
+        if settings.max_waiting:
+            part = math.ceil(settings.max_waiting / len(self.sharing.waiting))
+            settings = settings.model_copy(update={"max_waiting": part})
+        return settings, lambda: shutil.disk_usage(tempfile.gettempdir()).free
+
     def begin_sharing(self, sharing: Sharing) -> None:
         """Let go of the waiting events, which the joins' changelogs now hold."""
         self.progress.sharing = sharing
@@ -105,8 +118,8 @@ class SharedSession(ExamplesSession):
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         answers = super().take(records, clock)
         self.round.records += len(records)
-        reasons = [reason[:_LONGEST_REASON] for _, reason in answers.rejected]
-        self.round.report.dead_letters += [reason.encode(errors="backslashreplace") for reason in reasons]
+        for _, reason in answers.rejected:
+            count_reason(self.round.report.dead_letters, reason)
         return answers
 
     @property
@@ -237,7 +250,7 @@ class SharedSession(ExamplesSession):
                 join.keep_labels(table)
             elif tables.length(table):
                 new_events.append(table)
-        for table in joined(new_events):
+        for table in concatenated(new_events):
             order = table["time"].argsort(kind="stable")
             table = tables.rows_of(table, order) if len(new_events) > 1 else table
             events = tables.logged_in(table), tables.sources_in(table), Stamps(table["id"], table["time"])

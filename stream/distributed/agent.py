@@ -4,6 +4,7 @@
 change of state: new partitions, a new session, and becoming the trainer. Each holds the agent's lock while it works.
 """
 
+import asyncio
 import logging
 import math
 import time
@@ -53,6 +54,7 @@ class DistributedAgent(OwningAgent):
         self._peers = Peers()
         self._live = LiveModel(self._store)
         self._lag = {}
+        self._has_left: asyncio.Future[None] = self._loop.create_future()
         await self._ask_cluster(self._prepare_inner_topics)
         await self._warm_up()
         self._publisher = Publisher(self.kafka, self.rules, self.health)
@@ -206,9 +208,12 @@ class DistributedAgent(OwningAgent):
             self._start_reading()
 
     async def _before_rebalance(self) -> None:
-        if self._sender:
+        async def let_go() -> None:
             async with self._handling:
-                await self._guarded(self._let_go())
+                await self._let_go()
+
+        if self._sender:  # `finish` holds the lock while it stops the consumer, which waits for this
+            await asyncio.wait([self.spawn(let_go()), self._has_left], return_when=asyncio.FIRST_COMPLETED)
 
     async def _begin_assignment(self, assigned: list[Partition]) -> None:
         """Read all that the partitions' earlier owners have sent, and take them over."""
@@ -277,6 +282,7 @@ class DistributedAgent(OwningAgent):
         """Commit the last round and leave the group. The trainer then learns what has come, and writes a version."""
         self._exchanging.cancel()
         await self._let_go()
+        self._has_left.set_result(None)
         await self.app.with_consumer(AIOKafkaConsumer.stop)  # leaving the group spares the others its timeout
         if not self._has_claimed:
             self._claiming.cancel()

@@ -26,6 +26,7 @@ from ..delivery import Delivery, Offsets
 from ..kafka import positions
 from ..kafka.cluster import Cluster, Partition
 from ..kafka.publisher import Publisher
+from ..kafka.reader import GapError
 from .fencing import fence_off, owners_of
 from .following import FollowingAgent
 from .handover import restore_joins
@@ -34,6 +35,7 @@ from .paced_reader import PacedReader
 from .sender import FENCED, RoundSender
 
 log = logging.getLogger(__name__)
+_STORE_SECONDS = 2.0  # for which new partitions wait for a look at the store
 _ORIGIN_ROOM = 0.25  # of a message, which its table leaves for the model's schema
 
 
@@ -46,6 +48,7 @@ class OwningAgent(FollowingAgent):
     _sender: RoundSender | None = None
     _last_joins: tuple[str | None, dict[int, PartitionJoin]] = None, {}  # with the transactional id that had them
     _lag: dict[str, int]
+    _last_gap = ""  # records that were gone: they are lost if the latest version needs them too
     _round_began = -math.inf
     _reported_until = -math.inf  # the `joined_until` of its last report
 
@@ -55,10 +58,25 @@ class OwningAgent(FollowingAgent):
 
     async def _receive(self) -> None:
         """Fetch the others' messages, and hear their reports at once."""
-        for message in await self._messages.receive():
+        try:
+            messages = await self._messages.receive()
+        except GapError as gap:
+            if self._active.trains or str(gap) == self._last_gap:
+                raise
+            self._last_gap = str(gap)
+            return await self._start_again()
+        for message in messages:
             self._requests_heard = max(self._requests_heard, message.requests)
             if message.report:
                 self._peers.hear(message.report)
+
+    async def _start_again(self) -> None:
+        """Go on from the latest version. After a long freeze, the others have learned and deleted what was to read."""
+        log.warning("this learner has fallen behind the topics between the learners; joining the group again")
+        async with self._handling:
+            await self._let_go()
+            self._is_void = True
+            await self.app.with_consumer(self._reader.join_again)
 
     def _take_messages(self) -> None:
         """Take in the messages to all, but for those of a later model."""
@@ -81,8 +99,8 @@ class OwningAgent(FollowingAgent):
 
     async def _fence_earlier_owners(self, assigned: list[Partition]) -> dict[Partition, str]:
         """Returns their transactional ids. All that they have committed is in the topics by then."""
-        with suppress(StorageError):  # it goes on predicting without the store
-            sharing = await asyncio.to_thread(self._latest_sharing)
+        with suppress(StorageError, TimeoutError):  # it goes on predicting without the store
+            sharing = await asyncio.wait_for(asyncio.to_thread(self._latest_sharing), _STORE_SECONDS)
             self._is_void |= not sharing or sharing.epoch != self._active.sharing.epoch
         owners = await self._ask_cluster(lambda cluster: owners_of(cluster, self.group, assigned))
         await fence_off(self.kafka, self.health, owners.values())
@@ -189,11 +207,11 @@ class OwningAgent(FollowingAgent):
 
         async def committed() -> None:
             await finished
-            self._check(sender)
+            self._raise_or_void(sender)
 
         return committed()
 
-    def _check(self, sender: RoundSender) -> None:
+    def _raise_or_void(self, sender: RoundSender) -> None:
         """Raise if a round has failed, unless a joiner was only fenced off: its session is then void."""
         if not sender.error:
             return
@@ -211,7 +229,7 @@ class OwningAgent(FollowingAgent):
         self._reader.wanted = None
         self._end_round()
         await sender.close()
-        self._check(sender)
+        self._raise_or_void(sender)
         if not sender.error:
             self._last_joins = sender.transactional_id, self._assignment.joins
         self._sender = self._assignment = self._assigned = None

@@ -91,7 +91,7 @@ class TrainingAgent(WritingAgent):
         session.drop_finished_erasures(session.assignment.inputs)
         examples = session.examples_taken
         session.examples_taken = 0
-        if self._subject:  # a request may be carried out now, and its session begins with a new round
+        if self._subject and self._fence.request:  # it may be carried out now, and its session begins a new round
             await self._settle()
         await self._after_records(examples, now)
         if self._session is not session:

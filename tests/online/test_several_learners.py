@@ -237,6 +237,33 @@ def test_an_erasure_and_new_columns_reach_the_events_that_wait_and_those_on_thei
     assert not progress.sharing.erasures
 
 
+def test_an_erasure_is_kept_until_the_trainer_has_read_the_earlier_messages(snapshot):
+    group = Group(snapshot)
+    group.ask("forget", erasure_of({"city": ["c7"]}, [snapshot.header.origin.schema]))
+    group.exchange()
+    trainer = SharedSession(group.version, group.options)
+    trainer.work_on(Assignment(dict.fromkeys(INPUTS, 0), {}, INPUTS))
+    group.end_round(trainer)
+    trainer.drop_finished_erasures(INPUTS)
+    assert trainer.sharing.erasures
+    group.read_examples(trainer)
+    trainer.drop_finished_erasures(INPUTS)
+    assert not trainer.sharing.erasures
+
+
+def test_a_burst_of_bad_records_is_counted_in_a_small_report(snapshot):
+    group = Group(snapshot)
+    group.take([Record(b"not JSON", offset, "events", 1000, 1) for offset in range(5000)], 1000)
+    assert max(map(len, group.examples)) < 2000
+    assert list(group.exchange().dead_letters.values()) == [5000]
+
+
+def test_the_joins_share_the_limit_on_waiting_events(snapshot):
+    group = Group(snapshot, max_waiting=90, label_wait=5000)
+    group.take(stream_of(table(600, seed=1), math.nan), 1600)
+    assert group.exchange().waiting == 90
+
+
 @pytest.mark.parametrize("share", [1.0, 0.2])
 def test_every_learner_has_the_entities_of_all_events_and_labels(share):
     frame = table(2400).with_columns(at=1.7e9 + 60 * pl.int_range(2400))
