@@ -11,6 +11,7 @@ from msgspec import structs
 
 from deepgbm.bootstrap.report import Observer
 from deepgbm.model.arrays import Array
+from deepgbm.model.data.schema import Schema
 from deepgbm.model.losses import loss_of
 from deepgbm.online.evaluation.replay import Replay
 from deepgbm.online.evaluation.retrained import best_lightgbm, retrained_lightgbm
@@ -97,17 +98,21 @@ def vowpal_wabbit(replay: Replay) -> float:
     return min(map(attempt, vowpal.SETTINGS))
 
 
+def river_events(frame: pl.DataFrame, schema: Schema) -> tuple[list[dict[str, Any]], list[str]]:
+    """The rows as River takes them, and the names of their categories."""
+    named = [name for name in schema.categorical if frame[name].n_unique() <= _MOST_RIVER_CATEGORIES]
+    codes = [frame[name].cast(pl.Categorical).to_physical() for name in named]  # its linear leaves need numbers
+    rows = frame.select(*schema.numeric, *codes).to_dicts()
+    return [{name: value for name, value in row.items() if value is not None} for row in rows], named
+
+
 def river_forest(replay: Replay) -> float:
     """An adaptive random forest of 10 trees."""
     from river import forest
 
     schema = replay.schema
-    frame = replay.table.frame
     labels = replay.rows.labels.tolist()
-    named = [name for name in schema.categorical if frame[name].n_unique() <= _MOST_RIVER_CATEGORIES]
-    codes = [frame[name].cast(pl.Categorical).to_physical() for name in named]  # its linear leaves need numbers
-    rows = frame.select(*schema.numeric, *codes).to_dicts()
-    events = [{name: value for name, value in row.items() if value is not None} for row in rows]
+    events, named = river_events(replay.table.frame, schema)
     kind = forest.ARFClassifier if schema.classes else forest.ARFRegressor
     model: Any = kind(n_models=10, nominal_attributes=named, seed=0)
 

@@ -15,14 +15,24 @@ FROM python:3.11-slim AS base
 # LightGBM needs OpenMP.
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home deepgbm && install -d -o deepgbm /data
-ENV PATH=/opt/venv/bin:$PATH NUMBA_CACHE_DIR=/tmp/numba
+# Compiled code is for one kind of processor. This one is any x86 server with AVX2; give `generic` for ARM.
+ARG CPU=x86-64-v3
+ENV PATH=/opt/venv/bin:$PATH NUMBA_CACHE_DIR=/tmp/numba NUMBA_CPU_NAME=$CPU NUMBA_CPU_FEATURES=""
+ENV PRECOMPILED=/opt/venv/lib/python3.11/site-packages/deepgbm/model/precompiled
 USER 10001
 WORKDIR /data
 CMD ["deepgbm", "--help"]
 
+FROM base AS precompile
+COPY --from=build-whole --chown=10001 /opt/venv /opt/venv
+COPY scripts/precompile.py /app/
+RUN python /app/precompile.py
+
 FROM base AS online
 COPY --from=build-online /opt/venv /opt/venv
+COPY --from=precompile --chown=0 $PRECOMPILED $PRECOMPILED
 
 FROM base AS whole
 COPY --from=build-whole /opt/venv /opt/venv
+COPY --from=precompile --chown=0 $PRECOMPILED $PRECOMPILED
 COPY examples/simulate.py /app/examples/

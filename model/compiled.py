@@ -1,4 +1,4 @@
-"""Compiles loops with numba, and keeps the result on disk where it can."""
+"""Compiles loops with numba, and keeps the result on disk where it can. An image brings them already compiled."""
 
 import functools
 import logging
@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 from numba import njit
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, InTreeCacheLocator
 from numba.core.errors import NumbaIRAssumptionWarning
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ REORDERED = {"arcp", "contract", "reassoc"}  # as `fastmath`: the last digit may
 warnings.filterwarnings("ignore", category=NumbaIRAssumptionWarning)  # numba's note to itself on inlined variables
 _LAYERS = "model", "store", "learner", "bootstrap", "online", "stream", "cli"  # each imports only from those before it
 _DIGEST_MARK = "-source-"
+_PRECOMPILED = Path(__file__).with_name("precompiled")  # scripts/precompile.py fills it
 
 
 @functools.cache
@@ -52,9 +53,33 @@ class _CacheFiles(CompileResultCacheImpl):
         return super().get_filename_base(fullname + self.mark, abiflags)
 
 
+class _PrecompiledLocator(InTreeCacheLocator):
+    """Where NUMBA_CACHE_DIR would have put a function, had it named the folder of precompiled code."""
+
+    def get_cache_path(self) -> str:
+        return str(_PRECOMPILED / self.get_suitable_cache_subpath(self._py_file))
+
+    def ensure_cache_path(self) -> None:
+        """It need not be writable."""
+
+
+class _PrecompiledFiles(_CacheFiles):
+    _locator_classes = [_PrecompiledLocator]  # noqa: RUF012
+
+
+class _PrecompiledCache(FunctionCache):
+    _impl_class = _PrecompiledFiles
+
+
 class _Cache(FunctionCache):
     _impl_class = _CacheFiles
     _impl: Any
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        loaded = super().load_overload(sig, target_context)
+        if loaded is None and _PRECOMPILED.is_dir():
+            return _PrecompiledCache(self._py_func).load_overload(sig, target_context)
+        return loaded
 
     def save_overload(self, sig: Any, data: Any) -> None:
         """Save compiled code, and delete what was compiled from other source. If that fails, it only warns."""

@@ -46,22 +46,42 @@ print(call(), "cached" if call.stats.cache_hits else "compiled")
 """
 
 
-@pytest.mark.integration
-def test_a_lasting_cache_follows_the_source_that_a_loop_calls(tmp_path):
-    package, cache = tmp_path / "deepgbm", tmp_path / "cache"
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the model's code, and a loop that calls into it."""
+    package = tmp_path / "deepgbm"
     shutil.copytree(Path(model.__file__).parent, package / "model", ignore=shutil.ignore_patterns("__pycache__"))
     (package / "learner").mkdir()
     (package / "learner" / "caller.py").write_text(CALLER)
     (package / "learner" / "__init__.py").touch()
     (package / "__init__.py").touch()
+    return package
 
-    def run():
-        env = clean_environment({"NUMBA_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": "1"})
-        command = sys.executable, "-m", "deepgbm.learner.caller"
-        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=120).strip()
 
+def write_callee(package, number):
+    source = f"from .compiled import compiled\n@compiled()\ndef number():\n    return {number}"
+    (package / "model" / "callee.py").write_text(source)
+
+
+def run_caller(package, cache):
+    env = clean_environment({"NUMBA_CACHE_DIR": str(cache), "PYTHONDONTWRITEBYTECODE": "1"})
+    command = sys.executable, "-m", "deepgbm.learner.caller"
+    return subprocess.check_output(command, cwd=package.parent, env=env, text=True, timeout=120).strip()
+
+
+@pytest.mark.integration
+def test_a_lasting_cache_follows_the_source_that_a_loop_calls(package, tmp_path):
+    cache = tmp_path / "cache"
     for number in (1, 2):
-        source = f"from .compiled import compiled\n@compiled()\ndef number():\n    return {number}"
-        (package / "model" / "callee.py").write_text(source)
-        assert [run(), run()] == [f"{number} compiled", f"{number} cached"]
+        write_callee(package, number)
+        assert [run_caller(package, cache) for _ in range(2)] == [f"{number} compiled", f"{number} cached"]
     assert len(list(cache.rglob("*.nbi"))) == 2  # the first release's files are gone
+
+
+@pytest.mark.integration
+def test_precompiled_code_serves_an_empty_cache_until_the_source_changes(package, tmp_path):
+    write_callee(package, 1)
+    assert run_caller(package, package / "model" / "precompiled") == "1 compiled"
+    assert run_caller(package, tmp_path / "empty") == "1 cached"
+    write_callee(package, 2)
+    assert run_caller(package, tmp_path / "empty") == "2 compiled"

@@ -155,8 +155,8 @@ def test_the_six_pods_make_under_three_requests_a_second_when_idle_and_then_go_o
         broker.send(topic, events[500:1000], 2)
         wait_until(lambda: learned() == 1000, "the events after the rest")
         during_renewals(5)
-        [reducer] = [pod for pod, port, _ in pods["learner"] if metrics(port)["deepgbm_reducer"]]
-        reducer.kill()
+        [trainer] = [pod for pod, port, _ in pods["learner"] if metrics(port)["deepgbm_reducer"]]
+        trainer.kill()
         broker.send(topic, events[1000:], 2)
         wait_until(lambda: learned() == 1500, "the other learner to take over")
         wait_until(lambda: len(answers(broker, f"{topic}.predictions")) == 1501, "those and the served one")
