@@ -56,8 +56,8 @@ def main() -> None:
         bootstrap(table[:_OFFLINE_ROWS], label="label", out=folder)
         schema = VersionStore(folder).header(1).origin.schema
         works = {f"`OnlineModel`, {size} at a time": ours(OnlineModel(folder), size) for size in _BATCH_SIZES}
-        events, categories = river_events(table, schema)
-        peer: Any = forest.ARFClassifier(n_models=10, nominal_attributes=categories, seed=0)
+        events, _ = river_events(table, schema)
+        peer: Any = forest.ARFClassifier(seed=0)  # told which columns are categories, it is many times as slow
 
         def theirs(places: range) -> None:
             for place in places:

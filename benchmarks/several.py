@@ -62,7 +62,7 @@ def send(broker: Broker, topic: str, rows: pl.DataFrame, times: pl.Series | None
                 stamps = [1_700_000_000_000 + start + row for row in range(len(values))]
             else:
                 stamps = times[start : start + _SENT_AT_ONCE].dt.epoch("ms").to_list()
-            sender.send(topic, keys, values, stamps)
+            sender.send(topic, keys, [*values], stamps)
 
 
 class Topics:
@@ -129,6 +129,7 @@ def measure(broker: Broker, first: Path, stream: pl.DataFrame, learners: int, fl
     shares = "--distributed" in flags
     parts = [stream] if shares else [stream.gather_every(learners, offset) for offset in range(learners)]
     events = int((~stream["is_offline"]).sum())
+    to_settle = events + len(parts) * (len(stream) - events)  # each copy of the model awaits all the offline rows
     topics = [Topics(broker, part) for part in parts]
     ports = [free_port() for _ in range(learners)]
     with ExitStack() as stack:
@@ -154,7 +155,7 @@ def measure(broker: Broker, first: Path, stream: pl.DataFrame, learners: int, fl
             return [latest_progress(VersionStore(model)) for model in models]
 
         def is_done() -> bool:
-            return sum(sum(progress.outcomes.values()) + progress.pending for progress in progresses()) >= len(stream)
+            return sum(sum(progress.outcomes.values()) + progress.pending for progress in progresses()) >= to_settle
 
         wait_until(is_done, "the learning", 3600)
         spent = 1e6 * (cpu_seconds(running) - before) / events

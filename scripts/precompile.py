@@ -22,7 +22,7 @@ from deepgbm.learner.settings import PolicySettings
 from deepgbm.online import OnlineModel, Predictor
 from deepgbm.online.learning_session import LearningOptions
 from deepgbm.online.records.byte_column import ByteColumn
-from deepgbm.online.records.codecs import CODECS, cells, json_predictions
+from deepgbm.online.records.codecs import Avro, Protobuf, cells, json_predictions
 from deepgbm.online.records.codecs.registry import Registered
 from deepgbm.online.records.related import RelatedDecoder
 from deepgbm.online.records.router import InputSettings
@@ -37,8 +37,8 @@ _ROWS = 6000
 _FEW_ROWS = 300
 _NOW = 1_767_225_600  # seconds since 1970
 _SCHEMAS = {
-    "AVRO": '{"type": "record", "name": "Event", "fields": [{"name": "price", "type": "double"}]}',
-    "PROTOBUF": 'syntax = "proto3"; message Event { double price = 1; }',
+    Avro: '{"type": "record", "name": "Event", "fields": [{"name": "price", "type": "double"}]}',
+    Protobuf: 'syntax = "proto3"; message Event { double price = 1; }',
 }
 
 
@@ -123,11 +123,8 @@ def use_kafka_formats() -> None:
     compile_timekeeper()
     compile_writer()
     json_predictions.compile_now()
-    for codec in CODECS:
-        if text := _SCHEMAS.get(codec.schema_type):
-            scanner = codec.scanner(Registered(codec.schema_type, text))
-            assert scanner
-            cells.compile_now(scanner)
+    for codec, text in _SCHEMAS.items():
+        cells.compile_now(codec.scanner(Registered(str(codec.schema_type), text)))
 
 
 if __name__ == "__main__":

@@ -144,10 +144,12 @@ class FileChunk:
             words = np.frombuffer(data, np.uint64, whole_records * self.form.width).reshape(-1, self.form.width)
             yield words, are_intact(words)
 
-    def record(self, serial: int) -> bytes:
-        """The bytes at the place of the record with this serial number. The caller checks that they are intact."""
-        place = int(self.serials.searchsorted(serial)) * self._record_bytes
-        return os.pread(self.open(), self._record_bytes, place).ljust(self._record_bytes, b"\0")
+    def records(self, serials: Array) -> list[bytes]:
+        """The bytes at the places of the records with these serial numbers. The caller checks that they are intact."""
+        descriptor = self.open()
+        size = self._record_bytes
+        places = self.serials.searchsorted(serials).tolist()
+        return [os.pread(descriptor, size, place * size).ljust(size, b"\0") for place in places]
 
 
 Chunk = MemoryChunk | FileChunk

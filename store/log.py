@@ -202,17 +202,17 @@ class Log:
 
     def read(self, serials: Array) -> Iterator[LogRecords]:
         """The live records with these serial numbers, grouped by where they lie. A damaged one is left out."""
-        in_files: dict[Form, list[tuple[FileChunk, int]]] = defaultdict(list)
+        in_files: dict[Form, list[tuple[FileChunk, Array]]] = defaultdict(list)
         for chunk, wanted in _by_chunk(self._chunks + self._open_chunk(), serials):
             if isinstance(chunk, FileChunk):
-                in_files[chunk.form] += [(chunk, serial) for serial in wanted.tolist()]
+                in_files[chunk.form].append((chunk, wanted))
             else:
                 words = chunk.words.take(chunk.serials.searchsorted(wanted), axis=0, mode="clip")
                 yield _records(chunk.form, words[serials_of(words) == wanted])
         for form, places in in_files.items():
-            data = b"".join([chunk.record(serial) for chunk, serial in places])
+            data = b"".join([record for chunk, wanted in places for record in chunk.records(wanted)])
             words = np.frombuffer(data, np.uint64).reshape(-1, form.width)
-            are_wanted = serials_of(words) == [serial for _, serial in places]
+            are_wanted = serials_of(words) == np.concatenate([wanted for _, wanted in places])
             yield _records(form, words[are_intact(words) & are_wanted])
 
     def _open_chunk(self) -> list[Chunk]:
