@@ -29,6 +29,8 @@ from deepgbm.online.learning_session import LearningOptions, LearningSession
 from deepgbm.online.operations import carry_out
 from deepgbm.online.records.record_batch import RecordBatch
 from deepgbm.online.records.router import InputSettings
+from deepgbm.store.log import Log
+from deepgbm.store.log_files import tidied
 from deepgbm.store.models import model_of
 from deepgbm.store.requests import new_request
 from deepgbm.store.version import Sharing
@@ -256,6 +258,12 @@ def test_a_burst_of_bad_records_is_counted_in_a_small_report(snapshot):
     group.take([Record(b"not JSON", offset, "events", 1000, 1) for offset in range(5000)], 1000)
     assert max(map(len, group.examples)) < 2000
     assert list(group.exchange().dead_letters.values()) == [5000]
+
+
+def test_a_large_round_of_waiting_events_leaves_memory():
+    log = Log("origin", None)
+    log.append({"id": np.arange(300_000, dtype=np.uint64)})
+    assert [type(chunk.words) for chunk in tidied(log.save()).chunks] == [np.memmap]
 
 
 def test_the_joins_share_the_limit_on_waiting_events(snapshot):

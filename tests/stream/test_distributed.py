@@ -13,6 +13,8 @@ import pytest
 from benchmarks.distributed_chaos import distributed_chaos
 from deepgbm.learner.monitoring.status import status_of
 from deepgbm.store.directory import VersionStore
+from deepgbm.stream.kafka.cluster import Cluster
+from deepgbm.stream.settings import KafkaSettings
 from scripts.local_kafka import free_port
 from support import answers, checksum, counts, deepgbm, encoded, metrics, places, progress, refusal, sources, table
 
@@ -84,6 +86,23 @@ def start_two(topics, model, *flags):
     second = topics.start("run", model, *FLAGS, *flags)
     first.wait_for(lambda: sum(bool(learner["partitions"]) for learner in learners(model)) == 2, "both")
     return first, second
+
+
+def test_a_joiner_that_wakes_after_its_unread_messages_were_deleted_joins_again(pipeline, model, broker):
+    topics, frame = pipeline(2), table(2000, seed=1)
+    first, second = start_two(topics, model)
+    second.signal(signal.SIGSTOP)
+    broker.send(topics.events, encoded(frame[:1000]), 2)
+    first.wait_for(has_learned(model, 1000), "the frozen learner's partition")
+    with Cluster(KafkaSettings(broker=broker.address)) as cluster:
+        cluster.delete_records({(f"{topics.group}.examples", 0): progress(model).sharing.examples_offset})
+    second.signal(signal.SIGCONT)
+    second.wait_for(lambda: second.log.count("learning partitions") >= 2, "its partition again")
+    broker.send(topics.events, encoded(frame[1000:]), 2)
+    second.wait_for(has_learned(model, 2000), "the later events")
+    second.signal(signal.SIGTERM)  # both at once, so that the one's leaving meets the other's stop
+    assert (first.stop(), second.stop()) == (0, 0), first.log + second.log
+    assert progress(model).learned_checksum == checksum(places(broker, topics.events))
 
 
 def test_ids_that_recur_get_their_own_labels(pipeline, model, broker):
