@@ -92,7 +92,7 @@ def test_the_manual_names_only_flags_that_exist():
     flags = {flag for c in command_line.commands.values() for p in c.params for flag in (*p.opts, *p.secondary_opts)}
     pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "benchmarks")]
     named = {flag for page in pages for flag in re.findall(r"(?<![\w-])--[a-z][a-z\d-]+", page.read_text())}
-    of_other_programs = "--build", "--nproc-per-node", "--standalone", "--target", "--kustomize"
+    of_other_programs = "--build", "--build-arg", "--nproc-per-node", "--standalone", "--target", "--kustomize"
     assert named - flags <= {"--help", *of_other_programs, "--model-uri", "--env-manager"}
     assert len(named) > 40
 

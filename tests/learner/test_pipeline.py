@@ -35,7 +35,7 @@ def test_a_stage_that_lacks_what_it_needs_is_refused_at_the_start(snapshot):
 @pytest.mark.parametrize("role", [role for role in Role if role.learns])
 def test_each_role_that_learns_has_what_its_stages_need(snapshot, role):
     learner = Learner(snapshot, role=role)
-    assert learner.stage(ReplayBufferStage)
+    assert bool(learner.stage(ReplayBufferStage)) == (role is not Role.JOINER)  # which trains nothing
     assert {type(stage) for stage in learner.pipeline.stages} <= set(stages_of(role))
 
 
