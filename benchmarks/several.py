@@ -125,7 +125,7 @@ def wait_for_partitions(learners: list[Process], model: Path) -> None:
 
 
 def measure(broker: Broker, first: Path, stream: pl.DataFrame, learners: int, flags: list[str]) -> Result:
-    """Without --distributed, each of several learners has its own copy of the model and its own part of the stream."""
+    """Run the learners on the stream. Without --distributed, each gets a copy of the model and a part of the events."""
     shares = "--distributed" in flags
     parts = [stream] if shares else [stream.gather_every(learners, offset) for offset in range(learners)]
     events = int((~stream["is_offline"]).sum())

@@ -42,7 +42,7 @@ class Role(Enum):
 
     @property
     def learns(self) -> bool:
-        """Whether its stages keep a state of their own. A scorer's read a learner's."""
+        """Whether its stages update their state from labels. A scorer only reads the state that a learner saved."""
         return self is not Role.SCORER
 
 

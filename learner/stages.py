@@ -57,8 +57,15 @@ _KINDS_OF_ROLE: dict[Role, tuple[type[Stage], ...]] = {
     Role.LEARNER: (Stage,),
     Role.SCORER: (FeatureOperator, Quantiles, DecisionPolicy),
     Role.JOINER: (
-        *(FeatureOperator, SlowOutcomes, CorrectionStage, WeightBound, Pin, Quantiles, DecisionPolicy),
-        *(DriftMonitor, UnknownKeySample),
+        FeatureOperator,
+        SlowOutcomes,
+        CorrectionStage,
+        WeightBound,
+        Pin,
+        Quantiles,
+        DecisionPolicy,
+        DriftMonitor,
+        UnknownKeySample,
     ),
     Role.BOOTSTRAP_HEAD: (ReplayBufferStage, NetworkReplay),  # its rows already have their features
     Role.BOOTSTRAP_REST: (FeatureOperator, RecentScores, WeightBound, NegativeSampling, ReplayBufferStage, Refits),

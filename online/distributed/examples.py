@@ -109,7 +109,7 @@ class ExamplesSession(LearningSession):
         return table, removed if message.kind in _WITH_EVENTS_TO_LEARN else Counter()
 
     def _take_table(self, kind: Kind, table: State) -> None:
-        """Do with another learner's table what this one does with its own events."""
+        """Pass another learner's table to the stages that need its `kind`, or queue it until it is due."""
         match kind:
             case Kind.ARRIVALS:
                 self._watch(Rows(**section(table, "events")))
@@ -191,7 +191,7 @@ class ExamplesSession(LearningSession):
     def _note_report(self, report: Report) -> None:
         """Note how far a learner has got, and how its joins stand.
 
-        The trainer's own report may have overtaken those of its partitions' earlier owner.
+        Offsets never move back: the trainer notes each report that it sends at once, and may read older ones later.
         """
         sharing = self.sharing
         for (topic, index), offset in report.offsets:

@@ -1,7 +1,7 @@
 """The join of one partition: it has the events and labels whose ids hash to it, whichever learner has read them.
 
-Learners read at their own pace. So a label stays in an inbox until all of them have passed on their earlier events.
-It then meets those as it would in a single learner, also where an id names many events in turn.
+A label may arrive before its event, if a slower learner reads that event. So labels wait in an inbox until every
+learner has sent all earlier events. The pairs are then a single learner's, even where ids recur.
 """
 
 import math

@@ -1,8 +1,8 @@
 """The session of one of several learners: it predicts its partitions, runs their joins, and sends what all need.
 
-It takes in its own events and labels at once, without their way through Kafka, so that a learner that is alone does as
-one without `--distributed`. They are sent too, and passed over when they come back. A round that fails to commit
-therefore makes the session void, and a version is written only after the rounds that it has learned.
+It uses the events and labels that it reads at once, so a lone learner behaves as one without `--distributed`. It also
+sends them to Kafka, and skips them when it reads them back. If a round fails to commit, the session holds work that
+Kafka lacks, and must be replaced. So a version is written only after the rounds in it have committed.
 """
 
 import math
@@ -113,7 +113,7 @@ class SharedSession(ExamplesSession):
     def prefers_last_good(self) -> bool:
         return self.pipeline.needed(Guard).prefers_last_good
 
-    # Its own records
+    # Reading events and labels
 
     def take(self, records: Sequence[Record], clock: float) -> Answers:
         answers = super().take(records, clock)

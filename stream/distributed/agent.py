@@ -88,7 +88,7 @@ class DistributedAgent(OwningAgent):
         self.inner_topics = self._topics.ensure(cluster, events, session.label_wait + session.grace)
         self.rules |= {topic: cluster.rules(topic) for topic in self._topics}
 
-    # Its own records
+    # Handling the batches of its partitions
 
     async def handle(self, batch: Batch) -> None:
         """Predict and publish a batch, and give its events and labels to the joins."""

@@ -142,7 +142,7 @@ class OrderedReader:
         # Other threads set these.
         self.wanted: frozenset[Partition] = frozenset(offsets)
         self.waits_for_stalled = False  # for a partition that has stalled, however long
-        self.label_lead = 0.0  # seconds by which labels on a topic of their own are read ahead of the events
+        self.label_lead = 0.0  # seconds by which the labels' topic is read ahead of the events' topic
 
     def assign(self, consumer: AIOKafkaConsumer) -> None:
         """Give `consumer` the wanted partitions, each at its position. One that is new starts at offset 0."""
