@@ -178,9 +178,14 @@ def live_words(run: list[Chunk], form: Form, alive: Alive) -> Array:
     """A copy of the live and intact records of the chunks in `run`."""
     pieces = [np.zeros((0, form.width), np.uint64)]
     for chunk in run:
-        for words, intact in chunk.pieces():
-            pieces.append(words[intact & alive.has(serials_of(words))])
+        pieces += live_pieces(chunk, alive)
     return np.concatenate(pieces)
+
+
+def live_pieces(chunk: Chunk, alive: Alive) -> Iterable[Array]:
+    """Copies of a chunk's live and intact records, a piece at a time."""
+    for words, intact in chunk.pieces():
+        yield words[intact & alive.has(serials_of(words))]
 
 
 def _merged(run: list[Chunk], form: Form, alive: Alive, folder: Folder, create: Callable[[bytes], str]) -> FileChunk:

@@ -7,7 +7,7 @@ import numpy as np
 from ...model.arrays import Array
 from ...store.chunks import Chunk, Form, MemoryChunk, serials_of
 from ...store.log import Alive, SavedLog
-from ...store.log_files import chunk_of
+from ...store.log_files import chunk_of, live_pieces
 from ...store.version import JoinCounts, Logs
 from .changelog import Changelog, Records
 from .partition_join import join_numbers
@@ -24,7 +24,7 @@ def split(logs: Logs, joins: int, epoch: int, erasures: int) -> Iterator[tuple[i
     events = logs["events"].alive
     join_of_event = np.zeros(events.end - events.start + 1, np.int32)  # the last stands for any other serial number
     for name, log in logs.items():
-        for form, words in _live_pieces(log):
+        for form, words in _pieces_with_forms(log):
             columns = form.unpack(words)
             if name == "held":  # it has no ids, and goes where its event does
                 numbers = join_of_event[np.where(events.has(columns["number"]), columns["number"] - events.start, -1)]
@@ -38,10 +38,10 @@ def split(logs: Logs, joins: int, epoch: int, erasures: int) -> Iterator[tuple[i
         yield number, changelog.head(logs, JoinCounts(), erasures)
 
 
-def _live_pieces(log: SavedLog) -> Iterator[tuple[Form, Array]]:
+def _pieces_with_forms(log: SavedLog) -> Iterator[tuple[Form, Array]]:
     for chunk in log.chunks:
-        for words, intact in chunk.pieces():
-            yield chunk.form, words[intact & log.alive.has(serials_of(words))]
+        for words in live_pieces(chunk, log.alive):
+            yield chunk.form, words
 
 
 def merged(joins: Sequence[Logs]) -> Logs:
