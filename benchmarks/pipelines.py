@@ -1,6 +1,8 @@
 """The peers of the speed benchmark. Each reads JSON events from Kafka and publishes a JSON prediction for each.
 
-python -m benchmarks.pipelines floor|vw|faust BROKER EVENTS PREDICTIONS MODEL TABLE
+python -m benchmarks.pipelines floor|vw|faust BROKER EVENTS PREDICTIONS MODEL TABLE LABELS
+
+LABELS is the topic of late labels, or empty if the events bring their own.
 """
 
 import sys
@@ -25,7 +27,33 @@ class Prediction(msgspec.Struct, gc=False):
     source: Source
 
 
-def confluent_loop(broker: str, events: str, predictions: str, predict: Callable[[bytes], float]) -> None:
+class Label(msgspec.Struct, gc=False):
+    id: Any
+    label: float
+
+
+class LabelReader:
+    """Gives a topic's late labels to `take`, a batch at a time, and never ahead of the events by more than that."""
+
+    def __init__(self, broker: str, topic: str, take: Callable[[bytes], object]) -> None:
+        self._consumer = Consumer({"bootstrap.servers": broker, "group.id": topic, "fetch.queue.backoff.ms": 10})
+        self._consumer.assign([TopicPartition(topic, 0, 0)])
+        self._take = take
+        self._latest = 0
+
+    def read_until(self, milliseconds: int) -> None:
+        while self._latest < milliseconds:
+            records: list[Any] = self._consumer.consume(1024, 0)
+            if not records:
+                return
+            for record in records:
+                self._take(record.value())
+            self._latest = records[-1].timestamp()[1]
+
+
+def confluent_loop(
+    broker: str, events: str, predictions: str, predict: Callable[[bytes], float], labels: LabelReader | None = None
+) -> None:
     consumer = Consumer({"bootstrap.servers": broker, "group.id": predictions, "fetch.queue.backoff.ms": 10})
     consumer.assign([TopicPartition(events, 0, 0)])
     producer = Producer(
@@ -41,35 +69,56 @@ def confluent_loop(broker: str, events: str, predictions: str, predict: Callable
                 source = Source(events, 0, record.offset())
                 produce(predictions, encode(Prediction(None, predict(record.value()), 1, source)), record.key())
             producer.poll(0)
+            if labels:
+                labels.read_until(records[-1].timestamp()[1])
 
 
-def floor(broker: str, events: str, predictions: str, model: str, table: str) -> None:
+def floor(broker: str, events: str, predictions: str, model: str, table: str, labels: str) -> None:
     decode = msgspec.json.Decoder().decode
-    confluent_loop(broker, events, predictions, lambda value: 0.25 if decode(value) else 0.5)
+    reader = LabelReader(broker, labels, decode) if labels else None
+    confluent_loop(broker, events, predictions, lambda value: 0.25 if decode(value) else 0.5, reader)
 
 
-def vw(broker: str, events: str, predictions: str, model: str, table: str) -> None:
-    """A struct for each event, each value's text cached, and one call that both predicts and learns."""
+def vw(broker: str, events: str, predictions: str, model: str, table: str, labels: str) -> None:
+    """A struct for each event, each value's text cached, and one call that both predicts and learns.
+
+    With late labels, an event's features wait in a dictionary.
+    """
     import polars as pl
 
     from .vowpal import Vowpal
 
-    frame = pl.read_parquet(table)
+    frame = pl.read_parquet(table).drop("id", strict=False)
     learner = Vowpal(frame, "label", True, "--sgd --power_t 0 -l 0.005")
     for row in frame.select(*learner.columns, "label").iter_rows():
         learner.learn(learner.features(row), row[-1])
-    fields: Any = [(name, Any, None) for name in (*learner.columns, "label")]
+    fields: Any = [(name, Any, None) for name in (*learner.columns, "id" if labels else "label")]
     decode = msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode
+    decode_label = msgspec.json.Decoder(Label).decode
     as_tuple = msgspec.structs.astuple
+    waiting: dict[Any, str] = {}
 
-    def predict(value: bytes) -> float:
+    def predict_and_learn(value: bytes) -> float:
         row = as_tuple(decode(value))
         return learner.learn(learner.features(row), row[-1])
 
-    confluent_loop(broker, events, predictions, predict)
+    def predict(value: bytes) -> float:
+        row = as_tuple(decode(value))
+        features = waiting[row[-1]] = learner.features(row)
+        return learner.predict(features)
+
+    def learn(value: bytes) -> None:
+        late = decode_label(value)
+        if features := waiting.pop(late.id, None):
+            learner.learn(features, late.label)
+
+    if labels:
+        confluent_loop(broker, events, predictions, predict, LabelReader(broker, labels, learn))
+    else:
+        confluent_loop(broker, events, predictions, predict_and_learn)
 
 
-def faust(broker: str, events: str, predictions: str, model: str, table: str) -> None:
+def faust(broker: str, events: str, predictions: str, model: str, table: str, labels: str) -> None:
     """The usual recipe around this product's learner: `take`, the JSON codec and a send for each event."""
     import faust
     import numpy as np

@@ -1,6 +1,7 @@
 """The whole path on Apache Kafka, JSON in and JSON out, beside its peers.
 
 python -m benchmarks.speed flights.parquet
+python -m benchmarks.speed card_fraud.parquet --delay-days 7 --seconds 0 --only deepgbm vw
 """
 
 import argparse
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,7 @@ class Running:
     process: Process
     events: str
     predictions: str
+    labels: str | None = None
 
     def cpu_seconds(self) -> float:
         root = psutil.Process(self.process.popen.pid)
@@ -71,17 +74,43 @@ def peak_megabytes(pid: int | str) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
+def as_json(rows: pl.DataFrame) -> list[bytes]:
+    return [msgspec.json.encode(row) for row in rows.iter_rows(named=True)]
+
+
 class Bench:
-    def __init__(self, broker: Broker, table: pl.DataFrame, directory: Path, **settings: Any) -> None:
+    """A model that is bootstrapped on a table's first fifth, and the rest of the table as a stream.
+
+    With a `label_delay`, the table has `id` and `event_time`, and labels come that late in a topic of their own.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        table: pl.DataFrame,
+        directory: Path,
+        label_delay: timedelta | None = None,
+        **settings: Any,
+    ) -> None:
         self._broker = broker
         self._directory = directory
+        self._late_labels = None
+        self._times: list[int] = []
         offline = table[: len(table) // 5]
         stream = table[len(table) // 5 :]
         offline.write_parquet(directory / "offline.parquet")
+        self.values = as_json(stream.drop("label") if label_delay else stream)
+        if label_delay:
+            settings |= {"id": "id", "time": "event_time", "label_time": "label_time"}
+            table = table.with_columns(label_time=pl.col("event_time") + label_delay)
+            is_known = pl.col("label_time") < stream["event_time"][0]
+            offline = table[: len(offline)].with_columns(pl.when(is_known).then(pl.col("label", "label_time")))
+            self._late_labels = table.filter(~is_known, pl.col("label_time") <= stream["event_time"][-1])
+            self._times = stream["event_time"].dt.epoch("ms").to_list()
         bootstrap(offline, label="label", out=directory / "snapshot", **settings)
         self._offline = offline
+        self._settings = settings
         self.schema = VersionStore(directory / "snapshot").header(1).origin.schema
-        self.values = [msgspec.json.encode(row) for row in stream.iter_rows(named=True)]
         self._labels = read_table(stream, TableSettings()).rows(self.schema).labels
 
     @contextmanager
@@ -91,40 +120,40 @@ class Bench:
         model = self._directory / "model"
         events = broker.topic()
         predictions = broker.topic()
+        labels = None if self._late_labels is None else broker.topic()
         shutil.rmtree(model, ignore_errors=True)
         if name == "fast":
-            bootstrap(self._offline, label="label", out=model, preset="fast")
+            bootstrap(self._offline, label="label", out=model, preset="fast", **self._settings)
         else:
             shutil.copytree(self._directory / "snapshot", model)
         if name in FLAGS:
-            command = (
-                *DEEPGBM,
-                "run",
-                model,
-                "--broker",
-                broker.address,
-                "--events",
-                events,
-                "--predictions",
-                predictions,
-            )
-            command += (*flags, *FLAGS[name])
+            command = [*DEEPGBM, "run", model, "--broker", broker.address, "--events", events]
+            command += ["--predictions", predictions, *flags, *FLAGS[name]]
+            command += ["--labels", labels] if labels else []
         else:
-            command = (sys.executable, "-m", "benchmarks.pipelines", name, broker.address, events, predictions)
-            command += (model, self._directory / "offline.parquet")
-        broker.send(events, self.values[:1])
+            command = [sys.executable, "-m", "benchmarks.pipelines", name, broker.address, events, predictions]
+            command += [model, self._directory / "offline.parquet", labels or ""]
+        broker.send(events, self.values[:1], times=self._times)
         with Process(*command) as process:
             process.wait_for(lambda: sum(broker.ends(predictions)), "its first prediction")
-            yield Running(process, events, predictions)
-        for deletion in broker.admin.delete_topics([events, predictions]).values():
+            yield Running(process, events, predictions, labels)
+        for deletion in broker.admin.delete_topics([*filter(None, (events, predictions, labels))]).values():
             deletion.result(60)
+
+    def _send_backlog(self, running: Running, count: int, traced: bool) -> None:
+        """Send the events up to `count`, less the first, and the late labels that come meanwhile."""
+        values = self.values * -(-count // len(self.values))
+        self._broker.send(running.events, values[1:count], traced=traced, times=self._times[1:])
+        if running.labels and self._late_labels is not None:
+            times = self._late_labels["label_time"].dt.epoch("ms")
+            due = self._late_labels.filter(times <= self._times[count - 1])
+            self._broker.send(running.labels, as_json(due.select("id", "label")), times=times.to_list())
 
     def throughput(self, name: str, count: int, *flags: object, traced: bool = False) -> dict[str, float]:
         """From a backlog of `count` events, sent while the pipeline is frozen."""
-        values = self.values * -(-count // len(self.values))
         with self.running(name, *flags) as running:
             running.process.signal(signal.SIGSTOP)
-            self._broker.send(running.events, values[1:count], traced=traced)
+            self._send_backlog(running, count, traced)
             cpu = running.cpu_seconds()
             started = time.monotonic()
             running.process.signal(signal.SIGCONT)
@@ -176,11 +205,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=15, help="of each delay measurement; 0 skips them")
     parser.add_argument("--faust-events", type=int, default=40_000, help="the textbook agent stops after these")
+    parser.add_argument("--delay-days", type=float, default=0, help="of the labels; it needs `id` and `event_time`")
     parser.add_argument("--only", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     options = parser.parse_args()
     results: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as directory:
-        bench = Bench(Broker(kafka.address), pl.read_parquet(options.table), Path(directory))
+        table = pl.read_parquet(options.table)
+        bench = Bench(Broker(kafka.address), table, Path(directory), timedelta(days=options.delay_days))
         bench.throughput("floor", len(bench.values))  # warms the broker's JVM
         for _ in range(options.rounds):
             for name in options.only:

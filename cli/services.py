@@ -25,7 +25,7 @@ from ..stream.settings import KafkaSettings, RunSettings, ScoreSettings, Service
 from . import logs
 from .unused import refuse_join_flags, refuse_unused_by_model
 
-_THREAD_SWITCH_SECONDS = 0.0002  # an event crosses threads, and may wait this long at each crossing
+_THREAD_SWITCH_SECONDS = 0.002  # an event may wait this long for a busy thread; with less, threads switch too often
 
 _LIGHTGBMS_OPTIONAL_PACKAGES = "sklearn", "pandas", "pyarrow"  # about 150 MB
 

@@ -52,6 +52,7 @@ LABEL_OUTCOMES = (
     *("joined", "defaulted", "duplicate", "corrected", "corrected_too_late"),
     *("unmatched", "unusable", "tombstone", "lost", "report"),
 )
+_FEWEST_ROWS_TO_GATHER = 8  # in a piece of a mini-batch. For fewer, a new forward pass takes less time and memory
 
 
 @dataclass(frozen=True)
@@ -183,12 +184,14 @@ class Learner:
         It stops to learn wherever a mini-batch fills, so the result does not depend on how the rows are cut.
         `times` [n] are the records' timestamps, or a table's times.
         """
-        predictions = np.empty((len(rows), self.model.task.outputs))
-        labelled = np.flatnonzero(~np.isnan(rows.labels))
+        count = len(rows)
+        predictions = np.empty((count, self.model.task.outputs))
+        (labelled,) = (~np.isnan(rows.labels)).nonzero()
         start = 0
-        while start < len(rows):
-            filling_label = labelled.searchsorted(start) + self._room - 1
-            stop = labelled[filling_label] + 1 if filling_label < len(labelled) else len(rows)
+        labels_taken = 0
+        while start < count:
+            labels_taken += self._room
+            stop = int(labelled[labels_taken - 1]) + 1 if labels_taken <= len(labelled) else count
             answer = self.predict(rows[start:stop], Arrival.LABELLED_EVENT)
             predictions[start:stop] = answer.predictions
             self.add_to_batch(answer.logged, sources[start:stop], None if times is None else times[start:stop])
@@ -227,14 +230,18 @@ class Learner:
     def add_to_batch(self, logged: LoggedPredictions, sources: Sources, times: Array | None) -> None:
         """Add the labelled ones of predicted events to the open mini-batch, and learn each time that it fills."""
         unlabelled = np.isnan(logged.labels)
-        if unlabelled.any():
+        if np.count_nonzero(unlabelled):
             logged = logged[~unlabelled]
             sources = sources[~unlabelled]
             times = None if times is None else times[~unlabelled]
+        count = len(logged)
         start = 0
-        while start < len(logged):
-            stop = min(start + self._room, len(logged))
-            self._pending.append((logged[start:stop], sources[start:stop]))
+        while start < count:
+            stop = min(start + self._room, count)
+            piece = logged[start:stop]
+            if self._pending and stop - start < _FEWEST_ROWS_TO_GATHER:
+                piece = piece.replace()  # without its forward pass
+            self._pending.append((piece, sources[start:stop]))
             self.progress.pending += stop - start
             if times is not None and math.isfinite(times[stop - 1]):
                 self.progress.stream_time = float(times[stop - 1])
@@ -348,7 +355,7 @@ class Learner:
         sources = sources[places]
         if not len(batch):
             return
-        if not sources.corrects.any():
+        if not sources.has_corrections:
             for stage in self._hearing_batches:
                 stage.note_batch(batch, sources)
             return
@@ -385,8 +392,8 @@ class Learner:
     def _count_learned(self, sources: Sources) -> None:
         """Count learned events, and add them and learned corrections to the checksums that show each came once."""
         progress = self.progress
-        corrects = sources.corrects
-        if corrects.any():
+        if sources.has_corrections:
+            corrects = sources.corrects
             corrected_events = sources[corrects].corrections()
             progress.corrected_checksum = (progress.corrected_checksum + corrected_events.checksum()) % 2**64
             sources = sources[~corrects]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from ..model.arrays import State, copied, section
 from ..model.data.schema import Rows
+from ..model.logged import LoggedPredictions
 from ..model.model import Model
 from .answer import Answer, Arrival
 from .feature_operator import FeatureOperator
@@ -64,8 +65,14 @@ class Pipeline:
         return rows
 
     def answer(self, model: Model, rows: Rows, arrival: Arrival, reasons: int | None = None) -> Answer:
-        """Predict rows that were observed, and let each stage change the answer. Each row gets that many `reasons`."""
-        logged = model.predict(rows, new=True)
+        """Predict rows that were observed, and let each stage change the answer. Each row gets that many `reasons`.
+
+        Rows that it has just answered, and that now come with their labels, are not predicted twice.
+        """
+        if isinstance(rows, LoggedPredictions) and model.has_just_predicted(rows):
+            logged = rows
+        else:
+            logged = model.predict(rows, new=True)
         answer = Answer(logged, arrival, logged.predictions, model, reasons=reasons)
         for stage in self._answering:
             stage.answer(answer)

@@ -33,13 +33,17 @@ class Sources(Aligned):
         return self.partitions < -1
 
     @property
+    def has_corrections(self) -> bool:
+        return np.count_nonzero(self.corrects) > 0
+
+    @property
     def event_keys(self) -> Array:
         """float64 [n]: a number for each event, which its corrections share."""
-        partitions = np.where(self.corrects, self.corrections().partitions, self.partitions)
+        partitions = np.maximum(self.partitions, -3 - self.partitions)  # an event's is above its corrections'
         return partitions * _OFFSETS_PER_PARTITION + self.offsets
 
     def checksum(self) -> int:
         """The sum of (partition + 1) * (offset + 1)^2 modulo 2^64. A loss cannot hide behind a duplicate."""
         partitions = (self.partitions + 1).astype(np.uint64)
         offsets = (self.offsets + 1).astype(np.uint64)
-        return int((partitions * offsets**2).sum())
+        return int(partitions @ (offsets * offsets))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,17 +49,28 @@ def with_room(array: Array, rows: int) -> Array:
 class Aligned:
     """Base of dataclasses whose fields are arrays with one row for each event. A field may be absent, as None."""
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
     def state(self) -> State:
         """The arrays that are present, by their fields' names. The constructor takes them back as keywords."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return {name: value for name, value in self.__dict__.items() if isinstance(value, np.ndarray)}
 
     def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
+        for array in self.__dict__.values():  # a loop gets the first sooner than `next` does
+            return len(array)
+        return 0
 
     def __getitem__(self, index: slice | Array) -> Self:
-        if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
-            return self
-        return self._from_checked({name: array[index] for name, array in self.state().items()})
+        if isinstance(index, slice):
+            count = len(self)
+            if index.indices(count) == (0, count, 1):
+                return self
+            return self._from_checked({name: array[index] for name, array in self.state().items()})
+        places = np.asarray(index)
+        if places.dtype == bool:
+            (places,) = places.nonzero()
+        # `take` is several times as fast as indexing, where a row has more than one value.
+        return self._from_checked({name: array.take(places, axis=0) for name, array in self.state().items()})
 
     def __setitem__(self, index: slice | Array, rows: Self) -> None:
         for name, array in self.state().items():
@@ -67,7 +78,16 @@ class Aligned:
 
     def replace(self, **arrays: Array | None) -> Self:
         """The same rows with other arrays in these fields. None takes a field away."""
-        return type(self)(**self.state() | arrays)
+        return self.extending(self, **arrays)
+
+    @classmethod
+    def extending(cls, rows: "Aligned", **arrays: Array | None) -> Self:
+        """The arrays of `rows`, with these besides or instead. None takes a field away."""
+        if not arrays.keys() <= cls.__dataclass_fields__.keys():
+            raise TypeError(f"{cls.__name__} has no field {min(arrays.keys() - cls.__dataclass_fields__.keys())!r}")
+        fields: dict[str, Any] = rows.state()
+        fields.update(arrays)
+        return cls._from_checked(fields)
 
     def with_room(self, rows: int) -> Self:
         return self._from_checked({name: with_room(array, rows) for name, array in self.state().items()})
@@ -84,7 +104,7 @@ class Aligned:
     def _from_checked(cls, arrays: State) -> Self:
         """Skips the constructor, which would set every absent field each time that a batch is cut."""
         rows = object.__new__(cls)
-        vars(rows).update(arrays)
+        rows.__dict__.update(arrays)
         return rows
 
 

@@ -86,20 +86,23 @@ class Floor:
 
     def mixture(self, forecasts: Array) -> Array:
         """The predictions [n, outputs] for `forecasts` [n, predictors, outputs]. One without weight may be NaN."""
-        predictions = self.weights[MODEL] * forecasts[:, MODEL]
+        weights = self.weights.tolist()
+        predictions = weights[MODEL] * forecasts[:, MODEL]
         for place in (LIGHTGBM, INIT_SCORE):
-            if self.weights[place]:
-                predictions += self.weights[place] * forecasts[:, place]
+            if weights[place]:
+                predictions += weights[place] * forecasts[:, place]
         return predictions
 
     def learn(self, task: Task, rows: Rows, forecasts: Array, targets: Array, weights: Array) -> bool:
         """Add settled events to the evidence, and fade what was there. False if the trees had predicted none."""
         self._updates += 1
         judged = ~np.isnan(forecasts[:, LIGHTGBM, 0])
-        if not judged.any():
+        count = np.count_nonzero(judged)
+        if not count:
             return False
-        news = Evidence.of(task, rows[judged], forecasts[judged], targets[judged], weights[judged])
-        fading = 0.5 ** (int(judged.sum()) / _HALF_LIFE_EVENTS)
+        places = slice(None) if count == len(judged) else judged
+        news = Evidence.of(task, rows[places], forecasts[places], targets[places], weights[places])
+        fading = 0.5 ** (count / _HALF_LIFE_EVENTS)
         self._settled = self._settled.times(fading).plus(news)
         return True
 

@@ -43,16 +43,18 @@ class PassRows(NamedTuple):
     @staticmethod
     def join(pieces: Sequence["PassRows | None"]) -> "PassRows | None":
         """The passes of batches that are joined. None unless every piece has its own, and all are of one revision."""
-        passes: list[ForwardPass] = []
+        present = [piece for piece in pieces if piece is not None]
+        passes = tuple(forward for piece in present for forward in piece.passes)
+        if len(present) < len(pieces) or any(forward.revision is not passes[0].revision for forward in passes):
+            return None
+        if all(piece.places is None for piece in present):
+            return PassRows(passes)
         places = []
         rows_before = 0
-        for piece in pieces:
-            if piece is None or (passes and piece.revision is not passes[0].revision):
-                return None
-            passes += piece.passes
+        for piece in present:
             places.append(rows_before + piece._all_places())
             rows_before += piece._rows_of_passes()
-        return PassRows(tuple(passes), np.concatenate(places))
+        return PassRows(passes, np.concatenate(places))
 
     def gathered(self, rows: Rows) -> ForwardPass:
         """One pass for the batch, whose rows are `rows`."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .arrays import ABSENT, Array
+from .arrays import ABSENT, Array, State
 from .data.choices import PREDICTION
 from .data.schema import Rows
 from .forward_pass import PassRows
@@ -59,14 +59,25 @@ class LoggedPredictions(Rows):
         if len(pieces) == 1:
             return pieces[0]
         states = [piece.state() for piece in pieces]
-        latest = {name: array for state in states for name, array in state.items()}
+        latest: State = {}
+        for state in states:
+            latest.update(state)
         joined = {}
         for name, like in latest.items():
-            arrays = [_or_blank(state.get(name), like, len(state["numbers"])) for state in states]
-            joined[name] = np.concatenate(arrays)
+            try:
+                joined[name] = np.concatenate([state[name] for state in states])
+            except (KeyError, ValueError):
+                arrays = [_or_blank(state.get(name), like, len(state["numbers"])) for state in states]
+                joined[name] = np.concatenate(arrays)
         logged = cls._from_checked(joined)
         logged.forward = PassRows.join([piece.forward for piece in pieces])
         return logged
+
+    def with_labels_of(self, rows: Rows) -> Self:
+        """These predictions, with their forward pass, for `rows`, which have the same features and also labels."""
+        labelled = self.replace(**rows.state())
+        labelled.forward = self.forward
+        return labelled
 
     def without_correction(self) -> Self:
         """These rows without what the correction made of their prediction, so that they can be predicted again."""

@@ -126,7 +126,7 @@ class LogLoss(Loss):
         return np.log(np.maximum(expected, _SMALLEST_PROBABILITY) / np.maximum(1 - expected, _SMALLEST_PROBABILITY))
 
     def event_losses(self, predictions: Array, labels: Array) -> Array:
-        label_probabilities = np.where(labels == 1, predictions[:, 0], 1 - predictions[:, 0])
+        label_probabilities = np.abs((labels != 1) - predictions[:, 0])
         return -np.log(np.maximum(label_probabilities, _SMALLEST_PROBABILITY))
 
     def objective(self, outputs: int) -> dict[str, Any]:

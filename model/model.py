@@ -22,7 +22,7 @@ from .blueprint import Blueprint
 from .changes import NO_COLUMNS, Coarse, Touched
 from .data.schema import Rows, Schema
 from .erasure import Erasure
-from .examples import Examples, ReplayExamples
+from .examples import ReplayExamples
 from .fallback import Fallback
 from .features.decoding import RowDecoder
 from .features.encoder import TrainingBatch
@@ -174,14 +174,14 @@ class Model:
             offsets = self.nowcast[offset_rows(self.layout.filter_keys(encoded.keys))]
             predictions = self.task.predictions(self.task.loss.margins(predictions) + offsets.sum(axis=1)[:, None])
 
-        outputs: dict[str, Any] = {
-            "derived": derived,
-            "scores": scores,
-            "predictions": predictions,
-            "forecasts": forecasts,
-            "stood_in": np.ones(len(rows), np.float32) if self.disabled else None,
-        }
-        logged = LoggedPredictions(**rows.state() | outputs)
+        logged = LoggedPredictions.extending(
+            rows,
+            derived=derived,
+            scores=scores,
+            predictions=predictions,
+            forecasts=forecasts,
+            stood_in=np.ones(len(scores), np.float32) if self.disabled else None,
+        )
         logged.forward = PassRows((forward,))
         return logged
 
@@ -250,12 +250,12 @@ class Model:
 
     def predictions_now(self, logged: LoggedPredictions) -> Array:
         """What the present weights predict for rows that arrived earlier."""
-        return logged.predictions if self._has_just_predicted(logged) else self.predictions(logged)
+        return logged.predictions if self.has_just_predicted(logged) else self.predictions(logged)
 
-    def _has_just_predicted(self, logged: LoggedPredictions) -> bool:
+    def has_just_predicted(self, logged: LoggedPredictions) -> bool:
         """Whether predicting this very batch again would give the same, to the last digit."""
         forward = _whole_pass(logged)
-        return forward is not None and forward.revision is self._revision
+        return forward is not None and forward.revision is self._revision and forward.encoded.clock == self.counts.clock
 
     def predictions(self, rows: Rows) -> Array:
         """The predictions alone, for any number of rows in bounded working memory."""
@@ -294,7 +294,9 @@ class Model:
         forward = _whole_pass(logged)
         work = forward.work if forward else {}
         found = [part.embeddings(work[part]) for part in self._enabled() if part.embedding_size and part in work]
-        return np.concatenate([np.empty((len(logged), 0), np.float32), *found], axis=1)
+        if not found:
+            return np.empty((len(logged), 0), np.float32)
+        return found[0] if len(found) == 1 else np.hstack(found)
 
     def rescale(self, mean: float, scale: float) -> None:
         """Give a regression's label a new mean and scale, as when its unit has changed.
@@ -324,7 +326,7 @@ class Model:
             self.weigh_predictors()
         counts.learned += len(batch)
         counts.clock = counts.taught_at = counts.clock + len(batch)
-        return ReplayExamples.of(Examples(forward.encoded.dense, targets, weights), batch.categories), all(finite)
+        return ReplayExamples(forward.encoded.dense, targets, weights, batch.categories), all(finite)
 
     @property
     def network(self) -> Network | None:
@@ -355,7 +357,7 @@ class Model:
 
     def tree_scores(self, logged: LoggedPredictions) -> Array:
         """What the present trees give for rows that may have arrived under other ones."""
-        if self._has_just_predicted(logged):
+        if self.has_just_predicted(logged):
             return logged.scores[:, self.places[self.trees]]
         teacher = self.trees.teacher
         return teacher.scores(teacher.forest.leaves(self.layout.dense(logged, logged.derived)))

@@ -26,16 +26,21 @@ class Ring(Generic[A]):
         """Write `rows` after the latest, and wrap round to the start with those that do not fit."""
         if self._rows is None:
             self._rows = rows[np.arange(0)].with_room(self._capacity)
-        rows = rows[-self._capacity :]
-        fitting = min(len(rows), self._capacity - self._end)
-        self._rows[self._end : self._end + fitting] = rows[:fitting]
-        if fitting < len(rows):
-            self._rows[: len(rows) - fitting] = rows[fitting:]
-        self.touched.add_span(self._end, self._end + fitting)
-        self.touched.add_span(0, len(rows) - fitting)
-        self._used = max(self._used, min(self._end + len(rows), self._capacity))
-        self._end = (self._end + len(rows)) % self._capacity
-        self._count = min(self._count + len(rows), self._capacity)
+        if len(rows) > self._capacity:
+            rows = rows[-self._capacity :]
+        count = len(rows)
+        stop = self._end + count
+        if stop <= self._capacity:
+            self._rows[self._end : stop] = rows
+        else:
+            fitting = self._capacity - self._end
+            self._rows[self._end :] = rows[:fitting]
+            self._rows[: count - fitting] = rows[fitting:]
+            self.touched.add_span(0, count - fitting)
+        self.touched.add_span(self._end, min(stop, self._capacity))
+        self._used = max(self._used, min(stop, self._capacity))
+        self._end = stop % self._capacity
+        self._count = min(self._count + count, self._capacity)
 
     def latest(self, count: int | None = None) -> A | None:
         """A copy of the latest `count` rows, by default all, oldest first. None if there are none."""

@@ -48,6 +48,8 @@ from .session import Session
 
 # Within a slice, labels are learned after all its events are predicted. A longer one takes less CPU, and learns later.
 _SLICE_RECORDS = 512
+_LONGEST_SLICE_RECORDS = 4096  # it bounds the working memory
+_SLICES_IN_LAG = 16  # so where labels come long after their events anyway, a slice adds little to that
 _REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "replace", "columns", "forget"  # of a version
 
 
@@ -204,7 +206,7 @@ class LearningSession(Session):
 
     @property
     def _slice_records(self) -> int:
-        return _SLICE_RECORDS
+        return min(max(self._join.shortest_lag // _SLICES_IN_LAG, _SLICE_RECORDS), _LONGEST_SLICE_RECORDS)
 
     def _take_slice(self, records: Sequence[Record], clock: float) -> Answers:
         """Take records of both topics: predict the events, and give them and the late labels to the join."""
@@ -283,7 +285,8 @@ class LearningSession(Session):
         if stamps is None:
             self._learner.absorb(logged, sources)
         else:
-            learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
+            is_learnable = (stamps.ids != NO_ID) | ~np.isnan(logged.labels)
+            learnable = slice(None) if is_learnable.all() else is_learnable
             self._add_to_join((logged[learnable], sources[learnable], stamps[learnable]), labels)
         return answer.predictions
 

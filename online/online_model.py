@@ -6,15 +6,15 @@ It writes the model directory only when it is saved, and only if no learner or o
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from ..bootstrap.encoding import blocks
 from ..bootstrap.settings import RelatedTables, TableSettings
 from ..bootstrap.tables.objects import raw_values
 from ..bootstrap.tables.order import infer_order
@@ -35,6 +35,7 @@ from ..model.data.schema import Rows
 from ..model.errors import DeepGBMError, VersionTakenError
 from ..model.features import encoders_of
 from ..model.given import Given
+from ..model.logged import LoggedPredictions
 from ..model.settings import OnlineSettings, Settings
 from ..model.threads import one_blas_thread
 from ..store.directory import VersionStore
@@ -58,6 +59,11 @@ _LEASE_SECONDS = 10.0  # a notebook that dies while it saves keeps a learner out
 _LONGEST_BLOCK_ROWS = 65_536  # that are given to the session at once, which bounds the working memory
 _SECTIONS_FOR_RUN = "awaited", "early", "policy"  # of a version: only `run` uses them, so they are saved unchanged
 UnknownValues = dict[str, list[Any]]  # by the name of a column that the model lacks, its values in some rows
+
+
+class _Predicted(NamedTuple):
+    rows: Rows  # as they were decoded
+    logged: LoggedPredictions | None  # None if feature operators have added to them, and must do so again to learn
 
 
 class OnlineModel:
@@ -101,7 +107,10 @@ class OnlineModel:
         self._rows_saved = 0
         self._has_unsaved_related = False
         self._fresh_rows = self._fresh() if self._session.related else None
-        self._predicted: Rows | None = None  # by the latest `predict`, until the next `learn`
+        self._predicted: _Predicted | None = None  # by the latest `predict`, until the next `learn`
+        self._feature_fields = [encoder.array for encoder in encoders_of(self._session.schema)]
+        if self._session.schema.exposure:
+            self._feature_fields.append("exposures")
         self._explainer: Explainer | None = None
         self._request_decoder: EventDecoder | None = None
         self._chooser: tuple[ChoiceSettings, Chooser] | None = None  # the latest, with its settings
@@ -141,9 +150,10 @@ class OnlineModel:
             decoded = table.rows(session.schema, labelled=False)
             ids = ids_of(table, session.schema)
         self._require_related(decoded)
-        self._predicted = decoded
-        with one_blas_thread():
-            answer = session.answer(session.observe(decoded, Arrival.QUESTION), Arrival.QUESTION)
+        with _few_threads(uses_blas=len(decoded) > 1 or explain):
+            observed = session.observe(decoded, Arrival.QUESTION)
+            answer = session.answer(observed, Arrival.QUESTION)
+            self._predicted = _Predicted(decoded, answer.logged if observed is decoded else None)
             frame = prediction_frame(session.schema, ids, answer.predictions, by_level(answer.quantiles))
             if explain:
                 self._explainer = self._explainer or Explainer(session.schema)
@@ -219,42 +229,40 @@ class OnlineModel:
             def unknown_values(places: Array) -> UnknownValues:
                 return {key: [texts[place] for place in places] for key, texts in unknown.items()}
 
-            return self._learn(few.rows, few.ids, self._is_block(few.rows), order, unknown_values)
+            return self._learn(few.rows, few.ids, order, unknown_values)
         table = self._table(rows)
         table.require(schema.label)
         if not len(table):
             return self.predict(rows)
         decoded = table.rows(schema, labelled=True)
-        as_block = self._is_block(decoded)
-        order = self._learning_order(table, as_block)
-        return like(
-            rows, self._learn(decoded, ids_of(table, schema), as_block, order, partial(self._unknown_in, table))
-        )
+        order = self._learning_order(table, self._were_predicted(decoded))
+        return like(rows, self._learn(decoded, ids_of(table, schema), order, partial(self._unknown_in, table)))
 
     def _learn(
-        self,
-        rows: Rows,
-        ids: pl.Series | None,
-        as_block: bool,
-        order: Array,
-        unknown_values: Callable[[Array], UnknownValues],
+        self, rows: Rows, ids: pl.Series | None, order: Array, unknown_values: Callable[[Array], UnknownValues]
     ) -> pl.DataFrame:
         """Learn decoded rows in this `order`. `unknown_values` gives those of the rows at some places."""
         session = self._session
         self._require_related(rows)
-        take = session.take_block if as_block else session.take_rows
+        count = len(rows)
+        predicted = self._predicted if self._were_predicted(rows) else None
         self._predicted = None
-        predictions = np.empty((len(rows), session.model.task.outputs))
-        with one_blas_thread():
-            for span in blocks(len(rows), _LONGEST_BLOCK_ROWS):
-                places = order[span]
-                block = rows[places] if len(rows) > 1 else rows
+        take = session.take_block if predicted and count > 1 else session.take_rows
+        is_one_block = count == 1 or (count <= _LONGEST_BLOCK_ROWS and bool((np.diff(order) == 1).all()))
+        if predicted and predicted.logged and is_one_block:
+            rows = predicted.logged.with_labels_of(rows)
+        fills_mini_batch = session.progress.pending + 1 >= session.model.settings.online_batch_size
+        predictions = np.empty((count, session.model.task.outputs))
+        with _few_threads(uses_blas=count > 1 or fills_mini_batch):
+            for start in range(0, count, _LONGEST_BLOCK_ROWS):
+                places = order[start : start + _LONGEST_BLOCK_ROWS]
+                block = rows if is_one_block else rows[places]
                 sources = Sources(np.full(len(places), -1), self._rows_taken + places)  # in no topic
                 self._note_unknown(unknown_values(places[:SAMPLED]), block, sources)
                 predictions[places] = take(block, sources)
-            if len(rows) > 1:  # single rows gather into mini-batches
+            if count > 1:  # single rows gather into mini-batches
                 session.flush()
-        self._rows_taken += len(rows)
+        self._rows_taken += count
         decisions = session.collect_decisions()
         quantiles = None if decisions is None else decisions.quantiles[order.argsort()]
         return prediction_frame(session.schema, ids, predictions, by_level(quantiles))
@@ -361,14 +369,20 @@ class OnlineModel:
         schema = self._session.schema
         return read_table(as_table(rows), TableSettings(), schema.columns).with_present_names(schema)
 
-    def _is_block(self, rows: Rows) -> bool:
-        """Whether `rows` are several, and have the same features as those of the latest `predict`."""
-        if len(rows) < 2 or self._predicted is None:
+    def _were_predicted(self, rows: Rows) -> bool:
+        """Whether `rows` have the same features as those of the latest `predict`."""
+        if self._predicted is None:
             return False
-        fields = [encoder.array for encoder in encoders_of(self._session.schema)]
-        return all(
-            np.array_equal(getattr(rows, field), getattr(self._predicted, field), equal_nan=True) for field in fields
-        )
+        earlier = self._predicted.rows
+        for field in self._feature_fields:
+            if getattr(rows, field).tobytes() != getattr(earlier, field).tobytes():
+                return False
+        return True
+
+
+def _few_threads(uses_blas: bool) -> AbstractContextManager[None]:
+    """One BLAS thread, unless there is no product for it: setting that takes a tenth of a single row's time."""
+    return one_blas_thread() if uses_blas else nullcontext()
 
 
 def _listed(names: Iterable[str]) -> Iterable[str]:

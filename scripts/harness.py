@@ -131,13 +131,24 @@ class Broker:
         return Consumer(self.options | {"group.id": "harness", "enable.auto.commit": False} | options)
 
     def send(
-        self, topic: str, values: Iterable[bytes | None], partitions: int = 1, traced: bool = False, **options: Any
+        self,
+        topic: str,
+        values: Iterable[bytes | None],
+        partitions: int = 1,
+        traced: bool = False,
+        times: Sequence[int] = (),
+        **options: Any,
     ) -> None:
-        """Deal `values` out over the first `partitions`, in turn. `traced` gives each a key and a trace header."""
+        """Deal `values` out over the first `partitions`, in turn. `traced` gives each a key and a trace header.
+
+        `times` are their timestamps in milliseconds, and by default now.
+        """
         producer = self.producer(**options)
         for index, value in enumerate(values):
             headers: Any = [("traceparent", b"00-%032x-%016x-01" % (index, index))] if traced else None
-            producer.produce(topic, value, b"%d" % index if traced else None, index % partitions, headers=headers)
+            key = b"%d" % index if traced else None
+            timestamp = times[index] if times else 0
+            producer.produce(topic, value, key, index % partitions, timestamp=timestamp, headers=headers)
         if producer.flush(120):
             raise TimeoutError("the broker did not take every record")
 

@@ -145,11 +145,17 @@ class FileChunk:
             yield words, are_intact(words)
 
     def records(self, serials: Array) -> list[bytes]:
-        """The bytes at the places of the records with these serial numbers. The caller checks that they are intact."""
+        """The bytes at the places of the records with these serial numbers, with one read for each run of neighbours.
+
+        The caller checks that they are intact.
+        """
         descriptor = self.open()
-        size = self._record_bytes
-        places = self.serials.searchsorted(serials).tolist()
-        return [os.pread(descriptor, size, place * size).ljust(size, b"\0") for place in places]
+        places = self.serials.searchsorted(serials)
+        run_starts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+        offsets = places[run_starts] * self._record_bytes
+        sizes = np.diff(run_starts, append=len(places)) * self._record_bytes
+        runs = zip(offsets.tolist(), sizes.tolist(), strict=True)
+        return [os.pread(descriptor, size, offset).ljust(size, b"\0") for offset, size in runs]
 
 
 Chunk = MemoryChunk | FileChunk

@@ -24,10 +24,13 @@ class LabelChanges(NamedTuple):
     latest: Array  # and after it
 
 
+_NO_CHANGES = LabelChanges(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
+
+
 def label_changes(logged: LoggedPredictions) -> LabelChanges:
     """The rows of `logged` that `as_corrections` has made, with their two true labels."""
     if logged.relabelled is None:
-        return LabelChanges(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
+        return _NO_CHANGES
     earlier, latest = logged.relabelled.T
     places = np.flatnonzero(~np.isnan(earlier))
     return LabelChanges(places, earlier[places], latest[places])

@@ -132,6 +132,7 @@ class LabelJoin:
         self._health = JoinHealth(settings, origin.schema, self._default)
         self.counts = JoinCounts()  # its owner replaces them with those that it saves
         self.gives_expired = False  # whether it reads the expired events back, for a stage that counts them
+        self.shortest_lag = 0  # of the latest labels, in events that came after theirs. 0 with a default label
         self.guarded = False  # whether a guard rolls back what is learned while the join mislabels
 
     def _restore_index(self) -> None:
@@ -346,7 +347,9 @@ class LabelJoin:
             log.error("%s waiting events were damaged on disk, and cannot be learned", f"{lost:,}")
             joined.outcomes["lost"] = lost
         elif joined.labelled:
-            joined.serials = serials if math.isnan(self._default) else None
+            if math.isnan(self._default):
+                joined.serials = serials
+                self.shortest_lag = self._events.next_serial - int(serials.max())
             self._health.note_ready(self.counts, defaulted, joined.labelled[0].predictions)
 
     def _learnable_at(self, event_times: Array, label_times: Array) -> Array:

@@ -128,8 +128,9 @@ class OneClassCheck(Stage):
     def _count_expired(self) -> None:
         """Add to the run the events whose waits have ended without a label since the last call."""
         expired = self._expired_so_far()
-        self._in_run[_UNLABELLED] = max(0, self._in_run[_UNLABELLED] + expired - self._expired)
-        self._expired = expired
+        if expired != self._expired:
+            self._in_run[_UNLABELLED] = max(0, self._in_run[_UNLABELLED] + expired - self._expired)
+            self._expired = expired
 
     def labels_to_spare(self) -> int:
         """As many as could not make the run suspect, even if each were as surprising as a label can be."""

@@ -48,6 +48,7 @@ _EARLY_END_LOSS = 2  # in the usual loss of a whole evaluation: lower acts soone
 _FEWEST_EVALUATED = 64  # events, on a quiet topic: with fewer, hardly any finding is beyond chance
 _QUIET_EVALUATION_SECONDS = 3600.0  # of stream time, after which so few are enough; short beside the default patience
 _BULK_SHARE = 0.9  # of a mini-batch's rows; a steady flow of corrections stays below it, so its events are still judged
+_LEAST_BYTES_FOR_THREAD = 2**23  # a smaller model is copied within 2 ms, and a thread would double that CPU
 _COPIER = ThreadPoolExecutor(1, "guard")  # not the learner's executor, which a refit may occupy
 
 
@@ -203,14 +204,15 @@ class Guard(Stage):
         )
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
-        """If a renewal is under way, start to copy the live model on a thread: it is still until the next update.
+        """If a renewal is under way, start to copy a large live model on a thread: it is still until the next update.
 
         A bulk correction is copied only once, when it has ended.
         """
         if self._status.renewing and self.context.executor and not _is_bulk_correction(batch):
-            description = self.context.model.describe()
             views = self.context.model.state()
-            self._copying = _COPIER.submit(lambda: Model.restore(description, copied(views)))
+            if sum(view.nbytes for view in views.values()) >= _LEAST_BYTES_FOR_THREAD:
+                description = self.context.model.describe()
+                self._copying = _COPIER.submit(lambda: Model.restore(description, copied(views)))
 
     @property
     def is_copying(self) -> bool:
@@ -240,7 +242,8 @@ class Guard(Stage):
             return _restored(self._last_good, live)
         if not len(batch):
             return None
-        self._track_loss(float(live.task.loss.event_losses(batch.predictions, batch.labels).mean()), len(batch))
+        losses = live.task.loss.event_losses(batch.predictions, batch.labels)
+        self._track_loss(float(losses.sum()) / len(losses), len(losses))
         if not live.settings.guard:
             return None
         if not self._last_good:

@@ -15,6 +15,7 @@ from ..sources import Sources
 from ..stage import Context, Review, Stage
 
 _MOST_KEPT = 32_768  # corrections, the latest; it bounds the memory, and what each version writes
+_MOST_UNNOTED = 64  # mini-batches; it bounds their memory
 _NO_SOURCES = Sources.nowhere(0)
 
 
@@ -27,6 +28,7 @@ class KeptCorrections(Stage):
         self._kept = LoggedPredictions(**saved) if saved else None
         # By partition, the lowest offset that was learned since the last good state.
         self._lowest: dict[int, int] = dict(state["lowest"].tolist()) if "lowest" in state else {}
+        self._unnoted: list[Sources] = []  # learned too. They are noted in bulk, or never if `keep` comes first
         self._lost: LoggedPredictions | None = None  # from a rollback until the review that follows it
 
         # A mini-batch's. They count only from its review, which comes after the guard's `keep`.
@@ -38,6 +40,7 @@ class KeptCorrections(Stage):
         return cls(context, state) if context.model.settings.guard else None
 
     def state(self) -> State:
+        self._note_learned()
         lowest = np.array(sorted(self._lowest.items()), np.int64).reshape(-1, 2)
         return nest(rows=self._kept.state() if self._kept else {}) | {"lowest": lowest}
 
@@ -48,8 +51,10 @@ class KeptCorrections(Stage):
         """Keep the batch's corrections of older events. After a rollback, ask for the lost ones to be learned again."""
         sources = self._sources
         self._sources = _NO_SOURCES
-        self._note_learned(sources[~sources.corrects])
+        self._unnoted.append(sources)
         places = label_changes(batch).places
+        if len(places) or len(self._unnoted) >= _MOST_UNNOTED:
+            self._note_learned()
         if len(places) and len(sources):  # those that are learned again have no sources, and all stay
             places = places[self._are_older(sources[places].corrections())]
         if len(places):
@@ -59,7 +64,10 @@ class KeptCorrections(Stage):
         self._lost = None
         return Review(batch, learn_again=lost)
 
-    def _note_learned(self, sources: Sources) -> None:
+    def _note_learned(self) -> None:
+        sources = Sources.join([_NO_SOURCES, *self._unnoted])
+        sources = sources[~sources.corrects]
+        self._unnoted = []
         for partition in np.unique(sources.partitions).tolist():
             lowest = int(sources.offsets[sources.partitions == partition].min())
             self._lowest[partition] = min(lowest, self._lowest.get(partition, lowest))
@@ -74,6 +82,7 @@ class KeptCorrections(Stage):
     def keep(self) -> None:
         self._kept = None
         self._lowest = {}
+        self._unnoted = []
 
     def roll_back(self, undone: int) -> None:
         self._lost = self._kept

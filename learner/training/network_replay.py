@@ -33,18 +33,19 @@ class NetworkReplay(Stage):
         settings = context.model.settings
         self._most_due = settings.replay * max(_MOST_EVENTS_MADE_UP, settings.online_batch_size)
         self._due = int(state.get("due", [0])[0])  # rows that are earned, and not yet replayed
+        self._lost = int(state.get("lost", [0])[0])  # rows that were earned beyond the limit, since it last caught up
 
     @classmethod
     def start(cls, context: Context, state: State) -> Self | None:
         return cls(context, state) if context.model.settings.replays else None
 
     def state(self) -> State:
-        return {"due": np.array([self._due])}
+        return {"due": np.array([self._due]), "lost": np.array([self._lost])}
 
     @property
     def keeps_up(self) -> bool:
-        """Whether there has been an idle moment of late, which shows that the learner has CPU to spare."""
-        return self._due <= 2 * self._most_due
+        """Whether the idle moments are enough for what is earned, which shows that the learner has CPU to spare."""
+        return self._due + self._lost <= 2 * self._most_due
 
     def learn(self, batch: LoggedPredictions, examples: ReplayExamples) -> None:
         self._due += self.context.model.settings.replay * len(examples)
@@ -52,10 +53,15 @@ class NetworkReplay(Stage):
     def idle(self) -> Sequence[ModelChange] | None:
         """Advise one step, if it is earned. Its draws go by the count of replayed rows, so a backtest repeats them."""
         progress = self.context.progress
+        self._lost += max(self._due - self._most_due, 0)
         self._due = min(self._due, self._most_due)
+        if self._due < STEP_ROWS:
+            self._lost = 0
         if self._due < STEP_ROWS or progress.paused or (self._guard and self._guard.is_copying):
             return None
         self._due -= STEP_ROWS
+        if self.context.executor and self.context.model.disabled and not self.keeps_up:
+            return None  # a busy learner only counts the idle moment, as the network may not even be in use
         random = np.random.default_rng([self.context.model.settings.seed, progress.replayed])
         examples = self._buffer.buffer.sample(STEP_ROWS, random)
         return [ReplayRows(examples, random)] if examples else None

@@ -17,7 +17,7 @@ from ..logged import LoggedPredictions
 from ..losses import Loss, largest_surprise
 from ..model import Model
 from . import field_filters, readout, weighing
-from .signals import BASE, SIGNALS, Signals, filter_rows, learn_means, read
+from .signals import BASE, SIGNALS, Signals, filter_row, learn_means, read
 from .weighing import PROPOSAL, Weighing
 
 Weigh = Callable[[LoggedPredictions], Array]  # gives the rows' weights, [n]
@@ -35,11 +35,11 @@ class ForeseenLabels(NamedTuple):
 class _Events(NamedTuple):
     """A batch, as the compiled loop takes it."""
 
-    rows: Array  # uint64 [n, fields]: in the table of `field_filters`
+    keys: Array  # uint64 [n, fields]: as `Model.filter_keys` gives them
     embeddings: Array  # float32 [n, embedding], or [n, 0] if they are not at hand
     signals: Array  # float32 [n, signals and the proposal, outputs]; the base margin is there from the start
-    targets: Array  # [n, outputs]; NaN for an event that is not to be learned
-    weights: Array  # [n]
+    targets: Array  # [n, outputs]
+    weights: Array  # [n]; 0 for an event that is not to be learned
     arriving: bool  # they are to be corrected. If not, they were corrected earlier, and now their labels have come
     fade_signals: bool  # each arrival fades the signals, until the next label
 
@@ -47,7 +47,8 @@ class _Events(NamedTuple):
 class _Scratch(NamedTuple):
     """Room for the loop over the events, which is quicker for allocating nothing."""
 
-    base: Array  # [outputs]: an event's base margin
+    rows: Array  # uint64 [fields]: an event's in the table of `field_filters`
+    base: Array  # [outputs]: its base margin
     expected: Array  # [outputs]: that through the link
     readout_inputs: Array  # [axes + 1]
     readout_gain: Array  # [axes + 1]
@@ -128,15 +129,15 @@ class Correction:
         if arriving:
             logged.signals = np.zeros((len(logged), SIGNALS + 1, model.task.outputs), np.float32)
             logged.signals[:, BASE] = model.base_margins(logged)
-        targets = model.task.targets(logged).astype(np.float64)
         if weights is None:
-            targets[:] = np.nan
-            event_weights = np.zeros(len(logged))
+            targets = np.zeros(logged.predictions.shape)
+            event_weights = np.zeros(len(targets))
         else:
-            targets[np.isnan(logged.labels) | (weights <= 0)] = np.nan
+            targets = model.task.targets(logged).astype(np.float64)
             event_weights = _event_weights(model, logged, weights)
+            event_weights[np.isnan(logged.labels)] = 0
         return _Events(
-            rows=filter_rows(model.filter_keys(logged), len(self._signals.filters)),
+            keys=model.filter_keys(logged),
             embeddings=model.embeddings(logged),
             signals=np.ascontiguousarray(logged.signals),
             targets=targets,
@@ -174,7 +175,7 @@ def _one(events: _Events, place: int) -> _Events:
     """A batch of views of that one event."""
     span = slice(place, place + 1)
     return _Events(
-        events.rows[span],
+        events.keys[span],
         events.embeddings[span],
         events.signals[span],
         events.targets[span],
@@ -189,11 +190,12 @@ def _run_batch(state: Signals, weighed: Weighing, events: _Events, loss: Loss) -
     """Make room for `_run_events` and call it. Return the corrected scores [n, outputs]."""
     outputs = events.targets.shape[1]
     scratch = _Scratch(
+        rows=np.empty(events.keys.shape[1], np.uint64),
         base=np.empty(outputs),
         expected=np.empty(outputs),
         readout_inputs=np.empty(len(state.covariance)),
         readout_gain=np.empty(len(state.covariance)),
-        lookup=field_filters.empty_lookup(outputs, events.rows.shape[1]),
+        lookup=field_filters.empty_lookup(outputs, events.keys.shape[1]),
         weighing=weighing.empty_scratch(outputs),
     )
     scores = np.zeros(events.targets.shape)
@@ -209,6 +211,7 @@ def _run_events(
     outputs = loss.outputs(scores.shape[1])
     largest_proposal = loss.largest_score / 2
     counts = state.counts[0]
+    rows = scratch.rows
     base = scratch.base
     expected = scratch.expected
     lookup = scratch.lookup
@@ -217,7 +220,8 @@ def _run_events(
     inputs = scratch.readout_inputs[:input_count]
     for event in range(len(scores)):
         signals = events.signals[event]
-        rows = events.rows[event]
+        for field in range(len(rows)):
+            rows[field] = filter_row(events.keys[event, field], field, len(state.filters))
         for output in range(outputs):
             base[output] = signals[BASE, output]
             expected[output] = base[output]
@@ -242,7 +246,7 @@ def _run_events(
         # Learn its label, if it has one.
         target = events.targets[event]
         weight = events.weights[event]
-        if np.isnan(target[0] + base[0]):
+        if weight <= 0 or np.isnan(target[0] + base[0]):
             continue
         if loss.log_link:
             target[0] = min(target[0], expected[0] + largest_surprise(loss, expected[0], weight))

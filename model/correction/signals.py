@@ -92,14 +92,19 @@ class Signals(NamedTuple):
         return self._asdict() | {"counts": self.counts.view(np.float64)}
 
 
+@compiled(allocates=False, forceinline=True)
+def filter_row(key: np.uint64, field: int, row_count: int) -> np.uint64:
+    """Hash a field's value to a row of a table of `row_count` rows."""
+    return bucket_of((key + np.uint64(field)) * GOLDEN_RATIO, row_count)
+
+
 @compiled(nogil=True)
 def filter_rows(keys: Array, row_count: int) -> Array:
-    """Hash each field's value to a row of a table of `row_count` rows: uint64 [n, fields] -> uint64 [n, fields]."""
+    """The `filter_row` of each of `keys`: uint64 [n, fields] -> uint64 [n, fields]."""
     rows = np.empty(keys.shape, np.uint64)
     for event in range(keys.shape[0]):
         for field in range(keys.shape[1]):
-            hashed = (keys[event, field] + np.uint64(field)) * GOLDEN_RATIO
-            rows[event, field] = bucket_of(hashed, row_count)
+            rows[event, field] = filter_row(keys[event, field], field, row_count)
     return rows
 
 

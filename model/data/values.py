@@ -3,6 +3,7 @@
 Each function raises `ValueError` with a phrase that follows the field's name.
 """
 
+import functools
 import math
 import re
 import unicodedata
@@ -44,6 +45,7 @@ _LONG_DECIMAL = 14  # characters. A float32 that was widened has more, and what 
 # Formats that are no strptime format: the seconds in a unit, and the seconds from their start to 1970.
 COUNTED_TIMES = {"seconds": (1, 0), "days": (86_400, 0), "excel": (86_400, 25_569 * 86_400)}
 _CACHED_CATEGORIES = 65_536  # hashes kept for a column; it bounds the memory where values do not recur
+_CACHED_LABELS = 1024  # spellings of the classes; several for each of the most that a model may have
 _CACHED_LENGTH = 128  # characters; a longer value would take much of that memory
 _SHOWN_CHARACTERS = 60  # of a value in a message, so that the message fits a line or two
 _MAX_FLOAT32_WITH_FRACTION = 2**23  # a larger float32 is a whole number
@@ -162,6 +164,8 @@ class CategoryHashes(dict[Any, int]):
 
 def id_hashes(ids: Sequence[Any], spell: Callable[[Any], str]) -> Array:
     """The hashes, uint64 [n], by which events and labels are joined. A missing id gets 0."""
+    if set(map(type, ids)) == {int}:  # the usual ids, several times as fast
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, map(b"%d".__mod__, ids)), np.uint64, len(ids))
     texts = map(spell, ids)
     hashes = [xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) if text else 0 for text in texts]
     return np.array(hashes, np.uint64)
@@ -188,13 +192,13 @@ class LabelReader:
         self._spell = spell
         self._nonnegative = nonnegative
         self._indices = {class_key(name, spell): float(index) for index, name in enumerate(classes)}
+        self._read_cached = functools.lru_cache(_CACHED_LABELS)(self.__call__)
 
     def all(self, raw: Sequence[Any] | Array) -> Array:
         """Read a whole column to floats [n], quickly. It raises if any label needs a closer look, and names none."""
         if self._classes:
             raw = raw.tolist() if isinstance(raw, np.ndarray) else raw
-            labels = {value: self(value) for value in set(raw)}
-            return np.fromiter(map(labels.__getitem__, raw), np.float64, len(raw))
+            return np.fromiter(map(self._read_cached, raw), np.float64, len(raw))
         numbers = np.asarray(raw, np.float64)
         if numbers.ndim != 1 or (np.abs(numbers) > LARGEST_NUMBER).any() or (self._nonnegative and (numbers < 0).any()):
             raise ValueError("a label is not a usable number")

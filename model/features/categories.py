@@ -8,6 +8,7 @@ A field is a discrete input of the model, and a dense feature is a float. An id'
 had. `clock` counts learned events.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -59,15 +60,13 @@ class Categories(Encoder):
         """Reads the categories as hashes, uint64 [n, columns]. A time column adds its hour and its weekday."""
         names = schema.category_names
         hashes = [category_hashes(schema, name) for name in names]
+        has_calendar = schema.has_calendar
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
-            raw = [column(name) for name in schema.categorical]
-            if schema.has_calendar:
+            raw = list(map(column, schema.categorical))
+            if has_calendar:
                 raw += _hour_and_weekday(event_times(schema, column(schema.time or ""), faults))
-            hashed = [
-                columns.categories(values, column_hashes, name, faults)
-                for values, column_hashes, name in zip(raw, hashes, names, strict=True)
-            ]
+            hashed = list(map(columns.categories, raw, hashes, names, itertools.repeat(faults)))
             return np.array(hashed, np.uint64).reshape(len(raw), count).T.copy()
 
         return read

@@ -94,7 +94,7 @@ class RowDecoder:
         if self._read_amounts:
             raw = self._read_amounts(raw, faults)
         try:
-            if isinstance(raw, columns.Coded):
+            if type(raw) is columns.Coded:
                 return self._read_label.all(raw.values)[raw.codes]
             return self._read_label.all(raw)
         except (TypeError, ValueError, OverflowError):

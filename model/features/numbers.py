@@ -61,7 +61,7 @@ class Numbers(Encoder):
         may_be_plain = not (schema.reading.amounts or schema.reading.days or schema.vectors)
 
         def read(count: int, column: Callable[[str], columns.Column], faults: columns.Reasons) -> Array:
-            raw = [column(name) for name in readers]
+            raw = list(map(column, readers))
             numbers = columns.plain_numbers(raw) if may_be_plain else None
             if numbers is None:
                 numbers = np.empty((len(names), count), np.float64)

@@ -10,6 +10,7 @@ In a backward pass, `upstream` is the gradient of the loss by the output of the 
 have the names of the `weights`, and are overwritten.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -121,6 +122,7 @@ class CatnnBranch:
         self._constants = constants
         self._deep = Layers(section(weights, "deep"), section(gradients, "deep"))
         self._outputs = len(weights["bias"])
+        self._all_features = np.arange(len(constants.get("encoding.centres", ())))[None]  # as one group
         # With one output, each dimension of the FM's pairs weighs 1. The deep input's width is at least their number.
         deep_inputs = weights["deep.0.weight"].shape[1]
         self._pair_weights = weights.get("class_weights", np.ones((deep_inputs, 1), np.float32))
@@ -131,8 +133,7 @@ class CatnnBranch:
         count, fields, size = embeddings.shape
         deep_inputs = embeddings.reshape(1, count, fields * size)
         if self._constants:
-            all_features = np.arange(dense.shape[1])[None]
-            deep_inputs = np.concatenate([deep_inputs, _encoded(dense, all_features, self._constants)], axis=2)
+            deep_inputs = np.concatenate([deep_inputs, _encoded(dense, self._all_features, self._constants)], axis=2)
         deep_values = self._deep.forward(deep_inputs)
         scores = _add_up(linear, self._weights["bias"], pairs, self._pair_weights, deep_values[-1])
         return CatnnPass(scores, embeddings, sums, pairs, deep_values)
@@ -171,25 +172,26 @@ def fit_ramps(centres: Array, slopes: Array, column: Array, pieces: int) -> None
 
 def flat_views(shapes: dict[str, tuple[int, ...]], flat: Array) -> State:
     """Named arrays that share the memory of `flat`, so that an optimiser's step is one loop."""
-    spans = side_by_side(int(np.prod(shape)) for shape in shapes.values())
+    spans = side_by_side(math.prod(shape) for shape in shapes.values())
     return {name: flat[span].reshape(shape) for (name, shape), span in zip(shapes.items(), spans, strict=True)}
 
 
 def _encoded(dense: Array, feature_index: Array, constants: State) -> Array:
     """`_encode`, with the input encoding in a branch's `constants`."""
-    limit = constants["encoding.limit"][0]
+    limit = constants["encoding.limit"]
     return _encode(dense, feature_index, constants["encoding.centres"], constants["encoding.slopes"], limit)
 
 
 @compiled(nogil=True)
-def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, limit: float) -> Array:
+def _encode(dense: Array, feature_index: Array, centres: Array, slopes: Array, limits: Array) -> Array:
     """Each group's inputs [groups, n, (pieces + 1) * chosen], from the features that `feature_index` chooses for it.
 
     They are the first ramp of each chosen feature, then the second and so on, and last a flag for each missing value.
-    A ramp is (value - centre) * slope, clipped to the size `limit`, or 0 for a missing value.
+    A ramp is (value - centre) * slope, clipped to the size `limits[0]`, or 0 for a missing value.
     """
     groups, chosen = feature_index.shape
     pieces = centres.shape[1]
+    limit = limits[0]
     encoded = np.empty((groups, len(dense), (pieces + 1) * chosen), np.float32)
     # One group's values and ramps are gathered, so that the innermost loop reads adjacent memory.
     values = np.empty(chosen, np.float32)

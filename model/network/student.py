@@ -86,9 +86,9 @@ class Student:
         catnn = self._catnn.forward(dense, embeddings, slots) if self._catnn else None
         scores = np.zeros((len(dense), self._task.outputs), np.float32)
         if gbdt2nn:
-            scores += self.weights["w1"] * gbdt2nn.scores
+            scores += self.weights["w1"].item() * gbdt2nn.scores
         if catnn:
-            scores += self.weights["w2"] * catnn.scores
+            scores += self.weights["w2"].item() * catnn.scores
         return Activations(scores, gbdt2nn, catnn)
 
     def backward(self, forward: Activations, targets: Array, weights: Array) -> Array | None:

@@ -88,7 +88,8 @@ class Network(Part[_Forward]):
     def embeddings(self, work: _Forward) -> Array:
         """GBDT2NN's leaf embeddings of all groups, side by side: [n, groups * leaf embedding]."""
         assert work.activations.gbdt2nn
-        return np.concatenate(work.activations.gbdt2nn.values[-1], axis=1)
+        by_event = work.activations.gbdt2nn.values[-1].swapaxes(0, 1).copy()
+        return by_event.reshape(len(by_event), self.embedding_size)
 
     def learn(self, batch: TrainingBatch, work: _Forward) -> bool:
         """One step of gradient descent on the task loss. False if it was discarded for not being finite."""

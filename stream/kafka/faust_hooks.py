@@ -4,9 +4,11 @@ Faust's own path costs some 200 µs a record, reads aborted transactions, commit
 finished, and seeks to the group's offsets, where a learner must seek to its version's.
 """
 
+import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from . import faust_import  # noqa: F401  # isort: skip
@@ -18,10 +20,11 @@ from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
 from . import retriable, unpacking
-from .reader import Batch
+from .reader import BATCH_RECORDS, Batch
 
 T = TypeVar("T")
 _FAUST_LOG = logging.getLogger("faust")  # else a subclass would log as this module
+_LONGEST_WAIT_SECONDS = 0.1  # for the agent, which never hears of a batch that Faust drops in a rebalance
 
 
 class Reader(Protocol):
@@ -49,6 +52,7 @@ class BatchApp(faust.App):
 
     def __init__(self, name: str, **settings: Any) -> None:
         super().__init__(name, env={}, **settings)  # else APP_VERSION, WEB_PORT and many more would be its settings
+        self.wants_batch = asyncio.Event()  # the agent sets it when it has handled one
 
     def _init_fixups(self) -> list[Any]:
         """Faust would set Django up, if a variable names its settings."""
@@ -106,17 +110,26 @@ class _Consumer(driver.Consumer):
     def on_buffer_full(self, tp: TP) -> None:
         """A full queue holds the fetcher back by itself. Faust would also pause for a second."""
 
+    async def _wait_for_agent(self) -> None:
+        """Only a backlog is read ahead. Small batches would queue up behind each other, and each delay the next."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
+                await self.app.wants_batch.wait()
+
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Any]]:
         """Poll the reader once, and yield its whole batch as one of Faust's messages.
 
         An error goes to the app's handler.
         """
+        await self._wait_for_agent()
         try:
             batch: Any = await self.app.with_consumer(self.app.reader.poll)
         except Exception as error:
             self.app.on_read_error(error)
             await self.sleep(timeout)
             return
+        if len(batch.records) < BATCH_RECORDS:
+            self.app.wants_batch.clear()
         # Any partition that Faust routes to the agent will do. It drops an event whose offset is not new.
         tp = next(iter(self.app.topics._tp_to_callback))  # pyright: ignore[reportAttributeAccessIssue]
         message = ConsumerMessage(

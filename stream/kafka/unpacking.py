@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aiokafka import TopicPartition
+from aiokafka import TopicPartition, conn
 from aiokafka.consumer import fetcher
 
 from ...online.records.record_batch import NO_RECORDS, OFFSET, Received, RecordBatch
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _ALL_SHARES_BYTES = 2**26  # of all partitions together
 _MIN_SHARE_BYTES = 2**16  # of one partition, however many there are
 _MAX_SHARE_BYTES = 2**21  # of one partition, however few there are
+_READER_BYTES = 2**23  # of a connection's buffer. With aiokafka's 64 KiB, it stops and resumes after every read
 
 
 def share_of(partitions: int) -> int:
@@ -166,3 +167,4 @@ def install() -> None:
     module.MemoryRecords = _Fetched
     module.PartitionRecords = _Partition
     module.FetchResult = _Result
+    conn.READER_LIMIT = _READER_BYTES

@@ -219,7 +219,8 @@ class TestGuard:
         assert learner.progress.rollbacks == 0
 
 
-def test_a_running_learner_renews_its_last_good_state_on_another_thread(snapshot, monkeypatch):
+def test_a_running_learner_renews_a_large_last_good_state_on_another_thread(snapshot, monkeypatch):
+    monkeypatch.setattr("deepgbm.learner.safety.guard._LEAST_BYTES_FOR_THREAD", 0)
     changes = OnlineSettings(refit_every=0, replay=0)
     in_line = Learner(snapshot, changes=changes)
     with ThreadPoolExecutor(1) as executor:
