@@ -29,7 +29,7 @@ from .tables import print_markdown
 
 _TURN_SECONDS = 2.0
 # The product's own command, with a handler that only parses the event.
-_NO_MODEL = """
+NO_MODEL = """
 import msgspec
 from deepgbm.cli.main import main
 from deepgbm.online.records.answers import Reply
@@ -43,13 +43,13 @@ main()
 """
 
 
-def ask(port: int, events: Iterator[bytes]) -> list[float]:
+def ask(port: int, events: Iterator[bytes], route: str = "/predict", seconds: float = _TURN_SECONDS) -> list[float]:
     """The delays of one turn, in milliseconds."""
     delays = []
-    end = time.perf_counter() + _TURN_SECONDS
+    end = time.perf_counter() + seconds
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         while (started := time.perf_counter()) < end:
-            connection.request("POST", "/predict", next(events), {"Content-Type": "application/json"})
+            connection.request("POST", route, next(events), {"Content-Type": "application/json"})
             response = connection.getresponse()
             answer = response.read()
             if answer and response.status != 200:
@@ -101,7 +101,7 @@ def main() -> None:
             return process, port
 
         servers = {
-            "no model": start(sys.executable, "-c", _NO_MODEL, "serve", folder / "still"),
+            "no model": start(sys.executable, "-c", NO_MODEL, "serve", folder / "still"),
             "deepgbm serve": start(*DEEPGBM, "serve", model),
         }
         rows = measure("at rest", servers, values, options.turns)

@@ -149,20 +149,25 @@ class Bench:
             due = self._late_labels.filter(times <= self._times[count - 1])
             self._broker.send(running.labels, as_json(due.select("id", "label")), times=times.to_list())
 
+    def work_off(self, running: Running, count: int, traced: bool = False) -> tuple[float, float]:
+        """The seconds and the CPU seconds for a backlog of `count` events, sent while the pipeline is frozen."""
+        running.process.signal(signal.SIGSTOP)
+        self._send_backlog(running, count, traced)
+        cpu = running.cpu_seconds()
+        started = time.monotonic()
+        running.process.signal(signal.SIGCONT)
+        running.process.wait_for(lambda: sum(self._broker.ends(running.predictions)) >= count, "the end", 3600)
+        seconds = time.monotonic() - started
+        spent = -1.0
+        while running.cpu_seconds() - spent > 0.1:  # a refit or a version may still be under way
+            spent = running.cpu_seconds()
+            time.sleep(0.25)
+        return seconds, running.cpu_seconds() - cpu
+
     def throughput(self, name: str, count: int, *flags: object, traced: bool = False) -> dict[str, float]:
-        """From a backlog of `count` events, sent while the pipeline is frozen."""
+        """From a backlog of `count` events."""
         with self.running(name, *flags) as running:
-            running.process.signal(signal.SIGSTOP)
-            self._send_backlog(running, count, traced)
-            cpu = running.cpu_seconds()
-            started = time.monotonic()
-            running.process.signal(signal.SIGCONT)
-            running.process.wait_for(lambda: sum(self._broker.ends(running.predictions)) >= count, "the end", 3600)
-            seconds = time.monotonic() - started
-            spent = -1.0
-            while running.cpu_seconds() - spent > 0.1:  # a refit or a version may still be under way
-                spent = running.cpu_seconds()
-                time.sleep(0.25)
+            seconds, cpu = self.work_off(running, count, traced)
             predicted = np.empty((count, len(self.schema.classes) if self.schema.task == "multiclass" else 1))
             for record in self._broker.read(running.predictions):
                 answer = msgspec.json.decode(record.value())
@@ -171,7 +176,7 @@ class Bench:
                 ]
             return {
                 "events/s": count / seconds,
-                "CPU µs/event": (running.cpu_seconds() - cpu) / count * 1e6,
+                "CPU µs/event": cpu / count * 1e6,
                 "peak MB": peak_megabytes(running.process.popen.pid),
                 "loss": mean_loss(loss_of(self.schema), predicted, np.resize(self._labels, count)),
             }
