@@ -407,14 +407,16 @@ class Model:
         """The fallback's sample of the learned events, as this model predicts it."""
         return self.predict(Rows(**without(self.fallback.sample, "targets")))
 
-    def warm_up(self) -> None:
-        """Compile the inner loops now, on a copy, rather than while an event waits."""
+    def warm_up(self, learns: bool = True) -> None:
+        """Compile the inner loops now, on a copy, rather than while an event waits. Only if it `learns`, those too."""
         model = self.copy()
         model.disable(())
         for count in (2, 64):  # the trees have a loop for few rows, and one for many
             logged = model.predict(RowDecoder(self.schema).blank(count).replace(labels=np.zeros(count)))
-            model.learn(logged)
-        model.weigh_predictors()
+            if learns:
+                model.learn(logged)
+        if learns:
+            model.weigh_predictors()
         model.for_serving()
 
     def predictor_scores(self) -> dict[str, PredictorScore]:

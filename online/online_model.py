@@ -6,7 +6,6 @@ It writes the model directory only when it is saved, and only if no learner or o
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -150,7 +149,7 @@ class OnlineModel:
             decoded = table.rows(session.schema, labelled=False)
             ids = ids_of(table, session.schema)
         self._require_related(decoded)
-        with _few_threads(uses_blas=len(decoded) > 1 or explain):
+        with one_blas_thread(has_products=len(decoded) > 1 or explain):
             observed = session.observe(decoded, Arrival.QUESTION)
             answer = session.answer(observed, Arrival.QUESTION)
             self._predicted = _Predicted(decoded, answer.logged if observed is decoded else None)
@@ -253,7 +252,7 @@ class OnlineModel:
             rows = predicted.logged.with_labels_of(rows)
         fills_mini_batch = session.progress.pending + 1 >= session.model.settings.online_batch_size
         predictions = np.empty((count, session.model.task.outputs))
-        with _few_threads(uses_blas=count > 1 or fills_mini_batch):
+        with one_blas_thread(has_products=count > 1 or fills_mini_batch):
             for start in range(0, count, _LONGEST_BLOCK_ROWS):
                 places = order[start : start + _LONGEST_BLOCK_ROWS]
                 block = rows if is_one_block else rows[places]
@@ -378,11 +377,6 @@ class OnlineModel:
             if getattr(rows, field).tobytes() != getattr(earlier, field).tobytes():
                 return False
         return True
-
-
-def _few_threads(uses_blas: bool) -> AbstractContextManager[None]:
-    """One BLAS thread, unless there is no product for it: setting that takes a tenth of a single row's time."""
-    return one_blas_thread() if uses_blas else nullcontext()
 
 
 def _listed(names: Iterable[str]) -> Iterable[str]:

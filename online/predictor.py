@@ -31,6 +31,7 @@ from ..model.data.names import UnknownKeys
 from ..model.data.schema import Rows, Schema
 from ..model.given import Given
 from ..model.model import Model
+from ..model.threads import one_blas_thread
 from ..store.directory import VersionStore
 from ..store.models import model_of
 from .dictionaries import DictionaryDecoder
@@ -38,6 +39,9 @@ from .session import Session
 
 if TYPE_CHECKING:
     from .related_tables import FreshRows
+
+_NO_TABLES = RelatedTables()
+_USUAL_READING = TableSettings()
 
 
 class Predictor:
@@ -73,15 +77,17 @@ class Predictor:
         `quantiles`, such as `[0.1, 0.9]`, adds the columns `quantile_0.1` and `quantile_0.9` to a regression's.
         `related` has fresh rows of the related tables by name, as `{"clicks": frame}`. They count for this call only.
         """
-        has_no_options = not (quantiles or related or settings or self._session.related)
+        levels = QuantileSettings.parse({"quantiles": quantiles}).quantiles if quantiles else ()
+        session = self._session_for(levels)
+        has_no_options = not (related or settings)
         if has_no_options and type(table) is list and (few := self._dictionaries.decode(table, labelled=False)):
             self._unknown.note(sorted(few.unknown_keys))
-            return self._predict_rows(self._session, few.rows, few.ids, explain, None)
+            with _given(session, _NO_TABLES, _USUAL_READING) as fresh:
+                return self._predict_rows(session, few.rows, few.ids, explain, fresh)
         tables = RelatedTables.parse({"related": related or {}})
         given = Given(settings | ({"related": related} if related else {}))
         given.refuse(["memory_rows"], "is for `deepgbm predict`, as this holds the whole table; leave it out")
         refuse_unused_by_table(given, table)
-        session = self._session_for(QuantileSettings.parse({"quantiles": quantiles}).quantiles)
         reading = TableSettings.parse(settings)
         whole_table = read_table(table, reading, session.schema.columns)
         with _given(session, tables, reading) as fresh:
@@ -131,12 +137,13 @@ class Predictor:
         """Predict observed rows. Returns their figures, [n, figures], with contributions only if `explain`."""
         if not len(rows):
             return np.zeros((0, self._figure_count(session, explain)))
-        predictions, decisions = session.answer_all(rows, Arrival.QUESTION)
-        figures = [predictions]
-        if decisions is not None:
-            figures += by_level(decisions.quantiles).values()
-        if explain:
-            figures.append(self._explainer.contributions(session.model, rows, predictions))
+        with one_blas_thread(has_products=len(rows) > 1 or explain):
+            predictions, decisions = session.answer_all(rows, Arrival.QUESTION)
+            figures = [predictions]
+            if decisions is not None:
+                figures += by_level(decisions.quantiles).values()
+            if explain:
+                figures.append(self._explainer.contributions(session.model, rows, predictions))
         return np.column_stack(figures)
 
     def _frame(self, session: Session, ids: pl.Series | None, figures: Array, explain: bool) -> pl.DataFrame:
@@ -186,7 +193,8 @@ def schema_of(predictor: Predictor) -> Schema:
 
 def predictions_of(predictor: Predictor, table: Table) -> Array:
     """[n, outputs]: the bare predictions for a table that is in memory."""
-    return predictor._session.predict(table.rows(schema_of(predictor), labelled=False))
+    with one_blas_thread():
+        return predictor._session.predict(table.rows(schema_of(predictor), labelled=False))
 
 
 def predict_pieces(

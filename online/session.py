@@ -117,7 +117,7 @@ class Session:
 
     def warm_up(self) -> None:
         """Compile the inner loops now, rather than while an event waits."""
-        self.model.warm_up()
+        self.model.warm_up(self.role.learns)
         self.pipeline.warm_up()
         self._decoder.warm_up()
         if self.schema.candidates:

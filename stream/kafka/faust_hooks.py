@@ -20,7 +20,7 @@ from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
 from . import retriable, unpacking
-from .reader import BATCH_RECORDS, Batch
+from .reader import Batch
 
 T = TypeVar("T")
 _FAUST_LOG = logging.getLogger("faust")  # else a subclass would log as this module
@@ -128,7 +128,7 @@ class _Consumer(driver.Consumer):
             self.app.on_read_error(error)
             await self.sleep(timeout)
             return
-        if len(batch.records) < BATCH_RECORDS:
+        if batch.leaves_no_lag:
             self.app.wants_batch.clear()
         # Any partition that Faust routes to the agent will do. It drops an event whose offset is not new.
         tp = next(iter(self.app.topics._tp_to_callback))  # pyright: ignore[reportAttributeAccessIssue]
