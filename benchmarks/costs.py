@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -44,7 +45,7 @@ def main() -> None:
     with LocalKafka() as kafka:
         for name, table in (tables | {"wide, simulated": wide()}).items():
             with tempfile.TemporaryDirectory() as directory:
-                keys = {"time": "event_time"} if name in options.keyed else {}
+                keys: dict[str, Any] = {"time": "event_time"} if name in options.keyed else {}
                 task = infer_task(read_table(table, TableSettings()), ColumnSettings(label="label"))[0]
                 bench = Bench(Broker(kafka.address), table.drop("id", strict=False), Path(directory), task=task, **keys)
                 schema = bench.schema

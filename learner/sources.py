@@ -34,7 +34,7 @@ class Sources(Aligned):
 
     @property
     def has_corrections(self) -> bool:
-        return np.count_nonzero(self.corrects) > 0
+        return bool(np.count_nonzero(self.corrects))
 
     @property
     def event_keys(self) -> Array:

@@ -48,8 +48,8 @@ from .session import Session
 
 # Within a slice, labels are learned after all its events are predicted. A longer one takes less CPU, and learns later.
 _SLICE_RECORDS = 512
-_LONGEST_SLICE_RECORDS = 4096  # it bounds the working memory
-_SLICES_IN_LAG = 16  # so where labels come long after their events anyway, a slice adds little to that
+_LONGEST_SLICE_RECORDS = 2048  # it bounds the working memory
+_SLICES_IN_LAG = 48  # where labels come long after their events, a slice grows. At 16 that cost 0.8% of the loss
 _REASONS_FOR_ANOTHER_MODEL = "rollback", "bootstrap", "replace", "columns", "forget"  # of a version
 
 

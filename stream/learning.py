@@ -31,7 +31,6 @@ class LearningAgent(WritingAgent):
 
         Returns a reader that starts where the model's version ends.
         """
-        store = self._store
         settings = self._settings
         await self._warm_up()
         # 1. Claim the model by writing its next version.
@@ -42,7 +41,7 @@ class LearningAgent(WritingAgent):
         transactions = self._transactions if settings.exactly_once else None
         publisher = Publisher(self.kafka, self.rules, self.health, transactions, self._check_claim)
         await publisher.start()
-        await self._until_the_store_answers(store.check_claim)
+        await self._check_claim()
         # 3. Only now do the group's offsets say for good what has been published.
         published = await asyncio.to_thread(self._published)
         if settings.exactly_once:

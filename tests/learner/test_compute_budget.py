@@ -93,7 +93,7 @@ def test_a_part_rests_on_a_backlog_and_comes_back_when_replay_has_caught_up(snap
 def test_a_part_rests_where_the_idle_moments_are_too_few_for_the_replay(snapshot):
     with ThreadPoolExecutor(1) as executor:
         learner = Learner(snapshot, changes=OnlineSettings(replay=1, refit_every=0, guard=False), executor=executor)
-        for start in range(0, 24_576, 1024):
+        for start in range(0, len(EVENTS), 1024):
             process(learner, EVENTS[start : start + 1024])
             learner.use_idle_time()
     assert learner.model.disabled

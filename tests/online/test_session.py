@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 
 from deepgbm.model import DeepGBMError
 from deepgbm.model.data.schema import Schema
+from deepgbm.model.model import Model
 from deepgbm.online.records.codecs.json_predictions import encode_predictions
 from deepgbm.online.records.events import EventDecoder
 from deepgbm.online.records.merge import Merger, StreamClock
 from deepgbm.online.records.record import MAX_RECORD_BYTES
+from deepgbm.online.session import Session
+from deepgbm.store.models import model_of
 from deepgbm.stream import messages
 from support import (
     assert_same_arrays,
@@ -146,6 +149,26 @@ def test_scores_use_the_prediction_made_on_arrival(snapshot):
     session.take([record for n in range(600) for record in (event(n, 1), label(n, 1, 0))] + [label("a", 2)], 1e9)
     session.flush()
     assert session.vitals().recent.predictions[-1] == on_arrival[0] != session.take([event("b", 3)], 1e9).predictions[0]
+
+
+@pytest.mark.parametrize(("lag", "slices"), [(100, 8), (10_000, 2)])
+def test_a_backlog_goes_in_longer_slices_only_where_labels_lag_far_behind(snapshot, monkeypatch, lag, slices):
+    monkeypatch.setattr("deepgbm.online.learning_session._SLICES_IN_LAG", 2)
+    session = joining(snapshot, label_wait=100)
+    session.take([event(n, 0, n) for n in range(10_000)], 1e9)
+    session.take([label(10_000 - lag, 1)], 1e9)
+    sizes = []
+    take_slice = session._take_slice
+    session._take_slice = lambda piece, clock: sizes.append(len(piece)) or take_slice(piece, clock)
+    session.take([event(n, 2, n) for n in range(10_000, 14_096)], 1e9)
+    assert len(sizes) == slices and session.progress.waiting == 14_095
+
+
+def test_a_scorer_warms_up_without_learning(snapshot, monkeypatch):
+    monkeypatch.setattr(Model, "learn", None)
+    Session(model_of(snapshot), 1).warm_up()
+    with pytest.raises(TypeError):
+        joining(snapshot).warm_up()
 
 
 def test_a_bad_late_label_is_rejected_by_field(snapshot):
