@@ -5,6 +5,7 @@ python -m benchmarks.pipelines floor|vw|faust BROKER EVENTS PREDICTIONS MODEL TA
 LABELS is the topic of late labels, or empty if the events bring their own.
 """
 
+import bisect
 import sys
 import tempfile
 from collections.abc import Callable
@@ -33,22 +34,22 @@ class Label(msgspec.Struct, gc=False):
 
 
 class LabelReader:
-    """Gives a topic's late labels to `take`, a batch at a time, and never ahead of the events by more than that."""
+    """Gives a topic's late labels to `take`, once the events have reached their time."""
 
     def __init__(self, broker: str, topic: str, take: Callable[[bytes], object]) -> None:
         self._consumer = Consumer({"bootstrap.servers": broker, "group.id": topic, "fetch.queue.backoff.ms": 10})
         self._consumer.assign([TopicPartition(topic, 0, 0)])
         self._take = take
-        self._latest = 0
+        self._fetched: list[Any] = []
 
     def read_until(self, milliseconds: int) -> None:
-        while self._latest < milliseconds:
-            records: list[Any] = self._consumer.consume(1024, 0)
-            if not records:
+        while records := self._fetched or self._consumer.consume(1024, 0):
+            due = bisect.bisect(records, milliseconds, key=lambda record: record.timestamp()[1])
+            for record in records[:due]:
+                self._take(record.value() or b"")
+            self._fetched = records[due:]
+            if self._fetched:
                 return
-            for record in records:
-                self._take(record.value())
-            self._latest = records[-1].timestamp()[1]
 
 
 def confluent_loop(
@@ -61,6 +62,7 @@ def confluent_loop(
     )
     encode = msgspec.json.Encoder().encode
     produce = producer.produce
+    reached = 0
     while True:
         first = consumer.poll(0.1)
         if first is not None:
@@ -69,8 +71,9 @@ def confluent_loop(
                 source = Source(events, 0, record.offset())
                 produce(predictions, encode(Prediction(None, predict(record.value()), 1, source)), record.key())
             producer.poll(0)
-            if labels:
-                labels.read_until(records[-1].timestamp()[1])
+            reached = records[-1].timestamp()[1]
+        if labels:
+            labels.read_until(reached)
 
 
 def floor(broker: str, events: str, predictions: str, model: str, table: str, labels: str) -> None:

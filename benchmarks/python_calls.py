@@ -22,7 +22,6 @@ from deepgbm.store.directory import VersionStore
 from .peers import river_events
 from .tables import print_markdown
 
-_OFFLINE_ROWS = 20_000
 _TURN_ROWS = 2000
 _TURNS = 5
 _BATCH_SIZES = 1, 10, 100
@@ -37,8 +36,11 @@ def cpu_seconds(work: Callable[[range], None], places: range) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", type=Path)
-    table = pl.read_parquet(parser.parse_args().table).drop("event_time", "label_time", strict=False)
-    table = table[: _OFFLINE_ROWS + (_TURNS + 1) * _TURN_ROWS]
+    parser.add_argument("--offline-rows", type=int, default=20_000)
+    options = parser.parse_args()
+    offline_rows = options.offline_rows
+    table = pl.read_parquet(options.table).drop("event_time", "label_time", strict=False)
+    table = table[: offline_rows + (_TURNS + 1) * _TURN_ROWS]
     labels = table["label"].to_list()
     labelled = table.to_dicts()
     unlabelled = table.drop("label").to_dicts()
@@ -53,7 +55,7 @@ def main() -> None:
         return work
 
     with tempfile.TemporaryDirectory() as folder:
-        bootstrap(table[:_OFFLINE_ROWS], label="label", out=folder)
+        bootstrap(table[:offline_rows], label="label", out=folder)
         schema = VersionStore(folder).header(1).origin.schema
         works = {f"`OnlineModel`, {size} at a time": ours(OnlineModel(folder), size) for size in _BATCH_SIZES}
         events, _ = river_events(table, schema)
@@ -64,9 +66,9 @@ def main() -> None:
                 peer.predict_proba_one(events[place])
                 peer.learn_one(events[place], labels[place])
 
-        theirs(range(_OFFLINE_ROWS))
+        theirs(range(offline_rows))
         works["River's `ARFClassifier`"] = theirs
-        turns = [range(start, start + _TURN_ROWS) for start in range(_OFFLINE_ROWS, len(table), _TURN_ROWS)]
+        turns = [range(start, start + _TURN_ROWS) for start in range(offline_rows, len(table), _TURN_ROWS)]
         spent = [{name: cpu_seconds(work, places) for name, work in works.items()} for places in turns]
     # The first turn loads the compiled loops.
     *_, river = microseconds = [1e6 * sum(turn[name] for turn in spent[1:]) / (_TURNS * _TURN_ROWS) for name in works]

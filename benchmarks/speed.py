@@ -98,15 +98,17 @@ class Bench:
         self._times: list[int] = []
         offline = table[: len(table) // 5]
         stream = table[len(table) // 5 :]
-        offline.write_parquet(directory / "offline.parquet")
+        known = offline
         self.values = as_json(stream.drop("label") if label_delay else stream)
         if label_delay:
             settings |= {"id": "id", "time": "event_time", "label_time": "label_time"}
             table = table.with_columns(label_time=pl.col("event_time") + label_delay)
             is_known = pl.col("label_time") < stream["event_time"][0]
             offline = table[: len(offline)].with_columns(pl.when(is_known).then(pl.col("label", "label_time")))
+            known = offline.drop_nulls("label").drop("label_time")
             self._late_labels = table.filter(~is_known, pl.col("label_time") <= stream["event_time"][-1])
             self._times = stream["event_time"].dt.epoch("ms").to_list()
+        known.write_parquet(directory / "offline.parquet")
         bootstrap(offline, label="label", out=directory / "snapshot", **settings)
         self._offline = offline
         self._settings = settings
@@ -213,6 +215,8 @@ def main() -> None:
     parser.add_argument("--delay-days", type=float, default=0, help="of the labels; it needs `id` and `event_time`")
     parser.add_argument("--only", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     options = parser.parse_args()
+    if options.delay_days and (options.seconds or "faust" in options.only):
+        parser.error("--delay-days needs --seconds 0, and --only without faust")
     results: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in options.only}
     with LocalKafka() as kafka, tempfile.TemporaryDirectory() as directory:
         table = pl.read_parquet(options.table)

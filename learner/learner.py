@@ -190,7 +190,7 @@ class Learner:
         start = 0
         labels_taken = 0
         while start < count:
-            labels_taken += self._room
+            labels_taken += self.room
             stop = int(labelled[labels_taken - 1]) + 1 if labels_taken <= len(labelled) else count
             answer = self.predict(rows[start:stop], Arrival.LABELLED_EVENT)
             predictions[start:stop] = answer.predictions
@@ -237,10 +237,10 @@ class Learner:
         count = len(logged)
         start = 0
         while start < count:
-            stop = min(start + self._room, count)
+            stop = min(start + self.room, count)
             piece = logged[start:stop]
             if self._pending and stop - start < _FEWEST_ROWS_TO_GATHER:
-                piece = piece.replace()  # without its forward pass
+                piece = piece.without_forward()
             self._pending.append((piece, sources[start:stop]))
             self.progress.pending += stop - start
             if times is not None and math.isfinite(times[stop - 1]):
@@ -250,13 +250,13 @@ class Learner:
             start = stop
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         """How many more events the open mini-batch takes. At least 1, as a saved one may exceed a new batch size."""
         return max(1, self.model.settings.online_batch_size - self.progress.pending)
 
     def labels_to_spare(self) -> int:
         """How many more late labels can surely come before an update, or before a stage answers differently."""
-        before_update = self._room - 1
+        before_update = self.room - 1
         return min([before_update, *(stage.labels_to_spare() for stage in self._hearing_labels)])
 
     def records_to_spare(self) -> int:

@@ -68,6 +68,8 @@ class Aligned:
             return self._from_checked({name: array[index] for name, array in self.state().items()})
         places = np.asarray(index)
         if places.dtype == bool:
+            if len(places) != len(self):
+                raise IndexError(f"a mask of {len(places)} for {len(self)} rows")
             (places,) = places.nonzero()
         # `take` is several times as fast as indexing, where a row has more than one value.
         return self._from_checked({name: array.take(places, axis=0) for name, array in self.state().items()})

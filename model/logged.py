@@ -79,6 +79,10 @@ class LoggedPredictions(Rows):
         labelled.forward = self.forward
         return labelled
 
+    def without_forward(self) -> Self:
+        """These rows without the forward pass, which takes far more memory than they do."""
+        return self.replace()
+
     def without_correction(self) -> Self:
         """These rows without what the correction made of their prediction, so that they can be predicted again."""
         return self.replace(signals=None, corrected=None)

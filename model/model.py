@@ -333,6 +333,11 @@ class Model:
         """DeepGBM, if that is among its parts."""
         return next((part for part in self._parts if isinstance(part, Network)), None)
 
+    @property
+    def uses_network(self) -> bool:
+        """Whether it has DeepGBM, and has not disabled that."""
+        return self.network in self._enabled()
+
     def replay(self, examples: ReplayExamples, random: np.random.Generator) -> None:
         """Train the network once more on events that were learned. They are not counted again."""
         assert self.network
@@ -408,7 +413,7 @@ class Model:
         return self.predict(Rows(**without(self.fallback.sample, "targets")))
 
     def warm_up(self, learns: bool = True) -> None:
-        """Compile the inner loops now, on a copy, rather than while an event waits. Only if it `learns`, those too."""
+        """Compile the loops that predict, and those that learn if it `learns`, rather than while an event waits."""
         model = self.copy()
         model.disable(())
         for count in (2, 64):  # the trees have a loop for few rows, and one for many

@@ -4,7 +4,6 @@ It gives the model's decoder the same cells as a table of them would. Anything u
 which also words the errors.
 """
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -96,9 +95,11 @@ class DictionaryDecoder:
         """Copies of the dictionaries, with one derived column."""
         formula = formula_for(derivation, self._schema.renamed_columns)
         names = [".".join(path) for path in formula.paths]
+        if not set(lists).isdisjoint(names):
+            raise ValueError(names)
         derived = []
         for fields in dictionaries:
-            value = formula(list(map(fields.get, names)))
+            value = formula(_as_texts(map(fields.get, names)))
             derived.append(fields | {derivation.name: value})
             _require_plain(derived[-1], lists)
         return derived
@@ -113,7 +114,8 @@ class DictionaryDecoder:
             cells += map(fields.get, read.lists)
             cells += [None] * len(read.blanks)
             by_row.append(cells)
-        columns = dict(zip(itertools.chain(*read), zip(*by_row, strict=True), strict=True))
+        names = read.numbers + read.texts + read.lists + read.blanks
+        columns = dict(zip(names, zip(*by_row, strict=True), strict=True))
         rows, faults = self._decoder.decode(len(dictionaries), columns.__getitem__)
         if faults.features or faults.labels:
             raise ValueError(faults)

@@ -429,6 +429,10 @@ class LearningSession(Session):
         """Do about a millisecond of the work that can wait, while no record does. False if there is none."""
         return self._learner.use_idle_time()
 
+    @property
+    def labels_until_update(self) -> int:
+        return self._learner.room
+
     def flush(self) -> None:
         """Learn the open mini-batch, full or not."""
         self._learner.flush()

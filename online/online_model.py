@@ -247,18 +247,17 @@ class OnlineModel:
         predicted = self._predicted if self._were_predicted(rows) else None
         self._predicted = None
         take = session.take_block if predicted and count > 1 else session.take_rows
-        is_one_block = count == 1 or (count <= _LONGEST_BLOCK_ROWS and bool((np.diff(order) == 1).all()))
-        if predicted and predicted.logged and is_one_block:
+        goes_as_it_is = count == 1 or (count <= _LONGEST_BLOCK_ROWS and bool((np.diff(order) == 1).all()))
+        if predicted and predicted.logged and goes_as_it_is:
             rows = predicted.logged.with_labels_of(rows)
-        fills_mini_batch = session.progress.pending + 1 >= session.model.settings.online_batch_size
         predictions = np.empty((count, session.model.task.outputs))
-        with one_blas_thread(has_products=count > 1 or fills_mini_batch):
+        with one_blas_thread(has_products=count > 1 or session.labels_until_update == 1):
             for start in range(0, count, _LONGEST_BLOCK_ROWS):
                 places = order[start : start + _LONGEST_BLOCK_ROWS]
-                block = rows if is_one_block else rows[places]
+                piece = rows if goes_as_it_is else rows[places]
                 sources = Sources(np.full(len(places), -1), self._rows_taken + places)  # in no topic
-                self._note_unknown(unknown_values(places[:SAMPLED]), block, sources)
-                predictions[places] = take(block, sources)
+                self._note_unknown(unknown_values(places[:SAMPLED]), piece, sources)
+                predictions[places] = take(piece, sources)
             if count > 1:  # single rows gather into mini-batches
                 session.flush()
         self._rows_taken += count

@@ -202,7 +202,7 @@ class Agent:
                     with self.health.attempt("agent", "a batch of events is not yet handled"):
                         # Faust would restart the agent after an error, and the batch would be lost.
                         await self._guarded(self.handle(batch))
-            self.app.wants_batch.set()
+            self.app.note_handled(batch)
             self.health.note("fetch", "the consumer gives nothing, not even an empty batch", "reader")
 
     def _note_silent(self, silent: Sequence[Partition]) -> None:

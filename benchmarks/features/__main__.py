@@ -95,7 +95,7 @@ def main() -> None:
     shapes = [(width, size) for width in options.widths for size in SIZES]
     worst_first = sorted(ratios.items(), key=lambda item: -max(item[1].values()))
     rows = (
-        [work, feature, *(f"{by_shape[shape]:.1f}" for shape in shapes), _PEERS[work]]
+        [work, feature, *(f"{by_shape[shape]:.1f}" if shape in by_shape else "" for shape in shapes), _PEERS[work]]
         for (work, feature), by_shape in worst_first
     )
     print_markdown(["CPU of", "with", *(f"{size}, {width}" for width, size in shapes), "over that of"], rows)

@@ -1,5 +1,6 @@
 """From Kafka to Kafka. The small input is 200 events a second, each fetched alone. The large one is a backlog."""
 
+import copy
 from collections.abc import Iterator
 
 import msgspec
@@ -13,31 +14,28 @@ from .python import CANDIDATES
 
 _EVENTS_A_SECOND = 200
 _SINGLE_EVENTS = 400
-_SHORT_BACKLOG = 5000  # of events that get reasons, and of requests to choose
+_SHORT_STREAM = 5000  # of events that get reasons, and of requests to choose
 _FED_ROWS = 100, 80_000
-_TOOLS = "that pipeline's whole start, and its backlog of as many events"
+_TOOLS = "a pipeline with no model, from its start to the end of as many events"
 PEERS = {"`run`": "Vowpal Wabbit's pipeline", "`feed`": _TOOLS, "`capture`": _TOOLS}
 
 
 def _time_pipeline(case: Case, broker: Broker, name: str, work: str) -> Iterator[Timing]:
-    bench = case.bench
     feature = case.feature
-    flags = *feature.flags, *feature.run_flags
+    bench = copy.copy(case.bench)
     if feature.chooses:
-        bench.values = [msgspec.json.encode(request) for request in case.requests(CANDIDATES[0], _SHORT_BACKLOG)]
-    count = _SHORT_BACKLOG if feature.explains else len(bench.values)
-    with bench.running(name, *flags) as running:
+        bench.values = [msgspec.json.encode(request) for request in case.requests(CANDIDATES[0], _SHORT_STREAM)]
+    count = (_SHORT_STREAM if feature.explains else len(bench.values)) - _SINGLE_EVENTS
+    with bench.running(name, *feature.flags, *feature.run_flags) as running:
         _, cpu = bench.work_off(running, count)
         yield Timing(work, "large", cpu / count)
-        values = bench.values[:_SINGLE_EVENTS]
+        if feature.label_delay:  # it is hours long, and single events go by the clock
+            return
+        values = bench.values[count : count + _SINGLE_EVENTS]
         plan = [(place / _EVENTS_A_SECOND, running.events, value) for place, value in enumerate(values)]
         before = running.cpu_seconds()
         play(broker, plan, running.predictions, len(plan))
         yield Timing(work, "small", (running.cpu_seconds() - before) / len(plan))
-        if name == "vw":
-            start = before - cpu
-            for size, rows in zip(SIZES, _FED_ROWS, strict=True):
-                yield Timing(_TOOLS, size, start + rows * cpu / count)
 
 
 def time_feature(case: Case, broker: Broker) -> Iterator[Timing]:
@@ -57,4 +55,8 @@ def time_other_commands(case: Case, broker: Broker) -> Iterator[Timing]:
 
 
 def time_peers(plain: Case, broker: Broker) -> Iterator[Timing]:
-    return _time_pipeline(plain, broker, "vw", PEERS["`run`"])
+    yield from _time_pipeline(plain, broker, "vw", PEERS["`run`"])
+    for size, rows in zip(SIZES, _FED_ROWS, strict=True):
+        with plain.bench.running("floor") as running:
+            plain.bench.work_off(running, rows)
+            yield Timing(_TOOLS, size, running.cpu_seconds())

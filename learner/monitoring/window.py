@@ -6,7 +6,7 @@ from typing import Generic
 
 from ...model.arrays import A
 
-_MOST_PIECES = 64  # beyond them they are joined, since each takes some memory, and some time to read
+_JOINED_AT_ONCE = 64  # batches. Each takes some memory, and some time to read, however few its rows
 
 
 class Recent(Generic[A]):
@@ -19,6 +19,7 @@ class Recent(Generic[A]):
         self._size = size
         self._pieces: deque[A] = deque()
         self._count = 0  # of the rows in the pieces
+        self._unjoined = 0  # the latest pieces, which are as they came
         self._lock = threading.Lock()
 
     def add(self, rows: A) -> None:
@@ -29,15 +30,23 @@ class Recent(Generic[A]):
             self._count += len(rows)
             while self._count - len(self._pieces[0]) >= self._size:
                 self._count -= len(self._pieces.popleft())
-            if len(self._pieces) > _MOST_PIECES:
-                joined = type(rows).join(self._pieces)[-self._size :]
-                self._pieces = deque([joined])
-                self._count = len(joined)
+            self._unjoined = min(self._unjoined + 1, len(self._pieces))
+            if self._unjoined == _JOINED_AT_ONCE:
+                latest_first = [self._pieces.pop() for _ in range(_JOINED_AT_ONCE)]
+                self._pieces.append(type(rows).join(latest_first[::-1]))
+                self._unjoined = 0
 
     def latest(self, count: int | None = None) -> A | None:
         """The latest `count` rows, or all that are kept. None if there are none."""
+        count = min(count or self._size, self._size)
+        latest_first = []
+        found = 0
         with self._lock:
-            pieces = list(self._pieces)
-        if not pieces:
+            for piece in reversed(self._pieces):
+                latest_first.append(piece)
+                found += len(piece)
+                if found >= count:
+                    break
+        if not latest_first:
             return None
-        return type(pieces[0]).join(pieces)[-min(count or self._size, self._size) :]
+        return type(latest_first[0]).join(latest_first[::-1])[-count:]

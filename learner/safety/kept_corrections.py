@@ -59,7 +59,7 @@ class KeptCorrections(Stage):
             places = places[self._are_older(sources[places].corrections())]
         if len(places):
             pieces = [self._kept, batch[places]] if self._kept else [batch[places]]
-            self._kept = LoggedPredictions.join(pieces)[-_MOST_KEPT:].replace()
+            self._kept = LoggedPredictions.join(pieces)[-_MOST_KEPT:].without_forward()
         lost = self._lost
         self._lost = None
         return Review(batch, learn_again=lost)

@@ -60,8 +60,8 @@ class NetworkReplay(Stage):
         if self._due < STEP_ROWS or progress.paused or (self._guard and self._guard.is_copying):
             return None
         self._due -= STEP_ROWS
-        if self.context.executor and self.context.model.disabled and not self.keeps_up:
-            return None  # a busy learner only counts the idle moment, as the network may not even be in use
+        if self.context.executor and not (self.keeps_up or self.context.model.uses_network):
+            return None  # a busy learner only counts the idle moment, and spends none on a disabled network
         random = np.random.default_rng([self.context.model.settings.seed, progress.replayed])
         examples = self._buffer.buffer.sample(STEP_ROWS, random)
         return [ReplayRows(examples, random)] if examples else None

@@ -199,7 +199,7 @@ class LabelReader:
         if self._classes:
             raw = raw.tolist() if isinstance(raw, np.ndarray) else raw
             return np.fromiter(map(self._read_cached, raw), np.float64, len(raw))
-        numbers = np.asarray(raw, np.float64)
+        numbers = np.array(raw, np.float64)  # a copy, since the rows outlast the caller's array
         if numbers.ndim != 1 or (np.abs(numbers) > LARGEST_NUMBER).any() or (self._nonnegative and (numbers < 0).any()):
             raise ValueError("a label is not a usable number")
         return numbers

@@ -52,7 +52,12 @@ class BatchApp(faust.App):
 
     def __init__(self, name: str, **settings: Any) -> None:
         super().__init__(name, env={}, **settings)  # else APP_VERSION, WEB_PORT and many more would be its settings
-        self.wants_batch = asyncio.Event()  # the agent sets it when it has handled one
+        self.wants_batch = asyncio.Event()
+        self.latest_batch: Batch | None = None  # that was read
+
+    def note_handled(self, batch: Batch) -> None:
+        if batch is self.latest_batch:
+            self.wants_batch.set()
 
     def _init_fixups(self) -> list[Any]:
         """Faust would set Django up, if a variable names its settings."""
@@ -128,6 +133,7 @@ class _Consumer(driver.Consumer):
             self.app.on_read_error(error)
             await self.sleep(timeout)
             return
+        self.app.latest_batch = batch
         if batch.leaves_no_lag:
             self.app.wants_batch.clear()
         # Any partition that Faust routes to the agent will do. It drops an event whose offset is not new.

@@ -126,6 +126,16 @@ def test_usual_rows_need_no_table_and_get_its_answers(tmp_path, monkeypatch):
     assert np.std(quick["prediction"].to_numpy()) > 0.1
 
 
+def test_what_was_learned_keeps_nothing_of_the_callers_array(snapshots, tmp_path):
+    VersionStore(tmp_path).write(snapshots("regression"))
+    labels = np.arange(1.0, 51)
+    online = OnlineModel(tmp_path)
+    online.learn(table(50).with_columns(pl.Series("label", labels)))
+    labels[:] = 0
+    online.save()
+    assert VersionStore(tmp_path).latest().arrays["recent.labels"][-50:].tolist() == list(range(1, 51))
+
+
 def test_a_bad_value_gets_the_tables_error(model):
     with pytest.raises(DeepGBMError, match="row 2 of the table: field 'x' is not a number"):
         OnlineModel(model).predict([{"x": 1, "y": 1, "city": "c1"}, {"x": "much", "y": 1, "city": "c1"}])
