@@ -132,7 +132,7 @@ def train(
         rows = rows[used]
         arrivals = arrivals[used]
 
-    with torch.random.fork_rng(devices=[]), _one_torch_thread(), one_blas_thread():
+    with torch.random.fork_rng(devices=[]), one_blas_thread():
         torch.manual_seed(settings.seed)
         trained = _Training(rows, arrivals, Blueprint(schema, settings, task), observer, workers).run(entities, delays)
     return replace(trained, held_out=np.flatnonzero(used)[trained.held_out])
@@ -140,7 +140,10 @@ def train(
 
 @contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """Run torch on one thread. Such small products gain nothing from more, and one gives the same on any cores."""
+    """Run torch on one thread. Such small products gain nothing from more, and one gives the same on any cores.
+
+    It limits OpenMP as a whole, so LightGBM's fits must stay outside it.
+    """
     threads_before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -207,8 +210,7 @@ class _Training:
         distilled = None
         distillation_r2 = None
         if "gbdt2nn" not in self.settings.without:
-            outputs = self.task.outputs
-            distilled = distil(forest, training.dense, outputs, self.settings, self.random, self.observer, self.workers)
+            distilled = self._distil(forest, training.dense)
             imitation = self._gbdt2nn_margins(distilled.network, validation.dense)
             distillation_r2 = scores.r_squared(imitation, teacher_margins)
 
@@ -303,12 +305,18 @@ class _Training:
         show_rounds(self.settings.trees)  # it may have stopped early
         return forest
 
+    @_one_torch_thread()
+    def _distil(self, forest: Forest, dense: Array) -> Distilled:
+        return distil(forest, dense, self.task.outputs, self.settings, self.random, self.observer, self.workers)
+
+    @_one_torch_thread()
     def _gbdt2nn_margins(self, network: GBDT2NN, dense: Array) -> Array:
         """[n, outputs]: the network's scores before the link."""
         with torch.no_grad():
             inputs = self.workers.tensor(dense)
             return _in_chunks(lambda span: network(inputs[span]).numpy(force=True), len(dense))
 
+    @_one_torch_thread()
     def _train_jointly(
         self, distilled: Distilled | None, layout: Layout, examples: Examples, has_embedding: Array
     ) -> Student:

@@ -25,7 +25,7 @@ _PATIENCE = 20  # rounds without a gain before early stopping: more get past a p
 _RARE_TO_STOP_ON = 20  # validation rows of a rare class; with fewer, early stopping would go by chance
 _ROUNDS_WITHOUT_STOPPING = 40  # then: more fit better, or overfit unseen
 _QUICK_SHARE = 0.6  # of the rounds, whose steps are longer in proportion
-_ROWS_FOR_THREADS = 20_000  # on a smaller table, further threads would only spin
+_ROWS_FOR_THREADS = 200_000  # on a smaller table, further threads save a few seconds and mostly spin
 
 _L2 = 5.0  # on the leaves' values, for a dispersion of 1: more shrinks small leaves further
 _RARE_L2 = 20.0  # else a leaf that holds one or two rare events takes them for a rule
