@@ -39,9 +39,6 @@ class DistributedChaos(siege.Siege):
     def __init__(self, address: str, directory: Path, stack: ExitStack, options: argparse.Namespace) -> None:
         super().__init__(address, directory, stack, options)
         self._flags += "--distributed", "--lease-seconds", 5
-        self._earlier_ends: dict[str, list[int]] | None = None
-        two_parts = 2 * options.events // (options.faults + 1) + 2000
-        self._records = siege.traffic(random.Random(options.seed + 1), options.events, two_parts)
         if options.prompt_labels:
             events = itertools.islice(siege.simulated(random.Random(options.seed + 1)), options.events)
             self._late = None
@@ -57,15 +54,6 @@ class DistributedChaos(siege.Siege):
     def _send(self, count: int | None) -> bool:
         """With prompt labels an event is one record, and not two."""
         return super()._send(count and (count if self._late else count // 2 + 1))
-
-    def _send_part(self, count: int | None) -> None:
-        """Once a version has the part before the last, since a correction that overtakes its event corrects nothing."""
-        self._producer.flush(300)
-        ends = self._earlier_ends
-        self._earlier_ends = self._ends()
-        if ends and self._late and any(map(any, ends.values())):
-            wait_until(lambda: self._caught_up(ends), "the learners to keep up", 300)
-        self._send(count)
 
     def _one(self, trains: bool) -> Process:
         def found() -> list[Process]:

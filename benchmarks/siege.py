@@ -80,7 +80,10 @@ class Siege:
         self._variables = {"TRAPS": str(directory), "DEEPGBM_GROUP": self._group, "DEEPGBM_BROKER": address}
         if options.broken:
             (directory / "broken").touch()
-        self._records = traffic(random.Random(options.seed + 1), options.events, options.events // 20)
+        self._part_records = 2 * options.events // (options.faults + 1)  # between two faults; half are labels
+        events_in_two_parts = self._part_records + 2000  # faults send some more
+        self._records = traffic(random.Random(options.seed + 1), options.events, events_in_two_parts)
+        self._earlier_ends: dict[str, list[int]] | None = None
         self._producer = self._broker.producer(**{"message.timeout.ms": 0})
 
     def _begin(self, **settings: Any) -> None:
@@ -95,7 +98,7 @@ class Siege:
         self._random.shuffle(faults)
         for number, fault in enumerate(faults, 1):
             self._revive()
-            self._send_part(2 * options.events // (options.faults + 1))
+            self._send_part(self._part_records)
             time.sleep(self._random.uniform(0, 1))
             print(f"fault {number}: {fault}", file=sys.stderr)
             getattr(self, fault)()
@@ -140,6 +143,15 @@ class Siege:
         return bool(records)
 
     def _send_part(self, count: int | None) -> None:
+        """Send once a version has the part before the last, which holds the first labels of this part's corrections.
+
+        A correction that overtakes its event or its first label is simply learned, and the checker cannot know that.
+        """
+        self._producer.flush(300)
+        ends = self._earlier_ends
+        self._earlier_ends = self._ends()
+        if ends and self._late and any(map(any, ends.values())):
+            wait_until(lambda: self._caught_up(ends), "the learners to keep up", 300)
         self._send(count)
 
     def _ends(self) -> dict[str, list[int]]:
