@@ -34,6 +34,7 @@ def test_a_learner_that_takes_over_counts_from_0_and_no_request_lowers_a_counter
     first.kill()
     second.wait_for(lambda: LEARNED in counters(port), "the takeover")
     before = counters(port)
+    before.pop("deepgbm_examples_cpu_seconds_total", None)  # the takeover itself may have taken some
     assert {name: count for name, count in before.items() if count} == {}
 
     broker.send(topics.events, records)
