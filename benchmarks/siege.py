@@ -149,7 +149,7 @@ class Siege:
         """
         self._producer.flush(300)
         ends = self._earlier_ends
-        self._earlier_ends = self._ends()
+        self._earlier_ends = wait_until(self._known_ends, "the topics' end offsets")
         if ends and self._late and any(map(any, ends.values())):
             wait_until(lambda: self._caught_up(ends), "the learners to keep up", 300)
         self._send(count)
@@ -157,6 +157,11 @@ class Siege:
     def _ends(self) -> dict[str, list[int]]:
         topics = self._events, self._late, *self._related_topics.values()
         return {topic: self._broker.ends(topic) for topic in topics if topic}
+
+    def _known_ends(self) -> dict[str, list[int]] | None:
+        """None while a broker that has just restarted cannot say."""
+        ends = self._ends()
+        return ends if all(ends.values()) else None
 
     def _caught_up(self, ends: dict[str, list[int]] | None = None) -> bool:
         self._revive()
