@@ -95,8 +95,10 @@ def vw(broker: str, events: str, predictions: str, model: str, table: str, label
     learner = Vowpal(frame, "label", True, "--sgd --power_t 0 -l 0.005")
     for row in frame.select(*learner.columns, "label").iter_rows():
         learner.learn(learner.features(row), row[-1])
-    fields: Any = [(name, Any, None) for name in (*learner.columns, "id" if labels else "label")]
-    decode = msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode
+    keys = *learner.columns, "id" if labels else "label"
+    renamed = {f"field_{place}": key for place, key in enumerate(keys)}  # a column's name may be no identifier
+    fields: Any = [(name, Any, None) for name in renamed]
+    decode = msgspec.json.Decoder(msgspec.defstruct("Event", fields, rename=renamed, gc=False)).decode
     decode_label = msgspec.json.Decoder(Label).decode
     as_tuple = msgspec.structs.astuple
     waiting: dict[Any, str] = {}
